@@ -1,0 +1,8 @@
+"""Recurrent networks, compiled for this CPU and run over many slots."""
+
+from voxloom.engine.errors import BusyError, ModelError
+from voxloom.engine.formats import load
+from voxloom.engine.model import Model
+from voxloom.engine.runtime import Engine
+
+__all__ = ["BusyError", "Engine", "Model", "ModelError", "load"]

@@ -1,0 +1,94 @@
+"""Checking what callers give the engine, so that native code sees only what is safe."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from voxloom.engine.cells import Array, Shape
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def positive(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return int(value)
+
+
+def slots(given: Sequence[int] | Array, available: int) -> tuple[Array, set[int]]:
+    """Slot numbers as an array of our own, and as a set."""
+    array = _integers("slots", given)
+    numbers = array.tolist()
+    distinct = set(numbers)
+    if numbers and (min(numbers) < 0 or max(numbers) >= available):
+        wrong = next(slot for slot in numbers if not 0 <= slot < available)
+        raise ValueError(f"there is no slot {wrong}: this engine has slots 0 to {available - 1}")
+    if len(distinct) != len(numbers):
+        raise ValueError(f"slot {np.bincount(array).argmax()} is given more than once")
+    return array, distinct
+
+
+def counts(given: Sequence[int] | Array, streams: int) -> Array:
+    array = _integers("counts", given)
+    if len(array) != streams or ((array < 0) | (array >= 1 << 31)).any():
+        raise ValueError(f"counts must be {streams} numbers of frames, one for each slot")
+    return array
+
+
+def rows(
+    shapes: Mapping[str, Shape], given: Mapping[str, ArrayLike], count: int | None
+) -> list[Array]:
+    """The inputs in the model's order, as contiguous float32 with `count` rows (None: any)."""
+    if not isinstance(given, dict | Mapping):
+        raise TypeError(f"inputs must be a dict with the keys {list(shapes)}")
+    if given.keys() != shapes.keys():
+        raise ValueError(f"the model's inputs are {list(shapes)}, not {list(given)}")
+    arrays = []
+    for name, shape in shapes.items():
+        array = np.asarray(given[name])
+        if array.dtype != _FLOAT32 or not (array.flags.c_contiguous and array.flags.aligned):
+            array = _converted(f"input {name!r}", array, _FLOAT32)
+        if not array.ndim or array.shape[1:] not in (shape, (math.prod(shape),)):
+            raise ValueError(
+                f"input {name!r} has shape {array.shape}: give rows of shape {shape}, "
+                f"or flat rows of {math.prod(shape)}"
+            )
+        count = len(array) if count is None else count
+        if len(array) != count:
+            raise ValueError(f"input {name!r} has {len(array)} rows, but {count} are needed")
+        arrays.append(array)
+    return arrays
+
+
+def state(memories: Mapping[str, Array], given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    """One slot's new values for some of these `(slots, *shape)` memories."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"state must be a dict with keys from {list(memories)}")
+    values = {}
+    for name, value in given.items():
+        if name not in memories:
+            raise ValueError(f"the model has no state {name!r}: it has {list(memories)}")
+        shape = memories[name].shape[1:]
+        array = _converted(f"state {name!r}", np.asarray(value), memories[name].dtype)
+        if array.shape not in (shape, (math.prod(shape),)):
+            raise ValueError(f"state {name!r} has shape {shape}, not {array.shape}")
+        values[name] = array.reshape(shape)
+    return values
+
+
+def _integers(name: str, given: Sequence[int] | Array) -> Array:
+    array = np.asarray(given)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must be a list of whole numbers, not {given!r}")
+    return array.astype(np.int64)
+
+
+def _converted(what: str, array: Array, dtype: np.dtype[np.generic]) -> Array:
+    if array.dtype.kind != dtype.kind:  # int16 samples taken for floats would be 32,768 too loud
+        raise TypeError(f"{what} is {array.dtype}, but the model takes {dtype}")
+    with np.errstate(over="ignore"):
+        return np.array(array, dtype, order="C")

@@ -1,0 +1,49 @@
+"""What the runtime hands to a backend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+from voxloom.engine.graph import Graph
+
+
+class State:
+    """Every slot's memories. A memory is `(slots, *shape)`, whatever the CPU's lane width."""
+
+    def __init__(self, graph: Graph, slots: int) -> None:
+        self._initial = {name: node.initial for name, node in graph.memories.items()}
+        self.memories = {
+            name: np.empty((slots, *initial.shape), initial.dtype)
+            for name, initial in self._initial.items()
+        }
+        self.failed = np.zeros(slots, np.bool_)
+        self.addresses = [array.ctypes.data for array in (self.failed, *self.memories.values())]
+        self.reset(np.arange(slots))
+
+    def reset(self, slots: Array) -> None:
+        for name, initial in self._initial.items():
+            self.memories[name][slots] = initial
+        self.failed[slots] = False
+
+
+class Job(NamedTuple):
+    """Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`.
+
+    The steps come in rounds. No slot appears twice in a round, so a round can run as a batch.
+    All arrays are contiguous and already checked.
+    """
+
+    state: State
+    inputs: Sequence[Array]  # in the graph's order
+    outputs: Sequence[Array]
+    lost: Array  # bool for each row, set if its slot has failed by the end of that step
+    slots: Array  # int64
+    rows: Array  # int64
+    rounds: Array  # int64: where each round ends
+
+
+class Backend(Protocol):
+    def execute(self, job: Job) -> bool:
+        """Take the steps, and say whether any row was lost. Calls may overlap."""

@@ -1,0 +1,172 @@
+"""The graph: one step of one stream, as a list of nodes in the order that they run.
+
+A node computes one flat vector. Shape belongs to the arrays of cells through which later nodes
+read it (see `cells`), so no node only moves data.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from voxloom.engine.cells import Array, Cells, Shape
+from voxloom.engine.formula import FLOAT, Formula
+
+# Memories that the runtime knows by name. A graph has them only if it needs them (see `timing`).
+STEPS = "@steps"  # steps taken since the reset
+DRAINED = "@drained"  # 0 until the input ends; then 1, 2, ... on the steps of the flush
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Node:
+    layer: str = ""  # what the source model calls the layer that this node is part of
+    inputs: tuple[Cells, ...] = ()
+    dtype: str = FLOAT
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the result."""
+        raise NotImplementedError
+
+    @property
+    def operations(self) -> int:
+        """Arithmetic operations for one stream; a multiply-add is two."""
+        return 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Constant(Node):
+    values: Array  # (size,)
+
+    @property
+    def size(self) -> int:
+        return self.values.size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Input(Node):
+    name: str
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Memory(Node):
+    """What the previous step wrote under this name."""
+
+    name: str
+    initial: Array  # its value after a reset, which also gives its shape
+
+    @property
+    def size(self) -> int:
+        return self.initial.size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Affine(Node):
+    """`y[g, r, o] = activation(bias[g, o] + sum over k of x[g, r, k] * weights[g, o, k])`.
+
+    Dense layers, every kind of convolution and the stages of an FFT differ only in the cells of x.
+    """
+
+    weights: Array
+    bias: Array
+    activation: Formula | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.inputs[0].shape[:2], self.weights.shape[1])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operations(self) -> int:
+        return 2 * int(self.inputs[0].astype(bool).sum()) * self.shape[2]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Map(Node):
+    """`y[i] = formula(inputs[0][i], inputs[1][i], ...)`."""
+
+    formula: Formula
+
+    @property
+    def size(self) -> int:
+        return self.inputs[0].size
+
+    @property
+    def operations(self) -> int:
+        return self.size * sum(1 for term in self.formula if term.args)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduce(Node):
+    """`y[r] = x[r, 0] op x[r, 1] op ...`, from left to right."""
+
+    op: str
+
+    @property
+    def size(self) -> int:
+        return len(self.inputs[0])
+
+    @property
+    def operations(self) -> int:
+        return self.inputs[0].size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Host(Node):
+    """A Python function from `(rows, *shape)` arrays to one `(rows, width)` array."""
+
+    function: Callable[[Sequence[Array]], Array]
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.width
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Step t gives the output of input frame t - lookahead, if that is a multiple of `stride`."""
+
+    nodes: tuple[Node, ...]
+    outputs: dict[str, Cells]
+    writes: dict[str, Cells]  # each memory's next value, stored when the step ends
+    lookahead: int = 0
+    stride: int = 1
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return {node.name: node for node in self.nodes if isinstance(node, Input)}
+
+    @property
+    def memories(self) -> dict[str, Memory]:
+        return {node.name: node for node in self.nodes if isinstance(node, Memory)}
+
+    @property
+    def sizes(self) -> list[int]:
+        return [node.size for node in self.nodes]
+
+    @property
+    def results(self) -> list[Cells]:
+        """Everything that leaves the step."""
+        return [*self.outputs.values(), *self.writes.values()]
+
+    def reads(self) -> Iterator[tuple[int, Cells]]:
+        """Each array of cells that is read, and when: by node n, or after the last node."""
+        for number, node in enumerate(self.nodes):
+            for cells in node.inputs:
+                yield number, cells
+        for cells in self.results:
+            yield len(self.nodes), cells
+
+    def parts(self) -> list[range]:
+        """The runs of nodes that are compiled. Host calls lie between them."""
+        cuts = [number for number, node in enumerate(self.nodes) if isinstance(node, Host)]
+        starts = [0, *(cut + 1 for cut in cuts)]
+        return [range(*span) for span in zip(starts, [*cuts, len(self.nodes)], strict=True)]

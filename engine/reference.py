@@ -1,0 +1,92 @@
+"""The NumPy reference: the meaning of every node, the oracle for the compiler, and its fallback.
+
+Values are held as float64 and rounded to the node's own type after each operation.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from voxloom.engine import formula
+from voxloom.engine.backend import Job
+from voxloom.engine.cells import Array, Cells, element_of, node_of
+from voxloom.engine.graph import Affine, Constant, Graph, Host, Input, Map, Memory, Node, Reduce
+from voxloom.engine.limits import MAX_INPUT
+
+_BATCH = 16  # rows at a time, since every node's result is kept until the step ends
+
+
+def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
+    """A node's `(rows, size)` result, from the `(rows, *cells.shape)` values of its inputs."""
+    with np.errstate(all="ignore"):
+        match node:
+            case Constant():
+                result = node.values[None]
+            case Affine():
+                weights = node.weights.astype(np.float64).swapaxes(1, 2)
+                result = formula.rounded(inputs[0] @ weights + node.bias[:, None], node.dtype)
+                if node.activation:
+                    result = formula.evaluate(node.activation, [result])
+            case Map():
+                result = np.broadcast_to(formula.evaluate(node.formula, inputs), inputs[0].shape)
+            case Reduce():
+                result = formula.REDUCERS[node.op](inputs[0], axis=-1)
+            case Host():
+                result = node.function([x.astype(np.float32) for x in inputs])
+            case _:
+                raise TypeError(f"{type(node).__name__} nodes are fed, not evaluated")
+        return formula.rounded(result, node.dtype).reshape(-1, node.size)
+
+
+class Trace:
+    """Every value of one step, for a few streams."""
+
+    def __init__(
+        self, graph: Graph, inputs: Mapping[str, Array], memories: Mapping[str, Array]
+    ) -> None:
+        rows = len(next(iter(inputs.values())))
+        self._starts = np.cumsum([0, *graph.sizes])
+        self._values = np.empty((rows, self._starts[-1]))
+        for start, node in zip(self._starts, graph.nodes, strict=False):
+            if isinstance(node, Input | Memory):
+                given = inputs if isinstance(node, Input) else memories
+                result = given[node.name].reshape(rows, -1)
+            else:
+                result = evaluate(node, [self[cells] for cells in node.inputs])
+            self._values[:, start : start + node.size] = result
+
+    def __getitem__(self, cells: Cells) -> Array:
+        return self._values.take(self._starts[node_of(cells)] + element_of(cells), axis=1)
+
+
+class Reference:
+    """The backend that interprets a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def execute(self, job: Job) -> bool:
+        start = 0
+        for end in job.rounds.tolist():
+            for first in range(start, end, _BATCH):
+                batch = slice(first, min(first + _BATCH, end))
+                self._step(job, job.rows[batch], job.slots[batch])
+            start = end
+        return bool(job.lost.any())
+
+    def _step(self, job: Job, rows: Array, slots: Array) -> None:
+        graph, state = self._graph, job.state
+        inputs = {name: x[rows] for name, x in zip(graph.inputs, job.inputs, strict=True)}
+        trace = Trace(graph, inputs, {name: held[slots] for name, held in state.memories.items()})
+
+        def within(values: Array, limit: np.float32) -> Array:
+            return np.asarray((np.abs(values) <= limit).reshape(len(rows), -1).all(axis=1))
+
+        good = [within(x, np.float32(MAX_INPUT)) for x in inputs.values()]
+        good += [within(trace[cells], np.finfo(np.float32).max) for cells in graph.results]
+        for output, cells in zip(job.outputs, graph.outputs.values(), strict=True):
+            output[rows] = trace[cells]
+        for name, cells in graph.writes.items():
+            state.memories[name][slots] = trace[cells]
+        state.failed[slots] |= ~np.all(good, axis=0)
+        job.lost[rows] = state.failed[slots]

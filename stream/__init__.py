@@ -1,0 +1,1 @@
+"""Audio, time and streams."""

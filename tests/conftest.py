@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from support.data import CACHE
+
+# Weights and machine code go to the tests' own cache, never the user's.
+os.environ["VOXLOOM_HOME"] = str(CACHE / "home")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _no_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _no_skips_in_ci((yield))
+
+
+def _no_skips_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"a skip is a failure in CI: {report.longrepr}"
+    return report
