@@ -1,0 +1,53 @@
+"""Sample formats of raw audio: linear PCM, floats and G.711."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+
+Bytes = bytes | bytearray | memoryview
+
+_INT16_STEP = np.float32(1 / 32768)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    width: int  # bytes in a sample
+    decode: Callable[[Bytes], Array]  # whole samples to new float32, full scale being 1
+
+
+def _s16le(data: Bytes) -> Array:
+    return np.frombuffer(data, "<i2") * _INT16_STEP
+
+
+def _f32le(data: Bytes) -> Array:
+    return np.frombuffer(data, "<f4").astype(np.float32)
+
+
+def _mulaw_levels() -> Array:
+    code = np.arange(256) ^ 0xFF  # every bit is sent inverted
+    segment, step = code >> 4 & 7, code & 15
+    magnitude = ((2 * step + 33) << segment) - 33
+    return np.where(code & 0x80, -4, 4) * magnitude
+
+
+def _alaw_levels() -> Array:
+    code = np.arange(256) ^ 0x55  # every other bit is sent inverted
+    segment, step = code >> 4 & 7, code & 15
+    magnitude = np.where(segment, (2 * step + 33) << segment >> 1, 2 * step + 1)
+    return np.where(code & 0x80, 8, -8) * magnitude
+
+
+def _companded(levels: Array) -> Encoding:
+    table = levels.astype(np.float32) * _INT16_STEP
+    return Encoding(1, lambda data: table.take(np.frombuffer(data, np.uint8)))
+
+
+ENCODINGS = {
+    "s16le": Encoding(2, _s16le),
+    "f32le": Encoding(4, _f32le),
+    "mulaw": _companded(_mulaw_levels()),
+    "alaw": _companded(_alaw_levels()),
+}

@@ -1,0 +1,24 @@
+"""The exceptions of pipelines and streams."""
+
+
+class ManifestError(ValueError):
+    """A manifest cannot be used. The message names the file, the key and the likely fix."""
+
+
+class AudioError(ValueError):
+    """Audio cannot be read or used. The message names its source and the cause."""
+
+
+class WeightsError(OSError):
+    """A model's files cannot be fetched. The message says where to put them by hand."""
+
+
+class StreamError(RuntimeError):
+    """A hub refuses a request. `code` is a fixed word, such as "full", for programs to test."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
