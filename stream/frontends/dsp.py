@@ -1,0 +1,98 @@
+"""The signal processing that front ends share."""
+
+from typing import Literal
+
+import numpy as np
+
+from voxloom.engine.builder import Builder, Tensor
+from voxloom.engine.cells import ZERO, Array
+from voxloom.stream.errors import ManifestError
+from voxloom.stream.frontends.settings import MAX_SAMPLES
+
+Taper = Literal["rectangular", "hann", "sqrt-hann", "hamming", "blackman", "povey"]
+
+INT16_SCALE = 32768.0
+_BAND = 8  # filters that share one run of bins
+
+
+def taper(name: Taper, size: int, periodic: bool = False, blackman: float = 0.42) -> Array:
+    """A window function. A periodic one is a symmetric one of `size + 1` without its last point."""
+    if name == "rectangular" or size == 1:
+        return np.ones(size)
+    angle = 2 * np.pi * np.arange(size) / (size if periodic else size - 1)
+    if name == "hamming":
+        return 0.54 - 0.46 * np.cos(angle)
+    if name == "blackman":
+        return blackman - 0.5 * np.cos(angle) + (0.5 - blackman) * np.cos(2 * angle)
+    return (0.5 - 0.5 * np.cos(angle)) ** {"hann": 1, "sqrt-hann": 0.5, "povey": 0.85}[name]
+
+
+def power(spectrum: Tensor) -> Tensor:
+    real, imaginary = spectrum[..., 0], spectrum[..., 1]
+    return real * real + imaginary * imaginary
+
+
+def floored_log(b: Builder, x: Tensor, floor: float) -> Tensor:
+    return b.map("log", b.map("max", floor, x))
+
+
+def triangles(corners: Array, points: Array) -> Array:
+    """Filters that rise from one corner to 1 at the next and fall to the third, at `points`."""
+    left, peak, right = corners[:-2, None], corners[1:-1, None], corners[2:, None]
+    rising, falling = (points - left) / (peak - left), (right - points) / (right - peak)
+    return np.asarray(np.maximum(0, np.minimum(rising, falling)))
+
+
+def filterbank(b: Builder, x: Tensor, filters: Array) -> Tensor:
+    """`filters @ x`, where a few neighbouring filters at a time read only the bins they cover."""
+    count, bins = filters.shape
+    bands = np.pad(filters, ((0, -count % _BAND), (0, 0))).reshape(-1, _BAND, bins)
+    covered = bands.any(axis=1)
+    taps = max(1, covered.sum(axis=1).max())
+    chosen = np.argsort(~covered, axis=1, kind="stable")[:, :taps]
+    cells = np.where(np.take_along_axis(covered, chosen, 1), x.cells[chosen], ZERO)
+    weights = np.take_along_axis(bands, chosen[:, None], 2)
+    return b.affine(Tensor(b, cells), weights).reshape(-1)[:count]
+
+
+def cepstral_matrix(coefficients: int, filters: int, lifter: float) -> Array:
+    """The first rows of the orthonormal DCT-II, with sinusoidal liftering."""
+    row = np.arange(coefficients)[:, None]
+    matrix = np.cos(np.pi * row * (np.arange(filters) + 0.5) / filters)
+    matrix *= np.sqrt(np.where(row, 2, 1) / filters)
+    return np.asarray(
+        matrix * (1 + lifter / 2 * np.sin(np.pi * row / lifter)) if lifter else matrix
+    )
+
+
+def power_of_two(size: int) -> int:
+    """The least that is no smaller than `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def whole_frames(samples: int, size: int, hop: int) -> int:
+    """How many frames fit with no padding."""
+    return max(0, 1 + (samples - size) // hop)
+
+
+def covering_frames(samples: int, size: int, hop: int) -> int:
+    """How many frames it takes to reach the last sample."""
+    return 1 + max(0, -((size - samples) // hop)) if samples else 0
+
+
+def checked_samples(key: str, samples: int, rate: int) -> int:
+    """A length that was worked out from the duration under `key`."""
+    if not 1 <= samples <= MAX_SAMPLES:
+        raise ManifestError(
+            f"frontend.{key} comes to {samples:,} samples at {rate} Hz, "
+            f"and must be 1 to {MAX_SAMPLES:,}: check its unit"
+        )
+    return samples
+
+
+def check_band(keys: str, low: float, high: float, rate: int) -> None:
+    if not low < high <= rate / 2:
+        raise ManifestError(
+            f"frontend.{keys} give {low:g} to {high:g} Hz, "
+            f"which is not a band within 0 to {rate / 2:g} Hz (half the sample rate)"
+        )
