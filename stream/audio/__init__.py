@@ -1,0 +1,1 @@
+"""Samples in: files, pipes, the microphone, encodings and rates."""

@@ -1,0 +1,5 @@
+"""`python -m voxloom.tools`."""
+
+from voxloom.tools.main import main
+
+main()

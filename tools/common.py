@@ -1,0 +1,111 @@
+"""What the commands share: how they fail, and the options that mean the same in each."""
+
+import os
+import signal
+import sys
+import tomllib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+DEFAULT_MODEL = "silero-vad"
+
+
+def expected_errors() -> tuple[type[Exception], ...]:
+    """The errors that bad input causes, as opposed to bugs."""
+    from voxloom.engine.errors import ModelError
+    from voxloom.stream.errors import AudioError, ManifestError, StreamError
+
+    return (AudioError, ManifestError, ModelError, OSError, StreamError)
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with escapes for control characters and a file name's stray bytes."""
+    return "".join(c if c.isprintable() or c in "\u200c\u200d" else _escape(c) for c in text)
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character.encode("unicode_escape").decode()
+
+
+def report(kind: str, message: object) -> None:
+    """Print an error or a warning on standard error."""
+    if isinstance(message, OSError) and message.strerror:
+        where = f"{message.filename}: " if message.filename else ""
+        message = where + message.strerror
+    lines = (printable(line) for line in str(message).split("\n"))
+    erase = "\r\x1b[K" if sys.stderr.isatty() else ""  # a meter may be on this line
+    click.echo(f"{erase}voxloom: {kind}: " + "\n".join(lines), err=True)
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    """Turn warnings and expected errors into plain lines, and signals into an orderly exit."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: report("warning", message)
+            yield
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        _abandon_output()
+        sys.exit(141)  # as a shell reports a death by SIGPIPE
+    except expected_errors() as error:
+        report("error", error)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _abandon_output()
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _abandon_output() -> None:
+    """Python flushes standard output as it exits, and would complain a second time."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several click options as one decorator."""
+
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _parse_settings(
+    context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not key or not equals:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
+        try:
+            settings[key] = tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            settings[key] = text  # a word needs no quotes
+    return settings
+
+
+set_option = click.option(
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_settings,
+    help="Override a manifest's key, named by its dotted path. May be repeated.",
+)

@@ -1,0 +1,58 @@
+"""The `voxloom` command. Each subcommand is the `command` of a module, imported when it is run."""
+
+import importlib
+import os
+from typing import Any
+
+import click
+
+from voxloom.tools.common import plain_failures
+
+# The summaries are here so that `voxloom --help` imports none of the commands.
+COMMANDS = {
+    "score": "Run a model on audio files or standard input.",
+    "listen": "Run a model on the microphone.",
+    "features": "Compute a front end's features.",
+    "models": "List the catalogue, and fetch its weights.",
+    "inspect": "Show a model's inputs, states and cost.",
+    "verify": "Compare a compiled model with its own runtime.",
+    "bench": "Measure speed and memory on this machine.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"voxloom.tools.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with plain_failures():
+            return super().invoke(ctx)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="voxloom", message="voxloom %(version)s")
+def voxloom() -> None:
+    """Run recurrent speech models frame by frame.
+
+    \b
+    Examples:
+      voxloom score call.wav
+      voxloom score --model dtln noisy.wav --audio clean.wav
+      voxloom listen
+    """
+
+
+def main() -> None:
+    # NumPy's BLAS starts a thread a core when imported, and no command has work for them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    voxloom(prog_name="voxloom")
