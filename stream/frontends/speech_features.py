@@ -1,0 +1,94 @@
+"""The front ends of `python_speech_features`, with its names and defaults.
+
+The package brings in SciPy, which is slow to import, so it is loaded only when one is used.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from voxloom.engine.builder import Builder, Tensor
+from voxloom.engine.fourier import rfft
+from voxloom.stream.frontends import dsp
+from voxloom.stream.frontends.base import Frame, Framing
+from voxloom.stream.frontends.processing import Processed
+from voxloom.stream.frontends.settings import (
+    Filters,
+    Fraction,
+    Hertz,
+    NonNegative,
+    Positive,
+    Samples,
+)
+
+_NFFT = 512
+_EPSILON = float(np.finfo(np.float64).eps)  # stands in for an energy of exactly zero
+
+
+class Fbank(Processed, frozen=True, kw_only=True):
+    """Mel filterbank energies. The signal "energy" is the whole frame's."""
+
+    winlen: Positive = 0.025
+    winstep: Positive = 0.01
+    nfilt: Filters = 26
+    nfft: Samples | None = None  # by default large enough; a smaller one cuts the frame
+    lowfreq: Hertz = 0.0
+    highfreq: Hertz | None = None
+    preemph: Fraction = 0.97
+    winfunc: dsp.Taper = "rectangular"
+    scale: Positive = dsp.INT16_SCALE
+
+    def framing(self, rate: int) -> Framing:
+        from python_speech_features.sigproc import round_half_up
+
+        size = dsp.checked_samples("winlen", round_half_up(self.winlen * rate), rate)
+        hop = dsp.checked_samples("winstep", round_half_up(self.winstep * rate), rate)
+        # Pre-emphasis needs the sample before the frame.
+        return Framing(size + 1, hop, 1, partial(dsp.covering_frames, size=size, hop=hop))
+
+    def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
+        from python_speech_features import get_filterbanks
+
+        x = frame.samples[1:]
+        if self.preemph:
+            # The package pads after pre-emphasis, so the last sample leaves no echo in the padding.
+            inside = frame.filled > np.arange(1, x.size + 1)
+            x = b.where(inside, x - self.preemph * frame.samples[:-1], 0)
+        points = self.nfft or max(_NFFT, dsp.power_of_two(x.size))
+        window = dsp.taper(self.winfunc, x.size) * self.scale / np.sqrt(points)
+        power = dsp.power(rfft(b, x, points, window))
+
+        high = self.highfreq or rate / 2
+        dsp.check_band("lowfreq and highfreq", self.lowfreq, high, rate)
+        filters = get_filterbanks(self.nfilt, points, rate, self.lowfreq, high)
+        energies = {"features": dsp.filterbank(b, power, filters)}
+        energies["energy"] = b.reduce("add", power, keepdims=True)
+        return {name: b.where(b.map("equal", e, 0), _EPSILON, e) for name, e in energies.items()}
+
+
+class LogFbank(Fbank, frozen=True, kw_only=True):
+    """The logarithms of those energies."""
+
+    def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
+        return {name: b.map("log", x) for name, x in super().signals(b, frame, rate).items()}
+
+
+class Mfcc(LogFbank, frozen=True, kw_only=True):
+    """Mel-frequency cepstral coefficients."""
+
+    numcep: Filters = 13
+    ceplifter: NonNegative = 22.0
+    appendEnergy: bool = True  # replaces the first coefficient
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.numcep > self.nfilt:
+            raise ValueError(f"numcep ({self.numcep}) cannot exceed nfilt ({self.nfilt})")
+
+    def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
+        logs = super().signals(b, frame, rate)
+        matrix = dsp.cepstral_matrix(self.numcep, self.nfilt, self.ceplifter)
+        cepstra = b.affine(logs["features"], matrix)
+        if self.appendEnergy:
+            cepstra = b.concat([logs["energy"], cepstra[1:]])
+        return {**logs, "features": cepstra}
