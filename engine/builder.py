@@ -164,7 +164,7 @@ class Builder:
         flat = [np.broadcast_to(x.cells, shape).ravel() for x in tensors]
         order = np.argsort(flat[lead], kind="stable")
 
-        terms, inputs = [], []
+        terms, inputs = list[Term](), list[Cells]()
         for i, (x, values) in enumerate(zip(tensors, known, strict=True)):
             if i != lead and values is not None and values.size and values.min() == values.max():
                 terms.append(Term("number", x.dtype, value=values.flat[0].item()))

@@ -60,4 +60,4 @@ class CellTable:
         np.add.at(self._entries, self._positions(cells), 1)
 
     def _positions(self, cells: Cells) -> Cells:
-        return self._starts[node_of(cells)] + element_of(cells)
+        return np.asarray(self._starts[node_of(cells)] + element_of(cells))

@@ -61,7 +61,12 @@ OPERATORS = {
     "cos": Operator(1, np.cos),
     "atan": Operator(1, np.arctan),
 }
-REDUCERS = {"add": np.sum, "mul": np.prod, "min": np.min, "max": np.max}
+REDUCERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
 
 
 def result_type(op: str, operands: Sequence[str]) -> str:

@@ -30,7 +30,7 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
             case Map():
                 result = np.broadcast_to(formula.evaluate(node.formula, inputs), inputs[0].shape)
             case Reduce():
-                result = formula.REDUCERS[node.op](inputs[0], axis=-1)
+                result = formula.REDUCERS[node.op].reduce(inputs[0], axis=-1)
             case Host():
                 result = node.function([x.astype(np.float32) for x in inputs])
             case _:
@@ -56,7 +56,8 @@ class Trace:
             self._values[:, start : start + node.size] = result
 
     def __getitem__(self, cells: Cells) -> Array:
-        return self._values.take(self._starts[node_of(cells)] + element_of(cells), axis=1)
+        positions = self._starts[node_of(cells)] + element_of(cells)
+        return np.asarray(self._values.take(positions, axis=1))
 
 
 class Reference:

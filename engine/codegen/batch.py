@@ -1,0 +1,20 @@
+"""The batch: the record through which the driver tells kernels which streams are in the lanes."""
+
+from typing import NamedTuple
+
+MOST_LANES = 32
+
+# Byte offsets. ROWS and SLOTS have an int64 for each lane, and BAD an int32.
+COUNT = 0  # lanes in use; the others repeat the last, and so store the same values again
+PORTS = 8  # the addresses of the memories, the inputs and the outputs
+ROWS = 16
+SLOTS = ROWS + 8 * MOST_LANES
+BAD = SLOTS + 8 * MOST_LANES
+SIZE = BAD + 4 * MOST_LANES
+
+
+class Port(NamedTuple):
+    """An array outside the step."""
+
+    number: int
+    indexed_by: int  # ROWS or SLOTS

@@ -1,0 +1,271 @@
+"""A thin layer over LLVM IR, so that a kernel reads like its equations.
+
+Operators on a `Value` append instructions. No instruction has fast-math flags, so LLVM may
+neither reorder nor contract arithmetic.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from voxloom.engine.codegen.target import Target
+
+_BITS = {"i1": 1, "i8": 8, "i32": 32, "i64": 64, "float": 32, "ptr": 64}
+
+
+class Type(NamedTuple):
+    scalar: str
+    lanes: int = 0  # 0: not a vector
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
+
+    def times(self, lanes: int) -> Type:
+        return Type(self.scalar, lanes)
+
+    @property
+    def size(self) -> int:
+        return _BITS[self.scalar] // 8 * max(self.lanes, 1)
+
+    @property
+    def suffix(self) -> str:
+        """As in the names of intrinsics."""
+        scalar = {"float": "f32", "ptr": "p0"}.get(self.scalar, self.scalar)
+        return f"v{self.lanes}{scalar}" if self.lanes else scalar
+
+
+BOOL, I8, I32, I64, F32, POINTER = map(Type, _BITS)
+TYPES = {"float32": F32, "int32": I32}
+
+Operand: TypeAlias = "Value | float"
+
+
+def _operator(
+    on_floats: str, on_integers: str, swapped: bool = False
+) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        a, b = (self.like(other), self) if swapped else (self, self.like(other))
+        op = on_floats if self.type.scalar == "float" else on_integers
+        result = BOOL.times(self.type.lanes) if "cmp" in op else self.type
+        return self.function.emit(result, f"{op} {a}, {b.name}")
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    function: Function
+    type: Type
+    name: str
+
+    __add__ = __radd__ = _operator("fadd", "add")
+    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swapped=True)
+    __mul__ = __rmul__ = _operator("fmul", "mul")
+    __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", swapped=True)
+    __mod__ = _operator("", "srem")
+    __and__, __or__, __xor__ = _operator("", "and"), _operator("", "or"), _operator("", "xor")
+    __lshift__, __rshift__ = _operator("", "shl"), _operator("", "ashr")
+    __lt__, __le__ = _operator("fcmp olt", "icmp slt"), _operator("fcmp ole", "icmp sle")
+    __gt__, __ge__ = _operator("fcmp ogt", "icmp sgt"), _operator("fcmp oge", "icmp sge")
+    equals, differs = _operator("fcmp oeq", "icmp eq"), _operator("fcmp une", "icmp ne")
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __neg__(self) -> Value:
+        return self.function.emit(self.type, f"fneg {self}")
+
+    def __abs__(self) -> Value:
+        return self.intrinsic("fabs")
+
+    def like(self, other: Operand) -> Value:
+        """`other`, as a constant of this value's type if it is a number."""
+        return other if isinstance(other, Value) else self.function.constant(self.type, other)
+
+    def intrinsic(self, name: str, *others: Value) -> Value:
+        return self.function.call(self.type, f"llvm.{name}.{self.type.suffix}", self, *others)
+
+    def multiply_add(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`: rounded once if the CPU can, and then in every kernel."""
+        if self.function.target.fused_multiply_add:
+            return self.intrinsic("fma", self.like(factor), self.like(addend))
+        return self * factor + addend
+
+    def select(self, yes: Operand, no: Operand) -> Value:
+        """Of a truth value. Two plain numbers are taken as floats."""
+        typed = [x for x in (yes, no) if isinstance(x, Value)]
+        kind = typed[0] if typed else self.function.constant(F32.times(self.type.lanes), 0)
+        return self.function.emit(kind.type, f"select {self}, {kind.like(yes)}, {kind.like(no)}")
+
+    def min(self, other: Operand) -> Value:
+        return (self < other).select(self, other)
+
+    def max(self, other: Operand) -> Value:
+        return (self > other).select(self, other)
+
+    def convert(self, instruction: str, to: Type) -> Value:
+        result = to.times(self.type.lanes)
+        return self.function.emit(result, f"{instruction} {self} to {result}")
+
+    def bits_as(self, to: Type) -> Value:
+        return self.convert("bitcast", to)
+
+    def splat(self, lanes: int) -> Value:
+        one = self.type.times(1)
+        vector = self.function.emit(one, f"insertelement {one} undef, {self}, i32 0")
+        return vector.shuffle(vector, [0] * lanes)
+
+    def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
+        mask = self.function.vector(I32, lanes)
+        result = self.type.times(len(lanes))
+        return self.function.emit(result, f"shufflevector {self}, {other}, {mask}")
+
+    def reduce(self, op: str) -> Value:
+        name = f"llvm.vector.reduce.{op}.{self.type.suffix}"
+        return self.function.call(Type(self.type.scalar), name, self)
+
+    # Pointers. A vector of them gathers and scatters.
+
+    def at(self, offset: Value | int) -> Value:
+        """This address plus `offset` bytes."""
+        index = offset if isinstance(offset, Value) else self.function.constant(I64, offset)
+        result = POINTER.times(max(self.type.lanes, index.type.lanes))
+        return self.function.emit(result, f"getelementptr i8, {self}, {index}")
+
+    def load(self, kind: Type) -> Value:
+        if not self.type.lanes:
+            return self.function.emit(kind, f"load {kind}, {self}, align 1")
+        name = f"llvm.masked.gather.{kind.suffix}.{self.type.suffix}"
+        return self.function.call(kind, name, self, *self._all(), self.function.constant(kind, 0))
+
+    def store(self, value: Value) -> None:
+        if not self.type.lanes:
+            self.function.line(f"store {value}, {self}, align 1")
+        else:
+            name = f"llvm.masked.scatter.{value.type.suffix}.{self.type.suffix}"
+            self.function.call(None, name, value, self, *self._all())
+
+    def fields(self, *kinds: Type) -> list[Value]:
+        """The consecutive values that lie at this address."""
+        values, offset = [], 0
+        for kind in kinds:
+            values.append(self.at(offset).load(kind))
+            offset += kind.size
+        return values
+
+    def _all(self) -> tuple[Value, Value]:
+        """The alignment and the mask of a gather or scatter of every lane."""
+        f = self.function
+        return f.constant(I32, 4), f.constant(BOOL.times(self.type.lanes), 1)
+
+
+class Variable:
+    """A value that changes in a loop. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._type = initial.type
+        self._place = initial.function.stack(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self._place.load(self._type)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._place.store(new)
+
+
+class Function:
+    """A function of pointers that returns nothing."""
+
+    def __init__(self, name: str, target: Target, parameters: int) -> None:
+        self.name, self.target = name, target
+        self.parameters = [Value(self, POINTER, f"%p{i}") for i in range(parameters)]
+        self.declarations: set[str] = set()
+        self._prologue: list[str] = []
+        self._lines: list[str] = []
+
+    def __str__(self) -> str:
+        head = f"define void @{self.name}({', '.join(map(str, self.parameters))}) nounwind {{"
+        return "\n".join([head, *self._prologue, *self._lines, "ret void", "}"])
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def emit(self, kind: Type, instruction: str) -> Value:
+        name = f"%v{len(self._lines)}"
+        self.line(f"{name} = {instruction}")
+        return Value(self, kind, name)
+
+    def constant(self, kind: Type, number: float) -> Value:
+        if kind.lanes:
+            return self.vector(kind, [number] * kind.lanes)
+        return Value(self, kind, _literal(kind, number))
+
+    def vector(self, kind: Type, numbers: Sequence[float]) -> Value:
+        items = ", ".join(f"{kind.scalar} {_literal(kind, number)}" for number in numbers)
+        return Value(self, kind.times(len(numbers)), f"<{items}>")
+
+    def stack(self, kind: Type) -> Value:
+        name = f"%s{len(self._prologue)}"
+        self._prologue.append(f"{name} = alloca {kind}")
+        return Value(self, POINTER, name)
+
+    def call(self, result: Type | None, callee: str | Value, *arguments: Value) -> Value:
+        returns = result or "void"
+        if isinstance(callee, str):
+            kinds = ", ".join(str(argument.type) for argument in arguments)
+            self.declarations.add(f"declare {returns} @{callee}({kinds})")
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
+        instruction = f"call {returns} {name}({', '.join(map(str, arguments))})"
+        if result:
+            return self.emit(result, instruction)
+        self.line(instruction)
+        return self.constant(I32, 0)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label = f"b{len(self._lines)}"
+        self.line(f"br {condition}, label %{label}.then, label %{label}.end\n{label}.then:")
+        yield
+        self.line(f"br label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        label = f"b{len(self._lines)}.test"
+        self.line(f"br label %{label}\n{label}:")
+        with self.when(condition()):
+            yield
+            self.line(f"br label %{label}\n{label}.unreached:")
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """`for i in range(start, stop, step)`, over int64."""
+        counter = Variable(self.constant(I64, 0).like(start))
+        with self.repeat_while(lambda: counter.value < stop):
+            i = counter.value
+            yield i
+            counter.value = i + step
+
+    @contextmanager
+    def records(self, table: Value, length: Value, size: int) -> Iterator[Value]:
+        """The address of each record of `size` bytes in a table of `length` bytes."""
+        with self.loop(0, length, size) as offset:
+            yield table.at(offset)
+
+
+def module(functions: Sequence[Function]) -> str:
+    declarations = sorted({line for function in functions for line in function.declarations})
+    return "\n".join([*declarations, *map(str, functions)])
+
+
+def _literal(kind: Type, number: float) -> str:
+    if kind.scalar != "float":
+        return str(int(number))
+    (single,) = struct.unpack("f", struct.pack("f", number))
+    return "0x" + struct.pack(">d", single).hex()  # LLVM spells a float as the equal double

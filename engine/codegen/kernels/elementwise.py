@@ -1,0 +1,82 @@
+"""Element-wise nodes, and constants that must be written to scratch memory.
+
+One record of the table describes one vector of results, and has a field for each operand.
+"""
+
+from enum import Enum, auto
+
+import numpy as np
+
+from voxloom.engine.builder import constant_values
+from voxloom.engine.cells import Array, Cells, cells_of
+from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Type, Value, Variable
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
+from voxloom.engine.codegen.maths import compute
+from voxloom.engine.formula import Formula, Term
+from voxloom.engine.graph import Constant, Map
+
+
+class Access(Enum):
+    """What an operand's field holds."""
+
+    VECTOR = auto()  # the offset of a whole vector
+    SPLAT = auto()  # the offset of one value for all lanes
+    GATHER = auto()  # an offset for each lane
+    NUMBER = auto()  # one constant for all lanes
+    NUMBERS = auto()  # a constant for each lane
+
+    def field(self, lanes: int) -> Type:
+        kind = F32 if self in (Access.NUMBER, Access.NUMBERS) else I32
+        return kind.times(lanes) if self in (Access.GATHER, Access.NUMBERS) else kind
+
+    def read(self, scratch: Value, field: Value, lanes: int) -> Value:
+        match self:
+            case Access.VECTOR | Access.GATHER:
+                return scratch.at(field).load(F32.times(lanes))
+            case Access.SPLAT:
+                return scratch.at(field).load(F32).splat(lanes)
+            case Access.NUMBER:
+                return field.splat(lanes)
+            case Access.NUMBERS:
+                return field
+
+
+def apply(f: Function, lanes: int, operands: tuple[Access, ...], formula: Formula) -> None:
+    scratch, arguments, _ = f.parameters
+    records, length, start = arguments.fields(POINTER, I64, I64)
+    kinds = [access.field(lanes) for access in operands]
+    destination = Variable(scratch.at(start))
+    with f.records(records, length, sum(kind.size for kind in kinds)) as record:
+        fields = zip(operands, record.fields(*kinds), strict=True)
+        result = compute(formula, [access.read(scratch, field, lanes) for access, field in fields])
+        destination.value.store(result)
+        destination.value = destination.value.at(result.type.size)
+
+
+def lower(layout: Layout, number: int, node: Map | Constant) -> Call:
+    if isinstance(node, Constant):
+        copy = (Term("input", node.dtype),)
+        node = Map(inputs=(cells_of(number, node.size),), formula=copy)
+    # One stream has its elements across the lanes, in a narrower vector if they are few.
+    across = 1 if layout.lanes > 1 else min(layout.target.width, 1 << (node.size - 1).bit_length())
+    accesses, fields = zip(*(_operand(layout, cells, across) for cells in node.inputs), strict=True)
+    records = table(np.concatenate(fields, axis=1), np.int32)
+    kernel = Kernel(apply, (layout.lanes * across, accesses, node.formula))
+    return Call(kernel, (records, records.nbytes, layout.start(number)))
+
+
+def _operand(layout: Layout, cells: Cells, across: int) -> tuple[Access, Array]:
+    """The cheapest way to read these cells, `across` at a time, and the field of each record."""
+
+    def in_rows(values: Array) -> Array:
+        last_again = np.minimum(np.arange(len(values) + -len(values) % across), len(values) - 1)
+        return values[last_again].reshape(-1, across)
+
+    constants = constant_values(layout.graph.nodes, cells)
+    if constants is not None:
+        return Access.NUMBER if across == 1 else Access.NUMBERS, in_rows(constants.view(np.int32))
+    offsets = in_rows(layout.address(cells))
+    first = offsets[:, :1]
+    if (offsets == first + 4 * np.arange(across)).ravel()[: len(cells)].all():
+        return Access.VECTOR, first
+    return (Access.SPLAT, first) if (offsets == first).all() else (Access.GATHER, offsets)

@@ -1,0 +1,26 @@
+"""Reductions. Each runs from left to right, so that one stream gets the same bits as many."""
+
+import numpy as np
+
+from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Variable
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
+from voxloom.engine.codegen.maths import OPERATORS
+from voxloom.engine.graph import Reduce
+
+
+def reduce(f: Function, lanes: int, op: str) -> None:
+    scratch, arguments, _ = f.parameters
+    vector = F32.times(lanes)
+    offsets, rows, row_size, start = arguments.fields(POINTER, I64, I64, I64)
+    with f.loop(0, rows) as r:
+        row = offsets.at(r * row_size)
+        total = Variable(scratch.at(row.load(I32)).load(vector))
+        with f.records(row.at(4), row_size - 4, 4) as offset:
+            total.value = OPERATORS[op](total.value, scratch.at(offset.load(I32)).load(vector))
+        scratch.at(start + r * vector.size).store(total.value)
+
+
+def lower(layout: Layout, number: int, node: Reduce) -> Call:
+    offsets = table(layout.address(node.inputs[0]), np.int32)
+    arguments = offsets, len(offsets), offsets[0].nbytes, layout.start(number)
+    return Call(Kernel(reduce, (layout.lanes, node.op)), arguments)

@@ -1,0 +1,130 @@
+"""Moving rows between the caller's `[stream][element]` arrays and the lanes.
+
+Values are checked on the way. Floats of one sign are ordered as their bits are, with NaN on top,
+so one integer maximum finds both NaN and anything too large.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from voxloom.engine.cells import Cells
+from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
+
+_MAGNITUDE = (1 << 31) - 1
+
+
+def lower_load(layout: Layout, number: int, port: field.Port, limit: float | None) -> Call:
+    size = layout.graph.nodes[number].size
+    kernel = Kernel(load_one, ()) if layout.lanes == 1 else Kernel(load_many, (layout.lanes,))
+    return Call(kernel, (*port, size, _bits(limit), layout.start(number)))
+
+
+def lower_store(layout: Layout, cells: Cells, port: field.Port, limit: float | None) -> Call:
+    offsets = table(layout.address(cells.ravel()), np.int32)
+    kernel = Kernel(store_one, ()) if layout.lanes == 1 else Kernel(store_many, (layout.lanes,))
+    return Call(kernel, (*port, cells.size, _bits(limit), offsets))
+
+
+def _bits(limit: float | None) -> int:
+    return _MAGNITUDE if limit is None else int(np.float32(limit).view(np.int32))
+
+
+class _Transfer:
+    """The arguments that all four kernels take, and their check."""
+
+    def __init__(self, f: Function) -> None:
+        self.f, self.width = f, f.target.width
+        self.vector = I32.times(self.width)
+        self.scratch, arguments, self._batch = f.parameters
+        port, self._indices, self.size, self._limit = arguments.fields(I64, I64, I64, I64)
+        self.last_argument = arguments.at(32)
+        self._array = self._batch.at(field.PORTS).load(POINTER).at(port * 8).load(POINTER)
+        self.whole = self.size - self.size % self.width  # the elements that fill vectors
+        self._largest = Variable(f.constant(self.vector, 0))
+
+    def rows(self, lane: Value | int, count: int = 0) -> Value:
+        """The address of a lane's row, or a vector of those of `count` lanes."""
+        index = self._batch.at(self._indices + lane * 8).load(I64.times(count))
+        return self._array.at(index * (self.size.splat(count) if count else self.size) * 4)
+
+    def seen(self, value: Value) -> Value:
+        bits = value if value.type.lanes else value.splat(self.width)
+        self._largest.value = self._largest.value.max(bits & _MAGNITUDE)
+        return value
+
+    def report(self, lane: Value | None = None) -> None:
+        """Mark bad lanes: a vector of them from `lane`, or the only one."""
+        largest, limit = self._largest.value, self._limit.convert("trunc", I32)
+        if lane is None:
+            flags, bad = self._batch.at(field.BAD), largest.reduce("smax") > limit
+        else:
+            flags, bad = self._batch.at(lane * 4 + field.BAD), largest > limit.splat(self.width)
+        marks = bad.convert("zext", I32)
+        flags.store(flags.load(marks.type) | marks)
+        self._largest.value = self.f.constant(self.vector, 0)
+
+    @contextmanager
+    def each_vector_of_lanes(self, lanes: int) -> Iterator[tuple[Value, list[Value]]]:
+        with self.f.loop(0, lanes, self.width) as lane:
+            yield lane, [self.rows(lane + i) for i in range(self.width)]
+            self.report(lane)
+
+
+def load_many(f: Function, lanes: int) -> None:
+    t = _Transfer(f)
+    start = t.scratch.at(t.last_argument.load(I64))
+    with t.each_vector_of_lanes(lanes) as (lane, rows):
+        with f.loop(0, t.whole, t.width) as e:
+            block = _transposed([row.at(e * 4).load(t.vector) for row in rows])
+            for i, vector in enumerate(block):
+                start.at(((e + i) * lanes + lane) * 4).store(t.seen(vector))
+        with f.loop(t.whole, t.size) as e:
+            vector = t.rows(lane, t.width).at(e * 4).load(t.vector)
+            start.at((e * lanes + lane) * 4).store(t.seen(vector))
+
+
+def store_many(f: Function, lanes: int) -> None:
+    t = _Transfer(f)
+    offsets = t.last_argument.load(POINTER)
+    with t.each_vector_of_lanes(lanes) as (lane, rows):
+
+        def element(e: Value) -> Value:
+            return t.seen(t.scratch.at(lane * 4).at(offsets.at(e * 4).load(I32)).load(t.vector))
+
+        with f.loop(0, t.whole, t.width) as e:
+            block = _transposed([element(e + i) for i in range(t.width)])
+            for row, vector in zip(rows, block, strict=True):
+                row.at(e * 4).store(vector)
+        with f.loop(t.whole, t.size) as e:
+            t.rows(lane, t.width).at(e * 4).store(element(e))
+
+
+def load_one(f: Function) -> None:
+    t = _Transfer(f)
+    row, start = t.rows(0), t.scratch.at(t.last_argument.load(I64))
+    for first, last, kind in (0, t.whole, t.vector), (t.whole, t.size, I32):
+        with f.loop(first, last, max(kind.lanes, 1)) as e:
+            start.at(e * 4).store(t.seen(row.at(e * 4).load(kind)))
+    t.report()
+
+
+def store_one(f: Function) -> None:
+    t = _Transfer(f)
+    row, offsets = t.rows(0), t.last_argument.load(POINTER)
+    for first, last, kind in (0, t.whole, t.vector), (t.whole, t.size, I32):
+        with f.loop(first, last, max(kind.lanes, 1)) as e:
+            row.at(e * 4).store(t.seen(t.scratch.at(offsets.at(e * 4).load(kind)).load(kind)))
+    t.report()
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Transpose a square of vectors: log2(n) perfect shuffles."""
+    n, half = len(rows), len(rows) // 2
+    zips = [[i // 2 + i % 2 * n + start for i in range(n)] for start in (0, half)]
+    for _ in range(n.bit_length() - 1):
+        rows = [rows[i].shuffle(rows[i + half], lanes) for i in range(half) for lanes in zips]
+    return rows

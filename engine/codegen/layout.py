@@ -1,0 +1,70 @@
+"""What lowering a node needs to know, and what it gives."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from voxloom.engine.cells import Array, Cells
+from voxloom.engine.codegen.target import Target
+from voxloom.engine.graph import Graph
+from voxloom.engine.planner import plan
+
+LINE = 64  # bytes in a cache line, and in the widest vector
+
+
+class Kernel(NamedTuple):
+    """Code: `write(function, *options)` makes it. Nodes with equal kernels share one function.
+
+    The function takes three pointers: the scratch memory, its call's arguments, and the batch.
+    """
+
+    write: Callable[..., None]
+    options: tuple[Hashable, ...]
+
+
+class Call(NamedTuple):
+    """One node's work. Each argument is an int64: a number, or the address of an array."""
+
+    code: Kernel | Any  # or a ctypes callback
+    arguments: tuple[int | Array, ...]
+
+
+@dataclass
+class Layout:
+    """Scratch memory for a batch of `lanes` streams, stored `[element][lane]`."""
+
+    graph: Graph
+    target: Target
+    lanes: int
+
+    def __post_init__(self) -> None:
+        # A lone stream has its elements across the vector, and the last may overhang a buffer.
+        self.plan = plan(self.graph, alignment=LINE if self.lanes == 1 else 1)
+        self.packed: dict[Hashable, Array] = {}  # weights, for the nodes that share them
+
+    @property
+    def size(self) -> int:
+        return self.plan.size * self.lanes + LINE
+
+    def start(self, node: int) -> int:
+        return self.plan.buffers[node].offset * self.lanes
+
+    def address(self, cells: Cells) -> Array:
+        return (self.plan.address(cells) * self.lanes).astype(np.int32)
+
+
+def empty(size: int) -> Array:
+    """Zeroed bytes that start on a cache line."""
+    memory = np.zeros(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:size]
+
+
+def table(values: ArrayLike, dtype: DTypeLike) -> Array:
+    """A contiguous copy that starts on a cache line."""
+    source = np.asarray(values)
+    copy = empty(source.size * np.dtype(dtype).itemsize).view(dtype).reshape(source.shape)
+    copy[...] = source
+    return copy

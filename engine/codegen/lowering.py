@@ -1,0 +1,45 @@
+"""From a graph to the list of calls that makes one step."""
+
+import numpy as np
+
+from voxloom.engine.codegen import batch
+from voxloom.engine.codegen.kernels import affine, elementwise, host, reduce, transfer
+from voxloom.engine.codegen.layout import Call, Layout
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formula import FLOAT
+from voxloom.engine.graph import Affine, Constant, Host, Input, Map, Memory, Node, Reduce
+from voxloom.engine.limits import MAX_INPUT
+
+_FINITE = float(np.finfo(np.float32).max)
+
+
+def lower(layout: Layout) -> list[Call]:
+    graph = layout.graph
+    if layout.size >= 1 << 31:  # tables hold int32 offsets
+        raise ModelError(f"the model is too large: a batch needs {layout.size:,} bytes at once")
+    memories = {name: batch.Port(i, batch.SLOTS) for i, name in enumerate(graph.memories)}
+    inputs = {name: batch.Port(i, batch.ROWS) for i, name in enumerate(graph.inputs, len(memories))}
+
+    def call(number: int, node: Node) -> Call:
+        match node:
+            case Input():
+                return transfer.lower_load(layout, number, inputs[node.name], MAX_INPUT)
+            case Memory():
+                return transfer.lower_load(layout, number, memories[node.name], None)
+            case Affine():
+                return affine.lower(layout, number, node)
+            case Map() | Constant():
+                return elementwise.lower(layout, number, node)
+            case Reduce():
+                return reduce.lower(layout, number, node)
+            case Host():
+                return host.lower(layout, number, node)
+        raise TypeError(f"no kernel for {type(node).__name__}")
+
+    calls = [call(number, graph.nodes[number]) for number in layout.plan.buffers]
+    for i, cells in enumerate(graph.outputs.values(), len(memories) + len(inputs)):
+        calls.append(transfer.lower_store(layout, cells, batch.Port(i, batch.ROWS), _FINITE))
+    for name, memory in graph.memories.items():
+        limit = _FINITE if memory.dtype == FLOAT else None
+        calls.append(transfer.lower_store(layout, graph.writes[name], memories[name], limit))
+    return calls

@@ -1,0 +1,117 @@
+"""The native backend: a graph as machine code and tables, shared by all engines of a model."""
+
+import ctypes
+import math
+
+import numpy as np
+
+from voxloom.engine.backend import Job
+from voxloom.engine.cells import Array
+from voxloom.engine.codegen import ir, jit
+from voxloom.engine.codegen.driver import drive
+from voxloom.engine.codegen.kernels.host import raise_pending
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, empty
+from voxloom.engine.codegen.lowering import lower
+from voxloom.engine.codegen.target import Target, host
+from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import Affine, Graph
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)  # a call releases the GIL
+
+
+class Source:
+    """A graph lowered twice, for a full batch and for one stream, and the IR that both need."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        if target.architecture not in ("x86_64", "aarch64"):
+            raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
+        self.layouts = [Layout(graph, target, lanes) for lanes in (target.lanes, 1)]
+        self.steps = [lower(layout) for layout in self.layouts]
+        self.functions: dict[Kernel, ir.Function] = {}
+        for kernel in (call.code for step in self.steps for call in step):
+            if isinstance(kernel, Kernel) and kernel not in self.functions:
+                function = ir.Function(f"{kernel.write.__name__}.{len(self.functions)}", target, 3)
+                kernel.write(function, *kernel.options)
+                self.functions[kernel] = function
+        driver = ir.Function("drive", target, 2)
+        drive(driver)
+        self.text = ir.module([driver, *self.functions.values()])
+
+
+class Program:
+    def __init__(self, graph: Graph, target: Target | None = None) -> None:
+        target = target or host()
+        source = Source(graph, target)
+        self._library = jit.Library(source.text, target)
+        self._entry = _Entry(self._library.address("drive"))
+        self._addresses = {k: self._library.address(f.name) for k, f in source.functions.items()}
+        self._scratch_size = max(layout.size for layout in source.layouts)
+        self._idle: list[tuple[Array, int]] = []  # scratch memory that no thread is using
+
+        self._held: list[object] = [source.steps]  # all that the tables point to
+        many, one = (self._link(step) for step in source.steps)
+        self._program = self._words(many, many.nbytes, one, one.nbytes, _break_even(graph, target))
+
+    def execute(self, job: Job) -> bool:
+        try:
+            scratch = self._idle.pop()
+        except IndexError:
+            memory = empty(self._scratch_size)
+            scratch = memory, memory.ctypes.data
+        words = [
+            0,  # the driver says here whether a row was lost
+            scratch[1],
+            *map(_address, (job.lost, job.slots, job.rows, job.rounds)),
+            job.rounds.nbytes,
+            *job.state.addresses,
+            *map(_address, job.inputs),
+            *map(_address, job.outputs),
+        ]
+        block = (ctypes.c_int64 * len(words))(*words)
+        self._entry(self._program, block)
+        self._idle.append(scratch)
+        raise_pending()
+        return bool(block[0])
+
+    def _link(self, step: list[Call]) -> Array:
+        """The address of each call's code and arguments."""
+        pairs = [
+            (
+                self._addresses[code]
+                if isinstance(code, Kernel)
+                else ctypes.cast(code, ctypes.c_void_p).value,
+                self._words(*arguments),
+            )
+            for code, arguments in step
+        ]
+        return np.array(pairs, np.int64)
+
+    def _words(self, *values: int | Array) -> int:
+        """The address of a lasting block of int64."""
+        words = np.array(
+            [_address(x) if isinstance(x, np.ndarray) else x for x in values], np.int64
+        )
+        self._held += [words, values]
+        return _address(words)
+
+
+def _address(array: Array) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # thrice as fast as below
+    except (TypeError, ValueError):  # read-only, or empty
+        return array.ctypes.data
+
+
+def _break_even(graph: Graph, target: Target) -> int:
+    """How many streams make a part-empty batch quicker than taking them one by one.
+
+    An estimate in cycles. It affects only speed, since both ways give the same bits.
+    """
+    affines = [node for node in graph.nodes if isinstance(node, Affine)]
+    products = sum(node.operations for node in affines) / 2
+    others = sum(node.operations + node.size for node in graph.nodes) - 2 * products
+    weights = sum({node.weights.ctypes.data: node.weights.nbytes for node in affines}.values())
+    fetching = weights / (16 if weights < 2 << 20 else 6)  # from the second cache, or the third
+    batch = max((products / 2 + others) * target.lanes / target.width, fetching)
+    single = max(products / target.width + others / 2, fetching) + 20 * len(graph.nodes)
+    return min(max(math.ceil(batch / single), 2), target.lanes)

@@ -1,0 +1,47 @@
+"""The CPU that code is made for, and the sizes that follow from it."""
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # as LLVM writes them: "+avx2,-avx512f"
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @functools.cached_property
+    def width(self) -> int:
+        """float32 values in a vector register."""
+        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
+
+    @functools.cached_property
+    def registers(self) -> int:
+        return 32 if self.has("avx512f") or self.architecture == "aarch64" else 16
+
+    @property
+    def fused_multiply_add(self) -> bool:
+        return self.has("fma") or self.architecture == "aarch64"
+
+    @property
+    def lanes(self) -> int:
+        """Streams in a full batch: enough vectors that each weight loaded is used again."""
+        return self.width * (4 if self.architecture == "aarch64" else 2)
+
+
+@functools.cache
+def host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot ask on every system; the CPU's name then implies them
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

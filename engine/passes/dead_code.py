@@ -1,0 +1,66 @@
+"""Dead code, removed element by element.
+
+Exported models often compute a whole convolution and keep one position of it. Here the other
+positions go, as do taps that only ever meet padding.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from voxloom.engine.builder import Builder
+from voxloom.engine.cells import ZERO, Array, Cells, CellTable
+from voxloom.engine.graph import Affine, Constant, Graph, Host, Input, Map, Memory, Node, Reduce
+from voxloom.engine.passes.rewrite import rewrite
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    live = CellTable(graph.sizes, np.bool_)
+    for cells in graph.results:
+        live[cells] = True
+    whole = True
+    for number in range(len(graph.nodes) - 1, 0, -1):
+        node, wanted = graph.nodes[number], live.of(number)
+        if isinstance(node, Input | Memory) or wanted.any():
+            part = _part(node, wanted)
+            whole &= part is node
+            for cells in part.inputs:
+                live[cells] = True
+        else:
+            wanted[:] = whole = False
+
+    def visit(b: Builder, number: int, node: Node) -> Cells:
+        kept = live.of(number)
+        cells = np.full(node.size, ZERO)
+        if kept.any():
+            cells[kept] = b.add(_part(node, kept))
+        return cells
+
+    return graph if whole else rewrite(graph, visit)
+
+
+def _part(node: Node, wanted: Array) -> Node:
+    """The least of `node` that gives the wanted elements. Marks in `wanted` all that it gives."""
+    match node:
+        case Input() | Memory() | Host():
+            wanted[:] = True
+        case Affine():
+            return _affine_part(node, wanted.reshape(node.shape))
+        case Constant() if not wanted.all():
+            return replace(node, values=node.values[wanted])
+        case Map() | Reduce() if not wanted.all():
+            return replace(node, inputs=tuple(cells[wanted] for cells in node.inputs))
+    return node
+
+
+def _affine_part(node: Affine, wanted: Array) -> Affine:
+    groups, rows, outputs = (wanted.any(axis=others) for others in ((1, 2), (0, 2), (0, 1)))
+    wanted[np.ix_(groups, rows, outputs)] = True
+    x = node.inputs[0][np.ix_(groups, rows)]
+    taps = (x != ZERO).any(axis=(0, 1))
+    taps[0] |= not taps.any()
+    if groups.all() and outputs.all() and taps.all():  # weights may be shared: leave them so
+        return node if rows.all() else replace(node, inputs=(x,))
+    weights = node.weights[np.ix_(groups, outputs, taps)]
+    bias = node.bias[np.ix_(groups, outputs)]
+    return replace(node, inputs=(x[..., taps],), weights=weights, bias=bias)

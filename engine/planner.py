@@ -1,0 +1,107 @@
+"""The memory planner: where each node's result lives while a step runs.
+
+Views need no plan, since they are only cells. Inputs and memories are copied in when their node
+runs, and outputs and memories are copied out after the last node. So a memory's new value can
+never overwrite the old one while that is still needed.
+"""
+
+import bisect
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from voxloom.engine.cells import Cells, cells_of, element_of, node_of, sources
+from voxloom.engine.graph import Constant, Graph, Map
+
+
+class Buffer(NamedTuple):
+    offset: int  # bytes, for one stream
+    size: int
+    last_use: int  # it is live from its own node to this one
+    replaces: int | None  # the node whose buffer it overwrites in place
+
+
+@dataclass(frozen=True)
+class Plan:
+    buffers: dict[int, Buffer]  # by node; a constant that kernels read from a table has none
+    size: int
+    _offsets: Cells
+    _widths: Cells
+
+    def address(self, cells: Cells) -> Cells:
+        """The byte offset of each cell, for one stream."""
+        nodes = node_of(cells)
+        return np.asarray(self._offsets[nodes] + element_of(cells) * self._widths[nodes])
+
+
+def plan(graph: Graph, alignment: int = 1) -> Plan:
+    """Place the buffers, each on a multiple of `alignment` bytes and padded to one."""
+    nodes = graph.nodes
+    read_by: list[set[int]] = [set() for _ in nodes]
+    for reader, cells in graph.reads():
+        found = sources(cells)
+        tabled = reader < len(nodes) and isinstance(nodes[reader], Map)
+        if not (tabled and all(isinstance(nodes[source], Constant) for source in found)):
+            for source in found:
+                read_by[source].add(reader)
+
+    widths = np.array([np.dtype(node.dtype).itemsize for node in nodes])
+    offsets = np.zeros(len(nodes), np.int64)
+    buffers: dict[int, Buffer] = {}
+    dying: dict[int, list[int]] = {}
+    heap = _Heap()
+    for number, node in enumerate(nodes):
+        if isinstance(node, Constant) and not read_by[number]:
+            continue
+        size = -(-node.size * int(widths[number]) // alignment) * alignment
+        private = [n for n in dying.get(number, []) if read_by[n] == {number}]
+        replaces = next((n for n in private if _can_overwrite(graph, number, n)), None)
+        offsets[number] = heap.take(size) if replaces is None else buffers[replaces].offset
+        last_use = max(read_by[number], default=number)
+        buffers[number] = Buffer(int(offsets[number]), size, last_use, replaces)
+        dying.setdefault(last_use, []).append(number)
+        for dead in dying.pop(number, []):
+            if dead != replaces:
+                heap.give_back(buffers[dead].offset, buffers[dead].size)
+    return Plan(buffers, heap.size, offsets, widths)
+
+
+def _can_overwrite(graph: Graph, number: int, source: int) -> bool:
+    """Whether a node reads element i of `source` only to make its own element i."""
+    node, old = graph.nodes[number], graph.nodes[source]
+    if not isinstance(node, Map) or (node.size, node.dtype) != (old.size, old.dtype):
+        return False
+    in_order = cells_of(source, old.size)
+    return all(((x == in_order) | (node_of(x) != source)).all() for x in node.inputs)
+
+
+class _Heap:
+    """Best fit, with neighbouring holes joined."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._holes: list[tuple[int, int]] = []  # start and end, in order
+
+    def take(self, size: int) -> int:
+        fitting = [(end - start, start, end) for start, end in self._holes if end - start >= size]
+        if fitting:
+            _, start, end = min(fitting)
+            self._holes.remove((start, end))
+            if start + size < end:
+                bisect.insort(self._holes, (start + size, end))
+            return start
+        at_top = self._holes and self._holes[-1][1] == self.size
+        start = self._holes.pop()[0] if at_top else self.size
+        self.size = start + size
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        end = start + size
+        place = bisect.bisect(self._holes, (start, end))
+        if place < len(self._holes) and self._holes[place][0] == end:
+            end = self._holes.pop(place)[1]
+        if place and self._holes[place - 1][1] == start:
+            place -= 1
+            start = self._holes.pop(place)[0]
+        self._holes.insert(place, (start, end))

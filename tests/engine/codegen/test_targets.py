@@ -1,0 +1,45 @@
+"""Code for other CPUs: run where this one can, and otherwise compiled and read."""
+
+import pytest
+
+from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs
+from voxloom.engine import Engine, Model
+from voxloom.engine.codegen import jit, program
+from voxloom.engine.codegen.target import Target, host
+from voxloom.engine.passes import optimise
+
+X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "mulps": Target(X86, "x86-64", ""),
+    "ymm": Target(X86, "haswell", "+avx,+avx2,+fma"),
+    "zmm": Target(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f"),
+    "fmla\tv": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
+}
+RUNNABLE = [
+    Target(host().triple, target.cpu, target.features)
+    for target in TARGETS.values()
+    if target.architecture == host().architecture
+    and all(host().has(feature[1:]) for feature in target.features.split(",") if feature)
+]
+
+
+@pytest.mark.parametrize("sign", TARGETS)
+def test_code_uses_the_vector_unit_and_calls_no_library(sign):
+    source = program.Source(optimise(random_graph(5)), TARGETS[sign])
+    text = jit.assembly(source.text, TARGETS[sign])
+    assert sign in text
+    assert not any(name in text for name in ("malloc", "fmaf", "floorf", "expf"))
+
+
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.cpu)
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_older_cpus_give_right_results(target, seed, monkeypatch):
+    monkeypatch.setattr(program, "host", lambda: target)
+    model = Model(random_graph(seed))
+    many, one, reference = Engine(model, 32), Engine(model), Engine(model, 32, backend="reference")
+    for step in range(3):
+        inputs = random_inputs(model, 32, step)
+        outputs = many.step(inputs)
+        assert_close(outputs, reference.step(inputs))
+        first = one.step({name: x[:1] for name, x in inputs.items()})
+        assert_same_bits(first, {name: y[:1] for name, y in outputs.items()})
