@@ -108,7 +108,7 @@ class Archive:
             self._zip = stack.enter_context(zipfile.ZipFile(self._file, "w"))
         # The temporary folder may be held in memory, so large matrices wait beside the output.
         regular = path and (path.is_file() or not path.exists())
-        self._folder = path.resolve().parent if path and regular else None
+        self._folder = str(path.resolve().parent) if path and regular else None
         self.count = 0
 
     @contextmanager

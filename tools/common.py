@@ -13,7 +13,7 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-DEFAULT_MODEL = "silero-vad"
+ERASE_LINE = "\r\x1b[K"
 
 
 def expected_errors() -> tuple[type[Exception], ...]:
@@ -41,7 +41,7 @@ def report(kind: str, message: object) -> None:
         where = f"{message.filename}: " if message.filename else ""
         message = where + message.strerror
     lines = (printable(line) for line in str(message).split("\n"))
-    erase = "\r\x1b[K" if sys.stderr.isatty() else ""  # a meter may be on this line
+    erase = ERASE_LINE if sys.stderr.isatty() else ""  # a meter may be on this line
     click.echo(f"{erase}voxloom: {kind}: " + "\n".join(lines), err=True)
 
 

@@ -42,7 +42,6 @@ class Inputs:
     found: list[Input] = field(default_factory=list)
     lists: list[Path] = field(default_factory=list)
     failures: int = 0
-    single: bool = False  # the call names one recording, rather than a folder or list with one
 
     def fail(self, error: object) -> None:
         report("error", error)
@@ -83,7 +82,6 @@ def expand(arguments: Sequence[str]) -> Inputs:
             named.setdefault(key, (source, short))
     ids = _distinct({key: short for key, (_, short) in named.items()})
     inputs.found = [Input(ids[key], source) for key, (source, _) in named.items()]
-    inputs.single = len(arguments) == 1 and not inputs.lists and not _is_folder(arguments[0])
     return inputs
 
 

@@ -23,10 +23,10 @@ from voxloom.stream.errors import AudioError
 
 # libsndfile mends the length of a file that is cut short, and admits it only in its log.
 _LOGGED_CUT = re.compile(
-    r"^\s*(?:data|SSND|Data Size|riff)\s*: (\d+) \(should be (\d+)\)|lacks an end-of-stream bit",
+    r"^\s*(?:data|SSND|Data Size|riff)\s*: (\d+) \(should be (\d+)\)"
+    r"|lacks an end-of-stream bit|without an End-Of-Stream flag",
     re.MULTILINE,
 )
-_UNKNOWN_LENGTH = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -115,18 +115,23 @@ def _open(
         return AudioFile(name, raw.rate, raw.channels, wav.read_blocks(file, layout, name, magic))
     if not magic:
         raise AudioError(f"{name}: it is empty")
+    # libsndfile ignores the length in a SPHERE header.
+    sphere = magic.startswith(b"NIST") and re.search(rb"sample_count -i (\d+)", read(1012))
+    announced = int(sphere[1]) if sphere else 0
+    source: bytes | int
     if path and length is not None:
-        # A few formats are told by the name alone; for ".raw", soundfile would want a rate.
-        if path.suffix.lower() != ".raw":
-            return _open_encoded(os.fsencode(path), name, resources)
-        return _open_encoded(resources.enter_context(path.open("rb", 0)).fileno(), name, resources)
-    # Raw audio from a live source has no end to wait for, so refuse it by its first bytes.
-    if not (wav.is_wav(magic) or _has_signature(magic)):
+        source = os.fsencode(path)  # a few formats are told by the name alone
+        if path.suffix.lower() == ".raw":  # for which soundfile would insist on a rate
+            source = resources.enter_context(path.open("rb", 0)).fileno()
+    elif wav.is_wav(magic) or _has_signature(magic):
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        source = copy.fileno()
+        os.lseek(source, 0, os.SEEK_SET)
+    else:  # raw audio from a live source has no end to wait for
         raise _not_audio(name)
-    shutil.copyfileobj(file, copy)
-    copy.flush()
-    os.lseek(copy.fileno(), 0, os.SEEK_SET)
-    return _open_encoded(copy.fileno(), name, resources)
+    sound = resources.enter_context(_open_encoded(source, name))
+    return AudioFile(name, sound.samplerate, sound.channels, _decode(sound, name, announced))
 
 
 def _has_signature(magic: bytes) -> bool:
@@ -141,7 +146,7 @@ def _not_audio(name: str) -> AudioError:
     )
 
 
-def _open_encoded(source: bytes | int, name: str, resources: ExitStack) -> AudioFile:
+def _open_encoded(source: bytes | int, name: str) -> Any:
     import soundfile
 
     try:
@@ -151,13 +156,12 @@ def _open_encoded(source: bytes | int, name: str, resources: ExitStack) -> Audio
         if error.code in (1, 7):  # not recognised; 7 is what its MP3 reader says for that
             raise _not_audio(name) from error
         raise AudioError(f"{name}: cannot be read: {_cause(error)}") from error
-    resources.enter_context(sound)
     # soundfile seeks after each read where it can, which costs MP3 its bit reservoir.
     sound.seekable = lambda: False
-    return AudioFile(name, sound.samplerate, sound.channels, _decode(sound, name))
+    return sound
 
 
-def _decode(sound: Any, name: str) -> Iterator[Samples]:
+def _decode(sound: Any, name: str, announced: int) -> Iterator[Samples]:
     import soundfile
 
     count, rate = 0, sound.samplerate
@@ -170,8 +174,9 @@ def _decode(sound: Any, name: str) -> Iterator[Samples]:
         raise AudioError(
             f"{name}: cut short or damaged after {count / rate:.3f} s: {_cause(error)}"
         ) from error
-    if count < sound.frames < _UNKNOWN_LENGTH:
-        cut = wav.cut_short(name, count, sound.frames, rate)
+    announced = announced or sound.frames
+    if count < announced and not wav.stands_in(announced):
+        cut = wav.cut_short(name, count, announced, rate)
         if sound.format != "MP3":
             raise cut
         warnings.warn(f"{cut}, though an MP3's length may be an estimate", stacklevel=2)

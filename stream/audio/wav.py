@@ -90,7 +90,7 @@ def stands_in(size: int) -> bool:
 
     Some take their header off it, or round it to whole frames.
     """
-    usual = (2_000_000_000, 1 << 31, 1 << 32)
+    usual = (2_000_000_000, 0x7F000000, 1 << 31, 1 << 32)
     return size >= 1 << 62 or any(abs(size - value) <= 1 << 17 for value in usual)
 
 

@@ -1,0 +1,237 @@
+import io
+import os
+import struct
+import subprocess
+import sys
+import tracemalloc
+import warnings
+
+import numpy as np
+import pytest
+import scipy.io.wavfile
+import soundfile
+
+from support.data import shared
+from support.sound import program
+from voxloom.stream.audio.files import RawFormat, mono, open_audio
+from voxloom.stream.errors import AudioError
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+RATE = 16000
+PCM = (np.random.default_rng(0).normal(size=(100_001, 2)) * 3000).astype(np.int16)
+CLIP = PCM / np.float32(32768)
+
+
+def read(source, raw=None):
+    with open_audio(source, raw) as audio:
+        blocks = [np.empty((0, audio.channels), np.float32), *audio.blocks()]
+    assert all(block.dtype == np.float32 for block in blocks)
+    return np.concatenate(blocks), audio.rate
+
+
+def encoded(kind="WAV", subtype=None, clip=CLIP):
+    file = io.BytesIO()
+    soundfile.write(file, clip, RATE, subtype, format=kind)
+    return file.getvalue()
+
+
+def wav(samples, size, total, tail=b""):
+    fmt = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 2, RATE, RATE * 4, 4, 16)
+    head = struct.pack("<4sI4s", b"RIFF", total, b"WAVE") + fmt + struct.pack("<4sI", b"data", size)
+    return head + samples.astype("<i2").tobytes() + tail
+
+
+class Trickle(io.RawIOBase):
+    """A pipe that gives odd numbers of bytes."""
+
+    def __init__(self, data):
+        self.data = io.BytesIO(data)
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        return self.data.readinto(memoryview(buffer)[:4097])
+
+
+@pytest.fixture(params=["file", "pipe"])
+def source(request, tmp_path, monkeypatch):
+    def place(data):
+        if request.param == "pipe":
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Trickle(data))))
+            return "-"
+        (tmp_path / "CLIP.WAV").write_bytes(data)
+        return tmp_path / "CLIP.WAV"
+
+    return place
+
+
+SUBTYPES = ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM"]
+OTHERS = ["RF64", "FLAC", "OGG", "MP3", "AIFF", "AU", "W64", "CAF", "NIST"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtype"),
+    [
+        *(("WAV", subtype) for subtype in SUBTYPES),
+        *((kind, None) for kind in OTHERS),
+        *[("WAVEX", "PCM_24"), ("WAVEX", "FLOAT"), ("OGG", "OPUS")],
+    ],
+)
+def test_formats_read_as_libsndfile_reads_them_whole(source, kind, subtype):
+    data = encoded(kind, subtype)
+    samples, rate = read(source(data))
+    assert rate == RATE
+    expected = soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    np.testing.assert_allclose(samples, expected, rtol=0, atol=1e-6 if kind == "MP3" else 0)
+
+
+@pytest.mark.parametrize("size", [0, 0xFFFFFFFF, 2_000_000_000, 0x7FFFF000, 0x80000000])
+@pytest.mark.parametrize("header", [0, 36])
+def test_a_wav_written_to_a_pipe_gives_all_its_samples(source, size, header):
+    data = wav(PCM, size, min(size + header, 0xFFFFFFFF))
+    np.testing.assert_array_equal(read(source(data))[0], CLIP)
+
+
+@pytest.mark.parametrize("frames", [0, 1, 1000])
+def test_a_trailing_chunk_is_not_audio(source, frames):
+    tail = b"LIST\x10\0\0\0INFOISFT\4\0\0\0abc\0"
+    data = wav(PCM[:frames], 4 * frames, 36 + 4 * frames + len(tail), tail)
+    np.testing.assert_array_equal(read(source(data))[0], CLIP[:frames])
+
+
+def test_audio_past_a_stale_size_is_reported(source):
+    with pytest.warns(UserWarning, match=r"after the 0\.100 s that its header announces"):
+        assert len(read(source(wav(PCM, 6400, 6436)))[0]) == 1600
+
+
+@pytest.mark.parametrize("kind", ["WAV", "RF64", "FLAC", "OGG", "AIFF", "AU", "W64", "NIST"])
+@pytest.mark.parametrize("lost", [5, 20_001])
+def test_a_file_cut_short_gives_its_start_and_then_fails(source, kind, lost):
+    data, blocks = encoded(kind), []
+    with open_audio(source(data[:-lost])) as audio, pytest.raises(AudioError, match="cut short"):
+        blocks.extend(audio.blocks())
+    start = np.concatenate(blocks)
+    whole = soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    np.testing.assert_array_equal(start, whole[: len(start)])
+
+
+def test_an_mp3_cut_short_warns(source):
+    with pytest.warns(UserWarning, match="cut short"):
+        read(source(encoded("MP3")[:-5000]))
+
+
+@pytest.mark.parametrize("kind", ["flac", "au", "aiff", "wav"])
+def test_what_sox_writes_to_a_pipe(source, kind):
+    command = [program("sox"), *f"-V1 -t s16 -r {RATE} -c 2 - -t {kind} -".split()]
+    data = subprocess.run(command, input=PCM.tobytes(), capture_output=True, check=True).stdout
+    np.testing.assert_array_equal(read(source(data))[0], CLIP)
+
+
+def test_every_odd_wav_is_read_as_scipy_or_sox_reads_it_or_refused():
+    paths = sorted(shared("audio/wav-formats").glob("*.wav"))
+    assert len(paths) > 20
+    for path in paths:
+        if "early-eof" in path.name or "incomplete" in path.name:
+            with pytest.raises(AudioError, match=f"{path.name}: cut short"):
+                read(path)
+            continue
+        if "ulaw" in path.name:
+            command = [program("sox"), path, "-t", "s16", "-"]
+            rate, expected = 8000, np.frombuffer(subprocess.check_output(command), np.int16)
+        else:
+            with warnings.catch_warnings(action="ignore"):
+                rate, expected = scipy.io.wavfile.read(str(path).replace("-inconsistent", ""))
+        if expected.dtype.kind == "u":
+            expected = (expected - 128.0) / 128
+        elif expected.dtype.kind == "i":
+            expected = expected / 2.0 ** (8 * expected.itemsize - 1)
+        samples, found = read(path)
+        assert found == rate
+        expected = expected.astype(np.float32).reshape(len(expected), -1)
+        np.testing.assert_array_equal(samples, expected, err_msg=path.name)
+
+
+def test_a_damaged_header_never_raises_anything_else(source):
+    random = np.random.default_rng(1)
+    originals = [encoded(kind, clip=CLIP[:50]) for kind in ("WAV", "WAVEX", "RF64", "FLAC")]
+    refused = 0
+    for trial in range(400):
+        data = bytearray(originals[trial % 4])
+        for place in random.integers(100, size=3):
+            data[place] = random.choice([0, 1, 3, 255, random.integers(256)])
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                read(source(bytes(data)))
+        except AudioError:
+            refused += 1
+    assert 0 < refused < 400
+
+
+@pytest.mark.parametrize(("data", "cause"), [(b"", "empty"), (b"words " * 99, "known audio")])
+def test_what_is_not_audio_is_refused(source, data, cause):
+    with pytest.raises(AudioError, match=cause):
+        open_audio(source(data))
+
+
+def test_a_missing_file_or_a_folder_is_named(tmp_path):
+    with pytest.raises(AudioError, match=r"gone\.wav: No such file"):
+        open_audio(tmp_path / "gone.wav")
+    with pytest.raises(AudioError, match="Is a directory"):
+        open_audio(tmp_path)
+
+
+def test_raw_samples(source):
+    samples, rate = read(source(PCM.tobytes()), RawFormat(8000, "s16le", 2))
+    assert rate == 8000
+    np.testing.assert_array_equal(samples, CLIP)
+    with pytest.warns(UserWarning, match="middle of a sample"):
+        assert len(read(source(b"\1\2\3"), RawFormat(8000))[0]) == 1
+    assert read(source(encoded()), RawFormat(8000))[1] == RATE  # a header knows better
+
+
+def test_a_pipe_is_read_as_it_arrives(monkeypatch):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "wb", 0) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        pipe.write(wav(PCM[:160], 0, 0))
+        with open_audio("-") as audio:
+            np.testing.assert_array_equal(next(audio.blocks()), CLIP[:160])
+
+
+@pytest.mark.parametrize("name", ["long.wav", "long.flac"])
+def test_a_long_file_is_never_held_whole(tmp_path, name):
+    soundfile.write(tmp_path / name, np.zeros(5_000_000, np.int16), RATE)
+    tracemalloc.start()
+    with open_audio(tmp_path / name) as audio:
+        count = sum(map(len, audio.blocks()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 5_000_000
+    assert peak < 4_000_000
+
+
+def test_channels_are_mixed_or_picked():
+    def joined(pieces, channel=None):
+        return np.concatenate(list(mono(np.array_split(CLIP, pieces), "clip", channel)))
+
+    np.testing.assert_array_equal(joined(1), CLIP.mean(axis=1))
+    np.testing.assert_array_equal(joined(37), joined(1))
+    np.testing.assert_array_equal(joined(3, 1), CLIP[:, 1])
+    with pytest.raises(AudioError, match="clip: no channel 2"):
+        joined(1, 2)
+
+
+@pytest.mark.parametrize("frames", [100, len(CLIP)])
+def test_a_mix_that_cancels_warns_once(frames):
+    opposed = CLIP[:frames, :1] * np.float32([1, -0.9])
+    with pytest.warns(UserWarning, match="clip: its channels cancel") as caught:
+        list(mono(np.array_split(opposed, 20), "clip"))
+    assert len(caught) == 1
+
+
+def test_silent_channels_do_not_count_as_cancelling():
+    one_of_many = np.pad(CLIP[:1000, :1], ((0, 0), (0, 31)))
+    assert next(iter(mono([one_of_many], "clip"))).any()
+    assert not np.concatenate(list(mono([0 * one_of_many], "clip"))).any()

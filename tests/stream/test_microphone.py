@@ -1,0 +1,137 @@
+"""What no real device can be made to do on demand. tools/test_listen.py uses real PortAudio."""
+
+import builtins
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from voxloom.stream.audio import microphone
+from voxloom.stream.audio.microphone import Microphone, devices, find_device
+from voxloom.stream.errors import AudioError
+
+RATE, BLOCK = 48000, 960
+
+
+class StereoOnly:
+    """A stream of a device that only offers 48 kHz stereo. The test drives its callback."""
+
+    def __init__(self, samplerate, channels, callback, **_):
+        if (samplerate, channels) != (RATE, 2):
+            raise RuntimeError("Invalid sample rate")
+        self.callback, self.position, self.active = callback, 0, False
+        sys.modules["sounddevice"].stream = self
+
+    def start(self):
+        self.active = True
+
+    def stop(self):
+        self.active = False
+
+    close = stop
+
+    def capture(self, blocks, skipped=0):
+        """Each sample is its own position plus 1."""
+        self.position += skipped
+        for block in range(blocks):
+            ramp = np.arange(1, BLOCK + 1, dtype=np.float32) + self.position
+            times = SimpleNamespace(inputBufferAdcTime=5 + self.position / RATE)
+            status = SimpleNamespace(input_overflow=skipped and not block)
+            self.callback(np.stack([ramp, ramp], axis=1), BLOCK, times, status)
+            self.position += BLOCK
+
+
+@pytest.fixture
+def portaudio(monkeypatch):
+    cards = [
+        {"name": name, "hostapi": 0, "max_input_channels": inputs, "default_samplerate": 48000.0}
+        for name, inputs in [("Speakers", 0), ("USB headset", 2), ("USB camera", 2)]
+    ]
+    module = SimpleNamespace(
+        query_devices=lambda: cards,
+        query_hostapis=lambda _: {"name": "ALSA"},
+        default=SimpleNamespace(device=(2, 0)),
+        InputStream=StereoOnly,
+        PortAudioError=RuntimeError,
+    )
+    monkeypatch.setitem(sys.modules, "sounddevice", module)
+    return module
+
+
+def rest(mic, blocks=None):
+    mic.stop()
+    return np.concatenate(list(blocks or mic.blocks()))[:, 0]
+
+
+def test_a_stall_of_half_a_second_loses_nothing(portaudio):
+    with Microphone(find_device(), [16000, 8000]) as mic:
+        assert (mic.rate, mic.channels) == (RATE, 2)
+        portaudio.stream.capture(25)
+        np.testing.assert_array_equal(rest(mic), np.arange(RATE // 2) + 1)
+    assert (mic.lost, mic.gaps) == (0, 0)
+
+
+def test_a_long_stall_is_bounded_and_counted_and_keeps_the_clock(portaudio, monkeypatch):
+    monkeypatch.setattr(microphone, "QUEUE_SECONDS", 0.2)
+    with Microphone(find_device(), [16000]) as mic:
+        blocks = mic.blocks()
+        portaudio.stream.capture(25)  # 10 fit
+        next(blocks)
+        portaudio.stream.capture(3)  # 1 fits
+        with pytest.warns(UserWarning, match="audio lost") as caught:
+            heard = rest(mic, blocks)
+    expected = np.arange(28 * BLOCK).reshape(28, BLOCK) + 1
+    expected[10:25] = expected[26:] = 0
+    np.testing.assert_array_equal(heard, expected[1:].ravel())
+    assert (mic.lost, mic.gaps) == (17 * BLOCK, 2)
+    assert "0.300 s of audio lost at 0.200 s" in str(caught[0].message)
+
+
+def test_an_overrun_of_the_device_keeps_the_clock(portaudio):
+    with Microphone(find_device(), [16000]) as mic:
+        portaudio.stream.capture(2)
+        portaudio.stream.capture(2, skipped=RATE // 2)
+        with pytest.warns(UserWarning, match=r"0\.500 s of audio lost"):
+            heard = rest(mic)
+    assert heard[-1] == len(heard) == 4 * BLOCK + RATE // 2
+    assert mic.lost == np.count_nonzero(heard == 0) == RATE // 2
+
+
+def test_a_device_that_goes_away_gives_its_audio_and_then_fails(portaudio):
+    heard = []
+    with Microphone(find_device(), [16000]) as mic:
+        portaudio.stream.capture(5)
+        portaudio.stream.stop()
+        with pytest.raises(AudioError, match=r"USB camera: the device stopped after 0\.1 s"):
+            heard.extend(mic.blocks())
+    assert len(heard) == 5
+
+
+def test_choosing_a_device(portaudio):
+    assert [find_device(name).index for name in (None, "1", "HEADSET")] == [2, 1, 1]
+    with pytest.raises(AudioError, match="several microphones match"):
+        find_device("usb")
+    with pytest.raises(AudioError, match=r"no microphone matches '0'.*1 \(USB headset\)"):
+        find_device("0")
+    with pytest.raises(AudioError, match="only 2 channels"):
+        Microphone(find_device(), [16000], channels=3)
+    portaudio.query_devices = list
+    with pytest.raises(AudioError, match="no microphone found: connect one"):
+        devices()
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"), [(ImportError, "pip install"), (OSError, "apt install libportaudio2")]
+)
+def test_what_is_missing_is_named(monkeypatch, error, advice):
+    real = builtins.__import__
+
+    def failing(name, *arguments):
+        if name == "sounddevice":
+            raise error
+        return real(name, *arguments)
+
+    monkeypatch.setattr(builtins, "__import__", failing)
+    with pytest.raises(AudioError, match=advice):
+        devices()
