@@ -1,7 +1,80 @@
 """Model files. Each format has one importer, which knows only the builder and the layers."""
 
+import importlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.options import Options
+from voxloom.engine.graph import Graph
 from voxloom.engine.model import Model
 
+_HEAD = 4096  # bytes that tell a file's format
 
-def load(path: str) -> Model:
-    raise NotImplementedError
+
+class Format(NamedTuple):
+    title: str
+    recognises: Callable[[bytes], bool]
+    importer: str  # a module with `read(path, options) -> Graph`, imported only when needed
+
+
+# ONNX has no signature, but writers put its first field, the version number, first.
+FORMATS = (Format("ONNX", lambda head: head[:1] == b"\x08", "voxloom.engine.formats.onnx"),)
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer: fetch the model with `git lfs pull`",
+    b"<!doctype html": "it is a web page: download the raw file",
+    b"<html": "it is a web page: download the raw file",
+    b"pk\x03\x04": "it is a zip archive: unpack it or, if it is a PyTorch model, export it to ONNX",
+    b"\x1f\x8b": "it is compressed with gzip: unpack it",
+}
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    states: Mapping[str, str] | None = None,
+    time: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Model:
+    """Read a model, whose format is told by its content. Raises ModelError.
+
+    shapes: one stream's input shapes, where the file leaves them open.
+    constants: inputs that are fixed now.
+    states: inputs that take an output's value from the step before. Inferred if not given.
+    time: the time axis of each input of a whole-sequence model, to run it frame by frame.
+    outputs: the outputs or inner tensors to compute, in place of the file's outputs.
+    """
+    file = Path(path)
+    try:
+        options = Options.checked(shapes, constants, states, time, outputs)
+        graph: Graph = importlib.import_module(_format_of(file).importer).read(file, options)
+    except OSError as error:
+        raise ModelError(f"{file}: {error.strerror or error}") from None
+    except MemoryError:
+        raise ModelError(f"{file}: the model is too large for this machine's memory") from None
+    except ModelError as error:
+        raise ModelError(f"{file}: {error}") from error.__cause__
+    return Model(graph)
+
+
+def _format_of(file: Path) -> Format:
+    if file.exists() and not file.is_file():
+        raise ModelError("it is a folder" if file.is_dir() else "it is not a regular file")
+    with file.open("rb") as stream:
+        head = stream.read(_HEAD)
+    if not head:
+        raise ModelError("the file is empty")
+    for candidate in FORMATS:
+        if candidate.recognises(head):
+            return candidate
+    for start, advice in _LOOKALIKES.items():
+        if head.lstrip().lower().startswith(start):
+            raise ModelError(f"not a model: {advice}")
+    raise ModelError(f"not a model in a known format ({', '.join(f.title for f in FORMATS)})")

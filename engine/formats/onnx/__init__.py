@@ -1,0 +1,22 @@
+"""The ONNX importer."""
+
+from pathlib import Path
+
+from voxloom.engine.formats.onnx import stepwise
+from voxloom.engine.formats.onnx.file import parse
+from voxloom.engine.formats.onnx.ports import settle_inputs
+from voxloom.engine.formats.onnx.walk import check_support
+from voxloom.engine.formats.options import Options, check_names
+from voxloom.engine.graph import Graph
+
+
+def read(path: Path, options: Options) -> Graph:
+    source = parse(path)
+    body = source.body
+    check_names("outputs", options.outputs or (), "output or inner tensor", body.names)
+    check_names("states", (options.states or {}).values(), "output or inner tensor", body.names)
+    wanted = [*(options.outputs or body.outputs), *(options.states or {}).values()]
+    ops = body.needed(wanted)
+    check_support(source, ops)
+    inputs = settle_inputs(body, ops, wanted, options)
+    return stepwise.build(source, inputs, options)

@@ -1,0 +1,111 @@
+"""What an operator's lowering is given, and the table of lowerings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from voxloom.engine.builder import Builder, Tensor
+from voxloom.engine.cells import Array
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.onnx.file import Body, Op
+
+Value: TypeAlias = Tensor | Array  # an array is a constant, with the arithmetic of its own type
+Lowering: TypeAlias = "Callable[[Call], Value | list[Value]]"
+
+LOWERINGS: dict[str, Lowering] = {}
+_REQUIRED: Any = object()
+
+
+class Whole(Tensor):
+    """Integers or truth values that are known only at run time, held as float32."""
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, Whole) or (isinstance(value, np.ndarray) and value.dtype.kind != "f")
+
+
+def lowers(*types: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(types, lowering))
+        return lowering
+
+    return register
+
+
+def move(x: Value, function: Callable[..., Any], *args: Any, **options: Any) -> Value:
+    """`Tensor.move`, for constants too."""
+    if isinstance(x, Tensor):
+        return x.move(function, *args, **options)
+    return np.asarray(function(x, *args, **options))
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """The axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise ModelError(f"there is no axis {axis} in a tensor of {rank} axes")
+    return axis % rank
+
+
+@dataclass(frozen=True)
+class Call:
+    """One op, with the values of its inputs."""
+
+    b: Builder
+    op: Op
+    opset: int
+    inputs: Sequence[Any]  # None for one that is left out
+    run: Callable[[Body, Sequence[Value]], list[Value]]  # lowers one of the op's bodies
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def __getitem__(self, position: int) -> Value:
+        if not self.has(position):
+            raise ModelError(f"its input {position} is missing")
+        value: Value = self.inputs[position]
+        return value
+
+    @property
+    def values(self) -> list[Value]:
+        return [self[position] for position in range(max(len(self.inputs), 1))]
+
+    def tensor(self, position: int = 0) -> Tensor:
+        return self.b.tensor(self[position])
+
+    def constant(self, position: int) -> Array:
+        value = self[position]
+        if not isinstance(value, np.ndarray):
+            raise ModelError(
+                f"its input {self.op.inputs[position]!r} must be known when the model is loaded; "
+                "if it comes from an input of the model, fix that with constants="
+            )
+        return value
+
+    def optional(self, position: int) -> Array | None:
+        return self.constant(position) if self.has(position) else None
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        value = self.op.attributes.get(name)
+        if value is None and default is _REQUIRED:
+            raise ModelError(f"its attribute {name!r} is missing")
+        return default if value is None else value
+
+    def integers(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
+        """A list that is an attribute in some opsets and an input in others."""
+        if self.has(position):
+            return self.constant(position).ravel().tolist()
+        return self.attribute(name, default)
+
+    def axis(self, default: int = _REQUIRED) -> int:
+        """The attribute "axis", as an axis of the first input."""
+        return axis_of(self.attribute("axis", default), self[0].ndim)
+
+    def together(self, values: Sequence[Value], function: Callable[..., Array]) -> Value:
+        """Move the data of several values into one."""
+        if not any(isinstance(value, Tensor) for value in values):
+            return np.asarray(function(*values))
+        return Tensor(self.b, np.asarray(function(*(self.b.tensor(x).cells for x in values))))

@@ -1,0 +1,248 @@
+"""An ONNX file as plain data. Nothing outside this module knows of protobuf."""
+
+from __future__ import annotations
+
+import graphlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+from voxloom.engine import limits
+from voxloom.engine.cells import Array
+from voxloom.engine.errors import ModelError
+
+MIN_OPSET = 11
+MAX_BYTES = 1 << 31  # protobuf's own limit; it also bounds all external weights together
+_STANDARD = ("", "ai.onnx")
+
+
+class Port(NamedTuple):
+    name: str
+    dtype: np.dtype[Any] | None = None  # None: not a tensor of numbers
+    dims: tuple[int | str, ...] | None = None  # an open axis has its name, or ""; None: any rank
+
+
+class Reference(NamedTuple):
+    """In a function, an attribute whose value the caller gives."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    type: str
+    inputs: tuple[str, ...]  # "" stands for one that is left out
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.type})"
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    @cached_property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its bodies take from around them."""
+        names = [*self.inputs, *(name for body in self.bodies for name in body.captures)]
+        return [name for name in names if name]
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The main graph, a branch, a loop's body or a function."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[str, ...]
+    weights: dict[str, Array]
+    ops: tuple[Op, ...]  # each after those that it reads
+
+    @cached_property
+    def names(self) -> set[str]:
+        made = (name for op in self.ops for name in op.outputs if name)
+        return {*(port.name for port in self.inputs), *self.weights, *made}
+
+    @cached_property
+    def captures(self) -> list[str]:
+        read = [*(name for op in self.ops for name in op.reads), *self.outputs]
+        return [name for name in dict.fromkeys(read) if name not in self.names]
+
+    def needed(self, outputs: Iterable[str]) -> list[Op]:
+        """The ops that these values depend on, in order."""
+        wanted, ops = set(outputs), []
+        for op in reversed(self.ops):
+            if not wanted.isdisjoint(op.outputs):
+                wanted.update(op.reads)
+                ops.append(op)
+        return ops[::-1]
+
+
+class Function(NamedTuple):
+    body: Body
+    defaults: dict[str, Any]
+
+
+class Source(NamedTuple):
+    body: Body
+    opset: int
+    functions: dict[str, Function]  # by the type of the ops that call them
+
+
+def parse(path: Path) -> Source:
+    if path.stat().st_size >= MAX_BYTES:
+        raise ModelError("the file is too large: an ONNX file holds less than 2 GiB")
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(path.read_bytes())
+    except (DecodeError, UnicodeDecodeError):
+        raise ModelError("not a readable ONNX model: the file is truncated or damaged") from None
+    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
+    if not model.graph.output or not model.opset_import:
+        raise ModelError("the file is truncated or damaged: it lacks outputs or an opset")
+    opset = max(versions, default=MIN_OPSET)
+    if opset < MIN_OPSET:
+        raise ModelError(f"opset {opset} is too old: export the model with {MIN_OPSET} or later")
+    reader = _Reader(path.parent)
+    functions = {_type(f.domain, f.name): reader.function(f) for f in model.functions}
+    return Source(reader.body(model.graph), opset, functions)
+
+
+def dtype_of(code: int) -> np.dtype[Any] | None:
+    """The type in which values of an ONNX type are held: all floats are float32."""
+    if code in (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16):
+        return np.dtype(np.float32)
+    try:
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        return None
+    return dtype if dtype.kind in "biu" else None
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._external_bytes = 0
+
+    def body(self, graph: onnx.GraphProto) -> Body:
+        if graph.sparse_initializer:
+            raise ModelError("sparse weights are not supported")
+        weights = {_text(tensor.name): self._array(tensor) for tensor in graph.initializer}
+        inputs = tuple(map(_port, graph.input))
+        ops = _ordered([self._op(node) for node in graph.node])
+        return Body(inputs, tuple(_text(value.name) for value in graph.output), weights, ops)
+
+    def function(self, function: onnx.FunctionProto) -> Function:
+        ops = _ordered([self._op(node) for node in function.node])
+        body = Body(tuple(map(Port, function.input)), tuple(function.output), {}, ops)
+        return Function(body, {a.name: self._attribute(a) for a in function.attribute_proto})
+
+    def _op(self, node: onnx.NodeProto) -> Op:
+        inputs, outputs = tuple(map(_text, node.input)), tuple(map(_text, node.output))
+        name = _text(node.name) or next(filter(None, outputs), "")
+        attributes = {_text(a.name): self._attribute(a) for a in node.attribute}
+        return Op(name, _type(node.domain, node.op_type), inputs, outputs, attributes)
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(attribute.ref_attr_name)
+        match attribute.type:
+            case AttributeProto.TENSOR:
+                return self._array(attribute.t)
+            case AttributeProto.GRAPH:
+                return self.body(attribute.g)  # protobuf bounds the depth
+            case AttributeProto.STRING:
+                return _text(attribute.s)
+            case AttributeProto.STRINGS:
+                return [_text(text) for text in attribute.strings]
+            case AttributeProto.INT | AttributeProto.INTS:
+                return helper.get_attribute_value(attribute)
+            case AttributeProto.FLOAT | AttributeProto.FLOATS:
+                return helper.get_attribute_value(attribute)
+        return None
+
+    def _array(self, tensor: TensorProto) -> Array:
+        try:
+            limits.check_size(tensor.dims, limits.MAX_WEIGHTS)
+            dtype = dtype_of(tensor.data_type)
+            if dtype is None:
+                raise ModelError(f"its type, number {tensor.data_type}, is not supported")
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.raw_data = self._external(tensor)
+                tensor.data_location = TensorProto.DEFAULT
+            with np.errstate(all="ignore"):
+                return numpy_helper.to_array(tensor).astype(dtype, copy=False)
+        except ModelError as error:
+            raise ModelError(f"tensor {tensor.name!r}: {error}") from None
+        except (ValueError, TypeError) as error:
+            raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from None
+
+    def _external(self, tensor: TensorProto) -> bytes:
+        entries = {entry.key: _text(entry.value) for entry in tensor.external_data}
+        name, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        file = (self._folder / name).resolve()
+        if not file.is_relative_to(self._folder.resolve()):
+            raise ModelError(f"its weights file {name!r} lies outside the model's folder")
+        if not file.is_file():
+            raise ModelError(f"its weights file {name!r} is missing: put it beside the model")
+        size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        if not 0 <= offset <= file.stat().st_size - size:
+            raise ModelError(f"its weights file {name!r} is truncated")
+        self._external_bytes += size
+        if self._external_bytes > MAX_BYTES:
+            raise ModelError("the model is too large: its weights pass 2 GiB")
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(size)
+
+
+def _text(value: str | bytes) -> str:
+    """protobuf hands over a name as bytes when it is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def _type(domain: str, name: str) -> str:
+    return _text(name) if domain in _STANDARD else f"{_text(domain)}.{_text(name)}"
+
+
+def _port(value: onnx.ValueInfoProto) -> Port:
+    kind = value.type.tensor_type
+    dims = tuple(d.dim_value if d.dim_value > 0 else _text(d.dim_param) for d in kind.shape.dim)
+    return Port(
+        _text(value.name), dtype_of(kind.elem_type), dims if kind.HasField("shape") else None
+    )
+
+
+def _ordered(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """In the file's own order if that is a valid one, since it keeps related work together."""
+    makers: dict[str, int] = {}
+    for number, op in enumerate(ops):
+        for name in filter(None, op.outputs):
+            if makers.setdefault(name, number) != number:
+                raise ModelError(f"{op}: another node also makes its output {name!r}")
+    before = {n: [makers[name] for name in op.reads if name in makers] for n, op in enumerate(ops)}
+    if all(maker < number for number, own in before.items() for maker in own):
+        return tuple(ops)
+    try:
+        return tuple(ops[number] for number in graphlib.TopologicalSorter(before).static_order())
+    except graphlib.CycleError as error:
+        raise ModelError(
+            f"{ops[error.args[1][0]]}: it depends on its own output, in a cycle"
+        ) from None
+
+
+def every_op(ops: Iterable[Op]) -> Iterator[Op]:
+    """These ops, and all those in their bodies."""
+    pending = list(ops)
+    for op in pending:
+        yield op
+        pending.extend(inner for body in op.bodies for inner in body.ops)

@@ -1,0 +1,27 @@
+"""The lowering of each ONNX operator. Importing this fills `call.LOWERINGS`."""
+
+from voxloom.engine.builder import Tensor
+from voxloom.engine.formats.onnx.call import Call, Whole, is_whole
+from voxloom.engine.formats.onnx.operators import (
+    control,
+    elementwise,
+    movement,
+    networks,
+    recurrent,
+    reductions,
+)
+
+__all__ = ["control", "elementwise", "movement", "networks", "recurrent", "reductions"]
+
+# The input whose type the result has, where that is not the first. None: the lowering says.
+_TYPED_BY: dict[str, int | None] = {
+    "Where": 1,
+    "OneHot": 2,
+    **dict.fromkeys(["Cast", "CastLike", "If", "Loop", "Scan"]),
+}
+
+
+def gives_whole(call: Call, result: Tensor) -> bool:
+    """Whether a result has an integer or boolean type in ONNX."""
+    position = _TYPED_BY.get(call.op.type, 0)
+    return isinstance(result, Whole) or (position is not None and is_whole(call[position]))

@@ -1,0 +1,256 @@
+"""Operators that make constants or only move data. Nearly all of them cost nothing at run time."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from voxloom.engine import limits
+from voxloom.engine.builder import Tensor
+from voxloom.engine.cells import Array, Shape
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.onnx.call import Call, Value, axis_of, lowers, move
+from voxloom.engine.layers.convolution import pad
+from voxloom.engine.layers.linear import matmul
+
+
+def _check_size(x: Value, shape: Any) -> None:
+    """A result may be as large as the weights that it is cut from, but not grow past a tensor."""
+    limits.check_size(shape, max(limits.MAX_TENSOR, x.size))
+
+
+@lowers("Constant")
+def _constant(call: Call) -> Value:
+    for name in "value", "value_int", "value_ints", "value_float", "value_floats":
+        if (value := call.attribute(name, None)) is not None:
+            return np.asarray(value, np.int64 if "int" in name else None)
+    raise ModelError("only dense constants of numbers are supported")
+
+
+@lowers("ConstantOfShape")
+def _filled(call: Call) -> Value:
+    shape = call.constant(0).tolist()
+    limits.check_size(shape)
+    return np.full(shape, call.attribute("value", np.zeros(1, np.float32)).reshape(()))
+
+
+@lowers("Range")
+def _range(call: Call) -> Value:
+    start, end, step = (call.constant(position).item() for position in range(3))
+    count = max(math.ceil((end - start) / step), 0)
+    limits.check_size([count])
+    return np.asarray(start + np.arange(count) * step, call.constant(0).dtype)
+
+
+@lowers("Shape")
+def _shape(call: Call) -> Value:
+    return np.array(call[0].shape[call.attribute("start", 0) : call.attribute("end", None)], int)
+
+
+@lowers("Size")
+def _size(call: Call) -> Value:
+    return np.array(call[0].size)
+
+
+@lowers("Reshape")
+def _reshape(call: Call) -> Value:
+    x, shape = call[0], call.constant(1).tolist()
+    if not call.attribute("allowzero", 0):
+        shape = [n or x.shape[axis] for axis, n in enumerate(shape)]
+    return move(x, np.reshape, shape)
+
+
+@lowers("Flatten")
+def _flatten(call: Call) -> Value:
+    x, axis = call[0], call.attribute("axis", 1)
+    return move(x, np.reshape, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@lowers("Squeeze")
+def _squeeze(call: Call) -> Value:
+    return move(call[0], np.squeeze, tuple(call.integers("axes", 1, ())) or None)
+
+
+@lowers("Unsqueeze")
+def _unsqueeze(call: Call) -> Value:
+    return move(call[0], np.expand_dims, tuple(call.integers("axes", 1)))
+
+
+@lowers("Transpose")
+def _transpose(call: Call) -> Value:
+    return move(call[0], np.transpose, call.attribute("perm", None))
+
+
+@lowers("Expand")
+def _expand(call: Call) -> Value:
+    shape = np.broadcast_shapes(call[0].shape, tuple(call.constant(1).tolist()))
+    _check_size(call[0], shape)
+    return move(call[0], np.broadcast_to, shape)
+
+
+@lowers("Tile")
+def _tile(call: Call) -> Value:
+    repeats = call.constant(1).tolist()
+    _check_size(call[0], [n * times for n, times in zip(call[0].shape, repeats, strict=True)])
+    return move(call[0], np.tile, repeats)
+
+
+@lowers("Concat")
+def _concat(call: Call) -> Value:
+    parts, axis = [x for x in call.values if x.size] or call.values, call.attribute("axis")
+    fixed = not any(isinstance(x, Tensor) for x in parts)
+    limit = limits.MAX_WEIGHTS if fixed else limits.MAX_TENSOR
+    limits.check_size([sum(x.size for x in parts)], limit)
+    return call.together(parts, lambda *arrays: np.concatenate(arrays, axis))
+
+
+@lowers("Split")
+def _split(call: Call) -> list[Value]:
+    axis, count = call.axis(0), len(call.op.outputs)
+    total = call[0].shape[axis]
+    share = -(-total // count)
+    sizes = call.integers("split", 1, None) or [*[share] * (count - 1), total - share * (count - 1)]
+    if sum(sizes) != total or min(sizes) < 0 or len(sizes) != count:
+        raise ModelError(f"cannot split an axis of {total} into {count} parts of {sizes}")
+    ends = np.cumsum(sizes).tolist()
+    lead = (slice(None),) * axis
+    return [call[0][*lead, end - size : end] for size, end in zip(sizes, ends, strict=True)]
+
+
+def slices(call: Call) -> dict[int, tuple[Any, Any, int]]:
+    """A Slice's start, end and step on each axis that it names."""
+    starts, ends = call.integers("starts", 1), call.integers("ends", 2)
+    axes = [axis_of(axis, call[0].ndim) for axis in call.integers("axes", 3, range(len(starts)))]
+    steps = call.integers("steps", 4, [1] * len(starts))
+    return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
+
+
+@lowers("Slice")
+def _slice(call: Call) -> Value:
+    x = call[0]
+    index = [slice(None)] * x.ndim
+    for axis, (start, end, step) in slices(call).items():
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(index)]
+
+
+def padding(call: Call) -> tuple[Shape, Shape]:
+    """What a Pad adds before and after each axis."""
+    rank, amounts = call[0].ndim, call.integers("pads", 1)
+    axes = [axis_of(axis, rank) for axis in call.integers("axes", 3, range(rank))]
+    ends = np.zeros((2, rank), np.int64)
+    ends[:, axes] = np.reshape(amounts, (2, len(axes)))
+    return tuple(ends[0].tolist()), tuple(ends[1].tolist())
+
+
+@lowers("Pad")
+def _pad(call: Call) -> Value:
+    mode, ends = call.attribute("mode", "constant"), padding(call)
+    if mode in ("reflect", "edge", "wrap"):
+        return move(call[0], pad, *ends, mode=mode)
+    if mode != "constant":
+        raise ModelError(f"padding mode {mode!r} is not supported")
+    fill = call[2] if call.has(2) and call[2].size else np.zeros(())
+    return call.together([call[0], fill], lambda x, y: pad(x, *ends, constant_values=y.item()))
+
+
+@lowers("Trilu")
+def _triangle(call: Call) -> Value:
+    keep = np.triu if call.attribute("upper", 1) else np.tril
+    return move(call[0], keep, call.constant(1).item() if call.has(1) else 0)
+
+
+@lowers("DepthToSpace")
+def _depth_to_space(call: Call) -> Value:
+    (n, _, height, width), block = call[0].shape, call.attribute("blocksize")
+    if call.attribute("mode", "DCR") == "DCR":
+        x = call[0].reshape(n, block, block, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = call[0].reshape(n, -1, block, block, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(n, -1, height * block, width * block)
+
+
+@lowers("SpaceToDepth")
+def _space_to_depth(call: Call) -> Value:
+    (n, channels, height, width), block = call[0].shape, call.attribute("blocksize")
+    x = call[0].reshape(n, channels, height // block, block, width // block, block)
+    return x.transpose(0, 3, 5, 1, 2, 4).reshape(n, -1, height // block, width // block)
+
+
+def _one_hot(indices: Tensor, depth: int) -> Tensor:
+    limits.check_size((*indices.shape, depth))
+    b = indices.builder
+    wrapped = b.where(indices < 0, indices + depth, indices)
+    return b.map("equal", wrapped[..., None], np.arange(depth))
+
+
+@lowers("OneHot")
+def _encode(call: Call) -> Value:
+    hot = _one_hot(call.tensor(), int(call.constant(1).item()))
+    values = call.tensor(2)
+    return call.b.where(hot, values[1], values[0]).move(np.moveaxis, -1, call.attribute("axis", -1))
+
+
+@lowers("Gather")
+def _gather(call: Call) -> Value:
+    x, indices, axis = call[0], call[1], call.axis(0)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    _check_size(x, shape)
+    if not isinstance(indices, Tensor):
+        return move(x, np.take, indices, axis)
+    hot = _one_hot(indices.reshape(-1), x.shape[axis])
+    # An index out of range gives 0 / 0, which fails its stream.
+    hot = hot / call.b.reduce("add", hot, keepdims=True)
+    return matmul(call.b, hot, x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)).reshape(
+        *shape
+    )
+
+
+def _along(indices: Array, axis: int) -> tuple[Array, ...]:
+    """The index of the elements that GatherElements and ScatterElements name."""
+    grid = list(np.indices(indices.shape, sparse=True))
+    grid[axis] = indices
+    return tuple(grid)
+
+
+@lowers("GatherElements")
+def _gather_elements(call: Call) -> Value:
+    _check_size(call[0], (*call[1].shape, *call[0].shape[call[1].ndim :]))
+    return call[0][_along(call.constant(1), call.axis(0))]
+
+
+@lowers("GatherND")
+def _gather_nd(call: Call) -> Value:
+    x, indices, shared = call[0], call.constant(1), call.attribute("batch_dims", 0)
+    _check_size(x, (*indices.shape[:-1], *x.shape[shared + indices.shape[-1] :]))
+    batch = np.indices(indices.shape[:-1], sparse=True)[:shared]
+    return x[*batch, *np.moveaxis(indices, -1, 0)]
+
+
+@lowers("ScatterND", "ScatterElements")
+def _scatter(call: Call) -> Value:
+    x, indices, updates = call[0], call.constant(1), call[2]
+    if call.op.type == "ScatterND":
+        index = tuple(np.moveaxis(indices, -1, 0))
+        _check_size(x, (*indices.shape[:-1], *x.shape[len(index) :]))
+    else:
+        index = _along(indices, call.axis(0))
+        _check_size(x, (*indices.shape, *x.shape[len(index) :]))
+    places = np.arange(x.size).reshape(x.shape)[index].ravel()
+    if places.size != updates.size:
+        raise ModelError(f"it has {updates.size} updates for {places.size} places")
+
+    def put(target: Array, values: Array) -> Array:
+        result = target.copy()
+        result.put(places, values)
+        return result
+
+    reduction = call.attribute("reduction", "none")
+    if reduction == "none":
+        return call.together([x, updates], put)
+    cells, pending = call.tensor().cells.flatten(), call.tensor(2).reshape(-1)
+    while places.size:  # a round for each time that a place is named
+        chosen, first = np.unique(places, return_index=True)
+        cells[chosen] = call.b.map(reduction, Tensor(call.b, cells[chosen]), pending[first]).cells
+        places, pending = np.delete(places, first), pending.move(np.delete, first)
+    return Tensor(call.b, cells.reshape(x.shape))

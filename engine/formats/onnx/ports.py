@@ -1,0 +1,200 @@
+"""The model's inputs: their shapes, which are constants, and which are states."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from voxloom.engine import limits
+from voxloom.engine.cells import Array, Shape
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.onnx.file import Body, Op, Port
+from voxloom.engine.formats.options import Options, check_names
+
+BATCH = re.compile(r"(?i).*batch.*|b|bs|n|(n|num)_?streams?")
+_UNNAMED = re.compile(r"(?i)|\?|none|unk_*\d*|[su]\d+|.*_(dim|dynamic_axes)_?\d+")
+_STATE_WORDS = re.compile(r"state|cache|hidden|cell|mem|hist|context|buf|prev|past|^[hc]x?\d*$")
+_DIRECTIONS = {"in", "input", "out", "output", "new", "next", "old", "prev", "past", "present"}
+_DIRECTIONS |= {"init", "initial", "final", "last", "updated", "n", "o", "i"}
+
+
+class Inputs(NamedTuple):
+    shapes: dict[str, Shape]  # of those that are fed or are states; a time axis has length 1
+    constants: dict[str, Array]
+    time: dict[str, int]
+    pinned: list[tuple[str, int]]  # axes that the file leaves open, and that could be time
+
+
+def settle_inputs(body: Body, ops: Sequence[Op], wanted: Sequence[str], options: Options) -> Inputs:
+    """Fix every input that is read, or say in one message all that the caller has to pass."""
+    ports = {port.name: port for port in body.inputs}
+    fed = {name: port for name, port in ports.items() if name not in body.weights}
+    check_names("constants", options.constants, "input", ports)
+    for option in "shapes", "time", "states":
+        names = getattr(options, option) or ()
+        check_names(option, names, "input", fed)
+        for name in options.constants.keys() & names:
+            raise ModelError(f"input {name!r} is in both constants and {option}")
+    constants = {name: _constant(ports[name], x) for name, x in options.constants.items()}
+    read = {*wanted, *(name for op in ops for name in op.reads), *(options.states or ())}
+    # With the file's own outputs, its callers feed every input, read or not.
+    live = [p for p in fed.values() if p.name not in constants]
+    live = [p for p in live if p.name in read or (options.outputs is None and not _is_setting(p))]
+
+    time = {name: _time_axis(fed[name], axis, options) for name, axis in options.time.items()}
+    named: dict[int | str, int] = {}  # a name stands for one length throughout the model
+    for name, shape in options.shapes.items():
+        _check_fit("shapes", fed[name], shape, time.get(name))
+        named.update((d, n) for d, n in zip(fed[name].dims or (), shape, strict=False) if d)
+
+    inputs = Inputs({}, constants, time, [])
+    open_shapes: dict[str, list[int | str]] = {}
+    for port in live:
+        if port.dtype is None:
+            raise ModelError(f"input {port.name!r} is not a tensor of real numbers")
+        dims = list(options.shapes.get(port.name) or _guess(port, port is live[0], named))
+        if port.name in time:
+            dims[time[port.name]] = 1
+        if any(isinstance(dim, str) for dim in dims):
+            open_shapes[port.name] = dims
+            continue
+        inputs.shapes[port.name] = tuple(map(int, dims))
+        for axis, dim in enumerate(port.dims or [""] * len(dims)):
+            if isinstance(dim, str) and not BATCH.fullmatch(dim):
+                inputs.pinned.append((port.name, axis))
+    given = {*options.shapes, *(options.states or ())}
+    settings = [port.name for port in live if _is_setting(port) and port.name not in given]
+    if open_shapes or settings:
+        raise ModelError(_request(open_shapes, settings, bool(time)))
+    return inputs
+
+
+def _is_setting(port: Port) -> bool:
+    """A lone integer, such as a sample rate, is a setting far more often than a signal."""
+    return port.dtype is not None and port.dtype.kind != "f" and port.dims == ()
+
+
+def _guess(port: Port, first: bool, named: Mapping[int | str, int]) -> list[int | str]:
+    """The shape, with 1 for a batch axis and a name for any other that is open."""
+    if port.dims is None:
+        return ["..."]
+    dims = [named.get(dim, dim) if isinstance(dim, str) else dim for dim in port.dims]
+    alone = sum(isinstance(dim, str) for dim in port.dims) == 1
+    for axis, dim in enumerate(dims):
+        if isinstance(dim, str):
+            # Recurrent states have their batch axis second, after layers or directions.
+            usual = axis < len(dims) - 1 and (axis == 0 or (axis == 1 and alone and not first))
+            batch = BATCH.fullmatch(dim) or (usual and _UNNAMED.fullmatch(dim))
+            dims[axis] = 1 if batch else dim or "?"
+    return dims
+
+
+def _request(shapes: Mapping[str, Sequence[int | str]], settings: list[str], timed: bool) -> str:
+    asks = []
+    if shapes:
+        listed = (f'"{name}": {_written(dims)}' for name, dims in shapes.items())
+        asks.append(f"shapes={{{', '.join(listed)}}} with one step's length for each open axis")
+    if settings:
+        listed = (f'"{name}": ...' for name in settings)
+        asks.append(f"constants={{{', '.join(listed)}}}")
+    message = f"the file leaves some things open: pass {', and '.join(asks)}"
+    for name, dims in shapes.items():
+        axes = [axis for axis, dim in enumerate(dims) if isinstance(dim, str) and dim != "..."]
+        if len(axes) == 1 and not timed:
+            hint = f'time={{"{name}": {axes[0]}}}'
+            return f"{message}. If the model takes a whole sequence, pass {hint} for that axis"
+    return message
+
+
+def _written(dims: Sequence[int | str]) -> str:
+    return f"({', '.join(str(dim or '?') for dim in dims)}{',' * (len(dims) == 1)})"
+
+
+def _check_fit(option: str, port: Port, shape: Shape, free: int | None = None) -> None:
+    if port.dims is not None and (
+        len(shape) != len(port.dims)
+        or any(
+            isinstance(dim, int) and dim != n and axis != free
+            for axis, (dim, n) in enumerate(zip(port.dims, shape, strict=True))
+        )
+    ):
+        raise ModelError(
+            f"{option} gives {port.name!r} the shape {shape}, but the file says {_written(port.dims)}"
+        )
+
+
+def _constant(port: Port, value: Array) -> Array:
+    """The value in the input's type. A single number fills the input's shape."""
+    typed = value.astype(port.dtype or value.dtype)
+    if typed.dtype.kind != "f" and not np.array_equal(typed, value):
+        raise ModelError(f"constants[{port.name!r}] does not fit the input's type, {typed.dtype}")
+    if not value.ndim and port.dims:
+        shape = [dim if isinstance(dim, int) else 1 for dim in port.dims]
+        limits.check_size(shape)
+        return np.full(shape, typed)
+    _check_fit("constants", port, value.shape)
+    return typed
+
+
+def _time_axis(port: Port, axis: int, options: Options) -> int:
+    dims = options.shapes.get(port.name, port.dims)
+    if dims is None:
+        raise ModelError(f"the file gives {port.name!r} no rank: pass shapes= as well as time=")
+    if not -len(dims) <= axis < len(dims):
+        raise ModelError(f"time names axis {axis} of {port.name!r}, of shape {_written(dims)}")
+    return axis % len(dims)
+
+
+def pair_states(
+    inputs: Mapping[str, Shape], outputs: Mapping[str, Shape], feeds: Collection[tuple[str, str]]
+) -> dict[str, str]:
+    """Which inputs take which outputs' values from the step before.
+
+    `feeds` has each input with each output that depends on it. Equal shapes are not enough, since
+    a denoiser's input and output have them too.
+    """
+    fits = [(i, o) for i in inputs for o in outputs if inputs[i] == outputs[o]]
+    signal = next((name for name in inputs if not _STATE_WORDS.search(name.lower())), None)
+    signal = signal or next(iter(inputs), None)
+    fits = [(i, o) for i, o in fits if i != signal]
+    pairs: dict[str, str] = {}
+
+    def free() -> list[tuple[str, str]]:
+        return [(i, o) for i, o in fits if i not in pairs and o not in pairs.values()]
+
+    def take_clear(found: list[tuple[str, str]]) -> None:
+        for i, o in found:
+            if sum(i == other_i or o == other_o for other_i, other_o in found) == 1:
+                pairs[i] = o
+
+    take_clear([(i, o) for i, o in free() if _stem(i) == _stem(o)])
+    take_clear([(i, o) for i, o in free() if _bare(i) == _bare(o)])
+    # With no help from names, the first plain output is taken to be the result.
+    result = next((name for name in outputs if not _STATE_WORDS.search(name.lower())), None)
+    fits = [(i, o) for i, o in fits if o != result or _STATE_WORDS.search(i.lower())]
+    if len(outputs) > len(pairs) + 1:
+        take_clear([(i, o) for i, o in free() if (i, o) in feeds])
+    unclear = [(i, o) for i, o in free() if (i, o) in feeds or _STATE_WORDS.search(i.lower())]
+    if unclear and len(outputs) > 1:
+        guess = dict(pairs)
+        for i, o in unclear:
+            if o not in guess.values():
+                guess.setdefault(i, o)
+        listed = ", ".join(f'"{i}": "{o}"' for i, o in guess.items())
+        raise ModelError(
+            "it is not clear which outputs feed back into which inputs: "
+            f"pass states={{{listed}}} if that is right, or states={{}} if there are none"
+        )
+    return {name: pairs[name] for name in inputs if name in pairs}
+
+
+def _stem(name: str) -> list[str]:
+    """A name's words, less those that only say which way it goes: `h_in` and `newH` give `h`."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
+    return [word for word in words if word not in _DIRECTIONS] or words
+
+
+def _bare(name: str) -> str:
+    """Less a mark of time as well: `h0` and `hn` give `h`."""
+    return re.sub(r"(?<=[a-z])[01nt]$", "", "".join(_stem(name)))

@@ -1,0 +1,44 @@
+"""Layers that scale a tensor by its own statistics."""
+
+from collections.abc import Sequence
+
+from voxloom.engine.builder import Tensor
+
+Axes = int | Sequence[int]
+
+
+def mean(x: Tensor, axes: Axes = -1) -> Tensor:
+    """The mean, with the reduced axes kept."""
+    total = x.builder.reduce("add", x, axes, keepdims=True)
+    return total if total.size == x.size else total / (x.size // total.size)
+
+
+def standardise(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
+    """Zero mean and unit variance: the core of layer, instance and group normalisation."""
+    return unit_rms(x - mean(x, axes), axes, epsilon)
+
+
+def unit_rms(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
+    return x * (1 / x.builder.map("sqrt", mean(x * x, axes) + epsilon))
+
+
+def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
+    b = x.builder
+    raised = b.map("exp", x - b.reduce("max", x, axes, keepdims=True))
+    return raised / b.reduce("add", raised, axes, keepdims=True)
+
+
+def log_softmax(x: Tensor, axes: Axes = -1) -> Tensor:
+    lowered = x - x.builder.reduce("max", x, axes, keepdims=True)
+    return lowered - _log_total(lowered, axes)
+
+
+def log_sum_exp(x: Tensor, axes: Axes = -1) -> Tensor:
+    """With the reduced axes kept."""
+    peak = x.builder.reduce("max", x, axes, keepdims=True)
+    return peak + _log_total(x - peak, axes)
+
+
+def _log_total(x: Tensor, axes: Axes) -> Tensor:
+    b = x.builder
+    return b.map("log", b.reduce("add", b.map("exp", x), axes, keepdims=True))
