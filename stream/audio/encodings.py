@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from voxloom.engine.cells import Array
+from voxloom.stream.errors import AudioError
 
 Bytes = bytes | bytearray | memoryview
 
@@ -19,7 +21,7 @@ class Encoding:
 
 
 def _s16le(data: Bytes) -> Array:
-    return np.frombuffer(data, "<i2") * _INT16_STEP
+    return np.asarray(np.frombuffer(data, "<i2") * _INT16_STEP)
 
 
 def _f32le(data: Bytes) -> Array:
@@ -30,14 +32,14 @@ def _mulaw_levels() -> Array:
     code = np.arange(256) ^ 0xFF  # every bit is sent inverted
     segment, step = code >> 4 & 7, code & 15
     magnitude = ((2 * step + 33) << segment) - 33
-    return np.where(code & 0x80, -4, 4) * magnitude
+    return np.asarray(np.where(code & 0x80, -4, 4) * magnitude)
 
 
 def _alaw_levels() -> Array:
     code = np.arange(256) ^ 0x55  # every other bit is sent inverted
     segment, step = code >> 4 & 7, code & 15
     magnitude = np.where(segment, (2 * step + 33) << segment >> 1, 2 * step + 1)
-    return np.where(code & 0x80, 8, -8) * magnitude
+    return np.asarray(np.where(code & 0x80, 8, -8) * magnitude)
 
 
 def _companded(levels: Array) -> Encoding:
@@ -51,3 +53,16 @@ ENCODINGS = {
     "mulaw": _companded(_mulaw_levels()),
     "alaw": _companded(_alaw_levels()),
 }
+
+
+def as_samples(given: ArrayLike) -> Array:
+    """An array of int16, or of floats with a full scale of 1, as new float32."""
+    array = np.asarray(given)
+    if array.dtype.kind == "i" and array.itemsize == 2:
+        return np.asarray(array * _INT16_STEP)
+    if array.dtype.kind != "f":
+        raise AudioError(
+            f"samples must be int16 or floats, not {array.dtype}, whose scale is unknown"
+        )
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)

@@ -1,0 +1,113 @@
+"""What a decoder is: something that turns many streams' scores into events."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from voxloom.engine.cells import Array
+from voxloom.stream import ragged
+from voxloom.stream.results import Event
+
+Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=3_600_000)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The scores that a decoder is given. Row j stands for `step` samples from `j * step`."""
+
+    rate: int
+    step: int
+    width: int
+    locate: Callable[[str], Path]  # finds a file that the settings name
+
+    def seconds(self, row: int) -> float:
+        return row * self.step / self.rate
+
+    def rows(self, milliseconds: float) -> int:
+        return round(milliseconds * self.rate / (1000 * self.step))
+
+
+@dataclass
+class Rows:
+    """The new scores of some streams, and what decoding them has found."""
+
+    slots: Array
+    counts: Array  # of each slot's rows, which follow one another in `scores`
+    firsts: Array  # each slot's number of earlier rows
+    heard: Array  # each slot's samples so far
+    scores: Array
+    events: dict[int, list[Event]] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+
+    def owners(self) -> Array:
+        """Each row's slot."""
+        return self.slots.repeat(self.counts)
+
+    def numbers(self) -> Array:
+        """Each row's number in its stream."""
+        return ragged.ramps(self.firsts, self.counts)
+
+    def emit(self, slot: int, *events: Event) -> None:
+        if events:
+            self.events.setdefault(slot, []).extend(events)
+
+
+class Decoder:
+    """Decodes every slot of a hub. This one finds nothing, which leaves the raw scores."""
+
+    def arrays(self) -> dict[str, Array]:
+        """State with a row for each slot. A row is zeroed for a new stream, and is in snapshots."""
+        return {}
+
+    def open(self, slot: int, saved: bytes | None) -> None:
+        """Set up any other state of a stream: anew, or from what `save` gave."""
+
+    def save(self, slot: int) -> bytes:
+        return b""
+
+    def decode(self, rows: Rows) -> None:
+        """Emit the events of these rows. They must not depend on how rows are grouped."""
+
+    def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
+        """Emit the last events of a stream that ends after `count` rows and `length` samples."""
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A manifest's `[decoder]` table."""
+
+    def create(self, layout: Layout, slots: int) -> Decoder:
+        """Raises ValueError if the settings do not fit the scores."""
+        return Decoder()
+
+
+class Scores(Settings, frozen=True):
+    """No events: only the scores."""
+
+
+class Audio(Settings, frozen=True):
+    """No events: overlap-add, which is part of the graph."""
+
+    window: bool = True  # whether to apply the front end's synthesis window
+    delay: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0  # samples that the network lags by
+
+
+def read_labels(labels: list[str] | str | None, layout: Layout) -> list[str]:
+    """A name for each column: those listed, a file's lines, or by default their numbers."""
+    if labels is None:
+        return [str(column) for column in range(layout.width)]
+    if isinstance(labels, str):
+        path = layout.locate(labels)
+        try:
+            lines = path.read_text("utf-8-sig").split("\n")
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        labels = [line.strip() for line in lines if line.strip()]
+    if len(labels) != layout.width:
+        raise ValueError(
+            f"there are {len(labels)} labels, but the network gives {layout.width} scores a frame"
+        )
+    return labels

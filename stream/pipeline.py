@@ -1,0 +1,154 @@
+"""A pipeline: audio in, and scores, events or audio out."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from voxloom.engine.cells import Array
+from voxloom.stream import catalogue, manifest, plan, tables
+from voxloom.stream.audio.encodings import as_samples
+from voxloom.stream.bank import TURN, Bank
+from voxloom.stream.decoders.custom import Plugged, StreamDecoder
+from voxloom.stream.errors import AudioError, ManifestError, StreamError
+from voxloom.stream.hub import Hub
+from voxloom.stream.results import Result, joined
+
+_MAX_CHANNELS = 64  # An array with more is probably (channels, samples).
+
+
+class Pipeline:
+    """A front end, networks and a decoder. Immutable, and shared by any number of hubs."""
+
+    def __init__(self, source: manifest.Manifest) -> None:
+        self._manifest = source
+        self._plans: dict[int, plan.Plan] = {}
+        self._lock = threading.Lock()
+        self._plan_for(self.rates[-1])  # other rates are loaded by their first stream
+
+    @classmethod
+    def load(
+        cls, name_or_path: str | os.PathLike[str], settings: Mapping[str, object] | None = None
+    ) -> Self:
+        """From the catalogue or a manifest. `settings` are like `{"decoder.threshold": 0.6}`."""
+        path = Path(name_or_path)
+        if name_or_path in catalogue.names():
+            path = catalogue.entry(str(name_or_path)).path
+        elif not path.exists() and str(name_or_path) == path.stem:
+            fix = tables.suggestion(path.name, catalogue.names())
+            raise ManifestError(f"{path.name!r} is neither a file nor in the catalogue: {fix}")
+        elif path.suffix.lower() in (".onnx", ".xml", ".vlm"):
+            raise ManifestError(f"{path} is a network: give a manifest that names it in [network]")
+        return cls(manifest.read(path, settings))
+
+    @classmethod
+    def from_settings(
+        cls, table: Mapping[str, object], folder: str | os.PathLike[str] = "."
+    ) -> Self:
+        """From a manifest's content. Paths in it start from `folder`."""
+        return cls(manifest.parse(table, Path(folder), "settings", "pipeline"))
+
+    def with_decoder(self, factory: Callable[[], StreamDecoder]) -> Self:
+        """This pipeline with a decoder of your own: `factory` makes one for each stream."""
+        if self.makes_audio:
+            raise ManifestError(f"{self.name} makes audio, so it has no scores to decode")
+        recipes = self._manifest.recipes
+        plugged = {rate: replace(recipes[rate], decoder=Plugged(factory)) for rate in recipes}
+        return type(self)(replace(self._manifest, recipes=plugged))
+
+    @property
+    def name(self) -> str:
+        return self._manifest.name
+
+    @property
+    def rates(self) -> tuple[int, ...]:
+        """The native sample rates, rising. Any other is resampled to the highest."""
+        return tuple(self._manifest.recipes)
+
+    @property
+    def latency(self) -> float:
+        """The seconds of audio that a result waits for, at the highest rate, with look-ahead."""
+        return self._plan_for(self.rates[-1]).latency
+
+    @property
+    def frame_seconds(self) -> float:
+        """The time from one row of scores to the next, at the highest rate."""
+        return self._plan_for(self.rates[-1]).layout.seconds(1)
+
+    @property
+    def makes_audio(self) -> bool:
+        return self._plan_for(self.rates[-1]).skip is not None
+
+    def hub(
+        self,
+        slots: int = 256,
+        *,
+        threads: int = 1,
+        backend: str = "native",
+        buffer_seconds: float = 600,
+    ) -> Hub:
+        """A hub for up to `slots` live streams, each with up to `buffer_seconds` waiting."""
+        return Hub(self._bank(slots, threads, backend), self.rates[-1], buffer_seconds)
+
+    def score(
+        self,
+        audio: str | os.PathLike[str] | ArrayLike,
+        rate: int | None = None,
+        *,
+        channel: int | None = None,
+        backend: str = "native",
+    ) -> Result:
+        """Run a whole file, or samples and their rate. Channels are mixed unless one is picked."""
+        from voxloom.stream.audio.files import mono, open_audio
+
+        if isinstance(audio, str | os.PathLike):
+            name = os.fspath(audio)
+            with open_audio(name) as file:
+                if rate not in (None, file.rate):
+                    raise AudioError(f"{name}: its rate is {file.rate} Hz, not {rate}")
+                return self._score(name, mono(file.blocks(), name, channel), file.rate, backend)
+        if rate is None:
+            raise TypeError("samples need their sample rate: pass rate=")
+        samples = np.asarray(audio)
+        samples = samples[:, None] if samples.ndim == 1 else samples
+        if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
+            raise AudioError(f"give (samples,) or (samples, channels), not {np.shape(audio)}")
+        blocks = (as_samples(samples[at : at + TURN]) for at in range(0, len(samples), TURN))
+        return self._score("the samples", mono(blocks, "the samples", channel), rate, backend)
+
+    def __repr__(self) -> str:
+        return f"Pipeline({self.name!r}, rates={self.rates})"
+
+    def _score(self, name: str, blocks: Iterable[Array], rate: int, backend: str) -> Result:
+        bank = self._bank(1, 1, backend)
+        try:
+            slot = bank.open(rate)
+        except StreamError as error:
+            raise AudioError(f"{name}: {error}") from None
+        results: list[Result] = []
+
+        def work() -> None:
+            while bank.busy:
+                results.extend(result for batch in bank.step() for _, result in batch.results())
+
+        for block in blocks:
+            bank.feed_samples([slot], block, [len(block)])
+            work()
+        bank.end([slot])
+        work()
+        return joined(results)
+
+    def _bank(self, slots: int, threads: int = 1, backend: str = "native") -> Bank:
+        return Bank(self._plan_for, slots, threads, backend)
+
+    def _plan_for(self, rate: int) -> plan.Plan:
+        native = rate if rate in self._manifest.recipes else self.rates[-1]
+        with self._lock:
+            if native not in self._plans:
+                self._plans[native] = plan.make(self._manifest, native)
+            return self._plans[native]

@@ -1,0 +1,67 @@
+"""Many streams' data in one array: `counts[0]` values of the first stream, then the next's."""
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+
+
+def starts(counts: Array) -> Array:
+    return np.asarray(counts.cumsum() - counts)
+
+
+def ramps(firsts: Array, counts: Array) -> Array:
+    """`first, first + 1, ...` for each stream, `count` numbers long."""
+    return np.asarray(np.arange(counts.sum()) + (firsts - starts(counts)).repeat(counts))
+
+
+def windows(values: Array, size: int) -> Array:
+    """A view whose row i is `values[i : i + size]`. Indexing it copies whole rows, quickly."""
+    shape = (max(values.size - size + 1, 0), size)
+    return np.ndarray(shape, values.dtype, values, strides=(values.itemsize,) * 2)
+
+
+def copy(target: Array, to: Array, source: Array, at: Array, counts: Array) -> None:
+    """Copy `counts[i]` values from `source[at[i]]` on to `target[to[i]]` on.
+
+    This takes one NumPy call for each distinct count, and live packets have few sizes.
+    """
+    sizes = set(counts.tolist())
+    for size in sizes - {0}:
+        own = slice(None) if len(sizes) == 1 else counts == size
+        windows(target, size)[to[own]] = windows(source, size)[at[own]]
+
+
+def take(source: Array, at: Array, counts: Array) -> Array:
+    """Those runs of `source`, joined."""
+    taken = np.empty(counts.sum(), source.dtype)
+    copy(taken, starts(counts), source, at, counts)
+    return taken
+
+
+class History:
+    """Each slot's last `size` values, zeros at first, and how many it has had."""
+
+    def __init__(self, slots: int, size: int) -> None:
+        self.recent = np.zeros((slots, size), np.float32)
+        self.seen = np.zeros(slots, np.int64)
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        return {f"{name}.recent": self.recent, f"{name}.seen": self.seen}
+
+    def extend(
+        self, slots: Array, values: Array, counts: Array, zeros: Array | int = 0
+    ) -> tuple[Array, Array]:
+        """Add `counts` values to each slot, and then `zeros` zeros.
+
+        Returns the old and new values, and origins: stream i's value p is at `origins[i] + p`.
+        """
+        size = self.recent.shape[1]
+        lengths = size + counts + zeros
+        firsts = starts(lengths)
+        line = np.zeros(lengths.sum(), np.float32)
+        windows(line, size)[firsts] = self.recent[slots]
+        copy(line, firsts + size, values, starts(counts), counts)
+        self.recent[slots] = windows(line, size)[firsts + lengths - size]
+        origins = firsts + size - self.seen[slots]
+        self.seen[slots] += lengths - size
+        return line, origins

@@ -1,0 +1,46 @@
+"""Snapshots: everything that a stream needs to go on elsewhere.
+
+One is the magic, a version byte, a MessagePack map, and the CRC-32 of all that, little-endian.
+"""
+
+import zlib
+
+import msgspec
+
+from voxloom.stream.errors import StreamError
+
+_MAGIC, _VERSION = b"VXLS", 1
+
+
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+    pipeline: bytes  # the plan's fingerprint
+    precision: str
+    rate: int
+    encoding: str
+    offset: int  # bytes of input that it covers
+    partial: bytes  # the last of those, if they end inside a sample
+    arrays: dict[str, bytes]  # the stream's row of each, little-endian
+    decoder: bytes
+
+
+def encode(snapshot: Snapshot) -> bytes:
+    body = _MAGIC + bytes([_VERSION]) + msgspec.msgpack.encode(snapshot)
+    return body + zlib.crc32(body).to_bytes(4, "little")
+
+
+def decode(data: bytes) -> Snapshot:
+    header = len(_MAGIC) + 1
+    if len(data) < header or data[: len(_MAGIC)] != _MAGIC:
+        raise refusal("it is not a snapshot")
+    if zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
+        raise refusal("it is damaged")
+    if data[header - 1] != _VERSION:
+        raise refusal(f"it has version {data[header - 1]}, and this Voxloom reads {_VERSION}")
+    try:
+        return msgspec.msgpack.decode(data[header:-4], type=Snapshot)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise refusal("it is damaged") from None
+
+
+def refusal(cause: str) -> StreamError:
+    return StreamError("snapshot", f"cannot resume from this snapshot: {cause}")
