@@ -1,9 +1,10 @@
 """A loaded model."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from voxloom.engine.backend import Backend
-from voxloom.engine.cells import Shape
+from voxloom.engine.cells import Array, Shape
 from voxloom.engine.graph import Graph
 from voxloom.engine.passes import optimise
 from voxloom.engine.reference import Reference
@@ -12,8 +13,11 @@ from voxloom.engine.reference import Reference
 class Model:
     """One step of one stream, with its weights. Immutable, and shared by any number of engines."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(
+        self, graph: Graph, ranges: Mapping[str, tuple[Array, Array]] | None = None
+    ) -> None:
         self.graph = graph
+        self.ranges = dict(ranges or {})  # layers' least and greatest outputs, if the file says
 
     @property
     def inputs(self) -> dict[str, Shape]:

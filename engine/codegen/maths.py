@@ -18,7 +18,7 @@ _PI = (201 / 64, 2029 / 2**21, math.pi - 201 / 64 - 2029 / 2**21)
 
 
 def compute(formula: Formula, inputs: Sequence[Value]) -> Value:
-    """A formula on vectors. The inputs are given as floats whatever their type, as is the result."""
+    """A formula on vectors. Inputs and result are typed as floats, whatever their bits mean."""
     first, values = inputs[0], list[Value]()
     for term in formula:
         kind = TYPES[term.dtype].times(first.type.lanes)

@@ -97,7 +97,7 @@ class Program:
 
 def _address(array: Array) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # thrice as fast as below
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # faster than below
     except (TypeError, ValueError):  # read-only, or empty
         return array.ctypes.data
 

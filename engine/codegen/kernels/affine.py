@@ -25,7 +25,8 @@ def many_streams(f: Function, lanes: int, outputs: int, activation: Formula | No
     """A tile is `outputs` outputs of one row. A tap is the offsets of an input and its weights."""
     scratch, arguments, _ = f.parameters
     vector = F32.times(lanes)
-    with f.records(*arguments.fields(POINTER, I64), 8 * len(_TILE)) as tile:
+    tiles, tiles_length = arguments.fields(POINTER, I64)
+    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
         taps, length, weights, bias, destination = tile.fields(*_TILE)
         sums = [Variable(b.splat(lanes)) for b in bias.fields(*[F32] * outputs)]
         with f.records(taps, length, 8) as tap:

@@ -20,7 +20,7 @@ def lower(layout: Layout, number: int, node: Host) -> Call:
 
     def call(scratch: int, _: int, batch: int) -> None:
         memory = (ctypes.c_float * (length * lanes)).from_address(scratch)
-        streams = np.frombuffer(memory, np.float32).reshape(length, lanes).T
+        streams = np.ctypeslib.as_array(memory).reshape(length, lanes).T
         count = ctypes.c_int64.from_address(batch + field.COUNT).value
         result = streams[:, start : start + node.size]
         try:
