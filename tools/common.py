@@ -60,12 +60,14 @@ def plain_failures() -> Iterator[None]:
         _abandon_output()
         sys.exit(141)  # as a shell reports a death by SIGPIPE
     except expected_errors() as error:
+        from voxloom.stream.errors import ManifestError
+
         report("error", error)
         try:
             sys.stdout.flush()
         except OSError:
             _abandon_output()
-        sys.exit(1)
+        sys.exit(2 if isinstance(error, ManifestError) else 1)
     finally:
         signal.signal(signal.SIGTERM, previous)
 

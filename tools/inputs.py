@@ -55,7 +55,7 @@ class Inputs:
         for path in outputs:
             if path.is_char_device():
                 continue
-            identity = _identity(path)
+            identity = _identity(Path(os.path.realpath(path)))
             if identity in read or identity in written:
                 role = "an input" if identity in read else "another output"
                 raise click.UsageError(f"{printable(str(path))} is {role}: write somewhere else")
@@ -66,7 +66,7 @@ def _identity(file: Path | int) -> object:
     try:
         status = os.fstat(file) if isinstance(file, int) else file.stat()
     except OSError:
-        return file if isinstance(file, int) else os.path.realpath(file)
+        return file
     return status.st_dev, status.st_ino
 
 
