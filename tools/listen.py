@@ -1,0 +1,197 @@
+"""`voxloom listen`: run a pipeline on the microphone."""
+
+import math
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+import numpy as np
+
+from voxloom.stream import AudioError, Hub, Result
+from voxloom.stream.audio.files import mono
+from voxloom.stream.audio.microphone import Microphone, devices, find_device
+from voxloom.stream.audio.wav import Samples
+from voxloom.tools.choice import load_pipeline, pipeline_options, subject
+from voxloom.tools.common import printable, report
+from voxloom.tools.events import FORMATS, Jsonl, Printer
+from voxloom.tools.terminal import StatusLine, clock
+
+_FLOOR = -60.0  # dB: the left end of the level meter
+
+
+@click.command()
+@click.option("-l", "--list-devices", is_flag=True, help="List the microphones, and exit.")
+@click.option("-d", "--device", metavar="N|NAME", help="A microphone's number or part of its name.")
+@click.option(
+    "--channel", type=click.IntRange(0), metavar="N", help="Take this channel alone (from 0)."
+)
+@click.option(
+    "--duration", type=click.FloatRange(0, min_open=True), metavar="S", help="Stop after so long."
+)
+@click.option(
+    "-f",
+    "--format",
+    "style",
+    type=click.Choice(list(FORMATS)),
+    help="How events are printed.  [default: table on a terminal, otherwise jsonl]",
+)
+@pipeline_options
+def command(
+    list_devices: bool,
+    device: str | None,
+    channel: int | None,
+    duration: float | None,
+    style: str | None,
+    model: str,
+    settings: dict[str, object],
+    **decoder: float | None,
+) -> None:
+    """Run a model on the microphone until Ctrl-C, and print what it finds.
+
+    \b
+    Examples:
+      voxloom listen
+      voxloom listen --list-devices
+      voxloom listen --device USB --threshold 0.6 > events.jsonl
+    """
+    if list_devices:
+        _list_devices()
+        return
+    chosen = find_device(device)
+    pipeline = load_pipeline(model, settings, decoder)
+    style = style or ("table" if sys.stdout.isatty() else "jsonl")
+    printer = FORMATS[style](subject(pipeline), several=False)
+    # Every channel up to the chosen one has to be recorded; in mono a device may mix them.
+    channels = 1 if channel is None else max(channel + 1, min(2, chosen.channels))
+    with pipeline.hub(slots=1) as hub:
+        microphone = Microphone(chosen, sorted(pipeline.rates, reverse=True), channels)
+        listen(hub, microphone, printer, channel, duration or math.inf)
+
+
+def _list_devices() -> None:
+    for device in devices():
+        channels = f"{device.channels} channel{'s' * (device.channels > 1)}"
+        details = f"{device.system}, {channels}, {device.rate} Hz{', default' * device.default}"
+        click.echo(f"{device.index:3}  {printable(device.name)}  ({details})")
+
+
+def listen(
+    hub: Hub, microphone: Microphone, printer: Printer, channel: int | None, duration: float
+) -> None:
+    """Feed the microphone to one stream of `hub`, through `open`, `feed`, `poll` and `finish`."""
+    id, rate = "microphone", microphone.rate
+    call = hub.open(id, rate=rate, encoding="f32le")
+    meter = _Meter(rate)
+    failure = None
+
+    def deliver(result: Result) -> None:
+        meter.follow(result)
+        for event in result.events:
+            if event.type != "speech_start" or isinstance(printer, Jsonl):
+                meter.line.clear()
+                printer.event(id, event)
+
+    with _stopped_by_signals(microphone), microphone:
+        name = printable(microphone.name)
+        click.echo(f"Listening to {name} at {rate} Hz. Ctrl-C stops.", err=True)
+        printer.begin(id, [id])
+        try:
+            for samples in mono(microphone.blocks(), microphone.name, channel):
+                if meter.frames + len(samples) >= duration * rate:
+                    samples = samples[: round(duration * rate) - meter.frames]
+                    microphone.stop()
+                call.feed(samples)
+                meter.hear(samples)
+                while result := hub.poll(timeout=0).get(id):
+                    deliver(result)
+                    if result.error:
+                        raise AudioError(f"{microphone.name}: {result.error}")
+                meter.draw(microphone.lost)
+        except AudioError as error:
+            failure = error
+        finally:
+            meter.line.clear()
+        result = call.finish()
+        deliver(result)
+    if result.error:
+        failure = AudioError(f"{microphone.name}: {result.error}")
+    printer.end(meter.frames / rate, whole=failure is None)
+    if microphone.gaps:
+        gaps = f"{microphone.gaps} gap{'s' * (microphone.gaps > 1)}"
+        report("warning", f"{microphone.lost / rate:.3f} s of audio was lost, in {gaps}")
+    if meter.frames and not meter.heard_any:
+        report("warning", "the microphone gave only zeros: is it muted, or is recording denied?")
+    if failure:
+        raise failure
+
+
+@contextmanager
+def _stopped_by_signals(microphone: Microphone) -> Iterator[None]:
+    """The first signal ends the recording in order. A second has its usual effect."""
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def stop(*_: object) -> None:
+        microphone.stop()
+        restore()
+
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number in previous:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        restore()
+
+
+class _Meter:
+    """The time, the level and the latest score, on one line."""
+
+    def __init__(self, rate: int) -> None:
+        self.line = StatusLine()
+        self.frames = 0
+        self.heard_any = False
+        self._rate = rate
+        self._peak = 0.0
+        self._score: float | None = None
+        self._speaking = False
+
+    def hear(self, samples: Samples) -> None:
+        self.frames += len(samples)
+        peak = float(np.abs(samples).max(initial=0))
+        self.heard_any |= peak > 0
+        self._peak = max(peak, self._peak * 0.001 ** (len(samples) / self._rate))  # 60 dB a second
+
+    def follow(self, result: Result) -> None:
+        if result.scores.size and result.audio is None:
+            self._score = float(result.scores[-1].max())
+        for event in result.events:
+            self._speaking = event.type == "speech_start"
+
+    def draw(self, lost: int) -> None:
+        if not self.line.due:
+            return
+        level = 20 * math.log10(max(self._peak, 10 ** (_FLOOR / 20)))
+        width = min(max((self.line.width - 46) // 2, 4), 24)
+        colour = "red" if level > -1 else "green"
+        parts = [
+            f"  {clock(self.frames / self._rate)}",
+            f"level {_bar(1 - level / _FLOOR, width, colour)} {level:3.0f} dB",
+        ]
+        if self._score is not None:
+            parts.append(f"score {_bar(self._score, width, 'cyan')} {self._score:.2f}")
+        if lost:
+            parts.append(click.style(f"lost {lost / self._rate:.1f} s", fg="red"))
+        if self._speaking:
+            parts.append(click.style("speech", bold=True))
+        self.line.show("  ".join(parts))
+
+
+def _bar(share: float, width: int, colour: str) -> str:
+    full, empty = "━─" if sys.stderr.encoding.lower() == "utf-8" else "#-"
+    count = round(width * min(1.0, max(0.0, share)))
+    return click.style(full * count, fg=colour) + click.style(empty * (width - count), dim=True)

@@ -1,0 +1,50 @@
+"""`voxloom models`: the catalogue."""
+
+import sys
+
+import click
+
+from voxloom.engine.storage import home
+from voxloom.stream import catalogue
+from voxloom.stream.errors import WeightsError
+from voxloom.tools.common import printable, report
+
+
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--fetch", is_flag=True, help="Download the weights that are not cached yet.")
+def command(names: tuple[str, ...], fetch: bool) -> None:
+    """List the models in the catalogue, or those named.
+
+    Weights come from their makers on first use. Fetch them ahead for a machine that will be
+    offline. VOXLOOM_HOME moves the cache.
+
+    \b
+    Examples:
+      voxloom models
+      voxloom models --fetch silero-vad
+    """
+    entries = {name: catalogue.entry(name) for name in names or catalogue.names()}
+    failed = False
+    for name, entry in entries.items():
+        if fetch and not entry.cached:
+            click.echo(f"Fetching {name}", err=True)
+            try:
+                entry.fetch()
+            except WeightsError as error:
+                report("error", error)
+                failed = True
+
+    rows = [("name", "kHz", "licence", "cached", "description")]
+    for name, entry in entries.items():
+        rates = ", ".join(f"{rate / 1000:g}" for rate in sorted(entry.rates))
+        rows.append(
+            (name, rates, entry.licence, "yes" if entry.cached else "no", entry.description)
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        click.secho(line.rstrip(), dim=row is rows[0] or None)
+    click.echo(f"\nThe cache is {printable(str(home()))}", err=True)
+    if failed:
+        sys.exit(1)
