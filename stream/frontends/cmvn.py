@@ -55,7 +55,7 @@ def read(path: Path) -> Statistics:
 
 
 def _binary_matrix(content: bytes) -> Array:
-    match = re.fullmatch(rb"(?:[^\s\0]+ )?\0B([FD])M \4(....)\4(....)(.*)", content, re.DOTALL)
+    match = re.fullmatch(rb"(?:[^\s\0]+ )?\0B([FD])M \x04(....)\x04(....)(.*)", content, re.DOTALL)
     if not match:
         raise ValueError("expected an uncompressed binary matrix, or text in UTF-8")
     dtype = np.dtype("<f4" if match[1] == b"F" else "<f8")

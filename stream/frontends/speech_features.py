@@ -51,9 +51,11 @@ class Fbank(Processed, frozen=True, kw_only=True):
 
         x = frame.samples[1:]
         if self.preemph:
+            # Neighbours subtract exactly, so this form rounds far less than `x - preemph * before`.
+            before = frame.samples[:-1]
+            x = (x - before) + (1 - self.preemph) * before
             # The package pads after pre-emphasis, so the last sample leaves no echo in the padding.
-            inside = frame.filled > np.arange(1, x.size + 1)
-            x = b.where(inside, x - self.preemph * frame.samples[:-1], 0)
+            x = b.where(frame.filled > np.arange(1, x.size + 1), x, 0)
         points = self.nfft or max(_NFFT, dsp.power_of_two(x.size))
         window = dsp.taper(self.winfunc, x.size) * self.scale / np.sqrt(points)
         power = dsp.power(rfft(b, x, points, window))
