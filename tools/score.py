@@ -1,7 +1,7 @@
 """`voxloom score`: run a pipeline over recordings."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,7 +81,7 @@ def command(
         archive = stack.enter_context(open_archive(scores)) if scores else None
         kind = Printer if piped_scores else FORMATS[style or "table"]
         printer = kind(subject(pipeline), several=len(inputs.found) > 1 or channel == "split")
-        scorer = _Scorer(pipeline, raw, channel, printer, archive, sounds, stack)
+        scorer = Scorer(lambda _: pipeline, raw, channel, printer, archive, sounds, stack)
         stack.callback(scorer.status.clear)
         for number, item in enumerate(inputs.found, 1):
             try:
@@ -93,10 +93,10 @@ def command(
 
 
 @dataclass
-class _Scorer:
+class Scorer:
     """Scores one input after another. Only those read to the end reach the output files."""
 
-    pipeline: Pipeline
+    pipeline_for: Callable[[AudioFile], Pipeline]
     raw: RawFormat | None
     channel: Channel
     printer: Printer
@@ -104,7 +104,7 @@ class _Scorer:
     sounds: dict[str, Path]
     resources: ExitStack
     status: StatusLine = field(default_factory=lambda: StatusLine(delay=0.5))
-    hubs: dict[int, Hub] = field(default_factory=dict)  # by their number of slots
+    hubs: dict[tuple[Pipeline, int], Hub] = field(default_factory=dict)  # with so many slots
     frames: int = 0  # read from the current input
 
     def score(self, item: Input, place: str) -> None:
@@ -146,9 +146,10 @@ class _Scorer:
         self, ids: list[str], audio: AudioFile, blocks: Iterator[Sequence[Samples]]
     ) -> Iterator[tuple[str, Result]]:
         """Open the streams now, so that a refusal comes before any output."""
-        if len(ids) not in self.hubs:
-            self.hubs[len(ids)] = self.resources.enter_context(self.pipeline.hub(slots=len(ids)))
-        hub = self.hubs[len(ids)]
+        pipeline, slots = key = self.pipeline_for(audio), len(ids)
+        if key not in self.hubs:
+            self.hubs[key] = self.resources.enter_context(pipeline.hub(slots=slots))
+        hub = self.hubs[key]
         try:
             calls = {id: hub.open(id, rate=audio.rate, encoding="f32le") for id in ids}
         except (AudioError, StreamError) as error:
