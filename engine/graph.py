@@ -58,6 +58,7 @@ class Memory(Node):
 
     name: str
     initial: Array  # its value after a reset, which also gives its shape
+    fed_by: str = ""  # the source model's output that it takes, where it was a pair of ports
 
     @property
     def size(self) -> int:

@@ -1,0 +1,51 @@
+"""Fair timing: contenders take turns on one core, so that all meet the same machine."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+import click
+
+Key = TypeVar("Key")
+Work = Callable[[], object]
+
+TURNS = 15
+
+seconds_option = click.option(
+    "--seconds",
+    type=click.FloatRange(0, 600, min_open=True),
+    default=1.0,
+    show_default=True,
+    help="How long each contender runs for each figure.",
+)
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Keep this thread, and the threads that it starts, on one core where the system allows."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def race(contenders: Mapping[Key, Work], seconds: float, turns: int = TURNS) -> dict[Key, float]:
+    """Each contender's seconds a call: the median over its turns."""
+    samples: dict[Key, list[float]] = {key: [] for key in contenders}
+    for _ in range(turns):
+        for key, work in contenders.items():
+            work()  # brings its data back to the cache
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < seconds / turns or not calls:
+                work()
+                calls += 1
+            samples[key].append(elapsed / calls)
+    return {key: statistics.median(times) for key, times in samples.items()}
