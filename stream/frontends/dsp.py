@@ -6,7 +6,6 @@ import numpy as np
 
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import ZERO, Array
-from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.settings import MAX_SAMPLES
 
 Taper = Literal["rectangular", "hann", "sqrt-hann", "hamming", "blackman", "povey"]
@@ -84,7 +83,7 @@ def covering_frames(samples: int, size: int, hop: int) -> int:
 def checked_samples(key: str, samples: int, rate: int) -> int:
     """A length that was worked out from the duration under `key`."""
     if not 1 <= samples <= MAX_SAMPLES:
-        raise ManifestError(
+        raise ValueError(
             f"frontend.{key} comes to {samples:,} samples at {rate} Hz, "
             f"and must be 1 to {MAX_SAMPLES:,}: check its unit"
         )
@@ -93,7 +92,7 @@ def checked_samples(key: str, samples: int, rate: int) -> int:
 
 def check_band(keys: str, low: float, high: float, rate: int) -> None:
     if not low < high <= rate / 2:
-        raise ManifestError(
+        raise ValueError(
             f"frontend.{keys} give {low:g} to {high:g} Hz, "
             f"which is not a band within 0 to {rate / 2:g} Hz (half the sample rate)"
         )

@@ -10,7 +10,6 @@ from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import Array
 from voxloom.engine.fourier import rfft
 from voxloom.engine.timing import Clock, Timeline
-from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends import dsp
 from voxloom.stream.frontends.base import Frame, Framing
 from voxloom.stream.frontends.processing import Processed
@@ -96,7 +95,7 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
         filters = dsp.triangles(corners, _mel(np.fft.rfftfreq(points, 1 / rate)))
         filters[:, -1] = 0
         if not filters.any():
-            raise ManifestError("frontend.frame_length is too short: no mel filter holds a bin")
+            raise ValueError("frontend.frame_length is too short: no mel filter holds a bin")
         return filters
 
     def _deltas(self, time: Timeline, x: Tensor, clock: Clock) -> tuple[Tensor, Clock]:

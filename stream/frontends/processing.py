@@ -10,7 +10,6 @@ from msgspec import Meta
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import Array
 from voxloom.engine.timing import Clock, Timeline
-from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends import cmvn
 from voxloom.stream.frontends.base import Features, Frame, FrontEnd
 from voxloom.stream.frontends.cmvn import Statistics
@@ -66,7 +65,7 @@ class Processed(FrontEnd, frozen=True, kw_only=True):
                 x, pending = pending.normalise(x, self.norm_vars), None
         if pending:
             source = f" ({self.cmvn})" if isinstance(self.cmvn, str) else ""
-            raise ManifestError(
+            raise ValueError(
                 f"frontend.cmvn{source} is for {pending.width} features, "
                 f"but the front end makes {' or '.join(map(str, dict.fromkeys(widths)))}"
             )
