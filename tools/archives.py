@@ -1,9 +1,4 @@
-"""Matrices by id, written in constant memory to a NumPy or Kaldi archive.
-
-with open_archive(parse_target("ark:scores.ark")) as archive:
-    with archive.matrix("call-1") as matrix:
-        matrix.append(rows)
-"""
+"""Matrices by id, written in constant memory to a NumPy or Kaldi archive."""
 
 import os
 import shutil
@@ -22,6 +17,7 @@ import numpy as np
 
 from voxloom.engine.cells import Array
 from voxloom.engine.storage import atomic_write
+from voxloom.tools.common import writing_to
 from voxloom.tools.inputs import token
 
 _IN_MEMORY = 1 << 20  # bytes of a matrix; the rest waits on disk
@@ -70,7 +66,7 @@ def target_callback(
 @contextmanager
 def open_output(path: Path) -> Iterator[BinaryIO]:
     """An atomic write, through any link, except to a pipe or device, which must stay one."""
-    with ExitStack() as stack:
+    with writing_to(path), ExitStack() as stack:
         try:
             if path.exists() and not path.is_file():
                 file: BinaryIO = stack.enter_context(path.open("wb"))

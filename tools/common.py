@@ -35,23 +35,39 @@ def _escape(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
+def describe(error: object) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
 def report(kind: str, message: object) -> None:
     """Print an error or a warning on standard error."""
-    if isinstance(message, OSError) and message.strerror:
-        where = f"{message.filename}: " if message.filename else ""
-        message = where + message.strerror
-    lines = (printable(line) for line in str(message).split("\n"))
-    erase = ERASE_LINE if sys.stderr.isatty() else ""  # a meter may be on this line
+    lines = (printable(line) for line in describe(message).split("\n"))
+    erase = ERASE_LINE if sys.stderr and sys.stderr.isatty() else ""  # a meter may be there
     click.echo(f"{erase}voxloom: {kind}: " + "\n".join(lines), err=True)
+
+
+@contextmanager
+def writing_to(name: object) -> Iterator[None]:
+    """Give a name to errors that have none, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = name
+        raise
 
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
     """Turn warnings and expected errors into plain lines, and signals into an orderly exit."""
+    if sys.stdout is None:
+        raise click.UsageError("standard output is closed: send it to /dev/null instead")
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: report("warning", message)
+            warnings.showwarning = lambda text, *_, **__: report("warning", printable(str(text)))
             yield
             sys.stdout.flush()
     except KeyboardInterrupt:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import click
 
 from voxloom.stream import Event
-from voxloom.tools.common import printable
+from voxloom.tools.common import printable, writing_to
 from voxloom.tools.inputs import token
 
 
@@ -34,8 +34,15 @@ class Printer:
 
 def _write(line: str) -> None:
     """In UTF-8 whatever the locale, and at once: a reader may be waiting on live audio."""
-    sys.stdout.buffer.write(line.encode("utf-8", "backslashreplace") + b"\n")
-    sys.stdout.buffer.flush()
+    with writing_to("standard output"):
+        click.echo(line.encode("utf-8", "backslashreplace"))
+
+
+def _show(line: str = "", bold: bool | None = None, dim: bool | None = None) -> None:
+    """For a person: in the terminal's own encoding, with escapes for what that lacks."""
+    encoding = sys.stdout.encoding
+    with writing_to("standard output"):
+        click.secho(line.encode(encoding, "backslashreplace").decode(encoding), bold=bold, dim=dim)
 
 
 def _span(event: Event) -> tuple[float, float]:
@@ -96,21 +103,21 @@ class Table(Printer):
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         if self._started:
-            click.echo()
+            _show()
         self._started = True
         self._channels = {id: channel for channel, id in enumerate(ids)}
         self._counts = Counter[str]()
         self._spoken = defaultdict[str, float](float)
-        click.secho(printable(title), bold=True)
+        _show(printable(title), bold=True)
 
     def event(self, id: str, event: Event) -> None:
         score = "" if event.score is None else f"{event.score:.3f}"
         if not self._counts:
             heading = self._row("channel", "start", "end", "length", score and "score", "event")
-            click.secho(heading, dim=True)
+            _show(heading, dim=True)
         start, end = _span(event)
         times = (f"{seconds:.3f}" for seconds in (start, end, end - start))
-        click.echo(self._row(str(self._channels[id]), *times, score, printable(_label(event))))
+        _show(self._row(str(self._channels[id]), *times, score, printable(_label(event))))
         self._counts[id] += 1
         self._spoken[id] += end - start
 
@@ -122,7 +129,7 @@ class Table(Printer):
         for id, channel in self._channels.items():
             prefix = f"channel {channel}: " if len(self._channels) > 1 else ""
             suffix = "" if whole else ", then an error"
-            click.echo(f"  {prefix}{self._summary(id, seconds)}{suffix}")
+            _show(f"  {prefix}{self._summary(id, seconds)}{suffix}")
 
     def _summary(self, id: str, seconds: float) -> str:
         count, spoken, length = self._counts[id], self._spoken[id], f"{seconds:.2f} s"

@@ -13,7 +13,7 @@ import click
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.files import AudioFile, RawFormat, mono
 from voxloom.stream.audio.wav import MAX_CHANNELS, Samples
-from voxloom.tools.common import options, printable, report
+from voxloom.tools.common import describe, options, printable, report
 
 Channel = int | Literal["mix", "split"]
 
@@ -44,7 +44,7 @@ class Inputs:
     failures: int = 0
 
     def fail(self, error: object) -> None:
-        report("error", error)
+        report("error", printable(describe(error)))
         self.failures += 1
 
     def protect(self, outputs: Iterable[Path]) -> None:
@@ -142,7 +142,8 @@ def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
                 if "\0" in line or len(line) == MAX_LINE:
                     inputs.fail(f"{listing}: not a list of paths, one a line; save it as UTF-8")
                     return
-                names.append(line.rstrip("\n"))
+                # To the system a name is bytes, which the locale may spell otherwise.
+                names.append(os.fsdecode(line.rstrip("\n").encode("utf-8", "surrogateescape")))
     except OSError as error:
         inputs.fail(error)
         return

@@ -14,7 +14,8 @@ _PERIOD = 0.05  # seconds between drawings
 class StatusLine:
     def __init__(self, delay: float = 0.0) -> None:
         """Nothing is drawn for the first `delay` seconds, so that quick jobs do not flicker."""
-        self._enabled = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        terminal = sys.stderr is not None and sys.stderr.isatty()
+        self._enabled = terminal and os.environ.get("TERM") != "dumb"
         self._next = time.monotonic() + delay
         self._drawn = False
 

@@ -1,62 +1,19 @@
 """What no real device can be made to do on demand. tools/test_listen.py uses real PortAudio."""
 
 import builtins
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from support.sound import BLOCK, RATE, pretend_portaudio
 from voxloom.stream.audio import microphone
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.errors import AudioError
 
-RATE, BLOCK = 48000, 960
-
-
-class StereoOnly:
-    """A stream of a device that only offers 48 kHz stereo. The test drives its callback."""
-
-    def __init__(self, samplerate, channels, callback, **_):
-        if (samplerate, channels) != (RATE, 2):
-            raise RuntimeError("Invalid sample rate")
-        self.callback, self.position, self.active = callback, 0, False
-        sys.modules["sounddevice"].stream = self
-
-    def start(self):
-        self.active = True
-
-    def stop(self):
-        self.active = False
-
-    close = stop
-
-    def capture(self, blocks, skipped=0):
-        """Each sample is its own position plus 1."""
-        self.position += skipped
-        for block in range(blocks):
-            ramp = np.arange(1, BLOCK + 1, dtype=np.float32) + self.position
-            times = SimpleNamespace(inputBufferAdcTime=5 + self.position / RATE)
-            status = SimpleNamespace(input_overflow=skipped and not block)
-            self.callback(np.stack([ramp, ramp], axis=1), BLOCK, times, status)
-            self.position += BLOCK
-
 
 @pytest.fixture
 def portaudio(monkeypatch):
-    cards = [
-        {"name": name, "hostapi": 0, "max_input_channels": inputs, "default_samplerate": 48000.0}
-        for name, inputs in [("Speakers", 0), ("USB headset", 2), ("USB camera", 2)]
-    ]
-    module = SimpleNamespace(
-        query_devices=lambda: cards,
-        query_hostapis=lambda _: {"name": "ALSA"},
-        default=SimpleNamespace(device=(2, 0)),
-        InputStream=StereoOnly,
-        PortAudioError=RuntimeError,
-    )
-    monkeypatch.setitem(sys.modules, "sounddevice", module)
-    return module
+    return pretend_portaudio(monkeypatch)
 
 
 def rest(mic, blocks=None):

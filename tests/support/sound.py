@@ -5,11 +5,16 @@ import ctypes.util
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+
+RATE, BLOCK = 48000, 960
 
 
 def program(name):
@@ -49,3 +54,49 @@ def sound_server():
                 yield environment
             finally:
                 server.kill()
+
+
+class StereoOnly:
+    """A stream of a device that only offers 48 kHz stereo. The test drives its callback."""
+
+    def __init__(self, samplerate, channels, callback, **_):
+        if (samplerate, channels) != (RATE, 2):
+            raise RuntimeError("Invalid sample rate")
+        self.callback, self.position, self.active = callback, 0, False
+        sys.modules["sounddevice"].stream = self
+
+    def start(self):
+        self.active = True
+
+    def stop(self):
+        self.active = False
+
+    close = stop
+
+    def capture(self, blocks, skipped=0, sound=None):
+        """Each sample is that of `sound`, or else its own position plus 1."""
+        self.position += skipped
+        for block in range(blocks):
+            places = np.arange(BLOCK) + self.position
+            samples = np.float32(places + 1 if sound is None else sound[places])
+            times = SimpleNamespace(inputBufferAdcTime=5 + self.position / RATE)
+            status = SimpleNamespace(input_overflow=skipped and not block)
+            self.callback(np.stack([samples, samples], axis=1), BLOCK, times, status)
+            self.position += BLOCK
+
+
+def pretend_portaudio(monkeypatch):
+    """A sounddevice whose devices do on demand what real ones do by accident."""
+    cards = [
+        {"name": name, "hostapi": 0, "max_input_channels": inputs, "default_samplerate": 48000.0}
+        for name, inputs in [("Speakers", 0), ("USB headset", 2), ("USB camera", 2)]
+    ]
+    module = SimpleNamespace(
+        query_devices=lambda: cards,
+        query_hostapis=lambda _: {"name": "ALSA"},
+        default=SimpleNamespace(device=(2, 0)),
+        InputStream=StereoOnly,
+        PortAudioError=RuntimeError,
+    )
+    monkeypatch.setitem(sys.modules, "sounddevice", module)
+    return module
