@@ -140,13 +140,13 @@ class Group:
         count, length = int(self._rows[slot]), int(self._framer.history.seen[slot])
         if slot in rows.errors:
             length = min(length, count * self.plan.layout.step)
+        earlier = len(rows.events.get(slot, []))
         self._decoder.finish(rows, slot, count, length)
         # Resampling rounds the length up, and a last frame may reach past the end.
         duration = int(self.taken[slot]) / int(self.rates[slot])
-        events = rows.events.get(slot, [])
-        for i, event in enumerate(events):
+        for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
             if event.end is not None and event.start <= duration < event.end:
-                events[i] = replace(event, end=duration)
+                rows.events[slot][i] = replace(event, end=duration)
 
     def _audio(self, rows: Rows, hops: Array, flush: Array) -> tuple[Array | None, Array]:
         """Drop what lies outside each stream, and go back to the stream's own rate."""

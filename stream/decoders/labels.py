@@ -7,7 +7,7 @@ import numpy as np
 
 from voxloom.engine.cells import Array
 from voxloom.stream import ragged
-from voxloom.stream.decoders.base import Count, Decoder, Layout, Rows, Settings, read_labels
+from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings, read_labels
 from voxloom.stream.results import Event
 
 
@@ -25,7 +25,7 @@ class Ctc(Settings, frozen=True):
 class Labels(Settings, frozen=True):
     labels: list[str] | str | None = None
     over: Literal["runs", "last", "mean"] = "runs"
-    top: Annotated[Count, msgspec.Meta(ge=1)] = 1
+    top: Annotated[int, msgspec.Meta(ge=1)] = 1
 
     def create(self, layout: Layout, slots: int) -> Decoder:
         labels = read_labels(self.labels, layout)

@@ -1,0 +1,101 @@
+import functools
+import hashlib
+import http.server
+import os
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.pipelines import TINY, assert_same, bursts, place_weights, tiny
+from voxloom.stream import ManifestError, Pipeline, WeightsError, catalogue, weights
+
+MODEL = TINY.with_suffix(".onnx").read_bytes()
+PINNED = {"sha256": hashlib.sha256(MODEL).hexdigest(), "size": len(MODEL)}
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("no_proxy", "*")
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def url(tmp_path):
+    """Where a local server offers `tmp_path / "tiny.onnx"`."""
+    (tmp_path / "tiny.onnx").write_bytes(MODEL)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/tiny.onnx"
+        server.shutdown()
+
+
+def test_a_manifests_files_are_fetched_once(url, tmp_path):
+    settings = {"files": {"tiny.onnx": PINNED | {"url": url}}}
+    Pipeline.load(TINY, settings)
+    (tmp_path / "tiny.onnx").unlink()
+    result = Pipeline.load(TINY, settings).score(bursts(1), 8000)
+    assert_same(result, tiny().score(bursts(1), 8000))
+
+
+def test_racing_fetches_repair_a_damaged_cache(url):
+    download = weights.Download(url=url, **PINNED)
+    path = weights.fetch("tiny.onnx", download)
+    path.write_bytes(MODEL[:-1])
+    with ThreadPoolExecutor(4) as pool:
+        copies = pool.map(lambda _: weights.fetch("tiny.onnx", download).read_bytes(), range(4))
+        assert set(copies) == {MODEL}
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("served", "cause"),
+    [(MODEL[:-1], "wrong SHA-256"), (MODEL * 2, "larger than"), (None, "not found")],
+    ids=["short", "long", "missing"],
+)
+def test_a_failure_says_where_to_put_the_file(url, tmp_path, served, cause):
+    (tmp_path / "tiny.onnx").unlink()
+    if served:
+        (tmp_path / "tiny.onnx").write_bytes(served)
+    download = weights.Download(url=url, **PINNED)
+    with pytest.raises(WeightsError, match=cause) as caught:
+        weights.fetch("tiny.onnx", download)
+    path = weights.place("tiny.onnx", download)
+    assert all(part in str(caught.value) for part in (url, str(path), PINNED["sha256"]))
+    assert not list(path.parent.iterdir())
+    path.write_bytes(MODEL)
+    assert weights.fetch("tiny.onnx", download) == path
+
+
+def test_wheels_come_through_the_users_pip_settings(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    for name, value in {"CONFIG_FILE": os.devnull, "NO_INDEX": 1, "FIND_LINKS": tmp_path}.items():
+        monkeypatch.setenv(f"PIP_{name}", str(value))
+    download = weights.Download(wheel="tiny==1.0", member="tiny/tiny.onnx", **PINNED)
+    (tmp_path / "tiny-1.0.tar.gz").write_bytes(b"a source archive is never opened")
+    with pytest.raises(WeightsError, match=r"No matching distribution.*in the wheel tiny==1\.0"):
+        weights.fetch("tiny.onnx", download)
+    with zipfile.ZipFile(tmp_path / "tiny-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny/tiny.onnx", MODEL)
+        about = "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\nRequires-Dist: absent\n"
+        wheel.writestr("tiny-1.0.dist-info/METADATA", about)
+        wheel.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+    assert weights.fetch("tiny.onnx", download).read_bytes() == MODEL
+
+
+def test_a_wheel_is_only_a_name_and_a_version():
+    with pytest.raises(ManifestError, match="wheel"):
+        Pipeline.load(TINY, {"files": {"x": PINNED | {"wheel": "./folder", "member": "x"}}})
+
+
+def test_the_catalogue_knows_what_is_cached(home):
+    assert {"dtln", "firered-vad", "gtcrn", "silero-vad"} <= set(catalogue.names())
+    entry = catalogue.entry("dtln")
+    assert (entry.licence, entry.rates, entry.cached) == ("MIT", (16000,), False)
+    place_weights("dtln")
+    assert entry.cached
+    assert all(path.is_relative_to(home) for path in entry.fetch())
