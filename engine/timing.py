@@ -109,9 +109,17 @@ class Timeline:
         return self.window(name, x, clock, frames, 0, "zero")[0][0]
 
     def inline(
-        self, name: str, graph: Graph, inputs: Mapping[str, Tensor], clock: Clock = EVERY_STEP
+        self,
+        name: str,
+        graph: Graph,
+        inputs: Mapping[str, Tensor],
+        clock: Clock = EVERY_STEP,
+        padding: int = 0,
     ) -> tuple[dict[str, Tensor], Clock]:
-        """Run another graph, a step for each frame of its inputs. Returns its outputs and clock."""
+        """Run another graph, a step for each frame of its inputs. Returns its outputs and clock.
+
+        Its inputs go on for `padding` steps after the stream's own have ended.
+        """
         b = self.builder
         new = CellTable(graph.sizes, np.int64)  # node 0 is zero in both graphs
         memories: dict[str, tuple[str, Tensor]] = {}
@@ -125,7 +133,7 @@ class Timeline:
                     )
                 cells = given.cells
             elif isinstance(node, Memory) and node.name == DRAINED:
-                late = b.map("max", 0, self.drained - clock.delay) + (clock.stride - 1)
+                late = b.map("max", 0, self.drained - (clock.delay + padding)) + (clock.stride - 1)
                 cells = b.map("floor", late / clock.stride).cells
             elif isinstance(node, Memory):
                 own = self.unique(f"{name}/{node.name}")
