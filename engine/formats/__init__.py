@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,13 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph import Graph
 from voxloom.engine.model import Model
 
 _HEAD = 4096  # bytes that tell a file's format
+_KALDI = re.compile(rb"(\xef\xbb\xbf|\0B)?\s*<(Nnet3?>|TransitionModel>|\w+> (\x04|\d+ \d))")
 
 
 class Format(NamedTuple):
@@ -23,7 +26,10 @@ class Format(NamedTuple):
 
 
 # ONNX has no signature, but writers put its first field, the version number, first.
-FORMATS = (Format("ONNX", lambda head: head[:1] == b"\x08", "voxloom.engine.formats.onnx"),)
+FORMATS = (
+    Format("ONNX", lambda head: head[:1] == b"\x08", "voxloom.engine.formats.onnx"),
+    Format("Kaldi", lambda head: bool(_KALDI.match(head)), "voxloom.engine.formats.kaldi.networks"),
+)
 
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer: fetch the model with `git lfs pull`",
@@ -42,6 +48,11 @@ def load(
     states: Mapping[str, str] | None = None,
     time: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
+    feature_transform: str | os.PathLike[str] | None = None,
+    softmax: bool = True,
+    counts: str | os.PathLike[str] | None = None,
+    context: Sequence[int] = (0, 0),
+    subsampling: int = 1,
 ) -> Model:
     """Read a model, whose format is told by its content. Raises ModelError.
 
@@ -50,11 +61,20 @@ def load(
     states: inputs that take an output's value from the step before. Inferred if not given.
     time: the time axis of each input of a whole-sequence model, to run it frame by frame.
     outputs: the outputs or inner tensors to compute, in place of the file's outputs.
+    feature_transform: another model, through which the first input passes.
+    softmax: False drops a final softmax or log-softmax.
+    counts: Kaldi's class counts, or a .mdl file with priors. The scores become log-likelihoods.
+    context: how many more times to feed the first and last frames; as many outputs are dropped.
+    subsampling: keep one output row in this many.
     """
     file = Path(path)
     try:
         options = Options.checked(shapes, constants, states, time, outputs)
         graph: Graph = importlib.import_module(_format_of(file).importer).read(file, options)
+        transform = None
+        if feature_transform is not None:
+            transform = load(file_option("feature_transform", feature_transform)).graph
+        graph = adapt(graph, transform, softmax, counts, context, subsampling)
     except OSError as error:
         raise ModelError(f"{file}: {error.strerror or error}") from None
     except MemoryError:

@@ -1,0 +1,1 @@
+"""Kaldi's files: nnet1 and nnet3 networks, priors, and matrices."""
