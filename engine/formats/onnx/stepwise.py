@@ -35,7 +35,7 @@ def build(source: Source, inputs: Inputs, options: Options) -> Graph:
             raise ModelError(
                 f"state {name!r} has shape {shape}, but its next value {output!r} has {new.shape}"
             )
-        make_memory(b, name, fed[name], new.reshape(*shape))
+        make_memory(b, name, fed[name], new.reshape(*shape), output)
     outputs = options.outputs or [name for name in body.outputs if name not in states.values()]
     return b.finish({name: b.tensor(values[name]) for name in outputs or body.outputs})
 
@@ -53,9 +53,9 @@ def declare(walk: Walk, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
     return fed
 
 
-def make_memory(b: Builder, name: str, old: Tensor, new: Tensor) -> None:
+def make_memory(b: Builder, name: str, old: Tensor, new: Tensor, output: str = "") -> None:
     """Turn the input node of `old` into a memory that starts at zero."""
-    memory = Memory(layer=name, name=name, initial=np.zeros(old.shape, np.float32))
+    memory = Memory(layer=name, name=name, initial=np.zeros(old.shape, np.float32), fed_by=output)
     b.nodes[sources(old.cells)[0]] = memory
     b.write(name, new)
 
