@@ -67,9 +67,13 @@ class Window:
                 f"which spans {self.spans}"
             )
         views = sliding_window_view(padded, self.spans, tuple(range(2, cells.ndim)))  # type: ignore[call-overload,unused-ignore]
-        taken = views[..., *(slice(None, None, n) for n in (*self.strides, *self.dilations))]
+        taken = views[_every(1, 1, *self.strides, *self.dilations)]
         limits.check_size(taken.shape)
         return np.asarray(taken.reshape(*taken.shape[: cells.ndim], -1))
+
+
+def _every(*steps: int) -> tuple[slice, ...]:
+    return tuple(slice(None, None, step) for step in steps)
 
 
 def pad(array: Array, before: Shape, after: Shape, **how: object) -> Array:
@@ -89,7 +93,8 @@ def convolve(
     batch, channels, *positions, taps = patches.shape
     if groups < 1 or weights.shape[1:] != (channels / groups, *window.kernel):
         raise ModelError(
-            f"weights of shape {weights.shape} in {groups} group(s) do not fit an input of {x.shape}"
+            f"weights of shape {weights.shape} in {groups} group(s) "
+            f"do not fit an input of {x.shape}"
         )
     outputs = len(weights) // groups
     rows = patches.reshape(batch, groups, channels // groups, -1, taps).transpose(1, 0, 3, 2, 4)
@@ -108,7 +113,7 @@ def convolve_transposed(
     space = [(n - 1) * s + 1 for n, s in zip(x.shape[2:], window.strides, strict=True)]
     limits.check_size((*x.shape[:2], *space))
     spread = np.full((*x.shape[:2], *space), ZERO)
-    spread[..., *(slice(None, None, stride) for stride in window.strides)] = x.cells
+    spread[_every(1, 1, *window.strides)] = x.cells
     plain = transposed_window(window)
     return convolve(
         Tensor(x.builder, spread), transposed_weights(weights, groups), bias, plain, groups
@@ -147,4 +152,4 @@ def average_pool(x: Tensor, window: Window, counted: Window | None = None) -> Te
         window = replace(
             window, before=before, after=tuple(np.subtract(window.after, counted.after))
         )
-    return total / np.maximum(window.patches(present).sum(-1), 1)
+    return x.builder.map("div", total, np.maximum(window.patches(present).sum(-1), 1))

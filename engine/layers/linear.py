@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -24,6 +25,36 @@ def matmul(b: Builder, x: Tensor | Array, y: Tensor | Array) -> Tensor:
     if not isinstance(x, Tensor):
         return _by_weights(columns, x).move(np.swapaxes, -1, -2)
     return b.reduce("add", x[..., :, None, :] * columns[..., None, :, :])
+
+
+def einsum(
+    b: Builder, operands: Sequence[Tensor | Array], terms: Sequence[str], result: str
+) -> Tensor:
+    """A sum of products, where a term names each axis of its operand with a different letter."""
+    for x, term in zip(operands, terms, strict=True):
+        if not x.ndim == len(term) == len(set(term)):
+            raise ModelError(f"{term!r} does not name each axis of shape {x.shape} once")
+    x, have = operands[0], terms[0]
+    for number in range(1, len(operands)):
+        y, term, later = operands[number], terms[number], result + "".join(terms[number + 1 :])
+        shared = [c for c in have if c in term and c in later]
+        summed = [c for c in have if c in term and c not in later]
+        rows, columns = [c for c in have if c not in term], [c for c in term if c not in have]
+        outer = [x.shape[have.index(c)] for c in rows] + [y.shape[term.index(c)] for c in columns]
+        product = matmul(
+            b, _matrices(x, have, shared, rows, summed), _matrices(y, term, shared, summed, columns)
+        )
+        x, have = product.reshape(*product.shape[:-2], *outer), "".join(shared + rows + columns)
+    order = [*result, *(c for c in have if c not in result)]
+    ordered = b.tensor(x).move(np.transpose, [have.index(c) for c in order])
+    return b.reduce("add", ordered, range(len(result), len(have)))
+
+
+def _matrices(
+    x: Tensor | Array, term: str, batch: list[str], rows: list[str], columns: list[str]
+) -> Tensor | Array:
+    x = x.transpose(*(term.index(c) for c in batch + rows + columns))
+    return x.reshape(*x.shape[: len(batch)], math.prod(x.shape[len(batch) :][: len(rows)]), -1)
 
 
 def _by_weights(x: Tensor, weights: Array) -> Tensor:

@@ -1,8 +1,9 @@
 """The ONNX importer."""
 
+import warnings
 from pathlib import Path
 
-from voxloom.engine.formats.onnx import stepwise
+from voxloom.engine.formats.onnx import stepwise, streaming
 from voxloom.engine.formats.onnx.file import parse
 from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
@@ -19,4 +20,9 @@ def read(path: Path, options: Options) -> Graph:
     ops = body.needed(wanted)
     check_support(source, ops)
     inputs = settle_inputs(body, ops, wanted, options)
-    return stepwise.build(source, inputs, options)
+    if inputs.time:
+        return streaming.build(source, inputs, options)
+    graph = stepwise.build(source, inputs, options)
+    for doubt in streaming.doubts(source, inputs, list(graph.outputs)):
+        warnings.warn(f"{path}: {doubt}", stacklevel=3)
+    return graph

@@ -28,6 +28,10 @@ def is_whole(value: object) -> bool:
     return isinstance(value, Whole) or (isinstance(value, np.ndarray) and value.dtype.kind != "f")
 
 
+def as_whole(value: Value) -> Value:
+    return Whole(value.builder, value.cells) if isinstance(value, Tensor) else value
+
+
 def lowers(*types: str) -> Callable[[Lowering], Lowering]:
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(types, lowering))

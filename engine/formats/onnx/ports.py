@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     shapes: dict[str, Shape]  # of those that are fed or are states; a time axis has length 1
     constants: dict[str, Array]
     time: dict[str, int]
-    pinned: list[tuple[str, int]]  # axes that the file leaves open, and that could be time
+    pinned: list[dict[str, int]]  # each open axis that could be time, as `time=` would name it
 
 
 def settle_inputs(body: Body, ops: Sequence[Op], wanted: Sequence[str], options: Options) -> Inputs:
@@ -37,7 +37,8 @@ def settle_inputs(body: Body, ops: Sequence[Op], wanted: Sequence[str], options:
         for name in options.constants.keys() & names:
             raise ModelError(f"input {name!r} is in both constants and {option}")
     constants = {name: _constant(ports[name], x) for name, x in options.constants.items()}
-    read = {*wanted, *(name for op in ops for name in op.reads), *(options.states or ())}
+    read = {*wanted, *(name for op in ops for name in op.reads)}
+    read |= {*options.time, *(options.states or ())}
     # With the file's own outputs, its callers feed every input, read or not.
     live = [p for p in fed.values() if p.name not in constants]
     live = [p for p in live if p.name in read or (options.outputs is None and not _is_setting(p))]
@@ -48,7 +49,8 @@ def settle_inputs(body: Body, ops: Sequence[Op], wanted: Sequence[str], options:
         _check_fit("shapes", fed[name], shape, time.get(name))
         named.update((d, n) for d, n in zip(fed[name].dims or (), shape, strict=False) if d)
 
-    inputs = Inputs({}, constants, time, [])
+    shapes: dict[str, Shape] = {}
+    pinned: dict[object, dict[str, int]] = {}
     open_shapes: dict[str, list[int | str]] = {}
     for port in live:
         if port.dtype is None:
@@ -59,15 +61,15 @@ def settle_inputs(body: Body, ops: Sequence[Op], wanted: Sequence[str], options:
         if any(isinstance(dim, str) for dim in dims):
             open_shapes[port.name] = dims
             continue
-        inputs.shapes[port.name] = tuple(map(int, dims))
+        shapes[port.name] = tuple(map(int, dims))
         for axis, dim in enumerate(port.dims or [""] * len(dims)):
             if isinstance(dim, str) and not BATCH.fullmatch(dim):
-                inputs.pinned.append((port.name, axis))
+                pinned.setdefault(dim or (port.name, axis), {})[port.name] = axis
     given = {*options.shapes, *(options.states or ())}
     settings = [port.name for port in live if _is_setting(port) and port.name not in given]
     if open_shapes or settings:
         raise ModelError(_request(open_shapes, settings, bool(time)))
-    return inputs
+    return Inputs(shapes, constants, time, list(pinned.values()))
 
 
 def _is_setting(port: Port) -> bool:
@@ -119,8 +121,9 @@ def _check_fit(option: str, port: Port, shape: Shape, free: int | None = None) -
             for axis, (dim, n) in enumerate(zip(port.dims, shape, strict=True))
         )
     ):
+        says = _written(port.dims)
         raise ModelError(
-            f"{option} gives {port.name!r} the shape {shape}, but the file says {_written(port.dims)}"
+            f"{option} gives {port.name!r} the shape {shape}, but the file says {says}"
         )
 
 

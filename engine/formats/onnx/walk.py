@@ -42,7 +42,7 @@ class Walk:
     def __init__(self, source: Source) -> None:
         self.b = Builder()
         self.source = source
-        self.seen: list[Op] = []
+        self._ops = 0
         self._bytes = 0
         self._depth = 0
 
@@ -56,10 +56,12 @@ class Walk:
     def lower(self, call: Call) -> list[Any]:
         result = LOWERINGS[call.op.type](call)
         results = result if isinstance(result, list) else [result]
-        return [self._settled(call, value) for value in results]
+        return [self.settled(call, value) for value in results]
 
-    def _settled(self, call: Call, value: Any) -> Any:
+    def settled(self, call: Call, value: Any) -> Any:
         """A result in its standard form: an array if it is constant."""
+        if not isinstance(value, Tensor | np.ndarray | np.generic):
+            return value
         if isinstance(value, Tensor):
             whole = operators.gives_whole(call, value)
             known = self.b.known(value.cells)
@@ -96,7 +98,7 @@ class Walk:
         return [_find(scope, name) for name in outputs]
 
     def _apply(self, op: Op, scope: Scope, given: Mapping[str, Any]) -> list[Any]:
-        self._count(op)
+        self._count()
         inputs = [_find(scope, name) if name else None for name in op.inputs]
         if op.type in self.source.functions:
             body, defaults = self.source.functions[op.type]
@@ -104,14 +106,14 @@ class Walk:
             return self._enter(body, inputs, ChainMap(), {**defaults, **op.attributes})
 
         def run(body: Body, values: Sequence[Any]) -> list[Any]:
-            self._count(op)
+            self._count()
             return self._enter(body, values, scope, given)
 
         return self.lower(Call(self.b, op, self.source.opset, inputs, run))
 
-    def _count(self, op: Op) -> None:
-        self.seen.append(op)
-        if len(self.seen) > MAX_OPS:
+    def _count(self) -> None:
+        self._ops += 1
+        if self._ops > MAX_OPS:
             raise ModelError(f"the model is too large: it unrolls to over {MAX_OPS:,} nodes")
 
     def _enter(

@@ -9,9 +9,10 @@ from voxloom.engine.formats.onnx.operators import (
     networks,
     recurrent,
     reductions,
+    spectral,
 )
 
-__all__ = ["control", "elementwise", "movement", "networks", "recurrent", "reductions"]
+__all__ = ["control", "elementwise", "movement", "networks", "recurrent", "reductions", "spectral"]
 
 # The input whose type the result has, where that is not the first. None: the lowering says.
 _TYPED_BY: dict[str, int | None] = {

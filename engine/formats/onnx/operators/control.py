@@ -7,14 +7,13 @@ import numpy as np
 from voxloom.engine import limits
 from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, Whole, is_whole, lowers, move
+from voxloom.engine.formats.onnx.call import Call, Value, as_whole, is_whole, lowers, move
 
 MAX_ROUNDS = 10_000
 
 
 def _like(model: Value, value: Value) -> Value:
-    whole = isinstance(value, Tensor) and is_whole(model)
-    return Whole(value.builder, value.cells) if whole and isinstance(value, Tensor) else value
+    return as_whole(value) if is_whole(model) else value
 
 
 @lowers("If")

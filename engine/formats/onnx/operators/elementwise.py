@@ -10,7 +10,7 @@ from voxloom.engine import limits
 from voxloom.engine.builder import Tensor
 from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Lowering, Value, Whole, is_whole, lowers
+from voxloom.engine.formats.onnx.call import Call, Lowering, Value, as_whole, is_whole, lowers
 from voxloom.engine.formats.onnx.file import dtype_of
 from voxloom.engine.layers import activations as act
 
@@ -109,10 +109,6 @@ def _either(
     return np.asarray(exact(*values))
 
 
-def _whole(value: Value) -> Value:
-    return Whole(value.builder, value.cells) if isinstance(value, Tensor) else value
-
-
 @_lowers(*FUNCTIONS)
 def _function(call: Call) -> Value:
     function, defaults = FUNCTIONS[call.op.type]
@@ -133,7 +129,7 @@ def _fold(call: Call) -> Value:
 
 @_lowers(*_TESTS)
 def _test(call: Call) -> Value:
-    return _whole(_either(call, call.values, *_TESTS[call.op.type]))
+    return as_whole(_either(call, call.values, *_TESTS[call.op.type]))
 
 
 @_lowers("Div")
@@ -207,5 +203,5 @@ def _cast(call: Call) -> Value:
     if dtype.kind == "f":
         return Tensor(call.b, x.cells)
     if dtype.kind == "b":
-        return _whole(1 - _equal(x, 0))
-    return x if is_whole(x) else _whole(act.truncate(x))
+        return as_whole(1 - _equal(x, 0))
+    return x if is_whole(x) else as_whole(act.truncate(x))

@@ -1,6 +1,7 @@
 """Operators that make constants or only move data. Nearly all of them cost nothing at run time."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,12 +53,15 @@ def _size(call: Call) -> Value:
     return np.array(call[0].size)
 
 
+def new_shape(call: Call, old: Sequence[Any]) -> list[Any]:
+    """A Reshape's shape, with each 0 replaced by the old length."""
+    copies = not call.attribute("allowzero", 0)
+    return [old[i] if copies and n == 0 else n for i, n in enumerate(call.constant(1).tolist())]
+
+
 @lowers("Reshape")
 def _reshape(call: Call) -> Value:
-    x, shape = call[0], call.constant(1).tolist()
-    if not call.attribute("allowzero", 0):
-        shape = [n or x.shape[axis] for axis, n in enumerate(shape)]
-    return move(x, np.reshape, shape)
+    return move(call[0], np.reshape, new_shape(call, call[0].shape))
 
 
 @lowers("Flatten")
@@ -127,9 +131,12 @@ def slices(call: Call) -> dict[int, tuple[Any, Any, int]]:
 
 @lowers("Slice")
 def _slice(call: Call) -> Value:
-    x = call[0]
+    return sliced(call[0], slices(call))
+
+
+def sliced(x: Value, bounds: dict[int, tuple[int, int, int]]) -> Value:
     index = [slice(None)] * x.ndim
-    for axis, (start, end, step) in slices(call).items():
+    for axis, (start, end, step) in bounds.items():
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(index)]
 
@@ -145,7 +152,11 @@ def padding(call: Call) -> tuple[Shape, Shape]:
 
 @lowers("Pad")
 def _pad(call: Call) -> Value:
-    mode, ends = call.attribute("mode", "constant"), padding(call)
+    return padded(call, *padding(call))
+
+
+def padded(call: Call, *ends: Shape) -> Value:
+    mode = call.attribute("mode", "constant")
     if mode in ("reflect", "edge", "wrap"):
         return move(call[0], pad, *ends, mode=mode)
     if mode != "constant":
@@ -208,7 +219,7 @@ def _gather(call: Call) -> Value:
 
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
     """The index of the elements that GatherElements and ScatterElements name."""
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)
 

@@ -10,12 +10,30 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, lowers
 from voxloom.engine.layers import convolution
 from voxloom.engine.layers.convolution import Window
-from voxloom.engine.layers.linear import matmul
+from voxloom.engine.layers.linear import einsum, matmul
 
 
 @lowers("MatMul")
 def _matmul(call: Call) -> Value:
     return matmul(call.b, call[0], call[1])
+
+
+@lowers("Einsum")
+def _einsum(call: Call) -> Value:
+    return einsum(call.b, call.values, *subscripts(call))
+
+
+def subscripts(call: Call) -> tuple[list[str], str]:
+    """An Einsum's letters for each input and for the result, with digits in place of "..."."""
+    left, arrow, result = call.attribute("equation").replace(" ", "").partition("->")
+    terms, most = [], ""
+    for term, x in zip(left.split(","), call.values, strict=True):
+        batch = "9876543210"[10 - (x.ndim - len(term) + 3) :] if "..." in term else ""
+        terms.append(term.replace("...", batch))
+        most = max(most, batch, key=len)
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    return terms, result.replace("...", most)
 
 
 @lowers("Gemm")

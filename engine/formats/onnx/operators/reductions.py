@@ -6,7 +6,7 @@ import numpy as np
 
 from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, Whole, axis_of, is_whole, lowers, move
+from voxloom.engine.formats.onnx.call import Call, Value, as_whole, axis_of, is_whole, lowers, move
 from voxloom.engine.layers import norms
 from voxloom.engine.layers.activations import truncate
 
@@ -83,8 +83,7 @@ def _search(call: Call) -> Value:
     best = b.map("equal", x, _by(_SEARCHES[call.op.type])(x, (axis,)))
     places = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
     op, nowhere = ("max", -1) if call.attribute("select_last_index", 0) else ("min", places.size)
-    found = _kept(call, _by(op)(b.where(best, places, nowhere), (axis,)))
-    return Whole(b, b.tensor(found).cells)
+    return as_whole(_kept(call, _by(op)(b.where(best, places, nowhere), (axis,))))
 
 
 @lowers("CumSum")
@@ -141,4 +140,4 @@ def _batch_norm(call: Call) -> Value:
         for position in range(1, 5)
     )
     scale = scale / np.sqrt(variance + call.attribute("epsilon", 1e-5))
-    return x * scale + (shift - mean * scale)
+    return call.b.map("add", x * scale, shift - mean * scale)
