@@ -68,12 +68,7 @@ def command(
     with ExitStack() as stack:
         archive = stack.enter_context(open_archive(output))
         scorer = Scorer(pipelines.choose, raw, channel, Printer(None, False), archive, {}, stack)
-        stack.callback(scorer.status.clear)
-        for number, item in enumerate(inputs.found, 1):
-            try:
-                scorer.score(item, f"{number}/{len(inputs.found)}")
-            except AudioError as error:
-                inputs.fail(error)
+        scorer.score_all(inputs)
     if inputs.failures:
         sys.exit(1)
 
@@ -87,7 +82,7 @@ def _table(kind: str, settings: Mapping[str, object]) -> dict[str, object]:
     except ValueError as error:
         raise click.UsageError(f"--set for {kind}: {error}") from None
     if isinstance(path := table.get("cmvn"), str):
-        cmvn.read(Path(path).expanduser())
+        cmvn.read(Path(path).expanduser())  # a bad file is reported once, not for each input
     return {"type": kind, **table}
 
 

@@ -22,7 +22,7 @@ def taper(name: Taper, size: int, periodic: bool = False, blackman: float = 0.42
     if name == "hamming":
         return 0.54 - 0.46 * np.cos(angle)
     if name == "blackman":
-        return blackman - 0.5 * np.cos(angle) + (0.5 - blackman) * np.cos(2 * angle)
+        return np.asarray(blackman - 0.5 * np.cos(angle) + (0.5 - blackman) * np.cos(2 * angle))
     exponent = {"hann": 1, "sqrt-hann": 0.5, "povey": 0.85}[name]
     return np.asarray((0.5 - 0.5 * np.cos(angle)) ** exponent)
 

@@ -69,7 +69,7 @@ def test_an_input_that_fails_leaves_the_others():
     [
         ("--set numceps=3 -o out.npz", 2, "did you mean 'numcep'"),
         ("--set cmvn=gone.ark -o out.npz", 1, "gone.ark: No such file"),
-        ("--set cmvn=a.wav -o out.npz", 1, "a.wav: not Kaldi's CMVN statistics"),
+        ("--set cmvn=a.wav -o out.npz", 2, "a.wav: not Kaldi's CMVN statistics"),
         ("-o ark:a.wav", 2, "a.wav is an input"),
     ],
 )
