@@ -3,6 +3,7 @@
 It is for one thread. `Hub` puts names, locks and limits on it; a server can use it directly.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -19,6 +20,7 @@ from voxloom.stream.inbox import Inbox
 from voxloom.stream.plan import Plan
 
 TURN = 1 << 16  # samples of one stream in one step
+MAX_SLOTS = 1 << 17
 MAX_FOREIGN_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
 _PRECISION = "float32"
 
@@ -28,6 +30,8 @@ class Bank:
         self, plan_for: Callable[[int], Plan], slots: int, threads: int = 1, backend: str = "native"
     ) -> None:
         self.slots = arguments.positive("slots", slots)
+        if slots > MAX_SLOTS:
+            raise ValueError(f"slots must be at most {MAX_SLOTS:,}, not {slots:,}")
         self._plan_for = plan_for
         self._options = arguments.positive("threads", threads), backend
         self._groups: dict[int, Group] = {}
@@ -115,9 +119,10 @@ class Bank:
         for native, group in self._groups.items():
             slots = ready[self._natives[ready] == native]
             if len(slots):
-                # Slow audio grows when it is resampled, so it gets a shorter turn.
-                scale = min(int(self._rates[slots].min()) / native * 2, 1)
-                samples, counts = self._inbox.take(slots, max(int(turn * scale), 1))
+                # Resampling and overlapping frames multiply audio; past a point, the turn shrinks.
+                framing, slowest = group.plan.framing, int(self._rates[slots].min())
+                growth = native / slowest * framing.size / framing.hop
+                samples, counts = self._inbox.take(slots, math.ceil(turn * min(8 / growth, 1)))
                 last = self._ending[slots] & (self.queued[slots] == 0)
                 batches.append(group.push(slots, samples, counts, last))
                 for slot in slots[last].tolist():

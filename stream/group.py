@@ -17,7 +17,7 @@ from voxloom.stream.results import Event, Result
 
 _BAD_VALUE = "its audio or the model's state held NaN, infinity or a value above 1e30"
 _ENGINE = "engine."  # what the names of the engine's memories start with in a snapshot
-_LONGEST = 1 << 46  # samples: 90 years at 24 kHz
+_LONGEST = 1 << 46  # samples: 46 years at 48 kHz
 
 
 @dataclass(frozen=True)

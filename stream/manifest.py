@@ -123,9 +123,9 @@ def parse(
     settings: Mapping[str, object] | None = None,
 ) -> Manifest:
     """Check a manifest's content. `settings` win over it, and over its tables for single rates."""
-    settings = settings or {}
     try:
-        if table.get("version", VERSION) != VERSION:
+        table, settings = tables.plain(table), tables.plain(settings or {})
+        if isinstance(table.get("version"), int) and table["version"] != VERSION:
             raise ValueError(
                 f"its version is {table['version']!r}, and this Voxloom reads version {VERSION}"
             )

@@ -1,6 +1,7 @@
 """Tables of settings: merging them, and checking them with errors that say what to write."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -16,8 +17,21 @@ _TOML_WORDS = {"`object`": "a table", "`array`": "a list", "`str`": "text", " | 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word.lower(), choices, n=1)
-    close = close or [choice for choice in choices if choice.startswith(word.lower())]
+    close = close or [choice for choice in choices if word and choice.startswith(word.lower())]
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices[:40])}"
+
+
+def plain(table: Mapping[str, object]) -> Any:
+    """A table written in Python, as TOML would give it: no paths, NumPy values or number keys."""
+
+    def convert(value: object) -> object:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise ValueError(f"{value!r} cannot be a setting")
+
+    return msgspec.to_builtins(dict(table), str_keys=True, enc_hook=convert)
 
 
 def merged(base: Any, changes: Any) -> Any:
@@ -61,8 +75,8 @@ def checked(table: object, kind: type[T], where: str = "") -> T:
     if found := re.fullmatch("Invalid enum value '?(.*?)'?", problem):
         words = [str(x) for t in expected if isinstance(t, inspect.LiteralType) for x in t.values]
         raise ValueError(f"{key} cannot be {found[1]!r}: {suggestion(found[1], words)}")
-    for word, plain in _TOML_WORDS.items():
-        problem = problem.replace(word, plain)
+    for word, ours in _TOML_WORDS.items():
+        problem = problem.replace(word, ours)
     problem = problem[:1].lower() + problem[1:].replace("`", "")
     raise ValueError(f"{key}: {problem}" if key else problem)
 

@@ -82,6 +82,13 @@ def test_settings_win_over_every_rate_and_reach_into_a_chain():
         manifest.read(path, {"network.path": "b"})
 
 
+def test_settings_may_be_paths_and_numpy_numbers():
+    settings = {"network.path": TINY.with_suffix(".onnx"), "decoder.threshold": np.float32(0.5)}
+    assert manifest.read(TINY, settings).recipes[8000].decoder.threshold == 0.5
+    with pytest.raises(ManifestError, match="cannot be a setting"):
+        manifest.read(TINY, {"decoder.threshold": object()})
+
+
 def test_each_native_rate_has_its_own_graph_and_they_share_the_slots():
     table = {"rates": [8000, 16000], "frontend": {"type": "window", "size": 4}}
     pipeline = Pipeline.from_settings(table | {"at": {"8000": {"frontend": {"size": 2}}}})

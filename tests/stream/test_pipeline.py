@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import onnx.parser
 import pytest
 import soundfile
 
@@ -10,7 +11,6 @@ from voxloom.stream import AudioError, Pipeline
 
 
 def si_sdr(estimate, clean):
-    estimate, clean = estimate - estimate.mean(), clean - clean.mean()
     target = clean * (estimate @ clean) / (clean @ clean)
     return 10 * np.log10(np.sum(target**2) / np.sum((estimate - target) ** 2))
 
@@ -114,6 +114,40 @@ def test_audio_is_aligned_with_its_input_and_as_long(frontend):
     for rate in 8000, 44100, 48000:
         tone = np.sin(2 * np.pi * 440 * np.arange(rate // 4) / rate) * np.hanning(rate // 4)
         np.testing.assert_allclose(pipeline.score(tone, rate).audio, tone, atol=1e-4)
+
+
+def network(folder, ports, body, **settings):
+    header = '<ir_version: 8, opset_import: ["" : 13]>'
+    onnx.save(onnx.parser.parse_model(f"{header} network {ports} {body}"), folder / "network.onnx")
+    return {"path": folder / "network.onnx", **settings}
+
+
+def test_a_complex_mask_that_looks_ahead_meets_its_own_frame(tmp_path):
+    """The mask is the frame's own spectrum, through a convolution over three frames."""
+    ports = "(float[1, 1, T, 18] x) => (float[1, 1, T, 18] y)"
+    body = "<float[1, 1, 3, 1] w = {0, 1, 0}> { y = Conv <pads = [1, 0, 1, 0]> (x, w) }"
+    frontend = {"type": "stft", "size": 16, "hop": 16, "window": "rectangular", "output": "complex"}
+    table = {
+        "frontend": frontend,
+        "network": network(tmp_path, ports, body, time={"x": 2}, gives="mask"),
+        "decoder": {"type": "audio"},
+    }
+    pipeline, clip = Pipeline.from_settings(table), np.random.default_rng(0).uniform(-1, 1, (9, 16))
+    expected = np.fft.irfft(np.fft.rfft(clip) ** 2).ravel()
+    np.testing.assert_allclose(pipeline.score(clip.ravel(), 16000).audio, expected, atol=1e-4)
+    assert pipeline.latency == 32 / 16000
+
+
+def test_a_networks_own_delay_is_taken_out(tmp_path):
+    ports = "(float[24] x) => (float[16] y)"
+    body = "<int64[1] first = {3}, int64[1] last = {19}> { y = Slice(x, first, last) }"
+    table = {
+        "frontend": {"type": "window", "size": 24, "hop": 16, "lead": 8},
+        "network": network(tmp_path, ports, body, gives="samples"),
+        "decoder": {"type": "audio", "delay": 5},
+    }
+    clip = np.linspace(-1, 1, 94, dtype=np.float32)
+    np.testing.assert_array_equal(Pipeline.from_settings(table).score(clip, 16000).audio, clip)
 
 
 def test_look_ahead_is_in_the_latency_and_is_flushed():
