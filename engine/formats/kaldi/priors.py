@@ -15,27 +15,23 @@ def log_priors(path: Path) -> Array:
     with path.open("rb") as file:
         reader = Reader(file)
         reader.begin()
-        if (not reader.binary and reader.next_byte() == b"<") or reader.peek() == b"<":
+        if reader.next_byte() == b"<":
             return _stored(reader)
         if not reader.at_array():
             raise KaldiError("expected counts between [ and ], in UTF-8, or an nnet3 .mdl file")
-        counts = _vector(reader).astype(np.float64)
+        counts = _vector(reader)
         if reader.next_byte():
             raise KaldiError("there is more after the counts")
-    if not (counts.min() >= 0 and 0 < counts.max() < 1e100):
-        raise KaldiError("counts must be finite, not negative and not all zero")
     shares = counts / counts.sum()
-    return np.where(shares < _RAREST, _RULED_OUT, np.log(shares + 1e-20))
+    return np.asarray(np.where(shares < _RAREST, _RULED_OUT, np.log(shares + 1e-20)))
 
 
 def _stored(reader: Reader) -> Array:
-    """As `nnet3-compute --use-priors` takes them: neither scaled nor floored."""
+    """As `nnet3-compute --use-priors` takes them: not scaled, and with no floor above zero."""
     if not (reader.skip_past("</Nnet3>") and reader.skip_past("<Priors> ")):
         raise KaldiError("this model holds no priors")
     priors = _vector(reader)
-    if not 0 < priors.min() <= priors.max() < np.inf:
-        raise KaldiError("its priors must be positive and finite")
-    return np.asarray(np.log(priors))
+    return np.where(priors > 0, np.log(priors + 1e-300), _RULED_OUT)
 
 
 def _vector(reader: Reader) -> Array:
@@ -44,4 +40,6 @@ def _vector(reader: Reader) -> Array:
         raise KaldiError("its list of counts or priors is empty")
     if 1 not in values.shape:
         raise KaldiError(f"expected one list of counts, but found a matrix of {values.shape}")
-    return values.ravel()
+    if not (values.min() >= 0 and 0 < values.max() < np.finfo(np.float32).max):
+        raise KaldiError("counts must be finite, not negative and not all zero")
+    return values.ravel().astype(np.float64)

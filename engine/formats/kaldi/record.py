@@ -13,6 +13,9 @@ from voxloom.engine.formats.kaldi.reader import KaldiError, Number, Reader
 
 T = TypeVar("T")
 Value = Number | bool | Array
+MAX_COMPONENTS = 2000
+MAX_SIZE = 1 << 20  # values that a component takes or gives for one frame
+MAX_OFFSET = 1000  # frames
 _MAX_VALUES = 256  # of one component
 
 
@@ -44,13 +47,12 @@ class Record:
         if max(len(values), len(self.fields)) > _MAX_VALUES:
             raise KaldiError(f"it has more than {_MAX_VALUES} fields")
 
-    def size(self, tag: str, default: int | None = None) -> int:
-        """A positive whole number."""
+    def size(self, tag: str, default: int | None = None, least: int = 1) -> int:
         if default is not None and tag not in self.fields:
             return default
         whole = self._first(tag, Number).whole
-        if whole is None or not 0 < whole < 2**31:
-            raise ModelError(f"its {tag} is not a positive whole number")
+        if whole is None or not least <= whole <= MAX_SIZE:
+            raise ModelError(f"its {tag} is not a whole number from {least} to {MAX_SIZE:,}")
         return whole
 
     def real(self, tag: str, default: float | None = None) -> float:
@@ -69,6 +71,12 @@ class Record:
         values = self._first(tag, np.ndarray)
         if not values.size or values.dtype.kind != "i":
             raise ModelError("a list of its offsets or sizes is empty")
+        return values
+
+    def offsets(self, tag: str) -> Array:
+        values = self.integers(tag)
+        if np.abs(values).max() > MAX_OFFSET:
+            raise ModelError(f"it reads further than {MAX_OFFSET:,} frames")
         return values
 
     def matrix(self, key: str | int, rows: int | None = None, columns: int | None = None) -> Array:

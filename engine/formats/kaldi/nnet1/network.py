@@ -1,17 +1,16 @@
-"""nnet1: a list of components, each feeding the next."""
+"""Reading an nnet1 network, and joining its components."""
 
 from collections.abc import Iterator, Sequence
 
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.kaldi.nnet1_components import FRAMEWISE, TIMED, Site
+from voxloom.engine.formats.kaldi.nnet1.components import FRAMEWISE, TIMED, Site
 from voxloom.engine.formats.kaldi.reader import KaldiError, Number, Reader, shown
-from voxloom.engine.formats.kaldi.record import Record, blame
+from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph import Graph
 from voxloom.engine.timing import EVERY_STEP, Clock, Timeline
 
-MAX_COMPONENTS = 1000
 MAX_NESTING = 8
 _END = "<!EndOfComponent>"
 _PARALLEL = "parallelcomponent"

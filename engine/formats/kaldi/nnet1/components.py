@@ -75,7 +75,7 @@ def _parametric_relu(record: Record, x: Tensor) -> Tensor:
 
 
 def _splice(site: Site, record: Record, x: Tensor) -> tuple[Tensor, Clock]:
-    offsets = record.integers("list")
+    offsets = record.offsets("list")
     left, right = max(-int(offsets.min()), 0), max(int(offsets.max()), 0)
     limits.check_size((offsets.size, x.size))
     frames, clock = site.time.window(site.name, x, site.clock, left, right, "repeat")

@@ -1,0 +1,1 @@
+"""nnet1: a list of components, each feeding the next."""
