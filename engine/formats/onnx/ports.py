@@ -1,7 +1,7 @@
-"""The model's inputs: their shapes, which are constants, and which are states."""
+"""The model's inputs: their shapes, their time axes, and which are constants."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,6 @@ from voxloom.engine.formats.options import Options, check_names
 
 BATCH = re.compile(r"(?i).*batch.*|b|bs|n|(n|num)_?streams?")
 _UNNAMED = re.compile(r"(?i)|\?|none|unk_*\d*|[su]\d+|.*_(dim|dynamic_axes)_?\d+")
-_STATE_WORDS = re.compile(r"state|cache|hidden|cell|mem|hist|context|buf|prev|past|^[hc]x?\d*$")
-_DIRECTIONS = {"in", "input", "out", "output", "new", "next", "old", "prev", "past", "present"}
-_DIRECTIONS |= {"init", "initial", "final", "last", "updated", "n", "o", "i"}
 
 
 class Inputs(NamedTuple):
@@ -147,57 +144,3 @@ def _time_axis(port: Port, axis: int, options: Options) -> int:
     if not -len(dims) <= axis < len(dims):
         raise ModelError(f"time names axis {axis} of {port.name!r}, of shape {_written(dims)}")
     return axis % len(dims)
-
-
-def pair_states(
-    inputs: Mapping[str, Shape], outputs: Mapping[str, Shape], feeds: Collection[tuple[str, str]]
-) -> dict[str, str]:
-    """Which inputs take which outputs' values from the step before.
-
-    `feeds` has each input with each output that depends on it. Equal shapes are not enough, since
-    a denoiser's input and output have them too.
-    """
-    fits = [(i, o) for i in inputs for o in outputs if inputs[i] == outputs[o]]
-    signal = next((name for name in inputs if not _STATE_WORDS.search(name.lower())), None)
-    signal = signal or next(iter(inputs), None)
-    fits = [(i, o) for i, o in fits if i != signal]
-    pairs: dict[str, str] = {}
-
-    def free() -> list[tuple[str, str]]:
-        return [(i, o) for i, o in fits if i not in pairs and o not in pairs.values()]
-
-    def take_clear(found: list[tuple[str, str]]) -> None:
-        for i, o in found:
-            if sum(i == other_i or o == other_o for other_i, other_o in found) == 1:
-                pairs[i] = o
-
-    take_clear([(i, o) for i, o in free() if _stem(i) == _stem(o)])
-    take_clear([(i, o) for i, o in free() if _bare(i) == _bare(o)])
-    # With no help from names, the first plain output is taken to be the result.
-    result = next((name for name in outputs if not _STATE_WORDS.search(name.lower())), None)
-    fits = [(i, o) for i, o in fits if o != result or _STATE_WORDS.search(i.lower())]
-    if len(outputs) > len(pairs) + 1:
-        take_clear([(i, o) for i, o in free() if (i, o) in feeds])
-    unclear = [(i, o) for i, o in free() if (i, o) in feeds or _STATE_WORDS.search(i.lower())]
-    if unclear and len(outputs) > 1:
-        guess = dict(pairs)
-        for i, o in unclear:
-            if o not in guess.values():
-                guess.setdefault(i, o)
-        listed = ", ".join(f'"{i}": "{o}"' for i, o in guess.items())
-        raise ModelError(
-            "it is not clear which outputs feed back into which inputs: "
-            f"pass states={{{listed}}} if that is right, or states={{}} if there are none"
-        )
-    return {name: pairs[name] for name in inputs if name in pairs}
-
-
-def _stem(name: str) -> list[str]:
-    """A name's words, less those that only say which way it goes: `h_in` and `newH` give `h`."""
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
-    return [word for word in words if word not in _DIRECTIONS] or words
-
-
-def _bare(name: str) -> str:
-    """Less a mark of time as well: `h0` and `hn` give `h`."""
-    return re.sub(r"(?<=[a-z])[01nt]$", "", "".join(_stem(name)))

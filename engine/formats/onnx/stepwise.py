@@ -9,9 +9,10 @@ from voxloom.engine.cells import Shape, sources
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Whole
 from voxloom.engine.formats.onnx.file import Body, Source
-from voxloom.engine.formats.onnx.ports import Inputs, pair_states
+from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.walk import Walk
 from voxloom.engine.formats.options import Options
+from voxloom.engine.formats.states import pair_states
 from voxloom.engine.graph import Graph, Memory
 
 
@@ -27,7 +28,7 @@ def build(source: Source, inputs: Inputs, options: Options) -> Graph:
     states = options.states
     if states is None:
         shapes = {name: values[name].shape for name in body.outputs if name in values}
-        feeds = {(source, name) for name in shapes for source in _inputs_of(body, name)}
+        feeds = {(origin, name) for name in shapes for origin in _inputs_of(body, name)}
         states = pair_states(inputs.shapes, shapes, feeds)
     for name, output in states.items():
         new, shape = b.tensor(values[output]), inputs.shapes[name]

@@ -9,10 +9,20 @@ from voxloom.engine.formats.onnx.operators import (
     networks,
     recurrent,
     reductions,
+    resize,
     spectral,
 )
 
-__all__ = ["control", "elementwise", "movement", "networks", "recurrent", "reductions", "spectral"]
+__all__ = [
+    "control",
+    "elementwise",
+    "movement",
+    "networks",
+    "recurrent",
+    "reductions",
+    "resize",
+    "spectral",
+]
 
 # The input whose type the result has, where that is not the first. None: the lowering says.
 _TYPED_BY: dict[str, int | None] = {

@@ -165,6 +165,17 @@ def padded(call: Call, *ends: Shape) -> Value:
     return call.together([call[0], fill], lambda x, y: pad(x, *ends, constant_values=y.item()))
 
 
+@lowers("ReverseSequence")
+def _reverse(call: Call) -> Value:
+    axes = call.attribute("batch_axis", 1), call.attribute("time_axis", 0)
+    x = move(call[0], np.moveaxis, axes, (0, 1))
+    lengths, places = call.constant(1).reshape(x.shape[0], 1), np.arange(x.shape[1])
+    picked = x[
+        np.arange(x.shape[0])[:, None], np.where(places < lengths, lengths - 1 - places, places)
+    ]
+    return move(picked, np.moveaxis, (0, 1), axes)
+
+
 @lowers("Trilu")
 def _triangle(call: Call) -> Value:
     keep = np.triu if call.attribute("upper", 1) else np.tril

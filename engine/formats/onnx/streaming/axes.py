@@ -6,7 +6,13 @@ A rule returns the time axis of the result, or refuses. An operator without a ru
 from collections.abc import Callable
 
 from voxloom.engine.formats.onnx.call import Call, axis_of
-from voxloom.engine.formats.onnx.operators import elementwise, networks, reductions, spectral
+from voxloom.engine.formats.onnx.operators import (
+    elementwise,
+    networks,
+    reductions,
+    resize,
+    spectral,
+)
 from voxloom.engine.formats.onnx.streaming.values import Stream, needs_future, unsupported
 
 Rule = Callable[[Call], int]
@@ -126,6 +132,14 @@ def _tile(call: Call) -> int:
     x = only_stream(call)
     if call.constant(1)[x.axis] != 1:
         raise needs_future("repeats the sequence")
+    return x.axis
+
+
+@_rule("Resize")
+def _resize(call: Call) -> int:
+    x = only_stream(call)
+    if call.has(3) or resize.scales(call).get(x.axis, 1) != 1:
+        raise unsupported("resizes time, or to a fixed shape")
     return x.axis
 
 
