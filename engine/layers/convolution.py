@@ -80,7 +80,9 @@ def pad(array: Array, before: Shape, after: Shape, **how: object) -> Array:
     """`numpy.pad`, where a negative amount crops."""
     ends = list(zip(array.shape, before, after, strict=True))
     limits.check_size([n + left + right for n, left, right in ends])
-    kept = array[tuple(slice(max(-left, 0), max(n + min(right, 0), 0)) for n, left, right in ends)]
+    if any(n + min(left, 0) + min(right, 0) < 0 for n, left, right in ends):
+        raise ModelError(f"padding by {before} and {after} crops more than shape {array.shape} has")
+    kept = array[tuple(slice(max(-left, 0), n + min(right, 0)) for n, left, right in ends)]
     widths = [(max(left, 0), max(right, 0)) for _, left, right in ends]
     return np.pad(kept, widths, **how) if np.any(widths) else kept  # type: ignore[call-overload]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from support.data import ROOT
 from support.onnx_models import Net, assert_close, assert_same_step, save
 from voxloom.engine import Engine, ModelError, load
 from voxloom.engine.formats.onnx.walk import LOWERINGS
@@ -302,3 +304,8 @@ def test_a_damaged_model_loads_and_runs_or_is_refused(tmp_path, damage, options)
             assert Engine(model, backend="reference").step(inputs).keys() == model.outputs.keys()
             runs += 1
     assert 0 < runs < tries
+
+
+def test_the_manual_lists_every_operator():
+    table = (ROOT / "docs" / "models.md").read_text().partition("| Kind | Operators |")[2]
+    assert set(re.findall(r"`(\w+)`", table.partition("\n\n")[0])) == LOWERINGS.keys()

@@ -37,7 +37,7 @@ def _stacked(call: Call, parts: Sequence[Value], axis: int = 0) -> Value:
     return _like(parts[0], call.together(parts, lambda *arrays: np.stack(arrays, axis)))
 
 
-def _check_rounds(count: int) -> None:
+def check_rounds(count: int) -> None:
     if not 0 < count <= MAX_ROUNDS:
         raise ModelError(f"a loop inside one step must run from 1 to {MAX_ROUNDS:,} times")
 
@@ -49,19 +49,19 @@ def _loop(call: Call) -> list[Value]:
     carried = [call[position] for position in range(2, len(call.inputs))]
     rounds: list[list[Value]] = []
     if most is not None and not call.has(1) and most > MAX_ROUNDS:
-        _check_rounds(most)
+        check_rounds(most)
     while most is None or len(rounds) < most:
         if isinstance(going, Tensor):
             raise ModelError("when it stops depends on the data; only a fixed count is supported")
         if not going.item():
             break
-        _check_rounds(len(rounds) + 1)
+        check_rounds(len(rounds) + 1)
         test, *rest = call.run(call.attribute("body"), [np.array(len(rounds)), going, *carried])
         going = test if call.has(1) else going
         carried = rest[: len(carried)]
         rounds.append(rest[len(carried) :])
     if len(call.op.outputs) > len(carried):
-        _check_rounds(len(rounds))
+        check_rounds(len(rounds))
     return [*carried, *(_stacked(call, parts) for parts in zip(*rounds, strict=True))]
 
 
@@ -85,7 +85,7 @@ def _scan(call: Call) -> list[Value]:
     lengths = {frames.shape[0] for _, frames in sequences}
     if len(lengths) > 1:
         raise ModelError(f"its sequences differ in length: {sorted(lengths)}")
-    _check_rounds(*lengths)
+    check_rounds(*lengths)
     rounds = []
     for frame in range(*lengths):
         current = [_like(x, frames[frame, ...]) for x, frames in sequences]

@@ -196,7 +196,8 @@ def _depth_to_space(call: Call) -> Value:
 def _space_to_depth(call: Call) -> Value:
     (n, channels, height, width), block = call[0].shape, call.attribute("blocksize")
     x = call[0].reshape(n, channels, height // block, block, width // block, block)
-    return x.transpose(0, 3, 5, 1, 2, 4).reshape(n, -1, height // block, width // block)
+    order = (0, 3, 5, 1, 2, 4) if call.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    return x.transpose(*order).reshape(n, -1, height // block, width // block)
 
 
 def _one_hot(indices: Tensor, depth: int) -> Tensor:

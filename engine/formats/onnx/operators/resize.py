@@ -1,5 +1,7 @@
 """Resize, by the nearest element or by straight lines."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from voxloom.engine import limits
@@ -7,7 +9,7 @@ from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, axis_of, lowers
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),

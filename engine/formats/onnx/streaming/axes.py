@@ -58,7 +58,7 @@ def _matmul(call: Call) -> int:
         return -1 if y.ndim == 1 else -2
     if (x_axis, y_axis) == (None, -1):
         return -1
-    return _broadcast(call) + (min(x.ndim, y.ndim) == 1)
+    return _broadcast(call) + int(min(x.ndim, y.ndim) == 1)
 
 
 @_rule("Gemm")
