@@ -71,7 +71,7 @@ class Hub:
         self._default_rate, self._buffer_seconds = default_rate, buffer_seconds
         self._turnstile = threading.Lock()
         # `_work` is held while the engine runs, and guards these:
-        self._work = threading.Lock()
+        self._work = threading.RLock()  # Ctrl-C can leave it held, and `close` must get past
         self._bank = bank
         self._by_slot: dict[int, Stream] = {}
         self._by_id: dict[Hashable, Stream] = {}  # until the final result is delivered
