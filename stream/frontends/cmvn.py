@@ -1,6 +1,6 @@
 """Mean and variance normalisation, with fixed statistics or running ones."""
 
-import re
+import io
 from pathlib import Path
 
 import msgspec
@@ -8,6 +8,7 @@ import numpy as np
 
 from voxloom.engine.builder import Tensor
 from voxloom.engine.cells import Array
+from voxloom.engine.formats.kaldi.reader import Reader
 from voxloom.engine.timing import Timeline
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.settings import Finite, Positive
@@ -38,45 +39,25 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 
 def read(path: Path) -> Statistics:
-    """What Kaldi's `compute-cmvn-stats` writes: sums and a count, above sums of squares.
-
-    Kaldi's own readers are no use here: they run a name that ends in "|" as a command, and
-    allocate whatever size a damaged header claims.
-    """
+    """What Kaldi's `compute-cmvn-stats` writes: sums and a count, above sums of squares."""
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
     try:
         if len(content) > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        rows = _binary_matrix(content) if b"\0B" in content else _text_matrix(content)
+        reader = Reader(io.BytesIO(content))
+        reader.begin()
+        if not reader.next_byte():
+            raise ValueError("expected one matrix, but it is empty")
+        if not reader.binary and not reader.at_array():  # an archive, with a key first
+            reader.key()
+            reader.begin()
+        rows = reader.array().astype(float)
+        if reader.next_byte():
+            raise ValueError("its matrix is not alone")
         return _statistics(rows)
     except ValueError as error:
         raise ManifestError(f"{path}: not Kaldi's CMVN statistics: {error}") from None
-
-
-def _binary_matrix(content: bytes) -> Array:
-    match = re.fullmatch(rb"(?:[^\s\0]+ )?\0B([FD])M \x04(....)\x04(....)(.*)", content, re.DOTALL)
-    if not match:
-        raise ValueError("expected an uncompressed binary matrix, or text in UTF-8")
-    dtype = np.dtype("<f4" if match[1] == b"F" else "<f8")
-    rows, columns = (int.from_bytes(size, "little") for size in match.group(2, 3))
-    if len(match[4]) != rows * columns * dtype.itemsize:
-        fault = (
-            "is cut short" if len(match[4]) < rows * columns * dtype.itemsize else "is not alone"
-        )
-        raise ValueError(f"its matrix of {rows} by {columns} {fault}")
-    return np.frombuffer(match[4], dtype).reshape(rows, columns).astype(float)
-
-
-def _text_matrix(content: bytes) -> Array:
-    text = content.decode("utf-8-sig", "replace").strip()
-    match = re.fullmatch(r"(?:[^\s\[]+\s+)?\[([^][]*)\]", text)
-    if not match:
-        raise ValueError("expected one matrix, binary or as UTF-8 text between [ and ]")
-    rows = [line.split() for line in match[1].splitlines() if line.strip()]
-    if len({len(row) for row in rows}) != 1:
-        raise ValueError("its rows are missing, or differ in length")
-    return np.array([[float(number) for number in row] for row in rows])
 
 
 def _statistics(rows: Array) -> Statistics:

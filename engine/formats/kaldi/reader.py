@@ -20,6 +20,8 @@ MAX_LINE = 1 << 24  # bytes of a line of text
 _BLOCK = 1 << 16
 _SPACE, _INK = re.compile(rb"\s"), re.compile(rb"\S")
 _LINE_END, _ROW_END = re.compile(rb"[\r\n]"), re.compile(rb"[\r\n;\]]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_UTF16 = ("\udcff\udcfe", "\udcfe\udcff")
 _PLAIN = {b"FM": "<f4", b"FV": "<f4", b"DM": "<f8", b"DV": "<f8"}
 _COMPRESSED = (b"CM", b"CM2", b"CM3")
 _ARRAY = re.compile(rb"[FD][MV] |CM[ 23]")
@@ -52,6 +54,9 @@ class Reader:
     def skip_mark(self) -> None:
         """Pass the byte-order mark that an editor may have added."""
         self.accept(codecs.BOM_UTF8)
+
+    def tell(self) -> int:
+        return self._file.tell() - (len(self._buffer) - self._at)
 
     def peek(self, count: int = 1) -> bytes:
         while len(self._buffer) - self._at < count and self._more():
@@ -88,6 +93,13 @@ class Reader:
         if not self.next_byte():
             raise KaldiError("it is cut short")
         return self._until(_SPACE, MAX_WORD, "word")[0].decode(errors="surrogateescape")
+
+    def key(self) -> str:
+        """The word before an object in an archive."""
+        self.skip_mark()
+        if _CONTROL.search(key := self.word()) or key.startswith(_UTF16):
+            raise KaldiError(f"expected a key in UTF-8, but found {shown(key)}")
+        return key
 
     def expect(self, expected: str) -> None:
         if (word := self.word()) != expected:
@@ -197,7 +209,7 @@ class Reader:
                 size += len(words)
                 if len(words) != len(rows[0]):
                     raise KaldiError(
-                        f"row {len(rows)} has {len(words)} numbers, and the first {len(rows[0])}"
+                        f"its rows differ in length: {len(rows[0])}, and {len(words)} in row {len(rows)}"
                     )
                 if size > limits.MAX_WEIGHTS:
                     raise KaldiError(f"an array is too large: {_size_limit()}")
