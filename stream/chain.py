@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from voxloom.engine import load
+from voxloom.engine import Model
 from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.graph import STEPS, Graph
+from voxloom.engine.graph import SATURATIONS, STEPS, Graph
 from voxloom.engine.timing import Timeline
 from voxloom.stream.decoders.base import Audio
 from voxloom.stream.frontends.base import Frame
@@ -22,6 +22,7 @@ class Chain:
     """Named signals flow from stage to stage, all on one clock. Raises ValueError on a misfit."""
 
     def __init__(self, recipe: Recipe, locate: Callable[[str], Path]) -> None:
+        """Begin with the front end. `add` then joins each network."""
         self._recipe, self._frontend = recipe, recipe.frontend
         self._b = b = Builder()
         self._time = Timeline(b)
@@ -31,8 +32,12 @@ class Chain:
             features = self._frontend.build(self._time, frame, recipe.rate, locate)
         self._signals, self._clock = dict(features.signals), features.clock
         self._latest: Signal = "features"
-        for number, network in enumerate(recipe.networks):
-            self._run(f"network{number}", network, locate(network.path))
+
+    def fed_to(self, network: Network, model: Model) -> Graph:
+        """The graph whose output is what this network would be given next, for calibration."""
+        inputs = self._inputs(network, model)
+        joined = self._b.concat([inputs[port].reshape(-1) for port in model.inputs])
+        return self._time.finish({OUTPUT: joined}, self._clock)
 
     def scores(self) -> Graph:
         """The graph whose output is the last stage's."""
@@ -68,15 +73,7 @@ class Chain:
                 b.write(name, self._time.when(self._clock, block[hop:], past))
         return self._time.finish({OUTPUT: block[:hop]}, self._clock), block.size
 
-    def _run(self, name: str, network: Network, path: Path) -> None:
-        model = load(
-            path,
-            shapes=network.shapes,
-            constants=network.constants,
-            states=network.states,
-            time=network.time,
-            outputs=network.outputs,
-        )
+    def _inputs(self, network: Network, model: Model) -> dict[str, Tensor]:
         takes = network.takes or self._latest
         if isinstance(takes, str):
             takes = dict.fromkeys(list(model.inputs)[:1], takes)
@@ -85,10 +82,6 @@ class Chain:
                 f"{network.path} has the inputs {list(model.inputs)}: "
                 "name each of them in takes, states or constants"
             )
-        if network.outputs is None and len(model.outputs) != 1:
-            raise ValueError(
-                f"{network.path} has {list(model.outputs)}: choose with outputs = [...]"
-            )
         inputs = {port: self._signal(signal) for port, signal in takes.items()}
         for port, x in inputs.items():
             if x.size != math.prod(model.inputs[port]):
@@ -96,6 +89,14 @@ class Chain:
                     f"input {port!r} of {network.path} has shape {model.inputs[port]}, "
                     f"but a frame of {takes[port]} has {x.size} values"
                 )
+        return inputs
+
+    def add(self, number: int, network: Network, model: Model) -> None:
+        name, inputs = f"network{number}", self._inputs(network, model)
+        if network.outputs is None and len(model.outputs) != 1:
+            raise ValueError(
+                f"{network.path} has {list(model.outputs)}: choose with outputs = [...]"
+            )
         outputs, clock = self._time.inline(name, model.graph, inputs, self._clock)
         with self._b.layer(name):
             if clock != self._clock:  # what is never read again is dropped by the compiler
@@ -163,7 +164,7 @@ def _forgetting(graph: Graph, due: Tensor) -> Graph:
     with b.layer("reset_when_quiet"):
         for name, memory in graph.memories.items():
             value = Tensor(b, graph.writes[name], memory.dtype)
-            if name.startswith("network") and not name.endswith(STEPS):
+            if name.startswith("network") and not name.endswith(STEPS) and SATURATIONS not in name:
                 initial = b.tensor(memory.initial.reshape(value.shape), memory.dtype)
                 value = b.where(Tensor(b, due.cells), initial, value)
             b.write(name, value)

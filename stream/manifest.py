@@ -1,13 +1,14 @@
 """Manifests: the TOML files that name a front end, networks and a decoder."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from voxloom.engine import Model
 from voxloom.stream import tables
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.decoders import DECODERS
@@ -36,9 +37,26 @@ class Network(_Table, frozen=True, kw_only=True):
     states: dict[str, str] | None = None
     time: dict[str, int] | None = None
     outputs: list[str] | None = None
+    feature_transform: str | None = None
+    softmax: bool = True
+    counts: str | None = None
+    context: tuple[int, int] = (0, 0)
+    subsampling: int = 1
     takes: Signal | dict[str, Signal] | None = None  # None: what the stage before gave
     gives: Literal["features", "mask", "spectrum", "samples"] = "features"
     activation: Literal["none", "sigmoid", "softmax"] = "none"
+
+    def options(self, locate: Callable[[str], Path]) -> dict[str, Any]:
+        """The keyword arguments of `load`."""
+        options = msgspec.structs.asdict(self)
+        for key in "path", "takes", "gives", "activation":
+            del options[key]
+        return options | {key: locate(name) for key, name in self.other_files.items()}
+
+    @property
+    def other_files(self) -> dict[str, str]:
+        names = {"feature_transform": self.feature_transform, "counts": self.counts}
+        return {key: name for key, name in names.items() if name is not None}
 
 
 class Quiet(_Table, frozen=True, kw_only=True):
@@ -78,6 +96,15 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Compiled:
+    """What stands in for the files that a manifest names, once it is quantised or in a `.vlm`."""
+
+    models: Mapping[int, Sequence[Model]]  # by rate
+    files: Mapping[str, Path]  # those of the front end and the decoder
+    digest: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     source: str  # for messages
@@ -86,9 +113,14 @@ class Manifest:
     licence: str
     files: Mapping[str, Download]
     recipes: Mapping[int, Recipe]  # from the lowest rate up
+    table: Mapping[str, object]  # as written, and the settings laid over it
+    settings: Mapping[str, object]
+    compiled: Compiled | None = None
 
     def locate(self, name: str) -> Path:
         """A file that the settings name: fetched if `[files]` lists it, or else beside us."""
+        if self.compiled and name in self.compiled.files:
+            return self.compiled.files[name]
         if name in self.files:
             return fetch(name, self.files[name])
         path = self.folder / Path(name).expanduser()
@@ -144,7 +176,7 @@ def parse(
         raise ManifestError(f"{source}: {error}") from None
     about = document.description, document.licence
     return Manifest(
-        document.name or name, source, folder.absolute(), *about, document.files, recipes
+        document.name or name, source, folder.absolute(), *about, document.files, recipes, table, settings
     )
 
 
