@@ -6,12 +6,12 @@ import json
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import click
 
 from voxloom.stream import Event
-from voxloom.tools.common import printable, writing_to
+from voxloom.tools.common import Command, printable, writing_to
 from voxloom.tools.inputs import token
 
 
@@ -151,3 +151,9 @@ FORMATS: dict[str, type[Printer]] = {
     "rttm": Rttm,
     "audacity": Audacity,
 }
+
+
+def format_option(default: str) -> Callable[[Command], Command]:
+    """`default` is for the help: the command is given None, and chooses."""
+    text = f"How events are printed.  [default: {default}]"
+    return click.option("-f", "--format", "style", type=click.Choice(list(FORMATS)), help=text)

@@ -15,7 +15,7 @@ from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.wav import Samples
 from voxloom.tools.choice import load_pipeline, pipeline_options, subject
 from voxloom.tools.common import printable, report
-from voxloom.tools.events import FORMATS, Jsonl, Printer
+from voxloom.tools.events import FORMATS, Jsonl, Printer, format_option
 from voxloom.tools.terminal import StatusLine, clock
 
 _FLOOR = -60.0  # dB: the left end of the level meter
@@ -30,13 +30,7 @@ _FLOOR = -60.0  # dB: the left end of the level meter
 @click.option(
     "--duration", type=click.FloatRange(0, min_open=True), metavar="S", help="Stop after so long."
 )
-@click.option(
-    "-f",
-    "--format",
-    "style",
-    type=click.Choice(list(FORMATS)),
-    help="How events are printed.  [default: table on a terminal, otherwise jsonl]",
-)
+@format_option(default="table on a terminal, otherwise jsonl")
 @pipeline_options
 def command(
     list_devices: bool,

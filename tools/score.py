@@ -15,20 +15,14 @@ from voxloom.tools import recordings
 from voxloom.tools.archives import Archive, Target, open_archive, target_callback
 from voxloom.tools.choice import load_pipeline, pipeline_options, subject
 from voxloom.tools.common import printable
-from voxloom.tools.events import FORMATS, Printer
-from voxloom.tools.inputs import Channel, Input, audio_options, expand, raw_format, streams
+from voxloom.tools.events import FORMATS, Printer, format_option
+from voxloom.tools.inputs import Channel, Input, Inputs, audio_options, expand, raw_format, streams
 from voxloom.tools.terminal import StatusLine, clock
 
 
 @click.command()
 @click.argument("arguments", metavar="INPUT...", nargs=-1, required=True)
-@click.option(
-    "-f",
-    "--format",
-    "style",
-    type=click.Choice(list(FORMATS)),
-    help="How events are printed.  [default: table]",
-)
+@format_option(default="table")
 @click.option(
     "--scores",
     metavar="OUT",
@@ -82,12 +76,7 @@ def command(
         kind = Printer if piped_scores else FORMATS[style or "table"]
         printer = kind(subject(pipeline), several=len(inputs.found) > 1 or channel == "split")
         scorer = Scorer(lambda _: pipeline, raw, channel, printer, archive, sounds, stack)
-        stack.callback(scorer.status.clear)
-        for number, item in enumerate(inputs.found, 1):
-            try:
-                scorer.score(item, f"{number}/{len(inputs.found)}")
-            except AudioError as error:
-                inputs.fail(error)
+        scorer.score_all(inputs)
     if inputs.failures:
         sys.exit(1)
 
@@ -107,7 +96,15 @@ class Scorer:
     hubs: dict[tuple[Pipeline, int], Hub] = field(default_factory=dict)  # with so many slots
     frames: int = 0  # read from the current input
 
-    def score(self, item: Input, place: str) -> None:
+    def score_all(self, inputs: Inputs) -> None:
+        self.resources.callback(self.status.clear)
+        for number, item in enumerate(inputs.found, 1):
+            try:
+                self._score(item, f"{number}/{len(inputs.found)}")
+            except AudioError as error:
+                inputs.fail(error)
+
+    def _score(self, item: Input, place: str) -> None:
         with open_audio(item.source, self.raw) as audio, ExitStack() as outputs:
             ids, blocks = streams(item, audio, self.channel)
             results = self._results(ids, audio, blocks)
