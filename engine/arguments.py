@@ -40,7 +40,10 @@ def counts(given: Sequence[int] | Array, streams: int) -> Array:
 
 
 def rows(
-    shapes: Mapping[str, Shape], given: Mapping[str, ArrayLike], count: int | None
+    shapes: Mapping[str, Shape],
+    scales: Mapping[str, float],
+    given: Mapping[str, ArrayLike],
+    count: int | None,
 ) -> list[Array]:
     """The inputs in the model's order, as contiguous float32 with `count` rows (None: any)."""
     if not isinstance(given, dict | Mapping):
@@ -50,6 +53,8 @@ def rows(
     arrays = []
     for name, shape in shapes.items():
         array = np.asarray(given[name])
+        if name in scales and array.dtype == np.int16:
+            array = array / scales[name]
         if array.dtype != _FLOAT32 or not (array.flags.c_contiguous and array.flags.aligned):
             array = _converted(f"input {name!r}", array, _FLOAT32)
         if not array.ndim or array.shape[1:] not in (shape, (math.prod(shape),)):

@@ -149,7 +149,7 @@ class Builder:
     def stack(self, parts: Sequence[Operand], axis: int = 0) -> Tensor:
         return self.concat([self.tensor(part).move(np.expand_dims, axis) for part in parts], axis)
 
-    def map(self, op: str, *operands: Operand) -> Tensor:
+    def map(self, op: str, *operands: Operand, table: bytes = b"") -> Tensor:
         """An operator of `formula.OPERATORS`, element by element, with broadcasting."""
         typed = operands[1:] if op == "where" else operands
         plain = next((x.dtype for x in typed if isinstance(x, Tensor)), FLOAT)
@@ -171,7 +171,7 @@ class Builder:
             else:
                 terms.append(Term("input", x.dtype, value=len(inputs)))
                 inputs.append(flat[i][order])
-        formula = (*terms, Term(op, dtype, tuple(range(len(terms)))))
+        formula = (*terms, Term(op, dtype, tuple(range(len(terms))), table=table))
         cells = np.empty_like(order, np.int64)
         cells[order] = self.add(
             Map(layer=self._layer, dtype=dtype, inputs=tuple(inputs), formula=formula)

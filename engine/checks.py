@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.cells import Cells, element_of, node_of
+from voxloom.engine import limits, piecewise
+from voxloom.engine.cells import ZERO, Cells, element_of, node_of
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formula import FLOAT, INT, REDUCERS, Formula, result_type
 from voxloom.engine.graph import (
@@ -14,18 +14,23 @@ from voxloom.engine.graph import (
     Affine,
     Constant,
     Graph,
+    Host,
     Input,
+    IntegerAffine,
     Map,
     Memory,
     Node,
     Reduce,
 )
 
+_FLOAT_MAX = float(np.finfo(np.float32).max)
+_LONGEST_FORMULA = 256
+
 
 def check(graph: Graph) -> None:
     """Raise ModelError, naming the node, unless the graph is safe to compile."""
     _check_whole(graph)
-    sizes = np.array(graph.sizes)
+    sizes = np.zeros(len(graph.nodes), np.int64)
     integer = np.array([node.dtype == INT for node in graph.nodes])
 
     def type_of(cells: Cells, reader: int) -> str:
@@ -34,7 +39,7 @@ def check(graph: Graph) -> None:
         nodes = node_of(cells)
         _require(0 <= nodes.min() <= nodes.max() < reader, "reads a value that comes later")
         _require((element_of(cells) < sizes[nodes]).all(), "reads past the end of a value")
-        kinds = integer[nodes]
+        kinds = integer[nodes[cells != ZERO]]  # zero has the same bits in both types
         _require(kinds.all() or not kinds.any(), "mixes types in one operand")
         return INT if kinds.any() else FLOAT
 
@@ -43,6 +48,8 @@ def check(graph: Graph) -> None:
         for number, node in enumerate(graph.nodes):
             where = f"node {node.layer or number!r}"
             _check_node(node, [type_of(cells, number) for cells in node.inputs])
+            sizes[number] = min(node.size, limits.MAX_CELLS + 1)
+        _require(sizes.sum() <= limits.MAX_CELLS, "makes the graph too large")
         for name, cells in graph.outputs.items():
             where = f"output {name!r}"
             _require(type_of(cells, end) == FLOAT, "is not float32")
@@ -66,7 +73,6 @@ def _check_whole(graph: Graph) -> None:
     zero = isinstance(first, Constant) and first.dtype == FLOAT and first.values.tolist() == [0]
     _require(zero, "the graph does not start with the constant zero")
     _require(len(graph.nodes) <= limits.MAX_NODES, "the graph has too many nodes")
-    _require(sum(graph.sizes) <= limits.MAX_CELLS, "the graph is too large")
     _require(graph.inputs, "the model has no input that changes from frame to frame")
     _require(graph.outputs, "the model has no output")
     names = Counter((type(n), n.name) for n in graph.nodes if isinstance(n, Input | Memory))
@@ -79,23 +85,32 @@ def _check_whole(graph: Graph) -> None:
         0 <= graph.lookahead <= most and 1 <= graph.stride <= most,
         f"look-ahead {graph.lookahead} or stride {graph.stride} is past the limit of {most:,}",
     )
-    for name, needed in (STEPS, graph.lookahead or graph.stride > 1), (DRAINED, graph.lookahead):
-        counted = name in memories and memories[name].initial.shape == ()
-        _require(counted or not needed, f"the graph's timing needs the memory {name!r}")
+    timed = graph.lookahead or graph.stride > 1
+    for name, dtype, needed in (STEPS, INT, timed), (DRAINED, FLOAT, graph.lookahead):
+        found = memories.get(name)
+        counts = (found.initial.shape, found.dtype) == ((), dtype) if found else not needed
+        _require(counts, f"the graph's timing needs the memory {name!r} to be one {dtype}")
 
 
 def _check_node(node: Node, types: list[str]) -> None:
     _require(node.dtype in (FLOAT, INT), f"has the unknown type {node.dtype!r}")
     if isinstance(node, Map):
-        _require(node.inputs, "has no operand")
+        _require(0 < len(types) <= _LONGEST_FORMULA, "has no operand, or too many")
         _require(all(x.shape == (node.size,) for x in node.inputs), "has unequal operands")
         _check_formula(node.formula, types, node.dtype)
     elif isinstance(node, Constant | Memory):
         values = node.values if isinstance(node, Constant) else node.initial
         _require(values.dtype == node.dtype, "holds values of another type")
+        _require(values.ndim == 1 or isinstance(node, Memory), "is not flat")
+    elif isinstance(node, IntegerAffine):
+        _require((node.dtype, types) == (FLOAT, [INT]), "takes pairs of int16 and gives float32")
     else:
         _require({node.dtype, *types} == {FLOAT}, "takes and gives float32 only")
 
+    if isinstance(node, Input | Constant | Memory):
+        _require(not node.inputs, "takes no operand")
+    elif isinstance(node, Host):
+        _require(node.inputs, "has no operand")
     if isinstance(node, Input):
         limits.check_size(node.shape)
     elif isinstance(node, Reduce):
@@ -103,25 +118,41 @@ def _check_node(node: Node, types: list[str]) -> None:
         _require(len(types) == 1 and node.inputs[0].ndim == 2, "needs one matrix")
         _require(node.inputs[0].size, "reduces nothing")
     elif isinstance(node, Affine):
-        _require(len(types) == 1 and node.inputs[0].ndim == node.weights.ndim == 3, "needs 3 axes")
-        groups, _, taps = node.inputs[0].shape
-        _require(taps and node.weights.shape[::2] == (groups, taps), "has misshapen weights")
-        _require(node.bias.shape == node.weights.shape[:2], "has a misshapen bias")
-        _require(node.weights.dtype == node.bias.dtype == FLOAT, "needs float32 weights")
-        if node.activation is not None:
-            _check_formula(node.activation, [FLOAT], FLOAT)
+        _check_affine(node)
     _require(node.size > 0, "is empty")
 
 
+def _check_affine(node: Affine) -> None:
+    weights = node.weights
+    _require(len(node.inputs) == 1 and node.inputs[0].ndim == weights.ndim == 3, "needs 3 axes")
+    groups, _, taps = node.inputs[0].shape
+    if isinstance(node, IntegerAffine):
+        taps *= 2
+        _require(weights.dtype in (np.int8, np.int16), "needs int8 or int16 weights")
+        _require(node.scales.shape == weights.shape[:2], "has misshapen scales")
+        heaviest = np.abs(weights.astype(np.int32)).sum(axis=2).max(initial=0)
+        _require(heaviest <= limits.MAX_ROW_SUM, "has weights whose sums could overflow int32")
+    else:
+        _require(weights.dtype == FLOAT, "needs float32 weights")
+    _require(taps and weights.shape[::2] == (groups, taps), "has misshapen weights")
+    _require(node.bias.shape == weights.shape[:2], "has a misshapen bias")
+    if node.activation is not None:
+        _check_formula(node.activation, [FLOAT], FLOAT)
+
+
 def _check_formula(formula: Formula, inputs: list[str], result: str) -> None:
+    _require(len(formula) <= _LONGEST_FORMULA, "has a formula that is too long")
     for line, term in enumerate(formula):
         _require(all(0 <= arg < line for arg in term.args), "has a formula out of order")
+        tabled = term.op == "piecewise"
+        _require(piecewise.is_table(term.table) if tabled else not term.table, "has a bad table")
         if term.op == "input":
             _require(term.value in range(len(inputs)), "has a formula with an unknown input")
             dtype = inputs[int(term.value)]
         elif term.op == "number":
             whole = term.dtype == INT and abs(term.value) < 2**31
             dtype = INT if whole else FLOAT
+            _require(not _FLOAT_MAX < abs(term.value) < np.inf, "has a number past float32")
         else:
             dtype = result_type(term.op, [formula[arg].dtype for arg in term.args])
         _require(term.dtype == dtype, "has a formula whose types do not match")

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxloom.engine import piecewise
 from voxloom.engine.cells import Array
 
 FLOAT = "float32"
 INT = "int32"
+INT16_MAX = 32767
 
 
 class Term(NamedTuple):
@@ -19,6 +21,7 @@ class Term(NamedTuple):
     dtype: str
     args: tuple[int, ...] = ()
     value: float = 0  # an "input"'s position, or a "number"'s value
+    table: bytes = b""  # a "piecewise"'s
 
 
 Formula = tuple[Term, ...]  # the last term is the result
@@ -60,6 +63,12 @@ OPERATORS = {
     "sin": Operator(1, np.sin),
     "cos": Operator(1, np.cos),
     "atan": Operator(1, np.arctan),
+    # Fixed point. An int16 is held in an int32, alone or paired with another.
+    "to_int16": Operator(
+        1, lambda x: np.rint(np.fmin(np.fmax(x, -INT16_MAX), INT16_MAX)), result=INT
+    ),
+    "pair": Operator(2, lambda low, high: low % 2**16 + high.astype(np.int16) * 2.0**16, (INT,)),
+    "piecewise": Operator(1, piecewise.evaluate),
 }
 REDUCERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -93,6 +102,7 @@ def evaluate(formula: Formula, inputs: Sequence[Array]) -> Array:
         elif term.op == "number":
             values.append(np.asarray(term.value, np.float64))
         else:
-            exact = OPERATORS[term.op].meaning(*(values[arg] for arg in term.args))
+            operands = [values[arg] for arg in term.args]
+            exact = OPERATORS[term.op].meaning(*operands, *filter(None, [term.table]))
             values.append(rounded(exact, term.dtype))
     return values[-1]

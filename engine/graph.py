@@ -14,6 +14,7 @@ from voxloom.engine.formula import FLOAT, Formula
 # Memories that the runtime knows by name. A graph has them only if it needs them (see `timing`).
 STEPS = "@steps"  # steps taken since the reset
 DRAINED = "@drained"  # 0 until the input ends; then 1, 2, ... on the steps of the flush
+SATURATIONS = "@saturations/"  # then a layer's name: a count, and no part of a stream's state
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -85,8 +86,27 @@ class Affine(Node):
         return math.prod(self.shape)
 
     @property
+    def weights_id(self) -> tuple[object, ...]:
+        """Equal for nodes that share their weights, as the steps of a recurrence do."""
+        return self.weights.ctypes.data, self.weights.shape, self.weights.strides
+
+    @property
     def operations(self) -> int:
         return 2 * int(self.inputs[0].astype(bool).sum()) * self.shape[2]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IntegerAffine(Affine):
+    """An affine whose sums are exact, in int32: `y = activation(sum * scales + bias)`.
+
+    Each cell of x is a pair of int16, so the weights, int8 or int16, have twice as many taps.
+    """
+
+    scales: Array
+
+    @property
+    def operations(self) -> int:
+        return 2 * super().operations
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -10,7 +10,18 @@ import numpy as np
 from voxloom.engine import formula
 from voxloom.engine.backend import Job
 from voxloom.engine.cells import Array, Cells, element_of, node_of
-from voxloom.engine.graph import Affine, Constant, Graph, Host, Input, Map, Memory, Node, Reduce
+from voxloom.engine.graph import (
+    Affine,
+    Constant,
+    Graph,
+    Host,
+    Input,
+    IntegerAffine,
+    Map,
+    Memory,
+    Node,
+    Reduce,
+)
 from voxloom.engine.limits import MAX_INPUT
 
 _BATCH = 16  # rows at a time, since every node's result is kept until the step ends
@@ -23,8 +34,7 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
             case Constant():
                 result = node.values[None]
             case Affine():
-                weights = node.weights.astype(np.float64).swapaxes(1, 2)
-                result = formula.rounded(inputs[0] @ weights + node.bias[:, None], node.dtype)
+                result = formula.rounded(_sums(node, inputs[0]) + node.bias[:, None], node.dtype)
                 if node.activation:
                     result = formula.evaluate(node.activation, [result])
             case Map():
@@ -36,6 +46,14 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
             case _:
                 raise TypeError(f"{type(node).__name__} nodes are fed, not evaluated")
         return formula.rounded(result, node.dtype).reshape(-1, node.size)
+
+
+def _sums(node: Affine, x: Array) -> Array:
+    weights = node.weights.astype(np.float64).swapaxes(1, 2)
+    if not isinstance(node, IntegerAffine):
+        return np.asarray(x @ weights)
+    exact = x.astype("<i4", order="C").view("<i2") @ weights
+    return formula.rounded(formula.rounded(exact, node.dtype) * node.scales[:, None], node.dtype)
 
 
 class Trace:

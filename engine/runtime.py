@@ -1,8 +1,11 @@
 """The engine: a model, and the state of many streams."""
 
+import os
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +14,7 @@ from voxloom.engine import arguments
 from voxloom.engine.backend import Job, State
 from voxloom.engine.cells import Array
 from voxloom.engine.errors import BusyError
-from voxloom.engine.graph import DRAINED, STEPS
+from voxloom.engine.graph import DRAINED, SATURATIONS, STEPS
 from voxloom.engine.model import Model
 
 Slots = Sequence[int] | Array
@@ -33,10 +36,12 @@ class Engine:
         self.model = model
         self.slots = arguments.positive("slots", slots)
         self.threads = arguments.positive("threads", threads)
-        self._inputs, self._outputs = model.inputs, model.outputs
+        self._inputs, self._outputs, self._scales = model.inputs, model.outputs, model.input_scales
         self._backend = model._backend(backend)
         self._state = State(model.graph, self.slots)
+        self._memories = {name: self._state.memories[name] for name in model.states}
         self._helpers = ThreadPoolExecutor(self.threads - 1) if self.threads > 1 else None
+        self._background = ThreadPoolExecutor(os.cpu_count())  # threads start on first use
         self._lock = threading.Lock()
         self._busy: set[int] = set()
 
@@ -45,19 +50,47 @@ class Engine:
         """Slots that met a non-finite value, or an input above 1e30, since their last reset."""
         return frozenset(np.flatnonzero(self._state.failed).tolist())
 
+    def saturations(self, slot: int | None = None) -> dict[str, int]:
+        """By layer, how many values did not fit int16 since the reset, in a slot or in all."""
+        chosen = arguments.slots(range(self.slots) if slot is None else [slot], self.slots)[0]
+        found = Counter[str]()
+        for name, counts in self._state.memories.items():
+            if SATURATIONS in name:
+                found[name.partition(SATURATIONS)[2]] += int(np.nansum(counts[chosen], dtype=float))
+        return dict(+found)
+
     def step(self, inputs: Mapping[str, ArrayLike], slots: Slots | None = None) -> dict[str, Array]:
         """Give each slot (by default, all) one frame. Returns a row for each, in that order.
 
         With look-ahead or a stride, a row is zero on the steps that have no output.
         """
         with self._claim(range(self.slots) if slots is None else slots) as chosen:
-            rows = arguments.rows(self._inputs, inputs, len(chosen))
+            rows = arguments.rows(self._inputs, self._scales, inputs, len(chosen))
             return self._execute(rows, chosen, None)[0]
+
+    def submit(
+        self, inputs: Mapping[str, ArrayLike], slots: Slots | None = None
+    ) -> Future[dict[str, Array]]:
+        """`step` in the background. The inputs are copied, and the slots busy until it is done."""
+        with ExitStack() as stack:
+            chosen = stack.enter_context(self._claim(range(self.slots) if slots is None else slots))
+            rows = [
+                x.copy() for x in arguments.rows(self._inputs, self._scales, inputs, len(chosen))
+            ]
+            claim = stack.pop_all()
+
+        def work() -> dict[str, Array]:
+            with claim:
+                return self._execute(rows, chosen, None)[0]
+
+        future = self._background.submit(work)
+        future.add_done_callback(lambda _: claim.close())  # also if it is cancelled
+        return future
 
     def run(self, inputs: Mapping[str, ArrayLike], slot: int = 0) -> dict[str, Array]:
         """Give one slot consecutive frames. Returns the rows that are ready; see `flush`."""
         with self._claim([slot]) as chosen:
-            rows = arguments.rows(self._inputs, inputs, None)
+            rows = arguments.rows(self._inputs, self._scales, inputs, None)
             return self._run(rows, chosen, np.array([len(rows[0])]))
 
     def run_many(
@@ -70,7 +103,7 @@ class Engine:
         """
         with self._claim(slots) as chosen:
             frames = arguments.counts(counts, len(chosen))
-            rows = arguments.rows(self._inputs, inputs, int(frames.sum()))
+            rows = arguments.rows(self._inputs, self._scales, inputs, int(frames.sum()))
             valid = self._valid(chosen, frames)
             outputs, lost = self._execute(rows, chosen, frames)
         keep = valid & ~lost
@@ -99,13 +132,13 @@ class Engine:
     def query_state(self, slot: int = 0) -> dict[str, Array]:
         """Copies of a slot's memories, keyed and shaped as `model.states`."""
         with self._claim([slot]):
-            return {name: np.array(held[slot]) for name, held in self._state.memories.items()}
+            return {name: np.array(held[slot]) for name, held in self._memories.items()}
 
     def set_state(self, slot: int, state: Mapping[str, ArrayLike]) -> None:
         """Replace the memories named, all of them or none. A failed slot stays failed."""
         with self._claim([slot]):
-            for name, value in arguments.state(self._state.memories, state).items():
-                self._state.memories[name][slot] = value
+            for name, value in arguments.state(self._memories, state).items():
+                self._memories[name][slot] = value
                 self._state.failed[slot] |= not np.isfinite(value).all()
 
     def _claim(self, slots: Slots) -> "_Claim":

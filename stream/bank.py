@@ -22,7 +22,6 @@ from voxloom.stream.plan import Plan
 TURN = 1 << 16  # samples of one stream in one step
 MAX_SLOTS = 1 << 17
 MAX_FOREIGN_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
-_PRECISION = "float32"
 
 
 class Bank:
@@ -81,7 +80,7 @@ class Bank:
                     "rate", f"{len(foreign)} other rates are in use, the most at once"
                 )
         if saved is not None:
-            if (saved.pipeline, saved.precision) != (group.plan.fingerprint, _PRECISION):
+            if (saved.pipeline, saved.precision) != (group.plan.fingerprint, group.plan.precision):
                 raise snapshots.refusal("it was taken with other weights, settings or precision")
             if len(saved.partial) >= ENCODINGS[encoding].width:
                 raise snapshots.refusal("it is damaged")
@@ -154,7 +153,7 @@ class Bank:
         arrays, decoder = group.save(slot)
         snapshot = snapshots.Snapshot(
             pipeline=group.plan.fingerprint,
-            precision=_PRECISION,
+            precision=group.plan.precision,
             rate=int(self._rates[slot]),
             encoding=encoding,
             offset=int(group.taken[slot]) * ENCODINGS[encoding].width + len(partial),

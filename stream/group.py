@@ -32,6 +32,7 @@ class Batch:
     events: dict[int, list[Event]]  # by slot
     errors: dict[int, str]  # of the streams that failed in this turn, or that end having failed
     final: Array  # bool for each slot
+    saturations: dict[int, int]  # of the streams that end, in a quantised pipeline
 
     def results(self) -> Iterator[tuple[int, Result]]:
         """Each slot that has news, and a copy of it."""
@@ -45,7 +46,8 @@ class Batch:
         ):
             audio = None if self.audio is None else self.audio[c:d].copy()
             events, error = self.events.get(slot, []), self.errors.get(slot)
-            yield slot, Result(self.scores[a:b].copy(), events, audio, error, final)
+            scores, saturations = self.scores[a:b].copy(), self.saturations.get(slot, 0)
+            yield slot, Result(scores, events, audio, error, final, saturations)
 
 
 class Group:
@@ -116,7 +118,9 @@ class Group:
         self._errors |= rows.errors
         errors = rows.errors | {slot: self._errors[slot] for slot in slots[last & dead].tolist()}
         audio, lengths = self._audio(rows, output, flush)
-        return Batch(slots, counts, scores, lengths, audio, rows.events, errors, last)
+        ended = slots[last].tolist() if self.plan.precision != "float32" else []
+        saturations = {slot: sum(self._engine.saturations(slot).values()) for slot in ended}
+        return Batch(slots, counts, scores, lengths, audio, rows.events, errors, last, saturations)
 
     def _run(
         self, slots: Array, frames: Array, filled: Array, counts: Array, flush: Array

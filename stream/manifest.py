@@ -176,7 +176,14 @@ def parse(
         raise ManifestError(f"{source}: {error}") from None
     about = document.description, document.licence
     return Manifest(
-        document.name or name, source, folder.absolute(), *about, document.files, recipes, table, settings
+        document.name or name,
+        source,
+        folder.absolute(),
+        *about,
+        document.files,
+        recipes,
+        table,
+        settings,
     )
 
 

@@ -1,23 +1,27 @@
 """A pipeline: audio in, and scores, events or audio out."""
 
+import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.cells import Array
-from voxloom.stream import catalogue, manifest, plan, tables
+from voxloom.stream import catalogue, compiled, manifest, plan, tables
 from voxloom.stream.audio.encodings import as_samples
 from voxloom.stream.bank import TURN, Bank
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import AudioError, ManifestError, StreamError
 from voxloom.stream.hub import Hub
 from voxloom.stream.results import Result, joined
+
+Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
 _MAX_CHANNELS = 64  # An array with more is probably (channels, samples).
 
@@ -35,14 +39,16 @@ class Pipeline:
     def load(
         cls, name_or_path: str | os.PathLike[str], settings: Mapping[str, object] | None = None
     ) -> Self:
-        """From the catalogue or a manifest. `settings` are like `{"decoder.threshold": 0.6}`."""
+        """From the catalogue, a manifest or a `.vlm`. `settings`: `{"decoder.threshold": 0.6}`."""
         path = Path(name_or_path)
         if name_or_path in catalogue.names():
             path = catalogue.entry(str(name_or_path)).path
         elif not path.exists() and str(name_or_path) == path.stem:
             fix = tables.suggestion(path.name, catalogue.names())
             raise ManifestError(f"{path.name!r} is neither a file nor in the catalogue: {fix}")
-        elif path.suffix.lower() in (".onnx", ".xml", ".vlm"):
+        elif compiled.is_pipeline(path):
+            return cls(compiled.read(path, settings or {}))
+        elif path.suffix.lower() in (".onnx", ".xml", ".vlm") and path.exists():
             raise ManifestError(f"{path} is a network: give a manifest that names it in [network]")
         return cls(manifest.read(path, settings))
 
@@ -60,6 +66,41 @@ class Pipeline:
         recipes = self._manifest.recipes
         plugged = {rate: replace(recipes[rate], decoder=Plugged(factory)) for rate in recipes}
         return type(self)(replace(self._manifest, recipes=plugged))
+
+    def quantize(
+        self, precision: str, calibration: Iterable[Recording] | None = None, **options: Any
+    ) -> Self:
+        """This pipeline with its networks in fixed point; the options are `Model.quantize`'s.
+
+        Each recording, a file or `(samples, rate)`, calibrates every network at every rate.
+        """
+        given = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
+        recordings = [each if isinstance(each, tuple) else (each, None) for each in given or ()]
+
+        def utterances(whole: plan.Plan, number: int) -> Iterator[dict[str, Array]]:
+            start, inputs = (
+                plan.feeding(self._manifest, whole, number),
+                whole.networks[number].inputs,
+            )
+            ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
+            for audio, rate in recordings:
+                with _opened(audio, rate, None) as (name, blocks, own_rate):
+                    result = _score(Bank(lambda _: start, 1), name, blocks, own_rate)
+                if result.error:
+                    raise AudioError(f"{name}: {result.error}")
+                yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
+
+        plans = [self._plan_for(rate) for rate in self.rates]
+        data = None if given is None else utterances
+        return type(self)(compiled.quantized(self._manifest, plans, precision, data, options))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole pipeline as one `.vlm` file, which `Pipeline.load` reads."""
+        compiled.write(Path(path), self._manifest, [self._plan_for(rate) for rate in self.rates])
+
+    @property
+    def precision(self) -> str:
+        return self._plan_for(self.rates[-1]).precision
 
     @property
     def name(self) -> str:
@@ -104,44 +145,11 @@ class Pipeline:
         backend: str = "native",
     ) -> Result:
         """Run a whole file, or samples and their rate. Channels are mixed unless one is picked."""
-        from voxloom.stream.audio.files import mono, open_audio
-
-        if isinstance(audio, str | os.PathLike):
-            name = os.fspath(audio)
-            with open_audio(name) as file:
-                if rate not in (None, file.rate):
-                    raise AudioError(f"{name}: its rate is {file.rate} Hz, not {rate}")
-                return self._score(name, mono(file.blocks(), name, channel), file.rate, backend)
-        if rate is None:
-            raise TypeError("samples need their sample rate: pass rate=")
-        samples = np.asarray(audio)
-        samples = samples[:, None] if samples.ndim == 1 else samples
-        if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
-            raise AudioError(f"give (samples,) or (samples, channels), not {np.shape(audio)}")
-        blocks = (as_samples(samples[at : at + TURN]) for at in range(0, len(samples), TURN))
-        return self._score("the samples", mono(blocks, "the samples", channel), rate, backend)
+        with _opened(audio, rate, channel) as (name, blocks, own_rate):
+            return _score(self._bank(1, 1, backend), name, blocks, own_rate)
 
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, rates={self.rates})"
-
-    def _score(self, name: str, blocks: Iterable[Array], rate: int, backend: str) -> Result:
-        bank = self._bank(1, 1, backend)
-        try:
-            slot = bank.open(rate)
-        except StreamError as error:
-            raise AudioError(f"{name}: {error}") from None
-        results: list[Result] = []
-
-        def work() -> None:
-            while bank.busy:
-                results.extend(result for batch in bank.step() for _, result in batch.results())
-
-        for block in blocks:
-            bank.feed_samples([slot], block, [len(block)])
-            work()
-        bank.end([slot])
-        work()
-        return joined(results)
 
     def _bank(self, slots: int, threads: int = 1, backend: str = "native") -> Bank:
         return Bank(self._plan_for, slots, threads, backend)
@@ -152,3 +160,46 @@ class Pipeline:
             if native not in self._plans:
                 self._plans[native] = plan.make(self._manifest, native)
             return self._plans[native]
+
+
+@contextmanager
+def _opened(
+    audio: str | os.PathLike[str] | ArrayLike, rate: int | None, channel: int | None
+) -> Iterator[tuple[str, Iterable[Array], int]]:
+    """A name for messages, mono blocks, and their rate."""
+    from voxloom.stream.audio.files import mono, open_audio
+
+    if isinstance(audio, str | os.PathLike):
+        name = os.fspath(audio)
+        with open_audio(name) as file:
+            if rate not in (None, file.rate):
+                raise AudioError(f"{name}: its rate is {file.rate} Hz, not {rate}")
+            yield name, mono(file.blocks(), name, channel), file.rate
+        return
+    if rate is None:
+        raise TypeError("samples need their sample rate: pass rate=")
+    samples = np.asarray(audio)
+    samples = samples[:, None] if samples.ndim == 1 else samples
+    if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
+        raise AudioError(f"give (samples,) or (samples, channels), not {np.shape(audio)}")
+    blocks = (as_samples(samples[at : at + TURN]) for at in range(0, len(samples), TURN))
+    yield "the samples", mono(blocks, "the samples", channel), rate
+
+
+def _score(bank: Bank, name: str, blocks: Iterable[Array], rate: int) -> Result:
+    try:
+        slot = bank.open(rate)
+    except StreamError as error:
+        raise AudioError(f"{name}: {error}") from None
+    results: list[Result] = []
+
+    def work() -> None:
+        while bank.busy:
+            results.extend(result for batch in bank.step() for _, result in batch.results())
+
+    for block in blocks:
+        bank.feed_samples([slot], block, [len(block)])
+        work()
+    bank.end([slot])
+    work()
+    return joined(results)

@@ -33,6 +33,7 @@ class Result:
     audio: Array | None = None  # at the input's rate, if the pipeline makes audio
     error: str | None = None  # why the stream failed
     final: bool = False  # whether the stream has ended
+    saturations: int = 0  # in a final result: the stream's values that did not fit fixed point
 
 
 def joined(results: Sequence[Result]) -> Result:
@@ -47,4 +48,5 @@ def joined(results: Sequence[Result]) -> Result:
         np.concatenate(audio) if audio else None,
         last.error,
         last.final,
+        last.saturations,
     )

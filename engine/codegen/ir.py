@@ -6,6 +6,7 @@ neither reorder nor contract arithmetic.
 
 from __future__ import annotations
 
+import hashlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from voxloom.engine.codegen.target import Target
 
-_BITS = {"i1": 1, "i8": 8, "i32": 32, "i64": 64, "float": 32, "ptr": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "ptr": 64}
 
 
 class Type(NamedTuple):
@@ -38,7 +39,7 @@ class Type(NamedTuple):
         return f"v{self.lanes}{scalar}" if self.lanes else scalar
 
 
-BOOL, I8, I32, I64, F32, POINTER = map(Type, _BITS)
+BOOL, I8, I16, I32, I64, F32, POINTER = map(Type, _BITS)
 TYPES = {"float32": F32, "int32": I32}
 
 Operand: TypeAlias = "Value | float"
@@ -108,7 +109,8 @@ class Value:
         return (self > other).select(self, other)
 
     def convert(self, instruction: str, to: Type) -> Value:
-        result = to.times(self.type.lanes)
+        """To a vector type, or lane by lane to a scalar one."""
+        result = to.times(to.lanes or self.type.lanes)
         return self.function.emit(result, f"{instruction} {self} to {result}")
 
     def bits_as(self, to: Type) -> Value:
@@ -210,6 +212,13 @@ class Function:
     def vector(self, kind: Type, numbers: Sequence[float]) -> Value:
         items = ", ".join(f"{kind.scalar} {_literal(kind, number)}" for number in numbers)
         return Value(self, kind.times(len(numbers)), f"<{items}>")
+
+    def table(self, kind: Type, numbers: Sequence[float]) -> Value:
+        """The address of constants that lie in the module."""
+        vector = self.vector(kind, numbers)
+        name = "@table." + hashlib.sha256(str(vector).encode()).hexdigest()[:16]
+        self.declarations.add(f"{name} = private constant {vector}, align 64")
+        return Value(self, POINTER, name)
 
     def stack(self, kind: Type) -> Value:
         name = f"%s{len(self._prologue)}"

@@ -8,8 +8,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from voxloom.engine import piecewise
 from voxloom.engine.codegen.ir import F32, I32, TYPES, Value
-from voxloom.engine.formula import Formula
+from voxloom.engine.formula import INT16_MAX, Formula
 
 _ROUNDER = 1.5 * 2**23  # Adding this rounds a small float, and leaves the integer in its low bits.
 _SIGN = -(1 << 31)
@@ -27,7 +30,8 @@ def compute(formula: Formula, inputs: Sequence[Value]) -> Value:
         elif term.op == "number":
             values.append(first.function.constant(kind, term.value))
         else:
-            values.append(OPERATORS[term.op](*(values[arg] for arg in term.args)))
+            operands = [values[arg] for arg in term.args]
+            values.append(OPERATORS[term.op](*operands, *filter(None, [term.table])))
     return values[-1].bits_as(F32)
 
 
@@ -136,6 +140,26 @@ def floor(x: Value) -> Value:
     return (whole > x).select(whole - 1, whole)
 
 
+def to_int16(x: Value) -> Value:
+    return _nearest_integer(x.max(-INT16_MAX).min(INT16_MAX))
+
+
+def _nearest_integer(x: Value) -> Value:
+    return (x + _ROUNDER).bits_as(I32) - x.like(_ROUNDER).bits_as(I32)
+
+
+def look_up(x: Value, table: bytes) -> Value:
+    """As `piecewise.evaluate`. One gather fetches both a knot and the rise to the next."""
+    knots = piecewise.knots(table)
+    entries = x.function.table(I32, (knots[:-1] | np.diff(knots) << 16).tolist())
+    position = _nearest_integer((abs(x) * piecewise.STEPS_PER_UNIT).min(piecewise.LAST_STEP))
+    entry = entries.at((position >> piecewise.CELL_BITS) * 4).load(position.type)
+    cell = 1 << piecewise.CELL_BITS
+    rise = ((entry >> 16) * (position & (cell - 1)) + cell // 2) >> piecewise.CELL_BITS
+    y = ((entry & 0xFFFF) + rise).convert("sitofp", F32) * (1 / piecewise.ONE)
+    return x.equals(x).select(_with_sign_of(y, x), x)
+
+
 OPERATORS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -161,4 +185,7 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "sin": lambda x: _alternating(x, 1),
     "cos": lambda x: _alternating(x, 0),
     "atan": atan,
+    "to_int16": to_int16,
+    "pair": lambda low, high: (low & 0xFFFF) | (high << 16),
+    "piecewise": look_up,
 }

@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from voxloom.engine.backend import Job
 from voxloom.engine.cells import Array
 from voxloom.engine.codegen import ir, jit
 from voxloom.engine.codegen.driver import drive
+from voxloom.engine.codegen.kernels import stamp
 from voxloom.engine.codegen.kernels.host import raise_pending
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, empty
 from voxloom.engine.codegen.lowering import lower
@@ -28,7 +31,7 @@ class Source:
         self.layouts = [Layout(graph, target, lanes) for lanes in (target.lanes, 1)]
         self.steps = [lower(layout) for layout in self.layouts]
         self.functions: dict[Kernel, ir.Function] = {}
-        for kernel in (call.code for step in self.steps for call in step):
+        for kernel in stamp.KERNEL, *(call.code for step in self.steps for call in step):
             if isinstance(kernel, Kernel) and kernel not in self.functions:
                 function = ir.Function(f"{kernel.write.__name__}.{len(self.functions)}", target, 3)
                 kernel.write(function, *kernel.options)
@@ -48,11 +51,35 @@ class Program:
         self._scratch_size = max(layout.size for layout in source.layouts)
         self._idle: list[tuple[Array, int]] = []  # scratch memory that no thread is using
 
-        self._held: list[object] = [source.steps]  # all that the tables point to
-        many, one = (self._link(step) for step in source.steps)
-        self._program = self._words(many, many.nbytes, one, one.nbytes, _break_even(graph, target))
+        self._steps, self._nodes = source.steps, len(graph.nodes)
+        self._placed = [list(layout.plan.buffers) for layout in source.layouts]
+        self._break_even = _break_even(graph, target)
+        self._linked = self._link(source.steps)
 
     def execute(self, job: Job) -> bool:
+        return self._run(self._linked, job)
+
+    def stamped(self) -> Callable[[Job], Array]:
+        """Like `execute`, but gives the seconds that each node took, and then the stores."""
+        totals = [np.zeros(len(placed) + 2, np.int64) for placed in self._placed]
+        steps = []
+        for step, total in zip(self._steps, totals, strict=True):
+            *before, last = (stamp.lower(total[i : i + 1]) for i in range(len(total)))
+            pairs = [call for pair in zip(before, step, strict=False) for call in pair]
+            steps.append([*pairs, *step[len(before) :], last])
+        linked = self._link(steps)
+
+        def execute(job: Job) -> Array:
+            self._run(linked, job)
+            seconds = np.zeros(self._nodes + 1)
+            for placed, total in zip(self._placed, totals, strict=True):
+                seconds[[*placed, -1]] += np.diff(total) / 1e9
+                total[:] = 0
+            return seconds
+
+        return execute
+
+    def _run(self, linked: "_Block", job: Job) -> bool:
         try:
             scratch = self._idle.pop()
         except IndexError:
@@ -68,31 +95,38 @@ class Program:
             *map(_address, job.outputs),
         ]
         block = (ctypes.c_int64 * len(words))(*words)
-        self._entry(self._program, block)
+        self._entry(linked.address, block)
         self._idle.append(scratch)
         raise_pending()
         return bool(block[0])
 
-    def _link(self, step: list[Call]) -> Array:
-        """The address of each call's code and arguments."""
-        pairs = [
-            (
-                self._addresses[code]
-                if isinstance(code, Kernel)
-                else ctypes.cast(code, ctypes.c_void_p).value,
-                self._words(*arguments),
-            )
-            for code, arguments in step
-        ]
-        return np.array(pairs, np.int64)
+    def _link(self, steps: list[list[Call]]) -> "_Block":
+        """What the driver reads: for each call, the addresses of its code and its arguments."""
+        words: list[object] = []
+        for step in steps:
+            pairs = [
+                (self._addresses[code] if isinstance(code, Kernel) else code, _Block(*given))
+                for code, given in step
+            ]
+            words += [_Block(*(word for pair in pairs for word in pair)), 16 * len(pairs)]
+        return _Block(*words, self._break_even)
 
-    def _words(self, *values: int | Array) -> int:
-        """The address of a lasting block of int64."""
-        words = np.array(
-            [_address(x) if isinstance(x, np.ndarray) else x for x in values], np.int64
-        )
-        self._held += [words, values]
-        return _address(words)
+
+class _Block:
+    """An array of int64, each a number or the address of something that it keeps alive."""
+
+    def __init__(self, *values: Any) -> None:
+        self._values = values
+        self._words = np.array([self._word(value) for value in values], np.int64)
+        self.address = _address(self._words)
+
+    @staticmethod
+    def _word(value: Any) -> Any:
+        if isinstance(value, _Block):
+            return value.address
+        if isinstance(value, np.ndarray):
+            return _address(value)
+        return ctypes.cast(value, ctypes.c_void_p).value if callable(value) else value
 
 
 def _address(array: Array) -> int:
@@ -110,7 +144,7 @@ def _break_even(graph: Graph, target: Target) -> int:
     affines = [node for node in graph.nodes if isinstance(node, Affine)]
     products = sum(node.operations for node in affines) / 2
     others = sum(node.operations + node.size for node in graph.nodes) - 2 * products
-    weights = sum({node.weights.ctypes.data: node.weights.nbytes for node in affines}.values())
+    weights = sum({node.weights_id: node.weights.nbytes for node in affines}.values())
     fetching = weights / (16 if weights < 2 << 20 else 6)  # from the second cache, or the third
     batch = max((products / 2 + others) * target.lanes / target.width, fetching)
     single = max(products / target.width + others / 2, fetching) + 20 * len(graph.nodes)

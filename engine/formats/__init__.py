@@ -22,12 +22,13 @@ _KALDI = re.compile(rb"(\xef\xbb\xbf|\0B)?\s*<(Nnet3?>|TransitionModel>|\w+> (\x
 class Format(NamedTuple):
     title: str
     recognises: Callable[[bytes], bool]
-    importer: str  # a module with `read(path, options) -> Graph`, imported only when needed
+    importer: str  # a module with `read(path, options) -> Graph | Model`, imported when needed
 
 
 # ONNX has no signature, but writers put its first field, the version number, first.
 FORMATS = (
     Format("ONNX", lambda head: head[:1] == b"\x08", "voxloom.engine.formats.onnx"),
+    Format(".vlm", lambda head: head.startswith(b"VOXLOOM\0"), "voxloom.engine.formats.vlm"),
     Format("Kaldi", lambda head: bool(_KALDI.match(head)), "voxloom.engine.formats.kaldi.networks"),
 )
 
@@ -70,18 +71,19 @@ def load(
     file = Path(path)
     try:
         options = Options.checked(shapes, constants, states, time, outputs)
-        graph: Graph = importlib.import_module(_format_of(file).importer).read(file, options)
+        read: Graph | Model = importlib.import_module(_format_of(file).importer).read(file, options)
+        model = read if isinstance(read, Model) else Model(read)
         transform = None
         if feature_transform is not None:
             transform = load(file_option("feature_transform", feature_transform)).graph
-        graph = adapt(graph, transform, softmax, counts, context, subsampling)
+        graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
     except OSError as error:
         raise ModelError(f"{file}: {error.strerror or error}") from None
     except MemoryError:
         raise ModelError(f"{file}: the model is too large for this machine's memory") from None
     except ModelError as error:
         raise ModelError(f"{file}: {error}") from error.__cause__
-    return Model(graph)
+    return Model(graph, model.ranges, model.quantization)
 
 
 def _format_of(file: Path) -> Format:

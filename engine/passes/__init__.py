@@ -1,5 +1,6 @@
 """Rewrites that make a graph cheaper without changing what it computes."""
 
+import functools
 from collections.abc import Callable
 
 from voxloom.engine.errors import ModelError
@@ -7,27 +8,32 @@ from voxloom.engine.graph import Graph
 from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.folding import fold_constants
 from voxloom.engine.passes.fusion import fuse
+from voxloom.engine.passes.spectra import use_fft
 
 Pass = Callable[[Graph], Graph]
 
 # Folding and fusion count a value's readers, and leave behind the nodes that they replace, so
 # dead code goes before and after each.
-PASSES: tuple[Pass, ...] = (
+SIMPLIFYING: tuple[Pass, ...] = (
+    remove_dead_code,
+    use_fft,
     remove_dead_code,
     fold_constants,
     remove_dead_code,
-    fuse,
-    remove_dead_code,
 )
+FUSING: tuple[Pass, ...] = (fuse, remove_dead_code)
+
+
+def simplify(graph: Graph) -> Graph:
+    """The graph with less to do, and still one operation a node."""
+    return functools.reduce(checked, SIMPLIFYING, graph)
 
 
 def optimise(graph: Graph) -> Graph:
-    for rewrite in PASSES:
-        graph = checked(rewrite, graph)
-    return graph
+    return functools.reduce(checked, FUSING, simplify(graph))
 
 
-def checked(rewrite: Pass, graph: Graph) -> Graph:
+def checked(graph: Graph, rewrite: Pass) -> Graph:
     """Run a pass, and name it if its graph is ill-formed or differs on the outside."""
     try:
         result = rewrite(graph)

@@ -10,7 +10,18 @@ import numpy as np
 
 from voxloom.engine.builder import Builder
 from voxloom.engine.cells import ZERO, Array, Cells, CellTable
-from voxloom.engine.graph import Affine, Constant, Graph, Host, Input, Map, Memory, Node, Reduce
+from voxloom.engine.graph import (
+    Affine,
+    Constant,
+    Graph,
+    Host,
+    Input,
+    IntegerAffine,
+    Map,
+    Memory,
+    Node,
+    Reduce,
+)
 from voxloom.engine.passes.rewrite import rewrite
 
 
@@ -61,6 +72,9 @@ def _affine_part(node: Affine, wanted: Array) -> Affine:
     taps[0] |= not taps.any()
     if groups.all() and outputs.all() and taps.all():  # weights may be shared: leave them so
         return node if rows.all() else replace(node, inputs=(x,))
-    weights = node.weights[np.ix_(groups, outputs, taps)]
+    paired = isinstance(node, IntegerAffine)
+    if isinstance(node, IntegerAffine):
+        node = replace(node, scales=node.scales[np.ix_(groups, outputs)])
+    weights = node.weights[np.ix_(groups, outputs, taps.repeat(2 if paired else 1))]
     bias = node.bias[np.ix_(groups, outputs)]
     return replace(node, inputs=(x[..., taps],), weights=weights, bias=bias)

@@ -19,7 +19,7 @@ from voxloom.engine.passes.rewrite import only_source, readers, rewrite
 
 def fold_constants(graph: Graph) -> Graph:
     read_by = readers(graph)
-    users = Counter(n.weights.ctypes.data for n in graph.nodes if isinstance(n, Affine))
+    users = Counter(n.weights_id for n in graph.nodes if isinstance(n, Affine))
     private: set[int | None] = set()  # new nodes that have one reader
 
     def fold(b: Builder, node: Node) -> Cells:
@@ -32,8 +32,8 @@ def fold_constants(graph: Graph) -> Graph:
             return x
         source = only_source(x)
         before = b.nodes[source or 0]
-        if source in private and isinstance(before, Affine) and before.activation is None:
-            shared = users[before.weights.ctypes.data] > 1  # a scaled copy each would be huge
+        if source in private and type(before) is Affine and before.activation is None:
+            shared = users[before.weights_id] > 1  # a scaled copy each would be huge
             merged = None if scales and shared else _merged(before, x, scale, shift)
             if merged:
                 return b.add(merged)[element_of(x)]

@@ -12,55 +12,78 @@ import numpy as np
 
 from voxloom.engine.cells import ZERO, Array
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
+from voxloom.engine.codegen.kernels import arithmetic
+from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
 from voxloom.engine.codegen.maths import compute
 from voxloom.engine.formula import Formula
-from voxloom.engine.graph import Affine
+from voxloom.engine.graph import Affine, IntegerAffine
 
 _TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 
 
-def many_streams(f: Function, lanes: int, outputs: int, activation: Formula | None) -> None:
+def many_streams(
+    f: Function, kind: Arithmetic, lanes: int, outputs: int, activation: Formula | None
+) -> None:
     """A tile is `outputs` outputs of one row. A tap is the offsets of an input and its weights."""
     scratch, arguments, _ = f.parameters
-    vector = F32.times(lanes)
+    width = f.target.width
+    across = [kind.input.times(width)] * (lanes // width)
     tiles, tiles_length = arguments.fields(POINTER, I64)
     with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
-        taps, length, weights, bias, destination = tile.fields(*_TILE)
-        sums = [Variable(b.splat(lanes)) for b in bias.fields(*[F32] * outputs)]
+        taps, length, weights, biases, destination = tile.fields(*_TILE)
+
+        def constant(i: int) -> Value:
+            return biases.at(4 * i).load(F32).splat(width)
+
+        sums = [[Variable(kind.start(constant(o))) for _ in across] for o in range(outputs)]
         with f.records(taps, length, 8) as tap:
             source, column = tap.fields(I32, I32)
-            x = scratch.at(source).load(vector)
-            for o, total in enumerate(sums):
-                w = weights.at(column).at(4 * o).load(F32)
-                total.value = x.multiply_add(w.splat(lanes), total.value)
-        for o, total in enumerate(sums):
-            scratch.at(destination + o * vector.size).store(_finish(total.value, activation))
+            xs = scratch.at(source).fields(*across)
+            for o, row in enumerate(sums):
+                w = weights.at(column).at(4 * o).load(kind.input).splat(width)
+                for total, x in zip(row, xs, strict=True):
+                    total.value = kind.add(total.value, x, w)
+        for o, row in enumerate(sums):
+            for v, total in enumerate(row):
+                y = kind.finish(total.value, constant(o), constant(outputs + o))
+                scratch.at(destination + 4 * (o * lanes + v * width)).store(
+                    _activated(y, activation)
+                )
 
 
-def one_stream(f: Function, rows: int, outputs: int, activation: Formula | None) -> None:
+def one_stream(
+    f: Function, kind: Arithmetic, rows: int, outputs: int, activation: Formula | None
+) -> None:
     """A tile is `outputs` outputs of `rows` rows. A tap is the offset of an input in each row."""
     scratch, arguments, _ = f.parameters
-    vector = F32.times(outputs)
+    width = min(outputs, f.target.width)
+    firsts = range(0, outputs, width)
     tiles, tiles_length, row_size = arguments.fields(POINTER, I64, I64)
     with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
-        taps, length, weights, bias, destination = tile.fields(*_TILE)
-        sums = [Variable(bias.load(vector)) for _ in range(rows)]
+        taps, length, weights, biases, destination = tile.fields(*_TILE)
+
+        def constants(i: int) -> Value:
+            return biases.at(4 * i).load(F32.times(width))
+
+        sums = [[Variable(kind.start(constants(o))) for o in firsts] for _ in range(rows)]
         column = Variable(weights)
         with f.records(taps, length, 4 * rows) as tap:
-            w = column.value.load(vector)
-            column.value = column.value.at(vector.size)
-            for total, source in zip(sums, tap.fields(*[I32] * rows), strict=True):
-                x = scratch.at(source).load(F32)
-                total.value = w.multiply_add(x.splat(outputs), total.value)
-        for r, total in enumerate(sums):
-            scratch.at(destination + row_size * r).store(_finish(total.value, activation))
+            ws = [kind.weights(column.value.at(o * kind.weight_size), width) for o in firsts]
+            column.value = column.value.at(outputs * kind.weight_size)
+            for row, source in zip(sums, tap.fields(*[I32] * rows), strict=True):
+                x = scratch.at(source).load(kind.input).splat(width)
+                for total, w in zip(row, ws, strict=True):
+                    total.value = kind.add(total.value, x, w)
+        for r, row in enumerate(sums):
+            for o, total in zip(firsts, row, strict=True):
+                y = kind.finish(total.value, constants(o), constants(outputs + o))
+                scratch.at(destination + row_size * r + 4 * o).store(_activated(y, activation))
 
 
-def _finish(total: Value, activation: Formula | None) -> Value:
-    total = total + 0.0  # Only one kernel skips padding, which can change the sign of a zero.
-    return compute(activation, [total]) if activation else total
+def _activated(y: Value, activation: Formula | None) -> Value:
+    return compute(activation, [y]) if activation else y
 
 
 def lower(layout: Layout, number: int, node: Affine) -> Call:
@@ -71,6 +94,7 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
     target, x = layout.target, node.inputs[0]
     groups, rows, outputs = node.shape
     vectors = layout.lanes // target.width
+    kind = arithmetic.of(node, broadcast=True)
     most = (target.registers - 2) // vectors - 1  # the input and a weight need registers too
     height = -(-outputs // -(-outputs // most))
 
@@ -79,21 +103,21 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
     taps = table(np.stack([layout.address(x[real]), columns[real]], axis=1), np.int32)
     lengths = real.sum(axis=2).reshape(groups, 1, rows) * 8
     firsts = taps.ctypes.data + lengths.cumsum().reshape(lengths.shape) - lengths
-    tiles, *held = _tiles(layout, number, node, height, np.arange(rows), firsts, lengths)
-    kernel = Kernel(many_streams, (layout.lanes, height, node.activation))
+    tiles, *held = _tiles(layout, number, node, kind, height, np.arange(rows), firsts, lengths)
+    kernel = Kernel(many_streams, (kind, layout.lanes, height, node.activation))
     return Call(kernel, (tiles, tiles.nbytes, taps, *held))
 
 
 def _lower_one(layout: Layout, number: int, node: Affine) -> Call:
     _, rows, outputs = node.shape
     height, width = _best_tile(rows, outputs, layout.target.width, layout.target.registers)
-    first_rows = _starts(rows, height)
+    kind, first_rows = arithmetic.of(node, broadcast=False), _starts(rows, height)
     tiled = layout.address(node.inputs[0])[:, first_rows[:, None] + np.arange(height)]
     taps = table(tiled.swapaxes(2, 3), np.int32)
     tiles, *held = _tiles(
-        layout, number, node, width, first_rows, _addresses(taps)[:, None], taps[0, 0].nbytes
+        layout, number, node, kind, width, first_rows, _addresses(taps)[:, None], taps[0, 0].nbytes
     )
-    kernel = Kernel(one_stream, (height, width, node.activation))
+    kernel = Kernel(one_stream, (kind, height, width, node.activation))
     return Call(kernel, (tiles, tiles.nbytes, outputs * 4, taps, *held))
 
 
@@ -106,12 +130,12 @@ def _best_tile(rows: int, outputs: int, width: int, registers: int) -> tuple[int
         slots = max(height * vectors, 2 * vectors + 2 * height, _IN_FLIGHT)
         return -(-rows // height) * -(-outputs // across) * slots, height * vectors
 
-    widths = [1, 2, 4, 8, *range(width, 8 * width + 1, width)]
+    widths = [*(n for n in (1, 2, 4, 8) if n < width), *range(width, 8 * width + 1, width)]
     fitting = [
         (height, across)
         for height in range(1, min(rows, _IN_FLIGHT) + 1)
         for across in widths
-        if across <= outputs and (height + 1) * -(-across // width) < registers
+        if across <= outputs and (height + (height > 1)) * -(-across // width) < registers
     ]
     return min(fitting, key=cost)
 
@@ -120,6 +144,7 @@ def _tiles(
     layout: Layout,
     number: int,
     node: Affine,
+    kind: Arithmetic,
     width: int,
     first_rows: Array,
     taps: Array,
@@ -128,15 +153,18 @@ def _tiles(
     """The table of tiles `[group][panel][row]`, and the weights and biases that it points to.
 
     A panel is the weights of `width` outputs, stored `[tap][output]`. It stays in the cache while
-    the rows pass by.
+    the rows pass by. An integer node's scales follow its biases.
     """
     groups, rows, outputs = node.shape
     first_outputs = _starts(outputs, width)
     panels = first_outputs[:, None] + np.arange(width)
-    key = (node.weights.ctypes.data, node.weights.shape, node.weights.strides, width)
+    key = node.weights_id, width
     if key not in layout.packed:
-        layout.packed[key] = table(node.weights[:, panels].swapaxes(2, 3), np.float32)
-    weights, bias = layout.packed[key], table(node.bias[:, panels], np.float32)
+        by_tap = node.weights.reshape(groups, outputs, node.inputs[0].shape[2], -1)
+        layout.packed[key] = table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
+    weights = layout.packed[key]
+    constants = [node.bias, node.scales] if isinstance(node, IntegerAffine) else [node.bias]
+    bias = table(np.stack([values[:, panels] for values in constants], axis=2), np.float32)
 
     group, output, row = np.ix_(np.arange(groups), first_outputs, first_rows)
     destinations = (

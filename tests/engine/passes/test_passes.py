@@ -7,7 +7,7 @@ from support.graphs import assert_close, assert_same_bits, random_graph, random_
 from voxloom.engine import Engine, Model, ModelError
 from voxloom.engine.builder import Builder
 from voxloom.engine.graph import Affine, Map
-from voxloom.engine.passes import PASSES, checked, fold_constants, optimise
+from voxloom.engine.passes import FUSING, SIMPLIFYING, checked, fold_constants, optimise
 
 WEIGHTS = np.arange(12).reshape(4, 3) / 10
 
@@ -29,8 +29,8 @@ def optimised(make, shape=(3,)):
 def test_each_pass_keeps_the_results(seed):
     graph = random_graph(seed, operations=40)
     before = results(graph)
-    for rewrite in PASSES:
-        graph = checked(rewrite, graph)
+    for rewrite in *SIMPLIFYING, *FUSING:
+        graph = checked(graph, rewrite)
         after = results(graph)
         (assert_close if rewrite is fold_constants else assert_same_bits)(after, before)
         before = after
@@ -89,4 +89,4 @@ def test_a_faulty_pass_is_named():
         return replace(graph, outputs={"last": graph.outputs["last"]})
 
     with pytest.raises(ModelError, match="in the pass forgetful"):
-        checked(forgetful, random_graph(0))
+        checked(random_graph(0), forgetful)

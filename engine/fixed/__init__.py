@@ -1,0 +1,1 @@
+"""Fixed point: from a float graph to one with integer affines. Start at `quantize`."""

@@ -1,0 +1,218 @@
+"""Choosing each layer's precision and scales, and rewriting the graph to match.
+
+Affines become integer, and tanh and sigmoid become tables. Every result is brought back to real
+units before anything else reads it, so sums, products, concatenations and memory loops need no
+agreement on scales, and a cell that accumulates for hours cannot saturate.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from voxloom.engine import piecewise
+from voxloom.engine.builder import Builder, Tensor
+from voxloom.engine.cells import ZERO, Array, Cells, cells_of, node_of, sources
+from voxloom.engine.errors import ModelError
+from voxloom.engine.fixed import blocks, calibration
+from voxloom.engine.fixed.report import Layer, Quantization
+from voxloom.engine.formula import FLOAT, INT16_MAX
+from voxloom.engine.graph import SATURATIONS, Affine, Graph, Input, Map, Node
+from voxloom.engine.model import Model
+from voxloom.engine.passes import simplify
+from voxloom.engine.passes.rewrite import readers, rewrite
+
+PRECISIONS = ("int8", "int16", FLOAT)
+
+# The relative error that nine frames in ten must stay within, or the layer is made wider.
+_TOLERANCE = {"int8": 0.015, "int16": 0.004}
+_HEADROOM = 2  # over the calibrated peak, before the scale is rounded down to a power of two
+_FEWEST_TAPS, _FEWEST_OUTPUTS = 32, 8  # below which converting costs more than it saves
+
+
+def quantize(
+    model: Model,
+    precision: str,
+    data: Iterable[Mapping[str, ArrayLike]] | None,
+    input_scales: Mapping[str, float],
+    overrides: Mapping[str, str],
+    table: bytes,
+) -> Model:
+    graph = simplify(model.graph)
+    _check_request(model, graph, precision, input_scales, overrides)
+    if data is None:
+        utterances, stated = calibration.imagined(model, input_scales), model.ranges
+    else:
+        utterances, stated = calibration.checked(model, data), {}
+    chooser = _Chooser(graph, precision, overrides, utterances, input_scales, stated)
+    layers: dict[str, Layer] = {}
+    totals: dict[str, Tensor] = {}
+
+    def visit(b: Builder, number: int, node: Node) -> Cells:
+        with b.layer(node.layer):
+            if isinstance(node, Affine):
+                parts, layer = chooser.choose(number)
+                before = layers.setdefault(node.layer, layer)
+                layers[node.layer] = max(layer, before, key=lambda x: (x.scale > 0, x.error))
+                if parts:
+                    cells, saturated = blocks.build(b, node, parts)
+                    with b.layer(name := SATURATIONS + node.layer):
+                        so_far = totals[name] if name in totals else b.memory(name, np.zeros(()))
+                        totals[name] = so_far + saturated
+                        b.write(name, totals[name])
+                    return cells
+            elif _is_activation(node) and _override(overrides, node) != FLOAT:
+                layers.setdefault(node.layer, Layer("int16", 1, piecewise.ONE, reason="a table"))
+                x = Tensor(b, node.inputs[0])
+                if _operator(node) == "tanh":
+                    y = b.map("piecewise", x, table=table)
+                else:
+                    y = b.map("piecewise", x * 0.5, table=table) * 0.5 + 0.5
+                return y.cells
+            return b.add(node)
+
+    quantized = rewrite(graph, visit)
+    return Model(quantized, quantization=Quantization(precision, chooser.input_scales, layers))
+
+
+class _Chooser:
+    def __init__(
+        self,
+        graph: Graph,
+        precision: str,
+        overrides: Mapping[str, str],
+        utterances: list[calibration.Utterance],
+        input_scales: Mapping[str, float],
+        stated: Mapping[str, tuple[Array, Array]],
+    ) -> None:
+        self._graph, self._precision, self._overrides = graph, precision, overrides
+        self._stated, self._readers = stated, readers(graph)
+        self._blocks: dict[object, list[blocks.Block]] = {}  # so that shared weights stay shared
+        numbered = list(enumerate(graph.nodes))
+        inputs = {n.name: cells_of(i, n.size) for i, n in numbered if isinstance(n, Input)}
+        affines = [
+            n.inputs[0] for i, n in numbered if isinstance(n, Affine) and not self._spared(i)
+        ]
+        self._observed = calibration.Observed(graph, [*inputs.values(), *affines], utterances)
+        self.input_scales = {
+            name: float(input_scales.get(name) or _scale(self._peak(cells)))
+            for name, cells in inputs.items()
+        }
+
+    def choose(self, number: int) -> tuple[list[blocks.Block], Layer]:
+        """An affine's integer blocks (none, if it stays in float), and the reasons."""
+        node = self._graph.nodes[number]
+        assert isinstance(node, Affine)
+        if reason := self._spared(number):
+            return [], Layer(FLOAT, reason=reason)
+        x, forced = node.inputs[0], _override(self._overrides, node)
+        scales = self._tap_scales(x)
+        layer = Layer(FLOAT, self._peak(x), reason="asked for" if forced else "")
+        for precision in [forced] if forced else PRECISIONS[PRECISIONS.index(self._precision) : -1]:
+            key = node.weights_id, scales.tobytes(), precision
+            if key not in self._blocks:
+                self._blocks[key] = blocks.split(node.weights, scales, precision)
+            parts = self._blocks[key]
+            samples = self._observed.samples(x, most=1 << 20)
+            errors = np.concatenate([blocks.errors(node, parts, frames) for frames in samples])
+            error = float(f"{np.quantile(errors, 0.9):.3g}")
+            if forced or error <= _TOLERANCE[precision]:
+                return parts, replace(
+                    layer, precision=precision, scale=float(scales.min()), error=error
+                )
+            layer = replace(layer, reason=f"{precision} has an error of {error:.2%}")
+        return [], layer
+
+    def _spared(self, number: int) -> str:
+        """Why an affine stays in float whatever the data, if it does."""
+        nodes = self._graph.nodes
+        node = nodes[number]
+        assert isinstance(node, Affine)
+        if forced := _override(self._overrides, node):
+            return "asked for" if forced == FLOAT else ""
+        _, outputs, taps = node.weights.shape
+        if taps < _FEWEST_TAPS or outputs < _FEWEST_OUTPUTS:
+            return "too small to gain"
+        if any(
+            _operator(nodes[source]) in ("sqrt", "square") for source in sources(node.inputs[0])
+        ):
+            return "takes a spectrum"
+        after = {
+            _operator(nodes[reader]) for reader in self._readers[number] if reader < len(nodes)
+        }
+        return "feeds a spectrum or a logarithm" if after & {"square", "log"} else ""
+
+    def _tap_scales(self, x: Cells) -> Array:
+        """Each tap gets the scale of the largest value that is read from the same node."""
+        scales = np.full(x.shape, np.inf)
+        for source in sources(x[x != ZERO]):
+            own, node = node_of(x) == source, self._graph.nodes[source]
+            fed = isinstance(node, Input)
+            scales[own] = self.input_scales[node.layer] if fed else _scale(self._peak(x[own]))
+        by_tap = scales.min(axis=(0, 1))
+        return np.asarray(np.where(np.isinf(by_tap), by_tap.min(), by_tap))
+
+    def _peak(self, cells: Cells) -> float:
+        layers = {self._graph.nodes[source].layer for source in sources(cells)}
+        stated = [np.abs(x).max() for name in layers for x in self._stated.get(name, ())]
+        return float(max([self._observed.peaks(cells).max(), *stated]))
+
+
+def _scale(peak: float) -> float:
+    """A power of two, so that scaling is exact. A value that was always 0 is taken to be 1."""
+    exponent = math.floor(math.log2(INT16_MAX / _HEADROOM / (peak or 1)))
+    return 2.0 ** min(max(exponent, -60), 60)
+
+
+def _operator(node: Node) -> str:
+    """What a node of one operation does."""
+    if not isinstance(node, Map):
+        return ""
+    op, same = node.formula[-1].op, len(node.inputs) == 2 and np.array_equal(*node.inputs)
+    return "square" if op == "mul" and same else op
+
+
+def _is_activation(node: Node) -> bool:
+    return (
+        isinstance(node, Map) and len(node.formula) == 2 and _operator(node) in ("tanh", "sigmoid")
+    )
+
+
+def _override(overrides: Mapping[str, str], node: Node) -> str | None:
+    """The last match wins."""
+    found = [to for name, to in overrides.items() if matches(node.layer, name)]
+    return found[-1] if found else None
+
+
+def matches(layer: str, pattern: str) -> bool:
+    return layer == pattern or fnmatchcase(layer, pattern)
+
+
+def _check_request(
+    model: Model,
+    graph: Graph,
+    precision: str,
+    input_scales: Mapping[str, float],
+    overrides: Mapping[str, str],
+) -> None:
+    if model.quantization:
+        raise ModelError(f"the model is already {model.precision}: start from the float one")
+    if precision not in _TOLERANCE:
+        raise ModelError(f"precision must be 'int16' or 'int8', not {precision!r}")
+    for name, scale in input_scales.items():
+        if name not in model.inputs:
+            raise ModelError(f"there is no input {name!r}: the model has {list(model.inputs)}")
+        if not isinstance(scale, Real) or not 1e-15 <= float(scale) <= 1e15:
+            raise ModelError(
+                f"the scale of input {name!r} must be a positive number, not {scale!r}"
+            )
+    changeable = [node for node in graph.nodes if isinstance(node, Affine) or _is_activation(node)]
+    for name, to in overrides.items():
+        if to not in PRECISIONS:
+            raise ModelError(f"layer {name!r} can be {', '.join(PRECISIONS)}, not {to!r}")
+        if not any(matches(node.layer, name) for node in changeable):
+            raise ModelError(f"no affine or activation is named {name!r}: see `voxloom inspect`")

@@ -1,0 +1,19 @@
+"""What quantisation decided. It is kept with the model, for `inspect` and for int16 inputs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layer:
+    precision: str
+    range: float = 0  # the largest input in calibration
+    scale: float = 0  # an input times this is its int16; the least, if its inputs have several
+    error: float = 0  # of its outputs in calibration, relative to their size
+    reason: str = ""  # why it is not at the model's precision
+
+
+@dataclass(frozen=True)
+class Quantization:
+    precision: str
+    input_scales: dict[str, float]
+    layers: dict[str, Layer]

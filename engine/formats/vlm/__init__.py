@@ -1,0 +1,107 @@
+"""`.vlm`: Voxloom's own format. It holds graphs and weights, and no code of any kind.
+
+    "VOXLOOM\\0" | version: uint32 | header's length: uint32 | JSON header | arrays | SHA-256
+
+Integers are little-endian, and the checksum covers all that comes before it.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.options import Options, check_names
+from voxloom.engine.formats.vlm import records
+from voxloom.engine.formats.vlm.arrays import Reader, Stored, Writer
+from voxloom.engine.model import Model
+from voxloom.engine.storage import atomic_write
+
+MAGIC = b"VOXLOOM\0"
+VERSION = 1
+MAX_HEADER = 1 << 27  # bytes
+
+_START = struct.Struct("<8sII")
+_WITH_PIPELINE = b'{"pipeline":{'
+_CHECKSUM = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """One model; or the networks, settings and small files of a pipeline."""
+
+    models: Sequence[Model]
+    pipeline: dict[str, Any] | None = None  # JSON, which only `voxloom.stream` understands
+    files: dict[str, bytes] = field(default_factory=dict)
+    main: int | None = 0  # the model that stands for the whole in `load`, if one does
+
+
+class _Header(msgspec.Struct, forbid_unknown_fields=True):
+    pipeline: dict[str, Any] | None
+    models: list[records.ModelRecord]
+    files: dict[str, Stored]
+    main: int | None
+
+
+def encode(bundle: Bundle) -> bytes:
+    arrays = Writer()
+    models = [records.to_record(model, arrays) for model in bundle.models]
+    files = {name: arrays.put(np.frombuffer(data, np.uint8)) for name, data in bundle.files.items()}
+    header = msgspec.json.encode(_Header(bundle.pipeline, models, files, bundle.main))
+    body = b"".join([_START.pack(MAGIC, VERSION, len(header)), header, *arrays.chunks])
+    return body + hashlib.sha256(body).digest()
+
+
+def decode(data: bytes) -> Bundle:
+    if not data.startswith(MAGIC):
+        raise ModelError("it is not a .vlm file")
+    body = memoryview(data)[:-_CHECKSUM]
+    if len(body) < _START.size:
+        raise ModelError("it is cut short")
+    _, version, length = _START.unpack_from(body)
+    if version != VERSION:
+        raise ModelError(f"its format is version {version}, and this Voxloom reads {VERSION}")
+    if hashlib.sha256(body).digest() != data[-_CHECKSUM:]:
+        raise ModelError("it is damaged or cut short: its checksum does not match")
+    if length > MAX_HEADER:
+        raise ModelError(f"its header is too large: the limit is {MAX_HEADER:,} bytes")
+    try:
+        header = msgspec.json.decode(body[_START.size :][:length], type=_Header)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise ModelError(f"its header is malformed: {error}") from None
+    if header.main is not None and header.main not in range(len(header.models)):
+        raise ModelError("its header names a model that it does not have")
+    arrays = Reader(body[_START.size + length :])
+    models = [records.from_record(record, arrays) for record in header.models]
+    files = {name: arrays.get(stored, "uint8").tobytes() for name, stored in header.files.items()}
+    return Bundle(models, header.pipeline, files, header.main)
+
+
+def has_pipeline(path: Path) -> bool:
+    """Whether this is a `.vlm` that says it has one. Only its first bytes are read."""
+    with path.open("rb") as file:
+        start = file.read(_START.size + len(_WITH_PIPELINE))
+    return start.startswith(MAGIC) and start.endswith(_WITH_PIPELINE)
+
+
+def write(path: Path, bundle: Bundle) -> None:
+    data = encode(bundle)
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def read(path: Path, options: Options) -> Model:
+    if options.shapes or options.constants or options.states or options.time:
+        raise ModelError("its shapes, constants, states and time were fixed when it was compiled")
+    bundle = decode(path.read_bytes())
+    if bundle.main is None:
+        raise ModelError("it holds a pipeline that is no single network: use Pipeline.load")
+    model = bundle.models[bundle.main]
+    check_names("outputs", options.outputs or (), "output", model.outputs)
+    outputs = {name: model.graph.outputs[name] for name in options.outputs or model.outputs}
+    return Model(replace(model.graph, outputs=outputs), model.ranges, model.quantization)

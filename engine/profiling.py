@@ -1,0 +1,49 @@
+"""Where a step's time goes."""
+
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from voxloom.engine import arguments
+from voxloom.engine.backend import Job, State
+from voxloom.engine.graph import Graph
+
+if TYPE_CHECKING:
+    from voxloom.engine.codegen.program import Program
+
+STORES = "(outputs and state)"
+
+
+class LayerCost(NamedTuple):
+    """For one frame of one stream. Fused layers count under the name of one of them."""
+
+    layer: str
+    operations: int
+    seconds: float
+
+
+def profile(graph: Graph, program: "Program", streams: int, seconds: float) -> list[LayerCost]:
+    """Step `streams` streams on noise for about `seconds`. Each time is a median over the steps."""
+    rng = np.random.default_rng(0)
+    slots = np.arange(arguments.positive("streams", streams))
+    job = Job(
+        State(graph, streams),
+        [rng.random((streams, node.size), np.float32) for node in graph.inputs.values()],
+        [np.empty((streams, cells.size), np.float32) for cells in graph.outputs.values()],
+        np.zeros(streams, np.bool_),
+        slots,
+        slots,
+        np.array([streams]),
+    )
+    stamped = program.stamped()
+    samples, deadline = [stamped(job)], time.monotonic() + seconds
+    while time.monotonic() < deadline and len(samples) < 1000:
+        samples.append(stamped(job))
+    *times, storing = np.median(samples, axis=0) / streams
+
+    costs: dict[str, LayerCost] = {}
+    for node, taken in zip(graph.nodes, times, strict=True):
+        _, operations, so_far = costs.get(node.layer, ("", 0, 0.0))
+        costs[node.layer] = LayerCost(node.layer, operations + node.operations, so_far + taken)
+    return [*(cost for name, cost in costs.items() if name), LayerCost(STORES, 0, storing)]

@@ -1,0 +1,241 @@
+"""ONNX Runtime and OpenVINO, set up at their best, to compare results and speed with.
+
+Each gets the model with its constants folded in and its shapes fixed, one thread, float32
+arithmetic, and buffers bound in advance. Two bindings take turns, so that no state is copied.
+"""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxloom.engine import Model
+from voxloom.engine.cells import Array, Shape
+from voxloom.tools.networks import Network
+
+if TYPE_CHECKING:
+    import onnx
+
+Buffers = dict[str, Array]
+
+
+class Runtime:
+    """A peer's compiled model."""
+
+    name = package = ""
+
+    def __init__(self, proto: "onnx.ModelProto") -> None:
+        raise NotImplementedError
+
+    def run(self, inputs: Buffers) -> Buffers:
+        raise NotImplementedError
+
+    def bind(self, inputs: Buffers, outputs: Buffers) -> Callable[[], object]:
+        """A call that reads and fills these arrays."""
+        raise NotImplementedError
+
+    @classmethod
+    def installed(cls) -> bool:
+        return importlib.util.find_spec(cls.package) is not None
+
+
+class OnnxRuntime(Runtime):
+    name, package = "ONNX Runtime", "onnxruntime"
+
+    def __init__(self, proto: "onnx.ModelProto") -> None:
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = settings.inter_op_num_threads = 1
+        settings.log_severity_level = 4
+        self._session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), settings, providers=["CPUExecutionProvider"]
+        )
+
+    def run(self, inputs: Buffers) -> Buffers:
+        names = [output.name for output in self._session.get_outputs()]
+        return dict(zip(names, self._session.run(names, inputs), strict=True))
+
+    def bind(self, inputs: Buffers, outputs: Buffers) -> Callable[[], object]:
+        binding = self._session.io_binding()
+        for bind, arrays in (binding.bind_input, inputs), (binding.bind_output, outputs):
+            for name, array in arrays.items():
+                bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        return lambda: self._session.run_with_iobinding(binding)
+
+
+class OnnxRuntimeInt8(OnnxRuntime):
+    """With dynamic quantisation of its weights and inputs to 8 bits."""
+
+    name = "ONNX Runtime int8"
+
+    def __init__(self, proto: "onnx.ModelProto") -> None:
+        import logging
+        import tempfile
+
+        import onnx
+        from onnxruntime.quantization import quantize_dynamic
+
+        logging.disable(logging.WARNING)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                onnx.save(proto, path := Path(folder, "model.onnx"))
+                quantize_dynamic(path, path)
+                super().__init__(onnx.load(path))
+        finally:
+            logging.disable(logging.NOTSET)
+
+
+class OpenVino(Runtime):
+    name, package = "OpenVINO", "openvino"
+
+    def __init__(self, proto: "onnx.ModelProto") -> None:
+        import openvino
+
+        core = openvino.Core()
+        settings = {
+            "INFERENCE_NUM_THREADS": 1,
+            "NUM_STREAMS": 1,
+            "INFERENCE_PRECISION_HINT": "f32",
+            "ENABLE_CPU_PINNING": False,
+        }
+        self._tensor = openvino.Tensor
+        self._model = core.compile_model(
+            core.read_model(proto.SerializeToString()), "CPU", settings
+        )
+        self._names = [output.name for output in proto.graph.output]
+
+    def run(self, inputs: Buffers) -> Buffers:
+        results = self._model(self._read(inputs))
+        return {name: np.array(results[name]) for name in self._names}
+
+    def bind(self, inputs: Buffers, outputs: Buffers) -> Callable[[], object]:
+        request = self._model.create_infer_request()
+        for name, array in (self._read(inputs) | outputs).items():
+            request.set_tensor(name, self._tensor(array, shared_memory=True))
+        # The Python wrapper's `infer` spends its time on converting arguments and results.
+        infer = next(k.infer for k in type(request).__mro__[::-1] if hasattr(k, "infer"))
+        return lambda: infer(request, {}, True, False)
+
+    def _read(self, inputs: Buffers) -> Buffers:
+        names = {name for port in self._model.inputs for name in port.get_names()}
+        return {name: array for name, array in inputs.items() if name in names}
+
+
+def is_onnx(network: Network) -> bool:
+    with network.path.open("rb") as file:
+        return file.read(1) == b"\x08"
+
+
+def specialised(
+    network: Network, shapes: Mapping[str, Shape], outputs: list[str]
+) -> "onnx.ModelProto":
+    """The network's file with these input shapes and outputs, and with its constants built in."""
+    import onnx
+
+    proto = onnx.load(network.path, format="protobuf")
+    graph, constants = proto.graph, network.options.get("constants") or {}
+    stored = {tensor.name for tensor in graph.initializer}
+    for port in list(graph.input):
+        kind = port.type.tensor_type
+        if port.name in shapes:
+            port.CopyFrom(
+                onnx.helper.make_tensor_value_info(port.name, kind.elem_type, shapes[port.name])
+            )
+            continue
+        graph.input.remove(port)
+        if port.name in constants or port.name not in stored:  # else only a state's first value
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+            value = np.asarray(constants.get(port.name, 0), dtype)
+            if not value.ndim:
+                value = np.full([dim.dim_value or 1 for dim in kind.shape.dim], value)
+            graph.initializer.append(onnx.numpy_helper.from_array(value, port.name))
+    del graph.output[:], graph.value_info[:]
+    graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in outputs)
+    return proto
+
+
+def batch_axes(network: Network, model: Model) -> dict[str, int]:
+    """Each input's first open axis of length 1. Empty if one has none: the batch is fixed."""
+    import onnx
+
+    shapes, axes = model.inputs | model.states, dict[str, int]()
+    for port in onnx.load(network.path, format="protobuf", load_external_data=False).graph.input:
+        dims = zip(port.type.tensor_type.shape.dim, shapes.get(port.name, ()), strict=False)
+        for axis, (dim, length) in enumerate(dims):
+            if length == 1 and dim.dim_value < 1:
+                axes.setdefault(port.name, axis)
+    return axes if axes.keys() == shapes.keys() else {}
+
+
+class Streams:
+    """A peer that steps `count` streams, `batch` at a time, as `Engine.step` does."""
+
+    def __init__(
+        self, runtime: type[Runtime], network: Network, model: Model, count: int, batch: int
+    ) -> None:
+        self._model, self._batch = model, batch
+        self._axes = batch_axes(network, model) if batch > 1 else {}
+        pairs = {name: memory.fed_by for name, memory in model.graph.memories.items()}
+        shapes = {
+            name: tuple(
+                batch if axis == self._axes.get(name) else n for axis, n in enumerate(shape)
+            )
+            for name, shape in (model.inputs | model.states).items()
+        }
+        names = list(dict.fromkeys([*model.outputs, *pairs.values()]))
+        self._runtime = runtime(specialised(network, shapes, names))
+        first = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        made = self._runtime.run(first)
+
+        self._inputs: list[Buffers] = []
+        self._turns: list[list[tuple[Callable[[], object], Buffers]]] = [[], []]
+        for _ in range(-(-count // batch)):
+            inputs = {name: first[name].copy() for name in model.inputs}
+            states = [{name: first[name].copy() for name in pairs} for _ in range(2)]
+            for turn, old, new in zip(self._turns, states, states[::-1], strict=True):
+                outputs = {name: np.zeros_like(made[name]) for name in model.outputs}
+                outputs |= {to: new[name].reshape(made[to].shape) for name, to in pairs.items()}
+                turn.append((self._runtime.bind(inputs | old, outputs), outputs))
+            self._inputs.append(inputs)
+
+    def step(self, rows: Buffers) -> None:
+        self._turns.reverse()
+        for number, (call, _) in enumerate(self._turns[0]):
+            for name, buffer in self._inputs[number].items():
+                part = rows[name][number * self._batch : (number + 1) * self._batch]
+                if self._batch == 1:
+                    buffer[...] = part[0]
+                else:
+                    axis = self._axes[name]
+                    buffer.swapaxes(0, axis)[: len(part)] = part.swapaxes(1, axis + 1)[:, 0]
+            call()
+
+    def outputs(self) -> Buffers:
+        """The last step's results, as flat rows."""
+
+        def flat(array: Array, shape: Shape) -> Any:
+            axis = next((i for i, n in enumerate(shape) if n != array.shape[i]), 0)
+            return (np.moveaxis(array, axis, 0) if shape else array).reshape(self._batch, -1)
+
+        return {
+            name: np.concatenate([flat(outputs[name], shape) for _, outputs in self._turns[0]])
+            for name, shape in self._model.outputs.items()
+        }
+
+
+def whole_sequence(network: Network, model: Model, frames: Buffers) -> Buffers:
+    """ONNX Runtime's outputs for a network loaded with `time`, in one call, as flat rows."""
+    inputs = {}
+    for name, x in frames.items():
+        axis = network.options["time"].get(name)
+        inputs[name] = x[0] if axis is None else np.concatenate(list(x), axis)
+    shapes = {name: x.shape for name, x in inputs.items()}
+    made = OnnxRuntime(specialised(network, shapes, list(model.outputs))).run(inputs)
+    rows = {}
+    for name, shape in model.outputs.items():
+        axis = next((i for i, n in enumerate(shape) if n != made[name].shape[i]), 0)
+        rows[name] = np.moveaxis(made[name], axis, 0).reshape(made[name].shape[axis], -1)
+    return rows
