@@ -2,7 +2,8 @@
 
 from voxloom.engine.errors import BusyError, ModelError
 from voxloom.engine.formats import load
+from voxloom.engine.formats.custom import register_layer
 from voxloom.engine.model import Model
 from voxloom.engine.runtime import Engine
 
-__all__ = ["BusyError", "Engine", "Model", "ModelError", "load"]
+__all__ = ["BusyError", "Engine", "Model", "ModelError", "load", "register_layer"]
