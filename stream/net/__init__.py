@@ -1,0 +1,1 @@
+"""Streams over ZeroMQ. docs/protocol.md specifies what travels."""

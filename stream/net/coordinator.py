@@ -1,0 +1,111 @@
+"""The coordinator: a list of workers. It holds nothing that they cannot tell it again."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+import zmq
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net import protocol
+from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.logs import log
+from voxloom.stream.net.protocol import HEARTBEAT, Admit, Directory, List, Listing
+from voxloom.stream.net.sockets import Socket, Sockets, wait, waiting
+
+MAX_WORKERS = 4096
+_SILENCE = 5 * HEARTBEAT  # after which a worker is struck off
+_SETTLING = 2.5 * HEARTBEAT
+_QUEUE = 16  # messages to or from one peer
+
+
+class Coordinator:
+    def __init__(self, sockets: Sockets, address: Address) -> None:
+        self._sockets = sockets
+        limits = {"sndhwm": _QUEUE, "rcvhwm": _QUEUE}
+        self._front = sockets.listen_for(["clients", "subscribers"], zmq.ROUTER, address, **limits)
+        self._back = sockets.listen_for(
+            ["workers"], zmq.ROUTER, address.above(Port.WORKERS), **limits
+        )
+        self._workers: dict[str, tuple[float, Listing]] = {}  # and when each was last heard
+        self._started = time.monotonic()
+
+    def workers(self) -> list[Listing]:
+        """Any thread may ask."""
+        return [listing for _, listing in list(self._workers.values())]
+
+    def run(self) -> None:
+        poller = zmq.Poller()
+        poller.register(self._front, zmq.POLLIN)
+        poller.register(self._back, zmq.POLLIN)
+        while True:
+            wait(poller, HEARTBEAT)
+            _answer(self._back, self._announced)
+            for address, (heard, _) in list(self._workers.items()):
+                if time.monotonic() - heard > _SILENCE:
+                    del self._workers[address]
+                    log("worker lost", "warning", worker=address)
+            _answer(self._front, self._listed)
+
+    def _announced(self, data: bytes) -> Admit:
+        message, _ = protocol.decode(data, protocol.FROM_MEMBER)
+        address = message.worker.address
+        Address.parse(address)
+        if message.serving:
+            if address not in self._workers:
+                if len(self._workers) >= MAX_WORKERS:
+                    raise StreamError("full", f"there are {MAX_WORKERS} workers, the most")
+                log("worker joined", worker=address, slots=message.worker.slots)
+            self._workers[address] = time.monotonic(), message.worker
+        elif self._workers.pop(address, None):
+            log("worker left", worker=address)
+        return Admit(sorted(self._sockets.admitted("clients")))
+
+    def _listed(self, data: bytes) -> Directory:
+        message, _ = protocol.decode(data, protocol.FROM_CLIENT)
+        workers = self.workers()
+        if not message.loads:
+            workers = [msgspec.structs.replace(worker, load=None) for worker in workers]
+        return Directory(message.request, time.monotonic() - self._started > _SETTLING, workers)
+
+
+def _answer(socket: Socket, reply: Callable[[bytes], protocol.Message]) -> None:
+    for peer, *parts in waiting(socket):
+        try:
+            answer = protocol.encode(reply(protocol.only(parts)))
+        except StreamError as error:
+            answer = protocol.refusal(error)
+        socket.send_multipart([peer, answer])  # dropped if the peer does not read
+
+
+def ask(sockets: Sockets, address: Address, timeout: float) -> Directory:
+    """A coordinator's list, with each worker's load."""
+    line, poller = sockets.dial(zmq.DEALER, address), zmq.Poller()
+    line.watch(poller)
+    deadline = time.monotonic() + timeout
+    try:
+        while (left := deadline - time.monotonic()) > 0:
+            line.send(protocol.encode(List(loads=True)))
+            wait(poller, left)
+            for parts in waiting(line.socket):
+                return directory(parts)
+            if (trouble := line.trouble()) and trouble.code == "denied":
+                raise trouble
+    finally:
+        line.close()
+    raise silence(address, timeout)
+
+
+def directory(parts: list[bytes]) -> Directory:
+    """Read the answer to a `List`."""
+    message, _ = protocol.decode(protocol.only(parts), protocol.FROM_COORDINATOR)
+    if isinstance(message, protocol.Error):
+        raise StreamError(message.code, message.message)
+    if not isinstance(message, Directory):
+        raise protocol.malformed("it is not a list of workers")
+    return message
+
+
+def silence(address: Address, seconds: float) -> StreamError:
+    hint = "is `voxloom serve` running there, and with the same keys?"
+    return StreamError("unreachable", f"no answer from {address} in {seconds:g} s: {hint}")

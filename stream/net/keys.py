@@ -1,0 +1,92 @@
+"""Folders of CURVE keys, in ZeroMQ's certificate format.
+
+Every party's folder has `own.key_secret` and `server.key`. The server's also has an allow-list for
+each role: a folder of public keys.
+"""
+
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+import zmq
+from zmq.auth.certs import create_certificates, load_certificate
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net.logs import log
+
+ROLES = "clients", "workers", "subscribers"
+SERVER = "server"
+
+_Z85_KEY = re.compile(rb"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
+_FRESH = 1.0  # seconds for which an allow-list is not read again
+
+
+class Keys:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        own = self.folder / "own.key_secret"
+        self.public, self.secret = _read(own)
+        if not self.secret or zmq.curve_public(self.secret.encode()).decode() != self.public:
+            raise StreamError("keys", f"{own}: it holds no secret key that fits its public key")
+        self.server, _ = _read(self.folder / "server.key")
+        self._lists: dict[str, tuple[float, set[str]]] = {}
+        self._reported: set[Path] = set()
+
+    def require_server(self) -> None:
+        if self.public != self.server:
+            raise StreamError("keys", f"{self.folder} is not the server's folder of keys")
+
+    def admitted(self, role: str) -> set[str]:
+        """The keys on a list now, and our own."""
+        if role not in self._lists or time.monotonic() > self._lists[role][0]:
+            keys = {self.public}
+            for path in (self.folder / role).glob("*.key"):
+                try:
+                    keys.add(_read(path)[0])
+                except StreamError as error:  # one bad file must not lock everybody out
+                    if path not in self._reported:
+                        self._reported.add(path)
+                        log("key ignored", "warning", cause=str(error))
+            self._lists[role] = time.monotonic() + _FRESH, keys
+        return self._lists[role][1]
+
+
+def _read(path: Path) -> tuple[str, str]:
+    if not path.is_file():
+        raise StreamError("keys", f"{path} is missing: give a folder that `voxloom keys` made")
+    try:
+        public, secret = load_certificate(path)
+    except OSError as error:
+        raise StreamError("keys", f"{path}: {error.strerror}") from None
+    except (ValueError, IndexError):
+        public, secret = b"", None
+    if not all(_Z85_KEY.fullmatch(key) for key in (public, secret or public)):
+        raise StreamError("keys", f"{path}: it is not a ZeroMQ certificate in plain ASCII")
+    return public.decode(), (secret or b"").decode()
+
+
+def create_server(top: Path) -> Path:
+    folder = _create(top / SERVER)
+    shutil.copyfile(folder / "own.key", folder / "server.key")
+    for role in ROLES:
+        (folder / role).mkdir()
+    return folder
+
+
+def create_party(top: Path, name: str, role: str) -> Path:
+    """A folder to hand over, whose key is put on the server's list."""
+    server = Keys(top / SERVER).folder
+    folder = _create(top / name)
+    shutil.copyfile(server / "server.key", folder / "server.key")
+    (server / role).mkdir(exist_ok=True)
+    shutil.copyfile(folder / "own.key", server / role / f"{name}.key")
+    return folder
+
+
+def _create(folder: Path) -> Path:
+    folder.mkdir(0o700, parents=True)  # never over keys that exist
+    _, secret = create_certificates(folder, "own")
+    Path(secret).chmod(0o600)
+    return folder

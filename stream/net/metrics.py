@@ -1,0 +1,76 @@
+"""What workers count, and the Prometheus page that the coordinator makes of it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.protocol import Histogram, Listing
+
+BATCH_BOUNDS = [1.0, 4, 16, 64, 256, 1024, 4096]
+LAG_BOUNDS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0]
+
+
+def histogram(bounds: list[float]) -> Histogram:
+    return Histogram(bounds, [0] * (len(bounds) + 1))
+
+
+def observe(histogram: Histogram, value: float) -> None:
+    histogram.counts[bisect_left(histogram.bounds, value)] += 1
+    histogram.total += value
+
+
+def serve(address: Address, workers: Callable[[], list[Listing]]) -> None:
+    """Answer HTTP requests from a thread, for as long as the process lives."""
+    from prometheus_client import CollectorRegistry, start_http_server
+
+    registry = CollectorRegistry()
+    registry.register(_Collector(workers))
+    try:
+        start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        cause = f"cannot serve metrics on {address.host}:{address.port}: {error.strerror}"
+        raise StreamError("address", cause) from None
+
+
+class _Collector:
+    def __init__(self, workers: Callable[[], list[Listing]]) -> None:
+        self._workers = workers
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily as Counter
+        from prometheus_client.core import GaugeMetricFamily as Gauge
+        from prometheus_client.core import HistogramMetricFamily
+
+        loads = [(worker, worker.load) for worker in self._workers() if worker.load]
+        yield Gauge("voxloom_workers", "Workers that are serving.", len(loads))
+        figures: list[tuple[Any, str, str, list[float]]] = [
+            (Gauge, "slots", "Streams it can hold.", [w.slots for w, _ in loads]),
+            (Gauge, "streams", "Streams open.", [w.slots - w.free for w, _ in loads]),
+            (Gauge, "clients", "Clients connected.", [x.clients for _, x in loads]),
+            (Gauge, "queued_seconds", "Audio waiting to be run.", [x.queued for _, x in loads]),
+            (Counter, "opened", "Streams opened or resumed.", [x.opened for _, x in loads]),
+            (Counter, "frames", "Frames run.", [x.frames for _, x in loads]),
+        ]
+        for kind, name, text, values in figures:
+            family = kind(f"voxloom_{name}", text, labels=["worker"])
+            for (worker, _), value in zip(loads, values, strict=True):
+                family.add_metric([worker.address], value)
+            yield family
+        for name, text, histograms in (
+            ("batch_frames", "Frames in a batch.", [x.batches for _, x in loads]),
+            ("lag_seconds", "From a batch's first audio to its end.", [x.lags for _, x in loads]),
+        ):
+            family = HistogramMetricFamily(f"voxloom_{name}", text, labels=["worker"])
+            for (worker, _), each in zip(loads, histograms, strict=True):
+                bounds = [*map(str, each.bounds), "+Inf"]
+                buckets = list(zip(bounds, accumulate(each.counts), strict=False))
+                family.add_metric([worker.address], buckets, each.total)
+            yield family
+        errors = Counter("voxloom_errors", "Errors sent to clients.", labels=["worker", "code"])
+        for worker, load in loads:
+            for code, count in load.errors.items():
+                errors.add_metric([worker.address, code], count)
+        yield errors

@@ -1,0 +1,275 @@
+"""The messages of docs/protocol.md, to and from bytes. No socket appears here.
+
+A message is a prefix, a JSON head and a binary body. What comes once a packet is in the body, as
+a table that NumPy reads whole.
+"""
+
+import struct
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from voxloom.engine.cells import Array
+from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.errors import StreamError
+from voxloom.stream.results import Event
+
+VERSION = 1
+MAX_MESSAGE = 1 << 20  # bytes, of a message to a server
+MAX_ID = 256  # bytes of UTF-8
+MIN_TOKEN = 16  # bytes
+HEARTBEAT = 1.0  # seconds
+WINDOW = 1 << 15  # samples that a stream may send beyond what is acknowledged
+SLACK = WINDOW // 8  # samples that a worker may run before it acknowledges them
+
+CHUNK = np.dtype(
+    [("slot", "<u4"), ("epoch", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("flags", "<u4")]
+)
+END, SNAPSHOT = 1, 2  # a chunk's flags
+ROW = np.dtype(
+    [("epoch", "<u4"), ("frames", "<u4"), ("samples", "<u4"), ("saved", "<u4"), ("offset", "<u8")]
+)
+
+_MAGIC = b"VXL"
+_PREFIX = struct.Struct("<3sBI")
+
+U32 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
+Word = Annotated[str, msgspec.Meta(max_length=256)]
+
+
+class Message(msgspec.Struct, tag=str.lower, tag_field="type"):
+    pass
+
+
+class Error(Message):
+    """With an epoch, that stream is over. Without, it answers a message or ends the session."""
+
+    code: str
+    message: str
+    epoch: int | None = None
+
+
+# From a client to a worker.
+
+
+class Hello(Message):
+    pass
+
+
+class Ping(Message):
+    pass
+
+
+class Open(Message):
+    """The body is a snapshot to go on from, or empty."""
+
+    epoch: U32
+    id: str
+    model: Word | None = None
+    rate: int | None = None
+    encoding: Word | None = None
+    snapshots: bool = False  # whether to send one every few seconds of audio
+    fingerprint: Word | None = None  # refuse unless the pipeline is this one
+    opening: Word | None = None  # publish under this token
+    events: Count = 0  # what the stream had given by the snapshot, to number what is published
+    frames: Count = 0
+
+
+class Audio(Message):
+    """The body is `count` chunks, then their audio."""
+
+    count: U32
+    floats: bool = False  # float32 samples, whatever the streams' encodings
+
+
+class Close(Message):
+    epoch: U32
+
+
+class Bye(Message):
+    pass
+
+
+# From a worker to a client.
+
+
+class Pong(Message):
+    timeout: float  # the seconds of silence that end a session
+
+
+class Opened(Message):
+    epoch: int
+    slot: int
+    rate: int
+    encoding: str
+    offset: int
+    window: int  # bytes
+    width: int
+    audio: bool
+    fingerprint: str
+
+
+class Results(Message, omit_defaults=True):
+    """The body is `count` rows, then their scores, their audio and their snapshots."""
+
+    count: int
+    width: int
+    events: list[tuple[int, Event]] = []
+    ended: list[int] = []
+    saturations: dict[int, int] = {}  # of the streams that have ended, by epoch
+
+
+# To and from the coordinator.
+
+
+class Histogram(msgspec.Struct):
+    bounds: list[float]
+    counts: list[int]  # up to each bound, and then above the last
+    total: float = 0.0
+
+
+class Load(msgspec.Struct):
+    pid: int
+    clients: int
+    opened: int
+    frames: int
+    queued: float  # seconds of audio
+    batches: Histogram  # frames
+    lags: Histogram  # seconds
+    errors: dict[str, int]
+
+
+class Offer(msgspec.Struct):
+    """A pipeline that a worker runs."""
+
+    name: str
+    rates: list[int]
+    audio: bool
+    subject: str | None = None  # what its events find
+
+
+class Listing(msgspec.Struct):
+    """A worker, as the coordinator knows it."""
+
+    address: Word
+    key: Word | None
+    models: Annotated[list[Offer], msgspec.Meta(min_length=1)]
+    slots: int
+    free: int
+    load: Load | None = None
+
+
+class List(Message):
+    request: Count = 0
+    loads: bool = False
+
+
+class Directory(Message):
+    request: int
+    settled: bool  # false until every worker has had time to find a new coordinator
+    workers: list[Listing]
+
+
+class Announce(Message):
+    worker: Listing
+    serving: bool
+
+
+class Admit(Message):
+    clients: list[str]  # their public keys
+
+
+# From workers to subscribers.
+
+
+class Publication(Message):
+    id: str
+    opening: str
+    sequence: int  # of this event, or of the first of these frames; at the end, how many in all
+
+
+class Found(Publication, tag="event"):
+    event: Event
+
+
+class Scores(Publication):
+    """The body is the scores."""
+
+    frames: int
+    width: int
+
+
+class End(Publication):
+    reason: str
+
+
+class Subscribed(Message):
+    worker: str
+
+
+TO_WORKER = msgspec.json.Decoder(Hello | Ping | Open | Audio | Close | Bye)
+FROM_WORKER = msgspec.json.Decoder(Pong | Opened | Results | Error)
+FROM_CLIENT = msgspec.json.Decoder(List)
+FROM_MEMBER = msgspec.json.Decoder(Announce)
+FROM_COORDINATOR = msgspec.json.Decoder(Directory | Admit | Error)
+PUBLISHED = msgspec.json.Decoder(Found | Scores | End | Subscribed)
+
+
+def encode(message: Message, *body: Bytes) -> bytes:
+    head = msgspec.json.encode(message)
+    return b"".join((_PREFIX.pack(_MAGIC, VERSION, len(head)), head, *body))
+
+
+def decode(data: bytes, expected: msgspec.json.Decoder[Any]) -> tuple[Any, memoryview]:
+    """A message's head and body. Raises a `StreamError` to send back."""
+    if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
+        raise malformed("it is not of Voxloom's protocol")
+    _, version, size = _PREFIX.unpack_from(data)
+    if version != VERSION:
+        raise StreamError("version", f"a message has protocol version {version}, not {VERSION}")
+    view, end = memoryview(data), _PREFIX.size + size
+    if end > len(data):
+        raise malformed("its head is cut short")
+    try:
+        return expected.decode(view[_PREFIX.size : end]), view[end:]
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise malformed(str(error)[:200]) from None
+
+
+def only(parts: list[bytes]) -> bytes:
+    if len(parts) != 1:
+        raise malformed(f"it has {len(parts)} parts, not one")
+    return parts[0]
+
+
+def table(body: memoryview, record: np.dtype[Any], count: int) -> tuple[Array, memoryview]:
+    """The records that a body starts with, and the rest of it."""
+    size = count * record.itemsize
+    if not 0 <= size <= len(body):
+        raise malformed("its body is cut short")
+    return np.frombuffer(body, record, count), body[size:]
+
+
+def malformed(cause: str) -> StreamError:
+    return StreamError("message", f"bad message: {cause}")
+
+
+def refusal(error: StreamError, epoch: int | None = None) -> bytes:
+    return encode(Error(error.code, str(error), epoch))
+
+
+def checked_id(id: str) -> str:
+    try:
+        fits = 0 < len(id.encode()) <= MAX_ID and "\0" not in id
+    except UnicodeEncodeError:
+        fits = False
+    if not fits:
+        raise StreamError("id", f"an id is 1 to {MAX_ID} bytes of UTF-8, with no NUL: {id[:40]!r}")
+    return id
+
+
+def topic(kind: str, id: str | None = None) -> bytes:
+    """Of one stream or of all. The NUL keeps `call-1` from matching `call-10`."""
+    return (f"{kind}/" if id is None else f"{kind}/{id}\0").encode()

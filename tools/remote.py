@@ -1,0 +1,76 @@
+"""What the network commands share: their options, and which errors mean a wrong call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net import addresses
+from voxloom.stream.net.addresses import Address
+from voxloom.tools.common import options
+
+
+def parse_address(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> Address | None:
+    try:
+        return None if text is None else Address.parse(text)
+    except StreamError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+security_options = options(
+    click.option(
+        "--keys",
+        metavar="FOLDER",
+        envvar="VOXLOOM_KEYS",
+        show_envvar=True,
+        help="This party's folder from `voxloom keys`: encrypt, and admit only listed keys.",
+    ),
+    click.option("--insecure", is_flag=True, help="Allow plain traffic beyond this host."),
+)
+
+server_options = options(
+    click.option(
+        "-s",
+        "--server",
+        metavar="ADDRESS",
+        default=addresses.DEFAULT,
+        show_default=True,
+        callback=parse_address,
+        help="Where `voxloom serve` listens.",
+    ),
+    security_options,
+)
+
+model_option = click.option(
+    "-m", "--model", metavar="NAME", help="One of the server's models.  [default: its first]"
+)
+
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=10,
+    show_default=True,
+    metavar="S",
+    help="How long to wait for the server to answer.",
+)
+
+log_option = click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"]),
+    default="info",
+    show_default=True,
+    help="What is logged, as lines of JSON on standard error.",
+)
+
+
+@contextmanager
+def wrong_calls() -> Iterator[None]:
+    try:
+        yield
+    except StreamError as error:
+        if error.code in ("address", "id", "insecure", "keys", "model"):
+            raise click.UsageError(str(error)) from None
+        raise

@@ -1,0 +1,53 @@
+"""`voxloom status`: a server's workers and their load."""
+
+import sys
+
+import click
+import msgspec
+
+from voxloom.stream.net import coordinator
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.protocol import Histogram, Listing
+from voxloom.stream.net.sockets import Sockets
+from voxloom.tools.common import printable, report
+from voxloom.tools.remote import server_options, timeout_option, wrong_calls
+from voxloom.tools.table import print_table
+
+_HEADINGS = "worker", "models", "pid", "clients", "streams", "slots", "batch", "lag ms", "errors"
+
+
+@click.command()
+@server_options
+@timeout_option
+@click.option("--json", "as_json", is_flag=True, help="Print every figure, as JSON.")
+def command(
+    server: Address, keys: str | None, insecure: bool, timeout: float, as_json: bool
+) -> None:
+    """Show a server's workers. The exit status is 1 if it has none.
+
+    The batch (in frames) and the lag are means since each worker started.
+    """
+    with wrong_calls(), Sockets(keys, insecure) as sockets:
+        workers = coordinator.ask(sockets, server, timeout).workers
+    if as_json:
+        click.echo(msgspec.json.encode({"workers": workers}))
+    elif workers:
+        print_table([_HEADINGS, *map(_row, workers)], "<<>>>>>>>")
+    if not workers:
+        report("error", f"{server} has no workers")
+        sys.exit(1)
+
+
+def _row(worker: Listing) -> list[str]:
+    names = [printable(worker.address), printable(", ".join(each.name for each in worker.models))]
+    if (load := worker.load) is None:
+        return names + ["-"] * (len(_HEADINGS) - len(names))
+    counts = load.clients, worker.slots - worker.free, worker.slots
+    means = _mean(load.batches, 1), _mean(load.lags, 1000)
+    errors = sum(load.errors.values())
+    return [*names, str(load.pid), *(f"{n:,}" for n in counts), *means, f"{errors:,}"]
+
+
+def _mean(histogram: Histogram, scale: float) -> str:
+    count = sum(histogram.counts)
+    return f"{histogram.total / count * scale:.1f}" if count else "-"

@@ -1,0 +1,102 @@
+"""`voxloom worker`: lend this host's core to a server."""
+
+from typing import Any
+
+import click
+
+from voxloom.stream.bank import MAX_SLOTS
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.roles import WorkerRole
+from voxloom.stream.net.service import Limits
+from voxloom.tools.common import options, set_option
+from voxloom.tools.remote import log_option, parse_address, server_options, wrong_calls
+
+worker_options = options(
+    click.option(
+        "-m",
+        "--model",
+        "models",
+        metavar="NAME|FILE",
+        multiple=True,
+        default=["silero-vad"],
+        show_default=True,
+        help="A name from `voxloom models`, or a manifest's path. May be repeated.",
+    ),
+    set_option,
+    click.option(
+        "--advertise", metavar="HOST", help="The host that clients are told to find workers at."
+    ),
+    click.option(
+        "--slots",
+        type=click.IntRange(1, MAX_SLOTS),
+        default=Limits.slots,
+        show_default=True,
+        metavar="N",
+        help="The streams that a worker holds.",
+    ),
+    click.option(
+        "--client-slots",
+        type=click.IntRange(1),
+        metavar="N",
+        help="The streams that one client may have on a worker.  [default: all]",
+    ),
+    click.option(
+        "--max-wait-ms",
+        type=click.FloatRange(0, 1000),
+        default=Limits.max_wait * 1000,
+        show_default=True,
+        metavar="MS",
+        help="How long audio may wait for a batch to fill.",
+    ),
+    click.option(
+        "--idle-timeout",
+        type=click.FloatRange(2, 86_400),
+        default=Limits.idle_timeout,
+        show_default=True,
+        metavar="S",
+        help="Free the slots of a client that is silent for so long.",
+    ),
+    log_option,
+)
+
+
+def worker_role(
+    models: tuple[str, ...],
+    slots: int,
+    client_slots: int | None,
+    max_wait_ms: float,
+    idle_timeout: float,
+    **rest: Any,
+) -> WorkerRole:
+    """The worker that the values of `worker_options` describe."""
+    limits = Limits(slots, client_slots, idle_timeout, max_wait_ms / 1000)
+    return WorkerRole(models=list(models), limits=limits, **rest)
+
+
+@click.command()
+@server_options
+@click.option(
+    "--bind",
+    metavar="ADDRESS",
+    default="tcp://127.0.0.1:0",
+    show_default=True,
+    callback=parse_address,
+    help="Where this worker listens for clients. Port 0 is any that is free.",
+)
+@worker_options
+def command(**values: Any) -> None:
+    """Join a server as one more worker, which uses one core.
+
+    SIGTERM or Ctrl-C hands its streams over to the other workers.
+
+    \b
+    Examples:
+      voxloom worker
+      voxloom worker --server tcp://10.0.0.1:5555 --bind tcp://10.0.0.2:5560 --keys keys/node2
+    """
+
+    def ready(address: Address) -> None:
+        click.echo(f"Ready at {address}, for {values['server']}")
+
+    with wrong_calls():
+        worker_role(**values).run(ready)
