@@ -208,9 +208,8 @@ class Reader:
                 rows.append(numbers(words))
                 size += len(words)
                 if len(words) != len(rows[0]):
-                    raise KaldiError(
-                        f"its rows differ in length: {len(rows[0])}, and {len(words)} in row {len(rows)}"
-                    )
+                    lengths = f"{len(rows[0])} at first, and {len(words)} in row {len(rows)}"
+                    raise KaldiError(f"its rows differ in length: {lengths}")
                 if size > limits.MAX_WEIGHTS:
                     raise KaldiError(f"an array is too large: {_size_limit()}")
         return np.array(rows) if rows else np.zeros((0, 0))

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.custom import is_registered
+from voxloom.engine.formats.kaldi import fallback
 from voxloom.engine.formats.kaldi.nnet1.components import FRAMEWISE, TIMED, Site
 from voxloom.engine.formats.kaldi.reader import KaldiError, Number, Reader, shown
 from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
@@ -14,6 +16,7 @@ from voxloom.engine.timing import EVERY_STEP, Clock, Timeline
 MAX_NESTING = 8
 _END = "<!EndOfComponent>"
 _PARALLEL = "parallelcomponent"
+_KNOWN = {*FRAMEWISE, *TIMED, _PARALLEL}
 _WHOLE_UTTERANCE = {
     "blstmprojected": "is bidirectional",
     "blstmprojectedstreams": "is bidirectional",
@@ -35,7 +38,7 @@ def read(reader: Reader, first: str, options: Options) -> Graph:
     parser = _Parser(reader)
     records = parser.network(first, 0)
     if parser.unknown:
-        raise ModelError(f"unsupported components: {', '.join(parser.unknown)}")
+        raise fallback.unsupported(list(parser.unknown))
     if reader.next_byte():
         raise ModelError("there is more after </Nnet>: join networks with nnet-concat")
     check_names("constants", options.constants, "input that can be fixed", ())
@@ -77,8 +80,8 @@ class _Parser:
                 raise ModelError(
                     f"{tag} {reason}: it needs the whole utterance, and cannot run frame by frame"
                 )
-            if record.kind not in {*FRAMEWISE, *TIMED, _PARALLEL}:
-                self.unknown[tag] = None
+            if record.kind not in _KNOWN and not is_registered(record.kind):
+                self.unknown[tag[1:-1]] = None
                 tag = self._tag() if reader.skip_past(_END) else ""
                 continue
             with blame(f"{record.kind}{len(records) + 1}"):
@@ -94,7 +97,7 @@ class _Parser:
         """Fill the record, and return the tag that follows it."""
         reader = self.reader
         for name in "output size", "input size":
-            record.fields[name] = [Number(reader.count(), 0)]
+            record.fields[name] = [Number(reader.count(), 0.0)]
         if record.kind == _PARALLEL:
             reader.expect("<NestedNnetCount>")
             for _ in range(reader.count()):
@@ -103,7 +106,8 @@ class _Parser:
                 record.parts.append(self.network(reader.word(), depth + 1))
             reader.expect("</ParallelComponent>")
         record.read_field(reader, "list", {"list": 1} if record.kind in _LISTS else {})
-        while (tag := self._tag()) in _FIELDS:
+        foreign = record.kind not in _KNOWN
+        while (tag := self._tag()) in _FIELDS or (foreign and tag not in (_END, "")):
             record.read_field(reader, tag, {})
         return self._tag() if tag == _END else tag
 
@@ -130,8 +134,10 @@ def _chain(
                 x, clock = _parallel(Site(time, name, clock), record, x)
             elif record.kind in TIMED:
                 x, clock = TIMED[record.kind](Site(time, name, clock), record, x)
-            else:
+            elif record.kind in FRAMEWISE:
                 x = FRAMEWISE[record.kind](record, x)
+            else:
+                x = fallback.call(record, name, x, given)
             if given != x.size:
                 raise ModelError(f"it claims to give {given} values, but gives {x.size}")
         x = x.reshape(-1)

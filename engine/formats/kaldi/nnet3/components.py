@@ -9,6 +9,8 @@ from voxloom.engine import limits
 from voxloom.engine.builder import Tensor
 from voxloom.engine.cells import ZERO, Array
 from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.custom import is_registered
+from voxloom.engine.formats.kaldi import fallback
 from voxloom.engine.formats.kaldi.record import MAX_OFFSET, Record, split
 from voxloom.engine.layers.activations import relu, sigmoid, tanh
 from voxloom.engine.layers.norms import log_softmax, softmax
@@ -27,17 +29,26 @@ class Layer(NamedTuple):
     optional: Collection[int] = ()  # offsets that are zero where Kaldi cannot compute them
 
 
-def layer_of(record: Record) -> Layer:
-    return _composite(record) if record.kind == COMPOSITE else COMPONENTS[record.kind](record)
+def layer_of(record: Record, name: str) -> Layer:
+    if record.kind == COMPOSITE:
+        return _composite([layer_of(part, name) for (part,) in record.parts])
+    if record.kind in _COMPONENTS:
+        return _COMPONENTS[record.kind](record)
+    tags = ["<Dim>"] * 2 if "<Dim>" in record.fields else ["<InputDim>", "<OutputDim>"]
+    inputs, outputs = map(record.size, tags)
+    return Layer(inputs, outputs, lambda x: fallback.call(record, name, x, outputs))
+
+
+def is_known(kind: str) -> bool:
+    return kind in _COMPONENTS or kind == COMPOSITE or is_registered(kind)
 
 
 def unknown_kinds(record: Record) -> list[str]:
     inner = [part for (part,) in record.parts] if record.kind == COMPOSITE else [record]
-    return [part.kind for part in inner if part.kind not in COMPONENTS]
+    return [part.kind for part in inner if not is_known(part.kind)]
 
 
-def _composite(record: Record) -> Layer:
-    layers = [layer_of(part) for (part,) in record.parts]
+def _composite(layers: list[Layer]) -> Layer:
     if not layers or any(tuple(layer.offsets) != (0,) for layer in layers):
         raise ModelError("it must hold components that read one frame each")
     if [layer.outputs for layer in layers[:-1]] != [layer.inputs for layer in layers[1:]]:
@@ -333,4 +344,4 @@ _KINDS: dict[str, Callable[[Record], Layer]] = {
         ["NoOp", "ClipGradient", "GeneralDropout", "SpecAugmentTimeMask"], _plain(lambda x: x)
     ),
 }
-COMPONENTS = {f"{kind}Component": make for kind, make in _KINDS.items()}
+_COMPONENTS = {f"{kind}Component": make for kind, make in _KINDS.items()}

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from voxloom.engine.formats.kaldi.nnet3.components import COMPONENTS, COMPOSITE
+from voxloom.engine.formats.kaldi.nnet3.components import COMPOSITE, is_known
 from voxloom.engine.formats.kaldi.reader import KaldiError, Reader, shown
 from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
 
@@ -66,7 +66,7 @@ def _record(reader: Reader, tag: str, nested: bool) -> Record:
     composite = record.kind == COMPOSITE
     if composite and nested:
         raise KaldiError(f"{tag} lies inside another")
-    if record.kind not in COMPONENTS and not composite:
+    if not is_known(record.kind):
         if not reader.skip_past(end):
             raise KaldiError(f"{end} is missing")
         return record

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.kaldi.fallback import unsupported
 from voxloom.engine.formats.kaldi.nnet3 import descriptors
 from voxloom.engine.formats.kaldi.nnet3.components import Layer, layer_of, unknown_kinds
 from voxloom.engine.formats.kaldi.nnet3.descriptors import Part, Read
@@ -46,7 +47,7 @@ def resolve(file: File, wanted: Sequence[str]) -> dict[str, Node]:
             raise ModelError(f"node {shown(name)}: there is no component {shown(component)}")
     unknown = {kind for name in records.values() for kind in unknown_kinds(file.records[name])}
     if unknown:
-        raise ModelError(f"unsupported components: {', '.join(sorted(unknown))}")
+        raise unsupported(sorted(unknown))
 
     layers: dict[str, Layer] = {}  # nodes may share a component
     nodes: dict[str, Node] = {}
@@ -55,7 +56,7 @@ def resolve(file: File, wanted: Sequence[str]) -> dict[str, Node]:
             if file.lines[name].kind == "input-node":
                 nodes[name] = Node(name, _number(file, name, "dim", 1))
             elif name in records:
-                layer = layers.get(records[name]) or layer_of(file.records[records[name]])
+                layer = layers.get(records[name]) or layer_of(file.records[records[name]], name)
                 layers[records[name]], nodes[name] = layer, Node(name, layer.outputs, layer)
     readable, count = dict(nodes), 0
     for name in names:
