@@ -71,7 +71,7 @@ def load(
     file = Path(path)
     try:
         options = Options.checked(shapes, constants, states, time, outputs)
-        read: Graph | Model = importlib.import_module(_format_of(file).importer).read(file, options)
+        read: Graph | Model = importlib.import_module(format_of(file).importer).read(file, options)
         model = read if isinstance(read, Model) else Model(read)
         transform = None
         if feature_transform is not None:
@@ -86,7 +86,7 @@ def load(
     return Model(graph, model.ranges, model.quantization)
 
 
-def _format_of(file: Path) -> Format:
+def format_of(file: Path) -> Format:
     if file.exists() and not file.is_file():
         raise ModelError("it is a folder" if file.is_dir() else "it is not a regular file")
     with file.open("rb") as stream:
