@@ -31,7 +31,7 @@ class State:
 class Job(NamedTuple):
     """Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`.
 
-    The steps come in rounds. No slot appears twice in a round, so a round can run as a batch.
+    The steps come in rounds. No memory is used twice in a round, so a round can run as a batch.
     All arrays are contiguous and already checked.
     """
 

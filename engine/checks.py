@@ -135,6 +135,10 @@ def _check_affine(node: Affine) -> None:
     else:
         _require(weights.dtype == FLOAT, "needs float32 weights")
     _require(taps and weights.shape[::2] == (groups, taps), "has misshapen weights")
+    if node.across > 1:
+        x = node.inputs[0].reshape(groups, -1, node.across, node.inputs[0].shape[2])
+        runs = (np.diff(x, axis=2) == 1).all(axis=2) | (x == ZERO).all(axis=2)
+        _require(runs.all(), "has rows that do not lie side by side")
     _require(node.bias.shape == weights.shape[:2], "has a misshapen bias")
     if node.activation is not None:
         _check_formula(node.activation, [FLOAT], FLOAT)

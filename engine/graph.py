@@ -76,6 +76,7 @@ class Affine(Node):
     weights: Array
     bias: Array
     activation: Formula | None = None
+    across: int = 1  # In a frame group, so many rows lie side by side, in x and in y.
 
     @property
     def shape(self) -> Shape:

@@ -12,6 +12,7 @@ from voxloom.engine import piecewise
 from voxloom.engine.backend import Backend
 from voxloom.engine.cells import Array, Shape
 from voxloom.engine.fixed.report import Quantization
+from voxloom.engine.frame_groups import FrameGroups
 from voxloom.engine.graph import SATURATIONS, Graph
 from voxloom.engine.passes import optimise
 from voxloom.engine.profiling import LayerCost, profile
@@ -112,6 +113,10 @@ class Model:
         from voxloom.engine.codegen.program import Program  # LLVM is slow to import
 
         return Program(self._optimised)
+
+    @cached_property
+    def _frame_groups(self) -> FrameGroups:
+        return FrameGroups(self._optimised, self._native)
 
     def _backend(self, name: str) -> Backend:
         if name == "native":

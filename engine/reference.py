@@ -37,6 +37,9 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
                 result = formula.rounded(_sums(node, inputs[0]) + node.bias[:, None], node.dtype)
                 if node.activation:
                     result = formula.evaluate(node.activation, [result])
+                if node.across > 1:
+                    result = result.reshape(len(result), -1, node.across, node.shape[2])
+                    result = result.swapaxes(2, 3)
             case Map():
                 result = np.broadcast_to(formula.evaluate(node.formula, inputs), inputs[0].shape)
             case Reduce():
@@ -107,5 +110,5 @@ class Reference:
             output[rows] = trace[cells]
         for name, cells in graph.writes.items():
             state.memories[name][slots] = trace[cells]
-        state.failed[slots] |= ~np.all(good, axis=0)
-        job.lost[rows] = state.failed[slots]
+        for row, slot, fine in zip(rows, slots, np.all(good, axis=0), strict=True):
+            job.lost[row] = state.failed[slot] = state.failed[slot] or not fine

@@ -14,6 +14,7 @@ from voxloom.engine import arguments
 from voxloom.engine.backend import Job, State
 from voxloom.engine.cells import Array
 from voxloom.engine.errors import BusyError
+from voxloom.engine.frame_groups import FrameGroups
 from voxloom.engine.graph import DRAINED, SATURATIONS, STEPS
 from voxloom.engine.model import Model
 
@@ -40,6 +41,8 @@ class Engine:
         self._backend = model._backend(backend)
         self._state = State(model.graph, self.slots)
         self._memories = {name: self._state.memories[name] for name in model.states}
+        self._groups = model._frame_groups if backend == "native" and self._state.memories else None
+        self._may_pause = True  # to compile frame groups; whoever serves live streams says no
         self._helpers = ThreadPoolExecutor(self.threads - 1) if self.threads > 1 else None
         self._background = ThreadPoolExecutor(os.cpu_count())  # threads start on first use
         self._lock = threading.Lock()
@@ -170,8 +173,17 @@ class Engine:
         outputs = [np.empty((total, *shape), np.float32) for shape in self._outputs.values()]
         lost = np.zeros(total, np.bool_)
 
+        starts = None if counts is None else np.cumsum(counts) - counts
+        if counts is not None and starts is not None and self._groups:
+            done = self._run_groups(self._groups, inputs, outputs, slots, starts, counts)
+            starts, counts = starts + done, counts - done
+
         def work(first: int, last: int) -> bool:
-            plan = _schedule(slots, counts, first, last)
+            if counts is None or starts is None:
+                plan = slots[first:last], np.arange(first, last), np.array([last - first])
+            else:
+                own = slice(first, last)
+                plan = _schedule(slots[own], starts[own], counts[own], bool(self._state.memories))
             return self._backend.execute(Job(self._state, inputs, outputs, lost, *plan))
 
         streams = len(slots)
@@ -192,6 +204,25 @@ class Engine:
             for output in outputs:
                 output[lost] = np.nan
         return dict(zip(self._outputs, outputs, strict=True)), lost
+
+    def _run_groups(
+        self,
+        groups: FrameGroups,
+        inputs: list[Array],
+        outputs: list[Array],
+        slots: Array,
+        starts: Array,
+        counts: Array,
+    ) -> Array | int:
+        """Run the first frames of long streams in frame groups. Returns how many of each."""
+        heads = groups.heads(counts, self._may_pause)
+        if heads is None:
+            return 0
+        for i in np.flatnonzero(heads):
+            rows = slice(starts[i], starts[i] + heads[i])
+            own = [x[rows] for x in inputs], [y[rows] for y in outputs]
+            heads[i] *= groups.run(self._state, slots[i], *own)
+        return heads
 
 
 class _Claim:
@@ -218,13 +249,12 @@ def _ramps(counts: Array) -> Array:
 
 
 def _schedule(
-    slots: Array, counts: Array | None, first: int, last: int
+    slots: Array, starts: Array, counts: Array, in_turn: bool
 ) -> tuple[Array, Array, Array]:
-    """A job's slots, rows and rounds for streams first to last. Round t has each one's frame t."""
-    if counts is None:
-        return slots[first:last], np.arange(first, last), np.array([last - first])
-    own = counts[first:last]
-    frames = _ramps(own)
+    """A job's slots, rows and rounds. Round t has each stream's frame t, if frames go in turn."""
+    frames = _ramps(counts)
+    slots, rows = np.repeat(slots, counts), np.repeat(starts, counts) + frames
+    if not in_turn:
+        return slots, rows, np.array([len(rows)])
     order = np.argsort(frames, kind="stable")
-    rows = order + counts[:first].sum()
-    return np.repeat(slots[first:last], own)[order], rows, np.cumsum(np.bincount(frames))
+    return slots[order], rows[order], np.cumsum(np.bincount(frames))

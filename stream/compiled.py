@@ -18,7 +18,7 @@ from voxloom.stream.errors import ManifestError
 from voxloom.stream.manifest import Compiled, Manifest
 from voxloom.stream.plan import Plan
 
-Utterances = Callable[[Plan, int], Iterable[Mapping[str, Array]]]  # for a plan's nth network
+Utterances = Callable[[int, int], Iterable[Mapping[str, Array]]]  # by rate and network
 
 
 class _Stored(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,7 +59,7 @@ def quantized(
     models = {
         plan.rate: [
             model.quantize(
-                precision, utterances(plan, n) if utterances else None, **own_options(model)
+                precision, utterances(plan.rate, n) if utterances else None, **own_options(model)
             )
             for n, model in enumerate(plan.networks)
         ]

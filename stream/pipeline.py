@@ -1,5 +1,6 @@
 """A pipeline: audio in, and scores, events or audio out."""
 
+import functools
 import math
 import os
 import threading
@@ -75,23 +76,8 @@ class Pipeline:
         Each recording, a file or `(samples, rate)`, calibrates every network at every rate.
         """
         given = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
-        recordings = [each if isinstance(each, tuple) else (each, None) for each in given or ()]
-
-        def utterances(whole: plan.Plan, number: int) -> Iterator[dict[str, Array]]:
-            start, inputs = (
-                plan.feeding(self._manifest, whole, number),
-                whole.networks[number].inputs,
-            )
-            ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
-            for audio, rate in recordings:
-                with _opened(audio, rate, None) as (name, blocks, own_rate):
-                    result = _score(Bank(lambda _: start, 1), name, blocks, own_rate)
-                if result.error:
-                    raise AudioError(f"{name}: {result.error}")
-                yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
-
+        data = None if given is None else functools.partial(self._fed, recordings=list(given))
         plans = [self._plan_for(rate) for rate in self.rates]
-        data = None if given is None else utterances
         return type(self)(compiled.quantized(self._manifest, plans, precision, data, options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -150,6 +136,21 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, rates={self.rates})"
+
+    def _fed(
+        self, rate: int, number: int, recordings: Iterable[Recording]
+    ) -> Iterator[dict[str, Array]]:
+        """For each recording, the frames that one of the networks is given at a native rate."""
+        whole = self._plan_for(rate)
+        start, inputs = plan.feeding(self._manifest, whole, number), whole.networks[number].inputs
+        ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
+        for recording in recordings:
+            audio, given = recording if isinstance(recording, tuple) else (recording, None)
+            with _opened(audio, given, None) as (name, blocks, own_rate):
+                result = _score(Bank(lambda _: start, 1), name, blocks, own_rate)
+            if result.error:
+                raise AudioError(f"{name}: {result.error}")
+            yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
 
     def _bank(self, slots: int, threads: int = 1, backend: str = "native") -> Bank:
         return Bank(self._plan_for, slots, threads, backend)

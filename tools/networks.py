@@ -1,5 +1,6 @@
 """The options that name a network: a model file and how to load it, or a pipeline's networks."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import click
 import msgspec
 
-from voxloom.engine import Model, load
+from voxloom.engine import Model, ModelError, load
 from voxloom.stream import Pipeline, catalogue, compiled
 from voxloom.tools.common import options
 
@@ -16,18 +17,18 @@ from voxloom.tools.common import options
 @dataclass(frozen=True)
 class Network:
     title: str
-    path: Path
+    path: Path | None  # None if it is inside a compiled pipeline
     options: dict[str, Any]  # for `load`
     model: Model
     rate: int = 0  # of the pipeline that it is part of, and its place there
     number: int = 0
 
 
-def _pairs(convert: Callable[[str], object]) -> Callable[..., dict[str, object] | None]:
+def pairs(convert: Callable[[str], object]) -> Callable[..., dict[str, object] | None]:
     def parse(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
         try:
-            pairs = [text.rsplit("=", 1) for text in given]
-            return {name: convert(value) for name, value in pairs} or None
+            split = [text.rsplit("=", 1) for text in given]
+            return {name: convert(value) for name, value in split} or None
         except ValueError:
             raise click.BadParameter(f"write it as {option.metavar}") from None
 
@@ -42,6 +43,12 @@ def _numbers(text: str) -> object:
     return msgspec.json.decode(text if text[:1] == "[" or "," not in text else f"[{text}]")
 
 
+def _context(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is not None and not re.fullmatch(r"[0-9]{1,9}, ?[0-9]{1,9}", text):
+        raise click.BadParameter("give two numbers of frames, as in 5,5")
+    return None if text is None else _shape(text)
+
+
 _FLAGS: list[tuple[str, str, str, Callable[[str], object], str]] = [
     ("--shape", "shapes", "INPUT=D,D,...", _shape, "One stream's shape, where it is open."),
     ("--constant", "constants", "INPUT=VALUE", _numbers, "Fix an input."),
@@ -51,10 +58,37 @@ _FLAGS: list[tuple[str, str, str, Callable[[str], object], str]] = [
 
 load_options = options(
     *(
-        click.option(flag, name, metavar=form, multiple=True, callback=_pairs(convert), help=text)
+        click.option(flag, name, metavar=form, multiple=True, callback=pairs(convert), help=text)
         for flag, name, form, convert, text in _FLAGS
-    )
+    ),
+    click.option(
+        "--output-layer",
+        "outputs",
+        metavar="NAME",
+        multiple=True,
+        help="Compute this output or inner layer. May be repeated.",
+    ),
+    click.option("--feature-transform", metavar="FILE", help="A model to run before this one."),
+    click.option(
+        "--no-softmax",
+        "softmax",
+        is_flag=True,
+        callback=lambda _, __, dropped: False if dropped else None,
+        help="Drop a final softmax or log-softmax.",
+    ),
+    click.option("--counts", metavar="FILE", help="Class counts or a .mdl: divide by its priors."),
+    click.option(
+        "--context",
+        metavar="LEFT,RIGHT",
+        callback=_context,
+        help="Feed the first and last frames so many more times.",
+    ),
+    click.option("--subsampling", type=click.IntRange(1), metavar="N", help="Keep one row in N."),
 )
+LOAD_OPTIONS = [
+    *(flag[1] for flag in _FLAGS),
+    *("outputs", "feature_transform", "softmax", "counts", "context", "subsampling"),
+]
 
 
 def is_pipeline(name: str) -> bool:
@@ -65,24 +99,39 @@ def is_pipeline(name: str) -> bool:
     return named or bare or compiled.is_pipeline(path)
 
 
-def networks(name: str, given: Mapping[str, Any]) -> list[Network]:
-    """The model file `name` with the values of `load_options`, or every network of a pipeline."""
-    chosen = {key: value for key, value in given.items() if value not in (None, ())}
-    if not is_pipeline(name):
-        return [Network(Path(name).name, Path(name), chosen, load(name, **chosen))]
-    if chosen:
-        raise click.UsageError(f"{name} is a pipeline, whose manifest says how to load it")
-    return of_pipeline(Pipeline.load(name))
+def open_model(
+    name: str, loading: Mapping[str, Any], settings: Mapping[str, object] | None = None
+) -> Model | Pipeline:
+    """What a command's MODEL stands for, given the values of `load_options` and of `--set`."""
+    chosen = _chosen(loading)
+    if is_pipeline(name):
+        if chosen:
+            raise click.UsageError(f"{name} is a pipeline, whose manifest says how to load it")
+        return Pipeline.load(name, settings)
+    if settings:
+        raise click.UsageError(f"--set changes a manifest, and {name} is a model file")
+    try:
+        return load(name, **chosen)
+    except ModelError as error:  # it speaks of Python's keywords
+        flags = [f"{flag} {form}" for flag, key, form, *_ in _FLAGS if f"{key}=" in str(error)]
+        hint = f"\nOn the command line, write {' and '.join(flags)}" if flags else ""
+        raise ModelError(f"{error}{hint}") from None
 
 
-def of_pipeline(pipeline: Pipeline) -> list[Network]:
-    """From the highest rate down."""
-    source, found = pipeline._manifest, []
-    for rate in reversed(pipeline.rates):
-        models = pipeline._plan_for(rate).networks
-        for number, network in enumerate(source.recipes[rate].networks):
-            title = Path(network.path).name + f" at {rate} Hz" * (len(pipeline.rates) > 1)
-            path = Path(source.source) if source.compiled else source.locate(network.path)
-            options = {} if source.compiled else network.options(source.locate)
+def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) -> list[Network]:
+    """A model file's network, or all those of a pipeline from its highest rate down."""
+    if isinstance(source, Model):
+        return [Network(Path(name).name, Path(name), _chosen(loading), source)]
+    manifest, found = source._manifest, []
+    for rate in reversed(source.rates):
+        models = source._plan_for(rate).networks
+        for number, network in enumerate(manifest.recipes[rate].networks):
+            title = Path(network.path).name + f" at {rate} Hz" * (len(source.rates) > 1)
+            path = None if manifest.compiled else manifest.locate(network.path)
+            options = {} if manifest.compiled else network.options(manifest.locate)
             found.append(Network(title, path, options, models[number], rate, number))
     return found
+
+
+def _chosen(loading: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in loading.items() if value not in (None, ())}

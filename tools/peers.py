@@ -124,9 +124,21 @@ class OpenVino(Runtime):
         return {name: array for name, array in inputs.items() if name in names}
 
 
-def is_onnx(network: Network) -> bool:
+def can_run(network: Network) -> bool:
+    """Whether it is an ONNX file, loaded with no option that changes what it computes."""
+    plain = {"feature_transform": None, "softmax": True, "counts": None, "subsampling": 1}
+    changed = any(network.options.get(key, value) != value for key, value in plain.items())
+    if network.path is None or changed or any(network.options.get("context", ())):
+        return False
     with network.path.open("rb") as file:
         return file.read(1) == b"\x08"
+
+
+def noise(model: Model, rows: int, seed: int = 0) -> dict[str, Array]:
+    rng = np.random.default_rng(seed)
+    return {
+        name: rng.random((rows, *shape), np.float32) / 4 for name, shape in model.inputs.items()
+    }
 
 
 def specialised(
@@ -135,7 +147,7 @@ def specialised(
     """The network's file with these input shapes and outputs, and with its constants built in."""
     import onnx
 
-    proto = onnx.load(network.path, format="protobuf")
+    proto = onnx.load(str(network.path), format="protobuf")
     graph, constants = proto.graph, network.options.get("constants") or {}
     stored = {tensor.name for tensor in graph.initializer}
     for port in list(graph.input):
@@ -162,7 +174,9 @@ def batch_axes(network: Network, model: Model) -> dict[str, int]:
     import onnx
 
     shapes, axes = model.inputs | model.states, dict[str, int]()
-    for port in onnx.load(network.path, format="protobuf", load_external_data=False).graph.input:
+    for port in onnx.load(
+        str(network.path), format="protobuf", load_external_data=False
+    ).graph.input:
         dims = zip(port.type.tensor_type.shape.dim, shapes.get(port.name, ()), strict=False)
         for axis, (dim, length) in enumerate(dims):
             if length == 1 and dim.dim_value < 1:
@@ -207,7 +221,7 @@ class Streams:
             for name, buffer in self._inputs[number].items():
                 part = rows[name][number * self._batch : (number + 1) * self._batch]
                 if self._batch == 1:
-                    buffer[...] = part[0]
+                    buffer.reshape(-1)[:] = part.reshape(-1)
                 else:
                     axis = self._axes[name]
                     buffer.swapaxes(0, axis)[: len(part)] = part.swapaxes(1, axis + 1)[:, 0]
@@ -226,16 +240,27 @@ class Streams:
         }
 
 
-def whole_sequence(network: Network, model: Model, frames: Buffers) -> Buffers:
-    """ONNX Runtime's outputs for a network loaded with `time`, in one call, as flat rows."""
-    inputs = {}
-    for name, x in frames.items():
+def run(network: Network, frames: Buffers) -> Buffers:
+    """ONNX Runtime's outputs for one utterance, as flat rows."""
+    if network.options.get("time"):
+        return _whole_sequence(network, frames)
+    stream, rows = Streams(OnnxRuntime, network, network.model, 1, 1), []
+    for t in range(len(next(iter(frames.values())))):
+        stream.step({name: x[t : t + 1] for name, x in frames.items()})
+        rows.append(stream.outputs())
+    return {name: np.concatenate([row[name] for row in rows]) for name in network.model.outputs}
+
+
+def _whole_sequence(network: Network, frames: Buffers) -> Buffers:
+    model, inputs = network.model, {}
+    for name, rows in frames.items():
+        x = rows.reshape(-1, *model.inputs[name])
         axis = network.options["time"].get(name)
         inputs[name] = x[0] if axis is None else np.concatenate(list(x), axis)
     shapes = {name: x.shape for name, x in inputs.items()}
     made = OnnxRuntime(specialised(network, shapes, list(model.outputs))).run(inputs)
-    rows = {}
+    flat = {}
     for name, shape in model.outputs.items():
         axis = next((i for i, n in enumerate(shape) if n != made[name].shape[i]), 0)
-        rows[name] = np.moveaxis(made[name], axis, 0).reshape(made[name].shape[axis], -1)
-    return rows
+        flat[name] = np.moveaxis(made[name], axis, 0).reshape(made[name].shape[axis], -1)
+    return flat

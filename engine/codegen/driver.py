@@ -10,7 +10,7 @@ from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Value, Va
 def drive(f: Function) -> None:
     """Takes two arrays of int64, which `program.Program` fills in this order."""
     program, job = f.parameters
-    many, many_length, one, one_length, worth_a_batch = program.fields(*[POINTER, I64] * 2, I64)
+    worth_a_batch, one, one_length, many, many_length = program.fields(I64, *[POINTER, I64] * 2)
     outside = [POINTER] * 5 + [I64, POINTER]
     scratch, lost, slots, rows, rounds, rounds_length, failed = job.at(8).fields(*outside)
     batch = f.stack(I8.times(field.SIZE))

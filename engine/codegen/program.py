@@ -23,12 +23,12 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)  # a call rele
 
 
 class Source:
-    """A graph lowered twice, for a full batch and for one stream, and the IR that both need."""
+    """A graph lowered twice, for one stream and for a full batch, and the IR that both need."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, batches: bool = True) -> None:
         if target.architecture not in ("x86_64", "aarch64"):
             raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
-        self.layouts = [Layout(graph, target, lanes) for lanes in (target.lanes, 1)]
+        self.layouts = [Layout(graph, target, lanes) for lanes in (1, target.lanes)[: 1 + batches]]
         self.steps = [lower(layout) for layout in self.layouts]
         self.functions: dict[Kernel, ir.Function] = {}
         for kernel in stamp.KERNEL, *(call.code for step in self.steps for call in step):
@@ -42,9 +42,9 @@ class Source:
 
 
 class Program:
-    def __init__(self, graph: Graph, target: Target | None = None) -> None:
-        target = target or host()
-        source = Source(graph, target)
+    def __init__(self, graph: Graph, target: Target | None = None, batches: bool = True) -> None:
+        self.target = target = target or host()
+        source = Source(graph, target, batches)
         self._library = jit.Library(source.text, target)
         self._entry = _Entry(self._library.address("drive"))
         self._addresses = {k: self._library.address(f.name) for k, f in source.functions.items()}
@@ -53,7 +53,10 @@ class Program:
 
         self._steps, self._nodes = source.steps, len(graph.nodes)
         self._placed = [list(layout.plan.buffers) for layout in source.layouts]
-        self._break_even = _break_even(graph, target)
+        self.cycles, batch_cycles = _cycles(graph, target)
+        # So many streams make a part-empty batch quicker than taking them one by one.
+        worth = min(max(math.ceil(batch_cycles / self.cycles), 2), target.lanes)
+        self.break_even = worth if batches else 1 << 62
         self._linked = self._link(source.steps)
 
     def execute(self, job: Job) -> bool:
@@ -109,7 +112,7 @@ class Program:
                 for code, given in step
             ]
             words += [_Block(*(word for pair in pairs for word in pair)), 16 * len(pairs)]
-        return _Block(*words, self._break_even)
+        return _Block(self.break_even, *words, 0, 0)  # the zeros stand in for a missing batch
 
 
 class _Block:
@@ -136,11 +139,8 @@ def _address(array: Array) -> int:
         return array.ctypes.data
 
 
-def _break_even(graph: Graph, target: Target) -> int:
-    """How many streams make a part-empty batch quicker than taking them one by one.
-
-    An estimate in cycles. It affects only speed, since both ways give the same bits.
-    """
+def _cycles(graph: Graph, target: Target) -> tuple[float, float]:
+    """A rough cost of one stream's step, and of a batch's. It affects speed, never results."""
     affines = [node for node in graph.nodes if isinstance(node, Affine)]
     products = sum(node.operations for node in affines) / 2
     others = sum(node.operations + node.size for node in graph.nodes) - 2 * products
@@ -148,4 +148,4 @@ def _break_even(graph: Graph, target: Target) -> int:
     fetching = weights / (16 if weights < 2 << 20 else 6)  # from the second cache, or the third
     batch = max((products / 2 + others) * target.lanes / target.width, fetching)
     single = max(products / target.width + others / 2, fetching) + 20 * len(graph.nodes)
-    return min(max(math.ceil(batch / single), 2), target.lanes)
+    return single, batch

@@ -151,8 +151,10 @@ class _Chooser:
         scales = np.full(x.shape, np.inf)
         for source in sources(x[x != ZERO]):
             own, node = node_of(x) == source, self._graph.nodes[source]
-            fed = isinstance(node, Input)
-            scales[own] = self.input_scales[node.layer] if fed else _scale(self._peak(x[own]))
+            if isinstance(node, Input):
+                scales[own] = self.input_scales[node.name]
+            else:
+                scales[own] = _scale(self._peak(x[own]))
         by_tap = scales.min(axis=(0, 1))
         return np.asarray(np.where(np.isinf(by_tap), by_tap.min(), by_tap))
 

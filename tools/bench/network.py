@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.cells import Array
 from voxloom.engine.codegen.target import host
 from voxloom.engine.probe import largest_error
 from voxloom.tools import peers
 from voxloom.tools.bench import peak
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
 from voxloom.tools.common import report
-from voxloom.tools.networks import Network, load_options, networks
+from voxloom.tools.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.table import print_table
 
 _RUNTIMES = (peers.OnnxRuntime, peers.OpenVino)
@@ -78,24 +76,20 @@ def chosen_networks(names: tuple[str, ...], given: dict[str, Any]) -> Iterator[N
                 lstm.write(path := Path(folder, "lstm.onnx"))
                 yield Network("lstm", path, {}, load(path))
         else:
-            found = networks(name, given)
+            found = networks_of(name, open_model(name, given), given)
             yield from (network for network in found if network.rate == found[0].rate)
-
-
-def noise(model: Model, rows: int, seed: int = 0) -> dict[str, Array]:
-    rng = np.random.default_rng(seed)
-    return {
-        name: rng.random((rows, *shape), np.float32) / 4 for name, shape in model.inputs.items()
-    }
 
 
 def best_peer(
     runtime: type[peers.Runtime], network: Network, model: Model, count: int, tolerance: float
 ) -> tuple[int, Work, float] | None:
     """The fastest batch size at which a peer's results equal ours, its step, and its error."""
-    if not runtime.installed() or not peers.is_onnx(network) or network.options.get("time"):
+    if not runtime.installed() or not peers.can_run(network) or network.options.get("time"):
         return None
-    engine, frames = Engine(model, count), [noise(model, count, t) for t in range(_CHECKED_STEPS)]
+    engine, frames = (
+        Engine(model, count),
+        [peers.noise(model, count, t) for t in range(_CHECKED_STEPS)],
+    )
     *_, expected = (engine.step(frame) for frame in frames)
     sizes = {size for size in _BATCHES if count % size == 0} | {min(count, _BATCHES[-1])}
     steps, errors, trouble = dict[int, Work](), dict[int, float](), ""
@@ -128,7 +122,7 @@ def best_peer(
 def _figures(network: Network, model: Model, count: int, seconds: float, flops: float) -> list[str]:
     found = {r.name: best_peer(r, network, model, count, _TOLERANCE) for r in _RUNTIMES}
     contenders: dict[str, Work] = {name: peer[1] for name, peer in found.items() if peer}
-    contenders[""] = functools.partial(Engine(model, count).step, noise(model, count))
+    contenders[""] = functools.partial(Engine(model, count).step, peers.noise(model, count))
     times = {name: taken / count for name, taken in race(contenders, seconds).items()}
     ours = times.pop("")
     operations = sum(node.operations for node in model._optimised.nodes)

@@ -87,13 +87,14 @@ def _activated(y: Value, activation: Formula | None) -> Value:
 
 
 def lower(layout: Layout, number: int, node: Affine) -> Call:
-    return (_lower_one if layout.lanes == 1 else _lower_many)(layout, number, node)
+    return (_lower_many if layout.lanes * node.across > 1 else _lower_one)(layout, number, node)
 
 
 def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
-    target, x = layout.target, node.inputs[0]
-    groups, rows, outputs = node.shape
-    vectors = layout.lanes // target.width
+    """The lanes hold streams, or the frames of a group."""
+    target, lanes, x = layout.target, layout.lanes * node.across, node.inputs[0][:, :: node.across]
+    (groups, rows, _), outputs = x.shape, node.shape[2]
+    vectors = lanes // target.width
     kind = arithmetic.of(node, broadcast=True)
     most = (target.registers - 2) // vectors - 1  # the input and a weight need registers too
     height = -(-outputs // -(-outputs // most))
@@ -104,7 +105,7 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
     lengths = real.sum(axis=2).reshape(groups, 1, rows) * 8
     firsts = taps.ctypes.data + lengths.cumsum().reshape(lengths.shape) - lengths
     tiles, *held = _tiles(layout, number, node, kind, height, np.arange(rows), firsts, lengths)
-    kernel = Kernel(many_streams, (kind, layout.lanes, height, node.activation))
+    kernel = Kernel(many_streams, (kind, lanes, height, node.activation))
     return Call(kernel, (tiles, tiles.nbytes, taps, *held))
 
 
@@ -167,9 +168,8 @@ def _tiles(
     bias = table(np.stack([values[:, panels] for values in constants], axis=2), np.float32)
 
     group, output, row = np.ix_(np.arange(groups), first_outputs, first_rows)
-    destinations = (
-        layout.start(number) + ((group * rows + row) * outputs + output) * 4 * layout.lanes
-    )
+    places = (group * rows // node.across + row) * outputs + output
+    destinations = layout.start(number) + places * 4 * layout.lanes * node.across
     fields = (
         taps,
         lengths,

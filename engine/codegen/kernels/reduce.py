@@ -21,6 +21,12 @@ def reduce(f: Function, lanes: int, op: str) -> None:
 
 
 def lower(layout: Layout, number: int, node: Reduce) -> Call:
-    offsets = table(layout.address(node.inputs[0]), np.int32)
+    addresses, lanes = layout.address(node.inputs[0]), layout.lanes
+    across = layout.target.lanes
+    if lanes == 1 and not node.size % across:
+        vectors = addresses.reshape(-1, across, addresses.shape[1])
+        if (np.diff(vectors, axis=1) == 4).all():  # rows lie side by side, as a group's frames do
+            addresses, lanes = vectors[:, 0], across
+    offsets = table(addresses, np.int32)
     arguments = offsets, len(offsets), offsets[0].nbytes, layout.start(number)
-    return Call(Kernel(reduce, (layout.lanes, node.op)), arguments)
+    return Call(Kernel(reduce, (lanes, node.op)), arguments)

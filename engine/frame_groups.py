@@ -1,0 +1,76 @@
+"""Running a stream that has many frames ready, and too few neighbours to fill the lanes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from voxloom.engine.backend import Job, State
+from voxloom.engine.cells import Array
+from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import Graph
+from voxloom.engine.passes.grouping import PASSING, group_frames
+
+if TYPE_CHECKING:
+    from voxloom.engine.codegen.program import Program
+
+_MOST_NODES, _MOST_CELLS = 5_000, 1 << 20  # of a graph worth unrolling
+_BUILD_CYCLES, _BUILD_CYCLES_A_NODE = 3e8, 3e6  # what making the second program costs
+_GROUPS_A_CALL = 64  # bounds the memory for the states between frames
+
+
+class FrameGroups:
+    """A second program for a model, built once the frames it would have sped up have paid for it."""
+
+    def __init__(self, graph: Graph, single: "Program") -> None:
+        self._graph, self._single = graph, single
+        self.frames = single.target.lanes
+        cells = sum(graph.sizes) + sum(x.size for _, x in graph.reads())
+        small = len(graph.nodes) <= _MOST_NODES and cells <= _MOST_CELLS
+        self._possible = small and len(graph.parts()) == 1 and PASSING not in graph.outputs
+        self._debt = _BUILD_CYCLES + _BUILD_CYCLES_A_NODE * len(graph.nodes)
+        self._program: Program | None = None
+
+    def build(self) -> None:
+        if self._possible and not self._program:
+            try:
+                grouped = group_frames(self._graph, self.frames)
+                self._passing = grouped.outputs[PASSING].size
+                self._program = type(self._single)(grouped, self._single.target, batches=False)
+            except ModelError:  # too large when unrolled
+                self._possible = False
+
+    def heads(self, counts: Array, may_build: bool) -> Array | None:
+        """How many of its first frames each stream should run in groups; None for none."""
+        if not self._possible or not len(counts) or counts.max() < self.frames:
+            return None
+        crowd = 2 * self._single.break_even  # so many streams do better side by side
+        shared = np.partition(counts, -crowd)[-crowd] if len(counts) >= crowd else 0
+        heads = np.maximum(counts - shared, 0) // self.frames * self.frames
+        if not self._program and may_build:
+            self._debt -= heads.sum() * self._single.cycles
+            if self._debt <= 0:
+                self.build()
+        return np.asarray(heads) if self._program else None
+
+    def run(
+        self, state: State, slot: int, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> bool:
+        """Whole groups. If the stream fails, its state is put back, to find the frame the slow way."""
+        assert self._program
+        if state.failed[slot]:
+            return False
+        saved = [held[slot].copy() for held in state.memories.values()]
+        groups = len(inputs[0]) // self.frames
+        steps = np.arange(min(groups, _GROUPS_A_CALL))
+        passing = np.empty((len(steps), self._passing), np.float32)
+        slots, lost = np.full(len(steps), slot), np.zeros(len(steps), np.bool_)
+        for first in range(0, groups, len(steps)):
+            row, own = first * self.frames, steps[: groups - first]
+            rest = [x[row:] for x in inputs], [*(y[row:] for y in outputs), passing]
+            if self._program.execute(Job(state, *rest, lost, slots, own, own + 1)):
+                for held, value in zip(state.memories.values(), saved, strict=True):
+                    held[slot] = value
+                state.failed[slot] = False
+                return False
+        return True

@@ -1,0 +1,132 @@
+"""Frame groups: a graph that takes several frames of one stream in a step.
+
+The step is unrolled in time. A node that is on no cycle through a memory has copies that are
+independent, and they become one node with the frames across the lanes. Only true recurrences
+still run frame by frame; delay lines dissolve, since they only move cells. Every element is
+computed as before, so no bit changes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from voxloom.engine.builder import Builder, Tensor
+from voxloom.engine.cells import ZERO, Cells, CellTable, cells_of, node_of, sources
+from voxloom.engine.formula import FLOAT, INT, Term
+from voxloom.engine.graph import Affine, Constant, Graph, Input, IntegerAffine, Map, Memory, Node
+
+PASSING = "@passing"  # an output: the states between frames, so that they are checked too
+
+
+def group_frames(graph: Graph, frames: int) -> Graph:
+    """Inputs and outputs get a first axis of `frames`. The memories stay as they are."""
+    count, sizes = len(graph.nodes), graph.sizes
+    inputs, outputs, writes = _unrolled(graph, frames)
+    b, new = Builder(), CellTable(sizes * frames, np.int64)
+
+    def copies(number: int) -> Cells:
+        return np.stack([cells_of(t * count + number, sizes[number]) for t in range(frames)])
+
+    for numbers, recurrent in _components(inputs, count):
+        if recurrent:
+            for t in range(frames):
+                for number in numbers:
+                    own = tuple(new[cells[t]] for cells in inputs[number])
+                    new.of(t * count + number)[:] = b.add(replace(graph.nodes[number], inputs=own))
+            continue
+        (number,) = numbers
+        node = graph.nodes[number]
+        if isinstance(node, Constant | Memory):
+            new.of(number)[:] = b.add(node) if number else ZERO
+        elif isinstance(node, Input):
+            new[copies(number)] = b.input(node.name, (frames, node.size)).cells
+        else:
+            new[copies(number)] = _merged(b, node, [new[cells] for cells in inputs[number]])
+
+    results = {name: Tensor(b, new[cells]) for name, cells in outputs.items()}
+    passing = [np.zeros(1, np.int64)]
+    for name, cells in writes.items():
+        b.write(name, Tensor(b, new[cells[-1]]))
+        if graph.memories[name].dtype == FLOAT:
+            passing.append(new[cells[:-1]].ravel())
+    # What came from an input or an earlier state has been checked already.
+    computed = np.array([not isinstance(node, Input | Memory) for node in b.nodes])
+    distinct = np.unique(np.concatenate(passing))
+    return b.finish({**results, PASSING: Tensor(b, distinct[computed[node_of(distinct)]])})
+
+
+def _unrolled(
+    graph: Graph, frames: int
+) -> tuple[list[list[Cells]], dict[str, Cells], dict[str, Cells]]:
+    """Each node's inputs, the outputs and the writes, with a first axis of time.
+
+    Node n of frame t is node `t * len(nodes) + n` here. Only frame 0 has memories and constants.
+    """
+    origin = CellTable(graph.sizes, np.int64)
+    reads: list[list[Cells]] = []
+    written: dict[str, Cells] = {}
+    for t in range(frames):
+        for number, node in enumerate(graph.nodes):
+            if t and isinstance(node, Memory):
+                origin.of(number)[:] = written[node.name].ravel()
+            elif not (t and isinstance(node, Constant)):
+                origin.of(number)[:] = cells_of(t * len(graph.nodes) + number, node.size)
+        written = {name: origin[cells] for name, cells in graph.writes.items()}
+        reads.append([origin[cells] for _, cells in graph.reads()])
+    stacked = (np.stack(cells) for cells in zip(*reads, strict=True))
+    inputs = [[next(stacked) for _ in node.inputs] for node in graph.nodes]
+    outputs = {name: next(stacked) for name in graph.outputs}
+    return inputs, outputs, {name: next(stacked) for name in graph.writes}
+
+
+def _components(inputs: list[list[Cells]], count: int) -> Iterator[tuple[list[int], bool]]:
+    """The strongly connected components, in an order to run them in, and which are cycles."""
+    parents = [{source % count for cells in own for source in sources(cells)} for own in inputs]
+    above = [0] * count  # each node's ancestors, as bits
+    while True:
+        before = list(above)
+        for number, own in enumerate(parents):
+            for parent in own:
+                above[number] |= above[parent] | 1 << parent
+        if above == before:
+            break
+    # Two nodes are on one cycle if they have the same ancestors, themselves included. Sorting by
+    # that set puts a component after those it needs, and else keeps the graph's order.
+    families = [bits | 1 << number for number, bits in enumerate(above)]
+    for _, members in groupby(sorted(range(count), key=families.__getitem__), families.__getitem__):
+        numbers = list(members)
+        yield numbers, bool(above[numbers[0]] >> numbers[0] & 1)
+
+
+def _merged(b: Builder, node: Node, inputs: list[Cells]) -> Cells:
+    """All the copies of a node as one. Its inputs and its result are `(frames, ...)`."""
+    frames = len(inputs[0])
+    laned = [np.moveaxis(cells, 0, -1) for cells in inputs]
+    if isinstance(node, Map):
+        merged: Node = replace(node, inputs=tuple(cells.ravel() for cells in laned))
+    else:
+        x = _contiguous(b, laned[0], INT if isinstance(node, IntegerAffine) else FLOAT, node.layer)
+        rows = x.swapaxes(-1, -2).reshape(*x.shape[:-3], -1, x.shape[-2])
+        merged = replace(node, inputs=(rows,))
+        if isinstance(merged, Affine):
+            merged = replace(merged, across=frames)
+    return b.add(merged).reshape(-1, frames).T
+
+
+def _contiguous(b: Builder, x: Cells, dtype: str, layer: str) -> Cells:
+    """x, with a copy in place of each vector along its last axis that is not one run in memory."""
+    vectors = x.reshape(-1, x.shape[-1]).copy()
+    padding = (vectors == ZERO).all(axis=1) & (x.ndim == 4)  # only an affine skips it
+    scattered = ~padding & (np.diff(vectors) != 1).any(axis=1)
+    if scattered.any():
+        keys = np.ascontiguousarray(vectors[scattered]).view(f"V{vectors[0].nbytes}").ravel()
+        _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+        order = np.argsort(firsts)  # as they are read, not as their bytes sort
+        distinct = vectors[scattered][firsts[order]]
+        copy = Map(
+            layer=layer, dtype=dtype, inputs=(distinct.ravel(),), formula=(Term("input", dtype),)
+        )
+        vectors[scattered] = b.add(copy).reshape(distinct.shape)[np.argsort(order)[places]]
+    return vectors.reshape(x.shape)

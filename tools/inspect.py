@@ -1,0 +1,166 @@
+"""`voxloom inspect`: what a model takes, gives, keeps and costs."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from voxloom.engine import Model
+from voxloom.engine.graph import SATURATIONS, Affine, Graph, Host
+from voxloom.engine.planner import plan
+from voxloom.stream import Pipeline
+from voxloom.tools import picture
+from voxloom.tools.common import printable
+from voxloom.tools.networks import load_options, networks_of, open_model
+from voxloom.tools.table import print_table
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@click.option("--layers", is_flag=True, help="List the layers. A quantised model always does.")
+@click.option("--profile", is_flag=True, help="Time each layer.")
+@click.option(
+    "--streams",
+    type=click.IntRange(1, 10_000),
+    default=1,
+    show_default=True,
+    help="The batch size for --profile.",
+)
+@click.option("--plan", "memory", is_flag=True, help="Show the memory plan.")
+@click.option(
+    "--graph",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the layers to FILE.dot or, with Graphviz installed, to .svg, .png or .pdf.",
+)
+@load_options
+def command(
+    name: str,
+    layers: bool,
+    profile: bool,
+    streams: int,
+    memory: bool,
+    graph: Path | None,
+    **loading: Any,
+) -> None:
+    """Describe MODEL: a model file, a manifest or a name from the catalogue.
+
+    \b
+    Examples:
+      voxloom inspect silero-vad
+      voxloom inspect vad.onnx --shape input=1,576 --constant sr=16000
+      voxloom inspect final.mdl --profile --streams 256 --graph final.svg
+    """
+    if graph:
+        picture.check_suffix(graph)
+    source = open_model(name, loading)
+    if isinstance(source, Pipeline):
+        _describe_pipeline(source)
+    networks = networks_of(name, source, loading)
+    for number, network in enumerate(networks):
+        model = network.model
+        click.secho("\n" * bool(number or network.rate) + printable(network.title), bold=True)
+        _describe(model)
+        if layers or model.quantization:
+            _list_layers(model)
+        if profile:
+            _show_profile(model, streams)
+        if memory:
+            _show_plan(model._optimised)
+    if graph:
+        drawn = source._plan_for(source.rates[-1]).model if isinstance(source, Pipeline) else source
+        picture.draw(drawn._optimised, graph)
+
+
+def _facts(*pairs: tuple[str, object]) -> None:
+    for label, value in pairs:
+        click.echo(f"  {label:<12}{printable(str(value))}")
+
+
+def _describe_pipeline(pipeline: Pipeline) -> None:
+    recipe = pipeline._manifest.recipes[pipeline.rates[-1]]
+    click.secho(printable(pipeline.name), bold=True)
+    _facts(
+        ("rates", ", ".join(f"{rate} Hz" for rate in pipeline.rates)),
+        ("front end", type(recipe.frontend).__name__),
+        ("decoder", type(recipe.decoder).__name__),
+        ("frame", f"{pipeline.frame_seconds * 1000:g} ms"),
+        ("latency", f"{pipeline.latency * 1000:g} ms"),
+    )
+
+
+def _describe(model: Model) -> None:
+    graph = model._optimised
+    for kind, shapes in ("input", model.inputs), ("output", model.outputs), ("state", model.states):
+        for name, shape in shapes.items():
+            scale = model.input_scales.get(name) if kind == "input" else None
+            _facts((kind, f"{name} {shape}" + (f", or int16 at scale {scale:g}" if scale else "")))
+    weights = {n.weights_id: n.weights for n in graph.nodes if isinstance(n, Affine)}.values()
+    count, size = sum(w.size for w in weights), sum(w.nbytes for w in weights)
+    state = sum(graph.memories[name].initial.nbytes for name in model.states)
+    _facts(("precision", model.precision), ("weights", f"{count:,} in {size / 1e6:.2f} MB"))
+    _facts(("a frame", f"{sum(node.operations for node in graph.nodes):,} operations"))
+    _facts(("a stream", f"{state:,} bytes of state"))
+    if model.lookahead or model.stride > 1:
+        _facts(("look-ahead", f"{model.lookahead} frames"), ("stride", model.stride))
+    parts = graph.parts()
+    if len(parts) > 1:
+        for number, part in enumerate(parts, 1):
+            names = [name for name in (graph.nodes[i].layer for i in part) if name] or ["-"]
+            _facts((f"part {number}", f"compiled, from {names[0]} to {names[-1]}"))
+            cut = graph.nodes[part.stop] if part.stop < len(graph.nodes) else None
+            if isinstance(cut, Host):
+                _facts(("cut by", f"{cut.function}, whose type is registered to run in Python"))
+
+
+def _list_layers(model: Model) -> None:
+    operations = Counter[str]()
+    for node in model.graph.nodes:
+        if node.operations and SATURATIONS not in node.layer:
+            operations[node.layer] += node.operations
+    click.echo()
+    if not model.quantization:
+        print_table(
+            [("operations", "layer"), *((f"{n:,}", k) for k, n in operations.items())], "><"
+        )
+        return
+    rows = [("precision", "range", "scale", "error", "layer")]
+    for name in operations:
+        if layer := model.quantization.layers.get(name):
+            numbers = f"±{layer.range:.3g}", f"{layer.scale:g}", f"{layer.error:.3%}"
+            shown = zip(numbers, (layer.range, layer.scale, layer.error), strict=True)
+            span, scale, error = (text if value else "" for text, value in shown)
+            reason = f"  ({layer.reason})" if layer.reason else ""
+            rows.append((layer.precision, span, scale, error, name + reason))
+        else:
+            rows.append(("float32", "", "", "", name))
+    print_table(rows, "<>>><")
+
+
+def _show_profile(model: Model, streams: int) -> None:
+    costs = model.profile(streams)
+    total = sum(cost.seconds for cost in costs)
+    rows = [("µs a frame", "share", "operations", "GOP/s", "layer")]
+    for layer, operations, seconds in [*costs, ("all", sum(c.operations for c in costs), total)]:
+        if seconds:
+            rate = f"{operations / seconds / 1e9:.1f}" if operations else ""
+            rows.append(
+                (f"{seconds * 1e6:.2f}", f"{seconds / total:.0%}", f"{operations:,}", rate, layer)
+            )
+    click.echo()
+    print_table(rows, ">>>><")
+
+
+def _show_plan(graph: Graph) -> None:
+    made = plan(graph)
+    rows: list[tuple[object, ...]] = [("node", "offset", "bytes", "until", "what")]
+    for number, buffer in made.buffers.items():
+        node = graph.nodes[number]
+        place = "" if buffer.replaces is None else f", in place on {buffer.replaces}"
+        until = "end" if buffer.last_use == len(graph.nodes) else buffer.last_use
+        what = f"{picture.kind(node)} {node.layer}".strip() + place
+        rows.append((number, buffer.offset, buffer.size, until, what))
+    click.echo()
+    print_table(rows, ">>>><")
+    separate = sum(buffer.size for buffer in made.buffers.values())
+    click.echo(f"{made.size:,} bytes for each stream of a batch; without reuse, {separate:,}")

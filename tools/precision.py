@@ -1,0 +1,123 @@
+"""The options that ask for fixed point, and the calibration data that they name."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from voxloom.engine import Model, ModelError
+from voxloom.engine.cells import Array
+from voxloom.stream import AudioError, Pipeline
+from voxloom.tools.common import options
+from voxloom.tools.inputs import Inputs, expand
+from voxloom.tools.matrices import Source, is_source, parse_source
+from voxloom.tools.networks import pairs
+from voxloom.tools.utterances import Features, utterances
+
+
+@dataclass(frozen=True)
+class Precision:
+    precision: str | None
+    calibrate: tuple[str, ...]
+    input_scales: dict[str, float] | None
+    layers: dict[str, str] | None
+    pwl_segments: int | None
+    pwl_max_error: float | None
+
+    def of_pipeline(self, pipeline: Pipeline) -> Pipeline:
+        if self.precision in (None, "float32"):
+            return pipeline
+        data = recordings(self.calibrate) if self.calibrate else None
+        return pipeline.quantize(str(self.precision), data, **self._options())
+
+    def of_model(
+        self, model: Model, others: dict[str, Source] | None = None, period: int | None = None
+    ) -> Model:
+        if self.precision in (None, "float32"):
+            return model
+        data = frames(self.calibrate, model, others, period) if self.calibrate else None
+        return model.quantize(str(self.precision), data, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)[2:]}
+
+
+def recordings(arguments: Sequence[str]) -> list[str | Path]:
+    """The audio files that these arguments stand for. None of them may be missing."""
+    inputs = expand(arguments)
+    if inputs.failures or not inputs.found:
+        raise AudioError("all the audio is needed, so nothing was done")
+    if any(item.source == "-" for item in inputs.found):
+        raise click.UsageError("this audio is read more than once, so it must come from files")
+    return [item.source for item in inputs.found]
+
+
+def frames(
+    arguments: Sequence[str], model: Model, others: dict[str, Source] | None, period: int | None
+) -> list[dict[str, Array]]:
+    """The utterances in these archives. None of them may be bad."""
+    for text in arguments:
+        if not is_source(text):
+            raise click.UsageError(
+                f"{text} is no archive of features (ark:, scp: or .npz), which a model file "
+                "takes. For audio, give a manifest that names the model"
+            )
+    inputs = Inputs()
+    features = Features([parse_source(text) for text in arguments], others or {}, period or 1)
+    found = [utterance for _, utterance in utterances(features, model.inputs, inputs)]
+    if inputs.failures:
+        raise ModelError("all the features are needed, so nothing was done")
+    return found
+
+
+_OPTIONS = options(
+    click.option(
+        "--precision",
+        type=click.Choice(["float32", "int16", "int8"]),
+        help="The weights' type. Activations are int16 with both integer types.",
+    ),
+    click.option(
+        "--calibrate",
+        metavar="INPUT",
+        multiple=True,
+        help="Audio or features from which scales are chosen. May be repeated.",
+    ),
+    click.option(
+        "--input-scale",
+        "input_scales",
+        metavar="INPUT=SCALE",
+        multiple=True,
+        callback=pairs(float),
+        help="What an input is multiplied by to become int16.",
+    ),
+    click.option(
+        "--layer-precision",
+        "layers",
+        metavar="PATTERN=PRECISION",
+        multiple=True,
+        callback=pairs(str),
+        help="Set the precision of the layers that match.",
+    ),
+    click.option(
+        "--pwl-segments", type=int, metavar="N", help="Equal segments for each half of tanh."
+    ),
+    click.option(
+        "--pwl-max-error", type=float, metavar="E", help="Or the fewest segments for this error."
+    ),
+)
+
+
+def precision_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command one argument, `precision`, for them all."""
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        name, *rest = values = [given.pop(each.name) for each in fields(Precision)]
+        if name in (None, "float32") and any(rest):
+            raise click.UsageError("options for fixed point need --precision int16 or int8")
+        command(precision=Precision(*values), **given)
+
+    return _OPTIONS(gathered)

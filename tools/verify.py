@@ -1,0 +1,186 @@
+"""`voxloom verify`: is the compiled model the model that it came from?"""
+
+import math
+import sys
+from typing import Any
+
+import click
+import numpy as np
+
+from voxloom.engine import Engine, Model
+from voxloom.engine.cells import Array
+from voxloom.engine.passes import simplify
+from voxloom.engine.probe import largest_error, layer_errors
+from voxloom.stream import Pipeline
+from voxloom.tools import peers
+from voxloom.tools.common import printable, report
+from voxloom.tools.deviation import Deviation
+from voxloom.tools.matrices import Source
+from voxloom.tools.networks import Network, load_options, networks_of, open_model
+from voxloom.tools.precision import Precision, frames, precision_options, recordings
+from voxloom.tools.table import print_table
+from voxloom.tools.utterances import input_options
+
+Utterances = list[dict[str, Array]]
+
+_FLOAT_TOLERANCE = 1e-4
+_NOISE_FRAMES = 100
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@click.argument("arguments", metavar="[INPUT]...", nargs=-1)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    help="The largest error that passes. By default 1e-4 for float, and any for fixed point.",
+)
+@click.option("--against", metavar="MODEL", help="The float model that a quantised one came from.")
+@click.option(
+    "--layers", "by_layer", is_flag=True, help="List each layer's error against the reference."
+)
+@precision_options
+@input_options
+@load_options
+def command(
+    name: str,
+    arguments: tuple[str, ...],
+    tolerance: float | None,
+    against: str | None,
+    by_layer: bool,
+    precision: Precision,
+    others: dict[str, Source],
+    period: int | None,
+    **loading: Any,
+) -> None:
+    """Run MODEL compiled, and compare it with ONNX Runtime or else with the NumPy reference.
+
+    Fixed point is compared with float, layer by layer. INPUTs are audio for a pipeline, and
+    archives of features for a model file; without any, a made-up signal is used. An error is
+    absolute up to 1, and relative above. The exit status is 1 if one is past the tolerance.
+
+    \b
+    Examples:
+      voxloom verify silero-vad call.wav
+      voxloom verify final.nnet ark:test.ark --precision int8 --calibrate ark:train.ark
+      voxloom verify vad-int8.vlm call.wav --against silero-vad
+    """
+    source = open_model(against or name, loading)
+    if isinstance(source, Pipeline):
+        tried: Model | Pipeline = precision.of_pipeline(source)
+    else:
+        tried = precision.of_model(source, others, period)
+    tried = open_model(name, {}) if against else tried
+    originals, networks = (
+        networks_of(against or name, source, loading),
+        networks_of(name, tried, {}),
+    )
+    if [_ports(n.model) for n in originals] != [_ports(n.model) for n in networks]:
+        raise click.UsageError(f"{name} and {against} have different inputs or outputs")
+    if not networks:
+        raise click.UsageError(f"{name} has no network")
+
+    passed = True
+    for original, network in zip(originals, networks, strict=True):
+        if isinstance(source, Pipeline):
+            audio = (
+                [*recordings(arguments)] if arguments else [(_babble(original.rate), original.rate)]
+            )
+            data = list(source._fed(original.rate, original.number, audio))
+        else:
+            data = frames(arguments, source, others, period) if arguments else _noise(source)
+        data = [utterance for utterance in data if len(next(iter(utterance.values())))]
+        if not data:
+            raise click.ClickException("the inputs have no frames")
+        click.secho(printable(network.title), bold=True)
+        passed &= _verify(original, network.model, data, tolerance, by_layer)
+    sys.exit(0 if passed else 1)
+
+
+def _verify(
+    original: Network, model: Model, data: Utterances, tolerance: float | None, layers: bool
+) -> bool:
+    engine = Engine(model)
+    ours, saturated = list[Array](), 0
+    for utterance in data:
+        ours.append(_run(engine, utterance))
+        saturated += sum(engine.saturations().values())
+    two_models = model is not original.model
+    if two_models:
+        oracle, truth = original.model.precision, [_run(Engine(original.model), x) for x in data]
+    else:
+        oracle, truth = _oracle(original, data)
+    if tolerance is None:
+        tolerance = math.inf if model.quantization else _FLOAT_TOLERANCE
+
+    deviation = Deviation()
+    for got, wanted in zip(ours, truth, strict=True):
+        deviation.add_rows(got, wanted)
+    error = max(largest_error(got, wanted) for got, wanted in zip(ours, truth, strict=True))
+    passed = error <= tolerance and math.isfinite(error)
+    verdict = click.style("ok", fg="green") if passed else click.style("FAILED", fg="red")
+    click.echo(f"  {deviation.rows:,} frames against {oracle}: {verdict}")
+    click.echo(
+        f"  largest error {error:.1e}, average RMS {deviation.figures()['avg rms error']:.1e}"
+    )
+    if model.quantization:
+        click.echo(f"  {saturated:,} values saturated")
+        if not two_models:
+            click.echo("  For the error against float, give the float model with --against.")
+
+    if two_models or layers or not passed:
+        graph = model.graph if model.quantization else simplify(model.graph)
+        if two_models:
+            errors = layer_errors(graph, simplify(original.model.graph), "native", data)
+        else:
+            errors = layer_errors(graph, graph, "reference", data)
+        if two_models or layers:
+            rows = [(f"{most:.1e}", f"{rms:.4%}", name) for name, (most, rms) in errors.items()]
+            print_table([("  largest", "RMS", "layer"), *rows], ">><")
+        if not passed:
+            click.echo(f"  {_blame(errors, tolerance, oracle if two_models else 'the reference')}")
+    return passed
+
+
+def _blame(errors: dict[str, tuple[float, float]], tolerance: float, oracle: str) -> str:
+    for name, (error, _) in errors.items():
+        if not (error <= tolerance and math.isfinite(error)):
+            return f"The first layer to depart from {oracle} is {name!r}, by {error:.1e}."
+    return f"No layer departs from {oracle} by that much."
+
+
+def _oracle(network: Network, data: Utterances) -> tuple[str, list[Array]]:
+    model = network.model
+    if peers.OnnxRuntime.installed() and peers.can_run(network):
+        try:
+            return peers.OnnxRuntime.name, [_joined(peers.run(network, x)) for x in data]
+        except Exception as error:  # its exceptions share no base
+            report("warning", f"ONNX Runtime cannot run this: {str(error).splitlines()[0]}")
+    engine = Engine(model, backend="reference")
+    return "the NumPy reference", [_run(engine, utterance) for utterance in data]
+
+
+def _run(engine: Engine, utterance: dict[str, Array]) -> Array:
+    engine.reset()
+    return np.concatenate([_joined(engine.run(utterance)), _joined(engine.flush())])
+
+
+def _joined(outputs: dict[str, Array]) -> Array:
+    return np.hstack([y.reshape(len(y), math.prod(y.shape[1:])) for y in outputs.values()])
+
+
+def _ports(model: Model) -> object:
+    return model.inputs, model.outputs
+
+
+def _noise(model: Model) -> Utterances:
+    return [peers.noise(model, _NOISE_FRAMES)]
+
+
+def _babble(rate: int) -> Array:
+    """Three seconds of gliding harmonics that come and go, over faint noise."""
+    time = np.arange(3 * rate) / rate
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(3 * time)) / rate
+    voice = sum(np.sin(k * phase) / k * (1 + np.sin(k + 9 * time)) for k in range(1, 20))
+    noise = np.random.default_rng(0).normal(0, 0.003, len(time))
+    return np.asarray(0.05 * voice * np.sin(4 * time).clip(0) + noise, np.float32)
