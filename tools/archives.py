@@ -83,6 +83,7 @@ class Matrix:
     def __init__(self, spool: IO[bytes]) -> None:
         self.spool = spool
         self.rows = self.width = 0
+        self.discarded = False
 
     def append(self, rows: Array) -> None:
         """Add an array of (frames, width)."""
@@ -113,11 +114,13 @@ class Archive:
         with tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=self._folder) as spool:
             matrix = Matrix(spool)
             yield matrix
+            if matrix.discarded:
+                return
             spool.seek(0)
             if self._zip:
                 _write_npy(self._zip, id, matrix)
             else:
-                self._write_kaldi(token(id).encode(), matrix)
+                self._write_kaldi(token(id).encode(errors="surrogateescape"), matrix)
             self.count += 1
 
     def _write_kaldi(self, key: bytes, matrix: Matrix) -> None:
@@ -141,7 +144,8 @@ class Archive:
 
 def _write_npy(archive: zipfile.ZipFile, id: str, matrix: Matrix) -> None:
     header = {"descr": "<f4", "fortran_order": False, "shape": (matrix.rows, matrix.width)}
-    with archive.open(f"{id}.npy", "w", force_zip64=True) as member:
+    name = id.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, header)
         shutil.copyfileobj(matrix.spool, member)
 

@@ -1,6 +1,8 @@
 """From a command's arguments to audio sources, each with an id of its own."""
 
+import errno
 import os
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,6 +44,7 @@ class Inputs:
     found: list[Input] = field(default_factory=list)
     lists: list[Path] = field(default_factory=list)
     failures: int = 0
+    written: set[object] = field(default_factory=set)
 
     def fail(self, error: object) -> None:
         report("error", printable(describe(error)))
@@ -51,7 +54,7 @@ class Inputs:
         """Refuse outputs that are an input under any name, or each other."""
         sources = [0 if item.source == "-" else Path(item.source) for item in self.found]
         read = {_identity(source) for source in [*sources, *self.lists]}
-        written = set()
+        written = self.written
         for path in outputs:
             if path.is_char_device():
                 continue
@@ -60,6 +63,11 @@ class Inputs:
                 role = "an input" if identity in read else "another output"
                 raise click.UsageError(f"{printable(str(path))} is {role}: write somewhere else")
             written.add(identity)
+
+    def guard(self, path: Path) -> None:
+        """The same for an input that comes to light later."""
+        if _identity(path) in self.written:
+            raise click.UsageError(f"{printable(str(path))} is an input: write somewhere else")
 
 
 def _identity(file: Path | int) -> object:
@@ -99,7 +107,7 @@ def _sources(argument: str, inputs: Inputs) -> Iterator[tuple[str | Path, str]]:
     elif not argument:
         inputs.fail("an input's name is empty")
     elif argument.startswith(("ark:", "ark,", "scp:", "scp,")) and not _exists(argument):
-        inputs.fail(f"{argument}: Kaldi archives are not read as input")
+        inputs.fail(f"{argument}: Kaldi archives need `voxloom score` with a model file")
     else:
         paths: Iterable[Path] = [Path(argument)]
         if argument.startswith("@") and not _exists(argument):
@@ -133,17 +141,22 @@ def _walk(top: Path, inputs: Inputs) -> list[Path]:
     return files
 
 
+def list_lines(listing: Path | None) -> Iterator[str]:
+    """The lines of a list of files. None is standard input."""
+    source, errors = listing or sys.stdin.fileno(), "surrogateescape"
+    with open(source, encoding="utf-8-sig", errors=errors, closefd=bool(listing)) as file:
+        while line := file.readline(MAX_LINE):
+            if "\0" in line or len(line) == MAX_LINE:
+                fault = "not a list of paths, one a line; save it as UTF-8"
+                raise OSError(errno.EILSEQ, fault, str(listing or "standard input"))
+            # To the system a name is bytes, which the locale may spell otherwise.
+            yield os.fsdecode(line.rstrip("\n").encode("utf-8", errors))
+
+
 def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
     inputs.lists.append(listing)
-    names = []
     try:
-        with listing.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            while line := file.readline(MAX_LINE):
-                if "\0" in line or len(line) == MAX_LINE:
-                    inputs.fail(f"{listing}: not a list of paths, one a line; save it as UTF-8")
-                    return
-                # To the system a name is bytes, which the locale may spell otherwise.
-                names.append(os.fsdecode(line.rstrip("\n").encode("utf-8", "surrogateescape")))
+        names = list(list_lines(listing))
     except OSError as error:
         inputs.fail(error)
         return
@@ -171,8 +184,11 @@ def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
 
 
 def token(text: str) -> str:
-    """`text` as one word, for formats whose fields end at a space."""
-    return "".join(c if c.isprintable() and not c.isspace() else "_" for c in text)
+    """`text` as one word, for formats whose fields end at a space. Stray bytes are kept."""
+    return "".join(
+        c if (c.isprintable() and not c.isspace()) or "\udc80" <= c <= "\udcff" else "_"
+        for c in text
+    )
 
 
 def _distinct(shorts: dict[str, str]) -> dict[str, str]:

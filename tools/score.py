@@ -1,10 +1,11 @@
-"""`voxloom score`: run a pipeline over recordings."""
+"""`voxloom score`: run a pipeline over recordings, or a model over features."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,6 +18,12 @@ from voxloom.tools.choice import load_pipeline, pipeline_options, subject
 from voxloom.tools.common import printable
 from voxloom.tools.events import FORMATS, Printer, format_option
 from voxloom.tools.inputs import Channel, Input, Inputs, audio_options, expand, raw_format, streams
+from voxloom.tools.score_features import (
+    FEATURE_OPTIONS,
+    feature_options,
+    score_features,
+    wants_features,
+)
 from voxloom.tools.terminal import StatusLine, clock
 
 
@@ -34,6 +41,7 @@ from voxloom.tools.terminal import StatusLine, clock
 )
 @pipeline_options
 @audio_options
+@feature_options
 def command(
     arguments: tuple[str, ...],
     style: str | None,
@@ -45,12 +53,15 @@ def command(
     rate: int | None,
     encoding: str | None,
     raw_channels: int | None,
-    **decoder: float | None,
+    **rest: Any,
 ) -> None:
     """Run a model on audio, and print what it finds.
 
     An INPUT is an audio file, a folder, a list of paths (NAME.txt or @FILE), or - for standard
     input. One that fails is reported and the rest go on; the exit status is then 1.
+
+    With a model file, an INPUT holds features: ark:FILE, ark:-, scp:FILE or FILE.npz. The options
+    from --input on are for those.
 
     \b
     Examples:
@@ -59,15 +70,19 @@ def command(
       voxloom score call.wav --channel split --scores call.npz
       voxloom score noisy.wav --model dtln --audio clean.wav
       arecord -t raw -f S16_LE -r 8000 | voxloom score - --rate 8000
+      voxloom score ark:feats.ark --model final.nnet --scores ark:out.ark
     """
     raw = raw_format(rate, encoding, raw_channels)
     piped_scores = scores is not None and scores.path is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
+    given = {name: rest.pop(name) for name in FEATURE_OPTIONS}
+    if wants_features(arguments, model):
+        sys.exit(score_features(arguments, model, scores, style, given))
     inputs = expand(arguments)
     sounds = {} if audio is None else recordings.plan(audio, inputs)
     inputs.protect([*sounds.values(), *(scores.paths if scores else [])])
-    pipeline = load_pipeline(model, settings, decoder)
+    pipeline = load_pipeline(model, settings, rest)
     if audio is not None and not pipeline.makes_audio:
         raise click.UsageError(f"{pipeline.name} makes no audio: --audio needs a model like dtln")
 
