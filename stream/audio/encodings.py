@@ -66,3 +66,8 @@ def as_samples(given: ArrayLike) -> Array:
         )
     with np.errstate(over="ignore"):
         return array.astype(np.float32)
+
+
+def as_int16(samples: Array) -> Array:
+    """Floats with a full scale of 1, rounded and clipped."""
+    return np.asarray(np.rint(samples * 32768).clip(-32768, 32767), np.int16)

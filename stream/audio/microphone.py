@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from voxloom.stream import extras
 from voxloom.stream.audio.wav import Samples
 from voxloom.stream.errors import AudioError
 
@@ -33,7 +34,7 @@ def _portaudio() -> Any:
         import sounddevice
     except ImportError as error:
         raise AudioError(
-            "the microphone needs the sounddevice package: pip install 'voxloom[microphone]'"
+            f"the microphone needs sounddevice; {extras.advice('microphone')}"
         ) from error
     except OSError as error:
         raise AudioError(

@@ -12,6 +12,8 @@ from voxloom.stream.results import Event
 
 
 class Speech(Settings, frozen=True):
+    subject = "speech"
+
     threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.5
     neg_threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     min_speech_duration_ms: Milliseconds = 250
@@ -22,13 +24,19 @@ class Speech(Settings, frozen=True):
     use_max_poss_sil_at_max_speech: bool = True
     column: Count = 0
 
+    @property
+    def off(self) -> float:
+        """The score below which speech pauses."""
+        given = self.neg_threshold
+        return max(self.threshold - 0.15, 0.01) if given is None else given
+
     def create(self, layout: Layout, slots: int) -> Decoder:
         if self.column >= layout.width:
             raise ValueError(f"there is no column {self.column} in {layout.width} scores")
-        return _Speech(_Rules(self, layout), self.column, slots)
+        return _Speech(Rules(self, layout), self.column, slots)
 
 
-class _Track(msgspec.Struct):
+class Track(msgspec.Struct):
     """Where one stream stands. Positions are in samples, before padding."""
 
     start: int | None = None  # of the stretch of speech under way
@@ -40,14 +48,13 @@ class _Track(msgspec.Struct):
     held_end: int | None = None  # of a segment whose padding may yet meet the next one's
 
 
-class _Rules:
+class Rules:
     """The segmenter, for one stream and one frame at a time."""
 
     def __init__(self, settings: Speech, layout: Layout) -> None:
         rate = self._rate = layout.rate
         self._step = layout.step
-        self._on, off = settings.threshold, settings.neg_threshold
-        self._off = max(self._on - 0.15, 0.01) if off is None else off
+        self._on, self._off = settings.threshold, settings.off
         self._pad = rate * settings.speech_pad_ms / 1000
         self._shortest = rate * settings.min_speech_duration_ms / 1000
         self._longest = rate * settings.max_speech_duration_s - self._step - 2 * self._pad
@@ -55,7 +62,7 @@ class _Rules:
         self._cutting_pause = rate * settings.min_silence_at_max_speech / 1000
         self._cut_at_longest = settings.use_max_poss_sil_at_max_speech
 
-    def calm(self, track: _Track) -> tuple[float, float, float]:
+    def calm(self, track: Track) -> tuple[float, float, float]:
         """Nothing changes on a row numbered below `until` with `low <= score < high`."""
         if track.start is None:
             return -math.inf, self._on, math.inf if track.held_end is None else 0
@@ -66,7 +73,7 @@ class _Rules:
             due = min(due, self._shortest)
         return self._off, math.inf, (track.start + due) / self._step - 1
 
-    def advance(self, track: _Track, row: int, score: float, heard: int) -> list[Event]:
+    def advance(self, track: Track, row: int, score: float, heard: int) -> list[Event]:
         events: list[Event] = []
         now = row * self._step
         self._follow(track, now, score, events)
@@ -81,7 +88,7 @@ class _Rules:
                 self._release(track, track.held_end + self._pad, events)
         return events
 
-    def finish(self, track: _Track, length: int) -> list[Event]:
+    def finish(self, track: Track, length: int) -> list[Event]:
         events: list[Event] = []
         if track.start is not None and length - track.start > self._shortest:
             self._close(track, track.start, length, None, events)
@@ -89,7 +96,7 @@ class _Rules:
             self._release(track, min(track.held_end + self._pad, length), events)
         return events
 
-    def _follow(self, track: _Track, now: int, score: float, events: list[Event]) -> None:
+    def _follow(self, track: Track, now: int, score: float, events: list[Event]) -> None:
         if track.start is None:
             track.start = now if score >= self._on else None
             return
@@ -113,7 +120,7 @@ class _Rules:
             else:
                 self._restart(track, None)
 
-    def _end_pause(self, track: _Track, pause: int, now: int) -> None:
+    def _end_pause(self, track: Track, pause: int, now: int) -> None:
         track.pause = None
         if self._cut_at_longest:
             best = (track.resume or 0) - (track.cut or 0)
@@ -123,17 +130,17 @@ class _Rules:
             track.resume = now
 
     def _close(
-        self, track: _Track, start: int, end: int, next_start: int | None, events: list[Event]
+        self, track: Track, start: int, end: int, next_start: int | None, events: list[Event]
     ) -> None:
         self._announce(track, start, events)
         track.held_end = end
         self._restart(track, next_start)
 
-    def _restart(self, track: _Track, start: int | None) -> None:
+    def _restart(self, track: Track, start: int | None) -> None:
         track.start, track.announced = start, False
         track.pause = track.cut = track.resume = None
 
-    def _announce(self, track: _Track, start: int, events: list[Event]) -> None:
+    def _announce(self, track: Track, start: int, events: list[Event]) -> None:
         if track.announced:
             return
         pad = self._pad
@@ -144,7 +151,7 @@ class _Rules:
         track.announced, track.padded_start = True, int(max(start - pad, 0))
         events.append(Event("speech_start", track.padded_start / self._rate))
 
-    def _release(self, track: _Track, end: float, events: list[Event]) -> None:
+    def _release(self, track: Track, end: float, events: list[Event]) -> None:
         track.held_end = None
         events.append(Event("speech", track.padded_start / self._rate, int(end) / self._rate))
 
@@ -152,14 +159,14 @@ class _Rules:
 class _Speech(Decoder):
     """Tests all rows at once for calm, and applies the rules only where it breaks."""
 
-    def __init__(self, rules: _Rules, column: int, slots: int) -> None:
+    def __init__(self, rules: Rules, column: int, slots: int) -> None:
         self._rules, self._column = rules, column
-        self._tracks: dict[int, _Track] = {}
+        self._tracks: dict[int, Track] = {}
         self._calm = np.zeros((slots, 3))
 
     def open(self, slot: int, saved: bytes | None) -> None:
         try:
-            track = _Track() if saved is None else msgspec.msgpack.decode(saved, type=_Track)
+            track = Track() if saved is None else msgspec.msgpack.decode(saved, type=Track)
         except msgspec.DecodeError:
             raise snapshots.refusal("it is damaged") from None
         self._tracks[slot], self._calm[slot] = track, self._rules.calm(track)

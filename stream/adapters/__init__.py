@@ -1,0 +1,1 @@
+"""Drop-ins for other projects' interfaces: one module for each."""

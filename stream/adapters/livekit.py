@@ -1,0 +1,237 @@
+"""A voice activity detector for LiveKit Agents."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, switchboard
+from voxloom.stream.extras import needing
+
+with needing("livekit"):
+    from livekit import rtc
+    from livekit.agents import utils, vad
+
+__all__ = ["VAD"]
+
+_SMOOTHING = 0.35  # the previous probability's share of the next, as in LiveKit's Silero plugin
+_FULL_SCALE = np.float32(32767)  # likewise
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Options:
+    """Durations are in seconds. Streams read these at every window, so a change applies at once."""
+
+    min_speech_duration: float = 0.05
+    min_silence_duration: float = 0.55
+    prefix_padding_duration: float = 0.5
+    max_buffered_speech: float = 60.0
+    activation_threshold: float = 0.5
+    deactivation_threshold: float = 0.0  # 0: not given
+
+
+class VAD(vad.VAD):
+    """Takes the place of `livekit.plugins.silero.VAD`, and its options."""
+
+    def __init__(
+        self,
+        *,
+        sample_rate: int = 16000,
+        force_cpu: bool = True,
+        model: File = "silero-vad",
+        onnx_file_path: File | None = None,
+        server: "Server | None" = None,
+        **options: float,
+    ) -> None:
+        super().__init__(capabilities=vad.VADCapabilities(update_interval=WINDOW_SECONDS))
+        if sample_rate not in (8000, 16000):
+            raise ValueError(f"sample_rate must be 8000 or 16000, not {sample_rate}")
+        self._model, self._rate, self._options = str(model), sample_rate, _Options()
+        self.update_options(**options)
+        if not self._options.deactivation_threshold:
+            below = self._options.activation_threshold - 0.15
+            self._options.deactivation_threshold = max(below, 0.01)
+        self._board = switchboard(model, onnx_file_path or None, server)
+        line = Line(self._board, sample_rate)
+        line.run(b"")  # compiles for this rate now, and not during a call
+        line.reset()
+
+    @classmethod
+    def load(cls, **arguments: Any) -> Self:
+        """Blocks while the model loads, so call it in `prewarm`."""
+        return cls(**arguments)
+
+    @property
+    def model(self) -> str:
+        return self._model
+
+    @property
+    def provider(self) -> str:
+        return "Voxloom"
+
+    @property
+    def min_silence_duration(self) -> float:
+        """LiveKit's turn detector reads this."""
+        return self._options.min_silence_duration
+
+    def update_options(self, **options: float) -> None:
+        known = vars(self._options)
+        if unknown := sorted(options.keys() - known.keys()):
+            raise TypeError(f"there is no option {unknown[0]!r}: choose from {', '.join(known)}")
+        given = {name: value for name, value in options.items() if utils.is_given(value)}
+        if given.get("deactivation_threshold", 1) <= 0:
+            raise ValueError("deactivation_threshold must be above 0")
+        known.update(given)
+
+    def stream(self) -> vad.VADStream:
+        return _Stream(self, self._options, Line(self._board, self._rate))
+
+
+class _Stream(vad.VADStream):
+    def __init__(self, owner: VAD, options: _Options, line: Line) -> None:
+        self._options, self._line = options, line
+        super().__init__(owner)
+
+    async def _main_task(self) -> None:
+        line, rate = self._line, 0
+        windows = turns = None
+        try:
+            async for frame in self._input_ch:
+                if not isinstance(frame, rtc.AudioFrame):  # a flush forgets all, with no event
+                    windows = turns = None
+                    await asyncio.to_thread(line.reset)
+                    continue
+                rate = rate or frame.sample_rate
+                if frame.sample_rate != rate:
+                    _log.error("dropped a frame at %d Hz from %d Hz audio", frame.sample_rate, rate)
+                    continue
+                windows = windows or _Windows(rate, line)
+                turns = turns or _Turns(self._options, rate, line.window)
+                for window, heard in windows.cut(frame):
+                    began = time.perf_counter()
+                    score = await asyncio.to_thread(line.score, window)
+                    for event in turns.advance(score, heard, time.perf_counter() - began):
+                        self._event_ch.send_nowait(event)
+        except Exception:
+            _log.exception("voice activity detection has stopped")
+            raise
+        finally:
+            await asyncio.to_thread(line.reset)
+
+
+class _Windows:
+    """Cuts frames into the model's windows, each with the input that it stands for."""
+
+    def __init__(self, rate: int, line: Line) -> None:
+        self._size, self._ratio = line.window, rate / line.rate
+        # LiveKit's own resampler, since any other would change the probabilities.
+        quick = rtc.AudioResamplerQuality.QUICK
+        same = rate == line.rate
+        self._resampler = None if same else rtc.AudioResampler(rate, line.rate, quality=quick)
+        self._heard, self._resampled = bytearray(), bytearray()
+        self._owed = 0.0  # the part of an input sample that the previous window left
+
+    def cut(self, frame: rtc.AudioFrame) -> Iterator[tuple[Array, bytes]]:
+        if frame.num_channels > 1:
+            channels = np.frombuffer(frame.data, np.int16).reshape(-1, frame.num_channels)
+            frame = _frame(channels.mean(axis=1).astype(np.int16).tobytes(), frame.sample_rate)
+        self._heard += frame.data
+        for part in self._resampler.push(frame) if self._resampler else [frame]:
+            self._resampled += part.data
+        while len(self._resampled) >= 2 * self._size:
+            count, self._owed = divmod(self._size * self._ratio + self._owed, 1)
+            window = np.frombuffer(_take(self._resampled, self._size), np.int16)
+            yield window / _FULL_SCALE, _take(self._heard, int(count))
+
+
+class _Turns:
+    """LiveKit's rules for the start and end of speech, from one flush to the next."""
+
+    def __init__(self, options: _Options, rate: int, window: int) -> None:
+        self._options, self._rate, self._window = options, rate, window
+        self._smoother = utils.ExpFilter(alpha=_SMOOTHING)
+        self._index, self._time = 0, 0.0
+        self._speaking = False
+        self._speech = self._silence = 0.0  # the durations that events report
+        self._voiced = self._unvoiced = 0.0  # of the run of like windows under way
+        self._kept = bytearray()  # the speech so far, after its padding
+        self._warned = False
+
+    def advance(self, score: float, heard: bytes, spent: float) -> Iterator[vad.VADEvent]:
+        options, probability = self._options, self._smoother.apply(1.0, score)
+        self._index += self._window
+        self._time += WINDOW_SECONDS
+        self._speech += WINDOW_SECONDS * self._speaking
+        self._silence += WINDOW_SECONDS * (not self._speaking)
+        self._keep(heard)
+        yield self._event(
+            vad.VADEventType.INFERENCE_DONE,
+            heard,
+            probability=probability,
+            inference_duration=spent,
+            raw_accumulated_speech=self._voiced,
+            raw_accumulated_silence=self._unvoiced,
+        )
+        lingering = self._speaking and probability > options.deactivation_threshold
+        if lingering or probability >= options.activation_threshold:
+            yield from self._on_voice()
+        else:
+            yield from self._on_silence()
+
+    def _on_voice(self) -> Iterator[vad.VADEvent]:
+        self._voiced, self._unvoiced = self._voiced + WINDOW_SECONDS, 0.0
+        if not self._speaking and self._voiced >= self._options.min_speech_duration:
+            self._speaking, self._speech, self._silence = True, self._voiced, 0.0
+            yield self._event(vad.VADEventType.START_OF_SPEECH, bytes(self._kept))
+
+    def _on_silence(self) -> Iterator[vad.VADEvent]:
+        self._voiced, self._unvoiced = 0.0, self._unvoiced + WINDOW_SECONDS
+        if self._speaking and self._unvoiced >= self._options.min_silence_duration:
+            self._speaking, self._silence = False, self._unvoiced
+            self._speech = max(self._speech - self._unvoiced, 0.0)
+            yield self._event(vad.VADEventType.END_OF_SPEECH, bytes(self._kept))
+            self._speech = 0.0
+        if not self._speaking:
+            surplus = len(self._kept) - self._bytes(self._options.prefix_padding_duration)
+            del self._kept[: max(surplus, 0)]
+            self._warned = False
+
+    def _keep(self, heard: bytes) -> None:
+        longest = self._options.max_buffered_speech
+        limit = self._bytes(longest) + self._bytes(self._options.prefix_padding_duration)
+        self._kept += heard
+        if len(self._kept) > limit and not self._warned:
+            _log.warning("speech past max_buffered_speech (%g s) is left out of its event", longest)
+            self._warned = True
+        del self._kept[limit:]
+
+    def _bytes(self, seconds: float) -> int:
+        return 2 * int(seconds * self._rate)
+
+    def _event(self, kind: vad.VADEventType, audio: bytes, **details: Any) -> vad.VADEvent:
+        return vad.VADEvent(
+            type=kind,
+            samples_index=self._index,
+            timestamp=self._time,
+            speech_duration=self._speech,
+            silence_duration=self._silence,
+            frames=[_frame(audio, self._rate)],
+            speaking=self._speaking,
+            **details,
+        )
+
+
+def _take(audio: bytearray, samples: int) -> bytes:
+    taken = bytes(audio[: 2 * samples])
+    del audio[: 2 * samples]
+    return taken
+
+
+def _frame(audio: bytes, rate: int) -> rtc.AudioFrame:
+    return rtc.AudioFrame(audio, rate, num_channels=1, samples_per_channel=len(audio) // 2)

@@ -1,0 +1,34 @@
+"""What is said when an optional package is missing."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# The package that each extra adds. Advice names it directly, which works however Voxloom itself
+# was installed, and never sends pip to look for a project called voxloom.
+_PACKAGES = {
+    "livekit": "livekit-agents",
+    "microphone": "sounddevice",
+    "peers": "onnxruntime openvino",
+    "pipecat": "pipecat-ai",
+    "plot": "matplotlib",
+}
+
+
+class MissingExtraError(ImportError):
+    """The message has the command that installs it."""
+
+
+def advice(extra: str) -> str:
+    python = shlex.quote(sys.executable or "python")
+    return f"install the `{extra}` extra with: {python} -m pip install {_PACKAGES[extra]}"
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Goes round the imports of an extra's packages."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(f"{error}; {advice(extra)}", name=error.name) from error
