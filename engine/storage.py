@@ -1,9 +1,11 @@
 """Where Voxloom keeps things, and how it writes them."""
 
+import hashlib
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +21,7 @@ def home() -> Path:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends, whole or not at all."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.part")
+    partial = path.with_name(f"{_mark(path)}-{secrets.token_hex(8)}.part")
     try:
         with _create(partial, path) as file:
             yield file
@@ -28,6 +30,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(paths: Iterable[Path]) -> None:
+    """Remove what killed writers of these files left. Nothing may be writing them now."""
+    marks = defaultdict[Path, set[str]](set)
+    for path in paths:
+        marks[path.parent].add(_mark(path))
+    for folder, own in marks.items():
+        with suppress(OSError):
+            for partial in folder.glob(".*-*.part"):
+                if partial.name.partition("-")[0] in own:
+                    partial.unlink()
+
+
+def _mark(path: Path) -> str:
+    return "." + hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
 
 
 def _create(partial: Path, path: Path) -> BinaryIO:

@@ -52,6 +52,9 @@ class Bank:
         """Whether `step` has anything to do."""
         return bool(self.queued.any() or self._ending.any())
 
+    def is_open(self, slot: int) -> bool:
+        return bool(self._natives[slot])
+
     def prepare(self, rate: int) -> Group:
         """Load and compile what streams of this rate need, which otherwise the first one does."""
         plan = self._plan_for(rate)

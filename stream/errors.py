@@ -1,4 +1,11 @@
-"""The exceptions of pipelines and streams."""
+"""The exceptions and warnings of pipelines and streams."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_collected = ContextVar[list[str] | None]("collected", default=None)
 
 
 class ManifestError(ValueError):
@@ -22,3 +29,20 @@ class StreamError(RuntimeError):
 
     def __str__(self) -> str:
         return str(self.args[1])
+
+
+def warn(text: str) -> None:
+    if (texts := _collected.get()) is None:
+        warnings.warn(text, stacklevel=3)
+    else:
+        texts.append(text)
+
+
+@contextmanager
+def collecting(texts: list[str]) -> Iterator[None]:
+    """Keep this thread's warnings, which `warnings.catch_warnings` cannot tell from others'."""
+    token = _collected.set(texts)
+    try:
+        yield
+    finally:
+        _collected.reset(token)

@@ -111,6 +111,11 @@ class Pipeline:
     def makes_audio(self) -> bool:
         return self._plan_for(self.rates[-1]).skip is not None
 
+    @property
+    def subject(self) -> str | None:
+        """What it finds: "speech", or other "events". None if it gives no events."""
+        return self._plan_for(self.rates[-1]).decoder.subject
+
     def hub(
         self,
         slots: int = 256,

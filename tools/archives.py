@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, BinaryIO, Literal
+from typing import IO, Literal
 
 import click
 import numpy as np
 
 from voxloom.engine.cells import Array
-from voxloom.engine.storage import atomic_write
-from voxloom.tools.common import writing_to
+from voxloom.stream.outputs import open_output
 from voxloom.tools.inputs import token
 
 _IN_MEMORY = 1 << 20  # bytes of a matrix; the rest waits on disk
@@ -61,20 +60,6 @@ def target_callback(
     context: click.Context, parameter: click.Parameter, text: str | None
 ) -> Target | None:
     return None if text is None else parse_target(text)
-
-
-@contextmanager
-def open_output(path: Path) -> Iterator[BinaryIO]:
-    """An atomic write, through any link, except to a pipe or device, which must stay one."""
-    with writing_to(path), ExitStack() as stack:
-        try:
-            if path.exists() and not path.is_file():
-                file: BinaryIO = stack.enter_context(path.open("wb"))
-            else:
-                file = stack.enter_context(atomic_write(Path(os.path.realpath(path))))
-        except OSError as error:  # name the user's file, not the temporary one
-            raise OSError(error.errno, f"cannot be written: {error.strerror}", path) from error
-        yield file
 
 
 class Matrix:

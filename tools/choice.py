@@ -5,8 +5,6 @@ from collections.abc import Mapping
 import click
 
 from voxloom.stream import Pipeline
-from voxloom.stream.decoders.base import Audio, Scores
-from voxloom.stream.decoders.speech import Speech
 from voxloom.tools.common import options, set_option
 
 # Each is the key of the manifest's [decoder] table with the same name.
@@ -44,11 +42,3 @@ def load_pipeline(
     """The pipeline that the values of `pipeline_options` describe."""
     tuned = {f"decoder.{key}": value for key, value in decoder.items() if value is not None}
     return Pipeline.load(model, {**settings, **tuned})
-
-
-def subject(pipeline: Pipeline) -> str | None:
-    """What the pipeline finds, as in "no speech"; None if it gives no events."""
-    decoder = pipeline._manifest.recipes[pipeline.rates[-1]].decoder
-    if isinstance(decoder, Speech):
-        return "speech"
-    return None if isinstance(decoder, Audio | Scores) else "events"

@@ -1,4 +1,4 @@
-"""Events on standard output, in the formats that people and other programs read."""
+"""Events on standard output or in a file, in the formats that people and other programs read."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from typing import BinaryIO
 
 import click
 
@@ -18,7 +19,9 @@ from voxloom.tools.inputs import token
 class Printer:
     """Prints the events of one source after another. This one prints nothing."""
 
-    def __init__(self, subject: str | None, several: bool) -> None:
+    def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
+        self._file = file  # None is standard output
+        self.on_terminal = file is None and sys.stdout.isatty()
         self.subject = subject  # what the model finds, such as "speech"; None if it has no events
         self.several = several  # whether there is more than one stream
 
@@ -31,18 +34,24 @@ class Printer:
     def end(self, seconds: float, whole: bool) -> None:
         """The source has ended after so long, or has failed."""
 
+    def _write(self, line: str) -> None:
+        """In UTF-8 whatever the locale, and at once if a reader may be waiting on live audio."""
+        data = line.encode("utf-8", "backslashreplace")
+        if self._file:
+            self._file.write(data + b"\n")
+            return
+        with writing_to("standard output"):
+            click.echo(data)
 
-def _write(line: str) -> None:
-    """In UTF-8 whatever the locale, and at once: a reader may be waiting on live audio."""
-    with writing_to("standard output"):
-        click.echo(line.encode("utf-8", "backslashreplace"))
-
-
-def _show(line: str = "", bold: bool | None = None, dim: bool | None = None) -> None:
-    """For a person: in the terminal's own encoding, with escapes for what that lacks."""
-    encoding = sys.stdout.encoding
-    with writing_to("standard output"):
-        click.secho(line.encode(encoding, "backslashreplace").decode(encoding), bold=bold, dim=dim)
+    def _show(self, line: str = "", bold: bool | None = None, dim: bool | None = None) -> None:
+        """For a person: in the terminal's own encoding, with escapes for what that lacks."""
+        if self._file:
+            self._write(line)
+            return
+        encoding = sys.stdout.encoding
+        text = line.encode(encoding, "backslashreplace").decode(encoding)
+        with writing_to("standard output"):
+            click.secho(text, bold=bold, dim=dim)
 
 
 def _span(event: Event) -> tuple[float, float]:
@@ -59,12 +68,12 @@ class Jsonl(Printer):
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in event.as_dict().items()
         }
-        _write(json.dumps({"id": id, **fields}))
+        self._write(json.dumps({"id": id, **fields}))
 
 
 class Csv(Printer):
-    def __init__(self, subject: str | None, several: bool) -> None:
-        super().__init__(subject, several)
+    def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
+        super().__init__(subject, several, file)
         self._row("id", "type", "start", "end", "label", "score")
 
     def event(self, id: str, event: Event) -> None:
@@ -73,7 +82,7 @@ class Csv(Printer):
     def _row(self, *cells: str | float | None) -> None:
         line = io.StringIO()
         csv.writer(line).writerow(_as_text(c) if isinstance(c, str) else c for c in cells)
-        _write(line.getvalue().removesuffix("\r\n"))
+        self._write(line.getvalue().removesuffix("\r\n"))
 
 
 def _as_text(cell: str) -> str:
@@ -86,14 +95,14 @@ class Rttm(Printer):
         start, end = (round(time, 3) for time in _span(event))
         score = "<NA>" if event.score is None else f"{event.score:.3f}"
         times = f"{start:.3f} {end - start:.3f}"
-        _write(f"SPEAKER {token(id)} 1 {times} <NA> <NA> {token(_label(event))} {score} <NA>")
+        self._write(f"SPEAKER {token(id)} 1 {times} <NA> <NA> {token(_label(event))} {score} <NA>")
 
 
 class Audacity(Printer):
     def event(self, id: str, event: Event) -> None:
         start, end = _span(event)
         label = f"{id}: {_label(event)}" if self.several else _label(event)
-        _write(f"{start:.6f}\t{end:.6f}\t{printable(label)}")
+        self._write(f"{start:.6f}\t{end:.6f}\t{printable(label)}")
 
 
 class Table(Printer):
@@ -103,21 +112,21 @@ class Table(Printer):
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         if self._started:
-            _show()
+            self._show()
         self._started = True
         self._channels = {id: channel for channel, id in enumerate(ids)}
         self._counts = Counter[str]()
         self._spoken = defaultdict[str, float](float)
-        _show(printable(title), bold=True)
+        self._show(printable(title), bold=True)
 
     def event(self, id: str, event: Event) -> None:
         score = "" if event.score is None else f"{event.score:.3f}"
         if not self._counts:
             heading = self._row("channel", "start", "end", "length", score and "score", "event")
-            _show(heading, dim=True)
+            self._show(heading, dim=True)
         start, end = _span(event)
         times = (f"{seconds:.3f}" for seconds in (start, end, end - start))
-        _show(self._row(str(self._channels[id]), *times, score, printable(_label(event))))
+        self._show(self._row(str(self._channels[id]), *times, score, printable(_label(event))))
         self._counts[id] += 1
         self._spoken[id] += end - start
 
@@ -129,7 +138,7 @@ class Table(Printer):
         for id, channel in self._channels.items():
             prefix = f"channel {channel}: " if len(self._channels) > 1 else ""
             suffix = "" if whole else ", then an error"
-            _show(f"  {prefix}{self._summary(id, seconds)}{suffix}")
+            self._show(f"  {prefix}{self._summary(id, seconds)}{suffix}")
 
     def _summary(self, id: str, seconds: float) -> str:
         count, spoken, length = self._counts[id], self._spoken[id], f"{seconds:.2f} s"

@@ -1,23 +1,22 @@
 """`voxloom features`: run a front end alone."""
 
 import sys
-import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from voxloom.stream import Pipeline, tables
-from voxloom.stream.audio.files import AudioFile
+from voxloom.stream import tables
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.errors import AudioError, ManifestError
+from voxloom.stream.corpus.job import Channel, FrontEnds
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
-from voxloom.tools.archives import Target, open_archive, target_callback
+from voxloom.tools.archives import Target, target_callback
 from voxloom.tools.common import set_option
+from voxloom.tools.corpus import Outputs, Sharing, score_audio, sharing_options
 from voxloom.tools.events import Printer
-from voxloom.tools.inputs import Channel, audio_options, expand, raw_format
-from voxloom.tools.score import Scorer
+from voxloom.tools.inputs import audio_options, expand, raw_format
 
 
 @click.command()
@@ -41,6 +40,7 @@ from voxloom.tools.score import Scorer
     help="Work at this sample rate.  [default: each input's own]",
 )
 @audio_options
+@sharing_options
 def command(
     arguments: tuple[str, ...],
     frontend: str,
@@ -51,6 +51,7 @@ def command(
     rate: int | None,
     encoding: str | None,
     raw_channels: int | None,
+    **rest: Any,
 ) -> None:
     """Compute features, and save a matrix for each input.
 
@@ -62,13 +63,11 @@ def command(
       voxloom features calls/ --frontend kaldi-fbank --set num_mel_bins=80 -o ark:feats.ark
     """
     raw = raw_format(rate, encoding, raw_channels)
-    pipelines = _Pipelines(_table(frontend, settings), resample)
+    model = FrontEnds(_table(frontend, settings), resample, str(Path.cwd()))
+    sharing, where = Sharing.take(rest), Outputs(scores=output)
     inputs = expand(arguments)
-    inputs.protect(output.paths)
-    with ExitStack() as stack:
-        archive = stack.enter_context(open_archive(output))
-        scorer = Scorer(pipelines.choose, raw, channel, Printer(None, False), archive, {}, stack)
-        scorer.score_all(inputs)
+    where.check(inputs, sharing)
+    score_audio(model, inputs, raw, channel, sharing, where, partial(Printer, None, False))
     if inputs.failures:
         sys.exit(1)
 
@@ -84,32 +83,3 @@ def _table(kind: str, settings: Mapping[str, object]) -> dict[str, object]:
     if isinstance(path := table.get("cmvn"), str):
         cmvn.read(Path(path).expanduser())  # a bad file is reported once, not for each input
     return {"type": kind, **table}
-
-
-class _Pipelines:
-    """The front end at each sample rate that the inputs call for."""
-
-    def __init__(self, table: dict[str, object], rate: int | None) -> None:
-        self._table, self._rate = table, rate
-        self._built: dict[int, Pipeline] = {}
-
-    def choose(self, audio: AudioFile) -> Pipeline:
-        rate = self._rate or audio.rate
-        if rate not in self._built:
-            if not MIN_RATE <= rate <= MAX_RATE:
-                raise AudioError(
-                    f"{audio.name}: its rate is {rate} Hz, outside {MIN_RATE} to {MAX_RATE}"
-                )
-            try:
-                pipeline = Pipeline.from_settings({"rates": rate, "frontend": self._table})
-            except ManifestError as error:  # such as a band that this rate does not reach
-                cause = str(error).removeprefix("settings: ")
-                raise AudioError(f"{audio.name}: {cause}") from None
-            if self._built:
-                warnings.warn(
-                    f"{audio.name}: features at {rate} Hz cannot be compared with the earlier "
-                    f"ones at {next(iter(self._built))} Hz; --resample gives all inputs one rate",
-                    stacklevel=2,
-                )
-            self._built[rate] = pipeline
-        return self._built[rate]

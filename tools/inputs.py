@@ -2,22 +2,21 @@
 
 import errno
 import os
+import re
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import click
 
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.files import AudioFile, RawFormat, mono
-from voxloom.stream.audio.wav import MAX_CHANNELS, Samples
+from voxloom.stream.audio.files import RawFormat
+from voxloom.stream.audio.wav import MAX_CHANNELS
+from voxloom.stream.corpus.job import Channel, Input
 from voxloom.tools.common import describe, options, printable, report
-
-Channel = int | Literal["mix", "split"]
 
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 # What a folder is searched for. The second row has no header, and the third needs converting:
@@ -29,12 +28,6 @@ AUDIO_SUFFIXES = (
     *(".m4a", ".aac", ".wma", ".amr", ".webm"),
 )
 MAX_LINE = 1 << 16  # characters in a line of a list
-
-
-@dataclass(frozen=True)
-class Input:
-    id: str
-    source: str | Path  # "-" is standard input
 
 
 @dataclass
@@ -79,18 +72,75 @@ def _identity(file: Path | int) -> object:
 
 
 def expand(arguments: Sequence[str]) -> Inputs:
-    """The recordings in files, folders, lists and "-", in order."""
+    """The recordings in files, folders, lists, wav.scp files and "-", in order."""
     inputs = Inputs()
-    named: dict[str, tuple[str | Path, str]] = {}  # by absolute path: the source and its short id
+    shorts: dict[str, str] = {}  # ids that may yet be lengthened, by absolute path
+    keys: set[str] = set()  # ids that a wav.scp gives
+    places: list[str | None] = []
     for argument in arguments:
+        if (script := script_of(argument)) is not None:
+            found = list(_scripted(script, keys, inputs))
+            inputs.found += found
+            places += [None] * len(found)
+            continue
         for source, short in _sources(argument, inputs):
-            key = "/stdin" if source == "-" else os.path.abspath(source)  # noqa: PTH100
-            if key in named:
+            place = "/stdin" if source == "-" else os.path.abspath(source)  # noqa: PTH100
+            if place in shorts:
                 warnings.warn(f"{source}: given again, and read once", stacklevel=2)
-            named.setdefault(key, (source, short))
-    ids = _distinct({key: short for key, (_, short) in named.items()})
-    inputs.found = [Input(ids[key], source) for key, (source, _) in named.items()]
+                continue
+            shorts[place] = short
+            inputs.found.append(Input(short, source))
+            places.append(place)
+    ids = _distinct(shorts, keys)
+    for number, (item, own) in enumerate(zip(inputs.found, places, strict=True)):
+        if own and ids[own] != item.id:
+            inputs.found[number] = Input(ids[own], item.source)
     return inputs
+
+
+def script_of(argument: str) -> str | None:
+    """The file's name, if the argument is `scp:FILE`, with any of Kaldi's hints, or `NAME.scp`."""
+    prefix, _, name = argument.partition(":")
+    flags = prefix.split(",")
+    if name and "scp" in flags and "ark" not in flags and not _exists(argument):
+        return name
+    return argument if argument.lower().endswith(".scp") and not _is_folder(argument) else None
+
+
+def _scripted(name: str, keys: set[str], inputs: Inputs) -> Iterator[Input]:
+    """The lines of a wav.scp: an id, and a path from the current folder or else from its own."""
+    if name.strip().endswith("|"):
+        inputs.fail(f"{name}: commands are never run: run it yourself, and pipe it to scp:-")
+        return
+    script = None if name == "-" else Path(name)
+    inputs.lists += [script] if script else []
+    try:
+        lines = [line.split(maxsplit=1) for line in list_lines(script)]
+    except OSError as error:
+        inputs.fail(error)
+        return
+    entries = [(n, line) for n, line in enumerate(lines, 1) if line and line[0][0] != "#"]
+    for number, (key, *rest) in entries:
+        id, place = _text(key), "".join(rest).strip()
+        spellings = [place, place.strip("\"'")]
+        folders = [Path(), script.parent] if script else [Path()]
+        paths = [folder / spelling for spelling in spellings for folder in folders]
+        path = next(filter(_exists, paths), None)
+        if not place:
+            fault = "expected an id and then a path"
+        elif not path and place.endswith("|"):
+            fault = "commands are never run: run it yourself to make a file, and list that file"
+        elif not path and re.search(r":[0-9]+(\[.*\])?$", place):
+            fault = "a place in an archive is not read as audio; features need a model file"
+        elif token(id) in keys:
+            fault = "this id is given again; only the first is used"
+        else:
+            keys.add(token(id))
+            yield Input(id, path or paths[0])
+            continue
+        inputs.fail(f"{script or 'standard input'}, line {number}: {id}: {fault}")
+    if not entries:
+        inputs.fail(f"{script or 'standard input'}: this list is empty")
 
 
 def _is_folder(path: str | Path) -> bool:
@@ -191,14 +241,15 @@ def token(text: str) -> str:
     )
 
 
-def _distinct(shorts: dict[str, str]) -> dict[str, str]:
+def _text(name: str) -> str:
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def _distinct(shorts: dict[str, str], fixed: Iterable[str]) -> dict[str, str]:
     """Ids by path. They differ even as tokens, and as file names where case does not count."""
 
-    def text(name: str) -> str:
-        return os.fsencode(name).decode("utf-8", "backslashreplace")
-
     def fold(name: str) -> str:
-        return token(text(name)).casefold()
+        return token(_text(name)).casefold()
 
     rivals = defaultdict(list)
     for path, short in shorts.items():
@@ -213,26 +264,15 @@ def _distinct(shorts: dict[str, str]) -> dict[str, str]:
                 break
 
     reserved = {fold(name) for name in wanted.values()}
-    ids, taken = {}, set()
+    ids, taken = {}, set(map(fold, fixed))
     for path, name in wanted.items():
         candidate, number = name, 1
         while fold(candidate) in taken or (number > 1 and fold(candidate) in reserved):
             number += 1
             candidate = f"{name}-{number}"
         taken.add(fold(candidate))
-        ids[path] = text(candidate)
+        ids[path] = _text(candidate)
     return ids
-
-
-def streams(
-    item: Input, audio: AudioFile, channel: Channel
-) -> tuple[list[str], Iterator[Sequence[Samples]]]:
-    """The ids of an input's streams, and its blocks as one array of samples for each."""
-    if channel == "split":
-        ids = [f"{item.id}-ch{number}" for number in range(audio.channels)]
-        return ids, (list(block.T.copy()) for block in audio.blocks())
-    blocks = mono(audio.blocks(), audio.name, None if channel == "mix" else channel)
-    return [item.id], ([block] for block in blocks)
 
 
 def raw_format(rate: int | None, encoding: str | None, channels: int | None) -> RawFormat | None:

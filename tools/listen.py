@@ -13,7 +13,7 @@ from voxloom.stream import AudioError, Hub, Result
 from voxloom.stream.audio.files import mono
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.wav import Samples
-from voxloom.tools.choice import load_pipeline, pipeline_options, subject
+from voxloom.tools.choice import load_pipeline, pipeline_options
 from voxloom.tools.common import printable, report
 from voxloom.tools.events import FORMATS, Jsonl, Printer, format_option
 from voxloom.tools.terminal import StatusLine, clock
@@ -56,7 +56,7 @@ def command(
     chosen = find_device(device)
     pipeline = load_pipeline(model, settings, decoder)
     style = style or ("table" if sys.stdout.isatty() else "jsonl")
-    printer = FORMATS[style](subject(pipeline), several=False)
+    printer = FORMATS[style](pipeline.subject, several=False)
     # Every channel up to the chosen one has to be recorded; in mono a device may mix them.
     channels = 1 if channel is None else max(channel + 1, min(2, chosen.channels))
     with pipeline.hub(slots=1) as hub:

@@ -8,7 +8,7 @@ import click
 
 from voxloom.engine.cells import sources
 from voxloom.engine.graph import SATURATIONS, Affine, Constant, Graph, Input, Map, Memory, Node
-from voxloom.tools.archives import open_output
+from voxloom.stream.outputs import open_output
 from voxloom.tools.common import printable
 
 _RENDERED = (".svg", ".png", ".pdf")

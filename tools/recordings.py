@@ -1,22 +1,15 @@
-"""The audio that a model makes, written to files."""
+"""Where the audio that a model makes is to go."""
 
-import errno
-import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import click
-import numpy as np
 
-from voxloom.engine.cells import Array
-from voxloom.tools.archives import open_output
+from voxloom.stream.audio.recordings import FORMATS
 from voxloom.tools.inputs import Inputs
 
-_FORMATS = {".wav": "WAV", ".flac": "FLAC", ".rf64": "RF64"}
-_MAX_WAV = (1 << 31) - (1 << 20)  # 16-bit samples; a WAV counts its bytes in 32 bits
+
+def is_folder(output: str) -> bool:
+    return output.endswith("/") or Path(output).is_dir() or not Path(output).suffix
 
 
 def plan(output: str, inputs: Inputs) -> dict[str, Path]:
@@ -24,54 +17,15 @@ def plan(output: str, inputs: Inputs) -> dict[str, Path]:
     path = Path(output)
     if output in ("", "-"):
         raise click.UsageError("--audio needs the name of a file or folder")
-    if output.endswith("/") or path.is_dir() or not path.suffix:
+    if is_folder(output):
+        for item in inputs.found:  # a wav.scp may give any id
+            if {"", ".", ".."} & {*f"{item.id}.wav".split("/")}:
+                raise click.UsageError(f"the id {item.id!r} cannot name a file inside {output}")
+        if len({item.id.casefold() for item in inputs.found}) < len(inputs.found):
+            raise click.UsageError("some ids differ only in case, so their files might be one")
         return {item.id: path / f"{item.id}.wav" for item in inputs.found}
     if len(inputs.found) > 1:
         raise click.UsageError("there are several inputs, so --audio needs a folder, as in clean/")
-    if path.suffix.lower() not in _FORMATS:
-        raise click.UsageError(f"--audio writes {', '.join(_FORMATS)}, or to a folder/")
+    if path.suffix.lower() not in FORMATS:
+        raise click.UsageError(f"--audio writes {', '.join(FORMATS)}, or to a folder/")
     return {item.id: path for item in inputs.found}
-
-
-class Recording:
-    """Interleaves channels that arrive each at its own pace."""
-
-    def __init__(self, sound: Any, path: Path) -> None:
-        self._sound, self._path = sound, path
-        self._held: list[Array] = [np.empty(0, np.float32)] * sound.channels
-        self._written = self.clipped = 0
-
-    def append(self, channel: int, samples: Array) -> None:
-        self._held[channel] = np.concatenate([self._held[channel], samples])
-        if not (ready := min(map(len, self._held))):
-            return
-        block = np.stack([held[:ready] for held in self._held], axis=1)
-        self._held = [held[ready:] for held in self._held]
-        self._written += block.size
-        if self._written > _MAX_WAV and self._sound.format == "WAV":
-            raise OSError(errno.EFBIG, "a WAV holds 4 GB at most: write .rf64 or .flac", self._path)
-        self.clipped += int(np.count_nonzero(abs(block) > 1))
-        self._sound.write(np.rint(block * 32768).clip(-32768, 32767).astype(np.int16))
-
-
-@contextmanager
-def open_recording(path: Path, rate: int, channels: int) -> Iterator[Recording]:
-    """A 16-bit file that appears if the block ends well."""
-    import soundfile
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    kind = _FORMATS[path.suffix.lower()]
-    try:
-        # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
-        with (
-            open_output(path) as file,
-            soundfile.SoundFile(
-                os.dup(file.fileno()), "w", rate, channels, "PCM_16", format=kind
-            ) as sound,
-        ):
-            recording = Recording(sound, path)
-            yield recording
-    except soundfile.LibsndfileError as error:
-        raise OSError(errno.EIO, f"cannot be written: {error.error_string}", path) from error
-    if recording.clipped:
-        warnings.warn(f"{path}: {recording.clipped:,} samples were clipped", stacklevel=2)

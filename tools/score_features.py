@@ -13,11 +13,12 @@ from click.core import ParameterSource
 
 from voxloom.engine import Model, ModelError
 from voxloom.engine.formats import format_of
+from voxloom.stream.corpus.job import Input
 from voxloom.tools.archives import Target, open_archive
 from voxloom.tools.batches import Job, scored
 from voxloom.tools.common import options, printable, writing_to
 from voxloom.tools.deviation import Deviation
-from voxloom.tools.inputs import Input, Inputs
+from voxloom.tools.inputs import Inputs, script_of
 from voxloom.tools.matrices import Table, is_source, parse_source
 from voxloom.tools.networks import LOAD_OPTIONS, is_pipeline, load_options, open_model
 from voxloom.tools.utterances import Features, input_options, utterances
@@ -45,7 +46,9 @@ feature_options = options(
 
 def wants_features(arguments: Sequence[str], model: str) -> bool:
     """Whether the inputs are features. Refuses the options that are for the other kind."""
-    features, context = any(map(is_source, arguments)), click.get_current_context()
+    sources, context = [*filter(is_source, arguments)], click.get_current_context()
+    # An scp lists audio or features: the model tells which.
+    features = bool(sources) and (not all(map(script_of, sources)) or _is_model_file(model))
     for option in context.command.params:
         given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
         if given and option.name not in _COMMON_OPTIONS:

@@ -11,7 +11,9 @@ from pathlib import Path
 import click
 
 from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
+from voxloom.stream.audio.recordings import Recording, open_recording
 from voxloom.stream.audio.wav import Samples
+from voxloom.stream.corpus.job import Channel, Input, stream_blocks, stream_ids
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client import Client, RemoteStream
@@ -19,7 +21,7 @@ from voxloom.stream.results import Event, Result
 from voxloom.tools import recordings, remote
 from voxloom.tools.archives import Archive, Matrix, Target, open_archive, target_callback
 from voxloom.tools.events import FORMATS, Printer, Table, format_option
-from voxloom.tools.inputs import Channel, Input, Inputs, audio_options, expand, raw_format, streams
+from voxloom.tools.inputs import Inputs, audio_options, expand, raw_format
 
 _PACKET = 0.02  # seconds, in real time
 _AHEAD = 10  # seconds of a stream that are read before their results have come
@@ -117,7 +119,7 @@ class _Source:
     calls: dict[str, RemoteStream] = field(default_factory=dict)
     feeding: Iterator[bool] = field(default_factory=lambda: iter(()))
     matrices: dict[str, Matrix] = field(default_factory=dict)
-    recording: recordings.Recording | None = None
+    recording: Recording | None = None
     held: list[tuple[str, Event]] | None = None  # events, while the table is another input's
     frames: int = 0
     ended: int = 0  # of its streams
@@ -166,7 +168,8 @@ class _Sender:
     def _start(self, item: Input) -> None:
         with ExitStack() as stack:
             audio = stack.enter_context(open_audio(item.source, self.raw))
-            ids, blocks = streams(item, audio, self.channel)
+            ids = stream_ids(item.id, audio.channels, self.channel)
+            blocks = stream_blocks(audio, self.channel)
             source = _Source(audio, stack)
             with ExitStack() as undo:
                 for id in ids:
@@ -178,7 +181,7 @@ class _Sender:
                     id: stack.enter_context(self.archive.matrix(id)) for id in ids[::-1]
                 }
             if path := self.sounds.get(item.id):
-                opened = recordings.open_recording(path, audio.rate, len(ids))
+                opened = open_recording(path, audio.rate, len(ids))
                 source.recording = stack.enter_context(opened)
             source.resources = stack.pop_all()
         source.feeding = self._feed(source, blocks)

@@ -15,13 +15,13 @@ class StatusLine:
     def __init__(self, delay: float = 0.0) -> None:
         """Nothing is drawn for the first `delay` seconds, so that quick jobs do not flicker."""
         terminal = sys.stderr is not None and sys.stderr.isatty()
-        self._enabled = terminal and os.environ.get("TERM") != "dumb"
+        self.enabled = terminal and os.environ.get("TERM") != "dumb"
         self._next = time.monotonic() + delay
         self._drawn = False
 
     @property
     def due(self) -> bool:
-        return self._enabled and time.monotonic() >= self._next
+        return self.enabled and time.monotonic() >= self._next
 
     @property
     def width(self) -> int:

@@ -6,7 +6,6 @@ import shutil
 import stat
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ import numpy as np
 from voxloom.stream.audio import wav
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.wav import Samples
-from voxloom.stream.errors import AudioError
+from voxloom.stream.errors import AudioError, warn
 
 # libsndfile mends the length of a file that is cut short, and admits it only in its log.
 _LOGGED_CUT = re.compile(
@@ -52,6 +51,7 @@ class AudioFile:
     rate: int
     channels: int
     _blocks: Iterator[Samples]
+    length: int | None = None  # frames, as far as can be told without reading them
     _resources: ExitStack = field(default_factory=ExitStack)
 
     def blocks(self) -> Iterator[Samples]:
@@ -71,10 +71,12 @@ class AudioFile:
         self._resources.close()
 
 
-def open_audio(source: str | Path, raw: RawFormat | None = None) -> AudioFile:
+def open_audio(
+    source: str | Path, raw: RawFormat | None = None, name: str | None = None
+) -> AudioFile:
     """Open a file, or standard input for "-". `raw` describes audio that has no header."""
     piped = source == "-"
-    name = "standard input" if piped else str(source)
+    name = name or ("standard input" if piped else str(source))
     if piped and sys.stdin is None:
         raise AudioError(f"{name}: it is closed")
     if "\0" in name:
@@ -107,12 +109,11 @@ def _open(
     magic = read(12)
     if wav.is_wav(magic):
         if layout := wav.read_header(read, magic, name, length):
-            blocks = wav.read_blocks(file, layout, name)
-            return AudioFile(name, layout.rate, layout.channels, blocks)
+            return _plain(file, layout, name, length)
     elif raw and not magic.startswith((b"fLaC", b"OggS")):
         encoding = ENCODINGS[raw.encoding]
         layout = wav.Layout(raw.rate, raw.channels, encoding.width, encoding.decode)
-        return AudioFile(name, raw.rate, raw.channels, wav.read_blocks(file, layout, name, magic))
+        return _plain(file, layout, name, length, magic)
     if not magic:
         raise AudioError(f"{name}: it is empty")
     # libsndfile ignores the length in a SPHERE header.
@@ -131,7 +132,16 @@ def _open(
     else:  # raw audio from a live source has no end to wait for
         raise _not_audio(name)
     sound = resources.enter_context(_open_encoded(source, name))
-    return AudioFile(name, sound.samplerate, sound.channels, _decode(sound, name, announced))
+    blocks = _decode(sound, name, announced)
+    return AudioFile(name, sound.samplerate, sound.channels, blocks, sound.frames)
+
+
+def _plain(
+    file: BufferedIOBase, layout: wav.Layout, name: str, length: int | None, start: bytes = b""
+) -> AudioFile:
+    blocks = wav.read_blocks(file, layout, name, start)
+    frames = length and length // (layout.width * layout.channels)
+    return AudioFile(name, layout.rate, layout.channels, blocks, frames)
 
 
 def _has_signature(magic: bytes) -> bool:
@@ -179,7 +189,7 @@ def _decode(sound: Any, name: str, announced: int) -> Iterator[Samples]:
         cut = wav.cut_short(name, count, announced, rate)
         if sound.format != "MP3":
             raise cut
-        warnings.warn(f"{cut}, though an MP3's length may be an estimate", stacklevel=2)
+        warn(f"{cut}, though an MP3's length may be an estimate")
     for match in _LOGGED_CUT.finditer(sound.extra_info):
         if not match[1] or (int(match[1]) > int(match[2]) and not wav.stands_in(int(match[1]))):
             raise AudioError(f"{name}: cut short after {count / rate:.3f} s")
@@ -197,7 +207,7 @@ def mono(blocks: Iterable[Samples], name: str, channel: int | None = None) -> It
     def warn_if_cancelled() -> bool:
         if cancelled := together < apart / 10:
             advice = "pick one channel, or split them"
-            warnings.warn(f"{name}: its channels cancel when mixed; {advice}", stacklevel=3)
+            warn(f"{name}: its channels cancel when mixed; {advice}")
         return cancelled
 
     for block in blocks:

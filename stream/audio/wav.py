@@ -5,7 +5,6 @@ whose sizes were left at zero, and waits for whole blocks on a pipe.
 """
 
 import struct
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.errors import AudioError
+from voxloom.stream.errors import AudioError, warn
 
 Samples = NDArray[np.float32]
 
-BLOCK_BYTES = 1 << 18
+BLOCK_BYTES = 1 << 16
 MAX_CHANNELS = 1024
 MAX_CHUNKS = 1000  # before the samples
 
@@ -160,14 +159,13 @@ def read_blocks(
         count += len(more)
     if size is None:
         if held.strip(b"\0"):  # a zero may pad an odd length
-            warnings.warn(f"{name}: ends in the middle of a sample", stacklevel=2)
+            warn(f"{name}: ends in the middle of a sample")
     elif count < size:
         raise cut_short(name, count // frame, size // frame, layout.rate)
     elif _is_stray(file.read(64)):
-        warnings.warn(
+        warn(
             f"{name}: the data after the {size // frame / layout.rate:.3f} s that its header "
-            "announces was not read; if it is audio, `sox --ignore-length` mends the file",
-            stacklevel=2,
+            "announces was not read; if it is audio, `sox --ignore-length` mends the file"
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -79,6 +79,8 @@ class Decoder:
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A manifest's `[decoder]` table."""
 
+    subject: ClassVar[str | None] = "events"  # what it finds, as in "no speech"
+
     def create(self, layout: Layout, slots: int) -> Decoder:
         """Raises ValueError if the settings do not fit the scores."""
         return Decoder()
@@ -87,9 +89,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class Scores(Settings, frozen=True):
     """No events: only the scores."""
 
+    subject = None
+
 
 class Audio(Settings, frozen=True):
     """No events: overlap-add, which is part of the graph."""
+
+    subject = None
 
     window: bool = True  # whether to apply the front end's synthesis window
     delay: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0  # samples that the network lags by

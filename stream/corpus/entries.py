@@ -1,0 +1,68 @@
+"""What scoring an input gives: `Begin` unless it cannot be opened, pieces and notices, `End`."""
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+from voxloom.stream.results import Event
+
+_SIZES = struct.Struct("<IQ")  # of an entry's JSON, and of the scores that follow it
+
+
+@dataclass(frozen=True)
+class Begin:
+    name: str
+    rate: int
+    streams: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    stream: int
+    events: list[Event]
+    scores: Array | None
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class End:
+    seconds: float
+    error: str | None = None
+
+
+Entry = Begin | Piece | Notice | End
+
+
+def write(file: IO[bytes], entry: Entry) -> None:
+    """The standard JSON keeps floats exact, and the stray bytes in a file's name."""
+    fields, scores = vars(entry), b""
+    if isinstance(entry, Piece):
+        fields = {"stream": entry.stream, "events": [event.as_dict() for event in entry.events]}
+        if entry.scores is not None:
+            fields["shape"] = entry.scores.shape
+            scores = entry.scores.astype("<f4", copy=False).tobytes()
+    text = json.dumps([type(entry).__name__.lower(), fields]).encode()
+    file.write(_SIZES.pack(len(text), len(scores)) + text + scores)
+
+
+def read(file: IO[bytes]) -> Iterator[Entry]:
+    """One input's entries."""
+    kind = None
+    while kind != "end":
+        text, size = _SIZES.unpack(file.read(_SIZES.size))
+        kind, fields = json.loads(file.read(text))
+        if kind == "piece":
+            values, shape = np.frombuffer(file.read(size), "<f4"), fields.get("shape")
+            events = [Event(**event) for event in fields["events"]]
+            yield Piece(fields["stream"], events, values.reshape(shape) if shape else None)
+        else:
+            yield {"begin": Begin, "notice": Notice, "end": End}[kind](**fields)

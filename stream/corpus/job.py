@@ -1,0 +1,106 @@
+"""What is to be scored, and how."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from voxloom.stream import weights
+from voxloom.stream.audio.files import AudioFile, RawFormat, mono
+from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
+from voxloom.stream.audio.wav import Samples
+from voxloom.stream.errors import AudioError, ManifestError
+from voxloom.stream.pipeline import Pipeline
+
+Channel = int | Literal["mix", "split"]
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    id: str
+    source: str | Path  # "-" is standard input
+
+    @property
+    def live(self) -> bool:
+        """Whether it can be read only once, or only by this process."""
+        if self.source == "-" or str(self.source).startswith(("/dev/std", "/dev/fd/", "/proc/")):
+            return True
+        try:
+            return not stat.S_ISREG(Path(self.source).stat().st_mode)
+        except (OSError, ValueError):
+            return False
+
+
+@dataclass(frozen=True)
+class Item:
+    """An input as a worker is given it."""
+
+    name: str  # as the user wrote it
+    path: str  # absolute, unless it is live
+    audio: str | None = None  # where to write what the model makes
+    live: bool = False
+    key: str = ""  # of its record
+    weight: int = 0  # an estimate of the work
+
+
+@dataclass(frozen=True)
+class Settings:
+    raw: RawFormat | None = None
+    channel: Channel = "mix"
+    scores: bool = False  # whether they are wanted, besides the events
+
+
+class FrontEnds:
+    """A front end alone, at one sample rate or at each input's own."""
+
+    def __init__(self, table: dict[str, Any], rate: int | None, folder: str) -> None:
+        self.table, self.rate, self.folder = table, rate, folder
+        self._built: dict[int, Pipeline] = {}
+
+    def pipeline(self, rate: int) -> Pipeline:
+        rate = self.rate or rate
+        if rate not in self._built:
+            if not MIN_RATE <= rate <= MAX_RATE:
+                raise AudioError(f"its rate is {rate} Hz, outside {MIN_RATE} to {MAX_RATE}")
+            try:
+                table = {"rates": rate, "frontend": self.table}
+                self._built[rate] = Pipeline.from_settings(table, self.folder)
+            except ManifestError as error:  # such as a band that this rate does not reach
+                raise AudioError(str(error).removeprefix("settings: ")) from None
+        return self._built[rate]
+
+
+Model = Pipeline | FrontEnds
+
+
+def identity(model: Model) -> object:
+    """What decides a model's results, in a form for JSON."""
+    if isinstance(model, Pipeline):
+        return [model._plan_for(rate).fingerprint.hex() for rate in model.rates]
+    table = dict(model.table)
+    if isinstance(name := table.get("cmvn"), str):
+        table["cmvn"] = weights.digest(Path(model.folder, Path(name).expanduser()))
+    return [table, model.rate]
+
+
+def stamp(path: str | Path) -> tuple[int, int, int] | None:
+    """A file's size and times, which differ once it has been changed or replaced."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stream_ids(id: str, channels: int, channel: Channel) -> list[str]:
+    return [f"{id}-ch{number}" for number in range(channels)] if channel == "split" else [id]
+
+
+def stream_blocks(audio: AudioFile, channel: Channel) -> Iterator[Sequence[Samples]]:
+    """A file's blocks, as one array of samples for each of its streams."""
+    if channel == "split":
+        return (list(block.T.copy()) for block in audio.blocks())
+    blocks = mono(audio.blocks(), audio.name, None if channel == "mix" else channel)
+    return ([block] for block in blocks)

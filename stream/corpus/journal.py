@@ -1,0 +1,228 @@
+"""A job's folder: the records of the inputs that are done.
+
+`job.json` holds the format's version, and what the records were made with. Each task appends
+frames to a pack of its own, so no two processes share a file. A frame is a CRC-32 of the rest,
+a header, and an input's entries; one that was cut short by a kill is never read.
+"""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import IO
+
+from voxloom.engine.storage import atomic_write
+from voxloom.stream.corpus import entries
+from voxloom.stream.errors import StreamError
+
+VERSION = 1
+SETTINGS = "job.json"
+
+_CHECK = struct.Struct("<I")
+_HEADER = struct.Struct("<B16sqddQ")  # kind, key, mark, weight, seconds, bytes of entries
+_CHUNK = 1 << 20
+_SILENCE = 10  # seconds after which a task's last word of its progress no longer counts
+
+
+class Kind(IntEnum):
+    DONE = 0
+    FAILED = 1
+    PROGRESS = 2  # of the task's unfinished inputs
+
+
+class Pack:
+    """Where one task writes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / f"{secrets.token_hex(8)}.pack"
+        self.path.touch()
+
+    def append(
+        self,
+        kind: Kind,
+        weight: float,
+        seconds: float,
+        key: str = "",
+        mark: int = 0,
+        record: IO[bytes] | None = None,
+    ) -> None:
+        """`mark` tells the audio that was written from any other file of that name."""
+        size = record.tell() if record else 0
+        header = _HEADER.pack(kind, bytes.fromhex(key), mark, weight, seconds, size)
+        check = zlib.crc32(header)
+        if record:
+            record.seek(0)
+            check = _crc(record, size, check)
+            record.seek(0)
+        with self.path.open("r+b") as file:  # opened anew, so a task stops once its job is gone
+            file.seek(0, os.SEEK_END)
+            file.write(_CHECK.pack(check) + header)
+            if record:
+                shutil.copyfileobj(record, file)
+
+
+@dataclass(slots=True)
+class _Seen:
+    """What the journal knows of a pack."""
+
+    path: Path
+    offset: int = 0
+    unread: int = 0  # records
+    closed: bool = False
+    progress: tuple[float, float] = (0, 0)
+    heard: float = 0
+
+
+class Journal:
+    """Finds the records in a folder as they appear. `count` is of the new ones."""
+
+    def __init__(self, folder: Path, durable: bool) -> None:
+        self._salt = hashlib.sha256((folder / SETTINGS).read_bytes()).hexdigest()
+        self.folder, self._durable = folder, durable
+        self.count, self._weight, self._seconds = 0, 0.0, 0.0
+        self._packs: dict[str, _Seen] = {}
+        self._places: dict[bytes, tuple[_Seen, int, int] | None] = {}  # None: it has been read
+        for name in self._names():
+            self._scan(name, earlier=True).closed = True
+
+    def __contains__(self, key: str) -> bool:
+        return bytes.fromhex(key) in self._places
+
+    def key(self, *facts: object) -> str:
+        """The name of a record that rests on these facts, and on the job's settings."""
+        return hashlib.sha256(json.dumps([self._salt, *facts]).encode()).hexdigest()[:32]
+
+    def forget_unless(self, key: str, mark: int) -> None:
+        if (place := self._places.get(bytes.fromhex(key))) and place[2] != mark:
+            del self._places[bytes.fromhex(key)]
+
+    def refresh(self) -> None:
+        for name in self._names():
+            if name not in self._packs or not self._packs[name].closed:
+                self._scan(name)
+
+    def close(self, name: str) -> None:
+        """A task has ended. Its pack is opened by name, since a listing over NFS may be stale."""
+        pack = self._scan(name)
+        pack.closed, pack.progress = True, (0, 0)
+        self._tidy(pack)
+
+    def progress(self) -> tuple[float, float]:
+        """The weight and the seconds that have been scored since the journal was opened."""
+        recent = time.monotonic() - _SILENCE
+        busy = [pack.progress for pack in self._packs.values() if pack.heard > recent]
+        return self._weight + sum(w for w, _ in busy), self._seconds + sum(s for _, s in busy)
+
+    def take(self, key: str) -> Iterator[entries.Entry]:
+        place, self._places[bytes.fromhex(key)] = self._places[bytes.fromhex(key)], None
+        assert place
+        pack, offset, _ = place
+        with pack.path.open("rb") as file:
+            file.seek(offset)
+            yield from entries.read(file)
+        pack.unread -= 1
+        self._tidy(pack)
+
+    def _tidy(self, pack: _Seen) -> None:
+        if pack.closed and not pack.unread and not self._durable:
+            pack.path.unlink(missing_ok=True)
+
+    def _names(self) -> list[str]:
+        return [name for name in os.listdir(self.folder) if name.endswith(".pack")]  # noqa: PTH208
+
+    def _scan(self, name: str, earlier: bool = False) -> _Seen:
+        pack = self._packs.setdefault(name, _Seen(self.folder / name))
+        with pack.path.open("rb") as file:
+            end = file.seek(0, os.SEEK_END)
+            file.seek(pack.offset)
+            while (start := pack.offset + _CHECK.size + _HEADER.size) <= end:
+                (check,), header = _CHECK.unpack(file.read(_CHECK.size)), file.read(_HEADER.size)
+                kind, key, mark, weight, seconds, size = _HEADER.unpack(header)
+                if start + size > end or _crc(file, size, zlib.crc32(header)) != check:
+                    break
+                pack.offset = start + size
+                if kind == Kind.PROGRESS:
+                    if not earlier:
+                        pack.progress, pack.heard = (weight, seconds), time.monotonic()
+                # An earlier run's failure is tried again: its cause may have passed.
+                elif key not in self._places and not (earlier and kind == Kind.FAILED):
+                    self._places[key] = pack, start, mark
+                    pack.unread += 1
+                    if not earlier:
+                        self.count += 1
+                        self._weight += weight
+                        self._seconds += seconds
+        return pack
+
+
+@contextmanager
+def open_journal(
+    folder: Path, made_with: dict[str, object] | None, resume: bool
+) -> Iterator[Journal]:
+    """Hold a job's folder, and remove it when the block ends well.
+
+    A job that says what it is `made_with` can be resumed, so its records outlive a failure.
+    """
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot be written: {error.strerror}", folder.parent) from None
+    with (folder / "lock").open("wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some network file systems have no locks
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise StreamError("busy", f"{folder}: another run is writing this output") from None
+        wanted = {"version": VERSION, **(made_with or {})}
+        if resume and (folder / SETTINGS).exists():
+            _check(folder, wanted)
+        else:
+            for pack in folder.glob("*.pack"):
+                pack.unlink()
+            with atomic_write(folder / SETTINGS) as file:
+                file.write(json.dumps(wanted).encode())
+        keep = made_with is not None
+        try:
+            yield Journal(folder, durable=keep)
+            keep = False
+        finally:
+            if not keep or not any(folder.glob("*.pack")):
+                shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.rmdir()  # NFS keeps it for as long as the lock is open
+
+
+def _check(folder: Path, wanted: dict[str, object]) -> None:
+    try:
+        found = dict(json.loads((folder / SETTINGS).read_bytes()))
+    except (ValueError, TypeError, RecursionError):
+        cause = f"its {SETTINGS} is damaged"
+    else:
+        changed = [
+            name
+            for name, value in wanted.items()
+            if json.dumps(found.get(name), sort_keys=True) != json.dumps(value, sort_keys=True)
+        ]
+        if not changed:
+            return
+        cause = f"it differs in its {changed[0]}"
+    raise StreamError(
+        "resume", f"{folder}: this job cannot be resumed: {cause}; without --resume it starts again"
+    )
+
+
+def _crc(file: IO[bytes], size: int, check: int) -> int:
+    for left in range(size, 0, -_CHUNK):
+        check = zlib.crc32(file.read(min(left, _CHUNK)), check)
+    return check

@@ -1,0 +1,119 @@
+"""Who does the tasks: this process, or others on this machine."""
+
+import contextlib
+import math
+import os
+import selectors
+import subprocess
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Protocol
+
+from voxloom.stream.corpus import tasks
+from voxloom.stream.corpus.job import Item
+from voxloom.stream.corpus.journal import Pack
+from voxloom.stream.corpus.scorer import Scorer
+from voxloom.stream.errors import StreamError
+
+Ended = list[tuple[list[Item], str | None]]  # tasks and their packs; None if the worker died
+
+
+class Pool(Protocol):
+    @property
+    def size(self) -> int:
+        """How many tasks it can do at once."""
+
+    def start(self, items: list[Item]) -> None: ...
+
+    def wait(self, seconds: float) -> Ended:
+        """Let the work go on for about so long, or until a task ends."""
+
+    def close(self) -> None:
+        """Stop whatever is unfinished."""
+
+
+class Inline:
+    """This process, which works while it waits."""
+
+    size = 1
+
+    def __init__(self, scorer: Scorer, folder: Path) -> None:
+        self._scorer, self._folder = scorer, folder
+        self._task: tuple[list[Item], Pack, Generator[None]] | None = None
+
+    def start(self, items: list[Item]) -> None:
+        pack = Pack(self._folder)
+        self._task = items, pack, tasks.work(self._scorer, items, pack)
+
+    def wait(self, seconds: float) -> Ended:
+        if not self._task or not seconds:
+            return []
+        items, pack, rounds = self._task
+        for _ in rounds:
+            return []
+        self._task = None
+        return [(items, pack.path.name)]
+
+    def close(self) -> None:
+        if self._task:
+            self._task[2].close()
+
+
+class Processes:
+    """Children, started as they are needed. Each ends when its standard input does."""
+
+    def __init__(self, brief: tasks.Brief, size: int) -> None:
+        self._brief, self.size = brief, size
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._replies = selectors.DefaultSelector()
+
+    def start(self, items: list[Item]) -> None:
+        child = self._idle.pop() if self._idle else self._spawn()
+        assert child.stdin
+        assert child.stdout
+        self._replies.register(child.stdout, selectors.EVENT_READ, (child, items))
+        with contextlib.suppress(BrokenPipeError):  # `wait` finds that it has died
+            child.stdin.write(self._brief.request(items).encode() + b"\n")
+            child.stdin.flush()
+
+    def wait(self, seconds: float) -> Ended:
+        ended: Ended = []
+        for ready, _ in self._replies.select(seconds):
+            child, items = self._replies.unregister(ready.fileobj).data
+            if reply := child.stdout.readline():
+                self._idle.append(child)
+                ended.append((items, tasks.pack_of(reply.decode())))
+            elif (status := child.wait()) >= 0:
+                raise StreamError("worker", f"a worker process stopped with status {status}")
+            else:
+                self._end(child)
+                ended.append((items, None))
+        return ended
+
+    def close(self) -> None:
+        self._replies.close()
+        for child in list(self._children):
+            self._end(child)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-m", "voxloom.stream.corpus.worker"]
+        # In a group of its own, so that Ctrl-C reaches the parent alone.
+        pipe = subprocess.PIPE
+        self._children.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0))
+        return self._children[-1]
+
+    def _end(self, child: subprocess.Popen[bytes]) -> None:
+        self._children.remove(child)
+        with contextlib.suppress(BrokenPipeError), child:
+            child.kill()
+
+
+def cores() -> int:
+    """How many this process may use, under an affinity mask or a container's quota."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, math.ceil(quota / period))
+    return count

@@ -1,0 +1,210 @@
+"""Running a job: sharing out its inputs, and giving their entries back in order."""
+
+import os
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from voxloom.engine import ModelError
+from voxloom.stream import outputs
+from voxloom.stream.corpus import cluster, tasks
+from voxloom.stream.corpus.entries import End, Entry
+from voxloom.stream.corpus.job import Input, Item, Model, Settings, identity, stamp
+from voxloom.stream.corpus.journal import Journal, open_journal
+from voxloom.stream.corpus.pools import Inline, Pool, Processes, cores
+from voxloom.stream.corpus.reading import SLOTS
+from voxloom.stream.corpus.scorer import Scorer
+from voxloom.stream.errors import warn
+
+# Work is weighed in bytes of uncompressed audio.
+_PER_FILE = 1 << 15
+_COMPRESSION = {".flac": 2, ".mp3": 8, ".ogg": 8, ".oga": 8, ".opus": 8}
+_WORTH_A_PROCESS = 1 << 25  # A process takes most of a second to start.
+_MAX_TASK = 1024  # inputs
+_TICK = 0.05  # seconds between looks at the workers
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    settings: Settings
+    inputs: Sequence[Input]
+    sounds: Mapping[str, Path] = field(default_factory=dict)  # by id: where its audio goes
+    folder: Path | None = None  # for records that can be resumed; None: a temporary one
+    resume: bool = False
+    jobs: int | None = None  # processes; None: as many as are of use
+    scheduler: str | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    inputs: int  # that are done
+    seconds: float  # of audio, in this run
+    share: float | None  # of this run's work
+
+
+Watcher = Callable[[Progress], None]
+
+
+@contextmanager
+def open_run(
+    job: Job, watch: Watcher, files: Sequence[Path] = ()
+) -> Iterator[Iterator[tuple[Input, Entry]]]:
+    """Every input's entries, input by input. Write `files` from them inside the block."""
+    if job.scheduler:
+        cluster.require()
+    sounds = [job.sounds[each.id] for each in job.inputs if each.id in job.sounds]
+    stopped = job.folder is not None and job.folder.exists()
+    with ExitStack() as stack:
+        if len(job.inputs) <= 1 and not job.scheduler and not stopped:
+            if job.resume:
+                outputs.clean_up([*files, *sounds])
+            coming = (pair for each in job.inputs for pair in _directly(job, each, watch))
+            yield stack.enter_context(closing(coming))
+            return
+        if job.folder:
+            opened = open_journal(job.folder, _made_with(job), job.resume)
+        else:
+            shared = "." if job.scheduler else None  # other hosts have their own temporary folders
+            opened = open_journal(Path(tempfile.mkdtemp(".voxloom-job", ".", shared)), None, False)
+        journal = stack.enter_context(opened)
+        if stopped:
+            outputs.clean_up(files)
+        stack.callback(outputs.clean_up, sounds)  # once the workers have been stopped
+        yield _Run(job, journal, watch, stack).entries()
+
+
+def _made_with(job: Job) -> dict[str, object]:
+    from importlib.metadata import version
+
+    return {
+        "version of Voxloom": version("voxloom"),
+        "model or its settings": identity(job.model),
+        "options": asdict(job.settings),
+    }
+
+
+def _item(job: Job, each: Input, key: str = "", weight: int = 0) -> Item:
+    sound = job.sounds.get(each.id)
+    audio = str(sound.absolute()) if sound else None
+    if each.source == "-":
+        return Item("standard input", "-", audio, live=True)
+    name = str(each.source)
+    return Item(name, os.path.join(os.getcwd(), name), audio, not key and each.live, key, weight)  # noqa: PTH109, PTH118
+
+
+def _directly(job: Job, each: Input, watch: Watcher) -> Iterator[tuple[Input, Entry]]:
+    """One input in this process, with each entry as soon as it is known."""
+    scorer = Scorer(job.model, job.settings)
+    with closing(scorer.run([_item(job, each, weight=1)])) as rounds:
+        for news in rounds:
+            yield from ((each, entry) for _, entry in news)
+            share, seconds = scorer.under_way()
+            if seconds and len(job.inputs) == 1:
+                watch(Progress(0, seconds, share or None))
+
+
+class _Run:
+    def __init__(self, job: Job, journal: Journal, watch: Watcher, stack: ExitStack) -> None:
+        self._job, self._journal, self._watch = job, journal, watch
+        self._keys: list[str] = []  # empty for a live input
+        self._waiting = deque[tuple[int, int]]()  # numbers of inputs, and their weights
+        self._again = deque[list[Item]]()  # tasks whose worker died
+        self._suspects: set[str] = set()
+        self._fatal: dict[str, str] = {}  # errors by key
+        self._running = self._head = 0
+        self._looked = 0.0
+        for number, each in enumerate(job.inputs):
+            key, weight = ("", 0) if each.live else self._assess(each)
+            self._keys.append(key)
+            if key and key not in journal:
+                self._waiting.append((number, weight))
+        self._left = self._weight = sum(weight for _, weight in self._waiting)
+        self._skipped = len(job.inputs) - len(self._waiting)
+        self._pool = stack.enter_context(closing(self._choose_pool()))
+
+    def entries(self) -> Iterator[tuple[Input, Entry]]:
+        for self._head, (each, key) in enumerate(zip(self._job.inputs, self._keys, strict=True)):  # noqa: B020
+            if time.monotonic() > self._looked + _TICK:
+                self._tend(0)
+            if not key:
+                yield from _directly(self._job, each, self._watch)
+                continue
+            while key not in self._journal and key not in self._fatal:
+                self._tend(_TICK)
+            if key in self._fatal:
+                yield each, End(0.0, self._fatal[key])
+            else:
+                yield from ((each, entry) for entry in self._journal.take(key))
+
+    def _assess(self, each: Input) -> tuple[str, int]:
+        """An input's key, which no record of a changed file has, and its weight."""
+        item = _item(self._job, each, key="unknown")
+        status = stamp(item.path)
+        key = self._journal.key(each.id, item.name, item.path, status, item.audio)
+        self._journal.forget_unless(key, tasks.mark(item))
+        factor = _COMPRESSION.get(Path(each.source).suffix.lower(), 1)
+        return key, _PER_FILE + (status[0] * factor if status else 0)
+
+    def _choose_pool(self) -> Pool:
+        job, folder = self._job, self._journal.folder
+        if job.scheduler and self._waiting:
+            return cluster.Cluster(tasks.brief(folder, job.model, job.settings), job.scheduler)
+        size = min(job.jobs or min(cores(), self._weight // _WORTH_A_PROCESS), len(self._waiting))
+        if size > 1:
+            try:
+                return Processes(tasks.brief(folder, job.model, job.settings), size)
+            except ModelError as error:
+                warn(f"one core is used, since the model cannot be sent to others: {error}")
+        return Inline(Scorer(job.model, job.settings), folder)
+
+    def _tend(self, seconds: float) -> None:
+        """Keep the pool busy, and learn what it has done."""
+        size = self._pool.size
+        while self._running < size and (items := self._next_task(size)):
+            self._pool.start(items)
+            self._running += 1
+        ended = self._pool.wait(seconds)
+        self._journal.refresh()
+        for items, pack in ended:
+            self._running -= 1
+            if pack:
+                self._journal.close(pack)
+            if undone := [item for item in items if item.key not in self._journal]:
+                self._retry(undone)
+        weight, heard = self._journal.progress()
+        share = min(weight / self._weight, 1) if self._weight else None
+        self._watch(Progress(self._skipped + self._journal.count, heard, share))
+        self._looked = time.monotonic()
+
+    def _next_task(self, size: int) -> list[Item]:
+        """Tasks shrink, so that the workers end together, but not below what fills the slots."""
+        if self._again:
+            return self._again.popleft()
+        # Records wait on disk for their turn, so the workers may not run far ahead.
+        if not self._waiting or self._waiting[0][0] > self._head + 4 * size * _MAX_TASK:
+            return []
+        wanted, most = self._left / (2 * size - 1), self._weight / size
+        items, total = list[Item](), 0
+        while self._waiting and len(items) < _MAX_TASK and total < most:
+            if total >= wanted and len(items) >= SLOTS:
+                break
+            number, weight = self._waiting.popleft()
+            items.append(_item(self._job, self._job.inputs[number], self._keys[number], weight))
+            total += weight
+        self._left -= total
+        return items
+
+    def _retry(self, items: list[Item]) -> None:
+        """A file may be what kills a worker, so halve the task until that file is alone."""
+        if len(items) > 1:
+            self._again.extendleft([items[len(items) // 2 :], items[: len(items) // 2]])
+        elif items[0].key in self._suspects:
+            self._fatal[items[0].key] = f"{items[0].name}: the process that read it died, twice"
+        else:
+            self._suspects.add(items[0].key)
+            self._again.appendleft(items)
