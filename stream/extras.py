@@ -8,6 +8,7 @@ from contextlib import contextmanager
 # The package that each extra adds. Advice names it directly, which works however Voxloom itself
 # was installed, and never sends pip to look for a project called voxloom.
 _PACKAGES = {
+    "cluster": "distributed",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",
     "peers": "onnxruntime openvino",

@@ -12,18 +12,23 @@ def is_folder(output: str) -> bool:
     return output.endswith("/") or Path(output).is_dir() or not Path(output).suffix
 
 
+def in_folder(folder: str, inputs: Inputs, suffix: str) -> dict[str, Path]:
+    """A file for each input's id."""
+    for item in inputs.found:  # a wav.scp may give any id
+        if {"", ".", ".."} & {*f"{item.id}{suffix}".split("/")}:
+            raise click.UsageError(f"the id {item.id!r} cannot name a file inside {folder}")
+    if len({item.id.casefold() for item in inputs.found}) < len(inputs.found):
+        raise click.UsageError("some ids differ only in case, so their files might be one")
+    return {item.id: Path(folder, f"{item.id}{suffix}") for item in inputs.found}
+
+
 def plan(output: str, inputs: Inputs) -> dict[str, Path]:
     """A file for each input's id: `output` itself, or one inside it if it is a folder."""
     path = Path(output)
     if output in ("", "-"):
         raise click.UsageError("--audio needs the name of a file or folder")
     if is_folder(output):
-        for item in inputs.found:  # a wav.scp may give any id
-            if {"", ".", ".."} & {*f"{item.id}.wav".split("/")}:
-                raise click.UsageError(f"the id {item.id!r} cannot name a file inside {output}")
-        if len({item.id.casefold() for item in inputs.found}) < len(inputs.found):
-            raise click.UsageError("some ids differ only in case, so their files might be one")
-        return {item.id: path / f"{item.id}.wav" for item in inputs.found}
+        return in_folder(output, inputs, ".wav")
     if len(inputs.found) > 1:
         raise click.UsageError("there are several inputs, so --audio needs a folder, as in clean/")
     if path.suffix.lower() not in FORMATS:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from voxloom.stream.corpus.job import Channel
+from voxloom.tools import plot
 from voxloom.tools.archives import Target, target_callback
 from voxloom.tools.choice import load_pipeline, pipeline_options
 from voxloom.tools.corpus import Outputs, Sharing, score_audio, sharing_options
@@ -41,6 +42,7 @@ from voxloom.tools.score_features import (
 @click.option(
     "--audio", metavar="OUT", help="Save the audio that the model makes, to a file or a folder."
 )
+@plot.option
 @pipeline_options
 @audio_options
 @sharing_options
@@ -51,6 +53,7 @@ def command(
     output: Path | None,
     scores: Target | None,
     audio: str | None,
+    picture: str | None,
     model: str,
     settings: dict[str, object],
     channel: Channel,
@@ -70,6 +73,7 @@ def command(
     \b
     Examples:
       voxloom score call.wav
+      voxloom score call.wav --plot call.png
       voxloom score calls/ --threshold 0.6 --output calls.rttm --resume
       voxloom score call.wav --channel split --scores call.npz
       voxloom score noisy.wav --model dtln --audio clean.wav
@@ -86,6 +90,7 @@ def command(
     sharing, where = Sharing.take(rest), Outputs(output, scores, audio)
     inputs = expand(arguments)
     where.check(inputs, sharing)
+    pictures = plot.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = load_pipeline(model, settings, rest)
     if audio is not None and not pipeline.makes_audio:
         raise click.UsageError(f"{pipeline.name} makes no audio: --audio needs a model like dtln")
@@ -94,5 +99,6 @@ def command(
     kind = Printer if piped_scores else FORMATS.get(style, FORMATS["table"])
     printer = partial(kind, pipeline.subject, len(inputs.found) > 1 or channel == "split")
     score_audio(pipeline, inputs, raw, channel, sharing, where, printer)
+    plot.draw(pictures, pipeline, raw, channel)
     if inputs.failures:
         sys.exit(1)

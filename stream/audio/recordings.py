@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.cells import Array
+from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.errors import warn
 from voxloom.stream.outputs import open_output
 
@@ -35,7 +36,7 @@ class Recording:
         if self._written > _MAX_WAV and self._sound.format == "WAV":
             raise OSError(errno.EFBIG, "a WAV holds 4 GB at most: write .rf64 or .flac", self._path)
         self.clipped += int(np.count_nonzero(abs(block) > 1))
-        self._sound.write(np.rint(block * 32768).clip(-32768, 32767).astype(np.int16))
+        self._sound.write(as_int16(block))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import CancelledError
 from typing import Any
 
+from voxloom.stream import extras
 from voxloom.stream.corpus import tasks
 from voxloom.stream.corpus.job import Item
 from voxloom.stream.corpus.pools import Ended
@@ -18,9 +19,9 @@ def require() -> Any:
     try:
         import distributed
     except ImportError:
-        fix = "pip install 'voxloom[cluster]'"
+        fix = extras.advice("cluster")
         raise StreamError(
-            "extra", f"a cluster needs Dask, here and on its workers: {fix}"
+            "extra", f"a cluster needs Dask, here and on its workers; {fix}"
         ) from None
     return distributed
 

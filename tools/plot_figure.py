@@ -1,0 +1,176 @@
+"""Sketches of streams, drawn one below another."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+from voxloom.stream.extras import needing
+from voxloom.tools.common import printable
+from voxloom.tools.plot_sketch import Range, Sketch, Spectrogram
+from voxloom.tools.terminal import clock
+
+with needing("plot"):
+    from matplotlib import colormaps, style, ticker
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_INK, _WAVE, _SCORE, _EVENT = "#333333", "#44546a", "#1f6fb2", "#f2a93b"
+_STYLE = {
+    "axes.edgecolor": "#aaaaaa",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # names and labels are the user's text
+    **dict.fromkeys(["axes.labelcolor", "text.color", "xtick.color", "ytick.color"], _INK),
+}
+_MAX_CURVES = 20  # more scores than this make a heat map
+_MAX_LABELS = 60  # more would overlap
+_DYNAMIC_RANGE = 80  # dB
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How to read a model's scores."""
+
+    model: str
+    frame_seconds: float
+    threshold: float | None
+    labels: Sequence[str] | None
+
+
+def save(file: BinaryIO, kind: str, sketches: Sequence[tuple[Sketch, Scale]]) -> None:
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the picture shows a box for it
+        draw(sketches).savefig(file, format=kind, dpi=140)
+
+
+def draw(sketches: Sequence[tuple[Sketch, Scale]]) -> Figure:
+    figure = Figure(figsize=(11, 3.6 * len(sketches)), layout="constrained")
+    panels = figure.subfigures(len(sketches), squeeze=False)[:, 0]
+    for panel, (sketch, scale) in zip(panels, sketches, strict=True):
+        upper, lower = panel.subplots(2, sharex=True)
+        upper.set_title(_short(sketch.name, 90), loc="left", fontweight="bold", pad=16)
+        upper.set_title(_short(scale.model, 30), loc="right", fontsize=9, pad=16)
+        if sketch.spectra:
+            _spectrograms(upper, lower, sketch.spectra, sketch.rate)
+        else:
+            _waveform(upper, sketch)
+            _scores(lower, sketch.scores, scale)
+            _events(upper, lower, sketch)
+        _time_axis(lower, sketch.seconds)
+        panel.align_ylabels()
+    return figure
+
+
+def _waveform(axes: Axes, sketch: Sketch) -> None:
+    axes.set_ylabel("waveform")
+    if sketch.samples:
+        _band(axes, sketch.wave, 0, 1 / sketch.rate, color=_WAVE, linewidth=0.4)
+    peak = max(*np.abs(axes.get_ylim()), 1e-3)
+    axes.set_ylim(-peak, peak)
+
+
+def _scores(axes: Axes, scores: Range, scale: Scale) -> None:
+    low, high = scores.low.values, scores.high.values
+    axes.set_ylabel("score")
+    if high.shape[1] > _MAX_CURVES:
+        end = len(high) * scores.high.span * scale.frame_seconds
+        _heat_map(axes, high, (0, end, -0.5, high.shape[1] - 0.5), "score")
+        axes.set_ylabel("column")
+        return
+    names = scale.labels or [str(column) for column in range(high.shape[1])]
+    colours = np.concatenate([colormaps["tab20"](range(first, 20, 2)) for first in (0, 1)])
+    for column in range(high.shape[1]):
+        colour = colours[column] if high.shape[1] > 1 else _SCORE
+        _band(axes, scores, column, scale.frame_seconds, color=colour, linewidth=1.2)
+    if high.shape[1] > 1:
+        names = [_short(name, 16) for name in names]
+        axes.legend(
+            axes.collections,
+            names,
+            loc="upper center",
+            bbox_to_anchor=(0.5, -0.3),
+            ncols=min(len(names), 12),
+            frameon=False,
+            handlelength=1,
+            columnspacing=1.2,
+        )
+    if not high.size or 0 <= low.min() <= high.max() <= 1:
+        axes.set_ylim(-0.04, 1.04)
+    if scale.threshold is not None:
+        axes.axhline(scale.threshold, color=_INK, linewidth=0.6, linestyle=(0, (4, 4)))
+        place = axes.get_yaxis_transform()
+        axes.text(1.005, scale.threshold, "threshold", va="center", size=8, transform=place)
+
+
+def _band(axes: Axes, values: Range, column: int, seconds: float, **look: object) -> None:
+    """From the least to the greatest value: a line, where each column is a single row."""
+    edges = values.low.edges() * seconds
+    low, high = (each.values[:, column] for each in (values.low, values.high))
+    axes.fill_between((edges[:-1] + edges[1:]) / 2, low, high, zorder=2, **look)
+
+
+def _events(upper: Axes, lower: Axes, sketch: Sketch) -> None:
+    least = sketch.seconds / 2000  # so that an instant shows
+    spans = [(e.start, max((e.end or 0) - e.start, least)) for e in sketch.events]
+    for axes in upper, lower:
+        if not axes.images:
+            place = axes.get_xaxis_transform()
+            axes.broken_barh(spans, (0, 1), transform=place, color=_EVENT, alpha=0.3, linewidth=0)
+    if len(spans) > _MAX_LABELS:
+        return
+    free, letter = -np.inf, sketch.seconds / 150  # about the width of one
+    for event, (start, length) in zip(sketch.events, spans, strict=True):
+        text, middle = _short(event.label or event.type, 16), start + length / 2
+        if middle - letter * len(text) / 2 >= free:
+            upper.text(
+                middle, 1.03, text, ha="center", size=8, transform=upper.get_xaxis_transform()
+            )
+            free = middle + letter * (len(text) / 2 + 0.5)
+
+
+def _spectrograms(
+    upper: Axes, lower: Axes, spectra: tuple[Spectrogram, Spectrogram], rate: int
+) -> None:
+    levels = [each.decibels() for each in spectra]
+    top = max(each.max(initial=-60) for each in levels)  # one scale, so that they compare
+    for axes, name, each, level in zip(
+        (upper, lower), ("before", "after"), spectra, levels, strict=True
+    ):
+        axes.set(ylabel=f"{name} (kHz)", ylim=(0, rate / 2000))
+        if level.size:
+            end = len(level) * each.power.span * each.hop / rate
+            _heat_map(axes, level, (0, end, 0, rate / 2000), "dB", (top - _DYNAMIC_RANGE, top))
+
+
+def _heat_map(
+    axes: Axes,
+    values: Array,
+    extent: tuple[float, float, float, float],
+    unit: str,
+    limits: tuple[float, float] | None = None,
+) -> None:
+    image = axes.imshow(
+        values.T, "magma", aspect="auto", origin="lower", extent=extent, clim=limits
+    )
+    axes.figure.colorbar(image, cax=axes.inset_axes((1.01, 0, 0.012, 1)), label=unit)
+
+
+def _time_axis(axes: Axes, seconds: float) -> None:
+    axes.set(xlim=(0, seconds or 1), xlabel="seconds")
+    if seconds > 120:
+        steps = [60 * minutes for minutes in (0.25, 0.5, 1, 2, 5, 10, 15, 30)]
+        step = next((s for s in steps if seconds <= 12 * s), 3600 * np.ceil(seconds / 12 / 3600))
+        axes.xaxis.set_major_locator(ticker.MultipleLocator(step))
+        axes.xaxis.set_major_formatter(lambda time, _: clock(max(time, 0)))
+        axes.set_xlabel("time")
+
+
+def _short(text: str, most: int) -> str:
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
