@@ -260,4 +260,7 @@ def as_packet(audio, width):
         return audio.tobytes()
     if isinstance(audio, Bytes):
         return bytes(audio)
-    return as_samples(audio).reshape(-1)
+    s = as_samples(audio)
+    if s.shape[1:] not in ((), (1,)):
+        raise AudioError("x")
+    return s.reshape(-1)

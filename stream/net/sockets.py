@@ -19,8 +19,9 @@ from voxloom.stream.net.protocol import MAX_MESSAGE
 Socket = zmq.Socket[bytes]
 Folder = str | os.PathLike[str]
 
-DENIED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-_LOST = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_DENIED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_LOST = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_ADMITTED, _HUNG_UP = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _CURVE_OVERHEAD = 33  # bytes that encryption adds to a message before its size is checked
 _NO_WAIT = int(zmq.DONTWAIT)
 
@@ -32,11 +33,6 @@ def guard(address: Address, secured: bool, insecure: bool) -> None:
             f"{address} is not a loopback address: give keys (see `voxloom keys`), "
             "or allow plain traffic with --insecure (insecure=True in Python)",
         )
-
-
-def denial(address: Address) -> StreamError:
-    cause = "the key is not on its list, or only one side has keys"
-    return StreamError("denied", f"{address} refused the connection: {cause}")
 
 
 class Sockets:
@@ -139,7 +135,8 @@ class Line:
 
     def __init__(self, made: Socket, address: Address) -> None:
         self.socket, self.address = made, address
-        self.monitor: Socket = made.get_monitor_socket(DENIED | _LOST)
+        self.monitor: Socket = made.get_monitor_socket(_DENIED | _LOST | _ADMITTED | _HUNG_UP)
+        self._admitted, self._hang_ups = False, 0
 
     def send(self, message: bytes) -> None:
         """Never waits. A connection too dead to take a message is found by its silence."""
@@ -149,9 +146,14 @@ class Line:
     def trouble(self) -> StreamError | None:
         """The worst that has happened since the last call."""
         events = [struct.unpack_from("=H", parts[0])[0] for parts in waiting(self.monitor)]
-        if any(event & DENIED for event in events):
-            return denial(self.address)
-        return StreamError("unreachable", f"lost {self.address}") if events else None
+        self._admitted |= _ADMITTED in events
+        self._hang_ups += events.count(_HUNG_UP)
+        # A server whose keys do not fit ours just hangs up, as one that is dying does once.
+        if any(x & _DENIED for x in events) or (self._hang_ups >= 3 and not self._admitted):
+            cause = "the key is not on its list, or is for another server, or one side has no keys"
+            return StreamError("denied", f"{self.address} refused the connection: {cause}")
+        lost = any(event != _ADMITTED for event in events)
+        return StreamError("unreachable", f"lost {self.address}") if lost else None
 
     def watch(self, poller: zmq.Poller, flags: int = zmq.POLLIN) -> None:
         poller.register(self.socket, flags)

@@ -74,17 +74,18 @@ class Subscriber:
     def confirm(self, timeout: float) -> set[str]:
         """Wait until every worker publishes for us. Returns those that have not said so."""
         deadline = time.monotonic() + timeout
-        workers = coordinator.ask(self._sockets, self._server, timeout).workers
-        addresses = {worker.address for worker in workers}
-        while addresses - self._confirmed and (left := deadline - time.monotonic()) > 0:
+        while True:
+            workers = coordinator.ask(self._sockets, self._server, timeout).workers
+            addresses = {worker.address for worker in workers}
             # Once connected, subscriptions keep their order, so an answer vouches for the rest.
             probe = protocol.topic("ready", secrets.token_hex(8))
             self._line.socket.subscribe(probe)
-            again = time.monotonic() + min(left, protocol.HEARTBEAT)
+            again = min(time.monotonic() + protocol.HEARTBEAT, deadline)
             while addresses - self._confirmed and (left := again - time.monotonic()) > 0:
                 self._early += self._read(left)
             self._line.socket.unsubscribe(probe)
-        return addresses - self._confirmed
+            if addresses <= self._confirmed or again == deadline:
+                return addresses - self._confirmed
 
     def receive(self, timeout: float) -> list[Notice]:
         early, self._early = self._early, []

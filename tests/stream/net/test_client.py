@@ -1,0 +1,333 @@
+"""Clients of one real server that nothing disturbs."""
+
+import asyncio
+import inspect
+import itertools
+import os
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import zmq
+
+from support import data, pipelines
+from support.network import PATIENCE, Gathered, Raw, Server, audio_message
+from support.pipelines import assert_same, bursts, streamed, tiny
+from support.sound import wait_until
+from voxloom.stream import AsyncClient, AudioError, Client, Hub, Stream, StreamError
+from voxloom.stream.net import protocol
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.client import RemoteStream
+from voxloom.stream.net.protocol import END, MAX_MESSAGE, End
+from voxloom.stream.net.sockets import Sockets
+from voxloom.stream.net.subscriber import Subscriber
+from voxloom.stream.results import joined
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server("--workers=1", models=["tiny", "silero-vad", "dtln"]) as server:
+        yield server
+
+
+def refusal(call, *arguments, **options):
+    with pytest.raises(StreamError) as caught:
+        call(*arguments, **options)
+    return caught.value.code
+
+
+def test_the_interface_is_the_hubs():
+    def parameters(function):
+        return [
+            (each.name, each.default) for each in inspect.signature(function).parameters.values()
+        ]
+
+    for ours, theirs in (Client, Hub), (AsyncClient, Hub), (RemoteStream, Stream):
+        for name in [name for name in vars(theirs) if not name.startswith("_")]:
+            assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name))
+
+
+def test_importing_pipelines_does_not_import_zmq():
+    code = "import sys, voxloom.stream, voxloom.tools.score; sys.exit('zmq' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("model", ["silero-vad", "dtln"])
+@pytest.mark.parametrize("rate", [16_000, 8000, 44_100])
+def test_results_are_those_of_score(server, model, rate):
+    audio = (data.speech()[:100_000] * 32767).astype(np.int16)
+    expected = pipelines.from_catalogue(model).score(audio, rate)
+    with server.client(model) as client:
+        assert_same(streamed(client, audio.tobytes(), [321, 0, 1, 90_001], rate=rate), expected)
+
+
+@pytest.mark.parametrize("encoding", ["s16le", "f32le", "mulaw"])
+def test_arrays_and_bytes_mix_as_in_a_hub(server, encoding):
+    rng = np.random.default_rng(0)
+    floats = rng.normal(0, 0.1, 40_000).astype(np.float32)
+    raw = floats[:300].tobytes() if encoding == "f32le" else rng.bytes(1200)
+    packets = [floats, raw[:7], bytearray(raw[7:]), bursts(1), floats[:5, None], [0.5], raw] * 2
+    outcomes = []
+    for hub in tiny().hub(1), server.client():
+        with hub:
+            stream = hub.open(("any", "id"), encoding=encoding)
+            for packet in packets:
+                stream.feed(packet)
+            for wrong in np.zeros((9, 2)), np.zeros(9, np.int64):
+                with pytest.raises(AudioError):
+                    stream.feed(wrong)
+            outcomes.append((stream.finish(), stream.id, stream.rate, stream.offset))
+    assert_same(outcomes[1][0], outcomes[0][0])
+    assert outcomes[1][1:] == outcomes[0][1:]
+
+
+def test_snapshots_pass_between_a_hub_and_a_server(server):
+    audio, parts, snapshot = bursts(3).tobytes(), [], None
+    with tiny().hub(4) as hub, server.client() as client:
+        for n, (first, last) in enumerate(itertools.pairwise([0, 9001, 20_000, 33_333])):
+            where = hub if n % 2 else client
+            stream = where.open(n, snapshot=snapshot)
+            assert stream.offset == first
+            stream.feed(audio[first:last])
+            snapshot = stream.snapshot()
+            parts.append(where.poll()[n])
+        stream = client.open("last", snapshot=snapshot)
+        stream.feed(audio[last:])
+        assert_same(joined([*parts, stream.finish()]), tiny().score(bursts(3), 8000))
+        assert refusal(client.open, "x", snapshot=snapshot[:-1] + b"?") == "snapshot"
+    with server.client("dtln") as client:
+        assert refusal(client.open, "x", snapshot=snapshot) == "snapshot"
+
+
+def test_refusals(server):
+    with server.client() as client:
+        stream = client.open("a")
+        assert client.slots == 2048
+        assert refusal(client.open, "a") == "duplicate"
+        assert refusal(client.open, "b" * 257) == "id"
+        assert refusal(client.open, "b", rate=7) == "rate"
+        assert refusal(client.open, "b", encoding="opus") == "encoding"
+        assert stream.finish().final
+        assert refusal(stream.feed, b"..") == refusal(stream.finish) == "finished"
+    assert refusal(client.open, "a") == "closed"
+    assert client.poll(None) == {}
+    with server.client("dtlm") as client, pytest.raises(StreamError, match="did you mean 'dtln'"):
+        client.open("a")
+
+
+def test_no_server():
+    with Sockets() as sockets:  # a socket of ours that never answers
+        address = Address("127.0.0.1", 0).with_free_ports()
+        sockets.listen_for([], zmq.ROUTER, address)
+        with Client(str(address), connect_timeout=0.2) as client:
+            assert refusal(client.open, "a") == "unreachable"
+
+
+def test_a_failed_stream_says_so_and_leaves_the_others(server):
+    with server.client() as client:
+        good, bad, news = client.open("good"), client.open("bad"), Gathered(client)
+        good.feed(bursts(2))
+        bad.feed(np.full(800, np.nan))
+        news.until(lambda: any(result.error for result in news.parts.get("bad", [])))
+        bad.feed(bursts(1))
+        result = bad.finish()
+        assert result.final
+        assert "NaN" in result.error
+        assert_same(news.finish(good), tiny().score(bursts(2), 8000))
+
+
+def test_feed_waits_at_the_buffers_limit_and_takes_nothing(server):
+    with server.client(buffer_seconds=2) as client:
+        stream, news = client.open("a"), Gathered(client)
+        audio = bursts(3)
+        stream.feed(audio[:16_000])
+        assert refusal(stream.feed, audio[16_000:], timeout=0.05) == "overflow"
+        with ThreadPoolExecutor() as pool:
+            feeding = pool.submit(stream.feed, audio[16_000:], timeout=PATIENCE)
+            news.until(feeding.done)
+        assert_same(news.finish(stream), tiny().score(audio, 8000))
+
+
+def test_threads_share_a_client(server):
+    def call(seed):
+        stream, audio = client.open(seed), bursts(2, seed=seed)
+        for packet in np.split(audio, 50):
+            stream.feed(packet)
+        assert_same(stream.finish(), tiny().score(audio, 8000))
+
+    with ThreadPoolExecutor(9) as pool:
+        with server.client() as client:
+            list(pool.map(call, range(16)))
+            waiting = pool.submit(client.poll, None)
+        assert waiting.result(PATIENCE) == {}
+
+
+def test_asyncio(server):
+    async def call(client, seed):
+        stream = await client.open(seed)
+        for packet in np.split(bursts(2, seed=seed), 10):
+            await stream.feed(packet)
+        return await stream.finish()
+
+    async def main():
+        async with AsyncClient(server.address, connect_timeout=PATIENCE) as client:
+            results = await asyncio.gather(*(call(client, seed) for seed in range(20)))
+            stream, parts = await client.open("cancelled"), []
+            await stream.feed(bursts(60))
+            for request in stream.finish(), client.open("never"):
+                task = asyncio.create_task(request)
+                await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task])
+            await client.open("never")
+            while not (parts and parts[-1].final):
+                parts += (await client.poll(PATIENCE)).values()
+            return results, joined(parts)
+
+    results, cancelled = asyncio.run(main())
+    for seed, result in enumerate(results):
+        assert_same(result, tiny().score(bursts(2, seed=seed), 8000))
+    assert_same(cancelled, tiny().score(bursts(60), 8000))
+
+
+def test_open_data_and_close_in_one_burst(server):
+    with server.client() as client:
+        for n in range(50):
+            stream = client.open(n)
+            stream.feed(bursts(0.7))
+            stream.finish(wait=False)
+        news = Gathered(client)
+        news.until(lambda: sum(parts[-1].final for parts in news.parts.values()) == 50)
+    expected = tiny().score(bursts(0.7), 8000)
+    for parts in news.parts.values():
+        assert_same(joined(parts), expected)
+
+
+def test_a_message_at_the_size_limit_and_one_byte_over(server):
+    (worker,) = server.workers()
+    ping = protocol.encode(protocol.Ping())
+    with server.client() as client, Raw(worker) as raw:
+        streams = [client.open(n, encoding="f32le") for n in range(12)]
+        raw.expect(protocol.Pong)
+        raw.send(ping.ljust(MAX_MESSAGE))
+        raw.expect(protocol.Pong)
+        raw.send(ping.ljust(MAX_MESSAGE + 1))
+        assert raw.lost() == "unreachable"
+        # The client splits: one packet, and all the streams' first credit, are over the limit.
+        audio = (bursts(33) / np.float32(32768)).tobytes()
+        for stream, size in zip(streams, itertools.cycle([MAX_MESSAGE, MAX_MESSAGE + 1])):
+            stream.feed(audio[:size])
+        expected = tiny().score(bursts(33)[: MAX_MESSAGE // 4], 8000)
+        for stream in streams:
+            assert_same(stream.finish(), expected)
+        assert client._courier.links[worker].tracks == {}
+        assert client._courier.placement._lost == {}
+
+
+def test_a_client_made_before_fork(server):
+    with server.client() as client:
+        stream = client.open("a")
+        stream.feed(bursts(2)[:999])
+        with warnings.catch_warnings(action="ignore"):
+            child = os.fork()
+        if not child:
+            try:
+                codes = refusal(stream.feed, b".."), refusal(client.poll), refusal(client.open, "b")
+                client.close()
+                with server.client() as own:
+                    os._exit(0 if own.open("a").finish().final and set(codes) == {"forked"} else 1)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        stream.feed(bursts(2)[999:])
+        assert_same(stream.finish(), tiny().score(bursts(2), 8000))
+
+
+def test_2000_streams_with_256_descriptors(server):
+    code = f"""if True:
+        import resource
+        from voxloom.stream import Client
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with Client({server.address!r}, connect_timeout={PATIENCE}) as client:
+            streams, frames, ended = [client.open(n) for n in range(2000)], 0, 0
+            for stream in streams:
+                stream.feed(bytes(1600))
+                stream.finish(wait=False)
+            while ended < 2000:
+                for result in client.poll(None).values():
+                    frames, ended = frames + len(result.scores), ended + result.final
+        print(frames)"""
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"20000\n"
+
+
+def test_a_client_that_never_reads_is_cut_off(server):
+    (worker,) = server.workers()
+    with server.client() as client, Raw(worker, rcvhwm=1, rcvbuf=4096, sndhwm=0) as deaf:
+        stream = client.open("a")
+        deaf.open()
+        wait_until(lambda: server.streams() == 2)
+        unknown = protocol.encode(protocol.Open(2, "a", model="?" * 256))  # has a long answer
+
+        def cut_off():
+            for _ in range(2000):
+                deaf.send(unknown)
+            return server.streams() == 1
+
+        wait_until(cut_off)
+        assert "does not read" in server.logs("session expired")[-1]["cause"]
+        stream.feed(bursts(2))
+        assert_same(stream.finish(), tiny().score(bursts(2), 8000))
+
+
+def test_large_results_that_are_never_read_are_bounded_too(server):
+    (worker,) = server.workers()
+    before = len(server.logs("session expired"))
+    with Raw(worker, rcvhwm=1, rcvbuf=4096, sndhwm=0) as deaf:
+        streams = [deaf.open(n, model="dtln") for n in range(200)]
+        snapshots = audio_message(*((each, 0, b"", protocol.SNAPSHOT) for each in streams))
+        wait_until(lambda: deaf.send(snapshots) or len(server.logs("session expired")) > before)
+    assert "does not read" in server.logs("session expired")[-1]["cause"]
+
+
+def follow(subscriber, until):
+    notices = []
+    wait_until(lambda: notices.extend(subscriber.receive(0.1)) or until(notices))
+    return notices
+
+
+def test_subscribe_and_send_at_once(server):
+    expected = tiny().score(bursts(3), 8000).events
+    with Sockets() as sockets, server.client() as client:
+        subscriber = Subscriber(sockets, Address.parse(server.address), ["call-1"])
+        streams = [client.open(id) for id in ("call-10", "call-1")]
+        for stream in streams:
+            stream.feed(bursts(3))
+        assert not subscriber.confirm(PATIENCE)  # only so that the end is sure to come
+        for stream in streams:
+            stream.finish()
+        notices = follow(subscriber, lambda seen: seen and isinstance(seen[-1].message, End))
+    assert {notice.message.id for notice in notices} == {"call-1"}
+    assert [each.message.event for each in notices[:-1]] == expected[notices[0].missed :]
+
+
+def test_a_stalled_subscriber_sees_a_gap_and_holds_up_nobody(server):
+    address, (worker,) = Address.parse(server.address), server.workers()
+    with Sockets() as sockets, Raw(worker) as raw:
+        stalled = Subscriber(sockets, address, scores=True)
+        brisk = Subscriber(sockets, address, ["0" * 256], scores=True)
+        assert not stalled.confirm(PATIENCE) | brisk.confirm(PATIENCE)
+        for n in range(500):
+            raw.send(protocol.Open(n, f"{n:0256}", encoding="mulaw", opening="x" * 256))
+        streams, heard = [raw.expect(protocol.Opened)[0] for _ in range(500)], []
+        for turn in range(100):  # 50,000 messages, 30 MB: more than every queue on the way
+            raw.send(audio_message(*((each, turn * 80, bytes(80), 0) for each in streams)))
+            raw.expect(protocol.Results)
+            heard += follow(brisk, bool)
+        assert [(each.missed, len(each.scores)) for each in heard if each.kind == "scores"] == [
+            (0, 1)
+        ] * 100
+        ends = (audio_message((each, 8000, b"", END)) for each in streams)
+        follow(stalled, lambda seen: any(x.missed for x in seen) or raw.send(next(ends, b"")))

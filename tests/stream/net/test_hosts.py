@@ -1,0 +1,102 @@
+"""Three hosts, as network namespaces that reach nothing but one another."""
+
+import contextlib
+import secrets
+import subprocess
+import sys
+
+import pytest
+
+from support import data
+from support.commands import run
+from support.network import PATIENCE, Process, Server, model_options
+from support.sound import program
+
+MODELS = "silero-vad", "dtln"
+CUT = """table inet cut {
+    chain in { type filter hook input priority 0; policy drop; }
+    chain out { type filter hook output priority 0; policy drop; }
+}"""
+CLIENT = f"""if True:
+    import sys
+    from support import data
+    from support.pipelines import assert_same, from_catalogue
+    from voxloom.stream import Client
+
+    audio = data.speech()[:240_000]
+    options = dict(keys=sys.argv[1], connect_timeout={PATIENCE}, failover_timeout={PATIENCE})
+    clients = [Client("tcp://10.77.1.1:5555", model, **options) for model in {MODELS}]
+    calls = [client.open("call", 16_000) for client in clients]
+    for part in audio.reshape(3, -1):
+        for stream in calls:
+            stream.feed(part[:70_000])
+            stream.snapshot()  # waits until some worker has run it all
+            stream.feed(part[70_000:])
+        input(" ".join(str(stream.worker) for stream in calls) + "\\n")
+    for model, stream in zip({MODELS}, calls):
+        assert_same(stream.finish(), from_catalogue(model).score(audio, 16_000))
+"""
+
+
+def ip(command):
+    subprocess.run([program("ip"), *command.split()], check=True, capture_output=True)
+
+
+@pytest.fixture
+def hosts():
+    """How to run a command on each. Host n has 10.77.n.2, and sees the first as 10.77.n.1."""
+    names = [f"voxloom-{secrets.token_hex(4)}" for _ in range(3)]
+    prefixes = [["ip", "netns", "exec", name] for name in names]
+    with contextlib.ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+                ip(f"-n {name} link set lo up")
+            for n in 1, 2:
+                ip(f"-n {names[0]} link add wire{n} type veth peer name wire{n} netns {names[n]}")
+                for end, name in enumerate([names[0], names[n]], 1):
+                    ip(f"-n {name} address add 10.77.{n}.{end}/24 dev wire{n}")
+                    ip(f"-n {name} link set wire{n} up")
+            check = [*prefixes[1], program("nft"), "--check", CUT]
+            subprocess.run(check, check=True, capture_output=True)
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"needs to make network namespaces and firewalls: {error.stderr.decode()}")
+        yield prefixes
+
+
+def test_streams_cross_a_partition_and_back(hosts, tmp_path):
+    run("keys", tmp_path, "--client=pbx", "--worker=node1", "--worker=node2")
+
+    def join(n):
+        addresses = f"--server=10.77.{n}.1:5555", f"--bind=10.77.{n}.2:5560"
+        options = *addresses, f"--keys={tmp_path}/node{n}", *model_options(MODELS)
+        worker = stack.enter_context(Process("worker", *options, prefix=hosts[n]))
+        assert worker.line().startswith(f"Ready at tcp://10.77.{n}.2:5560")
+
+    def homes():
+        return set(client.stdout.readline().split())
+
+    with contextlib.ExitStack() as stack:
+        server = Server("--workers=0", bind="*:5555", keys=tmp_path / "server", prefix=hosts[0])
+        stack.enter_context(server)
+        join(1)
+        command = [*hosts[0], sys.executable, "-c", CLIENT, tmp_path / "pbx"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        client = stack.enter_context(subprocess.Popen(command, cwd=data.ROOT / "tests", **pipes))
+        stack.callback(client.kill)
+        assert homes() == {"tcp://10.77.1.2:5560"}
+        join(2)
+
+        subprocess.run([*hosts[1], "nft", CUT], check=True)
+        print(file=client.stdin, flush=True)
+        assert homes() == {"tcp://10.77.2.2:5560"}
+
+        # The first worker returns, with old state and old messages on their way.
+        subprocess.run([*hosts[1], "nft", "delete table inet cut"], check=True)
+        subprocess.run([*hosts[2], "nft", CUT], check=True)
+        print(file=client.stdin, flush=True)
+        assert homes() == {"tcp://10.77.1.2:5560"}
+
+        client.communicate("\n", PATIENCE)
+        assert client.returncode == 0

@@ -1,0 +1,175 @@
+"""Servers as real processes, and a client that speaks the protocol by hand."""
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+
+import zmq
+
+from support import pipelines
+from support.sound import wait_until
+from voxloom.stream import Client
+from voxloom.stream.net import coordinator, protocol
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.sockets import Sockets
+from voxloom.stream.results import joined
+
+PATIENCE = 60  # seconds: only a test that fails waits so long
+
+
+class Process:
+    """A `voxloom` command in the background."""
+
+    def __init__(self, *arguments, prefix=()):
+        self._errors = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed on exit)
+        command = [*prefix, sys.executable, "-m", "voxloom.tools", *map(str, arguments)]
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            bufsize=0,
+        )
+
+    def line(self):
+        assert select.select([self.process.stdout], [], [], PATIENCE)[0], self.errors()
+        line = self.process.stdout.readline().decode()
+        assert line, self.errors()
+        return line
+
+    def errors(self):
+        return os.pread(self._errors.fileno(), 1 << 24, 0).decode()
+
+    def logs(self, event):
+        lines = [json.loads(line) for line in self.errors().split("\n")[:-1] if line[:1] == "{"]
+        return [line for line in lines if line["event"] == event]
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(PATIENCE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.send_signal(signal.SIGCONT)
+        try:
+            self.stop()
+            assert "Traceback" not in self.errors(), self.errors()
+        finally:
+            self.process.kill()
+            self.process.stdout.close()
+            self._errors.close()
+
+
+class Server(Process):
+    def __init__(self, *arguments, models=("tiny",), bind="127.0.0.1:0", keys=None, prefix=()):
+        self.keys = keys
+        options = ["--bind", bind, *model_options(models), *(["--keys", keys] if keys else [])]
+        super().__init__("serve", *options, *arguments, prefix=prefix)
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            stack.push(self)
+            self.address = self.line().split()[2].removesuffix(":")
+            stack.pop_all()
+        return self
+
+    def client(self, model=None, **options):
+        return Client(self.address, model, **{"connect_timeout": PATIENCE} | options)
+
+    def workers(self):
+        with Sockets(self.keys) as sockets:
+            listed = coordinator.ask(sockets, Address.parse(self.address), PATIENCE).workers
+        return {worker.address: worker for worker in listed}
+
+    def streams(self):
+        return sum(worker.slots - worker.free for worker in self.workers().values())
+
+    def children(self, role=None):
+        started = self.logs("process started")
+        return [line["child"] for line in started if role in (None, line["process"])]
+
+
+def model_options(models):
+    for name in set(models) - {"tiny"}:
+        pipelines.place_weights(name)
+    return [f"--model={pipelines.TINY if name == 'tiny' else name}" for name in models]
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
+
+
+class Gathered:
+    """All that a client's polls have given."""
+
+    def __init__(self, client):
+        self._client, self.parts = client, {}
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, "waited too long"
+            for id, result in self._client.poll(0.05).items():
+                self.parts.setdefault(id, []).append(result)
+
+    def frames(self, id):
+        return sum(len(result.scores) for result in self.parts.get(id, []))
+
+    def finish(self, stream):
+        return joined([*self.parts.pop(stream.id, []), stream.finish()])
+
+
+def audio_message(*chunks, floats=False):
+    """Each chunk is (the stream's `Opened`, offset, bytes, flags)."""
+    table = [struct.pack("<IIQII", s.slot, s.epoch, at, len(x), f) for s, at, x, f in chunks]
+    return protocol.encode(protocol.Audio(len(chunks), floats), *table, *(c[2] for c in chunks))
+
+
+class Raw:
+    """A session with a worker, with nothing done for it."""
+
+    def __init__(self, address, keys=None, key=None, **options):
+        self._sockets = Sockets(keys)
+        token = secrets.token_hex(16).encode()
+        self.line = self._sockets.dial(
+            zmq.DEALER, Address.parse(address), key, routing_id=token, reconnect_ivl=-1, **options
+        )
+        self.send(protocol.Hello())
+
+    def send(self, message):
+        self.line.send(message if isinstance(message, bytes) else protocol.encode(message))
+
+    def expect(self, kind):
+        """The next message of this kind. An error may not be skipped."""
+        while True:
+            assert self.line.socket.poll(PATIENCE * 1000)
+            message, body = protocol.decode(self.line.socket.recv(), protocol.FROM_WORKER)
+            if isinstance(message, kind):
+                return message, body
+            assert not isinstance(message, protocol.Error), message
+
+    def open(self, epoch=1, **fields):
+        self.send(protocol.Open(epoch, f"raw-{epoch}", **fields))
+        return self.expect(protocol.Opened)[0]
+
+    def lost(self):
+        troubles = []
+        wait_until(lambda: troubles.append(self.line.trouble()) or troubles[-1])
+        return troubles[-1].code
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._sockets.close()

@@ -1,0 +1,198 @@
+"""`voxloom bench calls`: how many live telephone calls one worker holds."""
+
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import numpy as np
+
+from voxloom.stream import Client, Pipeline
+from voxloom.stream.bank import MAX_SLOTS
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.roles import CoordinatorRole, ProxyRole, WorkerRole
+from voxloom.stream.net.service import Limits
+from voxloom.stream.net.supervisor import Supervisor
+from voxloom.tools import peers
+from voxloom.tools.bench import calls_load, calls_plain
+from voxloom.tools.bench.calls_load import Outcome, Scripts
+from voxloom.tools.bench.timing import one_core
+from voxloom.tools.common import report
+from voxloom.tools.table import print_table
+
+BOUND = 50.0  # milliseconds, at the 99th percentile
+_SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"
+_PRECISION = 1.06  # a search ends when what holds and what does not are this close
+_SECONDS = click.FloatRange(0.5, 3600)
+
+
+@dataclass(frozen=True)
+class Trial:
+    calls: int
+    outcome: Outcome
+    megabytes: float  # the server's peak resident size
+
+    def latency(self, percentile: float) -> float:
+        if self.outcome.lost or not len(self.outcome.latencies):
+            return math.inf
+        return float(np.percentile(self.outcome.latencies, percentile)) * 1000
+
+    @property
+    def holds(self) -> bool:
+        return self.latency(99) < BOUND and not self.outcome.wrong
+
+    def row(self, name: str) -> list[str]:
+        outcome = self.outcome
+        return [
+            *(name, f"{self.calls:,}", *(f"{self.latency(p):.1f}" for p in (50, 99, 100))),
+            *(f"{outcome.lost:,}", f"{outcome.wrong:,}", f"{outcome.server_busy:.0%}"),
+            *(f"{outcome.load_busy:.0%}", f"{self.megabytes:.0f}"),
+        ]
+
+
+_HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", "load's CPU", "MB"]
+
+
+@click.command()
+@click.option("-m", "--model", default="silero-vad", show_default=True, metavar="NAME|FILE")
+@click.option("--calls", type=click.IntRange(1, MAX_SLOTS), default=1000, show_default=True)
+@click.option("--seconds", type=_SECONDS, default=60, show_default=True, help="Of each run.")
+@click.option("--runs", type=click.IntRange(0), default=3, show_default=True)
+@click.option(
+    "--search/--no-search",
+    default=True,
+    show_default=True,
+    help="Then find the most calls that a worker holds, and that a plain server does.",
+)
+@click.option(
+    "--trial-seconds", type=_SECONDS, default=8, show_default=True, help="Of each try of a search."
+)
+@click.option(
+    "--speech",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    default=_SPEECH if _SPEECH.exists() else None,
+    required=True,
+    help="What the callers say.  [default: the sample, in a source tree]",
+)
+def command(
+    model: str,
+    calls: int,
+    seconds: float,
+    runs: int,
+    search: bool,
+    trial_seconds: float,
+    speech: Path,
+) -> None:
+    """Load one worker, on one core, with real-time calls from a `Client` on another.
+
+    Calls are 8 kHz mu-law in 20 ms packets, evenly spread. Latency runs from when the packet that
+    completes a frame is due to its result, and every result is checked. A server holds its calls
+    if none loses anything and the 99th percentile is under 50 ms. The exit status is 1 if the
+    median run does not.
+
+    \b
+    Examples:
+      voxloom bench calls
+      voxloom bench calls --calls 2000 --seconds 10 --runs 1 --no-search
+    """
+    if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
+        raise click.ClickException("this needs Linux and two cores")
+    pipeline, rows, held = Pipeline.load(model), [_HEADINGS], True
+    if runs:
+        scripts = Scripts(pipeline, speech, seconds)
+        trials = [_shown("run", _ours(model, scripts, calls)) for _ in range(runs)]
+        rows += [trial.row(f"run {number}") for number, trial in enumerate(trials, 1)]
+        median = sorted(trials, key=lambda trial: trial.latency(99))[runs // 2]
+        rows.append(median.row(f"median of {runs} x {seconds:g} s"))
+        held = median.holds and not any(trial.outcome.wrong for trial in trials)
+    ours = plain = None
+    if search:
+        short = Scripts(pipeline, speech, trial_seconds)
+        if ours := most(lambda n: _shown("Voxloom", _ours(model, short, n)), calls):
+            rows.append(ours.row("most: Voxloom"))
+        if model != calls_plain.MODEL or not peers.OnnxRuntime.installed():
+            report("warning", f"the plain server needs {calls_plain.MODEL} and the `peers` extra")
+        elif plain := most(lambda n: _shown("plain server", _plain(short, n)), max(calls // 6, 1)):
+            rows.append(plain.row("most: plain server"))
+    print_table(rows, "<>")
+    if ours and plain:
+        click.echo(f"A worker holds {ours.calls / plain.calls:.1f}x the plain server's calls.")
+    if not held:
+        sys.exit(1)
+
+
+def most(attempt: Callable[[int], Trial], calls: int) -> Trial | None:
+    """The largest load that holds: grow or shrink until it is bracketed, then bisect."""
+    best, low, high = None, 0, None
+    while calls not in (low, high) and (high is None or high > low * _PRECISION):
+        trial = attempt(calls)
+        if trial.holds:
+            best, low = trial, calls
+        else:
+            high = calls
+        calls = min(math.ceil(low * 1.6), MAX_SLOTS) if high is None else (low + high) // 2
+    return best
+
+
+def _shown(name: str, trial: Trial) -> Trial:
+    click.echo(f"{name}: {trial.calls:,} calls, p99 {trial.latency(99):.1f} ms", err=True)
+    return trial
+
+
+def _ours(model: str, scripts: Scripts, calls: int) -> Trial:
+    server = Address("127.0.0.1", 0).with_free_ports()
+    limits = Limits(slots=max(calls, Limits.slots))
+    worker = WorkerRole(
+        server=server,
+        log_level="error",
+        models=[model],
+        bind=Address("127.0.0.1", 0),
+        limits=limits,
+    )
+    with Supervisor() as supervisor:
+        with one_core():
+            supervisor.start(
+                [role(server=server, log_level="error") for role in (CoordinatorRole, ProxyRole)]
+            )
+            supervisor.start([worker])
+        with _other_core(), Client(str(server)) as client:
+            return _measure(client, supervisor.children[-1].process.pid, scripts, calls)
+
+
+def _plain(scripts: Scripts, calls: int) -> Trial:
+    with one_core():
+        arguments = [sys.executable, "-P", "-m", calls_plain.__name__, str(calls)]
+        server = subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True)
+    with server:
+        try:
+            if not (address := server.stdout and server.stdout.readline().strip()):
+                raise click.ClickException("the plain server did not start")
+            with _other_core(), calls_plain.PlainClient(address) as client:
+                return _measure(client, server.pid, scripts, calls)
+        finally:
+            server.kill()
+
+
+def _measure(client: calls_load.Server, pid: int, scripts: Scripts, calls: int) -> Trial:
+    def spent() -> float:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    outcome = calls_load.run(client, scripts, calls, isinstance(client, Client), spent)
+    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    return Trial(calls, outcome, int(peak) * 1024 / 1e6)
+
+
+@contextmanager
+def _other_core() -> Iterator[None]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)

@@ -1,0 +1,98 @@
+"""The server that people write: pyzmq, and one ONNX Runtime call a frame.
+
+It gets the best of that design: constants folded into the model, buffers bound in advance, no copy
+of any state, and messages of one part. It finds no events and takes no snapshots.
+"""
+
+import struct
+import sys
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Self
+
+import numpy as np
+import zmq
+
+from voxloom.stream import Pipeline, Result
+from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.tools import peers
+from voxloom.tools.bench.calls_load import RATE
+from voxloom.tools.networks import networks_of
+
+MODEL = "silero-vad"
+_HOP, _WINDOW = 256, 288
+_CALL = struct.Struct("<I")
+_NO_WAIT, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
+
+
+def serve(calls: int) -> None:
+    """Print an address, and answer `call, audio` there with `call, score` until it falls silent."""
+    (network,) = (x for x in networks_of(MODEL, Pipeline.load(MODEL), {}) if x.rate == RATE)
+    shapes = network.model.inputs | network.model.states
+    runtime = peers.OnnxRuntime(peers.specialised(network, shapes, ["output", "stateN"]))
+    window, score = np.zeros((1, _WINDOW), np.float32), np.zeros((1, 1), np.float32)
+    levels = ENCODINGS["mulaw"].decode(bytes(range(256)))
+    steps, buffers = [], [bytearray(b"\xff" * (_WINDOW - _HOP)) for _ in range(calls)]
+    states = np.zeros((calls, 2, *shapes["state"]), np.float32)
+    for pair in states:
+        steps.append(
+            [
+                runtime.bind({"input": window, "state": old}, {"output": score, "stateN": new})
+                for old, new in (pair, pair[::-1])
+            ]
+        )
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as socket, suppress(zmq.Again):
+        socket.sndhwm = socket.rcvhwm = socket.linger = 0
+        socket.rcvtimeo = 30_000
+        print(f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}", flush=True)
+        while True:
+            peer, message = socket.recv(), socket.recv()
+            (call,) = _CALL.unpack_from(message)
+            buffer = buffers[call]
+            buffer += message[_CALL.size :]
+            if len(buffer) >= _WINDOW:
+                levels.take(np.frombuffer(buffer[:_WINDOW], np.uint8), out=window[0], mode="wrap")
+                del buffer[:_HOP]
+                steps[call][0]()
+                steps[call].reverse()
+                socket.send(peer, _MORE)
+                socket.send(message[: _CALL.size] + score.tobytes())
+
+
+class PlainClient:
+    def __init__(self, address: str) -> None:
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
+        self._socket.connect(address)
+
+    def open(self, id: int, rate: int, encoding: str) -> "_Call":
+        return _Call(self._socket, _CALL.pack(id))
+
+    def poll(self, timeout: float) -> dict[Hashable, Result]:
+        scores: dict[int, bytes] = {}
+        self._socket.poll(round(timeout * 1000))
+        with suppress(zmq.Again):
+            while True:
+                message = self._socket.recv(_NO_WAIT)
+                (call,) = _CALL.unpack_from(message)
+                scores[call] = scores.get(call, b"") + message[_CALL.size :]
+        return {call: Result(np.frombuffer(x, np.float32)[:, None]) for call, x in scores.items()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._context.destroy()
+
+
+class _Call:
+    def __init__(self, socket: "zmq.Socket[bytes]", prefix: bytes) -> None:
+        self._socket, self._prefix = socket, prefix
+
+    def feed(self, packet: bytes) -> None:
+        self._socket.send(self._prefix + packet)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))
