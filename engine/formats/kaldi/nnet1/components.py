@@ -89,8 +89,9 @@ def _lstm(site: Site, record: Record, x: Tensor) -> tuple[Tensor, Clock]:
     projection = record.matrix(6, recurrent.shape[1], cells)
     old_c, old_r = site.recall("c", cells), site.recall("r", len(projection))
 
-    weights, bias = np.hstack([forward, recurrent]), record.vector(2, 4 * cells)
-    gates = b.affine(b.concat([x, old_r]), weights, bias).reshape(4, cells)
+    # Two affines, since the one that is no part of the recurrence can take many frames at once.
+    gates = b.affine(x, forward, record.vector(2, 4 * cells)) + b.affine(old_r, recurrent)
+    gates = gates.reshape(4, cells)
     g, i, f, o = (gates[row] for row in range(4))
     c = tanh(g) * sigmoid(i + old_c * peep_i) + old_c * sigmoid(f + old_c * peep_f)
     if (bound := record.real("<CellClip>", 50)) > 0:

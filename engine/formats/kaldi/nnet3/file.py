@@ -72,7 +72,8 @@ def _record(reader: Reader, tag: str, nested: bool) -> Record:
         return record
     # Elsewhere, <Offsets> are real numbers.
     lists = _LISTS | {"<Offsets>": 2} if "Convolution" in record.kind else _LISTS
-    while (tag := reader.word()) != end:
+    ends = [end] if composite else [end, tag]  # early releases left the slash out of some
+    while (tag := reader.word()) not in ends:
         if composite and tag.endswith("Component>") and len(record.parts) < MAX_COMPONENTS:
             record.parts.append([_record(reader, tag, nested=True)])
         elif tag in ("<ComponentName>", "</Nnet3>") or not (tag[0] == "<" and tag[-1] == ">"):

@@ -102,6 +102,12 @@ def test_files_of_older_releases(tmp_path):
     assert_same(result, np.array([[1 / (1 + np.exp(-1))]]))
 
 
+def test_a_closing_tag_with_no_slash(tmp_path):
+    content = (CASES / "gru.raw").read_bytes().replace(b"</NaturalGradient", b"<NaturalGradient")
+    (tmp_path / "old").write_bytes(content)
+    compare(load(tmp_path / "old"), CASES, "gru.ark")
+
+
 @pytest.mark.parametrize("file", ["parallel.txt", "tdnn_lstm.txt"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_text_as_an_editor_saves_it(file, newline, tmp_path):
