@@ -39,34 +39,37 @@ def counts(given: Sequence[int] | Array, streams: int) -> Array:
     return array
 
 
-def rows(
-    shapes: Mapping[str, Shape],
-    scales: Mapping[str, float],
-    given: Mapping[str, ArrayLike],
-    count: int | None,
-) -> list[Array]:
-    """The inputs in the model's order, as contiguous float32 with `count` rows (None: any)."""
-    if not isinstance(given, dict | Mapping):
-        raise TypeError(f"inputs must be a dict with the keys {list(shapes)}")
-    if given.keys() != shapes.keys():
-        raise ValueError(f"the model's inputs are {list(shapes)}, not {list(given)}")
-    arrays = []
-    for name, shape in shapes.items():
-        array = np.asarray(given[name])
-        if name in scales and array.dtype == np.int16:
-            array = array / scales[name]
-        if array.dtype != _FLOAT32 or not (array.flags.c_contiguous and array.flags.aligned):
-            array = _converted(f"input {name!r}", array, _FLOAT32)
-        if not array.ndim or array.shape[1:] not in (shape, (math.prod(shape),)):
-            raise ValueError(
-                f"input {name!r} has shape {array.shape}: give rows of shape {shape}, "
-                f"or flat rows of {math.prod(shape)}"
-            )
-        count = len(array) if count is None else count
-        if len(array) != count:
-            raise ValueError(f"input {name!r} has {len(array)} rows, but {count} are needed")
-        arrays.append(array)
-    return arrays
+class Rows:
+    """Checks a model's inputs, and gives them in its order as contiguous float32."""
+
+    def __init__(self, shapes: Mapping[str, Shape], scales: Mapping[str, float]) -> None:
+        self.shapes, self._scales = shapes, scales
+        self._forms = [(name, (shape, (math.prod(shape),))) for name, shape in shapes.items()]
+
+    def __call__(self, given: Mapping[str, ArrayLike], count: int | None) -> list[Array]:
+        """Each must have `count` rows; with None, as many as the first."""
+        if type(given) is not dict and not isinstance(given, Mapping):
+            raise TypeError(f"inputs must be a dict with the keys {list(self.shapes)}")
+        if given.keys() != self.shapes.keys():
+            raise ValueError(f"the model's inputs are {list(self.shapes)}, not {list(given)}")
+        arrays = []
+        for name, forms in self._forms:
+            array = np.asarray(given[name])
+            if array.dtype is not _FLOAT32 or not array.flags.c_contiguous:
+                if name in self._scales and array.dtype == np.int16:
+                    array = array / self._scales[name]
+                array = _converted(f"input {name!r}", array, _FLOAT32)
+            shape = array.shape
+            if not shape or shape[1:] not in forms:
+                raise ValueError(
+                    f"input {name!r} has shape {shape}: give rows of shape {forms[0]}, "
+                    f"or flat rows of {forms[1][0]}"
+                )
+            if count is not None and shape[0] != count:
+                raise ValueError(f"input {name!r} has {shape[0]} rows, but {count} are needed")
+            count = shape[0]
+            arrays.append(array)
+        return arrays
 
 
 def state(memories: Mapping[str, Array], given: Mapping[str, ArrayLike]) -> dict[str, Array]:

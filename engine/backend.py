@@ -1,7 +1,8 @@
 """What the runtime hands to a backend."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -19,7 +20,7 @@ class State:
             for name, initial in self._initial.items()
         }
         self.failed = np.zeros(slots, np.bool_)
-        self.addresses = [array.ctypes.data for array in (self.failed, *self.memories.values())]
+        self.arrays = self.failed, *self.memories.values()
         self.reset(np.arange(slots))
 
     def reset(self, slots: Array) -> None:
@@ -28,7 +29,8 @@ class State:
         self.failed[slots] = False
 
 
-class Job(NamedTuple):
+@dataclass(slots=True)
+class Job:
     """Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`.
 
     The steps come in rounds. No memory is used twice in a round, so a round can run as a batch.

@@ -20,7 +20,7 @@ _GROUPS_A_CALL = 64  # bounds the memory for the states between frames
 
 
 class FrameGroups:
-    """A second program for a model, built once the frames it would have sped up have paid for it."""
+    """A second program for a model, built when the frames that it would have sped up pay for it."""
 
     def __init__(self, graph: Graph, single: "Program") -> None:
         self._graph, self._single = graph, single
@@ -56,7 +56,7 @@ class FrameGroups:
     def run(
         self, state: State, slot: int, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> bool:
-        """Whole groups. If the stream fails, its state is put back, to find the frame the slow way."""
+        """Whole groups. On a failure the state is put back, for the slow way to find the frame."""
         assert self._program
         if state.failed[slot]:
             return False

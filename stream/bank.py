@@ -26,13 +26,19 @@ MAX_FOREIGN_RATES = 64  # in use at once: each has a filter, and a row of histor
 
 class Bank:
     def __init__(
-        self, plan_for: Callable[[int], Plan], slots: int, threads: int = 1, backend: str = "native"
+        self,
+        plan_for: Callable[[int], Plan],
+        slots: int,
+        threads: int = 1,
+        backend: str = "native",
+        live: bool = True,
     ) -> None:
+        """A `live` bank never stops to compile faster code for one long stream."""
         self.slots = arguments.positive("slots", slots)
         if slots > MAX_SLOTS:
             raise ValueError(f"slots must be at most {MAX_SLOTS:,}, not {slots:,}")
         self._plan_for = plan_for
-        self._options = arguments.positive("threads", threads), backend
+        self._options = arguments.positive("threads", threads), backend, live
         self._groups: dict[int, Group] = {}
         self._inbox = Inbox(self.slots)
         self._natives = np.zeros(self.slots, np.int64)  # each slot's group; 0 while it is free

@@ -51,9 +51,10 @@ class Batch:
 
 
 class Group:
-    def __init__(self, plan: Plan, slots: int, threads: int, backend: str) -> None:
+    def __init__(self, plan: Plan, slots: int, threads: int, backend: str, live: bool) -> None:
         self.plan = plan
         self._engine = Engine(plan.model, slots, threads, backend)
+        self._engine._dispatcher.may_pause = not live
         self._inward = Converter(plan.rate, slots)
         self._outward = None if plan.skip is None else Converter(plan.rate, slots, back=True)
         self._framer = Framer(plan.framing, slots)

@@ -137,7 +137,7 @@ class Pipeline:
     ) -> Result:
         """Run a whole file, or samples and their rate. Channels are mixed unless one is picked."""
         with _opened(audio, rate, channel) as (name, blocks, own_rate):
-            return _score(self._bank(1, 1, backend), name, blocks, own_rate)
+            return _score(self._bank(1, 1, backend, live=False), name, blocks, own_rate)
 
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, rates={self.rates})"
@@ -152,13 +152,15 @@ class Pipeline:
         for recording in recordings:
             audio, given = recording if isinstance(recording, tuple) else (recording, None)
             with _opened(audio, given, None) as (name, blocks, own_rate):
-                result = _score(Bank(lambda _: start, 1), name, blocks, own_rate)
+                result = _score(Bank(lambda _: start, 1, live=False), name, blocks, own_rate)
             if result.error:
                 raise AudioError(f"{name}: {result.error}")
             yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
 
-    def _bank(self, slots: int, threads: int = 1, backend: str = "native") -> Bank:
-        return Bank(self._plan_for, slots, threads, backend)
+    def _bank(
+        self, slots: int, threads: int = 1, backend: str = "native", live: bool = True
+    ) -> Bank:
+        return Bank(self._plan_for, slots, threads, backend, live)
 
     def _plan_for(self, rate: int) -> plan.Plan:
         native = rate if rate in self._manifest.recipes else self.rates[-1]

@@ -1,6 +1,7 @@
 """Running many utterances of features at once, each in a slot of its own."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -108,6 +109,9 @@ def _run(engine: Engine, batch: list[Job], archive: Archive | None) -> None:
         for slot, job in enumerate(batch):
             job.take(_side_by_side(engine.flush(slot)))
             job.failed = slot in engine.failed
+            if count := sum(engine.saturations(slot).values()):
+                advice = "calibrate on features like these"
+                warnings.warn(f"{job.key}: {count:,} values saturated: {advice}", stacklevel=2)
             if job.failed and job.matrix:
                 job.matrix.discarded = True
 

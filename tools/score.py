@@ -14,6 +14,7 @@ from voxloom.tools.choice import load_pipeline, pipeline_options
 from voxloom.tools.corpus import Outputs, Sharing, score_audio, sharing_options
 from voxloom.tools.events import FORMATS, Printer, format_option
 from voxloom.tools.inputs import audio_options, expand, raw_format
+from voxloom.tools.precision import Precision, precision_options
 from voxloom.tools.score_features import (
     FEATURE_OPTIONS,
     feature_options,
@@ -44,6 +45,7 @@ from voxloom.tools.score_features import (
 )
 @plot.option
 @pipeline_options
+@precision_options
 @audio_options
 @sharing_options
 @feature_options
@@ -56,6 +58,7 @@ def command(
     picture: str | None,
     model: str,
     settings: dict[str, object],
+    precision: Precision,
     channel: Channel,
     rate: int | None,
     encoding: str | None,
@@ -86,12 +89,12 @@ def command(
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
     given = {name: rest.pop(name) for name in FEATURE_OPTIONS}
     if wants_features(arguments, model):
-        sys.exit(score_features(arguments, model, scores, style, given))
+        sys.exit(score_features(arguments, model, scores, style, precision, given))
     sharing, where = Sharing.take(rest), Outputs(output, scores, audio)
     inputs = expand(arguments)
     where.check(inputs, sharing)
     pictures = plot.plan(picture, inputs, sharing.share(inputs.found))
-    pipeline = load_pipeline(model, settings, rest)
+    pipeline = precision.of_pipeline(load_pipeline(model, settings, rest))
     if audio is not None and not pipeline.makes_audio:
         raise click.UsageError(f"{pipeline.name} makes no audio: --audio needs a model like dtln")
 

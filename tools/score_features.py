@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,17 @@ from voxloom.tools.deviation import Deviation
 from voxloom.tools.inputs import Inputs, script_of
 from voxloom.tools.matrices import Table, is_source, parse_source
 from voxloom.tools.networks import LOAD_OPTIONS, is_pipeline, load_options, open_model
+from voxloom.tools.precision import Precision
 from voxloom.tools.utterances import Features, input_options, utterances
 
 FEATURE_OPTIONS = ["others", "period", "reference", "tolerance", *LOAD_OPTIONS]
-_COMMON_OPTIONS = ["arguments", "model", "scores", "style"]
+_COMMON_OPTIONS = [
+    "arguments",
+    "model",
+    "scores",
+    "style",
+    *(each.name for each in fields(Precision)),
+]
 
 feature_options = options(
     input_options,
@@ -82,6 +90,7 @@ def score_features(
     path: str,
     scores: Target | None,
     style: str | None,
+    precision: Precision,
     given: Mapping[str, Any],
 ) -> int:
     """Do as the values of `feature_options` say. Returns the exit status."""
@@ -105,6 +114,7 @@ def score_features(
     if len(model.outputs) > 1 and not given["outputs"]:
         listed = ", ".join(map(repr, model.outputs))
         raise click.UsageError(f"the model has the outputs {listed}: choose with --output-layer")
+    model = precision.of_model(model, given["others"], given["period"])
     stream = utterances(features, model.inputs, inputs)
     references = Table(reference, inputs) if reference else None
     report = _Report(style == "jsonl", bool(reference), piped=bool(scores and not scores.path))

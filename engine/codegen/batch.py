@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from voxloom.engine.codegen.ir import POINTER, Value
+
 MOST_LANES = 32
 
 # Byte offsets. ROWS and SLOTS have an int64 for each lane, and BAD an int32.
 COUNT = 0  # lanes in use; the others repeat the last, and so store the same values again
-PORTS = 8  # the addresses of the memories, the inputs and the outputs
+PORTS = 8  # the address of a list of NumPy arrays: the memories, the inputs and the outputs
 ROWS = 16
 SLOTS = ROWS + 8 * MOST_LANES
 BAD = SLOTS + 8 * MOST_LANES
@@ -18,3 +20,12 @@ class Port(NamedTuple):
 
     number: int
     indexed_by: int  # ROWS or SLOTS
+
+
+def data_of(array: Value) -> Value:
+    """Where a NumPy array's elements are, given the `id` of the array.
+
+    This is `PyArray_DATA`, which NumPy's C ABI fixes as the first field after the object header.
+    Asking for six addresses in Python would take as long as half of a small model's step.
+    """
+    return array.at(object.__basicsize__).load(POINTER)

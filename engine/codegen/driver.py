@@ -6,15 +6,18 @@ from contextlib import contextmanager
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Value, Variable
 
+JOB_WORDS = 7  # before the ports
+
 
 def drive(f: Function) -> None:
-    """Takes two arrays of int64, which `program.Program` fills in this order."""
+    """Takes two arrays of int64, as `program.Program` fills them, and counts the rows lost."""
     program, job = f.parameters
     worth_a_batch, one, one_length, many, many_length = program.fields(I64, *[POINTER, I64] * 2)
-    outside = [POINTER] * 5 + [I64, POINTER]
-    scratch, lost, slots, rows, rounds, rounds_length, failed = job.at(8).fields(*outside)
+    round_count, *arrays = job.fields(I64, *[POINTER] * (JOB_WORDS - 1))
+    scratch, lost, slots, rows, rounds, failed = map(field.data_of, arrays)
     batch = f.stack(I8.times(field.SIZE))
-    batch.at(field.PORTS).store(job.at(8 + 8 * len(outside)))
+    batch.at(field.PORTS).store(job.at(8 * JOB_WORDS))
+    failures = Variable(f.constant(I64, 0))
 
     def step(first: Value, count: Value, lanes: int, calls: Value, length: Value) -> None:
         batch.at(field.COUNT).store(count)
@@ -31,10 +34,10 @@ def drive(f: Function) -> None:
             bad = batch.at(lane * 4 + field.BAD).load(I32).convert("trunc", I8) | flag.load(I8)
             flag.store(bad)
             lost.at(batch.at(lane * 8 + field.ROWS).load(I64)).store(bad)
-            job.store(job.load(I64) | bad.convert("zext", I64))
+            failures.value += bad.convert("zext", I64)
 
     done = Variable(f.constant(I64, 0))
-    with _denormals_flushed(f), f.records(rounds, rounds_length, 8) as round_end:
+    with _denormals_flushed(f), f.records(rounds, round_count * 8, 8) as round_end:
         end = round_end.load(I64)
         with f.repeat_while(lambda: end - done.value >= worth_a_batch):
             count = (end - done.value).min(f.target.lanes)
@@ -43,6 +46,7 @@ def drive(f: Function) -> None:
         with f.loop(done.value, end) as i:
             step(i, f.constant(I64, 1), 1, one, one_length)
         done.value = end
+    f.result = failures.value
 
 
 @contextmanager

@@ -183,18 +183,20 @@ class Variable:
 
 
 class Function:
-    """A function of pointers that returns nothing."""
+    """A function of pointers. It returns `result`, if that is set."""
 
     def __init__(self, name: str, target: Target, parameters: int) -> None:
         self.name, self.target = name, target
         self.parameters = [Value(self, POINTER, f"%p{i}") for i in range(parameters)]
         self.declarations: set[str] = set()
+        self.result: Value | None = None
         self._prologue: list[str] = []
         self._lines: list[str] = []
 
     def __str__(self) -> str:
-        head = f"define void @{self.name}({', '.join(map(str, self.parameters))}) nounwind {{"
-        return "\n".join([head, *self._prologue, *self._lines, "ret void", "}"])
+        returns, parameters = self.result.type if self.result else "void", map(str, self.parameters)
+        head = f"define {returns} @{self.name}({', '.join(parameters)}) nounwind {{"
+        return "\n".join([head, *self._prologue, *self._lines, f"ret {self.result or 'void'}", "}"])
 
     def line(self, text: str) -> None:
         self._lines.append(text)

@@ -1,5 +1,6 @@
 """What lowering a node needs to know, and what it gives."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,11 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from voxloom.engine.cells import Array, Cells
+from voxloom.engine.codegen.arena import LINE, Arena
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph import Graph
 from voxloom.engine.planner import plan
-
-LINE = 64  # bytes in a cache line, and in the widest vector
 
 
 class Kernel(NamedTuple):
@@ -44,6 +44,8 @@ class Layout:
         # A lone stream has its elements across the vector, and the last may overhang a buffer.
         self.plan = plan(self.graph, alignment=LINE if self.lanes == 1 else 1)
         self.packed: dict[Hashable, Array] = {}  # weights, for the nodes that share them
+        self.uses = Counter[Hashable]()
+        self._arena = Arena()
 
     @property
     def size(self) -> int:
@@ -55,16 +57,10 @@ class Layout:
     def address(self, cells: Cells) -> Array:
         return (self.plan.address(cells) * self.lanes).astype(np.int32)
 
-
-def empty(size: int) -> Array:
-    """Zeroed bytes that start on a cache line."""
-    memory = np.zeros(size + LINE, np.uint8)
-    return memory[-memory.ctypes.data % LINE :][:size]
-
-
-def table(values: ArrayLike, dtype: DTypeLike) -> Array:
-    """A contiguous copy that starts on a cache line."""
-    source = np.asarray(values)
-    copy = empty(source.size * np.dtype(dtype).itemsize).view(dtype).reshape(source.shape)
-    copy[...] = source
-    return copy
+    def table(self, values: ArrayLike, dtype: DTypeLike) -> Array:
+        """A contiguous copy, next to this layout's other tables."""
+        source = np.asarray(values)
+        memory = self._arena.take(source.size * np.dtype(dtype).itemsize)
+        copy = memory.view(dtype).reshape(source.shape)
+        copy[...] = source
+        return copy

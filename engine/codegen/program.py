@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,19 @@ import numpy as np
 from voxloom.engine.backend import Job
 from voxloom.engine.cells import Array
 from voxloom.engine.codegen import ir, jit
-from voxloom.engine.codegen.driver import drive
+from voxloom.engine.codegen.arena import aligned
+from voxloom.engine.codegen.driver import JOB_WORDS, drive
 from voxloom.engine.codegen.kernels import stamp
 from voxloom.engine.codegen.kernels.host import raise_pending
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, empty
+from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.lowering import lower
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import Affine, Graph
 
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)  # a call releases the GIL
+_Entry = ctypes.CFUNCTYPE(
+    ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
+)  # a call releases the GIL
 
 
 class Source:
@@ -49,7 +53,11 @@ class Program:
         self._entry = _Entry(self._library.address("drive"))
         self._addresses = {k: self._library.address(f.name) for k, f in source.functions.items()}
         self._scratch_size = max(layout.size for layout in source.layouts)
-        self._idle: list[tuple[Array, int]] = []  # scratch memory that no thread is using
+        self._idle: list[Array] = []  # scratch memory that no thread is using
+
+        ports = len(graph.memories) + len(graph.inputs) + len(graph.outputs)
+        self._pack = struct.Struct(f"{JOB_WORDS + ports}q").pack
+        self._calls_back = len(graph.parts()) > 1
 
         self._steps, self._nodes = source.steps, len(graph.nodes)
         self._placed = [list(layout.plan.buffers) for layout in source.layouts]
@@ -86,22 +94,14 @@ class Program:
         try:
             scratch = self._idle.pop()
         except IndexError:
-            memory = empty(self._scratch_size)
-            scratch = memory, memory.ctypes.data
-        words = [
-            0,  # the driver says here whether a row was lost
-            scratch[1],
-            *map(_address, (job.lost, job.slots, job.rows, job.rounds)),
-            job.rounds.nbytes,
-            *job.state.addresses,
-            *map(_address, job.inputs),
-            *map(_address, job.outputs),
-        ]
-        block = (ctypes.c_int64 * len(words))(*words)
-        self._entry(linked.address, block)
+            scratch = aligned(self._scratch_size)
+        fixed = scratch, job.lost, job.slots, job.rows, job.rounds
+        arrays = *fixed, *job.state.arrays, *job.inputs, *job.outputs
+        failures: int = self._entry(linked.address, self._pack(len(job.rounds), *map(id, arrays)))
         self._idle.append(scratch)
-        raise_pending()
-        return bool(block[0])
+        if self._calls_back:
+            raise_pending()
+        return failures > 0
 
     def _link(self, steps: list[list[Call]]) -> "_Block":
         """What the driver reads: for each call, the addresses of its code and its arguments."""
@@ -121,22 +121,15 @@ class _Block:
     def __init__(self, *values: Any) -> None:
         self._values = values
         self._words = np.array([self._word(value) for value in values], np.int64)
-        self.address = _address(self._words)
+        self.address = self._words.ctypes.data
 
     @staticmethod
     def _word(value: Any) -> Any:
         if isinstance(value, _Block):
             return value.address
         if isinstance(value, np.ndarray):
-            return _address(value)
+            return value.ctypes.data
         return ctypes.cast(value, ctypes.c_void_p).value if callable(value) else value
-
-
-def _address(array: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # faster than below
-    except (TypeError, ValueError):  # read-only, or empty
-        return array.ctypes.data
 
 
 def _cycles(graph: Graph, target: Target) -> tuple[float, float]:

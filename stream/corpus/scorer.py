@@ -100,7 +100,7 @@ class Scorer:
         # The last file to be opened may bring many channels.
         key = pipeline, 2 * SLOTS if source.streams <= SLOTS else source.streams
         if key not in self._banks:
-            self._banks[key] = pipeline._bank(key[1])
+            self._banks[key] = pipeline._bank(key[1], live=False)
         return self._banks[key]
 
     def _step(self, bank: Bank, turns: list[Turn]) -> dict[int, list[Result]]:

@@ -1,10 +1,11 @@
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from support.graphs import assert_same_bits, random_inputs
+from support.graphs import assert_same_bits, random_inputs, small_lstm
 from voxloom.engine import BusyError, Engine, Model
 from voxloom.engine.builder import Builder
 
@@ -203,3 +204,36 @@ def test_threads_may_share_an_engine_but_not_a_slot():
     leave.set()
     slow.join()
     assert results[0]["y"].tolist() == [[2, 4]]
+
+
+def test_submit_returns_at_once_and_holds_its_slots():
+    leave = threading.Event()
+    engine = Engine(simple(lambda b, x: b.host(lambda v: leave.wait(60) * v[0], [x], 2)), 2)
+    x = np.ones((1, 2), np.float32)
+    future = engine.submit({"x": x}, [1])
+    x[:] = 7
+    with pytest.raises(BusyError, match="slot 1 is busy"):
+        engine.submit({"x": x}, [1])
+    with pytest.raises(ValueError, match="rows"):
+        engine.submit({"x": x[:0]}, [0])
+    leave.set()
+    assert future.result(60)["y"].tolist() == [[1, 1]]
+    assert engine.step({"x": np.ones((2, 2))})["y"].shape == (2, 2)
+
+
+def test_threads_on_their_own_slots_get_their_solo_results():
+    engine, frames = Engine(MODEL, 4), random_inputs(MODEL, 300)["x"]
+
+    def work(slot):
+        return [engine.step({"x": frame[None]}, [slot])["y"][0].tolist() for frame in frames]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            list(pool.map(work, range(4))) == [Engine(MODEL).run({"x": frames})["y"].tolist()] * 4
+        )
+
+
+def test_a_profile_counts_each_layers_operations_and_time():
+    costs = {cost.layer: cost for cost in small_lstm().profile(streams=40, seconds=0.01)}
+    assert costs["gates"].operations == 2 * 76 * 144
+    assert all(cost.seconds > 0 for cost in costs.values())

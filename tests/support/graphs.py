@@ -1,7 +1,8 @@
-"""Seeded random graphs with memories, fan-out and views."""
+"""Seeded graphs: random ones with memories, fan-out and views, and a small LSTM."""
 
 import numpy as np
 
+from voxloom.engine import Model
 from voxloom.engine.builder import Builder
 from voxloom.engine.timing import Clock, Timeline
 
@@ -97,3 +98,25 @@ def assert_close(a, b, tolerance=2e-5):
     assert a.keys() == b.keys()
     for name in a:
         np.testing.assert_allclose(a[name], b[name], tolerance, tolerance, err_msg=name)
+
+
+def small_lstm(inputs=40, cells=36, outputs=12, seed=0):
+    rng = np.random.default_rng(seed)
+    b = Builder()
+    x, h, c = (
+        b.input("x", (inputs,)),
+        b.memory("h", np.zeros(cells)),
+        b.memory("c", np.zeros(cells)),
+    )
+    with b.layer("gates"):
+        weights = rng.uniform(-0.2, 0.2, (4 * cells, inputs + cells))
+        sums = b.affine(b.concat([x, h]), weights, rng.random(4 * cells)).reshape(4, cells)
+    with b.layer("cell"):
+        i, f, o = (b.map("sigmoid", sums[gate]) for gate in range(3))
+        new = f * c + i * b.map("tanh", sums[3])
+        hidden = o * b.map("tanh", new)
+    with b.layer("scores"):
+        y = b.affine(hidden, rng.uniform(-0.3, 0.3, (outputs, cells)))
+    b.write("h", hidden)
+    b.write("c", new)
+    return Model(b.finish({"y": y}))

@@ -14,7 +14,7 @@ from voxloom.engine.cells import ZERO, Array
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import arithmetic
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
+from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.maths import compute
 from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, IntegerAffine
@@ -101,7 +101,7 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
 
     real = x != ZERO
     columns = np.broadcast_to(np.arange(x.shape[2]) * height * 4, x.shape)
-    taps = table(np.stack([layout.address(x[real]), columns[real]], axis=1), np.int32)
+    taps = layout.table(np.stack([layout.address(x[real]), columns[real]], axis=1), np.int32)
     lengths = real.sum(axis=2).reshape(groups, 1, rows) * 8
     firsts = taps.ctypes.data + lengths.cumsum().reshape(lengths.shape) - lengths
     tiles, *held = _tiles(layout, number, node, kind, height, np.arange(rows), firsts, lengths)
@@ -114,7 +114,7 @@ def _lower_one(layout: Layout, number: int, node: Affine) -> Call:
     height, width = _best_tile(rows, outputs, layout.target.width, layout.target.registers)
     kind, first_rows = arithmetic.of(node, broadcast=False), _starts(rows, height)
     tiled = layout.address(node.inputs[0])[:, first_rows[:, None] + np.arange(height)]
-    taps = table(tiled.swapaxes(2, 3), np.int32)
+    taps = layout.table(tiled.swapaxes(2, 3), np.int32)
     tiles, *held = _tiles(
         layout, number, node, kind, width, first_rows, _addresses(taps)[:, None], taps[0, 0].nbytes
     )
@@ -162,10 +162,10 @@ def _tiles(
     key = node.weights_id, width
     if key not in layout.packed:
         by_tap = node.weights.reshape(groups, outputs, node.inputs[0].shape[2], -1)
-        layout.packed[key] = table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
+        layout.packed[key] = layout.table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
     weights = layout.packed[key]
     constants = [node.bias, node.scales] if isinstance(node, IntegerAffine) else [node.bias]
-    bias = table(np.stack([values[:, panels] for values in constants], axis=2), np.float32)
+    bias = layout.table(np.stack([values[:, panels] for values in constants], axis=2), np.float32)
 
     group, output, row = np.ix_(np.arange(groups), first_outputs, first_rows)
     places = (group * rows // node.across + row) * outputs + output
@@ -177,7 +177,10 @@ def _tiles(
         _addresses(bias)[..., None],
         destinations,
     )
-    return table(np.stack(np.broadcast_arrays(*fields), axis=-1), np.int64), weights, bias
+    tiles = np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(_TILE))
+    # A recurrence goes through its weights to and fro, to begin with those still in the cache.
+    layout.uses[key] += 1
+    return layout.table(tiles if layout.uses[key] % 2 else tiles[::-1], np.int64), weights, bias
 
 
 def _starts(size: int, tile: int) -> Array:

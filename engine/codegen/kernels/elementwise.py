@@ -10,7 +10,7 @@ import numpy as np
 from voxloom.engine.builder import constant_values
 from voxloom.engine.cells import Array, Cells, cells_of
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Type, Value, Variable
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
+from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.maths import compute
 from voxloom.engine.formula import Formula, Term
 from voxloom.engine.graph import Constant, Map
@@ -60,7 +60,7 @@ def lower(layout: Layout, number: int, node: Map | Constant) -> Call:
     # One stream has its elements across the lanes, in a narrower vector if they are few.
     across = 1 if layout.lanes > 1 else min(layout.target.width, 1 << (node.size - 1).bit_length())
     accesses, fields = zip(*(_operand(layout, cells, across) for cells in node.inputs), strict=True)
-    records = table(np.concatenate(fields, axis=1), np.int32)
+    records = layout.table(np.concatenate(fields, axis=1), np.int32)
     kernel = Kernel(apply, (layout.lanes * across, accesses, node.formula))
     return Call(kernel, (records, records.nbytes, layout.start(number)))
 

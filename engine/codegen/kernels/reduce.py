@@ -3,7 +3,7 @@
 import numpy as np
 
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Variable
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
+from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.maths import OPERATORS
 from voxloom.engine.graph import Reduce
 
@@ -27,6 +27,6 @@ def lower(layout: Layout, number: int, node: Reduce) -> Call:
         vectors = addresses.reshape(-1, across, addresses.shape[1])
         if (np.diff(vectors, axis=1) == 4).all():  # rows lie side by side, as a group's frames do
             addresses, lanes = vectors[:, 0], across
-    offsets = table(addresses, np.int32)
+    offsets = layout.table(addresses, np.int32)
     arguments = offsets, len(offsets), offsets[0].nbytes, layout.start(number)
     return Call(Kernel(reduce, (lanes, node.op)), arguments)

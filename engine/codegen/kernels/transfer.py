@@ -12,7 +12,7 @@ import numpy as np
 from voxloom.engine.cells import Cells
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, table
+from voxloom.engine.codegen.layout import Call, Kernel, Layout
 
 _MAGNITUDE = (1 << 31) - 1
 
@@ -24,7 +24,7 @@ def lower_load(layout: Layout, number: int, port: field.Port, limit: float | Non
 
 
 def lower_store(layout: Layout, cells: Cells, port: field.Port, limit: float | None) -> Call:
-    offsets = table(layout.address(cells.ravel()), np.int32)
+    offsets = layout.table(layout.address(cells.ravel()), np.int32)
     kernel = Kernel(store_one, ()) if layout.lanes == 1 else Kernel(store_many, (layout.lanes,))
     return Call(kernel, (*port, cells.size, _bits(limit), offsets))
 
@@ -42,7 +42,8 @@ class _Transfer:
         self.scratch, arguments, self._batch = f.parameters
         port, self._indices, self.size, self._limit = arguments.fields(I64, I64, I64, I64)
         self.last_argument = arguments.at(32)
-        self._array = self._batch.at(field.PORTS).load(POINTER).at(port * 8).load(POINTER)
+        ports = self._batch.at(field.PORTS).load(POINTER)
+        self._array = field.data_of(ports.at(port * 8).load(POINTER))
         self.whole = self.size - self.size % self.width  # the elements that fill vectors
         self._largest = Variable(f.constant(self.vector, 0))
 

@@ -1,0 +1,45 @@
+"""Memory for weights, tables and scratch.
+
+Weights that only just fit a cache do not fit it when they lie on scattered 4 KiB pages, some of
+which compete for the same sets. On a huge page they are contiguous, and need one TLB entry.
+"""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+
+LINE = 64  # bytes in a cache line, and in the widest vector
+_HUGE_PAGE = 2 << 20
+_SMALL = 128 << 10  # less than this is not worth a huge page
+
+
+class Arena:
+    """Hands out zeroed bytes that start on a cache line, from as few pages as it can."""
+
+    def __init__(self) -> None:
+        self._free = aligned(0)
+        self._taken = 0
+
+    def take(self, size: int) -> Array:
+        padded = size + -size % LINE
+        self._taken += padded
+        if padded > len(self._free):
+            self._free = aligned(max(padded, _HUGE_PAGE) if self._taken > _SMALL else padded)
+        taken, self._free = self._free[:size], self._free[padded:]
+        return taken
+
+
+def aligned(size: int) -> Array:
+    """At least `size` zeroed bytes."""
+    if size < _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
+        memory = np.zeros(size + LINE, np.uint8)
+        return memory[-memory.ctypes.data % LINE :][:size]
+    size += -size % _HUGE_PAGE
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel may be built without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]

@@ -1,0 +1,105 @@
+"""What fixed point costs on real networks, with calibration data apart from the test data."""
+
+import functools
+
+import numpy as np
+import pytest
+import soundfile
+
+from support import data
+from support.pipelines import from_catalogue
+from voxloom.engine import Engine, load
+
+precisions = pytest.mark.parametrize("precision", ["int16", "int8"])
+
+
+def archive(path):
+    reader = data.package("kaldi_native_io").SequentialFloatMatrixReader(f"ark:{path}")
+    return [np.array(matrix) for _, matrix in reader]
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("int16", 0.002), ("int8", 0.006)])
+def test_the_large_lstm_is_close_to_kaldi(precision, limit, tmp_path):
+    folder = data.shared("kaldi/nnet1_lstm_large")
+    model = load(folder / "model.nnet", softmax=False)
+    (name,) = model.inputs
+    first, second = archive(folder / "input.ark")
+    quantised = model.quantize(precision, [{name: first}])
+    (scores,) = Engine(quantised).run({name: second}).values()
+    errors = scores - archive(folder / "output_nosoftmax.ark")[1]
+    assert np.sqrt(np.square(errors).mean(axis=1)).mean() <= limit
+    (exact,) = Engine(quantised, backend="reference").run({name: second[:10]}).values()
+    assert exact.tobytes() == scores[:10].tobytes()
+
+    quantised.save(tmp_path / "small.vlm")
+    share = (tmp_path / "small.vlm").stat().st_size / (folder / "model.nnet").stat().st_size
+    assert share <= (0.3 if precision == "int8" else 0.55)
+
+
+@pytest.mark.parametrize(
+    ("name", "hop"), [("Basic_LSTM_S", 320), ("LSTM_L", 320), ("LSTM_S", 640), ("GRU_S", 640)]
+)
+def test_keyword_accuracy_stays_within_half_a_point(name, hop):
+    model, clips = (
+        load(data.shared(f"models/kws/{name}.onnx")),
+        np.load(data.shared("models/kws/clips.npz")),
+    )
+    features, tested = clips[f"hop{hop}"].astype(np.float32), np.arange(600) % 6 > 0
+
+    def accuracy(model):
+        engine = Engine(model, 500)
+        *_, last = (engine.step({"x": frame}) for frame in features[tested].swapaxes(0, 1))
+        return (last["probs"].reshape(500, -1).argmax(axis=1) == clips["labels"][tested]).mean()
+
+    calibration = [{"x": clip} for clip in features[~tested]]
+    for precision in "int16", "int8":
+        assert abs(accuracy(model.quantize(precision, calibration)) - accuracy(model)) <= 0.005
+
+
+@functools.cache
+def commands():
+    words = "yes", "no", "stop", "unknown"
+    return [soundfile.read(data.shared(f"audio/commands/{w}.opus"), dtype="float32") for w in words]
+
+
+def librivox():
+    return sorted(data.shared("audio/librivox").glob("*.wav"))
+
+
+@pytest.mark.parametrize(("precision", "share"), [("int16", 0.995), ("int8", 0.985)])
+def test_silero_decides_as_in_float(precision, share):
+    pipeline = from_catalogue("silero-vad")
+    ours, theirs = (
+        np.concatenate([each.score(*audio).scores for audio in commands()]) > 0.5
+        for each in (pipeline.quantize(precision, librivox()), pipeline)
+    )
+    assert (ours == theirs).mean() >= share
+
+
+def si_sdr(made, clean):
+    target = clean * (made @ clean) / (clean @ clean)
+    return 10 * np.log10((target @ target) / np.square(made - target).sum())
+
+
+@precisions
+def test_dtln_loses_under_a_fifth_of_a_decibel_even_after_ten_minutes(precision):
+    pipeline = from_catalogue("dtln")
+    quantised = pipeline.quantize(precision, librivox())
+    pairs = [
+        [
+            soundfile.read(data.shared(f"audio/noisy/{kind}/{n}.wav"))[0]
+            for kind in ("noisy", "clean")
+        ]
+        for n in ("0119", "0174")
+    ]
+    for noisy, clean in pairs:
+        ours, theirs = (si_sdr(p.score(noisy, 16000).audio, clean) for p in (quantised, pipeline))
+        assert abs(ours - theirs) <= 0.2
+
+    noisy, clean = np.hstack(pairs).astype(np.float32)
+    ours, theirs = (
+        p.score(np.tile(noisy, 30), 16000).audio.reshape(30, -1) for p in (quantised, pipeline)
+    )
+    assert abs(si_sdr(ours[-1], clean) - si_sdr(theirs[-1], clean)) <= 0.2
+    errors = np.sqrt(np.square(ours - theirs).mean(axis=1))
+    assert errors[-5:].mean() <= 1.25 * errors[1:6].mean()

@@ -1,0 +1,78 @@
+"""Quantised pipelines, and pipelines in one file."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from support import data
+from support.commands import SPEECH
+from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny
+from voxloom.engine import ModelError, load
+from voxloom.stream import ManifestError, Pipeline, StreamError
+
+
+@pytest.mark.parametrize("name", ["silero-vad", "dtln", "firered-vad"])
+def test_a_saved_pipeline_needs_nothing_else(name, tmp_path, monkeypatch):
+    pipeline = from_catalogue(name)
+    pipeline.save(tmp_path / "all.vlm")
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "empty"))
+    again = Pipeline.load(tmp_path / "all.vlm")
+    assert (again.name, again.rates) == (name, pipeline.rates)
+    for rate in pipeline.rates:
+        audio = data.speech()[:20_000]
+        assert_same(again.score(audio, rate), pipeline.score(audio, rate))
+    assert not (tmp_path / "empty" / "weights").exists()
+
+
+def test_version_1_still_loads():
+    assert_same(
+        Pipeline.load(TINY.with_suffix(".vlm")).score(bursts(3), 8000),
+        tiny().score(bursts(3), 8000),
+    )
+
+
+def test_settings_are_kept_and_the_decoders_can_change(tmp_path):
+    settings = {"decoder.speech_pad_ms": 0, "decoder.max_speech_duration_s": float("inf")}
+    Pipeline.load(TINY, settings).save(path := tmp_path / "tiny.vlm")
+    more = {"decoder.min_silence_duration_ms": 900}
+    expected = Pipeline.load(TINY, settings | more).score(bursts(3), 8000)
+    assert_same(Pipeline.load(path, more).score(bursts(3), 8000), expected)
+    with pytest.raises(ManifestError, match="was fixed when the pipeline was compiled"):
+        Pipeline.load(path, {"network.softmax": False})
+
+
+def test_networks_and_pipelines_stand_in_for_each_other_where_they_can(tmp_path):
+    tiny().save(tmp_path / "pipeline.vlm")
+    load(tmp_path / "pipeline.vlm").save(tmp_path / "network.vlm")
+    shutil.copy(TINY, tmp_path)
+    pipeline = Pipeline.load(tmp_path / TINY.name, {"network.path": "network.vlm"})
+    assert_same(pipeline.score(bursts(2), 8000), tiny().score(bursts(2), 8000))
+    with pytest.raises(ManifestError, match="is a network"):
+        Pipeline.load(tmp_path / "network.vlm")
+    from_catalogue("dtln").save(tmp_path / "chain.vlm")
+    with pytest.raises(ModelError, match=r"use Pipeline\.load"):
+        load(tmp_path / "chain.vlm")
+
+
+def test_a_quantised_pipeline_streams_saves_and_keeps_its_snapshots_apart(tmp_path):
+    plain = from_catalogue("silero-vad")
+    quantised = plain.quantize("int8", SPEECH)
+    quantised.save(tmp_path / "q.vlm")
+    again = Pipeline.load(tmp_path / "q.vlm")
+    assert (plain.precision, again.precision) == ("float32", "int8")
+    audio = data.speech()[:40_000]
+    with again.hub(2) as hub, quantised.hub(1) as source, plain.hub(1) as other:
+        assert_same(streamed(hub, audio, [160, 7001], rate=16000), quantised.score(audio, 16000))
+        snapshot = source.open("call", rate=16000).snapshot()
+        hub.open("moved", snapshot=snapshot)
+        with pytest.raises(StreamError, match="precision"):
+            other.open("moved", snapshot=snapshot)
+
+
+def test_audio_30_db_louder_than_the_calibration_reports_saturation():
+    audio = data.speech()[:80_000]
+    quiet = audio / np.float32(10 ** (30 / 20))
+    pipeline = from_catalogue("dtln").quantize("int16", [(quiet, 16000)])
+    assert pipeline.score(quiet, 16000).saturations == 0
+    assert pipeline.score(audio, 16000).saturations > 100
