@@ -78,7 +78,7 @@ class Bank:
                 raise snapshots.refusal(f"it is of {saved.encoding} at {saved.rate} Hz")
             rate, encoding = saved.rate, saved.encoding
         encoding = encoding or "s16le"
-        rate = _checked(rate, encoding)
+        rate = checked_rate(rate, encoding)
         if not self._free:
             raise StreamError("full", f"all {self.slots} slots are in use")
         group = self.prepare(rate)
@@ -185,7 +185,7 @@ class Bank:
         return chosen
 
 
-def _checked(rate: int | None, encoding: str) -> int:
+def checked_rate(rate: int | None, encoding: str) -> int:
     if encoding not in ENCODINGS:
         fix = tables.suggestion(str(encoding), ENCODINGS)
         raise StreamError("encoding", f"there is no encoding {encoding!r}: {fix}")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.cells import Array
-from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_samples
+from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_packet
 from voxloom.stream.bank import Bank
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Result, joined
@@ -34,16 +34,9 @@ class Stream:
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         """
-        if isinstance(audio, np.ndarray) and audio.dtype == np.uint8 and self._width == 1:
-            audio = audio.tobytes()
-        if isinstance(audio, Bytes):
-            data = bytes(audio)
-            self._hub._feed(self, data, len(data), timeout)
-            return
-        samples = as_samples(audio)
-        if samples.shape[1:] not in ((), (1,)) or not samples.ndim:
-            raise AudioError(f"a stream takes one channel, not an array of shape {samples.shape}")
-        self._hub._feed(self, samples.reshape(-1), samples.size * self._width, timeout)
+        packet = as_packet(audio, self._width)
+        size = len(packet) if isinstance(packet, bytes) else len(packet) * self._width
+        self._hub._feed(self, packet, size, timeout)
 
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...

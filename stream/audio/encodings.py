@@ -71,3 +71,15 @@ def as_samples(given: ArrayLike) -> Array:
 def as_int16(samples: Array) -> Array:
     """Floats with a full scale of 1, rounded and clipped."""
     return np.asarray(np.rint(samples * 32768).clip(-32768, 32767), np.int16)
+
+
+def as_packet(audio: Bytes | ArrayLike, width: int) -> bytes | Array:
+    """A copy of what is fed to a stream whose samples have `width` bytes: bytes, or float32."""
+    if isinstance(audio, np.ndarray) and audio.dtype == np.uint8 and width == 1:
+        return audio.tobytes()
+    if isinstance(audio, Bytes):
+        return bytes(audio)
+    samples = as_samples(audio)
+    if samples.shape[1:] not in ((), (1,)) or not samples.ndim:
+        raise AudioError(f"a stream takes one channel, not an array of shape {samples.shape}")
+    return samples.reshape(-1)

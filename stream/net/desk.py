@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.stream import snapshots
-from voxloom.stream.audio.encodings import Bytes, as_samples
-from voxloom.stream.bank import _checked as checked_rate
+from voxloom.stream.audio.encodings import Bytes, as_packet
+from voxloom.stream.bank import checked_rate
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.courier import Courier, Timeouts
@@ -253,14 +253,3 @@ class Handle:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r}, rate={self.rate}, encoding={self.encoding!r})"
-
-
-def as_packet(audio, width):
-    if isinstance(audio, np.ndarray) and audio.dtype == np.uint8 and width == 1:
-        return audio.tobytes()
-    if isinstance(audio, Bytes):
-        return bytes(audio)
-    s = as_samples(audio)
-    if s.shape[1:] not in ((), (1,)):
-        raise AudioError("x")
-    return s.reshape(-1)
