@@ -11,12 +11,11 @@ import click
 
 from voxloom.stream import AudioError, Hub, Pipeline, StreamError
 from voxloom.stream.audio.files import RawFormat, open_audio
-from voxloom.stream.corpus.job import Channel, Input, stream_blocks, stream_ids
+from voxloom.stream.corpus.job import Channel, Input, stream_blocks
 from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.extras import MissingExtraError
 from voxloom.stream.outputs import open_output
 from voxloom.tools import recordings
-from voxloom.tools.common import printable
 from voxloom.tools.inputs import Inputs
 from voxloom.tools.plot_sketch import Sketch
 
@@ -72,18 +71,21 @@ def draw(
     with pipeline.hub(MAX_STREAMS) as hub:
         reader = _Reader(hub, pipeline.makes_audio, raw, channel)
         for path, items in pictures.items():
-            sketches, total = [], 0
+            sketches: list[tuple[Sketch, Scale]] = []
+            total = 0
             for item in items:
                 found, count = reader.sketches(item, MAX_STREAMS - len(sketches))
                 sketches += [(sketch, _scale(pipeline, sketch.rate)) for sketch in found]
                 total += count
             if total > MAX_STREAMS:
                 shown = f"shows the first {MAX_STREAMS} of {total} streams"
-                warnings.warn(f"{printable(str(path))} {shown}", stacklevel=2)
-            if sketches:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with open_output(path) as file:
-                    plot_figure.save(file, path.suffix[1:].lower(), sketches)
+                warnings.warn(f"{path} {shown}", stacklevel=2)
+            if not sketches:
+                warnings.warn(f"{path} is not drawn, as its audio failed", stacklevel=2)
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open_output(path) as file:
+                plot_figure.save(file, path.suffix[1:].lower(), sketches)
 
 
 @dataclass
@@ -103,8 +105,11 @@ class _Reader:
 
     def _read(self, item: Input, most: int) -> tuple[list[Sketch], int]:
         with open_audio(item.source, self.raw) as audio:
-            ids = stream_ids(item.id, audio.channels, self.channel)
-            sketches = [Sketch(id, audio.rate, self.makes_audio) for id in ids[:most]]
+            names = [audio.name]
+            if self.channel != "mix":
+                numbers = range(audio.channels) if self.channel == "split" else [self.channel]
+                names = [f"{audio.name}, channel {number}" for number in numbers]
+            sketches = [Sketch(name, audio.rate, self.makes_audio) for name in names[:most]]
             calls = [self.hub.open(sketch, audio.rate) for sketch in sketches]
             try:
                 for block in stream_blocks(audio, self.channel) if calls else ():
@@ -120,7 +125,7 @@ class _Reader:
             if rest.error:
                 raise AudioError(rest.error)
             sketch.take(rest)
-        return sketches, len(ids)
+        return sketches, len(names)
 
 
 def _scale(pipeline: Pipeline, rate: int) -> "Scale":

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -108,7 +108,7 @@ def _scores(axes: Axes, scores: Range, scale: Scale) -> None:
         axes.text(1.005, scale.threshold, "threshold", va="center", size=8, transform=place)
 
 
-def _band(axes: Axes, values: Range, column: int, seconds: float, **look: object) -> None:
+def _band(axes: Axes, values: Range, column: int, seconds: float, **look: Any) -> None:
     """From the least to the greatest value: a line, where each column is a single row."""
     edges = values.low.edges() * seconds
     low, high = (each.values[:, column] for each in (values.low, values.high))

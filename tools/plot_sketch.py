@@ -70,7 +70,7 @@ class Spectrogram:
 
 
 class Sketch:
-    """One stream. Of a denoiser it keeps two spectrograms; otherwise, waveform, scores and events."""
+    """One stream. Two spectrograms for a denoiser; otherwise waveform, scores and events."""
 
     def __init__(self, name: str, rate: int, makes_audio: bool) -> None:
         self.name, self.rate, self.samples = name, rate, 0
