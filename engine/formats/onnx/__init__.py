@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from voxloom.engine.formats.onnx import stepwise, streaming
-from voxloom.engine.formats.onnx.file import parse
+from voxloom.engine.formats.onnx.file import Source, parse
 from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
 from voxloom.engine.formats.options import Options, check_names
@@ -12,7 +12,11 @@ from voxloom.engine.graph import Graph
 
 
 def read(path: Path, options: Options) -> Graph:
-    source = parse(path)
+    return build(path, parse(path), options)
+
+
+def build(path: Path, source: Source, options: Options) -> Graph:
+    """The graph of an ONNX model, or of another format's that has been put in the same form."""
     body = source.body
     check_names("outputs", options.outputs or (), "output or inner tensor", body.names)
     check_names("states", (options.states or {}).values(), "output or inner tensor", body.names)
@@ -24,5 +28,5 @@ def read(path: Path, options: Options) -> Graph:
         return streaming.build(source, inputs, options)
     graph = stepwise.build(source, inputs, options)
     for doubt in streaming.doubts(source, inputs, list(graph.outputs)):
-        warnings.warn(f"{path}: {doubt}", stacklevel=3)
+        warnings.warn(f"{path}: {doubt}", stacklevel=4)
     return graph

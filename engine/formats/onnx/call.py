@@ -54,6 +54,16 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
+@dataclass(frozen=True, eq=False)
+class Macro(Op):
+    """Another format's layer. `expand` makes its results by handing ONNX ops to `Walk.lower`."""
+
+    expand: Callable[[Call, Callable[[Call], list[Any]]], list[Any]]
+
+    def __str__(self) -> str:
+        return f"layer {self.name!r} ({self.type})"
+
+
 @dataclass(frozen=True)
 class Call:
     """One op, with the values of its inputs."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx import operators
-from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Whole
+from voxloom.engine.formats.custom import ADVICE
+from voxloom.engine.formats.onnx import fallback, operators
+from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Macro, Whole
 from voxloom.engine.formats.onnx.file import Body, Op, Reference, Source, every_op
 
 MAX_OPS = 200_000  # with loops unrolled
@@ -27,7 +28,8 @@ def check_support(source: Source, ops: Sequence[Op]) -> None:
     """Refuse all unknown operators at once. Those in branches alone wait until one is taken."""
 
     def unknown(op: Op) -> bool:
-        return op.type not in LOWERINGS and op.type not in source.functions
+        known = isinstance(op, Macro) or op.type in LOWERINGS or op.type in source.functions
+        return not known and not fallback.registered_type(op)
 
     if any(map(unknown, ops)):
         called = [op for function in source.functions.values() for op in function.body.ops]
@@ -35,7 +37,7 @@ def check_support(source: Source, ops: Sequence[Op]) -> None:
         for op in filter(unknown, every_op([*ops, *called])):
             first.setdefault(op.type, op.name)
         listed = ", ".join(f"{kind} (node {name!r})" for kind, name in sorted(first.items()))
-        raise ModelError(f"unsupported operator{'s' * (len(first) > 1)}: {listed}")
+        raise ModelError(f"unsupported operator{'s' * (len(first) > 1)}: {listed}. {ADVICE}")
 
 
 class Walk:
@@ -54,7 +56,7 @@ class Walk:
         return dict(zip(outputs, values, strict=True))
 
     def lower(self, call: Call) -> list[Any]:
-        result = LOWERINGS[call.op.type](call)
+        result = LOWERINGS.get(call.op.type, fallback.lower)(call)
         results = result if isinstance(result, list) else [result]
         return [self.settled(call, value) for value in results]
 
@@ -109,7 +111,8 @@ class Walk:
             self._count()
             return self._enter(body, values, scope, given)
 
-        return self.lower(Call(self.b, op, self.source.opset, inputs, run))
+        call = Call(self.b, op, self.source.opset, inputs, run)
+        return op.expand(call, self.lower) if isinstance(op, Macro) else self.lower(call)
 
     def _count(self) -> None:
         self._ops += 1

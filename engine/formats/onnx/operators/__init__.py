@@ -1,7 +1,7 @@
 """The lowering of each ONNX operator. Importing this fills `call.LOWERINGS`."""
 
 from voxloom.engine.builder import Tensor
-from voxloom.engine.formats.onnx.call import Call, Whole, is_whole
+from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Whole, is_whole
 from voxloom.engine.formats.onnx.operators import (
     control,
     elementwise,
@@ -34,5 +34,5 @@ _TYPED_BY: dict[str, int | None] = {
 
 def gives_whole(call: Call, result: Tensor) -> bool:
     """Whether a result has an integer or boolean type in ONNX."""
-    position = _TYPED_BY.get(call.op.type, 0)
+    position = _TYPED_BY.get(call.op.type, 0 if call.op.type in LOWERINGS else None)
     return isinstance(result, Whole) or (position is not None and is_whole(call[position]))

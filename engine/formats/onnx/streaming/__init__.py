@@ -12,6 +12,7 @@ import numpy as np
 from voxloom.engine.builder import Tensor
 from voxloom.engine.cells import Cells
 from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.onnx.call import Macro
 from voxloom.engine.formats.onnx.file import Source, every_op
 from voxloom.engine.formats.onnx.operators.recurrent import CELLS
 from voxloom.engine.formats.onnx.ports import Inputs
@@ -38,8 +39,8 @@ def build(source: Source, inputs: Inputs, options: Options) -> Graph:
 def doubts(source: Source, inputs: Inputs, outputs: Sequence[str]) -> Iterator[str]:
     """A warning for each pinned axis that a stateless recurrence or a padded convolution spans."""
     bodies = [source.body, *(function.body for function in source.functions.values())]
-    kinds = {op.type for body in bodies for op in every_op(body.ops)}
-    if kinds.isdisjoint({*CELLS, *sliding.TYPES, "Scan"}):
+    ops = [op for body in bodies for op in every_op(body.ops)]
+    if not any(isinstance(op, Macro) or op.type in {*CELLS, *sliding.TYPES, "Scan"} for op in ops):
         return
     for time in inputs.pinned[:MAX_DOUBTS]:
         shapes = dict(inputs.shapes)

@@ -91,7 +91,8 @@ def compute(call: Call) -> list[Array]:
         return [np.asarray(np.frompyfunc(_equal, 2, 1)(inputs[0], inputs[1]), np.bool_)]
     if kind == "Div":
         return [array_of(np.frompyfunc(_quotient, 2, 1)(inputs[0], inputs[1]))]
-    moved = kind in {*_MOVES, "ReduceProd", "Shape", "Size"} and not any(map(symbolic, inputs[1:]))
+    simple = kind in {*_MOVES, "Expand", "ReduceProd", "Shape", "Size"}
+    moved = simple and not any(map(symbolic, inputs[1:]))
     chosen = kind == "Where" and not symbolic(inputs[0])
     if not (moved or chosen or kind in ("Add", "Concat", "Mul", "Sub")):
         raise NeedsLength

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from voxloom.engine.cells import Shape
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value
-from voxloom.engine.formats.onnx.streaming.lengths import Length
+from voxloom.engine.formats.onnx.streaming.lengths import Length, symbolic
 from voxloom.engine.timing import Clock
 
 
@@ -74,6 +74,11 @@ class Ending:
     """A tensor that exists only when the sequence is over. It does no harm unless it is used."""
 
     reason: str
+
+
+def is_plain(value: object) -> bool:
+    """Whether this is an ordinary value, which knows nothing of the sequence."""
+    return not isinstance(value, Timed | Ending) and not symbolic(value)
 
 
 def framed(call: Call) -> Call:

@@ -21,6 +21,7 @@ from voxloom.engine.formats.onnx.streaming.values import (
     Stream,
     Timed,
     framed,
+    is_plain,
     needs_future,
     unsupported,
 )
@@ -49,7 +50,7 @@ class StreamingWalk(Walk):
             call = _sealed(call)
         if call.op.type == "CastLike" and isinstance(like := call.inputs[1], Timed):
             call = replace(call, inputs=[call.inputs[0], _sample(like.frame)])
-        if all(map(_plain, call.inputs)):
+        if all(map(is_plain, call.inputs)):
             return super().lower(call)
         if any(isinstance(x, Stream) for x in call.inputs):
             return self._on_streams(call)
@@ -68,7 +69,8 @@ class StreamingWalk(Walk):
                     raise needs_future(f"depends on the end, as {x.reason}")
                 return [x] * len(call.op.outputs)
         if not any(isinstance(x, Latest) for x in call.inputs):
-            makes_stream = call.op.type in ("ConstantOfShape", "Expand")
+            fills = call.op.type in ("ConstantOfShape", "Expand")
+            makes_stream = fills and symbolic(call.inputs[-1])
             return [moves.expand(call)] if makes_stream else lengths.compute(call)
         if any(map(symbolic, call.inputs)):
             raise NeedsLength
@@ -148,10 +150,6 @@ class StreamingWalk(Walk):
         return any(isinstance(state, np.ndarray) for state in initial)
 
 
-def _plain(value: object) -> bool:
-    return not isinstance(value, Timed | Ending) and not symbolic(value)
-
-
 def _sample(value: Value) -> Value:
     """A scalar of the value's type."""
     return np.zeros((), np.int64 if is_whole(value) else np.float32)
@@ -162,7 +160,7 @@ def _sealed(call: Call) -> Call:
 
     def run(body: Body, values: Sequence[Value]) -> list[Value]:
         results = call.run(body, values)
-        if not all(map(_plain, results)):
+        if not all(map(is_plain, results)):
             raise unsupported("reads the whole sequence inside its body")
         return results
 
