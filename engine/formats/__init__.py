@@ -16,6 +16,7 @@ from voxloom.engine.graph import Graph
 from voxloom.engine.model import Model
 
 _HEAD = 4096  # bytes that tell a file's format
+_IR = re.compile(rb"(?i)(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*<(\?xml|!--|!doctype net|net\s)")
 _KALDI = re.compile(rb"(\xef\xbb\xbf|\0B)?\s*<(Nnet3?>|TransitionModel>|\w+> (\x04|\d+ \d))")
 
 
@@ -25,10 +26,15 @@ class Format(NamedTuple):
     importer: str  # a module with `read(path, options) -> Graph | Model`, imported when needed
 
 
+def _is_ir(head: bytes) -> bool:
+    return bool(_IR.match(head.replace(b"\0", b"")))  # which brings UTF-16 down to ASCII
+
+
 # ONNX has no signature, but writers put its first field, the version number, first.
 FORMATS = (
     Format("ONNX", lambda head: head[:1] == b"\x08", "voxloom.engine.formats.onnx"),
     Format(".vlm", lambda head: head.startswith(b"VOXLOOM\0"), "voxloom.engine.formats.vlm"),
+    Format("OpenVINO IR", _is_ir, "voxloom.engine.formats.openvino"),
     Format("Kaldi", lambda head: bool(_KALDI.match(head)), "voxloom.engine.formats.kaldi.networks"),
 )
 

@@ -1,0 +1,84 @@
+"""Variables: Memory pairs in legacy files, and ReadValue with Assign in later ones."""
+
+import numpy as np
+
+from voxloom.engine import limits
+from voxloom.engine.builder import Tensor
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.onnx.call import Value
+from voxloom.engine.formats.openvino.markup import blame
+from voxloom.engine.formats.openvino.net import OPEN, Layer, Net
+from voxloom.engine.formats.openvino.translation import Site, legacy, modern
+from voxloom.engine.formats.openvino.weights import dtype_of
+
+
+def pair_variables(net: Net) -> dict[Layer, Layer]:
+    """The layer that writes each variable, by the layer that reads it."""
+    readers: dict[str, Layer] = {}
+    writers: dict[str, Layer] = {}
+    for layer in net.layers.values():
+        if layer.kind in (("memory",) if layer.legacy else ("readvalue", "assign")):
+            with blame(layer):
+                name, reads = _variable(layer), _reads(layer)
+                other = (readers if reads else writers).setdefault(name, layer)
+                if other is not layer:
+                    verb = "reads" if reads else "writes"
+                    raise ModelError(f"{other} {verb} the variable {name!r} as well")
+                if len(layer.outputs if reads else layer.inputs) != 1:
+                    raise ModelError(f"it must have one {'output' if reads else 'input'} port")
+    for layers, others, verb in (readers, writers, "writes"), (writers, readers, "reads"):
+        for name, layer in layers.items():
+            if name not in others:
+                raise ModelError(f"{layer}: no layer {verb} its variable, {name!r}")
+    return {layer: writers[name] for name, layer in readers.items()}
+
+
+def _variable(layer: Layer) -> str:
+    name = layer.data.text("id" if layer.legacy else "variable_id")
+    return f"variable {name}" if name.startswith("@") else name  # "@" marks the runtime's own
+
+
+def _reads(layer: Layer) -> bool:
+    if layer.legacy:
+        return layer.data.choice("index", ("0", "1")) == "1"
+    return layer.kind == "readvalue"
+
+
+@legacy("Memory", inputs=(0, 1))
+def _memory(site: Site) -> Value | list[Value]:
+    if not _reads(site.layer):
+        return _write(site)
+    if site.has(0):
+        raise ModelError('with index="1" it reads, and takes no input')
+    return _read(site)
+
+
+@modern("ReadValue", inputs=(0, 1))
+def _read(site: Site) -> Value:
+    site.refuse_time()
+    b, name = site.call.b, _variable(site.layer)
+    shape = site[0].shape if site.has(0) else site.shape
+    if OPEN in shape:
+        raise ModelError("its variable has neither a fixed shape nor an initial value")
+    limits.check_size(shape)
+    initial = site[0] if site.has(0) else np.zeros(shape)
+    if isinstance(initial, Tensor):
+        started = b.memory(f"{name}/started", np.zeros(()))
+        b.write(f"{name}/started", b.tensor(1))
+        value = b.where(started, b.memory(name, np.zeros(shape)), initial)
+    else:
+        value = b.memory(name, initial)
+    if site.layer.legacy:
+        return value
+    return site.cast(value, dtype_of(site.layer.outputs[0].precision))
+
+
+@modern("Assign")
+def _write(site: Site) -> list[Value]:
+    """Its last input is what was read, and its last output stands for the writing."""
+    site.refuse_time()
+    new, old, name = site[0], site[1], _variable(site.layer)
+    if new.shape != old.shape:
+        raise ModelError(f"it writes shape {new.shape} to {name!r}, which is read as {old.shape}")
+    site.call.b.write(name, site.call.b.tensor(new))
+    return [new] * (len(site.layer.outputs) + 1)
