@@ -55,8 +55,10 @@ class Group:
         self.plan = plan
         self._engine = Engine(plan.model, slots, threads, backend)
         self._engine._dispatcher.may_pause = not live
-        self._inward = Converter(plan.rate, slots)
-        self._outward = None if plan.skip is None else Converter(plan.rate, slots, back=True)
+        self._inward = Converter(plan.rate, slots, backend)
+        self._outward = (
+            None if plan.skip is None else Converter(plan.rate, slots, backend, back=True)
+        )
         self._framer = Framer(plan.framing, slots)
         self._decoder = plan.decoder.create(plan.layout, slots)
         self.rates = np.zeros(slots, np.int64)

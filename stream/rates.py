@@ -12,8 +12,8 @@ from voxloom.stream.audio.resample import Resampler
 class Converter:
     """A resampler for each foreign rate in use: to the native rate, or `back` from it."""
 
-    def __init__(self, native: int, slots: int, back: bool = False) -> None:
-        self._native, self._back = native, back
+    def __init__(self, native: int, slots: int, backend: str, back: bool = False) -> None:
+        self._native, self._back, self._compiled = native, back, backend == "native"
         self._rates = np.zeros(slots, np.int64)
         self._resamplers: dict[int, Resampler] = {}
         self._users: Counter[int] = Counter()
@@ -22,7 +22,7 @@ class Converter:
         self._rates[slot] = rate
         if rate != self._native and rate not in self._resamplers:
             rates = (self._native, rate) if self._back else (rate, self._native)
-            self._resamplers[rate] = Resampler(*rates, len(self._rates))
+            self._resamplers[rate] = Resampler(*rates, len(self._rates), self._compiled)
         self._users[rate] += 1
 
     def close(self, slot: int) -> None:

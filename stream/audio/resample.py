@@ -7,25 +7,30 @@ import numpy as np
 
 from voxloom.engine.cells import Array
 from voxloom.stream import ragged
+from voxloom.stream.audio.polyphase import Block, Blocks
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 
 _REJECTION = 88  # dB that the filter is designed for; short filters fall a little below it
 _REACH = 48  # samples of the lower rate on each side of an output, unless that is over 10 ms
-_PHASES = 512  # A ratio with more phases than this interpolates between them.
+_PHASES = 640  # A ratio with more phases than this interpolates between them.
+_LONGEST_PERIOD = 1280  # input samples; with `_PHASES`, this covers all the usual rates
 _BLOCK = 1 << 15  # products at a time, to stay in the cache
 
 
 class Resampler:
     """A Kaiser-windowed sinc. Output k lies at time `k / target`, so nothing is shifted."""
 
-    def __init__(self, source: int, target: int, slots: int = 1) -> None:
+    def __init__(self, source: int, target: int, slots: int = 1, compiled: bool = True) -> None:
         common = math.gcd(source, target)
         self._up, self._down = target // common, source // common
         self._filters = _design(source, target, min(self._up, _PHASES))
         self._taps = self._filters.shape[1]
         self.held = self._taps // 2  # input samples that an output waits for
         self.history = ragged.History(slots, self._taps - 1)
+        self._blocks = None
+        if compiled and self._up <= _PHASES and self._down <= _LONGEST_PERIOD:
+            self._blocks = Blocks(_block(source, target, self._up, self._down))
 
     def push(self, slots: Array, samples: Array, counts: Array, last: Array) -> tuple[Array, Array]:
         """The outputs that these samples complete, and their counts.
@@ -35,9 +40,15 @@ class Resampler:
         firsts = self._made(slots)
         line, origins = self.history.extend(slots, samples, counts, self.held * last)
         made = self._made(slots) - firsts
-        centres, phases = np.divmod(ragged.ramps(firsts, made) * self._down, self._up)
-        at = centres + (origins - self.held + 1).repeat(made)
+        origins = origins - self.held + 1  # of the taps, where it was of the centre
+        if self._blocks:
+            return self._blocks.run(line, origins, firsts, made), made
+        return self._one_by_one(line, origins, firsts, made), made
 
+    def _one_by_one(self, line: Array, origins: Array, firsts: Array, made: Array) -> Array:
+        """For a ratio whose period is too long to compile."""
+        centres, phases = np.divmod(ragged.ramps(firsts, made) * self._down, self._up)
+        at = centres + origins.repeat(made)
         windows = ragged.windows(line, self._taps)
         output = np.empty(len(at), np.float32)
         rows = max(_BLOCK // self._taps, 1)
@@ -48,7 +59,7 @@ class Resampler:
                 products *= self._filter(phases[block])
                 # Unlike BLAS, this adds a row in an order that depends on its length alone.
                 products.sum(axis=1, out=output[block])
-        return output, made
+        return output
 
     def _made(self, slots: Array) -> Array:
         usable = np.maximum(self.history.seen[slots] - self.held, 0)
@@ -62,6 +73,11 @@ class Resampler:
         row, rest = np.divmod(phases * _PHASES, self._up)
         below, above = self._filters[row], self._filters[row + 1]
         return np.asarray(below + (above - below) * (rest / self._up).astype(np.float32)[:, None])
+
+
+@functools.lru_cache(maxsize=16)
+def _block(source: int, target: int, up: int, down: int) -> Block:
+    return Block(_design(source, target, up), up, down)
 
 
 @functools.lru_cache(maxsize=16)
