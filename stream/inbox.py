@@ -82,6 +82,9 @@ class Inbox:
         self, encoding: Encoding, slots: Array, raw: Array, at: Array, sizes: Array
     ) -> None:
         held = self._partial_sizes[slots]
+        if sizes.sum() == len(raw) and not (held | sizes % encoding.width).any():
+            self.put(slots, encoding.decode(raw.data), sizes // encoding.width)  # the usual case
+            return
         lengths = held + sizes
         firsts = ragged.starts(lengths)
         line = np.empty(lengths.sum(), np.uint8)
