@@ -16,6 +16,7 @@ from voxloom.stream import StreamError, outputs
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings, stream_ids
+from voxloom.stream.corpus.pools import keep_freed_memory
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.tools import recordings
 from voxloom.tools.archives import Archive, Matrix, Target, open_archive
@@ -136,6 +137,7 @@ def score_audio(
     )
     if folder and where.audio and folder.parent == Path(where.audio):
         folder.parent.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()
     meter = Meter(len(chosen))
     with ExitStack() as stack:
         stack.enter_context(_explaining(folder))

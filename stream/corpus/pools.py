@@ -1,6 +1,7 @@
 """Who does the tasks: this process, or others on this machine."""
 
 import contextlib
+import ctypes
 import math
 import os
 import selectors
@@ -108,6 +109,15 @@ class Processes:
         self._children.remove(child)
         with contextlib.suppress(BrokenPipeError), child:
             child.kill()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each round's arrays back to the system: a sixth of the time."""
+    top_pad, mmap_threshold = -2, -3
+    with contextlib.suppress(AttributeError, OSError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(top_pad, 64 << 20)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def cores() -> int:

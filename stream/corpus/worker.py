@@ -6,6 +6,7 @@ import sys
 import threading
 
 from voxloom.stream.corpus import tasks
+from voxloom.stream.corpus.pools import keep_freed_memory
 
 
 def main() -> None:
@@ -20,6 +21,7 @@ def main() -> None:
         os._exit(0)  # The pipe closes however the parent ends.
 
     threading.Thread(target=listen, daemon=True).start()
+    keep_freed_memory()
     while True:
         print(tasks.answer(requests.get()), flush=True)
 

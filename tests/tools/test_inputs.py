@@ -101,3 +101,32 @@ def test_no_name_of_an_input_can_be_an_output():
             inputs.protect([Path(name)])
     with pytest.raises(click.UsageError, match="is another output"):
         inputs.protect([Path("b.wav"), Path("b.wav").absolute()])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["x in/a.wav\nX in/b c.wav\n", '\ufeff# calls\r\n\r\n x\ta.wav \r\nX  "b c.wav"'],
+)
+def test_a_wav_scp_as_people_save_it(text):
+    touch("in/a.wav", "in/b c.wav")
+    Path("in/wav.scp").write_bytes(text.encode())
+    for argument in ("in/wav.scp", "scp,s,cs:in/wav.scp"):
+        found = [(item.id, str(item.source)) for item in expand(["x.wav", argument]).found]
+        assert found == [("x-2", "x.wav"), ("x", "in/a.wav"), ("X", "in/b c.wav")]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("b", "expected an id and then a path"),
+        ("a other.wav", "given again"),
+        ("b sox a.sph -t wav - |", "commands are never run"),
+        ("b feats.ark:17", "features need a model file"),
+    ],
+)
+def test_a_bad_line_of_a_wav_scp_is_reported(capsys, line, message):
+    Path("wav.scp").write_text(f"a a.wav\n{line}\nc c.wav\n")
+    assert ids("wav.scp") == ["a", "c"]
+    error = capsys.readouterr().err
+    assert "wav.scp, line 2" in error
+    assert message in error

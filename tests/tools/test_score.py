@@ -13,21 +13,12 @@ import pytest
 import soundfile
 
 from support.commands import SPEECH, run, start
+from support.corpus import ECHO
 from support.data import ROOT
 from voxloom.stream import Pipeline
 from voxloom.tools.main import COMMANDS
 
 PCM, RATE = soundfile.read(SPEECH, dtype="int16")
-# A pipeline that makes audio with no network: its output is its input.
-ECHO = """
-rates = [16000]
-[frontend]
-type = "window"
-size = 64
-hop = 64
-[decoder]
-type = "audio"
-"""
 
 
 @pytest.fixture(autouse=True)
