@@ -23,9 +23,9 @@ class Claims:
         numbers, every = self._every
         if slots is None:
             return Claim(self, numbers, every)
-        if type(slots) is list and len(slots) == 1 and type(slot := slots[0]) is int:
-            if slot in every:  # the full check would take a tenth of a small model's step
-                return Claim(self, numbers[slot : slot + 1], {slot})
+        lone = slots[0] if type(slots) is list and len(slots) == 1 else None
+        if type(lone) is int and lone in every:  # the full check is slow beside a small step
+            return Claim(self, numbers[lone : lone + 1], {lone})
         return Claim(self, *arguments.slots(slots, len(numbers)))
 
 

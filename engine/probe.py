@@ -1,7 +1,8 @@
 """Reading values from inside a graph while it runs."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,34 +32,56 @@ class Probe:
             )
 
 
-def layer_errors(
-    graph: Graph, truth: Graph, backend: str, utterances: list[dict[str, Array]]
-) -> dict[str, tuple[float, float]]:
-    """How far each layer of `graph`, compiled, is from its namesake in `truth` on `backend`.
+@dataclass
+class LayerError:
+    """How far a layer is from the truth. An error is absolute up to 1, and relative above."""
 
-    Gives the largest error (relative, above 1), and the RMS error over the truth's RMS.
-    """
+    largest: float = 0
+    departs_at: float = math.inf  # the first frame with an error past the tolerance
+    _noise: float = 0
+    _signal: float = 0
+    _frames: int = 0
+
+    @property
+    def rms(self) -> float:
+        """As a share of the truth's."""
+        return math.sqrt(self._noise / max(self._signal, 1e-30))
+
+    def add(self, ours: Array, truth: Array, tolerance: float) -> None:
+        errors = _errors(ours, truth).max(axis=1)
+        past = np.flatnonzero((errors > tolerance) | np.isinf(errors))
+        self.departs_at = min([self.departs_at, *(self._frames + past[:1])])
+        self.largest = max(self.largest, float(errors.max()))
+        self._noise += float(np.square(ours - truth, dtype=float).sum())
+        self._signal += float(np.square(truth, dtype=float).sum())
+        self._frames += len(truth)
+
+
+def layer_errors(
+    graph: Graph, truth: Graph, backend: str, utterances: list[dict[str, Array]], tolerance: float
+) -> dict[str, LayerError]:
+    """Each layer of `graph`, compiled, against its namesake in `truth` on `backend`."""
     ours, theirs = _layers(graph), _layers(truth)
     names = [name for name in theirs if name in ours and ours[name].size == theirs[name].size]
-    if not names:
-        return {}
-    tried = Probe(graph, {name: ours[name] for name in names})
-    true = Probe(truth, {name: theirs[name] for name in names}, backend)
-    largest, noise, signal = np.zeros((3, len(names)))
-    for utterance in utterances:
-        for got, wanted in zip(tried.run(utterance), true.run(utterance), strict=True):
-            for i, name in enumerate(names):
-                largest[i] = max(largest[i], largest_error(got[name], wanted[name]))
-                noise[i] += np.square(got[name] - wanted[name], dtype=float).sum()
-                signal[i] += np.square(wanted[name], dtype=float).sum()
-    relative = np.sqrt(noise / np.maximum(signal, 1e-30))
-    return dict(zip(names, zip(largest.tolist(), relative.tolist(), strict=True), strict=True))
+    errors = {name: LayerError() for name in names}
+    if names:
+        tried = Probe(graph, {name: ours[name] for name in names})
+        true = Probe(truth, {name: theirs[name] for name in names}, backend)
+        for utterance in utterances:
+            for got, wanted in zip(tried.run(utterance), true.run(utterance), strict=True):
+                for name, error in errors.items():
+                    error.add(got[name], wanted[name], tolerance)
+    return errors
 
 
 def largest_error(ours: Array, truth: Array) -> float:
     """Absolute up to 1, and relative above. Infinite for a NaN."""
-    differences = np.abs(ours.reshape(truth.shape) - truth) / np.maximum(np.abs(truth), 1)
-    return float(np.nan_to_num(differences.max(initial=0), nan=np.inf, posinf=np.inf))
+    return float(_errors(ours.reshape(truth.shape), truth).max(initial=0))
+
+
+def _errors(ours: Array, truth: Array) -> Array:
+    differences = np.abs(ours - truth) / np.maximum(np.abs(truth), 1)
+    return np.where(np.isnan(differences), np.inf, differences)
 
 
 def _layers(graph: Graph) -> dict[str, Cells]:

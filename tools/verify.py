@@ -10,7 +10,7 @@ import numpy as np
 from voxloom.engine import Engine, Model
 from voxloom.engine.cells import Array
 from voxloom.engine.passes import simplify
-from voxloom.engine.probe import largest_error, layer_errors
+from voxloom.engine.probe import LayerError, largest_error, layer_errors
 from voxloom.stream import Pipeline
 from voxloom.tools import peers
 from voxloom.tools.common import printable, report
@@ -131,22 +131,23 @@ def _verify(
     if two_models or layers or not passed:
         graph = model.graph if model.quantization else simplify(model.graph)
         if two_models:
-            errors = layer_errors(graph, simplify(original.model.graph), "native", data)
+            errors = layer_errors(graph, simplify(original.model.graph), "native", data, tolerance)
         else:
-            errors = layer_errors(graph, graph, "reference", data)
+            errors = layer_errors(graph, graph, "reference", data, tolerance)
         if two_models or layers:
-            rows = [(f"{most:.1e}", f"{rms:.4%}", name) for name, (most, rms) in errors.items()]
+            rows = [(f"{e.largest:.1e}", f"{e.rms:.4%}", name) for name, e in errors.items()]
             print_table([("  largest", "RMS", "layer"), *rows], ">><")
         if not passed:
-            click.echo(f"  {_blame(errors, tolerance, oracle if two_models else 'the reference')}")
+            click.echo(f"  {_blame(errors, oracle if two_models else 'the reference')}")
     return passed
 
 
-def _blame(errors: dict[str, tuple[float, float]], tolerance: float, oracle: str) -> str:
-    for name, (error, _) in errors.items():
-        if not (error <= tolerance and math.isfinite(error)):
-            return f"The first layer to depart from {oracle} is {name!r}, by {error:.1e}."
-    return f"No layer departs from {oracle} by that much."
+def _blame(errors: dict[str, LayerError], oracle: str) -> str:
+    """First in time, since memories carry an error back to the layers before its cause."""
+    name = min(errors, key=lambda name: errors[name].departs_at, default="")
+    if not errors or math.isinf(frame := errors[name].departs_at):
+        return f"No layer departs from {oracle} by that much."
+    return f"The first layer to depart from {oracle} is {name!r}, at frame {frame}."
 
 
 def _oracle(network: Network, data: Utterances) -> tuple[str, list[Array]]:

@@ -66,7 +66,9 @@ def quantize(
                         b.write(name, totals[name])
                     return cells
             elif _is_activation(node) and _override(overrides, node) != FLOAT:
-                layers.setdefault(node.layer, Layer("int16", 1, piecewise.ONE, reason="a table"))
+                layers.setdefault(
+                    node.layer, Layer("int16", 1.0, float(piecewise.ONE), reason="a table")
+                )
                 x = Tensor(b, node.inputs[0])
                 if _operator(node) == "tanh":
                     y = b.map("piecewise", x, table=table)

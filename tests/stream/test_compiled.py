@@ -1,13 +1,11 @@
 """Quantised pipelines, and pipelines in one file."""
 
-import shutil
-
 import numpy as np
 import pytest
 
 from support import data
 from support.commands import SPEECH
-from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny
+from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny, tiny_table
 from voxloom.engine import ModelError, load
 from voxloom.stream import ManifestError, Pipeline, StreamError
 
@@ -45,8 +43,7 @@ def test_settings_are_kept_and_the_decoders_can_change(tmp_path):
 def test_networks_and_pipelines_stand_in_for_each_other_where_they_can(tmp_path):
     tiny().save(tmp_path / "pipeline.vlm")
     load(tmp_path / "pipeline.vlm").save(tmp_path / "network.vlm")
-    shutil.copy(TINY, tmp_path)
-    pipeline = Pipeline.load(tmp_path / TINY.name, {"network.path": "network.vlm"})
+    pipeline = Pipeline.from_settings(tiny_table() | {"network": {"path": "network.vlm"}}, tmp_path)
     assert_same(pipeline.score(bursts(2), 8000), tiny().score(bursts(2), 8000))
     with pytest.raises(ManifestError, match="is a network"):
         Pipeline.load(tmp_path / "network.vlm")

@@ -97,7 +97,7 @@ def write(path: Path, bundle: Bundle) -> None:
 
 def read(path: Path, options: Options) -> Model:
     if options.shapes or options.constants or options.states or options.time:
-        raise ModelError("its shapes, constants, states and time were fixed when it was compiled")
+        raise ModelError("compiling fixed its shapes, constants, states and time: leave them out")
     bundle = decode(path.read_bytes())
     if bundle.main is None:
         raise ModelError("it holds a pipeline that is no single network: use Pipeline.load")

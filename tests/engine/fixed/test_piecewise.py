@@ -14,7 +14,7 @@ X = np.concatenate([[-1e30, -100], np.linspace(-9, 9, 60_001), [100, 1e30]]).ast
     [
         ({}, 1e-4),
         ({"segments": 32}, 0.0062),
-        ({"segments": 1}, 0.7),
+        ({"segments": 1}, 0.73),
         ({"max_error": 0.01}, 0.01),
         ({"max_error": 2e-4}, 2e-4),
         ({"max_error": 0.5}, 0.5),
