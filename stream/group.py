@@ -17,7 +17,7 @@ from voxloom.stream.results import Event, Result
 
 _BAD_VALUE = "its audio or the model's state held NaN, infinity or a value above 1e30"
 _ENGINE = "engine."  # what the names of the engine's memories start with in a snapshot
-_LONGEST = 1 << 46  # samples: 46 years at 48 kHz
+_LONGEST = 1 << 43  # samples: 5 years at 48 kHz, and no overflow when multiplied by any rate
 
 
 @dataclass(frozen=True)
@@ -199,6 +199,8 @@ class Group:
             array[slot] = row = state.pop(name)
             if row.dtype == np.int64 and not 0 <= row < _LONGEST:
                 raise snapshots.refusal("its clocks are out of range")
+        if self._given[slot] > self.taken[slot]:
+            raise snapshots.refusal("its clocks disagree")
         self._engine.set_state(slot, {k.removeprefix(_ENGINE): x for k, x in state.items()})
         if slot in self._engine.failed:
             raise snapshots.refusal("its state holds NaN or infinity")

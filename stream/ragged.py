@@ -58,10 +58,15 @@ class History:
         size = self.recent.shape[1]
         lengths = size + counts + zeros
         firsts = starts(lengths)
-        line = np.zeros(lengths.sum(), np.float32)
-        windows(line, size)[firsts] = self.recent[slots]
-        copy(line, firsts + size, values, starts(counts), counts)
-        self.recent[slots] = windows(line, size)[firsts + lengths - size]
+        if len(values) and (counts == counts[0]).all() and not np.any(zeros):  # as live packets are
+            parts = self.recent[slots], values.reshape(len(slots), -1)
+            rows = np.concatenate(parts, axis=1, dtype=np.float32)
+            self.recent[slots], line = rows[:, counts[0] :], rows.reshape(-1)
+        else:
+            line = np.zeros(lengths.sum(), np.float32)
+            windows(line, size)[firsts] = self.recent[slots]
+            copy(line, firsts + size, values, starts(counts), counts)
+            self.recent[slots] = windows(line, size)[firsts + lengths - size]
         origins = firsts + size - self.seen[slots]
         self.seen[slots] += lengths - size
         return line, origins

@@ -180,13 +180,12 @@ class _Speech(Decoder):
         stirred = (scores < lows) | (scores >= highs) | (rows.numbers() >= untils)
         if not stirred.any():
             return
-        at = ragged.starts(rows.counts)
-        for i in set(np.arange(len(at)).repeat(rows.counts)[stirred].tolist()):
-            slot, heard = int(rows.slots[i]), int(rows.heard[i])
+        chosen = np.unique(np.arange(len(rows.slots)).repeat(rows.counts)[stirred])
+        columns = rows.slots, rows.heard, rows.firsts, ragged.starts(rows.counts), rows.counts
+        for slot, heard, first, at, count in np.transpose(columns)[chosen].tolist():
             track = self._tracks[slot]
             low, high, until = self._calm[slot].tolist()
-            own = scores[at[i] : at[i] + rows.counts[i]].tolist()
-            for row, score in enumerate(own, int(rows.firsts[i])):
+            for row, score in enumerate(scores[at : at + count].tolist(), first):
                 if not (low <= score < high and row < until):
                     rows.emit(slot, *self._rules.advance(track, row, score, heard))
                     low, high, until = self._rules.calm(track)
