@@ -82,7 +82,9 @@ def command(
         Client(str(server), model, keys=keys, insecure=insecure, buffer_seconds=30) as client,
     ):
         line = None if listen else sockets.dial(zmq.SUB, source, rcvhwm=_QUEUE)
-        socket = line.socket if line else sockets.listen_for(["clients"], zmq.SUB, source)
+        socket = (
+            line.socket if line else sockets.listen_for(["clients"], zmq.SUB, source, rcvhwm=_QUEUE)
+        )
         name = client._model().name
         for start in (*names, *starts):
             socket.subscribe(start)

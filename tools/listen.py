@@ -4,20 +4,24 @@ import math
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import click
 import numpy as np
 
-from voxloom.stream import AudioError, Hub, Result
+from voxloom.stream import AudioError, Client, Hub, Pipeline, Result
 from voxloom.stream.audio.files import mono
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.wav import Samples
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.protocol import Offer
+from voxloom.tools import remote
 from voxloom.tools.choice import load_pipeline, pipeline_options
 from voxloom.tools.common import printable, report
 from voxloom.tools.events import FORMATS, Jsonl, Printer, format_option
 from voxloom.tools.terminal import StatusLine, clock
 
+_UNSET = click.core.ParameterSource.DEFAULT
 _FLOOR = -60.0  # dB: the left end of the level meter
 
 
@@ -32,6 +36,14 @@ _FLOOR = -60.0  # dB: the left end of the level meter
 )
 @format_option(default="table on a terminal, otherwise jsonl")
 @pipeline_options
+@click.option(
+    "-s",
+    "--server",
+    metavar="ADDRESS",
+    callback=remote.parse_address,
+    help="Run the model on this server, which then chooses its settings.",
+)
+@remote.security_options
 def command(
     list_devices: bool,
     device: str | None,
@@ -40,6 +52,9 @@ def command(
     style: str | None,
     model: str,
     settings: dict[str, object],
+    server: Address | None,
+    keys: str | None,
+    insecure: bool,
     **decoder: float | None,
 ) -> None:
     """Run a model on the microphone until Ctrl-C, and print what it finds.
@@ -49,18 +64,28 @@ def command(
       voxloom listen
       voxloom listen --list-devices
       voxloom listen --device USB --threshold 0.6 > events.jsonl
+      voxloom listen --server tcp://127.0.0.1:5555
     """
     if list_devices:
         _list_devices()
         return
+    if server and (settings or any(value is not None for value in decoder.values())):
+        raise click.UsageError("with --server, settings belong to `voxloom serve --set`")
     chosen = find_device(device)
-    pipeline = load_pipeline(model, settings, decoder)
     style = style or ("table" if sys.stdout.isatty() else "jsonl")
-    printer = FORMATS[style](pipeline.subject, several=False)
     # Every channel up to the chosen one has to be recorded; in mono a device may mix them.
     channels = 1 if channel is None else max(channel + 1, min(2, chosen.channels))
-    with pipeline.hub(slots=1) as hub:
-        microphone = Microphone(chosen, sorted(pipeline.rates, reverse=True), channels)
+    with remote.wrong_calls(), ExitStack() as stack:
+        hub: Hub | Client
+        if server:
+            named = click.get_current_context().get_parameter_source("model") != _UNSET
+            hub = Client(str(server), model if named else None, keys=keys, insecure=insecure)
+            runs: Pipeline | Offer = stack.enter_context(hub)._model()
+        else:
+            runs = load_pipeline(model, settings, decoder)
+            hub = stack.enter_context(runs.hub(slots=1))
+        microphone = Microphone(chosen, sorted(runs.rates, reverse=True), channels)
+        printer = FORMATS[style](runs.subject, several=False)
         listen(hub, microphone, printer, channel, duration or math.inf)
 
 
@@ -72,7 +97,11 @@ def _list_devices() -> None:
 
 
 def listen(
-    hub: Hub, microphone: Microphone, printer: Printer, channel: int | None, duration: float
+    hub: Hub | Client,
+    microphone: Microphone,
+    printer: Printer,
+    channel: int | None,
+    duration: float,
 ) -> None:
     """Feed the microphone to one stream of `hub`, through `open`, `feed`, `poll` and `finish`."""
     id, rate = "microphone", microphone.rate

@@ -40,6 +40,7 @@ class Bridge:
         self._width = ENCODINGS[encoding].width
         self._topics: dict[bytes, _Topic] = {}  # the one heard from longest ago first
         self._ending: set[Hashable] = set()
+        self._failed: set[Hashable] = set()
         self._results: list[tuple[Hashable, Result]] = []
         self.losses = 0  # how often audio was found missing, or could not be run
 
@@ -98,10 +99,12 @@ class Bridge:
         for id, result in self._hub.poll(timeout).items():
             if result.events or result.error or result.final:
                 self._results.append((id, result))
+            if result.error and id not in self._failed:
+                self._failed.add(id)
+                self._lose("stream failed", str(id).encode(), cause=result.error)
             if result.final:
                 self._ending.remove(id)
-                if result.error:
-                    self._lose("stream failed", str(id).encode(), cause=result.error)
+                self._failed.discard(id)
 
     def _breaks(self, topic: _Topic, offset: int, size: int) -> bool:
         """Whether the publisher has started again, or has skipped too much to fill."""

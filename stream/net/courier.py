@@ -166,10 +166,11 @@ class Courier:
     def _tend(self, link: Link, ready: dict[object, int], now: float) -> None:
         """Raises the reason, if the session is over."""
         trouble = link.line.trouble() if link.line.monitor in ready else None
-        late = now > link.heard + self.timeouts.silence
+        # Counted from a ping, so that a stall of our own is not held against the worker.
+        late = link.unanswered is not None and now > link.unanswered + self.timeouts.silence
         if link.line.socket in ready or trouble or late:
             for parts in waiting(link.line.socket, 64 if trouble is None else 10_000):
-                link.heard, late = now, False
+                link.unanswered, late = None, False
                 self._handle(link, protocol.only(parts), now)
         if trouble:
             raise trouble
@@ -177,7 +178,7 @@ class Courier:
             cause = f"no answer from {link.worker} in {self.timeouts.silence:g} s"
             raise StreamError("unreachable", cause)
         if now >= link.pinged + HEARTBEAT / 2:
-            link.pinged = now
+            link.pinged, link.unanswered = now, link.unanswered or now
             link.send(protocol.Ping())
 
     def _handle(self, link: Link, data: bytes, now: float) -> None:

@@ -31,7 +31,8 @@ class Link:
         )
         self.tracks: dict[int, Track] = {}  # by epoch
         self.unsent: dict[Track, None] = {}  # those with audio or flags to send
-        self.heard = self.pinged = now
+        self.pinged = now
+        self.unanswered: float | None = now  # since when the worker has owed us a sign of life
         self.send(protocol.Hello())
 
     def send(self, message: protocol.Message, body: bytes = b"") -> None:

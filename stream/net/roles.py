@@ -110,8 +110,8 @@ def _child() -> None:
         try:
             role.run(lambda _: print(READY, file=supervisor))
         except (ManifestError, ModelError, OSError, StreamError) as error:
-            print(json.dumps(str(error)), file=supervisor)
-            sys.exit(2 if isinstance(error, ManifestError) else 1)
+            print(json.dumps([isinstance(error, ManifestError), str(error)]), file=supervisor)
+            sys.exit(1)
 
 
 if __name__ == "__main__":

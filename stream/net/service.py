@@ -136,6 +136,7 @@ class Service:
 
     def drain(self) -> None:
         """Hand every stream back to its client, as a snapshot."""
+        self.step()
         for shelf in self.shelves.values():
             self._send(shelf.snapshots(everyone=True))
         for token in list(self._sessions):

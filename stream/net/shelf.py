@@ -29,7 +29,9 @@ class Shelf:
         self._bank = pipeline._bank(slots)
         for rate in pipeline.rates:  # now, since compiling later would stall every stream
             self._bank.prepare(rate)
-        self.offer = Offer(pipeline.name, list(pipeline.rates), pipeline.makes_audio)
+        self.offer = Offer(
+            pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject
+        )
         self.owners = np.zeros(slots, np.int64)  # each slot's session; 0 while it is free
         self.epochs = np.zeros(slots, np.int64)
         self._received = np.zeros(slots, np.int64)  # offsets, in bytes

@@ -42,7 +42,8 @@ class Sockets:
         self.keys = None if keys is None else Keys(keys)
         self._insecure = insecure
         self._context = zmq.Context()
-        self._open: list[Socket] = []
+        self._listeners: list[Socket] = []
+        self._lines: list[Line] = []
         self._authenticator: Any = None
 
     def listen(
@@ -51,6 +52,7 @@ class Sockets:
         """Bind. With keys, only a peer whose key is `admitted` at the time can connect."""
         limit = MAX_MESSAGE + _CURVE_OVERHEAD * (self.keys is not None)
         made = self._make(kind, address, {"maxmsgsize": limit} | options)
+        self._listeners.append(made)
         if self.keys:
             made.zap_domain = self._admit(address, admitted)
             made.curve_server = True
@@ -72,7 +74,7 @@ class Sockets:
         """Connect to the server, or to the holder of `key`."""
         made = self._make(kind, address, options)
         line = Line(made, address)
-        self._open.append(line.monitor)
+        self._lines = [each for each in self._lines if not each.socket.closed] + [line]
         try:
             if self.keys:
                 made.curve_serverkey = (key or self.keys.server).encode()
@@ -83,8 +85,10 @@ class Sockets:
         return line
 
     def close(self) -> None:
-        for each in self._open:  # first, since with no authenticator they would admit any key
-            each.close()
+        for line in self._lines:
+            line.close()
+        for listener in self._listeners:  # first: with no authenticator, it would admit any key
+            listener.close()
         if self._authenticator:
             self._authenticator.stop()
         self._context.term()
@@ -98,7 +102,6 @@ class Sockets:
     def _make(self, kind: int, address: Address, options: dict[str, Any]) -> Socket:
         guard(address, self.keys is not None, self._insecure)
         made: Socket = self._context.socket(kind)
-        self._open = [each for each in self._open if not each.closed] + [made]
         # Keep-alive finds peers that vanished. ZeroMQ's own heartbeats can abort the process.
         defaults = {"linger": 0, "ipv6": address.ipv6, "tcp_keepalive": 1, "tcp_keepalive_idle": 10}
         for name, value in (defaults | {"tcp_keepalive_intvl": 2} | options).items():
@@ -160,9 +163,10 @@ class Line:
         poller.register(self.monitor, flags)
 
     def close(self, linger: float = 0) -> None:
-        self.socket.disable_monitor()
-        self.monitor.close(0)
-        self.socket.close(round(linger * 1000))
+        if not self.socket.closed:
+            self.socket.disable_monitor()  # or ZeroMQ's thread could wait on it for ever
+            self.monitor.close(0)
+            self.socket.close(round(linger * 1000))
 
 
 def waiting(source: Socket, most: int = 1000) -> Iterator[list[bytes]]:

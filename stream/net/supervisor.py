@@ -42,13 +42,16 @@ class Child:
         self.started = time.monotonic()
         log("process started", process=self.role.name, child=self.process.pid)
 
-    def hear(self) -> str | None:
+    def hear(self) -> Exception | None:
         """None once it is ready. Otherwise it has ended, and this is why."""
         line = self.voice.readline().decode().strip()
         if line == roles.READY:
             return None
         status = self.reap()
-        return str(json.loads(line)) if line else f"the {self.role.name} ended with status {status}"
+        if not line:
+            return StreamError("start", f"the {self.role.name} ended with status {status}")
+        manifest, cause = json.loads(line)
+        return ManifestError(cause) if manifest else StreamError("start", cause)
 
     def reap(self) -> int:
         self.lifeline.close()
@@ -70,8 +73,7 @@ class Supervisor:
         self.children.extend(Child(role) for role in group)
         for child in self.children[known:]:
             if cause := child.hear():
-                wrong_call = child.process.returncode == 2
-                raise ManifestError(cause) if wrong_call else StreamError("start", cause)
+                raise cause
 
     def run(self) -> None:
         """Restart whatever ends, ever more slowly if it keeps ending. Never returns."""
@@ -85,7 +87,7 @@ class Supervisor:
                     child = key.data
                     selector.unregister(child.voice)
                     if cause := child.hear():
-                        log("process ended", "error", child=child.process.pid, cause=cause)
+                        log("process ended", "error", child=child.process.pid, cause=str(cause))
                         if time.monotonic() - child.started > _LONGEST_PAUSE:
                             child.pause = 0
                         restarts[child] = time.monotonic() + child.pause

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import zmq
 
 from voxloom.stream.errors import StreamError
@@ -90,6 +91,8 @@ class Worker:
     def run(self, ready: Callable[[], None]) -> None:
         """Serve. `ready` is called once the coordinator lists this worker."""
         gc.freeze()  # or a full collection would walk the models, with every stream waiting
+        # Having freed a block this large, glibc keeps a step's arrays instead of mapping them anew.
+        np.empty(30 << 20, np.uint8)
         self._ready, service, behind = ready, self._service, False
         try:
             while not self._stopping:

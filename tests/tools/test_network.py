@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+import scipy.signal
 import soundfile
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,7 +17,7 @@ from support import pipelines
 from support.commands import SPEECH, run
 from support.data import ROOT
 from support.network import PATIENCE, Process, Server, alive
-from support.sound import wait_until
+from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, wait_until
 from voxloom.stream.net.addresses import Address
 from voxloom.tools.bench.calls import most
 
@@ -85,6 +86,22 @@ def test_send_in_real_time(server):
         (line,) = sender.communicate(raw, PATIENCE)[0].splitlines()
     assert time.monotonic() - started > 1.25
     assert json.loads(line)["end"] == 1.25
+
+
+def test_listen_through_a_server(server, monkeypatch):
+    sound = scipy.signal.resample_poly(soundfile.read(SPEECH)[0], 3, 1)
+
+    def record(stream):
+        stream.active = True
+        stream.capture(3 * RATE // BLOCK, sound=sound)
+
+    pretend_portaudio(monkeypatch)
+    monkeypatch.setattr(StereoOnly, "start", record)
+    options = "listen", "--duration=2.9", "--format=table"
+    heard = run(*options, "--server", server.address).stdout
+    assert heard == run(*options).stdout
+    assert "1 segment, 1.21 s of speech" in heard
+    run(*options, "--server", server.address, "--threshold=0.9", status=2)
 
 
 def test_subscribe(server):

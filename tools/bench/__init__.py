@@ -5,7 +5,7 @@ import importlib
 import click
 
 # Each is the `command` of a module here.
-BENCHMARKS = ["network", "features", "start", "calls"]
+BENCHMARKS = ["network", "features", "start", "calls", "bridge"]
 
 
 class _Benchmarks(click.Group):

@@ -28,7 +28,15 @@ from voxloom.tools.table import print_table
 BOUND = 50.0  # milliseconds, at the 99th percentile
 _SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"
 _PRECISION = 1.06  # a search ends when what holds and what does not are this close
-_SECONDS = click.FloatRange(0.5, 3600)
+SECONDS = click.FloatRange(0.5, 3600)
+
+speech_option = click.option(
+    "--speech",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    default=_SPEECH if _SPEECH.exists() else None,
+    required=True,
+    help="What the callers say.  [default: the sample, in a source tree]",
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ _HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", 
 @click.command()
 @click.option("-m", "--model", default="silero-vad", show_default=True, metavar="NAME|FILE")
 @click.option("--calls", type=click.IntRange(1, MAX_SLOTS), default=1000, show_default=True)
-@click.option("--seconds", type=_SECONDS, default=60, show_default=True, help="Of each run.")
+@click.option("--seconds", type=SECONDS, default=60, show_default=True, help="Of each run.")
 @click.option("--runs", type=click.IntRange(0), default=3, show_default=True)
 @click.option(
     "--search/--no-search",
@@ -70,15 +78,9 @@ _HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", 
     help="Then find the most calls that a worker holds, and that a plain server does.",
 )
 @click.option(
-    "--trial-seconds", type=_SECONDS, default=8, show_default=True, help="Of each try of a search."
+    "--trial-seconds", type=SECONDS, default=8, show_default=True, help="Of each try of a search."
 )
-@click.option(
-    "--speech",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    default=_SPEECH if _SPEECH.exists() else None,
-    required=True,
-    help="What the callers say.  [default: the sample, in a source tree]",
-)
+@speech_option
 def command(
     model: str,
     calls: int,
@@ -100,8 +102,7 @@ def command(
       voxloom bench calls
       voxloom bench calls --calls 2000 --seconds 10 --runs 1 --no-search
     """
-    if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
-        raise click.ClickException("this needs Linux and two cores")
+    require_two_cores()
     pipeline, rows, held = Pipeline.load(model), [_HEADINGS], True
     if runs:
         scripts = Scripts(pipeline, speech, seconds)
@@ -145,23 +146,8 @@ def _shown(name: str, trial: Trial) -> Trial:
 
 
 def _ours(model: str, scripts: Scripts, calls: int) -> Trial:
-    server = Address("127.0.0.1", 0).with_free_ports()
-    limits = Limits(slots=max(calls, Limits.slots))
-    worker = WorkerRole(
-        server=server,
-        log_level="error",
-        models=[model],
-        bind=Address("127.0.0.1", 0),
-        limits=limits,
-    )
-    with Supervisor() as supervisor:
-        with one_core():
-            supervisor.start(
-                [role(server=server, log_level="error") for role in (CoordinatorRole, ProxyRole)]
-            )
-            supervisor.start([worker])
-        with _other_core(), Client(str(server)) as client:
-            return _measure(client, supervisor.children[-1].process.pid, scripts, calls)
+    with served(model, calls) as (server, pid), other_core(), Client(str(server)) as client:
+        return _measure(client, pid, scripts, calls)
 
 
 def _plain(scripts: Scripts, calls: int) -> Trial:
@@ -172,24 +158,53 @@ def _plain(scripts: Scripts, calls: int) -> Trial:
         try:
             if not (address := server.stdout and server.stdout.readline().strip()):
                 raise click.ClickException("the plain server did not start")
-            with _other_core(), calls_plain.PlainClient(address) as client:
+            with other_core(), calls_plain.PlainClient(address) as client:
                 return _measure(client, server.pid, scripts, calls)
         finally:
             server.kill()
 
 
 def _measure(client: calls_load.Server, pid: int, scripts: Scripts, calls: int) -> Trial:
-    def spent() -> float:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-    outcome = calls_load.run(client, scripts, calls, isinstance(client, Client), spent)
+    outcome = calls_load.run(
+        client, scripts, calls, isinstance(client, Client), lambda: cpu_seconds(pid)
+    )
     peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
     return Trial(calls, outcome, int(peak) * 1024 / 1e6)
 
 
 @contextmanager
-def _other_core() -> Iterator[None]:
+def served(model: str, calls: int) -> Iterator[tuple[Address, int]]:
+    """A server on one core: its address, and its only worker's process id."""
+    bind, limits = Address("127.0.0.1", 0), Limits(slots=max(calls, Limits.slots))
+    server = bind.with_free_ports()
+    with Supervisor() as supervisor:
+        with one_core():
+            supervisor.start(
+                [x(server=server, log_level="error") for x in (CoordinatorRole, ProxyRole)]
+            )
+            supervisor.start(
+                [
+                    WorkerRole(
+                        server=server, log_level="error", models=[model], bind=bind, limits=limits
+                    )
+                ]
+            )
+        yield server, supervisor.children[-1].process.pid
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def require_two_cores() -> None:
+    if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
+        raise click.ClickException("this needs Linux and two cores")
+
+
+@contextmanager
+def other_core() -> Iterator[None]:
+    """Not the one that `one_core` takes."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     try:
