@@ -142,13 +142,13 @@ def noise(model: Model, rows: int, seed: int = 0) -> dict[str, Array]:
 
 
 def specialised(
-    network: Network, shapes: Mapping[str, Shape], outputs: list[str]
+    path: Path | None, options: Mapping[str, Any], shapes: Mapping[str, Shape], outputs: list[str]
 ) -> "onnx.ModelProto":
-    """The network's file with these input shapes and outputs, and with its constants built in."""
+    """An ONNX file with these input shapes and outputs, and with its constants built in."""
     import onnx
 
-    proto = onnx.load(str(network.path), format="protobuf")
-    graph, constants = proto.graph, network.options.get("constants") or {}
+    proto = onnx.load(str(path), format="protobuf")
+    graph, constants = proto.graph, options.get("constants") or {}
     stored = {tensor.name for tensor in graph.initializer}
     for port in list(graph.input):
         kind = port.type.tensor_type
@@ -200,7 +200,7 @@ class Streams:
             for name, shape in (model.inputs | model.states).items()
         }
         names = list(dict.fromkeys([*model.outputs, *pairs.values()]))
-        self._runtime = runtime(specialised(network, shapes, names))
+        self._runtime = runtime(specialised(network.path, network.options, shapes, names))
         first = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         made = self._runtime.run(first)
 
@@ -258,7 +258,7 @@ def _whole_sequence(network: Network, frames: Buffers) -> Buffers:
         axis = network.options["time"].get(name)
         inputs[name] = x[0] if axis is None else np.concatenate(list(x), axis)
     shapes = {name: x.shape for name, x in inputs.items()}
-    made = OnnxRuntime(specialised(network, shapes, list(model.outputs))).run(inputs)
+    made = OnnxRuntime(specialised(network.path, network.options, shapes, list(model.outputs))).run(inputs)
     flat = {}
     for name, shape in model.outputs.items():
         axis = next((i for i, n in enumerate(shape) if n != made[name].shape[i]), 0)

@@ -18,6 +18,7 @@ from voxloom.tools.deviation import Deviation
 from voxloom.tools.matrices import Source
 from voxloom.tools.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.precision import Precision, frames, precision_options, recordings
+from voxloom.tools.signals import babble
 from voxloom.tools.table import print_table
 from voxloom.tools.utterances import input_options
 
@@ -84,7 +85,7 @@ def command(
     for original, network in zip(originals, networks, strict=True):
         if isinstance(source, Pipeline):
             audio = (
-                [*recordings(arguments)] if arguments else [(_babble(original.rate), original.rate)]
+                [*recordings(arguments)] if arguments else [(babble(original.rate, 3), original.rate)]
             )
             data = list(source._fed(original.rate, original.number, audio))
         else:
@@ -176,12 +177,3 @@ def _ports(model: Model) -> object:
 
 def _noise(model: Model) -> Utterances:
     return [peers.noise(model, _NOISE_FRAMES)]
-
-
-def _babble(rate: int) -> Array:
-    """Three seconds of gliding harmonics that come and go, over faint noise."""
-    time = np.arange(3 * rate) / rate
-    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(3 * time)) / rate
-    voice = sum(np.sin(k * phase) / k * (1 + np.sin(k + 9 * time)) for k in range(1, 20))
-    noise = np.random.default_rng(0).normal(0, 0.003, len(time))
-    return np.asarray(0.05 * voice * np.sin(4 * time).clip(0) + noise, np.float32)
