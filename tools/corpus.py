@@ -16,8 +16,8 @@ from voxloom.stream import StreamError, outputs
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings, stream_ids
-from voxloom.stream.corpus.pools import keep_freed_memory
 from voxloom.stream.corpus.run import Job, open_run
+from voxloom.stream.machine import keep_freed_memory
 from voxloom.tools import recordings
 from voxloom.tools.archives import Archive, Matrix, Target, open_archive
 from voxloom.tools.common import options, printable, report

@@ -1,6 +1,5 @@
 """`voxloom serve`: a coordinator, a publishing proxy and workers, supervised."""
 
-import os
 import signal
 import sys
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 
 import click
 
+from voxloom.stream.machine import cores
 from voxloom.stream.net import addresses, logs
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.keys import Keys
@@ -67,7 +67,7 @@ def command(
       voxloom serve --model silero-vad --model dtln --workers 4 --metrics 9100
       voxloom serve --bind tcp://10.0.0.1:5555 --keys keys/server
     """
-    count = _cores() if workers is None else workers
+    count = cores() if workers is None else workers
     shared = {name: values[name] for name in ("keys", "insecure", "log_level")}
     with wrong_calls():
         guard(bind, values["keys"] is not None, values["insecure"])
@@ -97,7 +97,3 @@ def command(
         running = f" of {values['slots']:,} slots, running {', '.join(values['models'])}"
         click.echo(f"Ready at {bind}: {count} worker{'s' * (count != 1)}{running * bool(count)}")
         supervisor.run()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -29,7 +29,8 @@ def require() -> Any:
 class Cluster:
     def __init__(self, brief: tasks.Brief, address: str) -> None:
         self._dask, self._brief, self._address = require(), brief, address
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # failures are raised too
+        log = logging.getLogger("distributed")  # it has a traceback for each failure that it raises
+        log.handlers, log.propagate = [logging.NullHandler()], False
         try:
             self._client = self._dask.Client(address, timeout=_CONNECTING, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:

@@ -1,9 +1,6 @@
 """Who does the tasks: this process, or others on this machine."""
 
 import contextlib
-import ctypes
-import math
-import os
 import selectors
 import subprocess
 import sys
@@ -109,21 +106,3 @@ class Processes:
         self._children.remove(child)
         with contextlib.suppress(BrokenPipeError), child:
             child.kill()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each round's arrays back to the system: a sixth of the time."""
-    top_pad, mmap_threshold = -2, -3
-    with contextlib.suppress(AttributeError, OSError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(top_pad, 64 << 20)
-        mallopt(mmap_threshold, 32 << 20)
-
-
-def cores() -> int:
-    """How many this process may use, under an affinity mask or a container's quota."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, math.ceil(quota / period))
-    return count

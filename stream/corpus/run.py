@@ -15,10 +15,11 @@ from voxloom.stream.corpus import cluster, tasks
 from voxloom.stream.corpus.entries import End, Entry
 from voxloom.stream.corpus.job import Input, Item, Model, Settings, identity, stamp
 from voxloom.stream.corpus.journal import Journal, open_journal
-from voxloom.stream.corpus.pools import Inline, Pool, Processes, cores
+from voxloom.stream.corpus.pools import Inline, Pool, Processes
 from voxloom.stream.corpus.reading import SLOTS
 from voxloom.stream.corpus.scorer import Scorer
 from voxloom.stream.errors import warn
+from voxloom.stream.machine import cores
 
 # Work is weighed in bytes of uncompressed audio.
 _PER_FILE = 1 << 15
