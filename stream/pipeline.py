@@ -24,6 +24,7 @@ from voxloom.stream.results import Result, joined
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
+_BULK = 1 << 18  # samples of a whole recording in one step, to spread the cost of a step
 _MAX_CHANNELS = 64  # An array with more is probably (channels, samples).
 
 
@@ -203,11 +204,14 @@ def _score(bank: Bank, name: str, blocks: Iterable[Array], rate: int) -> Result:
 
     def work() -> None:
         while bank.busy:
-            results.extend(result for batch in bank.step() for _, result in batch.results())
+            results.extend(
+                result for batch in bank.step(2 * _BULK) for _, result in batch.results()
+            )
 
     for block in blocks:
         bank.feed_samples([slot], block, [len(block)])
-        work()
+        if bank.queued[slot] >= _BULK:
+            work()
     bank.end([slot])
     work()
     return joined(results)

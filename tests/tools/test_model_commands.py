@@ -120,5 +120,7 @@ def test_bench_checks_both_peers_against_us():
     data.package("onnxruntime"), data.package("openvino")
     model = data.shared("models/kws/GRU_S.onnx")
     result = run("bench", "network", model, "--streams", "3", "--seconds", "0.01")
-    assert re.search(r"GRU_S.onnx +3 +[\d.]+ +[\d.]+ \(\d\) +[\d.]+ \(\d\) +[\d.]+x", result.stdout)
+    assert re.search(
+        r"GRU_S.onnx, 3 streams +[\d.]+ +[\d.]+ \(\d\) +[\d.]+ \(\d\) +[\d.]+x", result.stdout
+    )
     assert not result.stderr

@@ -5,7 +5,7 @@ import importlib
 import click
 
 # Each is the `command` of a module here.
-BENCHMARKS = ["network", "features", "start", "calls", "bridge"]
+BENCHMARKS = ["all", "network", "file", "features", "scaling", "start", "calls", "bridge"]
 
 
 class _Benchmarks(click.Group):
@@ -30,6 +30,7 @@ def command(context: click.Context) -> None:
     \b
     Examples:
       voxloom bench
+      voxloom bench all
       voxloom bench network dtln lstm --streams 1 --streams 256
     """
     if context.invoked_subcommand is None:

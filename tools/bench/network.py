@@ -1,27 +1,22 @@
-"""`voxloom bench network`: `Engine.step` against the peers."""
+"""`voxloom bench network`: the engine against the peers."""
 
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.codegen.target import host
 from voxloom.engine.probe import largest_error
 from voxloom.tools import peers
-from voxloom.tools.bench import peak
+from voxloom.tools.bench.figures import Figure, show
+from voxloom.tools.bench.rivals import CHECKED_STEPS, rivals
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
-from voxloom.tools.common import report
 from voxloom.tools.networks import Network, load_options, networks_of, open_model
-from voxloom.tools.table import print_table
 
-_RUNTIMES = (peers.OnnxRuntime, peers.OpenVino)
-_BATCHES = (16, 32, 64, 128, 256, 512)
-_CHECKED_STEPS = 5
-_TOLERANCE = 1e-4
+_UTTERANCE = 1024  # frames
 
 
 @click.command()
@@ -34,12 +29,24 @@ _TOLERANCE = 1e-4
     show_default=True,
     help="Streams in a step. May be repeated.",
 )
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "int16", "int8"]),
+    default="float32",
+    help="Quantise first, on noise. Errors are then shown, against float32.",
+)
+@click.option("--utterance", is_flag=True, help="Also time one long utterance, through `run`.")
 @seconds_option
 @load_options
 def command(
-    models: tuple[str, ...], streams: tuple[int, ...], seconds: float, **given: Any
+    models: tuple[str, ...],
+    streams: tuple[int, ...],
+    precision: str,
+    utterance: bool,
+    seconds: float,
+    **loading: Any,
 ) -> None:
-    """Time a step of each network on one core, beside each peer at its best batch size.
+    """Time `Engine.step` on one core, beside each peer at its best batch size (in brackets).
 
     MODEL is a model file, a manifest, a catalogue name (by default silero-vad), or `lstm`: an
     acoustic model of 43 inputs, two 512-cell layers and 1494 outputs, with random weights.
@@ -49,86 +56,63 @@ def command(
       voxloom bench network silero-vad dtln lstm --streams 1 --streams 256
       voxloom bench network vad.onnx --shape input=1,576 --constant sr=16000
     """
-    names = [runtime.name for runtime in _RUNTIMES]
-    rows: list[list[object]] = [["µs a frame", "streams", "Voxloom", *names, "ratio", "of peak"]]
-    if not any(runtime.installed() for runtime in _RUNTIMES):
-        report("warning", "no peer is installed: add the `peers` extra to compare with them")
     with one_core():
-        flops = peak.flops()
-        for network in chosen_networks(models or ("silero-vad",), given):
-            model = network.model
-            for count in streams:
-                rows.append(
-                    [network.title, count, *_figures(network, model, count, seconds, flops)]
-                )
-    print_table(rows, "<>")
-    click.echo(
-        f"One core of {host().cpu}, peak {flops / 1e9:.0f} GFLOP/s. Batch sizes in brackets."
-    )
+        figures = []
+        for name in models or ["silero-vad"]:
+            for title, network in chosen(name, loading):
+                figures += [step(title, network, count, seconds, precision) for count in streams]
+                figures += [run(title, network, seconds)] if utterance else []
+        show(figures)
 
 
-def chosen_networks(names: tuple[str, ...], given: dict[str, Any]) -> Iterator[Network]:
-    for name in names:
-        if name == "lstm":
-            from voxloom.tools.bench import lstm
+def chosen(name: str, loading: Mapping[str, Any]) -> Iterator[tuple[str, Network]]:
+    """The networks that a name stands for, at their highest rate, each with a title."""
+    if name == "lstm":
+        from voxloom.tools.bench import lstm
 
-            with tempfile.TemporaryDirectory() as folder:
-                lstm.write(path := Path(folder, "lstm.onnx"))
-                yield Network("lstm", path, {}, load(path))
-        else:
-            found = networks_of(name, open_model(name, given), given)
-            yield from (network for network in found if network.rate == found[0].rate)
-
-
-def best_peer(
-    runtime: type[peers.Runtime], network: Network, model: Model, count: int, tolerance: float
-) -> tuple[int, Work, float] | None:
-    """The fastest batch size at which a peer's results equal ours, its step, and its error."""
-    if not runtime.installed() or not peers.can_run(network) or network.options.get("time"):
-        return None
-    engine, frames = (
-        Engine(model, count),
-        [peers.noise(model, count, t) for t in range(_CHECKED_STEPS)],
-    )
-    *_, expected = (engine.step(frame) for frame in frames)
-    sizes = {size for size in _BATCHES if count % size == 0} | {min(count, _BATCHES[-1])}
-    steps, errors, trouble = dict[int, Work](), dict[int, float](), ""
-    for batch in sorted(sizes | {1}, reverse=True) if peers.batch_axes(network, model) else [1]:
-        if batch == 1 and steps and count > _BATCHES[0]:
-            break  # one by one is of use only if the open axis turned out to be no batch
-        try:
-            streams = peers.Streams(runtime, network, model, count, batch)
-            for frame in frames:
-                streams.step(frame)
-            made = streams.outputs()
-            errors[batch] = max(
-                largest_error(y, made[name][:count]) for name, y in expected.items()
-            )
-        except Exception as error:  # each peer has exceptions of its own
-            trouble = f"it fails: {str(error).strip().splitlines()[-1]}"
-            continue
-        if errors[batch] <= tolerance:
-            steps[batch] = functools.partial(streams.step, frames[0])
-        else:
-            trouble = f"its results differ by {errors[batch]:.1e}"
-    if not steps:
-        report("warning", f"{network.title}: {runtime.name} is left out, since {trouble}")
-        return None
-    times = race(steps, 0.2, turns=5) if len(steps) > 1 else dict.fromkeys(steps, 0.0)
-    batch = min(times, key=lambda size: times[size])
-    return batch, steps[batch], errors[batch]
+        with tempfile.TemporaryDirectory() as folder:
+            lstm.write(path := Path(folder, "lstm.onnx"))
+            yield name, Network(name, path, {}, load(path))
+        return
+    found = networks_of(name, open_model(name, loading), loading)
+    own = [network for network in found if network.rate == found[0].rate]
+    for number, network in enumerate(own, 1):
+        yield Path(name).name + f" stage {number}" * (len(own) > 1), network
 
 
-def _figures(network: Network, model: Model, count: int, seconds: float, flops: float) -> list[str]:
-    found = {r.name: best_peer(r, network, model, count, _TOLERANCE) for r in _RUNTIMES}
-    contenders: dict[str, Work] = {name: peer[1] for name, peer in found.items() if peer}
-    contenders[""] = functools.partial(Engine(model, count).step, peers.noise(model, count))
+def step(
+    title: str, network: Network, count: int, seconds: float, precision: str = "float32"
+) -> Figure:
+    model, others = network.model, rivals(network, count, int8=precision == "int8")
+    notes = {name: str(rival.batch) for name, rival in others.items() if count > 1}
+    if precision != "float32":
+        model = model.quantize(precision, [peers.noise(model, 200, seed=99)])
+        title, notes[""] = f"{title}, {precision}", f"error {_error(model, network, count):.0e}"
+        if rival := others.get(name := peers.OnnxRuntimeInt8.name):
+            notes[name] = f"error {rival.error:.0e}"
+    ours = functools.partial(Engine(model, count).step, peers.noise(model, count))
+    contenders: dict[str, Work] = {"": ours, **{name: r.step for name, r in others.items()}}
     times = {name: taken / count for name, taken in race(contenders, seconds).items()}
-    ours = times.pop("")
-    operations = sum(node.operations for node in model._optimised.nodes)
-    return [
-        f"{ours * 1e6:.1f}",
-        *(f"{times[name] * 1e6:.1f} ({peer[0]})" if peer else "-" for name, peer in found.items()),
-        f"{min(times.values()) / ours:.2f}x" if times else "-",
-        f"{operations / ours / flops:.0%}",
-    ]
+    work = f"{title}, {count:,} stream{'s' * (count > 1)}"
+    return Figure(work, times.pop(""), times, operations(model), notes)
+
+
+def run(title: str, network: Network, seconds: float) -> Figure:
+    """The peers go frame by frame, since their models take one frame."""
+    model, others = network.model, rivals(network, 1)
+    model._frame_groups.build()  # as it would do by itself after some seconds of work
+    ours = functools.partial(Engine(model).run, peers.noise(model, _UTTERANCE))
+    times = race({"": ours, **{name: rival.step for name, rival in others.items()}}, seconds)
+    return Figure(f"{title}, one utterance", times.pop("") / _UTTERANCE, times, operations(model))
+
+
+def operations(model: Model) -> int:
+    return 0 if model.quantization else sum(node.operations for node in model._optimised.nodes)
+
+
+def _error(quantised: Model, network: Network, count: int) -> float:
+    """On the frames that the peers are checked on."""
+    engines = Engine(quantised, count), Engine(network.model, count)
+    for seed in range(CHECKED_STEPS):
+        ours, true = (engine.step(peers.noise(quantised, count, seed)) for engine in engines)
+    return max(largest_error(ours[name], true[name]) for name in true)

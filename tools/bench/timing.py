@@ -38,11 +38,12 @@ def one_core() -> Iterator[None]:
 
 
 def race(contenders: Mapping[Key, Work], seconds: float, turns: int = TURNS) -> dict[Key, float]:
-    """Each contender's seconds a call: the median over its turns."""
+    """Each contender's seconds a call: the median over its turns. With no seconds, a call a turn."""
     samples: dict[Key, list[float]] = {key: [] for key in contenders}
     for _ in range(turns):
         for key, work in contenders.items():
-            work()  # brings its data back to the cache
+            if seconds:
+                work()  # brings its data back to the cache
             calls, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < seconds / turns or not calls:
                 work()

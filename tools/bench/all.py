@@ -1,0 +1,52 @@
+"""`voxloom bench all`: the whole table of the performance page."""
+
+from pathlib import Path
+
+import click
+
+from voxloom.tools.bench import file, network
+from voxloom.tools.bench.figures import Figure, show
+from voxloom.tools.bench.timing import one_core, seconds_option
+from voxloom.tools.terminal import StatusLine
+
+_FEW = (2, 3, 5, 8, 17, 33)
+
+
+@click.command()
+@seconds_option
+@click.option("--markdown", is_flag=True, help="Print the table as Markdown.")
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also draw the ratios, to a .png or .svg file.",
+)
+def command(seconds: float, markdown: bool, chart: Path | None) -> None:
+    """Time every model at every size, in one table. This takes some minutes.
+
+    For 2, 3, 5, 8, 17 and 33 streams, it shows the number at which our lead is least.
+
+    \b
+    Example:
+      voxloom bench all --markdown --chart speed.png
+    """
+    if chart:
+        from voxloom.tools.bench.chart import draw  # now, in case its extra is missing
+    figures, few, status = list[Figure](), list[Figure](), StatusLine()
+    with one_core():
+        for name in "silero-vad", "lstm", "dtln", "gtcrn":
+            for title, each in network.chosen(name, {}):
+                if status.due:
+                    status.show(f"Measuring {title}")
+                figures += [network.step(title, each, count, seconds) for count in (256, 1)]
+                if name == "silero-vad":
+                    figures.append(file.figure(minutes=60))
+                if name == "lstm":
+                    figures.append(network.run(title, each, seconds))
+                    figures.append(network.step(title, each, 256, seconds, "int16"))
+                    figures.append(network.step(title, each, 1, seconds, "int8"))
+                tried = [network.step(title, each, count, seconds / 2) for count in _FEW]
+                few.append(min(tried, key=lambda figure: figure.ratio or 0))
+        status.clear()
+        show([*figures, *few], markdown)
+    if chart:
+        draw(figures, chart)

@@ -1,0 +1,64 @@
+"""Finding each peer's best settings for a network, with its results checked against ours."""
+
+import functools
+from typing import NamedTuple
+
+from voxloom.engine import Engine
+from voxloom.engine.probe import largest_error
+from voxloom.tools import peers
+from voxloom.tools.bench.timing import Work, race
+from voxloom.tools.common import report
+from voxloom.tools.networks import Network
+
+TOLERANCE = 1e-4
+CHECKED_STEPS = 5
+_BATCHES = (16, 32, 64, 128, 256, 512)
+
+
+class Rival(NamedTuple):
+    step: Work
+    batch: int
+    error: float  # against our float32 results
+
+
+def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Rival]:
+    if not peers.can_run(network) or network.options.get("time"):
+        return {}
+    runtimes = [peers.OnnxRuntime, peers.OpenVino, *[peers.OnnxRuntimeInt8] * int8]
+    installed = [runtime for runtime in runtimes if runtime.installed()]
+    if not installed:
+        report("warning", "no peer is installed: add the `peers` extra to compare with them")
+    found = {runtime.name: _best(runtime, network, streams) for runtime in installed}
+    return {name: rival for name, rival in found.items() if rival}
+
+
+def _best(runtime: type[peers.Runtime], network: Network, count: int) -> Rival | None:
+    model = network.model
+    engine = Engine(model, count)
+    frames = [peers.noise(model, count, seed) for seed in range(CHECKED_STEPS)]
+    *_, expected = (engine.step(frame) for frame in frames)
+    sizes = {size for size in _BATCHES if count % size == 0} | {min(count, _BATCHES[-1]), 1}
+    found, trouble = dict[int, Rival](), ""
+    for batch in sorted(sizes, reverse=True) if peers.batch_axes(network, model) else [1]:
+        if batch == 1 and found and count > _BATCHES[0]:
+            break  # one by one is of use only if the open axis turned out to be no batch
+        try:
+            streams = peers.Streams(runtime, network, model, count, batch)
+            for frame in frames:
+                streams.step(frame)
+            made = streams.outputs()
+            error = max(largest_error(y, made[name][:count]) for name, y in expected.items())
+        except Exception as failure:  # each peer has exceptions of its own
+            trouble = f"it fails: {str(failure).strip().splitlines()[-1]}"
+            continue
+        if error <= TOLERANCE or runtime is peers.OnnxRuntimeInt8:
+            found[batch] = Rival(functools.partial(streams.step, frames[0]), batch, error)
+        else:
+            trouble = f"its results differ by {error:.1e}"
+    if not found:
+        report("warning", f"{network.title}: {runtime.name} is left out, since {trouble}")
+        return None
+    if len(found) == 1:
+        return found.popitem()[1]
+    times = race({batch: rival.step for batch, rival in found.items()}, 0.2, turns=5)
+    return found[min(times, key=times.__getitem__)]
