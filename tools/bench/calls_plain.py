@@ -29,7 +29,9 @@ def serve(calls: int) -> None:
     """Print an address, and answer `call, audio` there with `call, score` until it falls silent."""
     (network,) = (x for x in networks_of(MODEL, Pipeline.load(MODEL), {}) if x.rate == RATE)
     shapes = network.model.inputs | network.model.states
-    runtime = peers.OnnxRuntime(peers.specialised(network, shapes, ["output", "stateN"]))
+    runtime = peers.OnnxRuntime(
+        peers.specialised(network.path, network.options, shapes, ["output", "stateN"])
+    )
     window, score = np.zeros((1, _WINDOW), np.float32), np.zeros((1, 1), np.float32)
     levels = ENCODINGS["mulaw"].decode(bytes(range(256)))
     steps, buffers = [], [bytearray(b"\xff" * (_WINDOW - _HOP)) for _ in range(calls)]

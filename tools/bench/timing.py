@@ -38,7 +38,7 @@ def one_core() -> Iterator[None]:
 
 
 def race(contenders: Mapping[Key, Work], seconds: float, turns: int = TURNS) -> dict[Key, float]:
-    """Each contender's seconds a call: the median over its turns. With no seconds, a call a turn."""
+    """The median seconds a call of each contender. With 0 seconds, a turn is a call."""
     samples: dict[Key, list[float]] = {key: [] for key in contenders}
     for _ in range(turns):
         for key, work in contenders.items():
