@@ -85,9 +85,10 @@ def _scores(axes: Axes, scores: Range, scale: Scale) -> None:
         return
     names = scale.labels or [str(column) for column in range(high.shape[1])]
     colours = np.concatenate([colormaps["tab20"](range(first, 20, 2)) for first in (0, 1)])
+    width = 1.2 if len(high) < 1500 else 0.4  # rows closer than a pixel need a finer pen
     for column in range(high.shape[1]):
         colour = colours[column] if high.shape[1] > 1 else _SCORE
-        _band(axes, scores, column, scale.frame_seconds, color=colour, linewidth=1.2)
+        _band(axes, scores, column, scale.frame_seconds, color=colour, linewidth=width)
     if high.shape[1] > 1:
         names = [_short(name, 16) for name in names]
         axes.legend(

@@ -27,7 +27,6 @@ Server: TypeAlias = "str | Client"
 AnyStream: TypeAlias = "Stream | RemoteStream"
 
 DETECTOR_SLOTS, DENOISER_SLOTS = 4096, 512  # a denoiser's state is many times larger
-WINDOW_SECONDS = 0.032  # Silero's frame, by which all three interfaces count time
 
 _switchboards: dict[Hashable, "Switchboard"] = {}
 _loading = threading.Lock()
@@ -54,7 +53,8 @@ def switchboard(
 def _connect(name: str, weights: str | None, server: "Server | None") -> "Switchboard":
     if server is None:
         pipeline = Pipeline.load(name, {"network.path": weights} if weights else None)
-        return Switchboard(pipeline.hub(DENOISER_SLOTS if pipeline.makes_audio else DETECTOR_SLOTS))
+        slots = DENOISER_SLOTS if pipeline.makes_audio else DETECTOR_SLOTS
+        return Switchboard(pipeline.hub(slots), pipeline)
     if not isinstance(server, str):
         return Switchboard(server)
     from voxloom.stream.net.client import Client
@@ -70,7 +70,9 @@ def _connect(name: str, weights: str | None, server: "Server | None") -> "Switch
 class Switchboard:
     """Whichever thread polls runs all the audio that waits, and sorts the results by stream."""
 
-    def __init__(self, hub: "Hub | Client") -> None:
+    def __init__(self, hub: "Hub | Client", pipeline: Pipeline | None = None) -> None:
+        self.pipeline = pipeline  # None if it runs on a server
+        self.loading = threading.Lock()  # held while an engine for it is made
         self._hub, self._ids = hub, itertools.count()
         self._polling = threading.Lock()
         self._news: dict[Hashable, list[Result]] = {}
@@ -121,12 +123,9 @@ class Line:
     """One call. It holds a slot from its first audio until `reset`, or until it is collected."""
 
     def __init__(self, board: Switchboard, rate: int) -> None:
-        self.rate = rate
-        self.window = round(rate * WINDOW_SECONDS)
-        self._board = board
+        self._board, self._rate = board, rate
         self._stream: AnyStream | None = None
         self._failure: StreamError | None = None
-        self._score = 0.0
 
     def run(self, audio: Bytes | ArrayLike) -> Result | None:
         """Blocks. After a failure it raises at once, rather than go on with fresh state."""
@@ -134,7 +133,7 @@ class Line:
             raise StreamError(self._failure.code, str(self._failure))
         try:
             if (stream := self._stream) is None:
-                stream = self._board.open(self.rate)
+                stream = self._board.open(self._rate)
                 self._abandon = weakref.finalize(self, self._board.abandoned.append, stream)
                 self._stream = stream
             return self._board.run(stream, audio)
@@ -142,17 +141,9 @@ class Line:
             self._failure = StreamError(error.code, str(error))  # a traceback would pin this line
             raise
 
-    def score(self, window: Bytes | ArrayLike) -> float:
-        """The mean score of the frames that end in this window, or else the previous score."""
-        result = self.run(window)
-        if result and len(result.scores):
-            scores = result.scores[:, 0].tolist()
-            self._score = sum(scores) / len(scores)
-        return self._score
-
     def reset(self) -> None:
         """Free the slot. Any further audio starts a new stream."""
-        stream, self._stream, self._failure, self._score = self._stream, None, None, 0.0
+        stream, self._stream, self._failure = self._stream, None, None
         if stream is not None:
             self._abandon()
             self._board.sweep()

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from voxloom.engine.cells import Array
-from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, switchboard
+from voxloom.stream.adapters.detectors import WINDOW_SECONDS, Detector
+from voxloom.stream.adapters.lines import File, Server, switchboard
 from voxloom.stream.extras import needing
 
 with needing("livekit"):
@@ -18,6 +19,8 @@ with needing("livekit"):
     from livekit.agents import utils, vad
 
 __all__ = ["VAD"]
+
+T = TypeVar("T")
 
 _SMOOTHING = 0.35  # the previous probability's share of the next, as in LiveKit's Silero plugin
 _FULL_SCALE = np.float32(32767)  # likewise
@@ -58,9 +61,9 @@ class VAD(vad.VAD):
             below = self._options.activation_threshold - 0.15
             self._options.deactivation_threshold = max(below, 0.01)
         self._board = switchboard(model, onnx_file_path or None, server)
-        line = Line(self._board, sample_rate)
-        line.run(b"")  # compiles for this rate now, and not during a call
-        line.reset()
+        trial = Detector(self._board, sample_rate)  # compiles now, and not during a call
+        trial.score(np.zeros(trial.window, np.float32))
+        trial.reset()
 
     @classmethod
     def load(cls, **arguments: Any) -> Self:
@@ -90,50 +93,56 @@ class VAD(vad.VAD):
         known.update(given)
 
     def stream(self) -> vad.VADStream:
-        return _Stream(self, self._options, Line(self._board, self._rate))
+        return _Stream(self, self._options, Detector(self._board, self._rate))
 
 
 class _Stream(vad.VADStream):
-    def __init__(self, owner: VAD, options: _Options, line: Line) -> None:
-        self._options, self._line = options, line
+    def __init__(self, owner: VAD, options: _Options, detector: Detector) -> None:
+        self._options, self._detector = options, detector
         super().__init__(owner)
 
     async def _main_task(self) -> None:
-        line, rate = self._line, 0
+        detector, rate = self._detector, 0
         windows = turns = None
         try:
             async for frame in self._input_ch:
                 if not isinstance(frame, rtc.AudioFrame):  # a flush forgets all, with no event
                     windows = turns = None
-                    await asyncio.to_thread(line.reset)
+                    await self._call(detector.reset)
                     continue
                 rate = rate or frame.sample_rate
                 if frame.sample_rate != rate:
                     _log.error("dropped a frame at %d Hz from %d Hz audio", frame.sample_rate, rate)
                     continue
-                windows = windows or _Windows(rate, line)
-                turns = turns or _Turns(self._options, rate, line.window)
+                windows = windows or _Windows(rate, detector)
+                turns = turns or _Turns(self._options, rate, detector.window)
                 for window, heard in windows.cut(frame):
                     began = time.perf_counter()
-                    score = await asyncio.to_thread(line.score, window)
+                    score = await self._call(detector.score, window)
                     for event in turns.advance(score, heard, time.perf_counter() - began):
                         self._event_ch.send_nowait(event)
+                    await asyncio.sleep(0)  # a backlog must not hold up the event loop
         except Exception:
             _log.exception("voice activity detection has stopped")
             raise
         finally:
-            await asyncio.to_thread(line.reset)
+            await self._call(detector.reset)
+
+    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        if self._detector.instant:  # quicker than the trip to a thread
+            return function(*arguments)
+        return await asyncio.to_thread(function, *arguments)
 
 
 class _Windows:
     """Cuts frames into the model's windows, each with the input that it stands for."""
 
-    def __init__(self, rate: int, line: Line) -> None:
-        self._size, self._ratio = line.window, rate / line.rate
+    def __init__(self, rate: int, detector: Detector) -> None:
+        self._size, self._ratio = detector.window, rate / detector.rate
         # LiveKit's own resampler, since any other would change the probabilities.
         quick = rtc.AudioResamplerQuality.QUICK
-        same = rate == line.rate
-        self._resampler = None if same else rtc.AudioResampler(rate, line.rate, quality=quick)
+        same = rate == detector.rate
+        self._resampler = None if same else rtc.AudioResampler(rate, detector.rate, quality=quick)
         self._heard, self._resampled = bytearray(), bytearray()
         self._owed = 0.0  # the part of an input sample that the previous window left
 

@@ -5,8 +5,9 @@ import logging
 
 import numpy as np
 
+from voxloom.stream.adapters.detectors import Detector
 from voxloom.stream.adapters.lines import File, Line, Server, switchboard
-from voxloom.stream.audio.encodings import as_int16
+from voxloom.stream.audio.encodings import ENCODINGS, as_int16
 from voxloom.stream.errors import StreamError
 from voxloom.stream.extras import needing
 
@@ -36,29 +37,29 @@ class VoxloomVADAnalyzer(VADAnalyzer):
     ) -> None:
         super().__init__(sample_rate=sample_rate, params=params)
         self._board = switchboard(model, onnx_file_path, server)
-        self._line = Line(self._board, sample_rate or 16000)
+        self._detector = Detector(self._board, sample_rate or 16000)
         self._age = self._lows = 0  # in samples, and in windows
 
     def num_frames_required(self) -> int:
-        if self.sample_rate not in (0, self._line.rate):
-            self._line.reset()
-            self._line, self._age = Line(self._board, self.sample_rate), 0
-        return self._line.window
+        if self.sample_rate not in (0, self._detector.rate):
+            self._detector.reset()
+            self._detector, self._age = Detector(self._board, self.sample_rate), 0
+        return self._detector.window
 
     def voice_confidence(self, buffer: bytes) -> float:
         """Pipecat calls this on the analyzer's own thread."""
-        score = self._line.score(buffer)
+        score = self._detector.score(ENCODINGS["s16le"].decode(buffer))
         self._age += len(buffer) // 2
         self._lows = self._lows + 1 if score < _LOW_SCORE else 0
-        stale = self._age >= _STALE_SECONDS * self._line.rate
+        stale = self._age >= _STALE_SECONDS * self._detector.rate
         if stale and self._lows >= _LOW_WINDOWS and self._vad_state == VADState.QUIET:
-            self._line.reset()
+            self._detector.reset()
             self._age = 0
         return score
 
     async def cleanup(self) -> None:
         await super().cleanup()
-        await asyncio.to_thread(self._line.reset)
+        await asyncio.to_thread(self._detector.reset)
 
 
 class VoxloomFilter(BaseAudioFilter):

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.cells import Array
-from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, switchboard
+from voxloom.stream.adapters.detectors import WINDOW_SECONDS, Detector
+from voxloom.stream.adapters.lines import File, Line, Server, switchboard
 from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.files import mono, open_audio
 from voxloom.stream.audio.resample import Resampler
@@ -40,21 +41,19 @@ class _Model:
 
     def __init__(self, weights: File | None, server: "Server | None") -> None:
         self._board = switchboard("silero-vad", weights, server)
-        self._lines: list[Line] = []
+        self._detectors: list[Detector] = []
 
     def reset_states(self, batch_size: int = 1) -> None:
-        while self._lines:
-            self._lines.pop().reset()
+        while self._detectors:
+            self._detectors.pop().reset()
 
     def __call__(self, x: ArrayLike, sr: int) -> Array:
         """The probability of speech in the next window of each row, as (rows, 1)."""
         rows, rate = _rows(x, sr)
-        if rows.shape[1] != _window(rate):
-            raise ValueError(f"give {_window(rate)} samples at {rate} Hz, not {rows.shape[1]}")
-        if [line.rate for line in self._lines] != [rate] * len(rows):
+        if [each.rate for each in self._detectors] != [rate] * len(rows):
             self.reset_states()
-            self._lines = [Line(self._board, rate) for _ in rows]
-        scores = [[line.score(row)] for line, row in zip(self._lines, rows, strict=True)]
+            self._detectors = [Detector(self._board, rate) for _ in rows]
+        scores = [[each.score(row)] for each, row in zip(self._detectors, rows, strict=True)]
         return np.array(scores, np.float32)
 
     def audio_forward(self, x: ArrayLike, sr: int) -> Array:
@@ -67,7 +66,7 @@ class _Model:
         try:
             for at in range(0, len(samples), _BLOCK):
                 block = samples[at : at + _BLOCK]
-                if result := line.run(np.pad(block, (0, -len(block) % line.window))):
+                if result := line.run(np.pad(block, (0, -len(block) % _window(rate)))):
                     yield from result.scores[:, 0].tolist()
         finally:
             line.reset()

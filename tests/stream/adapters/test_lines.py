@@ -43,22 +43,22 @@ def test_calls_on_a_server():
             switchboard("other", server=server.address)
 
         line = Line(switchboard("", server=client), 8000)
-        assert 0 < line.score(bursts(1)[:256]) < 1
+        assert len(line.run(bursts(1)).scores)
         server.stop()
         for _ in range(2):
             with pytest.raises(StreamError):
-                line.score(bursts(1)[:256])
+                line.run(bursts(1))
 
 
 def test_a_line_that_is_dropped_frees_its_slot():
     board = Switchboard(tiny().hub(1))
     first, second = Line(board, 8000), Line(board, 8000)
-    score = first.score(bursts(1))
+    scores = first.run(bursts(1)).scores.tolist()
     with pytest.raises(StreamError, match="slots are in use"):
-        second.score(bursts(1))
+        second.run(bursts(1))
     del first
     second.reset()
-    assert second.score(bursts(1)) == score
+    assert second.run(bursts(1)).scores.tolist() == scores
 
 
 def test_a_failed_line_stays_failed_until_reset():
@@ -67,7 +67,7 @@ def test_a_failed_line_stays_failed_until_reset():
         with pytest.raises(StreamError, match="NaN"):
             line.run(audio)
     line.reset()
-    assert line.score(np.zeros(256)) < 0.1
+    assert line.run(np.zeros(256)).scores.max() < 0.1
 
 
 def test_wrong_choices_are_refused():
