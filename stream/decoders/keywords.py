@@ -43,7 +43,7 @@ class _Keywords(Decoder):
 
     def decode(self, rows: Rows) -> None:
         owners, numbers = rows.owners(), rows.numbers()
-        smooth = self._smoothed(rows, numbers)
+        smooth = self._smoothed(rows)
         smooth[:, self._ignored] = -np.inf
         hits = (smooth.max(axis=1) >= self._threshold) & (numbers >= self._awake[owners])
         for i in np.flatnonzero(hits):
@@ -55,11 +55,12 @@ class _Keywords(Decoder):
                 label, score = self._labels[best], float(smooth[i, best])
                 rows.emit(slot, Event("keyword", start, end, label, score))
 
-    def _smoothed(self, rows: Rows, numbers: Array) -> Array:
+    def _smoothed(self, rows: Rows) -> Array:
         """The mean of each row and those before it. A running sum would depend on the chunking."""
         width = self._layout.width
         line, origins = self._history.extend(rows.slots, rows.scores.ravel(), rows.counts * width)
-        at, table = origins.repeat(rows.counts) // width + numbers, line.reshape(-1, width)
+        ends = (origins + self._history.seen[rows.slots]) // width
+        at, table = ragged.ramps(ends - rows.counts, rows.counts), line.reshape(-1, width)
         total = np.zeros(rows.scores.shape)
         for back in range(self._span):
             total += table[at - back]

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.cells import Array
-from voxloom.stream import ragged
+from voxloom.stream import ragged, snapshots
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings, read_labels
 from voxloom.stream.results import Event
 
@@ -49,6 +49,10 @@ class _Runs(Decoder):
 
     def arrays(self) -> dict[str, Array]:
         return {"best": self._best, "start": self._start, "peak": self._peak}
+
+    def open(self, slot: int, saved: bytes | None) -> None:
+        if self._best[slot] >= len(self._labels):
+            raise snapshots.refusal("it is damaged")
 
     def decode(self, rows: Rows) -> None:
         owners, numbers = rows.owners(), rows.numbers()

@@ -414,10 +414,16 @@ def forged(rng, snapshot):
     return body + zlib.crc32(body).to_bytes(4, "little")
 
 
-@pytest.mark.parametrize(("model", "rate"), [("tiny", 8000), ("tiny", 11_025), ("dtln", 8000)])
+@pytest.mark.parametrize(
+    ("model", "rate"), [("tiny", 11_025), ("dtln", 8000), ("keywords", 8000), ("labels", 8000)]
+)
 def test_no_forged_snapshot_stops_the_worker_or_touches_another_stream(model, rate):
     rng = random.Random(rate)
-    service = serve(*[pipelines.from_catalogue(name) for name in {model} - {"tiny"}])
+    if model in ("keywords", "labels"):
+        table = pipelines.tiny_table() | {"name": model, "decoder": {"type": model}}
+        service = serve(Pipeline.from_settings(table, pipelines.TINY.parent))
+    else:
+        service = serve(*[pipelines.from_catalogue(name) for name in {model} - {"tiny"}])
     victim, noisy = Peer(service, "victim"), Peer(service, "noisy")
     theirs = victim.open()
     noisy.say(audio_message((noisy.open(0, model=model, rate=rate), 0, BYTES[:9000], SNAPSHOT)))
