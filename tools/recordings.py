@@ -5,7 +5,21 @@ from pathlib import Path
 import click
 
 from voxloom.stream.audio.recordings import FORMATS
+from voxloom.tools.archives import target_callback
+from voxloom.tools.common import options
 from voxloom.tools.inputs import Inputs
+
+saving_options = options(
+    click.option(
+        "--scores",
+        metavar="OUT",
+        callback=target_callback,
+        help="Save every frame's scores to FILE.npz, ark:FILE or ark,t:FILE.",
+    ),
+    click.option(
+        "--audio", metavar="OUT", help="Save the audio that the model makes, to a file or a folder."
+    ),
+)
 
 
 def is_folder(output: str) -> bool:

@@ -9,12 +9,13 @@ import click
 
 from voxloom.stream.corpus.job import Channel
 from voxloom.tools import plot
-from voxloom.tools.archives import Target, target_callback
+from voxloom.tools.archives import Target
 from voxloom.tools.choice import load_pipeline, pipeline_options
 from voxloom.tools.corpus import Outputs, Sharing, score_audio, sharing_options
 from voxloom.tools.events import FORMATS, Printer, format_option
 from voxloom.tools.inputs import audio_options, expand, raw_format
 from voxloom.tools.precision import Precision, precision_options
+from voxloom.tools.recordings import saving_options
 from voxloom.tools.score_features import (
     FEATURE_OPTIONS,
     feature_options,
@@ -34,15 +35,7 @@ from voxloom.tools.score_features import (
     callback=lambda _, __, path: None if path == Path("-") else path,
     help="Write the events here. A suffix such as .rttm chooses the format.",
 )
-@click.option(
-    "--scores",
-    metavar="OUT",
-    callback=target_callback,
-    help="Save every frame's scores to FILE.npz, ark:FILE or ark,t:FILE.",
-)
-@click.option(
-    "--audio", metavar="OUT", help="Save the audio that the model makes, to a file or a folder."
-)
+@saving_options
 @plot.option
 @pipeline_options
 @precision_options

@@ -19,7 +19,7 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client import Client, RemoteStream
 from voxloom.stream.results import Event, Result
 from voxloom.tools import recordings, remote
-from voxloom.tools.archives import Archive, Matrix, Target, open_archive, target_callback
+from voxloom.tools.archives import Archive, Matrix, Target, open_archive
 from voxloom.tools.events import FORMATS, Printer, Table, format_option
 from voxloom.tools.inputs import Inputs, audio_options, expand, raw_format
 
@@ -40,15 +40,7 @@ _AHEAD = 10  # seconds of a stream that are read before their results have come
     help="The inputs that are sent at a time.",
 )
 @format_option(default="table")
-@click.option(
-    "--scores",
-    metavar="OUT",
-    callback=target_callback,
-    help="Save every frame's scores to FILE.npz, ark:FILE or ark,t:FILE.",
-)
-@click.option(
-    "--audio", metavar="OUT", help="Save the audio that the model makes, to a file or a folder."
-)
+@recordings.saving_options
 @remote.model_option
 @remote.server_options
 @remote.timeout_option
