@@ -230,10 +230,12 @@ class Builder:
         node = Host(layer=self._layer, inputs=cells, function=function, width=width)
         return self._result(node, (width,))
 
-    def finish(self, outputs: Mapping[str, Tensor], lookahead: int = 0, stride: int = 1) -> Graph:
+    def finish(
+        self, outputs: Mapping[str, Tensor], lookahead: int = 0, stride: int = 1, surplus: int = 0
+    ) -> Graph:
         """The checked graph. One that looks ahead or skips frames is finished by `Timeline`."""
         cells = {name: x.cells for name, x in outputs.items()}
-        graph = Graph(tuple(self.nodes), cells, dict(self._writes), lookahead, stride)
+        graph = Graph(tuple(self.nodes), cells, dict(self._writes), lookahead, stride, surplus)
         check(graph)
         return graph
 

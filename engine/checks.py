@@ -85,8 +85,9 @@ def _check_whole(graph: Graph) -> None:
         0 <= graph.lookahead <= most and 1 <= graph.stride <= most,
         f"look-ahead {graph.lookahead} or stride {graph.stride} is past the limit of {most:,}",
     )
-    timed = graph.lookahead or graph.stride > 1
-    for name, dtype, needed in (STEPS, INT, timed), (DRAINED, FLOAT, graph.lookahead):
+    _require(0 <= graph.tail <= most, f"a flush of {graph.tail} steps is not within 0 to {most:,}")
+    timed, flushed = graph.lookahead or graph.stride > 1, graph.lookahead or graph.tail
+    for name, dtype, needed in (STEPS, INT, timed), (DRAINED, FLOAT, flushed):
         found = memories.get(name)
         counts = (found.initial.shape, found.dtype) == ((), dtype) if found else not needed
         _require(counts, f"the graph's timing needs the memory {name!r} to be one {dtype}")

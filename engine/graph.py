@@ -154,13 +154,23 @@ class Host(Node):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Step t gives the output of input frame t - lookahead, if that is a multiple of `stride`."""
+    """Step t gives the output of input frame t - lookahead, if that is a multiple of `stride`.
+
+    Outputs go on for `surplus` frames after the input's last. Below 0 they stop short of it, as
+    those of a convolution with no padding do.
+    """
 
     nodes: tuple[Node, ...]
     outputs: dict[str, Cells]
     writes: dict[str, Cells]  # each memory's next value, stored when the step ends
     lookahead: int = 0
     stride: int = 1
+    surplus: int = 0
+
+    @property
+    def tail(self) -> int:
+        """The steps of a flush."""
+        return self.lookahead + self.surplus
 
     @property
     def inputs(self) -> dict[str, Input]:

@@ -19,7 +19,7 @@ class Probe:
     """A graph, with other cells as its outputs on every step."""
 
     def __init__(self, graph: Graph, cells: Mapping[str, Cells], backend: str = "native") -> None:
-        probed = replace(graph, outputs=dict(cells), lookahead=0, stride=1)
+        probed = replace(graph, outputs=dict(cells), lookahead=0, stride=1, surplus=0)
         self._engine = Engine(Model(probed), backend=backend)
         self._frames = max(_BLOCK // sum(x.size for x in cells.values()), 1)
 

@@ -113,10 +113,9 @@ class Engine:
     def flush(self, slot: int = 0) -> dict[str, Array]:
         """End a stream, and return the rows that look-ahead still holds. Then `reset` the slot."""
         with self._claim([slot]) as chosen:
-            drained = self._drained
-            count = 0 if drained is None or drained[slot] else self.model.lookahead
-            if drained is not None and count:
-                drained[slot] = 1
+            graph, drained, count = self.model.graph, self._drained, 0
+            if drained is not None and not drained[slot] and (graph.lookahead or graph.tail):
+                drained[slot], count = 1, graph.tail
             rows = [np.zeros((count, *shape), np.float32) for shape in self._rows.shapes.values()]
             return self._run(rows, chosen)
 

@@ -26,6 +26,12 @@ class Clock(NamedTuple):
 
     delay: int = 0
     stride: int = 1
+    surplus: int = 0  # input frames by which it is longer than the input (see `Graph`)
+
+    @property
+    def end(self) -> int:
+        """The value is past its last frame once `Timeline.drained` is above this."""
+        return self.delay + self.surplus
 
 
 EVERY_STEP = Clock()
@@ -49,7 +55,7 @@ class Timeline:
 
     @property
     def drained(self) -> Tensor:
-        """0 until the input ends; then 1, 2, ... A value is past its end when `drained > delay`."""
+        """0 until the input ends; then 1, 2, ... on the steps of the flush."""
         if DRAINED not in self._counters:
             self._counters[DRAINED] = self.builder.memory(DRAINED, np.zeros(()))
         return self._counters[DRAINED]
@@ -94,10 +100,10 @@ class Timeline:
         if edge == "repeat":
             past = b.where(self.steps <= clock.delay, x, stored)
         if right:
-            x = b.where(self.drained > clock.delay, stored[-1] if edge == "repeat" else 0, x)
+            x = b.where(self.drained > clock.end, stored[-1] if edge == "repeat" else 0, x)
         frames = b.concat([past, x[None]])
         b.write(name, self.when(clock, frames[1:], stored))
-        return frames, Clock(clock.delay + right * clock.stride, clock.stride)
+        return frames, clock._replace(delay=clock.delay + right * clock.stride)
 
     def delay(self, name: str, x: Tensor, clock: Clock, to: Clock) -> Tensor:
         """x, held back so that it keeps time with a later clock."""
@@ -133,7 +139,7 @@ class Timeline:
                     )
                 cells = given.cells
             elif isinstance(node, Memory) and node.name == DRAINED:
-                late = b.map("max", 0, self.drained - (clock.delay + padding)) + (clock.stride - 1)
+                late = b.map("max", 0, self.drained - (clock.end + padding)) + (clock.stride - 1)
                 cells = b.map("floor", late / clock.stride).cells
             elif isinstance(node, Memory):
                 own = self.unique(f"{name}/{node.name}")
@@ -146,16 +152,17 @@ class Timeline:
             b.write(own, self.when(clock, Tensor(b, new[graph.writes[inner]], old.dtype), old))
         outputs = {key: Tensor(b, new[cells]) for key, cells in graph.outputs.items()}
         delay = clock.delay + graph.lookahead * clock.stride
-        return outputs, Clock(delay, clock.stride * graph.stride)
+        surplus = clock.surplus + graph.surplus * clock.stride
+        return outputs, Clock(delay, clock.stride * graph.stride, surplus)
 
     def finish(self, outputs: Mapping[str, Tensor], clock: Clock = EVERY_STEP) -> Graph:
         """The graph of outputs that share this clock. They are zero on the steps between."""
         b = self.builder
         with b.layer("timing"):
             outputs = {name: self.when(clock, x, 0) for name, x in outputs.items()}
-            if clock.delay or DRAINED in self._counters:
+            if clock.delay or clock.end or DRAINED in self._counters:
                 b.write(DRAINED, self.drained + (self.drained > 0))
             if STEPS in self._counters:
                 count = self.steps + 1
                 b.write(STEPS, b.where(count < _WRAP, count, count - self._period))
-        return b.finish(outputs, clock.delay, clock.stride)
+        return b.finish(outputs, *clock)

@@ -52,6 +52,8 @@ class Chain:
         frontend, b, hop, size = self._frontend, self._b, self.framing.hop, self.framing.size
         if not isinstance(frontend, Window) or self._clock.stride > 1:
             raise ValueError('audio needs a "window" or "stft" front end, with no subsampling')
+        if self._clock.surplus:
+            raise ValueError("audio needs a frame out for each frame in: pad the convolutions")
         if self._recipe.quiet:
             raise ValueError("reset_when_quiet follows a score, and this pipeline makes audio")
         if self._recipe.networks and self._latest == "features":
@@ -169,4 +171,4 @@ def _forgetting(graph: Graph, due: Tensor) -> Graph:
                 value = b.where(Tensor(b, due.cells), initial, value)
             b.write(name, value)
     outputs = {name: Tensor(b, cells) for name, cells in graph.outputs.items()}
-    return b.finish(outputs, graph.lookahead, graph.stride)
+    return b.finish(outputs, graph.lookahead, graph.stride, graph.surplus)

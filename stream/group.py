@@ -131,7 +131,7 @@ class Group:
         busy, made = counts > 0, np.zeros_like(counts)
         inputs = {SAMPLES: frames, FILLED: filled}
         outputs, made[busy] = self._engine.run_many(inputs, slots[busy], counts[busy])
-        if not self.plan.model.lookahead or not flush.any():
+        if not self.plan.model.graph.tail or not flush.any():
             return outputs[OUTPUT], made
         ending = np.flatnonzero(flush)
         parts = np.split(outputs[OUTPUT], made.cumsum()[ending])

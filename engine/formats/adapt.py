@@ -97,7 +97,7 @@ def _retimed(graph: Graph, left: int, right: int, stride: int) -> Graph:
             with b.layer("context"):
                 inputs[name] = padded(time, f"context/{name}", inputs[name], left)[0]
     outputs, clock = time.inline("network", graph, inputs, padding=extra)
-    return time.finish(outputs, Clock(clock.delay + extra, clock.stride * stride))
+    return time.finish(outputs, Clock(clock.delay + extra, clock.stride * stride, clock.surplus))
 
 
 def padded(time: Timeline, name: str, x: Tensor, held: int) -> Tensor:

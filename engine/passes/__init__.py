@@ -49,5 +49,5 @@ def _outside(graph: Graph) -> object:
         [(name, node.shape) for name, node in graph.inputs.items()],
         [(name, cells.shape) for name, cells in graph.outputs.items()],
         [(name, node.initial.shape, node.dtype) for name, node in graph.memories.items()],
-        (graph.lookahead, graph.stride),
+        (graph.lookahead, graph.stride, graph.surplus),
     )

@@ -27,7 +27,7 @@ def rewrite(graph: Graph, visit: Visit) -> Graph:
     for name, cells in graph.writes.items():
         b.write(name, Tensor(b, new[cells]))
     outputs = {name: Tensor(b, new[cells]) for name, cells in graph.outputs.items()}
-    return b.finish(outputs, graph.lookahead, graph.stride)
+    return b.finish(outputs, graph.lookahead, graph.stride, graph.surplus)
 
 
 def readers(graph: Graph) -> list[set[int]]:

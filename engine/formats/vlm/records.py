@@ -66,7 +66,7 @@ class Custom(_Node, kw_only=True):
 Record = Constant | Input | Memory | Affine | Map | Reduce | Custom
 
 
-class ModelRecord(msgspec.Struct, forbid_unknown_fields=True):
+class ModelRecord(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     nodes: list[Record]
     outputs: dict[str, Stored]
     writes: dict[str, Stored]
@@ -74,6 +74,7 @@ class ModelRecord(msgspec.Struct, forbid_unknown_fields=True):
     stride: Size
     ranges: dict[str, tuple[Stored, Stored]]
     quantization: Quantization | None
+    surplus: int = 0
 
 
 def to_record(model: Model, arrays: Writer) -> ModelRecord:
@@ -86,6 +87,7 @@ def to_record(model: Model, arrays: Writer) -> ModelRecord:
         graph.stride,
         {name: (arrays.put(low), arrays.put(high)) for name, (low, high) in model.ranges.items()},
         model.quantization,
+        graph.surplus,
     )
 
 
@@ -96,6 +98,7 @@ def from_record(record: ModelRecord, arrays: Reader) -> Model:
         {name: arrays.get(cells, "int64") for name, cells in record.writes.items()},
         record.lookahead,
         record.stride,
+        record.surplus,
     )
     check(graph)
     if record.quantization and not all(s > 0 for s in record.quantization.input_scales.values()):

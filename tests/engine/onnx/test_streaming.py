@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from support.onnx_models import END, Net, assert_close, session, streamed
 from voxloom.engine import ModelError, load
+from voxloom.stream import Pipeline
 
 C = 4  # Every layer takes and gives (1, C, time).
 
@@ -185,6 +186,73 @@ def test_random_chains(tmp_path, seed):
     assert_streams(chain(tmp_path, *layers, seed=seed), (19, 20, 21, 36))
 
 
+def unpadded(n, x):
+    return n.Conv(x, n.normal(C, C, 3), n.normal(C))
+
+
+def unpadded_and_strided(n, x):
+    return n.Conv(x, n.normal(C, C, 4), n.normal(C), strides=[2])
+
+
+def halved(n, x):
+    return n.MaxPool(x, kernel_shape=[2], strides=[2])
+
+
+def overpadded(n, x):
+    return n.Conv(x, n.normal(C, C, 3), n.normal(C), pads=[2, 2])
+
+
+def without_its_end(n, x):
+    return n.Slice(x, [0], [-2], [2])
+
+
+def cropped_residual(n, x):
+    y = unpadded(n, x)
+    return n.Add(y, n.Slice(x, n.Neg(length(n, y)), [END], [2]))
+
+
+RESIZING = [unpadded, unpadded_and_strided, halved, overpadded, without_its_end, cropped_residual]
+
+
+@pytest.mark.parametrize("layer", RESIZING)
+def test_a_layer_that_changes_the_length(tmp_path, layer):
+    model = assert_streams(chain(tmp_path, layer), (4, 5, 6, 13))
+    model.save(tmp_path / "saved.vlm")
+    assert load(tmp_path / "saved.vlm").graph.surplus == model.graph.surplus != 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_chains_that_change_the_length(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    layers = random.permutation([*random.choice(RESIZING, 2), *random.choice(list(TIMINGS), 2)])
+    assert_streams(chain(tmp_path, *layers, seed=seed), (60, 61, 62, 63))
+
+
+def test_a_stream_shorter_than_an_unpadded_kernel_has_no_rows(tmp_path):
+    (rows,) = streamed(
+        load(chain(tmp_path, unpadded), time={"x": 2}), {"x": np.ones((2, C))}
+    ).values()
+    assert len(rows) == 0
+
+
+@pytest.mark.parametrize("first", RESIZING)
+def test_a_later_network_ends_where_an_earlier_one_does(tmp_path, first):
+    frontend = {"type": "window", "size": 2, "splice": [0, 1], "subsample": 2}
+    paths = [
+        chain(tmp_path, *layers).rename(tmp_path / f"{number}.onnx")
+        for number, layers in enumerate([[first], [centred, unpadded]])
+    ]
+    alone = {"rates": [8000], "frontend": frontend}
+    networks = [{"path": str(path), "time": {"x": 2}} for path in paths]
+    pipelines = [Pipeline.from_settings(table) for table in (alone, alone | {"network": networks})]
+    for count in range(60, 68, 2):
+        features, scores = (p.score(Net().normal(count), rate=8000).scores for p in pipelines)
+        expected = features.T[None]
+        for path in paths:
+            (expected,) = session(path).run(None, {"x": expected})
+        assert_close(scores, expected[0].T)
+
+
 def test_a_stream_shorter_than_its_look_ahead(tmp_path):
     assert_streams(chain(tmp_path, centred, strided, recurrent, residual))
 
@@ -253,7 +321,6 @@ def as_float(n, x):
         (lambda n, x: n.Reshape(x, [1, -1]), "several frames into one row"),
         (lambda n, x: n.Reshape(x, [1, -1, C]), "several frames into one row"),
         (lambda n, x: n.Concat(x, x, axis=2), "one sequence after another"),
-        (lambda n, x: n.Conv(x, n.normal(C, C, 3)), "has T - 2 frames"),
         (lambda n, x: n.ConvTranspose(x, n.normal(C, C, 2), strides=[2]), "more frames than"),
         (lambda n, x: n.Conv(x, n.normal(C, C, 3), strides=[2], auto_pad="SAME_UPPER"), "pads by"),
         (lambda n, x: n.Add(x, strided(n, x)), r"sequences of T and \(T \+ 1\) // 2 frames"),

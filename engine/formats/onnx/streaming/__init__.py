@@ -29,11 +29,9 @@ MAX_DOUBTS = 8  # open axes that are followed through a model, to see if they ar
 
 
 def build(source: Source, inputs: Inputs, options: Options) -> Graph:
-    # Only a graph that looks ahead is ever flushed, and so pays for watching for the end.
+    # Only a graph whose flush takes steps pays for watching for the end.
     graph = _build(StreamingWalk(source), inputs, options)
-    return (
-        _build(StreamingWalk(source, flushed=True), inputs, options) if graph.lookahead else graph
-    )
+    return _build(StreamingWalk(source, flushed=True), inputs, options) if graph.tail else graph
 
 
 def doubts(source: Source, inputs: Inputs, outputs: Sequence[str]) -> Iterator[str]:
@@ -84,16 +82,17 @@ def _build(walk: StreamingWalk, inputs: Inputs, options: Options) -> Graph:
     for name, x in outputs.items():
         with walk.b.layer(name):
             x = history.settled(name, x) if isinstance(x, Stream) else x
-        timed[name] = _checked(name, x)
+            timed[name] = history.ending_in_time(name, _checked(name, x))
     if len({x.length for x in timed.values()}) > 1:
-        raise ModelError("the outputs have different frame rates: choose some with outputs=")
-    clock = max(x.clock for x in timed.values())
-    if clock.delay and (loose := others.keys() - states.keys()):
+        raise ModelError("the outputs have different numbers of frames: choose some with outputs=")
+    latest = max(timed.values(), key=lambda x: x.clock)
+    clock = latest.clock._replace(surplus=latest.end - latest.clock.delay)
+    if (clock.delay or clock.end) and (loose := others.keys() - states.keys()):
         raise ModelError(
             f"the model looks ahead, so input {min(loose)!r}, which has no time axis, "
             "must be fixed with constants="
         )
-    frames = {name: history.delayed(name, x, clock).frame for name, x in timed.items()}
+    frames = {name: history.delayed(name, x, latest.clock).frame for name, x in timed.items()}
     return history.timeline.finish({name: walk.b.tensor(x) for name, x in frames.items()}, clock)
 
 
@@ -115,12 +114,6 @@ def _checked(name: str, x: Any) -> Timed:
     if not isinstance(x, Timed):
         fault = "is the length of the sequence" if symbolic(x) else "does not depend on time"
         raise ModelError(f"output {name!r} {fault}")
-    expected = (Length() + x.clock.stride - 1) // x.clock.stride
-    if x.length != expected:
-        raise ModelError(
-            f"output {name!r} has {x.length} frames for T frames of input, where a stream gives "
-            f"{expected}: pad the model's convolutions so that they keep the length"
-        )
     return x
 
 

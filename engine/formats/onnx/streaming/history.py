@@ -41,6 +41,11 @@ class History:
             raise unsupported(f"joins sequences of {' and '.join(map(str, lengths))} frames")
         return [self.delayed(name, x, max(x.clock for x in values)) for x in values]
 
+    def ending_in_time(self, name: str, x: T) -> T:
+        """x, held back if it would end before the input does, which is known only later."""
+        late = x.clock.delay - min(x.end, 0) // x.clock.stride * x.clock.stride
+        return self.delayed(name, x, x.clock._replace(delay=late))
+
     def settled(self, name: str, x: Stream) -> Stream:
         """x, with its padding made into frames."""
         if x.padding == NO_PADDING:
@@ -51,9 +56,8 @@ class History:
     def windows(self, name: str, x: Stream, span: int, stride: int = 1) -> Stream:
         """Each frame of the result has `span` frames of the padded x along its time axis."""
         b, timeline, (before, after, fill) = self.b, self.timeline, x.padding
-        if after and x.end < 0:  # it ends before the input does, which is known only later
-            late = x.clock.delay - x.end // x.clock.stride * x.clock.stride
-            x = self.delayed(name, x, x.clock._replace(delay=late))
+        if after:
+            x = self.ending_in_time(name, x)
         ahead = max(span - 1 - before, 0)
 
         def recent(key: str, frame: Tensor) -> Tensor:

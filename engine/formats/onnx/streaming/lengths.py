@@ -44,6 +44,9 @@ class Length:
     def __sub__(self, other: Any) -> Any:
         return self + other * -1
 
+    def __neg__(self) -> Any:
+        return self * -1
+
     def __rsub__(self, other: Any) -> Any:
         return self * -1 + other
 
@@ -94,7 +97,7 @@ def compute(call: Call) -> list[Array]:
     simple = kind in {*_MOVES, "Expand", "ReduceProd", "Shape", "Size"}
     moved = simple and not any(map(symbolic, inputs[1:]))
     chosen = kind == "Where" and not symbolic(inputs[0])
-    if not (moved or chosen or kind in ("Add", "Concat", "Mul", "Sub")):
+    if not (moved or chosen or kind in ("Add", "Concat", "Mul", "Neg", "Sub")):
         raise NeedsLength
     result = LOWERINGS[kind](call)
     return [array_of(x) for x in (result if isinstance(result, list) else [result])]

@@ -99,7 +99,7 @@ def cut(call: Call) -> Stream | Latest | Ending:
     x = replace(x, frame=movement.sliced(x.frame, bounds))
     if isinstance(step, Length) or step < 1:
         raise needs_future("reverses time")
-    start, end = (_from_end(n, x) if isinstance(n, Length) else n for n in (start, end))
+    start, end = (_place(n, x) if isinstance(n, Length) else n for n in (start, end))
     if (start, step) == (0, 1) and end >= _NO_END:
         return x
     check_unmerged(x)
@@ -112,11 +112,14 @@ def cut(call: Call) -> Stream | Latest | Ending:
     return _trimmed(x, start, max(-end, 0), step)
 
 
-def _from_end(place: Length, x: Stream) -> int:
-    beyond = place - x.length * x.rows
-    if not isinstance(beyond, int):
-        raise NeedsLength
-    return beyond if beyond < 0 else _NO_END
+def _place(place: Length, x: Stream) -> int:
+    """A bound that holds the length, as one that counts from the other end and does not."""
+    total = x.length * x.rows
+    if isinstance(beyond := place - total, int):
+        return beyond if beyond < 0 else _NO_END
+    if isinstance(within := place + total, int):  # as in `x[-len(shorter):]`
+        return max(within, 0)
+    raise NeedsLength
 
 
 def _trimmed(x: Stream, first: int, last: int, step: int = 1) -> Stream:
