@@ -1,6 +1,7 @@
 """A client's I/O thread. It owns the sockets, finds each stream a worker, and fails over."""
 
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class Courier:
     def __init__(
         self, sockets: Sockets, address: Address, model: str | None, timeouts: Timeouts
     ) -> None:
+        self.pid = os.getpid()
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)
         self.listeners: set[Callable[[], None]] = set()  # told once, of the next change
@@ -95,9 +97,11 @@ class Courier:
 
     def stop(self) -> None:
         """Without the lock."""
-        self._stopping = True
-        self._bell.ring()
-        self._thread.join()
+        if os.getpid() == self.pid:
+            self._stopping = True
+            self._bell.ring()
+            if threading.current_thread() is not self._thread:  # garbage is collected anywhere
+                self._thread.join()
 
     # The thread.
 

@@ -7,6 +7,7 @@ must wait for a change, saying for how long at most, and returns its answer.
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Generator, Hashable
 from typing import TypeVar
 
@@ -62,12 +63,12 @@ class Desk:
             raise
         self._publish, self._buffer_seconds = publish, buffer_seconds
         self._tracks: dict[Hashable, Track] = {}  # until the final result is delivered
-        self._pid = os.getpid()
         self._closed = False
+        weakref.finalize(self, self._courier.stop)  # or its heartbeats would hold slots for ever
 
     def _check_process(self) -> None:
         """Before taking the lock, which a fork may have copied while it was held."""
-        if os.getpid() != self._pid:
+        if os.getpid() != self._courier.pid:
             raise StreamError("forked", "this client belongs to the parent process: make another")
 
     def _check(self, track: Track | None = None) -> None:
@@ -226,7 +227,7 @@ class Desk:
         return track.snapshot
 
     def _close(self) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() == self._courier.pid:
             with self._courier.lock:
                 self._closed = True
                 self._tracks.clear()

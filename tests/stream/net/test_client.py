@@ -246,6 +246,14 @@ def test_a_client_made_before_fork(server):
         assert_same(stream.finish(), tiny().score(bursts(2), 8000))
 
 
+def test_a_client_that_is_forgotten_frees_its_slots(server):
+    wait_until(lambda: server.streams() == 0)
+    stream = server.client().open("a")
+    wait_until(lambda: server.streams() == 1)
+    del stream
+    wait_until(lambda: server.streams() == 0)
+
+
 def test_2000_streams_with_256_descriptors(server):
     code = f"""if True:
         import resource

@@ -111,8 +111,11 @@ def test_beyond_loopback_needs_keys_or_the_flag(server, arguments):
 
 
 def test_a_client_needs_them_too(server):
+    address = f"tcp://0.0.0.0:{Address.parse(server.address).port}"
     with pytest.raises(StreamError, match="insecure=True"):
-        Client(f"tcp://0.0.0.0:{Address.parse(server.address).port}")
+        Client(address)
+    with Client(address, insecure=True) as client, pytest.raises(StreamError, match="no keys"):
+        client.open("a")
 
 
 def test_a_wildcard_needs_an_address_to_advertise(keys):
