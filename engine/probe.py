@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from voxloom.engine import timekeeping
 from voxloom.engine.cells import Array, Cells, cells_of
 from voxloom.engine.formula import FLOAT
-from voxloom.engine.graph import Affine, Graph, Host, Map, Reduce
+from voxloom.engine.graph import DRAINED, SATURATIONS, Affine, Graph, Host, Map, Reduce
 from voxloom.engine.model import Model
 from voxloom.engine.runtime import Engine
 
 _BLOCK = 1 << 22  # values read at a time
+_ENDED = "@ended"  # DRAINED by another name, since an engine takes no frames once that is set
 
 
 class Probe:
@@ -20,12 +22,23 @@ class Probe:
 
     def __init__(self, graph: Graph, cells: Mapping[str, Cells], backend: str = "native") -> None:
         probed = replace(graph, outputs=dict(cells), lookahead=0, stride=1, surplus=0)
+        self._tail = graph.tail
+        if drained := graph.memories.get(DRAINED):
+            nodes = (replace(drained, name=_ENDED) if n is drained else n for n in graph.nodes)
+            writes = {_ENDED if name == DRAINED else name: x for name, x in graph.writes.items()}
+            probed = replace(probed, nodes=tuple(nodes), writes=writes)
         self._engine = Engine(Model(probed), backend=backend)
         self._frames = max(_BLOCK // sum(x.size for x in cells.values()), 1)
 
     def run(self, utterance: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-        """The values over an utterance, some frames at a time. They are NaN if it fails."""
+        """The values over an utterance and its flush, some steps at a time. NaN if it fails."""
         self._engine.reset()
+        yield from self._blocks(utterance)
+        if self._tail:  # The last frame is the filler, since zeros may lie far outside the data.
+            self._engine.set_state(0, {_ENDED: np.ones(())})
+            yield from self._blocks({k: x[-1:].repeat(self._tail, 0) for k, x in utterance.items()})
+
+    def _blocks(self, utterance: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
         for first in range(0, len(next(iter(utterance.values()))), self._frames):
             yield self._engine.run(
                 {k: x[first : first + self._frames] for k, x in utterance.items()}
@@ -87,7 +100,10 @@ def _errors(ours: Array, truth: Array) -> Array:
 def _layers(graph: Graph) -> dict[str, Cells]:
     """The result of each layer's last node, in the order in which the layers end."""
     found: dict[str, Cells] = {}
+    timing = timekeeping.counters(graph) | timekeeping.gates(graph)
     for number, node in enumerate(graph.nodes):
+        if number in timing or SATURATIONS in node.layer:
+            continue
         if isinstance(node, Affine | Map | Reduce | Host) and node.dtype == FLOAT and node.layer:
             found.pop(node.layer, None)
             # Masks and logarithms may be infinite inside a model, but not in an output.

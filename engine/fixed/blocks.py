@@ -9,7 +9,7 @@ import numpy as np
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import ZERO, Array, Cells
 from voxloom.engine.formula import FLOAT, INT16_MAX
-from voxloom.engine.graph import Affine, IntegerAffine
+from voxloom.engine.graph import SATURATIONS, Affine, IntegerAffine
 from voxloom.engine.limits import MAX_ROW_SUM
 
 # A row's weights share MAX_ROW_SUM, so a shorter block leaves more bits for each.
@@ -77,9 +77,10 @@ def errors(node: Affine, blocks: Sequence[Block], x: Array) -> Array:
 
 def build(b: Builder, node: Affine, blocks: Sequence[Block]) -> tuple[Cells, Tensor]:
     """Add the nodes. Returns the cells of the result, and the count of inputs that saturate."""
-    packed = [_packed(b, node.inputs[0][..., block.taps], block.input_scale) for block in blocks]
-    counts = b.concat([counts for _, counts in packed])
-    saturated = b.reduce("add", counts) if counts.size else b.tensor(0)
+    packed = [_packed(b, node, block) for block in blocks]
+    with b.layer(SATURATIONS + node.layer):
+        counts = b.concat([counts for _, counts in packed])
+        saturated = b.reduce("add", counts) if counts.size else b.tensor(0)
     total: Tensor | None = None
     for block, (pairs, _) in zip(blocks, packed, strict=True):
         bias = node.bias if total is None else np.zeros_like(node.bias)
@@ -92,9 +93,9 @@ def build(b: Builder, node: Affine, blocks: Sequence[Block]) -> tuple[Cells, Ten
     return total.cells, saturated
 
 
-def _packed(b: Builder, x: Cells, scale: float) -> tuple[Cells, Tensor]:
-    """Cells that hold x as pairs of int16, and the saturations in each distinct pair."""
-    pairs = _paired(x)
+def _packed(b: Builder, node: Affine, block: Block) -> tuple[Cells, Tensor]:
+    """Cells that hold a block's inputs as pairs of int16, and each distinct pair's saturations."""
+    pairs, scale = _paired(node.inputs[0][..., block.taps]), block.input_scale
     real = (pairs != ZERO).any(axis=-1)
     real.flat[0] = True
     distinct, places = np.unique(pairs[real], axis=0, return_inverse=True)
@@ -104,5 +105,6 @@ def _packed(b: Builder, x: Cells, scale: float) -> tuple[Cells, Tensor]:
     cells[real] = packed.cells[places.ravel()]
     # Rounding would hide a NaN, so it gets into the count, where it fails its stream.
     limit = (INT16_MAX + 0.5) / scale
-    low, high = (b.where(b.map("abs", half) < limit, 0, half * 0 + 1) for half in halves)
-    return cells, low + high
+    with b.layer(SATURATIONS + node.layer):
+        low, high = (b.where(b.map("abs", half) < limit, 0, half * 0 + 1) for half in halves)
+        return cells, low + high

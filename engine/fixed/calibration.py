@@ -26,7 +26,7 @@ class Observed:
     def __init__(self, graph: Graph, watched: Sequence[Cells], utterances: list[Utterance]) -> None:
         self._cells = np.unique(np.concatenate([[ZERO], *(x.ravel() for x in watched)]))
         probe = Probe(graph, {"watched": self._cells})
-        lengths = [len(next(iter(utterance.values()))) for utterance in utterances]
+        lengths = [len(next(iter(each.values()))) + graph.tail for each in utterances]
         every = math.ceil(sum(lengths) / min(_SAMPLES, max(_SAMPLE_VALUES // len(self._cells), 1)))
         self._peaks, samples = np.zeros(len(self._cells), np.float32), []
         for number, (utterance, length) in enumerate(zip(utterances, lengths, strict=True)):

@@ -5,6 +5,7 @@ units before anything else reads it, so sums, products, concatenations and memor
 agreement on scales, and a cell that accumulates for hours cannot saturate.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -14,14 +15,14 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine import piecewise
+from voxloom.engine import piecewise, timekeeping
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.errors import ModelError
 from voxloom.engine.fixed import blocks, calibration
 from voxloom.engine.fixed.report import Layer, Quantization
 from voxloom.engine.formula import FLOAT, INT16_MAX
-from voxloom.engine.graph import SATURATIONS, Affine, Graph, Input, Map, Node
+from voxloom.engine.graph import DRAINED, SATURATIONS, Affine, Graph, Input, Map, Memory, Node
 from voxloom.engine.model import Model
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import readers, rewrite
@@ -51,8 +52,15 @@ def quantize(
     chooser = _Chooser(graph, precision, overrides, utterances, input_scales, stated)
     layers: dict[str, Layer] = {}
     totals: dict[str, Tensor] = {}
+    idle_in_flush = timekeeping.ungated(graph) if graph.tail else set()
+
+    @functools.cache
+    def drained(b: Builder) -> Tensor:  # a count may need it before its own turn
+        return b.memory(DRAINED, np.zeros(()))
 
     def visit(b: Builder, number: int, node: Node) -> Cells:
+        if isinstance(node, Memory) and node.name == DRAINED:
+            return drained(b).cells
         with b.layer(node.layer):
             if isinstance(node, Affine):
                 parts, layer = chooser.choose(number)
@@ -61,6 +69,8 @@ def quantize(
                 if parts:
                     cells, saturated = blocks.build(b, node, parts)
                     with b.layer(name := SATURATIONS + node.layer):
+                        if number in idle_in_flush:
+                            saturated = b.where(drained(b), 0, saturated)
                         so_far = totals[name] if name in totals else b.memory(name, np.zeros(()))
                         totals[name] = so_far + saturated
                         b.write(name, totals[name])
