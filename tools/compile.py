@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from voxloom.engine import Model
+from voxloom.engine.formats import vlm
 from voxloom.stream import Pipeline
 from voxloom.tools.common import printable, set_option
 from voxloom.tools.inputs import Inputs
 from voxloom.tools.matrices import Source, is_source, parse_source
-from voxloom.tools.networks import load_options, open_model
+from voxloom.tools.networks import load_options, networks_of, open_model
 from voxloom.tools.precision import Precision, precision_options
 from voxloom.tools.utterances import input_options
 
@@ -55,9 +56,12 @@ def command(
     precision = replace(precision, calibrate=(*precision.calibrate, *more))
     output = output or Path(f"{Path(model).stem}.vlm")
     read = [parse_source(text).path if is_source(text) else text for text in precision.calibrate]
-    Inputs(lists=[Path(path) for path in (model, *read) if path]).protect([output])
-
     source = open_model(model, loading, settings)
+    for network in networks_of(model, source, loading):
+        read += [network.path, network.options.get("feature_transform")]
+    Inputs(lists=[Path(path) for path in (model, *read) if path]).protect([output])
+    _check_replaceable(output)
+
     result: Model | Pipeline
     if isinstance(source, Pipeline):
         result = precision.of_pipeline(source)
@@ -67,3 +71,11 @@ def command(
     kind = "pipeline" if isinstance(result, Pipeline) else "network"
     about = f"{result.precision} {kind}, {output.stat().st_size / 1e6:.2f} MB"
     click.echo(f"Wrote {printable(str(output))}: {about}", err=True)
+
+
+def _check_replaceable(output: Path) -> None:
+    """A model reads files that no argument names, such as an IR's .bin, and must not lose them."""
+    if output.is_file():
+        with output.open("rb") as file:
+            if not vlm.MAGIC.startswith(file.read(len(vlm.MAGIC))):
+                raise click.UsageError(f"{output} exists and is no .vlm file, so it is left alone")

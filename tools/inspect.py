@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from voxloom.engine import Model
+from voxloom.engine import Model, timekeeping
 from voxloom.engine.graph import SATURATIONS, Affine, Graph, Host
 from voxloom.engine.planner import plan
 from voxloom.stream import Pipeline
@@ -98,7 +98,7 @@ def _describe(model: Model) -> None:
     weights = {n.weights_id: n.weights for n in graph.nodes if isinstance(n, Affine)}.values()
     count, size = sum(w.size for w in weights), sum(w.nbytes for w in weights)
     state = sum(graph.memories[name].initial.nbytes for name in model.states)
-    _facts(("precision", model.precision), ("weights", f"{count:,} in {size / 1e6:.2f} MB"))
+    _facts(("precision", model.precision), ("weights", f"{count:,} in {size:,} bytes"))
     _facts(("a frame", f"{sum(node.operations for node in graph.nodes):,} operations"))
     _facts(("a stream", f"{state:,} bytes of state"))
     if model.lookahead or model.stride > 1:
@@ -106,7 +106,8 @@ def _describe(model: Model) -> None:
     parts = graph.parts()
     if len(parts) > 1:
         for number, part in enumerate(parts, 1):
-            names = [name for name in (graph.nodes[i].layer for i in part) if name] or ["-"]
+            names = [graph.nodes[i].layer for i in part]
+            names = [name for name in names if name and SATURATIONS not in name] or ["-"]
             _facts((f"part {number}", f"compiled, from {names[0]} to {names[-1]}"))
             cut = graph.nodes[part.stop] if part.stop < len(graph.nodes) else None
             if isinstance(cut, Host):
@@ -115,8 +116,9 @@ def _describe(model: Model) -> None:
 
 def _list_layers(model: Model) -> None:
     operations = Counter[str]()
-    for node in model.graph.nodes:
-        if node.operations and SATURATIONS not in node.layer:
+    counters = timekeeping.counters(model.graph)
+    for number, node in enumerate(model.graph.nodes):
+        if node.operations and SATURATIONS not in node.layer and number not in counters:
             operations[node.layer] += node.operations
     click.echo()
     if not model.quantization:

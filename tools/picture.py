@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from voxloom.engine import timekeeping
 from voxloom.engine.cells import sources
 from voxloom.engine.graph import SATURATIONS, Affine, Constant, Graph, Input, Map, Memory, Node
 from voxloom.stream.outputs import open_output
@@ -48,8 +49,9 @@ def _dot(graph: Graph) -> str:
     """A box for each layer, so that an unrolled recurrence is one box. State returns dashed."""
     boxes: dict[tuple[str, str], dict[str, None]] = {}
     owners: dict[int, tuple[str, str]] = {}
+    counters = timekeeping.counters(graph)  # which would have an edge to every window
     for number, node in enumerate(graph.nodes):
-        if not isinstance(node, Constant) and SATURATIONS not in node.layer:
+        if not (isinstance(node, Constant) or SATURATIONS in node.layer or number in counters):
             if isinstance(node, Input | Memory):
                 owners[number], line = (kind(node), node.name), f"{node.size:,}"
             else:

@@ -77,7 +77,10 @@ def command(
         networks_of(name, tried, {}),
     )
     if [_ports(n.model) for n in originals] != [_ports(n.model) for n in networks]:
-        raise click.UsageError(f"{name} and {against} have different inputs or outputs")
+        raise click.UsageError(
+            f"{name} and {against} have different inputs, outputs or subsampling: "
+            "give the options that it was compiled with"
+        )
     if not networks:
         raise click.UsageError(f"{name} has no network")
 
@@ -85,7 +88,9 @@ def command(
     for original, network in zip(originals, networks, strict=True):
         if isinstance(source, Pipeline):
             audio = (
-                [*recordings(arguments)] if arguments else [(babble(original.rate, 3), original.rate)]
+                [*recordings(arguments)]
+                if arguments
+                else [(babble(original.rate, 3), original.rate)]
             )
             data = list(source._fed(original.rate, original.number, audio))
         else:
@@ -172,7 +177,7 @@ def _joined(outputs: dict[str, Array]) -> Array:
 
 
 def _ports(model: Model) -> object:
-    return model.inputs, model.outputs
+    return model.inputs, model.outputs, model.stride, model.graph.surplus
 
 
 def _noise(model: Model) -> Utterances:

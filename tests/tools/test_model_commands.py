@@ -8,6 +8,7 @@ import pytest
 from support import data
 from support.commands import SPEECH, run
 from support.graphs import random_inputs, small_lstm
+from support.kaldi import CASES
 from support.pipelines import TINY, place_weights
 from voxloom.engine import Model, load, register_layer
 from voxloom.engine.builder import Builder
@@ -114,6 +115,29 @@ def test_compile_refuses_clearly_and_writes_nothing(files, arguments, status, me
     before = set(files.iterdir())
     assert message in run("compile", *arguments, status=status).stderr
     assert set(files.iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "victim"),
+    [
+        ([CASES / "lstm.nnet", "--counts", "counts"], "counts"),
+        ([CASES / "lstm.nnet", "--feature-transform", "transform.vlm"], "transform.vlm"),
+    ],
+)
+def test_compile_keeps_the_files_that_a_model_reads(files, arguments, victim):
+    (files / "counts").write_text("[ 1 2 3 4 5 ]")
+    load(CASES / "transform.nnet").save("transform.vlm")
+    before = (files / victim).read_bytes()
+    assert victim in run("compile", *arguments, "-o", victim, status=2).stderr
+    assert (files / victim).read_bytes() == before
+
+
+def test_a_subsampled_network_is_verified_and_drawn_without_its_counters(files):
+    source = CASES / "tdnn_lstm.raw"
+    run("compile", source, "--subsampling", "3", "-o", "third.vlm")
+    assert "subsampling" in run("verify", "third.vlm", "--against", source, status=2).stderr
+    run("inspect", "third.vlm", "--graph", "g.dot")
+    assert "@steps" not in (files / "g.dot").read_text()
 
 
 def test_bench_checks_both_peers_against_us():
