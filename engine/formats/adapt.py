@@ -9,8 +9,6 @@ from voxloom.engine import limits
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.kaldi.priors import log_priors
-from voxloom.engine.formats.kaldi.reader import KaldiError
 from voxloom.engine.formats.scores import rescore
 from voxloom.engine.graph import Graph
 from voxloom.engine.timing import EVERY_STEP, Clock, Timeline
@@ -57,6 +55,9 @@ def _frames(option: str, given: Any, count: int, least: int, wanted: str) -> lis
 
 
 def _priors(counts: Any) -> Array:
+    from voxloom.engine.formats.kaldi.priors import log_priors  # a .vlm loads with no importer
+    from voxloom.engine.formats.kaldi.reader import KaldiError
+
     path = file_option("counts", counts)
     try:
         return log_priors(path)

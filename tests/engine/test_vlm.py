@@ -1,6 +1,8 @@
 import hashlib
 import json
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -132,3 +134,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         small_lstm().save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_loading_imports_no_importer():
+    code = "import sys, voxloom.engine as e; e.load(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, STORED / "model.vlm"], text=True)
+    assert "formats.vlm" in modules
+    assert not [name for name in ("onnx", "kaldi", "openvino") if name in modules]
