@@ -333,7 +333,7 @@ def test_a_stalled_subscriber_sees_a_gap_and_holds_up_nobody(server):
         for turn in range(100):  # 50,000 messages, 30 MB: more than every queue on the way
             raw.send(audio_message(*((each, turn * 80, bytes(80), 0) for each in streams)))
             raw.expect(protocol.Results)
-            heard += follow(brisk, bool)
+            heard += follow(brisk, lambda seen: any(each.kind == "scores" for each in seen))
         assert [(each.missed, len(each.scores)) for each in heard if each.kind == "scores"] == [
             (0, 1)
         ] * 100
