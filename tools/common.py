@@ -20,8 +20,9 @@ def expected_errors() -> tuple[type[Exception], ...]:
     """The errors that bad input causes, as opposed to bugs."""
     from voxloom.engine.errors import ModelError
     from voxloom.stream.errors import AudioError, ManifestError, StreamError
+    from voxloom.stream.extras import MissingExtraError
 
-    return (AudioError, ManifestError, ModelError, OSError, StreamError)
+    return (AudioError, ManifestError, MissingExtraError, ModelError, OSError, StreamError)
 
 
 def printable(text: str) -> str:

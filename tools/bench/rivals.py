@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from voxloom.engine import Engine
 from voxloom.engine.probe import largest_error
+from voxloom.stream import extras
 from voxloom.tools import peers
 from voxloom.tools.bench.timing import Work, race
 from voxloom.tools.common import report
@@ -27,7 +28,7 @@ def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Riva
     runtimes = [peers.OnnxRuntime, peers.OpenVino, *[peers.OnnxRuntimeInt8] * int8]
     installed = [runtime for runtime in runtimes if runtime.installed()]
     if not installed:
-        report("warning", "no peer is installed: add the `peers` extra to compare with them")
+        report("warning", f"there is no peer to compare with; {extras.advice('peers')}")
     found = {runtime.name: _best(runtime, network, streams) for runtime in installed}
     return {name: rival for name, rival in found.items() if rival}
 
