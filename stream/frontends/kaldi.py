@@ -64,12 +64,15 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
 
     def _analyse(self, b: Builder, frame: Frame) -> tuple[Tensor, Tensor]:
         """The power spectrum, and the log energy."""
-        x = frame.samples
+        x = raw = frame.samples
         if self.remove_dc_offset:
-            x = x - b.reduce("add", x) / x.size
-        raw = x
+            raw = x - b.reduce("add", x) / x.size
         if self.preemphasis_coefficient:
-            x = x - self.preemphasis_coefficient * b.concat([x[:1], x[:-1]])
+            # Neighbours subtract exactly, and their difference holds no offset: little is rounded.
+            before = np.maximum(np.arange(x.size) - 1, 0)
+            x = (x - x[before]) + (1 - self.preemphasis_coefficient) * raw[before]
+        else:
+            x = raw
         window = self._window(x.size)
         measured = raw if self.raw_energy else x * window
         energy = b.reduce("add", measured * measured, keepdims=True) * self.scale**2
