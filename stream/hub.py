@@ -69,6 +69,7 @@ class Hub:
         self._by_slot: dict[int, Stream] = {}
         self._by_id: dict[Hashable, Stream] = {}  # until the final result is delivered
         self._news: dict[Stream, list[Result]] = {}
+        self._interrupted = False  # part way through its work, so audio may be lost or doubled
         # `_mail` is only held briefly, so that feeding never waits for the engine. It guards these:
         self._mail = threading.Condition()
         self._packets: list[tuple[Stream, bytes | Array]] = []
@@ -121,7 +122,7 @@ class Hub:
     def close(self) -> None:
         """Drop the streams that are still open, and wake any call that waits."""
         with self._work, self._mail:
-            for slot in self._by_slot:
+            for slot in () if self._interrupted else self._by_slot:
                 self._bank.close(slot)
             for held in (self._by_slot, self._by_id, self._news, self._packets):
                 held.clear()
@@ -227,10 +228,13 @@ class Hub:
             self._work.acquire()
         try:
             with self._mail:
-                if not closed_ok:
+                if not (closed_ok and self._closed):
                     self._check()
                 self._send()
             yield
+        except BaseException as error:
+            self._interrupted |= not isinstance(error, Exception)
+            raise
         finally:
             self._work.release()
 
@@ -255,5 +259,7 @@ class Hub:
     def _check(self, stream: Stream | None = None) -> None:
         if self._closed:
             raise StreamError("closed", "the hub is closed")
+        if self._interrupted:
+            raise StreamError("interrupted", "the hub was interrupted at work: make a new one")
         if stream is not None and stream._finished:
             raise StreamError("finished", f"stream {stream.id!r} has finished")

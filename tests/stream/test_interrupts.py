@@ -1,0 +1,51 @@
+"""Ctrl-C may land anywhere. A hub then goes on exactly, or says that it cannot; it never hangs."""
+
+import itertools
+import sys
+
+import pytest
+
+from support.pipelines import bursts, tiny
+from voxloom.stream import StreamError
+
+AUDIO = bursts(0.6)
+
+
+def interrupted(call, moment):
+    """Raise at a moment when Python handles signals. False if the call ends before that."""
+    moments = itertools.count()
+
+    def hook(frame, event, argument):
+        if event in ("call", "c_return") and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(hook)
+        call()
+    except KeyboardInterrupt as error:
+        return error  # whose traceback keeps unfinished generators alive, as a user's would
+    finally:
+        sys.setprofile(None)
+    return next(moments) > moment  # an exception in a generator's clean-up is ignored
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment_of_a_poll():
+    expected, outcomes = tiny().score(AUDIO, rate=8000), set()
+    for moment in itertools.count():
+        with tiny().hub(slots=1) as hub:
+            stream = hub.open("call", rate=8000)
+            stream.feed(AUDIO[:1000])
+            if not (held := interrupted(hub.poll, moment)):
+                break
+            try:
+                stream.feed(AUDIO[1000:])
+                rest = stream.finish()
+            except StreamError as error:
+                outcomes.add(error.code)
+            else:
+                outcomes.add("exact")
+                assert rest.events == expected.events, held
+                assert rest.scores.tobytes() == expected.scores[-len(rest.scores) :].tobytes()
+        assert hub.poll() == {}
+    assert outcomes == {"exact", "interrupted"}
