@@ -127,6 +127,12 @@ def frame_by_frame(n, x):
     return n.Einsum(n.Gather(y, [3, 1, 0, 0], axis=1), n.normal(C, C), equation="bct,cd->bdt")
 
 
+def unbound(n, x):
+    halves, rows = n.SplitToSequence(x, 2, axis=1), n.SplitToSequence(x, axis=1, keepdims=0)
+    swapped = n.Concat(n.SequenceAt(halves, -1), n.SequenceAt(halves, 0), axis=1)
+    return n.Add(swapped, n.Tanh(n.SequenceAt(rows, 2)))
+
+
 def infinite_on_silence(n, x):
     return n.Tanh(n.Log(n.Abs(n.Add(x, n.Mul(x, x)))))
 
@@ -154,6 +160,7 @@ TIMINGS = {  # look-ahead and stride
     scanned: (0, 1),
     merged_and_restored: (0, 1),
     frame_by_frame: (0, 1),
+    unbound: (0, 1),
 }
 
 
@@ -320,6 +327,8 @@ def as_float(n, x):
         (lambda n, x: n.Add(x, n.normal(7)), "fixed length 7"),
         (lambda n, x: n.Reshape(x, [1, -1]), "several frames into one row"),
         (lambda n, x: n.Reshape(x, [1, -1, C]), "several frames into one row"),
+        (lambda n, x: n.SequenceAt(n.SplitToSequence(x, axis=2), 0), "unrolls time"),
+        (lambda n, x: n.SequenceAt(n.SplitToSequence(x, 3, axis=1), 0), "equal parts"),
         (lambda n, x: n.Concat(x, x, axis=2), "one sequence after another"),
         (lambda n, x: n.ConvTranspose(x, n.normal(C, C, 2), strides=[2]), "more frames than"),
         (lambda n, x: n.Conv(x, n.normal(C, C, 3), strides=[2], auto_pad="SAME_UPPER"), "pads by"),

@@ -121,6 +121,23 @@ def _split(call: Call) -> list[Value]:
     return [call[0][*lead, end - size : end] for size, end in zip(sizes, ends, strict=True)]
 
 
+@lowers("SplitToSequence")
+def _split_to_sequence(call: Call) -> Value:
+    """A sequence of equal parts is held as one tensor, with the parts along a new first axis."""
+    x, axis = call[0], call.axis(0)
+    size, *others = set(call.integers("split", 1, [1]))
+    if others or size < 1 or x.shape[axis] % size:
+        raise ModelError("only sequences of equal parts are supported")
+    part = [size] if call.has(1) or call.attribute("keepdims", 1) else []
+    parts = x.reshape(*x.shape[:axis], x.shape[axis] // size, *part, *x.shape[axis + 1 :])
+    return move(parts, np.moveaxis, axis, 0)
+
+
+@lowers("SequenceAt")
+def _sequence_at(call: Call) -> Value:
+    return move(call[0], np.take, call.constant(1).item(), 0)
+
+
 def slices(call: Call) -> dict[int, tuple[Any, Any, int]]:
     """A Slice's start, end and step on each axis that it names."""
     starts, ends = call.integers("starts", 1), call.integers("ends", 2)

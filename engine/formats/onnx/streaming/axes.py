@@ -121,6 +121,18 @@ def _split(call: Call) -> int:
     return _apart_from(call, call.axis(0), "splits the time axis")
 
 
+@_rule("SplitToSequence")
+def _split_to_sequence(call: Call) -> int:
+    time = _apart_from(call, call.axis(0), "unrolls time into a fixed number of frames")
+    dropped = not call.has(1) and not call.attribute("keepdims", 1)
+    return time + 1 - int(dropped and call.axis(0) < time)
+
+
+@_rule("SequenceAt")
+def _sequence_at(call: Call) -> int:
+    return _apart_from(call, 0, "picks frames by their number") - 1
+
+
 @_rule("DFT")
 def _dft(call: Call) -> int:
     _apart_from(call, call[0].ndim - 1, "has time on its last axis")
