@@ -29,8 +29,8 @@ def require() -> Any:
 class Cluster:
     def __init__(self, brief: tasks.Brief, address: str) -> None:
         self._dask, self._brief, self._address = require(), brief, address
-        log = logging.getLogger("distributed")  # it has a traceback for each failure that it raises
-        log.handlers, log.propagate = [logging.NullHandler()], False
+        for name in "distributed", "distributed.client":  # they log a traceback, and raise too
+            logging.getLogger(name).handlers = [logging.NullHandler()]
         try:
             self._client = self._dask.Client(address, timeout=_CONNECTING, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
