@@ -1,13 +1,14 @@
 """From checked rows to jobs for a backend: which frames run together, and on which thread."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 
 import numpy as np
 
 from voxloom.engine.backend import Job, State
 from voxloom.engine.cells import Array
 from voxloom.engine.model import Model
+from voxloom.engine.threads import Threads
 
 Plan = tuple[Array, Array, Array]  # a job's slots, rows and rounds
 Results = tuple[list[Array], Array]  # the outputs, and which rows were lost
@@ -21,7 +22,7 @@ class Dispatcher:
         self._state, self._shapes = state, list(model.outputs.values())
         self._counting = np.arange(len(state.failed) + 1)
         self._threads = threads
-        self._helpers = ThreadPoolExecutor(threads - 1) if threads > 1 else None
+        self._helpers = Threads(threads - 1) if threads > 1 else None
         self._groups = model._frame_groups if backend == "native" and state.memories else None
         self.may_pause = True  # to compile frame groups; whoever serves live streams says no
 

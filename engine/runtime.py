@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
 
 import numpy as np
@@ -16,6 +16,7 @@ from voxloom.engine.claims import Claims, Slots
 from voxloom.engine.dispatch import Dispatcher, ramps
 from voxloom.engine.graph import DRAINED, SATURATIONS, STEPS
 from voxloom.engine.model import Model
+from voxloom.engine.threads import Threads
 
 
 class Engine:
@@ -40,7 +41,7 @@ class Engine:
         self._drained = self._state.memories.get(DRAINED)
         self._claim = Claims(self.slots)
         self._dispatcher = Dispatcher(model, self._state, self.threads, backend)
-        self._background = ThreadPoolExecutor(os.cpu_count())  # threads start on first use
+        self._background = Threads(os.cpu_count())
 
     @property
     def failed(self) -> frozenset[int]:

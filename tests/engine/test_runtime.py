@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -219,6 +220,22 @@ def test_submit_returns_at_once_and_holds_its_slots():
     leave.set()
     assert future.result(60)["y"].tolist() == [[1, 1]]
     assert engine.step({"x": np.ones((2, 2))})["y"].shape == (2, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_child_gets_threads_of_its_own():
+    engine, x = Engine(MODEL, 64, threads=2), random_inputs(MODEL, 64)
+    expected = engine.submit(x).result(60)["y"]
+    engine.reset()
+
+    def work():
+        assert engine.submit(x).result(60)["y"].tobytes() == expected.tobytes()
+
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_threads_on_their_own_slots_get_their_solo_results():
