@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 
 import pytest
 
@@ -29,9 +30,9 @@ def interrupted(call, moment):
     return next(moments) > moment  # an exception in a generator's clean-up is ignored
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_moment_of_a_poll():
-    expected, outcomes = tiny().score(AUDIO, rate=8000), set()
+def outcomes():
+    """What `finish` does, after an interrupt at each moment of a `poll` in turn."""
+    expected = tiny().score(AUDIO, rate=8000)
     for moment in itertools.count():
         with tiny().hub(slots=1) as hub:
             stream = hub.open("call", rate=8000)
@@ -42,10 +43,19 @@ def test_ctrl_c_at_any_moment_of_a_poll():
                 stream.feed(AUDIO[1000:])
                 rest = stream.finish()
             except StreamError as error:
-                outcomes.add(error.code)
+                yield error.code
             else:
-                outcomes.add("exact")
-                assert rest.events == expected.events, held
-                assert rest.scores.tobytes() == expected.scores[-len(rest.scores) :].tobytes()
-        assert hub.poll() == {}
-    assert outcomes == {"exact", "interrupted"}
+                tail = expected.scores[-len(rest.scores) :]
+                exact = rest.events == expected.events and rest.scores.tobytes() == tail.tobytes()
+                yield "exact" if exact else f"wrong after {held!r} at moment {moment}"
+        yield "closed" if hub.poll() == {} else "open"
+    yield "no moment left"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment_of_a_poll():
+    seen = set()
+    thread = threading.Thread(target=seen.update, args=[outcomes()], daemon=True)
+    thread.start()  # so that a deadlock fails the test, and does not stop the run
+    thread.join(300)
+    assert seen == {"exact", "interrupted", "closed", "no moment left"}
