@@ -258,9 +258,14 @@ def _whole_sequence(network: Network, frames: Buffers) -> Buffers:
         axis = network.options["time"].get(name)
         inputs[name] = x[0] if axis is None else np.concatenate(list(x), axis)
     shapes = {name: x.shape for name, x in inputs.items()}
-    made = OnnxRuntime(specialised(network.path, network.options, shapes, list(model.outputs))).run(inputs)
+    made = OnnxRuntime(specialised(network.path, network.options, shapes, list(model.outputs))).run(
+        inputs
+    )
     flat = {}
     for name, shape in model.outputs.items():
-        axis = next((i for i, n in enumerate(shape) if n != made[name].shape[i]), 0)
-        flat[name] = np.moveaxis(made[name], axis, 0).reshape(made[name].shape[axis], -1)
-    return flat
+        y = made[name]
+        axis = next((i for i, n in enumerate(shape) if n != y.shape[i]), None)
+        parts = [y] if axis is None else np.split(y, y.shape[axis] // shape[axis], axis)
+        flat[name] = np.stack([part.ravel() for part in parts])
+    fewest = min(map(len, flat.values()))  # a result from the last frame has that row alone
+    return {name: rows[-fewest:] for name, rows in flat.items()}

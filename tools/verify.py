@@ -116,6 +116,8 @@ def _verify(
         oracle, truth = original.model.precision, [_run(Engine(original.model), x) for x in data]
     else:
         oracle, truth = _oracle(original, data)
+        # A file that scores a whole clip has one row, which is the stream's last.
+        ours = [x[-1:] if len(y) == 1 else x for x, y in zip(ours, truth, strict=True)]
     if tolerance is None:
         tolerance = math.inf if model.quantization else _FLOAT_TOLERANCE
 
@@ -125,6 +127,8 @@ def _verify(
     error = max(largest_error(got, wanted) for got, wanted in zip(ours, truth, strict=True))
     passed = error <= tolerance and math.isfinite(error)
     verdict = click.style("ok", fg="green") if passed else click.style("FAILED", fg="red")
+    if passed and math.isinf(tolerance):
+        verdict = "no verdict without --tolerance"
     click.echo(f"  {deviation.rows:,} frames against {oracle}: {verdict}")
     click.echo(
         f"  largest error {error:.1e}, average RMS {deviation.figures()['avg rms error']:.1e}"

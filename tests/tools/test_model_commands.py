@@ -9,6 +9,7 @@ from support import data
 from support.commands import SPEECH, run
 from support.graphs import random_inputs, small_lstm
 from support.kaldi import CASES
+from support.onnx_models import Net
 from support.pipelines import TINY, place_weights
 from voxloom.engine import Model, load, register_layer
 from voxloom.engine.builder import Builder
@@ -64,6 +65,15 @@ def test_verify_uses_onnx_runtime_or_else_the_reference(monkeypatch):
     assert "against the NumPy reference: ok" in run("verify", TINY).stdout
 
 
+@pytest.mark.parametrize("chosen", [slice(0, 1), slice(1, 2), slice(0, 2)])
+def test_verify_takes_a_result_from_the_last_frame(tmp_path, chosen):
+    data.package("onnxruntime")
+    n = Net()
+    frames = n.Conv(n.input("x", (1, 4, "time")), n.normal(3, 4, 5))
+    path = n.save(tmp_path, [frames, n.Softmax(n.Gather(frames, -1, axis=2))][chosen])
+    assert "against ONNX Runtime: ok" in run("verify", path, "--time", "x=2").stdout
+
+
 def test_verify_names_the_first_layer_that_departs(files, monkeypatch):
     monkeypatch.setitem(maths.OPERATORS, "tanh", lambda x: maths.tanh(x) * 1.01)
     shown = run("verify", "lstm.vlm", "train.npz", status=1).stdout
@@ -78,8 +88,9 @@ def test_compile_inspect_verify_and_score_in_fixed_point(files):
     assert re.search(r"int8 +±[\d.]+ +4096 +0\.\d+% +gates", shown)
     assert re.search(r"int16 .* scores +\(asked for\)", shown)
     shown = run("verify", "q.vlm", "train.npz", "--against", "lstm.vlm").stdout
-    assert re.search(r"0 values saturated.*%  gates.*%  cell.*%  scores", shown, re.S)
+    assert re.search(r"no verdict.*0 values saturated.*%  gates.*%  cell.*%  scores", shown, re.S)
     run("verify", "q.vlm", "train.npz", "--against", "lstm.vlm", "--tolerance", "1e-5", status=1)
+    assert "already int8" in run("verify", "q.vlm", "--precision", "float32", status=1).stderr
 
     flags = "--precision", "int8", "--calibrate", "train.npz", "--layer-precision", "scores=int16"
     run("score", "--model", "q.vlm", "train.npz", "--scores", "a.npz")
