@@ -28,7 +28,7 @@ class Precision:
     pwl_max_error: float | None
 
     def of_pipeline(self, pipeline: Pipeline) -> Pipeline:
-        if self.precision in (None, "float32"):
+        if self._leaves(pipeline):
             return pipeline
         data = recordings(self.calibrate) if self.calibrate else None
         return pipeline.quantize(str(self.precision), data, **self._options())
@@ -36,10 +36,16 @@ class Precision:
     def of_model(
         self, model: Model, others: dict[str, Source] | None = None, period: int | None = None
     ) -> Model:
-        if self.precision in (None, "float32"):
+        if self._leaves(model):
             return model
         data = frames(self.calibrate, model, others, period) if self.calibrate else None
         return model.quantize(str(self.precision), data, **self._options())
+
+    def _leaves(self, source: Model | Pipeline) -> bool:
+        """Whether it is to stay as it is."""
+        if self.precision == "float32" != source.precision:
+            raise ModelError(f"the model is already {source.precision}: start from the float one")
+        return self.precision in (None, "float32")
 
     def _options(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)[2:]}

@@ -146,9 +146,6 @@ class _Chooser:
         assert isinstance(node, Affine)
         if forced := _override(self._overrides, node):
             return "asked for" if forced == FLOAT else ""
-        _, outputs, taps = node.weights.shape
-        if taps < _FEWEST_TAPS or outputs < _FEWEST_OUTPUTS:
-            return "too small to gain"
         if any(
             _operator(nodes[source]) in ("sqrt", "square") for source in sources(node.inputs[0])
         ):
@@ -156,7 +153,10 @@ class _Chooser:
         after = {
             _operator(nodes[reader]) for reader in self._readers[number] if reader < len(nodes)
         }
-        return "feeds a spectrum or a logarithm" if after & {"square", "log"} else ""
+        if after & {"square", "log"}:
+            return "feeds a spectrum or a logarithm"
+        _, outputs, taps = node.weights.shape
+        return "too small to gain" if taps < _FEWEST_TAPS or outputs < _FEWEST_OUTPUTS else ""
 
     def _tap_scales(self, x: Cells) -> Array:
         """Each tap gets the scale of the largest value that is read from the same node."""
