@@ -25,11 +25,11 @@ from voxloom.stream.net.service import Limits, Service
 _SCRATCH = tempfile.TemporaryDirectory()
 FOLDER = Path(_SCRATCH.name)
 AUDIO = pipelines.bursts(0.4).tobytes()
-BREAK = b"\n--\n"  # between the messages of one input
+BREAK = b"\n--\n"  # between the parts of one input
 
 
 def model(data):
-    path = FOLDER / "model.xml"  # whatever its format, since IR finds model.bin by this name
+    path = FOLDER / "model.xml"  # the format is told by content
     path.write_bytes(data)
     with suppress(ModelError, ManifestError):
         if compiled.is_pipeline(path):
@@ -39,10 +39,15 @@ def model(data):
             Engine(loaded, backend="reference").step(random_inputs(loaded, 1))
 
 
+def markup(data):
+    text, _, weights = data.partition(BREAK)
+    (FOLDER / "model.bin").write_bytes(weights)
+    model(text)
+
+
 def ir_seeds():
-    for version in 2, 7, 11:
+    for version in 7, 11:
         ir = Ir(version)
-        ir.place(noise(64))  # the same in each, since they share one model.bin
         x = ir.input("x", 1, 4)
         if ir.modern:
             old = ir.add("ReadValue", [ir.const(noise(1, 4))], (1, 4), variable_id="m")
@@ -60,7 +65,7 @@ def ir_seeds():
             ir.add("Memory", [y], id="m", index=0, size=2)
             y = ir.add("Eltwise", ir.add("Split", [y], (1, 2), (1, 2), axis=1), (1, 2))
             ir.add("Power", [y], (1, 2), power=2, scale=3, shift=1)
-        yield ir.save(FOLDER).read_bytes()
+        yield ir.save(FOLDER).read_bytes() + BREAK + ir.weights
 
 
 def kaldi_seeds():
@@ -146,7 +151,7 @@ def message_seeds():
 
 
 TARGETS = {
-    "ir": (model, ir_seeds),
+    "ir": (markup, ir_seeds),
     "kaldi": (model, kaldi_seeds),
     "archive": (archive, archive_seeds),
     "vlm": (bundle, bundle_seeds),
