@@ -1,0 +1,100 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import re
+import shlex
+
+import numpy as np
+import onnx.parser
+import pytest
+import soundfile
+
+from support.commands import SPEECH, run
+from support.data import ROOT
+from support.pipelines import place_weights
+from voxloom.engine import Engine, Model, load
+from voxloom.engine.formats.onnx.call import LOWERINGS
+from voxloom.stream.decoders import DECODERS
+from voxloom.stream.frontends import FRONT_ENDS
+from voxloom.tools.main import voxloom
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("samples/*/README.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def executed(page):
+    names = {"__name__": "example"}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return names
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "samples").symlink_to(ROOT / "samples")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_readme_shows_what_the_demo_prints(folder):
+    place_weights("silero-vad")
+    assert run("score", "samples/speech.flac").stdout in blocks(ROOT / "README.md", "text")
+
+
+def test_the_readmes_python_runs(folder, capsys):
+    place_weights("silero-vad")
+    executed(ROOT / "README.md")
+    printed = capsys.readouterr().out
+    assert "0.578 1.79" in printed
+    assert printed.count("call-1 speech_start") == 4
+
+
+def test_the_readmes_commands_run(folder):
+    for name in "silero-vad", "dtln":
+        place_weights(name)
+    lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("voxloom")
+    ]
+    for name, *arguments in commands:
+        if any(argument.startswith("samples") for argument in arguments):
+            run(name, *arguments)
+        else:  # it needs a microphone, a server or the user's own files: check its options
+            voxloom.get_command(None, name).make_context(name, arguments)
+    assert soundfile.info("clean.wav").frames == soundfile.info(SPEECH).frames
+
+
+def test_the_extensions_work(folder, monkeypatch):
+    for table, key in (LOWERINGS, "Asinh"), (FRONT_ENDS, "loudness"), (DECODERS, "peaks"):
+        monkeypatch.setitem(table, key, None)  # so that it is gone afterwards
+    names = executed(ROOT / "docs" / "extending.md")
+
+    text = '<ir_version: 8, opset_import: ["": 13]> g (float[3] x) => (float[3] y) { y = Asinh(x) }'
+    onnx.save(onnx.parser.parse_model(text), "asinh.onnx")
+    x = np.array([[-2, 0, 30.0]])
+    np.testing.assert_allclose(Engine(load("asinh.onnx")).step({"x": x})["y"], np.arcsinh(x), 1e-6)
+
+    np.save("rnn.npy", np.ones((1, 2)))
+    y = Engine(Model(names["read"]("rnn.npy", None))).run({"x": np.ones((2, 1))})["y"]
+    np.testing.assert_allclose(y[:, 0], np.tanh([1, 1 + np.tanh(1)]), 1e-6)
+
+    samples = soundfile.read(SPEECH)[0]
+    levels = np.sqrt(np.square(samples[: len(samples) // 320 * 320].reshape(-1, 320)).mean(axis=1))
+    assert [round(event.start * 50) for event in names["events"]] == np.flatnonzero(
+        levels > 0.1
+    ).tolist()
+    assert names["events"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            slugs = {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
+            assert anchor in slugs, f"{path}#{anchor}"
