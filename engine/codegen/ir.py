@@ -151,6 +151,11 @@ class Value:
             name = f"llvm.masked.scatter.{value.type.suffix}.{self.type.suffix}"
             self.function.call(None, name, value, self, *self._all())
 
+    def prefetch(self) -> None:
+        """Start reading this address into the nearest cache. It may be any address at all."""
+        options = (self.function.constant(I32, n) for n in (0, 3, 1))
+        self.function.call(None, "llvm.prefetch.p0", self, *options)
+
     def fields(self, *kinds: Type) -> list[Value]:
         """The consecutive values that lie at this address."""
         values, offset = [], 0

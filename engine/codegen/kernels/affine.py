@@ -20,6 +20,7 @@ from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, IntegerAffine
 
 _TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
+_AHEAD = 1024  # bytes of weights to fetch early; the hardware stops at the edge of each page
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 
 
@@ -41,6 +42,7 @@ def many_streams(
         with f.records(taps, length, 8) as tap:
             source, column = tap.fields(I32, I32)
             xs = scratch.at(source).fields(*across)
+            weights.at(column).at(_AHEAD).prefetch()
             for o, row in enumerate(sums):
                 w = weights.at(column).at(4 * o).load(kind.input).splat(width)
                 for total, x in zip(row, xs, strict=True):
