@@ -135,6 +135,7 @@ class Desk:
             self._courier.news.pop(track, None)
             self._tracks.pop(id, None)
             raise
+        track.limit = self._buffer_seconds * track.opened.rate * track.width
         return track
 
     def _packet(self, track: Track, audio: Bytes | ArrayLike) -> tuple[bytes, bool]:
@@ -152,15 +153,15 @@ class Desk:
         """Take a packet if it fits."""
         if self._closed or track.finished:
             self._check(track)
+        tape, size = track.tape, len(data) // 4 * track.width if floats else len(data)
         if track.error is not None:  # its owner is told through `poll`
-            track.tape.end += len(data) // 4 * track.width if floats else len(data)
+            tape.end += size
             return True
-        waiting = (track.tape.end - track.polled) // track.width
-        limit = self._buffer_seconds * (track.request.rate or 0)
-        if waiting > SLACK and waiting + len(data) // (4 if floats else track.width) > limit:
+        waiting = tape.end - track.polled
+        if waiting + size > track.limit and waiting > SLACK * track.width:
             return False
         if data:
-            track.tape.append(data, floats)
+            tape.append(data, floats, size)
             self._courier.touch(track)
         return True
 

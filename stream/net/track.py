@@ -22,6 +22,14 @@ class _Counts:
 
 
 class Track:
+    # With so many attributes, a dictionary each would slow every packet down.
+    __slots__ = (
+        *("id", "request", "opened", "tape", "width", "snapshot", "saved", "wanted", "_given"),
+        *("_at_snapshot", "_repeats", "worker", "epoch", "slot", "sent", "credit", "window"),
+        *("flags", "since", "refusals", "cause", "asked", "retry", "deadline", "patience", "news"),
+        *("done", "polled", "limit", "finished", "claimed", "error", "final"),
+    )
+
     def __init__(self, id: Hashable, request: Open, snapshot: bytes, publish: bool) -> None:
         self.id = id
         self.request = request
@@ -54,6 +62,7 @@ class Track:
 
         self.news: list[Result] = []
         self.done = self.polled = 0  # offsets that have been run, and whose results are taken
+        self.limit = 0.0  # how far the tape may run ahead of `polled`
         self.finished = False  # by its owner
         self.claimed = False  # its results are for `finish`, not for `poll`
         self.error: StreamError | None = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from voxloom.engine.cells import Array
 from voxloom.stream import Pipeline, Result
-from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.encodings import ENCODINGS, as_int16
 from voxloom.stream.audio.files import mono, open_audio
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.results import joined
@@ -36,7 +36,7 @@ class Scripts:
 
     def __init__(self, pipeline: Pipeline, recording: Path, seconds: float) -> None:
         self.length = max(round(seconds / PERIOD), 1)  # packets
-        codes = _mulaw(recording)
+        codes = encoded(recording, RATE, "mulaw")
         sounds = [
             np.resize(np.roll(codes, n * len(codes) // _SCRIPTS), (self.length, PACKET))
             for n in range(_SCRIPTS)
@@ -52,12 +52,16 @@ class Scripts:
         self.completing = np.arange(self.length).repeat(counts)  # each frame's last packet
 
 
-def _mulaw(recording: Path) -> Array:
+def encoded(recording: Path, rate: int, encoding: str) -> Array:
+    """A recording, after some silence, with an item a sample."""
     with open_audio(recording) as file:
         samples = np.concatenate([np.zeros(RATE, np.float32), *mono(file.blocks(), file.name)])
-        one = np.zeros(1, np.int64)
-        samples, _ = Resampler(file.rate, RATE).push(one, samples, one + len(samples), one == 0)
-    levels = ENCODINGS["mulaw"].decode(bytes(range(256)))
+        if file.rate != rate:
+            one = np.zeros(1, np.int64)
+            samples, _ = Resampler(file.rate, rate).push(one, samples, one + len(samples), one == 0)
+    if (width := ENCODINGS[encoding].width) > 1:
+        return as_int16(samples) if width == 2 else samples
+    levels = ENCODINGS[encoding].decode(bytes(range(256)))
     order = np.argsort(levels)
     borders = (levels[order][1:] + levels[order][:-1]) / 2
     return np.asarray(order[borders.searchsorted(samples)], np.uint8)
