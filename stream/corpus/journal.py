@@ -24,7 +24,7 @@ from typing import IO
 
 from voxloom.engine.storage import atomic_write
 from voxloom.stream.corpus import entries
-from voxloom.stream.errors import StreamError
+from voxloom.stream.errors import StreamError, warn
 
 VERSION = 1
 SETTINGS = "job.json"
@@ -87,14 +87,16 @@ class _Seen:
 class Journal:
     """Finds the records in a folder as they appear. `count` is of the new ones."""
 
-    def __init__(self, folder: Path, durable: bool) -> None:
+    def __init__(self, folder: Path, durable: bool, resume: bool = True) -> None:
         self._salt = hashlib.sha256((folder / SETTINGS).read_bytes()).hexdigest()
         self.folder, self._durable = folder, durable
         self.count, self._weight, self._seconds = 0, 0.0, 0.0
         self._packs: dict[str, _Seen] = {}
         self._places: dict[bytes, tuple[_Seen, int, int] | None] = {}  # None: it has been read
         for name in self._names():
-            self._scan(name, earlier=True).closed = True
+            self._packs[name] = _Seen(folder / name, closed=True)
+            if resume:
+                self._scan(name, earlier=True)
 
     def __contains__(self, key: str) -> bool:
         return bytes.fromhex(key) in self._places
@@ -184,17 +186,10 @@ def open_journal(
         except OSError as error:  # some network file systems have no locks
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise StreamError("busy", f"{folder}: another run is writing this output") from None
-        wanted = {"version": VERSION, **(made_with or {})}
-        if resume and (folder / SETTINGS).exists():
-            _check(folder, wanted)
-        else:
-            for pack in folder.glob("*.pack"):
-                pack.unlink()
-            with atomic_write(folder / SETTINGS) as file:
-                file.write(json.dumps(wanted).encode())
+        _prepare(folder, {"version": VERSION, **(made_with or {})}, resume)
         keep = made_with is not None
         try:
-            yield Journal(folder, durable=keep)
+            yield Journal(folder, keep, resume)
             keep = False
         finally:
             if not keep or not any(folder.glob("*.pack")):
@@ -203,23 +198,35 @@ def open_journal(
         folder.rmdir()  # NFS keeps it for as long as the lock is open
 
 
-def _check(folder: Path, wanted: dict[str, object]) -> None:
+def _prepare(folder: Path, wanted: dict[str, object], resume: bool) -> None:
+    """Records that could be resumed stay until the job ends, in case --resume was forgotten."""
+    packs = list(folder.glob("*.pack"))
+    if (folder / SETTINGS).exists():
+        if not (cause := _obstacle(folder, wanted)):
+            if packs and not resume:
+                warn("a stopped run is being done again: to keep its work, stop and add --resume")
+            return
+        if resume:
+            advice = "without --resume it starts again"
+            raise StreamError("resume", f"{folder}: this job cannot be resumed: {cause}; {advice}")
+        if packs:
+            warn(f"{folder}: the work of a stopped run is dropped: {cause}")
+    for pack in packs:
+        pack.unlink()
+    with atomic_write(folder / SETTINGS) as file:
+        file.write(json.dumps(wanted).encode())
+
+
+def _obstacle(folder: Path, wanted: dict[str, object]) -> str | None:
+    """Why the records in a folder are of no use to this job."""
     try:
         found = dict(json.loads((folder / SETTINGS).read_bytes()))
     except (ValueError, TypeError, RecursionError):
-        cause = f"its {SETTINGS} is damaged"
-    else:
-        changed = [
-            name
-            for name, value in wanted.items()
-            if json.dumps(found.get(name), sort_keys=True) != json.dumps(value, sort_keys=True)
-        ]
-        if not changed:
-            return
-        cause = f"it differs in its {changed[0]}"
-    raise StreamError(
-        "resume", f"{folder}: this job cannot be resumed: {cause}; without --resume it starts again"
-    )
+        return f"its {SETTINGS} is damaged"
+    for name, value in wanted.items():
+        if json.dumps(found.get(name), sort_keys=True) != json.dumps(value, sort_keys=True):
+            return f"it differs in its {name}"
+    return None
 
 
 def _crc(file: IO[bytes], size: int, check: int) -> int:

@@ -1,5 +1,6 @@
 import io
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -88,10 +89,21 @@ def test_another_job_is_refused_and_kept(folder, settings, message):
     assert any(folder.glob("*.pack"))
 
 
-def test_starting_again_drops_the_records_and_stops_their_writers(folder):
-    stale = Pack(folder)
-    with open_journal(folder, MADE_WITH, resume=False) as journal:
+@pytest.mark.filterwarnings("ignore:a stopped run")
+def test_a_run_without_resume_can_be_stopped_and_the_earlier_one_resumed(folder):
+    with suppress(KeyboardInterrupt), open_journal(folder, MADE_WITH, resume=False) as journal:
+        journal.refresh()
         assert journal.key("a") not in journal
+        raise KeyboardInterrupt
+    with open_journal(folder, MADE_WITH, resume=True) as journal:
+        assert_whole(journal, journal.key("a"))
+
+
+def test_another_job_drops_the_records_and_stops_their_writers(folder, recwarn):
+    stale = Pack(folder)
+    with open_journal(folder, {"model": "huge"}, resume=False) as journal:
+        assert "dropped: it differs in its model" in str(recwarn.pop().message)
+        assert not any(folder.glob("*.pack"))
         with pytest.raises(FileNotFoundError):
             append(stale, journal.key("c"))
         with pytest.raises(StreamError, match="another run"), open_journal(folder, MADE_WITH, True):
