@@ -130,7 +130,7 @@ def _open(source: Source) -> io.BufferedReader:
 def _matrix(reader: Reader) -> Array:
     reader.begin()
     if reader.peek(4) == b"RIFF":
-        raise KaldiError("it holds audio, not features")
+        raise KaldiError("it holds audio, not features: for audio, --model takes a manifest")
     return reader.array()
 
 

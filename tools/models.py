@@ -8,6 +8,7 @@ from voxloom.engine.storage import home
 from voxloom.stream import catalogue
 from voxloom.stream.errors import WeightsError
 from voxloom.tools.common import printable, report
+from voxloom.tools.table import print_table
 
 
 @click.command()
@@ -41,10 +42,7 @@ def command(names: tuple[str, ...], fetch: bool) -> None:
         rows.append(
             (name, rates, entry.licence, "yes" if entry.cached else "no", entry.description)
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        click.secho(line.rstrip(), dim=row is rows[0] or None)
+    print_table(rows, "<")
     click.echo(f"\nThe cache is {printable(str(home()))}", err=True)
     if failed:
         sys.exit(1)

@@ -11,6 +11,7 @@ from voxloom.stream.corpus.job import Channel
 from voxloom.tools import plot
 from voxloom.tools.archives import Target
 from voxloom.tools.choice import load_pipeline, pipeline_options
+from voxloom.tools.common import printable, report
 from voxloom.tools.corpus import Outputs, Sharing, score_audio, sharing_options
 from voxloom.tools.events import FORMATS, Printer, format_option
 from voxloom.tools.inputs import audio_options, expand, raw_format
@@ -22,6 +23,13 @@ from voxloom.tools.score_features import (
     score_features,
     wants_features,
 )
+
+# What a name with one of these suffixes was meant for.
+_OTHER_OUTPUTS = {
+    "--scores": ("npz", "ark"),
+    "--audio": ("wav", "flac", "rf64"),
+    "--plot": ("png", "svg", "pdf"),
+}
 
 
 @click.command()
@@ -86,15 +94,28 @@ def command(
     sharing, where = Sharing.take(rest), Outputs(output, scores, audio)
     inputs = expand(arguments)
     where.check(inputs, sharing)
+    style = style or _style_of(output)
     pictures = plot.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = precision.of_pipeline(load_pipeline(model, settings, rest))
     if audio is not None and not pipeline.makes_audio:
         raise click.UsageError(f"{pipeline.name} makes no audio: --audio needs a model like dtln")
+    if not (pipeline.subject or scores or audio or picture):
+        wanted = "--audio" if pipeline.makes_audio else "--scores"
+        report("note", f"{printable(pipeline.name)} gives no events: {wanted} saves what it makes")
 
-    style = style or (output.suffix[1:].lower() if output else "")
-    kind = Printer if piped_scores else FORMATS.get(style, FORMATS["table"])
+    kind = Printer if piped_scores else FORMATS[style]
     printer = partial(kind, pipeline.subject, len(inputs.found) > 1 or channel == "split")
     score_audio(pipeline, inputs, raw, channel, sharing, where, printer)
     plot.draw(pictures, pipeline, raw, channel)
     if inputs.failures:
         sys.exit(1)
+
+
+def _style_of(output: Path | None) -> str:
+    """The format that a file's name asks for."""
+    suffix = output.suffix[1:].lower() if output else ""
+    kind = "ark" if str(output).startswith(("ark:", "ark,")) else suffix
+    for option, kinds in _OTHER_OUTPUTS.items():
+        if kind in kinds:
+            raise click.UsageError(f"--output is for events: for {output}, use {option}")
+    return "jsonl" if suffix == "json" else suffix if suffix in FORMATS else "table"

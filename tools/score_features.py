@@ -63,9 +63,10 @@ def wants_features(arguments: Sequence[str], model: str) -> bool:
             if features and option.name not in FEATURE_OPTIONS:
                 raise click.UsageError(f"{option.opts[-1]} is for audio, not for features")
             if not features and option.name in FEATURE_OPTIONS:
-                raise click.UsageError(
-                    f"{option.opts[-1]} is for features; with audio, a manifest sets up the network"
-                )
+                advice = "`voxloom features` makes them from audio"
+                if option.name in LOAD_OPTIONS:
+                    advice = "with audio, a manifest sets up the network"
+                raise click.UsageError(f"{option.opts[-1]} is for features; {advice}")
     if features and is_pipeline(model):
         raise click.UsageError(f"features need --model to name a model file, which {model} is not")
     if not features and _is_model_file(model):

@@ -70,6 +70,12 @@ def test_a_failure_says_where_to_put_the_file(url, tmp_path, served, cause):
     assert weights.fetch("tiny.onnx", download) == path
 
 
+def test_a_cache_that_cannot_be_made_says_how_to_move_it(url, tmp_path, monkeypatch):
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "tiny.onnx" / "cache"))
+    with pytest.raises(WeightsError, match="set VOXLOOM_HOME"):
+        weights.fetch("tiny.onnx", weights.Download(url=url, **PINNED))
+
+
 def test_wheels_come_through_the_users_pip_settings(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)

@@ -117,6 +117,9 @@ def test_a_wav_scp_gives_the_ids_and_runs_nothing(paths):
         ("--shard 3/2", "from 1 to N"),
         ("--resume", "needs a file"),
         ("--output in/000.wav", "is an input"),
+        ("--output scores.npz", "use --scores"),
+        ("--output ark:scores", "use --scores"),
+        ("--output clean.wav", "use --audio"),
         ("--jobs 2 --scheduler inproc://none", "its own workers"),
         ("--scheduler inproc://none", "`cluster` extra"),
     ],
@@ -124,6 +127,15 @@ def test_a_wav_scp_gives_the_ids_and_runs_nothing(paths):
 def test_wrong_calls(monkeypatch, arguments, message):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert message in run(*SCORE, *arguments.split(), status=2).stderr
+
+
+def test_a_model_with_no_events_says_how_to_keep_its_results():
+    assert "--audio saves" in run("score", "in/000.wav", "-m", "echo.toml").stderr
+
+
+def test_a_json_suffix_gives_lines_of_json():
+    run(*SCORE, "--output", "out/events.json")
+    assert Path("out/events.json").read_text() == run(*SCORE, "--format", "jsonl").stdout
 
 
 def stop_before_the_end(arguments, number=signal.SIGKILL):
@@ -169,6 +181,13 @@ def test_a_signal_keeps_the_records_and_says_so(opened):
     assert os.listdir("out") == [".a.npz.voxloom-job"]  # noqa: PTH208
     run(*arguments, "--rate", 8000, "--resume")
     assert not opened
+
+
+def test_forgetting_resume_gets_a_warning(opened):
+    arguments = [*SCORE, "--scores", "out/a.npz"]
+    stop_before_the_end(arguments)
+    assert "stop and add --resume" in run(*arguments, "--rate", 8000).stderr
+    assert len(opened) == 30
 
 
 def test_a_kill_in_mid_task_ends_the_workers_and_is_resumed():

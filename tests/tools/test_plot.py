@@ -133,7 +133,7 @@ def test_streams_past_the_limit_are_counted(figures, monkeypatch):
     [
         ([SPEECH, "--plot", "a.gif"], ".png, .svg, .pdf"),
         ([SPEECH, "--plot", "-"], "name of a file"),
-        ([SPEECH, "--plot", "a.png", "--output", "a.png"], "another output"),
+        ([SPEECH, "--plot", "a.png", "--output", "a.png", "-f", "csv"], "another output"),
         (["-", "--plot", "a.png"], "save the pipe"),
         ([SPEECH, "--plot", "a.png"], "-m pip install matplotlib"),
     ],
