@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import importlib
 import re
 import shlex
 
@@ -15,7 +16,7 @@ from voxloom.engine import Engine, Model, load
 from voxloom.engine.formats.onnx.call import LOWERINGS
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.frontends import FRONT_ENDS
-from voxloom.tools.main import voxloom
+from voxloom.tools.main import COMMANDS, voxloom
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("samples/*/README.md")]
 
@@ -86,6 +87,51 @@ def test_the_extensions_work(folder, monkeypatch):
         levels > 0.1
     ).tolist()
     assert names["events"]
+
+
+def test_every_command_is_listed():
+    listed = re.findall(r"^\| \[`voxloom (\w+)`\]", (ROOT / "docs/commands.md").read_text(), re.M)
+    assert sorted(listed) == sorted(COMMANDS)
+
+
+def spellings(number):
+    powers = [f"2^{power}" for power in range(64) if number == 1 << power]
+    sizes = [f"{number / size:g} {unit}" for size, unit in [(2**20, "MiB"), (2**30, "GiB")]]
+    return [f"{number:,}", f"{number:g}".replace("+", ""), *powers, *sizes]
+
+
+@pytest.mark.parametrize(
+    ("heading", "sources"),
+    [
+        ("Audio files and the microphone", "stream/audio/wav.py"),
+        ("Corpora", "tools/corpus.py"),
+        ("Pictures", "tools/plot.py"),
+        ("Pipelines and hubs", "stream/bank.py"),
+        ("The server", "stream/net/*.py"),
+        ("Manifests", "stream/manifest.py stream/weights.py"),
+        ("Front ends", "stream/frontends/*.py"),
+        ("Every model", "engine/limits.py engine/formats/vlm/__init__.py"),
+        ("ONNX", "engine/formats/onnx/*.py engine/formats/onnx/operators/*.py"),
+        ("Kaldi", "engine/formats/kaldi/**/*.py"),
+        ("OpenVINO IR", "engine/formats/openvino/**/*.py"),
+    ],
+)
+def test_the_limits_are_those_of_the_code(heading, sources):
+    section = (ROOT / "docs/limits.md").read_text().split(f"## {heading}\n")[1].split("##")[0]
+    figures = re.findall(r"\d(?:[\d,^e]*\d)?(?: [MG]iB)?", section)
+    limits = [
+        (name, getattr(importlib.import_module(module_of(path)), name))
+        for pattern in sources.split()
+        for path in ROOT.glob(pattern)
+        for name in re.findall(r"^(MAX_(?!ROW_SUM)\w+) = ", path.read_text(), re.M)
+    ]
+    assert limits
+    assert not [name for name, value in limits if not set(spellings(value)) & set(figures)]
+
+
+def module_of(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["voxloom", *parts]).removesuffix(".__init__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
