@@ -185,10 +185,14 @@ class Bank:
         return chosen
 
 
-def checked_rate(rate: int | None, encoding: str) -> int:
+def check_encoding(encoding: str) -> None:
     if encoding not in ENCODINGS:
         fix = tables.suggestion(str(encoding), ENCODINGS)
         raise StreamError("encoding", f"there is no encoding {encoding!r}: {fix}")
+
+
+def checked_rate(rate: int | None, encoding: str) -> int:
+    check_encoding(encoding)
     if not isinstance(rate, int | np.integer) or not MIN_RATE <= rate <= MAX_RATE:
         limits = f"a whole number of hertz from {MIN_RATE:,} to {MAX_RATE:,}"
         raise StreamError("rate", f"the sample rate must be {limits}, not {rate!r}")

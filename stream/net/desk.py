@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from voxloom.stream import snapshots
 from voxloom.stream.audio.encodings import Bytes, as_packet
-from voxloom.stream.bank import checked_rate
+from voxloom.stream.bank import check_encoding, checked_rate
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.courier import Courier, Timeouts
@@ -55,6 +55,7 @@ class Desk:
             raise ValueError("buffer_seconds and the timeouts must be above 0")
         if not worker_timeout >= protocol.HEARTBEAT:
             raise ValueError(f"worker_timeout must be at least {protocol.HEARTBEAT:g} s")
+        model = None if model is None else str(model)
         server, sockets = addresses.Address.parse(address), Sockets(keys, insecure)
         try:
             self._courier = Courier(sockets, server, model, timeouts)
@@ -63,6 +64,7 @@ class Desk:
             raise
         self._publish, self._buffer_seconds = publish, buffer_seconds
         self._tracks: dict[Hashable, Track] = {}  # until the final result is delivered
+        self._names: set[str] = set()  # their ids as they travel: any two may meet at a worker
         self._closed = False
         weakref.finalize(self, self._courier.stop)  # or its heartbeats would hold slots for ever
 
@@ -111,8 +113,12 @@ class Desk:
         timeout: float | None,
     ) -> Request[Track]:
         self._check()
-        if id in self._tracks:
+        if id in self._tracks or str(id) in self._names:
             raise StreamError("duplicate", f"there is already a stream {id!r}")
+        # Whatever cannot be put in a message must not reach the thread that all streams share.
+        if encoding is not None:
+            check_encoding(encoding)
+            encoding = str(encoding)  # not a subclass, such as NumPy's
         if rate is not None:
             rate = checked_rate(rate, encoding or "s16le")
         if snapshot is not None:
@@ -121,6 +127,7 @@ class Desk:
             raise self._courier.broken
         request = protocol.Open(0, protocol.checked_id(str(id)), None, rate, encoding, True)
         track = self._tracks[id] = Track(id, request, bytes(snapshot or b""), self._publish)
+        self._names.add(request.id)
         now = time.monotonic()
         track.deadline = now + self._courier.timeouts.connect
         track.patience = math.inf if timeout is None else now + timeout
@@ -133,10 +140,14 @@ class Desk:
         except BaseException:  # refused, interrupted or cancelled
             self._courier.abandon(track)
             self._courier.news.pop(track, None)
-            self._tracks.pop(id, None)
+            self._forget(track)
             raise
         track.limit = self._buffer_seconds * track.opened.rate * track.width
         return track
+
+    def _forget(self, track: Track) -> None:
+        self._tracks.pop(track.id, None)
+        self._names.discard(track.request.id)
 
     def _packet(self, track: Track, audio: Bytes | ArrayLike) -> tuple[bytes, bool]:
         """What to send, and whether it is floats. An array is never squeezed into the encoding."""
@@ -186,7 +197,7 @@ class Desk:
             if not (track.claimed or self._closed):
                 results[track.id] = track.take()
                 if track.final:
-                    del self._tracks[track.id]
+                    self._forget(track)
         if results:
             courier.announce()  # there is room for a `feed` that waits
         return results
@@ -212,7 +223,7 @@ class Desk:
                 self._courier.announce()
             raise
         self._courier.news.pop(track, None)
-        del self._tracks[track.id]
+        self._forget(track)
         return track.take()
 
     def _snapshot(self, track: Track) -> Request[bytes]:

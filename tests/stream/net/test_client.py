@@ -118,6 +118,25 @@ def test_refusals(server):
         client.open("a")
 
 
+def test_a_wrong_argument_does_not_end_the_other_streams(server):
+    with server.client() as client:
+        stream = client.open("a")
+        for encoding in np.int16, 16, "x" * 300:
+            assert refusal(client.open, "b", encoding=encoding) == "encoding"
+        assert client.open("b", encoding=np.str_("alaw")).encoding == "alaw"
+        assert stream.finish().error is None
+    with server.client(pipelines.TINY) as client:  # a path, where a name belongs
+        assert refusal(client.open, "a") == "model"
+
+
+def test_ids_that_travel_alike_are_refused_before_they_can_meet_in_a_failover():
+    with Server("--workers=2", "--slots=1") as server, server.client() as client:
+        stream = client.open(1)
+        assert refusal(client.open, "1") == "duplicate"
+        stream.finish()
+        assert client.open("1").id == "1"
+
+
 def test_no_server():
     with Sockets() as sockets:  # a socket of ours that never answers
         address = Address("127.0.0.1", 0).with_free_ports()
