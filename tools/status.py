@@ -26,6 +26,11 @@ def command(
     """Show a server's workers. The exit status is 1 if it has none.
 
     The batch (in frames) and the lag are means since each worker started.
+
+    \b
+    Examples:
+      voxloom status
+      voxloom status --server tcp://10.0.0.1:5555 --keys keys/dashboard --json
     """
     with wrong_calls(), Sockets(keys, insecure) as sockets:
         workers = coordinator.ask(sockets, server, timeout).workers

@@ -31,6 +31,10 @@ def command(calls: int, seconds: float, speech: Path) -> None:
 
     The publisher and a Silero worker share another core. The bridge holds the calls if their
     events are right and it is not far behind at the end.
+
+    \b
+    Example:
+      voxloom bench bridge --calls 500 --seconds 10
     """
     frame.require_two_cores()
     scripts = Scripts(Pipeline.load(MODEL), speech, seconds)
