@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from support.network import PATIENCE, Process, Server, alive
 from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, wait_until
 from voxloom.stream.net.addresses import Address
 from voxloom.tools.bench.calls import most
+from voxloom.tools.bench.soak_load import Traffic
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +198,25 @@ def test_the_benchmark_checks_its_results():
         bench.process.wait(PATIENCE)
     assert "lost  wrong" in heading
     assert row.split()[:3] + row.split()[6:8] == ["run", "1", "20", "0", "0"]
+
+
+def test_a_short_soak():
+    pipelines.place_weights("silero-vad")
+    with Process("bench", "soak", "--seconds=3", "--streams=6", "--model=silero-vad") as soak:
+        assert soak.process.wait(2 * PATIENCE) == 0, soak.errors()
+        *_, counts, verdict = soak.process.stdout.read().decode().splitlines()
+    assert "streams" in counts
+    assert verdict.endswith("stalled or differed.")
+
+
+def test_the_soak_sees_a_result_that_differs(server):
+    traffic = Traffic(Address.parse(server.address), ["silero-vad"], SPEECH, seed=0)
+    with closing(traffic):
+        for _ in range(2):
+            traffic.open(longest=0.5)
+        traffic.calls[1].clean = bytes(48_000)
+        wait_until(lambda: traffic.advance() or not traffic.calls)
+    assert [fault.split(",")[0] for fault in traffic.faults] == ["RemoteStream(1"]
 
 
 @pytest.mark.parametrize("capacity", [0, 1, 130, 1000, 2900])

@@ -5,7 +5,7 @@ import importlib
 import click
 
 # Each is the `command` of a module here.
-BENCHMARKS = ["all", "network", "file", "features", "scaling", "start", "calls", "bridge"]
+BENCHMARKS = ["all", "network", "file", "features", "scaling", "start", "calls", "bridge", "soak"]
 
 
 class _Benchmarks(click.Group):

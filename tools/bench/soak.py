@@ -1,0 +1,221 @@
+"""`voxloom bench soak`: does a server that is ill-treated grow, stall or give other results?"""
+
+import itertools
+import logging
+import os
+import select
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import zmq
+
+from voxloom.stream import catalogue
+from voxloom.stream.net import coordinator
+from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.protocol import Listing
+from voxloom.stream.net.roles import CoordinatorRole, ProxyRole, WorkerRole
+from voxloom.stream.net.service import Limits
+from voxloom.stream.net.sockets import Sockets
+from voxloom.stream.net.supervisor import Child, Supervisor
+from voxloom.tools.bench.calls import speech_option
+from voxloom.tools.bench.soak_load import PATIENCE, Traffic
+from voxloom.tools.common import report
+
+_NAMES = "coordinator", "proxy", "spared", "victim 1", "victim 2", "clients"
+_TICK = 0.04  # seconds between packets
+_READINGS = 20
+_OUTAGE = 12.0  # seconds between the ends of workers: a client avoids one that it lost for 10
+_WARM = 120.0  # seconds that a run needs, for its memory to be judged
+_GROWTH = 5.0  # megabytes, from a run's second quarter to its last
+_DESCRIPTORS = 10  # that a process may gain: pyzmq opens 7, once, for its first large message
+_SPARE = 256  # slots, for what clients leave behind
+
+
+class Usage(NamedTuple):
+    megabytes: float
+    descriptors: int
+
+    @classmethod
+    def of(cls, pid: int) -> "Usage":
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        try:
+            descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
+        except PermissionError:  # it has just ended
+            descriptors = 0
+        return cls(pages * os.sysconf("SC_PAGE_SIZE") / 1e6, descriptors)
+
+
+@click.command()
+@click.option(
+    "-m",
+    "--model",
+    "models",
+    metavar="NAME|FILE",
+    multiple=True,
+    help="May be repeated.  [default: silero-vad, and dtln if it is cached]",
+)
+@click.option("--seconds", type=click.FloatRange(1, 1e6), default=600, show_default=True)
+@click.option(
+    "--streams", type=click.IntRange(1, 10_000), default=40, show_default=True, help="At a time."
+)
+@click.option("--seed", type=int, default=0, show_default=True)
+@speech_option
+def command(models: Sequence[str], seconds: float, streams: int, seed: int, speech: Path) -> None:
+    """Start a server on loopback, ill-treat it, and check every stream against `Pipeline.score`.
+
+    Streams come and go at mixed rates and encodings, among bad audio, damaged messages and clients
+    that vanish. Two of three workers are killed and drained in turn; the other is spared, to show
+    any leak. The exit status is 1 if anything grows, stalls or differs.
+
+    \b
+    Examples:
+      voxloom bench soak
+      voxloom bench soak --seconds 3600 --streams 500 --model silero-vad
+    """
+    if sys.platform != "linux":
+        raise click.ClickException("this needs Linux")
+    models = list(models) or ["silero-vad", *["dtln"] * catalogue.entry("dtln").cached]
+    logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
+    bind, limits = Address("127.0.0.1", 0), Limits(slots=streams + _SPARE, idle_timeout=3)
+    server = bind.with_free_ports()
+    worker = WorkerRole(server=server, log_level="error", models=models, bind=bind, limits=limits)
+    with Supervisor() as supervisor, Sockets(None, False) as sockets:
+        supervisor.start(
+            [x(server=server, log_level="error") for x in (CoordinatorRole, ProxyRole)]
+        )
+        supervisor.start([worker])  # it compiles, and the others find that cached
+        supervisor.start([worker, worker])
+        soak = _Soak(server, sockets, supervisor.children)
+        idle = soak.usages()
+        with closing(Traffic(server, models, speech, seed)) as traffic:
+            soak.run(traffic, seconds, streams)
+        faults = traffic.faults + soak.leftovers(idle) + (soak.growth() if seconds >= _WARM else [])
+    counts = ", ".join(f"{name} {count:,}" for name, count in sorted(traffic.counts.items()))
+    click.echo(f"{seconds:g} s of {' and '.join(models)}: {counts}")
+    for fault in faults:
+        report("error", fault)
+    if faults:
+        sys.exit(1)
+    click.echo(f"Nothing {'grew' if seconds >= _WARM else 'was left open'}, stalled or differed.")
+
+
+class _Soak:
+    def __init__(self, server: Address, sockets: Sockets, children: list[Child]) -> None:
+        self._server, self._sockets, self._children = server, sockets, children
+        self._readings: list[dict[str, Usage]] = []
+        signals = signal.SIGKILL, signal.SIGTERM, signal.SIGTERM, signal.SIGKILL
+        self._blows = itertools.cycle(zip(signals, children[-2:] * 2, strict=True))
+        self._struck: Child | None = None
+        self._starting: set[Child] = set()
+
+    def run(self, traffic: Traffic, seconds: float, streams: int) -> None:
+        click.echo("Megabytes / descriptors, and of workers / streams:")
+        _print("seconds", "checked", *_NAMES)
+        started = time.monotonic()
+        duties: dict[Callable[[], None], float] = {
+            lambda: self._read(traffic, time.monotonic() - started): seconds / _READINGS,
+            lambda: self._strike(traffic): min(_OUTAGE, seconds / 3),
+            lambda: self._garble(traffic): 0.5,
+            traffic.abandon: 1.0,
+        }
+        due = {duty: started + period for duty, period in duties.items()}
+        subscriber = self._sockets.dial(zmq.SUB, self._server.above(Port.SUBSCRIBERS))
+        subscriber.socket.subscribe(b"")
+        while (now := time.monotonic()) < started + seconds or traffic.calls:
+            if (left := started + seconds - now) > 0:
+                for _ in range(streams - len(traffic.calls)):
+                    traffic.open(left + _TICK)
+                for duty, period in duties.items():
+                    if now >= due[duty]:
+                        duty()
+                        due[duty] = max(due[duty] + period, now)
+            traffic.advance()
+            traffic.overhear(subscriber.socket)
+            self._revive(traffic)
+            time.sleep(max(now + _TICK - time.monotonic(), 0))
+        subscriber.close()
+
+    def usages(self) -> dict[str, Usage]:
+        """Only `_revive` reaps a child, so each has its entry in /proc."""
+        pids = [*(child.process.pid for child in self._children), os.getpid()]
+        return dict(zip(_NAMES, map(Usage.of, pids), strict=True))
+
+    def growth(self) -> list[str]:
+        quarter, faults = len(self._readings) // 4, []
+        for name in "coordinator", "proxy", "spared", "clients":
+            sizes = [reading[name].megabytes for reading in self._readings]
+            early, late = map(statistics.median, (sizes[quarter : 2 * quarter], sizes[-quarter:]))
+            if late > early + _GROWTH:
+                faults.append(f"{name}: memory grew from {early:.0f} to {late:.0f} MB")
+        return faults
+
+    def leftovers(self, idle: dict[str, Usage]) -> list[str]:
+        """With its clients gone, a server must soon hold no more than before they came."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            faults = [
+                f"{worker.address} still has {worker.slots - worker.free} streams, or a session"
+                for worker in self._workers().values()
+                if worker.free < worker.slots or (worker.load and worker.load.clients)
+            ]
+            faults += [
+                f"{name}: descriptors grew from {idle[name].descriptors} to {usage.descriptors}"
+                for name, usage in self.usages().items()
+                if usage.descriptors > idle[name].descriptors + _DESCRIPTORS
+            ]
+            if not faults or time.monotonic() > deadline:
+                return faults
+            time.sleep(0.2)
+
+    def _workers(self) -> dict[int, Listing]:
+        """Those that are listed and are not dead, by process id."""
+        pids = {child.process.pid for child in self._children if child is not self._struck}
+        listed = coordinator.ask(self._sockets, self._server, PATIENCE).workers
+        return {each.load.pid: each for each in listed if each.load and each.load.pid in pids}
+
+    def _read(self, traffic: Traffic, elapsed: float) -> None:
+        self._readings.append(usages := self.usages())
+        cells = [f"{usage.megabytes:.1f} / {usage.descriptors}" for usage in usages.values()]
+        workers = self._workers()
+        for number, child in enumerate(self._children):
+            if worker := workers.get(child.process.pid):
+                cells[number] += f" / {worker.slots - worker.free}"
+        _print(f"{elapsed:.0f}", f"{traffic.counts['streams']:,}", *cells)
+
+    def _garble(self, traffic: Traffic) -> None:
+        for worker in self._workers().values():
+            traffic.garble(self._sockets, Address.parse(worker.address))
+
+    def _strike(self, traffic: Traffic) -> None:
+        if self._struck is None:
+            number, child = next(self._blows)
+            if child in self._starting:
+                return
+            os.kill(child.process.pid, number)
+            self._struck = child
+            traffic.counts["kills" if number == signal.SIGKILL else "drains"] += 1
+
+    def _revive(self, traffic: Traffic) -> None:
+        """Hear the children that are ready or have ended, and start the latter again."""
+        for name, child in zip(_NAMES, self._children, strict=False):
+            if not select.select([child.voice], [], [], 0)[0]:
+                continue
+            self._starting.discard(child)
+            if cause := child.hear():
+                if child is not self._struck or child.process.returncode > 0:
+                    traffic.faults.append(f"{name}: {cause}")
+                if child is self._struck:
+                    self._struck = None
+                child.start()
+                self._starting.add(child)
+
+
+def _print(seconds: str, checked: str, *cells: str) -> None:
+    click.echo(f"{seconds:>7} {checked:>8}" + "".join(f"{cell:>17}" for cell in cells))

@@ -1,0 +1,152 @@
+"""A soak's traffic: streams of every kind, each checked, and clients that misbehave."""
+
+import itertools
+import random
+import secrets
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import zmq
+
+from voxloom.stream import Client, Pipeline, Result
+from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.net import protocol
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.client import RemoteStream
+from voxloom.stream.net.sockets import Sockets, waiting
+from voxloom.stream.results import joined
+from voxloom.tools.bench.calls_load import encoded
+
+PATIENCE = 30.0  # seconds without the result that is due, after which something has stalled
+_RATES = 8000, 11025, 16000, 44100, 48000
+_LONGEST = 10.0  # seconds of a stream
+_KINDS = {"live": 12, "at once": 1, "poisoned": 2}  # and how common each is
+
+
+@dataclass
+class _Call:
+    pipeline: Pipeline
+    stream: RemoteStream
+    kind: str
+    clean: bytes
+    sent: bytes  # the same, but for any NaN, and perhaps with part of one more sample
+    started: float = field(default_factory=time.monotonic)
+    results: list[Result] = field(default_factory=list)
+    worker: str | None = None
+    finished: float | None = None
+
+    def right(self) -> bool:
+        """A poisoned stream must fail, having given only what the clean one would have."""
+        got, stream = joined(self.results), self.stream
+        expected = self.pipeline.score(ENCODINGS[stream.encoding].decode(self.clean), stream.rate)
+        ours, theirs = (
+            (x.scores if x.audio is None else x.audio).tobytes() for x in (got, expected)
+        )
+        if self.kind == "poisoned":
+            return got.error is not None and theirs.startswith(ours)
+        return (ours, got.events, got.error) == (theirs, expected.events, None)
+
+
+class Traffic:
+    def __init__(self, server: Address, models: Sequence[str], speech: Path, seed: int) -> None:
+        self.counts = Counter[str]()
+        self.faults: list[str] = []
+        self.calls: dict[Hashable, _Call] = {}
+        self._server, self._random, self._ids = server, random.Random(seed), itertools.count()
+        self._pipelines = [Pipeline.load(model) for model in models]
+        self._sounds = {
+            (rate, encoding): encoded(speech, rate, encoding)
+            for rate in _RATES
+            for encoding in ENCODINGS
+        }
+        self._clients = {each: Client(str(server), each.name) for each in self._pipelines}
+
+    def open(self, longest: float) -> None:
+        """Most streams are of the first model."""
+        chance, id = self._random, next(self._ids)
+        pipeline = chance.choice(self._pipelines[:1] * 8 + self._pipelines)
+        (kind,) = chance.choices(list(_KINDS), list(_KINDS.values()))
+        rate = chance.choice(_RATES)
+        encoding = "f32le" if kind == "poisoned" else chance.choice(list(ENCODINGS))
+        sound = self._sounds[rate, encoding]
+        size = chance.randint(1, round(min(longest, _LONGEST) * rate))
+        sound = sound.take(np.arange(size) + chance.randrange(len(sound)), mode="wrap")
+        clean = sound.tobytes()
+        if kind == "poisoned":
+            sound[chance.randrange(size)] = chance.choice([np.nan, np.inf])
+        stream = self._clients[pipeline].open(id, rate, encoding, timeout=PATIENCE)
+        sent = sound.tobytes() + bytes(chance.randrange(sound.itemsize))
+        self.calls[id] = _Call(pipeline, stream, kind, clean, sent)
+
+    def advance(self) -> None:
+        """Send what is due, cut at any byte, and check the streams that have ended."""
+        now = time.monotonic()
+        for id, call in list(self.calls.items()):
+            stream = call.stream
+            if (worker := stream.worker) is not None:
+                self.counts["moves"] += call.worker not in (None, worker)
+                call.worker = worker
+            if call.finished is None:
+                due = (now - call.started) * stream.rate * ENCODINGS[stream.encoding].width
+                end = len(call.sent) if call.kind == "at once" else int(due)
+                stream.feed(call.sent[stream.offset : end])
+                if stream.offset == len(call.sent):
+                    stream.finish(wait=False)
+                    call.finished = now
+            elif now > call.finished + PATIENCE:
+                self.faults.append(f"{stream!r} stalled at {worker}")
+                del self.calls[id]
+        for client in self._clients.values():
+            news = client.poll()
+            for id in news.keys() & self.calls.keys():
+                self.calls[id].results.append(news[id])
+                if news[id].final:
+                    self._judge(self.calls.pop(id))
+
+    def _judge(self, call: _Call) -> None:
+        self.counts["streams"] += 1
+        self.counts["poisoned"] += call.kind == "poisoned"
+        if not call.right():
+            error = call.results[-1].error
+            what = f"failed: {error}" if error and call.kind != "poisoned" else "differs"
+            self.faults.append(f"{call.stream!r} ({call.pipeline.name}, {call.kind}) {what}")
+
+    def abandon(self) -> None:
+        """A client that goes with its streams unfinished, and their results unread."""
+        with Client(str(self._server), self._random.choice(self._pipelines).name) as client:
+            for id in range(3):
+                client.open(f"left-{id}", timeout=PATIENCE).feed(self._random.randbytes(4001))
+        self.counts["abandoned"] += 1
+
+    def garble(self, sockets: Sockets, worker: Address) -> None:
+        """A client that opens a stream, sends damaged messages, and vanishes with no goodbye."""
+        chance, token = self._random, secrets.token_hex(16).encode()
+        line = sockets.dial(zmq.DEALER, worker, routing_id=token, reconnect_ivl=-1)
+        # Its chunks name any slot, so mostly that of another client's stream.
+        chunk = np.array([(chance.randrange(16), 1, 0, 320, 0)], protocol.CHUNK).tobytes()
+        messages = [
+            protocol.encode(protocol.Hello()),
+            protocol.encode(protocol.Open(1, "garbled", opening="garbled")),
+            protocol.encode(protocol.Audio(1), chunk, chance.randbytes(320)),
+            protocol.encode(protocol.Open(2, "forged"), chance.randbytes(200)),
+        ]
+        for message in messages:
+            line.send(message)
+        for message in chance.choices(messages[1:], k=20):
+            at = chance.randrange(len(message))
+            rest = message[at + 1 :] * chance.randrange(3)
+            line.send(message[:at] + chance.randbytes(1) + rest)
+        line.socket.poll(100)
+        line.close(0.1)
+        self.counts["garbled"] += 1
+
+    def overhear(self, subscriber: "zmq.Socket[bytes]") -> None:
+        self.counts["publications"] += sum(1 for _ in waiting(subscriber))
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
