@@ -1,7 +1,11 @@
 """Pipelines that carry their own networks: quantised ones, and those kept in a `.vlm` file."""
 
+import atexit
+import functools
 import hashlib
 import json
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -120,7 +124,22 @@ def _digest(bundle: vlm.Bundle) -> str:
 
 def _unpacked(content: bytes) -> Path:
     """Front ends and decoders read files, so a stored one becomes a file in the cache."""
-    path = storage.home() / "unpacked" / hashlib.sha256(content).hexdigest()
+    try:
+        return _kept(content, storage.home() / "unpacked")
+    except OSError:  # a compiled pipeline has to run where the cache is read-only
+        return _kept(content, _scratch())
+
+
+@functools.cache
+def _scratch() -> Path:
+    """A folder that lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="voxloom-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _kept(content: bytes, folder: Path) -> Path:
+    path = folder / hashlib.sha256(content).hexdigest()
     if not path.is_file() or path.read_bytes() != content:
         path.parent.mkdir(parents=True, exist_ok=True)
         with storage.atomic_write(path) as file:

@@ -23,6 +23,13 @@ def test_a_saved_pipeline_needs_nothing_else(name, tmp_path, monkeypatch):
     assert not (tmp_path / "empty" / "weights").exists()
 
 
+def test_a_saved_pipeline_with_files_runs_where_there_can_be_no_cache(tmp_path, monkeypatch):
+    pipeline = from_catalogue("firered-vad")
+    pipeline.save(tmp_path / "all.vlm")
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "all.vlm" / "cache"))
+    assert_same(Pipeline.load(tmp_path / "all.vlm").score(SPEECH), pipeline.score(SPEECH))
+
+
 def test_version_1_still_loads():
     assert_same(
         Pipeline.load(TINY.with_suffix(".vlm")).score(bursts(3), 8000),
