@@ -13,7 +13,7 @@ import click
 
 from voxloom.stream import Event
 from voxloom.tools.common import Command, printable, writing_to
-from voxloom.tools.inputs import token
+from voxloom.tools.ids import token
 
 
 class Printer:

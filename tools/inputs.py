@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.audio.wav import MAX_CHANNELS
 from voxloom.stream.corpus.job import Channel, Input
 from voxloom.tools.common import describe, options, printable, report
+from voxloom.tools.ids import as_text, distinct, token
 
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 # What a folder is searched for. The second row has no header, and the third needs converting:
@@ -91,7 +91,7 @@ def expand(arguments: Sequence[str]) -> Inputs:
             shorts[place] = short
             inputs.found.append(Input(short, source))
             places.append(place)
-    ids = _distinct(shorts, keys)
+    ids = distinct(shorts, keys)
     for number, (item, own) in enumerate(zip(inputs.found, places, strict=True)):
         if own and ids[own] != item.id:
             inputs.found[number] = Input(ids[own], item.source)
@@ -121,7 +121,7 @@ def _scripted(name: str, keys: set[str], inputs: Inputs) -> Iterator[Input]:
         return
     entries = [(n, line) for n, line in enumerate(lines, 1) if line and line[0][0] != "#"]
     for number, (key, *rest) in entries:
-        id, place = _text(key), "".join(rest).strip()
+        id, place = as_text(key), "".join(rest).strip()
         spellings = [place, place.strip("\"'")]
         folders = [Path(), script.parent] if script else [Path()]
         paths = [folder / spelling for spelling in spellings for folder in folders]
@@ -231,48 +231,6 @@ def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
             yield places[0]
     if empty:
         inputs.fail(f"{listing}: this list is empty")
-
-
-def token(text: str) -> str:
-    """`text` as one word, for formats whose fields end at a space. Stray bytes are kept."""
-    return "".join(
-        c if (c.isprintable() and not c.isspace()) or "\udc80" <= c <= "\udcff" else "_"
-        for c in text
-    )
-
-
-def _text(name: str) -> str:
-    return os.fsencode(name).decode("utf-8", "backslashreplace")
-
-
-def _distinct(shorts: dict[str, str], fixed: Iterable[str]) -> dict[str, str]:
-    """Ids by path. They differ even as tokens, and as file names where case does not count."""
-
-    def fold(name: str) -> str:
-        return token(_text(name)).casefold()
-
-    rivals = defaultdict(list)
-    for path, short in shorts.items():
-        rivals[fold(short)].append(path)
-    wanted = dict(shorts)
-    for paths in (paths for paths in rivals.values() if len(paths) > 1):
-        common = os.path.commonpath([Path(path).parent for path in paths])
-        names = [Path(path).relative_to(common) for path in paths]
-        for longer in ([str(name.with_suffix("")) for name in names], list(map(str, names))):
-            if len(set(longer)) == len(paths):
-                wanted.update(zip(paths, longer, strict=True))
-                break
-
-    reserved = {fold(name) for name in wanted.values()}
-    ids, taken = {}, set(map(fold, fixed))
-    for path, name in wanted.items():
-        candidate, number = name, 1
-        while fold(candidate) in taken or (number > 1 and fold(candidate) in reserved):
-            number += 1
-            candidate = f"{name}-{number}"
-        taken.add(fold(candidate))
-        ids[path] = _text(candidate)
-    return ids
 
 
 def raw_format(rate: int | None, encoding: str | None, channels: int | None) -> RawFormat | None:

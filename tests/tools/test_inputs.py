@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 import pytest
 
-from voxloom.tools.inputs import expand, token
+from voxloom.tools.ids import token
+from voxloom.tools.inputs import expand
 
 
 @pytest.fixture(autouse=True)

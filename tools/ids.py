@@ -1,0 +1,49 @@
+"""The ids that name inputs in every output."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def token(text: str) -> str:
+    """`text` as one word, for formats whose fields end at a space. Stray bytes are kept."""
+    return "".join(
+        c if (c.isprintable() and not c.isspace()) or "\udc80" <= c <= "\udcff" else "_"
+        for c in text
+    )
+
+
+def as_text(name: str) -> str:
+    """A file's name, with escapes for bytes that are not UTF-8."""
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def distinct(shorts: dict[str, str], fixed: Iterable[str]) -> dict[str, str]:
+    """Ids by path. They differ even as tokens, and as file names where case does not count."""
+
+    def fold(name: str) -> str:
+        return token(as_text(name)).casefold()
+
+    rivals = defaultdict(list)
+    for path, short in shorts.items():
+        rivals[fold(short)].append(path)
+    wanted = dict(shorts)
+    for paths in (paths for paths in rivals.values() if len(paths) > 1):
+        common = os.path.commonpath([Path(path).parent for path in paths])
+        names = [Path(path).relative_to(common) for path in paths]
+        for longer in ([str(name.with_suffix("")) for name in names], list(map(str, names))):
+            if len(set(longer)) == len(paths):
+                wanted.update(zip(paths, longer, strict=True))
+                break
+
+    reserved = {fold(name) for name in wanted.values()}
+    ids, taken = {}, set(map(fold, fixed))
+    for path, name in wanted.items():
+        candidate, number = name, 1
+        while fold(candidate) in taken or (number > 1 and fold(candidate) in reserved):
+            number += 1
+            candidate = f"{name}-{number}"
+        taken.add(fold(candidate))
+        ids[path] = as_text(candidate)
+    return ids
