@@ -44,11 +44,11 @@ class FrameGroups:
         """How many of its first frames each stream should run in groups; None for none."""
         if not self._possible or not len(counts) or counts.max() < self.frames:
             return None
-        crowd = 2 * self._single.break_even  # so many streams do better side by side
+        crowd = self._single.costs.crowd
         shared = np.partition(counts, -crowd)[-crowd] if len(counts) >= crowd else 0
         heads = np.maximum(counts - shared, 0) // self.frames * self.frames
         if not self._program and may_build:
-            self._debt -= heads.sum() * self._single.cycles
+            self._debt -= heads.sum() * self._single.costs.cycles
             if self._debt <= 0:
                 self.build()
         return np.asarray(heads) if self._program else None

@@ -4,7 +4,7 @@ It is for one thread. `Hub` puts names, locks and limits on it; a server can use
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -127,15 +127,20 @@ class Bank:
         for native, group in self._groups.items():
             slots = ready[self._natives[ready] == native]
             if len(slots):
-                # Resampling and overlapping frames multiply audio; past a point, the turn shrinks.
-                framing, slowest = group.plan.framing, int(self._rates[slots].min())
-                growth = native / slowest * framing.size / framing.hop
-                samples, counts = self._inbox.take(slots, math.ceil(turn * min(8 / growth, 1)))
+                samples, counts = self._inbox.take(slots, self._share(group, slots, turn))
                 last = self._ending[slots] & (self.queued[slots] == 0)
                 batches.append(group.push(slots, samples, counts, last))
                 for slot in slots[last].tolist():
                     self.close(slot)
         return batches
+
+    def run(self, slot: int, samples: Array) -> Iterator[Batch]:
+        """Float32 samples of one stream that has none waiting, without the copies of a queue."""
+        slots, group, last = self._live([slot]), self._group(slot), np.zeros(1, np.bool_)
+        share = self._share(group, slots, len(samples))
+        for at in range(0, len(samples), max(share, 1)):
+            part = samples[at : at + share]
+            yield group.push(slots, part, np.array([len(part)]), last)
 
     def close(self, slot: int) -> None:
         """Free a slot at once, with no flush."""
@@ -171,6 +176,12 @@ class Bank:
             decoder=decoder,
         )
         return snapshots.encode(snapshot)
+
+    def _share(self, group: Group, slots: Array, turn: int) -> int:
+        """Resampling and overlapping frames multiply audio; past a point, a turn shrinks."""
+        framing, slowest = group.plan.framing, int(self._rates[slots].min())
+        growth = group.plan.rate / slowest * framing.size / framing.hop
+        return math.ceil(turn * min(8 / growth, 1))
 
     def _group(self, slot: int) -> Group:
         if not 0 <= slot < self.slots or not self._natives[slot]:

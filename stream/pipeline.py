@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike
 from voxloom.engine.cells import Array
 from voxloom.stream import catalogue, compiled, manifest, plan, tables
 from voxloom.stream.audio.encodings import as_samples
-from voxloom.stream.bank import TURN, Bank
+from voxloom.stream.bank import Bank
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import AudioError, ManifestError, StreamError
+from voxloom.stream.group import Batch
 from voxloom.stream.hub import Hub
 from voxloom.stream.results import Result, joined
 
@@ -191,7 +192,7 @@ def _opened(
     samples = samples[:, None] if samples.ndim == 1 else samples
     if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
         raise AudioError(f"give (samples,) or (samples, channels), not {np.shape(audio)}")
-    blocks = (as_samples(samples[at : at + TURN]) for at in range(0, len(samples), TURN))
+    blocks = (as_samples(samples[at : at + _BULK]) for at in range(0, len(samples), _BULK))
     yield "the samples", mono(blocks, "the samples", channel), rate
 
 
@@ -200,18 +201,23 @@ def _score(bank: Bank, name: str, blocks: Iterable[Array], rate: int) -> Result:
         slot = bank.open(rate)
     except StreamError as error:
         raise AudioError(f"{name}: {error}") from None
-    results: list[Result] = []
 
-    def work() -> None:
-        while bank.busy:
-            results.extend(
-                result for batch in bank.step(2 * _BULK) for _, result in batch.results()
-            )
+    def batches() -> Iterator[Batch]:
+        for block in _gathered(blocks):
+            yield from bank.run(slot, block)
+        bank.end([slot])
+        yield from bank.step()
 
+    return joined([result for batch in batches() for _, result in batch.results()])
+
+
+def _gathered(blocks: Iterable[Array]) -> Iterator[Array]:
+    held, size = list[Array](), 0
     for block in blocks:
-        bank.feed_samples([slot], block, [len(block)])
-        if bank.queued[slot] >= _BULK:
-            work()
-    bank.end([slot])
-    work()
-    return joined(results)
+        held.append(block)
+        size += len(block)
+        if size >= _BULK:
+            yield np.concatenate(held) if len(held) > 1 else block
+            held, size = [], 0
+    if held:
+        yield np.concatenate(held)

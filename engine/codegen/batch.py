@@ -9,7 +9,8 @@ MOST_LANES = 32
 # Byte offsets. ROWS and SLOTS have an int64 for each lane, and BAD an int32.
 COUNT = 0  # lanes in use; the others repeat the last, and so store the same values again
 PORTS = 8  # the address of a list of NumPy arrays: the memories, the inputs and the outputs
-ROWS = 16
+LANE = 16  # the stream that a call is for, when streams lie apart
+ROWS = 24
 SLOTS = ROWS + 8 * MOST_LANES
 BAD = SLOTS + 8 * MOST_LANES
 SIZE = BAD + 4 * MOST_LANES

@@ -7,28 +7,34 @@ from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Value, Variable
 
 JOB_WORDS = 7  # before the ports
+CALL_WORDS = 3
 
 
 def drive(f: Function) -> None:
     """Takes two arrays of int64, as `program.Program` fills them, and counts the rows lost."""
     program, job = f.parameters
-    worth_a_batch, one, one_length, many, many_length = program.fields(I64, *[POINTER, I64] * 2)
+    worth_lanes, stride, *lists = program.fields(I64, I64, *[POINTER, I64] * 2)
     round_count, *arrays = job.fields(I64, *[POINTER] * (JOB_WORDS - 1))
     scratch, lost, slots, rows, rounds, failed = map(field.data_of, arrays)
     batch = f.stack(I8.times(field.SIZE))
     batch.at(field.PORTS).store(job.at(8 * JOB_WORDS))
     failures = Variable(f.constant(I64, 0))
+    lanes = f.target.lanes
 
-    def step(first: Value, count: Value, lanes: int, calls: Value, length: Value) -> None:
+    def step(first: Value, count: Value) -> None:
+        across = count >= worth_lanes  # or else the streams lie apart
         batch.at(field.COUNT).store(count)
-        with f.loop(0, lanes) as lane:
+        with f.loop(0, across.select(count.like(lanes), count)) as lane:
             i = first + lane.min(count - 1)
             batch.at(lane * 8 + field.ROWS).store(rows.at(i * 8).load(I64))
             batch.at(lane * 8 + field.SLOTS).store(slots.at(i * 8).load(I64))
         batch.at(field.BAD).store(f.constant(I32.times(lanes), 0))
-        with f.records(calls, length, 16) as call:
-            kernel, arguments = call.fields(POINTER, POINTER)
-            f.call(None, kernel, scratch, arguments, batch)
+        calls, length = map(across.select, lists[2:], lists[:2])
+        with f.records(calls, length, CALL_WORDS * 8) as call:
+            kernel, arguments, takes_all = call.fields(POINTER, POINTER, I64)
+            with f.loop(0, (across | (takes_all > 0)).select(1, count)) as stream:
+                batch.at(field.LANE).store(stream)
+                f.call(None, kernel, scratch.at(stream * stride), arguments, batch)
         with f.loop(0, count) as lane:
             flag = failed.at(batch.at(lane * 8 + field.SLOTS).load(I64))
             bad = batch.at(lane * 4 + field.BAD).load(I32).convert("trunc", I8) | flag.load(I8)
@@ -39,12 +45,8 @@ def drive(f: Function) -> None:
     done = Variable(f.constant(I64, 0))
     with _denormals_flushed(f), f.records(rounds, round_count * 8, 8) as round_end:
         end = round_end.load(I64)
-        with f.repeat_while(lambda: end - done.value >= worth_a_batch):
-            count = (end - done.value).min(f.target.lanes)
-            step(done.value, count, f.target.lanes, many, many_length)
-            done.value += count
-        with f.loop(done.value, end) as i:
-            step(i, f.constant(I64, 1), 1, one, one_length)
+        with f.loop(done.value, end, lanes) as first:
+            step(first, (end - first).min(lanes))
         done.value = end
     f.result = failures.value
 

@@ -30,15 +30,17 @@ class Call(NamedTuple):
 
     code: Kernel | Any  # or a ctypes callback
     arguments: tuple[int | Array, ...]
+    takes_all: bool = False  # streams that lie apart; otherwise it is called for each
 
 
 @dataclass
 class Layout:
-    """Scratch memory for a batch of `lanes` streams, stored `[element][lane]`."""
+    """Scratch memory for a batch, stored `[element][lane]`, or with one lane `[stream][element]`."""
 
     graph: Graph
     target: Target
     lanes: int
+    streams: int = 1  # that lie apart
 
     def __post_init__(self) -> None:
         # A lone stream has its elements across the vector, and the last may overhang a buffer.
@@ -48,8 +50,13 @@ class Layout:
         self._arena = Arena()
 
     @property
+    def stride(self) -> int:
+        """An odd number of cache lines, so that the streams' values fall in different sets."""
+        return (self.plan.size * self.lanes // LINE + 1 | 1) * LINE
+
+    @property
     def size(self) -> int:
-        return self.plan.size * self.lanes + LINE
+        return self.stride * self.streams
 
     def start(self, node: int) -> int:
         return self.plan.buffers[node].offset * self.lanes
@@ -64,3 +71,8 @@ class Layout:
         copy = memory.view(dtype).reshape(source.shape)
         copy[...] = source
         return copy
+
+
+def starts(size: int, tile: int) -> Array:
+    """Where tiles begin. The last may overlap the one before, so no kernel has a remainder loop."""
+    return np.minimum(np.arange(0, size, tile), size - tile)

@@ -1,7 +1,6 @@
 """The native backend: a graph as machine code and tables, shared by all engines of a model."""
 
 import ctypes
-import math
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from voxloom.engine.backend import Job
 from voxloom.engine.cells import Array
 from voxloom.engine.codegen import ir, jit
 from voxloom.engine.codegen.arena import aligned
+from voxloom.engine.codegen.costs import estimate
 from voxloom.engine.codegen.driver import JOB_WORDS, drive
 from voxloom.engine.codegen.kernels import stamp
 from voxloom.engine.codegen.kernels.host import raise_pending
@@ -19,7 +19,7 @@ from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.lowering import lower
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.errors import ModelError
-from voxloom.engine.graph import Affine, Graph
+from voxloom.engine.graph import Graph
 
 _Entry = ctypes.CFUNCTYPE(
     ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
@@ -27,12 +27,15 @@ _Entry = ctypes.CFUNCTYPE(
 
 
 class Source:
-    """A graph lowered twice, for one stream and for a full batch, and the IR that both need."""
+    """A graph lowered twice, for few streams and for many, and the IR that both need."""
 
     def __init__(self, graph: Graph, target: Target, batches: bool = True) -> None:
         if target.architecture not in ("x86_64", "aarch64"):
             raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
-        self.layouts = [Layout(graph, target, lanes) for lanes in (1, target.lanes)[: 1 + batches]]
+        costs = estimate(graph, target)
+        self.costs = costs if batches else costs._replace(break_even=2)
+        self.layouts = [Layout(graph, target, 1, streams=self.costs.break_even - 1)]
+        self.layouts += [Layout(graph, target, target.lanes)] if batches else []
         self.steps = [lower(layout) for layout in self.layouts]
         self.functions: dict[Kernel, ir.Function] = {}
         for kernel in stamp.KERNEL, *(call.code for step in self.steps for call in step):
@@ -61,10 +64,7 @@ class Program:
 
         self._steps, self._nodes = source.steps, len(graph.nodes)
         self._placed = [list(layout.plan.buffers) for layout in source.layouts]
-        self.cycles, batch_cycles = _cycles(graph, target)
-        # So many streams make a part-empty batch quicker than taking them one by one.
-        worth = min(max(math.ceil(batch_cycles / self.cycles), 2), target.lanes)
-        self.break_even = worth if batches else 1 << 62
+        self.costs, self._stride = source.costs, source.layouts[0].stride
         self._linked = self._link(source.steps)
 
     def execute(self, job: Job) -> bool:
@@ -107,12 +107,13 @@ class Program:
         """What the driver reads: for each call, the addresses of its code and its arguments."""
         words: list[object] = []
         for step in steps:
-            pairs = [
-                (self._addresses[code] if isinstance(code, Kernel) else code, _Block(*given))
-                for code, given in step
-            ]
-            words += [_Block(*(word for pair in pairs for word in pair)), 16 * len(pairs)]
-        return _Block(self.break_even, *words, 0, 0)  # the zeros stand in for a missing batch
+            calls: list[object] = []
+            for code, arguments, takes_all in step:
+                address = self._addresses[code] if isinstance(code, Kernel) else code
+                calls += [address, _Block(*arguments), takes_all]
+            words += [_Block(*calls), 8 * len(calls)]
+        missing = [0, 0] * (2 - len(steps))
+        return _Block(self.costs.break_even, self._stride, *words, *missing)
 
 
 class _Block:
@@ -130,15 +131,3 @@ class _Block:
         if isinstance(value, np.ndarray):
             return value.ctypes.data
         return ctypes.cast(value, ctypes.c_void_p).value if callable(value) else value
-
-
-def _cycles(graph: Graph, target: Target) -> tuple[float, float]:
-    """A rough cost of one stream's step, and of a batch's. It affects speed, never results."""
-    affines = [node for node in graph.nodes if isinstance(node, Affine)]
-    products = sum(node.operations for node in affines) / 2
-    others = sum(node.operations + node.size for node in graph.nodes) - 2 * products
-    weights = sum({node.weights_id: node.weights.nbytes for node in affines}.values())
-    fetching = weights / (16 if weights < 2 << 20 else 6)  # from the second cache, or the third
-    batch = max((products / 2 + others) * target.lanes / target.width, fetching)
-    single = max(products / target.width + others / 2, fetching) + 20 * len(graph.nodes)
-    return single, batch

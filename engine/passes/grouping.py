@@ -14,8 +14,8 @@ import numpy as np
 
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import ZERO, Cells, CellTable, cells_of, node_of, sources
-from voxloom.engine.formula import FLOAT, INT, Term
-from voxloom.engine.graph import Affine, Constant, Graph, Input, IntegerAffine, Map, Memory, Node
+from voxloom.engine.formula import FLOAT, Term
+from voxloom.engine.graph import Affine, Constant, Graph, Input, Map, Memory, Node
 
 PASSING = "@passing"  # an output: the states between frames, so that they are checked too
 
@@ -26,15 +26,24 @@ def group_frames(graph: Graph, frames: int) -> Graph:
     inputs, outputs, writes = _unrolled(graph, frames)
     b, new = Builder(), CellTable(sizes * frames, np.int64)
 
+    merged: set[int] = set()
+
     def copies(number: int) -> Cells:
         return np.stack([cells_of(t * count + number, sizes[number]) for t in range(frames)])
 
     for numbers, recurrent in _components(inputs, count):
         if recurrent:
+            # Values with frames across the lanes are turned round once, not gathered every frame.
+            read = {n % count for number in numbers for x in inputs[number] for n in sources(x)}
+            before = {number: new[copies(number)] for number in sorted(read & merged)}
+            for number, cells in before.items():
+                new[copies(number)] = _copy(b, cells, graph.nodes[number])
             for t in range(frames):
                 for number in numbers:
                     own = tuple(new[cells[t]] for cells in inputs[number])
                     new.of(t * count + number)[:] = b.add(replace(graph.nodes[number], inputs=own))
+            for number, cells in before.items():
+                new[copies(number)] = cells
             continue
         (number,) = numbers
         node = graph.nodes[number]
@@ -44,6 +53,7 @@ def group_frames(graph: Graph, frames: int) -> Graph:
             new[copies(number)] = b.input(node.name, (frames, node.size)).cells
         else:
             new[copies(number)] = _merged(b, node, [new[cells] for cells in inputs[number]])
+            merged.add(number)
 
     results = {name: Tensor(b, new[cells]) for name, cells in outputs.items()}
     passing = [np.zeros(1, np.int64)]
@@ -107,7 +117,7 @@ def _merged(b: Builder, node: Node, inputs: list[Cells]) -> Cells:
     if isinstance(node, Map):
         merged: Node = replace(node, inputs=tuple(cells.ravel() for cells in laned))
     else:
-        x = _contiguous(b, laned[0], INT if isinstance(node, IntegerAffine) else FLOAT, node.layer)
+        x = _contiguous(b, laned[0], node)
         rows = x.swapaxes(-1, -2).reshape(*x.shape[:-3], -1, x.shape[-2])
         merged = replace(node, inputs=(rows,))
         if isinstance(merged, Affine):
@@ -115,7 +125,7 @@ def _merged(b: Builder, node: Node, inputs: list[Cells]) -> Cells:
     return b.add(merged).reshape(-1, frames).T
 
 
-def _contiguous(b: Builder, x: Cells, dtype: str, layer: str) -> Cells:
+def _contiguous(b: Builder, x: Cells, reader: Node) -> Cells:
     """x, with a copy in place of each vector along its last axis that is not one run in memory."""
     vectors = x.reshape(-1, x.shape[-1]).copy()
     padding = (vectors == ZERO).all(axis=1) & (x.ndim == 4)  # only an affine skips it
@@ -125,8 +135,13 @@ def _contiguous(b: Builder, x: Cells, dtype: str, layer: str) -> Cells:
         _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
         order = np.argsort(firsts)  # as they are read, not as their bytes sort
         distinct = vectors[scattered][firsts[order]]
-        copy = Map(
-            layer=layer, dtype=dtype, inputs=(distinct.ravel(),), formula=(Term("input", dtype),)
-        )
-        vectors[scattered] = b.add(copy).reshape(distinct.shape)[np.argsort(order)[places]]
+        vectors[scattered] = _copy(b, distinct, reader)[np.argsort(order)[places]]
     return vectors.reshape(x.shape)
+
+
+def _copy(b: Builder, cells: Cells, beside: Node) -> Cells:
+    dtype = b.nodes[int(node_of(cells).max())].dtype
+    copy = Map(
+        layer=beside.layer, dtype=dtype, inputs=(cells.ravel(),), formula=(Term("input", dtype),)
+    )
+    return b.add(copy).reshape(cells.shape)

@@ -1,26 +1,29 @@
 """Affine nodes.
 
-With many streams, the streams lie across the lanes and weights are broadcast. With one, outputs
+With many streams, the streams lie across the lanes and weights are broadcast. With few, outputs
 lie across the lanes and inputs are broadcast. Both start from the bias and add the taps in order,
 so their results are bit-identical.
 
-Work is cut into tiles that fit the registers. Where the size is no multiple of the tile, the last
-tile overlaps the one before, so no kernel needs a remainder loop.
+Work is cut into tiles that fit the registers.
 """
+
+import itertools
 
 import numpy as np
 
 from voxloom.engine.cells import ZERO, Array
+from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import arithmetic
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
-from voxloom.engine.codegen.layout import Call, Kernel, Layout
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, starts
 from voxloom.engine.codegen.maths import compute
 from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, IntegerAffine
 
 _TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
 _AHEAD = 1024  # bytes of weights to fetch early; the hardware stops at the edge of each page
+_MOST_LINES = 6  # rows of all streams in a tile, each of which needs a pointer
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 
 
@@ -55,33 +58,49 @@ def many_streams(
                 )
 
 
-def one_stream(
-    f: Function, kind: Arithmetic, rows: int, outputs: int, activation: Formula | None
+def few_streams(
+    f: Function, kind: Arithmetic, rows: int, outputs: int, most: int, activation: Formula | None
 ) -> None:
-    """A tile is `outputs` outputs of `rows` rows. A tap is the offset of an input in each row."""
-    scratch, arguments, _ = f.parameters
+    """A tile is `outputs` outputs of `rows` rows. A tap is the offset of an input in each row.
+
+    Up to `most` streams go through a tile together, so that its weights are fetched once.
+    """
+    scratch, arguments, batch = f.parameters
     width = min(outputs, f.target.width)
     firsts = range(0, outputs, width)
-    tiles, tiles_length, row_size = arguments.fields(POINTER, I64, I64)
-    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
+    tiles, tiles_length, row_size, stride = arguments.fields(POINTER, I64, I64, I64)
+    count = batch.at(field.COUNT).load(I64)
+
+    def through(tile: Value, first: Value, streams: int) -> None:
         taps, length, weights, biases, destination = tile.fields(*_TILE)
+        own = [scratch.at((first + s).min(count - 1) * stride) for s in range(streams)]
+        lines = [(memory, r) for r in range(rows) for memory in own]
 
         def constants(i: int) -> Value:
             return biases.at(4 * i).load(F32.times(width))
 
-        sums = [[Variable(kind.start(constants(o))) for o in firsts] for _ in range(rows)]
+        sums = [[Variable(kind.start(constants(o))) for o in firsts] for _ in lines]
         column = Variable(weights)
         with f.records(taps, length, 4 * rows) as tap:
             ws = [kind.weights(column.value.at(o * kind.weight_size), width) for o in firsts]
             column.value = column.value.at(outputs * kind.weight_size)
-            for row, source in zip(sums, tap.fields(*[I32] * rows), strict=True):
-                x = scratch.at(source).load(kind.input).splat(width)
-                for total, w in zip(row, ws, strict=True):
+            column.value.at(_AHEAD).prefetch()
+            sources = tap.fields(*[I32] * rows)
+            for (memory, r), line in zip(lines, sums, strict=True):
+                x = memory.at(sources[r]).load(kind.input).splat(width)
+                for total, w in zip(line, ws, strict=True):
                     total.value = kind.add(total.value, x, w)
-        for r, row in enumerate(sums):
-            for o, total in zip(firsts, row, strict=True):
+        for (memory, r), line in zip(lines, sums, strict=True):
+            for o, total in zip(firsts, line, strict=True):
                 y = kind.finish(total.value, constants(o), constants(outputs + o))
-                scratch.at(destination + row_size * r + 4 * o).store(_activated(y, activation))
+                memory.at(destination + row_size * r + 4 * o).store(_activated(y, activation))
+
+    sizes = sorted({1, (most + 1) // 2, most})
+    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile, f.loop(0, count, most) as first:
+        left = (count - first).min(most)
+        for too_few, streams in itertools.pairwise([0, *sizes]):
+            with f.when((left > too_few) & (left <= streams)):
+                through(tile, first, streams)
 
 
 def _activated(y: Value, activation: Formula | None) -> Value:
@@ -89,7 +108,7 @@ def _activated(y: Value, activation: Formula | None) -> Value:
 
 
 def lower(layout: Layout, number: int, node: Affine) -> Call:
-    return (_lower_many if layout.lanes * node.across > 1 else _lower_one)(layout, number, node)
+    return (_lower_many if layout.lanes * node.across > 1 else _lower_few)(layout, number, node)
 
 
 def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
@@ -111,21 +130,23 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
     return Call(kernel, (tiles, tiles.nbytes, taps, *held))
 
 
-def _lower_one(layout: Layout, number: int, node: Affine) -> Call:
+def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
     _, rows, outputs = node.shape
     height, width = _best_tile(rows, outputs, layout.target.width, layout.target.registers)
-    kind, first_rows = arithmetic.of(node, broadcast=False), _starts(rows, height)
+    kind, first_rows = arithmetic.of(node, broadcast=False), starts(rows, height)
     tiled = layout.address(node.inputs[0])[:, first_rows[:, None] + np.arange(height)]
     taps = layout.table(tiled.swapaxes(2, 3), np.int32)
     tiles, *held = _tiles(
         layout, number, node, kind, width, first_rows, _addresses(taps)[:, None], taps[0, 0].nbytes
     )
-    kernel = Kernel(one_stream, (kind, height, width, node.activation))
-    return Call(kernel, (tiles, tiles.nbytes, outputs * 4, taps, *held))
+    lines = min(layout.target.registers * 3 // 4 // -(-width // layout.target.width), _MOST_LINES)
+    most = max(min(lines // height, layout.streams), 1)
+    kernel = Kernel(few_streams, (kind, height, width, most, node.activation))
+    return Call(kernel, (tiles, tiles.nbytes, outputs * 4, layout.stride, taps, *held), True)
 
 
 def _best_tile(rows: int, outputs: int, width: int, registers: int) -> tuple[int, int]:
-    """The rows and outputs of the one-stream tile that takes the fewest issue slots a tap."""
+    """The rows and outputs of the few-stream tile that takes the fewest issue slots a tap."""
 
     def cost(tile: tuple[int, int]) -> tuple[int, int]:
         height, across = tile
@@ -133,7 +154,7 @@ def _best_tile(rows: int, outputs: int, width: int, registers: int) -> tuple[int
         slots = max(height * vectors, 2 * vectors + 2 * height, _IN_FLIGHT)
         return -(-rows // height) * -(-outputs // across) * slots, height * vectors
 
-    widths = [*(n for n in (1, 2, 4, 8) if n < width), *range(width, 8 * width + 1, width)]
+    widths = [*(n for n in (1, 2, 4, 8) if n < width), *range(width, max(4 * width, 32) + 1, width)]
     fitting = [
         (height, across)
         for height in range(1, min(rows, _IN_FLIGHT) + 1)
@@ -159,7 +180,7 @@ def _tiles(
     the rows pass by. An integer node's scales follow its biases.
     """
     groups, rows, outputs = node.shape
-    first_outputs = _starts(outputs, width)
+    first_outputs = starts(outputs, width)
     panels = first_outputs[:, None] + np.arange(width)
     key = node.weights_id, width
     if key not in layout.packed:
@@ -183,10 +204,6 @@ def _tiles(
     # A recurrence goes through its weights to and fro, to begin with those still in the cache.
     layout.uses[key] += 1
     return layout.table(tiles if layout.uses[key] % 2 else tiles[::-1], np.int64), weights, bias
-
-
-def _starts(size: int, tile: int) -> Array:
-    return np.minimum(np.arange(0, size, tile), size - tile)
 
 
 def _addresses(array: Array) -> Array:

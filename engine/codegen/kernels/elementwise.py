@@ -8,8 +8,9 @@ from enum import Enum, auto
 import numpy as np
 
 from voxloom.engine.builder import constant_values
-from voxloom.engine.cells import Array, Cells, cells_of
+from voxloom.engine.cells import ZERO, Array, Cells, cells_of
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Type, Value, Variable
+from voxloom.engine.codegen.kernels import transpose
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.maths import compute
 from voxloom.engine.formula import Formula, Term
@@ -54,11 +55,14 @@ def apply(f: Function, lanes: int, operands: tuple[Access, ...], formula: Formul
 
 
 def lower(layout: Layout, number: int, node: Map | Constant) -> Call:
-    if isinstance(node, Constant):
-        copy = (Term("input", node.dtype),)
-        node = Map(inputs=(cells_of(number, node.size),), formula=copy)
-    # One stream has its elements across the lanes, in a narrower vector if they are few.
-    across = 1 if layout.lanes > 1 else min(layout.target.width, 1 << (node.size - 1).bit_length())
+    # Streams that lie apart have their elements across the lanes.
+    across = 1 if layout.lanes > 1 else layout.target.width
+    if isinstance(node, Constant):  # in whole vectors, so that the constant zero is a vector too
+        node = Map(inputs=(cells_of(number, node.size),), formula=(Term("input", node.dtype),))
+    elif across > 1 and (call := transpose.lower(layout, number, node)):
+        return call
+    else:
+        across = min(across, 1 << (node.size - 1).bit_length())
     accesses, fields = zip(*(_operand(layout, cells, across) for cells in node.inputs), strict=True)
     records = layout.table(np.concatenate(fields, axis=1), np.int32)
     kernel = Kernel(apply, (layout.lanes * across, accesses, node.formula))
@@ -75,8 +79,11 @@ def _operand(layout: Layout, cells: Cells, across: int) -> tuple[Access, Array]:
     constants = constant_values(layout.graph.nodes, cells)
     if constants is not None:
         return Access.NUMBER if across == 1 else Access.NUMBERS, in_rows(constants.view(np.int32))
-    offsets = in_rows(layout.address(cells))
+    offsets, zeros = (
+        in_rows(layout.address(cells)),
+        in_rows(cells == ZERO).all(axis=1, keepdims=True),
+    )
     first = offsets[:, :1]
-    if (offsets == first + 4 * np.arange(across)).ravel()[: len(cells)].all():
+    if ((offsets == first + 4 * np.arange(across)) | zeros).ravel()[: len(cells)].all():
         return Access.VECTOR, first
     return (Access.SPLAT, first) if (offsets == first).all() else (Access.GATHER, offsets)

@@ -14,13 +14,14 @@ _pending = threading.local()  # an exception cannot cross native code, so it wai
 
 
 def lower(layout: Layout, number: int, node: Host) -> Call:
-    lanes, length = layout.lanes, layout.plan.size // 4
+    shape = layout.lanes * layout.streams, layout.plan.size // 4
+    strides = (layout.stride, 4) if layout.lanes == 1 else (4, 4 * layout.lanes)
     inputs = [layout.plan.address(cells) // 4 for cells in node.inputs]
     start = layout.plan.buffers[number].offset // 4
 
     def call(scratch: int, _: int, batch: int) -> None:
-        memory = (ctypes.c_float * (length * lanes)).from_address(scratch)
-        streams = np.ctypeslib.as_array(memory).reshape(length, lanes).T
+        memory = np.ctypeslib.as_array((ctypes.c_uint8 * layout.size).from_address(scratch))
+        streams = np.ndarray(shape, np.float32, memory, strides=strides)
         count = ctypes.c_int64.from_address(batch + field.COUNT).value
         result = streams[:, start : start + node.size]
         try:
@@ -30,7 +31,7 @@ def lower(layout: Layout, number: int, node: Host) -> Call:
             result[:] = np.nan
             _pending.error = error
 
-    return Call(_Callback(call), ())
+    return Call(_Callback(call), (), takes_all=True)
 
 
 def raise_pending() -> None:

@@ -22,4 +22,4 @@ KERNEL = Kernel(stamp, ())
 
 def lower(total: Array) -> Call:
     clock_gettime = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
-    return Call(KERNEL, (total, clock_gettime, time.CLOCK_MONOTONIC))
+    return Call(KERNEL, (total, clock_gettime, time.CLOCK_MONOTONIC), takes_all=True)

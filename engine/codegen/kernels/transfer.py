@@ -12,6 +12,7 @@ import numpy as np
 from voxloom.engine.cells import Cells
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
+from voxloom.engine.codegen.kernels.transpose import transposed
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
 
 _MAGNITUDE = (1 << 31) - 1
@@ -44,6 +45,7 @@ class _Transfer:
         self.last_argument = arguments.at(32)
         ports = self._batch.at(field.PORTS).load(POINTER)
         self._array = field.data_of(ports.at(port * 8).load(POINTER))
+        self.lane = self._batch.at(field.LANE).load(I64)
         self.whole = self.size - self.size % self.width  # the elements that fill vectors
         self._largest = Variable(f.constant(self.vector, 0))
 
@@ -58,10 +60,10 @@ class _Transfer:
         return value
 
     def report(self, lane: Value | None = None) -> None:
-        """Mark bad lanes: a vector of them from `lane`, or the only one."""
+        """Mark bad lanes: a vector of them from `lane`, or the one that this call is for."""
         largest, limit = self._largest.value, self._limit.convert("trunc", I32)
         if lane is None:
-            flags, bad = self._batch.at(field.BAD), largest.reduce("smax") > limit
+            flags, bad = self._batch.at(self.lane * 4 + field.BAD), largest.reduce("smax") > limit
         else:
             flags, bad = self._batch.at(lane * 4 + field.BAD), largest > limit.splat(self.width)
         marks = bad.convert("zext", I32)
@@ -80,7 +82,7 @@ def load_many(f: Function, lanes: int) -> None:
     start = t.scratch.at(t.last_argument.load(I64))
     with t.each_vector_of_lanes(lanes) as (lane, rows):
         with f.loop(0, t.whole, t.width) as e:
-            block = _transposed([row.at(e * 4).load(t.vector) for row in rows])
+            block = transposed([row.at(e * 4).load(t.vector) for row in rows])
             for i, vector in enumerate(block):
                 start.at(((e + i) * lanes + lane) * 4).store(t.seen(vector))
         with f.loop(t.whole, t.size) as e:
@@ -97,7 +99,7 @@ def store_many(f: Function, lanes: int) -> None:
             return t.seen(t.scratch.at(lane * 4).at(offsets.at(e * 4).load(I32)).load(t.vector))
 
         with f.loop(0, t.whole, t.width) as e:
-            block = _transposed([element(e + i) for i in range(t.width)])
+            block = transposed([element(e + i) for i in range(t.width)])
             for row, vector in zip(rows, block, strict=True):
                 row.at(e * 4).store(vector)
         with f.loop(t.whole, t.size) as e:
@@ -106,7 +108,7 @@ def store_many(f: Function, lanes: int) -> None:
 
 def load_one(f: Function) -> None:
     t = _Transfer(f)
-    row, start = t.rows(0), t.scratch.at(t.last_argument.load(I64))
+    row, start = t.rows(t.lane), t.scratch.at(t.last_argument.load(I64))
     for first, last, kind in (0, t.whole, t.vector), (t.whole, t.size, I32):
         with f.loop(first, last, max(kind.lanes, 1)) as e:
             start.at(e * 4).store(t.seen(row.at(e * 4).load(kind)))
@@ -115,17 +117,8 @@ def load_one(f: Function) -> None:
 
 def store_one(f: Function) -> None:
     t = _Transfer(f)
-    row, offsets = t.rows(0), t.last_argument.load(POINTER)
+    row, offsets = t.rows(t.lane), t.last_argument.load(POINTER)
     for first, last, kind in (0, t.whole, t.vector), (t.whole, t.size, I32):
         with f.loop(first, last, max(kind.lanes, 1)) as e:
             row.at(e * 4).store(t.seen(t.scratch.at(offsets.at(e * 4).load(kind)).load(kind)))
     t.report()
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Transpose a square of vectors: log2(n) perfect shuffles."""
-    n, half = len(rows), len(rows) // 2
-    zips = [[i // 2 + i % 2 * n + start for i in range(n)] for start in (0, half)]
-    for _ in range(n.bit_length() - 1):
-        rows = [rows[i].shuffle(rows[i + half], lanes) for i in range(half) for lanes in zips]
-    return rows

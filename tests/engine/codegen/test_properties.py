@@ -32,7 +32,7 @@ def test_bits_do_not_depend_on_slot_neighbours_batch_or_threads(model):
     expected = alone.run(frames)
     crowd = Engine(model, 100, threads=2)
     slot = 0
-    for t, size in enumerate([1, 2, 5, 16, 31, 33, 64, 100]):
+    for t, size in enumerate([1, 2, 5, 8, 31, 35, 64, 100]):
         slots = rng.permutation(100)[:size]
         row = rng.integers(size)
         crowd.set_state(slots[row], crowd.query_state(slot))

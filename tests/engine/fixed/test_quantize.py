@@ -17,7 +17,7 @@ DATA = [random_inputs(LSTM, frames, seed) for seed, frames in enumerate([30, 0, 
 precisions = pytest.mark.parametrize("precision", ["int16", "int8"])
 
 
-def assert_exact(model, rows=33):
+def assert_exact(model, rows=39):
     """Both kernels give the reference's very bits."""
     native, reference = Engine(model, rows), Engine(model, rows, backend="reference")
     for step in range(3):

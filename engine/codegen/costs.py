@@ -1,0 +1,36 @@
+"""A rough model of what a step costs. It affects speed, never results."""
+
+from typing import NamedTuple
+
+from voxloom.engine.codegen.target import Target
+from voxloom.engine.graph import Affine, Graph, IntegerAffine
+
+_CALL = 30  # cycles for a node, however small
+_SECOND_CACHE = 1 << 20
+
+
+class Costs(NamedTuple):
+    cycles: float  # of one stream's step
+    break_even: int  # So many streams do better across the lanes than apart,
+    crowd: int  # and so many do better together than each in frame groups.
+
+
+def estimate(graph: Graph, target: Target) -> Costs:
+    affines = [node for node in graph.nodes if isinstance(node, Affine)]
+    weights = sum({node.weights_id: node.weights.nbytes for node in affines}.values())
+    fetching = weights / (32 if weights < _SECOND_CACHE else 9)
+
+    apart = across = 0.0  # for each stream
+    for node in graph.nodes:
+        if isinstance(node, Affine):
+            products = node.operations / (4 if isinstance(node, IntegerAffine) else 2)
+            across += (products / 2 + 3 * node.size) / target.width
+            apart += products / 1.6 / min(node.shape[2], target.width) + node.size / 4
+        else:
+            across += (2 * node.operations + 6 * node.size) / target.width
+            apart += (2 * node.operations + 6 * node.size) / target.width
+        apart += _CALL
+    batch = max(across * target.lanes, fetching)
+    counts = range(2, target.lanes)
+    worth = next((n for n in counts if batch < fetching / 2 + n * apart), target.lanes)
+    return Costs(fetching + apart, worth, min(worth, 4) if fetching > 2 * apart else worth)
