@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
 @dataclass
 class Layout:
-    """Scratch memory for a batch, stored `[element][lane]`, or with one lane `[stream][element]`."""
+    """A batch's scratch memory: `[element][lane]`, or with one lane `[stream][element]`."""
 
     graph: Graph
     target: Target
