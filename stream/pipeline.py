@@ -25,7 +25,7 @@ from voxloom.stream.results import Result, joined
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
-_BULK = 1 << 18  # samples of a whole recording in one step, to spread the cost of a step
+_BULK = 1 << 19  # samples of a whole recording in one step, to spread the cost of a step
 _MAX_CHANNELS = 64  # An array with more is probably (channels, samples).
 
 
