@@ -227,7 +227,9 @@ class Courier:
             # One that every worker soon loses, with no progress, keeps its deadline.
             if track.deadline is None or now > track.since + 2 * self.timeouts.silence:
                 track.deadline = now + self.timeouts.failover
-            track.refusals, track.cause = {}, error
+            track.refusals, track.cause, track.misfit = {}, error, None
+        elif error.code == "snapshot":
+            track.misfit = error
         track.refusals[track.worker] = error
         self._detach(track)
         self._homeless[track] = None
@@ -252,7 +254,7 @@ class Courier:
             late = track.deadline is not None and now > track.deadline
             if late and track.opened is not None:
                 why = f"{track.cause}, and no worker took it over in {self.timeouts.failover:g} s"
-                obstacle = self.placement.obstacle(track)
+                obstacle = track.misfit or self.placement.obstacle(track)
                 self._fail(
                     track, StreamError("failover", f"the stream is lost: {why} ({obstacle})")
                 )

@@ -27,7 +27,7 @@ class Track:
         *("id", "request", "opened", "tape", "width", "snapshot", "saved", "wanted", "_given"),
         *("_at_snapshot", "_repeats", "worker", "epoch", "slot", "sent", "credit", "window"),
         *("flags", "since", "refusals", "cause", "asked", "retry", "deadline", "patience", "news"),
-        *("done", "polled", "limit", "finished", "claimed", "error", "final"),
+        *("done", "polled", "limit", "finished", "claimed", "error", "final", "misfit"),
     )
 
     def __init__(self, id: Hashable, request: Open, snapshot: bytes, publish: bool) -> None:
@@ -55,6 +55,7 @@ class Track:
         # Its search for a worker.
         self.refusals: dict[str, StreamError] = {}  # in this round, by worker
         self.cause: StreamError | None = None  # why it has none
+        self.misfit: StreamError | None = None  # from a worker whose pipeline is another
         self.asked = 0  # a list of workers is news to it if requested after this
         self.retry = 0.0
         self.deadline: float | None = None

@@ -79,7 +79,7 @@ class Calls:
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
 def test_streams_outlive_their_workers(server, name):
-    healthy(server)
+    wait_until(lambda: all(w.free == w.slots for w in healthy(server).values()))  # so they spread
     with Calls(server) as calls, Sockets() as sockets:
         assert len({stream.worker for _, stream in calls.streams}) == 2
         subscriber = Subscriber(sockets, Address.parse(server.address), ["silero-vad-16000"])
@@ -171,6 +171,17 @@ def test_silent_clients_expire_and_idle_ones_do_not(server):
         assert paused.returncode == 0  # it went on from its own snapshot
         assert idle._courier.placement._lost == {}
         assert stream.finish().error is None
+
+
+def test_a_stream_that_no_worker_will_take_says_why():
+    with Server("--workers=1", "--slots=1") as server, server.client(failover_timeout=3) as client:
+        other = "--slots=2", "--set=decoder.threshold=0.9", *model_options(["tiny"])
+        with Process("worker", "--server", server.address, *other) as worker:
+            address = worker.line().split()[2].removesuffix(",")
+            wait_until(lambda: client.slots == 3)
+            stream = client.open("a")
+            assert stream.worker == address  # it has most room
+        assert "other weights" in stream.finish().error
 
 
 def test_a_whole_server_restarts_or_the_stream_fails_clearly():
