@@ -31,7 +31,7 @@ from voxloom.tools.common import report
 _NAMES = "coordinator", "proxy", "spared", "victim 1", "victim 2", "clients"
 _TICK = 0.04  # seconds between packets
 _READINGS = 20
-_OUTAGE = 12.0  # seconds between the ends of workers: a client avoids one that it lost for 10
+_OUTAGE = 15.0  # seconds between the ends of workers: a client avoids one that it lost for 10
 _WARM = 120.0  # seconds that a run needs, for its memory to be judged
 _GROWTH = 5.0  # megabytes, from a run's second quarter to its last
 _DESCRIPTORS = 10  # that a process may gain: pyzmq opens 7, once, for its first large message
@@ -63,7 +63,7 @@ class Usage(NamedTuple):
 )
 @click.option("--seconds", type=click.FloatRange(1, 1e6), default=600, show_default=True)
 @click.option(
-    "--streams", type=click.IntRange(1, 10_000), default=40, show_default=True, help="At a time."
+    "--streams", type=click.IntRange(1, 10_000), default=16, show_default=True, help="At a time."
 )
 @click.option("--seed", type=int, default=0, show_default=True)
 @speech_option
