@@ -1,6 +1,7 @@
 """A client's I/O thread. It owns the sockets, finds each stream a worker, and fails over."""
 
 import itertools
+import math
 import os
 import threading
 import time
@@ -65,7 +66,7 @@ class Courier:
     # For callers, who hold the lock.
 
     def add(self, track: Track) -> None:
-        track.asked = self.placement.requested
+        track.asked, track.since = self.placement.requested, time.monotonic()
         self._homeless[track] = None
         self._bell.ring()
 
@@ -262,6 +263,10 @@ class Courier:
                 self._open(track, worker, now)
             elif track.opened is None and (refusal := self._refusal(track, late, now)):
                 self._fail(track, refusal)
+            elif self.placement.answered <= track.asked and now < track.since + _RETRY:
+                # A refusal needs a new list, and a bridge holds up its calls while it waits.
+                if self.placement.requested == track.asked:
+                    self._listed = -math.inf
             elif self.placement.answered:
                 track.refusals, track.retry = {}, now + _RETRY
         return 0 if len(due) == _OPENS and self.placement.answered else _RETRY / 2

@@ -50,7 +50,7 @@ class Track:
         self.slot: int | None = None  # None until that worker has answered
         self.sent = self.credit = self.window = 0
         self.flags = 0  # of its next chunk that reaches the tape's end
-        self.since = 0.0  # when it got its slot
+        self.since = 0.0  # when it was first asked for, and then when it got its slot
 
         # Its search for a worker.
         self.refusals: dict[str, StreamError] = {}  # in this round, by worker

@@ -18,7 +18,7 @@ from support.network import PATIENCE, Gathered, Raw, Server, audio_message
 from support.pipelines import assert_same, bursts, streamed, tiny
 from support.sound import wait_until
 from voxloom.stream import AsyncClient, AudioError, Client, Hub, Stream, StreamError
-from voxloom.stream.net import protocol
+from voxloom.stream.net import courier, protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client import RemoteStream
 from voxloom.stream.net.protocol import END, MAX_MESSAGE, End
@@ -127,6 +127,18 @@ def test_a_wrong_argument_does_not_end_the_other_streams(server):
         assert stream.finish().error is None
     with server.client(pipelines.TINY) as client:  # a path, where a name belongs
         assert refusal(client.open, "a") == "model"
+
+
+def test_a_full_server_refuses_without_a_second_round(monkeypatch):
+    with (
+        ThreadPoolExecutor() as pool,
+        Server("--workers=1", "--slots=1") as server,
+        server.client() as client,
+    ):
+        client.open("a")
+        wait_until(lambda: client._courier.placement.settled)
+        monkeypatch.setattr(courier, "_RETRY", 10 * PATIENCE)
+        assert pool.submit(refusal, client.open, "b").result(PATIENCE) == "full"
 
 
 def test_ids_that_travel_alike_are_refused_before_they_can_meet_in_a_failover():
