@@ -1,5 +1,6 @@
 """`voxloom bench soak`: does a server that is ill-treated grow, stall or give other results?"""
 
+import ctypes
 import itertools
 import logging
 import os
@@ -181,6 +182,9 @@ class _Soak:
         return {each.load.pid: each for each in listed if each.load and each.load.pid in pids}
 
     def _read(self, traffic: Traffic, elapsed: float) -> None:
+        # Or what glibc keeps of the arrays that we check with would look like the clients' growth.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
         self._readings.append(usages := self.usages())
         cells = [f"{usage.megabytes:.1f} / {usage.descriptors}" for usage in usages.values()]
         workers = self._workers()
