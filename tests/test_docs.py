@@ -104,8 +104,8 @@ def spellings(number):
     ("heading", "sources"),
     [
         ("Audio files and the microphone", "stream/audio/wav.py"),
-        ("Corpora", "tools/corpus.py"),
-        ("Pictures", "tools/plot.py"),
+        ("Corpora", "tools/scoring/corpus.py"),
+        ("Pictures", "tools/output/plot.py"),
         ("Pipelines and hubs", "stream/bank.py"),
         ("The server", "stream/net/*.py"),
         ("Manifests", "stream/manifest.py stream/weights.py"),

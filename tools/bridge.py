@@ -16,8 +16,8 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.bridge import Bridge
 from voxloom.stream.net.client import Client
 from voxloom.stream.net.sockets import Line, Socket, Sockets, wait, waiting
-from voxloom.tools import remote
-from voxloom.tools.events import Jsonl
+from voxloom.tools.arguments import remote
+from voxloom.tools.output.events import Jsonl
 
 _QUEUE = 100_000  # messages that may wait for the bridge
 _PACE = 0.005  # seconds between looks for results

@@ -9,12 +9,12 @@ import click
 from voxloom.engine import Model
 from voxloom.engine.formats import vlm
 from voxloom.stream import Pipeline
+from voxloom.tools.arguments.inputs import Inputs
+from voxloom.tools.arguments.matrices import Source, is_source, parse_source
+from voxloom.tools.arguments.networks import load_options, networks_of, open_model
+from voxloom.tools.arguments.precision import Precision, precision_options
+from voxloom.tools.arguments.utterances import input_options
 from voxloom.tools.common import printable, set_option
-from voxloom.tools.inputs import Inputs
-from voxloom.tools.matrices import Source, is_source, parse_source
-from voxloom.tools.networks import load_options, networks_of, open_model
-from voxloom.tools.precision import Precision, precision_options
-from voxloom.tools.utterances import input_options
 
 
 @click.command()

@@ -10,10 +10,10 @@ from voxloom.engine import Model, timekeeping
 from voxloom.engine.graph import SATURATIONS, Affine, Graph, Host
 from voxloom.engine.planner import plan
 from voxloom.stream import Pipeline
-from voxloom.tools import picture
+from voxloom.tools.arguments.networks import load_options, networks_of, open_model
 from voxloom.tools.common import printable
-from voxloom.tools.networks import load_options, networks_of, open_model
-from voxloom.tools.table import print_table
+from voxloom.tools.output import picture
+from voxloom.tools.output.table import print_table
 
 
 @click.command()

@@ -15,11 +15,11 @@ from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.wav import Samples
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
-from voxloom.tools import remote
-from voxloom.tools.choice import load_pipeline, pipeline_options
+from voxloom.tools.arguments import remote
+from voxloom.tools.arguments.choice import load_pipeline, pipeline_options
 from voxloom.tools.common import printable, report
-from voxloom.tools.events import FORMATS, Jsonl, Printer, format_option
-from voxloom.tools.terminal import StatusLine, clock
+from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
+from voxloom.tools.output.terminal import StatusLine, clock
 
 _UNSET = click.core.ParameterSource.DEFAULT
 _FLOOR = -60.0  # dB: the left end of the level meter

@@ -8,7 +8,7 @@ from voxloom.engine.storage import home
 from voxloom.stream import catalogue
 from voxloom.stream.errors import WeightsError
 from voxloom.tools.common import printable, report
-from voxloom.tools.table import print_table
+from voxloom.tools.output.table import print_table
 
 
 @click.command()

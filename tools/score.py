@@ -8,16 +8,16 @@ from typing import Any
 import click
 
 from voxloom.stream.corpus.job import Channel
-from voxloom.tools import plot
-from voxloom.tools.archives import Target
-from voxloom.tools.choice import load_pipeline, pipeline_options
+from voxloom.tools.arguments.choice import load_pipeline, pipeline_options
+from voxloom.tools.arguments.inputs import audio_options, expand, raw_format
+from voxloom.tools.arguments.precision import Precision, precision_options
 from voxloom.tools.common import printable, report
-from voxloom.tools.corpus import Outputs, Sharing, score_audio, sharing_options
-from voxloom.tools.events import FORMATS, Printer, format_option
-from voxloom.tools.inputs import audio_options, expand, raw_format
-from voxloom.tools.precision import Precision, precision_options
-from voxloom.tools.recordings import saving_options
-from voxloom.tools.score_features import (
+from voxloom.tools.output import plot
+from voxloom.tools.output.archives import Target
+from voxloom.tools.output.events import FORMATS, Printer, format_option
+from voxloom.tools.output.recordings import saving_options
+from voxloom.tools.scoring.corpus import Outputs, Sharing, score_audio, sharing_options
+from voxloom.tools.scoring.score_features import (
     FEATURE_OPTIONS,
     feature_options,
     score_features,

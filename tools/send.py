@@ -18,10 +18,11 @@ from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client import Client, RemoteStream
 from voxloom.stream.results import Event, Result
-from voxloom.tools import recordings, remote
-from voxloom.tools.archives import Archive, Matrix, Target, open_archive
-from voxloom.tools.events import FORMATS, Printer, Table, format_option
-from voxloom.tools.inputs import Inputs, audio_options, expand, raw_format
+from voxloom.tools.arguments import remote
+from voxloom.tools.arguments.inputs import Inputs, audio_options, expand, raw_format
+from voxloom.tools.output import recordings
+from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
+from voxloom.tools.output.events import FORMATS, Printer, Table, format_option
 
 _PACKET = 0.02  # seconds, in real time
 _AHEAD = 10  # seconds of a stream that are read before their results have come
@@ -132,10 +133,10 @@ class _Sender:
     by_id: dict[Hashable, _Source] = field(default_factory=dict)
 
     def run(self, jobs: int) -> None:
-        todo, full = deque(self.inputs.found), False
-        while todo or self.active:
-            while todo and len(self.active) < jobs and not full:
-                item = todo.popleft()
+        waiting, full = deque(self.inputs.found), False
+        while waiting or self.active:
+            while waiting and len(self.active) < jobs and not full:
+                item = waiting.popleft()
                 try:
                     self._start(item)
                 except AudioError as error:
@@ -144,7 +145,7 @@ class _Sender:
                     if error.code in ("id", "rate"):
                         self.inputs.fail(f"{item.source}: {error}")
                     elif full := error.code == "full" and bool(self.active):
-                        todo.appendleft(item)  # until one of our own has ended
+                        waiting.appendleft(item)  # until one of our own has ended
                     else:
                         raise
             eager = [next(source.feeding, False) for source in self.active]

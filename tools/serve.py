@@ -16,7 +16,7 @@ from voxloom.stream.net.roles import CoordinatorRole, ProxyRole
 from voxloom.stream.net.sockets import guard
 from voxloom.stream.net.supervisor import Supervisor
 from voxloom.stream.net.worker import advertised
-from voxloom.tools.remote import parse_address, security_options, wrong_calls
+from voxloom.tools.arguments.remote import parse_address, security_options, wrong_calls
 from voxloom.tools.worker import worker_options, worker_role
 
 

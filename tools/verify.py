@@ -12,15 +12,15 @@ from voxloom.engine.cells import Array
 from voxloom.engine.passes import simplify
 from voxloom.engine.probe import LayerError, largest_error, layer_errors
 from voxloom.stream import Pipeline
-from voxloom.tools import peers
+from voxloom.tools.arguments.matrices import Source
+from voxloom.tools.arguments.networks import Network, load_options, networks_of, open_model
+from voxloom.tools.arguments.precision import Precision, frames, precision_options, recordings
+from voxloom.tools.arguments.utterances import input_options
 from voxloom.tools.common import printable, report
-from voxloom.tools.deviation import Deviation
-from voxloom.tools.matrices import Source
-from voxloom.tools.networks import Network, load_options, networks_of, open_model
-from voxloom.tools.precision import Precision, frames, precision_options, recordings
-from voxloom.tools.signals import babble
-from voxloom.tools.table import print_table
-from voxloom.tools.utterances import input_options
+from voxloom.tools.comparing import peers
+from voxloom.tools.comparing.deviation import Deviation
+from voxloom.tools.comparing.signals import babble
+from voxloom.tools.output.table import print_table
 
 Utterances = list[dict[str, Array]]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.data import package
-from voxloom.tools.archives import open_archive, parse_target
+from voxloom.tools.output.archives import open_archive, parse_target
 
 RANDOM = np.random.default_rng(0)
 MATRICES = {

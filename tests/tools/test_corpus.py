@@ -16,7 +16,7 @@ from support.pipelines import TINY, bursts, tiny
 from voxloom.stream.corpus import pools, reading
 from voxloom.stream.corpus.run import Progress
 from voxloom.stream.corpus.scorer import Scorer
-from voxloom.tools import progress
+from voxloom.tools.output import progress
 
 SCORE = ["score", "in", "--model", TINY]
 OUTPUTS = ["--output", "out/events.jsonl", "--scores", "out/scores.npz"]

@@ -15,7 +15,7 @@ from voxloom.engine import Model, load, register_layer
 from voxloom.engine.builder import Builder
 from voxloom.engine.codegen import maths
 from voxloom.engine.formats import custom
-from voxloom.tools import peers
+from voxloom.tools.comparing import peers
 
 
 @pytest.fixture

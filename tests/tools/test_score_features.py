@@ -10,9 +10,9 @@ from support.commands import SPEECH, run, start
 from support.data import package, shared
 from support.kaldi import CASES, assert_same, mutants, read_archive, scores, write_archive
 from voxloom.engine import load
-from voxloom.tools import batches
-from voxloom.tools.inputs import Inputs
-from voxloom.tools.matrices import MatrixError, entries, parse_source
+from voxloom.tools.arguments.inputs import Inputs
+from voxloom.tools.arguments.matrices import MatrixError, entries, parse_source
+from voxloom.tools.scoring import batches
 
 
 @pytest.fixture(autouse=True)

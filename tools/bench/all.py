@@ -7,7 +7,7 @@ import click
 from voxloom.tools.bench import file, network
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.timing import one_core, seconds_option
-from voxloom.tools.terminal import StatusLine
+from voxloom.tools.output.terminal import StatusLine
 
 _FEW = (2, 3, 5, 8, 17, 33)
 

@@ -16,7 +16,7 @@ from voxloom.tools.bench import calls as frame
 from voxloom.tools.bench.calls_load import PACKET, PERIOD, RATE, Scripts
 from voxloom.tools.bench.calls_plain import MODEL
 from voxloom.tools.bench.timing import one_core
-from voxloom.tools.table import print_table
+from voxloom.tools.output.table import print_table
 
 _MORE = int(zmq.SNDMORE)
 _PATIENCE = 60  # seconds

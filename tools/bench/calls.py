@@ -18,12 +18,12 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.roles import CoordinatorRole, ProxyRole, WorkerRole
 from voxloom.stream.net.service import Limits
 from voxloom.stream.net.supervisor import Supervisor
-from voxloom.tools import peers
 from voxloom.tools.bench import calls_load, calls_plain
 from voxloom.tools.bench.calls_load import Outcome, Scripts
 from voxloom.tools.bench.timing import one_core
 from voxloom.tools.common import report
-from voxloom.tools.table import print_table
+from voxloom.tools.comparing import peers
+from voxloom.tools.output.table import print_table
 
 BOUND = 50.0  # milliseconds, at the 99th percentile
 _SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"

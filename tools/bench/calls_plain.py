@@ -15,9 +15,9 @@ import zmq
 
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.tools import peers
+from voxloom.tools.arguments.networks import networks_of
 from voxloom.tools.bench.calls_load import RATE
-from voxloom.tools.networks import networks_of
+from voxloom.tools.comparing import peers
 
 MODEL = "silero-vad"
 _HOP, _WINDOW = 256, 288

@@ -5,7 +5,7 @@ import numpy as np
 
 from voxloom.stream import Pipeline
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
-from voxloom.tools.table import print_table
+from voxloom.tools.output.table import print_table
 
 _RATE = 16000
 _LENGTHS = (1, 3, 10, 60)  # seconds in a clip

@@ -7,7 +7,7 @@ import click
 
 from voxloom.engine.codegen.target import host
 from voxloom.tools.bench import peak
-from voxloom.tools.table import print_table
+from voxloom.tools.output.table import print_table
 
 
 @dataclass(frozen=True)

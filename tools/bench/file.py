@@ -11,11 +11,11 @@ import soundfile
 from voxloom.engine.cells import Array
 from voxloom.engine.probe import largest_error
 from voxloom.stream import Pipeline, weights
-from voxloom.tools import peers
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.network import operations
 from voxloom.tools.bench.timing import Work, one_core, race
-from voxloom.tools.signals import babble
+from voxloom.tools.comparing import peers
+from voxloom.tools.comparing.signals import babble
 
 _SEQUENCE = weights.Download(
     wheel="silero-vad==6.3",

@@ -10,11 +10,11 @@ import click
 
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.probe import largest_error
-from voxloom.tools import peers
+from voxloom.tools.arguments.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.rivals import CHECKED_STEPS, rivals
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
-from voxloom.tools.networks import Network, load_options, networks_of, open_model
+from voxloom.tools.comparing import peers
 
 _UTTERANCE = 1024  # frames
 

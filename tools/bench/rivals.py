@@ -6,10 +6,10 @@ from typing import NamedTuple
 from voxloom.engine import Engine
 from voxloom.engine.probe import largest_error
 from voxloom.stream import extras
-from voxloom.tools import peers
+from voxloom.tools.arguments.networks import Network
 from voxloom.tools.bench.timing import Work, race
 from voxloom.tools.common import report
-from voxloom.tools.networks import Network
+from voxloom.tools.comparing import peers
 
 TOLERANCE = 1e-4
 CHECKED_STEPS = 5

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from voxloom.engine import Engine, Model
-from voxloom.tools import peers
+from voxloom.tools.arguments.networks import load_options
 from voxloom.tools.bench.network import chosen
 from voxloom.tools.bench.timing import race, seconds_option
-from voxloom.tools.networks import load_options
-from voxloom.tools.table import print_table
+from voxloom.tools.comparing import peers
+from voxloom.tools.output.table import print_table
 
 _CASES = [(256, 1), (1_000, 1), (10_000, 1), (256, 2)]  # streams and threads
 

@@ -15,7 +15,7 @@ import soundfile
 
 from voxloom.engine.storage import home
 from voxloom.stream import Pipeline
-from voxloom.tools.table import print_table
+from voxloom.tools.output.table import print_table
 
 _RUNS = 5
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from voxloom.engine.cells import Array
 from voxloom.stream.outputs import open_output
-from voxloom.tools.ids import token
+from voxloom.tools.arguments.ids import token
 
 _IN_MEMORY = 1 << 20  # bytes of a matrix; the rest waits on disk
 

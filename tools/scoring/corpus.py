@@ -18,12 +18,12 @@ from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings, stream_ids
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.stream.machine import keep_freed_memory
-from voxloom.tools import recordings
-from voxloom.tools.archives import Archive, Matrix, Target, open_archive
+from voxloom.tools.arguments.inputs import Inputs
 from voxloom.tools.common import options, printable, report
-from voxloom.tools.events import Printer
-from voxloom.tools.inputs import Inputs
-from voxloom.tools.progress import Meter
+from voxloom.tools.output import recordings
+from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
+from voxloom.tools.output.events import Printer
+from voxloom.tools.output.progress import Meter
 
 MAX_JOBS = 1024
 

@@ -4,7 +4,7 @@ import time
 
 from voxloom.stream.corpus.run import Progress
 from voxloom.tools.common import report
-from voxloom.tools.terminal import StatusLine, clock
+from voxloom.tools.output.terminal import StatusLine, clock
 
 _LOGGING = 30  # seconds between lines, where standard error is no terminal
 _BAR = 20  # columns

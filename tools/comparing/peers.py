@@ -13,7 +13,7 @@ import numpy as np
 
 from voxloom.engine import Model
 from voxloom.engine.cells import Array, Shape
-from voxloom.tools.networks import Network
+from voxloom.tools.arguments.networks import Network
 
 if TYPE_CHECKING:
     import onnx

@@ -8,9 +8,9 @@ import click
 import numpy as np
 
 from voxloom.engine.cells import Array, Shape
+from voxloom.tools.arguments.inputs import Inputs
+from voxloom.tools.arguments.matrices import MatrixError, Source, Table, entries, parse_source
 from voxloom.tools.common import options
-from voxloom.tools.inputs import Inputs
-from voxloom.tools.matrices import MatrixError, Source, Table, entries, parse_source
 
 Utterance = tuple[str, dict[str, Array]]
 

@@ -12,8 +12,8 @@ from typing import BinaryIO
 import click
 
 from voxloom.stream import Event
+from voxloom.tools.arguments.ids import token
 from voxloom.tools.common import Command, printable, writing_to
-from voxloom.tools.ids import token
 
 
 class Printer:

@@ -15,15 +15,15 @@ from click.core import ParameterSource
 from voxloom.engine import Model, ModelError
 from voxloom.engine.formats import format_of
 from voxloom.stream.corpus.job import Input
-from voxloom.tools.archives import Target, open_archive
-from voxloom.tools.batches import Job, scored
+from voxloom.tools.arguments.inputs import Inputs, script_of
+from voxloom.tools.arguments.matrices import Table, is_source, parse_source
+from voxloom.tools.arguments.networks import LOAD_OPTIONS, is_pipeline, load_options, open_model
+from voxloom.tools.arguments.precision import Precision
+from voxloom.tools.arguments.utterances import Features, input_options, utterances
 from voxloom.tools.common import options, printable, writing_to
-from voxloom.tools.deviation import Deviation
-from voxloom.tools.inputs import Inputs, script_of
-from voxloom.tools.matrices import Table, is_source, parse_source
-from voxloom.tools.networks import LOAD_OPTIONS, is_pipeline, load_options, open_model
-from voxloom.tools.precision import Precision
-from voxloom.tools.utterances import Features, input_options, utterances
+from voxloom.tools.comparing.deviation import Deviation
+from voxloom.tools.output.archives import Target, open_archive
+from voxloom.tools.scoring.batches import Job, scored
 
 FEATURE_OPTIONS = ["others", "period", "reference", "tolerance", *LOAD_OPTIONS]
 _COMMON_OPTIONS = [

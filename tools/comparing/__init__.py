@@ -1,0 +1,1 @@
+"""What `verify`, `bench` and `--reference` measure against."""

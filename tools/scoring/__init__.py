@@ -1,0 +1,1 @@
+"""The work behind `score` and `features`: on audio, and on archives of features."""
