@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from voxloom.engine.codegen.ir import POINTER, Value
 
-MOST_LANES = 32
+MOST_LANES = 48  # or streams that lie apart
 
 # Byte offsets. ROWS and SLOTS have an int64 for each lane, and BAD an int32.
 COUNT = 0  # lanes in use; the others repeat the last, and so store the same values again

@@ -13,6 +13,7 @@ class Costs(NamedTuple):
     cycles: float  # of one stream's step
     break_even: int  # So many streams do better across the lanes than apart,
     crowd: int  # and so many do better together than each in frame groups.
+    overflow: int  # With up to so many more than the lanes, all do better apart in one batch.
 
 
 def estimate(graph: Graph, target: Target) -> Costs:
@@ -33,4 +34,6 @@ def estimate(graph: Graph, target: Target) -> Costs:
     batch = max(across * target.lanes, fetching)
     counts = range(2, target.lanes)
     worth = next((n for n in counts if batch < fetching / 2 + n * apart), target.lanes)
-    return Costs(fetching + apart, worth, min(worth, 4) if fetching > 2 * apart else worth)
+    crowd = min(worth, 4) if fetching > 2 * apart else worth
+    overflow = target.lanes // 2 if target.lanes * apart < batch + fetching else 0
+    return Costs(fetching + apart, worth, crowd, overflow)

@@ -13,7 +13,7 @@ CALL_WORDS = 3
 def drive(f: Function) -> None:
     """Takes two arrays of int64, as `program.Program` fills them, and counts the rows lost."""
     program, job = f.parameters
-    worth_lanes, stride, *lists = program.fields(I64, I64, *[POINTER, I64] * 2)
+    break_even, overflow, stride, *lists = program.fields(I64, I64, I64, *[POINTER, I64] * 2)
     round_count, *arrays = job.fields(I64, *[POINTER] * (JOB_WORDS - 1))
     scratch, lost, slots, rows, rounds, failed = map(field.data_of, arrays)
     batch = f.stack(I8.times(field.SIZE))
@@ -22,13 +22,13 @@ def drive(f: Function) -> None:
     lanes = f.target.lanes
 
     def step(first: Value, count: Value) -> None:
-        across = count >= worth_lanes  # or else the streams lie apart
+        across = (count >= break_even) & (count <= lanes)  # or else the streams lie apart
         batch.at(field.COUNT).store(count)
         with f.loop(0, across.select(count.like(lanes), count)) as lane:
             i = first + lane.min(count - 1)
             batch.at(lane * 8 + field.ROWS).store(rows.at(i * 8).load(I64))
             batch.at(lane * 8 + field.SLOTS).store(slots.at(i * 8).load(I64))
-        batch.at(field.BAD).store(f.constant(I32.times(lanes), 0))
+        batch.at(field.BAD).store(f.constant(I32.times(field.MOST_LANES), 0))
         calls, length = map(across.select, lists[2:], lists[:2])
         with f.records(calls, length, CALL_WORDS * 8) as call:
             kernel, arguments, takes_all = call.fields(POINTER, POINTER, I64)
@@ -45,9 +45,11 @@ def drive(f: Function) -> None:
     done = Variable(f.constant(I64, 0))
     with _denormals_flushed(f), f.records(rounds, round_count * 8, 8) as round_end:
         end = round_end.load(I64)
-        with f.loop(done.value, end, lanes) as first:
-            step(first, (end - first).min(lanes))
-        done.value = end
+        with f.repeat_while(lambda: done.value < end):
+            left = end - done.value
+            count = (left <= overflow + lanes).select(left, lanes)
+            step(done.value, count)
+            done.value += count
     f.result = failures.value
 
 

@@ -33,8 +33,10 @@ class Source:
         if target.architecture not in ("x86_64", "aarch64"):
             raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
         costs = estimate(graph, target)
-        self.costs = costs if batches else costs._replace(break_even=2)
-        self.layouts = [Layout(graph, target, 1, streams=self.costs.break_even - 1)]
+        self.costs = costs if batches else costs._replace(break_even=2, overflow=0)
+        _, break_even, _, overflow = self.costs
+        apart = target.lanes + overflow if overflow else break_even - 1
+        self.layouts = [Layout(graph, target, 1, streams=apart)]
         self.layouts += [Layout(graph, target, target.lanes)] if batches else []
         self.steps = [lower(layout) for layout in self.layouts]
         self.functions: dict[Kernel, ir.Function] = {}
@@ -113,7 +115,7 @@ class Program:
                 calls += [address, _Block(*arguments), takes_all]
             words += [_Block(*calls), 8 * len(calls)]
         missing = [0, 0] * (2 - len(steps))
-        return _Block(self.costs.break_even, self._stride, *words, *missing)
+        return _Block(self.costs.break_even, self.costs.overflow, self._stride, *words, *missing)
 
 
 class _Block:

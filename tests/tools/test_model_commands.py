@@ -15,6 +15,7 @@ from voxloom.engine import Model, load, register_layer
 from voxloom.engine.builder import Builder
 from voxloom.engine.codegen import maths
 from voxloom.engine.formats import custom
+from voxloom.tools.bench.timing import race
 from voxloom.tools.comparing import peers
 
 
@@ -159,3 +160,13 @@ def test_bench_checks_both_peers_against_us():
         r"GRU_S.onnx, 3 streams +[\d.]+ +[\d.]+ \(\d\) +[\d.]+ \(\d\) +[\d.]+x", result.stdout
     )
     assert not result.stderr
+
+
+def test_bench_alone_runs_its_default_set(monkeypatch):
+    data.package("onnxruntime"), data.package("openvino")
+    place_weights("silero-vad")
+    monkeypatch.setattr("voxloom.tools.bench.start._RUNS", 1)
+    for name in "network", "features":
+        monkeypatch.setattr(f"voxloom.tools.bench.{name}.race", lambda work, _: race(work, 0, 1))
+    shown = run("bench").stdout
+    assert re.search(r"256 streams.*x.*1 stream.*x.*MFCC.*x.*cold +warm", shown, re.S)

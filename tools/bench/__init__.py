@@ -35,5 +35,5 @@ def command(context: click.Context) -> None:
     """
     if context.invoked_subcommand is None:
         for name in "network", "features", "start":
-            context.invoke(importlib.import_module(f"{__name__}.{name}").command)
+            importlib.import_module(f"{__name__}.{name}").command.main([], standalone_mode=False)
             click.echo()

@@ -5,6 +5,8 @@ import pytest
 
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs
 from voxloom.engine import Engine, Model
+from voxloom.engine.codegen import program
+from voxloom.engine.codegen.costs import Costs
 
 
 def pick(rows, index):
@@ -54,3 +56,18 @@ def test_ragged_runs_equal_runs_alone(model):
         own = slice(end - count, end)
         alone.reset()
         assert_same_bits(pick(outputs, own), alone.run(pick(inputs, own)))
+
+
+@pytest.mark.parametrize("break_even", [2, 8])
+@pytest.mark.parametrize("overflow", [0, 4])
+def test_the_cost_model_changes_no_bit(break_even, overflow, monkeypatch):
+    graph = random_graph(7)
+    inputs = random_inputs(Model(graph), 70)
+    inputs["x0"][34] = np.nan
+    expected = Engine(Model(graph), 70).step(inputs)
+    monkeypatch.setattr(program, "estimate", lambda *_: Costs(1, break_even, 2, overflow))
+    engine = Engine(Model(graph), 70)
+    for size in range(1, 71):
+        engine.reset()
+        made = engine.step(pick(inputs, slice(size)), range(size))
+        assert_same_bits(made, pick(expected, slice(size)))
