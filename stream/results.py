@@ -24,7 +24,7 @@ class Event:
         return {name: value for name, value in values.items() if value is not None}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # Frozen, it would take four times as long to make.
 class Result:
     """A stream's news since its previous result."""
 

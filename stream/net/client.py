@@ -28,10 +28,10 @@ class RemoteStream(Handle):
         """
         client, track = self._client, self._track
         data, floats = (audio, False) if type(audio) is bytes else client._packet(track, audio)
-        client._check_process()
-        with client._courier.lock:
-            if client._offer(track, data, floats):
-                return
+        if not client._courier.forked:
+            with client._courier.lock:
+                if client._offer(track, data, floats):
+                    return
         client._run(client._feed(track, data, floats, timeout))
 
     @overload

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -26,6 +27,16 @@ _RETRY = 0.1  # seconds between rounds of a search for a worker
 _OPENS = 64  # in one turn, so that a crowd of them does not hold up running streams
 _FAREWELL = 0.5  # seconds for a goodbye to leave
 _OUR_FAULT = {"duplicate", "encoding", "id", "message"}  # any worker would say the same
+_COURIERS: "weakref.WeakSet[Courier]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """Asking for the process's id instead would be a system call for every packet."""
+    for courier in _COURIERS:
+        courier.forked = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,8 @@ class Courier:
     def __init__(
         self, sockets: Sockets, address: Address, model: str | None, timeouts: Timeouts
     ) -> None:
-        self.pid = os.getpid()
+        self.forked = False  # whether this is a child process, where the thread does not exist
+        _COURIERS.add(self)
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)
         self.listeners: set[Callable[[], None]] = set()  # told once, of the next change
@@ -98,7 +110,7 @@ class Courier:
 
     def stop(self) -> None:
         """Without the lock."""
-        if os.getpid() == self.pid:
+        if not self.forked:
             self._stopping = True
             self._bell.ring()
             if threading.current_thread() is not self._thread:  # garbage is collected anywhere

@@ -5,7 +5,6 @@ must wait for a change, saying for how long at most, and returns its answer.
 """
 
 import math
-import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Hashable
@@ -70,7 +69,7 @@ class Desk:
 
     def _check_process(self) -> None:
         """Before taking the lock, which a fork may have copied while it was held."""
-        if os.getpid() != self._courier.pid:
+        if self._courier.forked:
             raise StreamError("forked", "this client belongs to the parent process: make another")
 
     def _check(self, track: Track | None = None) -> None:
@@ -239,7 +238,7 @@ class Desk:
         return track.snapshot
 
     def _close(self) -> None:
-        if os.getpid() == self._courier.pid:
+        if not self._courier.forked:
             with self._courier.lock:
                 self._closed = True
                 self._tracks.clear()

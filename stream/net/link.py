@@ -46,10 +46,9 @@ class Link:
             for track in tracks:
                 if track.slot is None:
                     continue
-                offset = track.sent
-                data, floats, track.sent = track.tape.read(offset, track.credit)
-                flags = 0
-                if track.sent == track.tape.end:
+                offset, tape, flags = track.sent, track.tape, 0
+                data, floats, track.sent = tape.read(offset, track.credit)
+                if track.sent == tape.end:
                     flags, track.flags = track.flags, 0
                 elif data:
                     self.unsent[track] = None

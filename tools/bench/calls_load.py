@@ -20,7 +20,7 @@ from voxloom.stream.results import joined
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
 _CYCLE = 8  # packets: calls start over so many, so that their frames do not end together
-_TICK = 0.002  # seconds between rounds of sending
+_TICK = 0.004  # seconds between rounds of sending
 _HOPELESS = 2.0  # seconds of delay at which a run is given up
 
 
@@ -185,5 +185,5 @@ class _Ledger:
         return sum(each != right[call % _SCRIPTS] for call, each in given)
 
 
-def _payload(result: Result) -> bytes:
-    return (result.scores if result.audio is None else result.audio).tobytes()
+def _payload(result: Result) -> Any:
+    return result.scores if result.audio is None else result.audio
