@@ -40,7 +40,7 @@ def counts(given: Sequence[int] | Array, streams: int) -> Array:
 
 
 class Rows:
-    """Checks a model's inputs, and gives them in its order as contiguous float32."""
+    """Checks a model's inputs, and gives them in its order as float32 with contiguous rows."""
 
     def __init__(self, shapes: Mapping[str, Shape], scales: Mapping[str, float]) -> None:
         self.shapes, self._scales = shapes, scales
@@ -55,7 +55,7 @@ class Rows:
         arrays = []
         for name, forms in self._forms:
             array = np.asarray(given[name])
-            if array.dtype is not _FLOAT32 or not array.flags.c_contiguous:
+            if array.dtype is not _FLOAT32 or not (array.flags.c_contiguous or _flat_rows(array)):
                 if name in self._scales and array.dtype == np.int16:
                     array = array / self._scales[name]
                 array = _converted(f"input {name!r}", array, _FLOAT32)
@@ -86,6 +86,11 @@ def state(memories: Mapping[str, Array], given: Mapping[str, ArrayLike]) -> dict
             raise ValueError(f"state {name!r} has shape {shape}, not {array.shape}")
         values[name] = array.reshape(shape)
     return values
+
+
+def _flat_rows(array: Array) -> bool:
+    """Rows may lie anywhere, and overlap, as windows on audio do."""
+    return array.ndim == 2 and array.strides[1] == array.itemsize
 
 
 def _integers(name: str, given: Sequence[int] | Array) -> Array:

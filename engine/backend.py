@@ -34,7 +34,7 @@ class Job:
     """Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`.
 
     The steps come in rounds. No memory is used twice in a round, so a round can run as a batch.
-    All arrays are contiguous and already checked.
+    All arrays are already checked, and contiguous but for the distance between an input's rows.
     """
 
     state: State

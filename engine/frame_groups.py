@@ -66,9 +66,11 @@ class FrameGroups:
         passing = np.empty((len(steps), self._passing), np.float32)
         slots, lost = np.full(len(steps), slot), np.zeros(len(steps), np.bool_)
         for first in range(0, groups, len(steps)):
-            row, own = first * self.frames, steps[: groups - first]
-            rest = [x[row:] for x in inputs], [*(y[row:] for y in outputs), passing]
-            if self._program.execute(Job(state, *rest, lost, slots, own, own + 1)):
+            own = steps[: groups - first]
+            rows = slice(first * self.frames, (first + len(own)) * self.frames)
+            given = [np.ascontiguousarray(x[rows]).reshape(len(own), -1) for x in inputs]
+            made = [*(y[rows].reshape(len(own), -1) for y in outputs), passing]
+            if self._program.execute(Job(state, given, made, lost, slots, own, own + 1)):
                 for held, value in zip(state.memories.values(), saved, strict=True):
                     held[slot] = value
                 state.failed[slot] = False

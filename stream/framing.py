@@ -33,6 +33,12 @@ class Framer:
         begins = ragged.ramps(firsts, made) * framing.hop - framing.lead
         origins, seen = origins.repeat(made), seen.repeat(made)
         filled = np.minimum(seen - begins, framing.size)
+        if len(slots) == 1 and made[0] and not last[0]:
+            # A history starts as zeros, so the frames of a lone stream can be a view of it.
+            first = origins[0] + begins[0]
+            if (first if framing.edge == "zero" else begins[0]) >= 0:
+                frames = ragged.windows(line, framing.size)[first :: framing.hop][: made[0]]
+                return frames, filled.astype(np.float32), made
         outside = (begins < 0) | (filled < framing.size)
         frames = ragged.windows(line, framing.size)[np.where(outside, 0, origins + begins)]
         if outside.any():

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from voxloom.engine.codegen.ir import POINTER, Value
+from voxloom.engine.codegen.ir import I64, POINTER, Value
 
 MOST_LANES = 48  # or streams that lie apart
 
@@ -30,3 +30,8 @@ def data_of(array: Value) -> Value:
     Asking for six addresses in Python would take as long as half of a small model's step.
     """
     return array.at(object.__basicsize__).load(POINTER)
+
+
+def pitch_of(array: Value) -> Value:
+    """The bytes from one row to the next: `PyArray_STRIDES[0]`, three fields after the data."""
+    return array.at(object.__basicsize__ + 24).load(POINTER).load(I64)

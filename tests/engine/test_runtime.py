@@ -254,3 +254,16 @@ def test_a_profile_counts_each_layers_operations_and_time():
     costs = {cost.layer: cost for cost in small_lstm().profile(streams=40, seconds=0.01)}
     assert costs["gates"].operations == 2 * 76 * 144
     assert all(cost.seconds > 0 for cost in costs.values())
+
+
+@pytest.mark.parametrize("hop", [2, 0, -3, 9])
+def test_rows_may_overlap_or_lie_apart(backend, hop):
+    line = np.random.default_rng(0).standard_normal(2000).astype(np.float32)
+    rows = np.lib.stride_tricks.as_strided(line[500:], (70, 6), (4 * hop, 4), writeable=False)
+    model = recurrent()
+    model._frame_groups.build()
+    for call in Engine.step, Engine.run:
+        made, expected = (
+            call(Engine(model, 70, 1, backend), {"x": x}) for x in (rows, rows.copy())
+        )
+        assert_same_bits(made, expected)

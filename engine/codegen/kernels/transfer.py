@@ -44,7 +44,8 @@ class _Transfer:
         port, self._indices, self.size, self._limit = arguments.fields(I64, I64, I64, I64)
         self.last_argument = arguments.at(32)
         ports = self._batch.at(field.PORTS).load(POINTER)
-        self._array = field.data_of(ports.at(port * 8).load(POINTER))
+        array = ports.at(port * 8).load(POINTER)
+        self._array, self._pitch = field.data_of(array), field.pitch_of(array)
         self.lane = self._batch.at(field.LANE).load(I64)
         self.whole = self.size - self.size % self.width  # the elements that fill vectors
         self._largest = Variable(f.constant(self.vector, 0))
@@ -52,7 +53,7 @@ class _Transfer:
     def rows(self, lane: Value | int, count: int = 0) -> Value:
         """The address of a lane's row, or a vector of those of `count` lanes."""
         index = self._batch.at(self._indices + lane * 8).load(I64.times(count))
-        return self._array.at(index * (self.size.splat(count) if count else self.size) * 4)
+        return self._array.at(index * (self._pitch.splat(count) if count else self._pitch))
 
     def seen(self, value: Value) -> Value:
         bits = value if value.type.lanes else value.splat(self.width)
