@@ -27,6 +27,7 @@ bench: .venv/installed-dev
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q engine stream tools
 	touch $@
 
 # Importing OpenVINO sends telemetry unless one has opted out.

@@ -35,7 +35,12 @@ def sources(cells: Cells) -> list[int]:
     if not cells.size:
         return []
     first, last = int(cells.min()) >> 32, int(cells.max()) >> 32
-    return [first] if first == last else np.unique(node_of(cells)).tolist()
+    if first == last:
+        return [first]
+    found: list[int] = (
+        np.flatnonzero(np.bincount(node_of(cells).ravel() - first)) + first
+    ).tolist()
+    return found
 
 
 class CellTable:

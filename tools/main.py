@@ -1,5 +1,6 @@
 """The `voxloom` command. Each subcommand is the `command` of a module, imported when it is run."""
 
+import gc
 import importlib
 import os
 from typing import Any
@@ -63,4 +64,8 @@ def voxloom() -> None:
 def main() -> None:
     # NumPy's BLAS starts a thread a core when imported, and no command has work for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    voxloom(prog_name="voxloom")
+    gc.set_threshold(20_000)  # Starting makes many objects and no garbage,
+    try:
+        voxloom(prog_name="voxloom")
+    finally:
+        gc.freeze()  # and nothing is gained by collecting them as the process ends.

@@ -213,7 +213,8 @@ class Function:
 
     def constant(self, kind: Type, number: float) -> Value:
         if kind.lanes:
-            return self.vector(kind, [number] * kind.lanes)
+            items = ", ".join([f"{kind.scalar} {_literal(kind, number)}"] * kind.lanes)
+            return Value(self, kind, f"<{items}>")
         return Value(self, kind, _literal(kind, number))
 
     def vector(self, kind: Type, numbers: Sequence[float]) -> Value:

@@ -44,6 +44,7 @@ class Trial:
     calls: int
     outcome: Outcome
     megabytes: float  # the server's peak resident size
+    stolen: float  # seconds for which a hypervisor ran something else on our cores
 
     def latency(self, percentile: float) -> float:
         if self.outcome.lost or not len(self.outcome.latencies):
@@ -59,11 +60,12 @@ class Trial:
         return [
             *(name, f"{self.calls:,}", *(f"{self.latency(p):.1f}" for p in (50, 99, 100))),
             *(f"{outcome.lost:,}", f"{outcome.wrong:,}", f"{outcome.server_busy:.0%}"),
-            *(f"{outcome.load_busy:.0%}", f"{self.megabytes:.0f}"),
+            *(f"{outcome.load_busy:.0%}", f"{self.megabytes:.0f}", f"{self.stolen:.1f}"),
         ]
 
 
 _HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", "load's CPU", "MB"]
+_HEADINGS += ["stolen s"]
 
 
 @click.command()
@@ -165,11 +167,16 @@ def _plain(scripts: Scripts, calls: int) -> Trial:
 
 
 def _measure(client: calls_load.Server, pid: int, scripts: Scripts, calls: int) -> Trial:
+    before = _stolen()
     outcome = calls_load.run(
         client, scripts, calls, isinstance(client, Client), lambda: cpu_seconds(pid)
     )
     peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-    return Trial(calls, outcome, int(peak) * 1024 / 1e6)
+    return Trial(calls, outcome, int(peak) * 1024 / 1e6, _stolen() - before)
+
+
+def _stolen() -> float:
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 @contextmanager
