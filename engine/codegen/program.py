@@ -21,9 +21,8 @@ from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import Graph
 
-_Entry = ctypes.CFUNCTYPE(
-    ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
-)  # a call releases the GIL
+# A call through this releases the GIL.
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)
 
 
 class Source:

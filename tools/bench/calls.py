@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -209,12 +209,6 @@ def require_two_cores() -> None:
         raise click.ClickException("this needs Linux and two cores")
 
 
-@contextmanager
-def other_core() -> Iterator[None]:
-    """Not the one that `one_core` takes."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
+def other_core() -> AbstractContextManager[None]:
+    """Not the one that `one_core` takes by default."""
+    return one_core(min)

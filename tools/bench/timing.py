@@ -24,13 +24,13 @@ seconds_option = click.option(
 
 
 @contextmanager
-def one_core() -> Iterator[None]:
+def one_core(pick: Callable[[set[int]], int] = max) -> Iterator[None]:
     """Keep this thread, and the threads that it starts, on one core where the system allows."""
     if not hasattr(os, "sched_setaffinity"):
         yield
         return
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cores)})
+    os.sched_setaffinity(0, {pick(cores)})
     try:
         yield
     finally:
