@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.cells import Array, Shape
 
-_FLOAT32 = np.dtype(np.float32)
+FLOAT32 = np.dtype(np.float32)
 
 
 def positive(name: str, value: int) -> int:
@@ -46,7 +46,7 @@ class Rows:
         self.shapes, self._scales = shapes, scales
         self._forms = [(name, (shape, (math.prod(shape),))) for name, shape in shapes.items()]
 
-    def __call__(self, given: Mapping[str, ArrayLike], count: int | None) -> list[Array]:
+    def checked(self, given: Mapping[str, ArrayLike], count: int | None) -> list[Array]:
         """Each must have `count` rows; with None, as many as the first."""
         if type(given) is not dict and not isinstance(given, Mapping):
             raise TypeError(f"inputs must be a dict with the keys {list(self.shapes)}")
@@ -55,10 +55,10 @@ class Rows:
         arrays = []
         for name, forms in self._forms:
             array = np.asarray(given[name])
-            if array.dtype is not _FLOAT32 or not (array.flags.c_contiguous or _flat_rows(array)):
+            if array.dtype is not FLOAT32 or not (array.flags.c_contiguous or _flat_rows(array)):
                 if name in self._scales and array.dtype == np.int16:
                     array = array / self._scales[name]
-                array = _converted(f"input {name!r}", array, _FLOAT32)
+                array = _converted(f"input {name!r}", array, FLOAT32)
             shape = array.shape
             if not shape or shape[1:] not in forms:
                 raise ValueError(

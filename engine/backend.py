@@ -1,7 +1,6 @@
 """What the runtime hands to a backend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -29,21 +28,19 @@ class State:
         self.failed[slots] = False
 
 
-@dataclass(slots=True)
-class Job:
-    """Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`.
-
-    The steps come in rounds. No memory is used twice in a round, so a round can run as a batch.
-    All arrays are already checked, and contiguous but for the distance between an input's rows.
-    """
-
-    state: State
-    inputs: Sequence[Array]  # in the graph's order
-    outputs: Sequence[Array]
-    lost: Array  # bool for each row, set if its slot has failed by the end of that step
-    slots: Array  # int64
-    rows: Array  # int64
-    rounds: Array  # int64: where each round ends
+# Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`. They come in rounds.
+# No memory is used twice in a round, so a round can run as a batch. All arrays are already checked,
+# and contiguous but for the distance between an input's rows. A class would be slow to make.
+Job = tuple[
+    State,
+    Sequence[Array],  # inputs, in the graph's order
+    Sequence[Array],  # outputs
+    Array,  # lost: a bool for each row, set if its slot has failed by the end of that step
+    Array,  # slots, int64
+    Array,  # rows, int64
+    Array,  # cuts, int64: the steps at which a new round begins
+]
+ONE_ROUND = np.zeros(0, np.int64)
 
 
 class Backend(Protocol):

@@ -1,7 +1,8 @@
 """Which slots are in use by a call, so that threads can share an engine."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,34 +16,29 @@ Slots = Sequence[int] | Array
 class Claims:
     def __init__(self, slots: int) -> None:
         self._every = np.arange(slots), set(range(slots))
-        self.lock = threading.Lock()
-        self.busy: set[int] = set()
+        self._lock = threading.Lock()
+        self._busy: set[int] = set()
+        self.release = self._busy.difference_update  # one operation, so it needs no lock
 
-    def __call__(self, slots: Slots | None) -> "Claim":
-        """Check these slots (None: all). A `with` block then holds them, and gets their array."""
-        numbers, every = self._every
-        if slots is None:
-            return Claim(self, numbers, every)
-        lone = slots[0] if type(slots) is list and len(slots) == 1 else None
-        if type(lone) is int and lone in every:  # the full check is slow beside a small step
-            return Claim(self, numbers[lone : lone + 1], {lone})
-        return Claim(self, *arguments.slots(slots, len(numbers)))
+    def take(self, slots: Slots | None) -> tuple[Array, set[int]]:
+        """Check these slots (None: all) and hold them. Gives their array, and what to `release`."""
+        numbers, claim = self._every
+        if slots is not None:
+            lone = slots[0] if type(slots) is list and len(slots) == 1 else None
+            if type(lone) is int and lone in claim:  # the full check is slow beside a small step
+                numbers, claim = numbers[lone : lone + 1], {lone}
+            else:
+                numbers, claim = arguments.slots(slots, len(numbers))
+        with self._lock:
+            if self._busy and (taken := self._busy & claim):
+                raise BusyError(f"slot {min(taken)} is busy with another call")
+            self._busy |= claim
+        return numbers, claim
 
-
-class Claim:
-    __slots__ = ("_claims", "_numbers", "_wanted")
-
-    def __init__(self, claims: Claims, numbers: Array, wanted: set[int]) -> None:
-        self._claims, self._numbers, self._wanted = claims, numbers, wanted
-
-    def __enter__(self) -> Array:
-        claims = self._claims
-        with claims.lock:
-            if not claims.busy.isdisjoint(self._wanted):
-                raise BusyError(f"slot {min(claims.busy & self._wanted)} is busy with another call")
-            claims.busy |= self._wanted
-        return self._numbers
-
-    def __exit__(self, *error: object) -> None:
-        with self._claims.lock:
-            self._claims.busy -= self._wanted
+    @contextmanager
+    def holding(self, slots: Slots | None) -> Iterator[Array]:
+        numbers, claim = self.take(slots)
+        try:
+            yield numbers
+        finally:
+            self.release(claim)

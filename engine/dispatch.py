@@ -5,12 +5,13 @@ from concurrent.futures import wait
 
 import numpy as np
 
-from voxloom.engine.backend import Job, State
+from voxloom.engine.arguments import FLOAT32
+from voxloom.engine.backend import ONE_ROUND, State
 from voxloom.engine.cells import Array
 from voxloom.engine.model import Model
 from voxloom.engine.threads import Threads
 
-Plan = tuple[Array, Array, Array]  # a job's slots, rows and rounds
+Plan = tuple[Array, Array, Array]  # a job's slots, rows and cuts
 Results = tuple[list[Array], Array]  # the outputs, and which rows were lost
 
 _SHARE = 32  # A thread's share is a multiple of this, which fills the lanes of every CPU.
@@ -19,34 +20,35 @@ _SHARE = 32  # A thread's share is a multiple of this, which fills the lanes of 
 class Dispatcher:
     def __init__(self, model: Model, state: State, threads: int, backend: str) -> None:
         self._execute = model._backend(backend).execute
-        self._state, self._shapes = state, list(model.outputs.values())
-        self._counting = np.arange(len(state.failed) + 1)
+        self._state, self._shapes = state, list(model.outputs.items())
+        self._counting = np.arange(len(state.failed))
+        self._unread = np.zeros_like(state.failed)  # a step's row is lost if its slot has failed
         self._threads = threads
         self._helpers = Threads(threads - 1) if threads > 1 else None
         self._groups = model._frame_groups if backend == "native" and state.memories else None
         self.may_pause = True  # to compile frame groups; whoever serves live streams says no
 
-    def step(self, inputs: list[Array], slots: Array) -> list[Array]:
-        """One frame for each slot."""
-        rows, counting = len(slots), self._counting
-        outputs, lost = self._results(rows)
+    def step(self, inputs: list[Array], slots: Array) -> dict[str, Array]:
+        """One frame for each slot. A small model takes no longer than a dozen Python calls."""
+        rows, counting, results = len(slots), self._counting, {}
+        for name, shape in self._shapes:
+            results[name] = np.empty((rows, *shape), FLOAT32)
+        outputs, lost = [*results.values()], self._unread
         if self._helpers and rows > _SHARE:
             failures = self._shared(
-                inputs,
-                (outputs, lost),
-                rows,
-                lambda own: (slots[own], counting[own], np.array([len(slots[own])])),
+                inputs, (outputs, lost), rows, lambda own: (slots[own], counting[own], ONE_ROUND)
             )
         else:
-            job = Job(
-                self._state, inputs, outputs, lost, slots, counting, counting[rows : rows + 1]
-            )
+            job = self._state, inputs, outputs, lost, slots, counting, ONE_ROUND
             failures = self._execute(job)
-        return _spoiled(outputs, lost) if failures else outputs
+        if failures:
+            _spoil(outputs, self._state.failed[slots])
+        return results
 
     def run(self, inputs: list[Array], slots: Array, counts: Array) -> Results:
         """`counts` consecutive frames for each slot."""
-        outputs, lost = self._results(len(inputs[0]))
+        outputs = [np.empty((len(inputs[0]), *shape), FLOAT32) for _, shape in self._shapes]
+        lost = np.zeros(len(inputs[0]), np.bool_)
         starts = np.cumsum(counts) - counts
         heads = self._groups.heads(counts, self.may_pause) if self._groups else None
         if self._groups and heads is not None:
@@ -61,15 +63,13 @@ class Dispatcher:
             frames = ramps(counts[own])
             owners, rows = slots[own].repeat(counts[own]), starts[own].repeat(counts[own]) + frames
             if not self._state.memories:
-                return owners, rows, np.array([len(rows)])
+                return owners, rows, ONE_ROUND
             order = np.argsort(frames, kind="stable")
-            return owners[order], rows[order], np.cumsum(np.bincount(frames))
+            return owners[order], rows[order], np.cumsum(np.bincount(frames))[:-1]
 
-        failures = counts.any() and self._shared(inputs, (outputs, lost), len(slots), plan)
-        return _spoiled(outputs, lost) if failures else outputs, lost
-
-    def _results(self, rows: int) -> Results:
-        return [np.empty((rows, *shape), "f") for shape in self._shapes], np.zeros(rows, "?")
+        if counts.any() and self._shared(inputs, (outputs, lost), len(slots), plan):
+            _spoil(outputs, lost)
+        return outputs, lost
 
     def _shared(
         self, inputs: list[Array], results: Results, streams: int, plan: Callable[[slice], Plan]
@@ -77,7 +77,7 @@ class Dispatcher:
         """Give each thread a run of the streams. Says whether any row was lost."""
         share = -(-streams // (self._threads * _SHARE)) * _SHARE
         mine, *jobs = (
-            Job(self._state, inputs, *results, *plan(slice(first, first + share)))
+            (self._state, inputs, *results, *plan(slice(first, first + share)))
             for first in range(0, streams, share)
         )
         others = [self._helpers.submit(self._execute, job) for job in jobs if self._helpers]
@@ -94,7 +94,6 @@ def ramps(counts: Array) -> Array:
     return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
 
-def _spoiled(outputs: list[Array], lost: Array) -> list[Array]:
+def _spoil(outputs: list[Array], lost: Array) -> None:
     for output in outputs:
         output[lost] = np.nan
-    return outputs

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from voxloom.engine.backend import Job, State
+from voxloom.engine.backend import State
 from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import Graph
@@ -70,7 +70,7 @@ class FrameGroups:
             rows = slice(first * self.frames, (first + len(own)) * self.frames)
             given = [np.ascontiguousarray(x[rows]).reshape(len(own), -1) for x in inputs]
             made = [*(y[rows].reshape(len(own), -1) for y in outputs), passing]
-            if self._program.execute(Job(state, given, made, lost, slots, own, own + 1)):
+            if self._program.execute((state, given, made, lost, slots[own], own, own[1:])):
                 for held, value in zip(state.memories.values(), saved, strict=True):
                     held[slot] = value
                 state.failed[slot] = False

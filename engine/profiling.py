@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from voxloom.engine import arguments
-from voxloom.engine.backend import Job, State
+from voxloom.engine.backend import ONE_ROUND, State
 from voxloom.engine.graph import Graph
 
 if TYPE_CHECKING:
@@ -27,14 +27,14 @@ def profile(graph: Graph, program: "Program", streams: int, seconds: float) -> l
     """Step `streams` streams on noise for about `seconds`. Each time is a median over the steps."""
     rng = np.random.default_rng(0)
     slots = np.arange(arguments.positive("streams", streams))
-    job = Job(
+    job = (
         State(graph, streams),
         [rng.random((streams, node.size), np.float32) for node in graph.inputs.values()],
         [np.empty((streams, cells.size), np.float32) for cells in graph.outputs.values()],
         np.zeros(streams, np.bool_),
         slots,
         slots,
-        np.array([streams]),
+        ONE_ROUND,
     )
     stamped = program.stamped()
     samples, deadline = [stamped(job)], time.monotonic() + seconds

@@ -4,6 +4,7 @@ Values are held as float64 and rounded to the node's own type after each operati
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -88,17 +89,16 @@ class Reference:
         self._graph = graph
 
     def execute(self, job: Job) -> bool:
-        start = 0
-        for end in job.rounds.tolist():
+        state, _, _, _, slots, rows, cuts = job
+        for start, end in pairwise([0, *cuts.tolist(), len(slots)]):
             for first in range(start, end, _BATCH):
                 batch = slice(first, min(first + _BATCH, end))
-                self._step(job, job.rows[batch], job.slots[batch])
-            start = end
-        return bool(job.lost.any())
+                self._step(job, rows[batch], slots[batch])
+        return bool(state.failed[slots].any())
 
     def _step(self, job: Job, rows: Array, slots: Array) -> None:
-        graph, state = self._graph, job.state
-        inputs = {name: x[rows] for name, x in zip(graph.inputs, job.inputs, strict=True)}
+        graph, (state, given, outputs, lost, _, _, _) = self._graph, job
+        inputs = {name: x[rows] for name, x in zip(graph.inputs, given, strict=True)}
         trace = Trace(graph, inputs, {name: held[slots] for name, held in state.memories.items()})
 
         def within(values: Array, limit: np.float32) -> Array:
@@ -106,9 +106,9 @@ class Reference:
 
         good = [within(x, np.float32(MAX_INPUT)) for x in inputs.values()]
         good += [within(trace[cells], np.finfo(np.float32).max) for cells in graph.results]
-        for output, cells in zip(job.outputs, graph.outputs.values(), strict=True):
+        for output, cells in zip(outputs, graph.outputs.values(), strict=True):
             output[rows] = trace[cells]
         for name, cells in graph.writes.items():
             state.memories[name][slots] = trace[cells]
         for row, slot, fine in zip(rows, slots, np.all(good, axis=0), strict=True):
-            job.lost[row] = state.failed[slot] = state.failed[slot] or not fine
+            lost[row] = state.failed[slot] = state.failed[slot] or not fine

@@ -39,7 +39,7 @@ class Engine:
         self._state = State(model.graph, self.slots)
         self._memories = {name: self._state.memories[name] for name in model.states}
         self._drained = self._state.memories.get(DRAINED)
-        self._claim = Claims(self.slots)
+        self._claims = Claims(self.slots)
         self._dispatcher = Dispatcher(model, self._state, self.threads, backend)
         self._background = Threads(os.cpu_count())
 
@@ -62,21 +62,27 @@ class Engine:
 
         With look-ahead or a stride, a row is zero on the steps that have no output.
         """
-        with self._claim(slots) as chosen:
-            return self._step(self._rows(inputs, len(chosen)), chosen)
+        chosen, claim = self._claims.take(slots)  # `holding` would add a fifth to a small step
+        try:
+            if self._drained is not None:
+                self._check_open(chosen)
+            return self._dispatcher.step(self._rows.checked(inputs, len(chosen)), chosen)
+        finally:
+            self._claims.release(claim)
 
     def submit(
         self, inputs: Mapping[str, ArrayLike], slots: Slots | None = None
     ) -> Future[dict[str, Array]]:
         """`step` in the background. The inputs are copied, and the slots busy until it is done."""
         with ExitStack() as stack:
-            chosen = stack.enter_context(self._claim(slots))
-            rows = [x.copy() for x in self._rows(inputs, len(chosen))]
+            chosen = stack.enter_context(self._claims.holding(slots))
+            rows = [x.copy() for x in self._rows.checked(inputs, len(chosen))]
             claim = stack.pop_all()
 
         def work() -> dict[str, Array]:
             with claim:
-                return self._step(rows, chosen)
+                self._check_open(chosen)
+                return self._dispatcher.step(rows, chosen)
 
         future = self._background.submit(work)
         future.add_done_callback(lambda _: claim.close())  # also if it is cancelled
@@ -84,8 +90,8 @@ class Engine:
 
     def run(self, inputs: Mapping[str, ArrayLike], slot: int = 0) -> dict[str, Array]:
         """Give one slot consecutive frames. Returns the rows that are ready; see `flush`."""
-        with self._claim([slot]) as chosen:
-            rows = self._rows(inputs, None)
+        with self._claims.holding([slot]) as chosen:
+            rows = self._rows.checked(inputs, None)
             self._check_open(chosen)
             return self._run(rows, chosen)
 
@@ -97,9 +103,9 @@ class Engine:
         Returns the outputs, laid out likewise, and their counts. A failed slot's rows end before
         the frame on which it failed.
         """
-        with self._claim(slots) as chosen:
+        with self._claims.holding(slots) as chosen:
             frames = arguments.counts(counts, len(chosen))
-            rows = self._rows(inputs, int(frames.sum()))
+            rows = self._rows.checked(inputs, int(frames.sum()))
             self._check_open(chosen)
             valid = self._valid(chosen, frames)
             results, lost = self._dispatcher.run(rows, chosen, frames)
@@ -113,7 +119,7 @@ class Engine:
 
     def flush(self, slot: int = 0) -> dict[str, Array]:
         """End a stream, and return the rows that look-ahead still holds. Then `reset` the slot."""
-        with self._claim([slot]) as chosen:
+        with self._claims.holding([slot]) as chosen:
             graph, drained, count = self.model.graph, self._drained, 0
             if drained is not None and not drained[slot] and (graph.lookahead or graph.tail):
                 drained[slot], count = 1, graph.tail
@@ -123,25 +129,20 @@ class Engine:
     def reset(self, slots: int | Slots | None = None) -> None:
         """Make a slot, several, or by default all, as in a new engine."""
         chosen = [slots] if isinstance(slots, int | np.integer) else slots
-        with self._claim(chosen) as checked:
+        with self._claims.holding(chosen) as checked:
             self._state.reset(checked)
 
     def query_state(self, slot: int = 0) -> dict[str, Array]:
         """Copies of a slot's memories, keyed and shaped as `model.states`."""
-        with self._claim([slot]):
+        with self._claims.holding([slot]):
             return {name: np.array(held[slot]) for name, held in self._memories.items()}
 
     def set_state(self, slot: int, state: Mapping[str, ArrayLike]) -> None:
         """Replace the memories named, all of them or none. A failed slot stays failed."""
-        with self._claim([slot]):
+        with self._claims.holding([slot]):
             for name, value in arguments.state(self._memories, state).items():
                 self._memories[name][slot] = value
                 self._state.failed[slot] |= not np.isfinite(value).all()
-
-    def _step(self, rows: list[Array], slots: Array) -> dict[str, Array]:
-        if self._drained is not None:
-            self._check_open(slots)
-        return dict(zip(self._outputs, self._dispatcher.step(rows, slots)))  # noqa: B905 (speed)
 
     def _run(self, rows: list[Array], slot: Array) -> dict[str, Array]:
         count = np.array([len(rows[0])])

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from voxloom.engine.codegen.ir import I64, POINTER, Value
-
 MOST_LANES = 48  # or streams that lie apart
 
 # Byte offsets. ROWS and SLOTS have an int64 for each lane, and BAD an int32.
@@ -21,17 +19,3 @@ class Port(NamedTuple):
 
     number: int
     indexed_by: int  # ROWS or SLOTS
-
-
-def data_of(array: Value) -> Value:
-    """Where a NumPy array's elements are, given the `id` of the array.
-
-    This is `PyArray_DATA`, which NumPy's C ABI fixes as the first field after the object header.
-    Asking for six addresses in Python would take as long as half of a small model's step.
-    """
-    return array.at(object.__basicsize__).load(POINTER)
-
-
-def pitch_of(array: Value) -> Value:
-    """The bytes from one row to the next: `PyArray_STRIDES[0]`, three fields after the data."""
-    return array.at(object.__basicsize__ + 24).load(POINTER).load(I64)

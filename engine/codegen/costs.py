@@ -1,12 +1,13 @@
 """A rough model of what a step costs. It affects speed, never results."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.graph import Affine, Graph, IntegerAffine
+from voxloom.engine.graph import Affine, Graph, IntegerAffine, Node
 
 _CALL = 30  # cycles for a node, however small
-_SECOND_CACHE = 1 << 20
+SECOND_CACHE = 1 << 20
 
 
 class Costs(NamedTuple):
@@ -16,10 +17,13 @@ class Costs(NamedTuple):
     overflow: int  # With up to so many more than the lanes, all do better apart in one batch.
 
 
+def weight_bytes(nodes: Iterable[Node]) -> int:
+    return sum({x.weights_id: x.weights.nbytes for x in nodes if isinstance(x, Affine)}.values())
+
+
 def estimate(graph: Graph, target: Target) -> Costs:
-    affines = [node for node in graph.nodes if isinstance(node, Affine)]
-    weights = sum({node.weights_id: node.weights.nbytes for node in affines}.values())
-    fetching = weights / (32 if weights < _SECOND_CACHE else 9)
+    weights = weight_bytes(graph.nodes)
+    fetching = weights / (32 if weights < SECOND_CACHE else 9)
 
     apart = across = 0.0  # for each stream
     for node in graph.nodes:

@@ -4,20 +4,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen import python
 from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Value, Variable
 
-JOB_WORDS = 7  # before the ports
+_BEFORE_PORTS = 7  # arguments
 CALL_WORDS = 3
 
 
 def drive(f: Function) -> None:
-    """Takes two arrays of int64, as `program.Program` fills them, and counts the rows lost."""
-    program, job = f.parameters
-    break_even, overflow, stride, *lists = program.fields(I64, I64, I64, *[POINTER, I64] * 2)
-    round_count, *arrays = job.fields(I64, *[POINTER] * (JOB_WORDS - 1))
-    scratch, lost, slots, rows, rounds, failed = map(field.data_of, arrays)
+    """A Python function of the arrays that `Program` passes. It says whether a row was lost."""
+    _, given, _ = f.parameters
+    arrays = given.fields(*[POINTER] * _BEFORE_PORTS)
+    program, scratch, lost, slots, rows, cuts, failed = map(python.data_of, arrays)
+    step_count, _, cut_count = map(python.length_of, arrays[3:6])
+    break_even, overflow, stride = program.fields(I64, I64, I64)
+    steps = program.at(24)  # the calls for one stream, a few and many: an address and a length each
     batch = f.stack(I8.times(field.SIZE))
-    batch.at(field.PORTS).store(job.at(8 * JOB_WORDS))
+    batch.at(field.PORTS).store(given.at(8 * _BEFORE_PORTS))
     failures = Variable(f.constant(I64, 0))
     lanes = f.target.lanes
 
@@ -29,7 +32,7 @@ def drive(f: Function) -> None:
             batch.at(lane * 8 + field.ROWS).store(rows.at(i * 8).load(I64))
             batch.at(lane * 8 + field.SLOTS).store(slots.at(i * 8).load(I64))
         batch.at(field.BAD).store(f.constant(I32.times(field.MOST_LANES), 0))
-        calls, length = map(across.select, lists[2:], lists[:2])
+        calls, length = steps.at(across.select(2, (count - 1).min(1)) * 16).fields(POINTER, I64)
         with f.records(calls, length, CALL_WORDS * 8) as call:
             kernel, arguments, takes_all = call.fields(POINTER, POINTER, I64)
             with f.loop(0, (across | (takes_all > 0)).select(1, count)) as stream:
@@ -43,14 +46,16 @@ def drive(f: Function) -> None:
             failures.value += bad.convert("zext", I64)
 
     done = Variable(f.constant(I64, 0))
-    with _denormals_flushed(f), f.records(rounds, round_count * 8, 8) as round_end:
-        end = round_end.load(I64)
-        with f.repeat_while(lambda: done.value < end):
-            left = end - done.value
+    with python.unlocked(f), _denormals_flushed(f), f.loop(0, cut_count + 1) as number:
+        end = Variable(step_count)
+        with f.when(number < cut_count):
+            end.value = cuts.at(number * 8).load(I64)
+        with f.repeat_while(lambda: done.value < end.value):
+            left = end.value - done.value
             count = (left <= overflow + lanes).select(left, lanes)
             step(done.value, count)
             done.value += count
-    f.result = failures.value
+    f.result = python.boolean(failures.value.min(1))
 
 
 @contextmanager

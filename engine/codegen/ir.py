@@ -96,6 +96,9 @@ class Value:
             return self.intrinsic("fma", self.like(factor), self.like(addend))
         return self * factor + addend
 
+    def rotated(self, left: int) -> Value:
+        return self.intrinsic("fshl", self, self.like(left))
+
     def select(self, yes: Operand, no: Operand) -> Value:
         """Of a truth value. Two plain numbers are taken as floats."""
         typed = [x for x in (yes, no) if isinstance(x, Value)]
@@ -251,6 +254,16 @@ class Function:
         self.line(f"br {condition}, label %{label}.then, label %{label}.end\n{label}.then:")
         yield
         self.line(f"br label %{label}.end\n{label}.end:")
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """Both sides of a branch, for a `for` loop to write: first true, then false."""
+        label = f"b{len(self._lines)}"
+        self.line(f"br {condition}, label %{label}.True, label %{label}.False")
+        for case in True, False:
+            self.line(f"{label}.{case}:")
+            yield case
+            self.line(f"br label %{label}.end")
+        self.line(f"{label}.end:")
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -8,6 +8,7 @@ import threading
 import llvmlite
 import llvmlite.binding as llvm
 
+from voxloom.engine.codegen import python
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.storage import atomic_write, home
 
@@ -77,3 +78,5 @@ def _machine(target: Target) -> llvm.TargetMachine:
 def _start_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    for name, address in python.imports().items():
+        llvm.add_symbol(name, address)

@@ -1,5 +1,6 @@
 """What lowering a node needs to know, and what it gives."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -45,8 +46,9 @@ class Layout:
     def __post_init__(self) -> None:
         # A lone stream has its elements across the vector, and the last may overhang a buffer.
         self.plan = plan(self.graph, alignment=LINE if self.lanes == 1 else 1)
-        self.packed: dict[Hashable, Array] = {}  # weights, for the nodes that share them
-        self.uses = Counter[Hashable]()
+        self.packed: dict[Hashable, Any] = {}  # weights, for the nodes that share them
+        self._uses = Counter[Hashable]()
+        self._spare = 0
         self._arena = Arena()
 
     @property
@@ -56,6 +58,11 @@ class Layout:
 
     @property
     def size(self) -> int:
+        return self.stride * self.streams + self._spare
+
+    def spare(self, size: int) -> int:
+        """Where a kernel may keep so many bytes, for as long as its call lasts."""
+        self._spare = max(self._spare, size)
         return self.stride * self.streams
 
     def start(self, node: int) -> int:
@@ -71,6 +78,17 @@ class Layout:
         copy = memory.view(dtype).reshape(source.shape)
         copy[...] = source
         return copy
+
+    def to_and_fro(self, weights: Hashable, tiles: Array) -> Array:
+        """Each use of the same weights begins with those that the last one left in the cache."""
+        self._uses[weights] += 1
+        return tiles if self._uses[weights] % 2 else tiles[::-1]
+
+
+def addresses(array: Array, axes: int) -> Array:
+    """The address of each item along the first axes of a contiguous array."""
+    items = np.arange(math.prod(array.shape[:axes])).reshape(array.shape[:axes])
+    return np.asarray(array.ctypes.data + items * array[(0,) * axes].nbytes)
 
 
 def starts(size: int, tile: int) -> Array:

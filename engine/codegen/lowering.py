@@ -3,7 +3,7 @@
 import numpy as np
 
 from voxloom.engine.codegen import batch
-from voxloom.engine.codegen.kernels import affine, elementwise, host, reduce, transfer
+from voxloom.engine.codegen.kernels import affine, elementwise, host, lone, reduce, transfer
 from voxloom.engine.codegen.layout import Call, Layout
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formula import FLOAT
@@ -26,6 +26,8 @@ def lower(layout: Layout) -> list[Call]:
                 return transfer.lower_load(layout, number, inputs[node.name], MAX_INPUT)
             case Memory():
                 return transfer.lower_load(layout, number, memories[node.name], None)
+            case Affine() if layout.lanes == layout.streams == 1 and lone.suits(layout, node):
+                return lone.lower(layout, number, node)
             case Affine():
                 return affine.lower(layout, number, node)
             case Map() | Constant():
@@ -42,4 +44,13 @@ def lower(layout: Layout) -> list[Call]:
     for name, memory in graph.memories.items():
         limit = _FINITE if memory.dtype == FLOAT else None
         calls.append(transfer.lower_store(layout, graph.writes[name], memories[name], limit))
+    return calls
+
+
+def lower_alone(layout: Layout, few: list[Call]) -> list[Call]:
+    """The same as `lower` for one stream, given the calls for a few, most of which serve."""
+    calls = list(few)
+    for i, number in enumerate(layout.plan.buffers):
+        if isinstance(node := layout.graph.nodes[number], Affine) and lone.suits(layout, node):
+            calls[i] = lone.lower(layout, number, node)
     return calls

@@ -35,6 +35,10 @@ def compute(formula: Formula, inputs: Sequence[Value]) -> Value:
     return values[-1].bits_as(F32)
 
 
+def activated(y: Value, activation: Formula | None) -> Value:
+    return compute(activation, [y]) if activation else y
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """By Horner's rule; the constant term comes first."""
     total = x.like(coefficients[-1])

@@ -1,7 +1,6 @@
 """The native backend: a graph as machine code and tables, shared by all engines of a model."""
 
 import ctypes
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -9,24 +8,21 @@ import numpy as np
 
 from voxloom.engine.backend import Job
 from voxloom.engine.cells import Array
-from voxloom.engine.codegen import ir, jit
+from voxloom.engine.codegen import ir, jit, python
 from voxloom.engine.codegen.arena import aligned
 from voxloom.engine.codegen.costs import estimate
-from voxloom.engine.codegen.driver import JOB_WORDS, drive
+from voxloom.engine.codegen.driver import drive
 from voxloom.engine.codegen.kernels import stamp
 from voxloom.engine.codegen.kernels.host import raise_pending
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
-from voxloom.engine.codegen.lowering import lower
+from voxloom.engine.codegen.lowering import lower, lower_alone
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import Graph
 
-# A call through this releases the GIL.
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)
-
 
 class Source:
-    """A graph lowered twice, for few streams and for many, and the IR that both need."""
+    """A graph lowered for one stream, for a few and for many, and the IR that they need."""
 
     def __init__(self, graph: Graph, target: Target, batches: bool = True) -> None:
         if target.architecture not in ("x86_64", "aarch64"):
@@ -35,16 +31,20 @@ class Source:
         self.costs = costs if batches else costs._replace(break_even=2, overflow=0)
         _, break_even, _, overflow = self.costs
         apart = target.lanes + overflow if overflow else break_even - 1
-        self.layouts = [Layout(graph, target, 1, streams=apart)]
-        self.layouts += [Layout(graph, target, target.lanes)] if batches else []
-        self.steps = [lower(layout) for layout in self.layouts]
+        self.layouts = [one := Layout(graph, target, 1)]
+        if batches:
+            self.layouts += Layout(graph, target, 1, apart), Layout(graph, target, target.lanes)
+            few, many = map(lower, self.layouts[1:])
+            self.steps = [lower_alone(one, few), few, many]
+        else:
+            self.steps = [lower(one)]
         self.functions: dict[Kernel, ir.Function] = {}
         for kernel in stamp.KERNEL, *(call.code for step in self.steps for call in step):
             if isinstance(kernel, Kernel) and kernel not in self.functions:
                 function = ir.Function(f"{kernel.write.__name__}.{len(self.functions)}", target, 3)
                 kernel.write(function, *kernel.options)
                 self.functions[kernel] = function
-        driver = ir.Function("drive", target, 2)
+        driver = ir.Function("drive", target, 3)
         drive(driver)
         self.text = ir.module([driver, *self.functions.values()])
 
@@ -54,13 +54,10 @@ class Program:
         self.target = target = target or host()
         source = Source(graph, target, batches)
         self._library = jit.Library(source.text, target)
-        self._entry = _Entry(self._library.address("drive"))
+        self._entry = python.built_in(self._library.address("drive"), self._library)
         self._addresses = {k: self._library.address(f.name) for k, f in source.functions.items()}
         self._scratch_size = max(layout.size for layout in source.layouts)
         self._idle: list[Array] = []  # scratch memory that no thread is using
-
-        ports = len(graph.memories) + len(graph.inputs) + len(graph.outputs)
-        self._pack = struct.Struct(f"{JOB_WORDS + ports}q").pack
         self._calls_back = len(graph.parts()) > 1
 
         self._steps, self._nodes = source.steps, len(graph.nodes)
@@ -68,8 +65,18 @@ class Program:
         self.costs, self._stride = source.costs, source.layouts[0].stride
         self._linked = self._link(source.steps)
 
-    def execute(self, job: Job) -> bool:
-        return self._run(self._linked, job)
+    def execute(self, job: Job, linked: "_Block | None" = None) -> bool:
+        state, inputs, outputs, lost, slots, rows, cuts = job
+        try:
+            scratch = self._idle.pop()
+        except IndexError:
+            scratch = aligned(self._scratch_size)
+        words = (linked or self._linked).words
+        failed = self._entry(words, scratch, lost, slots, rows, cuts, *state.arrays, *inputs, *outputs)
+        self._idle.append(scratch)
+        if self._calls_back:
+            raise_pending()
+        return failed
 
     def stamped(self) -> Callable[[Job], Array]:
         """Like `execute`, but gives the seconds that each node took, and then the stores."""
@@ -82,7 +89,7 @@ class Program:
         linked = self._link(steps)
 
         def execute(job: Job) -> Array:
-            self._run(linked, job)
+            self.execute(job, linked)
             seconds = np.zeros(self._nodes + 1)
             for placed, total in zip(self._placed, totals, strict=True):
                 seconds[[*placed, -1]] += np.diff(total) / 1e9
@@ -90,19 +97,6 @@ class Program:
             return seconds
 
         return execute
-
-    def _run(self, linked: "_Block", job: Job) -> bool:
-        try:
-            scratch = self._idle.pop()
-        except IndexError:
-            scratch = aligned(self._scratch_size)
-        fixed = scratch, job.lost, job.slots, job.rows, job.rounds
-        arrays = *fixed, *job.state.arrays, *job.inputs, *job.outputs
-        failures: int = self._entry(linked.address, self._pack(len(job.rounds), *map(id, arrays)))
-        self._idle.append(scratch)
-        if self._calls_back:
-            raise_pending()
-        return failures > 0
 
     def _link(self, steps: list[list[Call]]) -> "_Block":
         """What the driver reads: for each call, the addresses of its code and its arguments."""
@@ -113,7 +107,7 @@ class Program:
                 address = self._addresses[code] if isinstance(code, Kernel) else code
                 calls += [address, _Block(*arguments), takes_all]
             words += [_Block(*calls), 8 * len(calls)]
-        missing = [0, 0] * (2 - len(steps))
+        missing = [0, 0] * (3 - len(steps))
         return _Block(self.costs.break_even, self.costs.overflow, self._stride, *words, *missing)
 
 
@@ -122,8 +116,8 @@ class _Block:
 
     def __init__(self, *values: Any) -> None:
         self._values = values
-        self._words = np.array([self._word(value) for value in values], np.int64)
-        self.address = self._words.ctypes.data
+        self.words = np.array([self._word(value) for value in values], np.int64)
+        self.address = self.words.ctypes.data
 
     @staticmethod
     def _word(value: Any) -> Any:

@@ -56,7 +56,7 @@ def checked(model: Model, calibration: Iterable[Mapping[str, ArrayLike]]) -> lis
         [calibration] if isinstance(calibration, Mapping) else calibration
     ):
         try:
-            rows = arguments.Rows(model.inputs, {})(given, None)
+            rows = arguments.Rows(model.inputs, {}).checked(given, None)
         except (TypeError, ValueError) as error:
             raise ModelError(f"calibration utterance {number + 1}: {error}") from None
         utterances.append(dict(zip(model.inputs, rows, strict=True)))

@@ -16,8 +16,8 @@ from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import arithmetic
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, starts
-from voxloom.engine.codegen.maths import compute
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
+from voxloom.engine.codegen.maths import activated
 from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, IntegerAffine
 
@@ -54,7 +54,7 @@ def many_streams(
             for v, total in enumerate(row):
                 y = kind.finish(total.value, constant(o), constant(outputs + o))
                 scratch.at(destination + 4 * (o * lanes + v * width)).store(
-                    _activated(y, activation)
+                    activated(y, activation)
                 )
 
 
@@ -93,7 +93,7 @@ def few_streams(
         for (memory, r), line in zip(lines, sums, strict=True):
             for o, total in zip(firsts, line, strict=True):
                 y = kind.finish(total.value, constants(o), constants(outputs + o))
-                memory.at(destination + row_size * r + 4 * o).store(_activated(y, activation))
+                memory.at(destination + row_size * r + 4 * o).store(activated(y, activation))
 
     sizes = sorted({1, (most + 1) // 2, most})
     with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile, f.loop(0, count, most) as first:
@@ -101,10 +101,6 @@ def few_streams(
         for too_few, streams in itertools.pairwise([0, *sizes]):
             with f.when((left > too_few) & (left <= streams)):
                 through(tile, first, streams)
-
-
-def _activated(y: Value, activation: Formula | None) -> Value:
-    return compute(activation, [y]) if activation else y
 
 
 def lower(layout: Layout, number: int, node: Affine) -> Call:
@@ -137,7 +133,7 @@ def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
     tiled = layout.address(node.inputs[0])[:, first_rows[:, None] + np.arange(height)]
     taps = layout.table(tiled.swapaxes(2, 3), np.int32)
     tiles, *held = _tiles(
-        layout, number, node, kind, width, first_rows, _addresses(taps)[:, None], taps[0, 0].nbytes
+        layout, number, node, kind, width, first_rows, addresses(taps, 2)[:, None], taps[0, 0].nbytes
     )
     lines = min(layout.target.registers * 3 // 4 // -(-width // layout.target.width), _MOST_LINES)
     most = max(min(lines // height, layout.streams), 1)
@@ -196,18 +192,9 @@ def _tiles(
     fields = (
         taps,
         lengths,
-        _addresses(weights)[..., None],
-        _addresses(bias)[..., None],
+        addresses(weights, 2)[..., None],
+        addresses(bias, 2)[..., None],
         destinations,
     )
     tiles = np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(_TILE))
-    # A recurrence goes through its weights to and fro, to begin with those still in the cache.
-    layout.uses[key] += 1
-    return layout.table(tiles if layout.uses[key] % 2 else tiles[::-1], np.int64), weights, bias
-
-
-def _addresses(array: Array) -> Array:
-    """The address of each `array[i, j]`."""
-    first, second = array.shape[:2]
-    steps = np.arange(first * second).reshape(first, second)
-    return np.asarray(array.ctypes.data + steps * array[0, 0].nbytes)
+    return layout.table(layout.to_and_fro(key, tiles), np.int64), weights, bias

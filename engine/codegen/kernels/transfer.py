@@ -14,8 +14,10 @@ from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels.transpose import transposed
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
+from voxloom.engine.codegen.python import data_of, pitch_of
 
 _MAGNITUDE = (1 << 31) - 1
+_AHEAD = 128  # bytes of each row to fetch early: the hardware cannot follow so many at once
 
 
 def lower_load(layout: Layout, number: int, port: field.Port, limit: float | None) -> Call:
@@ -45,7 +47,7 @@ class _Transfer:
         self.last_argument = arguments.at(32)
         ports = self._batch.at(field.PORTS).load(POINTER)
         array = ports.at(port * 8).load(POINTER)
-        self._array, self._pitch = field.data_of(array), field.pitch_of(array)
+        self._array, self._pitch = data_of(array), pitch_of(array)
         self.lane = self._batch.at(field.LANE).load(I64)
         self.whole = self.size - self.size % self.width  # the elements that fill vectors
         self._largest = Variable(f.constant(self.vector, 0))
@@ -83,6 +85,8 @@ def load_many(f: Function, lanes: int) -> None:
     start = t.scratch.at(t.last_argument.load(I64))
     with t.each_vector_of_lanes(lanes) as (lane, rows):
         with f.loop(0, t.whole, t.width) as e:
+            for row in rows:
+                row.at(e * 4 + _AHEAD).prefetch()
             block = transposed([row.at(e * 4).load(t.vector) for row in rows])
             for i, vector in enumerate(block):
                 start.at(((e + i) * lanes + lane) * 4).store(t.seen(vector))
@@ -102,6 +106,7 @@ def store_many(f: Function, lanes: int) -> None:
         with f.loop(0, t.whole, t.width) as e:
             block = transposed([element(e + i) for i in range(t.width)])
             for row, vector in zip(rows, block, strict=True):
+                row.at(e * 4 + _AHEAD).prefetch()
                 row.at(e * 4).store(vector)
         with f.loop(t.whole, t.size) as e:
             t.rows(lane, t.width).at(e * 4).store(element(e))
@@ -119,7 +124,11 @@ def load_one(f: Function) -> None:
 def store_one(f: Function) -> None:
     t = _Transfer(f)
     row, offsets = t.rows(t.lane), t.last_argument.load(POINTER)
-    for first, last, kind in (0, t.whole, t.vector), (t.whole, t.size, I32):
-        with f.loop(first, last, max(kind.lanes, 1)) as e:
-            row.at(e * 4).store(t.seen(t.scratch.at(offsets.at(e * 4).load(kind)).load(kind)))
+    with f.loop(0, t.whole, t.width) as e:
+        each, first = offsets.at(e * 4).load(t.vector), offsets.at(e * 4).load(I32)
+        in_order = each.equals(first.splat(t.width) + f.vector(I32, range(0, 4 * t.width, 4)))
+        for case in f.either(in_order.reduce("and")):  # a gather is slow even when they are
+            row.at(e * 4).store(t.seen(t.scratch.at(first if case else each).load(t.vector)))
+    with f.loop(t.whole, t.size) as e:
+        row.at(e * 4).store(t.seen(t.scratch.at(offsets.at(e * 4).load(I32)).load(I32)))
     t.report()

@@ -1,0 +1,105 @@
+"""A matrix times one vector of one stream, where all the time goes to fetching weights.
+
+So this kernel fetches fewer: it passes over those of inputs that are zero, as most are after a
+ReLU, and it reads them packed if they will not stay in the cache. Neither changes a bit of a sum.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from voxloom.engine.cells import Array
+from voxloom.engine.codegen.costs import SECOND_CACHE, weight_bytes
+from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
+from voxloom.engine.codegen.kernels import packing
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
+from voxloom.engine.codegen.maths import activated
+from voxloom.engine.formula import Formula
+from voxloom.engine.graph import Affine, Node
+
+_TILE = (POINTER, POINTER, POINTER, I64)  # weights, their patches' numbers, bias, destination
+_AHEAD = 1024
+
+
+def one_stream(f: Function, vectors: int, packed: bool, activation: Formula | None) -> None:
+    """A tile is `vectors` vectors of outputs. Its weights are a row for each tap."""
+    scratch, arguments, _ = f.parameters
+    tiles, tiles_length, taps, tap_count, spare, patches = arguments.fields(
+        POINTER, I64, POINTER, I64, I64, POINTER
+    )
+    vector = F32.times(f.target.width)
+
+    # List the inputs that are not zero, each with its number. A branch would be mispredicted.
+    listed, length = scratch.at(spare), Variable(f.constant(I64, 0))
+    with f.loop(0, tap_count) as tap:
+        x = scratch.at(taps.at(tap * 4).load(I32)).load(F32)
+        listed.at(length.value).store(x)
+        listed.at(length.value + 4).store(tap.convert("trunc", I32))
+        length.value += x.differs(0).convert("zext", I64) * 8
+
+    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
+        weights, numbers, biases, destination = tile.fields(*_TILE)
+        sums = [Variable(bias) for bias in biases.fields(*[vector] * vectors)]
+        with f.records(listed, length.value, 8) as entry:
+            x, tap = entry.load(F32).splat(vector.lanes), entry.at(4).load(I32).convert("zext", I64)
+            row = weights.at(tap * (vector.size * (vectors - packed)))
+            row.at(_AHEAD).prefetch()
+            if packed:
+                number = numbers.at(tap * 4).load(I32)
+                for patched in f.either(number.differs(0)):
+                    patch = patches.at(number).load(I32.times(vector.lanes)) if patched else None
+                    _add(sums, x, packing.unpack(row, vectors, vector.lanes, patch))
+            else:
+                _add(sums, x, (row.at(i * vector.size).load(vector) for i in range(vectors)))
+        for i, total in enumerate(sums):
+            y = activated(total.value + 0.0, activation)  # a skipped zero may have had a sign
+            scratch.at(destination + i * vector.size).store(y)
+
+
+def _add(sums: list[Variable], x: Value, weights: Iterable[Value]) -> None:
+    for total, w in zip(sums, weights, strict=True):
+        total.value = x.multiply_add(w, total.value)
+
+
+def suits(layout: Layout, node: Node) -> bool:
+    """Narrower nodes wait for their additions, not for their weights."""
+    least = packing.VECTORS * layout.target.width
+    return type(node) is Affine and node.shape[:2] == (1, 1) and node.size >= least
+
+
+def lower(layout: Layout, number: int, node: Affine) -> Call:
+    width, count = layout.target.width, node.weights.shape[2]
+    # The last vector may overhang: a buffer ends on a cache line.
+    needed = -(-node.size // width)
+    most = min(needed, layout.target.registers - 6, 2 * packing.VECTORS - 1)
+    vectors = min(range(packing.VECTORS, most + 1), key=lambda n: -(-needed // n) * n)
+    firsts = starts(needed, vectors) * width
+    outputs = np.minimum(firsts[:, None] + np.arange(vectors * width), node.size - 1)
+
+    key = node.weights_id, "lone"
+    if key not in layout.packed:
+        rows = node.weights[0, outputs].swapaxes(1, 2).reshape(len(firsts), count, vectors, width)
+        layout.packed[key] = _stored(layout, np.ascontiguousarray(rows, np.float32))
+    weights, numbers, patches = layout.packed[key]
+    bias = layout.table(node.bias[0, outputs], np.float32)
+    fields = *(addresses(x, 1) for x in (weights, numbers, bias)), layout.start(number) + 4 * firsts
+    tiles = layout.table(layout.to_and_fro(key, np.stack(fields, axis=1)), np.int64)
+    taps = layout.table(layout.address(node.inputs[0].ravel()), np.int32)
+    kernel = Kernel(one_stream, (vectors, weights.shape[2] < vectors, node.activation))
+    arguments = tiles, tiles.nbytes, taps, count, layout.spare(8 * count), patches
+    return Call(kernel, (*arguments, weights, numbers, bias))
+
+
+def _stored(layout: Layout, rows: Array) -> tuple[Array, Array, Array]:
+    """The rows, packed if that pays; the offset of each one's patch, or 0; and the patches."""
+    if weight_bytes(node for node in layout.graph.nodes if suits(layout, node)) > SECOND_CACHE:
+        fewer, patches = packing.pack(rows)
+        odd = patches.any(axis=2)
+        if odd.mean() < 0.5:
+            return (
+                layout.table(fewer, np.float32),
+                layout.table(odd.cumsum().reshape(odd.shape) * odd * patches[0, 0].nbytes, np.int32),
+                layout.table(np.concatenate([patches[0, :1], patches[odd]]), np.uint32),
+            )
+    none = np.zeros(len(rows), np.int32)
+    return layout.table(rows, np.float32), none, none

@@ -1,0 +1,68 @@
+"""Where Python meets machine code: a built-in function that is handed NumPy arrays.
+
+A call through ctypes, with an address for each array, would take a fifth of a small model's step.
+All that is used here is fixed by CPython's stable ABI, or by NumPy's C ABI.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from voxloom.engine.codegen.ir import I64, POINTER, Function, Value
+
+IMPORTS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong")
+_FASTCALL = 0x80  # the function takes its owner, an array of arguments, and their count
+_HEADER = object.__basicsize__
+
+
+class _Method(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.POINTER(_Method), ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+def built_in(address: int, owner: object) -> Callable[..., bool]:
+    """The code at this address as a Python function, which keeps `owner` alive."""
+    method = _Method(b"drive", address, _FASTCALL)
+    function: Callable[..., bool] = _new_function(method, (method, owner), None)
+    return function
+
+
+def imports() -> dict[str, int]:
+    found = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in IMPORTS}
+    return {name: address.value or 0 for name, address in found.items()}
+
+
+@contextmanager
+def unlocked(f: Function) -> Iterator[None]:
+    """Let other Python threads run."""
+    thread = f.call(POINTER, "PyEval_SaveThread")
+    yield
+    f.call(None, "PyEval_RestoreThread", thread)
+
+
+def boolean(number: Value) -> Value:
+    return number.function.call(POINTER, "PyBool_FromLong", number)
+
+
+def data_of(array: Value) -> Value:
+    """`PyArray_DATA`: where the elements are."""
+    return array.at(_HEADER).load(POINTER)
+
+
+def length_of(array: Value) -> Value:
+    """`PyArray_DIMS[0]`."""
+    return array.at(_HEADER + 16).load(POINTER).load(I64)
+
+
+def pitch_of(array: Value) -> Value:
+    """`PyArray_STRIDES[0]`: the bytes from one row to the next."""
+    return array.at(_HEADER + 24).load(POINTER).load(I64)
