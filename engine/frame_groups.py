@@ -68,7 +68,7 @@ class FrameGroups:
         for first in range(0, groups, len(steps)):
             own = steps[: groups - first]
             rows = slice(first * self.frames, (first + len(own)) * self.frames)
-            given = [np.ascontiguousarray(x[rows]).reshape(len(own), -1) for x in inputs]
+            given = [x[rows].reshape(len(own), self.frames, -1) for x in inputs]
             made = [*(y[rows].reshape(len(own), -1) for y in outputs), passing]
             if self._program.execute((state, given, made, lost, slots[own], own, own[1:])):
                 for held, value in zip(state.memories.values(), saved, strict=True):

@@ -47,6 +47,7 @@ class Constant(Node):
 class Input(Node):
     name: str
     shape: Shape
+    across: int = 1  # In a frame group, its first axis: those rows come to lie side by side.
 
     @property
     def size(self) -> int:

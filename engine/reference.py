@@ -70,9 +70,11 @@ class Trace:
         self._starts = np.cumsum([0, *graph.sizes])
         self._values = np.empty((rows, self._starts[-1]))
         for start, node in zip(self._starts, graph.nodes, strict=False):
-            if isinstance(node, Input | Memory):
-                given = inputs if isinstance(node, Input) else memories
-                result = given[node.name].reshape(rows, -1)
+            if isinstance(node, Input):
+                frames = inputs[node.name].reshape(rows, node.across, -1)
+                result = frames.swapaxes(1, 2).reshape(rows, -1)
+            elif isinstance(node, Memory):
+                result = memories[node.name].reshape(rows, -1)
             else:
                 result = evaluate(node, [self[cells] for cells in node.inputs])
             self._values[:, start : start + node.size] = result

@@ -25,7 +25,7 @@ from voxloom.stream.results import Result, joined
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
-_BULK = 1 << 19  # samples of a whole recording in one step, to spread the cost of a step
+_BULK = 1 << 20  # samples of a whole recording in one step, to spread the cost of a step
 _MAX_CHANNELS = 64  # An array with more is probably (channels, samples).
 
 
@@ -184,7 +184,7 @@ def _opened(
         with open_audio(name) as file:
             if rate not in (None, file.rate):
                 raise AudioError(f"{name}: its rate is {file.rate} Hz, not {rate}")
-            yield name, mono(file.blocks(), name, channel), file.rate
+            yield name, mono(file.blocks(_BULK), name, channel), file.rate
         return
     if rate is None:
         raise TypeError("samples need their sample rate: pass rate=")

@@ -72,7 +72,9 @@ class Program:
         except IndexError:
             scratch = aligned(self._scratch_size)
         words = (linked or self._linked).words
-        failed = self._entry(words, scratch, lost, slots, rows, cuts, *state.arrays, *inputs, *outputs)
+        failed = self._entry(
+            words, scratch, lost, slots, rows, cuts, *state.arrays, *inputs, *outputs
+        )
         self._idle.append(scratch)
         if self._calls_back:
             raise_pending()

@@ -63,6 +63,6 @@ def length_of(array: Value) -> Value:
     return array.at(_HEADER + 16).load(POINTER).load(I64)
 
 
-def pitch_of(array: Value) -> Value:
-    """`PyArray_STRIDES[0]`: the bytes from one row to the next."""
-    return array.at(_HEADER + 24).load(POINTER).load(I64)
+def stride_of(array: Value, axis: int) -> Value:
+    """`PyArray_STRIDES[axis]`, in bytes."""
+    return array.at(_HEADER + 24).load(POINTER).at(8 * axis).load(I64)

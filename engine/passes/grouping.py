@@ -12,7 +12,7 @@ from itertools import groupby
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
+from voxloom.engine.builder import Builder, Tensor, constant_values
 from voxloom.engine.cells import ZERO, Cells, CellTable, cells_of, node_of, sources
 from voxloom.engine.formula import FLOAT, Term
 from voxloom.engine.graph import Affine, Constant, Graph, Input, Map, Memory, Node
@@ -49,10 +49,8 @@ def group_frames(graph: Graph, frames: int) -> Graph:
         node = graph.nodes[number]
         if isinstance(node, Constant | Memory):
             new.of(number)[:] = b.add(node) if number else ZERO
-        elif isinstance(node, Input):
-            new[copies(number)] = b.input(node.name, (frames, node.size)).cells
         else:
-            new[copies(number)] = _merged(b, node, [new[cells] for cells in inputs[number]])
+            new[copies(number)] = _merged(b, node, [new[x] for x in inputs[number]], frames)
             merged.add(number)
 
     results = {name: Tensor(b, new[cells]) for name, cells in outputs.items()}
@@ -110,14 +108,15 @@ def _components(inputs: list[list[Cells]], count: int) -> Iterator[tuple[list[in
         yield numbers, bool(above[numbers[0]] >> numbers[0] & 1)
 
 
-def _merged(b: Builder, node: Node, inputs: list[Cells]) -> Cells:
+def _merged(b: Builder, node: Node, inputs: list[Cells], frames: int) -> Cells:
     """All the copies of a node as one. Its inputs and its result are `(frames, ...)`."""
-    frames = len(inputs[0])
-    laned = [np.moveaxis(cells, 0, -1) for cells in inputs]
-    if isinstance(node, Map):
-        merged: Node = replace(node, inputs=tuple(cells.ravel() for cells in laned))
+    laned = [_contiguous(b, np.moveaxis(cells, 0, -1), node) for cells in inputs]
+    if isinstance(node, Input):
+        merged: Node = replace(node, shape=(frames, node.size), across=frames)
+    elif isinstance(node, Map):
+        merged = replace(node, inputs=tuple(cells.ravel() for cells in laned))
     else:
-        x = _contiguous(b, laned[0], node)
+        (x,) = laned
         rows = x.swapaxes(-1, -2).reshape(*x.shape[:-3], -1, x.shape[-2])
         merged = replace(node, inputs=(rows,))
         if isinstance(merged, Affine):
@@ -127,8 +126,10 @@ def _merged(b: Builder, node: Node, inputs: list[Cells]) -> Cells:
 
 def _contiguous(b: Builder, x: Cells, reader: Node) -> Cells:
     """x, with a copy in place of each vector along its last axis that is not one run in memory."""
+    if isinstance(reader, Map) and constant_values(b.nodes, x) is not None:
+        return x
     vectors = x.reshape(-1, x.shape[-1]).copy()
-    padding = (vectors == ZERO).all(axis=1) & (x.ndim == 4)  # only an affine skips it
+    padding = (vectors == ZERO).all(axis=1) & isinstance(reader, Affine | Map)
     scattered = ~padding & (np.diff(vectors) != 1).any(axis=1)
     if scattered.any():
         keys = np.ascontiguousarray(vectors[scattered]).view(f"V{vectors[0].nbytes}").ravel()

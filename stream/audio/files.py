@@ -6,9 +6,10 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, Self, cast
@@ -50,17 +51,17 @@ class AudioFile:
     name: str
     rate: int
     channels: int
-    _blocks: Iterator[Samples]
+    _blocks: Callable[[int], Iterator[Samples]]
     length: int | None = None  # frames, as far as can be told without reading them
     _resources: ExitStack = field(default_factory=ExitStack)
 
-    def blocks(self) -> Iterator[Samples]:
-        """Arrays of (frames, channels), full scale being 1.
+    def blocks(self, size: int = 1 << 15) -> Iterator[Samples]:
+        """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
 
         A source that is cut short or damaged gives what it has, and then raises AudioError.
         """
         try:
-            yield from self._blocks
+            yield from self._blocks(max(size // self.channels, 1))
         except OSError as error:
             raise AudioError(f"{self.name}: {error.strerror or error}") from error
 
@@ -132,14 +133,14 @@ def _open(
     else:  # raw audio from a live source has no end to wait for
         raise _not_audio(name)
     sound = resources.enter_context(_open_encoded(source, name))
-    blocks = _decode(sound, name, announced)
+    blocks = partial(_decode, sound, name, announced)
     return AudioFile(name, sound.samplerate, sound.channels, blocks, sound.frames)
 
 
 def _plain(
     file: BufferedIOBase, layout: wav.Layout, name: str, length: int | None, start: bytes = b""
 ) -> AudioFile:
-    blocks = wav.read_blocks(file, layout, name, start)
+    blocks = partial(wav.read_blocks, file, layout, name, start)
     frames = length and length // (layout.width * layout.channels)
     return AudioFile(name, layout.rate, layout.channels, blocks, frames)
 
@@ -171,11 +172,10 @@ def _open_encoded(source: bytes | int, name: str) -> Any:
     return sound
 
 
-def _decode(sound: Any, name: str, announced: int) -> Iterator[Samples]:
+def _decode(sound: Any, name: str, announced: int, frames: int) -> Iterator[Samples]:
     import soundfile
 
     count, rate = 0, sound.samplerate
-    frames = wav.BLOCK_BYTES // (4 * sound.channels)
     try:
         while len(block := sound.read(frames, "float32", always_2d=True)):
             count += len(block)

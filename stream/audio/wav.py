@@ -134,7 +134,7 @@ def _integers(data: bytes, width: int, order: str) -> Samples:
         wide = np.zeros((len(cells), 8), np.uint8)
         wide[:, 8 - width :] = cells if order == "<" else cells[:, ::-1]
         values = wide.view("<i8").ravel()
-    return values.astype(np.float32) * np.float32(2.0 ** (1 - 8 * values.itemsize))
+    return np.asarray(np.multiply(values, 2.0 ** (1 - 8 * values.itemsize), dtype=np.float32))
 
 
 def _floats(data: bytes, width: int, order: str) -> Samples:
@@ -143,7 +143,7 @@ def _floats(data: bytes, width: int, order: str) -> Samples:
 
 
 def read_blocks(
-    file: BufferedIOBase, layout: Layout, name: str, start: bytes = b""
+    file: BufferedIOBase, layout: Layout, name: str, start: bytes, frames: int
 ) -> Iterator[Samples]:
     """The frames in `start` and then `file`. If some are missing, raises after the last one."""
     frame = layout.width * layout.channels
@@ -152,7 +152,7 @@ def read_blocks(
         if whole := len(held) - len(held) % frame:
             yield layout.decode(held[:whole]).reshape(-1, layout.channels)
             held = held[whole:]
-        more = file.read1(BLOCK_BYTES if size is None else min(BLOCK_BYTES, size - count))
+        more = file.read1(frames * frame if size is None else min(frames * frame, size - count))
         if not more:
             break
         held += more

@@ -133,7 +133,14 @@ def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
     tiled = layout.address(node.inputs[0])[:, first_rows[:, None] + np.arange(height)]
     taps = layout.table(tiled.swapaxes(2, 3), np.int32)
     tiles, *held = _tiles(
-        layout, number, node, kind, width, first_rows, addresses(taps, 2)[:, None], taps[0, 0].nbytes
+        layout,
+        number,
+        node,
+        kind,
+        width,
+        first_rows,
+        addresses(taps, 2)[:, None],
+        taps[0, 0].nbytes,
     )
     lines = min(layout.target.registers * 3 // 4 // -(-width // layout.target.width), _MOST_LINES)
     most = max(min(lines // height, layout.streams), 1)

@@ -98,7 +98,9 @@ def _stored(layout: Layout, rows: Array) -> tuple[Array, Array, Array]:
         if odd.mean() < 0.5:
             return (
                 layout.table(fewer, np.float32),
-                layout.table(odd.cumsum().reshape(odd.shape) * odd * patches[0, 0].nbytes, np.int32),
+                layout.table(
+                    odd.cumsum().reshape(odd.shape) * odd * patches[0, 0].nbytes, np.int32
+                ),
                 layout.table(np.concatenate([patches[0, :1], patches[odd]]), np.uint32),
             )
     none = np.zeros(len(rows), np.int32)

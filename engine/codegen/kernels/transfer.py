@@ -14,16 +14,19 @@ from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels.transpose import transposed
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
-from voxloom.engine.codegen.python import data_of, pitch_of
+from voxloom.engine.codegen.python import data_of, stride_of
+from voxloom.engine.graph import Input
 
 _MAGNITUDE = (1 << 31) - 1
 _AHEAD = 128  # bytes of each row to fetch early: the hardware cannot follow so many at once
 
 
 def lower_load(layout: Layout, number: int, port: field.Port, limit: float | None) -> Call:
-    size = layout.graph.nodes[number].size
-    kernel = Kernel(load_one, ()) if layout.lanes == 1 else Kernel(load_many, (layout.lanes,))
-    return Call(kernel, (*port, size, _bits(limit), layout.start(number)))
+    node = layout.graph.nodes[number]
+    frames = node.across if isinstance(node, Input) else 1
+    lanes = layout.lanes * frames
+    kernel = Kernel(load_one, ()) if lanes == 1 else Kernel(load_many, (lanes, frames > 1))
+    return Call(kernel, (*port, node.size // frames, _bits(limit), layout.start(number)))
 
 
 def lower_store(layout: Layout, cells: Cells, port: field.Port, limit: float | None) -> Call:
@@ -39,23 +42,30 @@ def _bits(limit: float | None) -> int:
 class _Transfer:
     """The arguments that all four kernels take, and their check."""
 
-    def __init__(self, f: Function) -> None:
-        self.f, self.width = f, f.target.width
+    def __init__(self, f: Function, frames: bool = False) -> None:
+        """The lanes hold streams, or else the `frames` of one stream's group."""
+        self.f, self.width, self._frames = f, f.target.width, frames
         self.vector = I32.times(self.width)
         self.scratch, arguments, self._batch = f.parameters
         port, self._indices, self.size, self._limit = arguments.fields(I64, I64, I64, I64)
         self.last_argument = arguments.at(32)
         ports = self._batch.at(field.PORTS).load(POINTER)
         array = ports.at(port * 8).load(POINTER)
-        self._array, self._pitch = data_of(array), pitch_of(array)
+        self._first, self._pitch = data_of(array), stride_of(array, 0)
         self.lane = self._batch.at(field.LANE).load(I64)
+        if frames:
+            self._first = self._first.at(self._batch.at(self._indices).load(I64) * self._pitch)
+            self._pitch = stride_of(array, 1)
         self.whole = self.size - self.size % self.width  # the elements that fill vectors
         self._largest = Variable(f.constant(self.vector, 0))
 
-    def rows(self, lane: Value | int, count: int = 0) -> Value:
+    def rows(self, lane: Value, count: int = 0) -> Value:
         """The address of a lane's row, or a vector of those of `count` lanes."""
-        index = self._batch.at(self._indices + lane * 8).load(I64.times(count))
-        return self._array.at(index * (self._pitch.splat(count) if count else self._pitch))
+        if self._frames:
+            index = lane.splat(count) + self.f.vector(I64, range(count)) if count else lane
+        else:
+            index = self._batch.at(self._indices + lane * 8).load(I64.times(count))
+        return self._first.at(index * (self._pitch.splat(count) if count else self._pitch))
 
     def seen(self, value: Value) -> Value:
         bits = value if value.type.lanes else value.splat(self.width)
@@ -77,11 +87,11 @@ class _Transfer:
     def each_vector_of_lanes(self, lanes: int) -> Iterator[tuple[Value, list[Value]]]:
         with self.f.loop(0, lanes, self.width) as lane:
             yield lane, [self.rows(lane + i) for i in range(self.width)]
-            self.report(lane)
+            self.report(None if self._frames else lane)
 
 
-def load_many(f: Function, lanes: int) -> None:
-    t = _Transfer(f)
+def load_many(f: Function, lanes: int, frames: bool) -> None:
+    t = _Transfer(f, frames)
     start = t.scratch.at(t.last_argument.load(I64))
     with t.each_vector_of_lanes(lanes) as (lane, rows):
         with f.loop(0, t.whole, t.width) as e:
