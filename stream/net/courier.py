@@ -71,7 +71,7 @@ class Courier:
         self._front.watch(self._poller)
         self._bell = Bell(self._poller)
         self._listed = self._flushed = -HEARTBEAT  # when we last asked for workers, and sent audio
-        self._awake = self._stopping = False
+        self._stopping = False
         self._thread = threading.Thread(target=self._run, name="voxloom-client", daemon=True)
         self._thread.start()
 
@@ -85,10 +85,7 @@ class Courier:
     def touch(self, track: Track) -> None:
         """The stream has something to send."""
         if track.worker is not None:
-            self.links[track.worker].unsent[track] = None
-            if not self._awake:
-                self._awake = True
-                self._bell.ring()
+            self.links[track.worker].post(track)
 
     def abandon(self, track: Track) -> None:
         if track.worker is not None:
@@ -147,6 +144,7 @@ class Courier:
             self._read_front()
         for link, epoch in self._abandoned:
             if self.links.get(link.worker) is link:
+                link.flush()
                 link.send(protocol.Close(epoch))
         self._abandoned.clear()
         for link in list(self.links.values()):
@@ -161,14 +159,14 @@ class Courier:
             self.placement.requested += 1
             self._front.send(protocol.encode(protocol.List(self.placement.requested)))
             self._listed = now
-        self._awake = any(link.unsent for link in self.links.values())
-        if self._awake and now >= self._flushed + _PACE:
-            for link in self.links.values():
+        unsent = [link for link in self.links.values() if link.unsent]
+        if unsent and now >= self._flushed + _PACE:
+            for link in unsent:
                 link.flush()
-            self._awake, self._flushed = False, now
+            unsent, self._flushed = [], now
         if ready or searching or self.news:
             self.announce()
-        return min(pause, self._flushed + _PACE - now) if self._awake else pause
+        return min(pause, self._flushed + _PACE - now) if unsent else pause
 
     def _read_front(self) -> None:
         try:
@@ -213,7 +211,7 @@ class Courier:
                 track.start(message)
                 track.since = now
                 track.flags = END * track.finished | SNAPSHOT * (track.wanted > track.saved)
-                link.unsent[track] = None
+                link.post(track)
             case protocol.Error(epoch=None):
                 raise StreamError(message.code, message.message)
             case protocol.Error(epoch=int(epoch)) if epoch in link.tracks:
@@ -250,9 +248,9 @@ class Courier:
     def _detach(self, track: Track) -> None:
         if track.worker is not None:
             del self.links[track.worker].tracks[track.epoch]
-            self.links[track.worker].unsent.pop(track, None)
         self._homeless.pop(track, None)
         track.worker = track.slot = None
+        track.credit = 0
 
     def _fail(self, track: Track, error: StreamError) -> None:
         self._detach(track)
@@ -303,7 +301,7 @@ class Courier:
     def _open(self, track: Track, worker: protocol.Listing, now: float) -> None:
         if worker.address not in self.links:
             try:
-                self.links[worker.address] = Link(self._sockets, worker, now)
+                self.links[worker.address] = Link(self._sockets, worker, now, self._bell.ring)
             except StreamError as error:
                 track.refusals[worker.address] = error
                 return

@@ -171,8 +171,12 @@ class Desk:
         if waiting + size > track.limit and waiting > SLACK * track.width:
             return False
         if data:
+            waits = track.sent != tape.end
             tape.append(data, floats, size)
-            self._courier.touch(track)
+            if waits or tape.end > track.credit or track.worker is None:
+                self._courier.touch(track)
+            else:  # as live audio is: there is no need to read it back
+                self._courier.links[track.worker].add(track, data, floats, tape.end)
         return True
 
     def _feed(

@@ -2,11 +2,12 @@
 
 import secrets
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import zmq
 
+from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import MAX_MESSAGE, ROW, Audio, Listing, Results
@@ -19,7 +20,9 @@ _ROOM = MAX_MESSAGE - 4 * protocol.WINDOW - 256  # while under this, any chunk s
 
 
 class Link:
-    def __init__(self, sockets: Sockets, worker: Listing, now: float) -> None:
+    def __init__(
+        self, sockets: Sockets, worker: Listing, now: float, wake: Callable[[], None]
+    ) -> None:
         self.worker = worker.address
         # A connection that came back might have lost messages, so each has a session of its own.
         # Credit bounds what is queued, in both directions.
@@ -30,7 +33,10 @@ class Link:
             sndhwm=0,
         )
         self.tracks: dict[int, Track] = {}  # by epoch
-        self.unsent: dict[Track, None] = {}  # those with audio or flags to send
+        # Any thread may queue chunks. It then wakes the one that owns the socket, to flush them.
+        self.unsent, self._wake = False, wake
+        self._parcels = {floats: (bytearray(), bytearray()) for floats in (False, True)}
+        self._sealed: list[bytes] = []
         self.pinged = now
         self.unanswered: float | None = now  # since when the worker has owed us a sign of life
         self.send(protocol.Hello())
@@ -38,28 +44,45 @@ class Link:
     def send(self, message: protocol.Message, body: bytes = b"") -> None:
         self.line.send(protocol.encode(message, body))
 
+    def post(self, track: Track) -> None:
+        """Queue all of a stream's unsent audio that credit allows, and then its flags."""
+        tape = track.tape
+        while track.slot is not None:
+            data, floats, end = tape.read(track.sent, track.credit)
+            flags = track.flags if end == tape.end else 0
+            if not (data or flags):
+                return
+            track.flags ^= flags
+            self.add(track, data, floats, end, flags)
+
+    def add(self, track: Track, data: Bytes, floats: bool, end: int, flags: int = 0) -> None:
+        """Queue a stream's next chunk, which reaches `end`. Many streams share a message."""
+        if floats != track.floats:  # its earlier chunks must not be overtaken
+            self._seal(track.floats)
+            track.floats = floats
+        chunks, audio = self._parcels[floats]
+        chunks += _CHUNK.pack(track.slot, track.epoch, track.sent, len(data), flags)
+        audio += data
+        track.sent = end
+        if len(chunks) + len(audio) > _ROOM:
+            self._seal(floats)
+        if not self.unsent:
+            self.unsent = True
+            self._wake()
+
     def flush(self) -> None:
-        """Send all that credit allows, many streams to a message."""
-        while self.unsent:
-            tracks, self.unsent = self.unsent, {}
-            parcels = _Parcel(self, floats=False), _Parcel(self, floats=True)
-            for track in tracks:
-                if track.slot is None:
-                    continue
-                offset, tape, flags = track.sent, track.tape, 0
-                data, floats, track.sent = tape.read(offset, track.credit)
-                if track.sent == tape.end:
-                    flags, track.flags = track.flags, 0
-                elif data:
-                    self.unsent[track] = None
-                if data or flags:
-                    parcel = parcels[floats]
-                    parcel.chunks += _CHUNK.pack(track.slot, track.epoch, offset, len(data), flags)
-                    parcel.audio += data
-                    if len(parcel.chunks) + len(parcel.audio) > _ROOM:
-                        parcel.send()
-            for parcel in parcels:
-                parcel.send()
+        for floats in False, True:
+            self._seal(floats)
+        for message in self._sealed:
+            self.line.send(message)
+        self._sealed, self.unsent = [], False
+
+    def _seal(self, floats: bool) -> None:
+        chunks, audio = self._parcels[floats]
+        if chunks:
+            head = Audio(len(chunks) // _CHUNK.size, floats)
+            self._sealed.append(protocol.encode(head, chunks, audio))
+            self._parcels[floats] = bytearray(), bytearray()
 
     def receive(self, message: Results, body: memoryview) -> Iterator[Track]:
         """Hand out results, and yield the streams that have news."""
@@ -80,19 +103,7 @@ class Link:
                 if saved:
                     track.save(bytes(snapshots[byte : byte + saved]), offset)
                 if track.sent < track.tape.end:
-                    self.unsent[track] = None
+                    self.post(track)
                 if track.news:
                     yield track
             frame, sample, byte = frame + frames, sample + samples, byte + saved
-
-
-class _Parcel:
-    def __init__(self, link: Link, floats: bool) -> None:
-        self._link, self._floats = link, floats
-        self.chunks, self.audio = bytearray(), bytearray()
-
-    def send(self) -> None:
-        if self.chunks:
-            head = Audio(len(self.chunks) // _CHUNK.size, self._floats)
-            self._link.line.send(protocol.encode(head, self.chunks, self.audio))
-            self.chunks, self.audio = bytearray(), bytearray()

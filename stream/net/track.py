@@ -27,7 +27,7 @@ class Track:
         *("id", "request", "opened", "tape", "width", "snapshot", "saved", "wanted", "_given"),
         *("_at_snapshot", "_repeats", "worker", "epoch", "slot", "sent", "credit", "window"),
         *("flags", "since", "refusals", "cause", "asked", "retry", "deadline", "patience", "news"),
-        *("done", "polled", "limit", "finished", "claimed", "error", "final", "misfit"),
+        *("done", "polled", "limit", "finished", "claimed", "error", "final", "misfit", "floats"),
     )
 
     def __init__(self, id: Hashable, request: Open, snapshot: bytes, publish: bool) -> None:
@@ -50,6 +50,7 @@ class Track:
         self.slot: int | None = None  # None until that worker has answered
         self.sent = self.credit = self.window = 0
         self.flags = 0  # of its next chunk that reaches the tape's end
+        self.floats = False  # the kind of its last chunk
         self.since = 0.0  # when it was first asked for, and then when it got its slot
 
         # Its search for a worker.
