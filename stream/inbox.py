@@ -22,6 +22,9 @@ class Inbox:
         self._encodings = np.zeros(slots, np.int64)
         self._partial = np.zeros(slots * _WIDEST, np.uint8)  # the bytes of an unfinished sample
         self._partial_sizes = np.zeros(slots, np.int64)
+        # The slots, samples and counts last decoded. Live audio is taken just as it came, so it is
+        # put in the rows only if something else happens first. `queued` counts it already.
+        self._latest: tuple[Array, Array, Array] | None = None
 
     def open(self, slot: int, encoding: str, partial: bytes = b"") -> None:
         self._encodings[slot] = list(ENCODINGS).index(encoding)
@@ -29,6 +32,7 @@ class Inbox:
         self._partial_sizes[slot] = len(partial)
 
     def clear(self, slot: int) -> None:
+        self._shelve()
         self.queued[slot], self._behind[slot] = 0, False
         self._backlogs.pop(slot, None)
 
@@ -54,6 +58,7 @@ class Inbox:
 
     def put(self, slots: Array, samples: Array, counts: Array) -> None:
         """Queue float32 samples for distinct slots. The inbox keeps no reference to them."""
+        self._shelve()
         at, queued = ragged.starts(counts), self.queued[slots]
         spills = self._behind[slots] | (queued + counts > _ROW)
         ragged.copy(self._rows, slots * _ROW + queued, samples, at, counts * ~spills)
@@ -67,6 +72,11 @@ class Inbox:
 
     def take(self, slots: Array, turn: int) -> tuple[Array, Array]:
         """Each slot's samples, and their counts. A backlog gives no more than `turn`."""
+        if self._latest and np.array_equal(slots, self._latest[0]):
+            (_, samples, counts), self._latest = self._latest, None
+            self.queued[slots] = 0
+            return samples, counts
+        self._shelve()
         behind, queued = self._behind[slots], self.queued[slots]
         share = min(turn, max(_BUDGET // max(int(behind.sum()), 1), _ROW))
         counts = np.where(behind, np.minimum(queued, share), queued)
@@ -83,7 +93,7 @@ class Inbox:
     ) -> None:
         held = self._partial_sizes[slots]
         if sizes.sum() == len(raw) and not (held | sizes % encoding.width).any():
-            self.put(slots, encoding.decode(raw.data), sizes // encoding.width)  # the usual case
+            self._hold(slots, encoding.decode(raw.data), sizes // encoding.width)  # the usual case
             return
         lengths = held + sizes
         firsts = ragged.starts(lengths)
@@ -96,6 +106,17 @@ class Inbox:
             ragged.copy(self._partial, slots * _WIDEST, line, firsts + lengths - rest, rest)
             line = ragged.take(line, firsts, lengths - rest)
         self.put(slots, encoding.decode(line.data), counts)
+
+    def _hold(self, slots: Array, samples: Array, counts: Array) -> None:
+        if self._latest or self.queued[slots].any() or counts.max() > _ROW:
+            self.put(slots, samples, counts)
+        else:
+            self._latest, self.queued[slots] = (slots, samples, counts), counts
+
+    def _shelve(self) -> None:
+        if latest := self._latest:
+            self._latest, self.queued[latest[0]] = None, 0
+            self.put(*latest)
 
     def _drain(self, slot: int, target: Array) -> None:
         backlog = self._backlogs[slot]

@@ -44,7 +44,8 @@ def _alaw_levels() -> Array:
 
 def _companded(levels: Array) -> Encoding:
     table = levels.astype(np.float32) * _INT16_STEP
-    return Encoding(1, lambda data: table.take(np.frombuffer(data, np.uint8)))
+    # No byte is out of range, and "wrap" is the quickest way of saying so.
+    return Encoding(1, lambda data: table.take(np.frombuffer(data, np.uint8), mode="wrap"))
 
 
 ENCODINGS = {

@@ -68,7 +68,12 @@ class Rules:
             return -math.inf, self._on, math.inf if track.held_end is None else 0
         due = self._longest
         if track.pause is not None:
-            return self._off, self._on, (track.start + due) / self._step - 1
+            decided = track.pause + min(self._ending_pause, self._cutting_pause)
+            return (
+                -math.inf,
+                self._on,
+                min((track.start + due) / self._step - 1, decided / self._step),
+            )
         if not track.announced:
             due = min(due, self._shortest)
         return self._off, math.inf, (track.start + due) / self._step - 1
