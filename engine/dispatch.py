@@ -1,12 +1,9 @@
 """From checked rows to jobs for a backend: which frames run together, and on which thread."""
 
-from collections.abc import Callable
-from concurrent.futures import wait
-
 import numpy as np
 
 from voxloom.engine.arguments import FLOAT32
-from voxloom.engine.backend import ONE_ROUND, State
+from voxloom.engine.backend import ONE_ROUND, Job, State
 from voxloom.engine.cells import Array
 from voxloom.engine.model import Model
 from voxloom.engine.threads import Threads
@@ -15,6 +12,7 @@ Plan = tuple[Array, Array, Array]  # a job's slots, rows and cuts
 Results = tuple[list[Array], Array]  # the outputs, and which rows were lost
 
 _SHARE = 32  # A thread's share is a multiple of this, which fills the lanes of every CPU.
+_TURNS = 4
 
 
 class Dispatcher:
@@ -30,16 +28,14 @@ class Dispatcher:
 
     def step(self, inputs: list[Array], slots: Array) -> dict[str, Array]:
         """One frame for each slot. A small model takes no longer than a dozen Python calls."""
-        rows, counting, results = len(slots), self._counting, {}
+        rows, results = len(slots), {}
         for name, shape in self._shapes:
             results[name] = np.empty((rows, *shape), FLOAT32)
-        outputs, lost = [*results.values()], self._unread
+        outputs = [*results.values()]
         if self._helpers and rows > _SHARE:
-            failures = self._shared(
-                inputs, (outputs, lost), rows, lambda own: (slots[own], counting[own], ONE_ROUND)
-            )
+            failures = self._share_out(self._steps(inputs, outputs, slots))
         else:
-            job = self._state, inputs, outputs, lost, slots, counting, ONE_ROUND
+            job = self._state, inputs, outputs, self._unread, slots, self._counting, ONE_ROUND
             failures = self._execute(job)
         if failures:
             _spoil(outputs, self._state.failed[slots])
@@ -67,26 +63,36 @@ class Dispatcher:
             order = np.argsort(frames, kind="stable")
             return owners[order], rows[order], np.cumsum(np.bincount(frames))[:-1]
 
-        if counts.any() and self._shared(inputs, (outputs, lost), len(slots), plan):
+        shares = self._shares(len(slots), 1) if counts.any() else []
+        if self._share_out([(self._state, inputs, outputs, lost, *plan(own)) for own in shares]):
             _spoil(outputs, lost)
         return outputs, lost
 
-    def _shared(
-        self, inputs: list[Array], results: Results, streams: int, plan: Callable[[slice], Plan]
-    ) -> bool:
-        """Give each thread a run of the streams. Says whether any row was lost."""
-        share = -(-streams // (self._threads * _SHARE)) * _SHARE
-        mine, *jobs = (
-            (self._state, inputs, *results, *plan(slice(first, first + share)))
-            for first in range(0, streams, share)
-        )
-        others = [self._helpers.submit(self._execute, job) for job in jobs if self._helpers]
+    def _steps(self, inputs: list[Array], outputs: list[Array], slots: Array) -> list[Job]:
+        """Several jobs for each thread, so that one whose core is slower can take fewer."""
+        whole = self._state, inputs, outputs, self._unread
+        shares = self._shares(len(slots), _TURNS)
+        return [(*whole, slots[own], self._counting[own], ONE_ROUND) for own in shares]
+
+    def _shares(self, streams: int, each: int) -> list[slice]:
+        """Runs of the streams, up to `each` for a thread."""
+        size = -(-streams // (self._threads * each * _SHARE)) * _SHARE
+        return [slice(first, first + size) for first in range(0, streams, size)]
+
+    def _share_out(self, jobs: list[Job]) -> bool:
+        """Each thread takes the next job that is left. Says whether any row was lost."""
+        left = iter(jobs)
+
+        def work() -> bool:
+            return sum(map(self._execute, left)) > 0
+
+        others = [self._helpers.submit(work) for _ in jobs[1 : self._threads] if self._helpers]
         try:
-            failures = [self._execute(mine)]
+            failures = work()
         finally:
-            if others:
-                wait(others)  # the slots stay claimed until nothing writes to them
-        return any(failures + [other.result() for other in others])
+            for other in others:
+                other.exception()  # waits: the slots stay claimed until nothing writes to them
+        return any([failures, *(other.result() for other in others)])
 
 
 def ramps(counts: Array) -> Array:

@@ -1,6 +1,7 @@
 """The native backend: a graph as machine code and tables, shared by all engines of a model."""
 
 import ctypes
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +58,7 @@ class Program:
         self._entry = python.built_in(self._library.address("drive"), self._library)
         self._addresses = {k: self._library.address(f.name) for k, f in source.functions.items()}
         self._scratch_size = max(layout.size for layout in source.layouts)
-        self._idle: list[Array] = []  # scratch memory that no thread is using
+        self._idle: dict[int, Array] = {}  # scratch, by the thread whose core has it in the cache
         self._calls_back = len(graph.parts()) > 1
 
         self._steps, self._nodes = source.steps, len(graph.nodes)
@@ -67,15 +68,15 @@ class Program:
 
     def execute(self, job: Job, linked: "_Block | None" = None) -> bool:
         state, inputs, outputs, lost, slots, rows, cuts = job
-        try:
-            scratch = self._idle.pop()
-        except IndexError:
-            scratch = aligned(self._scratch_size)
+        thread = threading.get_ident()
+        scratch = self._idle.pop(thread, None)
+        if scratch is None:
+            scratch = self._other_scratch()
         words = (linked or self._linked).words
         failed = self._entry(
             words, scratch, lost, slots, rows, cuts, *state.arrays, *inputs, *outputs
         )
-        self._idle.append(scratch)
+        self._idle[thread] = scratch
         if self._calls_back:
             raise_pending()
         return failed
@@ -99,6 +100,12 @@ class Program:
             return seconds
 
         return execute
+
+    def _other_scratch(self) -> Array:
+        try:
+            return self._idle.popitem()[1]
+        except KeyError:
+            return aligned(self._scratch_size)
 
     def _link(self, steps: list[list[Call]]) -> "_Block":
         """What the driver reads: for each call, the addresses of its code and its arguments."""
