@@ -30,14 +30,17 @@ def estimate(graph: Graph, target: Target) -> Costs:
         if isinstance(node, Affine):
             products = node.operations / (4 if isinstance(node, IntegerAffine) else 2)
             across += (products / 2 + 3 * node.size) / target.width
-            apart += products / 1.6 / min(node.shape[2], target.width) + node.size / 4
+            apart += (
+                products / (1.8 if node.shape[1] == 1 else 1.3) / min(node.shape[2], target.width)
+            )
+            apart += node.size / 4
         else:
             across += (2 * node.operations + 6 * node.size) / target.width
             apart += (2 * node.operations + 6 * node.size) / target.width
         apart += _CALL
     batch = max(across * target.lanes, fetching)
     counts = range(2, target.lanes)
-    worth = next((n for n in counts if batch < fetching / 2 + n * apart), target.lanes)
+    worth = next((n for n in counts if batch < max(fetching, n * apart)), target.lanes)
     crowd = min(worth, 4) if fetching > 2 * apart else worth
-    overflow = target.lanes // 2 if target.lanes * apart < batch + fetching else 0
+    overflow = target.lanes // 2 if target.lanes * apart < batch + fetching / 2 else 0
     return Costs(fetching + apart, worth, crowd, overflow)

@@ -67,7 +67,7 @@ class Value:
     __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swapped=True)
     __mul__ = __rmul__ = _operator("fmul", "mul")
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", swapped=True)
-    __mod__ = _operator("", "srem")
+    __floordiv__, __mod__ = _operator("", "sdiv"), _operator("", "srem")
     __and__, __or__, __xor__ = _operator("", "and"), _operator("", "or"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "ashr")
     __lt__, __le__ = _operator("fcmp olt", "icmp slt"), _operator("fcmp ole", "icmp sle")
@@ -154,9 +154,9 @@ class Value:
             name = f"llvm.masked.scatter.{value.type.suffix}.{self.type.suffix}"
             self.function.call(None, name, value, self, *self._all())
 
-    def prefetch(self) -> None:
-        """Start reading this address into the nearest cache. It may be any address at all."""
-        options = (self.function.constant(I32, n) for n in (0, 3, 1))
+    def prefetch(self, cache: int = 1) -> None:
+        """Start reading this address into the first or second cache. It may be any address."""
+        options = (self.function.constant(I32, n) for n in (0, 4 - cache, 1))
         self.function.call(None, "llvm.prefetch.p0", self, *options)
 
     def fields(self, *kinds: Type) -> list[Value]:

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from voxloom.engine.cells import Array, Cells
 from voxloom.engine.codegen.arena import LINE, Arena
+from voxloom.engine.codegen.costs import SECOND_CACHE, weight_bytes
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph import Affine, Graph
 from voxloom.engine.planner import plan
 
 
@@ -46,9 +47,12 @@ class Layout:
     def __post_init__(self) -> None:
         # A lone stream has its elements across the vector, and the last may overhang a buffer.
         self.plan = plan(self.graph, alignment=LINE if self.lanes == 1 else 1)
-        self.packed: dict[Hashable, Any] = {}  # weights, for the nodes that share them
+        self.weights: dict[Hashable, Any] = {}  # as laid out, for the nodes that share them
         self._uses = Counter[Hashable]()
         self._spare = 0
+        # A frame group fetches the weights of its other nodes only once for all its frames.
+        each_frame = [x for x in self.graph.nodes if isinstance(x, Affine) and x.across == 1]
+        self.overflows_cache = weight_bytes(each_frame) > SECOND_CACHE
         self._arena = Arena()
 
     @property

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from support import data
-from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs
+from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.builder import Builder
 from voxloom.engine.graph import Affine
@@ -55,6 +56,12 @@ def test_silero(precision):
     if precision != "float32":
         model = model.quantize(precision, [{"input": random_inputs(model, 50)["input"] / 100}])
     assert_groups_change_nothing(model)
+
+
+def test_rows_that_overlap_are_read_in_place():
+    model = small_lstm(inputs=37)
+    rows = sliding_window_view(random_inputs(model, 20)["x"].ravel(), 37)[::5]
+    assert_same_bits(grouping(model).run({"x": rows}), stepped(model, {"x": rows.copy()})[0])
 
 
 def leaky():

@@ -13,6 +13,7 @@ import numpy as np
 
 from voxloom.engine.cells import ZERO, Array
 from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen.arena import LINE
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import arithmetic
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
@@ -22,7 +23,7 @@ from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, IntegerAffine
 
 _TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
-_AHEAD = 1024  # bytes of weights to fetch early; the hardware stops at the edge of each page
+AHEAD = 1024  # bytes of weights to fetch early; the hardware stops at the edge of each page
 _MOST_LINES = 6  # rows of all streams in a tile, each of which needs a pointer
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 
@@ -45,7 +46,7 @@ def many_streams(
         with f.records(taps, length, 8) as tap:
             source, column = tap.fields(I32, I32)
             xs = scratch.at(source).fields(*across)
-            weights.at(column).at(_AHEAD).prefetch()
+            weights.at(column).at(AHEAD).prefetch()
             for o, row in enumerate(sums):
                 w = weights.at(column).at(4 * o).load(kind.input).splat(width)
                 for total, x in zip(row, xs, strict=True):
@@ -59,17 +60,26 @@ def many_streams(
 
 
 def few_streams(
-    f: Function, kind: Arithmetic, rows: int, outputs: int, most: int, activation: Formula | None
+    f: Function,
+    kind: Arithmetic,
+    rows: int,
+    outputs: int,
+    most: int,
+    far: bool,
+    activation: Formula | None,
 ) -> None:
     """A tile is `outputs` outputs of `rows` rows. A tap is the offset of an input in each row.
 
-    Up to `most` streams go through a tile together, so that its weights are fetched once.
+    Up to `most` streams go through a tile together, so that its weights are fetched once. If they
+    are `far` and the streams need several passes, those passes share out fetching the next tile's.
     """
     scratch, arguments, batch = f.parameters
     width = min(outputs, f.target.width)
     firsts = range(0, outputs, width)
     tiles, tiles_length, row_size, stride = arguments.fields(POINTER, I64, I64, I64)
     count = batch.at(field.COUNT).load(I64)
+    pitch, passes = outputs * kind.weight_size, (count + (most - 1)) // most
+    coming, pace = Variable(scratch), (passes > 1).select(count.like(pitch) // passes, 0)
 
     def through(tile: Value, first: Value, streams: int) -> None:
         taps, length, weights, biases, destination = tile.fields(*_TILE)
@@ -83,8 +93,11 @@ def few_streams(
         column = Variable(weights)
         with f.records(taps, length, 4 * rows) as tap:
             ws = [kind.weights(column.value.at(o * kind.weight_size), width) for o in firsts]
-            column.value = column.value.at(outputs * kind.weight_size)
-            column.value.at(_AHEAD).prefetch()
+            column.value = column.value.at(pitch)
+            column.value.at(AHEAD).prefetch()
+            for offset in range(0, pitch // 2 * far, LINE):
+                coming.value.at(offset).prefetch(cache=2)
+            coming.value = coming.value.at(pace)
             sources = tap.fields(*[I32] * rows)
             for (memory, r), line in zip(lines, sums, strict=True):
                 x = memory.at(sources[r]).load(kind.input).splat(width)
@@ -96,11 +109,14 @@ def few_streams(
                 memory.at(destination + row_size * r + 4 * o).store(activated(y, activation))
 
     sizes = sorted({1, (most + 1) // 2, most})
-    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile, f.loop(0, count, most) as first:
-        left = (count - first).min(most)
-        for too_few, streams in itertools.pairwise([0, *sizes]):
-            with f.when((left > too_few) & (left <= streams)):
-                through(tile, first, streams)
+    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
+        _, length, weights, _, _ = tile.fields(*_TILE)
+        coming.value = weights.at(length // (4 * rows) * pitch)
+        with f.loop(0, count, most) as first:
+            left = (count - first).min(most)
+            for too_few, streams in itertools.pairwise([0, *sizes]):
+                with f.when((left > too_few) & (left <= streams)):
+                    through(tile, first, streams)
 
 
 def lower(layout: Layout, number: int, node: Affine) -> Call:
@@ -144,7 +160,8 @@ def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
     )
     lines = min(layout.target.registers * 3 // 4 // -(-width // layout.target.width), _MOST_LINES)
     most = max(min(lines // height, layout.streams), 1)
-    kernel = Kernel(few_streams, (kind, height, width, most, node.activation))
+    far = height == rows and layout.streams > most and layout.overflows_cache
+    kernel = Kernel(few_streams, (kind, height, width, most, far, node.activation))
     return Call(kernel, (tiles, tiles.nbytes, outputs * 4, layout.stride, taps, *held), True)
 
 
@@ -186,10 +203,10 @@ def _tiles(
     first_outputs = starts(outputs, width)
     panels = first_outputs[:, None] + np.arange(width)
     key = node.weights_id, width
-    if key not in layout.packed:
+    if key not in layout.weights:
         by_tap = node.weights.reshape(groups, outputs, node.inputs[0].shape[2], -1)
-        layout.packed[key] = layout.table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
-    weights = layout.packed[key]
+        layout.weights[key] = layout.table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
+    weights = layout.weights[key]
     constants = [node.bias, node.scales] if isinstance(node, IntegerAffine) else [node.bias]
     bias = layout.table(np.stack([values[:, panels] for values in constants], axis=2), np.float32)
 

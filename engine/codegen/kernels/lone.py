@@ -9,16 +9,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from voxloom.engine.cells import Array
-from voxloom.engine.codegen.costs import SECOND_CACHE, weight_bytes
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import packing
+from voxloom.engine.codegen.kernels.affine import AHEAD
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
 from voxloom.engine.codegen.maths import activated
 from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, Node
 
-_TILE = (POINTER, POINTER, POINTER, I64)  # weights, their patches' numbers, bias, destination
-_AHEAD = 1024
+_TILE = (POINTER, POINTER, POINTER, I64)  # weights, where their patches are, bias, destination
 
 
 def one_stream(f: Function, vectors: int, packed: bool, activation: Formula | None) -> None:
@@ -38,16 +37,16 @@ def one_stream(f: Function, vectors: int, packed: bool, activation: Formula | No
         length.value += x.differs(0).convert("zext", I64) * 8
 
     with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
-        weights, numbers, biases, destination = tile.fields(*_TILE)
+        weights, places, biases, destination = tile.fields(*_TILE)
         sums = [Variable(bias) for bias in biases.fields(*[vector] * vectors)]
         with f.records(listed, length.value, 8) as entry:
             x, tap = entry.load(F32).splat(vector.lanes), entry.at(4).load(I32).convert("zext", I64)
             row = weights.at(tap * (vector.size * (vectors - packed)))
-            row.at(_AHEAD).prefetch()
+            row.at(AHEAD).prefetch()
             if packed:
-                number = numbers.at(tap * 4).load(I32)
-                for patched in f.either(number.differs(0)):
-                    patch = patches.at(number).load(I32.times(vector.lanes)) if patched else None
+                place = places.at(tap * 4).load(I32)
+                for patched in f.either(place.differs(0)):
+                    patch = patches.at(place).load(I32.times(vector.lanes)) if patched else None
                     _add(sums, x, packing.unpack(row, vectors, vector.lanes, patch))
             else:
                 _add(sums, x, (row.at(i * vector.size).load(vector) for i in range(vectors)))
@@ -77,31 +76,27 @@ def lower(layout: Layout, number: int, node: Affine) -> Call:
     outputs = np.minimum(firsts[:, None] + np.arange(vectors * width), node.size - 1)
 
     key = node.weights_id, "lone"
-    if key not in layout.packed:
+    if key not in layout.weights:
         rows = node.weights[0, outputs].swapaxes(1, 2).reshape(len(firsts), count, vectors, width)
-        layout.packed[key] = _stored(layout, np.ascontiguousarray(rows, np.float32))
-    weights, numbers, patches = layout.packed[key]
+        layout.weights[key] = _stored(layout, np.ascontiguousarray(rows, np.float32))
+    weights, places, patches = layout.weights[key]
     bias = layout.table(node.bias[0, outputs], np.float32)
-    fields = *(addresses(x, 1) for x in (weights, numbers, bias)), layout.start(number) + 4 * firsts
+    fields = *(addresses(x, 1) for x in (weights, places, bias)), layout.start(number) + 4 * firsts
     tiles = layout.table(layout.to_and_fro(key, np.stack(fields, axis=1)), np.int64)
     taps = layout.table(layout.address(node.inputs[0].ravel()), np.int32)
     kernel = Kernel(one_stream, (vectors, weights.shape[2] < vectors, node.activation))
     arguments = tiles, tiles.nbytes, taps, count, layout.spare(8 * count), patches
-    return Call(kernel, (*arguments, weights, numbers, bias))
+    return Call(kernel, (*arguments, weights, places, bias))
 
 
 def _stored(layout: Layout, rows: Array) -> tuple[Array, Array, Array]:
     """The rows, packed if that pays; the offset of each one's patch, or 0; and the patches."""
-    if weight_bytes(node for node in layout.graph.nodes if suits(layout, node)) > SECOND_CACHE:
+    if layout.overflows_cache and layout.target.width >= 16:  # narrower vectors unpack too slowly
         fewer, patches = packing.pack(rows)
         odd = patches.any(axis=2)
         if odd.mean() < 0.5:
-            return (
-                layout.table(fewer, np.float32),
-                layout.table(
-                    odd.cumsum().reshape(odd.shape) * odd * patches[0, 0].nbytes, np.int32
-                ),
-                layout.table(np.concatenate([patches[0, :1], patches[odd]]), np.uint32),
-            )
+            places = odd * odd.cumsum().reshape(odd.shape) * patches[0, 0].nbytes
+            listed = layout.table(np.concatenate([patches[0, :1], patches[odd]]), np.uint32)
+            return layout.table(fewer, np.float32), layout.table(places, np.int32), listed
     none = np.zeros(len(rows), np.int32)
     return layout.table(rows, np.float32), none, none

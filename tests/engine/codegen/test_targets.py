@@ -3,24 +3,12 @@
 import pytest
 
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs
+from support.targets import AVX2, AVX512, NEON, SSE2, runnable
 from voxloom.engine import Engine, Model
 from voxloom.engine.codegen import jit, program
-from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.passes import optimise
 
-X86 = "x86_64-unknown-linux-gnu"
-TARGETS = {
-    "mulps": Target(X86, "x86-64", ""),
-    "ymm": Target(X86, "haswell", "+avx,+avx2,+fma"),
-    "zmm": Target(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f"),
-    "fmla\tv": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
-}
-RUNNABLE = [
-    Target(host().triple, target.cpu, target.features)
-    for target in TARGETS.values()
-    if target.architecture == host().architecture
-    and all(host().has(feature[1:]) for feature in target.features.split(",") if feature)
-]
+TARGETS = {"mulps": SSE2, "ymm": AVX2, "zmm": AVX512, "fmla\tv": NEON}
 
 
 @pytest.mark.parametrize("sign", TARGETS)
@@ -31,7 +19,7 @@ def test_code_uses_the_vector_unit_and_calls_no_library(sign):
     assert not any(name in text for name in ("malloc", "fmaf", "floorf", "expf"))
 
 
-@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.cpu)
+@pytest.mark.parametrize("target", runnable(*TARGETS.values()), ids=lambda target: target.cpu)
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_older_cpus_give_right_results(target, seed, monkeypatch):
     monkeypatch.setattr(program, "host", lambda: target)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from support.graphs import assert_same_bits, random_inputs, small_lstm
+from support.targets import AVX2, NEON, SSE2, VNNI, runnable
 from voxloom.engine import Engine, Model, ModelError
 from voxloom.engine.builder import Builder
 from voxloom.engine.checks import check
 from voxloom.engine.codegen import jit, program
-from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.graph import IntegerAffine
 from voxloom.engine.layers.convolution import Window, convolve
 
@@ -70,23 +70,20 @@ def test_a_padded_convolution():
     np.testing.assert_allclose(Engine(quantised).run(x)["y"], Engine(model).run(x)["y"], atol=0.01)
 
 
-X86 = "x86_64-unknown-linux-gnu"
-TARGETS = {
-    "pmaddwd": Target(X86, "x86-64", ""),
-    "vpmaddwd": Target(X86, "haswell", "+avx,+avx2,+fma"),
-    "vpdpwssd": Target(X86, "icelake-server", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vnni"),
-    "smlal": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
-}
+TARGETS = {"pmaddwd": SSE2, "vpmaddwd": AVX2, "vpdpwssd": VNNI, "smlal": NEON}
 
 
 @pytest.mark.parametrize("instruction", TARGETS)
-def test_each_cpu_gets_its_integer_instructions(instruction, monkeypatch):
+def test_each_cpu_gets_its_integer_instructions(instruction):
     model, target = LSTM.quantize("int8", DATA), TARGETS[instruction]
     assert instruction in jit.assembly(program.Source(model._optimised, target).text, target)
-    needs = [feature[1:] for feature in target.features.split(",") if feature]
-    if target.architecture == host().architecture and all(map(host().has, needs)):
-        monkeypatch.setattr(program, "host", lambda: replace(target, triple=host().triple))
-        assert_exact(model)
+
+
+@pytest.mark.parametrize("target", runnable(*TARGETS.values()), ids=lambda target: target.cpu)
+def test_each_cpu_gets_exact_sums(target, monkeypatch):
+    model = LSTM.quantize("int8", DATA)
+    monkeypatch.setattr(program, "host", lambda: target)
+    assert_exact(model)
 
 
 @precisions

@@ -1,0 +1,22 @@
+"""The kinds of CPU that code is made for, and which of them this one can run."""
+
+from dataclasses import replace
+
+from voxloom.engine.codegen.target import Target, host
+
+_X86 = "x86_64-unknown-linux-gnu"
+SSE2 = Target(_X86, "x86-64", "")
+AVX2 = Target(_X86, "haswell", "+avx,+avx2,+fma")
+AVX512 = Target(_X86, "skylake-avx512", f"{AVX2.features},+avx512f")
+VNNI = Target(_X86, "icelake-server", f"{AVX512.features},+avx512bw,+avx512vnni")
+NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+
+
+def runnable(*targets):
+    """Those whose instructions this CPU has, or its own kind if it is none of them."""
+    return [
+        replace(target, triple=host().triple)
+        for target in targets
+        if target.architecture == host().architecture
+        and all(host().has(feature[1:]) for feature in target.features.split(",") if feature)
+    ] or [host()]
