@@ -30,7 +30,7 @@ class State:
 
 # Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`. They come in rounds.
 # No memory is used twice in a round, so a round can run as a batch. All arrays are already checked,
-# and contiguous but for the distance between an input's rows. A class would be slow to make.
+# and contiguous but for the distance between rows. A class would be slow to make.
 Job = tuple[
     State,
     Sequence[Array],  # inputs, in the graph's order

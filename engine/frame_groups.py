@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from voxloom.engine.backend import State
 from voxloom.engine.cells import Array
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 _MOST_NODES, _MOST_CELLS = 5_000, 1 << 20  # of a graph worth unrolling
 _BUILD_CYCLES, _BUILD_CYCLES_A_NODE = 3e8, 3e6  # what making the second program costs
-_GROUPS_A_CALL = 64  # bounds the memory for the states between frames
 
 
 class FrameGroups:
@@ -61,18 +61,15 @@ class FrameGroups:
         if state.failed[slot]:
             return False
         saved = [held[slot].copy() for held in state.memories.values()]
-        groups = len(inputs[0]) // self.frames
-        steps = np.arange(min(groups, _GROUPS_A_CALL))
-        passing = np.empty((len(steps), self._passing), np.float32)
-        slots, lost = np.full(len(steps), slot), np.zeros(len(steps), np.bool_)
-        for first in range(0, groups, len(steps)):
-            own = steps[: groups - first]
-            rows = slice(first * self.frames, (first + len(own)) * self.frames)
-            given = [x[rows].reshape(len(own), self.frames, -1) for x in inputs]
-            made = [*(y[rows].reshape(len(own), -1) for y in outputs), passing]
-            if self._program.execute((state, given, made, lost, slots[own], own, own[1:])):
-                for held, value in zip(state.memories.values(), saved, strict=True):
-                    held[slot] = value
-                state.failed[slot] = False
-                return False
-        return True
+        steps = np.arange(groups := len(inputs[0]) // self.frames)
+        given = [x.reshape(groups, self.frames, -1) for x in inputs]
+        # The states between frames are stored only to be checked, so all groups share one row.
+        passing = as_strided(np.empty(self._passing, np.float32), (groups, self._passing), (0, 4))
+        made = [*(y.reshape(groups, -1) for y in outputs), passing]
+        slots, lost = np.full(groups, slot), np.zeros(groups, np.bool_)
+        if not self._program.execute((state, given, made, lost, slots, steps, steps[1:])):
+            return True
+        for held, value in zip(state.memories.values(), saved, strict=True):
+            held[slot] = value
+        state.failed[slot] = False
+        return False
