@@ -8,36 +8,30 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from voxloom.engine.codegen.ir import I64, POINTER, Function, Value
 
-IMPORTS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong")
+_IMPORTS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong")
 _FASTCALL = 0x80  # the function takes its owner, an array of arguments, and their count
 _HEADER = object.__basicsize__
-
-
-class _Method(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
+_NAME = np.frombuffer(b"drive\0", np.uint8)
 
 _new_function = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.POINTER(_Method), ctypes.py_object, ctypes.c_void_p
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 def built_in(address: int, owner: object) -> Callable[..., bool]:
     """The code at this address as a Python function, which keeps `owner` alive."""
-    method = _Method(b"drive", address, _FASTCALL)
-    function: Callable[..., bool] = _new_function(method, (method, owner), None)
+    # A `PyMethodDef`. The cycle collector could free a ctypes structure before the function.
+    method = np.array([_NAME.ctypes.data, address, _FASTCALL, 0], np.int64)
+    function: Callable[..., bool] = _new_function(method.ctypes.data, (method, owner), None)
     return function
 
 
 def imports() -> dict[str, int]:
-    found = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in IMPORTS}
+    found = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _IMPORTS}
     return {name: address.value or 0 for name, address in found.items()}
 
 
