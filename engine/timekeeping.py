@@ -1,7 +1,7 @@
 """Telling the nodes that `timing` adds to a graph from the model's own arithmetic."""
 
 from voxloom.engine.cells import sources
-from voxloom.engine.graph import DRAINED, STEPS, Constant, Graph, Input, Map, Memory, Node
+from voxloom.engine.graph import DRAINED, STEPS, Constant, Graph, Map, Memory, Node
 
 
 def counters(graph: Graph) -> set[int]:
@@ -26,15 +26,6 @@ def gates(graph: Graph) -> set[int]:
         and node.formula[-1].op == "where"
         and timed.issuperset(sources(node.inputs[0]))
     }
-
-
-def ungated(graph: Graph) -> set[int]:
-    """The nodes that an input reaches at once. In a flush they work on filler, for nobody."""
-    found, stops = set[int](), gates(graph)
-    for number, node in enumerate(graph.nodes):
-        if isinstance(node, Input) or (number not in stops and _read(node) & found):
-            found.add(number)
-    return found
 
 
 def _read(node: Node) -> set[int]:

@@ -16,7 +16,7 @@ from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import CellTable
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formula import INT
-from voxloom.engine.graph import DRAINED, STEPS, Graph, Input, Memory
+from voxloom.engine.graph import DRAINED, SATURATIONS, STEPS, Graph, Input, Memory
 
 _WRAP = 1 << 30  # The step count stops growing here, but keeps its phase.
 
@@ -45,6 +45,7 @@ class Timeline:
         self._counters: dict[str, Tensor] = {}
         self._period = 1
         self._names: set[str] = set()
+        self._counts: list[tuple[str, Tensor, Tensor, int]] = []  # old, new, and their graph's end
 
     @property
     def steps(self) -> Tensor:
@@ -149,7 +150,11 @@ class Timeline:
                 cells = b.add(replace(node, inputs=tuple(new[x] for x in node.inputs)))
             new.of(number)[:] = cells.ravel()
         for inner, (own, old) in memories.items():
-            b.write(own, self.when(clock, Tensor(b, new[graph.writes[inner]], old.dtype), old))
+            value = self.when(clock, Tensor(b, new[graph.writes[inner]], old.dtype), old)
+            b.write(own, value)
+            if SATURATIONS in inner:
+                end = clock.end + padding + graph.tail * clock.stride
+                self._counts.append((own, old, value, end))
         outputs = {key: Tensor(b, new[cells]) for key, cells in graph.outputs.items()}
         delay = clock.delay + graph.lookahead * clock.stride
         surplus = clock.surplus + graph.surplus * clock.stride
@@ -160,6 +165,9 @@ class Timeline:
         b = self.builder
         with b.layer("timing"):
             outputs = {name: self.when(clock, x, 0) for name, x in outputs.items()}
+            for name, old, new, end in self._counts:
+                if end < clock.end:  # the rest of the flush is for a later graph
+                    b.write(name, b.where(self.drained > end, old, new))
             if clock.delay or clock.end or DRAINED in self._counters:
                 b.write(DRAINED, self.drained + (self.drained > 0))
             if STEPS in self._counters:

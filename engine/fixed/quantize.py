@@ -15,11 +15,11 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine import piecewise, timekeeping
+from voxloom.engine import piecewise
 from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.errors import ModelError
-from voxloom.engine.fixed import blocks, calibration
+from voxloom.engine.fixed import blocks, calibration, flush
 from voxloom.engine.fixed.report import Layer, Quantization
 from voxloom.engine.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph import DRAINED, SATURATIONS, Affine, Graph, Input, Map, Memory, Node
@@ -52,7 +52,7 @@ def quantize(
     chooser = _Chooser(graph, precision, overrides, utterances, input_scales, stated)
     layers: dict[str, Layer] = {}
     totals: dict[str, Tensor] = {}
-    idle_in_flush = timekeeping.ungated(graph) if graph.tail else set()
+    lags = flush.lags(graph)
 
     @functools.cache
     def drained(b: Builder) -> Tensor:  # a count may need it before its own turn
@@ -69,8 +69,8 @@ def quantize(
                 if parts:
                     cells, saturated = blocks.build(b, node, parts)
                     with b.layer(name := SATURATIONS + node.layer):
-                        if number in idle_in_flush:
-                            saturated = b.where(drained(b), 0, saturated)
+                        if number in lags:
+                            saturated = b.where(drained(b) > lags[number], 0, saturated)
                         so_far = totals[name] if name in totals else b.memory(name, np.zeros(()))
                         totals[name] = so_far + saturated
                         b.write(name, totals[name])

@@ -6,7 +6,9 @@ import pytest
 from support import data
 from support.commands import SPEECH
 from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny, tiny_table
-from voxloom.engine import ModelError, load
+from voxloom.engine import Model, ModelError, load
+from voxloom.engine.builder import Builder
+from voxloom.engine.timing import Clock, Timeline
 from voxloom.stream import ManifestError, Pipeline, StreamError
 
 
@@ -80,3 +82,21 @@ def test_audio_30_db_louder_than_the_calibration_reports_saturation():
     pipeline = from_catalogue("dtln").quantize("int16", [(quiet, 16000)])
     assert pipeline.score(quiet, 16000).saturations == 0
     assert pipeline.score(audio, 16000).saturations > 100
+
+
+def test_a_later_networks_look_ahead_saturates_nothing_in_an_earlier_one(tmp_path):
+    b = Builder()
+    Model(b.finish({"y": b.affine(b.input("x", (80,)) - 0.5, np.eye(80))})).save(tmp_path / "1.vlm")
+    time = Timeline(b := Builder())
+    frames, clock = time.window("wait", b.input("x", (80,)), Clock(), 0, 3, "zero")
+    Model(time.finish({"y": frames[0]}, clock)).save(tmp_path / "2.vlm")
+    table = {
+        "rates": [8000],
+        "frontend": {"type": "window", "size": 80, "hop": 80},
+        "network": [{"path": "1.vlm"}, {"path": "2.vlm"}],
+    }
+    audio = np.random.default_rng(0).normal(0.5, 0.01, 800)
+    pipeline = Pipeline.from_settings(table, tmp_path).quantize("int16", [(audio, 8000)])
+    assert pipeline.score(audio, 8000).saturations == 0
+    audio[-1] = 1
+    assert pipeline.score(audio, 8000).saturations == 1

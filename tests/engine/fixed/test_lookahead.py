@@ -69,3 +69,32 @@ def test_a_layer_that_ends_in_a_window_is_compared_too():
     )
     assert list(errors) == ["early", "late"]
     assert errors["early"].departs_at == 0
+
+
+def delayed_model(frames, edge, stride):
+    """A layer behind a plain delay, in a model whose flush goes on long after that has emptied."""
+    time, clock = Timeline(b := Builder()), Clock(0, stride)
+    with b.layer("delayed"):
+        x = time.window("delay", b.input("x", (32,)) - 100, clock, frames, 0, edge)[0][0]
+        y = b.affine(x, np.eye(32))
+    y, clock = time.window("wait", y, Clock(frames * stride, stride), 0, 4, "zero")
+    return Model(time.finish({"y": y}, clock))
+
+
+@pytest.mark.parametrize(
+    ("frames", "edge", "stride"), [(1, "zero", 1), (3, "zero", 1), (3, "repeat", 1), (2, "zero", 3)]
+)
+def test_behind_a_delay_the_last_frame_is_counted_and_the_filler_is_not(frames, edge, stride):
+    usual = np.random.default_rng(0).normal(100, 1, (24, 32))
+    engine = Engine(delayed_model(frames, edge, stride).quantize("int16", [{"x": usual}]))
+    for length in range(12, 12 + stride):
+        x = usual[:length].copy()
+        engine.reset()
+        whole(engine, x)
+        between = engine.saturations().get("delayed", 0)  # on the steps between two frames
+        assert between <= 32 * (stride - 1)
+
+        x[(length - 1) // stride * stride, 0] = 200
+        engine.reset()
+        whole(engine, x)
+        assert 1 <= engine.saturations()["delayed"] - between <= stride
