@@ -176,6 +176,7 @@ def _decode(sound: Any, name: str, announced: int, frames: int) -> Iterator[Samp
     import soundfile
 
     count, rate = 0, sound.samplerate
+    frames = min(frames, wav.BLOCK_BYTES // (4 * sound.channels))  # a read that fails is lost whole
     try:
         while len(block := sound.read(frames, "float32", always_2d=True)):
             count += len(block)

@@ -117,6 +117,13 @@ def test_a_file_cut_short_gives_its_start_and_then_fails(source, kind, lost):
     np.testing.assert_array_equal(start, whole[: len(start)])
 
 
+def test_large_blocks_lose_no_more_of_a_damaged_file(source):
+    data, blocks = encoded("FLAC"), []
+    with open_audio(source(data[:-20_001])) as audio, pytest.raises(AudioError, match="after 5"):
+        blocks.extend(audio.blocks(1 << 20))
+    assert sum(map(len, blocks)) > 5 * RATE
+
+
 def test_an_mp3_cut_short_warns(source):
     with pytest.warns(UserWarning, match="cut short"):
         read(source(encoded("MP3")[:-5000]))
