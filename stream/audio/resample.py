@@ -75,6 +75,11 @@ class Resampler:
         return np.asarray(below + (above - below) * (rest / self._up).astype(np.float32)[:, None])
 
 
+def prepare() -> None:
+    """Put the machine code in the cache. It is the same for all the usual rates."""
+    Resampler(8_000, 16_000)
+
+
 @functools.lru_cache(maxsize=16)
 def _block(source: int, target: int, up: int, down: int) -> Block:
     return Block(_design(source, target, up), up, down)

@@ -7,6 +7,7 @@ import numpy as np
 
 from voxloom.engine.cells import Array
 from voxloom.stream import snapshots
+from voxloom.stream.audio import resample
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.bank import TURN
 from voxloom.stream.errors import StreamError
@@ -29,6 +30,7 @@ class Shelf:
         self._bank = pipeline._bank(slots)
         for rate in pipeline.rates:  # now, since compiling later would stall every stream
             self._bank.prepare(rate)
+        resample.prepare()
         self.offer = Offer(
             pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject
         )

@@ -12,6 +12,7 @@ import pytest
 from support import pipelines
 from support.network import audio_message
 from voxloom.stream import Pipeline, snapshots
+from voxloom.stream.audio import resample
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import END, SNAPSHOT, WINDOW, Error, Open, Opened, Results
 from voxloom.stream.net.service import Limits, Service
@@ -78,6 +79,16 @@ def serve(*others, **limits):
 
 def codes(answers):
     return [(answer.code, answer.epoch) for answer in answers]
+
+
+def test_no_stream_waits_for_a_resampler_to_be_compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path))
+    resample._block.cache_clear()
+    peer = Peer(serve(), "a")
+    compiled = set(tmp_path.glob("code/*"))
+    for rate in 11_025, 16_000, 22_050, 44_100, 48_000:
+        assert peer.open(rate, str(rate), rate=rate).rate == rate
+    assert set(tmp_path.glob("code/*")) == compiled != set()
 
 
 def test_version_1_stays_as_it_is():
