@@ -94,6 +94,7 @@ def command(
         )
         supervisor.start(roles[:1])  # it fetches and compiles, and the rest find that cached
         supervisor.start(roles[1:])
-        running = f" of {values['slots']:,} slots, running {', '.join(values['models'])}"
+        names = ", ".join(supervisor.children[-1].pipelines)
+        running = f" of {values['slots']:,} slots, running {names}"
         click.echo(f"Ready at {bind}: {count} worker{'s' * (count != 1)}{running * bool(count)}")
         supervisor.run()

@@ -95,7 +95,7 @@ def command(**values: Any) -> None:
       voxloom worker --server tcp://10.0.0.1:5555 --bind tcp://10.0.0.2:5560 --keys keys/node2
     """
 
-    def ready(address: Address) -> None:
+    def ready(address: Address, _: list[str]) -> None:
         click.echo(f"Ready at {address}, for {values['server']}")
 
     with wrong_calls():

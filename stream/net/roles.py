@@ -29,7 +29,7 @@ from voxloom.stream.pipeline import Pipeline
 READY = "ready"
 GRACE = 10.0  # seconds from being told to stop to being killed
 
-Ready = Callable[[Address], None]
+Ready = Callable[[Address, list[str]], None]  # told where it is, and which pipelines it runs
 
 
 class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Role").lower()):
@@ -58,7 +58,7 @@ class CoordinatorRole(Role, kw_only=True):
         coordinator = Coordinator(sockets, self.server)
         if self.metrics:
             metrics.serve(self.metrics, coordinator.workers)
-        ready(self.server)
+        ready(self.server, [])
         coordinator.run()
 
 
@@ -74,7 +74,7 @@ class ProxyRole(Role, kw_only=True):
             maxmsgsize=1024,
             sndhwm=10_000,
         )
-        ready(self.server)
+        ready(self.server, [])
         zmq.proxy(inward, outward)
 
 
@@ -90,7 +90,7 @@ class WorkerRole(Role, kw_only=True):
         worker = Worker(sockets, pipelines, self.limits, self.server, self.bind, self.advertise)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: worker.stop())
-        worker.run(lambda: ready(worker.address))
+        worker.run(lambda: ready(worker.address, [each.name for each in pipelines]))
 
 
 def _outlive_nobody() -> None:
@@ -108,7 +108,7 @@ def _child() -> None:
     with os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1) as supervisor:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         try:
-            role.run(lambda _: print(READY, file=supervisor))
+            role.run(lambda _, names: print(READY, json.dumps(names), file=supervisor))
         except (ManifestError, ModelError, OSError, StreamError) as error:
             print(json.dumps([isinstance(error, ManifestError), str(error)]), file=supervisor)
             sys.exit(1)

@@ -23,6 +23,7 @@ class Child:
     def __init__(self, role: roles.Role) -> None:
         self.role = role
         self.pause = 0.0
+        self.pipelines: list[str] = []  # their names, once it is ready
         self.start()
 
     def start(self) -> None:
@@ -45,7 +46,8 @@ class Child:
     def hear(self) -> Exception | None:
         """None once it is ready. Otherwise it has ended, and this is why."""
         line = self.voice.readline().decode().strip()
-        if line == roles.READY:
+        if line.startswith(roles.READY):
+            self.pipelines = json.loads(line.removeprefix(roles.READY))
             return None
         status = self.reap()
         if not line:

@@ -181,6 +181,11 @@ def test_status_and_metrics(server):
     assert worker["load"]["pid"] == server.children("worker")[0]
 
 
+def test_the_ready_line_has_the_names_that_clients_ask_for():
+    with Process("serve", "--bind=127.0.0.1:0", "--workers=1", "-m", pipelines.TINY) as serve:
+        assert serve.line().endswith(": 1 worker of 2,048 slots, running tiny\n")
+
+
 def test_a_server_that_cannot_start_says_why(server):
     with Process("serve", "--bind", server.address) as second:
         assert second.process.wait(PATIENCE) == 1
