@@ -1,4 +1,5 @@
 import ast
+import copy
 import functools
 import itertools
 import math
@@ -11,6 +12,7 @@ from support.pipelines import bursts, tiny
 from voxloom.stream import Event, StreamError
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.decoders.base import Layout, Rows
+from voxloom.stream.decoders.speech import Rules, Speech, Track
 
 
 @functools.cache
@@ -46,9 +48,7 @@ def events(*args, **options):
     return [event for event, _ in decode(*args, **options)]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_segments_equal_sileros(seed):
-    random = np.random.default_rng(seed)
+def speech_settings(random):
     choices = {
         "threshold": [0.5, 0.5, 0.1, 0.3, 0.75, 0.0, 1.0],
         "neg_threshold": [None, None, 0.25, 0.6],
@@ -59,13 +59,23 @@ def test_segments_equal_sileros(seed):
         "min_silence_at_max_speech": [0, 32, 98, 200],
         "use_max_poss_sil_at_max_speech": [True, False],
     }
+    return {key: values[random.integers(len(values))] for key, values in choices.items()}
+
+
+def speech_scores(random):
+    levels = random.choice([0, 0.05, 0.25, 0.35, 0.4, 0.5, 0.75, 0.9, 1], 30)
+    runs = random.geometric(random.choice([0.1, 0.3, 0.7]), 30)
+    return levels.repeat(runs).astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_segments_equal_sileros(seed):
+    random = np.random.default_rng(seed)
     segments = 0
     for _ in range(1000):
-        settings = {key: values[random.integers(len(values))] for key, values in choices.items()}
+        settings = speech_settings(random)
         rate, step = [(8000, 256), (16000, 512)][random.integers(2)]
-        levels = random.choice([0, 0.05, 0.25, 0.35, 0.4, 0.5, 0.75, 0.9, 1], 30)
-        runs = random.geometric(random.choice([0.1, 0.3, 0.7]), 30)
-        scores = levels.repeat(runs).astype(np.float32)
+        scores = speech_scores(random)
         length = len(scores) * step - int(random.integers(step))
         cuts = np.sort(random.integers(len(scores), size=random.choice([0, 3, 40]))).tolist()
 
@@ -78,6 +88,20 @@ def test_segments_equal_sileros(seed):
         assert found[1::2] == [Event("speech", *pair) for pair in pairs], settings
         segments += len(pairs)
     assert segments > 3000
+
+
+def test_a_calm_row_is_one_on_which_the_rules_do_nothing():
+    random, calm = np.random.default_rng(0), 0
+    for _ in range(400):
+        rules, track = Rules(Speech(**speech_settings(random)), Layout(8000, 256, 1, None)), Track()
+        for row, score in enumerate(speech_scores(random).tolist()):
+            low, high, until = rules.calm(track)
+            before = copy.copy(track)
+            found = rules.advance(track, row, score, (row + 1) * 256)
+            if low <= score < high and row < until:
+                assert (found, track) == ([], before)
+                calm += track.pause is not None
+    assert calm > 500
 
 
 def test_speech_events_come_as_soon_as_they_are_certain():
