@@ -41,6 +41,17 @@ def test_a_manifests_files_are_fetched_once(url, tmp_path):
     assert_same(result, tiny().score(bursts(1), 8000))
 
 
+def test_a_download_is_announced_before_it_starts(url, capsys, monkeypatch):
+    said, original = [], weights._from_url
+    monkeypatch.setattr(
+        weights, "_from_url", lambda *a: said.append(capsys.readouterr()) or original(*a)
+    )
+    for _ in range(2):
+        weights.fetch("tiny.onnx", weights.Download(url=url, **PINNED))
+    assert said == [("", f"voxloom: fetching tiny.onnx (0.1 MB) from {url}\n")]
+    assert "fetching" not in capsys.readouterr().err
+
+
 def test_racing_fetches_repair_a_damaged_cache(url):
     download = weights.Download(url=url, **PINNED)
     path = weights.fetch("tiny.onnx", download)
