@@ -30,7 +30,9 @@ class Model:
         graph: Graph,
         ranges: Mapping[str, tuple[Array, Array]] | None = None,
         quantization: Quantization | None = None,
+        companions: Iterable[Path] = (),
     ) -> None:
+        self._companions = tuple(companions)  # files of weights that its own file refers to
         self.quantization = quantization
         self.graph = graph
         self.ranges = dict(ranges or {})  # layers' least and greatest outputs, if the file says

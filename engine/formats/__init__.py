@@ -79,9 +79,10 @@ def load(
         options = Options.checked(shapes, constants, states, time, outputs)
         read: Graph | Model = importlib.import_module(format_of(file).importer).read(file, options)
         model = read if isinstance(read, Model) else Model(read)
-        transform = None
+        transform, companions = None, model._companions
         if feature_transform is not None:
-            transform = load(file_option("feature_transform", feature_transform)).graph
+            before = load(file_option("feature_transform", feature_transform))
+            transform, companions = before.graph, companions + before._companions
         graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
     except OSError as error:
         raise ModelError(f"{file}: {error.strerror or error}") from None
@@ -89,7 +90,7 @@ def load(
         raise ModelError(f"{file}: the model is too large for this machine's memory") from None
     except ModelError as error:
         raise ModelError(f"{file}: {error}") from error.__cause__
-    return Model(graph, model.ranges, model.quantization)
+    return Model(graph, model.ranges, model.quantization, companions)
 
 
 def format_of(file: Path) -> Format:

@@ -9,10 +9,12 @@ from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph import Graph
+from voxloom.engine.model import Model
 
 
-def read(path: Path, options: Options) -> Graph:
-    return build(path, parse(path), options)
+def read(path: Path, options: Options) -> Model:
+    source = parse(path)
+    return Model(build(path, source, options), companions=source.companions)
 
 
 def build(path: Path, source: Source, options: Options) -> Graph:

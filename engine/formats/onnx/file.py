@@ -96,6 +96,7 @@ class Source(NamedTuple):
     body: Body
     opset: int
     functions: dict[str, Function]  # by the type of the ops that call them
+    companions: tuple[Path, ...] = ()  # the files of its external data
 
 
 def parse(path: Path) -> Source:
@@ -114,7 +115,8 @@ def parse(path: Path) -> Source:
         raise ModelError(f"opset {opset} is too old: export the model with {MIN_OPSET} or later")
     reader = _Reader(path.parent)
     functions = {_type(f.domain, f.name): reader.function(f) for f in model.functions}
-    return Source(reader.body(model.graph), opset, functions)
+    body = reader.body(model.graph)
+    return Source(body, opset, functions, tuple(reader.companions))
 
 
 def dtype_of(code: int) -> np.dtype[Any] | None:
@@ -132,6 +134,7 @@ class _Reader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._external_bytes = 0
+        self.companions: dict[Path, None] = {}  # in the order of first use
 
     def body(self, graph: onnx.GraphProto) -> Body:
         if graph.sparse_initializer:
@@ -200,6 +203,7 @@ class _Reader:
         self._external_bytes += size
         if self._external_bytes > MAX_BYTES:
             raise ModelError("the model is too large: its weights pass 2 GiB")
+        self.companions[file] = None
         with file.open("rb") as stream:
             stream.seek(offset)
             return stream.read(size)

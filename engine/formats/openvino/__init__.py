@@ -18,7 +18,8 @@ from voxloom.engine.model import Model
 
 def read(path: Path, options: Options) -> Model:
     root = markup.parse(path)
-    reader = Reader.of(root, Weights(_weights_beside(path)))
+    beside = _weights_beside(path)
+    reader = Reader.of(root, Weights(beside))
     net = reader.net(root)
     inputs, outputs = ports.inputs_of(root, reader, net), ports.outputs_of(net)
     if reader.version in LEGACY:
@@ -34,7 +35,8 @@ def read(path: Path, options: Options) -> Model:
     check_support(net.needed(wanted.values(), pair_variables(net)))
     assembly = Assembly(reader.weights)
     body = assembly.main(net, inputs, outputs | asked, list(outputs), means)
-    return Model(onnx.build(path, Source(body, OPSET, {}), options), ranges)
+    graph = onnx.build(path, Source(body, OPSET, {}), options)
+    return Model(graph, ranges, companions=[beside] if beside.is_file() else [])
 
 
 def _weights_beside(path: Path) -> Path:
