@@ -1,13 +1,14 @@
 """Where Voxloom keeps things, and how it writes them."""
 
 import hashlib
+import io
 import os
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import platformdirs
 
@@ -19,11 +20,41 @@ def home() -> Path:
 
 
 @contextmanager
+def writing_to(name: object) -> Iterator[None]:
+    """Give a name to errors that have none, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = name
+        raise
+
+
+class _Named(io.FileIO):
+    """Several files may be open at once, and a failed write has to name its own."""
+
+    def write(self, data: Any) -> int:
+        with writing_to(self.name):
+            return super().write(data)
+
+
+def open_as(name: Path, path: Path, mode: str) -> BinaryIO:
+    """Open `path` for writing. Errors speak of `name`, by which the user knows it."""
+    try:
+        raw = _Named(path, mode)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot be written: {error.strerror}", str(name)) from None
+    raw.name = str(name)
+    return io.BufferedWriter(raw)
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends, whole or not at all."""
     partial = path.with_name(f"{_mark(path)}-{secrets.token_hex(8)}.part")
+    file = open_as(path, partial, "x")
     try:
-        with _create(partial, path) as file:
+        with writing_to(path), file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -46,10 +77,3 @@ def remove_partials(paths: Iterable[Path]) -> None:
 
 def _mark(path: Path) -> str:
     return "." + hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
-
-
-def _create(partial: Path, path: Path) -> BinaryIO:
-    try:
-        return partial.open("xb")
-    except OSError as error:  # the user knows the file by its own name
-        raise OSError(error.errno, error.strerror, str(path)) from None

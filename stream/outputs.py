@@ -1,12 +1,12 @@
 """Files that the user asked for, which appear whole or not at all."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
-from voxloom.engine.storage import atomic_write, remove_partials
+from voxloom.engine.storage import atomic_write, open_as, remove_partials
 
 
 def is_special(path: Path) -> bool:
@@ -14,21 +14,9 @@ def is_special(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-@contextmanager
-def open_output(path: Path) -> Iterator[BinaryIO]:
+def open_output(path: Path) -> AbstractContextManager[BinaryIO]:
     """An atomic write, through any link, except to a special file."""
-    try:
-        with ExitStack() as stack:
-            try:
-                opened = path.open("wb") if is_special(path) else atomic_write(_real(path))
-                file: BinaryIO = stack.enter_context(opened)
-            except OSError as error:  # name the user's file, not the temporary one
-                raise OSError(error.errno, f"cannot be written: {error.strerror}", path) from error
-            yield file
-    except OSError as error:
-        if error.errno and not error.filename:  # such as a full disk
-            error.filename = path
-        raise
+    return open_as(path, path, "w") if is_special(path) else atomic_write(_real(path))
 
 
 def clean_up(paths: Iterable[Path]) -> None:
@@ -37,4 +25,4 @@ def clean_up(paths: Iterable[Path]) -> None:
 
 
 def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path  # noqa: PTH114 (Path may raise)

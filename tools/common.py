@@ -50,17 +50,6 @@ def report(kind: str, message: object) -> None:
 
 
 @contextmanager
-def writing_to(name: object) -> Iterator[None]:
-    """Give a name to errors that have none, such as a full disk."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno and not error.filename:
-            error.filename = name
-        raise
-
-
-@contextmanager
 def plain_failures() -> Iterator[None]:
     """Turn warnings and expected errors into plain lines, and signals into an orderly exit."""
     if sys.stdout is None:

@@ -10,8 +10,8 @@ from voxloom.engine import Model
 from voxloom.engine.formats import vlm
 from voxloom.stream import Pipeline
 from voxloom.tools.arguments.inputs import Inputs
-from voxloom.tools.arguments.matrices import Source, is_source, parse_source
-from voxloom.tools.arguments.networks import load_options, networks_of, open_model
+from voxloom.tools.arguments.matrices import Source
+from voxloom.tools.arguments.networks import files_of, load_options, open_model
 from voxloom.tools.arguments.precision import Precision, precision_options
 from voxloom.tools.arguments.utterances import input_options
 from voxloom.tools.common import printable, set_option
@@ -55,11 +55,8 @@ def command(
         raise click.UsageError(f"{more[0]} follows no --calibrate; to name the result, use -o")
     precision = replace(precision, calibrate=(*precision.calibrate, *more))
     output = output or Path(f"{Path(model).stem}.vlm")
-    read = [parse_source(text).path if is_source(text) else text for text in precision.calibrate]
     source = open_model(model, loading, settings)
-    for network in networks_of(model, source, loading):
-        read += [network.path, network.options.get("feature_transform")]
-    Inputs(lists=[Path(path) for path in (model, *read) if path]).protect([output])
+    Inputs(lists=[*files_of(model, source, loading), *precision.files]).protect([output])
     _check_replaceable(output)
 
     result: Model | Pipeline
@@ -74,7 +71,7 @@ def command(
 
 
 def _check_replaceable(output: Path) -> None:
-    """A model reads files that no argument names, such as an IR's .bin, and must not lose them."""
+    """A slip of the hand must not cost another model."""
     if output.is_file():
         with output.open("rb") as file:
             if not vlm.MAGIC.startswith(file.read(len(vlm.MAGIC))):

@@ -66,6 +66,7 @@ def command(
     model = FrontEnds(_table(frontend, settings), resample, str(Path.cwd()))
     sharing, where = Sharing.take(rest), Outputs(scores=output)
     inputs = expand(arguments)
+    inputs.lists += [model.cmvn] if model.cmvn else []
     where.check(inputs, sharing)
     score_audio(model, inputs, raw, channel, sharing, where, partial(Printer, None, False))
     if inputs.failures:

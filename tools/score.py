@@ -8,8 +8,10 @@ from typing import Any
 import click
 
 from voxloom.stream.corpus.job import Channel
+from voxloom.stream.outputs import clean_up
 from voxloom.tools.arguments.choice import load_pipeline, pipeline_options
 from voxloom.tools.arguments.inputs import audio_options, expand, raw_format
+from voxloom.tools.arguments.networks import files_of
 from voxloom.tools.arguments.precision import Precision, precision_options
 from voxloom.tools.common import printable, report
 from voxloom.tools.output import plot
@@ -92,11 +94,14 @@ def command(
     if wants_features(arguments, model):
         sys.exit(score_features(arguments, model, scores, style, precision, given))
     sharing, where = Sharing.take(rest), Outputs(output, scores, audio)
-    inputs = expand(arguments)
+    inputs = expand(arguments, where.made_before(sharing))
     where.check(inputs, sharing)
     style = style or _style_of(output)
     pictures = plot.plan(picture, inputs, sharing.share(inputs.found))
-    pipeline = precision.of_pipeline(load_pipeline(model, settings, rest))
+    pipeline = load_pipeline(model, settings, rest)
+    if where.replaces:  # asked first, since the networks of every rate have to be loaded
+        inputs.guard(*files_of(model, pipeline, {}), *precision.files)
+    pipeline = precision.of_pipeline(pipeline)
     if audio is not None and not pipeline.makes_audio:
         raise click.UsageError(f"{pipeline.name} makes no audio: --audio needs a model like dtln")
     if not (pipeline.subject or scores or audio or picture):
@@ -106,6 +111,8 @@ def command(
     kind = Printer if piped_scores else FORMATS[style]
     printer = partial(kind, pipeline.subject, len(inputs.found) > 1 or channel == "split")
     score_audio(pipeline, inputs, raw, channel, sharing, where, printer)
+    if sharing.resume:
+        clean_up(pictures)
     plot.draw(pictures, pipeline, raw, channel)
     if inputs.failures:
         sys.exit(1)

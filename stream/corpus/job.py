@@ -59,6 +59,12 @@ class FrontEnds:
         self.table, self.rate, self.folder = table, rate, folder
         self._built: dict[int, Pipeline] = {}
 
+    @property
+    def cmvn(self) -> Path | None:
+        """The file of statistics that it reads, if any."""
+        name = self.table.get("cmvn")
+        return Path(self.folder, Path(name).expanduser()) if isinstance(name, str) else None
+
     def pipeline(self, rate: int) -> Pipeline:
         rate = self.rate or rate
         if rate not in self._built:
@@ -78,10 +84,13 @@ Model = Pipeline | FrontEnds
 def identity(model: Model) -> object:
     """What decides a model's results, in a form for JSON."""
     if isinstance(model, Pipeline):
-        return [model._plan_for(rate).fingerprint.hex() for rate in model.rates]
+        plans = [model._plan_for(rate) for rate in model.rates]
+        # A fingerprint covers only the files that the manifest names.
+        others = [path for plan in plans for each in plan.networks for path in each._companions]
+        return [*(plan.fingerprint.hex() for plan in plans), *map(weights.digest, others)]
     table = dict(model.table)
-    if isinstance(name := table.get("cmvn"), str):
-        table["cmvn"] = weights.digest(Path(model.folder, Path(name).expanduser()))
+    if model.cmvn:
+        table["cmvn"] = weights.digest(model.cmvn)
     return [table, model.rate]
 
 

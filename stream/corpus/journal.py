@@ -186,9 +186,9 @@ def open_journal(
         except OSError as error:  # some network file systems have no locks
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise StreamError("busy", f"{folder}: another run is writing this output") from None
-        _prepare(folder, {"version": VERSION, **(made_with or {})}, resume)
         keep = made_with is not None
         try:
+            _prepare(folder, {"version": VERSION, **(made_with or {})}, resume)
             yield Journal(folder, keep, resume)
             keep = False
         finally:

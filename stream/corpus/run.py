@@ -40,12 +40,17 @@ class Job:
     jobs: int | None = None  # processes; None: as many as are of use
     scheduler: str | None = None
 
+    @property
+    def stopped(self) -> bool:
+        """Whether an earlier run has left its folder. Ask before this one is opened."""
+        return self.folder is not None and self.folder.exists()
+
 
 @dataclass(frozen=True)
 class Progress:
     inputs: int  # that are done
     seconds: float  # of audio, in this run
-    share: float | None  # of this run's work
+    share: float | None  # of the whole job's work
 
 
 Watcher = Callable[[Progress], None]
@@ -59,7 +64,7 @@ def open_run(
     if job.scheduler:
         cluster.require()
     sounds = [job.sounds[each.id] for each in job.inputs if each.id in job.sounds]
-    stopped = job.folder is not None and job.folder.exists()
+    stopped = job.stopped
     with ExitStack() as stack:
         if len(job.inputs) <= 1 and not job.scheduler and not stopped:
             if job.resume:
@@ -119,9 +124,11 @@ class _Run:
         self._fatal: dict[str, str] = {}  # errors by key
         self._running = self._head = 0
         self._looked = 0.0
+        self._whole = 0  # the weight of every file, done before or not
         for number, each in enumerate(job.inputs):
             key, weight = ("", 0) if each.live else self._assess(each)
             self._keys.append(key)
+            self._whole += weight
             if key and key not in journal:
                 self._waiting.append((number, weight))
         self._left = self._weight = sum(weight for _, weight in self._waiting)
@@ -178,7 +185,7 @@ class _Run:
             if undone := [item for item in items if item.key not in self._journal]:
                 self._retry(undone)
         weight, heard = self._journal.progress()
-        share = min(weight / self._weight, 1) if self._weight else None
+        share = 1 - max(self._weight - weight, 0) / self._whole if self._whole else None
         self._watch(Progress(self._skipped + self._journal.count, heard, share))
         self._looked = time.monotonic()
 

@@ -5,12 +5,13 @@ import json
 import tempfile
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
 from voxloom.engine import ModelError
+from voxloom.engine.storage import writing_to
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus import entries
 from voxloom.stream.corpus.job import FrontEnds, Item, Model, Settings, stamp
@@ -36,7 +37,7 @@ def work(scorer: Scorer, items: Sequence[Item], pack: Pack) -> Generator[None]:
     # With the longest first, the slots stay full until near the end.
     ordered = sorted(items, key=lambda item: -item.weight)
     try:
-        with closing(scorer.run(ordered)) as rounds:
+        with writing_to(pack.path.parent), closing(scorer.run(ordered)) as rounds:
             for news in rounds:
                 for item, entry in news:
                     if item.key not in records:
@@ -53,12 +54,10 @@ def work(scorer: Scorer, items: Sequence[Item], pack: Pack) -> Generator[None]:
                     pack.append(Kind.PROGRESS, *scorer.under_way())
                     due = time.monotonic() + _REPORTING
                 yield
-    except OSError as error:  # such as a full disk
-        error.filename = error.filename or pack.path.parent
-        raise
     finally:
         for record in records.values():
-            record.close()
+            with suppress(OSError):  # closing writes, and a full disk has been reported
+                record.close()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 import json
 import os
+import resource
 import shutil
 import signal
 import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +16,11 @@ from support.commands import run, start
 from support.corpus import ECHO, contents, until, write_corpus
 from support.data import package
 from support.pipelines import TINY, bursts, tiny
+from voxloom.engine.storage import atomic_write
 from voxloom.stream.corpus import pools, reading
 from voxloom.stream.corpus.run import Progress
 from voxloom.stream.corpus.scorer import Scorer
+from voxloom.stream.outputs import open_output
 from voxloom.tools.output import progress
 
 SCORE = ["score", "in", "--model", TINY]
@@ -188,6 +193,128 @@ def test_forgetting_resume_gets_a_warning(opened):
     stop_before_the_end(arguments)
     assert "stop and add --resume" in run(*arguments, "--rate", 8000).stderr
     assert len(opened) == 30
+
+
+def test_a_resume_that_finds_no_input_keeps_the_work(opened):
+    arguments = [*SCORE, "--scores", "out/a.npz"]
+    stop_before_the_end(arguments)
+    Path("in").rename("unmounted")
+    assert "is kept" in run(*arguments, "--rate", 8000, "--resume", status=1).stderr
+    Path("unmounted").rename("in")
+    opened.clear()
+    run(*arguments, "--rate", 8000, "--resume")
+    assert not opened
+    assert len(np.load("out/a.npz")) == 30
+
+
+def test_a_resume_takes_none_of_its_own_audio_for_input(opened):
+    arguments = ["score", "in", "-m", "echo.toml", "--audio", "in/clean"]
+    stop_before_the_end(arguments)
+    run(*arguments, "--rate", 8000, "--resume")
+    assert not opened
+    assert len(contents("in/clean")) == 30
+    assert "is an input" in run(*arguments, "--resume", status=2).stderr  # the job has ended
+
+
+def test_a_resume_scores_a_new_input_below_the_audio_folder(paths, opened):
+    arguments = ["score", "in", "-m", "echo.toml", "--audio", "."]
+    stop_before_the_end(arguments)
+    shutil.copy(paths[0], "in/new.wav")
+    run(*arguments, "--rate", 8000, "--resume")
+    assert opened == ["in/new.wav"]
+
+
+def test_a_resume_goes_on_from_the_share_that_was_done(paths, monkeypatch):
+    arguments, shares = [*SCORE, "--scores", "out/a.npz"], []
+    stop_before_the_end(arguments)
+    paths[0].touch()
+    monkeypatch.setattr(progress.Meter, "show", lambda _, now: shares.append(now.share))
+    run(*arguments, "--rate", 8000, "--resume")
+    assert 0.9 < shares[0] < shares[-1] == 1
+
+
+def test_a_resume_clears_a_picture_that_was_cut_short():
+    package("matplotlib")
+    killed = atomic_write(Path("out/a.png"))
+    with suppress(FileNotFoundError), killed:
+        run("score", "in/000.wav", "-m", TINY, "-o", "a.csv", "--plot", "out/a.png", "--resume")
+        assert list(contents("out")) == ["a.png"]
+
+
+def split_model():
+    """The tiny pipeline, with its weights in a file that the manifest does not name."""
+    onnx = package("onnx")
+    where = {"save_as_external_data": True, "location": "tiny.data", "size_threshold": 0}
+    model = onnx.load(TINY.with_suffix(".onnx"))
+    for tensor in model.graph.initializer:  # only raw bytes can be moved out
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor), tensor.name)
+        )
+    onnx.save(model, "tiny.onnx", **where)
+    return shutil.copy(TINY, "tiny.toml")
+
+
+def test_a_resume_notices_other_external_weights():
+    arguments = ["score", "in", "-m", split_model(), "--scores", "out/a.npz"]
+    stop_before_the_end(arguments)
+    weights = Path("tiny.data").read_bytes()
+    Path("tiny.data").write_bytes(bytes([weights[0] ^ 1]) + weights[1:])
+    assert "differs in its model" in run(*arguments, "--rate", 8000, "--resume", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["tiny.toml", "tiny.onnx", "tiny.data", "in/001.wav"])
+def test_no_output_replaces_what_a_pipeline_is_made_from(name):
+    fixed = "--precision", "int16", "--calibrate", "in/001.wav"
+    arguments = ["score", "in/000.wav", "-m", split_model(), *fixed, "--scores", f"ark:{name}"]
+    before = contents(".")
+    assert "is an input" in run(*arguments, status=2).stderr
+    assert contents(".") == before
+
+
+def test_a_shard_with_no_inputs_writes_its_files():
+    run(*SCORE, *OUTPUTS, "--shard", "1/31")
+    assert not Path("out/events.jsonl").read_bytes()
+    assert not list(np.load("out/scores.npz"))
+
+
+def test_ids_need_no_utf8_locale(paths):
+    Path("wav.scp").write_bytes(f"é {paths[0]}\n".encode())
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    with start("score", "wav.scp", "-m", "echo.toml", "--audio", "out", env=plain) as process:
+        assert (process.communicate()[1], process.returncode) == (b"", 0)
+    assert os.listdir(b"out") == ["é.wav".encode()]  # noqa: PTH208
+
+
+@pytest.mark.parametrize(
+    ("most", "arguments", "name"),
+    [
+        (20, OUTPUTS, "job.json"),
+        (500, [*OUTPUTS, "--jobs", 2], "pipeline.vlm"),
+        (500, OUTPUTS, ".events.jsonl.voxloom-job"),
+    ],
+)
+def test_a_full_disk_is_named_and_can_be_resumed(most, arguments, name):
+    expected = written(*SCORE, *OUTPUTS)
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (most, most))
+    with start(*SCORE, *arguments, preexec_fn=limit) as process:
+        errors = process.communicate()[1].decode()
+    assert errors.endswith(f"{name}: File too large\n")
+    assert ("is kept" in errors) == any(Path("out").glob(".*/*.pack"))
+    assert written(*SCORE, *arguments, "--resume") == expected
+
+
+def test_a_failed_write_names_its_own_file():
+    with (
+        open_output(Path("/dev/full")) as full,
+        pytest.raises(OSError, match="/dev/full"),
+        open_output(Path("out/other")),
+    ):
+        full.write(bytes(1 << 20))
+
+
+def test_an_output_that_cannot_be_opened_is_named_as_it_was_given():
+    error = run("score", "in/000.wav", "-m", TINY, "-o", "gone/a.csv", status=1).stderr
+    assert error == "voxloom: error: gone/a.csv: cannot be written: No such file or directory\n"
 
 
 def test_a_kill_in_mid_task_ends_the_workers_and_is_resumed():

@@ -91,6 +91,23 @@ def test_what_a_list_does_not_make_clear_is_reported(capsys, content, message):
     assert message in capsys.readouterr().err
 
 
+def test_lists_may_name_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    touch("home/a.wav", "home/b.wav")
+    Path("list.txt").write_text("~/a.wav")
+    Path("wav.scp").write_text("b ~/b.wav")
+    found = expand(["list.txt", "wav.scp"]).found
+    assert [item.source for item in found] == [tmp_path / "home/a.wav", tmp_path / "home/b.wav"]
+
+
+def test_an_scp_of_paths_alone_is_a_list(capsys):
+    touch("a.wav")
+    Path("htk.scp").write_text("a.wav")
+    assert ids("htk.scp") == []
+    assert "@FILE" in capsys.readouterr().err
+    assert ids("@htk.scp") == ["a"]
+
+
 def test_no_name_of_an_input_can_be_an_output():
     touch("a.wav")
     Path("list.txt").write_text("a.wav")

@@ -8,6 +8,7 @@ import pytest
 
 from support.commands import SPEECH, run, start
 from support.data import package, shared
+from support.ir import Ir, noise
 from support.kaldi import CASES, assert_same, mutants, read_archive, scores, write_archive
 from voxloom.engine import load
 from voxloom.tools.arguments.inputs import Inputs
@@ -74,6 +75,17 @@ def test_an_ir_file_with_priors():
     options = "--counts", folder / "model.counts", "--scores", "out.npz"
     run("score", "--model", ir, f"ark:{folder}/input.ark", *options)
     assert_archives(dict(np.load("out.npz")), read_archive(folder / "output_loglikes.ark"))
+
+
+@pytest.mark.parametrize("role", ["--model", "--feature-transform"])
+def test_scores_never_replace_the_weights_of_an_ir(role, folder):
+    ir, width = Ir(10), load("lstm.nnet").inputs["input"][-1]
+    total = ir.add("Add", [ir.input("x", 1, width), ir.const(noise(1, width))], (1, width))
+    ir.add("Result", [total])
+    ir.save(folder)
+    refusal = score(f"input.ark {role} model.xml --scores ark:model.bin", status=2)
+    assert "model.bin is an input" in refusal.stderr
+    assert (folder / "model.bin").read_bytes() == ir.weights
 
 
 def test_utterances_are_alone_and_stay_in_order(monkeypatch):

@@ -19,6 +19,11 @@ def as_text(name: str) -> str:
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
+def as_name(text: str) -> str:
+    """Text as a file's name. To the system that is bytes, which the locale may spell otherwise."""
+    return os.fsdecode(text.encode("utf-8", "surrogateescape"))
+
+
 def distinct(shorts: dict[str, str], fixed: Iterable[str]) -> dict[str, str]:
     """Ids by path. They differ even as tokens, and as file names where case does not count."""
 
@@ -38,7 +43,7 @@ def distinct(shorts: dict[str, str], fixed: Iterable[str]) -> dict[str, str]:
                 break
 
     reserved = {fold(name) for name in wanted.values()}
-    ids, taken = {}, set(map(fold, fixed))
+    ids, taken = {}, {fold(as_name(id)) for id in fixed}
     for path, name in wanted.items():
         candidate, number = name, 1
         while fold(candidate) in taken or (number > 1 and fold(candidate) in reserved):

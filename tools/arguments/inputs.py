@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.audio.wav import MAX_CHANNELS
 from voxloom.stream.corpus.job import Channel, Input
-from voxloom.tools.arguments.ids import as_text, distinct, token
+from voxloom.tools.arguments.ids import as_name, as_text, distinct, token
 from voxloom.tools.common import describe, options, printable, report
 
 LIST_SUFFIXES = (".txt", ".list", ".lst")
@@ -28,6 +28,8 @@ AUDIO_SUFFIXES = (
     *(".m4a", ".aac", ".wma", ".amr", ".webm"),
 )
 MAX_LINE = 1 << 16  # characters in a line of a list
+
+Skip = Callable[[Path, Path], bool]  # whether the search of a folder is to pass over a file
 
 
 @dataclass
@@ -57,10 +59,11 @@ class Inputs:
                 raise click.UsageError(f"{printable(str(path))} is {role}: write somewhere else")
             written.add(identity)
 
-    def guard(self, path: Path) -> None:
-        """The same for an input that comes to light later."""
-        if _identity(path) in self.written:
-            raise click.UsageError(f"{printable(str(path))} is an input: write somewhere else")
+    def guard(self, *paths: Path) -> None:
+        """The same for inputs that come to light later."""
+        for path in paths:
+            if _identity(path) in self.written:
+                raise click.UsageError(f"{printable(str(path))} is an input: write somewhere else")
 
 
 def _identity(file: Path | int) -> object:
@@ -71,7 +74,7 @@ def _identity(file: Path | int) -> object:
     return status.st_dev, status.st_ino
 
 
-def expand(arguments: Sequence[str]) -> Inputs:
+def expand(arguments: Sequence[str], skip: Skip | None = None) -> Inputs:
     """The recordings in files, folders, lists, wav.scp files and "-", in order."""
     inputs = Inputs()
     shorts: dict[str, str] = {}  # ids that may yet be lengthened, by absolute path
@@ -83,7 +86,7 @@ def expand(arguments: Sequence[str]) -> Inputs:
             inputs.found += found
             places += [None] * len(found)
             continue
-        for source, short in _sources(argument, inputs):
+        for source, short in _sources(argument, inputs, skip):
             place = "/stdin" if source == "-" else os.path.abspath(source)  # noqa: PTH100
             if place in shorts:
                 warnings.warn(f"{source}: given again, and read once", stacklevel=2)
@@ -104,7 +107,12 @@ def script_of(argument: str) -> str | None:
     flags = prefix.split(",")
     if name and "scp" in flags and "ark" not in flags and not _exists(argument):
         return name
-    return argument if argument.lower().endswith(".scp") and not _is_folder(argument) else None
+    named = argument.lower().endswith(".scp") and not _is_folder(argument)
+    return argument if named and not _is_at_file(argument) else None
+
+
+def _is_at_file(argument: str) -> bool:
+    return argument.startswith("@") and not _exists(argument)
 
 
 def _scripted(name: str, keys: set[str], inputs: Inputs) -> Iterator[Input]:
@@ -122,12 +130,12 @@ def _scripted(name: str, keys: set[str], inputs: Inputs) -> Iterator[Input]:
     entries = [(n, line) for n, line in enumerate(lines, 1) if line and line[0][0] != "#"]
     for number, (key, *rest) in entries:
         id, place = as_text(key), "".join(rest).strip()
-        spellings = [place, place.strip("\"'")]
+        spellings = _spellings(place)
         folders = [Path(), script.parent] if script else [Path()]
         paths = [folder / spelling for spelling in spellings for folder in folders]
         path = next(filter(_exists, paths), None)
         if not place:
-            fault = "expected an id and then a path"
+            fault = "expected an id and then a path; give a list of paths alone as @FILE"
         elif not path and place.endswith("|"):
             fault = "commands are never run: run it yourself to make a file, and list that file"
         elif not path and re.search(r":[0-9]+(\[.*\])?$", place):
@@ -143,6 +151,12 @@ def _scripted(name: str, keys: set[str], inputs: Inputs) -> Iterator[Input]:
         inputs.fail(f"{script or 'standard input'}: this list is empty")
 
 
+def _spellings(name: str) -> list[str]:
+    """Spaces, quotes and "~" may be part of a name, so it comes first as it stands."""
+    bare = name.strip().strip("\"'")
+    return [*dict.fromkeys([name, name.strip(), bare, os.path.expanduser(bare)])]  # noqa: PTH111
+
+
 def _is_folder(path: str | Path) -> bool:
     return path != "-" and os.path.isdir(path)  # noqa: PTH112 (Path raises on a long name)
 
@@ -151,7 +165,7 @@ def _exists(path: str | Path) -> bool:
     return os.path.lexists(path)
 
 
-def _sources(argument: str, inputs: Inputs) -> Iterator[tuple[str | Path, str]]:
+def _sources(argument: str, inputs: Inputs, skip: Skip | None) -> Iterator[tuple[str | Path, str]]:
     if argument == "-":
         yield "-", "stdin"
     elif not argument:
@@ -160,14 +174,15 @@ def _sources(argument: str, inputs: Inputs) -> Iterator[tuple[str | Path, str]]:
         inputs.fail(f"{argument}: Kaldi archives need `voxloom score` with a model file")
     else:
         paths: Iterable[Path] = [Path(argument)]
-        if argument.startswith("@") and not _exists(argument):
+        if _is_at_file(argument):
             paths = _listed(Path(argument[1:]), inputs)
         elif argument.lower().endswith(LIST_SUFFIXES) and not _is_folder(argument):
             paths = _listed(Path(argument), inputs)
         for path in paths:
             if _is_folder(path):
                 for file in _walk(path, inputs):
-                    yield file, str(file.relative_to(path).with_suffix(""))
+                    if not (skip and skip(path, file)):
+                        yield file, str(file.relative_to(path).with_suffix(""))
             else:
                 yield path, path.stem
 
@@ -199,8 +214,7 @@ def list_lines(listing: Path | None) -> Iterator[str]:
             if "\0" in line or len(line) == MAX_LINE:
                 fault = "not a list of paths, one a line; save it as UTF-8"
                 raise OSError(errno.EILSEQ, fault, str(listing or "standard input"))
-            # To the system a name is bytes, which the locale may spell otherwise.
-            yield os.fsdecode(line.rstrip("\n").encode("utf-8", errors))
+            yield as_name(line.rstrip("\n"))
 
 
 def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
@@ -214,12 +228,11 @@ def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
     for number, name in enumerate(names, 1):
         if not name.strip():
             continue
-        # Spaces, quotes and "#" may be part of a name, so the line as it stands comes first.
-        for spelling in (name, name.strip(), name.strip().strip("\"'")):
+        for spelling in _spellings(name):
             places = [Path(spelling), listing.parent / spelling] if spelling else []
             if places := [place for place in places if _exists(place)]:
                 break
-        if not places and name.lstrip().startswith("#"):
+        if not places and name.lstrip().startswith("#"):  # which may also begin a name
             continue
         empty = False
         where = f"{listing}, line {number}: {name.strip()}"

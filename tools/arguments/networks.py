@@ -133,5 +133,16 @@ def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any])
     return found
 
 
+def files_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) -> list[Path]:
+    """Every file that a command's MODEL is read from."""
+    files = [] if name in catalogue.names() else [Path(name)]
+    for network in networks_of(name, source, loading):
+        named = network.path, *map(network.options.get, ("feature_transform", "counts"))
+        files += [*map(Path, filter(None, named)), *network.model._companions]
+    if isinstance(source, Pipeline):
+        files += (path for rate in source.rates for path in source._plan_for(rate).files.values())
+    return files
+
+
 def _chosen(loading: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in loading.items() if value not in (None, ())}

@@ -27,6 +27,12 @@ class Precision:
     pwl_segments: int | None
     pwl_max_error: float | None
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that --calibrate names."""
+        named = (parse_source(text).path if is_source(text) else text for text in self.calibrate)
+        return [Path(name) for name in named if name]
+
     def of_pipeline(self, pipeline: Pipeline) -> Pipeline:
         if self._leaves(pipeline):
             return pipeline

@@ -16,6 +16,7 @@ import click
 import numpy as np
 
 from voxloom.engine.cells import Array
+from voxloom.engine.storage import writing_to
 from voxloom.stream.outputs import open_output
 from voxloom.tools.arguments.ids import token
 
@@ -96,7 +97,10 @@ class Archive:
     @contextmanager
     def matrix(self, id: str) -> Iterator[Matrix]:
         """A matrix that is stored if the block ends well. Several may be open at once."""
-        with tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=self._folder) as spool:
+        with (
+            writing_to(self._target.path or "standard output"),
+            tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=self._folder) as spool,
+        ):
             matrix = Matrix(spool)
             yield matrix
             if matrix.discarded:
@@ -140,10 +144,10 @@ class _NothingStoredError(Exception):
 
 
 @contextmanager
-def open_archive(target: Target) -> Iterator[Archive]:
-    """An archive that appears when the block ends. With no matrix, an older one is left alone."""
+def open_archive(target: Target, even_empty: bool = False) -> Iterator[Archive]:
+    """An archive that appears when the block ends. By default an empty one replaces nothing."""
     with suppress(_NothingStoredError), ExitStack() as stack:
         archive = Archive(target, stack)
         yield archive
-        if not archive.count:
+        if not (archive.count or even_empty):
             raise _NothingStoredError

@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 import click
 
+from voxloom.engine.storage import writing_to
 from voxloom.stream import Event
 from voxloom.tools.arguments.ids import token
-from voxloom.tools.common import Command, printable, writing_to
+from voxloom.tools.common import Command, printable
 
 
 class Printer:

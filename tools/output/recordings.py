@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from voxloom.stream.audio.recordings import FORMATS
+from voxloom.tools.arguments.ids import as_name
 from voxloom.tools.arguments.inputs import Inputs
 from voxloom.tools.common import options
 from voxloom.tools.output.archives import target_callback
@@ -33,7 +34,7 @@ def in_folder(folder: str, inputs: Inputs, suffix: str) -> dict[str, Path]:
             raise click.UsageError(f"the id {item.id!r} cannot name a file inside {folder}")
     if len({item.id.casefold() for item in inputs.found}) < len(inputs.found):
         raise click.UsageError("some ids differ only in case, so their files might be one")
-    return {item.id: Path(folder, f"{item.id}{suffix}") for item in inputs.found}
+    return {item.id: Path(folder, as_name(item.id) + suffix) for item in inputs.found}
 
 
 def plan(output: str, inputs: Inputs) -> dict[str, Path]:

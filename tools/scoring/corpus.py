@@ -15,10 +15,11 @@ import click
 from voxloom.stream import StreamError, outputs
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
-from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings, stream_ids
+from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings, stamp, stream_ids
+from voxloom.stream.corpus.journal import SETTINGS
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.stream.machine import keep_freed_memory
-from voxloom.tools.arguments.inputs import Inputs
+from voxloom.tools.arguments.inputs import Inputs, Skip
 from voxloom.tools.common import options, printable, report
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
@@ -94,12 +95,31 @@ class Outputs:
         """Those that the whole job has one of."""
         return [*filter(None, [self.events]), *(self.scores.paths if self.scores else [])]
 
+    @property
+    def replaces(self) -> bool:
+        """Whether any of them is there already."""
+        return any(path.is_file() for path in (*self.files, *self.sounds.values()))
+
     def check(self, inputs: Inputs, sharing: Sharing) -> None:
         """Refuse a wrong call, before any work is done."""
         self.sounds = {} if self.audio is None else recordings.plan(self.audio, inputs)
         inputs.protect([*self.files, *self.sounds.values()])
         if sharing.resume and not self.audio and not self.job_folder(sharing):
             raise click.UsageError("--resume needs a file to write, such as --output events.jsonl")
+
+    def made_before(self, sharing: Sharing) -> Skip | None:
+        """Tells the audio of a stopped run, which an input folder may hold but is no input."""
+        folder = self.job_folder(sharing)
+        begun = stamp(folder / SETTINGS) if folder and sharing.resume else None
+        if not begun or not self.audio:
+            return None
+        audio = Path(os.path.realpath(self.audio))
+
+        def made(searched: Path, file: Path) -> bool:
+            new = (status := stamp(file)) is not None and status[1] >= begun[1]
+            return new and audio in file.resolve().parents and searched.resolve() in audio.parents
+
+        return made
 
     def job_folder(self, sharing: Sharing) -> Path | None:
         """Beside the first output, and named after it, so that the same command finds it again."""
@@ -139,14 +159,18 @@ def score_audio(
         folder.parent.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     meter = Meter(len(chosen))
-    with ExitStack() as stack:
+    stopped = job.stopped
+    with suppress(_AllFailedError), ExitStack() as stack:
         stack.enter_context(_explaining(folder))
         stack.callback(meter.clear)
         # The run is opened first so that it ends last: its records outlive a failure to store.
         entries = stack.enter_context(open_run(job, meter.show, where.files))
-        stack.enter_context(suppress(_AllFailedError))
+        if not stopped:  # else its work is kept: the inputs' disk may just not be mounted
+            stack.enter_context(suppress(_AllFailedError))
         events = stack.enter_context(outputs.open_output(where.events)) if where.events else None
-        archive = stack.enter_context(open_archive(where.scores)) if where.scores else None
+        archive = None
+        if where.scores:  # a shard with no inputs has its file too
+            archive = stack.enter_context(open_archive(where.scores, even_empty=True))
         writer = _Writer(job, inputs, printer(events), archive, meter)
         stack.push(writer.matrices)
         for each, entry in entries:

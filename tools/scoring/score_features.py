@@ -14,13 +14,20 @@ from click.core import ParameterSource
 
 from voxloom.engine import Model, ModelError
 from voxloom.engine.formats import format_of
+from voxloom.engine.storage import writing_to
 from voxloom.stream.corpus.job import Input
 from voxloom.tools.arguments.inputs import Inputs, script_of
 from voxloom.tools.arguments.matrices import Table, is_source, parse_source
-from voxloom.tools.arguments.networks import LOAD_OPTIONS, is_pipeline, load_options, open_model
+from voxloom.tools.arguments.networks import (
+    LOAD_OPTIONS,
+    files_of,
+    is_pipeline,
+    load_options,
+    open_model,
+)
 from voxloom.tools.arguments.precision import Precision
 from voxloom.tools.arguments.utterances import Features, input_options, utterances
-from voxloom.tools.common import options, printable, writing_to
+from voxloom.tools.common import options, printable
 from voxloom.tools.comparing.deviation import Deviation
 from voxloom.tools.output.archives import Target, open_archive
 from voxloom.tools.scoring.batches import Job, scored
@@ -105,13 +112,12 @@ def score_features(
     if sum(source.path is None for source in sources) > 1:
         raise click.UsageError("only one archive can come from standard input")
     inputs = Inputs([Input(str(source), source.path or "-") for source in sources])
-    inputs.lists += [
-        Path(name) for name in (path, given["feature_transform"], given["counts"]) if name
-    ]
     inputs.protect(scores.paths if scores else [])
 
-    model = open_model(path, {name: given[name] for name in LOAD_OPTIONS})
+    loading = {name: given[name] for name in LOAD_OPTIONS}
+    model = open_model(path, loading)
     assert isinstance(model, Model)
+    inputs.guard(*files_of(path, model, loading), *precision.files)
     if len(model.outputs) > 1 and not given["outputs"]:
         listed = ", ".join(map(repr, model.outputs))
         raise click.UsageError(f"the model has the outputs {listed}: choose with --output-layer")
