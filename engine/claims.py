@@ -29,10 +29,17 @@ class Claims:
                 numbers, claim = numbers[lone : lone + 1], {lone}
             else:
                 numbers, claim = arguments.slots(slots, len(numbers))
-        with self._lock:
-            if self._busy and (taken := self._busy & claim):
-                raise BusyError(f"slot {min(taken)} is busy with another call")
-            self._busy |= claim
+        held = False
+        try:
+            with self._lock:
+                if self._busy and (taken := self._busy & claim):
+                    raise BusyError(f"slot {min(taken)} is busy with another call")
+                self._busy |= claim
+                held = True
+        except BaseException:  # Ctrl-C often lands as the lock is let go
+            if held:
+                self.release(claim)
+            raise
         return numbers, claim
 
     @contextmanager

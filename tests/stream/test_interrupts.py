@@ -1,33 +1,15 @@
 """Ctrl-C may land anywhere. A hub then goes on exactly, or says that it cannot; it never hangs."""
 
 import itertools
-import sys
 import threading
 
 import pytest
 
+from support.interrupts import interrupted
 from support.pipelines import bursts, tiny
 from voxloom.stream import StreamError
 
 AUDIO = bursts(0.6)
-
-
-def interrupted(call, moment):
-    """Raise at a moment when Python handles signals. False if the call ends before that."""
-    moments = itertools.count()
-
-    def hook(frame, event, argument):
-        if event in ("call", "c_return") and next(moments) == moment:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(hook)
-        call()
-    except KeyboardInterrupt as error:
-        return error  # whose traceback keeps unfinished generators alive, as a user's would
-    finally:
-        sys.setprofile(None)
-    return next(moments) > moment  # an exception in a generator's clean-up is ignored
 
 
 def outcomes():
