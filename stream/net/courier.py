@@ -195,6 +195,7 @@ class Courier:
         if now >= link.pinged + HEARTBEAT / 2:
             link.pinged, link.unanswered = now, link.unanswered or now
             link.send(protocol.Ping())
+            link.catch_up()
 
     def _handle(self, link: Link, data: bytes, now: float) -> None:
         message, body = protocol.decode(data, protocol.FROM_WORKER)

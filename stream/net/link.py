@@ -52,11 +52,14 @@ class Link:
             flags = track.flags if end == tape.end else 0
             if not (data or flags):
                 return
-            track.flags ^= flags
             self.add(track, data, floats, end, flags)
+            track.flags ^= flags  # only now, so that Ctrl-C cannot lose them
 
     def add(self, track: Track, data: Bytes, floats: bool, end: int, flags: int = 0) -> None:
         """Queue a stream's next chunk, which reaches `end`. Many streams share a message."""
+        if not self.unsent:
+            self.unsent = True
+            self._wake()
         if floats != track.floats:  # its earlier chunks must not be overtaken
             self._seal(track.floats)
             track.floats = floats
@@ -66,9 +69,12 @@ class Link:
         track.sent = end
         if len(chunks) + len(audio) > _ROOM:
             self._seal(floats)
-        if not self.unsent:
-            self.unsent = True
-            self._wake()
+
+    def catch_up(self) -> None:
+        """Queue whatever a caller, stopped by Ctrl-C, has left behind."""
+        for track in self.tracks.values():
+            if track.flags or track.sent != track.tape.end:
+                self.post(track)
 
     def flush(self) -> None:
         for floats in False, True:

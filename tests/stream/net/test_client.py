@@ -1,6 +1,8 @@
 """Clients of one real server that nothing disturbs."""
 
 import asyncio
+import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -14,6 +16,7 @@ import pytest
 import zmq
 
 from support import data, pipelines
+from support.interrupts import interrupted
 from support.network import PATIENCE, Gathered, Raw, Server, audio_message
 from support.pipelines import assert_same, bursts, streamed, tiny
 from support.sound import wait_until
@@ -370,3 +373,27 @@ def test_a_stalled_subscriber_sees_a_gap_and_holds_up_nobody(server):
         ] * 100
         ends = (audio_message((each, 8000, b"", END)) for each in streams)
         follow(stalled, lambda seen: any(x.missed for x in seen) or raw.send(next(ends, b"")))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment_of_feeding_and_finishing_strands_nothing(server):
+    audio, streams = bursts(0.5), []
+
+    def end(stream):
+        stream.feed(audio[:2000].tobytes())
+        stream.feed(audio[2000:] / np.float32(32768))
+        stream.finish(wait=False)
+
+    with server.client() as client:
+        for moment in itertools.count():
+            streams.append(stream := client.open(moment))
+            if not interrupted(functools.partial(end, stream), moment):
+                break
+        for stream in streams:
+            with contextlib.suppress(StreamError):  # it had got as far as finishing
+                stream.feed(audio[stream.offset // 2 :])
+                stream.finish(wait=False)
+        news = Gathered(client)
+        news.until(lambda: sum(parts[-1].final for parts in news.parts.values()) == len(streams))
+    for parts in news.parts.values():
+        assert_same(joined(parts), tiny().score(audio, 8000))
