@@ -2,14 +2,16 @@
 
 import errno
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from voxloom.engine.cells import Array
+from voxloom.engine.storage import writing_to
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.errors import warn
 from voxloom.stream.outputs import open_output
@@ -21,8 +23,8 @@ _MAX_WAV = (1 << 31) - (1 << 20)  # 16-bit samples; a WAV counts its bytes in 32
 class Recording:
     """Interleaves channels that arrive each at its own pace."""
 
-    def __init__(self, sound: Any, path: Path) -> None:
-        self._sound, self._path = sound, path
+    def __init__(self, sound: Any, file: BinaryIO, path: Path) -> None:
+        self._sound, self._file, self._path = sound, file, path
         self._held: list[Array] = [np.empty(0, np.float32)] * sound.channels
         self._written = self.clipped = 0
 
@@ -36,7 +38,8 @@ class Recording:
         if self._written > _MAX_WAV and self._sound.format == "WAV":
             raise OSError(errno.EFBIG, "a WAV holds 4 GB at most: write .rf64 or .flac", self._path)
         self.clipped += int(np.count_nonzero(abs(block) > 1))
-        self._sound.write(as_int16(block))
+        with _explaining(self._file):
+            self._sound.write(as_int16(block))
 
 
 @contextmanager
@@ -46,17 +49,38 @@ def open_recording(path: Path, rate: int, channels: int) -> Iterator[Recording]:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     kind = FORMATS[path.suffix.lower()]
-    try:
+    with open_output(path) as file:
         # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
-        with (
-            open_output(path) as file,
-            soundfile.SoundFile(
+        with _explaining(file):
+            sound = soundfile.SoundFile(
                 os.dup(file.fileno()), "w", rate, channels, "PCM_16", format=kind
-            ) as sound,
-        ):
-            recording = Recording(sound, path)
+            )
+        try:
+            recording = Recording(sound, file, path)
             yield recording
-    except soundfile.LibsndfileError as error:
-        raise OSError(errno.EIO, f"cannot be written: {error.error_string}", path) from error
+        finally:
+            with _explaining(file):
+                sound.close()
+        _check_room(file)  # libsndfile says nothing if a FLAC's last frame did not fit
     if recording.clipped:
         warn(f"{path}: {recording.clipped:,} samples were clipped")
+
+
+@contextmanager
+def _explaining(file: BinaryIO) -> Iterator[None]:
+    import soundfile
+
+    try:
+        yield
+    except soundfile.LibsndfileError as error:
+        _check_room(file)  # which it calls a "System error"
+        raise OSError(errno.EIO, f"cannot be written: {error.error_string}", file.name) from error
+
+
+def _check_room(file: BinaryIO) -> None:
+    """Raise the system's own error if the file cannot grow."""
+    status = os.fstat(file.fileno())
+    if stat.S_ISREG(status.st_mode):
+        with writing_to(file.name):
+            os.pwrite(file.fileno(), b"\0", status.st_size)
+            os.ftruncate(file.fileno(), status.st_size)

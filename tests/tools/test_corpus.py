@@ -50,6 +50,11 @@ def add_long_files(count):
         Path(f"in/long{number}.wav").hardlink_to("long.wav")
 
 
+def room(most):
+    """For a new process: a disk that is full once a file has so many bytes."""
+    return partial(resource.setrlimit, resource.RLIMIT_FSIZE, (most, most))
+
+
 def children(pid):
     return package("psutil").Process(pid).children()
 
@@ -295,12 +300,20 @@ def test_ids_need_no_utf8_locale(paths):
 )
 def test_a_full_disk_is_named_and_can_be_resumed(most, arguments, name):
     expected = written(*SCORE, *OUTPUTS)
-    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (most, most))
-    with start(*SCORE, *arguments, preexec_fn=limit) as process:
+    with start(*SCORE, *arguments, preexec_fn=room(most)) as process:
         errors = process.communicate()[1].decode()
     assert errors.endswith(f"{name}: File too large\n")
     assert ("is kept" in errors) == any(Path("out").glob(".*/*.pack"))
     assert written(*SCORE, *arguments, "--resume") == expected
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac"])
+@pytest.mark.parametrize("missing", [10, 10_000])
+def test_audio_that_does_not_fit_on_the_disk_is_an_error(name, missing):
+    arguments = ["score", "in/000.wav", "-m", "echo.toml", "--audio", f"out/{name}"]
+    with start(*arguments, preexec_fn=room(len(written(*arguments)[2][name]) - missing)) as process:
+        assert process.communicate()[1].decode().endswith(f"out/{name}: File too large\n")
+    assert (process.returncode, contents("out")) == (1, {})
 
 
 def test_a_failed_write_names_its_own_file():
