@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import python_speech_features as psf
@@ -76,3 +78,11 @@ def test_an_input_that_fails_leaves_the_others():
 def test_wrong_calls_are_reported_once(arguments, status, message):
     result = features(f"a.wav narrow.wav --frontend mfcc {arguments}", status=status)
     assert result.stderr.count(message) == 1
+
+
+def test_the_output_never_replaces_the_statistics():
+    text = f"[\n{'0 ' * 13}9\n{'9 ' * 13}0 ]\n"
+    Path("cmvn.ark").write_text(text)
+    result = features("a.wav --frontend mfcc --set cmvn=cmvn.ark -o ark:cmvn.ark", status=2)
+    assert "cmvn.ark is an input" in result.stderr
+    assert Path("cmvn.ark").read_text() == text
