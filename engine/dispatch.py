@@ -83,7 +83,11 @@ class Dispatcher:
         left = iter(jobs)
 
         def work() -> bool:
-            return sum(map(self._execute, left)) > 0
+            try:
+                return sum(map(self._execute, left)) > 0
+            except Exception:  # from a host call: the other streams must still take their step
+                work()
+                raise
 
         others = [self._helpers.submit(work) for _ in jobs[1 : self._threads] if self._helpers]
         try:

@@ -185,6 +185,13 @@ def test_a_host_call_that_raises_reaches_the_caller(backend):
         engine.step({"x": np.ones((1, 2))})
 
 
+def test_a_host_call_that_raises_leaves_no_stream_without_its_step():
+    engine = Engine(simple(lambda b, x: b.host(lambda v: 1 / 0, [x], 2)), 256, threads=2)
+    with pytest.raises(ZeroDivisionError):
+        engine.step({"x": np.ones((256, 2))})
+    assert len(engine.failed) == 256
+
+
 def test_threads_may_share_an_engine_but_not_a_slot():
     entered, leave = threading.Event(), threading.Event()
 
