@@ -70,7 +70,8 @@ def quantize(
                     cells, saturated = blocks.build(b, node, parts)
                     with b.layer(name := SATURATIONS + node.layer):
                         if number in lags:
-                            saturated = b.where(drained(b) > lags[number], 0, saturated)
+                            idle = drained(b) > lags[number] if lags[number] else drained(b)
+                            saturated = b.where(idle, 0, saturated)
                         so_far = totals[name] if name in totals else b.memory(name, np.zeros(()))
                         totals[name] = so_far + saturated
                         b.write(name, totals[name])
