@@ -6,7 +6,7 @@ from voxloom.engine.arguments import FLOAT32
 from voxloom.engine.backend import ONE_ROUND, Job, State
 from voxloom.engine.cells import Array
 from voxloom.engine.model import Model
-from voxloom.engine.threads import Threads
+from voxloom.engine.threads import Helpers
 
 Plan = tuple[Array, Array, Array]  # a job's slots, rows and cuts
 Results = tuple[list[Array], Array]  # the outputs, and which rows were lost
@@ -22,7 +22,7 @@ class Dispatcher:
         self._counting = np.arange(len(state.failed))
         self._unread = np.zeros_like(state.failed)  # a step's row is lost if its slot has failed
         self._threads = threads
-        self._helpers = Threads(threads - 1) if threads > 1 else None
+        self._helpers = Helpers(threads - 1)
         self._groups = model._frame_groups if backend == "native" and state.memories else None
         self.may_pause = True  # to compile frame groups; whoever serves live streams says no
 
@@ -32,7 +32,7 @@ class Dispatcher:
         for name, shape in self._shapes:
             results[name] = np.empty((rows, *shape), FLOAT32)
         outputs = [*results.values()]
-        if self._helpers and rows > _SHARE:
+        if rows > _SHARE and self._threads > 1:
             failures = self._share_out(self._steps(inputs, outputs, slots))
         else:
             job = self._state, inputs, outputs, self._unread, slots, self._counting, ONE_ROUND
@@ -89,13 +89,7 @@ class Dispatcher:
                 work()
                 raise
 
-        others = [self._helpers.submit(work) for _ in jobs[1 : self._threads] if self._helpers]
-        try:
-            failures = work()
-        finally:
-            for other in others:
-                other.exception()  # waits: the slots stay claimed until nothing writes to them
-        return any([failures, *(other.result() for other in others)])
+        return self._helpers.together(work, len(jobs[1 : self._threads]))
 
 
 def ramps(counts: Array) -> Array:

@@ -1,6 +1,5 @@
 """The engine: a model, and the state of many streams."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ from voxloom.engine.claims import Claims, Slots
 from voxloom.engine.dispatch import Dispatcher, ramps
 from voxloom.engine.graph import DRAINED, SATURATIONS, STEPS
 from voxloom.engine.model import Model
-from voxloom.engine.threads import Threads
+from voxloom.engine.threads import Background
 
 
 class Engine:
@@ -41,7 +40,7 @@ class Engine:
         self._drained = self._state.memories.get(DRAINED)
         self._claims = Claims(self.slots)
         self._dispatcher = Dispatcher(model, self._state, self.threads, backend)
-        self._background = Threads(os.cpu_count())
+        self._background = Background()
 
     @property
     def failed(self) -> frozenset[int]:

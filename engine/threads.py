@@ -1,21 +1,67 @@
-"""An engine's own threads."""
+"""An engine's own threads. They start on first use, and again after a fork, which loses them."""
 
 import os
+import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
+_Reply = bool | BaseException
+_Request = tuple[Callable[[], bool], SimpleQueue[_Reply]]
 
 
-class Threads:
-    """A pool that starts on first use, and again after a fork, which leaves its threads behind."""
+class Background:
+    """Threads for work that the caller does not wait for."""
 
-    def __init__(self, count: int | None) -> None:
-        self._count = count
-        self._pool, self._process = ThreadPoolExecutor(count), os.getpid()
+    def __init__(self) -> None:
+        self._pool, self._process = ThreadPoolExecutor(os.cpu_count()), os.getpid()
 
-    def submit(self, function: Callable[..., T], *args: object) -> Future[T]:
+    def submit(self, work: Callable[[], T]) -> Future[T]:
         if self._process != os.getpid():
-            self._pool, self._process = ThreadPoolExecutor(self._count), os.getpid()
-        return self._pool.submit(function, *args)
+            self._pool, self._process = ThreadPoolExecutor(os.cpu_count()), os.getpid()
+        return self._pool.submit(work)
+
+
+class Helpers:
+    """Threads that join in the caller's work.
+
+    An executor is slower to hand over, and Ctrl-C inside one of its locks can hang it for good.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count, self._process = count, 0
+
+    def together(self, work: Callable[[], bool], helpers: int) -> bool:
+        """Call `work` here and on so many helpers, wait for all, and say whether any gave true."""
+        if helpers and self._process != os.getpid():
+            self._start()
+        replies = SimpleQueue[_Reply]()
+        for _ in range(helpers):
+            self._requests.put((work, replies))
+        try:
+            mine = work()
+        finally:
+            theirs = [replies.get() for _ in range(helpers)]
+        for reply in theirs:
+            if isinstance(reply, BaseException):
+                raise reply
+        return mine or any(theirs)
+
+    def _start(self) -> None:
+        requests = SimpleQueue[_Request | None]()
+        for _ in range(self._count):
+            weakref.finalize(self, requests.put, None)
+            threading.Thread(target=_help, args=[requests], name="voxloom", daemon=True).start()
+        self._requests, self._process = requests, os.getpid()
+
+
+def _help(requests: SimpleQueue[_Request | None]) -> None:
+    for work, replies in iter(requests.get, None):
+        try:
+            replies.put(work())
+        except BaseException as error:
+            replies.put(error)
+        del work, replies  # or the engine could never be collected

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import threading
 import tracemalloc
@@ -243,6 +244,19 @@ def test_a_forked_child_gets_threads_of_its_own():
     child.join(120)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_helpers_end_with_their_engine():
+    before = set(threading.enumerate())
+    engine = Engine(MODEL, 96, threads=3)
+    engine.step(random_inputs(MODEL, 96))
+    helpers = set(threading.enumerate()) - before
+    assert len(helpers) == 2
+    del engine
+    gc.collect()
+    for helper in helpers:
+        helper.join(60)
+    assert not any(helper.is_alive() for helper in helpers)
 
 
 def test_threads_on_their_own_slots_get_their_solo_results():
