@@ -77,7 +77,8 @@ def make(manifest: Manifest, rate: int) -> Plan:
         raise
     except ValueError as error:
         raise ManifestError(f"{manifest.source}: {error}") from None
-    digests = [weights.digest(path) for path in files.values()]
+    companions = [path for network in networks for path in network._companions]
+    digests = [weights.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     model, decoder = Model(graph), recipe.decoder
     return Plan(rate, framing, model, decoder, layout, skip, fingerprint, (*networks,), small_files)

@@ -84,10 +84,7 @@ Model = Pipeline | FrontEnds
 def identity(model: Model) -> object:
     """What decides a model's results, in a form for JSON."""
     if isinstance(model, Pipeline):
-        plans = [model._plan_for(rate) for rate in model.rates]
-        # A fingerprint covers only the files that the manifest names.
-        others = [path for plan in plans for each in plan.networks for path in each._companions]
-        return [*(plan.fingerprint.hex() for plan in plans), *map(weights.digest, others)]
+        return [model._plan_for(rate).fingerprint.hex() for rate in model.rates]
     table = dict(model.table)
     if model.cmvn:
         table["cmvn"] = weights.digest(model.cmvn)
