@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ARM := .venv/arm
 
-.PHONY: demo test test-frameworks test-wheel lint bench
+.PHONY: demo test test-frameworks test-wheel test-arm lint bench
 
 demo: .venv/installed
 	$(BIN)/voxloom score samples/speech.flac
@@ -15,6 +16,14 @@ test-frameworks: .venv/frameworks/installed
 
 test-wheel: .venv/installed-dev
 	$(BIN)/pytest -q tests/isolated/test_wheel.py
+
+# Runs the NEON code on an emulator, in about ten minutes. It needs qemu-user and micromamba.
+test-arm: $(ARM)/installed
+	PYTHONPATH=.ci OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu neoverse-n1 \
+		-L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python -m pytest -q \
+		tests/engine/codegen/test_lone.py tests/engine/codegen/test_maths.py \
+		tests/engine/codegen/test_targets.py tests/engine/fixed/test_quantize.py \
+		tests/engine/test_frame_groups.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -41,4 +50,12 @@ bench: .venv/installed-dev
 	$(PYTHON) -m venv .venv/frameworks
 	.venv/frameworks/bin/pip install --quiet --no-compile --editable '.[livekit,pipecat]' \
 		livekit-plugins-silero pytest pytest-xdist
+	touch $@
+
+$(ARM)/installed: pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(ARM)) --platform linux-aarch64 \
+		--channel conda-forge python=3.11 sysroot_linux-aarch64=2.28
+	$(PYTHON) -m pip install --quiet --upgrade --target $(ARM)/lib/python3.11/site-packages \
+		--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		--only-binary :all: llvmlite msgspec numpy onnx platformdirs pytest scipy
 	touch $@
