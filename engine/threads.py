@@ -17,7 +17,7 @@ class Background:
     """Threads for work that the caller does not wait for."""
 
     def __init__(self) -> None:
-        self._pool, self._process = ThreadPoolExecutor(os.cpu_count()), os.getpid()
+        self._process = 0
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         if self._process != os.getpid():

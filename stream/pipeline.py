@@ -212,12 +212,13 @@ def _score(bank: Bank, name: str, blocks: Iterable[Array], rate: int) -> Result:
 
 
 def _gathered(blocks: Iterable[Array]) -> Iterator[Array]:
+    """Small blocks joined. A large one is not worth copying."""
     held, size = list[Array](), 0
     for block in blocks:
         held.append(block)
         size += len(block)
-        if size >= _BULK:
+        if size >= _BULK // 2:
             yield np.concatenate(held) if len(held) > 1 else block
             held, size = [], 0
     if held:
-        yield np.concatenate(held)
+        yield np.concatenate(held) if len(held) > 1 else held[0]

@@ -23,7 +23,7 @@ from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, IntegerAffine
 
 _TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
-AHEAD = 1024  # bytes of weights to fetch early; the hardware stops at the edge of each page
+AHEAD = 4096  # bytes of weights to fetch early: enough for them to come from main memory
 _MOST_LINES = 6  # rows of all streams in a tile, each of which needs a pointer
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 

@@ -18,7 +18,7 @@ from voxloom.engine.codegen.python import data_of, stride_of
 from voxloom.engine.graph import Input
 
 _MAGNITUDE = (1 << 31) - 1
-_AHEAD = 128  # bytes of each row to fetch early: the hardware cannot follow so many at once
+_AHEAD = 192  # bytes of each row to fetch early: the hardware cannot follow so many at once
 
 
 def lower_load(layout: Layout, number: int, port: field.Port, limit: float | None) -> Call:
