@@ -147,6 +147,17 @@ class Value:
         name = f"llvm.masked.gather.{kind.suffix}.{self.type.suffix}"
         return self.function.call(kind, name, self, *self._all(), self.function.constant(kind, 0))
 
+    def pick(self, offsets: Value, kind: Type) -> Value:
+        """A vector from this address plus each of the int32 at `offsets`.
+
+        Loading them one by one takes half as long as a gather instruction, on many x86 CPUs.
+        """
+        vector = self.function.constant(kind, 0)
+        for lane, offset in enumerate(offsets.fields(*[I32] * kind.lanes)):
+            item = self.at(offset).load(kind.times(0))
+            vector = self.function.emit(kind, f"insertelement {vector}, {item}, i32 {lane}")
+        return vector
+
     def store(self, value: Value) -> None:
         if not self.type.lanes:
             self.function.line(f"store {value}, {self}, align 1")

@@ -4,12 +4,13 @@ One record of the table describes one vector of results, and has a field for eac
 """
 
 from enum import Enum, auto
+from itertools import accumulate
 
 import numpy as np
 
 from voxloom.engine.builder import constant_values
 from voxloom.engine.cells import ZERO, Array, Cells, cells_of
-from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Type, Value, Variable
+from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import transpose
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.maths import compute
@@ -26,29 +27,30 @@ class Access(Enum):
     NUMBER = auto()  # one constant for all lanes
     NUMBERS = auto()  # a constant for each lane
 
-    def field(self, lanes: int) -> Type:
-        kind = F32 if self in (Access.NUMBER, Access.NUMBERS) else I32
-        return kind.times(lanes) if self in (Access.GATHER, Access.NUMBERS) else kind
+    def size(self, lanes: int) -> int:
+        return 4 * lanes if self in (Access.GATHER, Access.NUMBERS) else 4
 
     def read(self, scratch: Value, field: Value, lanes: int) -> Value:
         match self:
-            case Access.VECTOR | Access.GATHER:
-                return scratch.at(field).load(F32.times(lanes))
+            case Access.VECTOR:
+                return scratch.at(field.load(I32)).load(F32.times(lanes))
             case Access.SPLAT:
-                return scratch.at(field).load(F32).splat(lanes)
+                return scratch.at(field.load(I32)).load(F32).splat(lanes)
+            case Access.GATHER:
+                return scratch.pick(field, F32.times(lanes))
             case Access.NUMBER:
-                return field.splat(lanes)
+                return field.load(F32).splat(lanes)
             case Access.NUMBERS:
-                return field
+                return field.load(F32.times(lanes))
 
 
 def apply(f: Function, lanes: int, operands: tuple[Access, ...], formula: Formula) -> None:
     scratch, arguments, _ = f.parameters
     records, length, start = arguments.fields(POINTER, I64, I64)
-    kinds = [access.field(lanes) for access in operands]
+    *places, size = accumulate((access.size(lanes) for access in operands), initial=0)
     destination = Variable(scratch.at(start))
-    with f.records(records, length, sum(kind.size for kind in kinds)) as record:
-        fields = zip(operands, record.fields(*kinds), strict=True)
+    with f.records(records, length, size) as record:
+        fields = zip(operands, map(record.at, places), strict=True)
         result = compute(formula, [access.read(scratch, field, lanes) for access, field in fields])
         destination.value.store(result)
         destination.value = destination.value.at(result.type.size)

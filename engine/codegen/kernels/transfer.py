@@ -137,8 +137,13 @@ def store_one(f: Function) -> None:
     with f.loop(0, t.whole, t.width) as e:
         each, first = offsets.at(e * 4).load(t.vector), offsets.at(e * 4).load(I32)
         in_order = each.equals(first.splat(t.width) + f.vector(I32, range(0, 4 * t.width, 4)))
-        for case in f.either(in_order.reduce("and")):  # a gather is slow even when they are
-            row.at(e * 4).store(t.seen(t.scratch.at(first if case else each).load(t.vector)))
+        for case in f.either(in_order.reduce("and")):
+            vector = (
+                t.scratch.at(first).load(t.vector)
+                if case
+                else t.scratch.pick(offsets.at(e * 4), t.vector)
+            )
+            row.at(e * 4).store(t.seen(vector))
     with f.loop(t.whole, t.size) as e:
         row.at(e * 4).store(t.seen(t.scratch.at(offsets.at(e * 4).load(I32)).load(I32)))
     t.report()
