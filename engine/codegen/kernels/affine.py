@@ -23,7 +23,7 @@ from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, IntegerAffine
 
 _TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
-AHEAD = 4096  # bytes of weights to fetch early: enough for them to come from main memory
+_AHEAD = 4096  # bytes of weights to fetch early: enough for them to come from main memory
 _MOST_LINES = 6  # rows of all streams in a tile, each of which needs a pointer
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 
@@ -46,7 +46,7 @@ def many_streams(
         with f.records(taps, length, 8) as tap:
             source, column = tap.fields(I32, I32)
             xs = scratch.at(source).fields(*across)
-            weights.at(column).at(AHEAD).prefetch()
+            weights.at(column).at(_AHEAD).prefetch()
             for o, row in enumerate(sums):
                 w = weights.at(column).at(4 * o).load(kind.input).splat(width)
                 for total, x in zip(row, xs, strict=True):
@@ -94,7 +94,7 @@ def few_streams(
         with f.records(taps, length, 4 * rows) as tap:
             ws = [kind.weights(column.value.at(o * kind.weight_size), width) for o in firsts]
             column.value = column.value.at(pitch)
-            column.value.at(AHEAD).prefetch()
+            column.value.at(_AHEAD).prefetch()
             for offset in range(0, pitch // 2 * far, LINE):
                 coming.value.at(offset).prefetch(cache=2)
             coming.value = coming.value.at(pace)

@@ -11,22 +11,31 @@ import numpy as np
 from voxloom.engine.cells import Array
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import packing
-from voxloom.engine.codegen.kernels.affine import AHEAD
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
 from voxloom.engine.codegen.maths import activated
 from voxloom.engine.formula import Formula
 from voxloom.engine.graph import Affine, Node
 
 _TILE = (POINTER, POINTER, POINTER, I64)  # weights, where their patches are, bias, destination
+_AHEAD = 8  # rows to fetch early
 
 
-def one_stream(f: Function, vectors: int, packed: bool, activation: Formula | None) -> None:
-    """A tile is `vectors` vectors of outputs. Its weights are a row for each tap."""
+def one_stream(
+    f: Function, vectors: int, far: bool, packed: bool, activation: Formula | None
+) -> None:
+    """A tile is `vectors` vectors of outputs. Its weights are a row for each tap.
+
+    They are `far` if they will not be in the cache.
+    """
     scratch, arguments, _ = f.parameters
     tiles, tiles_length, taps, tap_count, spare, patches = arguments.fields(
         POINTER, I64, POINTER, I64, I64, POINTER
     )
     vector = F32.times(f.target.width)
+    pitch = vector.size * (vectors - packed)
+
+    def tap_of(entry: Value) -> Value:
+        return entry.at(4).load(I32).convert("zext", I64)
 
     # List the inputs that are not zero, each with its number. A branch would be mispredicted.
     listed, length = scratch.at(spare), Variable(f.constant(I64, 0))
@@ -35,14 +44,17 @@ def one_stream(f: Function, vectors: int, packed: bool, activation: Formula | No
         listed.at(length.value).store(x)
         listed.at(length.value + 4).store(tap.convert("trunc", I32))
         length.value += x.differs(0).convert("zext", I64) * 8
+    for i in range(_AHEAD * far):  # rows past the last are the next tile's
+        listed.at(length.value + (8 * i + 4)).store((tap_count + i).convert("trunc", I32))
 
     with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
         weights, places, biases, destination = tile.fields(*_TILE)
         sums = [Variable(bias) for bias in biases.fields(*[vector] * vectors)]
         with f.records(listed, length.value, 8) as entry:
-            x, tap = entry.load(F32).splat(vector.lanes), entry.at(4).load(I32).convert("zext", I64)
-            row = weights.at(tap * (vector.size * (vectors - packed)))
-            row.at(AHEAD).prefetch()
+            x, tap = entry.load(F32).splat(vector.lanes), tap_of(entry)
+            row = weights.at(tap * pitch)
+            if far:
+                weights.at(tap_of(entry.at(8 * _AHEAD)) * pitch).prefetch()
             if packed:
                 place = places.at(tap * 4).load(I32)
                 for patched in f.either(place.differs(0)):
@@ -84,8 +96,9 @@ def lower(layout: Layout, number: int, node: Affine) -> Call:
     fields = *(addresses(x, 1) for x in (weights, places, bias)), layout.start(number) + 4 * firsts
     tiles = layout.table(layout.to_and_fro(key, np.stack(fields, axis=1)), np.int64)
     taps = layout.table(layout.address(node.inputs[0].ravel()), np.int32)
-    kernel = Kernel(one_stream, (vectors, weights.shape[2] < vectors, node.activation))
-    arguments = tiles, tiles.nbytes, taps, count, layout.spare(8 * count), patches
+    packed = weights.shape[2] < vectors
+    kernel = Kernel(one_stream, (vectors, layout.overflows_cache, packed, node.activation))
+    arguments = tiles, tiles.nbytes, taps, count, layout.spare(8 * (count + _AHEAD)), patches
     return Call(kernel, (*arguments, weights, places, bias))
 
 

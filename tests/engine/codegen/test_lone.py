@@ -31,7 +31,7 @@ def dense(weights, bias=None):
 def is_packed(model, target):
     (step, *_) = program.Source(model._optimised, target).steps
     (kernel,) = (call.code for call in step if call.code.write is lone.one_stream)
-    return kernel.options[1]
+    return kernel.options[2]
 
 
 def with_odd_values(outputs, taps, count):
