@@ -17,7 +17,7 @@ test-frameworks: .venv/frameworks/installed
 test-wheel: .venv/installed-dev
 	$(BIN)/pytest -q tests/isolated/test_wheel.py
 
-# Runs the NEON code on an emulator, in about ten minutes. It needs qemu-user and micromamba.
+# Runs the NEON code on an emulator, in about five minutes. It needs qemu-user and micromamba.
 test-arm: $(ARM)/installed
 	PYTHONPATH=.ci OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu neoverse-n1 \
 		-L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python -m pytest -q \
