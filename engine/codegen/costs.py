@@ -30,9 +30,8 @@ def estimate(graph: Graph, target: Target) -> Costs:
         if isinstance(node, Affine):
             products = node.operations / (4 if isinstance(node, IntegerAffine) else 2)
             across += (products / 2 + 3 * node.size) / target.width
-            apart += (
-                products / (1.8 if node.shape[1] == 1 else 1.3) / min(node.shape[2], target.width)
-            )
+            vectors_a_cycle = 1.8 if node.shape[1] == 1 else 1.3
+            apart += products / vectors_a_cycle / min(node.shape[2], target.width)
             apart += node.size / 4
         else:
             across += (2 * node.operations + 6 * node.size) / target.width

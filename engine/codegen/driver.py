@@ -55,7 +55,7 @@ def drive(f: Function) -> None:
             count = (left <= overflow + lanes).select(left, lanes)
             step(done.value, count)
             done.value += count
-    f.result = python.boolean(failures.value.min(1))
+    f.result = python.boolean(failures.value)
 
 
 @contextmanager

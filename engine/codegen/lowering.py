@@ -48,7 +48,7 @@ def lower(layout: Layout) -> list[Call]:
 
 
 def lower_alone(layout: Layout, few: list[Call]) -> list[Call]:
-    """The same as `lower` for one stream, given the calls for a few, most of which serve."""
+    """The calls for one stream, given those that `lower` made for a few, most of which serve."""
     calls = list(few)
     for i, number in enumerate(layout.plan.buffers):
         if isinstance(node := layout.graph.nodes[number], Affine) and lone.suits(layout, node):

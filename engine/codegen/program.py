@@ -32,13 +32,14 @@ class Source:
         self.costs = costs if batches else costs._replace(break_even=2, overflow=0)
         _, break_even, _, overflow = self.costs
         apart = target.lanes + overflow if overflow else break_even - 1
-        self.layouts = [one := Layout(graph, target, 1)]
+        few = Layout(graph, target, 1, apart)
+        calls = lower(few)
         if batches:
-            self.layouts += Layout(graph, target, 1, apart), Layout(graph, target, target.lanes)
-            few, many = map(lower, self.layouts[1:])
-            self.steps = [lower_alone(one, few), few, many]
+            many = Layout(graph, target, target.lanes)
+            self.layouts = [few, few, many]  # one for each step
+            self.steps = [lower_alone(few, calls), calls, lower(many)]
         else:
-            self.steps = [lower(one)]
+            self.layouts, self.steps = [few], [calls]
         self.functions: dict[Kernel, ir.Function] = {}
         for kernel in stamp.KERNEL, *(call.code for step in self.steps for call in step):
             if isinstance(kernel, Kernel) and kernel not in self.functions:
