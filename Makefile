@@ -22,7 +22,7 @@ test-arm: $(ARM)/installed
 	PYTHONPATH=.ci OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu neoverse-n1 \
 		-L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python -m pytest -q \
 		tests/engine/codegen/test_lone.py tests/engine/codegen/test_maths.py \
-		tests/engine/codegen/test_targets.py tests/engine/fixed/test_quantize.py \
+		tests/engine/codegen/test_targets.py tests/engine/quantize/test_quantize.py \
 		tests/engine/test_frame_groups.py
 
 lint: .venv/installed-dev

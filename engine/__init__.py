@@ -4,6 +4,6 @@ from voxloom.engine.errors import BusyError, ModelError
 from voxloom.engine.formats import load
 from voxloom.engine.formats.custom import register_layer
 from voxloom.engine.model import Model
-from voxloom.engine.runtime import Engine
+from voxloom.engine.runtime.engine import Engine
 
 __all__ = ["BusyError", "Engine", "Model", "ModelError", "load", "register_layer"]

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
-from voxloom.engine import piecewise
-from voxloom.engine.backend import Backend
-from voxloom.engine.cells import Array, Shape
-from voxloom.engine.fixed.report import Quantization
-from voxloom.engine.frame_groups import FrameGroups
-from voxloom.engine.graph import SATURATIONS, Graph
+from voxloom.engine.debug.profiling import LayerCost, profile
+from voxloom.engine.graph import piecewise
+from voxloom.engine.graph.cells import Array, Shape
+from voxloom.engine.graph.nodes import SATURATIONS, Graph
 from voxloom.engine.passes import optimise
-from voxloom.engine.profiling import LayerCost, profile
-from voxloom.engine.reference import Reference
+from voxloom.engine.quantize.report import Quantization
+from voxloom.engine.runtime.backend import Backend
+from voxloom.engine.runtime.frame_groups import FrameGroups
+from voxloom.engine.runtime.reference import Reference
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program
@@ -88,7 +88,7 @@ class Model:
         pwl_segments: tanh and sigmoid get this many equal segments on each side of 0.
         pwl_max_error: or else the fewest segments that keep tanh's error below this.
         """
-        from voxloom.engine.fixed.quantize import quantize  # which runs engines, and so needs us
+        from voxloom.engine.quantize.quantize import quantize  # which runs engines, and so needs us
 
         table = piecewise.design(pwl_segments, pwl_max_error)
         return quantize(self, precision, calibration, input_scales or {}, layers or {}, table)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine import arguments
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime import arguments
 from voxloom.stream import snapshots, tables
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE

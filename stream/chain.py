@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from voxloom.engine import Model
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.graph import SATURATIONS, STEPS, Graph
-from voxloom.engine.timing import Timeline
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.nodes import SATURATIONS, STEPS, Graph
+from voxloom.engine.graph.timing import Timeline
 from voxloom.stream.decoders.base import Audio
 from voxloom.stream.frontends.base import Frame
 from voxloom.stream.frontends.spectral import Stft, Window

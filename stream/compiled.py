@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from voxloom.engine import Model, ModelError, storage
-from voxloom.engine.cells import Array
 from voxloom.engine.formats import vlm
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import manifest, tables
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.errors import ManifestError
@@ -148,7 +148,7 @@ def _kept(content: bytes, folder: Path) -> Path:
 
 
 def _has_layer(model: Model, pattern: str) -> bool:
-    from voxloom.engine.fixed.quantize import matches
+    from voxloom.engine.quantize.quantize import matches
 
     return any(matches(node.layer, pattern) for node in model.graph.nodes)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from voxloom.engine import Engine
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged, snapshots
 from voxloom.stream.chain import FILLED, OUTPUT, SAMPLES
 from voxloom.stream.decoders.base import Rows

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_packet
 from voxloom.stream.bank import Bank
 from voxloom.stream.errors import AudioError, StreamError

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import catalogue, compiled, manifest, plan, tables
 from voxloom.stream.audio.encodings import as_samples
 from voxloom.stream.bank import Bank

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 
 
 def starts(counts: Array) -> Array:

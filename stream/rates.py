@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.audio.resample import Resampler
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 
 
 @dataclass(frozen=True, slots=True)

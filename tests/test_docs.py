@@ -110,7 +110,7 @@ def spellings(number):
         ("The server", "stream/net/*.py"),
         ("Manifests", "stream/manifest.py stream/weights.py"),
         ("Front ends", "stream/frontends/*.py"),
-        ("Every model", "engine/limits.py engine/formats/vlm/__init__.py"),
+        ("Every model", "engine/graph/limits.py engine/formats/vlm/__init__.py"),
         ("ONNX", "engine/formats/onnx/*.py engine/formats/onnx/operators/*.py"),
         ("Kaldi", "engine/formats/kaldi/**/*.py"),
         ("OpenVINO IR", "engine/formats/openvino/**/*.py"),

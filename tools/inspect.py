@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from voxloom.engine import Model, timekeeping
-from voxloom.engine.graph import SATURATIONS, Affine, Graph, Host
-from voxloom.engine.planner import plan
+from voxloom.engine import Model
+from voxloom.engine.codegen.planner import plan
+from voxloom.engine.graph import timekeeping
+from voxloom.engine.graph.nodes import SATURATIONS, Affine, Graph, Host
 from voxloom.stream import Pipeline
 from voxloom.tools.arguments.networks import load_options, networks_of, open_model
 from voxloom.tools.common import printable

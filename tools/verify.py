@@ -8,9 +8,9 @@ import click
 import numpy as np
 
 from voxloom.engine import Engine, Model
-from voxloom.engine.cells import Array
+from voxloom.engine.debug.probe import LayerError, largest_error, layer_errors
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.passes import simplify
-from voxloom.engine.probe import LayerError, largest_error, layer_errors
 from voxloom.stream import Pipeline
 from voxloom.tools.arguments.matrices import Source
 from voxloom.tools.arguments.networks import Network, load_options, networks_of, open_model

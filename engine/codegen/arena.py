@@ -9,7 +9,7 @@ import mmap
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 _HUGE_PAGE = 2 << 20

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.graph import Affine, Graph, IntegerAffine, Node
+from voxloom.engine.graph.nodes import Affine, Graph, IntegerAffine, Node
 
 _CALL = 30  # cycles for a node, however small
 SECOND_CACHE = 1 << 20

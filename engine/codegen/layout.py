@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from voxloom.engine.cells import Array, Cells
 from voxloom.engine.codegen.arena import LINE, Arena
 from voxloom.engine.codegen.costs import SECOND_CACHE, weight_bytes
+from voxloom.engine.codegen.planner import plan
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.graph import Affine, Graph
-from voxloom.engine.planner import plan
+from voxloom.engine.graph.cells import Array, Cells
+from voxloom.engine.graph.nodes import Affine, Graph
 
 
 class Kernel(NamedTuple):

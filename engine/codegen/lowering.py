@@ -6,9 +6,9 @@ from voxloom.engine.codegen import batch
 from voxloom.engine.codegen.kernels import affine, elementwise, host, lone, reduce, transfer
 from voxloom.engine.codegen.layout import Call, Layout
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formula import FLOAT
-from voxloom.engine.graph import Affine, Constant, Host, Input, Map, Memory, Node, Reduce
-from voxloom.engine.limits import MAX_INPUT
+from voxloom.engine.graph.formula import FLOAT
+from voxloom.engine.graph.limits import MAX_INPUT
+from voxloom.engine.graph.nodes import Affine, Constant, Host, Input, Map, Memory, Node, Reduce
 
 _FINITE = float(np.finfo(np.float32).max)
 

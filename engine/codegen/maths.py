@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from voxloom.engine import piecewise
 from voxloom.engine.codegen.ir import F32, I32, TYPES, Value
-from voxloom.engine.formula import INT16_MAX, Formula
+from voxloom.engine.graph import piecewise
+from voxloom.engine.graph.formula import INT16_MAX, Formula
 
 _ROUNDER = 1.5 * 2**23  # Adding this rounds a small float, and leaves the integer in its low bits.
 _SIGN = -(1 << 31)

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.backend import Job
-from voxloom.engine.cells import Array
 from voxloom.engine.codegen import ir, jit, python
 from voxloom.engine.codegen.arena import aligned
 from voxloom.engine.codegen.costs import estimate
@@ -19,7 +17,9 @@ from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.lowering import lower, lower_alone
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.errors import ModelError
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.runtime.backend import Job
 
 
 class Source:

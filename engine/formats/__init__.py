@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.options import Options
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.model import Model
 
 _HEAD = 4096  # bytes that tell a file's format

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.scores import rescore
-from voxloom.engine.graph import Graph
-from voxloom.engine.timing import EVERY_STEP, Clock, Timeline
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.graph.timing import EVERY_STEP, Clock, Timeline
 
 
 def adapt(

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array, Shape
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array, Shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from voxloom.engine.cells import Array, Shape
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph.cells import Array, Shape
 
 T = TypeVar("T")
 

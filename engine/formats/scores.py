@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array, Cells, element_of, node_of, sources
-from voxloom.engine.checks import check
 from voxloom.engine.errors import ModelError
-from voxloom.engine.graph import Graph, Map, Reduce
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array, Cells, element_of, node_of, sources
+from voxloom.engine.graph.checks import check
+from voxloom.engine.graph.nodes import Graph, Map, Reduce
 from voxloom.engine.passes.dead_code import remove_dead_code
 
 

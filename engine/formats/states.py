@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Mapping
 
-from voxloom.engine.cells import Shape
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph.cells import Shape
 
 Pair = tuple[str, str]  # an input and an output
 

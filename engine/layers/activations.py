@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Operand, Tensor
+from voxloom.engine.graph.builder import Builder, Operand, Tensor
 
 _MAX_PRODUCT = 64  # the largest whole exponent that is multiplied out
 

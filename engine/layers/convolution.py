@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import ZERO, Array, Cells, Shape
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import ZERO, Array, Cells, Shape
 
 
 @dataclass(frozen=True)

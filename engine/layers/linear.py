@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array
 
 
 def matmul(b: Builder, x: Tensor | Array, y: Tensor | Array) -> Tensor:

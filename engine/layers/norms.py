@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from voxloom.engine.builder import Tensor
+from voxloom.engine.graph.builder import Tensor
 
 Axes = int | Sequence[int]
 

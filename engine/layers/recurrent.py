@@ -9,9 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers.activations import clip, sigmoid, tanh
 
 Activation = Callable[[Tensor], Tensor]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.folding import fold_constants
 from voxloom.engine.passes.fusion import fuse

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.builder import Builder
-from voxloom.engine.cells import ZERO, Array, Cells, CellTable
-from voxloom.engine.graph import (
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.cells import ZERO, Array, Cells, CellTable
+from voxloom.engine.graph.nodes import (
     Affine,
     Constant,
     Graph,

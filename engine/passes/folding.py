@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.builder import Builder
-from voxloom.engine.cells import Array, Cells, element_of, sources
-from voxloom.engine.formula import FLOAT
-from voxloom.engine.graph import Affine, Graph, Map, Node
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.cells import Array, Cells, element_of, sources
+from voxloom.engine.graph.formula import FLOAT
+from voxloom.engine.graph.nodes import Affine, Graph, Map, Node
 from voxloom.engine.passes.rewrite import only_source, readers, rewrite
 
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.builder import Builder
-from voxloom.engine.cells import Cells, CellTable, element_of
-from voxloom.engine.formula import FLOAT, Term
-from voxloom.engine.graph import Affine, Graph, Map, Node
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.cells import Cells, CellTable, element_of
+from voxloom.engine.graph.formula import FLOAT, Term
+from voxloom.engine.graph.nodes import Affine, Graph, Map, Node
 from voxloom.engine.passes.rewrite import only_source, readers, rewrite
 
 _LONGEST = 48  # terms in a formula; more would spill registers and slow the compiler

@@ -12,10 +12,10 @@ from itertools import groupby
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor, constant_values
-from voxloom.engine.cells import ZERO, Cells, CellTable, cells_of, node_of, sources
-from voxloom.engine.formula import FLOAT, Term
-from voxloom.engine.graph import Affine, Constant, Graph, Input, Map, Memory, Node
+from voxloom.engine.graph.builder import Builder, Tensor, constant_values
+from voxloom.engine.graph.cells import ZERO, Cells, CellTable, cells_of, node_of, sources
+from voxloom.engine.graph.formula import FLOAT, Term
+from voxloom.engine.graph.nodes import Affine, Constant, Graph, Input, Map, Memory, Node
 
 PASSING = "@passing"  # an output: the states between frames, so that they are checked too
 

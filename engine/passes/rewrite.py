@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Cells, CellTable, sources
-from voxloom.engine.graph import Graph, Node
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Cells, CellTable, sources
+from voxloom.engine.graph.nodes import Graph, Node
 
 Visit = Callable[[Builder, int, Node], Cells]
 

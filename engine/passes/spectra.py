@@ -6,10 +6,10 @@ values alone: every row must be one window times the cosine or sine of a bin.
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array, Cells
-from voxloom.engine.fourier import rfft
-from voxloom.engine.graph import Affine, Graph, Node
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array, Cells
+from voxloom.engine.graph.nodes import Affine, Graph, Node
+from voxloom.engine.layers.fourier import rfft
 from voxloom.engine.passes.rewrite import rewrite
 
 _SHORTEST = 64

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from voxloom.engine import Engine
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.adapters.lines import DETECTOR_SLOTS, Line, Switchboard
 from voxloom.stream.chain import FILLED, OUTPUT, SAMPLES
 from voxloom.stream.errors import StreamError

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.adapters.detectors import WINDOW_SECONDS, Detector
 from voxloom.stream.adapters.lines import File, Server, switchboard
 from voxloom.stream.extras import needing

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.adapters.detectors import WINDOW_SECONDS, Detector
 from voxloom.stream.adapters.lines import File, Line, Server, switchboard
 from voxloom.stream.audio.encodings import as_int16, as_samples

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.errors import AudioError
 
 Bytes = bytes | bytearray | memoryview

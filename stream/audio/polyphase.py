@@ -8,8 +8,8 @@ complete yet is run all the same, so nothing waits for it, and run again with th
 import numpy as np
 
 from voxloom.engine import Engine, Model
-from voxloom.engine.builder import Builder
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 
 _LEAST = 96  # outputs in a block, so that the overlap of its inputs is a small part of them

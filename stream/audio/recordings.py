@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.storage import writing_to
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.errors import warn

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.audio.polyphase import Block, Blocks
 

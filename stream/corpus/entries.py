@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.results import Event
 
 _SIZES = struct.Struct("<IQ")  # of an entry's JSON, and of the scores that follow it

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event

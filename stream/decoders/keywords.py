@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.decoders.base import Decoder, Layout, Milliseconds, Rows, Settings, read_labels
 from voxloom.stream.results import Event

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged, snapshots
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings, read_labels
 from voxloom.stream.results import Event

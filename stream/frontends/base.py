@@ -7,8 +7,8 @@ from typing import Literal
 
 import msgspec
 
-from voxloom.engine.builder import Tensor
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.timing import Clock, Timeline
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import Array
 from voxloom.engine.formats.kaldi.reader import Reader
-from voxloom.engine.timing import Timeline
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.timing import Timeline
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.settings import Finite, Positive
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import ZERO, Array
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import ZERO, Array
 from voxloom.stream.frontends.settings import MAX_SAMPLES
 
 Taper = Literal["rectangular", "hann", "sqrt-hann", "hamming", "blackman", "povey"]

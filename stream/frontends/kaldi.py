@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array
-from voxloom.engine.fourier import rfft
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.timing import Clock, Timeline
+from voxloom.engine.layers.fourier import rfft
 from voxloom.stream.frontends import dsp
 from voxloom.stream.frontends.base import Frame, Framing
 from voxloom.stream.frontends.processing import Processed

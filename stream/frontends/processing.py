@@ -7,9 +7,9 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.stream.frontends import cmvn
 from voxloom.stream.frontends.base import Features, Frame, FrontEnd
 from voxloom.stream.frontends.cmvn import Statistics

@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array
-from voxloom.engine.fourier import irfft, rfft
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.layers.fourier import irfft, rfft
 from voxloom.stream.frontends import dsp
 from voxloom.stream.frontends.base import Frame, Framing
 from voxloom.stream.frontends.processing import Processed

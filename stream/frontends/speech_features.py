@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.fourier import rfft
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.layers.fourier import rfft
 from voxloom.stream.frontends import dsp
 from voxloom.stream.frontends.base import Frame, Framing
 from voxloom.stream.frontends.processing import Processed

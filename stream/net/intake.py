@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.group import Batch
 from voxloom.stream.net import protocol

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots
 from voxloom.stream.audio import resample
 from voxloom.stream.audio.encodings import ENCODINGS

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import zmq
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.net import coordinator, protocol
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import End, Found, Publication, Scores, Subscribed

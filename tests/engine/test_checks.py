@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from voxloom.engine import ModelError
-from voxloom.engine.builder import Builder
-from voxloom.engine.cells import cells_of
-from voxloom.engine.checks import check
-from voxloom.engine.formula import INT, Term
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.cells import cells_of
+from voxloom.engine.graph.checks import check
+from voxloom.engine.graph.formula import INT, Term
 
 
 def small():

@@ -11,7 +11,7 @@ from support.ir import Ir, noise
 from support.onnx_models import assert_close, save
 from voxloom.engine import Engine, ModelError, load, register_layer
 from voxloom.engine.formats import custom
-from voxloom.engine.graph import Host
+from voxloom.engine.graph.nodes import Host
 
 SCALES = noise(3)
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from voxloom.engine import Engine, Model, ModelError
-from voxloom.engine.builder import Builder
-from voxloom.engine.fourier import irfft, rfft
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.layers.fourier import irfft, rfft
 
 LENGTHS = [*range(1, 50), 64, 97, 121, 200, 255, 256, 320, 400, 441, 512, 514, 1024, 1103, 2048]
 

@@ -7,8 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import data
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.builder import Builder
-from voxloom.engine.graph import Affine
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.passes.grouping import PASSING, group_frames
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from support.graphs import random_graph
-from voxloom.engine.builder import Builder, constant_values
-from voxloom.engine.cells import sources
-from voxloom.engine.graph import Map
+from voxloom.engine.codegen.planner import plan
+from voxloom.engine.graph.builder import Builder, constant_values
+from voxloom.engine.graph.cells import sources
+from voxloom.engine.graph.nodes import Map
 from voxloom.engine.passes import optimise
-from voxloom.engine.planner import plan
 
 
 def readers_of(graph):

@@ -9,7 +9,7 @@ import pytest
 
 from support.graphs import assert_same_bits, random_inputs, small_lstm
 from voxloom.engine import BusyError, Engine, Model
-from voxloom.engine.builder import Builder
+from voxloom.engine.graph.builder import Builder
 
 
 def recurrent(width=8):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from voxloom.engine import Engine, Model
-from voxloom.engine.builder import Builder
-from voxloom.engine.graph import STEPS
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.nodes import STEPS
+from voxloom.engine.graph.timing import Clock, Timeline
 
 
 def stage(left, right, edge, stride):

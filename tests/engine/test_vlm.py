@@ -10,9 +10,9 @@ import pytest
 
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
 from voxloom.engine import Engine, Model, ModelError, load, register_layer
-from voxloom.engine.builder import Builder
 from voxloom.engine.formats import custom, vlm
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.timing import Clock, Timeline
 
 STORED = Path(__file__).parent / "version1"
 

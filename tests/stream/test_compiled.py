@@ -7,8 +7,8 @@ from support import data
 from support.commands import SPEECH
 from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny, tiny_table
 from voxloom.engine import Model, ModelError, load
-from voxloom.engine.builder import Builder
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.stream import ManifestError, Pipeline, StreamError
 
 

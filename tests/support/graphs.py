@@ -3,8 +3,8 @@
 import numpy as np
 
 from voxloom.engine import Model
-from voxloom.engine.builder import Builder
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.timing import Clock, Timeline
 
 
 def random_graph(seed, operations=25):

@@ -12,9 +12,9 @@ from support.kaldi import CASES
 from support.onnx_models import Net
 from support.pipelines import TINY, place_weights
 from voxloom.engine import Model, load, register_layer
-from voxloom.engine.builder import Builder
 from voxloom.engine.codegen import maths
 from voxloom.engine.formats import custom
+from voxloom.engine.graph.builder import Builder
 from voxloom.tools.bench.timing import race
 from voxloom.tools.comparing import peers
 

@@ -16,9 +16,9 @@ from typing import Literal, NamedTuple, cast
 import click
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.cells import Array
 from voxloom.engine.formats.kaldi.reader import KaldiError, Reader, shown
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.cells import Array
 from voxloom.tools.arguments.inputs import Inputs, list_lines
 from voxloom.tools.common import describe
 

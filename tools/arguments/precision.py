@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from voxloom.engine import Model, ModelError
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import AudioError, Pipeline
 from voxloom.tools.arguments.inputs import Inputs, expand
 from voxloom.tools.arguments.matrices import Source, is_source, parse_source

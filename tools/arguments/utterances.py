@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import click
 import numpy as np
 
-from voxloom.engine.cells import Array, Shape
+from voxloom.engine.graph.cells import Array, Shape
 from voxloom.tools.arguments.inputs import Inputs
 from voxloom.tools.arguments.matrices import MatrixError, Source, Table, entries, parse_source
 from voxloom.tools.common import options

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS, as_int16
 from voxloom.stream.audio.files import mono, open_audio

@@ -8,8 +8,8 @@ import click
 import numpy as np
 import soundfile
 
-from voxloom.engine.cells import Array
-from voxloom.engine.probe import largest_error
+from voxloom.engine.debug.probe import largest_error
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, weights
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.network import operations

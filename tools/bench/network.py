@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.probe import largest_error
+from voxloom.engine.debug.probe import largest_error
 from voxloom.tools.arguments.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.rivals import CHECKED_STEPS, rivals

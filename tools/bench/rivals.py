@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from voxloom.engine import Engine
-from voxloom.engine.probe import largest_error
+from voxloom.engine.debug.probe import largest_error
 from voxloom.stream import extras
 from voxloom.tools.arguments.networks import Network
 from voxloom.tools.bench.timing import Work, race

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxloom.engine import Model
-from voxloom.engine.cells import Array, Shape
+from voxloom.engine.graph.cells import Array, Shape
 from voxloom.tools.arguments.networks import Network
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from typing import IO, Literal
 import click
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.storage import writing_to
 from voxloom.stream.outputs import open_output
 from voxloom.tools.arguments.ids import token

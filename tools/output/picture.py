@@ -6,9 +6,18 @@ from pathlib import Path
 
 import click
 
-from voxloom.engine import timekeeping
-from voxloom.engine.cells import sources
-from voxloom.engine.graph import SATURATIONS, Affine, Constant, Graph, Input, Map, Memory, Node
+from voxloom.engine.graph import timekeeping
+from voxloom.engine.graph.cells import sources
+from voxloom.engine.graph.nodes import (
+    SATURATIONS,
+    Affine,
+    Constant,
+    Graph,
+    Input,
+    Map,
+    Memory,
+    Node,
+)
 from voxloom.stream.outputs import open_output
 from voxloom.tools.common import printable
 

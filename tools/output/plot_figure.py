@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
 from voxloom.tools.common import printable
 from voxloom.tools.output.plot_sketch import Range, Sketch, Spectrogram

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import Event, Result
 
 COLUMNS = 4096  # the most that are kept of anything: over two for each pixel

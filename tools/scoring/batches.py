@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from voxloom.engine import Engine, Model
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.tools.arguments.inputs import Inputs
 from voxloom.tools.arguments.matrices import MatrixError, Table
 from voxloom.tools.arguments.utterances import Utterance

@@ -11,7 +11,6 @@ import itertools
 
 import numpy as np
 
-from voxloom.engine.cells import ZERO, Array
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.arena import LINE
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
@@ -19,8 +18,9 @@ from voxloom.engine.codegen.kernels import arithmetic
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
 from voxloom.engine.codegen.maths import activated
-from voxloom.engine.formula import Formula
-from voxloom.engine.graph import Affine, IntegerAffine
+from voxloom.engine.graph.cells import ZERO, Array
+from voxloom.engine.graph.formula import Formula
+from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
 _TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
 _AHEAD = 4096  # bytes of weights to fetch early: enough for them to come from main memory

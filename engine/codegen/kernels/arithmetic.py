@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value
-from voxloom.engine.graph import Affine, IntegerAffine
+from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from itertools import accumulate
 
 import numpy as np
 
-from voxloom.engine.builder import constant_values
-from voxloom.engine.cells import ZERO, Array, Cells, cells_of
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import transpose
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.maths import compute
-from voxloom.engine.formula import Formula, Term
-from voxloom.engine.graph import Constant, Map
+from voxloom.engine.graph.builder import constant_values
+from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of
+from voxloom.engine.graph.formula import Formula, Term
+from voxloom.engine.graph.nodes import Constant, Map
 
 
 class Access(Enum):

@@ -7,7 +7,7 @@ import numpy as np
 
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.layout import Call, Layout
-from voxloom.engine.graph import Host
+from voxloom.engine.graph.nodes import Host
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _pending = threading.local()  # an exception cannot cross native code, so it waits here

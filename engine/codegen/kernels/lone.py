@@ -8,13 +8,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from voxloom.engine.cells import Array
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import packing
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
 from voxloom.engine.codegen.maths import activated
-from voxloom.engine.formula import Formula
-from voxloom.engine.graph import Affine, Node
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.formula import Formula
+from voxloom.engine.graph.nodes import Affine, Node
 
 _TILE = (POINTER, POINTER, POINTER, I64)  # weights, where their patches are, bias, destination
 _AHEAD = 8  # rows to fetch early

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from voxloom.engine.cells import Array
 from voxloom.engine.codegen.ir import F32, I32, Value
+from voxloom.engine.graph.cells import Array
 
 VECTORS = 8
 _LENT, _USUAL = 0b1111 << 27, 0b0111 << 27

@@ -5,7 +5,7 @@ import numpy as np
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Variable
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.maths import OPERATORS
-from voxloom.engine.graph import Reduce
+from voxloom.engine.graph.nodes import Reduce
 
 
 def reduce(f: Function, lanes: int, op: str) -> None:

@@ -3,9 +3,9 @@
 import ctypes
 import time
 
-from voxloom.engine.cells import Array
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function
 from voxloom.engine.codegen.layout import Call, Kernel
+from voxloom.engine.graph.cells import Array
 
 
 def stamp(f: Function) -> None:

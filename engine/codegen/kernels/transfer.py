@@ -9,13 +9,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from voxloom.engine.cells import Cells
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels.transpose import transposed
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.codegen.python import data_of, stride_of
-from voxloom.engine.graph import Input
+from voxloom.engine.graph.cells import Cells
+from voxloom.engine.graph.nodes import Input
 
 _MAGNITUDE = (1 << 31) - 1
 _AHEAD = 192  # bytes of each row to fetch early: the hardware cannot follow so many at once

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from voxloom.engine.builder import constant_values
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, starts
-from voxloom.engine.formula import Term
-from voxloom.engine.graph import Map
+from voxloom.engine.graph.builder import constant_values
+from voxloom.engine.graph.formula import Term
+from voxloom.engine.graph.nodes import Map
 
 
 def transposed(rows: list[Value]) -> list[Value]:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
 from voxloom.engine.formats.kaldi.reader import Number
 from voxloom.engine.formats.kaldi.record import Record, Value
+from voxloom.engine.graph.builder import Tensor
 
 _SMALLEST = float(np.finfo(np.float32).tiny)
 

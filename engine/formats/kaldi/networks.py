@@ -7,7 +7,7 @@ from voxloom.engine.formats.kaldi.nnet1 import network as nnet1
 from voxloom.engine.formats.kaldi.nnet3 import network as nnet3
 from voxloom.engine.formats.kaldi.reader import KaldiError, Reader
 from voxloom.engine.formats.options import Options
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.nodes import Graph
 
 _OTHERS = {"<Nnet>": "an nnet2 network", "<DIMENSION>": "Gaussian mixtures"}
 

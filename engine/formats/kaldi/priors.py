@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from voxloom.engine.cells import Array
 from voxloom.engine.formats.kaldi.reader import KaldiError, Reader
+from voxloom.engine.graph.cells import Array
 
 _RAREST = 1e-10  # nnet-forward rules out a rarer class, by giving it this log prior:
 _RULED_OUT = np.sqrt(np.finfo(np.float32).max)

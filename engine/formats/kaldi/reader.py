@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.cells import Array
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.cells import Array
 
 MAX_WORD = 4096  # bytes of a key, a tag or a number
 MAX_LINE = 1 << 24  # bytes of a line of text

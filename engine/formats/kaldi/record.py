@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.kaldi.reader import KaldiError, Number, Reader
+from voxloom.engine.graph.cells import Array
 
 T = TypeVar("T")
 Value = Number | bool | Array

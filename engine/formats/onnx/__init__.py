@@ -8,7 +8,7 @@ from voxloom.engine.formats.onnx.file import Source, parse
 from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
 from voxloom.engine.formats.options import Options, check_names
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.model import Model
 
 

@@ -15,9 +15,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from voxloom.engine import limits
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.cells import Array
 
 MIN_OPSET = 11
 MAX_BYTES = 1 << 31  # protobuf's own limit; it also bounds all external weights together

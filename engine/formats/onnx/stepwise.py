@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Shape, sources
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Whole
 from voxloom.engine.formats.onnx.file import Body, Source
@@ -13,7 +11,9 @@ from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.walk import Walk
 from voxloom.engine.formats.options import Options
 from voxloom.engine.formats.states import pair_states
-from voxloom.engine.graph import Graph, Memory
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Shape, sources
+from voxloom.engine.graph.nodes import Graph, Memory
 
 
 def build(source: Source, inputs: Inputs, options: Options) -> Graph:

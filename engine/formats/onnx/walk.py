@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import ADVICE
 from voxloom.engine.formats.onnx import fallback, operators
 from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Macro, Whole
 from voxloom.engine.formats.onnx.file import Body, Op, Reference, Source, every_op
+from voxloom.engine.graph.builder import Builder, Tensor
 
 MAX_OPS = 200_000  # with loops unrolled
 MAX_DEPTH = 32  # of bodies and functions inside one another

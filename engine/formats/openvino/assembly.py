@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
 from voxloom.engine.formats.onnx import file as onnx
@@ -18,6 +17,7 @@ from voxloom.engine.formats.openvino.layers.state import pair_variables
 from voxloom.engine.formats.openvino.net import OPEN, Layer, Net, Port, every_layer
 from voxloom.engine.formats.openvino.translation import Context, Site
 from voxloom.engine.formats.openvino.weights import Weights
+from voxloom.engine.graph.cells import Array
 
 
 class Assembly:

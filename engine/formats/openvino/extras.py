@@ -6,11 +6,11 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from voxloom.engine.cells import Array, Shape
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.openvino.markup import Attributes, blame
 from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.formats.options import check_names
+from voxloom.engine.graph.cells import Array, Shape
 
 
 def means(root: Element, inputs: Mapping[str, Shape], weights: Weights) -> dict[str, Array]:

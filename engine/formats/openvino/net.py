@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from voxloom.engine.cells import Shape
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.openvino.markup import Attributes, blame, integer
 from voxloom.engine.formats.openvino.weights import Blob, Weights
+from voxloom.engine.graph.cells import Shape
 
 LEGACY, MODERN = range(1, 8), range(10, 12)
 MAX_RANK = 16

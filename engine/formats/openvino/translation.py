@@ -13,7 +13,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from voxloom.engine.cells import Array, Shape
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, axis_of
 from voxloom.engine.formats.onnx.file import Body, Op
@@ -22,6 +21,7 @@ from voxloom.engine.formats.onnx.streaming.values import is_plain, unsupported
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.net import Layer, Net, Port
 from voxloom.engine.formats.openvino.weights import Weights
+from voxloom.engine.graph.cells import Array, Shape
 
 OPSET = 23  # of the ONNX operators that translations use
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.openvino.markup import Attributes
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.cells import Array
 
 _STORED = {
     **{f"{kind}{bits}": f"<{kind}{bits // 8}" for kind in "iu" for bits in (8, 16, 32, 64)},

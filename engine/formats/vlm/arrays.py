@@ -8,9 +8,9 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.cells import Array
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 Dims = Annotated[tuple[Size, ...], msgspec.Meta(max_length=32)]

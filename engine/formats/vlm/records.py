@@ -4,15 +4,15 @@ from typing import Any
 
 import msgspec
 
-from voxloom.engine import graph as nodes
-from voxloom.engine.checks import check
 from voxloom.engine.errors import ModelError
-from voxloom.engine.fixed.report import Quantization
 from voxloom.engine.formats.custom import CustomLayer
 from voxloom.engine.formats.vlm.arrays import Dims, Reader, Size, Stored, Writer
-from voxloom.engine.formula import FLOAT, INT, Formula, Term
+from voxloom.engine.graph import nodes
+from voxloom.engine.graph.checks import check
+from voxloom.engine.graph.formula import FLOAT, INT, Formula, Term
 from voxloom.engine.model import Model
 from voxloom.engine.passes.dead_code import remove_dead_code
+from voxloom.engine.quantize.report import Quantization
 
 # A term: operator, type, arguments, value (in hex, since JSON has no infinity) and table.
 _Terms = list[tuple[str, str, tuple[int, ...], str, bytes]]

@@ -6,9 +6,9 @@ import pytest
 from support import targets
 from support.graphs import assert_close, assert_same_bits
 from voxloom.engine import Engine, Model
-from voxloom.engine.builder import Builder
 from voxloom.engine.codegen import layout, program
 from voxloom.engine.codegen.kernels import lone
+from voxloom.engine.graph.builder import Builder
 
 RNG = np.random.default_rng(0)
 # The ends of the range that packs, their neighbours outside it, and floats that are far from it.

@@ -3,9 +3,10 @@ import pytest
 import scipy.special
 
 from support.graphs import assert_same_bits
-from voxloom.engine import Engine, Model, formula
-from voxloom.engine.builder import Builder
+from voxloom.engine import Engine, Model
 from voxloom.engine.codegen import maths
+from voxloom.engine.graph import formula
+from voxloom.engine.graph.builder import Builder
 
 WIDE = np.concatenate([-np.logspace(-30, 29, 2000), [0], np.logspace(-30, 29, 2000)])
 NEAR = np.concatenate([np.linspace(-20, 20, 8001), WIDE[np.abs(WIDE) < 1]])

@@ -5,8 +5,8 @@ import pytest
 
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs
 from voxloom.engine import Engine, Model, ModelError
-from voxloom.engine.builder import Builder
-from voxloom.engine.graph import Affine, Map
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.nodes import Affine, Map
 from voxloom.engine.passes import FUSING, SIMPLIFYING, checked, fold_constants, optimise
 
 WEIGHTS = np.arange(12).reshape(4, 3) / 10

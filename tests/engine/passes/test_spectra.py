@@ -3,7 +3,7 @@ import pytest
 
 from support.graphs import assert_close, random_inputs
 from voxloom.engine import Engine, Model
-from voxloom.engine.builder import Builder
+from voxloom.engine.graph.builder import Builder
 from voxloom.engine.passes.spectra import use_fft
 
 

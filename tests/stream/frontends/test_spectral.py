@@ -12,8 +12,8 @@ from support.features import (
     recordings,
 )
 from voxloom.engine import Engine, Model
-from voxloom.engine.builder import Builder
-from voxloom.engine.timing import Timeline
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.timing import Timeline
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.frontends.base import Frame
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.kaldi.record import Record, split
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.layers.activations import clip, sigmoid, tanh
 from voxloom.engine.layers.convolution import Window
 from voxloom.engine.layers.norms import softmax
-from voxloom.engine.timing import Clock, Timeline
 
 
 class Site(NamedTuple):

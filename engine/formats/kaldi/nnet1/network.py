@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from voxloom.engine.builder import Builder, Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import is_registered
 from voxloom.engine.formats.kaldi import fallback
@@ -10,8 +9,9 @@ from voxloom.engine.formats.kaldi.nnet1.components import FRAMEWISE, TIMED, Site
 from voxloom.engine.formats.kaldi.reader import KaldiError, Number, Reader, shown
 from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
 from voxloom.engine.formats.options import Options, check_names
-from voxloom.engine.graph import Graph
-from voxloom.engine.timing import EVERY_STEP, Clock, Timeline
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.graph.timing import EVERY_STEP, Clock, Timeline
 
 MAX_NESTING = 8
 _END = "<!EndOfComponent>"

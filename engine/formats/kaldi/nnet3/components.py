@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import ZERO, Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import is_registered
 from voxloom.engine.formats.kaldi import fallback
 from voxloom.engine.formats.kaldi.record import MAX_OFFSET, Record, split
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import ZERO, Array
 from voxloom.engine.layers.activations import relu, sigmoid, tanh
 from voxloom.engine.layers.norms import log_softmax, softmax
 

@@ -5,9 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.adapt import padded
 from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Part, Read, Sum
@@ -17,8 +14,11 @@ from voxloom.engine.formats.kaldi.nnet3.schedule import IVECTOR, Schedule, sched
 from voxloom.engine.formats.kaldi.reader import Reader, shown
 from voxloom.engine.formats.kaldi.record import blame
 from voxloom.engine.formats.options import Options, check_names
-from voxloom.engine.graph import Graph
-from voxloom.engine.timing import EVERY_STEP, Clock, Timeline
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.graph.timing import EVERY_STEP, Clock, Timeline
 
 Columns = tuple[int, int]  # start and size
 

@@ -1,6 +1,5 @@
 """The lowering of each ONNX operator. Importing this fills `call.LOWERINGS`."""
 
-from voxloom.engine.builder import Tensor
 from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Whole, is_whole
 from voxloom.engine.formats.onnx.operators import (
     control,
@@ -12,6 +11,7 @@ from voxloom.engine.formats.onnx.operators import (
     resize,
     spectral,
 )
+from voxloom.engine.graph.builder import Tensor
 
 __all__ = [
     "control",

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, as_whole, is_whole, lowers, move
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Tensor
 
 MAX_ROUNDS = 10_000
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Lowering, Value, as_whole, is_whole, lowers
 from voxloom.engine.formats.onnx.file import dtype_of
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers import activations as act
 
 TYPES: set[str] = set()  # all that this module lowers

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import Array, Shape
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, axis_of, lowers, move
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.layers.convolution import pad
 from voxloom.engine.layers.linear import matmul
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import Shape
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, lowers
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import Shape
 from voxloom.engine.layers import convolution
 from voxloom.engine.layers.convolution import Window
 from voxloom.engine.layers.linear import einsum, matmul

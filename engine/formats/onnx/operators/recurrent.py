@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, lowers
 from voxloom.engine.formats.onnx.operators.elementwise import FUNCTIONS
+from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.layers.activations import tanh
 from voxloom.engine.layers.recurrent import Activation, Cell, Gru, Lstm, Rnn, unroll
 

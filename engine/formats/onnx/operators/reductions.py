@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, as_whole, axis_of, is_whole, lowers, move
+from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.layers import norms
 from voxloom.engine.layers.activations import truncate
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from voxloom.engine import fourier, limits
-from voxloom.engine.builder import Tensor
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, axis_of, lowers
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.layers import fourier
 from voxloom.engine.layers.convolution import Window, pad
 
 MAX_POINTS = 8192

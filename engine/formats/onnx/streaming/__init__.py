@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import Cells
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Macro
 from voxloom.engine.formats.onnx.file import Source, every_op
@@ -22,8 +20,10 @@ from voxloom.engine.formats.onnx.streaming.lengths import Length, symbolic
 from voxloom.engine.formats.onnx.streaming.values import Ending, Latest, Stream, Timed
 from voxloom.engine.formats.onnx.streaming.walk import StreamingWalk
 from voxloom.engine.formats.options import Options
-from voxloom.engine.graph import Graph
-from voxloom.engine.timing import EVERY_STEP
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import Cells
+from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.graph.timing import EVERY_STEP
 
 MAX_DOUBTS = 8  # open axes that are followed through a model, to see if they are time
 

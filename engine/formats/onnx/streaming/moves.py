@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine import limits
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, move
 from voxloom.engine.formats.onnx.operators import movement
@@ -21,7 +20,8 @@ from voxloom.engine.formats.onnx.streaming.values import (
     needs_future,
     unsupported,
 )
-from voxloom.engine.timing import Clock
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.timing import Clock
 
 _NO_END = 10**9  # exporters write "to the end" as this or more
 

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxloom.engine.builder import Tensor
-from voxloom.engine.cells import Cells, element_of, node_of, sources
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value, as_whole, axis_of, is_whole
 from voxloom.engine.formats.onnx.file import Op
@@ -24,6 +22,8 @@ from voxloom.engine.formats.onnx.streaming.values import (
     needs_future,
     unsupported,
 )
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.cells import Cells, element_of, node_of, sources
 
 
 class _Carry(NamedTuple):

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.cells import Shape
 from voxloom.engine.formats.onnx.call import Call
 from voxloom.engine.formats.onnx.operators.networks import slide, window_of
 from voxloom.engine.formats.onnx.streaming.axes import only_stream
 from voxloom.engine.formats.onnx.streaming.history import History
 from voxloom.engine.formats.onnx.streaming.moves import check_unmerged
 from voxloom.engine.formats.onnx.streaming.values import NO_PADDING, Padding, Stream, unsupported
+from voxloom.engine.graph.cells import Shape
 from voxloom.engine.layers.convolution import transposed_window
 from voxloom.engine.layers.norms import mean
 

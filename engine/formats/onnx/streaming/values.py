@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from voxloom.engine.cells import Shape
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Call, Value
 from voxloom.engine.formats.onnx.streaming.lengths import Length, symbolic
-from voxloom.engine.timing import Clock
+from voxloom.engine.graph.cells import Shape
+from voxloom.engine.graph.timing import Clock
 
 
 class Padding(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxloom.engine import limits
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Value, axis_of
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.translation import MANY, Site, both, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
+from voxloom.engine.graph import limits
 
 _FAR = 1 << 62  # an end of a slice that lies past any axis
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Value
 from voxloom.engine.formats.onnx.operators.recurrent import CELLS
 from voxloom.engine.formats.openvino.markup import items
 from voxloom.engine.formats.openvino.translation import Site, legacy, modern
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers.recurrent import reorder
 
 _GATES = {"LSTM": "fico", "GRU": "zrh", "RNN": "h"}

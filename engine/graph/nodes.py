@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from voxloom.engine.cells import Array, Cells, Shape
-from voxloom.engine.formula import FLOAT, Formula
+from voxloom.engine.graph.cells import Array, Cells, Shape
+from voxloom.engine.graph.formula import FLOAT, Formula
 
 # Memories that the runtime knows by name. A graph has them only if it needs them (see `timing`).
 STEPS = "@steps"  # steps taken since the reset

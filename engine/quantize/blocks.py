@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import ZERO, Array, Cells
-from voxloom.engine.formula import FLOAT, INT16_MAX
-from voxloom.engine.graph import SATURATIONS, Affine, IntegerAffine
-from voxloom.engine.limits import MAX_ROW_SUM
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import ZERO, Array, Cells
+from voxloom.engine.graph.formula import FLOAT, INT16_MAX
+from voxloom.engine.graph.limits import MAX_ROW_SUM
+from voxloom.engine.graph.nodes import SATURATIONS, Affine, IntegerAffine
 
 # A row's weights share MAX_ROW_SUM, so a shorter block leaves more bits for each.
 _MOST_TAPS = {"int16": 256, "int8": 512}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine.cells import Array, Shape
+from voxloom.engine.graph.cells import Array, Shape
 
 FLOAT32 = np.dtype(np.float32)
 

@@ -7,8 +7,8 @@ its corners on the same grid, so that one look-up serves all designs.
 
 import numpy as np
 
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph.cells import Array
 
 ONE = 1 << 14  # the scale of a result
 CELLS, CELL_BITS = 512, 9  # an input's upper bits pick the cell, and the lower ones a step in it

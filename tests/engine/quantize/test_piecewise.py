@@ -3,8 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from voxloom.engine import Engine, Model, ModelError, piecewise
-from voxloom.engine.builder import Builder
+from voxloom.engine import Engine, Model, ModelError
+from voxloom.engine.graph import piecewise
+from voxloom.engine.graph.builder import Builder
 
 X = np.concatenate([[-1e30, -100], np.linspace(-9, 9, 60_001), [100, 1e30]]).astype(np.float32)
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from voxloom.engine.backend import State
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import ModelError
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.passes.grouping import PASSING, group_frames
+from voxloom.engine.runtime.backend import State
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program

@@ -15,17 +15,17 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine import piecewise
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.errors import ModelError
-from voxloom.engine.fixed import blocks, calibration, flush
-from voxloom.engine.fixed.report import Layer, Quantization
-from voxloom.engine.formula import FLOAT, INT16_MAX
-from voxloom.engine.graph import DRAINED, SATURATIONS, Affine, Graph, Input, Map, Memory, Node
+from voxloom.engine.graph import piecewise
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, node_of, sources
+from voxloom.engine.graph.formula import FLOAT, INT16_MAX
+from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Input, Map, Memory, Node
 from voxloom.engine.model import Model
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import readers, rewrite
+from voxloom.engine.quantize import blocks, calibration, flush
+from voxloom.engine.quantize.report import Layer, Quantization
 
 PRECISIONS = ("int8", "int16", FLOAT)
 

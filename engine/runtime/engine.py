@@ -8,14 +8,14 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine import arguments
-from voxloom.engine.backend import State
-from voxloom.engine.cells import Array
-from voxloom.engine.claims import Claims, Slots
-from voxloom.engine.dispatch import Dispatcher, ramps
-from voxloom.engine.graph import DRAINED, SATURATIONS, STEPS
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, STEPS
 from voxloom.engine.model import Model
-from voxloom.engine.threads import Background
+from voxloom.engine.runtime import arguments
+from voxloom.engine.runtime.backend import State
+from voxloom.engine.runtime.claims import Claims, Slots
+from voxloom.engine.runtime.dispatch import Dispatcher, ramps
+from voxloom.engine.runtime.threads import Background
 
 
 class Engine:

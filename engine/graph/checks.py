@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 
-from voxloom.engine import limits, piecewise
-from voxloom.engine.cells import ZERO, Cells, element_of, node_of
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formula import FLOAT, INT, REDUCERS, Formula, result_type
-from voxloom.engine.graph import (
+from voxloom.engine.graph import limits, piecewise
+from voxloom.engine.graph.cells import ZERO, Cells, element_of, node_of
+from voxloom.engine.graph.formula import FLOAT, INT, REDUCERS, Formula, result_type
+from voxloom.engine.graph.nodes import (
     DRAINED,
     STEPS,
     Affine,

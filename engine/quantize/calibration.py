@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine import arguments
-from voxloom.engine.cells import ZERO, Array, Cells
+from voxloom.engine.debug.probe import Probe
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formula import INT16_MAX
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.cells import ZERO, Array, Cells
+from voxloom.engine.graph.formula import INT16_MAX
+from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.model import Model
-from voxloom.engine.probe import Probe
+from voxloom.engine.runtime import arguments
 
 Utterance = dict[str, Array]
 

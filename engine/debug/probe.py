@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from voxloom.engine import timekeeping
-from voxloom.engine.cells import Array, Cells, cells_of
-from voxloom.engine.formula import FLOAT
-from voxloom.engine.graph import DRAINED, SATURATIONS, Affine, Graph, Host, Map, Reduce
+from voxloom.engine.graph import timekeeping
+from voxloom.engine.graph.cells import Array, Cells, cells_of
+from voxloom.engine.graph.formula import FLOAT
+from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Host, Map, Reduce
 from voxloom.engine.model import Model
-from voxloom.engine.runtime import Engine
+from voxloom.engine.runtime.engine import Engine
 
 _BLOCK = 1 << 22  # values read at a time
 _ENDED = "@ended"  # DRAINED by another name, since an engine takes no frames once that is set

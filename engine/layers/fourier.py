@@ -10,10 +10,10 @@ import math
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import ZERO, Array, Cells
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import ZERO, Array, Cells
 
 _STAGE_COST = 10  # what storing and loading a value between stages is worth, in multiply-adds
 

@@ -1,7 +1,7 @@
 """Telling the nodes that `timing` adds to a graph from the model's own arithmetic."""
 
-from voxloom.engine.cells import sources
-from voxloom.engine.graph import DRAINED, STEPS, Constant, Graph, Map, Memory, Node
+from voxloom.engine.graph.cells import sources
+from voxloom.engine.graph.nodes import DRAINED, STEPS, Constant, Graph, Map, Memory, Node
 
 
 def counters(graph: Graph) -> set[int]:

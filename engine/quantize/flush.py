@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from voxloom.engine import reference, timekeeping
-from voxloom.engine.cells import Array, CellTable
-from voxloom.engine.graph import Constant, Graph, Input, Map, Memory, Node
+from voxloom.engine.graph import timekeeping
+from voxloom.engine.graph.cells import Array, CellTable
+from voxloom.engine.graph.nodes import Constant, Graph, Input, Map, Memory, Node
+from voxloom.engine.runtime import reference
 
 _LATE = 1 << 22  # steps: past every delay, and exact as a float
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxloom.engine import piecewise
-from voxloom.engine.cells import Array
+from voxloom.engine.graph import piecewise
+from voxloom.engine.graph.cells import Array
 
 FLOAT = "float32"
 INT = "int32"

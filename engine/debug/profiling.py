@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from voxloom.engine import arguments
-from voxloom.engine.backend import ONE_ROUND, State
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.runtime import arguments
+from voxloom.engine.runtime.backend import ONE_ROUND, State
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program

@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from voxloom.engine import formula
-from voxloom.engine.backend import Job
-from voxloom.engine.cells import Array, Cells, element_of, node_of
-from voxloom.engine.graph import (
+from voxloom.engine.graph import formula
+from voxloom.engine.graph.cells import Array, Cells, element_of, node_of
+from voxloom.engine.graph.limits import MAX_INPUT
+from voxloom.engine.graph.nodes import (
     Affine,
     Constant,
     Graph,
@@ -23,7 +23,7 @@ from voxloom.engine.graph import (
     Node,
     Reduce,
 )
-from voxloom.engine.limits import MAX_INPUT
+from voxloom.engine.runtime.backend import Job
 
 _BATCH = 16  # rows at a time, since every node's result is kept until the step ends
 

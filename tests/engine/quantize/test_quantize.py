@@ -6,10 +6,10 @@ import pytest
 from support.graphs import assert_same_bits, random_inputs, small_lstm
 from support.targets import AVX2, NEON, SSE2, VNNI, runnable
 from voxloom.engine import Engine, Model, ModelError
-from voxloom.engine.builder import Builder
-from voxloom.engine.checks import check
 from voxloom.engine.codegen import jit, program
-from voxloom.engine.graph import IntegerAffine
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.checks import check
+from voxloom.engine.graph.nodes import IntegerAffine
 from voxloom.engine.layers.convolution import Window, convolve
 
 LSTM = small_lstm()

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from voxloom.engine import arguments
-from voxloom.engine.cells import Array
 from voxloom.engine.errors import BusyError
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime import arguments
 
 Slots = Sequence[int] | Array
 

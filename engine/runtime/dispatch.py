@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from voxloom.engine.arguments import FLOAT32
-from voxloom.engine.backend import ONE_ROUND, Job, State
-from voxloom.engine.cells import Array
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.model import Model
-from voxloom.engine.threads import Helpers
+from voxloom.engine.runtime.arguments import FLOAT32
+from voxloom.engine.runtime.backend import ONE_ROUND, Job, State
+from voxloom.engine.runtime.threads import Helpers
 
 Plan = tuple[Array, Array, Array]  # a job's slots, rows and cuts
 Results = tuple[list[Array], Array]  # the outputs, and which rows were lost

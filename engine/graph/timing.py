@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from voxloom.engine import limits
-from voxloom.engine.builder import Builder, Tensor
-from voxloom.engine.cells import CellTable
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formula import INT
-from voxloom.engine.graph import DRAINED, SATURATIONS, STEPS, Graph, Input, Memory
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import CellTable
+from voxloom.engine.graph.formula import INT
+from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, STEPS, Graph, Input, Memory
 
 _WRAP = 1 << 30  # The step count stops growing here, but keeps its phase.
 

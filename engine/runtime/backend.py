@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from voxloom.engine.cells import Array
-from voxloom.engine.graph import Graph
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import Graph
 
 
 class State:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine.cells import Cells, cells_of, element_of, node_of, sources
-from voxloom.engine.graph import Constant, Graph, Map
+from voxloom.engine.graph.cells import Cells, cells_of, element_of, node_of, sources
+from voxloom.engine.graph.nodes import Constant, Graph, Map
 
 
 class Buffer(NamedTuple):

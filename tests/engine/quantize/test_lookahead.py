@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from voxloom.engine import Engine, Model
-from voxloom.engine.builder import Builder
-from voxloom.engine.probe import layer_errors
-from voxloom.engine.timing import Clock, Timeline
+from voxloom.engine.debug.probe import layer_errors
+from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.timing import Clock, Timeline
 
 
 def late_model(first=lambda b, x: x):

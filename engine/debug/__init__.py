@@ -1,0 +1,1 @@
+"""Looking inside a graph while it runs."""

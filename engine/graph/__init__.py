@@ -1,0 +1,1 @@
+"""What a model is: one step of one stream, as nodes over cells. Start at `nodes`."""

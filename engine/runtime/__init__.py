@@ -1,0 +1,1 @@
+"""Running a graph over many slots. Start at `engine`."""
