@@ -4,19 +4,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 from voxloom.stream.errors import AudioError, ManifestError, StreamError, WeightsError
-from voxloom.stream.hub import Hub, Stream
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Event, Result
+from voxloom.stream.runtime.hub import Hub, Stream
 
 if TYPE_CHECKING:
-    from voxloom.stream.net.aio import AsyncClient
-    from voxloom.stream.net.client import Client
+    from voxloom.stream.net.client.asynchronous import AsyncClient
+    from voxloom.stream.net.client.blocking import Client
 else:
 
     def __getattr__(name):
         """The clients are imported on first use, so that local work never loads ZeroMQ."""
-        if module := {"AsyncClient": "aio", "Client": "client"}.get(name):
-            return getattr(importlib.import_module(f"{__name__}.net.{module}"), name)
+        if module := {"AsyncClient": "asynchronous", "Client": "blocking"}.get(name):
+            return getattr(importlib.import_module(f"{__name__}.net.client.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

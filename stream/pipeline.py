@@ -14,14 +14,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import catalogue, compiled, manifest, plan, tables
+from voxloom.stream import catalogue
 from voxloom.stream.audio.encodings import as_samples
-from voxloom.stream.bank import Bank
+from voxloom.stream.build import bundles, manifest, stage, validation
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import AudioError, ManifestError, StreamError
-from voxloom.stream.group import Batch
-from voxloom.stream.hub import Hub
 from voxloom.stream.results import Result, joined
+from voxloom.stream.runtime.group import Batch
+from voxloom.stream.runtime.hub import Hub
+from voxloom.stream.runtime.slots import Bank
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
@@ -34,7 +35,7 @@ class Pipeline:
 
     def __init__(self, source: manifest.Manifest) -> None:
         self._manifest = source
-        self._plans: dict[int, plan.Plan] = {}
+        self._plans: dict[int, stage.Plan] = {}
         self._lock = threading.Lock()
         self._plan_for(self.rates[-1])  # other rates are loaded by their first stream
 
@@ -47,10 +48,10 @@ class Pipeline:
         if name_or_path in catalogue.names():
             path = catalogue.entry(str(name_or_path)).path
         elif not path.exists() and str(name_or_path) == path.stem:
-            fix = tables.suggestion(path.name, catalogue.names())
+            fix = validation.suggestion(path.name, catalogue.names())
             raise ManifestError(f"{path.name!r} is neither a file nor in the catalogue: {fix}")
-        elif compiled.is_pipeline(path):
-            return cls(compiled.read(path, settings or {}))
+        elif bundles.is_pipeline(path):
+            return cls(bundles.read(path, settings or {}))
         elif path.suffix.lower() in (".onnx", ".xml", ".vlm") and path.exists():
             raise ManifestError(f"{path} is a network: give a manifest that names it in [network]")
         return cls(manifest.read(path, settings))
@@ -80,11 +81,11 @@ class Pipeline:
         given = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
         data = None if given is None else functools.partial(self._fed, recordings=list(given))
         plans = [self._plan_for(rate) for rate in self.rates]
-        return type(self)(compiled.quantized(self._manifest, plans, precision, data, options))
+        return type(self)(bundles.quantized(self._manifest, plans, precision, data, options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole pipeline as one `.vlm` file, which `Pipeline.load` reads."""
-        compiled.write(Path(path), self._manifest, [self._plan_for(rate) for rate in self.rates])
+        bundles.write(Path(path), self._manifest, [self._plan_for(rate) for rate in self.rates])
 
     @property
     def precision(self) -> str:
@@ -149,7 +150,7 @@ class Pipeline:
     ) -> Iterator[dict[str, Array]]:
         """For each recording, the frames that one of the networks is given at a native rate."""
         whole = self._plan_for(rate)
-        start, inputs = plan.feeding(self._manifest, whole, number), whole.networks[number].inputs
+        start, inputs = stage.feeding(self._manifest, whole, number), whole.networks[number].inputs
         ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
         for recording in recordings:
             audio, given = recording if isinstance(recording, tuple) else (recording, None)
@@ -164,11 +165,11 @@ class Pipeline:
     ) -> Bank:
         return Bank(self._plan_for, slots, threads, backend, live)
 
-    def _plan_for(self, rate: int) -> plan.Plan:
+    def _plan_for(self, rate: int) -> stage.Plan:
         native = rate if rate in self._manifest.recipes else self.rates[-1]
         with self._lock:
             if native not in self._plans:
-                self._plans[native] = plan.make(self._manifest, native)
+                self._plans[native] = stage.make(self._manifest, native)
             return self._plans[native]
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import click
 
 from voxloom.stream.adapters.silero import _Model
-from voxloom.stream.net.aio import AsyncStream
-from voxloom.stream.net.client import RemoteStream
+from voxloom.stream.net.client.asynchronous import AsyncStream
+from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.tools.main import COMMANDS, voxloom
 
 LISTING = Path(__file__).with_name("surface.txt")

@@ -11,10 +11,10 @@ import zmq
 
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
+from voxloom.stream.gateways.bridge import Bridge
 from voxloom.stream.net import logs
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.bridge import Bridge
-from voxloom.stream.net.client import Client
+from voxloom.stream.net.client.blocking import Client
 from voxloom.stream.net.sockets import Line, Socket, Sockets, wait, waiting
 from voxloom.tools.arguments import remote
 from voxloom.tools.output.events import Jsonl

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from voxloom.stream import tables
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
+from voxloom.stream.build import validation
 from voxloom.stream.corpus.job import Channel, FrontEnds
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.arguments.inputs import audio_options, expand, raw_format
@@ -77,8 +77,8 @@ def _table(kind: str, settings: Mapping[str, object]) -> dict[str, object]:
     """The `[frontend]` table, checked before any input is read."""
     own = {key.removeprefix("frontend."): value for key, value in settings.items()}
     try:
-        table: dict[str, object] = tables.overridden({}, own)
-        tables.checked(table, FRONT_ENDS[kind])
+        table: dict[str, object] = validation.overridden({}, own)
+        validation.checked(table, FRONT_ENDS[kind])
     except ValueError as error:
         raise click.UsageError(f"--set for {kind}: {error}") from None
     if isinstance(path := table.get("cmvn"), str):

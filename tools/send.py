@@ -16,7 +16,7 @@ from voxloom.stream.audio.wav import Samples
 from voxloom.stream.corpus.job import Channel, Input, stream_blocks, stream_ids
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.client import Client, RemoteStream
+from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.results import Event, Result
 from voxloom.tools.arguments import remote
 from voxloom.tools.arguments.inputs import Inputs, audio_options, expand, raw_format

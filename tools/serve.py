@@ -8,14 +8,14 @@ from typing import Any
 
 import click
 
-from voxloom.stream.machine import cores
 from voxloom.stream.net import addresses, logs
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.keys import Keys
-from voxloom.stream.net.roles import CoordinatorRole, ProxyRole
+from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole
+from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import guard
-from voxloom.stream.net.supervisor import Supervisor
-from voxloom.stream.net.worker import advertised
+from voxloom.stream.net.worker.loop import advertised
+from voxloom.stream.resources import cores
 from voxloom.tools.arguments.remote import parse_address, security_options, wrong_calls
 from voxloom.tools.worker import worker_options, worker_role
 

@@ -6,9 +6,9 @@ import click
 import msgspec
 
 from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.client.subscriber import Notice, Subscriber
 from voxloom.stream.net.protocol import End, Found
 from voxloom.stream.net.sockets import Sockets
-from voxloom.stream.net.subscriber import Notice, Subscriber
 from voxloom.tools.arguments.remote import server_options, timeout_option, wrong_calls
 from voxloom.tools.common import report
 

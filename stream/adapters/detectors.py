@@ -15,9 +15,9 @@ import numpy as np
 from voxloom.engine import Engine
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.adapters.lines import DETECTOR_SLOTS, Line, Switchboard
-from voxloom.stream.chain import FILLED, OUTPUT, SAMPLES
+from voxloom.stream.build.assembly import FILLED, OUTPUT, SAMPLES
+from voxloom.stream.build.stage import Plan
 from voxloom.stream.errors import StreamError
-from voxloom.stream.plan import Plan
 
 WINDOW_SECONDS = 0.032  # Silero's frame, by which all three interfaces count time
 

@@ -15,12 +15,12 @@ from numpy.typing import ArrayLike
 
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.errors import StreamError
-from voxloom.stream.hub import Hub, Stream
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Result, joined
+from voxloom.stream.runtime.hub import Hub, Stream
 
 if TYPE_CHECKING:
-    from voxloom.stream.net.client import Client, RemoteStream
+    from voxloom.stream.net.client.blocking import Client, RemoteStream
 
 File: TypeAlias = str | os.PathLike[str]
 Server: TypeAlias = "str | Client"
@@ -57,7 +57,7 @@ def _connect(name: str, weights: str | None, server: "Server | None") -> "Switch
         return Switchboard(pipeline.hub(slots), pipeline)
     if not isinstance(server, str):
         return Switchboard(server)
-    from voxloom.stream.net.client import Client
+    from voxloom.stream.net.client.blocking import Client
 
     client = Client(server, name, publish=False)
     try:

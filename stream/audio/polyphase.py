@@ -10,7 +10,7 @@ import numpy as np
 from voxloom.engine import Engine, Model
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged
+from voxloom.stream.runtime import ragged
 
 _LEAST = 96  # outputs in a block, so that the overlap of its inputs is a small part of them
 _GROUP = 8  # neighbouring outputs that share their inputs, with zero weights at the ends

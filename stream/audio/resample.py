@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged
 from voxloom.stream.audio.polyphase import Block, Blocks
+from voxloom.stream.runtime import ragged
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from voxloom.stream import manifest, tables, weights
+from voxloom.stream.build import manifest, validation
+from voxloom.stream.catalogue import weights
 from voxloom.stream.errors import ManifestError
 
 __all__ = ["Entry", "entry", "names"]
@@ -34,5 +35,7 @@ def names() -> list[str]:
 
 def entry(name: str) -> Entry:
     if name not in names():
-        raise ManifestError(f"the catalogue has no {name!r}: {tables.suggestion(name, names())}")
+        raise ManifestError(
+            f"the catalogue has no {name!r}: {validation.suggestion(name, names())}"
+        )
     return Entry(_FOLDER / f"{name}.toml")

@@ -19,7 +19,7 @@ from voxloom.stream.corpus.pools import Inline, Pool, Processes
 from voxloom.stream.corpus.reading import SLOTS
 from voxloom.stream.corpus.scorer import Scorer
 from voxloom.stream.errors import warn
-from voxloom.stream.machine import cores
+from voxloom.stream.resources import cores
 
 # Work is weighed in bytes of uncompressed audio.
 _PER_FILE = 1 << 15

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from voxloom.stream.audio.recordings import Recording, open_recording
-from voxloom.stream.bank import Bank
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.job import Item, Model, Settings
 from voxloom.stream.corpus.reading import SLOTS, Source, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Result, joined
+from voxloom.stream.runtime.slots import Bank
 
 News = list[tuple[Item, Entry]]
 

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from voxloom.stream.corpus import tasks
-from voxloom.stream.machine import keep_freed_memory
+from voxloom.stream.resources import keep_freed_memory
 
 
 def main() -> None:

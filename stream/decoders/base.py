@@ -8,8 +8,8 @@ from typing import Annotated, ClassVar
 import msgspec
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged
 from voxloom.stream.results import Event
+from voxloom.stream.runtime import ragged
 
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=3_600_000)]
 Count = Annotated[int, msgspec.Meta(ge=0)]

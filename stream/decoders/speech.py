@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from voxloom.stream import ragged, snapshots
 from voxloom.stream.decoders.base import Count, Decoder, Layout, Milliseconds, Rows, Settings
 from voxloom.stream.results import Event
+from voxloom.stream.runtime import ragged, snapshots
 
 
 class Speech(Settings, frozen=True):

@@ -18,9 +18,10 @@ from support.network import audio_message
 from voxloom.engine import Engine, Model, ModelError, load
 from voxloom.engine.formats import vlm
 from voxloom.engine.formats.kaldi.reader import KaldiError, Reader
-from voxloom.stream import ManifestError, Pipeline, StreamError, compiled
+from voxloom.stream import ManifestError, Pipeline, StreamError
+from voxloom.stream.build import bundles
 from voxloom.stream.net import protocol
-from voxloom.stream.net.service import Limits, Service
+from voxloom.stream.net.worker.service import Limits, Service
 
 _SCRATCH = tempfile.TemporaryDirectory()
 FOLDER = Path(_SCRATCH.name)
@@ -32,7 +33,7 @@ def model(data):
     path = FOLDER / "model.xml"  # the format is told by content
     path.write_bytes(data)
     with suppress(ModelError, ManifestError):
-        if compiled.is_pipeline(path):
+        if bundles.is_pipeline(path):
             Pipeline.load(path)
         loaded = load(path)
         if sum(loaded.graph.sizes) < 1 << 16:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from voxloom.stream.framing import Framer
 from voxloom.stream.frontends.base import Framing
+from voxloom.stream.runtime.framing import Framer
 
 PADDING = {"zero": "constant", "mirror": "symmetric", "reflect": "reflect"}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.inbox import Inbox
+from voxloom.stream.runtime.inbox import Inbox
 
 SLOTS = 4
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from support.pipelines import TINY, assert_same, bursts, tiny, tiny_table, write_tiny_model
-from voxloom.stream import ManifestError, Pipeline, catalogue, manifest
+from voxloom.stream import ManifestError, Pipeline, catalogue
+from voxloom.stream.build import manifest
 
 
 @pytest.fixture

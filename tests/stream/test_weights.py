@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.pipelines import TINY, assert_same, bursts, place_weights, tiny
-from voxloom.stream import ManifestError, Pipeline, WeightsError, catalogue, weights
+from voxloom.stream import ManifestError, Pipeline, WeightsError, catalogue
+from voxloom.stream.catalogue import weights
 
 MODEL = TINY.with_suffix(".onnx").read_bytes()
 PINNED = {"sha256": hashlib.sha256(MODEL).hexdigest(), "size": len(MODEL)}

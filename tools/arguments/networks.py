@@ -10,7 +10,8 @@ import click
 import msgspec
 
 from voxloom.engine import Model, ModelError, load
-from voxloom.stream import Pipeline, catalogue, compiled
+from voxloom.stream import Pipeline, catalogue
+from voxloom.stream.build import bundles
 from voxloom.tools.common import options
 
 
@@ -96,7 +97,7 @@ def is_pipeline(name: str) -> bool:
     path = Path(name)
     bare = name == path.stem and not path.exists()
     named = name in catalogue.names() or path.suffix.lower() == ".toml"
-    return named or bare or compiled.is_pipeline(path)
+    return named or bare or bundles.is_pipeline(path)
 
 
 def open_model(

@@ -13,11 +13,11 @@ import click
 import numpy as np
 
 from voxloom.stream import Client, Pipeline
-from voxloom.stream.bank import MAX_SLOTS
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.roles import CoordinatorRole, ProxyRole, WorkerRole
-from voxloom.stream.net.service import Limits
-from voxloom.stream.net.supervisor import Supervisor
+from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
+from voxloom.stream.net.server.supervisor import Supervisor
+from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.tools.bench import calls_load, calls_plain
 from voxloom.tools.bench.calls_load import Outcome, Scripts
 from voxloom.tools.bench.timing import one_core

@@ -18,13 +18,13 @@ import click
 import zmq
 
 from voxloom.stream import catalogue
-from voxloom.stream.net import coordinator
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import Listing
-from voxloom.stream.net.roles import CoordinatorRole, ProxyRole, WorkerRole
-from voxloom.stream.net.service import Limits
+from voxloom.stream.net.server import coordinator
+from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
+from voxloom.stream.net.server.supervisor import Child, Supervisor
 from voxloom.stream.net.sockets import Sockets
-from voxloom.stream.net.supervisor import Child, Supervisor
+from voxloom.stream.net.worker.service import Limits
 from voxloom.tools.bench.calls import speech_option
 from voxloom.tools.bench.soak_load import PATIENCE, Traffic
 from voxloom.tools.common import report

@@ -16,7 +16,7 @@ from voxloom.stream import Client, Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.client import RemoteStream
+from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.stream.net.sockets import Sockets, waiting
 from voxloom.stream.results import joined
 from voxloom.tools.bench.calls_load import encoded

@@ -18,7 +18,7 @@ from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings, stamp, stream_ids
 from voxloom.stream.corpus.journal import SETTINGS
 from voxloom.stream.corpus.run import Job, open_run
-from voxloom.stream.machine import keep_freed_memory
+from voxloom.stream.resources import keep_freed_memory
 from voxloom.tools.arguments.inputs import Inputs, Skip
 from voxloom.tools.common import options, printable, report
 from voxloom.tools.output import recordings

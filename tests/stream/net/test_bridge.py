@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.pipelines import bursts, tiny
-from voxloom.stream.net.bridge import Bridge
+from voxloom.stream.gateways.bridge import Bridge
 
 AUDIO = bursts(3)
 BYTES = AUDIO.tobytes()

@@ -21,12 +21,13 @@ from support.network import PATIENCE, Gathered, Raw, Server, audio_message
 from support.pipelines import assert_same, bursts, streamed, tiny
 from support.sound import wait_until
 from voxloom.stream import AsyncClient, AudioError, Client, Hub, Stream, StreamError
-from voxloom.stream.net import courier, protocol
+from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.client import RemoteStream
+from voxloom.stream.net.client import io_thread
+from voxloom.stream.net.client.blocking import RemoteStream
+from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.protocol import END, MAX_MESSAGE, End
 from voxloom.stream.net.sockets import Sockets
-from voxloom.stream.net.subscriber import Subscriber
 from voxloom.stream.results import joined
 
 
@@ -140,7 +141,7 @@ def test_a_full_server_refuses_without_a_second_round(monkeypatch):
     ):
         client.open("a")
         wait_until(lambda: client._courier.placement.settled)
-        monkeypatch.setattr(courier, "_RETRY", 10 * PATIENCE)
+        monkeypatch.setattr(io_thread, "_RETRY", 10 * PATIENCE)
         assert pool.submit(refusal, client.open, "b").result(PATIENCE) == "full"
 
 

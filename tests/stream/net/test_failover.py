@@ -15,8 +15,8 @@ from support.sound import wait_until
 from voxloom.stream import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.sockets import Sockets
-from voxloom.stream.net.subscriber import Subscriber
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from voxloom.stream.net import protocol
-from voxloom.stream.net.link import Link
+from voxloom.stream.net.client.session import Link
+from voxloom.stream.net.client.stream_state import Track
 from voxloom.stream.net.protocol import CHUNK, END, MAX_MESSAGE, SNAPSHOT, WINDOW
-from voxloom.stream.net.track import Track
 
 
 def linked(streams):

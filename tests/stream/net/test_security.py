@@ -13,9 +13,9 @@ from support.sound import wait_until
 from voxloom.stream import Client, StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.keys import Keys
 from voxloom.stream.net.sockets import Sockets
-from voxloom.stream.net.subscriber import Subscriber
 
 
 @pytest.fixture(scope="module")

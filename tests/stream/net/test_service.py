@@ -11,12 +11,13 @@ import pytest
 
 from support import pipelines
 from support.network import audio_message
-from voxloom.stream import Pipeline, snapshots
+from voxloom.stream import Pipeline
 from voxloom.stream.audio import resample
 from voxloom.stream.net import protocol
+from voxloom.stream.net.client.subscriber import Sequencer
 from voxloom.stream.net.protocol import END, SNAPSHOT, WINDOW, Error, Open, Opened, Results
-from voxloom.stream.net.service import Limits, Service
-from voxloom.stream.net.subscriber import Sequencer
+from voxloom.stream.net.worker.service import Limits, Service
+from voxloom.stream.runtime import snapshots
 
 AUDIO = pipelines.bursts(3)
 BYTES = AUDIO.tobytes()

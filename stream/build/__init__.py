@@ -1,0 +1,1 @@
+"""From a manifest to one graph for each native rate."""

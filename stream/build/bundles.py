@@ -1,0 +1,157 @@
+"""Pipelines that carry their own networks: quantised ones, and those kept in a `.vlm` file."""
+
+import atexit
+import functools
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from voxloom.engine import Model, ModelError, storage
+from voxloom.engine.formats import vlm
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.build import manifest, validation
+from voxloom.stream.build.manifest import Compiled, Manifest
+from voxloom.stream.build.stage import Plan
+from voxloom.stream.decoders.custom import Plugged
+from voxloom.stream.errors import ManifestError
+
+Utterances = Callable[[int, int], Iterable[Mapping[str, Array]]]  # by rate and network
+
+
+class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+    """A bundle's `pipeline`. The table and the settings are JSON in a string, which keeps `inf`."""
+
+    name: str
+    table: str
+    settings: str
+    networks: dict[str, list[int]]  # for each rate, places in the bundle's models
+
+
+def is_pipeline(path: Path) -> bool:
+    return path.is_file() and vlm.has_pipeline(path)
+
+
+def quantized(
+    source: Manifest,
+    plans: Sequence[Plan],
+    precision: str,
+    utterances: Utterances | None,
+    options: Mapping[str, Any],
+) -> Manifest:
+    networks = [model for plan in plans for model in plan.networks]
+    if not networks:
+        raise ManifestError(f"{source.source}: it has no network to quantise")
+
+    def own_options(model: Model) -> dict[str, Any]:
+        """The options, less the layers and inputs that belong to the other networks."""
+        own = dict(options)
+        for key, has in ("layers", _has_layer), ("input_scales", _has_input):
+            own[key] = {
+                name: value
+                for name, value in (options.get(key) or {}).items()
+                if has(model, name) or not any(has(other, name) for other in networks)
+            }
+        return own
+
+    models = {
+        plan.rate: [
+            model.quantize(
+                precision, utterances(plan.rate, n) if utterances else None, **own_options(model)
+            )
+            for n, model in enumerate(plan.networks)
+        ]
+        for plan in plans
+    }
+    files = {name: path for plan in plans for name, path in plan.files.items()}
+    return replace(
+        source, compiled=Compiled(models, files, _digest(_bundle(source, models, files)))
+    )
+
+
+def write(path: Path, source: Manifest, plans: Sequence[Plan]) -> None:
+    if any(isinstance(recipe.decoder, Plugged) for recipe in source.recipes.values()):
+        raise ManifestError("a decoder written in Python cannot be saved: add it after loading")
+    files = {name: file for plan in plans for name, file in plan.files.items()}
+    vlm.write(path, _bundle(source, {plan.rate: plan.networks for plan in plans}, files))
+
+
+def read(path: Path, settings: Mapping[str, object]) -> Manifest:
+    for key in settings:
+        if {"network", "rates", "files"} & {*key.split(".")}:
+            raise ManifestError(f"{path}: {key!r} was fixed when the pipeline was compiled")
+    try:
+        data = path.read_bytes()
+        bundle = vlm.decode(data)
+        stored = validation.checked(bundle.pipeline, _Stored, "pipeline")
+        table, saved = (dict(json.loads(text)) for text in (stored.table, stored.settings))
+        models = {
+            int(rate): [bundle.models[i] for i in own] for rate, own in stored.networks.items()
+        }
+    except (ValueError, TypeError, IndexError, RecursionError) as error:
+        raise ModelError(f"{path}: {error}") from None
+    # The file names no download: all that it needs is inside.
+    table.pop("files", None)
+    source = manifest.parse(table, path.parent, str(path), stored.name, {**saved, **settings})
+    needed = {rate: len(recipe.networks) for rate, recipe in source.recipes.items()}
+    if needed != {rate: len(own) for rate, own in models.items()}:
+        raise ModelError(f"{path}: its networks are not those that its settings name")
+    files = {name: _unpacked(content) for name, content in bundle.files.items()}
+    return replace(source, compiled=Compiled(models, files, data[-32:].hex()))
+
+
+def _bundle(
+    source: Manifest, models: Mapping[int, Sequence[Model]], files: Mapping[str, Path]
+) -> vlm.Bundle:
+    flat = [model for rate in sorted(models, reverse=True) for model in models[rate]]
+    places = {str(rate): [flat.index(model) for model in own] for rate, own in models.items()}
+    stored = _Stored(source.name, json.dumps(source.table), json.dumps(source.settings), places)
+    contents = {name: path.read_bytes() for name, path in files.items()}
+    main = 0 if len(models[max(models)]) == 1 else None
+    return vlm.Bundle(flat, msgspec.structs.asdict(stored), contents, main)
+
+
+def _digest(bundle: vlm.Bundle) -> str:
+    """The checksum that its file would have."""
+    return vlm.encode(bundle)[-32:].hex()
+
+
+def _unpacked(content: bytes) -> Path:
+    """Front ends and decoders read files, so a stored one becomes a file in the cache."""
+    try:
+        return _kept(content, storage.home() / "unpacked")
+    except OSError:  # a compiled pipeline has to run where the cache is read-only
+        return _kept(content, _scratch())
+
+
+@functools.cache
+def _scratch() -> Path:
+    """A folder that lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="voxloom-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _kept(content: bytes, folder: Path) -> Path:
+    path = folder / hashlib.sha256(content).hexdigest()
+    if not path.is_file() or path.read_bytes() != content:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with storage.atomic_write(path) as file:
+            file.write(content)
+    return path
+
+
+def _has_layer(model: Model, pattern: str) -> bool:
+    from voxloom.engine.quantize.quantize import matches
+
+    return any(matches(node.layer, pattern) for node in model.graph.nodes)
+
+
+def _has_input(model: Model, name: str) -> bool:
+    return name in model.inputs

@@ -1,0 +1,208 @@
+"""Manifests: the TOML files that name a front end, networks and a decoder."""
+
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from voxloom.engine import Model
+from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
+from voxloom.stream.build import validation
+from voxloom.stream.catalogue.weights import Download, fetch
+from voxloom.stream.decoders import DECODERS
+from voxloom.stream.decoders.base import Count, Settings
+from voxloom.stream.errors import ManifestError
+from voxloom.stream.frontends import FRONT_ENDS
+from voxloom.stream.frontends.base import FrontEnd
+
+VERSION = 1
+MAX_BYTES = 1 << 20
+MAX_NETWORKS = 64
+
+Rate = Annotated[int, msgspec.Meta(ge=MIN_RATE, le=MAX_RATE)]
+Signal = Literal["features", "spectrum", "samples"]
+
+
+class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Network(_Table, frozen=True, kw_only=True):
+    path: str
+    shapes: dict[str, tuple[int, ...]] | None = None
+    constants: dict[str, bool | int | float | list[Any]] | None = None
+    states: dict[str, str] | None = None
+    time: dict[str, int] | None = None
+    outputs: list[str] | None = None
+    feature_transform: str | None = None
+    softmax: bool = True
+    counts: str | None = None
+    context: tuple[int, int] = (0, 0)
+    subsampling: int = 1
+    takes: Signal | dict[str, Signal] | None = None  # None: what the stage before gave
+    gives: Literal["features", "mask", "spectrum", "samples"] = "features"
+    activation: Literal["none", "sigmoid", "softmax"] = "none"
+
+    def options(self, locate: Callable[[str], Path]) -> dict[str, Any]:
+        """The keyword arguments of `load`."""
+        options = msgspec.structs.asdict(self)
+        for key in "path", "takes", "gives", "activation":
+            del options[key]
+        return options | {key: locate(name) for key, name in self.other_files.items()}
+
+    @property
+    def other_files(self) -> dict[str, str]:
+        names = {"feature_transform": self.feature_transform, "counts": self.counts}
+        return {key: name for key, name in names.items() if name is not None}
+
+
+class Quiet(_Table, frozen=True, kw_only=True):
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=3600)]
+    threshold: float = 0.35
+    column: Count = 0
+
+
+class _Stages(_Table, frozen=True, kw_only=True):
+    """The tables that may differ from rate to rate."""
+
+    frontend: dict[str, Any] | None = None
+    network: dict[str, Any] | list[dict[str, Any]] | None = None
+    decoder: dict[str, Any] | None = None
+    reset_when_quiet: dict[str, Any] | None = None
+
+
+class _Document(_Stages, frozen=True, kw_only=True):
+    version: int = VERSION
+    name: str | None = None
+    description: str = ""
+    licence: str = ""
+    rates: Rate | Annotated[list[Rate], msgspec.Meta(min_length=1, max_length=16)] = 16000
+    at: dict[str, dict[str, Any]] = {}
+    files: dict[str, Download] = {}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What runs at one sample rate."""
+
+    rate: int
+    frontend: FrontEnd
+    networks: tuple[Network, ...]
+    decoder: Settings
+    quiet: Quiet | None
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What stands in for the files that a manifest names, once it is quantised or in a `.vlm`."""
+
+    models: Mapping[int, Sequence[Model]]  # by rate
+    files: Mapping[str, Path]  # those of the front end and the decoder
+    digest: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    source: str  # for messages
+    folder: Path
+    description: str
+    licence: str
+    files: Mapping[str, Download]
+    recipes: Mapping[int, Recipe]  # from the lowest rate up
+    table: Mapping[str, object]  # as written, and the settings laid over it
+    settings: Mapping[str, object]
+    compiled: Compiled | None = None
+
+    def locate(self, name: str) -> Path:
+        """A file that the settings name: fetched if `[files]` lists it, or else beside us."""
+        if self.compiled and name in self.compiled.files:
+            return self.compiled.files[name]
+        if name in self.files:
+            return fetch(name, self.files[name])
+        path = self.folder / Path(name).expanduser()
+        if not path.is_file():
+            raise ManifestError(f"{self.source}: it names {name!r}, but {path} is not a file")
+        return path
+
+
+def read(path: Path, settings: Mapping[str, object] | None = None) -> Manifest:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ManifestError(f"{path}: not a manifest: those are TOML files of up to 1 MiB")
+        table = tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise ManifestError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ManifestError(f"{path}: not UTF-8 text: a manifest is TOML, saved as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ManifestError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise ManifestError(f"{path}: its values are nested too deeply") from None
+    return parse(table, path.parent, str(path), path.stem, settings)
+
+
+def parse(
+    table: Mapping[str, object],
+    folder: Path,
+    source: str,
+    name: str,
+    settings: Mapping[str, object] | None = None,
+) -> Manifest:
+    """Check a manifest's content. `settings` win over it, and over its tables for single rates."""
+    try:
+        table, settings = validation.plain(table), validation.plain(settings or {})
+        if isinstance(table.get("version"), int) and table["version"] != VERSION:
+            raise ValueError(
+                f"its version is {table['version']!r}, and this Voxloom reads version {VERSION}"
+            )
+        document = validation.checked(validation.overridden(table, settings), _Document)
+        rates = sorted({document.rates} if isinstance(document.rates, int) else {*document.rates})
+        written = validation.checked(table, _Document).at
+        for key in document.at:
+            validation.checked(document.at[key], _Stages, f"at.{key}")
+            if key not in map(str, rates) and not ("rates" in settings and key in written):
+                raise ValueError(f"[at.{key}] is for a rate that is not in rates = {rates}")
+        recipes = {}
+        for rate in rates:
+            own = validation.overridden(
+                validation.merged(table, document.at.get(str(rate), {})), settings
+            )
+            recipes[rate] = _recipe(rate, validation.checked(own, _Document))
+    except (ValueError, RecursionError) as error:
+        raise ManifestError(f"{source}: {error}") from None
+    about = document.description, document.licence
+    return Manifest(
+        document.name or name,
+        source,
+        folder.absolute(),
+        *about,
+        document.files,
+        recipes,
+        table,
+        settings,
+    )
+
+
+def _recipe(rate: int, stages: _Stages) -> Recipe:
+    if stages.frontend is None:
+        raise ValueError("the table [frontend] is missing")
+    if isinstance(stages.network, dict):
+        chain = {"network": stages.network}
+    else:
+        chain = {f"network.{i}": table for i, table in enumerate(stages.network or [])}
+    if len(chain) > MAX_NETWORKS:
+        raise ValueError(f"it chains {len(chain)} networks, and the limit is {MAX_NETWORKS}")
+    quiet = stages.reset_when_quiet
+    return Recipe(
+        rate,
+        validation.typed(stages.frontend, FRONT_ENDS, "frontend"),
+        tuple(validation.checked(table, Network, where) for where, table in chain.items()),
+        validation.typed(stages.decoder or {"type": "scores"}, DECODERS, "decoder"),
+        None if quiet is None else validation.checked(quiet, Quiet, "reset_when_quiet"),
+    )

@@ -1,0 +1,127 @@
+"""A pipeline at one of its native rates, ready to run."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from voxloom.engine import Model, ModelError, load
+from voxloom.stream.build.assembly import OUTPUT, Chain
+from voxloom.stream.build.manifest import Manifest, Recipe
+from voxloom.stream.catalogue import weights
+from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings
+from voxloom.stream.errors import ManifestError
+from voxloom.stream.frontends.base import Framing
+
+
+@dataclass(frozen=True)
+class Plan:
+    rate: int
+    framing: Framing
+    model: Model
+    decoder: Settings
+    layout: Layout
+    skip: int | None  # samples that the model gives before the stream's first; None: no audio
+    fingerprint: bytes  # of the settings and the files, and the same on every machine
+    networks: tuple[Model, ...]
+    files: dict[str, Path]  # that the front end and the decoder read
+
+    @property
+    def precision(self) -> str:
+        """The narrowest of its networks'."""
+        used = {network.precision for network in self.networks}
+        return next((name for name in ("int8", "int16") if name in used), "float32")
+
+    @property
+    def latency(self) -> float:
+        """Seconds from the first sample that a frame stands for to the frame's result."""
+        framing = self.framing
+        waited = framing.size - framing.lead + self.model.lookahead * framing.hop
+        return (waited + (self.skip or 0)) / self.rate
+
+
+def make(manifest: Manifest, rate: int) -> Plan:
+    recipe, compiled = manifest.recipes[rate], manifest.compiled
+    files: dict[str, Path] = {}
+    small_files: dict[str, Path] = {}
+    networks: list[Model] = []
+
+    def locate_weights(name: str) -> Path:
+        if name not in files:
+            files[name] = manifest.locate(name)
+        return files[name]
+
+    def locate(name: str) -> Path:
+        return small_files.setdefault(name, locate_weights(name))
+
+    try:
+        chain = Chain(recipe, locate)
+        for number, network in enumerate(recipe.networks):
+            if compiled:
+                networks.append(compiled.models[rate][number])
+            else:
+                path = locate_weights(network.path)
+                networks.append(load(path, **network.options(locate_weights)))
+            chain.add(number, network, networks[-1])
+        if isinstance(recipe.decoder, Audio):
+            graph, block = chain.audio(recipe.decoder)
+            framing, skip = _overlapping(chain.framing, block, recipe.decoder.delay)
+            width = 0
+        else:
+            graph, framing, skip = chain.scores(), chain.framing, None
+            width = graph.outputs[OUTPUT].size
+        layout = Layout(rate, framing.hop * graph.stride, width, locate)
+        recipe.decoder.create(layout, 1)  # so that a misfit is found now, not by the first stream
+    except (ManifestError, ModelError):
+        raise
+    except ValueError as error:
+        raise ManifestError(f"{manifest.source}: {error}") from None
+    companions = [path for network in networks for path in network._companions]
+    digests = [weights.digest(path) for path in (*files.values(), *companions)]
+    fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
+    model, decoder = Model(graph), recipe.decoder
+    return Plan(rate, framing, model, decoder, layout, skip, fingerprint, (*networks,), small_files)
+
+
+def feeding(manifest: Manifest, whole: Plan, number: int) -> Plan:
+    """The start of a plan: its scores are the inputs of network `number`, side by side."""
+    recipe = manifest.recipes[whole.rate]
+    chain = Chain(recipe, manifest.locate)
+    for earlier in range(number):
+        chain.add(earlier, recipe.networks[earlier], whole.networks[earlier])
+    graph = chain.fed_to(recipe.networks[number], whole.networks[number])
+    step, width = whole.framing.hop * graph.stride, graph.outputs[OUTPUT].size
+    layout = Layout(whole.rate, step, width, manifest.locate)
+    return replace(whole, model=Model(graph), decoder=Scores(), layout=layout, skip=None)
+
+
+def _overlapping(framing: Framing, block: int, delay: int) -> tuple[Framing, int]:
+    """Add frames at both ends until every sample has all its overlaps."""
+    hop = framing.hop
+    lead = framing.lead + max(-(-(framing.size - hop - framing.lead) // hop), 0) * hop
+    skip = lead - (framing.size - block) + delay  # a block is the end of its frame
+    return replace(framing, lead=lead, count=lambda n: -(-(n + skip) // hop) if n else 0), skip
+
+
+def _fingerprint(recipe: Recipe, digests: list[str]) -> bytes:
+    networks = [
+        msgspec.structs.replace(network, **dict.fromkeys(["path", *network.other_files], ""))
+        for network in recipe.networks
+    ]
+    stages = [recipe.frontend, *networks, recipe.decoder, recipe.quiet]
+    described = [(type(stage).__name__, _chosen(stage)) for stage in stages if stage is not None]
+    content = recipe.rate, described, digests
+    encoded = msgspec.json.encode(content, enc_hook=_name, order="sorted")
+    return hashlib.sha256(encoded).digest()[:16]
+
+
+def _name(factory: object) -> str:
+    """What stands for a user's own decoder."""
+    return str(getattr(factory, "__qualname__", type(factory).__qualname__))
+
+
+def _chosen(stage: msgspec.Struct) -> dict[str, object]:
+    """The settings that differ from their defaults, so that adding one keeps snapshots valid."""
+    defaults = {each.name: each.default for each in msgspec.structs.fields(stage)}
+    return {k: value for k, value in msgspec.structs.asdict(stage).items() if value != defaults[k]}

@@ -1,0 +1,1 @@
+"""Clients of a server that take audio from other protocols."""

@@ -1,0 +1,1 @@
+"""A hub whose streams run on a server, and a reader of what they publish."""

@@ -1,0 +1,93 @@
+"""`Client` for asyncio. Any call may be cancelled, and no result is lost by it."""
+
+import asyncio
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Literal, Self, TypeVar, cast, overload
+
+from numpy.typing import ArrayLike
+
+from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.net.client.requests import Desk, Handle, Request
+from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.results import Result
+
+T = TypeVar("T")
+
+
+class AsyncStream(Handle):
+    def __init__(self, client: "AsyncClient", track: Track) -> None:
+        super().__init__(track)
+        self._client = client
+
+    async def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
+        client, track = self._client, self._track
+        await client._run(client._feed(track, *client._packet(track, audio), timeout))
+
+    @overload
+    async def finish(self, wait: Literal[True] = True) -> Result: ...
+    @overload
+    async def finish(self, wait: bool) -> Result | None: ...
+    async def finish(self, wait: bool = True) -> Result | None:
+        return await self._client._run(self._client._finish(self._track, wait))
+
+    async def snapshot(self) -> bytes:
+        return await self._client._run(self._client._snapshot(self._track))
+
+
+class AsyncClient(Desk):
+    """Takes the arguments of `Client`, and has its methods as coroutines."""
+
+    async def open(
+        self,
+        id: Hashable,
+        rate: int | None = None,
+        encoding: str | None = None,
+        snapshot: bytes | None = None,
+        timeout: float | None = 0,
+    ) -> AsyncStream:
+        return AsyncStream(self, await self._run(self._open(id, rate, encoding, snapshot, timeout)))
+
+    async def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
+        await asyncio.sleep(0)  # a loop of polls that always find news must let others run
+        return await self._run(self._poll(timeout))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def _run(self, request: Request[T]) -> T:
+        self._check_process()
+        courier = self._courier
+        try:
+            while True:
+                with courier.lock:
+                    timeout = next(request)
+                    change = _Change()
+                    courier.listeners.add(change.tell)
+                try:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(timeout):
+                            await change.event.wait()
+                finally:
+                    with courier.lock:
+                        courier.listeners.discard(change.tell)
+        except StopIteration as end:
+            return cast(T, end.value)
+        finally:
+            with courier.lock:
+                request.close()
+
+
+class _Change:
+    def __init__(self) -> None:
+        self.event, self._loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def tell(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.event.set)

@@ -1,0 +1,98 @@
+"""A hub whose streams run on a server."""
+
+from collections.abc import Hashable
+from typing import Literal, Self, TypeVar, cast, overload
+
+from numpy.typing import ArrayLike
+
+from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.net.client.requests import Desk, Handle, Request
+from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.net.protocol import Offer
+from voxloom.stream.results import Result
+
+T = TypeVar("T")
+
+
+class RemoteStream(Handle):
+    """One stream of a client, used like one of a hub."""
+
+    def __init__(self, client: "Client", track: Track) -> None:
+        super().__init__(track)
+        self._client = client
+
+    def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
+        """Copy and send bytes in the stream's encoding, or an array of int16 or floats.
+
+        At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
+        """
+        client, track = self._client, self._track
+        data, floats = (audio, False) if type(audio) is bytes else client._packet(track, audio)
+        if not client._courier.forked:
+            with client._courier.lock:
+                if client._offer(track, data, floats):
+                    return
+        client._run(client._feed(track, data, floats, timeout))
+
+    @overload
+    def finish(self, wait: Literal[True] = True) -> Result: ...
+    @overload
+    def finish(self, wait: bool) -> Result | None: ...
+    def finish(self, wait: bool = True) -> Result | None:
+        """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
+        return self._client._run(self._client._finish(self._track, wait))
+
+    def snapshot(self) -> bytes:
+        """The stream after all the audio fed so far, whose results still come through `poll`."""
+        return self._client._run(self._client._snapshot(self._track))
+
+
+class Client(Desk):
+    """Runs many streams on a server, and moves them when a worker is lost. It is thread-safe."""
+
+    @property
+    def slots(self) -> int:
+        """Of all the workers that run the model, which other clients share."""
+        return self._run(self._describe())[1]
+
+    def open(
+        self,
+        id: Hashable,
+        rate: int | None = None,
+        encoding: str | None = None,
+        snapshot: bytes | None = None,
+        timeout: float | None = 0,
+    ) -> RemoteStream:
+        """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
+
+        If the server is full, wait `timeout` for a slot. A refusal is a `StreamError`.
+        """
+        return RemoteStream(self, self._run(self._open(id, rate, encoding, snapshot, timeout)))
+
+    def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
+        """The news that has come. Wait `timeout` for some; None: for ever."""
+        return self._run(self._poll(timeout))
+
+    def close(self) -> None:
+        """Drop the streams that are still open, and wake any call that waits."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _model(self) -> Offer:
+        return self._run(self._describe())[0]
+
+    def _run(self, request: Request[T]) -> T:
+        self._check_process()
+        with self._courier.lock:
+            try:
+                while True:
+                    self._courier.changed.wait(next(request))
+            except StopIteration as end:
+                return cast(T, end.value)
+            finally:
+                request.close()

@@ -1,0 +1,78 @@
+"""What a client knows of the workers, and which of them a stream should try."""
+
+import random
+
+from voxloom.stream.build import validation
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.net.protocol import Directory, Listing, Offer
+
+_GRUDGE = 10.0  # seconds for which a worker that was lost is the last choice
+
+
+class Placement:
+    def __init__(self, model: str | None) -> None:
+        self.model = model
+        self.workers: dict[str, Listing] = {}
+        self.requested = self.answered = 0  # the numbers of the latest request and answer
+        self.settled = False
+        self._lost: dict[str, float] = {}
+
+    def update(self, directory: Directory) -> None:
+        listed = {worker.address: worker for worker in directory.workers}
+        # A coordinator that has just started may not have heard from them all.
+        self.workers = listed if directory.settled else self.workers | listed
+        self.answered, self.settled = directory.request, directory.settled
+        self._lost = {address: time for address, time in self._lost.items() if address in listed}
+
+    def lose(self, address: str, now: float) -> None:
+        self._lost[address] = now
+
+    def offers(self) -> dict[str, Offer]:
+        """The workers that run our model. With none named, it is the first that they all list."""
+        if self.model is None and len(firsts := self._firsts()) == 1:
+            self.model = firsts[0]
+        return {
+            worker.address: offer
+            for worker in self.workers.values()
+            for offer in worker.models
+            if offer.name == self.model
+        }
+
+    def choose(self, track: Track, now: float) -> Listing | None:
+        """The worker with most room that has not yet refused."""
+        workers = [self.workers[each] for each in self.offers() if each not in track.refusals]
+        if track.opened is not None:  # a crowd of snapshots must not go knocking at full workers
+            workers = [worker for worker in workers if worker.free > 0]
+        if not workers:
+            return None
+
+        def merit(worker: Listing) -> tuple[bool, int, float]:
+            trusted = now >= self._lost.get(worker.address, -_GRUDGE) + _GRUDGE
+            return trusted, worker.free, random.random()
+
+        best = max(workers, key=merit)
+        best.free -= 1
+        return best
+
+    def obstacle(self, track: Track | None = None) -> StreamError:
+        """Why there is no worker to choose."""
+        if track and track.refusals:
+            return min(track.refusals.values(), key=lambda error: error.code != "full")
+        if self.offers():
+            return StreamError("full", "every worker is full")
+        if not self.workers:
+            return StreamError("unavailable", "the server has no workers")
+        if self.model is None:
+            return StreamError("model", f"name a model: the server has {', '.join(self._firsts())}")
+        names = {offer.name for worker in self.workers.values() for offer in worker.models}
+        return unknown_model(self.model, sorted(names))
+
+    def _firsts(self) -> list[str]:
+        return sorted({worker.models[0].name for worker in self.workers.values()})
+
+
+def unknown_model(name: str, known: list[str]) -> StreamError:
+    return StreamError(
+        "model", f"the server has no model {name!r}: {validation.suggestion(name, known)}"
+    )

@@ -1,0 +1,1 @@
+"""What holds a server together: its coordinator, and the processes that it keeps running."""

@@ -1,0 +1,118 @@
+"""The kinds of server process, each as its settings and a `run`.
+
+Run as a module, this is a supervisor's child: it reads a role from standard input, prints one
+line when it is ready or cannot start, and stops when standard input closes.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import zmq
+
+from voxloom.engine.errors import ModelError
+from voxloom.stream.errors import ManifestError, StreamError
+from voxloom.stream.net import logs, metrics
+from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.server.coordinator import Coordinator
+from voxloom.stream.net.sockets import Sockets
+from voxloom.stream.net.worker.loop import Worker
+from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.pipeline import Pipeline
+
+READY = "ready"
+GRACE = 10.0  # seconds from being told to stop to being killed
+
+Ready = Callable[[Address, list[str]], None]  # told where it is, and which pipelines it runs
+
+
+class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Role").lower()):
+    server: Address
+    keys: str | None = None
+    insecure: bool = False
+    log_level: str = "info"
+
+    @property
+    def name(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def run(self, ready: Ready) -> None:
+        logs.to_standard_error(self.name, self.log_level)
+        with Sockets(self.keys, self.insecure) as sockets:
+            self._serve(sockets, ready)
+
+    def _serve(self, sockets: Sockets, ready: Ready) -> None:
+        raise NotImplementedError
+
+
+class CoordinatorRole(Role, kw_only=True):
+    metrics: Address | None = None
+
+    def _serve(self, sockets: Sockets, ready: Ready) -> None:
+        coordinator = Coordinator(sockets, self.server)
+        if self.metrics:
+            metrics.serve(self.metrics, coordinator.workers)
+        ready(self.server, [])
+        coordinator.run()
+
+
+class ProxyRole(Role, kw_only=True):
+    """Passes the workers' publications on to subscribers."""
+
+    def _serve(self, sockets: Sockets, ready: Ready) -> None:
+        inward = sockets.listen_for(
+            ["workers"], zmq.XSUB, self.server.above(Port.PUBLISHERS), maxmsgsize=-1
+        )
+        outward = sockets.listen_for(
+            *(["subscribers"], zmq.XPUB, self.server.above(Port.SUBSCRIBERS)),
+            maxmsgsize=1024,
+            sndhwm=10_000,
+        )
+        ready(self.server, [])
+        zmq.proxy(inward, outward)
+
+
+class WorkerRole(Role, kw_only=True):
+    models: list[str]
+    bind: Address
+    advertise: str | None = None
+    settings: dict[str, Any] = {}
+    limits: Limits = Limits()
+
+    def _serve(self, sockets: Sockets, ready: Ready) -> None:
+        pipelines = [Pipeline.load(model, self.settings) for model in self.models]
+        worker = Worker(sockets, pipelines, self.limits, self.server, self.bind, self.advertise)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: worker.stop())
+        worker.run(lambda: ready(worker.address, [each.name for each in pipelines]))
+
+
+def _outlive_nobody() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE)
+    os._exit(1)
+
+
+def _child() -> None:
+    role = msgspec.convert(json.loads(input()), CoordinatorRole | ProxyRole | WorkerRole)
+    threading.Thread(target=_outlive_nobody, daemon=True).start()
+    # Whatever else prints must not be taken for our one line.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1) as supervisor:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        try:
+            role.run(lambda _, names: print(READY, json.dumps(names), file=supervisor))
+        except (ManifestError, ModelError, OSError, StreamError) as error:
+            print(json.dumps([isinstance(error, ManifestError), str(error)]), file=supervisor)
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    _child()

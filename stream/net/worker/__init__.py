@@ -1,0 +1,1 @@
+"""A worker: the process that runs a share of a server's streams."""

@@ -1,0 +1,219 @@
+"""A worker's sockets and its loop: read, run a batch, write."""
+
+import gc
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import zmq
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net import protocol
+from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.logs import log
+from voxloom.stream.net.protocol import HEARTBEAT, Announce, Listing
+from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
+from voxloom.stream.net.worker.service import Limits, Service
+from voxloom.stream.pipeline import Pipeline
+
+# What a client may leave unread. ZeroMQ counts only messages, so the bytes of large ones are ours.
+MAX_UNREAD_MESSAGES, MAX_UNREAD_BYTES = 4096, 64 << 20
+_LARGE = 1 << 15
+_INBOUND = 64  # messages from one client, beyond which TCP holds it back
+_READING = 0.01  # seconds that a flood of messages can put a step off by
+_NEWS = 0.05  # seconds between announcements while the number of streams changes
+_FAREWELL = 5.0  # seconds for the last snapshots to leave
+_MORE, _NO_WAIT = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
+
+
+def advertised(bind: Address, host: str | None, server: Address) -> Address:
+    """Where clients will be told to find a worker."""
+    if host is None and bind.wildcard:
+        raise StreamError(
+            "address", f"clients cannot connect to {bind.host}: give --advertise HOST"
+        )
+    if host is None and bind.loopback and not server.loopback:
+        cause = f"the clients of {server} could not reach {bind.host}"
+        raise StreamError("address", f"{cause}: give --bind with this host's address")
+    if host is None:
+        return bind
+    bracketed = f"[{host}]" if host.count(":") > 1 and "[" not in host else host
+    try:
+        return Address.parse(f"{bracketed}:{bind.port}")
+    except StreamError:
+        raise StreamError("address", f"--advertise takes a host alone, not {host!r}") from None
+
+
+class Worker:
+    def __init__(
+        self,
+        sockets: Sockets,
+        pipelines: Sequence[Pipeline],
+        limits: Limits,
+        server: Address,
+        bind: Address,
+        advertise: str | None = None,
+    ) -> None:
+        public = advertised(bind, advertise, server)
+        self._admitted: set[str] = set()  # the coordinator keeps the list
+        self._joined = self._stopping = False
+        self._clients = sockets.listen(
+            *(zmq.ROUTER, bind, lambda: self._admitted),
+            router_mandatory=True,
+            sndhwm=MAX_UNREAD_MESSAGES,
+            rcvhwm=_INBOUND,
+            backlog=1024,
+        )
+        port = Address.parse(self._clients.getsockopt_string(zmq.LAST_ENDPOINT)).port
+        self.address = replace(public, port=port)
+        self._service = Service(pipelines, limits, str(self.address))
+        offers = [shelf.offer for shelf in self._service.shelves.values()]
+        key = sockets.keys.public if sockets.keys else None
+        self._listing = Listing(str(self.address), key, offers, limits.slots, limits.slots)
+        self._coordinator = sockets.dial(zmq.DEALER, server.above(Port.WORKERS), sndhwm=2)
+        self._proxy = sockets.dial(zmq.XPUB, server.above(Port.PUBLISHERS), sndhwm=10_000)
+        self._poller = zmq.Poller()
+        self._poller.register(self._clients, zmq.POLLIN)
+        self._coordinator.watch(self._poller)
+        self._proxy.watch(self._poller)
+        self._bell = Bell(self._poller)
+        self._unread: dict[bytes, deque[tuple[zmq.MessageTracker, int]]] = {}
+        self._announced = self._stepped = self._swept = self._heard = time.monotonic() - HEARTBEAT
+        self._ready: Callable[[], None] | None = None
+
+    def stop(self) -> None:
+        """Make `run` drain and return. For a signal handler, or another thread."""
+        self._stopping = True
+        self._bell.ring()
+
+    def run(self, ready: Callable[[], None]) -> None:
+        """Serve. `ready` is called once the coordinator lists this worker."""
+        gc.freeze()  # or a full collection would walk the models, with every stream waiting
+        # Having freed a block this large, glibc keeps a step's arrays instead of mapping them anew.
+        np.empty(30 << 20, np.uint8)
+        self._ready, service, behind = ready, self._service, False
+        try:
+            while not self._stopping:
+                events = wait(self._poller, 0 if behind else self._next_duty() - time.monotonic())
+                if events.pop(self._clients, None):
+                    self._read()
+                if events:
+                    self._read_server()
+                now = time.monotonic()
+                if behind or now >= self._next_step():
+                    self._stepped = now
+                    service.step()
+                    behind = service.behind
+                if now >= self._swept + HEARTBEAT:
+                    self._sweep(now)
+                self._write()
+                if now >= self._next_announcement():
+                    self._announce(self._joined)
+        finally:
+            self._bell.close()
+        self._drain()
+
+    def _next_step(self) -> float:
+        """Steps keep a distance, so batches grow with the load and a lone stream never waits."""
+        if self._service.waiting_since is None:
+            return float("inf")
+        return self._stepped + self._service.limits.max_wait
+
+    def _next_announcement(self) -> float:
+        return self._announced + (HEARTBEAT if self._listing.free == self._service.free else _NEWS)
+
+    def _next_duty(self) -> float:
+        return min(self._next_step(), self._next_announcement())
+
+    def _read(self) -> None:
+        started = time.monotonic()
+        for token, *parts in waiting(self._clients, 10_000):
+            self._service.receive(token, parts, now := time.monotonic())
+            if now > started + _READING:
+                break
+
+    def _read_server(self) -> None:
+        for parts in waiting(self._proxy.socket):
+            self._service.publisher.subscription(parts[0])
+        for line in (self._coordinator, self._proxy):
+            if (trouble := line.trouble()) and trouble.code == "denied":
+                self._drain()
+                raise trouble
+        for parts in waiting(self._coordinator.socket):
+            message, _ = protocol.decode(protocol.only(parts), protocol.FROM_COORDINATOR)
+            if not isinstance(message, protocol.Admit):
+                cause = getattr(message, "message", "it is no coordinator")
+                raise StreamError("address", f"{self._coordinator.address} refused: {cause}")
+            self._admitted, self._heard = set(message.clients), time.monotonic()
+            if not self._joined:  # only now can clients get in
+                self._joined = True
+                self._announce(True)
+            elif self._ready:
+                self._ready()
+                self._ready = None
+
+    def _sweep(self, now: float) -> None:
+        # After a stall of our own, what clients sent meanwhile has not all been read yet.
+        if now - self._swept < 3 * HEARTBEAT:
+            self._service.expire(now)
+        if self._swept <= self._heard + 5 * HEARTBEAT < now:
+            log("coordinator silent", "warning", address=str(self._coordinator.address))
+        self._swept = now
+        for token in list(self._unread):
+            if not self._unread_bytes(token):
+                del self._unread[token]
+
+    def _write(self) -> None:
+        service, failed = self._service, set()
+        while service.outbox:
+            outbox, service.outbox = service.outbox, []
+            for token, message in outbox:
+                # After one message is lost, a later one that got through would hide the loss.
+                if token not in failed and (cause := self._send(token, message)):
+                    failed.add(token)
+                    service.evict(token, cause)
+        for message in service.publisher.outbox:
+            self._proxy.send(message)
+        service.publisher.outbox.clear()
+
+    def _send(self, token: bytes, message: bytes) -> str | None:
+        """Returns why it could not be sent."""
+        large = len(message) >= _LARGE
+        if large and self._unread_bytes(token) > MAX_UNREAD_BYTES:
+            return "the client does not read its results"
+        try:
+            self._clients.send(token, _MORE)
+        except zmq.Again:
+            return "the client does not read its results"
+        except zmq.ZMQError:
+            return "the client has disconnected"
+        if large:
+            frame = zmq.Frame(message, track=True, copy=False)
+            assert frame.tracker is not None
+            self._unread.setdefault(token, deque()).append((frame.tracker, len(message)))
+            self._clients.send(frame, _NO_WAIT, copy=False)
+        else:
+            self._clients.send(message, _NO_WAIT)
+        return None
+
+    def _unread_bytes(self, token: bytes) -> int:
+        unread = self._unread.get(token, deque())
+        while unread and unread[0][0].done:
+            unread.popleft()
+        return sum(size for _, size in unread)
+
+    def _announce(self, serving: bool) -> None:
+        self._listing.free, self._listing.load = self._service.free, self._service.load()
+        self._coordinator.send(protocol.encode(Announce(self._listing, serving)))
+        self._announced = time.monotonic()
+
+    def _drain(self) -> None:
+        log("draining", streams=self._listing.slots - self._service.free)
+        self._announce(False)
+        self._service.drain()
+        self._write()
+        self._clients.close(round(_FAREWELL * 1000))
+        self._coordinator.close(0.2)
+        self._proxy.close(0.2)

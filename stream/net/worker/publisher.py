@@ -1,0 +1,87 @@
+"""A worker's publications, made only for topics that somebody has subscribed to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxloom.stream.net import protocol
+from voxloom.stream.net.protocol import End, Found, Open, Scores, Subscribed
+from voxloom.stream.runtime import ragged
+from voxloom.stream.runtime.group import Batch
+
+_KINDS = "events", "scores"
+
+
+@dataclass(slots=True)
+class _Published:
+    id: str
+    opening: str
+    events: int
+
+
+class Publisher:
+    def __init__(self, slots: int, worker: str) -> None:
+        self.outbox: list[bytes] = []
+        self._worker = worker
+        self._topics: set[bytes] = set()
+        self._streams: dict[int, _Published] = {}
+        self._slots: dict[str, set[int]] = {}  # by id
+        self._frames = np.zeros(slots, np.int64)
+        self._wanted = {kind: np.zeros(slots, np.bool_) for kind in _KINDS}
+
+    def subscription(self, message: bytes) -> None:
+        """Take what an XPUB socket received: 1 or 0, then a topic."""
+        action, topic = message[:1], message[1:]
+        kind, _, rest = topic.partition(b"/")
+        if action == b"\1" and kind == b"ready" and rest.find(b"\0") == len(rest) - 1 >= 0:
+            self.outbox.append(topic + protocol.encode(Subscribed(self._worker)))
+        elif action in (b"\0", b"\1") and kind != b"ready":
+            (self._topics.add if action == b"\1" else self._topics.discard)(topic)
+            one = rest[:-1].decode(errors="replace") if rest.endswith(b"\0") else None
+            for slot in self._streams if one is None else self._slots.get(one, ()):
+                self._match(slot)
+
+    def open(self, slot: int, request: Open) -> None:
+        if request.opening is not None:
+            self._streams[slot] = _Published(request.id, request.opening, request.events)
+            self._slots.setdefault(request.id, set()).add(slot)
+            self._frames[slot] = request.frames
+            self._match(slot)
+
+    def publish(self, batch: Batch, base: int) -> None:
+        """`base` turns the batch's slots into the worker's."""
+        for slot, events in batch.events.items():
+            if stream := self._streams.get(base + slot):
+                if self._wanted["events"][base + slot]:
+                    for number, event in enumerate(events, stream.events):
+                        self._send("events", Found(stream.id, stream.opening, number, event))
+                stream.events += len(events)
+        slots, width = batch.slots + base, batch.scores.shape[1]
+        if len(wanted := np.flatnonzero(self._wanted["scores"][slots] & (batch.counts > 0))):
+            columns = slots, self._frames[slots], ragged.starts(batch.counts), batch.counts
+            for slot, first, at, count in zip(*(x[wanted].tolist() for x in columns), strict=True):
+                stream = self._streams[slot]
+                head = Scores(stream.id, stream.opening, first, count, width)
+                self._send("scores", head, batch.scores[at : at + count].tobytes())
+        self._frames[slots] += batch.counts
+
+    def close(self, slot: int, reason: str | None) -> None:
+        """With no reason, the stream goes on elsewhere and no end is published."""
+        if (stream := self._streams.pop(slot, None)) is None:
+            return
+        for kind, count in zip(_KINDS, (stream.events, int(self._frames[slot])), strict=True):
+            if reason and self._wanted[kind][slot]:
+                self._send(kind, End(stream.id, stream.opening, count, reason))
+            self._wanted[kind][slot] = False
+        self._slots[stream.id].remove(slot)
+        if not self._slots[stream.id]:
+            del self._slots[stream.id]
+
+    def _match(self, slot: int) -> None:
+        for kind, wanted in self._wanted.items():
+            topic = protocol.topic(kind, self._streams[slot].id)
+            prefixes = (topic[:size] for size in range(len(topic) + 1))
+            wanted[slot] = bool(self._topics) and not self._topics.isdisjoint(prefixes)
+
+    def _send(self, kind: str, message: protocol.Publication, body: bytes = b"") -> None:
+        self.outbox.append(protocol.topic(kind, message.id) + protocol.encode(message, body))

@@ -1,0 +1,90 @@
+"""Checking many chunks of audio at once against where their streams have got to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net import protocol
+from voxloom.stream.net.protocol import END, SNAPSHOT
+from voxloom.stream.runtime import ragged
+
+_FAR = 1 << 32  # bytes: beyond any credit, and any chunk's size
+
+
+@dataclass(frozen=True)
+class Position:
+    """Of every slot. Offsets are bytes of the stream's encoding."""
+
+    received: Array
+    credit: Array  # the offset that a client may send up to
+    widths: Array
+    ending: Array
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The new audio of distinct streams, in the order of their slots."""
+
+    slots: Array
+    data: Array
+    sizes: Array  # of each stream's part of `data`
+    covered: Array  # by how much its offset advances
+    flags: Array
+    faults: dict[int, StreamError]  # of the streams that broke a rule, and are not among `slots`
+
+
+def sift(chunks: Array, at: Array, data: Array, floats: bool, position: Position) -> Accepted:
+    """Drop repeats, and refuse gaps. Chunk i, of an open stream, has its audio at `data[at[i]]`."""
+    order = np.argsort(chunks["slot"], kind="stable")
+    slots, sizes, flags = (chunks[key][order].astype(np.int64) for key in ("slot", "size", "flags"))
+    offsets = np.minimum(chunks["offset"][order], 1 << 62).astype(np.int64)
+    first = np.ones(len(slots), np.bool_)
+    first[1:] = slots[1:] != slots[:-1]
+    widths, received = position.widths[slots], position.received[slots]
+    covered = sizes // 4 * widths if floats else sizes
+
+    begins = np.clip(offsets - received, -_FAR, _FAR)
+    ends = begins + covered
+    reached = _earlier_maximum(np.maximum(ends, 0), first)
+    fresh = (begins >= reached) | (ends > reached)
+    ended = position.ending[slots] | (_earlier_maximum(flags & END & fresh, first) > 0)
+    unknown, late = flags > END | SNAPSHOT, fresh & ended & (sizes > 0)
+    uneven = (sizes % 4 > 0) | ((offsets % widths > 0) & (sizes > 0)) if floats else False
+    gap, greedy = fresh & (begins != reached), offsets + covered > position.credit[slots]
+
+    faults: dict[int, StreamError] = {}
+    keep = fresh & ~ended
+    if (broken := unknown | late | uneven | gap | greedy).any():
+        guilty, firsts = np.unique(slots[broken], return_index=True)
+        for slot, i in zip(guilty.tolist(), np.flatnonzero(broken)[firsts].tolist(), strict=True):
+            if gap[i]:
+                cause = f"a chunk is at offset {offsets[i]}, not {received[i] + reached[i]}"
+                faults[slot] = StreamError("gap", cause)
+            elif greedy[i]:
+                faults[slot] = StreamError("credit", "a chunk reaches beyond the stream's credit")
+            elif late[i]:
+                faults[slot] = protocol.malformed("audio follows the end of its stream")
+            else:
+                cause = "has unknown flags" if unknown[i] else "of floats splits a sample"
+                faults[slot] = protocol.malformed(f"a chunk {cause}")
+        keep &= ~np.isin(slots, guilty)
+
+    slots, firsts = np.unique(slots[keep], return_index=True)
+    return Accepted(
+        slots,
+        ragged.take(data, at[order][keep], sizes[keep]),
+        np.add.reduceat(sizes[keep], firsts),
+        np.add.reduceat(covered[keep], firsts),
+        np.bitwise_or.reduceat(flags[keep], firsts),
+        faults,
+    )
+
+
+def _earlier_maximum(values: Array, first: Array) -> Array:
+    """The largest of the values before each in its run, or 0. Runs start where `first` is set."""
+    lift = first.cumsum() * (4 * _FAR)  # puts each run above all those before it
+    earlier = np.zeros_like(values)
+    earlier[1:] = np.maximum.accumulate(values + lift)[:-1] - lift[1:]
+    return np.maximum(earlier, 0)

@@ -1,0 +1,250 @@
+"""What a worker does, without its sockets: messages go in, and `outbox` fills."""
+
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.errors import ManifestError, StreamError
+from voxloom.stream.net import metrics, protocol
+from voxloom.stream.net.client.placement import unknown_model
+from voxloom.stream.net.logs import log
+from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, MIN_TOKEN, Audio, Load, Open
+from voxloom.stream.net.worker.publisher import Publisher
+from voxloom.stream.net.worker.streams import Shelf
+from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.runtime import ragged
+
+MAX_SESSIONS = 16_384
+_MAX_STRAYS = 16  # errors about streams that are not there, for one client in one step
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int = 2048
+    client_slots: int | None = None
+    idle_timeout: float = 10.0  # seconds
+    max_wait: float = 0.005  # seconds that audio may wait for a batch to fill
+
+
+@dataclass
+class _Session:
+    number: int  # never used again, so nothing that is late can reach another client
+    token: bytes
+    heard: float
+    slots: dict[int, int] = field(default_factory=dict)  # by epoch
+    ids: set[str] = field(default_factory=set)
+
+
+class Service:
+    def __init__(self, pipelines: Sequence[Pipeline], limits: Limits, name: str = "") -> None:
+        self.limits = limits
+        self.shelves: dict[str, Shelf] = {}
+        for number, pipeline in enumerate(pipelines):
+            if pipeline.name in self.shelves:
+                raise ManifestError(f"two pipelines are named {pipeline.name!r}")
+            self.shelves[pipeline.name] = Shelf(pipeline, limits.slots, number * limits.slots)
+        self.publisher = Publisher(len(pipelines) * limits.slots, name)
+        self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
+        self.waiting_since: float | None = None  # when the oldest audio for the next step came
+        self._sessions: dict[bytes, _Session] = {}
+        self._numbered: dict[int, _Session] = {}
+        self._numbers = itertools.count(1)
+        self._streams: dict[int, tuple[_Session, Open, Shelf]] = {}  # by slot
+        # Audio is checked a step's worth at a time, because NumPy's cost is by the call.
+        self._mail: list[tuple[int, Array, memoryview]] = []
+        self._mail_size, self._mail_floats = 0, False
+        self._opened = self._frames = 0
+        self._batches = metrics.histogram(metrics.BATCH_BOUNDS)
+        self._lags = metrics.histogram(metrics.LAG_BOUNDS)
+        self._errors = Counter[str]()
+
+    @property
+    def free(self) -> int:
+        return self.limits.slots - len(self._streams)
+
+    @property
+    def behind(self) -> bool:
+        """Whether the last step left audio over."""
+        return any(shelf.busy for shelf in self.shelves.values())
+
+    def load(self) -> Load:
+        queued = sum(shelf.queued_seconds for shelf in self.shelves.values())
+        counts = os.getpid(), len(self._sessions), self._opened, self._frames
+        return Load(*counts, queued, self._batches, self._lags, dict(self._errors))
+
+    def receive(self, token: bytes, parts: list[bytes], now: float) -> None:
+        epoch = None
+        try:
+            message, body = protocol.decode(protocol.only(parts), protocol.TO_WORKER)
+            if isinstance(message, protocol.Hello):
+                self._greet(token, now)
+            if (session := self._sessions.get(token)) is None:
+                raise StreamError("expired", "this connection has no session, or it has expired")
+            session.heard = now
+            match message:
+                case Audio():
+                    self._post(session, message, body, now)
+                case Open():
+                    epoch = message.epoch
+                    self._open(session, message, body)
+                case protocol.Close() if message.epoch in session.slots:
+                    self._close(session.slots[message.epoch], "closed")
+                case protocol.Hello() | protocol.Ping():
+                    pong = protocol.Pong(self.limits.idle_timeout)
+                    self.outbox.append((token, protocol.encode(pong)))
+                case protocol.Bye():
+                    self.dismiss(token, "closed")
+        except StreamError as error:
+            self._refuse(token, error, epoch)
+
+    def step(self) -> None:
+        self._take_mail()
+        for shelf in self.shelves.values():
+            for batch in shelf.step():
+                self._send(shelf.report(batch))
+                self.publisher.publish(batch, shelf.base)
+                for slot, cause in batch.errors.items():
+                    self._fail(shelf.base + slot, StreamError("failed", cause))
+                for slot in batch.slots[batch.final].tolist():
+                    if slot not in batch.errors:
+                        self._close(shelf.base + slot, "finished")
+                if frames := len(batch.scores):
+                    self._frames += frames
+                    metrics.observe(self._batches, frames)
+            self._send(shelf.snapshots())
+        if self.waiting_since is not None:
+            metrics.observe(self._lags, time.monotonic() - self.waiting_since)
+            self.waiting_since = None
+
+    def expire(self, now: float) -> None:
+        """End the sessions of clients that have fallen silent."""
+        timeout = self.limits.idle_timeout
+        for token in [s.token for s in self._sessions.values() if now - s.heard > timeout]:
+            self.evict(token, f"nothing came from this client for {timeout:g} s")
+
+    def evict(self, token: bytes, cause: str) -> None:
+        if session := self._sessions.get(token):
+            log("session expired", "warning", streams=len(session.slots), cause=cause)
+            self.dismiss(token, "expired")
+            self._refuse(token, StreamError("expired", f"the session has expired: {cause}"))
+
+    def drain(self) -> None:
+        """Hand every stream back to its client, as a snapshot."""
+        self.step()
+        for shelf in self.shelves.values():
+            self._send(shelf.snapshots(everyone=True))
+        for token in list(self._sessions):
+            self.dismiss(token, None)
+            self._refuse(token, StreamError("draining", "the worker is stopping"))
+
+    def dismiss(self, token: bytes, reason: str | None) -> None:
+        if session := self._sessions.pop(token, None):
+            del self._numbered[session.number]
+            for slot in list(session.slots.values()):
+                self._close(slot, reason)
+
+    def _greet(self, token: bytes, now: float) -> None:
+        if len(token) < MIN_TOKEN:
+            raise protocol.malformed(f"set the routing id to {MIN_TOKEN} or more random bytes")
+        self.dismiss(token, "closed")
+        if len(self._sessions) >= MAX_SESSIONS:
+            raise StreamError("full", f"the worker has {MAX_SESSIONS} clients, the most")
+        session = _Session(next(self._numbers), token, now)
+        self._sessions[token] = self._numbered[session.number] = session
+
+    def _open(self, session: _Session, request: Open, snapshot: memoryview) -> None:
+        if request.epoch in session.slots:  # the error will be taken for that stream's end
+            self._close(session.slots[request.epoch], "failed")
+            raise protocol.malformed(f"epoch {request.epoch} is in use")
+        if protocol.checked_id(request.id) in session.ids:
+            raise StreamError("duplicate", f"there is already a stream {request.id!r}")
+        name = next(iter(self.shelves)) if request.model is None else request.model
+        if name not in self.shelves:
+            raise unknown_model(name, list(self.shelves))
+        if not self.free:
+            raise StreamError("full", f"all {self.limits.slots} slots are in use")
+        if len(session.slots) == self.limits.client_slots:
+            raise StreamError("full", f"a client may have {len(session.slots)} streams on a worker")
+        shelf = self.shelves[name]
+        opened = shelf.open(session.number, request, bytes(snapshot) or None)
+        session.slots[request.epoch] = opened.slot
+        session.ids.add(request.id)
+        self._streams[opened.slot] = session, request, shelf
+        self.publisher.open(opened.slot, request)
+        self._opened += 1
+        self.outbox.append((session.token, protocol.encode(opened)))
+        log("stream opened", "debug", id=request.id, model=name, offset=opened.offset)
+
+    def _close(self, slot: int, reason: str | None) -> None:
+        session, request, shelf = self._streams.pop(slot)
+        del session.slots[request.epoch]
+        session.ids.remove(request.id)
+        shelf.close(slot - shelf.base)
+        self.publisher.close(slot, reason)
+        log("stream closed", "debug", id=request.id, reason=reason or "moved")
+
+    def _fail(self, slot: int, error: StreamError) -> None:
+        session, request, _ = self._streams[slot]
+        log("stream failed", "warning", id=request.id, code=error.code, cause=str(error))
+        self._close(slot, "failed")
+        self._refuse(session.token, error, request.epoch)
+
+    def _post(self, session: _Session, message: Audio, body: memoryview, now: float) -> None:
+        chunks, audio = protocol.table(body, CHUNK, message.count)
+        if sum(chunks["size"].tolist()) != len(audio):
+            raise protocol.malformed("its chunks' sizes do not add up to its audio")
+        if message.floats != self._mail_floats or self._mail_size > MAX_MESSAGE:
+            self._take_mail()
+        self._mail.append((session.number, chunks, audio))
+        self._mail_size += len(body)
+        self._mail_floats = message.floats
+        if self.waiting_since is None:
+            self.waiting_since = now
+
+    def _take_mail(self) -> None:
+        if not self._mail:
+            return
+        numbers, parts, audio = zip(*self._mail, strict=True)
+        self._mail, self._mail_size = [], 0
+        senders = np.repeat(numbers, [len(part) for part in parts])
+        chunks = np.frombuffer(b"".join([part.tobytes() for part in parts]), CHUNK)
+        data = np.frombuffer(b"".join(audio), np.uint8)
+        at = ragged.starts(chunks["size"].astype(np.int64))
+        shelves, slots = np.divmod(chunks["slot"], self.limits.slots)
+        stray = np.ones(len(chunks), np.bool_)
+        for number, shelf in enumerate(self.shelves.values()):
+            own = (shelves == number) & (shelf.owners[slots] == senders)
+            own &= shelf.epochs[slots] == chunks["epoch"]
+            if own.any():
+                stray &= ~own
+                local = chunks.compress(own)
+                local["slot"] = slots[own]
+                for slot, error in shelf.feed(local, at[own], data, self._mail_floats).items():
+                    self._fail(shelf.base + slot, error)
+        if stray.any():
+            pairs = zip(senders[stray].tolist(), chunks["epoch"][stray].tolist(), strict=True)
+            self._answer_strays(dict.fromkeys(pairs))
+
+    def _answer_strays(self, strays: Iterable[tuple[int, int]]) -> None:
+        answered = Counter[int]()
+        for number, epoch in strays:
+            if (session := self._numbered.get(number)) is None:
+                continue
+            if epoch in session.slots:
+                self._fail(session.slots[epoch], protocol.malformed("a chunk has the wrong slot"))
+            elif answered[number] < _MAX_STRAYS:
+                answered[number] += 1
+                self._refuse(session.token, StreamError("unknown", "no such stream is open"), epoch)
+
+    def _send(self, messages: Iterable[tuple[int, bytes]]) -> None:
+        self.outbox += [(self._numbered[number].token, data) for number, data in messages]
+
+    def _refuse(self, token: bytes, error: StreamError, epoch: int | None = None) -> None:
+        self._errors[error.code] += 1
+        self.outbox.append((token, protocol.refusal(error, epoch)))

@@ -1,0 +1,1 @@
+"""Running streams: their slots, the turn that serves them, and the hub."""
