@@ -105,7 +105,7 @@ def spellings(number):
     [
         ("Audio files and the microphone", "stream/audio/wav.py"),
         ("Corpora", "tools/scoring/corpus.py"),
-        ("Pictures", "tools/output/plot.py"),
+        ("Pictures", "tools/plot/timelines.py"),
         ("Pipelines and hubs", "stream/runtime/slots.py"),
         ("The server", "stream/net/*.py"),
         ("Manifests", "stream/build/manifest.py stream/catalogue/weights.py"),

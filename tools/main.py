@@ -36,7 +36,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"voxloom.tools.{cmd_name}").command
+        module = "bench" if cmd_name == "bench" else f"commands.{cmd_name}"
+        command: click.Command = importlib.import_module(f"voxloom.tools.{module}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

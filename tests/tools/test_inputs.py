@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 import pytest
 
-from voxloom.tools.arguments.ids import token
-from voxloom.tools.arguments.inputs import expand
+from voxloom.tools.inputs.ids import token
+from voxloom.tools.inputs.recordings import expand
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from voxloom.engine.codegen import maths
 from voxloom.engine.formats import custom
 from voxloom.engine.graph.builder import Builder
 from voxloom.tools.bench.timing import race
-from voxloom.tools.comparing import peers
+from voxloom.tools.peers import runtimes
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_verify_uses_onnx_runtime_or_else_the_reference(monkeypatch):
     data.package("onnxruntime")
     place_weights("silero-vad")
     assert run("verify", "silero-vad", SPEECH).stdout.count("against ONNX Runtime: ok") == 2
-    monkeypatch.setattr(peers.OnnxRuntime, "package", "not_installed")
+    monkeypatch.setattr(runtimes.OnnxRuntime, "package", "not_installed")
     assert "against the NumPy reference: ok" in run("verify", TINY).stdout
 
 

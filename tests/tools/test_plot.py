@@ -9,14 +9,14 @@ from support import data
 from support.commands import SPEECH, run
 from support.pipelines import TINY, bursts, from_catalogue, place_weights
 from voxloom.stream import Event, Result
-from voxloom.tools.output.plot_sketch import COLUMNS, Columns, Sketch, Spectrogram
+from voxloom.tools.plot.sketch import COLUMNS, Columns, Sketch, Spectrogram
 
 
 @pytest.fixture
 def figures(monkeypatch, tmp_path):
     """The figures that get drawn."""
     monkeypatch.chdir(tmp_path)
-    module, drawn = data.package("voxloom.tools.output.plot_figure"), []
+    module, drawn = data.package("voxloom.tools.plot.figure"), []
     draw = module.draw
     monkeypatch.setattr(module, "draw", lambda what: drawn.append(draw(what)) or drawn[-1])
     return drawn
@@ -120,7 +120,7 @@ def test_several_inputs_share_a_picture_or_fill_a_folder(figures, tmp_path):
 
 
 def test_streams_past_the_limit_are_counted(figures, monkeypatch):
-    monkeypatch.setattr("voxloom.tools.output.plot.MAX_STREAMS", 2)
+    monkeypatch.setattr("voxloom.tools.plot.timelines.MAX_STREAMS", 2)
     for name in "abc":
         soundfile.write(f"{name}.wav", np.zeros((99, 3)), 8000)
     call = "score", "a.wav", "b.wav", "-m", TINY, "--plot", "a.svg"
@@ -141,7 +141,7 @@ def test_streams_past_the_limit_are_counted(figures, monkeypatch):
 def test_a_wrong_call_is_refused_before_any_work(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "voxloom.tools.output.plot_figure", raising=False)
+    monkeypatch.delitem(sys.modules, "voxloom.tools.plot.figure", raising=False)
     result = run("score", *arguments, status=2)
     assert message in result.stderr
     assert not result.stdout

@@ -11,8 +11,8 @@ from support.data import package, shared
 from support.ir import Ir, noise
 from support.kaldi import CASES, assert_same, mutants, read_archive, scores, write_archive
 from voxloom.engine import load
-from voxloom.tools.arguments.inputs import Inputs
-from voxloom.tools.arguments.matrices import MatrixError, entries, parse_source
+from voxloom.tools.inputs.matrices import MatrixError, entries, parse_source
+from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.scoring import batches
 
 

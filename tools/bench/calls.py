@@ -22,8 +22,8 @@ from voxloom.tools.bench import calls_load, calls_plain
 from voxloom.tools.bench.calls_load import Outcome, Scripts
 from voxloom.tools.bench.timing import one_core
 from voxloom.tools.common import report
-from voxloom.tools.comparing import peers
 from voxloom.tools.output.table import print_table
+from voxloom.tools.peers import runtimes
 
 BOUND = 50.0  # milliseconds, at the 99th percentile
 _SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"
@@ -118,7 +118,7 @@ def command(
         short = Scripts(pipeline, speech, trial_seconds)
         if ours := most(lambda n: _shown("Voxloom", _ours(model, short, n)), calls):
             rows.append(ours.row("most: Voxloom"))
-        if model != calls_plain.MODEL or not peers.OnnxRuntime.installed():
+        if model != calls_plain.MODEL or not runtimes.OnnxRuntime.installed():
             report("warning", f"the plain server needs {calls_plain.MODEL} and the `peers` extra")
         elif plain := most(lambda n: _shown("plain server", _plain(short, n)), max(calls // 6, 1)):
             rows.append(plain.row("most: plain server"))

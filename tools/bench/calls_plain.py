@@ -15,9 +15,9 @@ import zmq
 
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.tools.arguments.networks import networks_of
 from voxloom.tools.bench.calls_load import RATE
-from voxloom.tools.comparing import peers
+from voxloom.tools.options.networks import networks_of
+from voxloom.tools.peers import runtimes
 
 MODEL = "silero-vad"
 _HOP, _WINDOW = 256, 288
@@ -29,8 +29,8 @@ def serve(calls: int) -> None:
     """Print an address, and answer `call, audio` there with `call, score` until it falls silent."""
     (network,) = (x for x in networks_of(MODEL, Pipeline.load(MODEL), {}) if x.rate == RATE)
     shapes = network.model.inputs | network.model.states
-    runtime = peers.OnnxRuntime(
-        peers.specialised(network.path, network.options, shapes, ["output", "stateN"])
+    runtime = runtimes.OnnxRuntime(
+        runtimes.specialised(network.path, network.options, shapes, ["output", "stateN"])
     )
     window, score = np.zeros((1, _WINDOW), np.float32), np.zeros((1, 1), np.float32)
     levels = ENCODINGS["mulaw"].decode(bytes(range(256)))

@@ -15,8 +15,8 @@ from voxloom.stream.catalogue import weights
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.network import operations
 from voxloom.tools.bench.timing import Work, one_core, race
-from voxloom.tools.comparing import peers
-from voxloom.tools.comparing.signals import babble
+from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.signals import babble
 
 _SEQUENCE = weights.Download(
     wheel="silero-vad==6.3",
@@ -57,7 +57,7 @@ def figure(minutes: int) -> Figure:
 
         contenders: dict[str, Work] = {"": functools.partial(pipeline.score, long)}
         notes = {}
-        for runtime in filter(lambda r: r.installed(), (peers.OnnxRuntime, peers.OpenVino)):
+        for runtime in filter(lambda r: r.installed(), (runtimes.OnnxRuntime, runtimes.OpenVino)):
             tried = {block: _sequence(runtime, block) for block in _BLOCKS}
             trials = {n: functools.partial(_scores, peer, n, short) for n, peer in tried.items()}
             times = race(trials, 0.3, turns=3)
@@ -71,13 +71,13 @@ def figure(minutes: int) -> Figure:
     return Figure(f"silero-vad, a file of {minutes} minutes", taken.pop(""), taken, count, notes)
 
 
-def _sequence(runtime: type[peers.Runtime], block: int) -> peers.Runtime:
+def _sequence(runtime: type[runtimes.Runtime], block: int) -> runtimes.Runtime:
     path = weights.fetch(Path(str(_SEQUENCE.member)).name, _SEQUENCE)
     shapes = {"input": (block, _CONTEXT + _HOP), "h": _STATE, "c": _STATE}
-    return runtime(peers.specialised(path, {}, shapes, ["speech_probs", "hn", "cn"]))
+    return runtime(runtimes.specialised(path, {}, shapes, ["speech_probs", "hn", "cn"]))
 
 
-def _scores(peer: peers.Runtime, block: int, path: Path) -> Array:
+def _scores(peer: runtimes.Runtime, block: int, path: Path) -> Array:
     frames, h = np.zeros((block, _CONTEXT + _HOP), np.float32), np.zeros(_STATE, np.float32)
     c, scores = h, []
     for samples in soundfile.blocks(path, block * _HOP, dtype="float32", fill_value=0):

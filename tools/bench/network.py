@@ -10,11 +10,11 @@ import click
 
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.debug.probe import largest_error
-from voxloom.tools.arguments.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.rivals import CHECKED_STEPS, rivals
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
-from voxloom.tools.comparing import peers
+from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
+from voxloom.tools.peers import runtimes
 
 _UTTERANCE = 1024  # frames
 
@@ -86,11 +86,11 @@ def step(
     model, others = network.model, rivals(network, count, int8=precision == "int8")
     notes = {name: str(rival.batch) for name, rival in others.items() if count > 1}
     if precision != "float32":
-        model = model.quantize(precision, [peers.noise(model, 200, seed=99)])
+        model = model.quantize(precision, [runtimes.noise(model, 200, seed=99)])
         title, notes[""] = f"{title}, {precision}", f"error {_error(model, network, count):.0e}"
-        if rival := others.get(name := peers.OnnxRuntimeInt8.name):
+        if rival := others.get(name := runtimes.OnnxRuntimeInt8.name):
             notes[name] = f"error {rival.error:.0e}"
-    ours = functools.partial(Engine(model, count).step, peers.noise(model, count))
+    ours = functools.partial(Engine(model, count).step, runtimes.noise(model, count))
     contenders: dict[str, Work] = {"": ours, **{name: r.step for name, r in others.items()}}
     times = {name: taken / count for name, taken in race(contenders, seconds).items()}
     work = f"{title}, {count:,} stream{'s' * (count > 1)}"
@@ -101,7 +101,7 @@ def run(title: str, network: Network, seconds: float) -> Figure:
     """The peers go frame by frame, since their models take one frame."""
     model, others = network.model, rivals(network, 1)
     model._frame_groups.build()  # as it would do by itself after some seconds of work
-    ours = functools.partial(Engine(model).run, peers.noise(model, _UTTERANCE))
+    ours = functools.partial(Engine(model).run, runtimes.noise(model, _UTTERANCE))
     times = race({"": ours, **{name: rival.step for name, rival in others.items()}}, seconds)
     return Figure(f"{title}, one utterance", times.pop("") / _UTTERANCE, times, operations(model))
 
@@ -114,5 +114,5 @@ def _error(quantised: Model, network: Network, count: int) -> float:
     """On the frames that the peers are checked on."""
     engines = Engine(quantised, count), Engine(network.model, count)
     for seed in range(CHECKED_STEPS):
-        ours, true = (engine.step(peers.noise(quantised, count, seed)) for engine in engines)
+        ours, true = (engine.step(runtimes.noise(quantised, count, seed)) for engine in engines)
     return max(largest_error(ours[name], true[name]) for name in true)

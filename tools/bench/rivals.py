@@ -6,10 +6,10 @@ from typing import NamedTuple
 from voxloom.engine import Engine
 from voxloom.engine.debug.probe import largest_error
 from voxloom.stream import extras
-from voxloom.tools.arguments.networks import Network
 from voxloom.tools.bench.timing import Work, race
 from voxloom.tools.common import report
-from voxloom.tools.comparing import peers
+from voxloom.tools.options.networks import Network
+from voxloom.tools.peers import runtimes
 
 TOLERANCE = 1e-4
 CHECKED_STEPS = 5
@@ -23,28 +23,28 @@ class Rival(NamedTuple):
 
 
 def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Rival]:
-    if not peers.can_run(network) or network.options.get("time"):
+    if not runtimes.can_run(network) or network.options.get("time"):
         return {}
-    runtimes = [peers.OnnxRuntime, peers.OpenVino, *[peers.OnnxRuntimeInt8] * int8]
-    installed = [runtime for runtime in runtimes if runtime.installed()]
+    runtimes = [runtimes.OnnxRuntime, runtimes.OpenVino, *[runtimes.OnnxRuntimeInt8] * int8]
+    installed = [runtime for runtime in kinds if runtime.installed()]
     if not installed:
         report("warning", f"there is no peer to compare with; {extras.advice('peers')}")
     found = {runtime.name: _best(runtime, network, streams) for runtime in installed}
     return {name: rival for name, rival in found.items() if rival}
 
 
-def _best(runtime: type[peers.Runtime], network: Network, count: int) -> Rival | None:
+def _best(runtime: type[runtimes.Runtime], network: Network, count: int) -> Rival | None:
     model = network.model
     engine = Engine(model, count)
-    frames = [peers.noise(model, count, seed) for seed in range(CHECKED_STEPS)]
+    frames = [runtimes.noise(model, count, seed) for seed in range(CHECKED_STEPS)]
     *_, expected = (engine.step(frame) for frame in frames)
     sizes = {size for size in _BATCHES if count % size == 0} | {min(count, _BATCHES[-1]), 1}
     found, trouble = dict[int, Rival](), ""
-    for batch in sorted(sizes, reverse=True) if peers.batch_axes(network, model) else [1]:
+    for batch in sorted(sizes, reverse=True) if runtimes.batch_axes(network, model) else [1]:
         if batch == 1 and found and count > _BATCHES[0]:
             break  # one by one is of use only if the open axis turned out to be no batch
         try:
-            streams = peers.Streams(runtime, network, model, count, batch)
+            streams = runtimes.Streams(runtime, network, model, count, batch)
             for frame in frames:
                 streams.step(frame)
             made = streams.outputs()
@@ -52,7 +52,7 @@ def _best(runtime: type[peers.Runtime], network: Network, count: int) -> Rival |
         except Exception as failure:  # each peer has exceptions of its own
             trouble = f"it fails: {str(failure).strip().splitlines()[-1]}"
             continue
-        if error <= TOLERANCE or runtime is peers.OnnxRuntimeInt8:
+        if error <= TOLERANCE or runtime is runtimes.OnnxRuntimeInt8:
             found[batch] = Rival(functools.partial(streams.step, frames[0]), batch, error)
         else:
             trouble = f"its results differ by {error:.1e}"

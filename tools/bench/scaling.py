@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from voxloom.engine import Engine, Model
-from voxloom.tools.arguments.networks import load_options
 from voxloom.tools.bench.network import chosen
 from voxloom.tools.bench.timing import race, seconds_option
-from voxloom.tools.comparing import peers
+from voxloom.tools.options.networks import load_options
 from voxloom.tools.output.table import print_table
+from voxloom.tools.peers import runtimes
 
 _CASES = [(256, 1), (1_000, 1), (10_000, 1), (256, 2)]  # streams and threads
 
@@ -39,7 +39,7 @@ def command(models: tuple[str, ...], seconds: float, **loading: Any) -> None:
 
 def _times(model: Model, seconds: float) -> list[float]:
     steps = {
-        case: functools.partial(Engine(model, *case).step, peers.noise(model, case[0]))
+        case: functools.partial(Engine(model, *case).step, runtimes.noise(model, case[0]))
         for case in _CASES
     }
     return [taken / streams for (streams, _), taken in race(steps, seconds).items()]

@@ -1,1 +1,1 @@
-"""What the commands print, draw and write."""
+"""What the commands print and write."""

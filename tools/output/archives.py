@@ -18,7 +18,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.storage import writing_to
 from voxloom.stream.outputs import open_output
-from voxloom.tools.arguments.ids import token
+from voxloom.tools.inputs.ids import token
 
 _IN_MEMORY = 1 << 20  # bytes of a matrix; the rest waits on disk
 

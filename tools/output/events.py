@@ -13,8 +13,8 @@ import click
 
 from voxloom.engine.storage import writing_to
 from voxloom.stream import Event
-from voxloom.tools.arguments.ids import token
 from voxloom.tools.common import Command, printable
+from voxloom.tools.inputs.ids import token
 
 
 class Printer:

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from voxloom.stream.audio.recordings import FORMATS
-from voxloom.tools.arguments.ids import as_name
-from voxloom.tools.arguments.inputs import Inputs
 from voxloom.tools.common import options
+from voxloom.tools.inputs.ids import as_name
+from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output.archives import target_callback
 
 saving_options = options(

@@ -10,11 +10,11 @@ import numpy as np
 
 from voxloom.engine import Engine, Model
 from voxloom.engine.graph.cells import Array
-from voxloom.tools.arguments.inputs import Inputs
-from voxloom.tools.arguments.matrices import MatrixError, Table
-from voxloom.tools.arguments.utterances import Utterance
-from voxloom.tools.comparing.deviation import Deviation
+from voxloom.tools.inputs.matrices import MatrixError, Table
+from voxloom.tools.inputs.recordings import Inputs
+from voxloom.tools.inputs.utterances import Utterance
 from voxloom.tools.output.archives import Archive, Matrix
+from voxloom.tools.peers.deviation import Deviation
 
 _SLOTS = 64
 _BATCH_VALUES = 1 << 25  # A batch closes early when its features and references hold so many.

@@ -19,8 +19,8 @@ from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings
 from voxloom.stream.corpus.journal import SETTINGS
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.stream.resources import keep_freed_memory
-from voxloom.tools.arguments.inputs import Inputs, Skip
 from voxloom.tools.common import options, printable, report
+from voxloom.tools.inputs.recordings import Inputs, Skip
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
 from voxloom.tools.output.events import Printer

@@ -16,20 +16,20 @@ from voxloom.engine import Model, ModelError
 from voxloom.engine.formats import format_of
 from voxloom.engine.storage import writing_to
 from voxloom.stream.corpus.job import Input
-from voxloom.tools.arguments.inputs import Inputs, script_of
-from voxloom.tools.arguments.matrices import Table, is_source, parse_source
-from voxloom.tools.arguments.networks import (
+from voxloom.tools.common import options, printable
+from voxloom.tools.inputs.matrices import Table, is_source, parse_source
+from voxloom.tools.inputs.recordings import Inputs, script_of
+from voxloom.tools.inputs.utterances import Features, input_options, utterances
+from voxloom.tools.options.networks import (
     LOAD_OPTIONS,
     files_of,
     is_pipeline,
     load_options,
     open_model,
 )
-from voxloom.tools.arguments.precision import Precision
-from voxloom.tools.arguments.utterances import Features, input_options, utterances
-from voxloom.tools.common import options, printable
-from voxloom.tools.comparing.deviation import Deviation
+from voxloom.tools.options.precision import Precision
 from voxloom.tools.output.archives import Target, open_archive
+from voxloom.tools.peers.deviation import Deviation
 from voxloom.tools.scoring.batches import Job, scored
 
 FEATURE_OPTIONS = ["others", "period", "reference", "tolerance", *LOAD_OPTIONS]

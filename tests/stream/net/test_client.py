@@ -55,7 +55,9 @@ def test_the_interface_is_the_hubs():
 
 
 def test_importing_pipelines_does_not_import_zmq():
-    code = "import sys, voxloom.stream, voxloom.tools.score; sys.exit('zmq' in sys.modules)"
+    code = (
+        "import sys, voxloom.stream, voxloom.tools.commands.score; sys.exit('zmq' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

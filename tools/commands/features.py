@@ -12,8 +12,8 @@ from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
 from voxloom.stream.corpus.job import Channel, FrontEnds
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
-from voxloom.tools.arguments.inputs import audio_options, expand, raw_format
 from voxloom.tools.common import set_option
+from voxloom.tools.inputs.recordings import audio_options, expand, raw_format
 from voxloom.tools.output.archives import Target, target_callback
 from voxloom.tools.output.events import Printer
 from voxloom.tools.scoring.corpus import Outputs, Sharing, score_audio, sharing_options

@@ -9,12 +9,12 @@ import click
 from voxloom.engine import Model
 from voxloom.engine.formats import vlm
 from voxloom.stream import Pipeline
-from voxloom.tools.arguments.inputs import Inputs
-from voxloom.tools.arguments.matrices import Source
-from voxloom.tools.arguments.networks import files_of, load_options, open_model
-from voxloom.tools.arguments.precision import Precision, precision_options
-from voxloom.tools.arguments.utterances import input_options
 from voxloom.tools.common import printable, set_option
+from voxloom.tools.inputs.matrices import Source
+from voxloom.tools.inputs.recordings import Inputs
+from voxloom.tools.inputs.utterances import input_options
+from voxloom.tools.options.networks import files_of, load_options, open_model
+from voxloom.tools.options.precision import Precision, precision_options
 
 
 @click.command()

@@ -15,8 +15,8 @@ from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.audio.wav import MAX_CHANNELS
 from voxloom.stream.corpus.job import Channel, Input
-from voxloom.tools.arguments.ids import as_name, as_text, distinct, token
 from voxloom.tools.common import describe, options, printable, report
+from voxloom.tools.inputs.ids import as_name, as_text, distinct, token
 
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 # What a folder is searched for. The second row has no header, and the third needs converting:

@@ -12,15 +12,15 @@ from voxloom.engine.debug.probe import LayerError, largest_error, layer_errors
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.passes import simplify
 from voxloom.stream import Pipeline
-from voxloom.tools.arguments.matrices import Source
-from voxloom.tools.arguments.networks import Network, load_options, networks_of, open_model
-from voxloom.tools.arguments.precision import Precision, frames, precision_options, recordings
-from voxloom.tools.arguments.utterances import input_options
 from voxloom.tools.common import printable, report
-from voxloom.tools.comparing import peers
-from voxloom.tools.comparing.deviation import Deviation
-from voxloom.tools.comparing.signals import babble
+from voxloom.tools.inputs.matrices import Source
+from voxloom.tools.inputs.utterances import input_options
+from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
+from voxloom.tools.options.precision import Precision, frames, precision_options, recordings
 from voxloom.tools.output.table import print_table
+from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.deviation import Deviation
+from voxloom.tools.peers.signals import babble
 
 Utterances = list[dict[str, Array]]
 
@@ -162,9 +162,9 @@ def _blame(errors: dict[str, LayerError], oracle: str) -> str:
 
 def _oracle(network: Network, data: Utterances) -> tuple[str, list[Array]]:
     model = network.model
-    if peers.OnnxRuntime.installed() and peers.can_run(network):
+    if runtimes.OnnxRuntime.installed() and runtimes.can_run(network):
         try:
-            return peers.OnnxRuntime.name, [_joined(peers.run(network, x)) for x in data]
+            return runtimes.OnnxRuntime.name, [_joined(runtimes.run(network, x)) for x in data]
         except Exception as error:  # its exceptions share no base
             report("warning", f"ONNX Runtime cannot run this: {str(error).splitlines()[0]}")
     engine = Engine(model, backend="reference")
@@ -185,4 +185,4 @@ def _ports(model: Model) -> object:
 
 
 def _noise(model: Model) -> Utterances:
-    return [peers.noise(model, _NOISE_FRAMES)]
+    return [runtimes.noise(model, _NOISE_FRAMES)]

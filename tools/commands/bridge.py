@@ -16,7 +16,7 @@ from voxloom.stream.net import logs
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client
 from voxloom.stream.net.sockets import Line, Socket, Sockets, wait, waiting
-from voxloom.tools.arguments import remote
+from voxloom.tools.options import remote
 from voxloom.tools.output.events import Jsonl
 
 _QUEUE = 100_000  # messages that may wait for the bridge

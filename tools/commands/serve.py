@@ -16,8 +16,8 @@ from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import guard
 from voxloom.stream.net.worker.loop import advertised
 from voxloom.stream.resources import cores
-from voxloom.tools.arguments.remote import parse_address, security_options, wrong_calls
-from voxloom.tools.worker import worker_options, worker_role
+from voxloom.tools.commands.worker import worker_options, worker_role
+from voxloom.tools.options.remote import parse_address, security_options, wrong_calls
 
 
 def _parse_metrics(

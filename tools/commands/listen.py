@@ -15,9 +15,9 @@ from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.wav import Samples
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
-from voxloom.tools.arguments import remote
-from voxloom.tools.arguments.choice import load_pipeline, pipeline_options
 from voxloom.tools.common import printable, report
+from voxloom.tools.options import remote
+from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
 from voxloom.tools.output.terminal import StatusLine, clock
 

@@ -18,8 +18,8 @@ from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.results import Event, Result
-from voxloom.tools.arguments import remote
-from voxloom.tools.arguments.inputs import Inputs, audio_options, expand, raw_format
+from voxloom.tools.inputs.recordings import Inputs, audio_options, expand, raw_format
+from voxloom.tools.options import remote
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
 from voxloom.tools.output.events import FORMATS, Printer, Table, format_option

@@ -9,15 +9,15 @@ import click
 
 from voxloom.stream.corpus.job import Channel
 from voxloom.stream.outputs import clean_up
-from voxloom.tools.arguments.choice import load_pipeline, pipeline_options
-from voxloom.tools.arguments.inputs import audio_options, expand, raw_format
-from voxloom.tools.arguments.networks import files_of
-from voxloom.tools.arguments.precision import Precision, precision_options
 from voxloom.tools.common import printable, report
-from voxloom.tools.output import plot
+from voxloom.tools.inputs.recordings import audio_options, expand, raw_format
+from voxloom.tools.options.networks import files_of
+from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
+from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.archives import Target
 from voxloom.tools.output.events import FORMATS, Printer, format_option
 from voxloom.tools.output.recordings import saving_options
+from voxloom.tools.plot import timelines
 from voxloom.tools.scoring.corpus import Outputs, Sharing, score_audio, sharing_options
 from voxloom.tools.scoring.score_features import (
     FEATURE_OPTIONS,
@@ -46,7 +46,7 @@ _OTHER_OUTPUTS = {
     help="Write the events here. A suffix such as .rttm chooses the format.",
 )
 @saving_options
-@plot.option
+@timelines.option
 @pipeline_options
 @precision_options
 @audio_options
@@ -97,7 +97,7 @@ def command(
     inputs = expand(arguments, where.made_before(sharing))
     where.check(inputs, sharing)
     style = style or _style_of(output)
-    pictures = plot.plan(picture, inputs, sharing.share(inputs.found))
+    pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = load_pipeline(model, settings, rest)
     if where.replaces:  # asked first, since the networks of every rate have to be loaded
         inputs.guard(*files_of(model, pipeline, {}), *precision.files)
@@ -113,7 +113,7 @@ def command(
     score_audio(pipeline, inputs, raw, channel, sharing, where, printer)
     if sharing.resume:
         clean_up(pictures)
-    plot.draw(pictures, pipeline, raw, channel)
+    timelines.draw(pictures, pipeline, raw, channel)
     if inputs.failures:
         sys.exit(1)
 

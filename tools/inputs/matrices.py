@@ -19,8 +19,8 @@ import numpy as np
 from voxloom.engine.formats.kaldi.reader import KaldiError, Reader, shown
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
-from voxloom.tools.arguments.inputs import Inputs, list_lines
 from voxloom.tools.common import describe
+from voxloom.tools.inputs.recordings import Inputs, list_lines
 
 _HINTS = {"t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "bg"}  # none changes what is read
 _PLACE = re.compile(r"(?P<path>.+?)(:(?P<offset>[0-9]{1,18}))?(\[(?P<ranges>[^][]*)\])?", re.S)

@@ -11,11 +11,11 @@ import click
 from voxloom.engine import Model, ModelError
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import AudioError, Pipeline
-from voxloom.tools.arguments.inputs import Inputs, expand
-from voxloom.tools.arguments.matrices import Source, is_source, parse_source
-from voxloom.tools.arguments.networks import pairs
-from voxloom.tools.arguments.utterances import Features, utterances
 from voxloom.tools.common import options
+from voxloom.tools.inputs.matrices import Source, is_source, parse_source
+from voxloom.tools.inputs.recordings import Inputs, expand
+from voxloom.tools.inputs.utterances import Features, utterances
+from voxloom.tools.options.networks import pairs
 
 
 @dataclass(frozen=True)

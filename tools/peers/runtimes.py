@@ -13,7 +13,7 @@ import numpy as np
 
 from voxloom.engine import Model
 from voxloom.engine.graph.cells import Array, Shape
-from voxloom.tools.arguments.networks import Network
+from voxloom.tools.options.networks import Network
 
 if TYPE_CHECKING:
     import onnx

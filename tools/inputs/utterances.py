@@ -8,9 +8,9 @@ import click
 import numpy as np
 
 from voxloom.engine.graph.cells import Array, Shape
-from voxloom.tools.arguments.inputs import Inputs
-from voxloom.tools.arguments.matrices import MatrixError, Source, Table, entries, parse_source
 from voxloom.tools.common import options
+from voxloom.tools.inputs.matrices import MatrixError, Source, Table, entries, parse_source
+from voxloom.tools.inputs.recordings import Inputs
 
 Utterance = tuple[str, dict[str, Array]]
 

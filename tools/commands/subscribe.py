@@ -9,8 +9,8 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.subscriber import Notice, Subscriber
 from voxloom.stream.net.protocol import End, Found
 from voxloom.stream.net.sockets import Sockets
-from voxloom.tools.arguments.remote import server_options, timeout_option, wrong_calls
 from voxloom.tools.common import report
+from voxloom.tools.options.remote import server_options, timeout_option, wrong_calls
 
 
 @click.command()

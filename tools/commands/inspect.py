@@ -11,10 +11,10 @@ from voxloom.engine.codegen.planner import plan
 from voxloom.engine.graph import timekeeping
 from voxloom.engine.graph.nodes import SATURATIONS, Affine, Graph, Host
 from voxloom.stream import Pipeline
-from voxloom.tools.arguments.networks import load_options, networks_of, open_model
 from voxloom.tools.common import printable
-from voxloom.tools.output import picture
+from voxloom.tools.options.networks import load_options, networks_of, open_model
 from voxloom.tools.output.table import print_table
+from voxloom.tools.plot import graphs
 
 
 @click.command()
@@ -53,7 +53,7 @@ def command(
       voxloom inspect final.mdl --profile --streams 256 --graph final.svg
     """
     if graph:
-        picture.check_suffix(graph)
+        graphs.check_suffix(graph)
     source = open_model(name, loading)
     if isinstance(source, Pipeline):
         _describe_pipeline(source)
@@ -70,7 +70,7 @@ def command(
             _show_plan(model._optimised)
     if graph:
         drawn = source._plan_for(source.rates[-1]).model if isinstance(source, Pipeline) else source
-        picture.draw(drawn._optimised, graph)
+        graphs.draw(drawn._optimised, graph)
 
 
 def _facts(*pairs: tuple[str, object]) -> None:
@@ -161,7 +161,7 @@ def _show_plan(graph: Graph) -> None:
         node = graph.nodes[number]
         place = "" if buffer.replaces is None else f", in place on {buffer.replaces}"
         until = "end" if buffer.last_use == len(graph.nodes) else buffer.last_use
-        what = f"{picture.kind(node)} {node.layer}".strip() + place
+        what = f"{graphs.kind(node)} {node.layer}".strip() + place
         rows.append((number, buffer.offset, buffer.size, until, what))
     click.echo()
     print_table(rows, ">>>><")

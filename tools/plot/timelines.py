@@ -15,12 +15,12 @@ from voxloom.stream.corpus.job import Channel, Input, stream_blocks
 from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.extras import MissingExtraError
 from voxloom.stream.outputs import open_output
-from voxloom.tools.arguments.inputs import Inputs
+from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
-from voxloom.tools.output.plot_sketch import Sketch
+from voxloom.tools.plot.sketch import Sketch
 
 if TYPE_CHECKING:
-    from voxloom.tools.output.plot_figure import Scale
+    from voxloom.tools.plot.figure import Scale
 
 MAX_STREAMS = 16  # in one picture
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -54,7 +54,7 @@ def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[Pa
         raise click.UsageError("--plot reads its input again, so save the pipe to a file first")
     inputs.protect(pictures)
     try:
-        importlib.import_module("voxloom.tools.output.plot_figure")
+        importlib.import_module("voxloom.tools.plot.figure")
     except MissingExtraError as error:
         raise click.UsageError(f"--plot: {error}") from None
     return pictures
@@ -66,7 +66,7 @@ def draw(
     """Score the inputs again, which gives the same bits, and leave out those that fail."""
     if not pictures:
         return
-    from voxloom.tools.output import plot_figure
+    from voxloom.tools.plot import figure
 
     with pipeline.hub(MAX_STREAMS) as hub:
         reader = _Reader(hub, pipeline.makes_audio, raw, channel)
@@ -85,7 +85,7 @@ def draw(
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
             with open_output(path) as file:
-                plot_figure.save(file, path.suffix[1:].lower(), sketches)
+                figure.save(file, path.suffix[1:].lower(), sketches)
 
 
 @dataclass
@@ -129,7 +129,7 @@ class _Reader:
 
 
 def _scale(pipeline: Pipeline, rate: int) -> "Scale":
-    from voxloom.tools.output.plot_figure import Scale
+    from voxloom.tools.plot.figure import Scale
 
     plan = pipeline._plan_for(rate)
     labels = read_labels(getattr(plan.decoder, "labels", None), plan.layout)

@@ -9,8 +9,8 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Histogram, Listing
 from voxloom.stream.net.server import coordinator
 from voxloom.stream.net.sockets import Sockets
-from voxloom.tools.arguments.remote import server_options, timeout_option, wrong_calls
 from voxloom.tools.common import printable, report
+from voxloom.tools.options.remote import server_options, timeout_option, wrong_calls
 from voxloom.tools.output.table import print_table
 
 _HEADINGS = "worker", "models", "pid", "clients", "streams", "slots", "batch", "lag ms", "errors"

@@ -10,8 +10,8 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
 from voxloom.tools.common import printable
-from voxloom.tools.output.plot_sketch import Range, Sketch, Spectrogram
 from voxloom.tools.output.terminal import clock
+from voxloom.tools.plot.sketch import Range, Sketch, Spectrogram
 
 with needing("plot"):
     from matplotlib import colormaps, style, ticker

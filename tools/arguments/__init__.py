@@ -1,1 +1,0 @@
-"""What the commands' arguments and options stand for."""

@@ -1,0 +1,1 @@
+"""From a command's arguments to recordings and features, each with an id."""
