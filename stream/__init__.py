@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from voxloom.stream.errors import AudioError, ManifestError, StreamError, WeightsError
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.results import Event, Result
+from voxloom.stream.results import Batch, Event, Result
 from voxloom.stream.runtime.hub import Hub, Stream
+from voxloom.stream.runtime.interface import HubLike, StreamLike
 
 if TYPE_CHECKING:
     from voxloom.stream.net.client.asynchronous import AsyncClient
@@ -23,13 +24,16 @@ else:
 __all__ = [
     "AsyncClient",
     "AudioError",
+    "Batch",
     "Client",
     "Event",
     "Hub",
+    "HubLike",
     "ManifestError",
     "Pipeline",
     "Result",
     "Stream",
     "StreamError",
+    "StreamLike",
     "WeightsError",
 ]

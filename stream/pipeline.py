@@ -5,7 +5,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import catalogue
-from voxloom.stream.audio.encodings import as_samples
-from voxloom.stream.build import bundles, manifest, stage, validation
+from voxloom.stream.audio.given import BULK, Given, opened
+from voxloom.stream.build import bundles, manifest, stages, validation
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import AudioError, ManifestError, StreamError
 from voxloom.stream.results import Result, joined
@@ -26,18 +25,15 @@ from voxloom.stream.runtime.slots import Bank
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
-_BULK = 1 << 20  # samples of a whole recording in one step, to spread the cost of a step
-_MAX_CHANNELS = 64  # An array with more is probably (channels, samples).
-
 
 class Pipeline:
     """A front end, networks and a decoder. Immutable, and shared by any number of hubs."""
 
     def __init__(self, source: manifest.Manifest) -> None:
         self._manifest = source
-        self._plans: dict[int, stage.Plan] = {}
+        self._stages: dict[int, stages.Stage] = {}
         self._lock = threading.Lock()
-        self._plan_for(self.rates[-1])  # other rates are loaded by their first stream
+        self.stage_at(self.rates[-1])  # other rates are loaded by their first stream
 
     @classmethod
     def load(
@@ -80,16 +76,16 @@ class Pipeline:
         """
         given = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
         data = None if given is None else functools.partial(self._fed, recordings=list(given))
-        plans = [self._plan_for(rate) for rate in self.rates]
-        return type(self)(bundles.quantized(self._manifest, plans, precision, data, options))
+        each = [self.stage_at(rate) for rate in self.rates]
+        return type(self)(bundles.quantized(self._manifest, each, precision, data, options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole pipeline as one `.vlm` file, which `Pipeline.load` reads."""
-        bundles.write(Path(path), self._manifest, [self._plan_for(rate) for rate in self.rates])
+        bundles.write(Path(path), self._manifest, [self.stage_at(rate) for rate in self.rates])
 
     @property
     def precision(self) -> str:
-        return self._plan_for(self.rates[-1]).precision
+        return self.stage_at(self.rates[-1]).precision
 
     @property
     def name(self) -> str:
@@ -103,21 +99,21 @@ class Pipeline:
     @property
     def latency(self) -> float:
         """The seconds of audio that a result waits for, at the highest rate, with look-ahead."""
-        return self._plan_for(self.rates[-1]).latency
+        return self.stage_at(self.rates[-1]).latency
 
     @property
     def frame_seconds(self) -> float:
         """The time from one row of scores to the next, at the highest rate."""
-        return self._plan_for(self.rates[-1]).layout.seconds(1)
+        return self.stage_at(self.rates[-1]).layout.seconds(1)
 
     @property
     def makes_audio(self) -> bool:
-        return self._plan_for(self.rates[-1]).skip is not None
+        return self.stage_at(self.rates[-1]).skip is not None
 
     @property
     def subject(self) -> str | None:
         """What it finds: "speech", or other "events". None if it gives no events."""
-        return self._plan_for(self.rates[-1]).decoder.subject
+        return self.stage_at(self.rates[-1]).decoder.subject
 
     def hub(
         self,
@@ -132,14 +128,14 @@ class Pipeline:
 
     def score(
         self,
-        audio: str | os.PathLike[str] | ArrayLike,
+        audio: Given,
         rate: int | None = None,
         *,
         channel: int | None = None,
         backend: str = "native",
     ) -> Result:
         """Run a whole file, or samples and their rate. Channels are mixed unless one is picked."""
-        with _opened(audio, rate, channel) as (name, blocks, own_rate):
+        with opened(audio, rate, channel) as (name, blocks, own_rate):
             return _score(self._bank(1, 1, backend, live=False), name, blocks, own_rate)
 
     def __repr__(self) -> str:
@@ -149,12 +145,12 @@ class Pipeline:
         self, rate: int, number: int, recordings: Iterable[Recording]
     ) -> Iterator[dict[str, Array]]:
         """For each recording, the frames that one of the networks is given at a native rate."""
-        whole = self._plan_for(rate)
-        start, inputs = stage.feeding(self._manifest, whole, number), whole.networks[number].inputs
+        whole = self.stage_at(rate)
+        start, inputs = stages.feeding(self._manifest, whole, number), whole.networks[number].inputs
         ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
         for recording in recordings:
             audio, given = recording if isinstance(recording, tuple) else (recording, None)
-            with _opened(audio, given, None) as (name, blocks, own_rate):
+            with opened(audio, given, None) as (name, blocks, own_rate):
                 result = _score(Bank(lambda _: start, 1, live=False), name, blocks, own_rate)
             if result.error:
                 raise AudioError(f"{name}: {result.error}")
@@ -163,38 +159,15 @@ class Pipeline:
     def _bank(
         self, slots: int, threads: int = 1, backend: str = "native", live: bool = True
     ) -> Bank:
-        return Bank(self._plan_for, slots, threads, backend, live)
+        return Bank(self.stage_at, slots, threads, backend, live)
 
-    def _plan_for(self, rate: int) -> stage.Plan:
+    def stage_at(self, rate: int) -> stages.Stage:
+        """Internal: what a stream at this rate runs."""
         native = rate if rate in self._manifest.recipes else self.rates[-1]
         with self._lock:
-            if native not in self._plans:
-                self._plans[native] = stage.make(self._manifest, native)
-            return self._plans[native]
-
-
-@contextmanager
-def _opened(
-    audio: str | os.PathLike[str] | ArrayLike, rate: int | None, channel: int | None
-) -> Iterator[tuple[str, Iterable[Array], int]]:
-    """A name for messages, mono blocks, and their rate."""
-    from voxloom.stream.audio.files import mono, open_audio
-
-    if isinstance(audio, str | os.PathLike):
-        name = os.fspath(audio)
-        with open_audio(name) as file:
-            if rate not in (None, file.rate):
-                raise AudioError(f"{name}: its rate is {file.rate} Hz, not {rate}")
-            yield name, mono(file.blocks(_BULK), name, channel), file.rate
-        return
-    if rate is None:
-        raise TypeError("samples need their sample rate: pass rate=")
-    samples = np.asarray(audio)
-    samples = samples[:, None] if samples.ndim == 1 else samples
-    if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
-        raise AudioError(f"give (samples,) or (samples, channels), not {np.shape(audio)}")
-    blocks = (as_samples(samples[at : at + _BULK]) for at in range(0, len(samples), _BULK))
-    yield "the samples", mono(blocks, "the samples", channel), rate
+            if native not in self._stages:
+                self._stages[native] = stages.make(self._manifest, native)
+            return self._stages[native]
 
 
 def _score(bank: Bank, name: str, blocks: Iterable[Array], rate: int) -> Result:
@@ -218,7 +191,7 @@ def _gathered(blocks: Iterable[Array]) -> Iterator[Array]:
     for block in blocks:
         held.append(block)
         size += len(block)
-        if size >= _BULK // 2:
+        if size >= BULK // 2:
             yield np.concatenate(held) if len(held) > 1 else block
             held, size = [], 0
     if held:

@@ -1,6 +1,6 @@
 """What a stream gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 
 import numpy as np
@@ -34,6 +34,48 @@ class Result:
     error: str | None = None  # why the stream failed
     final: bool = False  # whether the stream has ended
     saturations: int = 0  # in a final result: the stream's values that did not fit fixed point
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """The news of many streams, in arrays. Rows and samples follow one another as `ids` do."""
+
+    ids: list[Hashable]  # each at most once; a stream may be listed that has no news
+    frames: Array  # how many rows of `scores` each has
+    scores: Array
+    samples: Array  # how much of `audio` each has
+    audio: Array | None
+    events: dict[Hashable, list[Event]]
+    errors: dict[Hashable, str]  # of the streams that failed just now, or that end having failed
+    ended: dict[Hashable, int]  # the streams whose last news this is, each with its saturations
+
+    def results(self) -> Iterator[tuple[Hashable, Result]]:
+        """Each stream that has news, and a copy of it."""
+        row = sample = 0
+        counts = zip(self.ids, self.frames.tolist(), self.samples.tolist(), strict=True)
+        for id, frames, samples in counts:
+            if frames or samples or id in self.events or id in self.errors or id in self.ended:
+                scores = self.scores[row : row + frames].copy()
+                audio = None if self.audio is None else self.audio[sample : sample + samples].copy()
+                events, error = self.events.get(id, []), self.errors.get(id)
+                final, saturations = id in self.ended, self.ended.get(id, 0)
+                yield id, Result(scores, events, audio, error, final, saturations)
+            row, sample = row + frames, sample + samples
+
+    @classmethod
+    def of(cls, id: Hashable, result: Result) -> "Batch":
+        """One stream's result as a batch."""
+        samples = 0 if result.audio is None else len(result.audio)
+        return cls(
+            [id],
+            np.array([len(result.scores)]),
+            result.scores,
+            np.array([samples]),
+            result.audio,
+            {id: result.events} if result.events else {},
+            {} if result.error is None else {id: result.error},
+            {id: result.saturations} if result.final else {},
+        )
 
 
 def joined(results: Sequence[Result]) -> Result:

@@ -22,7 +22,16 @@ RETURNED = [RemoteStream, AsyncStream, _Model]  # by public calls, under no publ
 INTERNAL = {
     *(f"{kind}.__init__" for kind in ("Entry", "Hub", "Model", "Pipeline", "Stream")),
     *(f"{kind.__name__}.__init__" for kind in RETURNED),
-    *("Entry.path", "Model.graph", "Model.quantization", "Model.ranges"),
+    *(
+        "Entry.path",
+        "Model.graph",
+        "Model.quantization",
+        "Model.ranges",
+        "Batch.of",
+        "Pipeline.stage_at",
+    ),
+    *("Batch.__init__", "HubLike.__init__", "StreamLike.__init__"),
+    *("Batch.of", "Pipeline.stage_at"),
 }
 
 

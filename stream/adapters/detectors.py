@@ -16,7 +16,7 @@ from voxloom.engine import Engine
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.adapters.lines import DETECTOR_SLOTS, Line, Switchboard
 from voxloom.stream.build.assembly import FILLED, OUTPUT, SAMPLES
-from voxloom.stream.build.stage import Plan
+from voxloom.stream.build.stages import Stage
 from voxloom.stream.errors import StreamError
 
 WINDOW_SECONDS = 0.032  # Silero's frame, by which all three interfaces count time
@@ -59,23 +59,23 @@ class Detector:
         pipeline, key = self._board.pipeline, (self._board, self.rate)
         if pipeline is None or self.rate not in pipeline.rates:
             return None
-        plan = pipeline._plan_for(self.rate)
-        framing = plan.framing
-        hops = {framing.hop, framing.size - framing.lead, plan.layout.step}
-        if hops != {self.window} or framing.edge != "zero" or plan.model.lookahead:
+        stage = pipeline.stage_at(self.rate)
+        framing = stage.framing
+        hops = {framing.hop, framing.size - framing.lead, stage.layout.step}
+        if hops != {self.window} or framing.edge != "zero" or stage.model.lookahead:
             return None
         with self._board.loading:
             if key not in _steppers:
-                _steppers[key] = _Stepper(plan)
+                _steppers[key] = _Stepper(stage)
             return _steppers[key]
 
 
 class _Stepper:
     """The engine that all the calls at one rate share. Threads may step different slots at once."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.engine = Engine(plan.model, DETECTOR_SLOTS)
-        self.size = plan.framing.size
+    def __init__(self, stage: Stage) -> None:
+        self.engine = Engine(stage.model, DETECTOR_SLOTS)
+        self.size = stage.framing.size
         self.free = deque(reversed(range(DETECTOR_SLOTS)))
 
 

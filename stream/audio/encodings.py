@@ -84,3 +84,31 @@ def as_packet(audio: Bytes | ArrayLike, width: int) -> bytes | Array:
     if samples.shape[1:] not in ((), (1,)) or not samples.ndim:
         raise AudioError(f"a stream takes one channel, not an array of shape {samples.shape}")
     return samples.reshape(-1)
+
+
+def as_packets(
+    audio: Bytes | ArrayLike, count: int, sizes: ArrayLike | None
+) -> tuple[bytes, bool, Array]:
+    """A copy of `count` packets, whether they are float32 samples, and each one's bytes."""
+    floats = False
+    if isinstance(audio, Bytes):
+        data = bytes(audio)
+    else:
+        array = np.asarray(audio)
+        if array.ndim != 1 and (array.ndim != 2 or len(array) != count):
+            raise AudioError(f"an array of shape {array.shape} has no row for each of {count} ids")
+        floats = array.dtype != np.uint8
+        data = (as_samples(array) if floats else array).tobytes()
+    unit = 4 if floats else 1
+    total = len(data) // unit
+    if sizes is None:
+        if total % count if count else total:
+            raise ValueError(f"audio of length {total} does not divide among {count} ids")
+        return data, floats, np.full(count, len(data) // max(count, 1))
+    lengths = np.asarray(sizes)
+    whole = lengths.dtype.kind in "iu" or not count
+    if lengths.shape != (count,) or not whole or ((lengths < 0) | (lengths > total)).any():
+        raise ValueError(f"sizes must be a whole number from 0 to {total} for each of {count} ids")
+    if lengths.sum() != total:
+        raise ValueError(f"sizes add up to {lengths.sum()}, but the audio's length is {total}")
+    return data, floats, lengths.astype(np.int64) * unit

@@ -18,7 +18,7 @@ from voxloom.stream.frontends.spectral import Stft, Window
 SAMPLES, FILLED, OUTPUT = "samples", "filled", "output"  # the graph's ports
 
 
-class Chain:
+class Assembly:
     """Named signals flow from stage to stage, all on one clock. Raises ValueError on a misfit."""
 
     def __init__(self, recipe: Recipe, locate: Callable[[str], Path]) -> None:

@@ -17,8 +17,8 @@ from voxloom.engine import Model, ModelError, storage
 from voxloom.engine.formats import vlm
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.build import manifest, validation
-from voxloom.stream.build.manifest import Compiled, Manifest
-from voxloom.stream.build.stage import Plan
+from voxloom.stream.build.manifest import Embedded, Manifest
+from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.errors import ManifestError
 
@@ -40,12 +40,12 @@ def is_pipeline(path: Path) -> bool:
 
 def quantized(
     source: Manifest,
-    plans: Sequence[Plan],
+    stages: Sequence[Stage],
     precision: str,
     utterances: Utterances | None,
     options: Mapping[str, Any],
 ) -> Manifest:
-    networks = [model for plan in plans for model in plan.networks]
+    networks = [model for stage in stages for model in stage.networks]
     if not networks:
         raise ManifestError(f"{source.source}: it has no network to quantise")
 
@@ -61,25 +61,25 @@ def quantized(
         return own
 
     models = {
-        plan.rate: [
+        stage.rate: [
             model.quantize(
-                precision, utterances(plan.rate, n) if utterances else None, **own_options(model)
+                precision, utterances(stage.rate, n) if utterances else None, **own_options(model)
             )
-            for n, model in enumerate(plan.networks)
+            for n, model in enumerate(stage.networks)
         ]
-        for plan in plans
+        for stage in stages
     }
-    files = {name: path for plan in plans for name, path in plan.files.items()}
+    files = {name: path for stage in stages for name, path in stage.files.items()}
     return replace(
-        source, compiled=Compiled(models, files, _digest(_bundle(source, models, files)))
+        source, compiled=Embedded(models, files, _digest(_bundle(source, models, files)))
     )
 
 
-def write(path: Path, source: Manifest, plans: Sequence[Plan]) -> None:
+def write(path: Path, source: Manifest, stages: Sequence[Stage]) -> None:
     if any(isinstance(recipe.decoder, Plugged) for recipe in source.recipes.values()):
         raise ManifestError("a decoder written in Python cannot be saved: add it after loading")
-    files = {name: file for plan in plans for name, file in plan.files.items()}
-    vlm.write(path, _bundle(source, {plan.rate: plan.networks for plan in plans}, files))
+    files = {name: file for stage in stages for name, file in stage.files.items()}
+    vlm.write(path, _bundle(source, {stage.rate: stage.networks for stage in stages}, files))
 
 
 def read(path: Path, settings: Mapping[str, object]) -> Manifest:
@@ -103,7 +103,7 @@ def read(path: Path, settings: Mapping[str, object]) -> Manifest:
     if needed != {rate: len(own) for rate, own in models.items()}:
         raise ModelError(f"{path}: its networks are not those that its settings name")
     files = {name: _unpacked(content) for name, content in bundle.files.items()}
-    return replace(source, compiled=Compiled(models, files, data[-32:].hex()))
+    return replace(source, compiled=Embedded(models, files, data[-32:].hex()))
 
 
 def _bundle(

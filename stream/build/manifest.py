@@ -96,7 +96,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Compiled:
+class Embedded:
     """What stands in for the files that a manifest names, once it is quantised or in a `.vlm`."""
 
     models: Mapping[int, Sequence[Model]]  # by rate
@@ -115,7 +115,7 @@ class Manifest:
     recipes: Mapping[int, Recipe]  # from the lowest rate up
     table: Mapping[str, object]  # as written, and the settings laid over it
     settings: Mapping[str, object]
-    compiled: Compiled | None = None
+    compiled: Embedded | None = None
 
     def locate(self, name: str) -> Path:
         """A file that the settings name: fetched if `[files]` lists it, or else beside us."""

@@ -84,7 +84,7 @@ Model = Pipeline | FrontEnds
 def identity(model: Model) -> object:
     """What decides a model's results, in a form for JSON."""
     if isinstance(model, Pipeline):
-        return [model._plan_for(rate).fingerprint.hex() for rate in model.rates]
+        return [model.stage_at(rate).fingerprint.hex() for rate in model.rates]
     table = dict(model.table)
     if model.cmvn:
         table["cmvn"] = weights.digest(model.cmvn)

@@ -133,7 +133,7 @@ class Scorer:
 
         seconds = file.frames / source.rate
         if failure:  # How far the file was read depends on the turns, so that goes unsaid.
-            scored = file.bank.prepare(source.rate).plan.layout.seconds(file.rows)
+            scored = file.bank.prepare(source.rate).stage.layout.seconds(file.rows)
             self._drop(source)
             yield End(scored, f"{source.item.name}: {failure}")
             return

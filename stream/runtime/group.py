@@ -8,7 +8,7 @@ import numpy as np
 from voxloom.engine import Engine
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.build.assembly import FILLED, OUTPUT, SAMPLES
-from voxloom.stream.build.stage import Plan
+from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Rows
 from voxloom.stream.results import Event, Result
 from voxloom.stream.runtime import ragged, snapshots
@@ -51,16 +51,16 @@ class Batch:
 
 
 class Group:
-    def __init__(self, plan: Plan, slots: int, threads: int, backend: str, live: bool) -> None:
-        self.plan = plan
-        self._engine = Engine(plan.model, slots, threads, backend)
+    def __init__(self, stage: Stage, slots: int, threads: int, backend: str, live: bool) -> None:
+        self.stage = stage
+        self._engine = Engine(stage.model, slots, threads, backend)
         self._engine._dispatcher.may_pause = not live
-        self._inward = Converter(plan.rate, slots, backend)
+        self._inward = Converter(stage.rate, slots, backend)
         self._outward = (
-            None if plan.skip is None else Converter(plan.rate, slots, backend, back=True)
+            None if stage.skip is None else Converter(stage.rate, slots, backend, back=True)
         )
-        self._framer = Framer(plan.framing, slots)
-        self._decoder = plan.decoder.create(plan.layout, slots)
+        self._framer = Framer(stage.framing, slots)
+        self._decoder = stage.decoder.create(stage.layout, slots)
         self.rates = np.zeros(slots, np.int64)
         self.taken = np.zeros(slots, np.int64)  # samples, at the stream's own rate
         self._given = np.zeros(slots, np.int64)  # likewise, of audio made
@@ -108,20 +108,20 @@ class Group:
         frames, filled, counts = self._framer.push(slots, samples, counts, flush)
         output, counts = self._run(slots, frames, filled, counts, flush)
 
-        scores = output[:, : self.plan.layout.width]
+        scores = output[:, : self.stage.layout.width]
         rows = Rows(slots, counts, self._rows[slots], self._framer.history.seen[slots], scores)
         self._rows[slots] += counts
         if len(scores):
             self._decoder.decode(rows)
         for slot in self._engine.failed - self._errors.keys() - rows.errors.keys():
-            time = self.plan.layout.seconds(int(self._rows[slot]))
+            time = self.stage.layout.seconds(int(self._rows[slot]))
             rows.errors[slot] = f"the stream failed at {time:.3f} s: {_BAD_VALUE}"
         for slot in {*rows.errors, *slots[flush].tolist()}:
             self._finish(rows, slot)
         self._errors |= rows.errors
         errors = rows.errors | {slot: self._errors[slot] for slot in slots[last & dead].tolist()}
         audio, lengths = self._audio(rows, output, flush)
-        ended = slots[last].tolist() if self.plan.precision != "float32" else []
+        ended = slots[last].tolist() if self.stage.precision != "float32" else []
         saturations = {slot: sum(self._engine.saturations(slot).values()) for slot in ended}
         return Batch(slots, counts, scores, lengths, audio, rows.events, errors, last, saturations)
 
@@ -131,7 +131,7 @@ class Group:
         busy, made = counts > 0, np.zeros_like(counts)
         inputs = {SAMPLES: frames, FILLED: filled}
         outputs, made[busy] = self._engine.run_many(inputs, slots[busy], counts[busy])
-        if not self.plan.model.graph.tail or not flush.any():
+        if not self.stage.model.graph.tail or not flush.any():
             return outputs[OUTPUT], made
         ending = np.flatnonzero(flush)
         parts = np.split(outputs[OUTPUT], made.cumsum()[ending])
@@ -146,7 +146,7 @@ class Group:
         """Let the decoder close what is open: at the end, or where the stream failed."""
         count, length = int(self._rows[slot]), int(self._framer.history.seen[slot])
         if slot in rows.errors:
-            length = min(length, count * self.plan.layout.step)
+            length = min(length, count * self.stage.layout.step)
         earlier = len(rows.events.get(slot, []))
         self._decoder.finish(rows, slot, count, length)
         # Resampling rounds the length up, and a last frame may reach past the end.
@@ -157,7 +157,7 @@ class Group:
 
     def _audio(self, rows: Rows, hops: Array, flush: Array) -> tuple[Array | None, Array]:
         """Drop what lies outside each stream, and go back to the stream's own rate."""
-        slots, hop, skip = rows.slots, self.plan.framing.hop, self.plan.skip
+        slots, hop, skip = rows.slots, self.stage.framing.hop, self.stage.skip
         if self._outward is None or skip is None:
             return None, np.zeros_like(rows.counts)
         begins = rows.firsts * hop - skip

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, Literal, Self, overload
@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_packet
+from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_packet, as_packets
 from voxloom.stream.errors import AudioError, StreamError
-from voxloom.stream.results import Result, joined
+from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime.slots import Bank
 
 
@@ -37,6 +37,11 @@ class Stream:
         packet = as_packet(audio, self._width)
         size = len(packet) if isinstance(packet, bytes) else len(packet) * self._width
         self._hub._feed(self, packet, size, timeout)
+
+    def run(self, audio: Bytes | ArrayLike) -> Result:
+        """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
+        self.feed(audio)
+        return self._hub._run(self)
 
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...
@@ -119,6 +124,21 @@ class Hub:
                     return {stream.id: self._deliver(stream) for stream in list(self._news)}
         return {}
 
+    def feed_many(
+        self,
+        ids: Sequence[Hashable],
+        audio: Bytes | ArrayLike,
+        sizes: ArrayLike | None = None,
+        timeout: float | None = 1.0,
+    ) -> None:
+        data, floats, lengths = as_packets(audio, len(ids), sizes)
+        for id, size, end in zip(ids, lengths.tolist(), lengths.cumsum().tolist(), strict=True):
+            part = data[end - size : end]
+            self._by_id[id].feed(np.frombuffer(part, np.float32) if floats else part, timeout)
+
+    def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
+        return [Batch.of(id, result) for id, result in self.poll(timeout).items()]
+
     def close(self) -> None:
         """Drop the streams that are still open, and wake any call that waits."""
         with self._work, self._mail:
@@ -177,6 +197,16 @@ class Hub:
                     del self._by_id[stream.id]
                     return joined(rest)
                 self._step(stream)
+
+    def _run(self, stream: Stream) -> Result:
+        with self._working():
+            while self._bank.queued[stream._slot]:
+                self._step(stream)
+            if stream in self._news:
+                return self._deliver(stream)
+            stage = self._bank._group(stream._slot).stage
+            audio = None if stage.skip is None else np.zeros(0, np.float32)
+            return Result(np.zeros((0, stage.layout.width), np.float32), [], audio)
 
     def _snapshot(self, stream: Stream) -> bytes:
         with self._working():

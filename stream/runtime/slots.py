@@ -14,7 +14,7 @@ from voxloom.engine.runtime import arguments
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
-from voxloom.stream.build.stage import Plan
+from voxloom.stream.build.stages import Stage
 from voxloom.stream.errors import StreamError
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.group import Batch, Group
@@ -28,7 +28,7 @@ MAX_FOREIGN_RATES = 64  # in use at once: each has a filter, and a row of histor
 class Bank:
     def __init__(
         self,
-        plan_for: Callable[[int], Plan],
+        stage_at: Callable[[int], Stage],
         slots: int,
         threads: int = 1,
         backend: str = "native",
@@ -38,7 +38,7 @@ class Bank:
         self.slots = arguments.positive("slots", slots)
         if slots > MAX_SLOTS:
             raise ValueError(f"slots must be at most {MAX_SLOTS:,}, not {slots:,}")
-        self._plan_for = plan_for
+        self._stage_at = stage_at
         self._options = arguments.positive("threads", threads), backend, live
         self._groups: dict[int, Group] = {}
         self._inbox = Inbox(self.slots)
@@ -64,10 +64,10 @@ class Bank:
 
     def prepare(self, rate: int) -> Group:
         """Load and compile what streams of this rate need, which otherwise the first one does."""
-        plan = self._plan_for(rate)
-        if plan.rate not in self._groups:
-            self._groups[plan.rate] = Group(plan, self.slots, *self._options)
-        return self._groups[plan.rate]
+        stage = self._stage_at(rate)
+        if stage.rate not in self._groups:
+            self._groups[stage.rate] = Group(stage, self.slots, *self._options)
+        return self._groups[stage.rate]
 
     def open(
         self, rate: int | None, encoding: str | None = None, snapshot: bytes | None = None
@@ -83,21 +83,24 @@ class Bank:
         if not self._free:
             raise StreamError("full", f"all {self.slots} slots are in use")
         group = self.prepare(rate)
-        if rate != group.plan.rate:
+        if rate != group.stage.rate:
             foreign = np.unique(self._rates[self._rates != self._natives])
             if len(foreign) >= MAX_FOREIGN_RATES and rate not in foreign:
                 raise StreamError(
                     "rate", f"{len(foreign)} other rates are in use, the most at once"
                 )
         if saved is not None:
-            if (saved.pipeline, saved.precision) != (group.plan.fingerprint, group.plan.precision):
+            if (saved.pipeline, saved.precision) != (
+                group.stage.fingerprint,
+                group.stage.precision,
+            ):
                 raise snapshots.refusal("it was taken with other weights, settings or precision")
             if len(saved.partial) >= ENCODINGS[encoding].width:
                 raise snapshots.refusal("it is damaged")
         group.open(self._free[-1], rate, saved)
         slot = self._free.pop()
         self._inbox.open(slot, encoding, saved.partial if saved else b"")
-        self._natives[slot], self._rates[slot] = group.plan.rate, rate
+        self._natives[slot], self._rates[slot] = group.stage.rate, rate
         return slot
 
     def feed(self, slots: ArrayLike, data: Bytes, sizes: ArrayLike) -> None:
@@ -167,8 +170,8 @@ class Bank:
         partial = b"" if self.queued[slot] else self._inbox.partial(slot)
         arrays, decoder = group.save(slot)
         snapshot = snapshots.Snapshot(
-            pipeline=group.plan.fingerprint,
-            precision=group.plan.precision,
+            pipeline=group.stage.fingerprint,
+            precision=group.stage.precision,
             rate=int(self._rates[slot]),
             encoding=encoding,
             offset=int(group.taken[slot]) * ENCODINGS[encoding].width + len(partial),
@@ -180,8 +183,8 @@ class Bank:
 
     def _share(self, group: Group, slots: Array, turn: int) -> int:
         """Resampling and overlapping frames multiply audio; past a point, a turn shrinks."""
-        framing, slowest = group.plan.framing, int(self._rates[slots].min())
-        growth = group.plan.rate / slowest * framing.size / framing.hop
+        framing, slowest = group.stage.framing, int(self._rates[slots].min())
+        growth = group.stage.rate / slowest * framing.size / framing.hop
         return math.ceil(turn * min(8 / growth, 1))
 
     def _group(self, slot: int) -> Group:

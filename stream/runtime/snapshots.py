@@ -13,7 +13,7 @@ _MAGIC, _VERSION = b"VXLS", 1
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
-    pipeline: bytes  # the plan's fingerprint
+    pipeline: bytes  # the stage's fingerprint
     precision: str
     rate: int
     encoding: str

@@ -8,7 +8,7 @@ import soundfile
 from support import data
 from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny
 from voxloom.stream import AudioError, Pipeline
-from voxloom.stream.pipeline import _BULK
+from voxloom.stream.audio.given import BULK
 
 
 def si_sdr(estimate, clean):
@@ -193,7 +193,7 @@ def test_score_works_in_constant_memory():
         tracemalloc.stop()
         return most - 2 * kept
 
-    assert peak(np.zeros(10 * _BULK, np.int16)) < 1.1 * peak(np.zeros(_BULK, np.int16))
+    assert peak(np.zeros(10 * BULK, np.int16)) < 1.1 * peak(np.zeros(BULK, np.int16))
 
 
 def test_reset_when_quiet_restarts_the_network_on_audio_time():

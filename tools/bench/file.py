@@ -67,7 +67,7 @@ def figure(minutes: int) -> Figure:
                 raise click.ClickException(f"{runtime.name}'s scores differ by {error:.1e}")
             contenders[runtime.name], notes[runtime.name] = work, str(block)
         taken = {name: t / len(expected) for name, t in race(contenders, 0, turns=3).items()}
-    count = operations(pipeline._plan_for(_RATE).model)
+    count = operations(pipeline.stage_at(_RATE).model)
     return Figure(f"silero-vad, a file of {minutes} minutes", taken.pop(""), taken, count, notes)
 
 

@@ -25,7 +25,7 @@ class Rival(NamedTuple):
 def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Rival]:
     if not runtimes.can_run(network) or network.options.get("time"):
         return {}
-    runtimes = [runtimes.OnnxRuntime, runtimes.OpenVino, *[runtimes.OnnxRuntimeInt8] * int8]
+    kinds = [runtimes.OnnxRuntime, runtimes.OpenVino, *[runtimes.OnnxRuntimeInt8] * int8]
     installed = [runtime for runtime in kinds if runtime.installed()]
     if not installed:
         report("warning", f"there is no peer to compare with; {extras.advice('peers')}")

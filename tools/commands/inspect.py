@@ -69,7 +69,7 @@ def command(
         if memory:
             _show_plan(model._optimised)
     if graph:
-        drawn = source._plan_for(source.rates[-1]).model if isinstance(source, Pipeline) else source
+        drawn = source.stage_at(source.rates[-1]).model if isinstance(source, Pipeline) else source
         graphs.draw(drawn._optimised, graph)
 
 

@@ -125,7 +125,7 @@ def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any])
         return [Network(Path(name).name, Path(name), _chosen(loading), source)]
     manifest, found = source._manifest, []
     for rate in reversed(source.rates):
-        models = source._plan_for(rate).networks
+        models = source.stage_at(rate).networks
         for number, network in enumerate(manifest.recipes[rate].networks):
             title = Path(network.path).name + f" at {rate} Hz" * (len(source.rates) > 1)
             path = None if manifest.compiled else manifest.locate(network.path)
@@ -141,7 +141,7 @@ def files_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) ->
         named = network.path, *map(network.options.get, ("feature_transform", "counts"))
         files += [*map(Path, filter(None, named)), *network.model._companions]
     if isinstance(source, Pipeline):
-        files += (path for rate in source.rates for path in source._plan_for(rate).files.values())
+        files += (path for rate in source.rates for path in source.stage_at(rate).files.values())
     return files
 
 

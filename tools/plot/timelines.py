@@ -131,7 +131,7 @@ class _Reader:
 def _scale(pipeline: Pipeline, rate: int) -> "Scale":
     from voxloom.tools.plot.figure import Scale
 
-    plan = pipeline._plan_for(rate)
-    labels = read_labels(getattr(plan.decoder, "labels", None), plan.layout)
-    threshold = getattr(plan.decoder, "threshold", None)
-    return Scale(pipeline.name, plan.layout.seconds(1), threshold, labels)
+    stage = pipeline.stage_at(rate)
+    labels = read_labels(getattr(stage.decoder, "labels", None), stage.layout)
+    threshold = getattr(stage.decoder, "threshold", None)
+    return Scale(pipeline.name, stage.layout.seconds(1), threshold, labels)

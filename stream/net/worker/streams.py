@@ -58,8 +58,8 @@ class Shelf:
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
         slot = self._bank.open(rate, request.encoding, snapshot)
         rate, encoding, offset = self._bank.source(slot)
-        plan, width = self._bank.prepare(rate).plan, ENCODINGS[encoding].width
-        if request.fingerprint not in (None, plan.fingerprint.hex()):
+        stage, width = self._bank.prepare(rate).stage, ENCODINGS[encoding].width
+        if request.fingerprint not in (None, stage.fingerprint.hex()):
             self._bank.close(slot)
             raise snapshots.refusal("the stream began with other weights or settings")
         self.owners[slot], self.epochs[slot] = owner, request.epoch
@@ -72,7 +72,7 @@ class Shelf:
         self._snapshot_every[slot] = every if request.snapshots else _NEVER
         return Opened(
             *(request.epoch, self.base + slot, rate, encoding, offset, WINDOW * width),
-            *(plan.layout.width, self.offer.audio, plan.fingerprint.hex()),
+            *(stage.layout.width, self.offer.audio, stage.fingerprint.hex()),
         )
 
     def close(self, slot: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from voxloom.engine import Model, ModelError, load
-from voxloom.stream.build.assembly import OUTPUT, Chain
+from voxloom.stream.build.assembly import OUTPUT, Assembly
 from voxloom.stream.build.manifest import Manifest, Recipe
 from voxloom.stream.catalogue import weights
 from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings
@@ -16,7 +16,7 @@ from voxloom.stream.frontends.base import Framing
 
 
 @dataclass(frozen=True)
-class Plan:
+class Stage:
     rate: int
     framing: Framing
     model: Model
@@ -41,7 +41,7 @@ class Plan:
         return (waited + (self.skip or 0)) / self.rate
 
 
-def make(manifest: Manifest, rate: int) -> Plan:
+def make(manifest: Manifest, rate: int) -> Stage:
     recipe, compiled = manifest.recipes[rate], manifest.compiled
     files: dict[str, Path] = {}
     small_files: dict[str, Path] = {}
@@ -56,20 +56,20 @@ def make(manifest: Manifest, rate: int) -> Plan:
         return small_files.setdefault(name, locate_weights(name))
 
     try:
-        chain = Chain(recipe, locate)
+        assembly = Assembly(recipe, locate)
         for number, network in enumerate(recipe.networks):
             if compiled:
                 networks.append(compiled.models[rate][number])
             else:
                 path = locate_weights(network.path)
                 networks.append(load(path, **network.options(locate_weights)))
-            chain.add(number, network, networks[-1])
+            assembly.add(number, network, networks[-1])
         if isinstance(recipe.decoder, Audio):
-            graph, block = chain.audio(recipe.decoder)
-            framing, skip = _overlapping(chain.framing, block, recipe.decoder.delay)
+            graph, block = assembly.audio(recipe.decoder)
+            framing, skip = _overlapping(assembly.framing, block, recipe.decoder.delay)
             width = 0
         else:
-            graph, framing, skip = chain.scores(), chain.framing, None
+            graph, framing, skip = assembly.scores(), assembly.framing, None
             width = graph.outputs[OUTPUT].size
         layout = Layout(rate, framing.hop * graph.stride, width, locate)
         recipe.decoder.create(layout, 1)  # so that a misfit is found now, not by the first stream
@@ -81,16 +81,18 @@ def make(manifest: Manifest, rate: int) -> Plan:
     digests = [weights.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     model, decoder = Model(graph), recipe.decoder
-    return Plan(rate, framing, model, decoder, layout, skip, fingerprint, (*networks,), small_files)
+    return Stage(
+        rate, framing, model, decoder, layout, skip, fingerprint, (*networks,), small_files
+    )
 
 
-def feeding(manifest: Manifest, whole: Plan, number: int) -> Plan:
-    """The start of a plan: its scores are the inputs of network `number`, side by side."""
+def feeding(manifest: Manifest, whole: Stage, number: int) -> Stage:
+    """The start of a stage: its scores are the inputs of network `number`, side by side."""
     recipe = manifest.recipes[whole.rate]
-    chain = Chain(recipe, manifest.locate)
+    assembly = Assembly(recipe, manifest.locate)
     for earlier in range(number):
-        chain.add(earlier, recipe.networks[earlier], whole.networks[earlier])
-    graph = chain.fed_to(recipe.networks[number], whole.networks[number])
+        assembly.add(earlier, recipe.networks[earlier], whole.networks[earlier])
+    graph = assembly.fed_to(recipe.networks[number], whole.networks[number])
     step, width = whole.framing.hop * graph.stride, graph.outputs[OUTPUT].size
     layout = Layout(whole.rate, step, width, manifest.locate)
     return replace(whole, model=Model(graph), decoder=Scores(), layout=layout, skip=None)
@@ -109,8 +111,8 @@ def _fingerprint(recipe: Recipe, digests: list[str]) -> bytes:
         msgspec.structs.replace(network, **dict.fromkeys(["path", *network.other_files], ""))
         for network in recipe.networks
     ]
-    stages = [recipe.frontend, *networks, recipe.decoder, recipe.quiet]
-    described = [(type(stage).__name__, _chosen(stage)) for stage in stages if stage is not None]
+    parts = [recipe.frontend, *networks, recipe.decoder, recipe.quiet]
+    described = [(type(part).__name__, _chosen(part)) for part in parts if part is not None]
     content = recipe.rate, described, digests
     encoded = msgspec.json.encode(content, enc_hook=_name, order="sorted")
     return hashlib.sha256(encoded).digest()[:16]
@@ -121,7 +123,7 @@ def _name(factory: object) -> str:
     return str(getattr(factory, "__qualname__", type(factory).__qualname__))
 
 
-def _chosen(stage: msgspec.Struct) -> dict[str, object]:
+def _chosen(part: msgspec.Struct) -> dict[str, object]:
     """The settings that differ from their defaults, so that adding one keeps snapshots valid."""
-    defaults = {each.name: each.default for each in msgspec.structs.fields(stage)}
-    return {k: value for k, value in msgspec.structs.asdict(stage).items() if value != defaults[k]}
+    defaults = {each.name: each.default for each in msgspec.structs.fields(part)}
+    return {k: value for k, value in msgspec.structs.asdict(part).items() if value != defaults[k]}

@@ -1,0 +1,84 @@
+"""What a `Hub` and a `Client` both do, for code that takes either."""
+
+from collections.abc import Hashable, Sequence
+from typing import Literal, Protocol, Self, overload
+
+from numpy.typing import ArrayLike
+
+from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.results import Batch, Result
+
+
+class StreamLike(Protocol):
+    @property
+    def id(self) -> Hashable: ...
+    @property
+    def rate(self) -> int: ...
+    @property
+    def encoding(self) -> str: ...
+
+    @property
+    def offset(self) -> int:
+        """The bytes fed, an array's samples as if encoded."""
+
+    def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
+        """Copy and queue bytes in the stream's encoding, or an array of int16 or floats.
+
+        At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
+        """
+
+    def run(self, audio: Bytes | ArrayLike) -> Result:
+        """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
+
+    @overload
+    def finish(self, wait: Literal[True] = True) -> Result: ...
+    @overload
+    def finish(self, wait: bool) -> Result | None: ...
+    def finish(self, wait: bool = True) -> Result | None:
+        """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
+
+    def snapshot(self) -> bytes:
+        """The stream after all the audio fed so far, whose results still come through `poll`."""
+
+
+class HubLike(Protocol):
+    @property
+    def slots(self) -> int: ...
+
+    def open(
+        self,
+        id: Hashable,
+        rate: int | None = None,
+        encoding: str | None = None,
+        snapshot: bytes | None = None,
+        timeout: float | None = 0,
+    ) -> StreamLike:
+        """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
+
+        If no slot is free, wait `timeout` for one. A refusal is a `StreamError`.
+        """
+
+    def feed_many(
+        self,
+        ids: Sequence[Hashable],
+        audio: Bytes | ArrayLike,
+        sizes: ArrayLike | None = None,
+        timeout: float | None = 1.0,
+    ) -> None:
+        """Feed a packet to each of `ids`, or raise and feed none. No id may repeat.
+
+        The packets follow one another in `audio`, or are the rows of an array. `sizes` counts
+        each one's bytes, or an array's elements; without it, they are all of one size.
+        """
+
+    def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
+        """The news, by stream. Wait `timeout` for some; None: for ever."""
+
+    def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
+        """The same news in arrays, oldest first, with no object made for each stream."""
+
+    def close(self) -> None:
+        """Drop the streams that are still open, and wake any call that waits."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *error: object) -> None: ...
