@@ -12,6 +12,8 @@ from voxloom.stream.runtime.interface import HubLike, StreamLike
 if TYPE_CHECKING:
     from voxloom.stream.net.client.asynchronous import AsyncClient
     from voxloom.stream.net.client.blocking import Client
+
+    _ALIKE: tuple[type[HubLike], ...] = Hub, Client  # for the type checker to prove
 else:
 
     def __getattr__(name):

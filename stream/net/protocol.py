@@ -26,7 +26,7 @@ SLACK = WINDOW // 8  # samples that a worker may run before it acknowledges them
 CHUNK = np.dtype(
     [("slot", "<u4"), ("epoch", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("flags", "<u4")]
 )
-END, SNAPSHOT = 1, 2  # a chunk's flags
+END, SNAPSHOT, ANSWER = 1, 2, 4  # a chunk's flags
 ROW = np.dtype(
     [("epoch", "<u4"), ("frames", "<u4"), ("samples", "<u4"), ("saved", "<u4"), ("offset", "<u8")]
 )
@@ -109,6 +109,7 @@ class Opened(Message):
     width: int
     audio: bool
     fingerprint: str
+    flags: int = END | SNAPSHOT  # those of a chunk that the worker knows
 
 
 class Results(Message, omit_defaults=True):

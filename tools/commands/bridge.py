@@ -85,7 +85,7 @@ def command(
         socket = (
             line.socket if line else sockets.listen_for(["clients"], zmq.SUB, source, rcvhwm=_QUEUE)
         )
-        name = client._model().name
+        name = client.describe().name
         for start in (*names, *starts):
             socket.subscribe(start)
         logs.log("bridging", source=str(source), server=str(server), model=name)

@@ -80,7 +80,7 @@ def command(
         if server:
             named = click.get_current_context().get_parameter_source("model") != _UNSET
             hub = Client(str(server), model if named else None, keys=keys, insecure=insecure)
-            runs: Pipeline | Offer = stack.enter_context(hub)._model()
+            runs: Pipeline | Offer = stack.enter_context(hub).describe()
         else:
             runs = load_pipeline(model, settings, decoder)
             hub = stack.enter_context(runs.hub(slots=1))

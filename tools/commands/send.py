@@ -90,7 +90,7 @@ def command(
             connect_timeout=timeout,
         )
         stack.enter_context(client)
-        offer = client._model()
+        offer = client.describe()
         if audio is not None and not offer.audio:
             raise click.UsageError(f"{offer.name} makes no audio: --audio needs a model like dtln")
         archive = stack.enter_context(open_archive(scores)) if scores else None

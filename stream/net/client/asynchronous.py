@@ -1,7 +1,7 @@
 """`Client` for asyncio. Any call may be cancelled, and no result is lost by it."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Literal, Self, TypeVar, cast, overload
 
@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net.client.requests import Desk, Handle, Request
 from voxloom.stream.net.client.stream_state import Track
-from voxloom.stream.results import Result
+from voxloom.stream.net.protocol import Offer
+from voxloom.stream.results import Batch, Result
 
 T = TypeVar("T")
 
@@ -23,6 +24,10 @@ class AsyncStream(Handle):
     async def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
         client, track = self._client, self._track
         await client._run(client._feed(track, *client._packet(track, audio), timeout))
+
+    async def run(self, audio: Bytes | ArrayLike) -> Result:
+        client, track = self._client, self._track
+        return await client._run(client._run_audio(track, *client._packet(track, audio)))
 
     @overload
     async def finish(self, wait: Literal[True] = True) -> Result: ...
@@ -38,6 +43,9 @@ class AsyncStream(Handle):
 class AsyncClient(Desk):
     """Takes the arguments of `Client`, and has its methods as coroutines."""
 
+    async def describe(self) -> Offer:
+        return (await self._run(self._describe()))[0]
+
     async def open(
         self,
         id: Hashable,
@@ -48,9 +56,21 @@ class AsyncClient(Desk):
     ) -> AsyncStream:
         return AsyncStream(self, await self._run(self._open(id, rate, encoding, snapshot, timeout)))
 
+    async def feed_many(
+        self,
+        ids: Sequence[Hashable],
+        audio: Bytes | ArrayLike,
+        sizes: ArrayLike | None = None,
+        timeout: float | None = 1.0,
+    ) -> None:
+        await self._run(self._feed_many(ids, audio, sizes, timeout))
+
     async def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
         await asyncio.sleep(0)  # a loop of polls that always find news must let others run
         return await self._run(self._poll(timeout))
+
+    async def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
+        return [Batch.of(id, result) for id, result in (await self.poll(timeout)).items()]
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)

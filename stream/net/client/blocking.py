@@ -1,6 +1,6 @@
 """A hub whose streams run on a server."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Literal, Self, TypeVar, cast, overload
 
 from numpy.typing import ArrayLike
@@ -9,7 +9,7 @@ from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net.client.requests import Desk, Handle, Request
 from voxloom.stream.net.client.stream_state import Track
 from voxloom.stream.net.protocol import Offer
-from voxloom.stream.results import Result
+from voxloom.stream.results import Batch, Result
 
 T = TypeVar("T")
 
@@ -34,6 +34,11 @@ class RemoteStream(Handle):
                     return
         client._run(client._feed(track, data, floats, timeout))
 
+    def run(self, audio: Bytes | ArrayLike) -> Result:
+        """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
+        client, track = self._client, self._track
+        return client._run(client._run_audio(track, *client._packet(track, audio)))
+
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...
     @overload
@@ -55,6 +60,10 @@ class Client(Desk):
         """Of all the workers that run the model, which other clients share."""
         return self._run(self._describe())[1]
 
+    def describe(self) -> Offer:
+        """The server's pipeline: its `name`, native `rates`, whether it makes `audio`, and more."""
+        return self._run(self._describe())[0]
+
     def open(
         self,
         id: Hashable,
@@ -69,9 +78,23 @@ class Client(Desk):
         """
         return RemoteStream(self, self._run(self._open(id, rate, encoding, snapshot, timeout)))
 
+    def feed_many(
+        self,
+        ids: Sequence[Hashable],
+        audio: Bytes | ArrayLike,
+        sizes: ArrayLike | None = None,
+        timeout: float | None = 1.0,
+    ) -> None:
+        """Feed a packet to each of `ids`, or raise and feed none. No id may repeat."""
+        self._run(self._feed_many(ids, audio, sizes, timeout))
+
     def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
         """The news that has come. Wait `timeout` for some; None: for ever."""
         return self._run(self._poll(timeout))
+
+    def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
+        """The same news in arrays, oldest first."""
+        return [Batch.of(id, result) for id, result in self.poll(timeout).items()]
 
     def close(self) -> None:
         """Drop the streams that are still open, and wake any call that waits."""
@@ -82,9 +105,6 @@ class Client(Desk):
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def _model(self) -> Offer:
-        return self._run(self._describe())[0]
 
     def _run(self, request: Request[T]) -> T:
         self._check_process()

@@ -213,6 +213,8 @@ class Courier:
                 track.start(message)
                 track.since = now
                 track.flags = END * track.finished | SNAPSHOT * (track.wanted > track.saved)
+                if track.claimed:
+                    track.flags |= track.barrier
                 link.post(track)
             case protocol.Error(epoch=None):
                 raise StreamError(message.code, message.message)

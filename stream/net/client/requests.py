@@ -7,18 +7,18 @@ must wait for a change, saying for how long at most, and returns its answer.
 import math
 import time
 import weakref
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.stream.audio.encodings import Bytes, as_packet
+from voxloom.stream.audio.encodings import Bytes, as_packet, as_packets
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.client.io_thread import Courier, Timeouts
 from voxloom.stream.net.client.stream_state import Track
-from voxloom.stream.net.protocol import END, SLACK, SNAPSHOT, Offer
+from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Offer
 from voxloom.stream.net.sockets import Folder, Sockets
 from voxloom.stream.results import Result
 from voxloom.stream.runtime import snapshots
@@ -159,7 +159,7 @@ class Desk:
             return np.asarray(audio, "<i2").tobytes(), False
         return packet.tobytes(), track.request.encoding != "f32le"
 
-    def _offer(self, track: Track, data: bytes, floats: bool) -> bool:
+    def _offer(self, track: Track, data: bytes, floats: bool, force: bool = False) -> bool:
         """Take a packet if it fits."""
         if self._closed or track.finished:
             self._check(track)
@@ -167,8 +167,7 @@ class Desk:
         if track.error is not None:  # its owner is told through `poll`
             tape.end += size
             return True
-        waiting = tape.end - track.polled
-        if waiting + size > track.limit and waiting > SLACK * track.width:
+        if not (force or self._fits(track, size)):
             return False
         if data:
             waits = track.sent != tape.end
@@ -188,6 +187,70 @@ class Desk:
                 f"stream {track.id!r} would have over {self._buffer_seconds:g} s of audio "
                 "waiting: call poll(), then feed this again",
             )
+
+    def _fits(self, track: Track, size: int) -> bool:
+        waiting = track.tape.end - track.polled
+        return waiting + size <= track.limit or waiting <= SLACK * track.width
+
+    def _feed_many(
+        self,
+        ids: Sequence[Hashable],
+        audio: Bytes | ArrayLike,
+        sizes: ArrayLike | None,
+        timeout: float | None,
+    ) -> Request[None]:
+        self._check()
+        data, floats, lengths = as_packets(audio, len(ids), sizes)
+        if len(set(ids)) < len(ids):
+            raise ValueError("an id is repeated")
+        packets = []
+        for id, size, end in zip(ids, lengths.tolist(), lengths.cumsum().tolist(), strict=True):
+            if (track := self._tracks.get(id)) is None or track.opened is None:
+                raise StreamError("unknown", f"there is no stream {id!r}")
+            packets.append((track, data[end - size : end]))
+
+        def fit() -> bool:
+            for track, _ in packets:
+                self._check(track)
+                if floats and track.tape.end % track.width:
+                    raise AudioError(f"stream {track.id!r} is part way through a sample's bytes")
+            return all(
+                track.error or self._fits(track, len(x) // 4 * track.width if floats else len(x))
+                for track, x in packets
+            )
+
+        if not (yield from self._until(fit, timeout)):
+            raise StreamError(
+                "overflow",
+                f"a stream would have over {self._buffer_seconds:g} s of audio "
+                "waiting: call poll(), then feed this again",
+            )
+        for track, packet in packets:
+            self._offer(track, packet, floats)
+
+    def _run_audio(self, track: Track, data: bytes, floats: bool) -> Request[Result]:
+        courier = self._courier
+        self._offer(track, data, floats, force=True)
+        target = track.tape.end
+
+        def answered() -> bool:
+            reached = track.done if track.barrier == ANSWER else track.saved
+            return reached >= target or track.error is not None or track.final
+
+        track.claimed = True
+        try:
+            if not answered():
+                track.flags |= track.barrier
+                courier.touch(track)
+            yield from self._until(answered, None)
+            self._check(track)
+            courier.news.pop(track, None)
+            return track.take()
+        finally:
+            track.claimed = False
+            if track.news:
+                courier.news[track] = None
+            courier.announce()
 
     def _poll(self, timeout: float | None) -> Request[dict[Hashable, Result]]:
         courier = self._courier

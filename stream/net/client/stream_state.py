@@ -10,7 +10,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.client.replay_buffer import Tape
-from voxloom.stream.net.protocol import Open, Opened
+from voxloom.stream.net.protocol import ANSWER, SNAPSHOT, Open, Opened
 from voxloom.stream.results import Event, Result, joined
 
 
@@ -28,6 +28,7 @@ class Track:
         *("_at_snapshot", "_repeats", "worker", "epoch", "slot", "sent", "credit", "window"),
         *("flags", "since", "refusals", "cause", "asked", "retry", "deadline", "patience", "news"),
         *("done", "polled", "limit", "finished", "claimed", "error", "final", "misfit", "floats"),
+        "barrier",
     )
 
     def __init__(self, id: Hashable, request: Open, snapshot: bytes, publish: bool) -> None:
@@ -50,6 +51,7 @@ class Track:
         self.slot: int | None = None  # None until that worker has answered
         self.sent = self.credit = self.window = 0
         self.flags = 0  # of its next chunk that reaches the tape's end
+        self.barrier = SNAPSHOT  # the flag that makes its worker say when its audio has run
         self.floats = False  # the kind of its last chunk
         self.since = 0.0  # when it was first asked for, and then when it got its slot
 
@@ -66,7 +68,7 @@ class Track:
         self.done = self.polled = 0  # offsets that have been run, and whose results are taken
         self.limit = 0.0  # how far the tape may run ahead of `polled`
         self.finished = False  # by its owner
-        self.claimed = False  # its results are for `finish`, not for `poll`
+        self.claimed = False  # its results are for `finish` or `run`, not for `poll`
         self.error: StreamError | None = None
         self.final = False
 
@@ -92,6 +94,7 @@ class Track:
                 given.samples - saved.samples,
                 given.events - saved.events,
             )
+        self.barrier = opened.flags & ANSWER or SNAPSHOT
         self.slot, self.window = opened.slot, opened.window
         self.sent, self.credit = opened.offset, opened.offset + opened.window
 
@@ -141,4 +144,8 @@ class Track:
 
     def take(self) -> Result:
         news, self.news, self.polled = self.news, [], self.done
-        return news[0] if len(news) == 1 else joined(news)
+        if news:
+            return joined(news)
+        assert self.opened is not None
+        audio = np.empty(0, np.float32) if self.opened.audio else None
+        return Result(np.empty((0, self.opened.width), np.float32), [], audio)

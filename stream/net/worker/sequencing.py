@@ -7,7 +7,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
-from voxloom.stream.net.protocol import END, SNAPSHOT
+from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT
 from voxloom.stream.runtime import ragged
 
 _FAR = 1 << 32  # bytes: beyond any credit, and any chunk's size
@@ -50,7 +50,7 @@ def sift(chunks: Array, at: Array, data: Array, floats: bool, position: Position
     reached = _earlier_maximum(np.maximum(ends, 0), first)
     fresh = (begins >= reached) | (ends > reached)
     ended = position.ending[slots] | (_earlier_maximum(flags & END & fresh, first) > 0)
-    unknown, late = flags > END | SNAPSHOT, fresh & ended & (sizes > 0)
+    unknown, late = flags > END | SNAPSHOT | ANSWER, fresh & ended & (sizes > 0)
     uneven = (sizes % 4 > 0) | ((offsets % widths > 0) & (sizes > 0)) if floats else False
     gap, greedy = fresh & (begins != reached), offsets + covered > position.credit[slots]
 

@@ -9,7 +9,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio import resample
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import StreamError
-from voxloom.stream.net.protocol import END, SLACK, SNAPSHOT, WINDOW, Offer, Open, Opened
+from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, WINDOW, Offer, Open, Opened
 from voxloom.stream.net.worker import replies, sequencing
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime import snapshots
@@ -44,6 +44,7 @@ class Shelf:
         self._rates = np.ones(slots, np.int64)
         self._ending = np.zeros(slots, np.bool_)
         self._asked = np.zeros(slots, np.bool_)  # for a snapshot, once its audio has been run
+        self._awaited = np.zeros(slots, np.bool_)  # likewise for a row, even with no news
         self._speed = float(TURN)  # samples a second, as lately measured
 
     @property
@@ -65,7 +66,7 @@ class Shelf:
         self.owners[slot], self.epochs[slot] = owner, request.epoch
         self._received[slot], self._credit[slot] = offset, offset + WINDOW * width
         self._widths[slot], self._rates[slot] = width, rate
-        self._ending[slot] = self._asked[slot] = False
+        self._ending[slot] = self._asked[slot] = self._awaited[slot] = False
         every = SNAPSHOT_SECONDS * rate * width
         stagger = int(every * (1 - slot * _GOLDEN % 1))
         self._snapshot_at[slot] = offset + stagger if request.snapshots else _NEVER
@@ -73,13 +74,14 @@ class Shelf:
         return Opened(
             *(request.epoch, self.base + slot, rate, encoding, offset, WINDOW * width),
             *(stage.layout.width, self.offer.audio, stage.fingerprint.hex()),
+            flags=END | SNAPSHOT | ANSWER,
         )
 
     def close(self, slot: int) -> None:
         if self.owners[slot]:  # otherwise its last step has freed it
             self._bank.close(slot)
             self.owners[slot] = 0
-        self._asked[slot] = False
+        self._asked[slot] = self._awaited[slot] = False
 
     def feed(self, chunks: Array, at: Array, data: Array, floats: bool) -> dict[int, StreamError]:
         """Queue chunks of open streams. Returns the slots that must be closed, and why."""
@@ -95,6 +97,7 @@ class Shelf:
             self._bank.end(ending)
             self._ending[ending] = True
             self._asked[new.slots[new.flags & SNAPSHOT > 0]] = True
+            self._awaited[new.slots[new.flags & ANSWER > 0]] = True
         return new.faults
 
     def step(self) -> list[Batch]:
@@ -119,7 +122,12 @@ class Shelf:
         told = (batch.counts > 0) | (batch.audio_counts > 0) | batch.final | due
         told |= offsets + (WINDOW - SLACK) * widths >= self._credit[slots]
         told[slots.searchsorted(list(batch.events))] = True
-        due[slots.searchsorted(list(batch.errors))] = False
+        told |= (answered := self._awaited[slots] & (queued == 0))
+        self._awaited[slots[answered]] = False
+        failed = slots.searchsorted(list(batch.errors))
+        due[failed] = False
+        # Or its client would take the row for an answer, and miss the error that follows it.
+        offsets[failed] = (self._credit[slots] - WINDOW * widths)[failed]
         due &= ~batch.final
         saved = {i: self._bank.snapshot(slots.item(i)) for i in np.flatnonzero(due).tolist()}
         self._snapshot_at[slots[due]] = offsets[due] + self._snapshot_every[slots[due]]
@@ -129,8 +137,10 @@ class Shelf:
         return list(replies.pack(batch, told, owners, epochs, offsets, saved))
 
     def snapshots(self, everyone: bool = False) -> Iterator[tuple[int, bytes]]:
-        """The messages that carry the snapshots that were asked for, or every stream's."""
+        """The messages that carry the snapshots that were asked for, and the answers still owed."""
         slots = np.flatnonzero(self.owners if everyone else self._asked & (self._bank.queued == 0))
         self._asked[slots] = False
         for at in range(0, len(slots), 256):
             yield from self.report(replies.empty(slots[at : at + 256]), save=True)
+        if len(slots := np.flatnonzero(self._awaited & (self._bank.queued == 0))):
+            yield from self.report(replies.empty(slots))

@@ -108,6 +108,20 @@ def test_snapshots_pass_between_a_hub_and_a_server(server):
         assert refusal(client.open, "x", snapshot=snapshot) == "snapshot"
 
 
+def test_run_and_the_array_calls(server):
+    audio = bursts(2)
+    with server.client(buffer_seconds=1) as client:
+        assert client.describe().rates == [8000]
+        a, b = client.open("a"), client.open("b")
+        client.feed_many(["a", "b"], np.stack([audio[:4000]] * 2))
+        assert refusal(client.feed_many, ["a", "c"], bytes(4)) == "unknown"
+        parts = [a.run(audio[4000:]), a.run(b"")]
+        assert [len(part.scores) for part in parts] == [200, 0]
+        assert_same(joined([*parts, a.finish()]), tiny().score(audio, 8000))
+        assert client.poll_batches(PATIENCE)[0].ids == ["b"]
+        assert "NaN" in b.run(np.float32([0] * 400 + [np.nan] * 80)).error
+
+
 def test_refusals(server):
     with server.client() as client:
         stream = client.open("a")

@@ -15,7 +15,7 @@ from voxloom.stream import Pipeline
 from voxloom.stream.audio import resample
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.subscriber import Sequencer
-from voxloom.stream.net.protocol import END, SNAPSHOT, WINDOW, Error, Open, Opened, Results
+from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT, WINDOW, Error, Open, Opened, Results
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.runtime import snapshots
 
@@ -27,6 +27,7 @@ class Peer:
     def __init__(self, service, name):
         self.service, self.token = service, name.encode().ljust(16, b".")
         self.scores, self.events, self.saved, self.ended = {}, {}, {}, []
+        self.offsets = {}
         self.say(protocol.Hello())
 
     def post(self, message, body=b"", now=0):
@@ -55,7 +56,8 @@ class Peer:
             size = frames * message.width * 4
             self.scores[epoch], body = self.scores.get(epoch, b"") + body[:size], body[size:]
         body = body[int(rows["samples"].sum()) * 4 :]
-        for epoch, _, _, saved, _ in rows.tolist():
+        for epoch, _, _, saved, offset in rows.tolist():
+            self.offsets[epoch] = offset
             if saved:
                 self.saved[epoch], body = bytes(body[:saved]), body[saved:]
         assert not len(body)
@@ -92,6 +94,21 @@ def test_no_stream_waits_for_a_resampler_to_be_compiled(tmp_path, monkeypatch):
     assert set(tmp_path.glob("code/*")) == compiled != set()
 
 
+def test_a_chunk_that_asks_is_answered_once_its_audio_has_run_well():
+    peer = Peer(serve(), "a")
+    opened = peer.open()
+    peer.say(audio_message((opened, 0, BYTES[:10], 0)))
+    assert peer.offsets == {}
+    for first, last in (10, 10), (10, 21), (21, 40_000):  # no audio, no frame, and many steps
+        peer.say(audio_message((opened, first, BYTES[first:last], ANSWER)))
+        assert peer.offsets == {1: last}
+    assert peer.saved == {}
+    nans = np.float32([0] * 400 + [np.nan] * 80).tobytes()
+    opened = peer.open(2, "bad", encoding="f32le")
+    assert codes(peer.say(audio_message((opened, 0, nans, ANSWER)))) == [("failed", 2)]
+    assert peer.offsets[2] < len(nans)
+
+
 def test_version_1_stays_as_it_is():
     def message(head, body=b""):
         return b"VXL\x01" + struct.pack("<I", len(head)) + head + body
@@ -109,7 +126,7 @@ def test_version_1_stays_as_it_is():
     assert pong == message(b'{"type":"pong","timeout":10.0}')
     assert json.loads(opened[8:]) | {"fingerprint": ""} == {
         **{"type": "opened", "epoch": 7, "slot": 0, "rate": 8000, "encoding": "mulaw", "offset": 0},
-        **{"window": 32768, "width": 1, "audio": False, "fingerprint": ""},
+        **{"window": 32768, "width": 1, "audio": False, "fingerprint": "", "flags": 7},
     }
     row = bytes.fromhex("07000000 02000000 00000000 00000000 a000000000000000")
     scores = pipelines.tiny().score(np.zeros(160), 8000).scores.tobytes()
@@ -178,7 +195,7 @@ def test_limits_on_streams():
         ([(1 << 63, 2, 0)], False, "gap"),
         ([(0, 2 * WINDOW + 1, 0)], False, "credit"),
         ([(0, 10, END), (10, 10, 0)], False, "message"),
-        ([(0, 10, 4)], False, "message"),
+        ([(0, 10, 8)], False, "message"),
         ([(0, 10, 0)], True, "message"),
     ],
 )
