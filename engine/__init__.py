@@ -1,8 +1,8 @@
 """Recurrent networks, compiled for this CPU and run over many slots."""
 
 from voxloom.engine.errors import BusyError, ModelError
-from voxloom.engine.formats import load
 from voxloom.engine.formats.custom import register_layer
+from voxloom.engine.formats.loading import load
 from voxloom.engine.model import Model
 from voxloom.engine.runtime.engine import Engine
 

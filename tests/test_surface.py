@@ -24,12 +24,11 @@ INTERNAL = {
     *(f"{kind.__name__}.__init__" for kind in RETURNED),
     *(
         "Entry.path",
-        "Model.graph",
-        "Model.quantization",
-        "Model.ranges",
         "Batch.of",
         "Pipeline.stage_at",
     ),
+    *(f"Model.{name}" for name in ("companions", "graph", "quantization", "ranges")),
+    *(f"Model.{name}" for name in ("backend", "frame_groups", "native", "optimised")),
     *("Batch.__init__", "HubLike.__init__", "StreamLike.__init__"),
     *("Batch.of", "Pipeline.stage_at"),
 }

@@ -10,8 +10,8 @@ from voxloom.engine.graph import timekeeping
 from voxloom.engine.graph.cells import Array, Cells, cells_of
 from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Host, Map, Reduce
-from voxloom.engine.model import Model
 from voxloom.engine.runtime.engine import Engine
+from voxloom.engine.runtime.runnable import Runnable
 
 _BLOCK = 1 << 22  # values read at a time
 _ENDED = "@ended"  # DRAINED by another name, since an engine takes no frames once that is set
@@ -27,7 +27,7 @@ class Probe:
             nodes = (replace(drained, name=_ENDED) if n is drained else n for n in graph.nodes)
             writes = {_ENDED if name == DRAINED else name: x for name, x in graph.writes.items()}
             probed = replace(probed, nodes=tuple(nodes), writes=writes)
-        self._engine = Engine(Model(probed), backend=backend)
+        self._engine = Engine(Runnable(probed), backend=backend)
         self._frames = max(_BLOCK // sum(x.size for x in cells.values()), 1)
 
     def run(self, utterance: Mapping[str, Array]) -> Iterator[dict[str, Array]]:

@@ -11,8 +11,8 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import ZERO, Array, Cells
 from voxloom.engine.graph.formula import INT16_MAX
 from voxloom.engine.graph.nodes import Graph
-from voxloom.engine.model import Model
 from voxloom.engine.runtime import arguments
+from voxloom.engine.runtime.runnable import Runnable
 
 Utterance = dict[str, Array]
 
@@ -50,7 +50,7 @@ class Observed:
             yield self._samples[first : first + count].take(places, axis=1)
 
 
-def checked(model: Model, calibration: Iterable[Mapping[str, ArrayLike]]) -> list[Utterance]:
+def checked(model: Runnable, calibration: Iterable[Mapping[str, ArrayLike]]) -> list[Utterance]:
     utterances = []
     for number, given in enumerate(
         [calibration] if isinstance(calibration, Mapping) else calibration
@@ -65,7 +65,7 @@ def checked(model: Model, calibration: Iterable[Mapping[str, ArrayLike]]) -> lis
     return utterances
 
 
-def imagined(model: Model, input_scales: Mapping[str, float]) -> list[Utterance]:
+def imagined(model: Runnable, input_scales: Mapping[str, float]) -> list[Utterance]:
     """Stands in for data: seeded noise over each input's stated range, fast and slow."""
     rng, utterance = np.random.default_rng(0), {}
     for name, shape in model.inputs.items():

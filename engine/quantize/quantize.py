@@ -21,11 +21,11 @@ from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Input, Map, Memory, Node
-from voxloom.engine.model import Model
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import readers, rewrite
 from voxloom.engine.quantize import blocks, calibration, flush
 from voxloom.engine.quantize.report import Layer, Quantization
+from voxloom.engine.runtime.runnable import Runnable
 
 PRECISIONS = ("int8", "int16", FLOAT)
 
@@ -36,13 +36,13 @@ _FEWEST_TAPS, _FEWEST_OUTPUTS = 32, 8  # below which converting costs more than 
 
 
 def quantize(
-    model: Model,
+    model: Runnable,
     precision: str,
     data: Iterable[Mapping[str, ArrayLike]] | None,
     input_scales: Mapping[str, float],
     overrides: Mapping[str, str],
     table: bytes,
-) -> Model:
+) -> tuple[Graph, Quantization]:
     graph = simplify(model.graph)
     _check_request(model, graph, precision, input_scales, overrides)
     if data is None:
@@ -88,8 +88,7 @@ def quantize(
                 return y.cells
             return b.add(node)
 
-    quantized = rewrite(graph, visit)
-    return Model(quantized, quantization=Quantization(precision, chooser.input_scales, layers))
+    return rewrite(graph, visit), Quantization(precision, chooser.input_scales, layers)
 
 
 class _Chooser:
@@ -208,7 +207,7 @@ def matches(layer: str, pattern: str) -> bool:
 
 
 def _check_request(
-    model: Model,
+    model: Runnable,
     graph: Graph,
     precision: str,
     input_scales: Mapping[str, float],

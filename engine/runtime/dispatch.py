@@ -3,9 +3,9 @@
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.model import Model
 from voxloom.engine.runtime.arguments import FLOAT32
 from voxloom.engine.runtime.backend import ONE_ROUND, Job, State
+from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.runtime.threads import Helpers
 
 Plan = tuple[Array, Array, Array]  # a job's slots, rows and cuts
@@ -16,14 +16,14 @@ _JOBS_A_THREAD = 4  # in a step, so that a thread whose core is slower can take 
 
 
 class Dispatcher:
-    def __init__(self, model: Model, state: State, threads: int, backend: str) -> None:
-        self._execute = model._backend(backend).execute
+    def __init__(self, model: Runnable, state: State, threads: int, backend: str) -> None:
+        self._execute = model.backend(backend).execute
         self._state, self._shapes = state, list(model.outputs.items())
         self._counting = np.arange(len(state.failed))
         self._unread = np.zeros_like(state.failed)  # a step's row is lost if its slot has failed
         self._threads = threads
         self._helpers = Helpers(threads - 1)
-        self._groups = model._frame_groups if backend == "native" and state.memories else None
+        self._groups = model.frame_groups if backend == "native" and state.memories else None
         self.may_pause = True  # to compile frame groups; whoever serves live streams says no
 
     def step(self, inputs: list[Array], slots: Array) -> dict[str, Array]:

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, STEPS
-from voxloom.engine.model import Model
 from voxloom.engine.runtime import arguments
 from voxloom.engine.runtime.backend import State
 from voxloom.engine.runtime.claims import Claims, Slots
 from voxloom.engine.runtime.dispatch import Dispatcher, ramps
+from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.runtime.threads import Background
 
 
@@ -26,9 +26,9 @@ class Engine:
     """
 
     def __init__(
-        self, model: Model, slots: int = 1, threads: int = 1, backend: str = "native"
+        self, model: Runnable, slots: int = 1, threads: int = 1, backend: str = "native"
     ) -> None:
-        if not isinstance(model, Model):
+        if not isinstance(model, Runnable):
             raise TypeError(f"model must come from load(), not be a {type(model).__name__}")
         self.model = model
         self.slots = arguments.positive("slots", slots)

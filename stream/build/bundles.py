@@ -91,9 +91,8 @@ def read(path: Path, settings: Mapping[str, object]) -> Manifest:
         bundle = vlm.decode(data)
         stored = validation.checked(bundle.pipeline, _Stored, "pipeline")
         table, saved = (dict(json.loads(text)) for text in (stored.table, stored.settings))
-        models = {
-            int(rate): [bundle.models[i] for i in own] for rate, own in stored.networks.items()
-        }
+        flat = [Model(each.graph, each.ranges, each.quantization) for each in bundle.models]
+        models = {int(rate): [flat[i] for i in own] for rate, own in stored.networks.items()}
     except (ValueError, TypeError, IndexError, RecursionError) as error:
         raise ModelError(f"{path}: {error}") from None
     # The file names no download: all that it needs is inside.

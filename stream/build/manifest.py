@@ -11,7 +11,7 @@ import msgspec
 from voxloom.engine import Model
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
-from voxloom.stream.catalogue.weights import Download, fetch
+from voxloom.stream.build.weights import Download, fetch
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.decoders.base import Count, Settings
 from voxloom.stream.errors import ManifestError

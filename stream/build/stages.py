@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 
 from voxloom.engine import Model, ModelError, load
+from voxloom.stream.build import weights
 from voxloom.stream.build.assembly import OUTPUT, Assembly
 from voxloom.stream.build.manifest import Manifest, Recipe
-from voxloom.stream.catalogue import weights
 from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.base import Framing
@@ -26,6 +26,7 @@ class Stage:
     fingerprint: bytes  # of the settings and the files, and the same on every machine
     networks: tuple[Model, ...]
     files: dict[str, Path]  # that the front end and the decoder read
+    manifest: Manifest
 
     @property
     def precision(self) -> str:
@@ -77,12 +78,21 @@ def make(manifest: Manifest, rate: int) -> Stage:
         raise
     except ValueError as error:
         raise ManifestError(f"{manifest.source}: {error}") from None
-    companions = [path for network in networks for path in network._companions]
+    companions = [path for network in networks for path in network.companions]
     digests = [weights.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     model, decoder = Model(graph), recipe.decoder
     return Stage(
-        rate, framing, model, decoder, layout, skip, fingerprint, (*networks,), small_files
+        rate,
+        framing,
+        model,
+        decoder,
+        layout,
+        skip,
+        fingerprint,
+        (*networks,),
+        small_files,
+        manifest,
     )
 
 

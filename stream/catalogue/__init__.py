@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from voxloom.stream.build import manifest, validation
-from voxloom.stream.catalogue import weights
+from voxloom.stream.build import manifest, validation, weights
 from voxloom.stream.errors import ManifestError
 
 __all__ = ["Entry", "entry", "names"]

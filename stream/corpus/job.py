@@ -10,7 +10,7 @@ from typing import Any, Literal
 from voxloom.stream.audio.files import AudioFile, RawFormat, mono
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.audio.wav import Samples
-from voxloom.stream.catalogue import weights
+from voxloom.stream.build import weights
 from voxloom.stream.errors import AudioError, ManifestError
 from voxloom.stream.pipeline import Pipeline
 

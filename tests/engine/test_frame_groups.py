@@ -20,8 +20,8 @@ def stepped(model, inputs):
 
 
 def grouping(model, slots=1):
-    model._frame_groups.build()
-    assert model._frame_groups.heads(np.array([64]), may_build=False).tolist() == [64]
+    model.frame_groups.build()
+    assert model.frame_groups.heads(np.array([64]), may_build=False).tolist() == [64]
     return Engine(model, slots)
 
 
@@ -43,7 +43,7 @@ def test_random_graphs(seed):
 def test_the_grouped_graph_means_the_same_to_the_reference(seed):
     model = Model(random_graph(seed))
     inputs = random_inputs(model, 12)
-    grouped = Engine(Model(group_frames(model._optimised, 4)), backend="reference")
+    grouped = Engine(Model(group_frames(model.optimised, 4)), backend="reference")
     made = grouped.run({name: x.reshape(3, 4, -1) for name, x in inputs.items()})
     del made[PASSING]
     made = {name: y.reshape(12, *y.shape[2:]) for name, y in made.items()}
@@ -73,7 +73,7 @@ def leaky():
 
 
 def test_only_the_recurrence_runs_frame_by_frame():
-    nodes = group_frames(leaky()._optimised, 8).nodes
+    nodes = group_frames(leaky().optimised, 8).nodes
     assert [node.across for node in nodes if isinstance(node, Affine)] == [8, *[1] * 8, 8]
 
 
@@ -98,7 +98,7 @@ def test_a_state_that_is_infinite_for_one_frame_still_fails():
 
 
 def test_groups_are_built_only_when_they_will_pay():
-    groups = leaky()._frame_groups
+    groups = leaky().frame_groups
     assert groups.heads(np.array([1000]), may_build=True) is None
     assert groups.heads(np.array([10**9]), may_build=False) is None
     assert groups.heads(np.array([10**9] * 100), may_build=True) is None  # they fill the lanes

@@ -282,7 +282,7 @@ def test_rows_may_overlap_or_lie_apart(backend, hop):
     line = np.random.default_rng(0).standard_normal(2000).astype(np.float32)
     rows = np.lib.stride_tricks.as_strided(line[500:], (70, 6), (4 * hop, 4), writeable=False)
     model = recurrent()
-    model._frame_groups.build()
+    model.frame_groups.build()
     for call in Engine.step, Engine.run:
         made, expected = (
             call(Engine(model, 70, 1, backend), {"x": x}) for x in (rows, rows.copy())

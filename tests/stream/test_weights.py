@@ -10,7 +10,7 @@ import pytest
 
 from support.pipelines import TINY, assert_same, bursts, place_weights, tiny
 from voxloom.stream import ManifestError, Pipeline, WeightsError, catalogue
-from voxloom.stream.catalogue import weights
+from voxloom.stream.build import weights
 
 MODEL = TINY.with_suffix(".onnx").read_bytes()
 PINNED = {"sha256": hashlib.sha256(MODEL).hexdigest(), "size": len(MODEL)}

@@ -9,8 +9,7 @@ import numpy as np
 from support import data
 from voxloom.engine import storage
 from voxloom.stream import Pipeline, catalogue
-from voxloom.stream.build import manifest
-from voxloom.stream.catalogue import weights
+from voxloom.stream.build import manifest, weights
 from voxloom.stream.results import joined
 
 TINY = data.ROOT / "tests" / "stream" / "version1" / "tiny.toml"

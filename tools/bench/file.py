@@ -11,7 +11,7 @@ import soundfile
 from voxloom.engine.debug.probe import largest_error
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
-from voxloom.stream.catalogue import weights
+from voxloom.stream.build import weights
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.network import operations
 from voxloom.tools.bench.timing import Work, one_core, race

@@ -100,14 +100,14 @@ def step(
 def run(title: str, network: Network, seconds: float) -> Figure:
     """The peers go frame by frame, since their models take one frame."""
     model, others = network.model, rivals(network, 1)
-    model._frame_groups.build()  # as it would do by itself after some seconds of work
+    model.frame_groups.build()  # as it would do by itself after some seconds of work
     ours = functools.partial(Engine(model).run, runtimes.noise(model, _UTTERANCE))
     times = race({"": ours, **{name: rival.step for name, rival in others.items()}}, seconds)
     return Figure(f"{title}, one utterance", times.pop("") / _UTTERANCE, times, operations(model))
 
 
 def operations(model: Model) -> int:
-    return 0 if model.quantization else sum(node.operations for node in model._optimised.nodes)
+    return 0 if model.quantization else sum(node.operations for node in model.optimised.nodes)
 
 
 def _error(quantised: Model, network: Network, count: int) -> float:

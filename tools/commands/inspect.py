@@ -67,10 +67,10 @@ def command(
         if profile:
             _show_profile(model, streams)
         if memory:
-            _show_plan(model._optimised)
+            _show_plan(model.optimised)
     if graph:
         drawn = source.stage_at(source.rates[-1]).model if isinstance(source, Pipeline) else source
-        graphs.draw(drawn._optimised, graph)
+        graphs.draw(drawn.optimised, graph)
 
 
 def _facts(*pairs: tuple[str, object]) -> None:
@@ -79,7 +79,7 @@ def _facts(*pairs: tuple[str, object]) -> None:
 
 
 def _describe_pipeline(pipeline: Pipeline) -> None:
-    recipe = pipeline._manifest.recipes[pipeline.rates[-1]]
+    recipe = pipeline.stage_at(pipeline.rates[-1]).manifest.recipes[pipeline.rates[-1]]
     click.secho(printable(pipeline.name), bold=True)
     _facts(
         ("rates", ", ".join(f"{rate} Hz" for rate in pipeline.rates)),
@@ -91,7 +91,7 @@ def _describe_pipeline(pipeline: Pipeline) -> None:
 
 
 def _describe(model: Model) -> None:
-    graph = model._optimised
+    graph = model.optimised
     for kind, shapes in ("input", model.inputs), ("output", model.outputs), ("state", model.states):
         for name, shape in shapes.items():
             scale = model.input_scales.get(name) if kind == "input" else None

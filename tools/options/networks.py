@@ -123,7 +123,7 @@ def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any])
     """A model file's network, or all those of a pipeline from its highest rate down."""
     if isinstance(source, Model):
         return [Network(Path(name).name, Path(name), _chosen(loading), source)]
-    manifest, found = source._manifest, []
+    manifest, found = source.stage_at(source.rates[-1]).manifest, []
     for rate in reversed(source.rates):
         models = source.stage_at(rate).networks
         for number, network in enumerate(manifest.recipes[rate].networks):
@@ -139,7 +139,7 @@ def files_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) ->
     files = [] if name in catalogue.names() else [Path(name)]
     for network in networks_of(name, source, loading):
         named = network.path, *map(network.options.get, ("feature_transform", "counts"))
-        files += [*map(Path, filter(None, named)), *network.model._companions]
+        files += [*map(Path, filter(None, named)), *network.model.companions]
     if isinstance(source, Pipeline):
         files += (path for rate in source.rates for path in source.stage_at(rate).files.values())
     return files

@@ -10,6 +10,7 @@ import numpy as np
 
 from voxloom.engine import Engine, Model
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.runnable import Runnable
 from voxloom.tools.inputs.matrices import MatrixError, Table
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.utterances import Utterance
@@ -116,7 +117,7 @@ def _run(engine: Engine, batch: list[Job], archive: Archive | None) -> None:
                 job.matrix.discarded = True
 
 
-def _width(model: Model) -> int:
+def _width(model: Runnable) -> int:
     return sum(map(math.prod, model.outputs.values()))
 
 

@@ -13,7 +13,7 @@ import click
 from click.core import ParameterSource
 
 from voxloom.engine import Model, ModelError
-from voxloom.engine.formats import format_of
+from voxloom.engine.formats.loading import format_of
 from voxloom.engine.storage import writing_to
 from voxloom.stream.corpus.job import Input
 from voxloom.tools.common import options, printable

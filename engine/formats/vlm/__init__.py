@@ -19,7 +19,7 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.formats.vlm import records
 from voxloom.engine.formats.vlm.arrays import Reader, Stored, Writer
-from voxloom.engine.model import Model
+from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import atomic_write
 
 MAGIC = b"VOXLOOM\0"
@@ -35,7 +35,7 @@ _CHECKSUM = hashlib.sha256().digest_size
 class Bundle:
     """One model; or the networks, settings and small files of a pipeline."""
 
-    models: Sequence[Model]
+    models: Sequence[Runnable]
     pipeline: dict[str, Any] | None = None  # JSON, which only `voxloom.stream` understands
     files: dict[str, bytes] = field(default_factory=dict)
     main: int | None = 0  # the model that stands for the whole in `load`, if one does
@@ -95,7 +95,7 @@ def write(path: Path, bundle: Bundle) -> None:
         file.write(data)
 
 
-def read(path: Path, options: Options) -> Model:
+def read(path: Path, options: Options) -> Runnable:
     if options.shapes or options.constants or options.states or options.time:
         raise ModelError("compiling fixed its shapes, constants, states and time: leave them out")
     bundle = decode(path.read_bytes())
@@ -104,4 +104,4 @@ def read(path: Path, options: Options) -> Model:
     model = bundle.models[bundle.main]
     check_names("outputs", options.outputs or (), "output", model.outputs)
     outputs = {name: model.graph.outputs[name] for name in options.outputs or model.outputs}
-    return Model(replace(model.graph, outputs=outputs), model.ranges, model.quantization)
+    return Runnable(replace(model.graph, outputs=outputs), model.ranges, model.quantization)

@@ -10,9 +10,9 @@ from voxloom.engine.formats.vlm.arrays import Dims, Reader, Size, Stored, Writer
 from voxloom.engine.graph import nodes
 from voxloom.engine.graph.checks import check
 from voxloom.engine.graph.formula import FLOAT, INT, Formula, Term
-from voxloom.engine.model import Model
 from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.quantize.report import Quantization
+from voxloom.engine.runtime.runnable import Runnable
 
 # A term: operator, type, arguments, value (in hex, since JSON has no infinity) and table.
 _Terms = list[tuple[str, str, tuple[int, ...], str, bytes]]
@@ -77,7 +77,7 @@ class ModelRecord(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True
     surplus: int = 0
 
 
-def to_record(model: Model, arrays: Writer) -> ModelRecord:
+def to_record(model: Runnable, arrays: Writer) -> ModelRecord:
     graph = remove_dead_code(model.graph)
     return ModelRecord(
         [_record(node, arrays) for node in graph.nodes],
@@ -91,7 +91,7 @@ def to_record(model: Model, arrays: Writer) -> ModelRecord:
     )
 
 
-def from_record(record: ModelRecord, arrays: Reader) -> Model:
+def from_record(record: ModelRecord, arrays: Reader) -> Runnable:
     graph = nodes.Graph(
         tuple(_node(node, arrays) for node in record.nodes),
         {name: arrays.get(cells, "int64") for name, cells in record.outputs.items()},
@@ -104,7 +104,7 @@ def from_record(record: ModelRecord, arrays: Reader) -> Model:
     if record.quantization and not all(s > 0 for s in record.quantization.input_scales.values()):
         raise ModelError("an input's scale is not positive")
     ranges = {name: (arrays.get(a), arrays.get(b)) for name, (a, b) in record.ranges.items()}
-    return Model(graph, ranges, record.quantization)
+    return Runnable(graph, ranges, record.quantization)
 
 
 def _record(node: nodes.Node, arrays: Writer) -> Record:

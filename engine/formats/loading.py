@@ -1,0 +1,111 @@
+"""Telling a file's format, and reading it."""
+
+import importlib
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.adapt import adapt, file_option
+from voxloom.engine.formats.options import Options
+from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.model import Model
+from voxloom.engine.runtime.runnable import Runnable
+
+_HEAD = 4096  # bytes that tell a file's format
+_IR = re.compile(rb"(?i)(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*<(\?xml|!--|!doctype net|net\s)")
+_KALDI = re.compile(rb"(\xef\xbb\xbf|\0B)?\s*<(Nnet3?>|TransitionModel>|\w+> (\x04|\d+ \d))")
+
+
+class Format(NamedTuple):
+    title: str
+    recognises: Callable[[bytes], bool]
+    importer: str  # a module with `read(path, options) -> Graph | Runnable`, imported late
+
+
+def _is_ir(head: bytes) -> bool:
+    return bool(_IR.match(head.replace(b"\0", b"")))  # which brings UTF-16 down to ASCII
+
+
+# ONNX has no signature, but writers put its first field, the version number, first.
+FORMATS = (
+    Format("ONNX", lambda head: head[:1] == b"\x08", "voxloom.engine.formats.onnx"),
+    Format(".vlm", lambda head: head.startswith(b"VOXLOOM\0"), "voxloom.engine.formats.vlm"),
+    Format("OpenVINO IR", _is_ir, "voxloom.engine.formats.openvino"),
+    Format("Kaldi", lambda head: bool(_KALDI.match(head)), "voxloom.engine.formats.kaldi.networks"),
+)
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer: fetch the model with `git lfs pull`",
+    b"<!doctype html": "it is a web page: download the raw file",
+    b"<html": "it is a web page: download the raw file",
+    b"pk\x03\x04": "it is a zip archive: unpack it or, if it is a PyTorch model, export it to ONNX",
+    b"\x1f\x8b": "it is compressed with gzip: unpack it",
+}
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    states: Mapping[str, str] | None = None,
+    time: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+    feature_transform: str | os.PathLike[str] | None = None,
+    softmax: bool = True,
+    counts: str | os.PathLike[str] | None = None,
+    context: Sequence[int] = (0, 0),
+    subsampling: int = 1,
+) -> Model:
+    """Read a model, whose format is told by its content. Raises ModelError.
+
+    shapes: one stream's input shapes, where the file leaves them open.
+    constants: inputs that are fixed now.
+    states: inputs that take an output's value from the step before. Inferred if not given.
+    time: the time axis of each input of a whole-sequence model, to run it frame by frame.
+    outputs: the outputs or inner tensors to compute, in place of the file's outputs.
+    feature_transform: another model, through which the first input passes.
+    softmax: False drops a final softmax or log-softmax.
+    counts: Kaldi's class counts, or a .mdl file with priors. The scores become log-likelihoods.
+    context: how many more times to feed the first and last frames; as many outputs are dropped.
+    subsampling: keep one output row in this many.
+    """
+    file = Path(path)
+    try:
+        options = Options.checked(shapes, constants, states, time, outputs)
+        importer = importlib.import_module(format_of(file).importer)
+        read: Graph | Runnable = importer.read(file, options)
+        model = read if isinstance(read, Runnable) else Runnable(read)
+        transform, companions = None, model.companions
+        if feature_transform is not None:
+            before = load(file_option("feature_transform", feature_transform))
+            transform, companions = before.graph, companions + before.companions
+        graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
+    except OSError as error:
+        raise ModelError(f"{file}: {error.strerror or error}") from None
+    except MemoryError:
+        raise ModelError(f"{file}: the model is too large for this machine's memory") from None
+    except ModelError as error:
+        raise ModelError(f"{file}: {error}") from error.__cause__
+    return Model(graph, model.ranges, model.quantization, companions)
+
+
+def format_of(file: Path) -> Format:
+    if file.exists() and not file.is_file():
+        raise ModelError("it is a folder" if file.is_dir() else "it is not a regular file")
+    with file.open("rb") as stream:
+        head = stream.read(_HEAD)
+    if not head:
+        raise ModelError("the file is empty")
+    for candidate in FORMATS:
+        if candidate.recognises(head):
+            return candidate
+    for start, advice in _LOOKALIKES.items():
+        if head.lstrip().lower().startswith(start):
+            raise ModelError(f"not a model: {advice}")
+    raise ModelError(f"not a model in a known format ({', '.join(f.title for f in FORMATS)})")
