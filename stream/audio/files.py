@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -44,6 +44,14 @@ class RawFormat:
             raise AudioError(f"raw audio cannot have {self.channels} channels at {self.rate} Hz")
 
 
+class Span(NamedTuple):
+    """A part of a recording, in seconds. Read as audio, its own times start from 0."""
+
+    start: float = 0.0
+    end: float | None = None
+    channel: int | None = None  # None is all of them
+
+
 @dataclass
 class AudioFile:
     """An open source of audio, which can be read once."""
@@ -73,9 +81,17 @@ class AudioFile:
 
 
 def open_audio(
-    source: str | Path, raw: RawFormat | None = None, name: str | None = None
+    source: str | Path,
+    raw: RawFormat | None = None,
+    name: str | None = None,
+    *,
+    span: Span | None = None,
+    track: int | None = None,
 ) -> AudioFile:
-    """Open a file, or standard input for "-". `raw` describes audio that has no header."""
+    """Open a file, or standard input for "-". `raw` describes audio that has no header.
+
+    `track` counts a file's audio tracks from 0.
+    """
     piped = source == "-"
     name = name or ("standard input" if piped else str(source))
     if piped and sys.stdin is None:
@@ -89,8 +105,28 @@ def open_audio(
             audio = _open(cast(BufferedIOBase, file), path, name, raw, resources)
         except OSError as error:
             raise AudioError(f"{name}: {error.strerror or error}") from error
+        if track:
+            raise AudioError(f"{name}: no audio track {track}: it has 1, counted from 0")
+        if span:
+            audio._blocks = partial(_within, audio._blocks, span, audio.rate)
+            audio.channels = audio.channels if span.channel is None else 1
         audio._resources = resources.pop_all()
         return audio
+
+
+def _within(
+    blocks: Callable[[int], Iterator[Samples]], span: Span, rate: int, frames: int
+) -> Iterator[Samples]:
+    start, end = (
+        round(span.start * rate),
+        sys.maxsize if span.end is None else round(span.end * rate),
+    )
+    for block in blocks(frames):
+        if len(part := block[max(start, 0) : end]):
+            yield part if span.channel is None else part[:, [span.channel]]
+        start, end = start - len(block), end - len(block)
+        if end <= 0:
+            return
 
 
 def _open(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from voxloom.stream.audio.files import AudioFile, RawFormat, mono
+from voxloom.stream.audio.commands import open_command
+from voxloom.stream.audio.files import AudioFile, RawFormat, Span, mono, open_audio
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.audio.wav import Samples
 from voxloom.stream.build import weights
@@ -21,6 +22,19 @@ Channel = int | Literal["mix", "split"]
 class Input:
     id: str
     source: str | Path  # "-" is standard input
+    span: Span | None = None  # None is all of it
+    track: int | None = None  # None is the file's default
+    command: str | None = None  # a shell line that writes the audio; `source` then only names it
+
+    @property
+    def name(self) -> str:
+        """For messages and headings."""
+        name = "standard input" if self.source == "-" else str(self.source)
+        return f"{name} ({self.id})" if self.span else name
+
+    def open(self, raw: RawFormat | None = None) -> AudioFile:
+        """Its audio, which starts where its span does."""
+        return _open(self.source, self, raw)
 
     @property
     def live(self) -> bool:
@@ -43,6 +57,19 @@ class Item:
     live: bool = False
     key: str = ""  # of its record
     weight: int = 0  # an estimate of the work
+    span: Span | None = None
+    track: int | None = None
+    command: str | None = None
+
+    def open(self, raw: RawFormat | None = None) -> AudioFile:
+        return _open(self.path, self, raw)
+
+
+def _open(path: str | Path, each: Input | Item, raw: RawFormat | None) -> AudioFile:
+    span = each.span and Span(*each.span)  # JSON brings it to a worker as a list
+    if each.command:
+        return open_command(each.command, raw, each.name, span=span, track=each.track)
+    return open_audio(path, raw, each.name, span=span, track=each.track)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxloom.stream.audio.files import open_audio
 from voxloom.stream.audio.wav import Samples
 from voxloom.stream.corpus.job import Item, Settings, stream_blocks
 from voxloom.stream.errors import AudioError, collecting
@@ -24,12 +23,12 @@ _SPLIT_TURN = 1 << 15
 
 @dataclass(frozen=True)
 class Turn:
-    source: "Source"
+    source: "OpenInput"
     samples: Sequence[Samples]  # for each stream
     last: bool
 
 
-class Source:
+class OpenInput:
     """An input being read. If that fails, it ends early and has an `error`."""
 
     def __init__(self, item: Item, settings: Settings) -> None:
@@ -44,9 +43,7 @@ class Source:
         self._blocks: Iterator[Sequence[Samples]] = iter(())
         try:
             with collecting(self.notices):
-                audio = self._resources.enter_context(
-                    open_audio(item.path, settings.raw, item.name)
-                )
+                audio = self._resources.enter_context(item.open(settings.raw))
         except AudioError as error:
             self.error = str(error)
             return
@@ -91,12 +88,12 @@ class Source:
 def rounds(items: Iterable[Item], settings: Settings) -> Generator[list[Turn]]:
     """A turn for each open file. Another is opened whenever under `SLOTS` streams are."""
     slots = max(min(SLOTS, os.sysconf("SC_OPEN_MAX") // _DESCRIPTORS), 1)
-    waiting, sources = iter(items), list[Source]()
+    waiting, sources = iter(items), list[OpenInput]()
     try:
         while True:
             streams = sum(source.streams for source in sources)
             while streams < slots and (item := next(waiting, None)):
-                sources.append(Source(item, settings))
+                sources.append(OpenInput(item, settings))
                 streams += sources[-1].streams
             if not sources:
                 return

@@ -23,7 +23,10 @@ from voxloom.stream.resources import cores
 
 # Work is weighed in bytes of uncompressed audio.
 _PER_FILE = 1 << 15
-_COMPRESSION = {".flac": 2, ".mp3": 8, ".ogg": 8, ".oga": 8, ".opus": 8}
+_PER_SECOND = 32_000
+_COMPRESSION = {".flac": 2} | dict.fromkeys(
+    (".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".wma", ".amr", ".spx"), 8
+)
 _WORTH_A_PROCESS = 1 << 25  # A process takes most of a second to start.
 _MAX_TASK = 1024  # inputs
 _TICK = 0.05  # seconds between looks at the workers
@@ -97,10 +100,9 @@ def _made_with(job: Job) -> dict[str, object]:
 def _item(job: Job, each: Input, key: str = "", weight: int = 0) -> Item:
     sound = job.sounds.get(each.id)
     audio = str(sound.absolute()) if sound else None
-    if each.source == "-":
-        return Item("standard input", "-", audio, live=True)
-    name = str(each.source)
-    return Item(name, os.path.join(os.getcwd(), name), audio, not key and each.live, key, weight)  # noqa: PTH109, PTH118
+    path = "-" if each.source == "-" else os.path.join(os.getcwd(), each.source)  # noqa: PTH109, PTH118
+    live = not key and each.live
+    return Item(each.name, path, audio, live, key, weight, each.span, each.track, each.command)
 
 
 def _directly(job: Job, each: Input, watch: Watcher) -> Iterator[tuple[Input, Entry]]:
@@ -153,8 +155,12 @@ class _Run:
         """An input's key, which no record of a changed file has, and its weight."""
         item = _item(self._job, each, key="unknown")
         status = stamp(item.path)
-        key = self._journal.key(each.id, item.name, item.path, status, item.audio)
+        # Only those that are set, so that a whole file has the key that older job folders gave it.
+        parts = [part for part in (each.span, each.track, each.command) if part is not None]
+        key = self._journal.key(each.id, item.name, item.path, status, item.audio, *parts)
         self._journal.forget_unless(key, tasks.mark(item))
+        if each.span and each.span.end is not None:
+            return key, _PER_FILE + round((each.span.end - each.span.start) * _PER_SECOND)
         factor = _COMPRESSION.get(Path(each.source).suffix.lower(), 1)
         return key, _PER_FILE + (status[0] * factor if status else 0)
 

@@ -11,7 +11,7 @@ import numpy as np
 from voxloom.stream.audio.recordings import Recording, open_recording
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.job import Item, Model, Settings
-from voxloom.stream.corpus.reading import SLOTS, Source, Turn, ahead, rounds
+from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Result, joined
@@ -39,7 +39,7 @@ class Scorer:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
         self._banks: dict[tuple[Pipeline, int], Bank] = {}
-        self._files: dict[Source, _File] = {}
+        self._files: dict[OpenInput, _File] = {}
 
     def run(self, items: Sequence[Item]) -> Generator[News]:
         """The entries of each round. A live input is best given alone: the others wait for it."""
@@ -77,7 +77,7 @@ class Scorer:
             for turn in own:
                 yield from ((turn.source.item, entry) for entry in self._entries(turn, results))
 
-    def _begin(self, source: Source) -> Begin | End:
+    def _begin(self, source: OpenInput) -> Begin | End:
         item = source.item
         try:
             if source.rate:
@@ -94,7 +94,7 @@ class Scorer:
         source.abandoned = True
         return End(0.0, error)
 
-    def _bank(self, source: Source) -> Bank:
+    def _bank(self, source: OpenInput) -> Bank:
         model = self._model
         pipeline = model if isinstance(model, Pipeline) else model.pipeline(source.rate)
         # The last file to be opened may bring many channels.
@@ -145,7 +145,7 @@ class Scorer:
         if turn.last:
             yield End(seconds, source.error)
 
-    def _finish(self, source: Source, file: _File) -> None:
+    def _finish(self, source: OpenInput, file: _File) -> None:
         if file.saturations:
             source.notices.append(
                 f"{source.item.name}: {file.saturations:,} values did not fit fixed point, "
@@ -156,7 +156,7 @@ class Scorer:
                 file.outputs.close()
         self._drop(source)
 
-    def _drop(self, source: Source) -> None:
+    def _drop(self, source: OpenInput) -> None:
         """Free a file's slots, and discard any audio that has not been stored."""
         file = self._files.pop(source)
         source.abandoned = True

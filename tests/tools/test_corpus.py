@@ -17,7 +17,8 @@ from support.corpus import ECHO, contents, until, write_corpus
 from support.data import package
 from support.pipelines import TINY, bursts, tiny
 from voxloom.engine.storage import atomic_write
-from voxloom.stream.corpus import pools, reading
+from voxloom.stream.corpus import pools
+from voxloom.stream.corpus.job import Item
 from voxloom.stream.corpus.run import Progress
 from voxloom.stream.corpus.scorer import Scorer
 from voxloom.stream.outputs import open_output
@@ -161,8 +162,8 @@ def stop_before_the_end(arguments, number=signal.SIGKILL):
 @pytest.fixture
 def opened(monkeypatch):
     """The files that this process reads."""
-    names, original = [], reading.open_audio
-    monkeypatch.setattr(reading, "open_audio", lambda *a: names.append(a[2]) or original(*a))
+    names, original = [], Item.open
+    monkeypatch.setattr(Item, "open", lambda *a: names.append(a[0].name) or original(*a))
     return names
 
 

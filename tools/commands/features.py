@@ -51,6 +51,8 @@ def command(
     rate: int | None,
     encoding: str | None,
     raw_channels: int | None,
+    track: int | None,
+    allow_commands: bool,
     **rest: Any,
 ) -> None:
     """Compute features, and save a matrix for each input.
@@ -65,7 +67,7 @@ def command(
     raw = raw_format(rate, encoding, raw_channels)
     model = FrontEnds(_table(frontend, settings), resample, str(Path.cwd()))
     sharing, where = Sharing.take(rest), Outputs(scores=output)
-    inputs = expand(arguments)
+    inputs = expand(arguments, track=track, allow_commands=allow_commands)
     inputs.lists += [model.cmvn] if model.cmvn else []
     where.check(inputs, sharing)
     score_audio(model, inputs, raw, channel, sharing, where, partial(Printer, None, False))

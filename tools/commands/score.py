@@ -66,6 +66,8 @@ def command(
     rate: int | None,
     encoding: str | None,
     raw_channels: int | None,
+    track: int | None,
+    allow_commands: bool,
     **rest: Any,
 ) -> None:
     """Run a model on audio, and print what it finds.
@@ -94,7 +96,7 @@ def command(
     if wants_features(arguments, model):
         sys.exit(score_features(arguments, model, scores, style, precision, given))
     sharing, where = Sharing.take(rest), Outputs(output, scores, audio)
-    inputs = expand(arguments, where.made_before(sharing))
+    inputs = expand(arguments, where.made_before(sharing), track, allow_commands)
     where.check(inputs, sharing)
     style = style or _style_of(output)
     pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))

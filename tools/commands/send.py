@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
+from voxloom.stream.audio.files import AudioFile, RawFormat
 from voxloom.stream.audio.recordings import Recording, open_recording
 from voxloom.stream.audio.wav import Samples
 from voxloom.stream.corpus.job import Channel, Input, stream_blocks, stream_ids
@@ -62,6 +62,8 @@ def command(
     rate: int | None,
     encoding: str | None,
     raw_channels: int | None,
+    track: int | None,
+    allow_commands: bool,
 ) -> None:
     """Stream audio to a server, and print what it finds.
 
@@ -77,7 +79,7 @@ def command(
     piped_scores = scores is not None and scores.path is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
-    inputs = expand(arguments)
+    inputs = expand(arguments, track=track, allow_commands=allow_commands)
     sounds = {} if audio is None else recordings.plan(audio, inputs)
     inputs.protect([*sounds.values(), *(scores.paths if scores else [])])
     with remote.wrong_calls(), ExitStack() as stack:
@@ -160,7 +162,7 @@ class _Sender:
 
     def _start(self, item: Input) -> None:
         with ExitStack() as stack:
-            audio = stack.enter_context(open_audio(item.source, self.raw))
+            audio = stack.enter_context(item.open(self.raw))
             ids = stream_ids(item.id, audio.channels, self.channel)
             blocks = stream_blocks(audio, self.channel)
             source = _Source(audio, stack)

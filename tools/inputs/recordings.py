@@ -3,10 +3,11 @@
 import errno
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import click
@@ -74,7 +75,12 @@ def _identity(file: Path | int) -> object:
     return status.st_dev, status.st_ino
 
 
-def expand(arguments: Sequence[str], skip: Skip | None = None) -> Inputs:
+def expand(
+    arguments: Sequence[str],
+    skip: Skip | None = None,
+    track: int | None = None,
+    allow_commands: bool = False,
+) -> Inputs:
     """The recordings in files, folders, lists, wav.scp files and "-", in order."""
     inputs = Inputs()
     shorts: dict[str, str] = {}  # ids that may yet be lengthened, by absolute path
@@ -82,7 +88,7 @@ def expand(arguments: Sequence[str], skip: Skip | None = None) -> Inputs:
     places: list[str | None] = []
     for argument in arguments:
         if (script := script_of(argument)) is not None:
-            found = list(_scripted(script, keys, inputs))
+            found = list(_scripted(script, keys, inputs, allow_commands))
             inputs.found += found
             places += [None] * len(found)
             continue
@@ -98,6 +104,8 @@ def expand(arguments: Sequence[str], skip: Skip | None = None) -> Inputs:
     for number, (item, own) in enumerate(zip(inputs.found, places, strict=True)):
         if own and ids[own] != item.id:
             inputs.found[number] = Input(ids[own], item.source)
+    if track is not None:
+        inputs.found = [replace(item, track=track) for item in inputs.found]
     return inputs
 
 
@@ -115,7 +123,7 @@ def _is_at_file(argument: str) -> bool:
     return argument.startswith("@") and not _exists(argument)
 
 
-def _scripted(name: str, keys: set[str], inputs: Inputs) -> Iterator[Input]:
+def _scripted(name: str, keys: set[str], inputs: Inputs, allow_commands: bool) -> Iterator[Input]:
     """The lines of a wav.scp: an id, and a path from the current folder or else from its own."""
     if name.strip().endswith("|"):
         inputs.fail(f"{name}: commands are never run: run it yourself, and pipe it to scp:-")
@@ -134,17 +142,19 @@ def _scripted(name: str, keys: set[str], inputs: Inputs) -> Iterator[Input]:
         folders = [Path(), script.parent] if script else [Path()]
         paths = [folder / spelling for spelling in spellings for folder in folders]
         path = next(filter(_exists, paths), None)
+        piped = not path and place.endswith("|")
         if not place:
             fault = "expected an id and then a path; give a list of paths alone as @FILE"
-        elif not path and place.endswith("|"):
-            fault = "commands are never run: run it yourself to make a file, and list that file"
+        elif piped and not allow_commands:
+            fault = "commands are never run without --allow-commands"
         elif not path and re.search(r":[0-9]+(\[.*\])?$", place):
             fault = "a place in an archive is not read as audio; features need a model file"
         elif token(id) in keys:
             fault = "this id is given again; only the first is used"
         else:
             keys.add(token(id))
-            yield Input(id, path or paths[0])
+            line = f"cd {shlex.quote(str(Path.cwd()))} && {place[:-1]}"
+            yield Input(id, place, command=line) if piped else Input(id, path or paths[0])
             continue
         inputs.fail(f"{script or 'standard input'}, line {number}: {id}: {fault}")
     if not entries:
@@ -273,6 +283,17 @@ audio_options = options(
         show_default=True,
         callback=_parse_channel,
         help="Mix the channels, make a stream of each, or take channel N (from 0).",
+    ),
+    click.option(
+        "--track",
+        type=click.IntRange(0),
+        metavar="N",
+        help="Of a file with several audio tracks, take track N (from 0).  [default: its own]",
+    ),
+    click.option(
+        "--allow-commands",
+        is_flag=True,
+        help="Run the commands in a wav.scp, which can do anything that you can.",
     ),
     click.option(
         "--rate", type=click.IntRange(1), metavar="HZ", help="Sample rate of audio with no header."

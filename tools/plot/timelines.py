@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from voxloom.stream import AudioError, Hub, Pipeline, StreamError
-from voxloom.stream.audio.files import RawFormat, open_audio
+from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus.job import Channel, Input, stream_blocks
 from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.extras import MissingExtraError
@@ -104,7 +104,7 @@ class _Reader:
             return [], 0
 
     def _read(self, item: Input, most: int) -> tuple[list[Sketch], int]:
-        with open_audio(item.source, self.raw) as audio:
+        with item.open(self.raw) as audio:
             names = [audio.name]
             if self.channel != "mix":
                 numbers = range(audio.channels) if self.channel == "split" else [self.channel]
