@@ -11,7 +11,7 @@ _PACKAGES = {
     "cluster": "distributed",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",
-    "peers": "onnxruntime openvino",
+    "peers": "onnxruntime openvino soxr",
     "pipecat": "pipecat-ai",
     "plot": "matplotlib",
 }

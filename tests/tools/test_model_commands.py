@@ -168,5 +168,7 @@ def test_bench_alone_runs_its_default_set(monkeypatch):
     monkeypatch.setattr("voxloom.tools.bench.start._RUNS", 1)
     for name in "network", "features":
         monkeypatch.setattr(f"voxloom.tools.bench.{name}.race", lambda work, _: race(work, 0, 1))
+    monkeypatch.setattr("voxloom.tools.bench.timing.race", lambda work, _, clock: race(work, 0, 1))
+    monkeypatch.setattr("voxloom.tools.bench.live.ROWS", ["silero-vad"])
     shown = run("bench").stdout
-    assert re.search(r"256 streams.*x.*1 stream.*x.*MFCC.*x.*cold +warm", shown, re.S)
+    assert re.search(r"poll.*x.*256 streams.*x.*1 stream.*x.*MFCC.*x.*cold +warm", shown, re.S)

@@ -5,7 +5,18 @@ import importlib
 import click
 
 # Each is the `command` of a module here.
-BENCHMARKS = ["all", "network", "file", "features", "scaling", "start", "calls", "bridge", "soak"]
+BENCHMARKS = [
+    "all",
+    "live",
+    "network",
+    "file",
+    "features",
+    "scaling",
+    "start",
+    "calls",
+    "bridge",
+    "soak",
+]
 
 
 class _Benchmarks(click.Group):
@@ -24,8 +35,8 @@ class _Benchmarks(click.Group):
 def command(context: click.Context) -> None:
     """Measure speed on this machine. Keep it otherwise idle.
 
-    Alone, this measures Silero with 256 streams and with one, MFCC, and the time to start.
-    The peers are ONNX Runtime and OpenVINO, from the `peers` extra.
+    Alone, this measures the live path, Silero's step with 256 streams and with one, MFCC, and
+    the time to start. The peers are ONNX Runtime and OpenVINO, from the `peers` extra.
 
     \b
     Examples:
@@ -34,6 +45,5 @@ def command(context: click.Context) -> None:
       voxloom bench network dtln lstm --streams 1 --streams 256
     """
     if context.invoked_subcommand is None:
-        for name in "network", "features", "start":
+        for name in "live", "network", "features", "start":
             importlib.import_module(f"{__name__}.{name}").command.main([], standalone_mode=False)
-            click.echo()

@@ -1,10 +1,10 @@
-"""`voxloom bench all`: the whole table of the performance page."""
+"""`voxloom bench all`: the tables of the performance page."""
 
 from pathlib import Path
 
 import click
 
-from voxloom.tools.bench import file, network
+from voxloom.tools.bench import file, live, network
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.timing import one_core, seconds_option
 from voxloom.tools.output.terminal import StatusLine
@@ -21,7 +21,7 @@ _FEW = (2, 3, 5, 8, 17, 33)
     help="Also draw the ratios, to a .png or .svg file.",
 )
 def command(seconds: float, markdown: bool, chart: Path | None) -> None:
-    """Time every model at every size, in one table. This takes some minutes.
+    """Time every model at every size, and the live path. This takes some minutes.
 
     For 2, 3, 5, 8, 17 and 33 streams, it shows the number at which our lead is least.
 
@@ -48,5 +48,6 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
                 few.append(min(tried, key=lambda figure: figure.ratio or 0))
         status.clear()
         show([*figures, *few], markdown)
+        figures[:0] = live.measure(live.ROWS, seconds, markdown)
     if chart:
         draw(figures, chart)

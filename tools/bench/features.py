@@ -4,8 +4,8 @@ import click
 import numpy as np
 
 from voxloom.stream import Pipeline
+from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
-from voxloom.tools.output.table import print_table
 
 _RATE = 16000
 _LENGTHS = (1, 3, 10, 60)  # seconds in a clip
@@ -37,7 +37,5 @@ def command(seconds: float) -> None:
 
     with one_core():
         contenders = {0: lambda: pipeline.score(audio, _RATE)} | {n: peer(n) for n in _LENGTHS}
-        times = {key: t / len(expected) * 1e6 for key, t in race(contenders, seconds).items()}
-    ours, theirs = times.pop(0), min(times.values())
-    heading = "µs a frame", "Voxloom", "python_speech_features", "ratio"
-    print_table([heading, ("MFCC", f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.1f}x")], "<>")
+        times = {key: t / len(expected) for key, t in race(contenders, seconds).items()}
+    show([Figure("MFCC", {OURS: times.pop(0), "python_speech_features": min(times.values())})])

@@ -1,6 +1,6 @@
 """A measurement beside the peers', and the one table in which all are shown."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import click
@@ -9,42 +9,54 @@ from voxloom.engine.codegen.target import host
 from voxloom.tools.bench import peak
 from voxloom.tools.output.table import print_table
 
+OURS = "Voxloom"
+
 
 @dataclass(frozen=True)
 class Figure:
-    """Times are seconds for one frame of one stream."""
+    """Times are seconds for one frame of one stream, by contender: `OURS`, then the peers."""
 
     work: str
-    ours: float
-    peers: dict[str, float]
+    times: Mapping[str, float]
     operations: int = 0  # that we do for a frame, if they are all float32
-    notes: dict[str, str] = field(default_factory=dict)  # by peer; ours under ""
+    notes: Mapping[str, str] = field(default_factory=dict)  # by contender
+    target: float | None = None  # for the ratio
 
     @property
     def ratio(self) -> float | None:
-        return min(self.peers.values()) / self.ours if self.peers else None
+        """Our speed over that of the fastest peer."""
+        peers = [taken for name, taken in self.times.items() if name != OURS]
+        return min(peers) / self.times[OURS] if peers else None
 
 
-def show(figures: Sequence[Figure], markdown: bool = False) -> None:
-    flops = peak.flops()
-    names = list(dict.fromkeys(name for figure in figures for name in figure.peers))
-    rows = [["µs a frame", "Voxloom", *names, "ratio", "of peak"]]
-    for figure in figures:
-        times = {"": figure.ours, **figure.peers}
-        cells = [_cell(times.get(name), figure.notes.get(name)) for name in ("", *names)]
-        ratio = f"{figure.ratio:.2f}x" if figure.ratio else ""
-        share = f"{figure.operations / figure.ours / flops:.0%}" if figure.operations else ""
-        rows.append([figure.work, *cells, ratio, share])
+def show(
+    figures: Sequence[Figure], markdown: bool = False, unit: str = "µs a frame", cost: bool = False
+) -> None:
+    """With `cost`, ratios and targets are inverted: our time over the other's."""
+    if not figures:
+        return
+    flops = peak.flops() if any(figure.operations for figure in figures) else 0
+    names = list(dict.fromkeys(name for figure in figures for name in figure.times))
+    rows = [[unit, *names, *(("cost", "at most") if cost else ("ratio", "target")), "of peak"]]
+    for each in figures:
+        times = [_cell(each.times.get(name), each.notes.get(name)) for name in names]
+        ratio, target = (x and (1 / x if cost else x) for x in (each.ratio, each.target))
+        ratios = f"{ratio:.2f}x" if ratio else "", f"{target:g}x" if target else ""
+        share = f"{each.operations / each.times[OURS] / flops:.0%}" if each.operations else ""
+        rows.append([each.work, *times, *ratios, share])
+    heading, *body = zip(*(full for full in zip(*rows, strict=True) if any(full[1:])), strict=True)
     if markdown:
-        rows.insert(1, ["---", *["--:"] * (len(rows[0]) - 1)])
-        click.echo("\n".join(f"| {' | '.join(row)} |" for row in rows) + "\n")
+        lines = heading, ["---", *["--:"] * (len(heading) - 1)], *body
+        click.echo("\n".join(f"| {' | '.join(line)} |" for line in lines))
     else:
-        print_table(rows, "<>")
-    click.echo(f"One core of {host().cpu}, whose measured peak is {flops / 1e9:.0f} GFLOP/s.")
+        print_table([heading, *body], "<>")
+    click.echo()
+    if flops:
+        click.echo(f"One core of {host().cpu}, whose measured peak is {flops / 1e9:.0f} GFLOP/s.\n")
 
 
 def _cell(seconds: float | None, note: str | None) -> str:
     if seconds is None:
         return ""
     micro = seconds * 1e6
-    return f"{micro:.{1 if micro < 100 else 0}f}" + (f" ({note})" if note else "")
+    return f"{micro:.{(micro < 100) + (micro < 1)}f}" + (f" ({note})" if note else "")

@@ -8,12 +8,12 @@ import click
 import numpy as np
 import soundfile
 
-from voxloom.engine.debug.probe import largest_error
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.build import weights
-from voxloom.tools.bench.figures import Figure, show
+from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.network import operations
+from voxloom.tools.bench.rivals import check, installed
 from voxloom.tools.bench.timing import Work, one_core, race
 from voxloom.tools.peers import runtimes
 from voxloom.tools.peers.signals import babble
@@ -55,20 +55,19 @@ def figure(minutes: int) -> Figure:
                 file.write(minute)
         expected = pipeline.score(long).scores
 
-        contenders: dict[str, Work] = {"": functools.partial(pipeline.score, long)}
+        contenders: dict[str, Work] = {OURS: functools.partial(pipeline.score, long)}
         notes = {}
-        for runtime in filter(lambda r: r.installed(), (runtimes.OnnxRuntime, runtimes.OpenVino)):
+        for runtime in installed():
             tried = {block: _sequence(runtime, block) for block in _BLOCKS}
             trials = {n: functools.partial(_scores, peer, n, short) for n, peer in tried.items()}
             times = race(trials, 0.3, turns=3)
             block = min(times, key=times.__getitem__)
             work = functools.partial(_scores, tried[block], block, long)
-            if (error := largest_error(expected, work()[: len(expected)])) > _TOLERANCE:
-                raise click.ClickException(f"{runtime.name}'s scores differ by {error:.1e}")
+            check(runtime.name, work()[: len(expected)], expected, _TOLERANCE)
             contenders[runtime.name], notes[runtime.name] = work, str(block)
         taken = {name: t / len(expected) for name, t in race(contenders, 0, turns=3).items()}
     count = operations(pipeline.stage_at(_RATE).model)
-    return Figure(f"silero-vad, a file of {minutes} minutes", taken.pop(""), taken, count, notes)
+    return Figure(f"silero-vad, a file of {minutes} minutes", taken, count, notes)
 
 
 def _sequence(runtime: type[runtimes.Runtime], block: int) -> runtimes.Runtime:

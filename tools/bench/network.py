@@ -10,7 +10,7 @@ import click
 
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.debug.probe import largest_error
-from voxloom.tools.bench.figures import Figure, show
+from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.rivals import CHECKED_STEPS, rivals
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
@@ -87,14 +87,14 @@ def step(
     notes = {name: str(rival.batch) for name, rival in others.items() if count > 1}
     if precision != "float32":
         model = model.quantize(precision, [runtimes.noise(model, 200, seed=99)])
-        title, notes[""] = f"{title}, {precision}", f"error {_error(model, network, count):.0e}"
+        title, notes[OURS] = f"{title}, {precision}", f"error {_error(model, network, count):.0e}"
         if rival := others.get(name := runtimes.OnnxRuntimeInt8.name):
             notes[name] = f"error {rival.error:.0e}"
     ours = functools.partial(Engine(model, count).step, runtimes.noise(model, count))
-    contenders: dict[str, Work] = {"": ours, **{name: r.step for name, r in others.items()}}
+    contenders: dict[str, Work] = {OURS: ours, **{name: r.step for name, r in others.items()}}
     times = {name: taken / count for name, taken in race(contenders, seconds).items()}
     work = f"{title}, {count:,} stream{'s' * (count > 1)}"
-    return Figure(work, times.pop(""), times, operations(model), notes)
+    return Figure(work, times, operations(model), notes)
 
 
 def run(title: str, network: Network, seconds: float) -> Figure:
@@ -102,8 +102,9 @@ def run(title: str, network: Network, seconds: float) -> Figure:
     model, others = network.model, rivals(network, 1)
     model.frame_groups.build()  # as it would do by itself after some seconds of work
     ours = functools.partial(Engine(model).run, runtimes.noise(model, _UTTERANCE))
-    times = race({"": ours, **{name: rival.step for name, rival in others.items()}}, seconds)
-    return Figure(f"{title}, one utterance", times.pop("") / _UTTERANCE, times, operations(model))
+    times = race({OURS: ours, **{name: rival.step for name, rival in others.items()}}, seconds)
+    times[OURS] /= _UTTERANCE
+    return Figure(f"{title}, one utterance", times, operations(model))
 
 
 def operations(model: Model) -> int:

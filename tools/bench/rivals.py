@@ -3,8 +3,11 @@
 import functools
 from typing import NamedTuple
 
+import click
+
 from voxloom.engine import Engine
 from voxloom.engine.debug.probe import largest_error
+from voxloom.engine.graph.cells import Array
 from voxloom.stream import extras
 from voxloom.tools.bench.timing import Work, race
 from voxloom.tools.common import report
@@ -22,14 +25,26 @@ class Rival(NamedTuple):
     error: float  # against our float32 results
 
 
+def installed(int8: bool = False) -> list[type[runtimes.Runtime]]:
+    kinds = [runtimes.OnnxRuntime, runtimes.OpenVino, *[runtimes.OnnxRuntimeInt8] * int8]
+    found = [runtime for runtime in kinds if runtime.installed()]
+    if not found:
+        report("warning", f"there is no peer to compare with; {extras.advice('peers')}")
+    return found
+
+
+def check(name: str, made: Array, expected: Array, tolerance: float = TOLERANCE) -> None:
+    """Refuse to compare the speeds of two things that give different results."""
+    if made.size != expected.size or not made.size:
+        raise click.ClickException(f"{name}: {made.size} results came, not {expected.size}")
+    if (error := largest_error(made, expected)) > tolerance:
+        raise click.ClickException(f"{name}: the results differ by {error:.1e}")
+
+
 def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Rival]:
     if not runtimes.can_run(network) or network.options.get("time"):
         return {}
-    kinds = [runtimes.OnnxRuntime, runtimes.OpenVino, *[runtimes.OnnxRuntimeInt8] * int8]
-    installed = [runtime for runtime in kinds if runtime.installed()]
-    if not installed:
-        report("warning", f"there is no peer to compare with; {extras.advice('peers')}")
-    found = {runtime.name: _best(runtime, network, streams) for runtime in installed}
+    found = {runtime.name: _best(runtime, network, streams) for runtime in installed(int8)}
     return {name: rival for name, rival in found.items() if rival}
 
 

@@ -5,6 +5,7 @@ arithmetic, and buffers bound in advance. Two bindings take turns, so that no st
 """
 
 import importlib.util
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -184,6 +185,19 @@ def batch_axes(network: Network, model: Model) -> dict[str, int]:
     return axes if axes.keys() == shapes.keys() else {}
 
 
+class Bound:
+    """A peer with its state bound. Fill `inputs`, and step."""
+
+    def __init__(self, inputs: Buffers, turns: list[tuple[Callable[[], object], Buffers]]) -> None:
+        self.inputs, self.outputs = inputs, Buffers()
+        self._turns = itertools.cycle(turns)
+
+    def step(self) -> Buffers:
+        call, self.outputs = next(self._turns)
+        call()
+        return self.outputs
+
+
 class Streams:
     """A peer that steps `count` streams, `batch` at a time, as `Engine.step` does."""
 
@@ -200,32 +214,31 @@ class Streams:
             for name, shape in (model.inputs | model.states).items()
         }
         names = list(dict.fromkeys([*model.outputs, *pairs.values()]))
-        self._runtime = runtime(specialised(network.path, network.options, shapes, names))
+        peer = runtime(specialised(network.path, network.options, shapes, names))
         first = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-        made = self._runtime.run(first)
+        made = peer.run(first)
 
-        self._inputs: list[Buffers] = []
-        self._turns: list[list[tuple[Callable[[], object], Buffers]]] = [[], []]
+        self.batches: list[Bound] = []
         for _ in range(-(-count // batch)):
             inputs = {name: first[name].copy() for name in model.inputs}
             states = [{name: first[name].copy() for name in pairs} for _ in range(2)]
-            for turn, old, new in zip(self._turns, states, states[::-1], strict=True):
+            turns = []
+            for old, new in states, states[::-1]:
                 outputs = {name: np.zeros_like(made[name]) for name in model.outputs}
                 outputs |= {to: new[name].reshape(made[to].shape) for name, to in pairs.items()}
-                turn.append((self._runtime.bind(inputs | old, outputs), outputs))
-            self._inputs.append(inputs)
+                turns.append((peer.bind(inputs | old, outputs), outputs))
+            self.batches.append(Bound(inputs, turns))
 
     def step(self, rows: Buffers) -> None:
-        self._turns.reverse()
-        for number, (call, _) in enumerate(self._turns[0]):
-            for name, buffer in self._inputs[number].items():
+        for number, bound in enumerate(self.batches):
+            for name, buffer in bound.inputs.items():
                 part = rows[name][number * self._batch : (number + 1) * self._batch]
                 if self._batch == 1:
                     buffer.reshape(-1)[:] = part.reshape(-1)
                 else:
                     axis = self._axes[name]
                     buffer.swapaxes(0, axis)[: len(part)] = part.swapaxes(1, axis + 1)[:, 0]
-            call()
+            bound.step()
 
     def outputs(self) -> Buffers:
         """The last step's results, as flat rows."""
@@ -235,9 +248,13 @@ class Streams:
             return (np.moveaxis(array, axis, 0) if shape else array).reshape(self._batch, -1)
 
         return {
-            name: np.concatenate([flat(outputs[name], shape) for _, outputs in self._turns[0]])
+            name: np.concatenate([flat(bound.outputs[name], shape) for bound in self.batches])
             for name, shape in self._model.outputs.items()
         }
+
+
+def one_stream(runtime: type[Runtime], network: Network) -> Bound:
+    return Streams(runtime, network, network.model, 1, 1).batches[0]
 
 
 def run(network: Network, frames: Buffers) -> Buffers:
