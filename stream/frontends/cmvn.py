@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from voxloom.engine.formats.kaldi.reader import Reader
+from voxloom.engine.formats.kaldi.reader import TokenReader
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.timing import Timeline
@@ -45,7 +45,7 @@ def read(path: Path) -> Statistics:
     try:
         if len(content) > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        reader = Reader(io.BytesIO(content))
+        reader = TokenReader(io.BytesIO(content))
         reader.begin()
         if not reader.next_byte():
             raise ValueError("expected one matrix, but it is empty")

@@ -17,7 +17,7 @@ from support.kaldi import CASES
 from support.network import audio_message
 from voxloom.engine import Engine, Model, ModelError, load
 from voxloom.engine.formats import vlm
-from voxloom.engine.formats.kaldi.reader import KaldiError, Reader
+from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.stream import ManifestError, Pipeline, StreamError
 from voxloom.stream.build import bundles
 from voxloom.stream.net import protocol
@@ -76,7 +76,7 @@ def kaldi_seeds():
 
 
 def archive(data):
-    reader = Reader(io.BytesIO(data))
+    reader = TokenReader(io.BytesIO(data))
     with suppress(KaldiError):
         while reader.next_byte():
             reader.key()

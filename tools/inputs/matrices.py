@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, cast
 import click
 import numpy as np
 
-from voxloom.engine.formats.kaldi.reader import KaldiError, Reader, shown
+from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader, shown
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
 from voxloom.tools.common import describe
@@ -127,7 +127,7 @@ def _open(source: Source) -> io.BufferedReader:
     return open(source.path or sys.stdin.fileno(), "rb", closefd=bool(source.path))
 
 
-def _matrix(reader: Reader) -> Array:
+def _matrix(reader: TokenReader) -> Array:
     reader.begin()
     if reader.peek(4) == b"RIFF":
         raise KaldiError("it holds audio, not features: for audio, --model takes a manifest")
@@ -136,7 +136,7 @@ def _matrix(reader: Reader) -> Array:
 
 def _archive(source: Source, inputs: Inputs) -> Iterator[Entry]:
     with _open(source) as file:
-        reader, where = Reader(file), str(source)
+        reader, where = TokenReader(file), str(source)
         try:
             reader.skip_mark()
             while reader.next_byte():
@@ -176,7 +176,7 @@ def _listed(where: str, place: str, folder: Path, inputs: Inputs) -> Array:
         with path.open("rb") as file:
             file.seek(int(match["offset"] or 0))
             try:
-                matrix = _matrix(Reader(file))
+                matrix = _matrix(TokenReader(file))
             except KaldiError as error:
                 raise KaldiError(f"{place}: {error}") from None
         return matrix if match["ranges"] is None else _cut(matrix, match["ranges"])

@@ -5,7 +5,7 @@ from pathlib import Path
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.kaldi.nnet1 import network as nnet1
 from voxloom.engine.formats.kaldi.nnet3 import network as nnet3
-from voxloom.engine.formats.kaldi.reader import KaldiError, Reader
+from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph.nodes import Graph
 
@@ -17,7 +17,7 @@ def read(path: Path, options: Options) -> Graph:
         if getattr(options, option):
             raise ModelError(f"{option} does not apply: a Kaldi network leaves nothing open")
     with path.open("rb") as file:
-        reader = Reader(file)
+        reader = TokenReader(file)
         try:
             reader.begin()
             first = reader.word()

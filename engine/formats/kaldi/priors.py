@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxloom.engine.formats.kaldi.reader import KaldiError, Reader
+from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.engine.graph.cells import Array
 
 _RAREST = 1e-10  # nnet-forward rules out a rarer class, by giving it this log prior:
@@ -13,7 +13,7 @@ _RULED_OUT = np.sqrt(np.finfo(np.float32).max)
 
 def log_priors(path: Path) -> Array:
     with path.open("rb") as file:
-        reader = Reader(file)
+        reader = TokenReader(file)
         reader.begin()
         if reader.next_byte() == b"<":
             return _stored(reader)
@@ -26,7 +26,7 @@ def log_priors(path: Path) -> Array:
     return np.asarray(np.where(shares < _RAREST, _RULED_OUT, np.log(shares + 1e-20)))
 
 
-def _stored(reader: Reader) -> Array:
+def _stored(reader: TokenReader) -> Array:
     """As `nnet3-compute --use-priors` takes them: not scaled, and with no floor above zero."""
     if not (reader.skip_past("</Nnet3>") and reader.skip_past("<Priors> ")):
         raise KaldiError("this model holds no priors")
@@ -34,7 +34,7 @@ def _stored(reader: Reader) -> Array:
     return np.where(priors > 0, np.log(priors + 1e-300), _RULED_OUT)
 
 
-def _vector(reader: Reader) -> Array:
+def _vector(reader: TokenReader) -> Array:
     values = reader.array()
     if not values.size:
         raise KaldiError("its list of counts or priors is empty")

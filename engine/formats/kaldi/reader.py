@@ -38,7 +38,7 @@ class Number(NamedTuple):
     real: float
 
 
-class Reader:
+class TokenReader:
     """Reads a file or a pipe, and never waits for more of a pipe than it needs."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.kaldi.reader import KaldiError, Number, Reader
+from voxloom.engine.formats.kaldi.reader import KaldiError, Number, TokenReader
 from voxloom.engine.graph.cells import Array
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Record:
     arrays: list[Array] = field(default_factory=list)  # in order: nnet1 gives most of them no tag
     parts: list[list["Record"]] = field(default_factory=list)  # networks inside this component
 
-    def read_field(self, reader: Reader, tag: str, lists: Mapping[str, int]) -> None:
+    def read_field(self, reader: TokenReader, tag: str, lists: Mapping[str, int]) -> None:
         """Read up to the next tag. `lists` has the tags of lists of integers (1) or pairs (2)."""
         values = self.fields.setdefault(tag, [])
         if tag in lists:

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from voxloom.engine.formats.onnx import stepwise, streaming
-from voxloom.engine.formats.onnx.file import Source, parse
+from voxloom.engine.formats.onnx.file import ParsedModel, parse
 from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
 from voxloom.engine.formats.options import Options, check_names
@@ -17,7 +17,7 @@ def read(path: Path, options: Options) -> Model:
     return Model(build(path, source, options), companions=source.companions)
 
 
-def build(path: Path, source: Source, options: Options) -> Graph:
+def build(path: Path, source: ParsedModel, options: Options) -> Graph:
     """The graph of an ONNX model, or of another format's that has been put in the same form."""
     body = source.body
     check_names("outputs", options.outputs or (), "output or inner tensor", body.names)

@@ -92,14 +92,14 @@ class Function(NamedTuple):
     defaults: dict[str, Any]
 
 
-class Source(NamedTuple):
+class ParsedModel(NamedTuple):
     body: Body
     opset: int
     functions: dict[str, Function]  # by the type of the ops that call them
     companions: tuple[Path, ...] = ()  # the files of its external data
 
 
-def parse(path: Path) -> Source:
+def parse(path: Path) -> ParsedModel:
     if path.stat().st_size >= MAX_BYTES:
         raise ModelError("the file is too large: an ONNX file holds less than 2 GiB")
     model = onnx.ModelProto()
@@ -113,10 +113,10 @@ def parse(path: Path) -> Source:
     opset = max(versions, default=MIN_OPSET)
     if opset < MIN_OPSET:
         raise ModelError(f"opset {opset} is too old: export the model with {MIN_OPSET} or later")
-    reader = _Reader(path.parent)
+    reader = _ProtoReader(path.parent)
     functions = {_type(f.domain, f.name): reader.function(f) for f in model.functions}
     body = reader.body(model.graph)
-    return Source(body, opset, functions, tuple(reader.companions))
+    return ParsedModel(body, opset, functions, tuple(reader.companions))
 
 
 def dtype_of(code: int) -> np.dtype[Any] | None:
@@ -130,7 +130,7 @@ def dtype_of(code: int) -> np.dtype[Any] | None:
     return dtype if dtype.kind in "biu" else None
 
 
-class _Reader:
+class _ProtoReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._external_bytes = 0

@@ -11,7 +11,7 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import ADVICE
 from voxloom.engine.formats.onnx import fallback, operators
 from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Macro, Whole
-from voxloom.engine.formats.onnx.file import Body, Op, Reference, Source, every_op
+from voxloom.engine.formats.onnx.file import Body, Op, ParsedModel, Reference, every_op
 from voxloom.engine.graph.builder import Builder, Tensor
 
 MAX_OPS = 200_000  # with loops unrolled
@@ -24,7 +24,7 @@ _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 Scope = ChainMap[str, Any]
 
 
-def check_support(source: Source, ops: Sequence[Op]) -> None:
+def check_support(source: ParsedModel, ops: Sequence[Op]) -> None:
     """Refuse all unknown operators at once. Those in branches alone wait until one is taken."""
 
     def unknown(op: Op) -> bool:
@@ -41,7 +41,7 @@ def check_support(source: Source, ops: Sequence[Op]) -> None:
 
 
 class Walk:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ParsedModel) -> None:
         self.b = Builder()
         self.source = source
         self._ops = 0

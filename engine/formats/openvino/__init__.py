@@ -5,11 +5,11 @@ from pathlib import Path
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import onnx
-from voxloom.engine.formats.onnx.file import Source
+from voxloom.engine.formats.onnx.file import ParsedModel
 from voxloom.engine.formats.openvino import extras, markup, ports
 from voxloom.engine.formats.openvino.assembly import Assembly, check_support
 from voxloom.engine.formats.openvino.layers.state import pair_variables
-from voxloom.engine.formats.openvino.net import LEGACY, Net, Port, Reader
+from voxloom.engine.formats.openvino.net import LEGACY, Net, NetReader, Port
 from voxloom.engine.formats.openvino.translation import OPSET
 from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.formats.options import Options, check_names
@@ -19,7 +19,7 @@ from voxloom.engine.model import Model
 def read(path: Path, options: Options) -> Model:
     root = markup.parse(path)
     beside = _weights_beside(path)
-    reader = Reader.of(root, Weights(beside))
+    reader = NetReader.of(root, Weights(beside))
     net = reader.net(root)
     inputs, outputs = ports.inputs_of(root, reader, net), ports.outputs_of(net)
     if reader.version in LEGACY:
@@ -35,7 +35,7 @@ def read(path: Path, options: Options) -> Model:
     check_support(net.needed(wanted.values(), pair_variables(net)))
     assembly = Assembly(reader.weights)
     body = assembly.main(net, inputs, outputs | asked, list(outputs), means)
-    graph = onnx.build(path, Source(body, OPSET, {}), options)
+    graph = onnx.build(path, ParsedModel(body, OPSET, {}), options)
     return Model(graph, ranges, companions=[beside] if beside.is_file() else [])
 
 

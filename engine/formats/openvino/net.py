@@ -147,14 +147,14 @@ def every_layer(layers: Iterable[Layer]) -> Iterator[Layer]:
             yield from every_layer(body.layers.values())
 
 
-class Reader(NamedTuple):
+class NetReader(NamedTuple):
     version: int
     precision: str
     batch: Shape  # what version 1 leaves out before every shape
     weights: Weights
 
     @classmethod
-    def of(cls, root: Element, weights: Weights) -> Reader:
+    def of(cls, root: Element, weights: Weights) -> NetReader:
         if root.find("layers") is None:
             raise ModelError(f"not OpenVINO IR: its root, <{root.tag}>, has no <layers>")
         given = Attributes.of(root)

@@ -13,14 +13,14 @@ from voxloom.engine.formats.openvino.net import (
     OPEN,
     Layer,
     Net,
+    NetReader,
     Port,
-    Reader,
     tensor_names,
 )
 from voxloom.engine.formats.openvino.weights import dtype_of
 
 
-def inputs_of(root: Element, reader: Reader, net: Net) -> dict[Port, onnx.Port]:
+def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[Port, onnx.Port]:
     inputs: dict[Port, onnx.Port] = {}
     for port in net.entries:
         layer = net.owners[port]

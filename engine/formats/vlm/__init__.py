@@ -18,7 +18,7 @@ import numpy as np
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.formats.vlm import records
-from voxloom.engine.formats.vlm.arrays import Reader, Stored, Writer
+from voxloom.engine.formats.vlm.arrays import ArrayReader, ArrayWriter, Stored
 from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import atomic_write
 
@@ -49,7 +49,7 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def encode(bundle: Bundle) -> bytes:
-    arrays = Writer()
+    arrays = ArrayWriter()
     models = [records.to_record(model, arrays) for model in bundle.models]
     files = {name: arrays.put(np.frombuffer(data, np.uint8)) for name, data in bundle.files.items()}
     header = msgspec.json.encode(_Header(bundle.pipeline, models, files, bundle.main))
@@ -76,7 +76,7 @@ def decode(data: bytes) -> Bundle:
         raise ModelError(f"its header is malformed: {error}") from None
     if header.main is not None and header.main not in range(len(header.models)):
         raise ModelError("its header names a model that it does not have")
-    arrays = Reader(body[_START.size + length :])
+    arrays = ArrayReader(body[_START.size + length :])
     models = [records.from_record(record, arrays) for record in header.models]
     files = {name: arrays.get(stored, "uint8").tobytes() for name, stored in header.files.items()}
     return Bundle(models, header.pipeline, files, header.main)

@@ -23,7 +23,7 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
     length: Size
 
 
-class Writer:
+class ArrayWriter:
     def __init__(self) -> None:
         self.chunks: list[bytes] = []
         self._length = 0
@@ -42,7 +42,7 @@ class Writer:
         return Stored(array.dtype.name, array.shape, offset, len(data))
 
 
-class Reader:
+class ArrayReader:
     def __init__(self, data: memoryview) -> None:
         self._data = data
         self._read: dict[Stored, Array] = {}

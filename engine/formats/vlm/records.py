@@ -6,7 +6,7 @@ import msgspec
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import CustomLayer
-from voxloom.engine.formats.vlm.arrays import Dims, Reader, Size, Stored, Writer
+from voxloom.engine.formats.vlm.arrays import ArrayReader, ArrayWriter, Dims, Size, Stored
 from voxloom.engine.graph import nodes
 from voxloom.engine.graph.checks import check
 from voxloom.engine.graph.formula import FLOAT, INT, Formula, Term
@@ -77,7 +77,7 @@ class ModelRecord(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True
     surplus: int = 0
 
 
-def to_record(model: Runnable, arrays: Writer) -> ModelRecord:
+def to_record(model: Runnable, arrays: ArrayWriter) -> ModelRecord:
     graph = remove_dead_code(model.graph)
     return ModelRecord(
         [_record(node, arrays) for node in graph.nodes],
@@ -91,7 +91,7 @@ def to_record(model: Runnable, arrays: Writer) -> ModelRecord:
     )
 
 
-def from_record(record: ModelRecord, arrays: Reader) -> Runnable:
+def from_record(record: ModelRecord, arrays: ArrayReader) -> Runnable:
     graph = nodes.Graph(
         tuple(_node(node, arrays) for node in record.nodes),
         {name: arrays.get(cells, "int64") for name, cells in record.outputs.items()},
@@ -107,7 +107,7 @@ def from_record(record: ModelRecord, arrays: Reader) -> Runnable:
     return Runnable(graph, ranges, record.quantization)
 
 
-def _record(node: nodes.Node, arrays: Writer) -> Record:
+def _record(node: nodes.Node, arrays: ArrayWriter) -> Record:
     put = arrays.put
     common: dict[str, Any] = {"layer": node.layer, "dtype": node.dtype}
     common["inputs"] = tuple(map(put, node.inputs))
@@ -144,7 +144,7 @@ def _record(node: nodes.Node, arrays: Writer) -> Record:
     raise ModelError(f"layer {node.layer!r} is a Python function with no registered type")
 
 
-def _node(record: Record, arrays: Reader) -> nodes.Node:
+def _node(record: Record, arrays: ArrayReader) -> nodes.Node:
     get = arrays.get
     common: dict[str, Any] = {"layer": record.layer, "dtype": record.dtype}
     common["inputs"] = tuple(get(cells, "int64") for cells in record.inputs)

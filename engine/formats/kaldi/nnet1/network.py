@@ -6,7 +6,7 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import is_registered
 from voxloom.engine.formats.kaldi import fallback
 from voxloom.engine.formats.kaldi.nnet1.components import FRAMEWISE, TIMED, Site
-from voxloom.engine.formats.kaldi.reader import KaldiError, Number, Reader, shown
+from voxloom.engine.formats.kaldi.reader import KaldiError, Number, TokenReader, shown
 from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph.builder import Builder, Tensor
@@ -33,7 +33,7 @@ _FIELDS = {
 }
 
 
-def read(reader: Reader, first: str, options: Options) -> Graph:
+def read(reader: TokenReader, first: str, options: Options) -> Graph:
     """The network whose first tag has been read."""
     parser = _Parser(reader)
     records = parser.network(first, 0)
@@ -58,7 +58,7 @@ def read(reader: Reader, first: str, options: Options) -> Graph:
 
 
 class _Parser:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: TokenReader) -> None:
         self.reader = reader
         self.unknown: dict[str, None] = {}
         self.count = 0

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from voxloom.engine.formats.kaldi.nnet3.components import COMPOSITE, is_known
-from voxloom.engine.formats.kaldi.reader import KaldiError, Reader, shown
+from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader, shown
 from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
 
 _KEYS = {
@@ -27,7 +27,7 @@ class File(NamedTuple):
     records: dict[str, Record]  # by the component's name; empty for a kind that is unknown
 
 
-def parse(reader: Reader) -> File:
+def parse(reader: TokenReader) -> File:
     """Read from after `<Nnet3>`."""
     file = File({}, {})
     while reader.next_byte() != b"<":
@@ -59,7 +59,7 @@ def _check_new(name: str, known: dict[str, Line] | dict[str, Record], what: str)
         raise KaldiError(f"it has more than {MAX_COMPONENTS:,} {what}s")
 
 
-def _record(reader: Reader, tag: str, nested: bool) -> Record:
+def _record(reader: TokenReader, tag: str, nested: bool) -> Record:
     if not re.fullmatch(r"<\w+>", tag, re.ASCII):
         raise KaldiError(f"expected its type, but found {shown(tag)}")
     record, end = Record(tag[1:-1]), f"</{tag[1:]}"

@@ -11,7 +11,7 @@ from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Part, Read, Su
 from voxloom.engine.formats.kaldi.nnet3.file import parse
 from voxloom.engine.formats.kaldi.nnet3.nodes import Node, resolve
 from voxloom.engine.formats.kaldi.nnet3.schedule import IVECTOR, Schedule, schedule
-from voxloom.engine.formats.kaldi.reader import Reader, shown
+from voxloom.engine.formats.kaldi.reader import TokenReader, shown
 from voxloom.engine.formats.kaldi.record import blame
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph import limits
@@ -23,7 +23,7 @@ from voxloom.engine.graph.timing import EVERY_STEP, Clock, Timeline
 Columns = tuple[int, int]  # start and size
 
 
-def read(reader: Reader, options: Options) -> Graph:
+def read(reader: TokenReader, options: Options) -> Graph:
     """The network that follows `<Nnet3>`."""
     file = parse(reader)
     inputs = [name for name, line in file.lines.items() if line.kind == "input-node"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Macro
-from voxloom.engine.formats.onnx.file import Source, every_op
+from voxloom.engine.formats.onnx.file import ParsedModel, every_op
 from voxloom.engine.formats.onnx.operators.recurrent import CELLS
 from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.stepwise import declare
@@ -28,13 +28,13 @@ from voxloom.engine.graph.timing import EVERY_STEP
 MAX_DOUBTS = 8  # open axes that are followed through a model, to see if they are time
 
 
-def build(source: Source, inputs: Inputs, options: Options) -> Graph:
+def build(source: ParsedModel, inputs: Inputs, options: Options) -> Graph:
     # Only a graph whose flush takes steps pays for watching for the end.
     graph = _build(StreamingWalk(source), inputs, options)
     return _build(StreamingWalk(source, flushed=True), inputs, options) if graph.tail else graph
 
 
-def doubts(source: Source, inputs: Inputs, outputs: Sequence[str]) -> Iterator[str]:
+def doubts(source: ParsedModel, inputs: Inputs, outputs: Sequence[str]) -> Iterator[str]:
     """A warning for each pinned axis that a stateless recurrence or a padded convolution spans."""
     bodies = [source.body, *(function.body for function in source.functions.values())]
     ops = [op for body in bodies for op in every_op(body.ops)]

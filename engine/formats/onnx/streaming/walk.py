@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.formats.onnx.call import Call, Value, is_whole
-from voxloom.engine.formats.onnx.file import Body, Op, Source
+from voxloom.engine.formats.onnx.file import Body, Op, ParsedModel
 from voxloom.engine.formats.onnx.operators.recurrent import CELLS, initial_states
 from voxloom.engine.formats.onnx.streaming import axes, lengths, moves, sliding
 from voxloom.engine.formats.onnx.streaming.history import History
@@ -38,7 +38,7 @@ _KEEP_PADDING = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class StreamingWalk(Walk):
-    def __init__(self, source: Source, flushed: bool = False) -> None:
+    def __init__(self, source: ParsedModel, flushed: bool = False) -> None:
         super().__init__(source)
         self.history = History(self.b, flushed)
         self.recurrences = Recurrences(self.history, super().lower)

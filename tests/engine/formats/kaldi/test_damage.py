@@ -9,7 +9,7 @@ import pytest
 from support.data import shared
 from support.kaldi import CASES, mutants
 from voxloom.engine import Engine, ModelError, load
-from voxloom.engine.formats.kaldi.reader import KaldiError, Reader
+from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 
 NNET1 = ["lstm.nnet", "pooling.nnet", "parallel.txt"]
 NNET3 = ["tdnn_lstm.mdl", "gru.raw", "cnn_attention.raw", "components.raw", "components.txt"]
@@ -51,7 +51,7 @@ def test_matrices(file):
     tracemalloc.start()
     try:
         for content in mutants(shared(f"kaldi/features/{file}").read_bytes(), 150):
-            reader = Reader(io.BytesIO(content))
+            reader = TokenReader(io.BytesIO(content))
             try:
                 reader.key()
                 reader.begin()

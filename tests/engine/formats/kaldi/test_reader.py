@@ -8,7 +8,7 @@ import pytest
 
 from support.data import shared
 from support.kaldi import read_archive
-from voxloom.engine.formats.kaldi.reader import MAX_WORD, KaldiError, Reader
+from voxloom.engine.formats.kaldi.reader import MAX_WORD, KaldiError, TokenReader
 
 
 class Trickle(io.BytesIO):
@@ -19,7 +19,7 @@ class Trickle(io.BytesIO):
 
 
 def matrix(content, stream=io.BytesIO):
-    reader = Reader(stream(content))
+    reader = TokenReader(stream(content))
     key = reader.key()
     reader.begin()
     values = reader.array()
