@@ -1,9 +1,6 @@
 """Who does the tasks: this process, or others on this machine."""
 
-import contextlib
 import selectors
-import subprocess
-import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +10,7 @@ from voxloom.stream.corpus.job import Item
 from voxloom.stream.corpus.journal import Pack
 from voxloom.stream.corpus.scorer import Scorer
 from voxloom.stream.errors import StreamError
+from voxloom.stream.processes import Subprocess
 
 Ended = list[tuple[list[Item], str | None]]  # tasks and their packs; None if the worker died
 
@@ -59,50 +57,36 @@ class Inline:
 
 
 class Processes:
-    """Children, started as they are needed. Each ends when its standard input does."""
+    """Children, started as they are needed."""
 
     def __init__(self, brief: tasks.Brief, size: int) -> None:
         self._brief, self.size = brief, size
-        self._idle: list[subprocess.Popen[bytes]] = []
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._idle: list[Subprocess] = []
+        self._children: list[Subprocess] = []
         self._replies = selectors.DefaultSelector()
 
     def start(self, items: list[Item]) -> None:
-        child = self._idle.pop() if self._idle else self._spawn()
-        assert child.stdin
-        assert child.stdout
-        self._replies.register(child.stdout, selectors.EVENT_READ, (child, items))
-        with contextlib.suppress(BrokenPipeError):  # `wait` finds that it has died
-            child.stdin.write(self._brief.request(items).encode() + b"\n")
-            child.stdin.flush()
+        if not self._idle:
+            self._children.append(Subprocess("voxloom.stream.corpus.worker"))
+        child = self._idle.pop() if self._idle else self._children[-1]
+        self._replies.register(child.voice, selectors.EVENT_READ, (child, items))
+        child.tell(self._brief.request(items))
 
     def wait(self, seconds: float) -> Ended:
         ended: Ended = []
         for ready, _ in self._replies.select(seconds):
             child, items = self._replies.unregister(ready.fileobj).data
-            if reply := child.stdout.readline():
+            if reply := child.voice.readline():
                 self._idle.append(child)
-                ended.append((items, tasks.pack_of(reply.decode())))
-            elif (status := child.wait()) >= 0:
+                ended.append((items, tasks.pack_of(reply)))
+            elif (status := child.process.wait()) >= 0:
                 raise StreamError("worker", f"a worker process stopped with status {status}")
             else:
-                self._end(child)
+                child.reap()
                 ended.append((items, None))
         return ended
 
     def close(self) -> None:
         self._replies.close()
-        for child in list(self._children):
-            self._end(child)
-
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-P", "-m", "voxloom.stream.corpus.worker"]
-        # In a group of its own, so that Ctrl-C reaches the parent alone.
-        pipe = subprocess.PIPE
-        self._children.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0))
-        return self._children[-1]
-
-    def _end(self, child: subprocess.Popen[bytes]) -> None:
-        self._children.remove(child)
-        with contextlib.suppress(BrokenPipeError), child:
-            child.kill()
+        for child in self._children:
+            child.reap(grace=0)

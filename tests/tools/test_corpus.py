@@ -106,7 +106,7 @@ def test_the_suffix_of_an_output_chooses_its_format():
 
 
 def test_a_small_job_starts_no_process(monkeypatch):
-    monkeypatch.delattr(pools.subprocess, "Popen")
+    monkeypatch.delattr("subprocess.Popen")
     assert "speech" in run(*SCORE).stdout
 
 

@@ -1,15 +1,12 @@
 """The kinds of server process, each as its settings and a `run`.
 
-Run as a module, this is a supervisor's child: it reads a role from standard input, prints one
-line when it is ready or cannot start, and stops when standard input closes.
+Run as a module, this is a supervisor's child: it is told a role, and answers with one line when it
+is ready or cannot start.
 """
 
 import json
-import os
 import signal
 import sys
-import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -25,9 +22,9 @@ from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.loop import Worker
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.processes import join_parent
 
 READY = "ready"
-GRACE = 10.0  # seconds from being told to stop to being killed
 
 Ready = Callable[[Address, list[str]], None]  # told where it is, and which pipelines it runs
 
@@ -93,25 +90,14 @@ class WorkerRole(Role, kw_only=True):
         worker.run(lambda: ready(worker.address, [each.name for each in pipelines]))
 
 
-def _outlive_nobody() -> None:
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE)
-    os._exit(1)
-
-
 def _child() -> None:
-    role = msgspec.convert(json.loads(input()), CoordinatorRole | ProxyRole | WorkerRole)
-    threading.Thread(target=_outlive_nobody, daemon=True).start()
-    # Whatever else prints must not be taken for our one line.
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1) as supervisor:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        try:
-            role.run(lambda _, names: print(READY, json.dumps(names), file=supervisor))
-        except (ManifestError, ModelError, OSError, StreamError) as error:
-            print(json.dumps([isinstance(error, ManifestError), str(error)]), file=supervisor)
-            sys.exit(1)
+    hear, say = join_parent()
+    role = msgspec.convert(json.loads(hear()), CoordinatorRole | ProxyRole | WorkerRole)
+    try:
+        role.run(lambda _, names: say(f"{READY} {json.dumps(names)}"))
+    except (ManifestError, ModelError, OSError, StreamError) as error:
+        say(json.dumps([isinstance(error, ManifestError), str(error)]))
+        sys.exit(1)
 
 
 if __name__ == "__main__":

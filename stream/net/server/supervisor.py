@@ -1,13 +1,9 @@
 """Keeps a server's processes running, and takes them along when it ends."""
 
 import json
-import os
 import selectors
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Self
 
 import msgspec
@@ -15,37 +11,27 @@ import msgspec
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.server import roles
+from voxloom.stream.processes import Subprocess
 
 _LONGEST_PAUSE = 30.0  # seconds before a restart; a child that lived this long restarts at once
 
 
-class Child:
+class Child(Subprocess):
     def __init__(self, role: roles.Role) -> None:
         self.role = role
         self.pause = 0.0
         self.pipelines: list[str] = []  # their names, once it is ready
-        self.start()
+        super().__init__(roles.__name__)
 
     def start(self) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", roles.__name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-            start_new_session=True,  # Ctrl-C is for the supervisor, which stops children in order
-        )
-        assert self.process.stdin
-        assert self.process.stdout
-        self.lifeline, self.voice = self.process.stdin, self.process.stdout
-        with suppress(BrokenPipeError):  # its death is seen on `voice`
-            self.lifeline.write(json.dumps(msgspec.to_builtins(self.role)).encode() + b"\n")
+        super().start()
+        self.tell(json.dumps(msgspec.to_builtins(self.role)))
         self.started = time.monotonic()
         log("process started", process=self.role.name, child=self.process.pid)
 
     def hear(self) -> Exception | None:
         """None once it is ready. Otherwise it has ended, and this is why."""
-        line = self.voice.readline().decode().strip()
+        line = self.voice.readline().strip()
         if line.startswith(roles.READY):
             self.pipelines = json.loads(line.removeprefix(roles.READY))
             return None
@@ -54,15 +40,6 @@ class Child:
             return StreamError("start", f"the {self.role.name} ended with status {status}")
         manifest, cause = json.loads(line)
         return ManifestError(cause) if manifest else StreamError("start", cause)
-
-    def reap(self) -> int:
-        self.lifeline.close()
-        try:
-            self.process.wait(roles.GRACE)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-        self.voice.close()
-        return self.process.wait()
 
 
 class Supervisor:
@@ -106,7 +83,7 @@ class Supervisor:
         workers = [child for child in self.children if isinstance(child.role, roles.WorkerRole)]
         for group in (workers, self.children):
             for child in group:
-                child.lifeline.close()
+                child.dismiss()
             for child in group:
                 child.reap()
 

@@ -1,0 +1,77 @@
+"""Child processes that trade lines of text with their parent, and never outlive it."""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+GRACE = 10.0  # seconds from being told to stop to being killed
+
+
+class Subprocess:
+    """The parent's end. The child runs a module, which calls `join_parent`."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", self._module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            encoding="utf-8",
+            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            process_group=0,  # Ctrl-C is for the parent, which stops its children in order
+        )
+        assert self.process.stdin
+        assert self.process.stdout
+        self._lifeline, self.voice = self.process.stdin, self.process.stdout
+
+    def tell(self, line: str) -> None:
+        with suppress(BrokenPipeError):  # its death is seen on `voice`, which ends
+            print(line, file=self._lifeline, flush=True)
+
+    def dismiss(self) -> None:
+        """Tell it to stop, without waiting."""
+        with suppress(BrokenPipeError):
+            self._lifeline.close()
+
+    def reap(self, grace: float = GRACE) -> int:
+        """Stop it, by force after `grace` seconds, and return its exit status."""
+        self.dismiss()
+        try:
+            self.process.wait(grace)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+        self.voice.close()
+        return self.process.wait()
+
+
+def join_parent() -> tuple[Callable[[], str], Callable[[str], None]]:
+    """The child's end: a function that waits for the next line, and one that sends a line.
+
+    Standard input closes however the parent ends, and this process then gets SIGTERM.
+    """
+    heard = queue.SimpleQueue[str]()
+
+    def listen() -> None:
+        # Not `sys.stdin`, whose lock Python needs in order to exit.
+        with open(sys.stdin.fileno(), encoding="utf-8", closefd=False) as lines:
+            for line in lines:
+                if line.endswith("\n"):
+                    heard.put(line)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(GRACE)
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    # Whatever else prints must not be taken for one of our lines.
+    parent = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return heard.get, lambda line: print(line, file=parent, flush=True)
