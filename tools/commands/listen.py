@@ -19,7 +19,7 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.options import remote
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
-from voxloom.tools.output.terminal import StatusLine, clock
+from voxloom.tools.output.terminal import Bar, StatusLine, Styled, clock
 
 _UNSET = click.core.ParameterSource.DEFAULT
 _FLOOR = -60.0  # dB: the left end of the level meter
@@ -199,22 +199,11 @@ class _Meter:
         if not self.line.due:
             return
         level = 20 * math.log10(max(self._peak, 10 ** (_FLOOR / 20)))
-        width = min(max((self.line.width - 46) // 2, 4), 24)
-        colour = "red" if level > -1 else "green"
-        parts = [
-            f"  {clock(self.frames / self._rate)}",
-            f"level {_bar(1 - level / _FLOOR, width, colour)} {level:3.0f} dB",
-        ]
+        bar = Bar(1 - level / _FLOOR, "red" if level > -1 else "green")
+        parts: list[str | Styled | Bar] = [f"  {clock(self.frames / self._rate)}"]
+        parts += ["level", bar, f"{level:3.0f} dB"]
         if self._score is not None:
-            parts.append(f"score {_bar(self._score, width, 'cyan')} {self._score:.2f}")
+            parts += ["score", Bar(self._score), f"{self._score:.2f}"]
         if lost:
-            parts.append(click.style(f"lost {lost / self._rate:.1f} s", fg="red"))
-        if self._speaking:
-            parts.append(click.style("speech", bold=True))
-        self.line.show("  ".join(parts))
-
-
-def _bar(share: float, width: int, colour: str) -> str:
-    full, empty = "━─" if sys.stderr.encoding.lower() == "utf-8" else "#-"
-    count = round(width * min(1.0, max(0.0, share)))
-    return click.style(full * count, fg=colour) + click.style(empty * (width - count), dim=True)
+            parts.append(Styled(f"lost {lost / self._rate:.1f} s", "red"))
+        self.line.show(*parts, Styled("speech" if self._speaking else " " * 6, "bold"))

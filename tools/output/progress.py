@@ -4,10 +4,9 @@ import time
 
 from voxloom.stream.corpus.run import Progress
 from voxloom.tools.common import report
-from voxloom.tools.output.terminal import StatusLine, clock
+from voxloom.tools.output.terminal import Bar, StatusLine, clock
 
 _LOGGING = 30  # seconds between lines, where standard error is no terminal
-_BAR = 20  # columns
 
 
 class Meter:
@@ -22,10 +21,8 @@ class Meter:
         if self._first is None and progress.seconds:
             self._first = now, progress
         if self._line.due:
-            text = self._describe(progress, now)
-            if progress.share is not None and self._line.width >= 55 + _BAR:
-                text = ("#" * round(progress.share * _BAR)).ljust(_BAR, "-") + " " + text
-            self._line.show(text)
+            bar = [] if progress.share is None else [Bar(progress.share)]
+            self._line.show(*bar, self._describe(progress, now))
         elif (
             not self._line.enabled and progress.share is not None and now > self._logged + _LOGGING
         ):

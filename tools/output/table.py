@@ -1,5 +1,6 @@
 """Tables for people."""
 
+import sys
 from collections.abc import Sequence
 
 import click
@@ -9,9 +10,18 @@ from voxloom.tools.common import printable
 
 def print_table(rows: Sequence[Sequence[object]], align: str) -> None:
     """The first row is the heading. `align` has "<" or ">" for each column; the last repeats."""
-    texts = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-    aligns = align.ljust(len(widths), align[-1])
-    for number, row in enumerate(texts):
-        cells = (f"{cell:{a}{width}}" for cell, a, width in zip(row, aligns, widths, strict=True))
-        click.secho("  ".join(cells).rstrip(), dim=number == 0 or None)
+    from rich.console import Console  # late, as most runs print no table
+    from rich.table import Table
+    from rich.text import Text
+
+    heading, *body = ([Text(printable(str(cell))) for cell in row] for row in rows)
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for title, side in zip(heading, align.ljust(len(heading), align[-1]), strict=False):
+        table.add_column(title, justify="left" if side == "<" else "right", overflow="fold")
+    for row in body:
+        table.add_row(*row)
+    # A terminal gets long cells folded to its width. A program gets a line for each row.
+    console = Console() if sys.stdout.isatty() else Console(width=sys.maxsize)
+    with console.capture() as drawn:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
