@@ -12,7 +12,7 @@ test: .venv/installed-dev
 
 test-frameworks: .venv/frameworks/installed
 	OPENBLAS_NUM_THREADS=1 .venv/frameworks/bin/pytest -q -n 2 --dist loadfile \
-		tests/isolated/test_livekit.py tests/isolated/test_pipecat.py
+		tests/isolated/test_livekit.py tests/isolated/test_pipecat.py tests/isolated/test_bench.py
 
 test-wheel: .venv/installed-dev
 	$(BIN)/pytest -q tests/isolated/test_wheel.py
@@ -30,8 +30,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/installed-dev
+bench: .venv/installed-dev .venv/frameworks/installed
 	$(BIN)/voxloom bench
+	.venv/frameworks/bin/voxloom bench adapters
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -50,6 +51,7 @@ bench: .venv/installed-dev
 	$(PYTHON) -m venv .venv/frameworks
 	.venv/frameworks/bin/pip install --quiet --no-compile --editable '.[livekit,pipecat]' \
 		livekit-plugins-silero pytest pytest-xdist
+	.venv/frameworks/bin/pip install --quiet --no-deps silero-vad==6.3
 	touch $@
 
 $(ARM)/installed: pyproject.toml

@@ -1,5 +1,4 @@
-"""Frameworks hand over one packet of one call and wait for its answer. This puts all such calls
-of a process on one hub, or one client of a server."""
+"""A framework hands over one packet of one call, and waits for the answer: `Stream.run`."""
 
 import itertools
 import os
@@ -11,139 +10,144 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from numpy.typing import ArrayLike
-
-from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import StreamError
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.results import Result, joined
-from voxloom.stream.runtime.hub import Hub, Stream
+from voxloom.stream.results import Result
+from voxloom.stream.runtime.interface import HubLike, StreamLike
 
 if TYPE_CHECKING:
-    from voxloom.stream.net.client.blocking import Client, RemoteStream
+    from voxloom.stream.net.client.blocking import Client
 
 File: TypeAlias = str | os.PathLike[str]
 Server: TypeAlias = "str | Client"
-AnyStream: TypeAlias = "Stream | RemoteStream"
 
-DETECTOR_SLOTS, DENOISER_SLOTS = 4096, 512  # a denoiser's state is many times larger
+WINDOW_SECONDS = 0.032  # Silero's frame, by which all three interfaces count time
 
-_switchboards: dict[Hashable, "Switchboard"] = {}
+_hosts: dict[Hashable, "Host"] = {}
 _loading = threading.Lock()
+_ids = itertools.count()
 
 
-def switchboard(
+def host_of(
     model: File, weights: File | None = None, server: "Server | None" = None, *, audio: bool = False
-) -> "Switchboard":
-    """This process's switchboard for a model, which must make `audio`, or else scores."""
+) -> "Host":
+    """This process's host of a model, which must make `audio`, or else scores."""
     if weights is not None and server is not None:
         raise ValueError("a server has its own weights: give onnx_file_path or server, not both")
     name, path = os.fspath(model), None if weights is None else str(Path(weights).absolute())
     key = os.getpid(), name, path, server  # threads and sockets do not survive a fork
     with _loading:
-        if key not in _switchboards:
-            _switchboards[key] = _connect(name, path, server)
-        board = _switchboards[key]
-    if board.makes_audio != audio:
+        if key not in _hosts:
+            _hosts[key] = _connect(name, path, server)
+        host = _hosts[key]
+    if host.makes_audio != audio:
         kinds = "a detector, not a denoiser" if audio else "a denoiser, not a detector"
         raise ValueError(f"{name} is {kinds}")
-    return board
+    return host
 
 
-def _connect(name: str, weights: str | None, server: "Server | None") -> "Switchboard":
+def _connect(name: str, weights: str | None, server: "Server | None") -> "Host":
     if server is None:
-        pipeline = Pipeline.load(name, {"network.path": weights} if weights else None)
-        slots = DENOISER_SLOTS if pipeline.makes_audio else DETECTOR_SLOTS
-        return Switchboard(pipeline.hub(slots), pipeline)
+        return Host(Pipeline.load(name, {"network.path": weights} if weights else None))
     if not isinstance(server, str):
-        return Switchboard(server)
+        return Host(server)
     from voxloom.stream.net.client.blocking import Client
 
     client = Client(server, name, publish=False)
     try:
-        return Switchboard(client)
+        return Host(client)
     except BaseException:
         client.close()
         raise
 
 
-class Switchboard:
-    """Whichever thread polls runs all the audio that waits, and sorts the results by stream."""
+class Host:
+    """What the calls of a process share: a loaded pipeline, or a client of a server."""
 
-    def __init__(self, hub: "Hub | Client", pipeline: Pipeline | None = None) -> None:
-        self.pipeline = pipeline  # None if it runs on a server
-        self.loading = threading.Lock()  # held while an engine for it is made
-        self._hub, self._ids = hub, itertools.count()
-        self._polling = threading.Lock()
-        self._news: dict[Hashable, list[Result]] = {}
+    def __init__(self, place: "Pipeline | Client") -> None:
+        self._place, self.local = place, isinstance(place, Pipeline)
+        self.makes_audio = (
+            place.makes_audio if isinstance(place, Pipeline) else place.describe().audio
+        )
+        self.compiled: set[tuple[int, str]] = set()  # the rates and encodings that have run here
         # The garbage collector may run while a lock is held, so it only leaves streams here.
-        self.abandoned: deque[AnyStream] = deque()
-        # An empty stream compiles the model or reaches the server now, and tells its kind.
-        self.makes_audio = self.open(None).finish().audio is not None
-        self._news.clear()
+        self.abandoned: deque[StreamLike] = deque()
 
-    def open(self, rate: int | None) -> AnyStream:
-        self.sweep()
-        stream = self._hub.open(f"line-{os.getpid()}-{next(self._ids)}", rate, timeout=1)
-        self._news[stream.id] = []
-        return stream
-
-    def run(self, stream: AnyStream, audio: Bytes | ArrayLike) -> Result | None:
-        """All that this audio completes, if it completes anything."""
-        stream.feed(audio)
-        if not isinstance(stream, Stream):
-            stream.snapshot()  # its answer follows the results, even when there are none
-        with self._polling:
-            self._sort()
-            news = self._news.get(stream.id, [])
-            result = joined(news) if news else None
-            news.clear()
-        if result and result.error:
-            raise StreamError("failed", result.error)
-        return result
+    def hub(self) -> HubLike:
+        """A local call has a hub to itself, so that it never waits for another."""
+        return self._place.hub(1) if isinstance(self._place, Pipeline) else self._place
 
     def sweep(self) -> None:
-        """Free the slots of abandoned streams."""
-        if self.abandoned:
-            with self._polling:
-                while self.abandoned:
-                    stream = self.abandoned.popleft()
-                    del self._news[stream.id]
-                    with suppress(StreamError):  # the owner of a client may have closed it
-                        stream.finish(wait=False)
-                self._sort()
-
-    def _sort(self) -> None:
-        while results := self._hub.poll():
-            for id, result in results.items():
-                self._news.get(id, []).append(result)
+        with suppress(IndexError):  # none is left
+            while True:
+                _hang_up(self.abandoned.popleft())
 
 
 class Line:
-    """One call. It holds a slot from its first audio until `reset`, or until it is collected."""
+    """One call. It holds a stream from its first audio until `reset`, or until it is collected."""
 
-    def __init__(self, board: Switchboard, rate: int) -> None:
-        self._board, self._rate = board, rate
-        self._stream: AnyStream | None = None
-        self._failure: StreamError | None = None
+    def __init__(self, host: Host, rate: int, encoding: str = "s16le") -> None:
+        self.rate, self.window = rate, round(rate * WINDOW_SECONDS)
+        self._host, self._hub, self._format = host, host.hub(), (rate, encoding)
+        self._width = ENCODINGS[encoding].width
+        self._stream: StreamLike | None = None
+        self._failure: tuple[str, str] | None = None  # an exception would pin this line
+        self._score = 0.0
 
-    def run(self, audio: Bytes | ArrayLike) -> Result | None:
+    @property
+    def instant(self) -> bool:
+        """Whether nothing waits for a server or the compiler, so that an event loop may call."""
+        return self._format in self._host.compiled
+
+    def prepare(self) -> None:
+        """Compile now, and not during a call."""
+        if self._host.local and not self.instant:
+            self.run(bytes(self.window * self._width))
+            self.reset()
+
+    def run(self, audio: bytes) -> Result:
         """Blocks. After a failure it raises at once, rather than go on with fresh state."""
-        if self._failure is not None:
-            raise StreamError(self._failure.code, str(self._failure))
+        if self._failure:
+            raise StreamError(*self._failure)
         try:
-            if (stream := self._stream) is None:
-                stream = self._board.open(self._rate)
-                self._abandon = weakref.finalize(self, self._board.abandoned.append, stream)
-                self._stream = stream
-            return self._board.run(stream, audio)
+            result = self._stream.run(audio) if self._stream else self._begin(audio)
+            if result.error:
+                raise StreamError("failed", result.error)
         except StreamError as error:
-            self._failure = StreamError(error.code, str(error))  # a traceback would pin this line
+            self._failure = error.code, str(error)
             raise
+        return result
+
+    def score(self, window: bytes) -> float:
+        """The mean score of the frames that end in this window, or else the previous score."""
+        if (size := len(window) / self._width) != self.window:
+            raise ValueError(f"give {self.window} samples at {self.rate} Hz, not {size:.10g}")
+        scores = self.run(window).scores
+        if len(scores):
+            self._score = scores.item(0) if len(scores) == 1 else float(scores[:, 0].mean())
+        return self._score
 
     def reset(self) -> None:
-        """Free the slot. Any further audio starts a new stream."""
-        stream, self._stream, self._failure = self._stream, None, None
-        if stream is not None:
-            self._abandon()
-            self._board.sweep()
+        """End the stream. Any further audio starts a new one."""
+        stream, self._stream, self._failure, self._score = self._stream, None, None, 0.0
+        if stream:
+            self._abandon.detach()
+            _hang_up(stream)
+        self._host.sweep()
+
+    def _begin(self, audio: bytes) -> Result:
+        host = self._host
+        host.sweep()
+        stream = self._hub.open(f"line-{os.getpid()}-{next(_ids)}", *self._format, timeout=1)
+        self._abandon = weakref.finalize(self, host.abandoned.append, stream)
+        self._stream = stream
+        result = stream.run(audio)
+        if host.local:
+            host.compiled.add(self._format)
+        return result
+
+
+def _hang_up(stream: StreamLike) -> None:
+    with suppress(StreamError):  # the owner of a client may have closed it
+        stream.finish()

@@ -9,9 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from voxloom.engine.graph.cells import Array
-from voxloom.stream.adapters.detectors import WINDOW_SECONDS, Detector
-from voxloom.stream.adapters.lines import File, Server, switchboard
+from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, host_of
 from voxloom.stream.extras import needing
 
 with needing("livekit"):
@@ -60,10 +58,8 @@ class VAD(vad.VAD):
         if not self._options.deactivation_threshold:
             below = self._options.activation_threshold - 0.15
             self._options.deactivation_threshold = max(below, 0.01)
-        self._board = switchboard(model, onnx_file_path or None, server)
-        trial = Detector(self._board, sample_rate)  # compiles now, and not during a call
-        trial.score(np.zeros(trial.window, np.float32))
-        trial.reset()
+        self._host = host_of(model, onnx_file_path or None, server)
+        Line(self._host, sample_rate, "f32le").prepare()
 
     @classmethod
     def load(cls, **arguments: Any) -> Self:
@@ -93,43 +89,44 @@ class VAD(vad.VAD):
         known.update(given)
 
     def stream(self) -> vad.VADStream:
-        return _Stream(self, self._options, Detector(self._board, self._rate))
+        return _Stream(self, self._options, Line(self._host, self._rate, "f32le"))
 
 
 class _Stream(vad.VADStream):
-    def __init__(self, owner: VAD, options: _Options, detector: Detector) -> None:
-        self._options, self._detector = options, detector
+    def __init__(self, owner: VAD, options: _Options, line: Line) -> None:
+        self._options, self._line = options, line
         super().__init__(owner)
 
     async def _main_task(self) -> None:
-        detector, rate = self._detector, 0
+        line, rate = self._line, 0
         windows = turns = None
         try:
             async for frame in self._input_ch:
                 if not isinstance(frame, rtc.AudioFrame):  # a flush forgets all, with no event
                     windows = turns = None
-                    await self._call(detector.reset)
+                    await self._call(line.reset)
                     continue
                 rate = rate or frame.sample_rate
                 if frame.sample_rate != rate:
                     _log.error("dropped a frame at %d Hz from %d Hz audio", frame.sample_rate, rate)
                     continue
-                windows = windows or _Windows(rate, detector)
-                turns = turns or _Turns(self._options, rate, detector.window)
+                windows = windows or _Windows(rate, line)
+                turns = turns or _Turns(self._options, rate, line.window)
                 for window, heard in windows.cut(frame):
                     began = time.perf_counter()
-                    score = await self._call(detector.score, window)
+                    score = await self._call(line.score, window)
                     for event in turns.advance(score, heard, time.perf_counter() - began):
                         self._event_ch.send_nowait(event)
-                    await asyncio.sleep(0)  # a backlog must not hold up the event loop
+                    if windows.ready or not self._input_ch.empty():
+                        await asyncio.sleep(0)  # a backlog must not hold up the event loop
         except Exception:
             _log.exception("voice activity detection has stopped")
             raise
         finally:
-            await self._call(detector.reset)
+            await self._call(line.reset)
 
     async def _call(self, function: Callable[..., T], *arguments: object) -> T:
-        if self._detector.instant:  # quicker than the trip to a thread
+        if self._line.instant:  # quicker than the trip to a thread
             return function(*arguments)
         return await asyncio.to_thread(function, *arguments)
 
@@ -137,26 +134,30 @@ class _Stream(vad.VADStream):
 class _Windows:
     """Cuts frames into the model's windows, each with the input that it stands for."""
 
-    def __init__(self, rate: int, detector: Detector) -> None:
-        self._size, self._ratio = detector.window, rate / detector.rate
+    def __init__(self, rate: int, line: Line) -> None:
+        self._size, self._ratio = line.window, rate / line.rate
         # LiveKit's own resampler, since any other would change the probabilities.
         quick = rtc.AudioResamplerQuality.QUICK
-        same = rate == detector.rate
-        self._resampler = None if same else rtc.AudioResampler(rate, detector.rate, quality=quick)
+        same = rate == line.rate
+        self._resampler = None if same else rtc.AudioResampler(rate, line.rate, quality=quick)
         self._heard, self._resampled = bytearray(), bytearray()
         self._owed = 0.0  # the part of an input sample that the previous window left
 
-    def cut(self, frame: rtc.AudioFrame) -> Iterator[tuple[Array, bytes]]:
+    @property
+    def ready(self) -> bool:
+        return len(self._resampled) >= 2 * self._size
+
+    def cut(self, frame: rtc.AudioFrame) -> Iterator[tuple[bytes, bytes]]:
         if frame.num_channels > 1:
             channels = np.frombuffer(frame.data, np.int16).reshape(-1, frame.num_channels)
             frame = _frame(channels.mean(axis=1).astype(np.int16).tobytes(), frame.sample_rate)
         self._heard += frame.data
         for part in self._resampler.push(frame) if self._resampler else [frame]:
             self._resampled += part.data
-        while len(self._resampled) >= 2 * self._size:
+        while self.ready:
             count, self._owed = divmod(self._size * self._ratio + self._owed, 1)
             window = np.frombuffer(_take(self._resampled, self._size), np.int16)
-            yield window / _FULL_SCALE, _take(self._heard, int(count))
+            yield (window / _FULL_SCALE).tobytes(), _take(self._heard, int(count))
 
 
 class _Turns:

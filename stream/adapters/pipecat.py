@@ -5,9 +5,8 @@ import logging
 
 import numpy as np
 
-from voxloom.stream.adapters.detectors import Detector
-from voxloom.stream.adapters.lines import File, Line, Server, switchboard
-from voxloom.stream.audio.encodings import ENCODINGS, as_int16
+from voxloom.stream.adapters.lines import File, Line, Server, host_of
+from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.errors import StreamError
 from voxloom.stream.extras import needing
 
@@ -36,44 +35,50 @@ class VoxloomVADAnalyzer(VADAnalyzer):
         server: "Server | None" = None,
     ) -> None:
         super().__init__(sample_rate=sample_rate, params=params)
-        self._board = switchboard(model, onnx_file_path, server)
-        self._detector = Detector(self._board, sample_rate or 16000)
+        self._host = host_of(model, onnx_file_path, server)
+        self._line = Line(self._host, sample_rate or 16000)
+        self._line.prepare()
         self._age = self._lows = 0  # in samples, and in windows
 
     def num_frames_required(self) -> int:
-        if self.sample_rate not in (0, self._detector.rate):
-            self._detector.reset()
-            self._detector, self._age = Detector(self._board, self.sample_rate), 0
-        return self._detector.window
+        if self.sample_rate not in (0, self._line.rate):
+            self._line.reset()
+            self._line, self._age = Line(self._host, self.sample_rate), 0
+        return self._line.window
+
+    async def analyze_audio(self, buffer: bytes) -> VADState:
+        if self._line.instant:  # the trip to Pipecat's thread would cost more than the model
+            return self._run_analyzer(buffer)
+        return await super().analyze_audio(buffer)
 
     def voice_confidence(self, buffer: bytes) -> float:
-        """Pipecat calls this on the analyzer's own thread."""
-        score = self._detector.score(ENCODINGS["s16le"].decode(buffer))
+        score = self._line.score(buffer)
         self._age += len(buffer) // 2
         self._lows = self._lows + 1 if score < _LOW_SCORE else 0
-        stale = self._age >= _STALE_SECONDS * self._detector.rate
+        stale = self._age >= _STALE_SECONDS * self._line.rate
         if stale and self._lows >= _LOW_WINDOWS and self._vad_state == VADState.QUIET:
-            self._detector.reset()
+            self._line.reset()
             self._age = 0
         return score
 
     async def cleanup(self) -> None:
         await super().cleanup()
-        await asyncio.to_thread(self._detector.reset)
+        await asyncio.to_thread(self._line.reset)
 
 
 class VoxloomFilter(BaseAudioFilter):
     """Noise suppression for a transport's `audio_in_filter`."""
 
     def __init__(self, *, model: File = "gtcrn", server: "Server | None" = None) -> None:
-        self._board = switchboard(model, server=server, audio=True)
+        self._host = host_of(model, server=server, audio=True)
+        Line(self._host, 16000).prepare()
         self._line: Line | None = None
         self._enabled = True
         self._held = b""  # the input whose output has not come yet
 
     async def start(self, sample_rate: int) -> None:
         await self.stop()
-        self._line, self._held = Line(self._board, sample_rate), b""
+        self._line, self._held = Line(self._host, sample_rate), b""
 
     async def stop(self) -> None:
         line, self._line = self._line, None
@@ -89,12 +94,14 @@ class VoxloomFilter(BaseAudioFilter):
         line, self._held = self._line, self._held + audio
         if line is not None and self._enabled:
             try:
-                result = await asyncio.to_thread(line.run, audio)
+                result = (
+                    line.run(audio) if line.instant else await asyncio.to_thread(line.run, audio)
+                )
             except StreamError as error:  # raising would end the transport's audio task
                 logging.getLogger(__name__).error("audio now passes unfiltered: %s", error)
                 await self.stop()
             else:
-                clean = result.audio if result and result.audio is not None else np.empty(0)
+                clean = np.empty(0) if result.audio is None else result.audio
                 self._held = self._held[2 * len(clean) :]
                 return as_int16(clean).tobytes()
         elif line is not None and len(self._held) > len(audio):  # just switched off

@@ -1,5 +1,6 @@
 """The interface of the `silero_vad` package, with NumPy arrays in place of tensors."""
 
+import functools
 import math
 import os
 import warnings
@@ -11,8 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.adapters.detectors import WINDOW_SECONDS, Detector
-from voxloom.stream.adapters.lines import File, Line, Server, switchboard
+from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, host_of
 from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.files import mono, open_audio
 from voxloom.stream.audio.resample import Resampler
@@ -35,26 +35,29 @@ _BLOCK = 1 << 16  # samples scored at a time: a whole number of windows at eithe
 
 
 class _Model:
-    """One caller's state. The weights and the engine are shared by all."""
+    """One caller's state. The weights and the compiled code are shared by all."""
 
     sample_rates = (8000, 16000)
 
     def __init__(self, weights: File | None, server: "Server | None") -> None:
-        self._board = switchboard("silero-vad", weights, server)
-        self._detectors: list[Detector] = []
+        self._host = host_of("silero-vad", weights, server)
+        Line(self._host, 16000, "f32le").prepare()
+        self._lines: list[Line] = []
 
     def reset_states(self, batch_size: int = 1) -> None:
-        while self._detectors:
-            self._detectors.pop().reset()
+        while self._lines:
+            self._lines.pop().reset()
 
     def __call__(self, x: ArrayLike, sr: int) -> Array:
         """The probability of speech in the next window of each row, as (rows, 1)."""
         rows, rate = _rows(x, sr)
-        if [each.rate for each in self._detectors] != [rate] * len(rows):
+        if len(self._lines) != len(rows) or (self._lines and self._lines[0].rate != rate):
             self.reset_states()
-            self._detectors = [Detector(self._board, rate) for _ in rows]
-        scores = [[each.score(row)] for each, row in zip(self._detectors, rows, strict=True)]
-        return np.array(scores, np.float32)
+            self._lines = [Line(self._host, rate, "f32le") for _ in rows]
+        scores = np.empty((len(rows), 1), np.float32)
+        for row, line in enumerate(self._lines):
+            scores[row, 0] = line.score(rows[row].tobytes())
+        return scores
 
     def audio_forward(self, x: ArrayLike, sr: int) -> Array:
         """The probabilities of whole recordings, as (rows, windows)."""
@@ -62,12 +65,12 @@ class _Model:
         return np.array([list(self._scan(row, rate)) for row in rows], np.float32)
 
     def _scan(self, samples: Array, rate: int) -> Iterator[float]:
-        line = Line(self._board, rate)
+        line = Line(self._host, rate, "f32le")
         try:
             for at in range(0, len(samples), _BLOCK):
                 block = samples[at : at + _BLOCK]
-                if result := line.run(np.pad(block, (0, -len(block) % _window(rate)))):
-                    yield from result.scores[:, 0].tolist()
+                padded = np.pad(block, (0, -len(block) % line.window))
+                yield from line.run(padded.tobytes()).scores[:, 0].tolist()
         finally:
             line.reset()
 
@@ -215,15 +218,8 @@ class VADIterator:
         rate, window = self.sampling_rate, _window(self.sampling_rate)
         score, row = self.model(x, rate).item(), self.current_sample // window
         self.current_sample += window
-        # With no least length and no padding, the segmenter reports each edge as it happens.
-        settings = Speech(
-            threshold=self.threshold,
-            neg_threshold=self.neg_threshold,
-            min_speech_duration_ms=0,
-            min_silence_duration_ms=self.min_silence_samples * 1000 / rate,
-            speech_pad_ms=0,
-        )
-        events = _rules(settings, rate).advance(self._track, row, score, self.current_sample)
+        rules = _edge_rules(rate, self.threshold, self.neg_threshold, self.min_silence_samples)
+        events = rules.advance(self._track, row, score, self.current_sample)
         if not events:
             return None
         if (end := events[0].end) is None:
@@ -288,15 +284,18 @@ def _joined(audio: ArrayLike, edges: Sequence[int | None]) -> Array:
 
 def _rows(audio: ArrayLike, rate: int) -> tuple[Array, int]:
     """Rows at a native rate. Like Silero, this thins a multiple of 16 kHz without a filter."""
-    rows = np.atleast_2d(np.asarray(audio, np.float32))
+    rows = np.asarray(audio, np.float32)
     if rows.ndim > 2:
         raise ValueError(f"give (samples,) or (rows, samples), not {rows.shape}")
+    if rows.ndim < 2:
+        rows = rows.reshape(1, -1)
     if rate > 16000 and not rate % 16000:
         return rows[:, :: rate // 16000], 16000
     _window(rate)
     return rows, rate
 
 
+@functools.cache
 def _window(rate: int) -> int:
     if rate not in _Model.sample_rates:
         raise ValueError(f"Silero takes 8000 or 16000 Hz, not {rate}; read_audio can resample")
@@ -305,6 +304,19 @@ def _window(rate: int) -> int:
 
 def _rules(settings: Speech, rate: int) -> Rules:
     return Rules(settings, Layout(rate, _window(rate), 1, Path))
+
+
+@functools.lru_cache(64)  # looked up at each window, since users may change an iterator's numbers
+def _edge_rules(rate: int, on: float, off: float, silence: float) -> Rules:
+    """With no least length and no padding, the segmenter reports each edge as it happens."""
+    settings = Speech(
+        threshold=on,
+        neg_threshold=off,
+        min_speech_duration_ms=0,
+        min_silence_duration_ms=silence * 1000 / rate,
+        speech_pad_ms=0,
+    )
+    return _rules(settings, rate)
 
 
 def _draw(scores: Sequence[float]) -> None:

@@ -8,6 +8,7 @@ import click
 BENCHMARKS = [
     "all",
     "live",
+    "adapters",
     "network",
     "file",
     "features",
@@ -35,8 +36,8 @@ class _Benchmarks(click.Group):
 def command(context: click.Context) -> None:
     """Measure speed on this machine. Keep it otherwise idle.
 
-    Alone, this measures the live path, Silero's step with 256 streams and with one, MFCC, and
-    the time to start. The peers are ONNX Runtime and OpenVINO, from the `peers` extra.
+    Alone, this measures the live path, the drop-ins, Silero's step with 256 streams and with
+    one, MFCC, and the time to start. The peers come from the `peers` extra.
 
     \b
     Examples:
@@ -45,5 +46,5 @@ def command(context: click.Context) -> None:
       voxloom bench network dtln lstm --streams 1 --streams 256
     """
     if context.invoked_subcommand is None:
-        for name in "live", "network", "features", "start":
+        for name in "live", "adapters", "network", "features", "start":
             importlib.import_module(f"{__name__}.{name}").command.main([], standalone_mode=False)

@@ -2,10 +2,6 @@
 
 import functools
 import inspect
-import runpy
-import sys
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,43 +12,14 @@ from support.commands import SPEECH
 from support.pipelines import place_weights
 from voxloom.stream import StreamError
 from voxloom.stream.adapters import silero as ours
-
-
-class Tensor(np.ndarray):
-    def __new__(cls, values):
-        return np.asarray(values, np.float32).view(cls)
-
-    def dim(self):
-        return self.ndim
-
-    def unsqueeze(self, axis):
-        return np.expand_dims(self, axis)
-
-    def numpy(self):
-        return np.asarray(self)
-
-    float = cpu = np.ndarray.copy
-
-
-def _pad(x, widths, *mode, **value):
-    return Tensor(np.pad(x, [(0, 0)] * (x.ndim - 1) + [widths]))
+from voxloom.tools.peers import silero
+from voxloom.tools.peers.silero import Tensor
 
 
 @functools.cache
 def theirs():
     data.package("onnxruntime")
-    torch = SimpleNamespace(
-        Tensor=Tensor,
-        from_numpy=Tensor,
-        device=str,
-        is_tensor=lambda x: isinstance(x, Tensor),
-        zeros=lambda *shape: Tensor(np.zeros(np.hstack(shape))),
-        cat=lambda parts, dim=0: Tensor(np.concatenate(parts, dim)),
-        no_grad=lambda: lambda function: function,
-        nn=SimpleNamespace(functional=SimpleNamespace(pad=_pad)),
-    )
-    with mock.patch.dict(sys.modules, torch=torch):
-        return SimpleNamespace(**runpy.run_path(data.silero().parents[1] / "utils_vad.py"))
+    return silero.original(data.silero().parents[1])
 
 
 @pytest.fixture
