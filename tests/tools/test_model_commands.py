@@ -166,9 +166,11 @@ def test_bench_alone_runs_its_default_set(monkeypatch):
     data.package("onnxruntime"), data.package("openvino")
     place_weights("silero-vad")
     monkeypatch.setattr("voxloom.tools.bench.start._RUNS", 1)
-    for name in "network", "features":
-        monkeypatch.setattr(f"voxloom.tools.bench.{name}.race", lambda work, _: race(work, 0, 1))
-    monkeypatch.setattr("voxloom.tools.bench.timing.race", lambda work, _, clock: race(work, 0, 1))
+    for name in "network", "features", "timing":
+        target = f"voxloom.tools.bench.{name}.race"
+        monkeypatch.setattr(target, lambda work, *_, **__: race(work, 0, 1))
     monkeypatch.setattr("voxloom.tools.bench.live.ROWS", ["silero-vad"])
-    shown = run("bench").stdout
+    result = run("bench")
+    shown = result.stdout
+    assert "Pipecat's SileroVADAnalyzer" in shown + result.stderr  # timed, or named as missing
     assert re.search(r"poll.*x.*256 streams.*x.*1 stream.*x.*MFCC.*x.*cold +warm", shown, re.S)

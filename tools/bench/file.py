@@ -14,7 +14,7 @@ from voxloom.stream.build import weights
 from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.network import operations
 from voxloom.tools.bench.rivals import check, installed
-from voxloom.tools.bench.timing import Work, one_core, race
+from voxloom.tools.bench.timing import Work, fastest, one_core, race
 from voxloom.tools.peers import runtimes
 from voxloom.tools.peers.signals import babble
 
@@ -60,14 +60,13 @@ def figure(minutes: int) -> Figure:
         for runtime in installed():
             tried = {block: _sequence(runtime, block) for block in _BLOCKS}
             trials = {n: functools.partial(_scores, peer, n, short) for n, peer in tried.items()}
-            times = race(trials, 0.3, turns=3)
-            block = min(times, key=times.__getitem__)
+            block = fastest(trials)
             work = functools.partial(_scores, tried[block], block, long)
             check(runtime.name, work()[: len(expected)], expected, _TOLERANCE)
             contenders[runtime.name], notes[runtime.name] = work, str(block)
         taken = {name: t / len(expected) for name, t in race(contenders, 0, turns=3).items()}
     count = operations(pipeline.stage_at(_RATE).model)
-    return Figure(f"silero-vad, a file of {minutes} minutes", taken, count, notes)
+    return Figure(f"silero-vad, a file of {minutes} min", taken, count, notes)
 
 
 def _sequence(runtime: type[runtimes.Runtime], block: int) -> runtimes.Runtime:

@@ -11,7 +11,7 @@ import click
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.debug.probe import largest_error
 from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import CHECKED_STEPS, rivals
+from voxloom.tools.bench.rivals import checked, rivals
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.peers import runtimes
@@ -87,7 +87,9 @@ def step(
     notes = {name: str(rival.batch) for name, rival in others.items() if count > 1}
     if precision != "float32":
         model = model.quantize(precision, [runtimes.noise(model, 200, seed=99)])
-        title, notes[OURS] = f"{title}, {precision}", f"error {_error(model, network, count):.0e}"
+        (_, made), (_, true) = checked(model, count), checked(network.model, count)
+        error = max(largest_error(made[name], true[name]) for name in true)
+        title, notes[OURS] = f"{title}, {precision}", f"error {error:.0e}"
         if rival := others.get(name := runtimes.OnnxRuntimeInt8.name):
             notes[name] = f"error {rival.error:.0e}"
     ours = functools.partial(Engine(model, count).step, runtimes.noise(model, count))
@@ -109,11 +111,3 @@ def run(title: str, network: Network, seconds: float) -> Figure:
 
 def operations(model: Model) -> int:
     return 0 if model.quantization else sum(node.operations for node in model.optimised.nodes)
-
-
-def _error(quantised: Model, network: Network, count: int) -> float:
-    """On the frames that the peers are checked on."""
-    engines = Engine(quantised, count), Engine(network.model, count)
-    for seed in range(CHECKED_STEPS):
-        ours, true = (engine.step(runtimes.noise(quantised, count, seed)) for engine in engines)
-    return max(largest_error(ours[name], true[name]) for name in true)

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import click
 
-from voxloom.engine import Engine
+from voxloom.engine import Engine, Model
 from voxloom.engine.debug.probe import largest_error
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import extras
-from voxloom.tools.bench.timing import Work, race
+from voxloom.tools.bench.timing import Work, fastest
 from voxloom.tools.common import report
 from voxloom.tools.options.networks import Network
 from voxloom.tools.peers import runtimes
 
 TOLERANCE = 1e-4
-CHECKED_STEPS = 5
+_CHECKED_STEPS = 5
 _BATCHES = (16, 32, 64, 128, 256, 512)
 
 
@@ -50,9 +50,7 @@ def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Riva
 
 def _best(runtime: type[runtimes.Runtime], network: Network, count: int) -> Rival | None:
     model = network.model
-    engine = Engine(model, count)
-    frames = [runtimes.noise(model, count, seed) for seed in range(CHECKED_STEPS)]
-    *_, expected = (engine.step(frame) for frame in frames)
+    frames, expected = checked(model, count)
     sizes = {size for size in _BATCHES if count % size == 0} | {min(count, _BATCHES[-1]), 1}
     found, trouble = dict[int, Rival](), ""
     for batch in sorted(sizes, reverse=True) if runtimes.batch_axes(network, model) else [1]:
@@ -74,7 +72,13 @@ def _best(runtime: type[runtimes.Runtime], network: Network, count: int) -> Riva
     if not found:
         report("warning", f"{network.title}: {runtime.name} is left out, since {trouble}")
         return None
-    if len(found) == 1:
-        return found.popitem()[1]
-    times = race({batch: rival.step for batch, rival in found.items()}, 0.2, turns=5)
-    return found[min(times, key=times.__getitem__)]
+    steps = {batch: rival.step for batch, rival in found.items()}
+    return found[fastest(steps) if len(steps) > 1 else min(steps)]
+
+
+def checked(model: Model, count: int) -> tuple[list[runtimes.Buffers], runtimes.Buffers]:
+    """The frames that every contender is checked on, and this model's results for the last."""
+    engine = Engine(model, count)
+    frames = [runtimes.noise(model, count, seed) for seed in range(_CHECKED_STEPS)]
+    *_, results = map(engine.step, frames)
+    return frames, results

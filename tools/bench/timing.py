@@ -60,6 +60,12 @@ def race(
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
+def fastest(settings: Mapping[Key, Work]) -> Key:
+    """Which of a peer's settings to race with, from a short trial."""
+    times = race(settings, 0.2, turns=5)
+    return min(times, key=times.__getitem__)
+
+
 def race_over(
     packets: Sequence[Item], contenders: Mapping[Key, Callable[[Item], object]], seconds: float
 ) -> dict[Key, float]:

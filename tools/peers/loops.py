@@ -7,6 +7,7 @@ array made that could be reused. They find no events and check no values.
 from collections.abc import Callable
 
 import numpy as np
+from scipy import fft  # quicker than NumPy's
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
@@ -56,10 +57,10 @@ def dtln(masker: Bound, cleaner: Bound) -> Loop:
     magnitude, masked = masker.inputs["input_2"][0, 0], cleaner.inputs["input_4"][0, 0]
 
     def clean(block: Array) -> Array:
-        spectrum = np.fft.rfft(block)
+        spectrum = fft.rfft(block)
         np.abs(spectrum, out=magnitude)
         spectrum *= masker.step()["activation_2"][0, 0]
-        masked[:] = np.fft.irfft(spectrum)
+        masked[:] = fft.irfft(spectrum)
         return cleaner.step()["conv1d_3"].ravel()
 
     return _overlap_add(clean, hop=128)
@@ -70,8 +71,8 @@ def gtcrn(network: Bound) -> Loop:
     spectrum = network.inputs["mix"].ravel().view(np.complex64)
 
     def clean(block: Array) -> Array:
-        spectrum[:] = np.fft.rfft(block * window)
-        made: Array = np.fft.irfft(network.step()["enh"].ravel().view(np.complex64))
+        spectrum[:] = fft.rfft(block * window)
+        made: Array = fft.irfft(network.step()["enh"].ravel().view(np.complex64))
         made *= window
         return made
 

@@ -243,14 +243,17 @@ class Streams:
     def outputs(self) -> Buffers:
         """The last step's results, as flat rows."""
 
-        def flat(array: Array, shape: Shape) -> Any:
-            axis = next((i for i, n in enumerate(shape) if n != array.shape[i]), 0)
-            return (np.moveaxis(array, axis, 0) if shape else array).reshape(self._batch, -1)
-
         return {
-            name: np.concatenate([flat(bound.outputs[name], shape) for bound in self.batches])
+            name: np.concatenate([_rows(bound.outputs[name], shape) for bound in self.batches])
             for name, shape in self._model.outputs.items()
         }
+
+
+def _rows(array: Array, shape: Shape) -> Array:
+    """A flat row for each piece of this shape, along the axis on which the array is longer."""
+    axis = next((i for i, n in enumerate(shape) if n != array.shape[i]), None)
+    parts = [array] if axis is None else np.split(array, array.shape[axis] // shape[axis], axis)
+    return np.stack([part.ravel() for part in parts])
 
 
 def one_stream(runtime: type[Runtime], network: Network) -> Bound:
@@ -275,14 +278,7 @@ def _whole_sequence(network: Network, frames: Buffers) -> Buffers:
         axis = network.options["time"].get(name)
         inputs[name] = x[0] if axis is None else np.concatenate(list(x), axis)
     shapes = {name: x.shape for name, x in inputs.items()}
-    made = OnnxRuntime(specialised(network.path, network.options, shapes, list(model.outputs))).run(
-        inputs
-    )
-    flat = {}
-    for name, shape in model.outputs.items():
-        y = made[name]
-        axis = next((i for i, n in enumerate(shape) if n != y.shape[i]), None)
-        parts = [y] if axis is None else np.split(y, y.shape[axis] // shape[axis], axis)
-        flat[name] = np.stack([part.ravel() for part in parts])
+    peer = OnnxRuntime(specialised(network.path, network.options, shapes, list(model.outputs)))
+    flat = {name: _rows(y, model.outputs[name]) for name, y in peer.run(inputs).items()}
     fewest = min(map(len, flat.values()))  # a result from the last frame has that row alone
     return {name: rows[-fewest:] for name, rows in flat.items()}
