@@ -39,12 +39,12 @@ class Recording:
             raise OSError(errno.EFBIG, "a WAV holds 4 GB at most: write .rf64 or .flac", self._path)
         self.clipped += int(np.count_nonzero(abs(block) > 1))
         with _explaining(self._file):
-            self._sound.write(as_int16(block))
+            self._sound.write(as_int16(block) if self._sound.subtype == "PCM_16" else block)
 
 
 @contextmanager
-def open_recording(path: Path, rate: int, channels: int) -> Iterator[Recording]:
-    """A 16-bit file that appears if the block ends well."""
+def open_recording(path: Path, rate: int, channels: int, bits: int = 16) -> Iterator[Recording]:
+    """A file that appears if the block ends well."""
     import soundfile
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def open_recording(path: Path, rate: int, channels: int) -> Iterator[Recording]:
         # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
         with _explaining(file):
             sound = soundfile.SoundFile(
-                os.dup(file.fileno()), "w", rate, channels, "PCM_16", format=kind
+                os.dup(file.fileno()), "w", rate, channels, f"PCM_{bits}", format=kind
             )
         try:
             recording = Recording(sound, file, path)

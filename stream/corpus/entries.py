@@ -1,4 +1,4 @@
-"""What scoring an input gives: `Begin` unless it cannot be opened, pieces and notices, `End`."""
+"""What scoring an input gives: `Begin` unless it cannot be opened, what is found, `End`."""
 
 import json
 import struct
@@ -29,6 +29,17 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Clip:
+    """A file that has been written."""
+
+    stream: int
+    path: str
+    start: float
+    end: float
+    label: str | None
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
 
@@ -39,7 +50,7 @@ class End:
     error: str | None = None
 
 
-Entry = Begin | Piece | Notice | End
+Entry = Begin | Piece | Clip | Notice | End
 
 
 def write(file: IO[bytes], entry: Entry) -> None:
@@ -65,4 +76,4 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
             events = [Event(**event) for event in fields["events"]]
             yield Piece(fields["stream"], events, values.reshape(shape) if shape else None)
         else:
-            yield {"begin": Begin, "notice": Notice, "end": End}[kind](**fields)
+            yield {"begin": Begin, "clip": Clip, "notice": Notice, "end": End}[kind](**fields)

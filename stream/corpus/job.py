@@ -60,6 +60,7 @@ class Item:
     span: Span | None = None
     track: int | None = None
     command: str | None = None
+    clips: str | None = None  # how the paths of its clips begin
 
     def open(self, raw: RawFormat | None = None) -> AudioFile:
         return _open(self.path, self, raw)
@@ -77,6 +78,20 @@ class Settings:
     raw: RawFormat | None = None
     channel: Channel = "mix"
     scores: bool = False  # whether they are wanted, besides the events
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """What is done with the segments that are found. Lengths are in seconds."""
+
+    split: float | None = None  # those longer than this
+    join: float | None = None  # neighbours, up to this length
+    gap: float | None = None  # the longest that joining bridges
+    bits: int = 16  # of a clip's samples
+
+    @property
+    def reshapes(self) -> bool:
+        return bool(self.split or self.join)
 
 
 class FrontEnds:
@@ -129,6 +144,11 @@ def stamp(path: str | Path) -> tuple[int, int, int] | None:
 
 def stream_ids(id: str, channels: int, channel: Channel) -> list[str]:
     return [f"{id}-ch{number}" for number in range(channels)] if channel == "split" else [id]
+
+
+def segment_name(id: str, start: float, end: float) -> str:
+    """In milliseconds, and padded so that names sort by time, as Kaldi needs."""
+    return f"{id}-{round(start * 1000):08}-{round(end * 1000):08}"
 
 
 def stream_blocks(audio: AudioFile, channel: Channel) -> Iterator[Sequence[Samples]]:

@@ -15,7 +15,7 @@ import shutil
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -58,7 +58,7 @@ class Pack:
         record: IO[bytes] | None = None,
     ) -> None:
         """`mark` tells the audio that was written from any other file of that name."""
-        size = record.tell() if record else 0
+        size = record.seek(0, os.SEEK_END) if record else 0
         header = _HEADER.pack(kind, bytes.fromhex(key), mark, weight, seconds, size)
         check = zlib.crc32(header)
         if record:
@@ -105,8 +105,10 @@ class Journal:
         """The name of a record that rests on these facts, and on the job's settings."""
         return hashlib.sha256(json.dumps([self._salt, *facts]).encode()).hexdigest()[:32]
 
-    def forget_unless(self, key: str, mark: int) -> None:
-        if (place := self._places.get(bytes.fromhex(key))) and place[2] != mark:
+    def forget_unless(self, key: str, mark: Callable[[Iterator[entries.Entry]], int]) -> None:
+        """Drop a record unless its mark is what `mark` makes of its entries now."""
+        place = self._places.get(bytes.fromhex(key))
+        if place and place[2] != mark(_read(place[0].path, place[1])):
             del self._places[bytes.fromhex(key)]
 
     def refresh(self) -> None:
@@ -130,9 +132,7 @@ class Journal:
         place, self._places[bytes.fromhex(key)] = self._places[bytes.fromhex(key)], None
         assert place
         pack, offset, _ = place
-        with pack.path.open("rb") as file:
-            file.seek(offset)
-            yield from entries.read(file)
+        yield from _read(pack.path, offset)
         pack.unread -= 1
         self._tidy(pack)
 
@@ -227,6 +227,12 @@ def _obstacle(folder: Path, wanted: dict[str, object]) -> str | None:
         if json.dumps(found.get(name), sort_keys=True) != json.dumps(value, sort_keys=True):
             return f"it differs in its {name}"
     return None
+
+
+def _read(path: Path, offset: int) -> Iterator[entries.Entry]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        yield from entries.read(file)
 
 
 def _crc(file: IO[bytes], size: int, check: int) -> int:

@@ -8,7 +8,6 @@ from typing import Protocol
 from voxloom.stream.corpus import tasks
 from voxloom.stream.corpus.job import Item
 from voxloom.stream.corpus.journal import Pack
-from voxloom.stream.corpus.scorer import Scorer
 from voxloom.stream.errors import StreamError
 from voxloom.stream.processes import Subprocess
 
@@ -34,7 +33,7 @@ class Inline:
 
     size = 1
 
-    def __init__(self, scorer: Scorer, folder: Path) -> None:
+    def __init__(self, scorer: tasks.Scoring, folder: Path) -> None:
         self._scorer, self._folder = scorer, folder
         self._task: tuple[list[Item], Pack, Generator[None]] | None = None
 

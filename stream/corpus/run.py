@@ -6,18 +6,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from voxloom.engine import ModelError
 from voxloom.stream import outputs
 from voxloom.stream.corpus import cluster, tasks
 from voxloom.stream.corpus.entries import End, Entry
-from voxloom.stream.corpus.job import Input, Item, Model, Settings, identity, stamp
+from voxloom.stream.corpus.job import Cutting, Input, Item, Model, Settings, identity, stamp
 from voxloom.stream.corpus.journal import Journal, open_journal
 from voxloom.stream.corpus.pools import Inline, Pool, Processes
 from voxloom.stream.corpus.reading import SLOTS
-from voxloom.stream.corpus.scorer import Scorer
 from voxloom.stream.errors import warn
 from voxloom.stream.resources import cores
 
@@ -42,6 +42,19 @@ class Job:
     resume: bool = False
     jobs: int | None = None  # processes; None: as many as are of use
     scheduler: str | None = None
+    cutting: Cutting | None = None
+    clips: Mapping[str, Path] = field(default_factory=dict)  # by id: how their paths begin
+    drawn: bool = False  # whether a picture needs the scores, even if they are not to be saved
+
+    def scoring(self) -> tasks.Scoring:
+        return tasks.scoring(self.model, self._wanted, self.cutting)
+
+    def brief(self, folder: Path) -> tasks.Brief:
+        return tasks.brief(folder, self.model, self._wanted, self.cutting)
+
+    @property
+    def _wanted(self) -> Settings:
+        return replace(self.settings, scores=self.settings.scores or self.drawn)
 
     @property
     def stopped(self) -> bool:
@@ -94,20 +107,22 @@ def _made_with(job: Job) -> dict[str, object]:
         "version of Voxloom": version("voxloom"),
         "model or its settings": identity(job.model),
         "options": asdict(job.settings),
+        "way of cutting": job.cutting and asdict(job.cutting),
     }
 
 
 def _item(job: Job, each: Input, key: str = "", weight: int = 0) -> Item:
-    sound = job.sounds.get(each.id)
-    audio = str(sound.absolute()) if sound else None
+    places = job.sounds.get(each.id), job.clips.get(each.id)
+    audio, clips = (str(place.absolute()) if place else None for place in places)
     path = "-" if each.source == "-" else os.path.join(os.getcwd(), each.source)  # noqa: PTH109, PTH118
     live = not key and each.live
-    return Item(each.name, path, audio, live, key, weight, each.span, each.track, each.command)
+    parts = each.span, each.track, each.command
+    return Item(each.name, path, audio, live, key, weight, *parts, clips)
 
 
 def _directly(job: Job, each: Input, watch: Watcher) -> Iterator[tuple[Input, Entry]]:
     """One input in this process, with each entry as soon as it is known."""
-    scorer = Scorer(job.model, job.settings)
+    scorer = job.scoring()
     with closing(scorer.run([_item(job, each, weight=1)])) as rounds:
         for news in rounds:
             yield from ((each, entry) for _, entry in news)
@@ -156,9 +171,11 @@ class _Run:
         item = _item(self._job, each, key="unknown")
         status = stamp(item.path)
         # Only those that are set, so that a whole file has the key that older job folders gave it.
-        parts = [part for part in (each.span, each.track, each.command) if part is not None]
+        drawn = "drawn" if self._job.drawn and not self._job.settings.scores else None
+        facts = each.span, each.track, each.command, item.clips, drawn
+        parts = [part for part in facts if part is not None]
         key = self._journal.key(each.id, item.name, item.path, status, item.audio, *parts)
-        self._journal.forget_unless(key, tasks.mark(item))
+        self._journal.forget_unless(key, partial(tasks.mark, item))
         if each.span and each.span.end is not None:
             return key, _PER_FILE + round((each.span.end - each.span.start) * _PER_SECOND)
         factor = _COMPRESSION.get(Path(each.source).suffix.lower(), 1)
@@ -167,14 +184,14 @@ class _Run:
     def _choose_pool(self) -> Pool:
         job, folder = self._job, self._journal.folder
         if job.scheduler and self._waiting:
-            return cluster.Cluster(tasks.brief(folder, job.model, job.settings), job.scheduler)
+            return cluster.Cluster(job.brief(folder), job.scheduler)
         size = min(job.jobs or min(cores(), self._weight // _WORTH_A_PROCESS), len(self._waiting))
         if size > 1:
             try:
-                return Processes(tasks.brief(folder, job.model, job.settings), size)
+                return Processes(job.brief(folder), size)
             except ModelError as error:
                 warn(f"one core is used, since the model cannot be sent to others: {error}")
-        return Inline(Scorer(job.model, job.settings), folder)
+        return Inline(job.scoring(), folder)
 
     def _tend(self, seconds: float) -> None:
         """Keep the pool busy, and learn what it has done."""

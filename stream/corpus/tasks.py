@@ -4,60 +4,87 @@ import functools
 import json
 import tempfile
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from voxloom.engine import ModelError
 from voxloom.engine.storage import writing_to
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus import entries
-from voxloom.stream.corpus.job import FrontEnds, Item, Model, Settings, stamp
+from voxloom.stream.corpus.clips import Cutter
+from voxloom.stream.corpus.entries import Clip, End, Entry
+from voxloom.stream.corpus.job import Cutting, FrontEnds, Item, Model, Settings, stamp
 from voxloom.stream.corpus.journal import SETTINGS, Kind, Pack
-from voxloom.stream.corpus.scorer import Scorer
+from voxloom.stream.corpus.scorer import News, Scorer
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.pipeline import Pipeline
+
+Record = tuple[Item, End, IO[bytes]]  # the last holds all of its entries
 
 _IN_MEMORY = 1 << 17  # bytes of an unfinished record; the rest waits on disk
 _REPORTING = 0.25  # seconds between words of progress
 
 
-def mark(item: Item) -> int:
-    """When the item's audio was written, if it was."""
-    status = stamp(item.audio) if item.audio else None
-    return status[1] if status else 0
+class Scoring(Protocol):
+    def run(self, items: Sequence[Item]) -> Generator[News]:
+        """The entries of each round."""
+
+    def under_way(self) -> tuple[float, float]:
+        """The weight and the seconds that are done, of the inputs that have not ended."""
 
 
-def work(scorer: Scorer, items: Sequence[Item], pack: Pack) -> Generator[None]:
-    """Score into a pack, pausing after each round."""
-    records: dict[str, IO[bytes]] = {}
-    due = 0.0
-    # With the longest first, the slots stay full until near the end.
-    ordered = sorted(items, key=lambda item: -item.weight)
+def scoring(model: Model, settings: Settings, cutting: Cutting | None) -> Scoring:
+    if cutting and isinstance(model, Pipeline):
+        return Cutter(model, settings, cutting)
+    return Scorer(model, settings)
+
+
+def mark(item: Item, found: Iterable[Entry]) -> int:
+    """When the item's audio and the clips among its entries were written, if they were."""
+    clips = [entry.path for entry in found if isinstance(entry, Clip)] if item.clips else []
+    stamps = map(stamp, filter(None, [item.audio, *clips]))
+    return sum(status[1] for status in stamps if status) % (1 << 63)
+
+
+def recorded(rounds: Generator[News], folder: str | None) -> Generator[list[Record]]:
+    """After each round, the records of the inputs that it ended. They last until the next."""
+    files: dict[int, IO[bytes]] = {}  # by the item's identity
     try:
-        with writing_to(pack.path.parent), closing(scorer.run(ordered)) as rounds:
+        with closing(rounds):
             for news in rounds:
                 for item, entry in news:
-                    if item.key not in records:
-                        folder = str(pack.path.parent)
-                        records[item.key] = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
-                    entries.write(records[item.key], entry)
-                    if isinstance(entry, entries.End):
-                        kind, due = Kind.FAILED if entry.error else Kind.DONE, 0
-                        with records.pop(item.key) as record:
-                            pack.append(
-                                kind, item.weight, entry.seconds, item.key, mark(item), record
-                            )
-                if time.monotonic() >= due:
-                    pack.append(Kind.PROGRESS, *scorer.under_way())
-                    due = time.monotonic() + _REPORTING
-                yield
+                    if id(item) not in files:
+                        files[id(item)] = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
+                    entries.write(files[id(item)], entry)
+                ended = [(item, end, files[id(item)]) for item, end in news if isinstance(end, End)]
+                yield ended
+                for item, *_ in ended:
+                    files.pop(id(item)).close()
     finally:
-        for record in records.values():
+        for file in files.values():
             with suppress(OSError):  # closing writes, and a full disk has been reported
-                record.close()
+                file.close()
+
+
+def work(scorer: Scoring, items: Sequence[Item], pack: Pack) -> Generator[None]:
+    """Score into a pack, pausing after each round."""
+    due, folder = 0.0, str(pack.path.parent)
+    # With the longest first, the slots stay full until near the end.
+    ordered = sorted(items, key=lambda item: -item.weight)
+    with writing_to(folder), closing(recorded(scorer.run(ordered), folder)) as rounds:
+        for ended in rounds:
+            for item, end, record in ended:
+                record.seek(0)
+                kind = Kind.FAILED if end.error else Kind.DONE
+                written = mark(item, entries.read(record))
+                pack.append(kind, item.weight, end.seconds, item.key, written, record)
+            if ended or time.monotonic() >= due:
+                pack.append(Kind.PROGRESS, *scorer.under_way())
+                due = time.monotonic() + _REPORTING
+            yield
 
 
 @dataclass(frozen=True)
@@ -67,13 +94,14 @@ class Brief:
     folder: str
     model: str  # JSON: a saved pipeline's path and stamp, or the arguments of `FrontEnds`
     settings: Settings
+    cutting: Cutting | None
 
     def request(self, items: Sequence[Item]) -> str:
         """One line, for `answer`."""
         return json.dumps({**asdict(self), "items": [vars(item) for item in items]})
 
 
-def brief(folder: Path, model: Model, settings: Settings) -> Brief:
+def brief(folder: Path, model: Model, settings: Settings, cutting: Cutting | None) -> Brief:
     folder = folder.absolute()
     described: dict[str, object]
     if isinstance(model, FrontEnds):
@@ -81,7 +109,7 @@ def brief(folder: Path, model: Model, settings: Settings) -> Brief:
     else:
         model.save(path := folder / "pipeline.vlm")
         described = {"path": str(path), "stamp": stamp(path)}
-    return Brief(str(folder), json.dumps(described), settings)
+    return Brief(str(folder), json.dumps(described), settings, cutting)
 
 
 def answer(request: str) -> str:
@@ -94,7 +122,8 @@ def answer(request: str) -> str:
     settings = Settings(**given | {"raw": given["raw"] and RawFormat(**given["raw"])})
     try:
         pack = Pack(folder)
-        scorer = Scorer(_model(fields["model"]), settings)
+        cutting = fields["cutting"] and Cutting(**fields["cutting"])
+        scorer = scoring(_model(fields["model"]), settings, cutting)
         for _ in work(scorer, [Item(**item) for item in fields["items"]], pack):
             pass
     except OSError as error:

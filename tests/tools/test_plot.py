@@ -8,7 +8,7 @@ import soundfile
 from support import data
 from support.commands import SPEECH, run
 from support.pipelines import TINY, bursts, from_catalogue, place_weights
-from voxloom.stream import Event, Result
+from voxloom.stream import Event
 from voxloom.tools.plot.sketch import COLUMNS, Columns, Sketch, Spectrogram
 
 
@@ -54,9 +54,8 @@ def test_a_tone_has_its_pitch_and_level():
 def test_events_are_bounded_and_keep_gaps_that_show():
     sketch = Sketch("long", 1000, makes_audio=False)
     for second in range(30_000):
-        sketch.samples += 1000
         if not 10_000 <= second < 11_000:
-            sketch.take(Result(np.empty((0, 1)), [Event("speech", second, second + 0.5)]))
+            sketch.take(None, [Event("speech", second, second + 0.5)])
     assert len(sketch.events) <= 2 * COLUMNS
     assert (sketch.events[0].start, sketch.events[0].end) == (0, 9999.5)
     assert (sketch.events[1].start, sketch.events[-1].end) == (11_000, 29999.5)

@@ -1,8 +1,8 @@
 """`voxloom features`: run a front end alone."""
 
 import sys
+import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,13 @@ import click
 
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
-from voxloom.stream.corpus.job import Channel, FrontEnds
+from voxloom.stream.corpus.job import Channel, FrontEnds, Settings
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.common import set_option
 from voxloom.tools.inputs.recordings import audio_options, expand, raw_format
 from voxloom.tools.output.archives import Target, target_callback
-from voxloom.tools.output.events import Printer
-from voxloom.tools.scoring.corpus import Outputs, Sharing, score_audio, sharing_options
+from voxloom.tools.output.sinks import Sink, Started
+from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job, sharing_options
 
 
 @click.command()
@@ -70,9 +70,28 @@ def command(
     inputs = expand(arguments, track=track, allow_commands=allow_commands)
     inputs.lists += [model.cmvn] if model.cmvn else []
     where.check(inputs, sharing)
-    score_audio(model, inputs, raw, channel, sharing, where, partial(Printer, None, False))
+    job = plan_job(model, Settings(raw, channel), inputs.found, sharing, where)
+    run_job(job, inputs, where, [] if resample else [_OneRate()])
     if inputs.failures:
         sys.exit(1)
+
+
+class _OneRate(Sink):
+    """Warns of each new sample rate."""
+
+    def __init__(self) -> None:
+        self._rates: list[int] = []
+
+    def begin(self, started: Started) -> None:
+        if started.rate not in self._rates:
+            if self._rates:
+                warnings.warn(
+                    f"{started.input.name}: features at {started.rate} Hz cannot be compared with "
+                    f"the earlier ones at {self._rates[0]} Hz; "
+                    "--resample gives all inputs one rate",
+                    stacklevel=2,
+                )
+            self._rates.append(started.rate)
 
 
 def _table(kind: str, settings: Mapping[str, object]) -> dict[str, object]:

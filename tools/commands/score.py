@@ -1,24 +1,28 @@
 """`voxloom score`: run a pipeline over recordings, or a model over features."""
 
 import sys
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from voxloom.stream.corpus.job import Channel
-from voxloom.stream.outputs import clean_up
+from voxloom.stream import Pipeline
+from voxloom.stream.corpus.job import Channel, Cutting, Settings
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.recordings import audio_options, expand, raw_format
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.archives import Target
-from voxloom.tools.output.events import FORMATS, Printer, format_option
+from voxloom.tools.output.clips import Indexing, clip_options, take_cutting
+from voxloom.tools.output.events import FORMATS, Printer, format_option, printer_for
 from voxloom.tools.output.recordings import saving_options
+from voxloom.tools.output.sinks import Printing, Sink
 from voxloom.tools.plot import timelines
-from voxloom.tools.scoring.corpus import Outputs, Sharing, score_audio, sharing_options
+from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job, sharing_options
 from voxloom.tools.scoring.score_features import (
     FEATURE_OPTIONS,
     feature_options,
@@ -40,12 +44,13 @@ _OTHER_OUTPUTS = {
 @click.option(
     "-o",
     "--output",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, readable=False, allow_dash=True, path_type=Path),
-    callback=lambda _, __, path: None if path == Path("-") else path,
-    help="Write the events here. A suffix such as .rttm chooses the format.",
+    metavar="OUT",
+    callback=lambda _, __, name: None if name == "-" else name,
+    help="Write the events to a file, whose suffix, such as .rttm, chooses the format; or to a "
+    "file for each input in a folder/.",
 )
 @saving_options
+@clip_options
 @timelines.option
 @pipeline_options
 @precision_options
@@ -55,7 +60,7 @@ _OTHER_OUTPUTS = {
 def command(
     arguments: tuple[str, ...],
     style: str | None,
-    output: Path | None,
+    output: str | None,
     scores: Target | None,
     audio: str | None,
     picture: str | None,
@@ -83,6 +88,8 @@ def command(
       voxloom score call.wav
       voxloom score call.wav --plot call.png
       voxloom score calls/ --threshold 0.6 --output calls.rttm --resume
+      voxloom score talks/ --clips clips/ --split 30 --join 30
+      voxloom score talks/ --format srt --output subtitles/
       voxloom score call.wav --channel split --scores call.npz
       voxloom score noisy.wav --model dtln --audio clean.wav
       arecord -t raw -f S16_LE -r 8000 | voxloom score - --rate 8000
@@ -95,33 +102,57 @@ def command(
     given = {name: rest.pop(name) for name in FEATURE_OPTIONS}
     if wants_features(arguments, model):
         sys.exit(score_features(arguments, model, scores, style, precision, given))
-    sharing, where = Sharing.take(rest), Outputs(output, scores, audio)
+    sharing = Sharing.take(rest)
+    cutting, clips = take_cutting(rest, sharing.shard)
+    if output == "":
+        raise click.UsageError("--output needs the name of a file or folder")
+    folder = output if output and (output.endswith("/") or Path(output).is_dir()) else None
+    where = Outputs(Path(output) if output and not folder else None, scores, audio, folder, clips)
     inputs = expand(arguments, where.made_before(sharing), track, allow_commands)
-    where.check(inputs, sharing)
-    style = style or _style_of(output)
+    where.check(inputs, sharing, FORMATS[style or "table"].suffix)
+    style = style or _style_of(where.events)
+    kind = printer_for(style, 1 if folder else len(inputs.found), "give --output a folder/")
+    stems = clips.plan(inputs) if clips else {}
     pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = load_pipeline(model, settings, rest)
-    if where.replaces:  # asked first, since the networks of every rate have to be loaded
+    if any(map(Path.is_file, where.paths)):  # asked first, as every rate's networks must load
         inputs.guard(*files_of(model, pipeline, {}), *precision.files)
     pipeline = precision.of_pipeline(pipeline)
-    if audio is not None and not pipeline.makes_audio:
-        raise click.UsageError(f"{pipeline.name} makes no audio: --audio needs a model like dtln")
-    if not (pipeline.subject or scores or audio or picture):
-        wanted = "--audio" if pipeline.makes_audio else "--scores"
-        report("note", f"{printable(pipeline.name)} gives no events: {wanted} saves what it makes")
+    _check_uses(pipeline, where, cutting, bool(picture))
 
-    kind = Printer if piped_scores else FORMATS[style]
-    printer = partial(kind, pipeline.subject, len(inputs.found) > 1 or channel == "split")
-    score_audio(pipeline, inputs, raw, channel, sharing, where, printer)
-    if sharing.resume:
-        clean_up(pictures)
-    timelines.draw(pictures, pipeline, raw, channel)
+    job = plan_job(pipeline, Settings(raw, channel), inputs.found, sharing, where)
+    job = replace(job, cutting=cutting, clips=stems)
+    several = channel == "split" or (len(inputs.found) > 1 and not folder)
+    printer = partial(Printer if piped_scores else kind, pipeline.subject, several)
+    sinks: list[Sink] = [Printing(printer, where.events, where.documents)]
+    sinks += [Indexing(clips)] if clips else []
+    with ExitStack() as stack:
+        if pictures:
+            job = timelines.prepare(job, pipeline, stack)
+            sinks.append(timelines.Drawing(pictures, pipeline, job))
+        run_job(job, inputs, where, sinks)
     if inputs.failures:
         sys.exit(1)
 
 
+def _check_uses(pipeline: Pipeline, where: Outputs, cutting: Cutting | None, drawn: bool) -> None:
+    """Refuse to ask of a model what it does not give, and say so if all that it gives is lost."""
+    name = printable(pipeline.name)
+    if where.audio is not None and not pipeline.makes_audio:
+        raise click.UsageError(f"{name} makes no audio: --audio needs a model like dtln")
+    if cutting and cutting.reshapes and pipeline.subject != "speech":
+        raise click.UsageError(f"{name} finds no speech segments to split or join")
+    if where.clips and not pipeline.subject:
+        raise click.UsageError(f"{name} gives no events: --clips needs a model like silero-vad")
+    if not (pipeline.subject or where.scores or where.audio or drawn):
+        wanted = "--audio" if pipeline.makes_audio else "--scores"
+        report("note", f"{name} gives no events: {wanted} saves what it makes")
+
+
 def _style_of(output: Path | None) -> str:
     """The format that a file's name asks for."""
+    if output and output.name == "segments":  # as in a Kaldi data folder
+        return "segments"
     suffix = output.suffix[1:].lower() if output else ""
     kind = "ark" if str(output).startswith(("ark:", "ark,")) else suffix
     for option, kinds in _OTHER_OUTPUTS.items():

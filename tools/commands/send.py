@@ -22,7 +22,7 @@ from voxloom.tools.inputs.recordings import Inputs, audio_options, expand, raw_f
 from voxloom.tools.options import remote
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
-from voxloom.tools.output.events import FORMATS, Printer, Table, format_option
+from voxloom.tools.output.events import Printer, Table, format_option, printer_for
 
 _PACKET = 0.02  # seconds, in real time
 _AHEAD = 10  # seconds of a stream that are read before their results have come
@@ -96,7 +96,11 @@ def command(
         if audio is not None and not offer.audio:
             raise click.UsageError(f"{offer.name} makes no audio: --audio needs a model like dtln")
         archive = stack.enter_context(open_archive(scores)) if scores else None
-        kind = Printer if piped_scores else FORMATS[style or "table"]
+        kind = (
+            Printer
+            if piped_scores
+            else printer_for(style or "table", len(inputs.found), "send one")
+        )
         printer = kind(offer.subject, several=len(inputs.found) > 1 or channel == "split")
         sender = _Sender(client, inputs, raw, channel, realtime, printer, archive, sounds)
         stack.callback(sender.abort)

@@ -1,6 +1,7 @@
 """Events on standard output or in a file, in the formats that people and other programs read."""
 
 import csv
+import html
 import io
 import json
 import math
@@ -13,12 +14,16 @@ import click
 
 from voxloom.engine.storage import writing_to
 from voxloom.stream import Event
+from voxloom.stream.corpus.job import segment_name
 from voxloom.tools.common import Command, printable
 from voxloom.tools.inputs.ids import token
 
 
 class Printer:
     """Prints the events of one source after another. This one prints nothing."""
+
+    suffix = ".txt"  # of a file for each source
+    alone = False  # whether a file can hold only one source
 
     def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
         self._file = file  # None is standard output
@@ -64,6 +69,8 @@ def _label(event: Event) -> str:
 
 
 class Jsonl(Printer):
+    suffix = ".jsonl"
+
     def event(self, id: str, event: Event) -> None:
         fields = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
@@ -73,6 +80,8 @@ class Jsonl(Printer):
 
 
 class Csv(Printer):
+    suffix = ".csv"
+
     def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
         super().__init__(subject, several, file)
         self._row("id", "type", "start", "end", "label", "score")
@@ -92,6 +101,8 @@ def _as_text(cell: str) -> str:
 
 
 class Rttm(Printer):
+    suffix = ".rttm"
+
     def event(self, id: str, event: Event) -> None:
         start, end = (round(time, 3) for time in _span(event))
         score = "<NA>" if event.score is None else f"{event.score:.3f}"
@@ -104,6 +115,107 @@ class Audacity(Printer):
         start, end = _span(event)
         label = f"{id}: {_label(event)}" if self.several else _label(event)
         self._write(f"{start:.6f}\t{end:.6f}\t{printable(label)}")
+
+
+class Segments(Printer):
+    suffix = ".segments"
+
+    def event(self, id: str, event: Event) -> None:
+        start, end = _span(event)
+        self._write(f"{segment_name(token(id), start, end)} {token(id)} {start:.3f} {end:.3f}")
+
+
+class Srt(Printer):
+    """Cues must be in order of time, so those of several channels wait for the end."""
+
+    suffix, alone = ".srt", True
+    _point = ","
+
+    def begin(self, title: str, ids: Sequence[str]) -> None:
+        self._prefixes = {id: f"channel {n}: " * (len(ids) > 1) for n, id in enumerate(ids)}
+        self._held, self._count = list[tuple[float, float, str]](), 0
+
+    def event(self, id: str, event: Event) -> None:
+        self._held.append((*_span(event), self._prefixes[id] + _label(event)))
+        if len(self._prefixes) == 1:
+            self._cue(*self._held.pop())
+
+    def end(self, seconds: float, whole: bool) -> None:
+        for cue in sorted(self._held):
+            self._cue(*cue)
+
+    def _cue(self, start: float, end: float, text: str) -> None:
+        self._count += 1
+        times = f"{self._time(start)} --> {self._time(end)}"
+        self._write(f"{self._count}\n{times}\n{self._escaped(printable(text))}\n")
+
+    def _time(self, seconds: float) -> str:
+        whole, part = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{self._point}{part:03}"
+
+    def _escaped(self, text: str) -> str:
+        """SRT has no escapes. An invisible word joiner keeps a player from seeing a tag."""
+        return text.replace("<", "<\u2060").replace("{", "{\u2060").replace("-->", "--\u2060>")
+
+
+class Vtt(Srt):
+    suffix, _point = ".vtt", "."
+
+    def begin(self, title: str, ids: Sequence[str]) -> None:
+        super().begin(title, ids)
+        self._write("WEBVTT\n")
+
+    def _escaped(self, text: str) -> str:
+        return html.escape(text, quote=False)
+
+
+class TextGrid(Printer):
+    """Praat's long form: a tier for each stream, and more where its events overlap."""
+
+    suffix, alone = ".TextGrid", True
+
+    def begin(self, title: str, ids: Sequence[str]) -> None:
+        self._tiers = {id: [list[tuple[float, float, str]]()] for id in ids}
+
+    def event(self, id: str, event: Event) -> None:
+        start, end = _span(event)
+        tiers = self._tiers[id]
+        if all(tier and tier[-1][1] > start for tier in tiers):
+            tiers.append([])
+        free = next(tier for tier in tiers if not tier or tier[-1][1] <= start)
+        free.append((start, end, _label(event)))
+
+    def end(self, seconds: float, whole: bool) -> None:
+        named = [
+            (id + f" {number}" * (number > 1), tier)
+            for id, tiers in self._tiers.items()
+            for number, tier in enumerate(tiers, 1)
+        ]
+        last = max([seconds, *(tier[-1][1] for _, tier in named if tier)])
+        self._write('File type = "ooTextFile"\nObject class = "TextGrid"\n')
+        self._fields(0, xmin=0, xmax=last)
+        self._write(f"tiers? <exists>\nsize = {len(named)}\nitem []:")
+        for number, (name, tier) in enumerate(named, 1):
+            # A tier has no holes, so an interval with no text goes around each event.
+            edges = [0, *(time for *times, _ in tier for time in times), last]
+            texts = ["", *(text for *_, label in tier for text in (label, ""))]
+            filled = [
+                each for each in zip(edges, edges[1:], texts, strict=False) if each[1] > each[0]
+            ]
+            self._write(f"    item [{number}]:")
+            self._fields(2, **{"class": "IntervalTier"}, name=name, xmin=0, xmax=last)
+            self._write(f"        intervals: size = {len(filled)}")
+            for count, (start, end, text) in enumerate(filled, 1):
+                self._write(f"        intervals [{count}]:")
+                self._fields(3, xmin=start, xmax=end, text=text)
+
+    def _fields(self, depth: int, **fields: str | float) -> None:
+        for name, value in fields.items():
+            if isinstance(value, str):
+                text = '"{}"'.format(printable(value).replace('"', '""'))
+            else:  # some readers take no exponent
+                text = f"{value:.9f}".rstrip("0").rstrip(".")
+            self._write(f"{'    ' * depth}{name} = {text}")
 
 
 class Table(Printer):
@@ -160,7 +272,18 @@ FORMATS: dict[str, type[Printer]] = {
     "csv": Csv,
     "rttm": Rttm,
     "audacity": Audacity,
+    "segments": Segments,
+    "srt": Srt,
+    "vtt": Vtt,
+    "textgrid": TextGrid,
 }
+
+
+def printer_for(style: str, sources: int, advice: str) -> type[Printer]:
+    """The format, if it can hold so many sources."""
+    if FORMATS[style].alone and sources > 1:
+        raise click.UsageError(f"a file of {style} holds one recording: {advice}")
+    return FORMATS[style]
 
 
 def format_option(default: str) -> Callable[[Command], Command]:

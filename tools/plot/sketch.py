@@ -3,7 +3,7 @@
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import Event, Result
+from voxloom.stream import Event
 
 COLUMNS = 4096  # the most that are kept of anything: over two for each pixel
 
@@ -89,13 +89,16 @@ class Sketch:
         else:
             self.wave.add(samples[:, None])
 
-    def take(self, result: Result) -> None:
-        if self.spectra and result.audio is not None:
-            self.spectra[1].add(result.audio)
-        self.scores.add(result.scores)
-        self.events += [event for event in result.events if event.type != "speech_start"]
+    def hear_output(self, samples: Array) -> None:
+        if self.spectra:
+            self.spectra[1].add(samples)
+
+    def take(self, scores: Array | None, events: list[Event]) -> None:
+        if scores is not None:
+            self.scores.add(scores)
+        self.events += events
         if len(self.events) > 2 * COLUMNS:
-            self.events = _merged(self.events, gap=self.seconds / COLUMNS)
+            self.events = _merged(self.events, gap=self.events[-1].start / COLUMNS)
 
 
 def _merged(events: list[Event], gap: float) -> list[Event]:

@@ -1,22 +1,27 @@
-"""`voxloom score --plot`: which pictures to make, and the pass over the audio that makes them."""
+"""`voxloom score --plot`: which pictures to make, and gathering them from a job's results."""
 
 import importlib
+import tempfile
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from voxloom.stream import AudioError, Hub, Pipeline, StreamError
-from voxloom.stream.audio.files import RawFormat
-from voxloom.stream.corpus.job import Channel, Input, stream_blocks
+from voxloom.stream import AudioError, Pipeline
+from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.stream.corpus.job import Input, stream_blocks
+from voxloom.stream.corpus.run import Job
 from voxloom.stream.decoders.base import read_labels
+from voxloom.stream.errors import collecting
 from voxloom.stream.extras import MissingExtraError
-from voxloom.stream.outputs import open_output
+from voxloom.stream.outputs import clean_up, open_output
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
+from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.plot.sketch import Sketch
 
 if TYPE_CHECKING:
@@ -34,8 +39,8 @@ option = click.option(
 )
 
 
-def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[Path, list[Input]]:
-    """The inputs of each picture. A wrong call is refused here, before any work is done."""
+def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[str, Path]:
+    """The picture of each input's id. A wrong call is refused here, before any work is done."""
     if output is None:
         return {}
     path = Path(output)
@@ -43,16 +48,16 @@ def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[Pa
         raise click.UsageError("--plot needs the name of a file or folder")
     if recordings.is_folder(output):
         paths = recordings.in_folder(output, inputs, ".png")
-        pictures = {paths[each.id]: [each] for each in chosen}
+        pictures = {each.id: paths[each.id] for each in chosen}
     elif path.suffix.lower() not in _SUFFIXES:
         raise click.UsageError(f"--plot writes {', '.join(_SUFFIXES)}, or to a folder/")
     elif len(chosen) > MAX_STREAMS:
         raise click.UsageError(f"a picture holds {MAX_STREAMS} inputs: give --plot a folder/")
     else:
-        pictures = {path: list(chosen)}
+        pictures = {each.id: path for each in chosen}
     if any(each.live for each in chosen):
         raise click.UsageError("--plot reads its input again, so save the pipe to a file first")
-    inputs.protect(pictures)
+    inputs.protect(dict.fromkeys(pictures.values()))
     try:
         importlib.import_module("voxloom.tools.plot.figure")
     except MissingExtraError as error:
@@ -60,72 +65,86 @@ def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[Pa
     return pictures
 
 
-def draw(
-    pictures: dict[Path, list[Input]], pipeline: Pipeline, raw: RawFormat | None, channel: Channel
-) -> None:
-    """Score the inputs again, which gives the same bits, and leave out those that fail."""
-    if not pictures:
-        return
-    from voxloom.tools.plot import figure
+def prepare(job: Job, pipeline: Pipeline, stack: ExitStack) -> Job:
+    """The job, made to keep what is drawn: the scores, or the audio that a denoiser makes."""
+    if not pipeline.makes_audio:
+        return replace(job, drawn=True)
+    if job.sounds:
+        return job
+    shared = "." if job.scheduler else None  # other hosts have their own temporary folders
+    folder = stack.enter_context(tempfile.TemporaryDirectory(".voxloom-plot", ".", shared))
+    return replace(job, sounds={x.id: Path(folder, f"{n}.rf64") for n, x in enumerate(job.inputs)})
 
-    with pipeline.hub(MAX_STREAMS) as hub:
-        reader = _Reader(hub, pipeline.makes_audio, raw, channel)
-        for path, items in pictures.items():
-            sketches: list[tuple[Sketch, Scale]] = []
-            total = 0
-            for item in items:
-                found, count = reader.sketches(item, MAX_STREAMS - len(sketches))
-                sketches += [(sketch, _scale(pipeline, sketch.rate)) for sketch in found]
-                total += count
-            if total > MAX_STREAMS:
-                shown = f"shows the first {MAX_STREAMS} of {total} streams"
+
+class Drawing(Sink):
+    """Sketches the results as they pass, and adds the audio of each input that ends well."""
+
+    def __init__(self, pictures: dict[str, Path], pipeline: Pipeline, job: Job) -> None:
+        self._pictures, self._pipeline, self._job = pictures, pipeline, job
+        self._undrawn = dict.fromkeys(pictures.values())
+        self._path: Path | None = None  # the picture being gathered
+        self._panels: list[Sketch] = []
+        self._streams = 0  # of that picture, shown or not
+
+    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
+        if self._job.resume:
+            clean_up(self._undrawn)
+        stack.push(lambda failure, *_: None if failure else self._finish())
+
+    def begin(self, started: Started) -> None:
+        if self._path != self._pictures[started.input.id]:
+            self._draw()
+        self._started, self._path = started, self._pictures[started.input.id]
+        names, channel = [started.input.name], self._job.settings.channel
+        if channel != "mix":
+            numbers = range(len(started.ids)) if channel == "split" else [channel]
+            names = [f"{names[0]}, channel {number}" for number in numbers]
+        shown = names[: MAX_STREAMS - len(self._panels)]
+        self._new = [Sketch(name, started.rate, self._pipeline.makes_audio) for name in shown]
+
+    def take(self, entry: Piece | Clip) -> None:
+        if isinstance(entry, Piece) and entry.stream < len(self._new):
+            self._new[entry.stream].take(entry.scores, entry.events)
+
+    def end(self, end: End) -> None:
+        if end.error:
+            return
+        each, settings = self._started.input, self._job.settings
+        try:
+            with collecting([]):  # scoring has given the warnings
+                with each.open(settings.raw) as audio:
+                    for block in stream_blocks(audio, settings.channel) if self._new else ():
+                        for sketch, samples in zip(self._new, block, strict=False):
+                            sketch.hear(samples)
+                if self._pipeline.makes_audio:
+                    with Input(each.id, self._job.sounds[each.id]).open() as audio:
+                        for block in stream_blocks(audio, "split"):
+                            for sketch, samples in zip(self._new, block, strict=False):
+                                sketch.hear_output(samples)
+        except AudioError as error:
+            warnings.warn(f"{self._path} leaves out {error}", stacklevel=2)
+            return
+        self._panels += self._new
+        self._streams += len(self._started.ids)
+
+    def _draw(self) -> None:
+        from voxloom.tools.plot import figure
+
+        if (path := self._path) and self._panels:
+            if self._streams > MAX_STREAMS:
+                shown = f"shows the first {MAX_STREAMS} of {self._streams} streams"
                 warnings.warn(f"{path} {shown}", stacklevel=2)
-            if not sketches:
-                warnings.warn(f"{path} is not drawn, as its audio failed", stacklevel=2)
-                continue
+            scaled = [(sketch, _scale(self._pipeline, sketch.rate)) for sketch in self._panels]
             path.parent.mkdir(parents=True, exist_ok=True)
             with open_output(path) as file:
-                figure.save(file, path.suffix[1:].lower(), sketches)
+                figure.save(file, path.suffix[1:].lower(), scaled)
+            del self._undrawn[path]
+        self._panels, self._streams = [], 0
 
-
-@dataclass
-class _Reader:
-    hub: Hub
-    makes_audio: bool
-    raw: RawFormat | None
-    channel: Channel
-
-    def sketches(self, item: Input, most: int) -> tuple[list[Sketch], int]:
-        """An input's first streams, and how many it has."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return self._read(item, most)
-        except (AudioError, StreamError):  # the first pass has reported it, and the warnings
-            return [], 0
-
-    def _read(self, item: Input, most: int) -> tuple[list[Sketch], int]:
-        with item.open(self.raw) as audio:
-            names = [audio.name]
-            if self.channel != "mix":
-                numbers = range(audio.channels) if self.channel == "split" else [self.channel]
-                names = [f"{audio.name}, channel {number}" for number in numbers]
-            sketches = [Sketch(name, audio.rate, self.makes_audio) for name in names[:most]]
-            calls = [self.hub.open(sketch, audio.rate) for sketch in sketches]
-            try:
-                for block in stream_blocks(audio, self.channel) if calls else ():
-                    for sketch, call, samples in zip(sketches, calls, block, strict=False):
-                        call.feed(samples)
-                        sketch.hear(samples)
-                    while news := self.hub.poll():
-                        for sketch in filter(news.__contains__, sketches):
-                            sketch.take(news[sketch])
-            finally:
-                rests = [call.finish() for call in calls]
-        for sketch, rest in zip(sketches, rests, strict=True):
-            if rest.error:
-                raise AudioError(rest.error)
-            sketch.take(rest)
-        return sketches, len(names)
+    def _finish(self) -> None:
+        self._draw()
+        for path in self._undrawn:
+            warnings.warn(f"{path} is not drawn, as its audio failed", stacklevel=2)
 
 
 def _scale(pipeline: Pipeline, rate: int) -> "Scale":

@@ -1,30 +1,30 @@
-"""What `score` and `features` share: running a job, and storing and printing what it gives."""
+"""What the commands that score many inputs share: planning a job, and running it."""
 
 import hashlib
 import os
 import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import click
 
 from voxloom.stream import StreamError, outputs
-from voxloom.stream.audio.files import RawFormat
-from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
-from voxloom.stream.corpus.job import Channel, FrontEnds, Input, Model, Settings, stamp, stream_ids
+from voxloom.stream.corpus.entries import Begin, End, Entry, Notice
+from voxloom.stream.corpus.job import Channel, Input, Model, Settings, stamp, stream_ids
 from voxloom.stream.corpus.journal import SETTINGS
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.stream.resources import keep_freed_memory
 from voxloom.tools.common import options, printable, report
 from voxloom.tools.inputs.recordings import Inputs, Skip
 from voxloom.tools.output import recordings
-from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
-from voxloom.tools.output.events import Printer
+from voxloom.tools.output.archives import Target
+from voxloom.tools.output.clips import ClipFolder
 from voxloom.tools.output.progress import Meter
+from voxloom.tools.output.sinks import Sink, Started, Storing
 
 MAX_JOBS = 1024
 
@@ -75,7 +75,7 @@ class Sharing:
             raise click.UsageError("--jobs is for this machine: a cluster has its own workers")
         return sharing
 
-    def share(self, found: list[Input]) -> list[Input]:
+    def share(self, found: Sequence[Input]) -> Sequence[Input]:
         """Shards are consecutive, so their outputs join up as the whole job's."""
         part, parts = self.shard or (1, 1)
         return found[len(found) * (part - 1) // parts : len(found) * part // parts]
@@ -85,37 +85,44 @@ class Sharing:
 class Outputs:
     """Where the results go."""
 
-    events: Path | None = None  # None is standard output
+    events: Path | None = None  # None is standard output, unless there is a `folder`
     scores: Target | None = None
     audio: str | None = None
-    sounds: dict[str, Path] = field(default_factory=dict)
+    folder: str | None = None  # for a file of events for each input
+    clips: ClipFolder | None = None
+    sounds: dict[str, Path] = field(default_factory=dict)  # by id, as is the next
+    documents: dict[str, Path] = field(default_factory=dict)
 
     @property
     def files(self) -> list[Path]:
         """Those that the whole job has one of."""
-        return [*filter(None, [self.events]), *(self.scores.paths if self.scores else [])]
+        scores = self.scores.paths if self.scores else []
+        index = [self.clips.index] if self.clips else []
+        return [*filter(None, [self.events]), *scores, *index]
 
     @property
-    def replaces(self) -> bool:
-        """Whether any of them is there already."""
-        return any(path.is_file() for path in (*self.files, *self.sounds.values()))
+    def paths(self) -> list[Path]:
+        return [*self.files, *self.sounds.values(), *self.documents.values()]
 
-    def check(self, inputs: Inputs, sharing: Sharing) -> None:
+    def check(self, inputs: Inputs, sharing: Sharing, suffix: str = "") -> None:
         """Refuse a wrong call, before any work is done."""
         self.sounds = {} if self.audio is None else recordings.plan(self.audio, inputs)
-        inputs.protect([*self.files, *self.sounds.values()])
+        self.documents = recordings.in_folder(self.folder, inputs, suffix) if self.folder else {}
+        inputs.protect(self.paths)
         if sharing.resume and not self.audio and not self.job_folder(sharing):
             raise click.UsageError("--resume needs a file to write, such as --output events.jsonl")
 
-    def made_before(self, sharing: Sharing) -> Skip | None:
-        """Tells the audio of a stopped run, which an input folder may hold but is no input."""
+    def made_before(self, sharing: Sharing) -> Skip:
+        """Tells clips, and the audio of a stopped run, which an input folder may hold."""
         folder = self.job_folder(sharing)
         begun = stamp(folder / SETTINGS) if folder and sharing.resume else None
-        if not begun or not self.audio:
-            return None
-        audio = Path(os.path.realpath(self.audio))
 
         def made(searched: Path, file: Path) -> bool:
+            if self.clips and self.clips.holds(file):
+                return searched.resolve() in self.clips.path.resolve().parents
+            if not begun or not self.audio:
+                return False
+            audio = Path(os.path.realpath(self.audio))
             new = (status := stamp(file)) is not None and status[1] >= begun[1]
             return new and audio in file.resolve().parents and searched.resolve() in audio.parents
 
@@ -128,55 +135,84 @@ class Outputs:
             name = os.fsencode(real.name)
             short = real.name if len(name) < 200 else hashlib.sha256(name).hexdigest()
             return real.with_name(f".{short}.voxloom-job")
-        if self.audio and recordings.is_folder(self.audio):  # which shards may share
-            return Path(self.audio, ".{}-of-{}.voxloom-job".format(*sharing.shard or (1, 1)))
+        if self._folders:  # which shards may share
+            return Path(self._folders[0], ".{}-of-{}.voxloom-job".format(*sharing.shard or (1, 1)))
         return None
 
+    def make_folders(self) -> None:
+        for folder in self._folders:
+            Path(folder).mkdir(parents=True, exist_ok=True)
 
-def score_audio(
-    model: Model,
-    inputs: Inputs,
-    raw: RawFormat | None,
-    channel: Channel,
-    sharing: Sharing,
-    where: Outputs,
-    printer: Callable[[BinaryIO | None], Printer],
-) -> None:
-    """Score the inputs, and report to `inputs` those that fail."""
-    chosen, folder = sharing.share(inputs.found), where.job_folder(sharing)
-    settings = Settings(raw, channel, scores=where.scores is not None)
-    job = Job(
+    @property
+    def _folders(self) -> list[str | Path]:
+        audio = self.audio if self.audio and recordings.is_folder(self.audio) else None
+        return [*filter(None, [audio, self.folder, self.clips.path if self.clips else None])]
+
+
+def plan_job(
+    model: Model, settings: Settings, inputs: Sequence[Input], sharing: Sharing, where: Outputs
+) -> Job:
+    """This shard's job. Scores are kept if the settings or the outputs want them."""
+    return Job(
         model,
-        settings,
-        chosen,
+        replace(settings, scores=settings.scores or where.scores is not None),
+        sharing.share(inputs),
         where.sounds,
-        folder,
+        where.job_folder(sharing),
         sharing.resume,
         sharing.jobs,
         sharing.scheduler,
     )
-    if folder and where.audio and folder.parent == Path(where.audio):
-        folder.parent.mkdir(parents=True, exist_ok=True)
+
+
+def run_job(job: Job, inputs: Inputs, where: Outputs, sinks: Sequence[Sink]) -> None:
+    """Give the results to the sinks and to `--scores`, and report to `inputs` those that fail."""
+    where.make_folders()
     keep_freed_memory()
-    meter = Meter(len(chosen))
+    meter = Meter(len(job.inputs))
     stopped = job.stopped
-    with suppress(_AllFailedError), ExitStack() as stack:
-        stack.enter_context(_explaining(folder))
+    with suppress(_FailedError), ExitStack() as stack:
+        stack.enter_context(_explaining(job.folder))
         stack.callback(meter.clear)
         # The run is opened first so that it ends last: its records outlive a failure to store.
-        entries = stack.enter_context(open_run(job, meter.show, where.files))
+        files = [*where.files, *(where.documents[x.id] for x in job.inputs if where.documents)]
+        entries = stack.enter_context(open_run(job, meter.show, files))
         if not stopped:  # else its work is kept: the inputs' disk may just not be mounted
-            stack.enter_context(suppress(_AllFailedError))
-        events = stack.enter_context(outputs.open_output(where.events)) if where.events else None
-        archive = None
-        if where.scores:  # a shard with no inputs has its file too
-            archive = stack.enter_context(open_archive(where.scores, even_empty=True))
-        writer = _Writer(job, inputs, printer(events), archive, meter)
-        stack.push(writer.matrices)
-        for each, entry in entries:
-            writer.take(each, entry)
-        if inputs.failures and not writer.succeeded:
-            raise _AllFailedError
+            stack.enter_context(suppress(_FailedError))
+        sinks = [*sinks, *([Storing(where.scores)] if where.scores else [])]
+        for sink in sinks:
+            sink.open(stack, meter.clear)
+        succeeded = False
+        for each, first in entries:
+            rest = (entry for _, entry in entries)
+            if error := _deliver(each, chain([first], rest), sinks, job.settings.channel):
+                inputs.fail(error)
+            succeeded |= not error
+        if inputs.failures and not succeeded:
+            raise _FailedError
+
+
+def _deliver(
+    each: Input, entries: Iterator[Entry], sinks: Sequence[Sink], channel: Channel
+) -> str | None:
+    """One input's entries, up to its end. Returns its error, if it failed."""
+    begun: Sequence[Sink] = []
+    with suppress(_FailedError), ExitStack() as files:
+        while not isinstance(entry := next(entries), End):
+            if isinstance(entry, Begin):
+                begun, ids = sinks, stream_ids(each.id, entry.streams, channel)
+                for sink in sinks:
+                    sink.begin(Started(each, entry.rate, ids, files))
+            elif isinstance(entry, Notice):
+                report("warning", printable(entry.text))
+            else:
+                for sink in sinks:
+                    sink.take(entry)
+        for sink in begun:
+            sink.end(entry)
+        if entry.error:
+            raise _FailedError
+    return entry.error if isinstance(entry, End) else None
 
 
 @contextmanager
@@ -192,67 +228,5 @@ def _explaining(folder: Path | None) -> Iterator[None]:
         raise
 
 
-class _AllFailedError(Exception):
+class _FailedError(Exception):
     """Leaves older outputs as they are."""
-
-
-class _Writer:
-    """Takes one input's entries after another. Only those read to the end reach the archive."""
-
-    def __init__(
-        self, job: Job, inputs: Inputs, printer: Printer, archive: Archive | None, meter: Meter
-    ) -> None:
-        self._job, self._inputs, self._printer = job, inputs, printer
-        self._archive, self._meter = archive, meter
-        self.matrices, self.succeeded = ExitStack(), False
-        self._ids: list[str] = []
-        self._open: list[Matrix] = []
-        self._rates: list[int] = []
-
-    def take(self, each: Input, entry: Entry) -> None:
-        match entry:
-            case Begin():
-                self._begin(each, entry)
-            case Piece(stream, events, scores):
-                for event in events:
-                    self._make_room()
-                    self._printer.event(self._ids[stream], event)
-                if scores is not None:
-                    self._open[stream].append(scores)
-            case Notice(text):
-                report("warning", printable(text))
-            case End():
-                self._end(entry)
-
-    def _begin(self, each: Input, begin: Begin) -> None:
-        self._ids = stream_ids(each.id, begin.streams, self._job.settings.channel)
-        if self._archive:  # they are stored as the stack unwinds, the last first
-            matrices = (self._archive.matrix(id) for id in self._ids[::-1])
-            self._open = list(map(self.matrices.enter_context, matrices))[::-1]
-        model = self._job.model
-        if isinstance(model, FrontEnds) and not model.rate and begin.rate not in self._rates:
-            if self._rates:
-                warnings.warn(
-                    f"{begin.name}: features at {begin.rate} Hz cannot be compared with the "
-                    f"earlier ones at {self._rates[0]} Hz; --resample gives all inputs one rate",
-                    stacklevel=2,
-                )
-            self._rates.append(begin.rate)
-        self._make_room()
-        self._printer.begin(begin.name, self._ids)
-
-    def _end(self, end: End) -> None:
-        if self._ids:
-            self._make_room()
-            self._printer.end(end.seconds, whole=not end.error)
-        for matrix in self._open:
-            matrix.discarded = bool(end.error)
-        self.matrices.close()
-        self._ids, self._open = [], []
-        self.succeeded |= not end.error
-        if end.error:
-            self._inputs.fail(end.error)
-
-    def _make_room(self) -> None:
-        if self._printer.on_terminal:
-            self._meter.clear()

@@ -1,0 +1,170 @@
+"""What follows scoring an input: its segments are split and joined, and cut out as WAV files."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.audio.files import AudioFile
+from voxloom.stream.audio.recordings import Recording, open_recording
+from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Piece
+from voxloom.stream.corpus.job import Cutting, Item, Settings, segment_name, stream_ids
+from voxloom.stream.corpus.scorer import News, Scorer
+from voxloom.stream.errors import AudioError, collecting
+from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.results import Event
+
+Segment = tuple[float, float]
+
+_PAUSE = 0.1  # seconds over which scores are averaged, so that a pause beats a single low frame
+_SHORTEST = 2.0  # seconds that a split leaves on each side, or a quarter of the limit if less
+
+
+def join(segments: Sequence[Segment], longest: float, gap: float = math.inf) -> list[Segment]:
+    """Each segment takes in those after it, for as long as the whole stays within `longest`."""
+    joined: list[Segment] = []
+    for start, end in segments:
+        if joined and end - joined[-1][0] <= longest and start - joined[-1][1] <= gap:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    return joined
+
+
+def split(segment: Segment, longest: float, scores: Array, step: float) -> list[Segment]:
+    """Cut where speech is least likely until every part fits, and mend the needless cuts."""
+    margin, reach = min(longest / 4, _SHORTEST), round(_PAUSE / step / 2)
+    waiting, parts = [segment], []
+    while waiting:
+        start, end = waiting.pop()
+        if end - start <= longest:
+            parts.append((start, end))
+            continue
+        first = math.ceil((start + margin) / step)
+        rows = scores[first : math.floor((end - margin) / step)]
+        cut = (start + end) / 2
+        if len(rows) > 2 * reach:
+            sums = np.convolve(rows, np.ones(2 * reach + 1), "valid")
+            cut = (first + reach + int(sums.argmin()) + 0.5) * step
+        cut = round(cut, 3)
+        waiting += [(cut, end), (start, cut)]
+    return join(parts, longest)
+
+
+@dataclass
+class _Found:
+    """What an input has given so far, by stream."""
+
+    begin: Begin
+    events: defaultdict[int, list[Event]] = field(default_factory=lambda: defaultdict(list))
+    scores: defaultdict[int, list[Array]] = field(default_factory=lambda: defaultdict(list))
+    notices: set[str] = field(default_factory=set)
+
+
+class Cutter:
+    """A scorer, with more done as each input ends."""
+
+    def __init__(self, pipeline: Pipeline, settings: Settings, cutting: Cutting) -> None:
+        self._pipeline, self._settings, self._cutting = pipeline, settings, cutting
+        scores = settings.scores or bool(cutting.split)
+        self._scorer = Scorer(pipeline, replace(settings, scores=scores))
+        self.under_way = self._scorer.under_way
+
+    def run(self, items: Sequence[Item]) -> Generator[News]:
+        found: dict[int, _Found] = {}  # by the item's identity
+        with closing(self._scorer.run(items)) as rounds:
+            for news in rounds:
+                yield [
+                    (item, new) for item, entry in news for new in self._take(item, entry, found)
+                ]
+
+    def _take(self, item: Item, entry: Entry, found: dict[int, _Found]) -> Iterator[Entry]:
+        match entry:
+            case Begin():
+                found[id(item)] = _Found(entry)
+            case Piece(stream, events, scores):
+                own = found[id(item)]
+                own.events[stream] += events
+                if self._cutting.split and scores is not None:
+                    column = getattr(self._pipeline.stage_at(own.begin.rate).decoder, "column", 0)
+                    own.scores[stream].append(scores[:, column].copy())
+                kept = scores if self._settings.scores else None
+                entry = Piece(stream, [] if self._cutting.reshapes else events, kept)
+            case Notice(text):
+                found[id(item)].notices.add(text)
+            case End() if id(item) in found:
+                yield from self._finish(item, found.pop(id(item)), entry)
+                return
+        yield entry
+
+    def _finish(self, item: Item, found: _Found, end: End) -> Iterator[Entry]:
+        if self._cutting.reshapes:
+            for stream in sorted(found.events):
+                found.events[stream] = self._reshaped(found, stream)
+                yield Piece(stream, found.events[stream], None)
+        if item.clips and not end.error:
+            notices: list[str] = []
+            try:
+                with collecting(notices), item.open(self._settings.raw) as audio:
+                    clips = self._cut(audio, self._clips(item.clips, found))
+                yield from clips
+            except AudioError as error:
+                end = End(end.seconds, str(error))
+            yield from (Notice(text) for text in notices if text not in found.notices)
+        yield end
+
+    def _reshaped(self, found: _Found, stream: int) -> list[Event]:
+        cutting = self._cutting
+        segments = [(event.start, event.end or event.start) for event in found.events[stream]]
+        if cutting.split and segments:
+            scores = np.concatenate(found.scores[stream])
+            step = self._pipeline.stage_at(found.begin.rate).layout.seconds(1)
+            segments = [x for each in segments for x in split(each, cutting.split, scores, step)]
+        if cutting.join:
+            longest = min(cutting.join, cutting.split or math.inf)
+            segments = join(segments, longest, math.inf if cutting.gap is None else cutting.gap)
+        return [Event("speech", start, end) for start, end in segments]
+
+    def _clips(self, stem: str, found: _Found) -> list[Clip]:
+        """In order of time. Of events with the same times, the first gives the label."""
+        stems = stream_ids(stem, found.begin.streams, self._settings.channel)
+        clips: dict[str, Clip] = {}
+        for stream, events in found.events.items():
+            for event in events:
+                if event.end and event.end > event.start:
+                    path = segment_name(stems[stream], event.start, event.end) + ".wav"
+                    clips.setdefault(path, Clip(stream, path, event.start, event.end, event.label))
+        return sorted(clips.values(), key=lambda clip: (clip.start, clip.stream))
+
+    def _cut(self, audio: AudioFile, clips: list[Clip]) -> list[Clip]:
+        """Write the clips in one pass over the audio. Returns those that it reaches."""
+        waiting, at, rate = deque(clips), 0, audio.rate
+        begun: dict[Clip, tuple[ExitStack, Recording]] = {}
+        channel = self._settings.channel
+        with ExitStack() as files:  # so a clip that is cut short by an error never appears
+            for block in audio.blocks():
+                due = list(begun)
+                while waiting and round(waiting[0].start * rate) < at + len(block):
+                    due.append(waiting.popleft())
+                for clip in due:
+                    first, last = (round(time * rate) - at for time in (clip.start, clip.end))
+                    own = clip.stream if channel == "split" else channel
+                    part = block[max(first, 0) : last, slice(None) if own == "mix" else [own]].T
+                    if clip not in begun:
+                        file = files.enter_context(ExitStack())
+                        opened = open_recording(
+                            Path(clip.path), rate, len(part), self._cutting.bits
+                        )
+                        begun[clip] = file, file.enter_context(opened)
+                    for number, samples in enumerate(part):
+                        begun[clip][1].append(number, samples)
+                    if last <= len(block):
+                        begun.pop(clip)[0].close()
+                at += len(block)
+                if not waiting and not begun:
+                    break
+        return clips[: len(clips) - len(waiting)]

@@ -1,0 +1,133 @@
+"""Subtitles, TextGrids and Kaldi's segments, as other people's parsers read them."""
+
+import html
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+from support.commands import run
+from support.corpus import contents, write_corpus
+from support.data import package
+from support.pipelines import TINY, bursts, tiny
+from voxloom.stream import Event
+from voxloom.tools.output.events import FORMATS
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read_srt(path):
+    cues = list(package("srt").parse(Path(path).read_text()))
+    assert [cue.index for cue in cues] == list(range(1, len(cues) + 1))
+    return [(x.start.total_seconds(), x.end.total_seconds(), x.content) for x in cues]
+
+
+def read_vtt(path):
+    def seconds(time):
+        return np.dot(time.to_tuple(), [3600, 60, 1, 0.001])
+
+    cues = package("webvtt").read(str(path))
+    return [(seconds(x.start_time), seconds(x.end_time), html.unescape(x.text)) for x in cues]
+
+
+def read_grid(path, empty=False):
+    return package("praatio.textgrid").openTextgrid(str(path), empty, reportingMode="error")
+
+
+def read_textgrid(path):
+    return sorted(tuple(entry) for tier in read_grid(path).tiers for entry in tier.entries)
+
+
+def read_segments(path):
+    with package("kaldi_native_io").SequentialTokenVectorReader(f"ark,s:{path}") as table:
+        return [(float(start), float(end), id) for _, (id, start, end) in table]
+
+
+READERS = {
+    ".srt": read_srt,
+    ".vtt": read_vtt,
+    ".TextGrid": read_textgrid,
+    ".segments": read_segments,
+}
+
+
+def assert_times(read, events):
+    expected = sorted((event.start, event.end) for event in events if event.end)
+    np.testing.assert_allclose(sorted(row[:2] for row in read), expected, rtol=0, atol=5.1e-4)
+
+
+def write(style, events, seconds):
+    file = io.BytesIO()
+    printer = FORMATS[style]("events", False, file)
+    printer.begin("a.wav", ['a "b"'])
+    for event in events:
+        printer.event('a "b"', event)
+    printer.end(seconds, whole=True)
+    Path("out").write_bytes(file.getvalue())
+    return "out"
+
+
+@pytest.mark.parametrize("suffix", READERS)
+def test_a_file_for_each_input(suffix):
+    paths = write_corpus("in", 6)
+    soundfile.write("in/quiet.wav", np.zeros(8000), 8000)
+    Path("in/cut.wav").write_bytes(paths[0].read_bytes()[:-999])
+    call = "score", "in", "-m", TINY, "--format", suffix[1:].lower()
+    run(*call, "--output", "out/", status=1)
+    assert sorted(contents("out")) == [path.stem + suffix for path in [*paths, Path("quiet")]]
+    assert READERS[suffix](f"out/quiet{suffix}") == []
+    for path in paths:
+        assert_times(READERS[suffix](f"out/{path.stem}{suffix}"), tiny().score(path).events)
+    run("score", paths[0], "-m", TINY, "--output", f"one{suffix}")
+    assert Path(f"one{suffix}").read_bytes() == contents("out")[f"000{suffix}"]
+
+
+@pytest.mark.parametrize("suffix", READERS)
+def test_times_far_into_a_recording(suffix):
+    times = [1e-5, 59.9996, 3599.9999, 3600.5, 36_000.001, 90_061.25]
+    events = [Event("speech", *times[n : n + 2]) for n in (0, 2, 4)]
+    if suffix == ".vtt":  # its reader counts hours as a clock does
+        events.pop()
+    assert_times(READERS[suffix](write(suffix[1:].lower(), events, 100_000)), events)
+
+
+@pytest.mark.parametrize("suffix", [".srt", ".vtt", ".TextGrid"])
+def test_labels_stay_text(suffix):
+    labels = ['say "hi"', "<b>&amp;{\\an8}", "1 --> 2", "声", "two\n\nlines"]
+    events = [Event("keyword", n, n + 0.5, label) for n, label in enumerate(labels)]
+    texts = [text for *_, text in READERS[suffix](write(suffix[1:].lower(), events, 9))]
+    assert [text.replace("\u2060", "") for text in texts] == [*labels[:-1], "two\\n\\nlines"]
+    assert suffix != ".srt" or "<b>" not in texts[1]
+
+
+def test_a_textgrid_has_no_holes_and_no_overlaps():
+    events = [Event("label", *times, "x") for times in [(0, 2), (1, 3), (2, 4.5)]]
+    grid = read_grid(write("textgrid", events, 4.4), empty=True)
+    assert [[tuple(entry) for entry in tier.entries] for tier in grid.tiers] == [
+        [(0, 2, "x"), (2, 4.5, "x")],
+        [(0, 1, ""), (1, 3, "x"), (3, 4.5, "")],
+    ]
+
+
+def test_split_channels_share_a_file():
+    soundfile.write("two.wav", np.stack([bursts(9), np.roll(bursts(9), 999)], axis=1), 8000)
+    for name in "a.srt", "a.TextGrid", "segments":
+        run("score", "two.wav", "-m", TINY, "--channel", "split", "-o", name)
+    cues = read_srt("a.srt")
+    assert cues == sorted(cues)
+    assert read_grid("a.TextGrid").tierNames == ("two-ch0", "two-ch1")
+    for channel, tier in enumerate(read_grid("a.TextGrid").tiers):
+        events = tiny().score("two.wav", channel=channel).events
+        assert_times([tuple(entry) for entry in tier.entries], events)
+        assert_times([cue for cue in cues if cue[2] == f"channel {channel}: speech"], events)
+    assert Path("segments").read_text().startswith("two-ch0-000")
+
+
+def test_several_recordings_cannot_share_subtitles():
+    write_corpus("in", 2)
+    assert "give --output a folder/" in run("score", "in", "-o", "a.srt", status=2).stderr

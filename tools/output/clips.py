@@ -1,0 +1,129 @@
+"""`voxloom score --clips`: its options, its folder and its index."""
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+
+from voxloom.stream.corpus.entries import Clip, Piece
+from voxloom.stream.corpus.job import Cutting
+from voxloom.stream.outputs import clean_up, open_output
+from voxloom.tools.common import options, printable
+from voxloom.tools.inputs.recordings import Inputs
+from voxloom.tools.output import recordings
+from voxloom.tools.output.sinks import Sink, Started
+
+_NAME = re.compile(r"(.+)-[0-9]{8,}-[0-9]{8,}\.wav", re.S)
+
+
+def _seconds(flag: str, least: float, text: str) -> Callable[[Any], Any]:
+    def finite(context: click.Context, option: click.Parameter, value: float | None) -> object:
+        if value is not None and not math.isfinite(value):
+            raise click.BadParameter("give a number of seconds")
+        return value
+
+    return click.option(flag, type=click.FloatRange(least), metavar="S", callback=finite, help=text)
+
+
+clip_options = options(
+    click.option(
+        "--clips", metavar="FOLDER", help="Cut each segment out of the original, as a WAV file."
+    ),
+    click.option(
+        "--clip-bits",
+        type=click.Choice(["16", "24"]),
+        help="Bits of a clip's samples.  [default: 16]",
+    ),
+    _seconds("--split", 0.5, "Split segments that are longer than this, at their best pauses."),
+    _seconds("--join", 0.5, "Join neighbouring segments, up to this length."),
+    _seconds("--max-gap", 0, "Join none that are further apart than this."),
+)
+
+
+@dataclass(frozen=True)
+class ClipFolder:
+    path: Path
+    index: Path
+
+    def holds(self, file: Path) -> bool:
+        """Whether a file has the place and the name of a clip."""
+        return bool(_NAME.fullmatch(file.name)) and self.path.resolve() in file.resolve().parents
+
+    def plan(self, inputs: Inputs) -> dict[str, Path]:
+        """How the paths of each id's clips begin. A wrong call is refused here."""
+        for each in inputs.found:
+            if each.live:
+                raise click.UsageError("--clips reads its input again, so save the pipe to a file")
+            if self.holds(Path(each.source)):
+                name = printable(each.name)
+                raise click.UsageError(f"{name} is an input: give --clips another folder")
+        return recordings.in_folder(str(self.path), inputs, "")
+
+
+def take_cutting(
+    values: dict[str, Any], shard: tuple[int, int] | None
+) -> tuple[Cutting | None, ClipFolder | None]:
+    """What the values of `clip_options` ask for."""
+    names = "clips", "clip_bits", "split", "join", "max_gap"
+    folder, bits, split, join, gap = map(values.pop, names)
+    if gap is not None and not join:
+        raise click.UsageError("--max-gap needs --join")
+    if folder in ("", "-") or (bits and not folder):
+        raise click.UsageError("--clips needs the name of a folder")
+    # Shards may share the folder, and their indexes sort in order.
+    part = f"-{shard[0]:0{len(str(shard[1]))}}-of-{shard[1]}" if shard else ""
+    return (
+        Cutting(split, join, gap, int(bits or 16)) if folder or split or join else None,
+        ClipFolder(Path(folder), Path(folder, f"index{part}.jsonl")) if folder else None,
+    )
+
+
+@dataclass
+class Indexing(Sink):
+    """A line for each clip, with the keys of a NeMo manifest."""
+
+    folder: ClipFolder
+    _written: set[str] = field(default_factory=set)  # by their paths in the folder
+    _ids: set[str] = field(default_factory=set)
+
+    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
+        self._file = stack.enter_context(open_output(self.folder.index))
+        stack.push(lambda failure, *_: None if failure else self._tidy())
+
+    def begin(self, started: Started) -> None:
+        self._started = started
+        self._ids.update(started.ids)
+
+    def take(self, entry: Piece | Clip) -> None:
+        if isinstance(entry, Clip):
+            each = self._started.input
+            name = str(Path(entry.path).relative_to(self.folder.path.absolute()))
+            offset = each.span.start if each.span else 0
+            fields = {
+                "audio_filepath": name,
+                "duration": round(entry.end - entry.start, 6),
+                "source": str(each.source),
+                "source_id": self._started.ids[entry.stream],
+                "start": round(offset + entry.start, 6),
+                "end": round(offset + entry.end, 6),
+            }
+            label = {"label": entry.label} if entry.label else {}
+            self._file.write(json.dumps(fields | label).encode() + b"\n")
+            self._written.add(name)
+
+    def _tidy(self) -> None:
+        """Clear what killed workers left, and tell of clips that other settings once made."""
+        top = self.folder.path
+        clean_up(top / name for name in self._written)
+        found = (_NAME.fullmatch(str(path.relative_to(top))) for path in top.rglob("*.wav"))
+        older = [x[0] for x in found if x and x[1] in self._ids and x[0] not in self._written]
+        if older:
+            told = f"the index leaves out clips of an earlier run: {len(older):,}, as {min(older)}"
+            warnings.warn(f"{top}: {told}", stacklevel=2)
