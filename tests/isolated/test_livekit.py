@@ -126,6 +126,19 @@ def test_channels_are_mixed():
     assert_same(*(asyncio.run(events(VAD(), inputs)) for inputs in (stereo, mono)), tolerance=0)
 
 
+@pytest.mark.parametrize("size", [512, 100 * 512])
+def test_a_backlog_lets_other_tasks_run(size):
+    async def main():
+        audio, passes = spoken(16000)[: 100 * 512], 0
+        task = asyncio.create_task(events(VAD(), frames(audio, 16000, size)))
+        while not task.done():
+            passes += 1
+            await asyncio.sleep(0)
+        return passes
+
+    assert asyncio.run(main()) >= 100  # one for each window
+
+
 def test_it_cuts_speech_for_a_recogniser():
     class Counter(stt.STT):
         async def _recognize_impl(self, buffer, **options):
