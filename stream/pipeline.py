@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import catalogue
-from voxloom.stream.audio.given import BULK, Given, opened
+from voxloom.stream.audio.given import Given, opened
 from voxloom.stream.build import bundles, manifest, stages, validation
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import AudioError, ManifestError, StreamError
@@ -177,22 +177,9 @@ def _score(bank: Bank, name: str, blocks: Iterable[Array], rate: int) -> Result:
         raise AudioError(f"{name}: {error}") from None
 
     def batches() -> Iterator[Batch]:
-        for block in _gathered(blocks):
+        for block in blocks:
             yield from bank.run(slot, block)
         bank.end([slot])
         yield from bank.step()
 
     return joined([result for batch in batches() for _, result in batch.results()])
-
-
-def _gathered(blocks: Iterable[Array]) -> Iterator[Array]:
-    """Small blocks joined. A large one is not worth copying."""
-    held, size = list[Array](), 0
-    for block in blocks:
-        held.append(block)
-        size += len(block)
-        if size >= BULK // 2:
-            yield np.concatenate(held) if len(held) > 1 else block
-            held, size = [], 0
-    if held:
-        yield np.concatenate(held) if len(held) > 1 else held[0]

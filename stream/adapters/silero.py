@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, host_of
 from voxloom.stream.audio.encodings import as_int16, as_samples
-from voxloom.stream.audio.files import mono, open_audio
+from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.decoders.base import Layout
 from voxloom.stream.decoders.speech import Rules, Speech, Track
@@ -232,13 +231,13 @@ class VADIterator:
 
 def read_audio(path: File, sampling_rate: int = 16000) -> Array:
     """A file's channels mixed, as float32 at `sampling_rate`."""
-    with open_audio(os.fspath(path)) as file:
-        blocks = [*mono(file.blocks(), os.fspath(path)), np.empty(0, np.float32)]
-        if file.rate != sampling_rate:
-            resampler, slots = Resampler(file.rate, sampling_rate), np.zeros(1, np.int64)
+    with opened(path, None, None) as (_, mixed, rate):
+        blocks = [*mixed, np.empty(0, np.float32)]
+        if rate != sampling_rate:
+            resampler, slots = Resampler(rate, sampling_rate), np.zeros(1, np.int64)
             for i, block in enumerate(blocks):
                 counts, last = np.array([len(block)]), np.array([i == len(blocks) - 1])
-                blocks[i], _ = resampler.push(slots, block, counts, last)
+                blocks[i] = resampler.push(slots, block, counts, last)[0]
     return np.concatenate(blocks)
 
 

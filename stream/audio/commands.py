@@ -2,17 +2,18 @@
 
 import subprocess
 import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 
-from voxloom.stream.audio.files import AudioFile, RawFormat, Span, open_audio
+from voxloom.stream.audio.files import AudioFile, RawFormat, naming, open_audio
 from voxloom.stream.errors import AudioError
 
 
-def open_command(
-    line: str, raw: RawFormat | None, name: str, *, span: Span | None, track: int | None
-) -> AudioFile:
-    with tempfile.NamedTemporaryFile() as output:
-        status = subprocess.call(line, shell=True, stdin=subprocess.DEVNULL, stdout=output)
-        if status:
+def open_command(line: str, raw: RawFormat | None, name: str, *, track: int | None) -> AudioFile:
+    """It runs to its end first, since only its status tells whether the audio is whole."""
+    with ExitStack() as resources, naming(name):
+        output = resources.enter_context(tempfile.TemporaryFile())
+        if status := subprocess.call(line, shell=True, stdin=subprocess.DEVNULL, stdout=output):
             raise AudioError(f"{name}: the command failed with status {status}")
-        return open_audio(Path(output.name), raw, name, span=span, track=track)
+        output.seek(0)
+        audio = resources.enter_context(open_audio(output, raw, name, track=track))
+        return AudioFile(name, audio.decoder, resources.pop_all())

@@ -1,32 +1,29 @@
-"""Audio files and pipes, of any length, as blocks of samples."""
+"""Audio files and pipes, of any length, as blocks of samples. This picks the decoder."""
 
+import io
 import os
-import re
-import shutil
 import stat
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
-from io import BufferedIOBase
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
-
-import numpy as np
+from typing import IO, Self
 
 from voxloom.stream.audio import wav
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.wav import Samples
-from voxloom.stream.errors import AudioError, warn
-
-# libsndfile mends the length of a file that is cut short, and admits it only in its log.
-_LOGGED_CUT = re.compile(
-    r"^\s*(?:data|SSND|Data Size|riff)\s*: (\d+) \(should be (\d+)\)"
-    r"|lacks an end-of-stream bit|without an End-Of-Stream flag",
-    re.MULTILINE,
+from voxloom.stream.audio.sources import (
+    ByteSource,
+    Decoder,
+    Part,
+    Samples,
+    UnreadableError,
+    is_known,
+    kind_of,
 )
+from voxloom.stream.errors import AudioError
+
+File = str | os.PathLike[str] | IO[bytes]
 
 
 @dataclass(frozen=True)
@@ -44,12 +41,40 @@ class RawFormat:
             raise AudioError(f"raw audio cannot have {self.channels} channels at {self.rate} Hz")
 
 
-class Span(NamedTuple):
-    """A part of a recording, in seconds. Read as audio, its own times start from 0."""
-
-    start: float = 0.0
-    end: float | None = None
-    channel: int | None = None  # None is all of them
+# Telephony's files have no header, and their suffix says what they hold.
+_RAW_SUFFIXES = {
+    **dict.fromkeys((".ulaw", ".mulaw", ".ul", ".ulw", ".pcmu"), RawFormat(8000, "mulaw")),
+    **dict.fromkeys((".alaw", ".al", ".alw", ".pcma"), RawFormat(8000, "alaw")),
+    **dict.fromkeys((".sln", ".slin"), RawFormat(8000)),
+    **{f".sln{kHz}": RawFormat(kHz * 1000) for kHz in (12, 16, 24, 32, 48, 96, 192)},
+    ".sln44": RawFormat(44100),
+}
+_CODEC_SUFFIXES = {".g722": "g722", ".g729": "g729", ".gsm": "gsm"}
+# From a pipe, libsndfile's formats go to FFmpeg only in the codecs on which the two agree.
+_SHARED = ("aiff", "au", "caf", "nistsphere", "wav")
+_AGREED = ("pcm", "adpcm_ima_wav", "mp3")
+# These may begin with no signature, but are never raw samples.
+_STREAM_SUFFIXES = (
+    ".mp3",
+    ".mp2",
+    ".aac",
+    ".ac3",
+    ".eac3",
+    ".ts",
+    ".mts",
+    ".m2ts",
+    ".mpg",
+    ".mpeg",
+)
+# What a folder is searched for.
+SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf", ".w64", ".rf64"),
+    *(".bwf", ".sph", ".nist", ".voc", ".raw", ".pcm", ".wv", ".ape", ".tta", ".shn", ".dss"),
+    *(".ogg", ".oga", ".opus", ".spx", ".m4a", ".m4b", ".wma", ".amr", ".awb", ".3ga", ".mka"),
+    *(".weba", ".webm", ".mp4", ".m4v", ".mov", ".3gp", ".3gpp", ".3g2", ".mkv", ".avi", ".wmv"),
+    *(".asf", ".flv", ".ogv", ".mxf", ".vob"),
+    *(*_RAW_SUFFIXES, *_CODEC_SUFFIXES, *_STREAM_SUFFIXES),
+)
 
 
 @dataclass
@@ -57,212 +82,134 @@ class AudioFile:
     """An open source of audio, which can be read once."""
 
     name: str
-    rate: int
-    channels: int
-    _blocks: Callable[[int], Iterator[Samples]]
-    length: int | None = None  # frames, as far as can be told without reading them
-    _resources: ExitStack = field(default_factory=ExitStack)
+    decoder: Decoder
+    resources: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def rate(self) -> int:
+        return self.decoder.rate
+
+    @property
+    def channels(self) -> int:
+        return self.decoder.channels
+
+    @property
+    def length(self) -> int | None:
+        return self.decoder.length
 
     def blocks(self, size: int = 1 << 15) -> Iterator[Samples]:
         """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
 
         A source that is cut short or damaged gives what it has, and then raises AudioError.
         """
-        try:
-            yield from self._blocks(max(size // self.channels, 1))
-        except OSError as error:
-            raise AudioError(f"{self.name}: {error.strerror or error}") from error
+        with naming(self.name):
+            yield from self.decoder.blocks(max(size // self.channels, 1))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._resources.close()
+        self.resources.close()
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """The system's errors, as this input's."""
+    try:
+        yield
+    except OSError as error:
+        raise AudioError(f"{name}: {error.strerror or error}") from error
 
 
 def open_audio(
-    source: str | Path,
-    raw: RawFormat | None = None,
-    name: str | None = None,
-    *,
-    span: Span | None = None,
-    track: int | None = None,
+    given: File, raw: RawFormat | None = None, name: str | None = None, *, track: int | None = None
 ) -> AudioFile:
-    """Open a file, or standard input for "-". `raw` describes audio that has no header.
+    """Open a path, or standard input for "-". An open file is read from where it stands.
 
-    `track` counts a file's audio tracks from 0.
+    `raw` describes audio that has no header. `track` counts a file's audio tracks from 0.
     """
-    piped = source == "-"
-    name = name or ("standard input" if piped else str(source))
-    if piped and sys.stdin is None:
-        raise AudioError(f"{name}: it is closed")
+    if given == "-":
+        name = name or "standard input"
+        if sys.stdin is None:
+            raise AudioError(f"{name}: it is closed")
+        given = sys.stdin.buffer
+    if isinstance(given, io.TextIOBase):
+        raise TypeError('audio is not text: open the file with mode "rb"')
+    own = os.fspath(given) if isinstance(given, str | os.PathLike) else getattr(given, "name", "")
+    path = Path(own if isinstance(own, str) else "")
+    name = name or (own if path.name else "the file")
     if "\0" in name:
         raise AudioError(f"{name!r}: not a file name")
-    with ExitStack() as resources:
-        try:
-            path = None if piped else Path(source)
-            file = resources.enter_context(path.open("rb")) if path else sys.stdin.buffer
-            audio = _open(cast(BufferedIOBase, file), path, name, raw, resources)
-        except OSError as error:
-            raise AudioError(f"{name}: {error.strerror or error}") from error
-        if track:
+    with ExitStack() as resources, naming(name):
+        if isinstance(given, str | os.PathLike):
+            file: IO[bytes] = resources.enter_context(path.open("rb"))
+            seekable = on_disk = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        else:
+            file, seekable, on_disk = given, getattr(given, "seekable", bool)(), False
+        source = resources.enter_context(closing(ByteSource(file, seekable)))
+        suffix = path.suffix.lower()
+        decoder = _uncompressed(source, name, suffix, raw)
+        decoder = decoder or _encoded(source, name, suffix, path if on_disk else None, track)
+        resources.callback(decoder.close)
+        if track and not decoder.has_tracks:
             raise AudioError(f"{name}: no audio track {track}: it has 1, counted from 0")
-        if span:
-            audio._blocks = partial(_within, audio._blocks, span, audio.rate)
-            audio.channels = audio.channels if span.channel is None else 1
-        audio._resources = resources.pop_all()
-        return audio
+        return AudioFile(name, decoder, resources.pop_all())
 
 
-def _within(
-    blocks: Callable[[int], Iterator[Samples]], span: Span, rate: int, frames: int
-) -> Iterator[Samples]:
-    start, end = (
-        round(span.start * rate),
-        sys.maxsize if span.end is None else round(span.end * rate),
-    )
-    for block in blocks(frames):
-        if len(part := block[max(start, 0) : end]):
-            yield part if span.channel is None else part[:, [span.channel]]
-        start, end = start - len(block), end - len(block)
-        if end <= 0:
-            return
-
-
-def _open(
-    file: BufferedIOBase, path: Path | None, name: str, raw: RawFormat | None, resources: ExitStack
-) -> AudioFile:
-    status = path.stat() if path else None
-    length = status.st_size if status and stat.S_ISREG(status.st_mode) else None
-    # A pipe cannot be read again, so its header is kept in case libsndfile has to take over.
-    copy = resources.enter_context(tempfile.SpooledTemporaryFile(wav.BLOCK_BYTES))  # noqa: SIM115
-
-    def read(count: int) -> bytes:
-        data = file.read(count)
-        if length is None:
-            copy.write(data)
-        return data
-
-    magic = read(12)
-    if wav.is_wav(magic):
-        if layout := wav.read_header(read, magic, name, length):
-            return _plain(file, layout, name, length)
-    elif raw and not magic.startswith((b"fLaC", b"OggS")):
+def _uncompressed(
+    source: ByteSource, name: str, suffix: str, raw: RawFormat | None
+) -> Decoder | None:
+    head = source.head(16)
+    if wav.is_wav(head):
+        layout = wav.read_header(source, name)
+        return wav.Plain(source, layout, name) if layout else None
+    if usual := _RAW_SUFFIXES.get(suffix):  # s16le is what `raw` has when none was asked for
+        raw = replace(raw, encoding=usual.encoding) if raw and raw.encoding == "s16le" else raw
+        raw = raw or usual
+    if raw and not is_known(head) and suffix not in (*_CODEC_SUFFIXES, *_STREAM_SUFFIXES):
         encoding = ENCODINGS[raw.encoding]
         layout = wav.Layout(raw.rate, raw.channels, encoding.width, encoding.decode)
-        return _plain(file, layout, name, length, magic)
-    if not magic:
+        return wav.Plain(source, layout, name)
+    if not head:
         raise AudioError(f"{name}: it is empty")
-    # libsndfile ignores the length in a SPHERE header.
-    sphere = magic.startswith(b"NIST") and re.search(rb"sample_count -i (\d+)", read(1012))
-    announced = int(sphere[1]) if sphere else 0
-    source: bytes | int
-    if path and length is not None:
-        source = os.fsencode(path)  # a few formats are told by the name alone
-        if path.suffix.lower() == ".raw":  # for which soundfile would insist on a rate
-            source = resources.enter_context(path.open("rb", 0)).fileno()
-    elif wav.is_wav(magic) or _has_signature(magic):
-        shutil.copyfileobj(file, copy)
-        copy.flush()
-        source = copy.fileno()
-        os.lseek(source, 0, os.SEEK_SET)
-    else:  # raw audio from a live source has no end to wait for
-        raise _not_audio(name)
-    sound = resources.enter_context(_open_encoded(source, name))
-    blocks = partial(_decode, sound, name, announced)
-    return AudioFile(name, sound.samplerate, sound.channels, blocks, sound.frames)
+    return None
 
 
-def _plain(
-    file: BufferedIOBase, layout: wav.Layout, name: str, length: int | None, start: bytes = b""
-) -> AudioFile:
-    blocks = partial(wav.read_blocks, file, layout, name, start)
-    frames = length and length // (layout.width * layout.channels)
-    return AudioFile(name, layout.rate, layout.channels, blocks, frames)
-
-
-def _has_signature(magic: bytes) -> bool:
-    known = (b"fLaC", b"OggS", b"ID3", b"FORM", b".snd", b"caff", b"riff", b"NIST")
-    mp3 = len(magic) > 1 and magic[0] == 0xFF and magic[1] & 0xE6 == 0xE2
-    return mp3 or magic.startswith(known)
-
-
-def _not_audio(name: str) -> AudioError:
-    return AudioError(
-        f"{name}: not in a known audio format (samples with no header need a rate and encoding)"
+def _encoded(
+    source: ByteSource, name: str, suffix: str, path: Path | None, track: int | None
+) -> Decoder:
+    """Each library is imported when it is needed: PyAV takes a tenth of a second."""
+    head = source.head(48)
+    kind, format = kind_of(head), None if is_known(head) else _CODEC_SUFFIXES.get(suffix)
+    exact = (
+        kind in (None, "flac") and not head.startswith(b"ID3") and suffix not in _STREAM_SUFFIXES
     )
+    if exact and source.seekable and not (kind and Part(source).is_followed()):
+        with suppress(UnreadableError):
+            return _sndfile(source, path, name)
 
-
-def _open_encoded(source: bytes | int, name: str) -> Any:
-    import soundfile
+    from voxloom.stream.audio.media import Media
 
     try:
-        # libsndfile closes a descriptor that it cannot read, whatever it is told.
-        sound = soundfile.SoundFile(os.dup(source) if isinstance(source, int) else source)
-    except soundfile.LibsndfileError as error:
-        if error.code in (1, 7):  # not recognised; 7 is what its MP3 reader says for that
-            raise _not_audio(name) from error
-        raise AudioError(f"{name}: cannot be read: {_cause(error)}") from error
-    # soundfile seeks after each read where it can, which costs MP3 its bit reservoir.
-    sound.seekable = lambda: False
-    return sound
+        media = Media(source, name, track, format, seeking=source.seekable and kind == "mov")
+        disputed = media.format in _SHARED and not media.codec.startswith(_AGREED)
+        if source.seekable or not (disputed or media.format == "w64"):  # or a cut would not show
+            return media
+        media.close()
+    except UnreadableError:
+        if source.seekable:
+            return Media(source, name, track, format, seeking=True)
+        if not is_known(head):  # raw audio from a live source has no end to wait for
+            raise
+    source.on_disk()  # what cannot be read as it arrives is read once it has ended
+    return _encoded(source, name, suffix, None, track)
 
 
-def _decode(sound: Any, name: str, announced: int, frames: int) -> Iterator[Samples]:
-    import soundfile
+def _sndfile(source: ByteSource, path: Path | None, name: str) -> Decoder:
+    from voxloom.stream.audio.sndfile import SoundFile
 
-    count, rate = 0, sound.samplerate
-    frames = min(frames, wav.BLOCK_BYTES // (4 * sound.channels))  # a read that fails is lost whole
-    try:
-        while len(block := sound.read(frames, "float32", always_2d=True)):
-            count += len(block)
-            yield block
-    except soundfile.LibsndfileError as error:
-        raise AudioError(
-            f"{name}: cut short or damaged after {count / rate:.3f} s: {_cause(error)}"
-        ) from error
-    announced = announced or sound.frames
-    if count < announced and not wav.stands_in(announced):
-        cut = wav.cut_short(name, count, announced, rate)
-        if sound.format != "MP3":
-            raise cut
-        warn(f"{cut}, though an MP3's length may be an estimate")
-    for match in _LOGGED_CUT.finditer(sound.extra_info):
-        if not match[1] or (int(match[1]) > int(match[2]) and not wav.stands_in(int(match[1]))):
-            raise AudioError(f"{name}: cut short after {count / rate:.3f} s")
-
-
-def _cause(error: Any) -> str:
-    return str(error.error_string).removeprefix("Error : ").rstrip(".")
-
-
-def mono(blocks: Iterable[Samples], name: str, channel: int | None = None) -> Iterator[Samples]:
-    """One channel, counted from 0, or else the mean of them all. Warns if they cancel."""
-    apart = together = 0.0  # energies: equal for unrelated channels, whatever their levels
-    frames, warned = 0, False
-
-    def warn_if_cancelled() -> bool:
-        if cancelled := together < apart / 10:
-            advice = "pick one channel, or split them"
-            warn(f"{name}: its channels cancel when mixed; {advice}")
-        return cancelled
-
-    for block in blocks:
-        count = block.shape[1]
-        if channel is not None and not 0 <= channel < count:
-            raise AudioError(f"{name}: no channel {channel}: it has {count}, counted from 0")
-        if channel is not None or count == 1:
-            yield np.ascontiguousarray(block[:, channel or 0])
-            continue
-        with np.errstate(over="ignore", invalid="ignore"):
-            total = block[:, 0].astype(np.float64)
-            for column in block.T[1:]:  # in one order, so that the bits do not depend on blocks
-                total += column
-            apart += float(np.square(block, dtype=np.float64).sum())
-            together += float(np.square(total).sum())
-        frames += len(block)
-        if frames >= 1 << 16:  # a live source may never end
-            warned = warned or warn_if_cancelled()
-        yield (total / count).astype(np.float32)
-    if not warned:
-        warn_if_cancelled()
+    head = source.head(1024)
+    # A few formats are told by the name alone. For one name, soundfile would insist on a rate.
+    if path and path.suffix.lower() != ".raw":
+        return SoundFile(os.fsencode(path), head, name)
+    return SoundFile(source.on_disk(), head, name)

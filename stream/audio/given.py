@@ -1,41 +1,63 @@
 """What `Pipeline.score` may be given, as mono blocks."""
 
+import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import as_samples
+from voxloom.stream.audio.files import AudioFile, File, open_audio
+from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.sources import Decoder, Samples
 from voxloom.stream.errors import AudioError
 
-Given = str | os.PathLike[str] | ArrayLike
+Given = File | bytes | ArrayLike
 
 BULK = 1 << 20  # samples of a whole recording in one step, to spread the cost of a step
-_MAX_CHANNELS = 64  # An array with more is probably (channels, samples).
+_MAX_CHANNELS = 64  # An axis that is longer is time.
+
+
+class _InMemory(Decoder):
+    def __init__(self, given: ArrayLike, rate: int) -> None:
+        samples = np.asarray(given)
+        if samples.ndim == 1:
+            samples = samples[:, None]
+        elif samples.ndim == 2 and 0 < len(samples) <= _MAX_CHANNELS < samples.shape[1]:
+            samples = samples.T  # as PyTorch and librosa have them
+        if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
+            raise AudioError(
+                f"give (samples,), (samples, channels) or (channels, samples), with up to "
+                f"{_MAX_CHANNELS} channels, not {np.shape(given)}"
+            )
+        self._samples, self.rate, self.channels = samples, rate, samples.shape[1]
+
+    def blocks(self, frames: int) -> Iterator[Samples]:
+        for at in range(0, len(self._samples), frames):
+            yield as_samples(self._samples[at : at + frames])
 
 
 @contextmanager
 def opened(
-    audio: Given, rate: int | None, channel: int | None
-) -> Iterator[tuple[str, Iterable[Array], int]]:
+    given: Given, rate: int | None, channel: int | None
+) -> Iterator[tuple[str, Iterator[Array], int]]:
     """A name for messages, mono blocks, and their rate."""
-    from voxloom.stream.audio.files import mono, open_audio
-
-    if isinstance(audio, str | os.PathLike):
-        name = os.fspath(audio)
-        with open_audio(name) as file:
-            if rate not in (None, file.rate):
-                raise AudioError(f"{name}: its rate is {file.rate} Hz, not {rate}")
-            yield name, mono(file.blocks(BULK), name, channel), file.rate
-        return
-    if rate is None:
+    if isinstance(given, bytes | bytearray) or (
+        isinstance(given, memoryview) and given.itemsize == 1
+    ):
+        audio = open_audio(io.BytesIO(given), name="the bytes")
+    elif isinstance(given, str | os.PathLike) or hasattr(given, "read"):
+        audio = open_audio(cast(File, given))
+    elif rate is None:
         raise TypeError("samples need their sample rate: pass rate=")
-    samples = np.asarray(audio)
-    samples = samples[:, None] if samples.ndim == 1 else samples
-    if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
-        raise AudioError(f"give (samples,) or (samples, channels), not {np.shape(audio)}")
-    blocks = (as_samples(samples[at : at + BULK]) for at in range(0, len(samples), BULK))
-    yield "the samples", mono(blocks, "the samples", channel), rate
+    else:
+        audio = AudioFile("the samples", _InMemory(given, rate))
+    with audio:
+        if rate not in (None, audio.rate):
+            raise AudioError(f"{audio.name}: its rate is {audio.rate} Hz, not {rate}")
+        turns = Reader(audio, channel, block=BULK).turns(BULK)
+        yield audio.name, (samples for (samples,) in turns), audio.rate

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from voxloom.stream import extras
-from voxloom.stream.audio.wav import Samples
+from voxloom.stream.audio.sources import Decoder, Samples
 from voxloom.stream.errors import AudioError
 
 QUEUE_SECONDS = 10.0  # of audio that waits for a slow consumer; what comes after is lost
@@ -84,7 +84,7 @@ def find_device(wanted: str | None = None) -> Device:
     raise AudioError(f"{problem} {wanted!r}: choose from {choices}")
 
 
-class Microphone:
+class Microphone(Decoder):
     """Records from entering the context until `stop`.
 
     It takes the first of `rates` that the device offers, or else the device's own, and at least
@@ -142,8 +142,8 @@ class Microphone:
             self._queue.put((self._position, samples.copy(), overran))
         self._position += frames
 
-    def blocks(self) -> Iterator[Samples]:
-        """Arrays of (frames, channels). After `stop`, they end with what was already captured."""
+    def blocks(self, frames: int = 0) -> Iterator[Samples]:
+        """The device's own blocks. After `stop`, they end with what was already captured."""
         position, waits = 0, 0
         while not self._stopped and self._stream.active and waits < SILENT_SECONDS * 10:
             try:

@@ -1,24 +1,21 @@
 """Uncompressed samples, with or without a WAV header, read in order and as they arrive.
 
-libsndfile reads every other format. It is not given these because it reads nothing from a WAV
-whose sizes were left at zero, and waits for whole blocks on a pipe.
+libsndfile is not given these because it reads nothing from a WAV whose sizes were left at zero,
+and waits for whole blocks on a pipe.
 """
 
+import os
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from io import BufferedIOBase
 
 import numpy as np
-from numpy.typing import NDArray
 
 from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.sources import BLOCK_BYTES, ByteSource, Decoder, Samples
 from voxloom.stream.errors import AudioError, warn
 
-Samples = NDArray[np.float32]
-
-BLOCK_BYTES = 1 << 16
 MAX_CHANNELS = 1024
 MAX_CHUNKS = 1000  # before the samples
 
@@ -41,13 +38,9 @@ def is_wav(magic: bytes) -> bool:
     return magic[:4] in (b"RIFF", b"RIFX", b"RF64", b"BW64") and magic[8:12] == b"WAVE"
 
 
-def read_header(
-    read: Callable[[int], bytes], magic: bytes, name: str, length: int | None
-) -> Layout | None:
-    """Read from the end of the 12 bytes of `magic` to the first sample. None if compressed.
-
-    `length` is that of the whole file, where it is known.
-    """
+def read_header(source: ByteSource, name: str) -> Layout | None:
+    """Read up to the first sample. None if the samples are compressed."""
+    magic = source.read(12)
     order = ">" if magic.startswith(b"RIFX") else "<"
     end = struct.unpack(order + "I", magic[4:8])[0] + 8
     position = len(magic)
@@ -55,7 +48,7 @@ def read_header(
 
     def take(count: int) -> bytes:
         nonlocal position
-        data = read(count)
+        data = source.read(count)
         if len(data) < count:
             raise AudioError(f"{name}: cut short in its WAV header, before any samples")
         position += count
@@ -80,7 +73,7 @@ def read_header(
     if size == 0:  # truly empty only if the writer went on to count chunks after the samples
         known = end > position and not stands_in(end)
     else:
-        known = not stands_in(size) or (end == length and position + size <= end)
+        known = not stands_in(size) or (end == source.size() and position + size <= end)
     return _layout(chunks.get(b"fmt ", b""), order, size if known else None, name)
 
 
@@ -142,31 +135,46 @@ def _floats(data: bytes, width: int, order: str) -> Samples:
         return np.frombuffer(data, f"{order}f{width}").astype(np.float32)
 
 
-def read_blocks(
-    file: BufferedIOBase, layout: Layout, name: str, start: bytes, frames: int
-) -> Iterator[Samples]:
-    """The frames in `start` and then `file`. If some are missing, raises after the last one."""
-    frame = layout.width * layout.channels
-    size, held, count = layout.size, start, len(start)
-    while True:
-        if whole := len(held) - len(held) % frame:
-            yield layout.decode(held[:whole]).reshape(-1, layout.channels)
-            held = held[whole:]
-        more = file.read1(frames * frame if size is None else min(frames * frame, size - count))
-        if not more:
-            break
-        held += more
-        count += len(more)
-    if size is None:
-        if held.strip(b"\0"):  # a zero may pad an odd length
-            warn(f"{name}: ends in the middle of a sample")
-    elif count < size:
-        raise cut_short(name, count // frame, size // frame, layout.rate)
-    elif _is_stray(file.read(64)):
-        warn(
-            f"{name}: the data after the {size // frame / layout.rate:.3f} s that its header "
-            "announces was not read; if it is audio, `sox --ignore-length` mends the file"
-        )
+class Plain(Decoder):
+    """The frames from where a source stands. If some are missing, it raises after the last."""
+
+    def __init__(self, source: ByteSource, layout: Layout, name: str) -> None:
+        self._source, self._layout, self._name = source, layout, name
+        self.rate, self.channels = layout.rate, layout.channels
+        self._frame = layout.width * layout.channels
+        self._count = 0  # bytes
+        if (size := source.size()) is not None:
+            size -= source.seek(0, os.SEEK_CUR)
+            self.length = (size if layout.size is None else min(size, layout.size)) // self._frame
+        source.forget()
+
+    def seek(self, frame: int) -> bool:
+        if self.length is not None:
+            self._count = min(frame, self.length) * self._frame
+            self._source.seek(self._count, os.SEEK_CUR)
+        return self.length is not None
+
+    def blocks(self, frames: int) -> Iterator[Samples]:
+        name, frame, size, held = self._name, self._frame, self._layout.size, b""
+        most = frames * frame
+        while more := self._source.read1(most if size is None else min(most, size - self._count)):
+            held += more
+            self._count += len(more)
+            if whole := len(held) - len(held) % frame:
+                yield self._layout.decode(held[:whole]).reshape(-1, self.channels)
+                held = held[whole:]
+        if size is None:
+            if held.strip(b"\0"):  # a zero may pad an odd length
+                warn(f"{name}: ends in the middle of a sample")
+            return
+        announced = size // frame / self.rate
+        if self._count < size:
+            raise AudioError(f"{name}: {cut_short(self._count // frame / self.rate, announced)}")
+        if _is_stray(self._source.read(64)):
+            warn(
+                f"{name}: the data after the {announced:.3f} s that its header announces "
+                "was not read; if it is audio, `sox --ignore-length` mends the file"
+            )
 
 
 def _is_stray(rest: bytes) -> bool:
@@ -177,8 +185,5 @@ def _is_stray(rest: bytes) -> bool:
     return is_wav(rest) or not all(32 <= byte < 127 for byte in rest[:4])
 
 
-def cut_short(name: str, frames: int, announced: int, rate: int) -> AudioError:
-    return AudioError(
-        f"{name}: cut short: it holds {frames / rate:.3f} s "
-        f"of the {announced / rate:.3f} s that its header announces"
-    )
+def cut_short(held: float, announced: float) -> str:
+    return f"cut short: it holds {held:.3f} s of the {announced:.3f} s that its header announces"

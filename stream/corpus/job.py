@@ -2,20 +2,18 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from voxloom.stream.audio.commands import open_command
-from voxloom.stream.audio.files import AudioFile, RawFormat, Span, mono, open_audio
+from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
+from voxloom.stream.audio.reader import Channel as Channel
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.audio.wav import Samples
+from voxloom.stream.audio.spans import Span, open_span
 from voxloom.stream.build import weights
 from voxloom.stream.errors import AudioError, ManifestError
 from voxloom.stream.pipeline import Pipeline
-
-Channel = int | Literal["mix", "split"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +65,15 @@ class Item:
 
 
 def _open(path: str | Path, each: Input | Item, raw: RawFormat | None) -> AudioFile:
-    span = each.span and Span(*each.span)  # JSON brings it to a worker as a list
-    if each.command:
-        return open_command(each.command, raw, each.name, span=span, track=each.track)
-    return open_audio(path, raw, each.name, span=span, track=each.track)
+    def whole() -> AudioFile:
+        if each.command:
+            return open_command(each.command, raw, each.name, track=each.track)
+        return open_audio(path, raw, each.name, track=each.track)
+
+    if not each.span:
+        return whole()
+    recording = each.command or os.path.abspath(path), stamp(path), raw, each.track  # noqa: PTH100
+    return open_span(recording, each.name, whole, Span(*each.span))  # JSON made a list of it
 
 
 @dataclass(frozen=True)
@@ -149,11 +152,3 @@ def stream_ids(id: str, channels: int, channel: Channel) -> list[str]:
 def segment_name(id: str, start: float, end: float) -> str:
     """In milliseconds, and padded so that names sort by time, as Kaldi needs."""
     return f"{id}-{round(start * 1000):08}-{round(end * 1000):08}"
-
-
-def stream_blocks(audio: AudioFile, channel: Channel) -> Iterator[Sequence[Samples]]:
-    """A file's blocks, as one array of samples for each of its streams."""
-    if channel == "split":
-        return (list(block.T.copy()) for block in audio.blocks())
-    blocks = mono(audio.blocks(), audio.name, None if channel == "mix" else channel)
-    return ([block] for block in blocks)

@@ -1,16 +1,17 @@
 """Reading many files side by side, a round at a time. A file that ends makes room for the next."""
 
 import os
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
-from voxloom.stream.audio.wav import Samples
-from voxloom.stream.corpus.job import Item, Settings, stream_blocks
+from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.sources import Samples
+from voxloom.stream.corpus.job import Item, Settings
 from voxloom.stream.errors import AudioError, collecting
 
 SLOTS = 64
@@ -38,57 +39,38 @@ class OpenInput:
         self.error: str | None = None
         self.notices: list[str] = []
         self.abandoned = False  # set by the scorer, when the rest is of no use
-        self._held = deque[Sequence[Samples]]()
         self._resources = ExitStack()
-        self._blocks: Iterator[Sequence[Samples]] = iter(())
+        self._reader: Reader | None = None
         try:
             with collecting(self.notices):
                 audio = self._resources.enter_context(item.open(settings.raw))
         except AudioError as error:
             self.error = str(error)
             return
-        self.rate, self.length = audio.rate, audio.length
-        self.streams = audio.channels if settings.channel == "split" else 1
-        self._blocks = stream_blocks(audio, settings.channel)
+        self._reader = Reader(audio, settings.channel, item.live)
+        self.rate, self.length, self.streams = audio.rate, audio.length, self._reader.streams
 
     def take(self, size: int) -> Turn:
-        """The next `size` samples of each stream, or whatever a live source has."""
-        if self.item.live:
-            ended = not self._read()
-            size = len(self._held[0][0]) if self._held else 0
-        else:
-            held = sum(len(block[0]) for block in self._held)
-            while held <= size and self._read():
-                held += len(self._held[-1][0])
-            ended = held <= size
-        parts: list[Sequence[Samples]] = [[np.empty(0, np.float32)] * self.streams]
-        while size and self._held:
-            block = self._held.popleft()
-            if len(block[0]) > size:
-                self._held.appendleft([samples[size:] for samples in block])
-            parts.append([samples[:size] for samples in block])
-            size -= len(parts[-1][0])
-        return Turn(self, [np.concatenate(own) for own in zip(*parts, strict=True)], ended)
+        if not (reader := self._reader):
+            return Turn(self, [np.empty(0, np.float32)], True)
+        with collecting(self.notices):
+            samples = reader.take(size)
+        if reader.error:
+            self.error = str(reader.error)
+        return Turn(self, list(samples), reader.ended)
 
     def close(self) -> None:
         self._resources.close()
-
-    def _read(self) -> bool:
-        try:
-            with collecting(self.notices):
-                self._held.append(next(self._blocks))
-        except StopIteration:
-            return False
-        except AudioError as error:
-            self.error = str(error)
-            return False
-        return True
 
 
 def rounds(items: Iterable[Item], settings: Settings) -> Generator[list[Turn]]:
     """A turn for each open file. Another is opened whenever under `SLOTS` streams are."""
     slots = max(min(SLOTS, os.sysconf("SC_OPEN_MAX") // _DESCRIPTORS), 1)
-    waiting, sources = iter(items), list[OpenInput]()
+    # The spans of a recording go together, since they may share one decoding of it.
+    recordings: dict[str, list[Item]] = {}
+    for each in items:
+        recordings.setdefault(each.path, []).append(each)
+    waiting, sources = chain.from_iterable(recordings.values()), list[OpenInput]()
     try:
         while True:
             streams = sum(source.streams for source in sources)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ import soundfile
 
 from support.data import shared
 from support.sound import program
-from voxloom.stream.audio.files import RawFormat, mono, open_audio
+from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
+from voxloom.stream.audio.reader import Reader
 from voxloom.stream.errors import AudioError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -68,7 +70,7 @@ def source(request, tmp_path, monkeypatch):
 
 
 SUBTYPES = ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM"]
-OTHERS = ["RF64", "FLAC", "OGG", "MP3", "AIFF", "AU", "W64", "CAF", "NIST"]
+OTHERS = ["RF64", "FLAC", "AIFF", "AU", "W64", "CAF", "NIST"]
 
 
 @pytest.mark.parametrize(
@@ -76,15 +78,24 @@ OTHERS = ["RF64", "FLAC", "OGG", "MP3", "AIFF", "AU", "W64", "CAF", "NIST"]
     [
         *(("WAV", subtype) for subtype in SUBTYPES),
         *((kind, None) for kind in OTHERS),
-        *[("WAVEX", "PCM_24"), ("WAVEX", "FLOAT"), ("OGG", "OPUS")],
+        *[("WAVEX", "PCM_24"), ("WAVEX", "FLOAT"), ("CAF", "ALAC_32"), ("AIFF", "IMA_ADPCM")],
+        *(("WAV", subtype) for subtype in ("MS_ADPCM", "GSM610", "G721_32", "NMS_ADPCM_16")),
     ],
 )
 def test_formats_read_as_libsndfile_reads_them_whole(source, kind, subtype):
-    data = encoded(kind, subtype)
+    mono = subtype in ("GSM610", "G721_32", "NMS_ADPCM_16")
+    data = encoded(kind, subtype, CLIP[:, 0] if mono else CLIP)
     samples, rate = read(source(data))
     assert rate == RATE
     expected = soundfile.read(io.BytesIO(data), dtype="float32")[0]
-    np.testing.assert_allclose(samples, expected, rtol=0, atol=1e-6 if kind == "MP3" else 0)
+    np.testing.assert_array_equal(samples, expected.reshape(len(expected), -1))
+
+
+@pytest.mark.parametrize("kind", ["OGG", "MP3"])
+def test_lossy_formats_differ_from_other_decoders_only_by_rounding(source, kind):
+    data = encoded(kind)
+    expected = soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    np.testing.assert_allclose(read(source(data))[0], expected, rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize("size", [0, 0xFFFFFFFF, 2_000_000_000, 0x7FFFF000, 0x80000000])
@@ -113,13 +124,12 @@ def test_a_file_cut_short_gives_its_start_and_then_fails(source, kind, lost):
     with open_audio(source(data[:-lost])) as audio, pytest.raises(AudioError, match="cut short"):
         blocks.extend(audio.blocks())
     start = np.concatenate(blocks)
-    whole = soundfile.read(io.BytesIO(data), dtype="float32")[0]
-    np.testing.assert_array_equal(start, whole[: len(start)])
+    np.testing.assert_array_equal(start, read(source(data))[0][: len(start)])
 
 
 def test_large_blocks_lose_no_more_of_a_damaged_file(source):
     data, blocks = encoded("FLAC"), []
-    with open_audio(source(data[:-20_001])) as audio, pytest.raises(AudioError, match="after 5"):
+    with open_audio(source(data[:-20_001])) as audio, pytest.raises(AudioError, match=r" 5\.\d+ s"):
         blocks.extend(audio.blocks(1 << 20))
     assert sum(map(len, blocks)) > 5 * RATE
 
@@ -217,6 +227,11 @@ def test_a_long_file_is_never_held_whole(tmp_path, name):
     tracemalloc.stop()
     assert count == 5_000_000
     assert peak < 4_000_000
+
+
+def mono(blocks, name, channel=None):
+    decoder = SimpleNamespace(rate=RATE, channels=blocks[0].shape[1], blocks=lambda _: blocks)
+    return (samples for (samples,) in Reader(AudioFile(name, decoder), channel).turns(5000))
 
 
 def test_channels_are_mixed_or_picked():

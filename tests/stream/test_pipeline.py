@@ -180,7 +180,7 @@ def test_files_channels_and_wrong_calls(tmp_path):
     assert tiny().score(clip[:0], 8000).scores.shape == (0, 1)
     with pytest.raises(TypeError, match="rate="):
         tiny().score(clip)
-    for audio, rate in (stereo.T, 8000), (clip.astype(int), 8000), (clip, 8), (path, 16000):
+    for audio, rate in (stereo[None], 8000), (clip.astype(int), 8000), (clip, 8), (path, 16000):
         with pytest.raises(AudioError):
             tiny().score(audio, rate)
 

@@ -13,7 +13,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS, as_int16
-from voxloom.stream.audio.files import mono, open_audio
+from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.results import joined
 
@@ -54,11 +54,11 @@ class Scripts:
 
 def encoded(recording: Path, rate: int, encoding: str) -> Array:
     """A recording, after some silence, with an item a sample."""
-    with open_audio(recording) as file:
-        samples = np.concatenate([np.zeros(RATE, np.float32), *mono(file.blocks(), file.name)])
-        if file.rate != rate:
+    with opened(recording, None, None) as (_, blocks, own):
+        samples = np.concatenate([np.zeros(RATE, np.float32), *blocks])
+        if own != rate:
             one = np.zeros(1, np.int64)
-            samples, _ = Resampler(file.rate, rate).push(one, samples, one + len(samples), one == 0)
+            samples = Resampler(own, rate).push(one, samples, one + len(samples), one == 0)[0]
     if (width := ENCODINGS[encoding].width) > 1:
         return as_int16(samples) if width == 2 else samples
     levels = ENCODINGS[encoding].decode(bytes(range(256)))

@@ -10,9 +10,10 @@ import click
 import numpy as np
 
 from voxloom.stream import AudioError, Client, Hub, Pipeline, Result
-from voxloom.stream.audio.files import mono
+from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
-from voxloom.stream.audio.wav import Samples
+from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.sources import Samples
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
 from voxloom.tools.common import printable, report
@@ -121,7 +122,8 @@ def listen(
         click.echo(f"Listening to {name} at {rate} Hz. Ctrl-C stops.", err=True)
         printer.begin(id, [id])
         try:
-            for samples in mono(microphone.blocks(), microphone.name, channel):
+            reader = Reader(AudioFile(microphone.name, microphone), channel, live=True)
+            for (samples,) in reader.turns(rate):
                 if meter.frames + len(samples) >= duration * rate:
                     samples = samples[: round(duration * rate) - meter.frames]
                     microphone.stop()

@@ -77,8 +77,9 @@ def command(
 ) -> None:
     """Run a model on audio, and print what it finds.
 
-    An INPUT is an audio file, a folder, a list of paths (NAME.txt or @FILE), a wav.scp, or - for
-    standard input. One that fails is reported and the rest go on; the exit status is then 1.
+    An INPUT is an audio or video file, a folder, a list of paths (NAME.txt or @FILE), a wav.scp,
+    a Kaldi data folder, a NeMo manifest, or - for standard input. One that fails is reported and
+    the rest go on; the exit status is then 1.
 
     With a model file, an INPUT holds features: ark:FILE, ark:-, scp:FILE or FILE.npz. The options
     from --input on are for those.

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +11,10 @@ from pathlib import Path
 import click
 
 from voxloom.stream.audio.files import AudioFile, RawFormat
+from voxloom.stream.audio.reader import Reader
 from voxloom.stream.audio.recordings import Recording, open_recording
-from voxloom.stream.audio.wav import Samples
-from voxloom.stream.corpus.job import Channel, Input, stream_blocks, stream_ids
+from voxloom.stream.audio.sources import Samples
+from voxloom.stream.corpus.job import Channel, Input, stream_ids
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client, RemoteStream
@@ -168,7 +169,6 @@ class _Sender:
         with ExitStack() as stack:
             audio = stack.enter_context(item.open(self.raw))
             ids = stream_ids(item.id, audio.channels, self.channel)
-            blocks = stream_blocks(audio, self.channel)
             source = _Source(audio, stack)
             with ExitStack() as undo:
                 for id in ids:
@@ -183,7 +183,7 @@ class _Sender:
                 opened = open_recording(path, audio.rate, len(ids))
                 source.recording = stack.enter_context(opened)
             source.resources = stack.pop_all()
-        source.feeding = self._feed(source, blocks)
+        source.feeding = self._feed(source, Reader(audio, self.channel, item.live))
         if isinstance(self.printer, Table) and len(self.inputs.found) > 1:
             source.held = []
         else:
@@ -191,20 +191,18 @@ class _Sender:
         self.active.append(source)
         self.by_id |= dict.fromkeys(ids, source)
 
-    def _feed(self, source: _Source, blocks: Iterator[Sequence[Samples]]) -> Iterator[bool]:
+    def _feed(self, source: _Source, reader: Reader) -> Iterator[bool]:
         """Yields between packets, saying whether the next could go at once."""
         rate, started = source.audio.rate, time.monotonic()
-        size = round(rate * _PACKET) if self.realtime else rate
         try:
-            for block in blocks:
-                for at in range(0, len(block[0]), size):
-                    source.frames += len(block[0][at : at + size])
-                    while self.realtime and time.monotonic() < started + source.frames / rate:
+            for turn in reader.turns(round(rate * _PACKET) if self.realtime else rate):
+                source.frames += turn.shape[1]
+                while self.realtime and time.monotonic() < started + source.frames / rate:
+                    yield False
+                for call, samples in zip(source.calls.values(), turn, strict=True):
+                    while not _taken(call, samples):
                         yield False
-                    for call, samples in zip(source.calls.values(), block, strict=True):
-                        while not _taken(call, samples[at : at + size]):
-                            yield False
-                    yield True
+                yield True
                 if source.failure:
                     break
         except AudioError as error:

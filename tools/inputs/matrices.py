@@ -20,7 +20,8 @@ from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader, shown
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
 from voxloom.tools.common import describe
-from voxloom.tools.inputs.recordings import Inputs, list_lines
+from voxloom.tools.inputs.lists import list_lines
+from voxloom.tools.inputs.recordings import Inputs
 
 _HINTS = {"t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "bg"}  # none changes what is read
 _PLACE = re.compile(r"(?P<path>.+?)(:(?P<offset>[0-9]{1,18}))?(\[(?P<ranges>[^][]*)\])?", re.S)

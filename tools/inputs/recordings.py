@@ -1,11 +1,8 @@
 """From a command's arguments to audio sources, each with an id of its own."""
 
-import errno
 import os
-import re
-import shlex
-import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,22 +10,16 @@ from pathlib import Path
 import click
 
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.files import RawFormat
+from voxloom.stream.audio.files import SUFFIXES, RawFormat
 from voxloom.stream.audio.wav import MAX_CHANNELS
 from voxloom.stream.corpus.job import Channel, Input
 from voxloom.tools.common import describe, options, printable, report
-from voxloom.tools.inputs.ids import as_name, as_text, distinct, token
+from voxloom.tools.inputs import kaldi, nemo
+from voxloom.tools.inputs.ids import distinct
+from voxloom.tools.inputs.lists import list_lines, places
 
 LIST_SUFFIXES = (".txt", ".list", ".lst")
-# What a folder is searched for. The second row has no header, and the third needs converting:
-# they are here to be reported, not passed over in silence.
-AUDIO_SUFFIXES = (
-    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au"),
-    *(".snd", ".caf", ".w64", ".rf64", ".bwf", ".sph", ".nist", ".voc"),
-    *(".raw", ".pcm", ".ulaw", ".mulaw", ".alaw", ".ul", ".al"),
-    *(".m4a", ".aac", ".wma", ".amr", ".webm"),
-)
-MAX_LINE = 1 << 16  # characters in a line of a list
+_MOST_KINDS = 10  # of files left out of a folder, that are counted by suffix
 
 Skip = Callable[[Path, Path], bool]  # whether the search of a folder is to pass over a file
 
@@ -81,32 +72,35 @@ def expand(
     track: int | None = None,
     allow_commands: bool = False,
 ) -> Inputs:
-    """The recordings in files, folders, lists, wav.scp files and "-", in order."""
+    """The recordings in files, folders, lists, Kaldi's and NeMo's lists, and "-", in order."""
     inputs = Inputs()
-    shorts: dict[str, str] = {}  # ids that may yet be lengthened, by absolute path
-    keys: set[str] = set()  # ids that a wav.scp gives
-    places: list[str | None] = []
+    shorts: dict[str, str] = {}  # ids that may yet be lengthened, by an absolute path that ends so
+    keys: set[str] = set()  # ids that Kaldi's lists give
+    found: list[tuple[Input, str]] = []
     for argument in arguments:
-        if (script := script_of(argument)) is not None:
-            found = list(_scripted(script, keys, inputs, allow_commands))
-            inputs.found += found
-            places += [None] * len(found)
-            continue
-        for source, short in _sources(argument, inputs, skip):
-            place = "/stdin" if source == "-" else os.path.abspath(source)  # noqa: PTH100
-            if place in shorts:
-                warnings.warn(f"{source}: given again, and read once", stacklevel=2)
+        try:
+            if (listed := _kaldi(argument, keys, inputs, allow_commands)) is not None:
+                found += ((each, "") for each in listed)
                 continue
-            shorts[place] = short
-            inputs.found.append(Input(short, source))
-            places.append(place)
+            for each in _sources(argument, inputs, skip):
+                if (place := _place(each)) in shorts:
+                    warnings.warn(f"{each.name}: given again, and read once", stacklevel=2)
+                    continue
+                shorts[place] = each.id
+                found.append((each, place))
+        except OSError as error:
+            inputs.fail(error)
     ids = distinct(shorts, keys)
-    for number, (item, own) in enumerate(zip(inputs.found, places, strict=True)):
-        if own and ids[own] != item.id:
-            inputs.found[number] = Input(ids[own], item.source)
-    if track is not None:
-        inputs.found = [replace(item, track=track) for item in inputs.found]
+    inputs.found = [replace(each, id=ids.get(place, each.id), track=track) for each, place in found]
     return inputs
+
+
+def _place(each: Input) -> str:
+    """Tells inputs apart, by name alone."""
+    if each.source == "-":
+        return "/stdin"
+    path = os.path.abspath(each.source)  # noqa: PTH100
+    return str(Path(path).parent / (each.id + Path(path).suffix)) if each.span else path
 
 
 def script_of(argument: str) -> str | None:
@@ -123,48 +117,30 @@ def _is_at_file(argument: str) -> bool:
     return argument.startswith("@") and not _exists(argument)
 
 
-def _scripted(name: str, keys: set[str], inputs: Inputs, allow_commands: bool) -> Iterator[Input]:
-    """The lines of a wav.scp: an id, and a path from the current folder or else from its own."""
+def _kaldi(argument: str, keys: set[str], inputs: Inputs, commands: bool) -> list[Input] | None:
+    """The inputs, if the argument is a wav.scp or a folder with one."""
+    if argument and _is_folder(argument) and _exists(script := Path(argument, "wav.scp")):
+        segments = path if _exists(path := Path(argument, "segments")) else None
+        inputs.lists += filter(None, [script, segments])
+        found = kaldi.read_list(script, segments, commands, keys, inputs.fail)
+        listed = {_identity(Path(source)) for source in {each.source for each in found}}
+        others = (file for file in Path(argument).iterdir() if _is_audio(file.name))
+        if count := sum(_identity(file) not in listed for file in others):
+            report(
+                "note", printable(f"{argument}: left out audio files that wav.scp omits: {count}")
+            )
+        return found
+    if (name := script_of(argument)) is None:
+        return None
     if name.strip().endswith("|"):
         inputs.fail(f"{name}: commands are never run: run it yourself, and pipe it to scp:-")
-        return
-    script = None if name == "-" else Path(name)
-    inputs.lists += [script] if script else []
-    try:
-        lines = [line.split(maxsplit=1) for line in list_lines(script)]
-    except OSError as error:
-        inputs.fail(error)
-        return
-    entries = [(n, line) for n, line in enumerate(lines, 1) if line and line[0][0] != "#"]
-    for number, (key, *rest) in entries:
-        id, place = as_text(key), "".join(rest).strip()
-        spellings = _spellings(place)
-        folders = [Path(), script.parent] if script else [Path()]
-        paths = [folder / spelling for spelling in spellings for folder in folders]
-        path = next(filter(_exists, paths), None)
-        piped = not path and place.endswith("|")
-        if not place:
-            fault = "expected an id and then a path; give a list of paths alone as @FILE"
-        elif piped and not allow_commands:
-            fault = "commands are never run without --allow-commands"
-        elif not path and re.search(r":[0-9]+(\[.*\])?$", place):
-            fault = "a place in an archive is not read as audio; features need a model file"
-        elif token(id) in keys:
-            fault = "this id is given again; only the first is used"
-        else:
-            keys.add(token(id))
-            line = f"cd {shlex.quote(str(Path.cwd()))} && {place[:-1]}"
-            yield Input(id, place, command=line) if piped else Input(id, path or paths[0])
-            continue
-        inputs.fail(f"{script or 'standard input'}, line {number}: {id}: {fault}")
-    if not entries:
-        inputs.fail(f"{script or 'standard input'}: this list is empty")
+        return []
+    inputs.lists += [] if name == "-" else [Path(name)]
+    return kaldi.read_list(None if name == "-" else Path(name), None, commands, keys, inputs.fail)
 
 
-def _spellings(name: str) -> list[str]:
-    """Spaces, quotes and "~" may be part of a name, so it comes first as it stands."""
-    bare = name.strip().strip("\"'")
-    return [*dict.fromkeys([name, name.strip(), bare, os.path.expanduser(bare)])]  # noqa: PTH111
+def _is_audio(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
 def _is_folder(path: str | Path) -> bool:
@@ -175,13 +151,16 @@ def _exists(path: str | Path) -> bool:
     return os.path.lexists(path)
 
 
-def _sources(argument: str, inputs: Inputs, skip: Skip | None) -> Iterator[tuple[str | Path, str]]:
+def _sources(argument: str, inputs: Inputs, skip: Skip | None) -> Iterator[Input]:
     if argument == "-":
-        yield "-", "stdin"
+        yield Input("stdin", "-")
     elif not argument:
         inputs.fail("an input's name is empty")
     elif argument.startswith(("ark:", "ark,", "scp:", "scp,")) and not _exists(argument):
         inputs.fail(f"{argument}: Kaldi archives need `voxloom score` with a model file")
+    elif argument.lower().endswith(nemo.SUFFIXES) and not _is_folder(argument):
+        inputs.lists.append(Path(argument))
+        yield from nemo.read_manifest(Path(argument), inputs.fail)
     else:
         paths: Iterable[Path] = [Path(argument)]
         if _is_at_file(argument):
@@ -192,66 +171,54 @@ def _sources(argument: str, inputs: Inputs, skip: Skip | None) -> Iterator[tuple
             if _is_folder(path):
                 for file in _walk(path, inputs):
                     if not (skip and skip(path, file)):
-                        yield file, str(file.relative_to(path).with_suffix(""))
+                        yield Input(str(file.relative_to(path).with_suffix("")), file)
             else:
-                yield path, path.stem
+                yield Input(path.stem, path)
 
 
 def _walk(top: Path, inputs: Inputs) -> list[Path]:
     files: list[Path] = []
+    left = Counter[str]()
     seen = set()  # links may form a loop
     for folder, folders, names in os.walk(top, onerror=inputs.fail, followlinks=True):
         if (identity := _identity(Path(folder))) in seen:
             folders.clear()
             continue
         seen.add(identity)
+        left.update("hidden" for name in folders if name.startswith("."))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files += (
-            Path(folder, name)
-            for name in sorted(names)
-            if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith(".")
-        )
+        for name in sorted(names):
+            if _is_audio(name):
+                files.append(Path(folder, name))
+            else:
+                left[
+                    "hidden" if name[0] == "." else Path(name).suffix.lower() or "with no suffix"
+                ] += 1
+    if left:
+        counts = [f"{count:,} {kind}" for kind, count in left.most_common(_MOST_KINDS)]
+        rest = left.total() - sum(count for _, count in left.most_common(_MOST_KINDS))
+        counts += [f"{rest:,} more"] if rest else []
+        report("note", printable(f"{top}: left out {', '.join(counts)}"))
     if not files:
         inputs.fail(f"{top}: no audio files in this folder")
     return files
 
 
-def list_lines(listing: Path | None) -> Iterator[str]:
-    """The lines of a list of files. None is standard input."""
-    source, errors = listing or sys.stdin.fileno(), "surrogateescape"
-    with open(source, encoding="utf-8-sig", errors=errors, closefd=bool(listing)) as file:
-        while line := file.readline(MAX_LINE):
-            if "\0" in line or len(line) == MAX_LINE:
-                fault = "not a list of paths, one a line; save it as UTF-8"
-                raise OSError(errno.EILSEQ, fault, str(listing or "standard input"))
-            yield as_name(line.rstrip("\n"))
-
-
 def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
     inputs.lists.append(listing)
-    try:
-        names = list(list_lines(listing))
-    except OSError as error:
-        inputs.fail(error)
-        return
     empty = True
-    for number, name in enumerate(names, 1):
-        if not name.strip():
-            continue
-        for spelling in _spellings(name):
-            places = [Path(spelling), listing.parent / spelling] if spelling else []
-            if places := [place for place in places if _exists(place)]:
-                break
-        if not places and name.lstrip().startswith("#"):  # which may also begin a name
+    for number, name in enumerate(list(list_lines(listing)), 1):
+        found = places(name, listing)
+        if not name.strip() or (not found and name.lstrip()[0] == "#"):  # which may begin a name
             continue
         empty = False
         where = f"{listing}, line {number}: {name.strip()}"
-        if not places:
+        if not found:
             inputs.fail(f"{where}: no such file, here or beside the list")
-        elif _identity(places[0]) != _identity(places[-1]):
+        elif _identity(found[0]) != _identity(found[-1]):
             inputs.fail(f"{where}: is both here and beside the list; give its full path")
         else:
-            yield places[0]
+            yield found[0]
     if empty:
         inputs.fail(f"{listing}: this list is empty")
 

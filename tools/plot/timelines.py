@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 import click
 
 from voxloom.stream import AudioError, Pipeline
+from voxloom.stream.audio.reader import Reader
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import Input, stream_blocks
+from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.errors import collecting
@@ -113,12 +114,14 @@ class Drawing(Sink):
         try:
             with collecting([]):  # scoring has given the warnings
                 with each.open(settings.raw) as audio:
-                    for block in stream_blocks(audio, settings.channel) if self._new else ():
+                    for block in (
+                        Reader(audio, settings.channel).turns(1 << 15) if self._new else ()
+                    ):
                         for sketch, samples in zip(self._new, block, strict=False):
                             sketch.hear(samples)
                 if self._pipeline.makes_audio:
                     with Input(each.id, self._job.sounds[each.id]).open() as audio:
-                        for block in stream_blocks(audio, "split"):
+                        for block in Reader(audio, "split").turns(1 << 15):
                             for sketch, samples in zip(self._new, block, strict=False):
                                 sketch.hear_output(samples)
         except AudioError as error:

@@ -1,0 +1,117 @@
+"""The one loop that reads audio: from a source's blocks to mono streams, a turn at a time."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import numpy as np
+
+from voxloom.stream.audio.files import AudioFile
+from voxloom.stream.audio.sources import Samples
+from voxloom.stream.errors import AudioError, warn
+
+Channel = int | Literal["mix", "split"]
+
+_LOUDEST = 32  # 30 dB over full scale, which no decoder's overshoot reaches
+
+
+class Reader:
+    """A turn has an array for each stream. A source that fails ends early, and has an `error`.
+
+    A live source gives whatever has come, where any other fills its turns.
+    """
+
+    def __init__(
+        self, audio: AudioFile, channel: Channel | None, live: bool = False, block: int = 1 << 15
+    ) -> None:
+        self.name, self.rate, self._live = audio.name, audio.rate, live
+        self.streams = audio.channels if channel == "split" else 1
+        self.ended = False
+        self.error: AudioError | None = None
+        self._held = deque[Samples]()  # of (streams, frames)
+        blocks = _at_full_scale(audio.blocks(block), audio.name)
+        if channel == "split":
+            self._blocks = (np.ascontiguousarray(each.T) for each in blocks)
+        else:
+            picked = None if channel == "mix" else channel
+            self._blocks = (each[None] for each in _mono(blocks, audio.name, picked))
+
+    def take(self, size: int) -> Samples:
+        """The next turn, as (streams, up to `size` frames)."""
+        held, enough = sum(block.shape[1] for block in self._held), 1 if self._live else size
+        while held < enough and self._read():
+            held += self._held[-1].shape[1]
+        self.ended = held < enough
+        parts = []
+        while size and self._held:
+            block = self._held.popleft()
+            if block.shape[1] > size:
+                self._held.appendleft(block[:, size:])
+            parts.append(block[:, :size])
+            size -= parts[-1].shape[1]
+        if len(parts) == 1:  # a large block is not worth copying
+            return parts[0]
+        return np.concatenate(parts or [np.empty((self.streams, 0), np.float32)], axis=1)
+
+    def turns(self, size: int) -> Iterator[Samples]:
+        """All the turns that hold audio. After the last, any error is raised."""
+        while not self.ended:
+            if (turn := self.take(size)).size:
+                yield turn
+        if self.error:
+            raise self.error
+
+    def _read(self) -> bool:
+        try:
+            self._held.append(next(self._blocks))
+        except StopIteration:
+            return False
+        except AudioError as error:
+            self.error = error
+            return False
+        return True
+
+
+def _at_full_scale(blocks: Iterator[Samples], name: str) -> Iterator[Samples]:
+    for block in blocks:
+        loud = _LOUDEST < max(block.max(initial=0), -block.min(initial=0)) < np.inf
+        if loud:
+            warn(
+                f"{name}: its floats go far beyond the full scale of 1, so results will be wrong; "
+                "if they are at int16 scale, divide them by 32768"
+            )
+        yield block
+        if loud:
+            yield from blocks
+
+
+def _mono(blocks: Iterable[Samples], name: str, channel: int | None) -> Iterator[Samples]:
+    """One channel, counted from 0, or else the mean of them all. Warns if they cancel."""
+    apart = together = 0.0  # energies: equal for unrelated channels, whatever their levels
+    frames, warned = 0, False
+
+    def warn_if_cancelled() -> bool:
+        if cancelled := together < apart / 10:
+            advice = "pick one channel, or split them"
+            warn(f"{name}: its channels cancel when mixed; {advice}")
+        return cancelled
+
+    for block in blocks:
+        count = block.shape[1]
+        if channel is not None and not 0 <= channel < count:
+            raise AudioError(f"{name}: no channel {channel}: it has {count}, counted from 0")
+        if channel is not None or count == 1:
+            yield np.ascontiguousarray(block[:, channel or 0])
+            continue
+        with np.errstate(over="ignore", invalid="ignore"):
+            total = block[:, 0].astype(np.float64)
+            for column in block.T[1:]:  # in one order, so that the bits do not depend on blocks
+                total += column
+            apart += float(np.square(block, dtype=np.float64).sum())
+            together += float(np.square(total).sum())
+        frames += len(block)
+        if frames >= 1 << 16:  # a live source may never end
+            warned = warned or warn_if_cancelled()
+        yield (total / count).astype(np.float32)
+    if not warned:
+        warn_if_cancelled()

@@ -1,0 +1,100 @@
+"""A span of a recording, read without going through all that comes before it."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+
+from voxloom.stream.audio.files import AudioFile, naming
+from voxloom.stream.audio.sources import Decoder, Samples
+from voxloom.stream.errors import AudioError, collecting, warn
+
+_OVERRUN = 0.5  # seconds by which a span may pass the end, as in Kaldi, since times are rounded
+
+
+class Span(NamedTuple):
+    """A part of a recording, in seconds. Read as audio, its own times start from 0."""
+
+    start: float = 0.0
+    end: float | None = None
+    channel: int | None = None  # None is all of them
+
+
+class _Decoded:
+    """A recording that cannot seek, in a temporary file that all its spans share."""
+
+    def __init__(self, audio: AudioFile) -> None:
+        self.rate, self.channels = audio.rate, audio.channels
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        remarks: list[str] = []
+        try:
+            with collecting(remarks):
+                self.file.writelines(block.tobytes() for block in audio.blocks())
+        except AudioError as error:
+            remarks.append(str(error))
+        self.file.flush()
+        self.length = self.file.tell() // (4 * self.channels)
+        self.remarks = [remark.removeprefix(f"{audio.name}: ") for remark in remarks]
+
+
+class _Replay(Decoder):
+    def __init__(self, decoded: _Decoded, name: str, start: float) -> None:
+        self.rate, self.channels = decoded.rate, decoded.channels
+        self._decoded, self._name, self._first = decoded, name, round(start * self.rate)
+
+    def blocks(self, frames: int) -> Iterator[Samples]:
+        for remark in self._decoded.remarks:
+            warn(f"{self._name}: in the whole recording: {remark}")
+        size = 4 * self.channels
+        for at in range(self._first, self._decoded.length, frames):
+            data = os.pread(self._decoded.file.fileno(), frames * size, at * size)
+            yield np.frombuffer(data, np.float32).reshape(-1, self.channels)
+
+
+class _Within(Decoder):
+    """A span of a decoder that stands at the span's start."""
+
+    def __init__(self, whole: Decoder, span: Span, name: str) -> None:
+        self._whole, self._span, self._name = whole, span, name
+        self.rate, self.channels = whole.rate, whole.channels if span.channel is None else 1
+        if span.end is not None:
+            self.length = round(span.end * self.rate) - round(span.start * self.rate)
+
+    def blocks(self, frames: int) -> Iterator[Samples]:
+        (start, _, channel), count, has = self._span, 0, self._whole.channels
+        if channel is not None and channel >= has:
+            raise AudioError(f"{self._name}: no channel {channel}: it has {has}, counted from 0")
+        for block in self._whole.blocks(min(frames, self.length or frames)):
+            block = block if self.length is None else block[: self.length - count]
+            count += len(block)
+            yield block if channel is None else block[:, [channel]]
+            if count == self.length:
+                return
+        if start and not count:
+            raise AudioError(f"{self._name}: the recording ends before its start at {start:.3f} s")
+        if self.length and self.length - count > _OVERRUN * self.rate:
+            ends = start + count / self.rate
+            raise AudioError(f"{self._name}: the recording ends at {ends:.3f} s, before it does")
+
+
+_latest: dict[Hashable, _Decoded] = {}  # only one, so spans are best read recording by recording
+_lock = threading.Lock()
+
+
+def open_span(key: Hashable, name: str, opened: Callable[[], AudioFile], span: Span) -> AudioFile:
+    """`opened` gives the whole recording, which is the same for as long as `key` is."""
+    with _lock, naming(name), ExitStack() as resources:
+        if key not in _latest:
+            audio = resources.enter_context(opened())
+            if audio.decoder.seek(round(span.start * audio.rate)):
+                return AudioFile(name, _Within(audio.decoder, span, name), resources.pop_all())
+            _latest.clear()
+            _latest[key] = _Decoded(audio)
+        replay = _Replay(_latest[key], name, span.start)
+        return AudioFile(name, _Within(replay, span, name))

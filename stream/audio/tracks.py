@@ -1,0 +1,204 @@
+"""One audio track of an open container, decoded and laid on the container's clock."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
+from voxloom.stream.audio.sources import Part, Samples
+from voxloom.stream.audio.wav import cut_short, stands_in
+from voxloom.stream.errors import AudioError
+
+MAX_GAP = 3600  # seconds of silence that a jump in the timestamps may stand for
+_MAX_BROADCAST_GAP = 10  # A broadcast's clock starts afresh at every splice.
+_JITTER = 0.1  # seconds by which the timestamps of an undamaged file may be off
+_MAX_PADDING = 2304  # frames that an encoder adds to fill its last packets
+_BATCH = (
+    1 << 15
+)  # frames converted together: Python's work on a packet costs as much as decoding it
+_AMR_PAUSE = 7  # bytes, at most, in a packet that stands for a pause
+
+# Formats by how their length is known: from a count of samples, or as that of the longest track.
+_COUNTED = {"aiff", "au", "caf", "flac", "nistsphere", "w64", "wav", "wv"}
+_LONGEST = {"asf", "avi", "flv", "matroska"}
+
+
+class Sound(NamedTuple):
+    rate: int
+    samples: Samples  # (channels, frames)
+
+
+@dataclass
+class Account:
+    """What has been decoded of a whole source, and what was wrong with it."""
+
+    seconds: float = 0.0
+    gaps: int = 0
+    missing: float = 0.0  # seconds, in the gaps
+    fault: str | None = None  # the first
+    warnings: dict[str, str] = field(default_factory=dict)  # one for each subject
+
+    def fail(self, fault: str | None = None) -> None:
+        self.fault = self.fault or fault or f"cut short or damaged at {self.seconds:.3f} s"
+
+
+class Track:
+    def __init__(
+        self, part: Part, container: InputContainer, stream: av.AudioStream, account: Account
+    ) -> None:
+        self._part, self._container, self._stream, self._account = part, container, stream, account
+        self.format = container.format.name.partition(",")[0]
+        self._codec = stream.codec_context
+        if self._codec.name == "flac":
+            self._codec.options = {"err_detect": "crccheck+explode"}
+        self._began = account.seconds
+        self._zero: float | None = None  # the timestamp at which the account's seconds would be 0
+        self._furthest = 0.0  # the latest end of a packet of any track
+        self.announced = self._announced()
+        self.position = 0  # in bytes, of the latest packet
+
+    def sounds(self) -> Iterator[Sound]:
+        account, fifo, form, padding = self._account, av.AudioFifo(), None, 0
+        padded = self.announced and self.format in ("mp3", "mov")
+        for frame in self._frames():
+            rate, layout = frame.sample_rate, frame.layout
+            now = rate, layout.name, frame.format.name
+            if (gap := self._gap_before(frame)) or now != form:
+                yield from _taken(fifo, fifo.samples)
+                fifo, form = av.AudioFifo(), now
+                if not MIN_RATE <= rate <= MAX_RATE:
+                    raise AudioError(f"its rate is {rate} Hz, outside {MIN_RATE} to {MAX_RATE}")
+                for left in range(gap, 0, -_BATCH):
+                    yield Sound(rate, np.zeros((layout.nb_channels, min(left, _BATCH)), np.float32))
+            account.seconds += (gap + frame.samples) / rate
+            frame.pts = None
+            fifo.write(frame)
+            if padded:  # what lies a little past the announced end is dropped, unless more comes
+                over = round((account.seconds - self._began - self.announced) * rate)
+                padding = over if 0 < over < _MAX_PADDING else 0
+            if fifo.samples >= _BATCH or self._part.source.may_wait:
+                yield from _taken(fifo, fifo.samples - padding)
+        yield from _taken(fifo, fifo.samples - padding)
+        account.seconds -= fifo.samples / fifo.sample_rate if fifo.samples else 0
+        self._check_length()
+
+    def _packets(self) -> "Iterator[av.Packet[Any]]":
+        streams = self._container.streams
+        for other in streams:
+            if other is not self._stream and self.format not in _LONGEST:
+                other.discard = av.stream.Discard.all
+        try:
+            for packet in self._container.demux():
+                if self.format in _LONGEST and packet.pts is not None:
+                    end = (packet.pts + (packet.duration or 0)) * float(packet.time_base or 0)
+                    self._furthest = max(self._furthest, end)
+                if packet.stream is self._stream:
+                    self.position = packet.pos or self.position
+                    yield packet
+        except av.FFmpegError:
+            if not self.announced:  # else the length tells damage from a tag at the end
+                self._account.fail()
+
+    def _frames(self) -> Iterator[av.AudioFrame]:
+        """A packet that cannot be decoded is passed over, so that the rest is not lost too."""
+        codec, account, amr = self._codec, self._account, self._codec.name.startswith("amr")
+        damaged = False
+        for packet in self._packets():
+            if amr and 0 < packet.size <= _AMR_PAUSE:
+                yield _pause(codec.sample_rate)  # which FFmpeg's decoder refuses
+                continue
+            try:
+                frames = codec.decode(packet)
+            except av.FFmpegError:
+                damaged = account.seconds > self._began  # a capture may begin inside a packet
+                continue
+            if frames and (damaged or (packet.is_corrupt and self.format not in _COUNTED)):
+                account.fail()
+            yield from frames
+        if damaged and self.format != "mp3":  # where tags of many kinds come last
+            account.fail()
+
+    def _gap_before(self, frame: av.AudioFrame) -> int:
+        """The frames of silence that put this one at its time. No audio is dropped for that."""
+        account, time, first = self._account, frame.time, self._zero is None
+        if time is None:
+            return 0
+        if self._zero is None:  # the clock starts with the earliest track
+            start = (self._container.start_time or 0) / av.time_base
+            own = (self._stream.start_time or 0) * float(self._stream.time_base or 0)
+            late = len(self._container.streams) > 1 and own - start > 1e-3
+            self._zero = (start if late else time) - account.seconds
+        gap = time - self._zero - account.seconds
+        if abs(gap) <= _JITTER and not first:
+            return 0
+        if not 0 <= gap <= (_MAX_BROADCAST_GAP if self.format.startswith("mpeg") else MAX_GAP):
+            self._zero += gap
+            if gap > 0:
+                account.warnings["clock"] = f"its clock jumps by {gap:.0f} s, which is left out"
+            return 0
+        if not first:
+            account.gaps += 1
+            account.missing += gap
+            gaps = f"{account.missing:.3f} s, in {account.gaps} gap{'s' * (account.gaps > 1)}"
+            account.warnings["gaps"] = f"has no audio for {gaps}; silence takes its place"
+            if self.format in ("ogg", "flac"):  # which allow no gaps
+                account.fail()
+        return round(gap * frame.sample_rate)
+
+    def _announced(self) -> float:
+        """The seconds that its header gives, or 0."""
+        seconds = (self._stream.duration or 0) * float(self._stream.time_base or 0)
+        if self.format == "mp3":
+            return _mp3_seconds(self._part.head, self._codec.sample_rate)
+        if self.format in _LONGEST:
+            seconds = (
+                (self._container.duration or 0) / av.time_base if self.format != "asf" else seconds
+            )
+        elif self.format not in (*_COUNTED, "mov"):
+            return 0
+        # A writer that could not seek back has left a stand-in.
+        size = round(seconds * (self._codec.bit_rate or 0) / 8)
+        return 0 if seconds > 1e6 or stands_in(size) else seconds
+
+    def _check_length(self) -> None:
+        held = self._account.seconds - self._began
+        exact = self.format in _COUNTED and self._codec.name.startswith(("pcm", "flac"))
+        slack = 1e-6 if exact else 3 * _JITTER if self.format in _LONGEST else _JITTER
+        if self.announced - max(held, self._furthest) > slack:
+            if self.format == "mp3":  # Tools that cut an MP3 leave its header as it was.
+                self._account.warnings["cut"] = cut_short(held, self.announced)
+            else:
+                self._account.fail(cut_short(held, self.announced))
+        elif self._part.is_cut():
+            self._account.fail(f"cut short after {self._account.seconds:.3f} s")
+
+
+def _mp3_seconds(head: bytes, rate: int) -> float:
+    """From the Xing header, whose count FFmpeg trusts only if it knows the file's size."""
+    found = re.search(rb"(?s)(?:Xing|Info)\0\0\0\x0f(.{4}).{108}(LAME|Lav[cf])?.{17}(.{3})", head)
+    if not found or not rate:
+        return 0
+    added = sum(divmod(int.from_bytes(found[3]), 1 << 12)) if found[2] else 0  # before and after
+    return (int.from_bytes(found[1]) * (1152 if rate > 24000 else 576) - added) / rate
+
+
+def _pause(rate: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.zeros((1, rate // 50), np.float32), "fltp", "mono")
+    frame.sample_rate = rate
+    return frame
+
+
+def _taken(fifo: av.AudioFifo, count: int) -> Iterator[Sound]:
+    if count > 0 and (frame := fifo.read(count)):
+        values = frame.to_ndarray()
+        if not frame.format.is_planar:
+            values = values.reshape(count, -1).T
+        if values.dtype.kind != "f":
+            scale = 2.0 ** (1 - 8 * values.itemsize)
+            values = np.multiply(values, scale, dtype=np.float32) - (values.dtype.kind == "u")
+        yield Sound(frame.sample_rate, values.astype(np.float32, copy=False))
