@@ -12,6 +12,7 @@ from voxloom.tools.common import plain_failures
 # The summaries are here so that `voxloom --help` imports none of the commands.
 COMMANDS = {
     "score": "Run a model on audio files or standard input.",
+    "evaluate": "Compare the speech that a model finds with a reference.",
     "listen": "Run a model on the microphone.",
     "features": "Compute a front end's features.",
     "serve": "Serve live streams over ZeroMQ.",

@@ -23,7 +23,7 @@ from voxloom.tools.output.sinks import Sink, Started
 _NAME = re.compile(r"(.+)-[0-9]{8,}-[0-9]{8,}\.wav", re.S)
 
 
-def _seconds(flag: str, least: float, text: str) -> Callable[[Any], Any]:
+def seconds_option(flag: str, least: float, text: str) -> Callable[[Any], Any]:
     def finite(context: click.Context, option: click.Parameter, value: float | None) -> object:
         if value is not None and not math.isfinite(value):
             raise click.BadParameter("give a number of seconds")
@@ -41,9 +41,11 @@ clip_options = options(
         type=click.Choice(["16", "24"]),
         help="Bits of a clip's samples.  [default: 16]",
     ),
-    _seconds("--split", 0.5, "Split segments that are longer than this, at their best pauses."),
-    _seconds("--join", 0.5, "Join neighbouring segments, up to this length."),
-    _seconds("--max-gap", 0, "Join none that are further apart than this."),
+    seconds_option(
+        "--split", 0.5, "Split segments that are longer than this, at their best pauses."
+    ),
+    seconds_option("--join", 0.5, "Join neighbouring segments, up to this length."),
+    seconds_option("--max-gap", 0, "Join none that are further apart than this."),
 )
 
 

@@ -1,14 +1,16 @@
 """Sketches of streams, drawn one below another."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
+from voxloom.stream.outputs import open_output
 from voxloom.tools.common import printable
 from voxloom.tools.output.terminal import clock
 from voxloom.tools.plot.sketch import Range, Sketch, Spectrogram
@@ -18,7 +20,7 @@ with needing("plot"):
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_INK, _WAVE, _SCORE, _EVENT = "#333333", "#44546a", "#1f6fb2", "#f2a93b"
+INK, _WAVE, _SCORE, _EVENT = "#333333", "#44546a", "#1f6fb2", "#f2a93b"
 _STYLE = {
     "axes.edgecolor": "#aaaaaa",
     "axes.spines.right": False,
@@ -26,7 +28,7 @@ _STYLE = {
     "font.size": 9,
     "svg.fonttype": "none",
     "text.parse_math": False,  # names and labels are the user's text
-    **dict.fromkeys(["axes.labelcolor", "text.color", "xtick.color", "ytick.color"], _INK),
+    **dict.fromkeys(["axes.labelcolor", "text.color", "xtick.color", "ytick.color"], INK),
 }
 _MAX_CURVES = 20  # more scores than this make a heat map
 _MAX_LABELS = 60  # more would overlap
@@ -43,10 +45,13 @@ class Scale:
     labels: Sequence[str] | None
 
 
-def save(file: BinaryIO, kind: str, sketches: Sequence[tuple[Sketch, Scale]]) -> None:
+def save(path: Path, drawing: Callable[[], Figure]) -> None:
+    """The figure is made here, since it takes on the style that is in force."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the picture shows a box for it
-        draw(sketches).savefig(file, format=kind, dpi=140)
+        with open_output(path) as file:
+            drawing().savefig(file, format=path.suffix[1:].lower(), dpi=140)
 
 
 def draw(sketches: Sequence[tuple[Sketch, Scale]]) -> Figure:
@@ -54,8 +59,8 @@ def draw(sketches: Sequence[tuple[Sketch, Scale]]) -> Figure:
     panels = figure.subfigures(len(sketches), squeeze=False)[:, 0]
     for panel, (sketch, scale) in zip(panels, sketches, strict=True):
         upper, lower = panel.subplots(2, sharex=True)
-        upper.set_title(_short(sketch.name, 90), loc="left", fontweight="bold", pad=16)
-        upper.set_title(_short(scale.model, 30), loc="right", fontsize=9, pad=16)
+        upper.set_title(short(sketch.name, 90), loc="left", fontweight="bold", pad=16)
+        upper.set_title(short(scale.model, 30), loc="right", fontsize=9, pad=16)
         if sketch.spectra:
             _spectrograms(upper, lower, sketch.spectra, sketch.rate)
         else:
@@ -90,7 +95,7 @@ def _scores(axes: Axes, scores: Range, scale: Scale) -> None:
         colour = colours[column] if high.shape[1] > 1 else _SCORE
         _band(axes, scores, column, scale.frame_seconds, color=colour, linewidth=width)
     if high.shape[1] > 1:
-        names = [_short(name, 16) for name in names]
+        names = [short(name, 16) for name in names]
         axes.legend(
             axes.collections,
             names,
@@ -104,7 +109,7 @@ def _scores(axes: Axes, scores: Range, scale: Scale) -> None:
     if not high.size or 0 <= low.min() <= high.max() <= 1:
         axes.set_ylim(-0.04, 1.04)
     if scale.threshold is not None:
-        axes.axhline(scale.threshold, color=_INK, linewidth=0.6, linestyle=(0, (4, 4)))
+        axes.axhline(scale.threshold, color=INK, linewidth=0.6, linestyle=(0, (4, 4)))
         place = axes.get_yaxis_transform()
         axes.text(1.005, scale.threshold, "threshold", va="center", size=8, transform=place)
 
@@ -127,7 +132,7 @@ def _events(upper: Axes, lower: Axes, sketch: Sketch) -> None:
         return
     free, letter = -np.inf, sketch.seconds / 150  # about the width of one
     for event, (start, length) in zip(sketch.events, spans, strict=True):
-        text, middle = _short(event.label or event.type, 16), start + length / 2
+        text, middle = short(event.label or event.type, 16), start + length / 2
         if middle - letter * len(text) / 2 >= free:
             upper.text(
                 middle, 1.03, text, ha="center", size=8, transform=upper.get_xaxis_transform()
@@ -172,6 +177,6 @@ def _time_axis(axes: Axes, seconds: float) -> None:
         axes.set_xlabel("time")
 
 
-def _short(text: str, most: int) -> str:
+def short(text: str, most: int) -> str:
     text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"

@@ -19,7 +19,7 @@ from voxloom.stream.corpus.run import Job
 from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.errors import collecting
 from voxloom.stream.extras import MissingExtraError
-from voxloom.stream.outputs import clean_up, open_output
+from voxloom.stream.outputs import clean_up
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
 from voxloom.tools.output.sinks import Sink, Started
@@ -50,8 +50,6 @@ def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[st
     if recordings.is_folder(output):
         paths = recordings.in_folder(output, inputs, ".png")
         pictures = {each.id: paths[each.id] for each in chosen}
-    elif path.suffix.lower() not in _SUFFIXES:
-        raise click.UsageError(f"--plot writes {', '.join(_SUFFIXES)}, or to a folder/")
     elif len(chosen) > MAX_STREAMS:
         raise click.UsageError(f"a picture holds {MAX_STREAMS} inputs: give --plot a folder/")
     else:
@@ -59,11 +57,19 @@ def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[st
     if any(each.live for each in chosen):
         raise click.UsageError("--plot reads its input again, so save the pipe to a file first")
     inputs.protect(dict.fromkeys(pictures.values()))
+    for picture in dict.fromkeys(pictures.values()):
+        check(picture)
+    return pictures
+
+
+def check(path: Path) -> None:
+    """Refuse a picture that could not be drawn."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise click.UsageError(f"--plot writes {', '.join(_SUFFIXES)}")
     try:
         importlib.import_module("voxloom.tools.plot.figure")
     except MissingExtraError as error:
         raise click.UsageError(f"--plot: {error}") from None
-    return pictures
 
 
 def prepare(job: Job, pipeline: Pipeline, stack: ExitStack) -> Job:
@@ -138,9 +144,7 @@ class Drawing(Sink):
                 shown = f"shows the first {MAX_STREAMS} of {self._streams} streams"
                 warnings.warn(f"{path} {shown}", stacklevel=2)
             scaled = [(sketch, _scale(self._pipeline, sketch.rate)) for sketch in self._panels]
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open_output(path) as file:
-                figure.save(file, path.suffix[1:].lower(), scaled)
+            figure.save(path, lambda: figure.draw(scaled))
             del self._undrawn[path]
         self._panels, self._streams = [], 0
 

@@ -40,14 +40,15 @@ def _parse_shard(
     return int(match[1]), int(match[2])
 
 
+jobs_option = click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, MAX_JOBS),
+    metavar="N",
+    help="Processes to work in.  [default: one a core, for a job that is worth it]",
+)
 sharing_options = options(
-    click.option(
-        "-j",
-        "--jobs",
-        type=click.IntRange(1, MAX_JOBS),
-        metavar="N",
-        help="Processes to work in.  [default: one a core, for a job that is worth it]",
-    ),
+    jobs_option,
     click.option("--resume", is_flag=True, help="Keep what a stopped run of this command did."),
     click.option(
         "--shard",

@@ -1,0 +1,224 @@
+"""`voxloom evaluate`: compare the speech that a model finds with a reference."""
+
+import json
+import math
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream import Pipeline
+from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.stream.corpus.job import Channel, Input, Settings, stream_ids
+from voxloom.stream.corpus.run import Job
+from voxloom.tools.common import printable, report
+from voxloom.tools.inputs.annotations import AnnotationError
+from voxloom.tools.inputs.recordings import Inputs, audio_options, expand, raw_format
+from voxloom.tools.inputs.references import SILENCES, References
+from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
+from voxloom.tools.options.precision import Precision, precision_options
+from voxloom.tools.output.clips import seconds_option
+from voxloom.tools.output.sinks import Sink, Started
+from voxloom.tools.output.table import print_table
+from voxloom.tools.plot import timelines
+from voxloom.tools.scoring.corpus import Outputs, jobs_option, run_job
+from voxloom.tools.scoring.detection import Errors, Segments, compare, decode
+
+THRESHOLDS = (0.01, 0.02, *(step / 20 for step in range(1, 20)), 0.98, 0.99)
+_OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a warning
+
+
+@click.command()
+@click.argument("arguments", metavar="INPUT...", nargs=-1, required=True)
+@click.option(
+    "--reference",
+    "truth",
+    metavar="REF",
+    type=click.Path(exists=True, path_type=Path),
+    multiple=True,
+    required=True,
+    help="An RTTM, a file of Audacity's labels, a TextGrid, or a folder of them. May be repeated.",
+)
+@seconds_option("--collar", 0, "Leave out so much time, centred on each edge in the reference.")
+@click.option("--tier", "tiers", metavar="NAME", multiple=True, help="Read only these tiers.")
+@click.option(
+    "--ignore",
+    "ignored",
+    metavar="LABEL",
+    multiple=True,
+    default=SILENCES,
+    help=f"A label that is no speech. May be repeated.  [default: {', '.join(SILENCES)}]",
+)
+@click.option("--sweep", is_flag=True, help="Print the errors at every threshold that is tried.")
+@click.option("--plot", "picture", metavar="FILE", help="Draw them, to a .png, .svg or .pdf file.")
+@click.option(
+    "-f", "--format", "style", type=click.Choice(["table", "jsonl"]), help="[default: table]"
+)
+@pipeline_options
+@precision_options
+@audio_options
+@jobs_option
+def command(
+    arguments: tuple[str, ...],
+    truth: tuple[Path, ...],
+    collar: float | None,
+    tiers: tuple[str, ...],
+    ignored: tuple[str, ...],
+    sweep: bool,
+    picture: str | None,
+    style: str | None,
+    model: str,
+    settings: dict[str, object],
+    precision: Precision,
+    channel: Channel,
+    rate: int | None,
+    encoding: str | None,
+    raw_channels: int | None,
+    track: int | None,
+    allow_commands: bool,
+    jobs: int | None,
+    **decoder: Any,
+) -> None:
+    """Measure missed speech and false alarms, and find the best threshold.
+
+    Inputs are as for `voxloom score`. Each is paired with the reference that has its id.
+
+    \b
+    Examples:
+      voxloom evaluate call.wav --reference labels.txt
+      voxloom evaluate calls/ --reference calls.rttm --collar 0.25 --plot sweep.png
+    """
+    wanted = Settings(raw_format(rate, encoding, raw_channels), channel, scores=True)
+    inputs = expand(arguments, track=track, allow_commands=allow_commands)
+    try:
+        references = References(truth, inputs.found, tiers, ignored)
+    except AnnotationError as error:
+        inputs.fail(error)
+        sys.exit(1)
+    if picture is not None:
+        timelines.check(Path(picture))
+        inputs.lists += references.files
+        inputs.protect([Path(picture)])
+    pipeline = precision.of_pipeline(load_pipeline(model, settings, decoder))
+    if pipeline.subject != "speech":
+        raise click.UsageError(f"{printable(pipeline.name)} finds no speech segments to evaluate")
+
+    results = _Comparing(pipeline, references, collar or 0, inputs)
+    known = [x for x in inputs.found if results.knows(x, stream_ids(x.id, 1, channel)[0])]
+    run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [results])
+    if references.left_out:
+        labels = ", ".join(f"{n:,} of {x!r}" for x, n in references.left_out.most_common())
+        report("note", printable(f"these labels count as no speech (see --ignore): {labels}"))
+    if results.files:
+        if style == "jsonl":
+            for line in _lines(results):
+                click.echo(json.dumps(line))
+        else:
+            _show(results, sweep)
+        if picture:
+            _draw(results, Path(picture))
+    if inputs.failures:
+        sys.exit(1)
+
+
+@dataclass
+class _Comparing(Sink):
+    """Keeps an input's scores until it ends, and then decodes them at every threshold."""
+
+    pipeline: Pipeline
+    references: References
+    collar: float
+    inputs: Inputs
+    files: dict[str, Errors] = field(default_factory=dict)  # at the threshold in use
+    _truths: dict[str, Segments] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        settings: Any = self.pipeline.stage_at(self.pipeline.rates[-1]).decoder
+        self.own = float(settings.threshold)
+        self.sweep = dict.fromkeys(sorted({self.own, *THRESHOLDS}), Errors())
+
+    @property
+    def best(self) -> float:
+        """Of equals, the nearest to the one in use."""
+        return min(self.sweep, key=lambda x: (round(self.sweep[x].rate, 9), abs(x - self.own)))
+
+    def knows(self, each: Input, id: str) -> bool:
+        """Whether a stream has a reference. If not, that is reported."""
+        try:
+            if id not in self._truths:
+                self._truths[id] = self.references.speech(each, id)
+        except (AnnotationError, OSError) as error:
+            self.inputs.fail(error)
+        return id in self._truths
+
+    def begin(self, started: Started) -> None:
+        self._started, self._stage = started, self.pipeline.stage_at(started.rate)
+        empty = np.empty((0, self._stage.layout.width), np.float32)
+        self._scores: list[list[Array]] = [[empty] for _ in started.ids]
+
+    def take(self, entry: Piece | Clip) -> None:
+        if isinstance(entry, Piece) and entry.scores is not None:
+            self._scores[entry.stream].append(entry.scores)
+
+    def end(self, end: End) -> None:
+        for id, pieces in zip(self._started.ids, self._scores, strict=True):
+            if not end.error and self.knows(self._started.input, id):
+                self._add(id, np.concatenate(pieces), end.seconds)
+
+    def _add(self, id: str, scores: Array, seconds: float) -> None:
+        truth, stage = self._truths.pop(id), self._stage
+        if (last := max((end for _, end in truth), default=-math.inf)) > seconds + _OVERRUN:
+            told = f"its reference goes on to {last:.2f} s, but only {seconds:.2f} s have audio"
+            warnings.warn(f"{id}: {told}, and are compared", stacklevel=2)
+        for threshold in self.sweep:
+            found = decode(stage.decoder, stage.layout, threshold, scores, seconds)
+            errors = compare(truth, found, seconds, self.collar)
+            self.sweep[threshold] += errors
+            if threshold == self.own:
+                self.files[id] = errors
+
+
+def _lines(results: _Comparing) -> Iterator[dict[str, object]]:
+    def line(kind: str, threshold: float, errors: Errors, **id: str) -> dict[str, object]:
+        figures = asdict(errors) | {"detection_error": errors.rate}
+        return {"type": kind, **id, "threshold": threshold, **figures}
+
+    yield from (line("file", results.own, errors, id=id) for id, errors in results.files.items())
+    yield line("total", results.own, results.sweep[results.own])
+    yield from (line("sweep", *pair) for pair in results.sweep.items())
+    yield line("best", results.best, results.sweep[results.best])
+
+
+def _show(results: _Comparing, sweep: bool) -> None:
+    def table(heading: str, rows: list[tuple[str, Errors]]) -> None:
+        cells = [
+            [name, *(f"{seconds:.2f} s" for seconds in asdict(x).values()), f"{x.rate:.2%}"]
+            for name, x in rows
+        ]
+        print_table([[heading, "speech", "missed", "false alarm", "error"], *cells], "<>")
+        click.echo()
+
+    own, best, count = results.sweep[results.own], results.sweep[results.best], len(results.files)
+    table("id", [*results.files.items(), *[(f"all {count:,}", own)] * (count > 1)])
+    if sweep:
+        table("threshold", [(f"{threshold:g}", x) for threshold, x in results.sweep.items()])
+    click.echo(
+        f"Detection error is {own.rate:.2%} at threshold {results.own:g}, "
+        + (f"with a collar of {results.collar:g} s." if results.collar else "with no collar.")
+    )
+    click.echo(f"The best threshold is {results.best:g}, which gives {best.rate:.2%}.")
+
+
+def _draw(results: _Comparing, path: Path) -> None:
+    from voxloom.tools.plot import figure, sweep
+
+    count = len(results.files)
+    subject = f"{count:,} recordings" if count > 1 else next(iter(results.files))
+    title = f"{results.pipeline.name} on {subject}, collar {results.collar:g} s"
+    figure.save(path, lambda: sweep.draw(title, results.sweep, results.own, results.best))
