@@ -8,39 +8,39 @@ from typing import Literal, Self, TypeVar, cast, overload
 from numpy.typing import ArrayLike
 
 from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.net.client.requests import Desk, Handle, Request
-from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
+from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import Offer
 from voxloom.stream.results import Batch, Result
 
 T = TypeVar("T")
 
 
-class AsyncStream(Handle):
-    def __init__(self, client: "AsyncClient", track: Track) -> None:
-        super().__init__(track)
+class AsyncStream(StreamBase):
+    def __init__(self, client: "AsyncClient", state: StreamState) -> None:
+        super().__init__(client, state)
         self._client = client
 
     async def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
-        client, track = self._client, self._track
-        await client._run(client._feed(track, *client._packet(track, audio), timeout))
+        client, stream = self._client, self._state
+        await client._run(client._feed_one(stream, *self._packet(audio), timeout))
 
     async def run(self, audio: Bytes | ArrayLike) -> Result:
-        client, track = self._client, self._track
-        return await client._run(client._run_audio(track, *client._packet(track, audio)))
+        client, stream = self._client, self._state
+        return await client._run(client._run_audio(stream, *self._packet(audio)))
 
     @overload
     async def finish(self, wait: Literal[True] = True) -> Result: ...
     @overload
     async def finish(self, wait: bool) -> Result | None: ...
     async def finish(self, wait: bool = True) -> Result | None:
-        return await self._client._run(self._client._finish(self._track, wait))
+        return await self._client._run(self._client._finish(self._state, wait))
 
     async def snapshot(self) -> bytes:
-        return await self._client._run(self._client._snapshot(self._track))
+        return await self._client._run(self._client._snapshot(self._state))
 
 
-class AsyncClient(Desk):
+class AsyncClient(ClientBase):
     """Takes the arguments of `Client`, and has its methods as coroutines."""
 
     async def describe(self) -> Offer:
@@ -70,7 +70,8 @@ class AsyncClient(Desk):
         return await self._run(self._poll(timeout))
 
     async def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
-        return [Batch.of(id, result) for id, result in (await self.poll(timeout)).items()]
+        await asyncio.sleep(0)
+        return await self._run(self._poll_batches(timeout))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)
@@ -83,24 +84,24 @@ class AsyncClient(Desk):
 
     async def _run(self, request: Request[T]) -> T:
         self._check_process()
-        courier = self._courier
+        io = self._io
         try:
             while True:
-                with courier.lock:
+                with io.lock:
                     timeout = next(request)
                     change = _Change()
-                    courier.listeners.add(change.tell)
+                    io.listeners.add(change.tell)
                 try:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(timeout):
                             await change.event.wait()
                 finally:
-                    with courier.lock:
-                        courier.listeners.discard(change.tell)
+                    with io.lock:
+                        io.listeners.discard(change.tell)
         except StopIteration as end:
             return cast(T, end.value)
         finally:
-            with courier.lock:
+            with io.lock:
                 request.close()
 
 

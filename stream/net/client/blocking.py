@@ -6,19 +6,19 @@ from typing import Literal, Self, TypeVar, cast, overload
 from numpy.typing import ArrayLike
 
 from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.net.client.requests import Desk, Handle, Request
-from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
+from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import Offer
 from voxloom.stream.results import Batch, Result
 
 T = TypeVar("T")
 
 
-class RemoteStream(Handle):
+class RemoteStream(StreamBase):
     """One stream of a client, used like one of a hub."""
 
-    def __init__(self, client: "Client", track: Track) -> None:
-        super().__init__(track)
+    def __init__(self, client: "Client", state: StreamState) -> None:
+        super().__init__(client, state)
         self._client = client
 
     def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
@@ -26,18 +26,18 @@ class RemoteStream(Handle):
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         """
-        client, track = self._client, self._track
-        data, floats = (audio, False) if type(audio) is bytes else client._packet(track, audio)
-        if not client._courier.forked:
-            with client._courier.lock:
-                if client._offer(track, data, floats):
+        client, stream = self._client, self._state
+        data, floats = (audio, False) if type(audio) is bytes else self._packet(audio)
+        if not self._io.forked:
+            with self._io.lock:
+                if client._offer(stream, data, floats):
                     return
-        client._run(client._feed(track, data, floats, timeout))
+        client._run(client._feed_one(stream, data, floats, timeout))
 
     def run(self, audio: Bytes | ArrayLike) -> Result:
         """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
-        client, track = self._client, self._track
-        return client._run(client._run_audio(track, *client._packet(track, audio)))
+        client, stream = self._client, self._state
+        return client._run(client._run_audio(stream, *self._packet(audio)))
 
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...
@@ -45,14 +45,14 @@ class RemoteStream(Handle):
     def finish(self, wait: bool) -> Result | None: ...
     def finish(self, wait: bool = True) -> Result | None:
         """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
-        return self._client._run(self._client._finish(self._track, wait))
+        return self._client._run(self._client._finish(self._state, wait))
 
     def snapshot(self) -> bytes:
         """The stream after all the audio fed so far, whose results still come through `poll`."""
-        return self._client._run(self._client._snapshot(self._track))
+        return self._client._run(self._client._snapshot(self._state))
 
 
-class Client(Desk):
+class Client(ClientBase):
     """Runs many streams on a server, and moves them when a worker is lost. It is thread-safe."""
 
     @property
@@ -94,7 +94,7 @@ class Client(Desk):
 
     def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
         """The same news in arrays, oldest first."""
-        return [Batch.of(id, result) for id, result in self.poll(timeout).items()]
+        return self._run(self._poll_batches(timeout))
 
     def close(self) -> None:
         """Drop the streams that are still open, and wake any call that waits."""
@@ -108,10 +108,10 @@ class Client(Desk):
 
     def _run(self, request: Request[T]) -> T:
         self._check_process()
-        with self._courier.lock:
+        with self._io.lock:
             try:
                 while True:
-                    self._courier.changed.wait(next(request))
+                    self._io.changed.wait(next(request))
             except StopIteration as end:
                 return cast(T, end.value)
             finally:

@@ -16,87 +16,96 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.placement import Placement
-from voxloom.stream.net.client.session import Link
-from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.net.client.result_queue import ResultQueue
+from voxloom.stream.net.client.session import Session
+from voxloom.stream.net.client.stream_state import StreamState
+from voxloom.stream.net.client.table import NEVER, StreamTable
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import END, HEARTBEAT, SNAPSHOT
+from voxloom.stream.net.protocol import ANSWER, END, HEARTBEAT, SNAPSHOT
 from voxloom.stream.net.server import coordinator
 from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
+from voxloom.stream.results import Batch
 
 _PACE = 0.002  # seconds between messages of audio, so that each carries many streams
 _RETRY = 0.1  # seconds between rounds of a search for a worker
 _OPENS = 64  # in one turn, so that a crowd of them does not hold up running streams
 _FAREWELL = 0.5  # seconds for a goodbye to leave
 _OUR_FAULT = {"duplicate", "encoding", "id", "message"}  # any worker would say the same
-_COURIERS: "weakref.WeakSet[Courier]" = weakref.WeakSet()
+_THREADS: "weakref.WeakSet[IoThread]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     """Asking for the process's id instead would be a system call for every packet."""
-    for courier in _COURIERS:
-        courier.forked = True
+    for thread in _THREADS:
+        thread.forked = True
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(frozen=True)
-class Timeouts:
+class Limits:
+    """In seconds."""
+
+    buffer: float
     connect: float
     silence: float
     failover: float
 
 
-class Courier:
+class IoThread:
     """Everything here is guarded by `lock`, which the thread releases only to wait."""
 
     def __init__(
-        self, sockets: Sockets, address: Address, model: str | None, timeouts: Timeouts
+        self, sockets: Sockets, address: Address, model: str | None, limits: Limits
     ) -> None:
         self.forked = False  # whether this is a child process, where the thread does not exist
-        _COURIERS.add(self)
+        _THREADS.add(self)
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)
         self.listeners: set[Callable[[], None]] = set()  # told once, of the next change
         self.placement = Placement(model)
-        self.timeouts = timeouts
-        self.news: dict[Track, None] = {}
+        self.limits = limits
+        self.table, self.results = StreamTable(), ResultQueue()
+        self.finishing: set[StreamState] = set()  # whose slots will soon be free
         self.broken: StreamError | None = None  # why no new stream can open
-        self.links: dict[str, Link] = {}
+        self.sessions: dict[str, Session] = {}
         self._sockets = sockets
-        self._homeless: dict[Track, None] = {}
-        self._epochs = itertools.count(1)
-        self._abandoned: list[tuple[Link, int]] = []
+        self._homeless: dict[StreamState, None] = {}
+        self._epochs, self._numbers = itertools.count(1), itertools.count(1)
+        self._abandoned: list[tuple[Session, int]] = []
         self._poller = zmq.Poller()
         self._front = sockets.dial(zmq.DEALER, address, sndhwm=2)
         self._front.watch(self._poller)
         self._bell = Bell(self._poller)
         self._listed = self._flushed = -HEARTBEAT  # when we last asked for workers, and sent audio
-        self._stopping = False
+        self._stopping = self._alert = False  # alert: it will look for audio without a call
         self._thread = threading.Thread(target=self._run, name="voxloom-client", daemon=True)
         self._thread.start()
 
     # For callers, who hold the lock.
 
-    def add(self, track: Track) -> None:
-        track.asked, track.since = self.placement.requested, time.monotonic()
-        self._homeless[track] = None
+    def add(self, stream: StreamState) -> None:
+        stream.asked, stream.since = self.placement.requested, time.monotonic()
+        self._homeless[stream] = None
         self._bell.ring()
 
-    def touch(self, track: Track) -> None:
-        """The stream has something to send."""
-        if track.worker is not None:
-            self.links[track.worker].post(track)
-
-    def abandon(self, track: Track) -> None:
-        if track.worker is not None:
-            self._abandoned.append((self.links[track.worker], track.epoch))
+    def wake(self) -> None:
+        """There is something to send."""
+        if not self._alert:
             self._bell.ring()
-        self._detach(track)
+            self._alert = True
 
-    def conclude(self, track: Track, saturations: int = 0) -> None:
-        track.conclude(saturations)
-        self.news[track] = None
+    def abandon(self, stream: StreamState) -> None:
+        if stream.worker is not None:
+            self._abandoned.append((self.sessions[stream.worker], stream.request.epoch))
+            self._bell.ring()
+        self._detach(stream)
+
+    def report_failure(self, stream: StreamState) -> None:
+        """Once when it fails, and again when its owner finishes it."""
+        stream.final, self.table.unread[stream.row] = stream.finished, True
+        self.results.batches.append(Batch.of(stream.id, stream.empty_result()))
 
     def announce(self) -> None:
         self.changed.notify_all()
@@ -104,7 +113,7 @@ class Courier:
             self.listeners.pop()()
 
     def silence(self) -> StreamError:
-        return coordinator.silence(self._front.address, self.timeouts.connect)
+        return coordinator.silence(self._front.address, self.limits.connect)
 
     def stop(self) -> None:
         """Without the lock."""
@@ -126,33 +135,31 @@ class Courier:
         finally:
             with self.lock:  # after a bug too, so that no caller waits for ever
                 self.broken = StreamError("closed", "the client is closed")
-                placed = [track for link in self.links.values() for track in link.tracks.values()]
-                for track in [*placed, *self._homeless]:
-                    self._fail(track, self.broken)
+                placed = [x for session in self.sessions.values() for x in session.streams.values()]
+                for stream in [*placed, *self._homeless]:
+                    self._fail(stream, self.broken)
                 self.announce()
-            for link in self.links.values():
-                link.send(protocol.Bye())
-                link.line.close(_FAREWELL)
+            for session in self.sessions.values():
+                session.send(protocol.Bye())
+                session.line.close(_FAREWELL)
             self._bell.close()
             self._sockets.close()
 
     def _turn(self, ready: dict[object, int], now: float) -> float:
         """Do what is due, and return how long to wait."""
-        rung = ready.pop(self._bell.descriptor, 0)
-        if rung:
+        if ready.pop(self._bell.descriptor, 0):
             self._bell.clear()
         if self._front.socket in ready or self._front.monitor in ready:
             self._read_front()
-        for link, epoch in self._abandoned:
-            if self.links.get(link.worker) is link:
-                link.flush()
-                link.send(protocol.Close(epoch))
+        for session, epoch in self._abandoned:
+            if self.sessions.get(session.worker) is session:
+                session.send(protocol.Close(epoch))
         self._abandoned.clear()
-        for link in list(self.links.values()):
+        for session in list(self.sessions.values()):
             try:
-                self._tend(link, ready, now)
+                self._tend(session, ready, now)
             except StreamError as error:
-                self._lose(link, error, now)
+                self._lose(session, error, now)
 
         searching = bool(self._homeless)
         pause = self._place(now) if searching else HEARTBEAT / 4
@@ -160,14 +167,15 @@ class Courier:
             self.placement.requested += 1
             self._front.send(protocol.encode(protocol.List(self.placement.requested)))
             self._listed = now
-        unsent = [link for link in self.links.values() if link.unsent]
-        if unsent and now >= self._flushed + _PACE:
-            for link in unsent:
-                link.flush()
-            unsent, self._flushed = [], now
-        if ready or searching or self.news:
+        if now >= self._flushed + _PACE:
+            lines = {session.number: session.line for session in self.sessions.values()}
+            for number, message in self.table.outgoing():
+                lines[number].send(message)
+                self._flushed = now
+        if ready or searching or self.results.batches:
             self.announce()
-        return min(pause, self._flushed + _PACE - now) if unsent else pause
+        self._alert = now < self._flushed + _PACE
+        return min(pause, self._flushed + _PACE - now) if self._alert else pause
 
     def _read_front(self) -> None:
         try:
@@ -179,144 +187,155 @@ class Courier:
         if (trouble := self._front.trouble()) and trouble.code == "denied":
             self.broken = trouble
 
-    def _tend(self, link: Link, ready: dict[object, int], now: float) -> None:
+    def _tend(self, session: Session, ready: dict[object, int], now: float) -> None:
         """Raises the reason, if the session is over."""
-        trouble = link.line.trouble() if link.line.monitor in ready else None
+        trouble = session.line.trouble() if session.line.monitor in ready else None
         # Counted from a ping, so that a stall of our own is not held against the worker.
-        late = link.unanswered is not None and now > link.unanswered + self.timeouts.silence
-        if link.line.socket in ready or trouble or late:
-            for parts in waiting(link.line.socket, 64 if trouble is None else 10_000):
-                link.unanswered, late = None, False
-                self._handle(link, protocol.only(parts), now)
+        late = session.unanswered is not None and now > session.unanswered + self.limits.silence
+        if session.line.socket in ready or trouble or late:
+            for parts in waiting(session.line.socket, 64 if trouble is None else 10_000):
+                session.unanswered, late = None, False
+                self._handle(session, protocol.only(parts), now)
         if trouble:
             raise trouble
         if late:
-            cause = f"no answer from {link.worker} in {self.timeouts.silence:g} s"
+            cause = f"no answer from {session.worker} in {self.limits.silence:g} s"
             raise StreamError("unreachable", cause)
-        if now >= link.pinged + HEARTBEAT / 2:
-            link.pinged, link.unanswered = now, link.unanswered or now
-            link.send(protocol.Ping())
-            link.catch_up()
+        if now >= session.pinged + HEARTBEAT / 2:
+            session.pinged, session.unanswered = now, session.unanswered or now
+            session.send(protocol.Ping())
 
-    def _handle(self, link: Link, data: bytes, now: float) -> None:
+    def _handle(self, session: Session, data: bytes, now: float) -> None:
         message, body = protocol.decode(data, protocol.FROM_WORKER)
         match message:
             case protocol.Results():
-                self.news.update(dict.fromkeys(link.receive(message, body)))
-                for track in [link.tracks[each] for each in message.ended if each in link.tracks]:
-                    self._detach(track)
-                    self.conclude(track, message.saturations.get(track.epoch, 0))
-            case protocol.Opened(epoch=epoch) if epoch in link.tracks:
-                track = link.tracks[epoch]
-                if track.opened is None:
-                    track.deadline = None
-                track.start(message)
-                track.since = now
-                track.flags = END * track.finished | SNAPSHOT * (track.wanted > track.saved)
-                if track.claimed:
-                    track.flags |= track.barrier
-                link.post(track)
+                if batch := self.table.receive(session.number, message, body):
+                    self.results.batches.append(batch)
+                for epoch in session.streams.keys() & message.ended:
+                    session.streams[epoch].final = True
+                    self._detach(session.streams[epoch])
+            case protocol.Opened(epoch=epoch) if epoch in session.streams:
+                self._start(session.streams[epoch], session, message, now)
             case protocol.Error(epoch=None):
                 raise StreamError(message.code, message.message)
-            case protocol.Error(epoch=int(epoch)) if epoch in link.tracks:
-                track, error = link.tracks[epoch], StreamError(message.code, message.message)
-                if error.code in _OUR_FAULT or track.slot is not None:
-                    self._fail(track, error)
+            case protocol.Error(epoch=int(epoch)) if epoch in session.streams:
+                stream, error = session.streams[epoch], StreamError(message.code, message.message)
+                if error.code in _OUR_FAULT or stream.placed:
+                    self._fail(stream, error)
                 else:
-                    self._dislodge(track, error, now)
+                    self._dislodge(stream, error, now)
 
-    def _lose(self, link: Link, error: StreamError, now: float) -> None:
-        if link.tracks:
-            log("worker lost", "warning", worker=link.worker, code=error.code, cause=str(error))
-        for track in list(link.tracks.values()):
-            self._dislodge(track, error, now)
-        del self.links[link.worker]
-        self.placement.lose(link.worker, now)
-        link.line.watch(self._poller, 0)
-        link.line.close()
+    def _start(
+        self, stream: StreamState, session: Session, opened: protocol.Opened, now: float
+    ) -> None:
+        if stream.opened is None:
+            stream.row = self.table.add(stream.id, opened, stream.snapshot, self.limits.buffer)
+            stream.opened, stream.deadline, request = opened, None, stream.request
+            request.rate, request.encoding = opened.rate, opened.encoding
+            request.fingerprint = opened.fingerprint
+        stream.placed, stream.since, stream.barrier = True, now, opened.flags & ANSWER or SNAPSHOT
+        # Whatever was asked of the last worker is asked of this one.
+        flags = END * stream.finished | stream.barrier * (stream.id in self.results.claimed)
+        flags |= SNAPSHOT * (stream.wanted > self.table.saved.item(stream.row))
+        self.table.attach(stream.row, session.number, opened, flags)
 
-    def _dislodge(self, track: Track, error: StreamError, now: float) -> None:
+    def _lose(self, session: Session, error: StreamError, now: float) -> None:
+        if session.streams:
+            log("worker lost", "warning", worker=session.worker, code=error.code, cause=str(error))
+        for stream in list(session.streams.values()):
+            self._dislodge(stream, error, now)
+        del self.sessions[session.worker]
+        self.placement.lose(session.worker, now)
+        session.line.watch(self._poller, 0)
+        session.line.close()
+
+    def _dislodge(self, stream: StreamState, error: StreamError, now: float) -> None:
         """Its worker has refused it, or has been lost."""
-        assert track.worker is not None
-        if track.slot is not None:
+        assert stream.worker is not None
+        if stream.placed:
             # One that every worker soon loses, with no progress, keeps its deadline.
-            if track.deadline is None or now > track.since + 2 * self.timeouts.silence:
-                track.deadline = now + self.timeouts.failover
-            track.refusals, track.cause, track.misfit = {}, error, None
+            saved = self.table.saved.item(stream.row)
+            lasted = saved > stream.saved or now > stream.since + 2 * self.limits.silence
+            if stream.deadline is None or lasted:
+                stream.deadline, stream.saved = now + self.limits.failover, saved
+            stream.refusals, stream.cause, stream.misfit = {}, error, None
         elif error.code == "snapshot":
-            track.misfit = error
-        track.refusals[track.worker] = error
-        self._detach(track)
-        self._homeless[track] = None
+            stream.misfit = error
+        stream.refusals[stream.worker] = error
+        self._detach(stream)
+        self._homeless[stream] = None
 
-    def _detach(self, track: Track) -> None:
-        if track.worker is not None:
-            del self.links[track.worker].tracks[track.epoch]
-        self._homeless.pop(track, None)
-        track.worker = track.slot = None
-        track.credit = 0
+    def _detach(self, stream: StreamState) -> None:
+        if stream.worker is not None:
+            del self.sessions[stream.worker].streams[stream.request.epoch]
+        self._homeless.pop(stream, None)
+        self.table.detach(stream.row)
+        stream.worker, stream.placed = None, False
 
-    def _fail(self, track: Track, error: StreamError) -> None:
-        self._detach(track)
-        track.error = error
-        if track.opened is not None:
-            self.conclude(track)
+    def _fail(self, stream: StreamState, error: StreamError) -> None:
+        self._detach(stream)
+        stream.error = error
+        if stream.opened is not None:  # from now on, its audio is counted and dropped
+            self.table.audio.kept[stream.row] = self.table.limit[stream.row] = NEVER
+            self.report_failure(stream)
 
     def _place(self, now: float) -> float:
         """Returns how soon to come back."""
-        due = list(islice((track for track in self._homeless if track.retry <= now), _OPENS))
-        for track in due:
-            late = track.deadline is not None and now > track.deadline
-            if late and track.opened is not None:
-                why = f"{track.cause}, and no worker took it over in {self.timeouts.failover:g} s"
-                obstacle = track.misfit or self.placement.obstacle(track)
+        due = list(islice((stream for stream in self._homeless if stream.retry <= now), _OPENS))
+        for stream in due:
+            late = stream.deadline is not None and now > stream.deadline
+            if late and stream.opened is not None:
+                why = f"{stream.cause}, and no worker took it over in {self.limits.failover:g} s"
+                obstacle = stream.misfit or self.placement.obstacle(stream)
                 self._fail(
-                    track, StreamError("failover", f"the stream is lost: {why} ({obstacle})")
+                    stream, StreamError("failover", f"the stream is lost: {why} ({obstacle})")
                 )
-            elif worker := self.placement.choose(track, now):
-                self._open(track, worker, now)
-            elif track.opened is None and (refusal := self._refusal(track, late, now)):
-                self._fail(track, refusal)
-            elif self.placement.answered <= track.asked and now < track.since + _RETRY:
+            elif worker := self.placement.choose(stream, now):
+                self._open(stream, worker, now)
+            elif stream.opened is None and (refusal := self._refusal(stream, late, now)):
+                self._fail(stream, refusal)
+            elif self.placement.answered <= stream.asked and now < stream.since + _RETRY:
                 # A refusal needs a new list, and a bridge holds up its calls while it waits.
-                if self.placement.requested == track.asked:
+                if self.placement.requested == stream.asked:
                     self._listed = -math.inf
             elif self.placement.answered:
-                track.refusals, track.retry = {}, now + _RETRY
+                stream.refusals, stream.retry = {}, now + _RETRY
         return 0 if len(due) == _OPENS and self.placement.answered else _RETRY / 2
 
-    def _refusal(self, track: Track, late: bool, now: float) -> StreamError | None:
+    def _refusal(self, stream: StreamState, late: bool, now: float) -> StreamError | None:
         """A new stream has no worker left to try: its owner's error, unless it may wait."""
         if self.broken:
             return self.broken
-        obstacle = self.placement.obstacle(track)
-        informed = self.placement.answered > track.asked
-        if obstacle.code == "full":
-            # As in a hub, a stream that has finished makes way.
-            placed = (each for link in self.links.values() for each in link.tracks.values())
-            if now < track.patience or any(each.finished for each in placed):
-                return None
+        obstacle = self.placement.obstacle(stream)
+        informed = self.placement.answered > stream.asked
+        # As in a hub, a stream that has finished makes way.
+        if obstacle.code == "full" and (
+            now < stream.patience or any(each.worker for each in self.finishing)
+        ):
+            return None
         if late:
-            return obstacle if informed or track.refusals else self.silence()
+            return obstacle if informed or stream.refusals else self.silence()
         if obstacle.code in ("unavailable", "unreachable", "draining", "expired"):
             return None  # a worker may be starting
         return obstacle if informed and self.placement.settled else None
 
-    def _open(self, track: Track, worker: protocol.Listing, now: float) -> None:
-        if worker.address not in self.links:
+    def _open(self, stream: StreamState, worker: protocol.Listing, now: float) -> None:
+        if (session := self.sessions.get(worker.address)) is None:
             try:
-                self.links[worker.address] = Link(self._sockets, worker, now, self._bell.ring)
+                session = Session(next(self._numbers), self._sockets, worker, now)
             except StreamError as error:
-                track.refusals[worker.address] = error
+                stream.refusals[worker.address] = error
                 return
-            self.links[worker.address].line.watch(self._poller)
-        link = self.links[worker.address]
-        request = track.reopening(next(self._epochs) % (1 << 32))
-        request.model = self.placement.model
-        message = protocol.encode(request, track.snapshot)
+            self.sessions[worker.address] = session
+            session.line.watch(self._poller)
+        request, snapshot = stream.request, stream.snapshot
+        request.epoch, request.model = next(self._epochs) % (1 << 32), self.placement.model
+        if stream.row:
+            snapshot, request.frames, request.events = self.table.snapshot(stream.row)
+        message = protocol.encode(request, snapshot)
         if len(message) > protocol.MAX_MESSAGE:
-            self._fail(track, StreamError("snapshot", "the snapshot is too large for a message"))
+            self._fail(stream, StreamError("snapshot", "the snapshot is too large for a message"))
             return
-        del self._homeless[track]
-        track.worker, link.tracks[track.epoch] = link.worker, track
-        link.line.send(message)
+        del self._homeless[stream]
+        stream.worker, session.streams[request.epoch] = session.worker, stream
+        session.line.send(message)

@@ -4,7 +4,7 @@ import random
 
 from voxloom.stream.build import validation
 from voxloom.stream.errors import StreamError
-from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import Directory, Listing, Offer
 
 _GRUDGE = 10.0  # seconds for which a worker that was lost is the last choice
@@ -39,10 +39,10 @@ class Placement:
             if offer.name == self.model
         }
 
-    def choose(self, track: Track, now: float) -> Listing | None:
+    def choose(self, stream: StreamState, now: float) -> Listing | None:
         """The worker with most room that has not yet refused."""
-        workers = [self.workers[each] for each in self.offers() if each not in track.refusals]
-        if track.opened is not None:  # a crowd of snapshots must not go knocking at full workers
+        workers = [self.workers[each] for each in self.offers() if each not in stream.refusals]
+        if stream.opened is not None:  # a crowd of snapshots must not go knocking at full workers
             workers = [worker for worker in workers if worker.free > 0]
         if not workers:
             return None
@@ -55,10 +55,10 @@ class Placement:
         best.free -= 1
         return best
 
-    def obstacle(self, track: Track | None = None) -> StreamError:
+    def obstacle(self, stream: StreamState | None = None) -> StreamError:
         """Why there is no worker to choose."""
-        if track and track.refusals:
-            return min(track.refusals.values(), key=lambda error: error.code != "full")
+        if stream and stream.refusals:
+            return min(stream.refusals.values(), key=lambda error: error.code != "full")
         if self.offers():
             return StreamError("full", "every worker is full")
         if not self.workers:

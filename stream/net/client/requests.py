@@ -1,10 +1,11 @@
 """A client's requests, written once for threads and for asyncio.
 
-A request that may have to wait is a generator, run with the courier's lock held. It yields when it
-must wait for a change, saying for how long at most, and returns its answer.
+A request that may have to wait is a generator, run with the I/O thread's lock held. It yields when
+it must wait for a change, saying for how long at most, and returns its answer.
 """
 
 import math
+import secrets
 import time
 import weakref
 from collections.abc import Callable, Generator, Hashable, Sequence
@@ -13,14 +14,15 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.stream.audio.encodings import Bytes, as_packet, as_packets
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_int16, as_packet, as_packets
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
-from voxloom.stream.net.client.io_thread import Courier, Timeouts
-from voxloom.stream.net.client.stream_state import Track
+from voxloom.stream.net.client.io_thread import IoThread, Limits
+from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Offer
 from voxloom.stream.net.sockets import Folder, Sockets
-from voxloom.stream.results import Result
+from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.slots import check_encoding, checked_rate
 
@@ -28,7 +30,7 @@ T = TypeVar("T")
 Request = Generator[float | None, None, T]
 
 
-class Desk:
+class ClientBase:
     """The base of `Client` and `AsyncClient`."""
 
     def __init__(
@@ -49,7 +51,7 @@ class Desk:
         `keys` is a folder from `voxloom keys`. A worker that is silent for `worker_timeout` seconds
         loses its streams, which fail unless another takes them within `failover_timeout`.
         """
-        timeouts = Timeouts(connect_timeout, worker_timeout, failover_timeout)
+        limits = Limits(buffer_seconds, connect_timeout, worker_timeout, failover_timeout)
         if not all(x > 0 for x in (buffer_seconds, connect_timeout, failover_timeout)):
             raise ValueError("buffer_seconds and the timeouts must be above 0")
         if not worker_timeout >= protocol.HEARTBEAT:
@@ -57,26 +59,27 @@ class Desk:
         model = None if model is None else str(model)
         server, sockets = addresses.Address.parse(address), Sockets(keys, insecure)
         try:
-            self._courier = Courier(sockets, server, model, timeouts)
+            self._io = IoThread(sockets, server, model, limits)
         except BaseException:
             sockets.close()
             raise
-        self._publish, self._buffer_seconds = publish, buffer_seconds
-        self._tracks: dict[Hashable, Track] = {}  # until the final result is delivered
+        self._publish, self._table, self._results = publish, self._io.table, self._io.results
+        self._streams: dict[Hashable, StreamState] = {}  # until the final result is delivered
+        self._rows: dict[Hashable, int] = {}  # of those that can be fed
         self._names: set[str] = set()  # their ids as they travel: any two may meet at a worker
         self._closed = False
-        weakref.finalize(self, self._courier.stop)  # or its heartbeats would hold slots for ever
+        weakref.finalize(self, self._io.stop)  # or its heartbeats would hold slots for ever
 
     def _check_process(self) -> None:
         """Before taking the lock, which a fork may have copied while it was held."""
-        if self._courier.forked:
+        if self._io.forked:
             raise StreamError("forked", "this client belongs to the parent process: make another")
 
-    def _check(self, track: Track | None = None) -> None:
+    def _check(self, stream: StreamState | None = None) -> None:
         if self._closed:
             raise StreamError("closed", "the client is closed")
-        if track is not None and track.finished:
-            raise StreamError("finished", f"stream {track.id!r} has finished")
+        if stream is not None and stream.finished:
+            raise StreamError("finished", f"stream {stream.id!r} has finished")
 
     def _until(self, condition: Callable[[], object], timeout: float | None) -> Request[bool]:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -90,17 +93,13 @@ class Desk:
 
     def _describe(self) -> Request[tuple[Offer, int]]:
         """Our model, and the slots of all the workers that run it."""
-        courier, placement = self._courier, self._courier.placement
+        io, placement = self._io, self._io.placement
         yield from self._until(
-            lambda: (
-                placement.offers() or courier.broken or (placement.settled and placement.workers)
-            ),
-            courier.timeouts.connect,
+            lambda: placement.offers() or io.broken or (placement.settled and placement.workers),
+            io.limits.connect,
         )
         if not (offers := placement.offers()):
-            raise courier.broken or (
-                placement.obstacle() if placement.answered else courier.silence()
-            )
+            raise io.broken or (placement.obstacle() if placement.answered else io.silence())
         return next(iter(offers.values())), sum(placement.workers[each].slots for each in offers)
 
     def _open(
@@ -110,9 +109,9 @@ class Desk:
         encoding: str | None,
         snapshot: bytes | None,
         timeout: float | None,
-    ) -> Request[Track]:
+    ) -> Request[StreamState]:
         self._check()
-        if id in self._tracks or str(id) in self._names:
+        if id in self._streams or str(id) in self._names:
             raise StreamError("duplicate", f"there is already a stream {id!r}")
         # Whatever cannot be put in a message must not reach the thread that all streams share.
         if encoding is not None:
@@ -122,75 +121,91 @@ class Desk:
             rate = checked_rate(rate, encoding or "s16le")
         if snapshot is not None:
             snapshots.decode(snapshot)
-        if self._courier.broken and self._courier.broken.code == "closed":
-            raise self._courier.broken
+        if self._io.broken and self._io.broken.code == "closed":
+            raise self._io.broken
         request = protocol.Open(0, protocol.checked_id(str(id)), None, rate, encoding, True)
-        track = self._tracks[id] = Track(id, request, bytes(snapshot or b""), self._publish)
-        self._names.add(request.id)
+        request.opening = secrets.token_hex(8) if self._publish else None
         now = time.monotonic()
-        track.deadline = now + self._courier.timeouts.connect
-        track.patience = math.inf if timeout is None else now + timeout
-        self._courier.add(track)
+        deadlines = now + self._io.limits.connect, math.inf if timeout is None else now + timeout
+        stream = self._streams[id] = StreamState(id, request, bytes(snapshot or b""), *deadlines)
+        self._names.add(request.id)
+        self._io.add(stream)
         try:
-            yield from self._until(lambda: track.opened or track.error, None)
-            if track.opened is None:
-                assert track.error is not None
-                raise track.error
+            yield from self._until(lambda: stream.opened or stream.error, None)
+            if stream.opened is None:
+                assert stream.error is not None
+                raise stream.error
+            self._table.audio.make_room(stream.row)  # now, rather than for a live packet
         except BaseException:  # refused, interrupted or cancelled
-            self._courier.abandon(track)
-            self._courier.news.pop(track, None)
-            self._forget(track)
+            self._io.abandon(stream)
+            if stream.row:
+                self._results.take(id)
+            self._forget(stream)
             raise
-        track.limit = self._buffer_seconds * track.opened.rate * track.width
-        return track
+        self._rows[id] = stream.row
+        return stream
 
-    def _forget(self, track: Track) -> None:
-        self._tracks.pop(track.id, None)
-        self._names.discard(track.request.id)
+    def _forget(self, stream: StreamState) -> None:
+        row, stream.length, stream.row = stream.row, self._table.audio.fed.item(stream.row), 0
+        self._streams.pop(stream.id, None)
+        self._names.discard(stream.request.id)
+        self._io.finishing.discard(stream)
+        if row:
+            self._table.remove(row)
 
-    def _packet(self, track: Track, audio: Bytes | ArrayLike) -> tuple[bytes, bool]:
-        """What to send, and whether it is floats. An array is never squeezed into the encoding."""
-        packet = as_packet(audio, track.width)
-        if isinstance(packet, bytes):
-            return packet, False
-        if track.tape.end % track.width:
-            raise AudioError(f"stream {track.id!r} is part way through a sample's bytes")
-        if track.request.encoding == "s16le" and np.asarray(audio).dtype.kind == "i":
-            return np.asarray(audio, "<i2").tobytes(), False
-        return packet.tobytes(), track.request.encoding != "f32le"
-
-    def _offer(self, track: Track, data: bytes, floats: bool, force: bool = False) -> bool:
+    def _offer(self, stream: StreamState, data: bytes, floats: bool, force: bool = False) -> bool:
         """Take a packet if it fits."""
-        if self._closed or track.finished:
-            self._check(track)
-        tape, size = track.tape, len(data) // 4 * track.width if floats else len(data)
-        if track.error is not None:  # its owner is told through `poll`
-            tape.end += size
-            return True
-        if not (force or self._fits(track, size)):
-            return False
-        if data:
-            waits = track.sent != tape.end
-            tape.append(data, floats, size)
-            if waits or tape.end > track.credit or track.worker is None:
-                self._courier.touch(track)
-            else:  # as live audio is: there is no need to read it back
-                self._courier.links[track.worker].add(track, data, floats, tape.end)
-        return True
+        if self._closed or stream.finished:
+            self._check(stream)
+        table, row, scale = self._table, stream.row, 1
+        fed, width = table.audio.fed.item(row), table.audio.width.item(row)
+        if floats:
+            if fed % width:
+                raise _split_sample(stream.id)
+            scale = 4 // width
+        waiting = fed - table.polled.item(row)
+        fits = waiting <= SLACK * width or waiting + len(data) // scale <= table.limit.item(row)
+        if fits or force:
+            table.audio.append(row, data, scale)
+            self._io.wake()
+        return fits
 
-    def _feed(
-        self, track: Track, data: bytes, floats: bool, timeout: float | None
-    ) -> Request[None]:
-        if not (yield from self._until(lambda: self._offer(track, data, floats), timeout)):
+    def _offer_many(self, ids: Sequence[Hashable], data: bytes, kind: str, sizes: Array) -> bool:
+        """Take all the packets if each fits. `kind` is "bytes", "floats" or "int16" as floats."""
+        self._check()
+        try:
+            rows = np.fromiter(map(self._rows.__getitem__, ids), np.int64, len(ids))
+        except KeyError as error:
+            self._check(self._streams.get(id := error.args[0]))
+            raise StreamError("unknown", f"there is no stream {id!r}") from None
+        table = self._table
+        fed, widths, scales = table.audio.fed[rows], table.audio.width[rows], np.ones_like(rows)
+        if kind != "bytes" and (split := fed % widths).any():
+            raise _split_sample(ids[int(split.argmax())])
+        if kind == "int16" and (widths == 2).all():  # half as much to keep and send
+            data, sizes = as_int16(np.frombuffer(data, np.float32)).tobytes(), sizes // 2
+        elif kind != "bytes":
+            scales = 4 // widths
+        waiting = fed - table.polled[rows]
+        fits = (waiting <= SLACK * widths) | (waiting + sizes // scales <= table.limit[rows])
+        if all_fit := bool(fits.all()):
+            table.audio.append_many(rows, data, sizes, scales)
+            self._io.wake()
+        return all_fit
+
+    def _feed(self, offer: Callable[[], bool], whose: str, timeout: float | None) -> Request[None]:
+        if not (yield from self._until(offer, timeout)):
             raise StreamError(
                 "overflow",
-                f"stream {track.id!r} would have over {self._buffer_seconds:g} s of audio "
+                f"{whose} would have over {self._io.limits.buffer:g} s of audio "
                 "waiting: call poll(), then feed this again",
             )
 
-    def _fits(self, track: Track, size: int) -> bool:
-        waiting = track.tape.end - track.polled
-        return waiting + size <= track.limit or waiting <= SLACK * track.width
+    def _feed_one(
+        self, stream: StreamState, data: bytes, floats: bool, timeout: float | None
+    ) -> Request[None]:
+        whose = f"stream {stream.id!r}"
+        return self._feed(lambda: self._offer(stream, data, floats), whose, timeout)
 
     def _feed_many(
         self,
@@ -199,136 +214,132 @@ class Desk:
         sizes: ArrayLike | None,
         timeout: float | None,
     ) -> Request[None]:
-        self._check()
         data, floats, lengths = as_packets(audio, len(ids), sizes)
         if len(set(ids)) < len(ids):
             raise ValueError("an id is repeated")
-        packets = []
-        for id, size, end in zip(ids, lengths.tolist(), lengths.cumsum().tolist(), strict=True):
-            if (track := self._tracks.get(id)) is None or track.opened is None:
-                raise StreamError("unknown", f"there is no stream {id!r}")
-            packets.append((track, data[end - size : end]))
-
-        def fit() -> bool:
-            for track, _ in packets:
-                self._check(track)
-                if floats and track.tape.end % track.width:
-                    raise AudioError(f"stream {track.id!r} is part way through a sample's bytes")
-            return all(
-                track.error or self._fits(track, len(x) // 4 * track.width if floats else len(x))
-                for track, x in packets
-            )
-
-        if not (yield from self._until(fit, timeout)):
-            raise StreamError(
-                "overflow",
-                f"a stream would have over {self._buffer_seconds:g} s of audio "
-                "waiting: call poll(), then feed this again",
-            )
-        for track, packet in packets:
-            self._offer(track, packet, floats)
-
-    def _run_audio(self, track: Track, data: bytes, floats: bool) -> Request[Result]:
-        courier = self._courier
-        self._offer(track, data, floats, force=True)
-        target = track.tape.end
-
-        def answered() -> bool:
-            reached = track.done if track.barrier == ANSWER else track.saved
-            return reached >= target or track.error is not None or track.final
-
-        track.claimed = True
-        try:
-            if not answered():
-                track.flags |= track.barrier
-                courier.touch(track)
-            yield from self._until(answered, None)
-            self._check(track)
-            courier.news.pop(track, None)
-            return track.take()
-        finally:
-            track.claimed = False
-            if track.news:
-                courier.news[track] = None
-            courier.announce()
+        kind = "bytes" if not floats else "int16" if _is_int16(audio) else "floats"
+        return self._feed(lambda: self._offer_many(ids, data, kind, lengths), "a stream", timeout)
 
     def _poll(self, timeout: float | None) -> Request[dict[Hashable, Result]]:
-        courier = self._courier
-        yield from self._until(
-            lambda: self._closed or any(not track.claimed for track in courier.news), timeout
-        )
-        results = {}
-        news, courier.news = courier.news, {}
-        for track in news:
-            if not (track.claimed or self._closed):
-                results[track.id] = track.take()
-                if track.final:
-                    self._forget(track)
-        if results:
-            courier.announce()  # there is room for a `feed` that waits
+        results = self._results.take_results() if (yield from self._news(timeout)) else {}
+        for id in [id for id, result in results.items() if result.final]:
+            self._forget(self._streams[id])
         return results
 
-    def _finish(self, track: Track, wait: bool) -> Request[Result | None]:
-        self._check(track)
-        track.finished = True
-        if track.error is None:
-            track.flags |= END
-            self._courier.touch(track)
-        else:
-            self._courier.conclude(track)
-        self._courier.announce()
+    def _poll_batches(self, timeout: float | None) -> Request[list[Batch]]:
+        batches = self._results.take_batches() if (yield from self._news(timeout)) else []
+        for id in [id for batch in batches for id in batch.ended]:
+            self._forget(self._streams[id])
+        return batches
+
+    def _news(self, timeout: float | None) -> Request[bool]:
+        """Wait for something to poll, and count it as taken."""
+        ready = yield from self._until(lambda: self._closed or self._results.ready(), timeout)
+        if self._closed or not ready:
+            return False
+        taken = self._table.unread.copy()
+        taken[list(self._results.claimed.values())] = False
+        self._table.mark_read(np.flatnonzero(taken))
+        self._io.announce()  # there is room for a `feed` that waits
+        return True
+
+    def _claim(self, stream: StreamState, waiting: Request[object]) -> Request[Result]:
+        """Wait, and take a stream's results. `poll` gets them only if we are interrupted."""
+        try:
+            self._results.claimed[stream.id] = stream.row
+            yield from waiting
+            self._table.mark_read(stream.row)
+            return joined(self._results.take(stream.id) or [stream.empty_result()])
+        finally:
+            self._results.claimed.pop(stream.id, None)
+            self._io.announce()
+
+    def _catch_up(self, stream: StreamState, snapshot: bool) -> Request[None]:
+        """Wait until all the audio fed has run, and perhaps until a snapshot covers it."""
+        table, target = self._table, self._table.audio.fed[stream.row]
+
+        def answered() -> bool:
+            reached = table.saved if snapshot or stream.barrier != ANSWER else table.done
+            return reached[stream.row] >= target or stream.error is not None or stream.final
+
+        if not answered():
+            table.flags[stream.row] |= SNAPSHOT if snapshot else stream.barrier
+            self._io.wake()
+        yield from self._until(answered, None)
+        self._check(stream)
+
+    def _run_audio(self, stream: StreamState, data: bytes, floats: bool) -> Request[Result]:
+        self._offer(stream, data, floats, force=True)
+        return (yield from self._claim(stream, self._catch_up(stream, snapshot=False)))
+
+    def _snapshot(self, stream: StreamState) -> Request[bytes]:
+        self._check(stream)
+        stream.wanted = self._table.audio.fed.item(stream.row)
+        yield from self._catch_up(stream, snapshot=True)
+        if stream.error is not None:
+            raise StreamError("failed", str(stream.error))
+        return self._table.snapshot(stream.row)[0]
+
+    def _finish(self, stream: StreamState, wait: bool) -> Request[Result | None]:
+        self._check(stream)
+        stream.finished = True  # with no call until the flag is set, where Ctrl-C could strike
+        del self._rows[stream.id]
+        self._table.flags[stream.row] |= END
+        if stream.error is not None:
+            self._io.report_failure(stream)
+        self._io.finishing.add(stream)
+        self._io.wake()
+        self._io.announce()
         if not wait:
             return None
-        track.claimed = True
-        try:
-            yield from self._until(lambda: track.final and not self._closed, None)
-        except BaseException:  # interrupted or cancelled: the rest comes through `poll`
-            track.claimed = False
-            if track.news:
-                self._courier.news[track] = None
-                self._courier.announce()
-            raise
-        self._courier.news.pop(track, None)
-        self._forget(track)
-        return track.take()
-
-    def _snapshot(self, track: Track) -> Request[bytes]:
-        self._check(track)
-        target = track.wanted = track.tape.end
-        if track.saved < target:
-            track.flags |= SNAPSHOT
-            self._courier.touch(track)
-        yield from self._until(lambda: track.saved >= target or track.error or track.final, None)
-        self._check(track)
-        if track.error is not None:
-            raise StreamError("failed", str(track.error))
-        return track.snapshot
+        ending = self._until(lambda: stream.final and not self._closed, None)
+        result = yield from self._claim(stream, ending)
+        self._forget(stream)
+        return result
 
     def _close(self) -> None:
-        if not self._courier.forked:
-            with self._courier.lock:
+        if not self._io.forked:
+            with self._io.lock:
                 self._closed = True
-                self._tracks.clear()
-            self._courier.stop()
+                self._streams.clear()
+            self._io.stop()
 
 
-class Handle:
+class StreamBase:
     """The base of both kinds of stream."""
 
-    def __init__(self, track: Track) -> None:
-        assert track.opened is not None
-        self.id, self.rate, self.encoding = track.id, track.opened.rate, track.opened.encoding
-        self._track = track
+    def __init__(self, client: ClientBase, state: StreamState) -> None:
+        assert state.opened is not None
+        self.id, self.rate, self.encoding = state.id, state.opened.rate, state.opened.encoding
+        self._state, self._io = state, client._io
 
     @property
     def offset(self) -> int:
         """The bytes fed, an array's samples as if encoded."""
-        return self._track.tape.end
+        fed = self._io.table.audio.fed.item(self._state.row)
+        return int(fed) if self._state.row else self._state.length
 
     @property
     def worker(self) -> str | None:
         """The address of the worker that has the stream, or None while none has."""
-        return None if self._track.slot is None else self._track.worker
+        return self._state.worker if self._state.placed else None
+
+    def _packet(self, audio: Bytes | ArrayLike) -> tuple[bytes, bool]:
+        """What to send, and whether it is floats. An array is never squeezed into the encoding."""
+        packet = as_packet(audio, ENCODINGS[self.encoding].width)
+        if isinstance(packet, bytes):
+            return packet, False
+        if self.encoding == "s16le" and _is_int16(audio) and not self.offset % 2:
+            return np.asarray(audio, "<i2").tobytes(), False
+        return packet.tobytes(), True
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r}, rate={self.rate}, encoding={self.encoding!r})"
+
+
+def _is_int16(samples: Bytes | ArrayLike) -> bool:
+    return np.asarray(samples).dtype.kind == "i"
+
+
+def _split_sample(id: Hashable) -> AudioError:
+    return AudioError(f"stream {id!r} is part way through a sample's bytes")

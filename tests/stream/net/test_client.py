@@ -156,7 +156,7 @@ def test_a_full_server_refuses_without_a_second_round(monkeypatch):
         server.client() as client,
     ):
         client.open("a")
-        wait_until(lambda: client._courier.placement.settled)
+        wait_until(lambda: client._io.placement.settled)
         monkeypatch.setattr(io_thread, "_RETRY", 10 * PATIENCE)
         assert pool.submit(refusal, client.open, "b").result(PATIENCE) == "full"
 
@@ -274,8 +274,8 @@ def test_a_message_at_the_size_limit_and_one_byte_over(server):
         expected = tiny().score(bursts(33)[: MAX_MESSAGE // 4], 8000)
         for stream in streams:
             assert_same(stream.finish(), expected)
-        assert client._courier.links[worker].tracks == {}
-        assert client._courier.placement._lost == {}
+        assert client._io.sessions[worker].streams == {}
+        assert client._io.placement._lost == {}
 
 
 def test_a_client_made_before_fork(server):

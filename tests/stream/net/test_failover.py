@@ -169,7 +169,7 @@ def test_silent_clients_expire_and_idle_ones_do_not(server):
             paused.send_signal(signal.SIGCONT)
         paused.communicate(b"\n", PATIENCE)
         assert paused.returncode == 0  # it went on from its own snapshot
-        assert idle._courier.placement._lost == {}
+        assert idle._io.placement._lost == {}
         assert stream.finish().error is None
 
 

@@ -1,0 +1,59 @@
+"""Results that wait for their owner, in batches until somebody asks for them by stream."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from voxloom.stream.results import Batch, Result, joined
+
+
+class ResultQueue:
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []
+        self.claimed: dict[Hashable, int] = {}  # rows whose results are for `finish` or `run`
+        self._older: dict[Hashable, list[Result]] = {}
+
+    def ready(self) -> bool:
+        """Whether there is anything to poll."""
+        if self.claimed:
+            self._unpack()
+        return bool(self.batches) or not self._older.keys() <= self.claimed.keys()
+
+    def take(self, id: Hashable) -> list[Result]:
+        self._unpack()
+        return self._older.pop(id, [])
+
+    def take_results(self) -> dict[Hashable, Result]:
+        self._unpack()
+        older = self._older
+        self._older = {id: older.pop(id) for id in self.claimed if id in older}
+        return {id: joined(parts) for id, parts in older.items()}
+
+    def take_batches(self) -> list[Batch]:
+        if not (self.claimed or self._older):
+            batches, self.batches = self.batches, []
+            return batches
+        by_width: dict[int, dict[Hashable, Result]] = {}
+        for id, result in self.take_results().items():
+            by_width.setdefault(result.scores.shape[1], {})[id] = result
+        return [_packed(results) for results in by_width.values()]
+
+    def _unpack(self) -> None:
+        batches, self.batches = self.batches, []
+        for batch in batches:
+            for id, result in batch.results():
+                self._older.setdefault(id, []).append(result)
+
+
+def _packed(results: dict[Hashable, Result]) -> Batch:
+    whole, each = joined(list(results.values())), results.items()
+    return Batch(
+        list(results),
+        np.array([len(result.scores) for _, result in each]),
+        whole.scores,
+        np.array([0 if result.audio is None else len(result.audio) for _, result in each]),
+        whole.audio,
+        {id: result.events for id, result in each if result.events},
+        {id: result.error for id, result in each if result.error is not None},
+        {id: result.saturations for id, result in each if result.final},
+    )

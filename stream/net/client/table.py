@@ -1,0 +1,177 @@
+"""What changes with every packet, for all of a client's streams: a row each, in arrays."""
+
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.net import protocol
+from voxloom.stream.net.client.replay_buffer import ReplayBuffer
+from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, ROW, Audio, Opened, Results
+from voxloom.stream.results import Batch, Event
+from voxloom.stream.runtime import ragged
+
+NEVER = 1 << 62  # an offset or count that no stream reaches
+_ROOM = MAX_MESSAGE - 4 * protocol.WINDOW - 256  # a message this full still takes any one chunk
+_REPLAY_SECONDS = 3  # a little more than lies between two snapshots
+_FRAMES, _SAMPLES, _EVENTS = range(3)
+
+
+class StreamTable:
+    """Row 0 is nobody's: it takes the results of streams that have left, and drops them."""
+
+    def __init__(self) -> None:
+        self.audio = ReplayBuffer()
+        # A row's key is its session's number and its epoch, or 0 while no worker has it.
+        self._key, self._slot, self._window = np.zeros((3, 1), np.int64)
+        # Offsets: sent, allowed, run, with results taken, and covered by the latest snapshot.
+        self._sent, self._credit, self.done, self.polled, self.saved = np.zeros((5, 1), np.int64)
+        # The flags of its next chunk that reaches the end, and how far that may be from `polled`.
+        self.flags, self.limit = np.zeros((2, 1), np.int64)
+        self.unread, self._makes_audio = np.zeros((2, 1), np.bool_)
+        # Frames, samples and events: up to now, up to the snapshot, and before the last failover.
+        self._heard, self._at_snapshot, self._given = np.zeros((3, 1, 3), np.int64)
+        self._given[0] = NEVER
+        # A snapshot stays among those that came with it.
+        self._ids, self._snapshots = np.zeros((2, 1), object)
+        self._snapshot_at, self._snapshot_size = np.zeros((2, 1), np.int64)
+        self._free: list[int] = []
+        self._by_key: Array | None = None
+
+    def add(self, id: Hashable, opened: Opened, snapshot: bytes, buffer_seconds: float) -> int:
+        if not self._free:
+            self._grow()
+        row, width = self._free.pop(), ENCODINGS[opened.encoding].width
+        self.audio.open(row, opened.offset, width, _REPLAY_SECONDS * opened.rate * width)
+        self._ids[row], self._makes_audio[row], self.unread[row] = id, opened.audio, False
+        self.done[row] = self.polled[row] = opened.offset
+        self.limit[row] = min(buffer_seconds * opened.rate * width, NEVER)
+        self._heard[row] = self._at_snapshot[row] = self._given[row] = self._snapshot_at[row] = 0
+        self._snapshots[row], self._snapshot_size[row] = snapshot, len(snapshot)
+        self.saved[row] = -1
+        return row
+
+    def remove(self, row: int) -> None:
+        self._ids[row] = self._snapshots[row] = None
+        self.audio.close(row)
+        self._free.append(row)
+
+    def attach(self, row: int, session: int, opened: Opened, flags: int) -> None:
+        """A worker has the stream as of its snapshot, and will give some results again."""
+        self._given[row] = np.maximum(self._given[row], self._heard[row])
+        self._heard[row] = self._at_snapshot[row]
+        self._key[row], self._by_key = session << 32 | opened.epoch, None
+        self._slot[row], self._window[row], self.flags[row] = opened.slot, opened.window, flags
+        self._sent[row], self._credit[row] = opened.offset, opened.offset + opened.window
+
+    def detach(self, row: int) -> None:
+        self._key[row], self._by_key = 0, None
+
+    def snapshot(self, row: int) -> tuple[bytes, int, int]:
+        """The latest, and how many frames and events came before it."""
+        at, (frames, _, events) = self._snapshot_at[row], self._at_snapshot[row].tolist()
+        return self._snapshots[row][at : at + self._snapshot_size[row]], frames, events
+
+    def mark_read(self, rows: Array | int) -> None:
+        self.unread[rows], self.polled[rows] = False, self.done[rows]
+
+    def outgoing(self) -> Iterator[tuple[int, bytes]]:
+        """Messages, by session, with all the audio that credit allows, and then its flags."""
+        audio = self.audio
+        due = (np.minimum(audio.fed, self._credit) > self._sent) | (self.flags > 0)
+        rows = np.flatnonzero(due & (self._key > 0))
+        while len(rows):  # a stream has a round for each run of bytes or floats
+            keys, offsets = self._key[rows], self._sent[rows]
+            places, scales, ends = audio.find(rows, offsets, self._credit[rows])
+            sizes, last = (ends - offsets) * scales, ends == audio.fed[rows]
+            chunks = np.empty(len(rows), CHUNK)
+            chunks["slot"], chunks["epoch"], chunks["offset"] = self._slot[rows], keys, offsets
+            chunks["size"], chunks["flags"] = sizes, self.flags[rows] * last
+            kinds = (keys >> 32 << 1 | (scales > 1)) * (sizes + chunks["flags"] > 0)
+            for kind in set(kinds.tolist()) - {0}:
+                for part in _messages(np.flatnonzero(kinds == kind), sizes):
+                    head, data = Audio(len(part), bool(kind & 1)), chunks.take(part).tobytes()
+                    body = audio.read(places[part], sizes[part])
+                    yield kind >> 1, protocol.encode(head, data, body)
+            self._sent[rows], self.flags[rows[last]] = ends, 0
+            rows = rows[~last & (sizes > 0)]
+
+    def receive(self, session: int, message: Results, body: memoryview) -> Batch | None:
+        """Take in credit and snapshots, and return the results that are no repeats, if any."""
+        table, body = protocol.table(body, ROW, message.count)
+        counts = np.stack([table["frames"], table["samples"]], 1, dtype=np.int64)
+        frames, samples = int(table["frames"].sum()), int(table["samples"].sum())
+        scores, body = protocol.table(body, np.dtype("<f4"), frames * message.width)
+        audio, snapshots = protocol.table(body, np.dtype("<f4"), samples)
+        scores = scores.reshape(frames, message.width)
+        rows, offsets = self._rows(session, table["epoch"]), table["offset"].astype(np.int64)
+
+        events = self._new_events(session, message.events)
+        heard = self._heard.take(rows, 0)
+        heard[:, :_EVENTS] += counts
+        new = np.clip((heard - self._given.take(rows, 0))[:, :_EVENTS], 0, counts)
+        self._heard[rows], self._credit[rows] = heard, offsets + self._window[rows]
+        self.done[rows] = np.maximum(self.done[rows], offsets)
+        if len(saved := np.flatnonzero(table["saved"])):
+            own, sizes = rows[saved], table["saved"][saved].astype(np.int64)
+            self._snapshots[own], self._at_snapshot[own] = bytes(snapshots), heard[saved]
+            self._snapshot_at[own], self._snapshot_size[own] = ragged.starts(sizes), sizes
+            self.saved[own] = self.audio.kept[own] = offsets[saved]
+
+        ended = {}
+        for row, epoch in zip(self._rows(session, message.ended), message.ended, strict=True):
+            if row:
+                ended[self._ids[row]], self.unread[row] = message.saturations.get(epoch, 0), True
+        self.unread[rows] |= new[:, _FRAMES] + new[:, _SAMPLES] > 0
+        listed = self.unread[rows]
+        self.mark_read(rows[~listed])  # there is nothing to poll, so their buffers have room
+        if not (events or ended or new.any()):
+            return None
+        scores = _tails(scores, counts[:, _FRAMES], new[:, _FRAMES])
+        audio = _tails(audio, counts[:, _SAMPLES], new[:, _SAMPLES])
+        rows, new = rows[listed], new.compress(listed, 0)
+        ids, sound = self._ids[rows].tolist(), audio if self._makes_audio[rows].any() else None
+        return Batch(ids, new[:, _FRAMES], scores, new[:, _SAMPLES], sound, events, {}, ended)
+
+    def _new_events(
+        self, session: int, events: list[tuple[int, Event]]
+    ) -> dict[Hashable, list[Event]]:
+        new: dict[Hashable, list[Event]] = {}
+        rows = self._rows(session, [epoch for epoch, _ in events]).tolist()
+        for row, (_, event) in zip(rows, events, strict=True):
+            self._heard[row, _EVENTS] += 1
+            if self._heard[row, _EVENTS] > self._given[row, _EVENTS]:
+                new.setdefault(self._ids[row], []).append(event)
+                self.unread[row] = True
+        return new
+
+    def _rows(self, session: int, epochs: ArrayLike) -> Array:
+        if self._by_key is None:
+            self._by_key = self._key.argsort()
+        keys = np.asarray(epochs, np.int64) | session << 32
+        rows = self._by_key.take(self._key.searchsorted(keys, sorter=self._by_key), mode="clip")
+        return np.asarray(rows * (self._key[rows] == keys))
+
+    def _grow(self) -> None:
+        """Double every column, the buffer's too."""
+        size, self._by_key = len(self._key), None
+        for table in self, self.audio:
+            for name, column in vars(table).items():
+                if isinstance(column, np.ndarray):
+                    setattr(table, name, np.concatenate([column, np.zeros_like(column)]))
+        self._free += reversed(range(size, 2 * size))
+
+
+def _messages(chosen: Array, sizes: Array) -> list[Array]:
+    """The chosen chunks, in parts that each fit a message."""
+    number = ragged.starts(sizes[chosen] + CHUNK.itemsize) // _ROOM
+    return np.split(chosen, np.flatnonzero(np.diff(number)) + 1) if number[-1] else [chosen]
+
+
+def _tails(values: Array, counts: Array, wanted: Array) -> Array:
+    """A copy of the last `wanted` of each stream's `counts` values."""
+    if wanted.sum() == len(values):
+        return values.copy()
+    return np.asarray(values[ragged.ramps(counts.cumsum() - wanted, wanted)])
