@@ -23,6 +23,7 @@ _OPTIONS = {
     "gsm,ilbc,loas,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,"
     "tta,w64,wav,wtv,wv",
     "protocol_whitelist": "none",
+    "formatprobesize": "32768",  # Raw audio from a live source is soon refused.
 }
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import soundfile
 
 from voxloom.stream.audio import wav
-from voxloom.stream.audio.sources import BLOCK_BYTES, Decoder, Samples, UnreadableError
+from voxloom.stream.audio.sources import BLOCK_BYTES, Decoder, Samples, UnreadableError, stands_in
 from voxloom.stream.errors import AudioError
 
 # libsndfile mends the length of a file that is cut short, and admits it only in its log.
@@ -39,7 +39,7 @@ class SoundFile(Decoder):
         sound.seekable = lambda: False  # or soundfile would seek after each read
 
     def seek(self, frame: int) -> bool:
-        if not self._seekable or wav.stands_in(self.length):
+        if not self._seekable or stands_in(self.length):
             return False
         try:
             self._count = self._sound.seek(min(frame, self._sound.frames))
@@ -59,10 +59,10 @@ class SoundFile(Decoder):
             raise AudioError(
                 f"{name}: cut short or damaged after {self._count / rate:.3f} s: {cause}"
             ) from error
-        if self._count < self.length and not wav.stands_in(self.length):
+        if self._count < self.length and not stands_in(self.length):
             raise AudioError(f"{name}: {wav.cut_short(self._count / rate, self.length / rate)}")
         for announced, held in _LOGGED_CUT.findall(self._sound.extra_info):
-            if int(announced) > int(held) and not wav.stands_in(int(announced)):
+            if int(announced) > int(held) and not stands_in(int(announced)):
                 raise AudioError(f"{name}: cut short after {self._count / rate:.3f} s")
 
     def close(self) -> None:

@@ -163,6 +163,15 @@ def is_known(head: bytes) -> bool:
     return any(start.match(head) for start in (_OTHER_STARTS, *_STARTS.values()))
 
 
+def stands_in(size: int) -> bool:
+    """Whether this is a size that writers put when they cannot seek back to give the real one.
+
+    Some take their header off it, or round it to whole frames.
+    """
+    usual = (2_000_000_000, 0x7F000000, 1 << 31, 1 << 32)
+    return size >= 1 << 62 or any(abs(size - value) <= 1 << 17 for value in usual)
+
+
 class Part:
     """One of the recordings in a source: it ends where another of its kind begins.
 
@@ -183,7 +192,8 @@ class Part:
 
     def read(self, size: int) -> bytes:
         if not self._next:
-            return self.source.read1(size)
+            self._ahead = self.source.read1(size)
+            return self._give(size)
         while not self._ended:
             found = self._next.search(self._ahead, max(_SHORTEST_PART - self._given, 0))
             ready = found.start() if found else len(self._ahead) - _LONGEST_START
@@ -198,7 +208,7 @@ class Part:
 
     def _give(self, size: int) -> bytes:
         data, self._ahead = self._ahead[:size], self._ahead[size:]
-        self._given += size
+        self._given += len(data)
         if self.kind == "ogg":
             self._tail += data
             del self._tail[:-BLOCK_BYTES]
@@ -217,7 +227,10 @@ class Part:
         return Part(self.source)
 
     def is_cut(self) -> bool:
-        """Whether it is an Ogg file, which announces no length, without the whole last page."""
+        """Once it is read: whether it lacks its end, where FFmpeg's length would not show that."""
+        if self._given and (data := re.match(rb"(?s)RIFF....WAVE.*?data(....)", self.head)):
+            size = int.from_bytes(data[1], "little")
+            return self._given < data.end() + size and not stands_in(size)
         if self.kind != "ogg":
             return False
         page = self._tail[self._tail.rfind(b"OggS\0") :]

@@ -87,12 +87,17 @@ _latest: dict[Hashable, _Decoded] = {}  # only one, so spans are best read recor
 _lock = threading.Lock()
 
 
-def open_span(key: Hashable, name: str, opened: Callable[[], AudioFile], span: Span) -> AudioFile:
-    """`opened` gives the whole recording, which is the same for as long as `key` is."""
+def open_span(
+    key: Hashable, name: str, opened: Callable[[], AudioFile], span: Span, costly: bool
+) -> AudioFile:
+    """`opened` gives the whole recording, which is the same for as long as `key` is.
+
+    One that is `costly` to open is kept even if it can seek.
+    """
     with _lock, naming(name), ExitStack() as resources:
         if key not in _latest:
             audio = resources.enter_context(opened())
-            if audio.decoder.seek(round(span.start * audio.rate)):
+            if not costly and audio.decoder.seek(round(span.start * audio.rate)):
                 return AudioFile(name, _Within(audio.decoder, span, name), resources.pop_all())
             _latest.clear()
             _latest[key] = _Decoded(audio)

@@ -10,8 +10,8 @@ import numpy as np
 from av.container import InputContainer
 
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.audio.sources import Part, Samples
-from voxloom.stream.audio.wav import cut_short, stands_in
+from voxloom.stream.audio.sources import Part, Samples, stands_in
+from voxloom.stream.audio.wav import cut_short
 from voxloom.stream.errors import AudioError
 
 MAX_GAP = 3600  # seconds of silence that a jump in the timestamps may stand for
@@ -58,13 +58,17 @@ class Track:
             self._codec.options = {"err_detect": "crccheck+explode"}
         self._began = account.seconds
         self._zero: float | None = None  # the timestamp at which the account's seconds would be 0
+        self._rates: set[int] = set()
         self._furthest = 0.0  # the latest end of a packet of any track
         self.announced = self._announced()
         self.position = 0  # in bytes, of the latest packet
 
     def sounds(self) -> Iterator[Sound]:
         account, fifo, form, padding = self._account, av.AudioFifo(), None, 0
-        padded = self.announced and self.format in ("mp3", "mov")
+        # The length of an MP4 in fragments, which counts no frames, is not known in a pipe.
+        padded = self.announced and (
+            self.format == "mp3" or (self.format == "mov" and self._stream.frames)
+        )
         for frame in self._frames():
             rate, layout = frame.sample_rate, frame.layout
             now = rate, layout.name, frame.format.name
@@ -126,7 +130,9 @@ class Track:
     def _gap_before(self, frame: av.AudioFrame) -> int:
         """The frames of silence that put this one at its time. No audio is dropped for that."""
         account, time, first = self._account, frame.time, self._zero is None
-        if time is None:
+        # FFmpeg makes up missing timestamps at the first rate, so they are wrong after a change.
+        self._rates.add(frame.sample_rate)
+        if time is None or len(self._rates) > 1:
             return 0
         if self._zero is None:  # the clock starts with the earliest track
             start = (self._container.start_time or 0) / av.time_base

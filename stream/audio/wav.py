@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.sources import BLOCK_BYTES, ByteSource, Decoder, Samples
+from voxloom.stream.audio.sources import BLOCK_BYTES, ByteSource, Decoder, Samples, stands_in
 from voxloom.stream.errors import AudioError, warn
 
 MAX_CHANNELS = 1024
@@ -75,15 +75,6 @@ def read_header(source: ByteSource, name: str) -> Layout | None:
     else:
         known = not stands_in(size) or (end == source.size() and position + size <= end)
     return _layout(chunks.get(b"fmt ", b""), order, size if known else None, name)
-
-
-def stands_in(size: int) -> bool:
-    """Whether this is a size that writers put when they cannot seek back to give the real one.
-
-    Some take their header off it, or round it to whole frames.
-    """
-    usual = (2_000_000_000, 0x7F000000, 1 << 31, 1 << 32)
-    return size >= 1 << 62 or any(abs(size - value) <= 1 << 17 for value in usual)
 
 
 def _layout(fmt: bytes, order: str, size: int | None, name: str) -> Layout | None:

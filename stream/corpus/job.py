@@ -73,7 +73,8 @@ def _open(path: str | Path, each: Input | Item, raw: RawFormat | None) -> AudioF
     if not each.span:
         return whole()
     recording = each.command or os.path.abspath(path), stamp(path), raw, each.track  # noqa: PTH100
-    return open_span(recording, each.name, whole, Span(*each.span))  # JSON made a list of it
+    span = Span(*each.span)  # JSON brings it to a worker as a list
+    return open_span(recording, each.name, whole, span, costly=bool(each.command))
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 from pathlib import Path
@@ -147,4 +148,79 @@ def test_a_bad_line_of_a_wav_scp_is_reported(capsys, line, message):
     assert ids("wav.scp") == ["a", "c"]
     error = capsys.readouterr().err
     assert "wav.scp, line 2" in error
+    assert message in error
+
+
+def spans(*arguments):
+    return [(item.id, str(item.source), item.span) for item in expand(arguments).found]
+
+
+def test_a_data_folder_stands_for_its_segments_or_else_its_recordings(capsys):
+    touch("data/a.wav", "data/b.wav", "data/unlisted.wav")
+    Path("data/wav.scp").write_text("A a.wav\nB b.wav\n")
+    whole = [("A", "data/a.wav", None), ("B", "data/b.wav", None)]
+    assert spans("data") == whole
+    assert "left out audio files that wav.scp omits: 1" in capsys.readouterr().err
+    Path("data/segments").write_bytes(b"\xef\xbb\xbfy B 1 2.5\r\n\r\nx\tA  0 -1 1\r\n")
+    assert spans("data") == [("y", "data/b.wav", (1, 2.5, None)), ("x", "data/a.wav", (0, None, 1))]
+    assert spans("data/wav.scp") == whole
+    with pytest.raises(click.UsageError, match="is an input"):
+        expand(["data"]).protect([Path("data/segments")])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("b A 1", "expected an id, a recording's id"),
+        ("b A 1 2 left", "expected an id, a recording's id"),
+        ("b Z 1 2", "wav.scp has no recording Z"),
+        ("b A 1,5 2", "its start is '1,5'"),
+        ("b A 1 nan", "its end is 'nan'"),
+        ("b A 2 2", "is not after its start"),
+        ("a A 1 2", "given again"),
+    ],
+)
+def test_a_bad_segment_is_reported(capsys, line, message):
+    Path("wav.scp").write_text("A a.wav\n")
+    Path("segments").write_text(f"a A 0 1\n{line}\nc A 2 3\n")
+    assert ids(".") == ["a", "c"]
+    error = capsys.readouterr().err
+    assert "segments, line 2" in error
+    assert message in error
+
+
+def test_the_ids_and_spans_of_a_nemo_manifest():
+    touch("in/x/a.wav", "in/y/a.wav", "in/é.wav", "in/c.wav")
+    lines = [
+        {"audio_filepath": "x/a.wav", "duration": 2, "text": "word " * 20_000},
+        {"audio_filepath": "y/a.wav", "offset": 0, "duration": None},
+        {"audio_filepath": "é.wav", "offset": "1.5", "duration": 1},
+        {"audio_filepath": "c.wav", "duration": 1},
+        {"audio_filepath": "c.wav", "offset": 1},
+    ]
+    Path("in/m.jsonl").write_text("\r\n\r\n".join(map(json.dumps, lines)), "utf-8-sig")
+    assert spans("in/m.jsonl") == [
+        ("x/a", "in/x/a.wav", (0, 2, None)),
+        ("y/a", "in/y/a.wav", None),
+        ("é-00001500-00002500", "in/é.wav", (1.5, 2.5, None)),
+        ("c-00000000-00001000", "in/c.wav", (0, 1, None)),
+        ("c-00001000", "in/c.wav", (1, None, None)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"audio_filepath": "b.wav"', "not valid JSON"),
+        ('{"path": "b.wav"}', "audio_filepath"),
+        ('{"audio_filepath": ["b.wav", "c.wav"]}', "audio_filepath"),
+        ('{"audio_filepath": "b.wav", "offset": -1}', "its offset is -1"),
+        ('{"audio_filepath": "b.wav", "duration": "00:01"}', "its duration is '00:01'"),
+    ],
+)
+def test_a_bad_line_of_a_nemo_manifest_is_reported(capsys, line, message):
+    Path("m.json").write_text(f'{{"audio_filepath": "a.wav"}}\n{line}\n')
+    assert ids("m.json") == ["a"]
+    error = capsys.readouterr().err
+    assert "m.json, line 2" in error
     assert message in error

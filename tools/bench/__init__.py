@@ -11,6 +11,7 @@ BENCHMARKS = [
     "adapters",
     "network",
     "file",
+    "reading",
     "features",
     "scaling",
     "start",
