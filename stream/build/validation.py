@@ -1,9 +1,11 @@
 """Tables of settings: merging them, and checking them with errors that say what to write."""
 
 import difflib
+import math
+import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,7 +13,16 @@ from msgspec import inspect
 
 T = TypeVar("T")
 
-_TOML_WORDS = {"`object`": "a table", "`array`": "a list", "`str`": "text", " | null": ""}
+_WORDS = {bool: "bool", int: "int", float: "float", str: "text", list: "a list", dict: "a table"}
+_FORMS: dict[type, Any] = {
+    bool: inspect.BoolType,
+    int: inspect.IntType,
+    float: inspect.FloatType,
+    str: inspect.StrType,
+    list: inspect.CollectionType | inspect.TupleType,
+    dict: inspect.DictType | inspect.StructType,
+}
+_BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -62,23 +73,9 @@ def checked(table: object, kind: type[T], where: str = "") -> T:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$")
-    path = path.rstrip("`")
-    key, expected = (where + path).lstrip("."), _types_at(kind, path)
-    prefix = f"{key}." if key else ""
-    if found := re.fullmatch("Object contains unknown field `(.*)`", problem, re.DOTALL):
-        names = [each.encode_name for each in _fields(expected)]
-        fix = suggestion(found[1], names) if names else "it takes no settings"
-        raise ValueError(f"unknown key '{prefix}{found[1]}': {fix}")
-    if found := re.fullmatch("Object missing required field `(.*)`", problem):
-        raise ValueError(f"the key '{prefix}{found[1]}' is missing")
-    if found := re.fullmatch("Invalid enum value '?(.*?)'?", problem):
-        words = [str(x) for t in expected if isinstance(t, inspect.LiteralType) for x in t.values]
-        raise ValueError(f"{key} cannot be {found[1]!r}: {suggestion(found[1], words)}")
-    for word, ours in _TOML_WORDS.items():
-        problem = problem.replace(word, ours)
-    problem = problem[:1].lower() + problem[1:].replace("`", "")
-    raise ValueError(f"{key}: {problem}" if key else problem)
+        # msgspec decides, but says why only in prose. So we look for the fault ourselves.
+        faults = _faults(table, inspect.type_info(kind), where)
+        raise ValueError(next(faults, _at(where, error))) from None
 
 
 def typed(table: Mapping[str, object], kinds: Mapping[str, type[T]], where: str) -> T:
@@ -92,21 +89,67 @@ def typed(table: Mapping[str, object], kinds: Mapping[str, type[T]], where: str)
     return checked(rest, kinds[name], where)
 
 
-def _types_at(kind: type, path: str) -> list[inspect.Type]:
-    """What a value may be at one of msgspec's paths, such as ".files[...].url"."""
-    types = _options(inspect.type_info(kind))
-    for name in re.findall(r"\.(\w+)|\[[^]]*]", path):
-        inner = [each.type for each in _fields(types) if each.encode_name == name]
-        if not name:
-            inner += [t.value_type for t in types if isinstance(t, inspect.DictType)]
-            inner += [t.item_type for t in types if isinstance(t, inspect.CollectionType)]
-        types = [option for each in inner for option in _options(each)]
-    return types
+def _faults(value: Any, kind: inspect.Type, key: str) -> Iterator[str]:
+    """What keeps a value from being of a type, innermost first."""
+    options = kind.types if isinstance(kind, inspect.UnionType) else [kind]
+    have = list if isinstance(value, tuple) else type(value)
+    fitting = [t for t in options if _form(t) is have or (_form(t), have) == (float, int)]
+    if not fitting:
+        wanted = [_WORDS[form] for t in options if (form := _form(t))]
+        if wanted and not (value is None and inspect.NoneType() in options):
+            yield _at(key, f"expected {' or '.join(wanted)}, got {_WORDS.get(have, repr(value))}")
+        return
+    match kind := fitting[0]:
+        case inspect.StructType():
+            yield from _table_faults(value, kind, f"{key}." if key else "")
+            try:
+                msgspec.convert(value, kind.cls)
+            except msgspec.ValidationError as error:  # each key is sound, but not all together
+                yield _at(key, error)
+        case inspect.DictType():
+            for name, item in value.items():
+                yield from _faults(item, kind.value_type, f"{key}.{name}")
+        case inspect.TupleType():
+            if len(value) != len(kind.item_types):
+                yield f"{key}: expected a list of length {len(kind.item_types)}, got {len(value)}"
+            for number, (item, own) in enumerate(zip(value, kind.item_types, strict=False)):
+                yield from _faults(item, own, f"{key}.{number}")
+        case inspect.CollectionType():
+            least, most = kind.min_length or 0, kind.max_length or math.inf
+            if not least <= len(value) <= most:
+                yield f"{key}: expected a list of length {least} to {most}, got {len(value)}"
+            for number, item in enumerate(value):
+                yield from _faults(item, kind.item_type, f"{key}.{number}")
+        case inspect.LiteralType() if value not in kind.values:
+            yield f"{key} cannot be {value!r}: {suggestion(str(value), map(str, kind.values))}"
+        case inspect.StrType(pattern=str(pattern)) if not re.search(pattern, value):
+            yield f"{key}: expected text that matches {pattern}"
+        case inspect.IntType() | inspect.FloatType():
+            for test, sign in _BOUNDS.items():
+                bound = getattr(kind, test)
+                if bound is not None and not getattr(operator, test)(value, bound):
+                    yield f"{key}: expected {_WORDS[_form(kind)]} {sign} {bound}, got {value}"
 
 
-def _options(kind: inspect.Type) -> list[inspect.Type]:
-    return list(kind.types) if isinstance(kind, inspect.UnionType) else [kind]
+def _table_faults(table: dict[str, Any], kind: inspect.StructType, prefix: str) -> Iterator[str]:
+    fields = {each.encode_name: each for each in kind.fields}
+    for name, value in table.items():
+        if name in fields:
+            yield from _faults(value, fields[name].type, prefix + name)
+        elif kind.forbid_unknown_fields:
+            fix = suggestion(name, fields) if fields else "it takes no settings"
+            yield f"unknown key '{prefix}{name}': {fix}"
+    for name, each in fields.items():
+        if each.required and name not in table:
+            yield f"the key '{prefix}{name}' is missing"
 
 
-def _fields(types: list[inspect.Type]) -> list[inspect.Field]:
-    return [each for t in types if isinstance(t, inspect.StructType) for each in t.fields]
+def _form(kind: inspect.Type) -> Any:
+    """The class in which TOML gives a value of this type, if there is one."""
+    if isinstance(kind, inspect.LiteralType):
+        return type(kind.values[0])
+    return next((form for form, types in _FORMS.items() if isinstance(kind, types)), None)
+
+
+def _at(key: str, problem: object) -> str:
+    return f"{key}: {problem}" if key else str(problem)
