@@ -181,7 +181,10 @@ def _resampled(sounds: Iterable[Sound], rate: int, target: int, channels: int) -
         yield from (sound.samples for sound in sounds)
         return
     resampler, slots = Resampler(rate, target, channels), np.arange(channels)
-    for _, samples in chain(sounds, [(rate, np.empty((channels, 0), np.float32))]):
+    for _, samples in chain(
+        (sound for sound in sounds if sound.samples.size),
+        [(rate, np.empty((channels, 0), np.float32))],
+    ):
         counts = np.full(channels, samples.shape[1])
         made, _ = resampler.push(slots, samples.ravel(), counts, counts == 0)
         yield made.reshape(channels, -1)

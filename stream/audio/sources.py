@@ -228,7 +228,9 @@ class Part:
 
     def is_cut(self) -> bool:
         """Once it is read: whether it lacks its end, where FFmpeg's length would not show that."""
-        if self._given and (data := re.match(rb"(?s)RIFF....WAVE.*?data(....)", self.head)):
+        if not self._given:
+            return False
+        if data := re.match(rb"(?s)RIFF....WAVE.*?data(....)", self.head):
             size = int.from_bytes(data[1], "little")
             return self._given < data.end() + size and not stands_in(size)
         if self.kind != "ogg":

@@ -90,6 +90,8 @@ class Track:
         yield from _taken(fifo, fifo.samples - padding)
         account.seconds -= fifo.samples / fifo.sample_rate if fifo.samples else 0
         self._check_length()
+        if not (account.seconds or account.fault) and self._codec.sample_rate:  # whole, but empty
+            yield Sound(self._codec.sample_rate, np.empty((self._codec.channels, 0), np.float32))
 
     def _packets(self) -> "Iterator[av.Packet[Any]]":
         streams = self._container.streams
@@ -112,19 +114,24 @@ class Track:
         """A packet that cannot be decoded is passed over, so that the rest is not lost too."""
         codec, account, amr = self._codec, self._account, self._codec.name.startswith("amr")
         damaged = False
-        for packet in self._packets():
+        for number, packet in enumerate(self._packets()):
+            if self.format == "mp3" and packet.size and (data := bytes(packet))[0] != 0xFF:
+                # FFmpeg puts whatever lies between two frames in front of the second.
+                damaged |= not data.startswith(b"TAG")
+                packet = av.Packet(data[128:]) if data[:3] + data[128:129] == b"TAG\xff" else packet
             if amr and 0 < packet.size <= _AMR_PAUSE:
                 yield _pause(codec.sample_rate)  # which FFmpeg's decoder refuses
                 continue
             try:
                 frames = codec.decode(packet)
             except av.FFmpegError:
-                damaged = account.seconds > self._began  # a capture may begin inside a packet
+                damaged = bool(number)  # a capture may begin inside a packet
                 continue
             if frames and (damaged or (packet.is_corrupt and self.format not in _COUNTED)):
                 account.fail()
             yield from frames
-        if damaged and self.format != "mp3":  # where tags of many kinds come last
+        tagged = self.format == "mp3" and account.seconds > self._began  # with tags of many kinds
+        if damaged and not tagged:
             account.fail()
 
     def _gap_before(self, frame: av.AudioFrame) -> int:

@@ -84,6 +84,24 @@ def test_tags_round_and_between_mp3s_are_not_audio():
     np.testing.assert_array_equal(read(tagged * 2 + tag(b"x"))[0], read(usual("a.mp3") * 2)[0])
 
 
+@pytest.mark.parametrize("genre", [b"\0", b"\xff"])
+def test_mp3s_with_no_header_join_across_their_last_tags(genre):
+    bare = encode("mp3", "libmp3lame", write_xing="0", id3v2_version="0")
+    samples = read((bare + b"TAG" + b"title".ljust(124, b"\0") + genre) * 2)[0]
+    assert len(samples) == 2 * len(read(bare)[0])
+
+
+def test_a_blank_sector_in_an_mp3_is_damage():
+    data = bytearray(encode("mp3", "libmp3lame", write_xing="0"))
+    data[20_480:24_576] = bytes(4096)
+    read_damaged(io.BytesIO(data))
+
+
+def test_a_recording_of_no_length_is_not_damaged():
+    with open_audio(io.BytesIO(vorbis(VOICE[:0]))) as audio:
+        assert (audio.rate, list(audio.blocks())) == (RATE, [])
+
+
 @pytest.mark.parametrize("kind", ["mp3", "adts", "mpegts", "ogg"])
 def test_a_change_of_rate_and_channels_keeps_the_times(kind):
     codec = {"mp3": "libmp3lame", "ogg": "libopus"}.get(kind, "aac")
@@ -165,6 +183,12 @@ def test_damage_is_reported_and_what_follows_it_is_read(name):
     samples, rate = read_damaged(io.BytesIO(data))
     slack = 0.7 if name in ("a.mp3", "a.aac") else 0.002  # these have no timestamps
     assert place_of(VOICE[7 * RATE :], samples, rate, 7) == pytest.approx(7, abs=slack)
+
+
+def test_damage_at_the_very_start_is_reported():
+    data = bytearray(usual("a.m4a"))
+    data[100:5000] = np.random.default_rng(0).bytes(4900)
+    read_damaged(io.BytesIO(data))
 
 
 def test_damage_never_raises_anything_else():
