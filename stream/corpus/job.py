@@ -1,17 +1,21 @@
 """What is to be scored, and how."""
 
+import hashlib
+import math
 import os
 import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from voxloom.engine import Model as Network
 from voxloom.stream.audio.commands import open_command
 from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
 from voxloom.stream.audio.reader import Channel as Channel
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.audio.spans import Span, open_span
 from voxloom.stream.build import weights
+from voxloom.stream.corpus.matrices import Matrix
 from voxloom.stream.errors import AudioError, ManifestError
 from voxloom.stream.pipeline import Pipeline
 
@@ -23,10 +27,13 @@ class Input:
     span: Span | None = None  # None is all of it
     track: int | None = None  # None is the file's default
     command: str | None = None  # a shell line that writes the audio; `source` then only names it
+    matrices: tuple[Matrix, ...] = ()  # of features, in place of audio: one for each model input
 
     @property
     def name(self) -> str:
         """For messages and headings."""
+        if self.matrices:
+            return self.id
         name = "standard input" if self.source == "-" else str(self.source)
         return f"{name} ({self.id})" if self.span else name
 
@@ -59,6 +66,7 @@ class Item:
     track: int | None = None
     command: str | None = None
     clips: str | None = None  # how the paths of its clips begin
+    matrices: tuple[Matrix, ...] = ()
 
     def open(self, raw: RawFormat | None = None) -> AudioFile:
         return _open(self.path, self, raw)
@@ -124,11 +132,31 @@ class FrontEnds:
         return self._built[rate]
 
 
-Model = Pipeline | FrontEnds
+@dataclass(frozen=True)
+class BareNetwork:
+    """A model that is fed features."""
+
+    model: Network
+    inputs: tuple[str, ...]  # the first has a row for each frame
+    period: int = 1  # frames for each row of the others
+
+    @property
+    def width(self) -> int:
+        """Of its outputs, side by side."""
+        return sum(map(math.prod, self.model.outputs.values()))
 
 
-def identity(model: Model) -> object:
+Model = Pipeline | FrontEnds  # what takes audio
+AnyModel = Model | BareNetwork
+
+
+def identity(model: AnyModel) -> object:
     """What decides a model's results, in a form for JSON."""
+    if isinstance(model, BareNetwork):
+        from voxloom.engine.formats import vlm
+
+        digest = hashlib.sha256(vlm.encode(vlm.Bundle([model.model]))).hexdigest()
+        return [digest, model.inputs, model.period]
     if isinstance(model, Pipeline):
         return [model.stage_at(rate).fingerprint.hex() for rate in model.rates]
     table = dict(model.table)

@@ -4,18 +4,21 @@ import os
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from voxloom.engine import ModelError
 from voxloom.stream import outputs
-from voxloom.stream.corpus import cluster, tasks
+from voxloom.stream.corpus import cluster, entries, tasks
 from voxloom.stream.corpus.entries import End, Entry
-from voxloom.stream.corpus.job import Cutting, Input, Item, Model, Settings, identity, stamp
+from voxloom.stream.corpus.features import FeatureScorer
+from voxloom.stream.corpus.job import AnyModel, Cutting, Input, Item, Settings, identity, stamp
 from voxloom.stream.corpus.journal import Journal, open_journal
+from voxloom.stream.corpus.matrices import Place
 from voxloom.stream.corpus.pools import Inline, Pool, Processes
 from voxloom.stream.corpus.reading import SLOTS
 from voxloom.stream.errors import warn
@@ -34,7 +37,7 @@ _TICK = 0.05  # seconds between looks at the workers
 
 @dataclass(frozen=True)
 class Job:
-    model: Model
+    model: AnyModel
     settings: Settings
     inputs: Sequence[Input]
     sounds: Mapping[str, Path] = field(default_factory=dict)  # by id: where its audio goes
@@ -45,6 +48,7 @@ class Job:
     cutting: Cutting | None = None
     clips: Mapping[str, Path] = field(default_factory=dict)  # by id: how their paths begin
     drawn: bool = False  # whether a picture needs the scores, even if they are not to be saved
+    passing: Iterable[Input] = ()  # features to score in this process as they come, with no folder
 
     def scoring(self) -> tasks.Scoring:
         return tasks.scoring(self.model, self._wanted, self.cutting)
@@ -86,7 +90,7 @@ def open_run(
             if job.resume:
                 outputs.clean_up([*files, *sounds])
             coming = (pair for each in job.inputs for pair in _directly(job, each, watch))
-            yield stack.enter_context(closing(coming))
+            yield stack.enter_context(closing(_in_passing(job, files) if job.passing else coming))
             return
         if job.folder:
             opened = open_journal(job.folder, _made_with(job), job.resume)
@@ -117,7 +121,7 @@ def _item(job: Job, each: Input, key: str = "", weight: int = 0) -> Item:
     path = "-" if each.source == "-" else os.path.join(os.getcwd(), each.source)  # noqa: PTH109, PTH118
     live = not key and each.live
     parts = each.span, each.track, each.command
-    return Item(each.name, path, audio, live, key, weight, *parts, clips)
+    return Item(each.name, path, audio, live, key, weight, *parts, clips, each.matrices)
 
 
 def _directly(job: Job, each: Input, watch: Watcher) -> Iterator[tuple[Input, Entry]]:
@@ -129,6 +133,18 @@ def _directly(job: Job, each: Input, watch: Watcher) -> Iterator[tuple[Input, En
             share, seconds = scorer.under_way()
             if seconds and len(job.inputs) == 1:
                 watch(Progress(0, seconds, share or None))
+
+
+def _in_passing(job: Job, files: Sequence[Path]) -> Generator[tuple[Input, Entry]]:
+    """Scores wait for their turn beside the output: the temporary folder may be held in memory."""
+    scorer = job.scoring()
+    assert isinstance(scorer, FeatureScorer)
+    folders = [str(path.resolve().parent) for path in files if not outputs.is_special(path)]
+    rounds = scorer.run(Item(each.id, "", matrices=each.matrices) for each in job.passing)
+    with closing(tasks.recorded(rounds, min(folders, default=None))) as records:
+        for item, _, record in chain.from_iterable(records):
+            each = Input(item.name, item.name)
+            yield from ((each, entry) for entry in entries.read(record))
 
 
 class _Run:
@@ -174,8 +190,12 @@ class _Run:
         drawn = "drawn" if self._job.drawn and not self._job.settings.scores else None
         facts = each.span, each.track, each.command, item.clips, drawn
         parts = [part for part in facts if part is not None]
-        key = self._journal.key(each.id, item.name, item.path, status, item.audio, *parts)
+        places = [matrix for matrix in each.matrices if isinstance(matrix, Place)]
+        stamps = [(place, stamp(place.path)) for place in places]
+        key = self._journal.key(each.id, item.name, item.path, status, item.audio, *parts, *stamps)
         self._journal.forget_unless(key, partial(tasks.mark, item))
+        if places:  # A list does not give their sizes.
+            return key, _PER_FILE + (2 * places[0].size or 5 * _PER_SECOND)
         if each.span and each.span.end is not None:
             return key, _PER_FILE + round((each.span.end - each.span.start) * _PER_SECOND)
         factor = _COMPRESSION.get(Path(each.source).suffix.lower(), 1)

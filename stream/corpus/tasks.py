@@ -10,13 +10,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
-from voxloom.engine import ModelError
+from voxloom.engine import ModelError, load
 from voxloom.engine.storage import writing_to
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus import entries
 from voxloom.stream.corpus.clips import Cutter
 from voxloom.stream.corpus.entries import Clip, End, Entry
-from voxloom.stream.corpus.job import Cutting, FrontEnds, Item, Model, Settings, stamp
+from voxloom.stream.corpus.features import FeatureScorer
+from voxloom.stream.corpus.job import (
+    AnyModel,
+    BareNetwork,
+    Cutting,
+    FrontEnds,
+    Item,
+    Settings,
+    stamp,
+)
 from voxloom.stream.corpus.journal import SETTINGS, Kind, Pack
 from voxloom.stream.corpus.scorer import News, Scorer
 from voxloom.stream.errors import ManifestError, StreamError
@@ -36,7 +45,9 @@ class Scoring(Protocol):
         """The weight and the seconds that are done, of the inputs that have not ended."""
 
 
-def scoring(model: Model, settings: Settings, cutting: Cutting | None) -> Scoring:
+def scoring(model: AnyModel, settings: Settings, cutting: Cutting | None) -> Scoring:
+    if isinstance(model, BareNetwork):
+        return FeatureScorer(model, settings.scores)
     if cutting and isinstance(model, Pipeline):
         return Cutter(model, settings, cutting)
     return Scorer(model, settings)
@@ -60,6 +71,8 @@ def recorded(rounds: Generator[News], folder: str | None) -> Generator[list[Reco
                         files[id(item)] = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
                     entries.write(files[id(item)], entry)
                 ended = [(item, end, files[id(item)]) for item, end in news if isinstance(end, End)]
+                for *_, file in ended:
+                    file.seek(0)
                 yield ended
                 for item, *_ in ended:
                     files.pop(id(item)).close()
@@ -77,7 +90,6 @@ def work(scorer: Scoring, items: Sequence[Item], pack: Pack) -> Generator[None]:
     with writing_to(folder), closing(recorded(scorer.run(ordered), folder)) as rounds:
         for ended in rounds:
             for item, end, record in ended:
-                record.seek(0)
                 kind = Kind.FAILED if end.error else Kind.DONE
                 written = mark(item, entries.read(record))
                 pack.append(kind, item.weight, end.seconds, item.key, written, record)
@@ -92,7 +104,7 @@ class Brief:
     """What another process needs in order to take part in a job."""
 
     folder: str
-    model: str  # JSON: a saved pipeline's path and stamp, or the arguments of `FrontEnds`
+    model: str  # JSON: a saved model's path and stamp, or the arguments of `FrontEnds`
     settings: Settings
     cutting: Cutting | None
 
@@ -101,11 +113,14 @@ class Brief:
         return json.dumps({**asdict(self), "items": [vars(item) for item in items]})
 
 
-def brief(folder: Path, model: Model, settings: Settings, cutting: Cutting | None) -> Brief:
+def brief(folder: Path, model: AnyModel, settings: Settings, cutting: Cutting | None) -> Brief:
     folder = folder.absolute()
     described: dict[str, object]
     if isinstance(model, FrontEnds):
         described = {"table": model.table, "rate": model.rate, "folder": model.folder}
+    elif isinstance(model, BareNetwork):
+        model.model.save(path := folder / "network.vlm")
+        described = {"path": str(path), "stamp": stamp(path), "fed": [model.inputs, model.period]}
     else:
         model.save(path := folder / "pipeline.vlm")
         described = {"path": str(path), "stamp": stamp(path)}
@@ -142,6 +157,8 @@ def pack_of(reply: str) -> str:
 
 
 @functools.lru_cache(maxsize=2)
-def _model(described: str) -> Model:
+def _model(described: str) -> AnyModel:
     fields = json.loads(described)
+    if "fed" in fields:
+        return BareNetwork(load(fields["path"]), *fields["fed"])
     return Pipeline.load(fields["path"]) if "path" in fields else FrontEnds(**fields)

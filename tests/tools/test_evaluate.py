@@ -145,7 +145,8 @@ def test_a_folder_of_our_own_output_has_no_error(style):
     run("score", "in", "-m", TINY, "-f", style, "-o", "truth/")
     Path("truth/README.txt").write_text("no labels")
     lines, errors = evaluate("in", "--reference", "truth", "--jobs", 1)
-    assert (errors, [line["type"] for line in lines[4:6]]) == ("", ["file", "total"])
+    assert [line["type"] for line in lines[4:6]] == ["file", "total"]
+    assert ("in/quiet.wav is taken to have no speech" in errors) == (style != "textgrid")
     assert (lines[5]["detection_error"], lines[-1]["threshold"]) == (
         pytest.approx(0, abs=2e-3),
         0.5,
@@ -169,6 +170,7 @@ def test_an_input_with_no_reference_is_reported_and_left_out():
         ("a.rttm", RTTM.replace("call", "my call"), "line 1: an id cannot hold a space"),
         ("a.rttm", RTTM.replace("1.25", "nan"), "line 2: expected a number of seconds"),
         ("a.txt", "start\tend\n", "line 1: expected a number of seconds, but found 'start'"),
+        ("a.txt", "#REF!\t1\tword\n", "but found '#REF!'"),
         ("a.txt", "2\t1\tword\n", "ends at 1, before its start at 2"),
         ("a.TextGrid", '"ooTextFile" "TextGrid" 0 3 <exists> 1e9', "cut short"),
         ("a.TextGrid", '"ooTextFile" "TextGrid" 0 3 <exists> 0 "IntervalTier"', "holds more"),

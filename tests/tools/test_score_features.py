@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from support.data import package, shared
 from support.ir import Ir, noise
 from support.kaldi import CASES, assert_same, mutants, read_archive, scores, write_archive
 from voxloom.engine import load
-from voxloom.tools.inputs.matrices import MatrixError, entries, parse_source
+from voxloom.stream.corpus import features as scoring
+from voxloom.stream.corpus.matrices import MatrixError
+from voxloom.tools.inputs.matrices import entries, parse_source
 from voxloom.tools.inputs.recordings import Inputs
-from voxloom.tools.scoring import batches
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +91,7 @@ def test_scores_never_replace_the_weights_of_an_ir(role, folder):
 
 
 def test_utterances_are_alone_and_stay_in_order(monkeypatch):
-    monkeypatch.setattr(batches, "_CALL_VALUES", 2000)
+    monkeypatch.setattr(scoring, "_CALL_VALUES", 2000)
     rng = np.random.default_rng(0)
     features = {f"k{n}": rng.normal(size=(rng.integers(1, 30), 4)) for n in rng.permutation(150)}
     write_archive("ark:many.ark", features | {"empty": np.zeros((0, 0))})
@@ -98,6 +100,65 @@ def test_utterances_are_alone_and_stay_in_order(monkeypatch):
     assert list(saved) == [*features, "empty"]
     for key, frames in features.items():
         np.testing.assert_array_equal(saved[key], scores(model, frames)["output"])
+
+
+def write_many(count=150):
+    """Features, and i-vectors in another order. One utterance fails, and one has no i-vector."""
+    rng = np.random.default_rng(0)
+    features = {f"k{n}": rng.normal(size=(rng.integers(1, 30), 4)) for n in range(count)}
+    features["k7"][0, 0] = np.nan
+    write_archive("ark,scp:many.ark,many.scp", features)
+    np.savez("many.npz", **{key: x.astype(np.float32) for key, x in features.items()})
+    write_archive("ark:iv.ark", {key: rng.normal(size=(1, 2)) for key in [*features][:0:-1]})
+    return "--input ivector=iv.ark --subsampling 2"
+
+
+@pytest.mark.parametrize(
+    "source", ["many.ark", "scp:many.scp", "many.npz --precision int16 --input-scale input=99"]
+)
+def test_jobs_and_shards_give_the_same_bytes(source):
+    source += " --input-scale ivector=99" * ("int16" in source)
+    call, model = f"{source} {write_many()} --format jsonl", "tdnn_lstm.raw"
+    alone = score(f"{call} --scores ark:one.ark --jobs 1", model, status=1)
+    assert (alone.stdout.count("\n"), alone.stderr.count("error")) == (148, 2)
+    assert score(call, model, status=1).stdout == alone.stdout
+    assert score(f"{call} --scores ark:two.ark --jobs 2", model, status=1).output == alone.output
+    for part in 1, 2, 3:
+        shard = f"{call} --scores ark:{part}.ark --shard {part}/3 --reference one.ark"
+        assert "not compared" not in score(shard, model, status=1).stderr
+    joined = b"".join(Path(f"{part}.ark").read_bytes() for part in (1, 2, 3))
+    assert joined == Path("one.ark").read_bytes() == Path("two.ark").read_bytes()
+
+
+def test_a_resume_scores_only_what_is_left(monkeypatch):
+    call, model = f"many.ark {write_many()} --scores ark:out.ark", "tdnn_lstm.raw"
+    whole, saved = score(call, model, status=1).output, Path("out.ark").read_bytes()
+    Path("out.ark").unlink()
+    read, original = [], scoring.inputs_of
+
+    def watched(network, key, matrices):
+        read.append(key)
+        if len(read) == 100 and stopping:
+            raise KeyboardInterrupt
+        return original(network, key, matrices)
+
+    def stop():
+        read.clear()
+        assert "add --resume" in score(call, model, status=130).stderr
+        read.clear()
+
+    monkeypatch.setattr(scoring, "inputs_of", watched)
+    stopping = True
+    stop()
+    assert not Path("out.ark").exists()
+    assert "differs in its model" in score(f"{call} --resume --subsampling 3", model, 2).stderr
+    assert score(f"{call} --resume", model, status=1).output == whole
+    assert (Path("out.ark").read_bytes(), 149 - 64 <= len(read) <= 150 - 64) == (saved, True)
+    stop()
+    stopping = False
+    Path("iv.ark").touch()
+    score(f"{call} --resume", model, status=1)
+    assert len(read) == 149
 
 
 def test_pipes():
@@ -225,9 +286,9 @@ def test_a_comparison_can_fail():
     write_archive("ark:ref.ark", changed | {"extra": exact["u1"]})
     result = score("input.ark --reference ref.ark --tolerance 1e-3 --scores out.npz", status=1)
     assert result.stderr.splitlines() == [
+        "voxloom: error: u1: max error 0.01 is more than 0.001",
         "voxloom: error: u2: it is not in ref.ark",
         "voxloom: error: u4: its scores have shape (4, 5), but in ref.ark (2, 5)",
-        "voxloom: error: u1: max error 0.01 is more than 0.001",
         "voxloom: error: u17: max error inf is more than 0.001",
         "voxloom: warning: ref.ark: not compared, having no scores: extra",
     ]
@@ -250,6 +311,8 @@ def test_a_comparison_can_fail():
         (["input.ark", "--context", "5"], "two numbers"),
         (["input.ark", "--input", "ivector=ivectors.ark"], "but the model has 'input'"),
         (["input.ark", "-m", "tdnn_lstm.raw"], "--input ivector="),
+        (["ark:-", "--shard", "1/2"], "a pipe cannot be shared"),
+        (["input.ark", "--resume"], "needs a file"),
         (["ark:-", "--reference", "ark:-"], "only one"),
         (["input.ark", "--scores", "ark:input.ark"], "is an input"),
         (["input.ark", "--scores", "ark:lstm.nnet"], "is an input"),

@@ -101,9 +101,9 @@ def command(
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
     given = {name: rest.pop(name) for name in FEATURE_OPTIONS}
-    if wants_features(arguments, model):
-        sys.exit(score_features(arguments, model, scores, style, precision, given))
     sharing = Sharing.take(rest)
+    if wants_features(arguments, model):
+        sys.exit(score_features(arguments, model, scores, style, precision, sharing, given))
     cutting, clips = take_cutting(rest, sharing.shard)
     if output == "":
         raise click.UsageError("--output needs the name of a file or folder")

@@ -43,7 +43,8 @@ def read(path: Path) -> dict[str | None, list[Interval]]:
         lines = [
             (number, line)
             for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1)
-            if line and not line.startswith((";", "#"))
+            if line
+            and not re.match(r";;|#(?![A-Z])", line)  # #N/A is a spreadsheet's, and no comment
         ]
         first = lines[0][1].split()[0].upper() if lines else ""
         parse = _rttm if path.suffix.lower() == ".rttm" or first in _RTTM_TYPES else _label
@@ -113,7 +114,9 @@ def _textgrid(text: str) -> Iterator[Interval]:
 
 def _seconds(word: str) -> float:
     try:
-        if math.isfinite(value := float(word.replace(",", "."))):  # as some locales write it
+        if math.isfinite(
+            value := float(word.strip('"').replace(",", "."))
+        ):  # as some locales write it
             return value
     except ValueError:
         pass

@@ -1,40 +1,31 @@
-"""Matrices by key, read from Kaldi's archives and lists or from a NumPy archive."""
+"""Finding matrices by key, in Kaldi's archives and lists or in a NumPy archive."""
 
 import io
 import os
 import re
+import stat
 import sys
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tokenize import TokenError
 from typing import Literal, NamedTuple, cast
 
 import click
-import numpy as np
 
-from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader, shown
-from voxloom.engine.graph import limits
+from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.corpus import matrices
+from voxloom.stream.corpus.job import Input
+from voxloom.stream.corpus.matrices import Matrix, MatrixError, Place
 from voxloom.tools.common import describe
 from voxloom.tools.inputs.lists import list_lines
 from voxloom.tools.inputs.recordings import Inputs
 
 _HINTS = {"t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "bg"}  # none changes what is read
 _PLACE = re.compile(r"(?P<path>.+?)(:(?P<offset>[0-9]{1,18}))?(\[(?P<ranges>[^][]*)\])?", re.S)
-_RANGE = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
-_OVERRUN = 3  # Kaldi lets a range of rows end so far past the matrix, for rounded segment times
-# What a damaged member raises, from the zip file or from the header of its array.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
-_BAD_HEADER = (ValueError, TypeError, MemoryError, OverflowError, SyntaxError, TokenError)
 _NO_COMMANDS = "commands are never run: run it yourself, and pipe it to ark:-"
-
-
-class MatrixError(Exception):
-    """The message names the file and the cause."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +36,22 @@ class Source:
     def __str__(self) -> str:
         return str(self.path or "standard input")
 
+    @property
+    def piped(self) -> bool:
+        """Whether its matrices can be read only once."""
+        return self.kind == "ark" and Input("", self.path or "-").live
+
 
 class Entry(NamedTuple):
     key: str
-    read: Callable[[], Array]  # (rows, columns), or raises MatrixError. A vector is one row.
-    reread: Callable[[], Array] | None = None  # the same, with nothing held in memory until then
+    locate: Callable[[], Matrix]  # or raises MatrixError
+    held: Array | None = None  # if it had to be read in order to find the next
+
+    def at_hand(self) -> Matrix:
+        return self.locate() if self.held is None else self.held
+
+    def read(self) -> Array:
+        return matrices.read(self.at_hand())
 
 
 def is_source(text: str) -> bool:
@@ -100,15 +102,15 @@ class Table:
     def __init__(self, source: Source, inputs: Inputs) -> None:
         self.source = source
         self._coming = entries([source], inputs)
-        self._passed: dict[str, Callable[[], Array]] = {}
+        self._passed: dict[str, Callable[[], Matrix]] = {}
 
-    def take(self, key: str) -> Array:
+    def take(self, key: str) -> Entry:
         if key in self._passed:
-            return self._passed.pop(key)()
+            return Entry(key, self._passed.pop(key))
         for entry in self._coming:
             if entry.key == key:
-                return entry.read()
-            self._passed[entry.key] = entry.reread or entry.read
+                return entry
+            self._passed[entry.key] = entry.locate
         raise MatrixError(f"{key}: it is not in {self.source}")
 
     def unused(self) -> list[str]:
@@ -128,14 +130,12 @@ def _open(source: Source) -> io.BufferedReader:
     return open(source.path or sys.stdin.fileno(), "rb", closefd=bool(source.path))
 
 
-def _matrix(reader: TokenReader) -> Array:
-    reader.begin()
-    if reader.peek(4) == b"RIFF":
-        raise KaldiError("it holds audio, not features: for audio, --model takes a manifest")
-    return reader.array()
+def _same(matrix: Matrix) -> Matrix:
+    return matrix
 
 
 def _archive(source: Source, inputs: Inputs) -> Iterator[Entry]:
+    path = None if source.piped else str(Path(str(source)).absolute())
     with _open(source) as file:
         reader, where = TokenReader(file), str(source)
         try:
@@ -143,10 +143,9 @@ def _archive(source: Source, inputs: Inputs) -> Iterator[Entry]:
             while reader.next_byte():
                 key = reader.key()
                 where = f"{source}: {key}"
-                reread = None
-                if source.path and source.path.is_file():
-                    reread = partial(_listed, where, f"{source}:{reader.tell()}", Path(), inputs)
-                yield Entry(key, partial(np.asarray, _matrix(reader)), reread)
+                start, rows = reader.tell() if path else 0, matrices.next_matrix(reader)
+                matrix = Place(where, path, start, rows.nbytes) if path else rows
+                yield Entry(key, partial(_same, matrix), rows)
                 where = f"{source}: after {key}"
         except KaldiError as error:  # nothing marks where the next entry starts
             raise MatrixError(f"{where}: {error}") from None
@@ -161,8 +160,8 @@ def _script(source: Source, inputs: Inputs) -> Iterator[Entry]:
             yield Entry(key, partial(_listed, where, "".join(place).strip(), folder, inputs))
 
 
-def _listed(where: str, place: str, folder: Path, inputs: Inputs) -> Array:
-    """The matrix at `FILE`, `FILE:OFFSET` or either with `[ROWS]` or `[ROWS,COLUMNS]`."""
+def _listed(where: str, place: str, folder: Path, inputs: Inputs) -> Place:
+    """`FILE`, `FILE:OFFSET` or either with `[ROWS]` or `[ROWS,COLUMNS]`."""
     try:
         if not (match := _PLACE.fullmatch(place)):
             raise KaldiError("expected a key and a file's name")
@@ -171,56 +170,27 @@ def _listed(where: str, place: str, folder: Path, inputs: Inputs) -> Array:
         # Kaldi looks only in the current folder; a list that has moved with its archive works too.
         path = Path(match["path"])
         path = path if os.path.lexists(path) or not (folder / path).exists() else folder / path
-        if path.exists() and not path.is_file():
+        if not stat.S_ISREG(path.stat().st_mode):
             raise KaldiError(f"{path} is not a regular file")
-        inputs.guard(path)
-        with path.open("rb") as file:
-            file.seek(int(match["offset"] or 0))
-            try:
-                matrix = _matrix(TokenReader(file))
-            except KaldiError as error:
-                raise KaldiError(f"{place}: {error}") from None
-        return matrix if match["ranges"] is None else _cut(matrix, match["ranges"])
     except (KaldiError, OSError) as error:
         raise MatrixError(f"{where}: {describe(error)}") from None
-
-
-def _cut(matrix: Array, ranges: str) -> Array:
-    """Both ends of a range count."""
-    fault = f"the range {shown(ranges)} does not fit a matrix of {matrix.shape}"
-    texts, cuts = ranges.split(","), []
-    if len(texts) > 2:
-        raise KaldiError(fault)
-    for text, size, slack in zip(texts, matrix.shape, (_OVERRUN, 0), strict=False):
-        match = _RANGE.fullmatch(text)
-        first, last = map(int, match.groups()) if match else (0, size - 1)
-        if (not match and text != ":") or not first <= min(last, size - 1) or last >= size + slack:
-            raise KaldiError(fault)
-        cuts.append(slice(first, last + 1))
-    return matrix[tuple(cuts)]
+    inputs.guard(path)
+    name = f"{where}: {place}" if match["ranges"] is None else where
+    return Place(name, str(path.absolute()), int(match["offset"] or 0), 0, match["ranges"])
 
 
 def _numpy(source: Source, inputs: Inputs) -> Iterator[Entry]:
     try:
-        archive = zipfile.ZipFile(str(source))  # closed with the last entry that needs it
+        with zipfile.ZipFile(str(source)) as archive:
+            members = archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         raise MatrixError(f"{source}: not a NumPy .npz archive, or cut short") from None
-    for member in archive.infolist():
+    path = str(Path(str(source)).absolute())
+    for member in members:
         key = member.filename.removesuffix(".npy")
-        yield Entry(key, partial(_member, f"{source}: {key}", archive, member))
-
-
-def _member(where: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    if member.file_size > 8 * limits.MAX_WEIGHTS:
-        raise MatrixError(f"{where}: it is too large: the limit is {limits.MAX_WEIGHTS:,} numbers")
-    try:
-        with archive.open(member) as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-    except _DAMAGE + _BAD_HEADER as error:
-        raise MatrixError(f"{where}: it cannot be read: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise MatrixError(f"{where}: it holds {array.dtype}, not real numbers")
-    return array.reshape(len(array), array[:1].size) if array.ndim > 1 else array.reshape(1, -1)
+        yield Entry(
+            key, partial(Place, f"{source}: {key}", path, member.filename, member.file_size)
+        )
 
 
 _READERS = {"ark": _archive, "scp": _script, "npz": _numpy}

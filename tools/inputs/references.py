@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from voxloom.stream.corpus.job import Input
+from voxloom.tools.common import printable, report
 from voxloom.tools.inputs import annotations
 from voxloom.tools.inputs.annotations import AnnotationError
 from voxloom.tools.inputs.ids import as_text, token
@@ -56,6 +57,8 @@ class References:
         path, key = self._find(each, id)
         found = self._read(path)
         intervals = found[key] if key in found else next(iter(found.values()))
+        if not intervals and None in found:
+            report("note", printable(f"{path} is empty, so {each.name} is taken to have no speech"))
         tiers = dict.fromkeys(interval.tier for interval in intervals if interval.tier is not None)
         if self._tiers and tiers:
             if self._tiers.isdisjoint(tiers):

@@ -1,18 +1,16 @@
 """From archives of features to a model's inputs, an utterance at a time."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import click
-import numpy as np
 
-from voxloom.engine.graph.cells import Array, Shape
+from voxloom.engine import Model
+from voxloom.stream.corpus.job import BareNetwork, Input
+from voxloom.stream.corpus.matrices import MatrixError, Place
 from voxloom.tools.common import options
-from voxloom.tools.inputs.matrices import MatrixError, Source, Table, entries, parse_source
+from voxloom.tools.inputs.matrices import Source, Table, entries, parse_source
 from voxloom.tools.inputs.recordings import Inputs
-
-Utterance = tuple[str, dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -27,63 +25,37 @@ class Features:
     def sources(self) -> list[Source]:
         return [*self.main, *self.others.values()]
 
+    def feeding(self, model: Model) -> BareNetwork:
+        """The model, with its inputs in the order of an utterance's matrices."""
+        listed = ", ".join(map(repr, model.inputs))
+        if unknown := [name for name in self.others if name not in model.inputs]:
+            raise click.UsageError(f"--input names {unknown[0]!r}, but the model has {listed}")
+        rest = [name for name in model.inputs if name not in self.others]
+        if len(rest) != 1:
+            raise click.UsageError(
+                f"the model has the inputs {listed}: the features feed one, and each of the others "
+                f"needs --input {rest[-1] if rest else 'NAME'}=ark:FILE or --constant"
+            )
+        return BareNetwork(model, (*rest, *self.others), self.period)
 
-def utterances(
-    features: Features, shapes: Mapping[str, Shape], inputs: Inputs
-) -> Iterator[Utterance]:
-    """`(key, {input: frames})` for a model whose inputs have these shapes.
+    def utterances(self, inputs: Inputs, at_once: bool) -> Iterator[Input]:
+        """One that lacks a matrix is reported to `inputs` and left out.
 
-    One that cannot be read, or does not fit, is reported to `inputs` and left out.
-    """
-    listed = ", ".join(map(repr, shapes))
-    if unknown := [name for name in features.others if name not in shapes]:
-        raise click.UsageError(f"--input names {unknown[0]!r}, but the model has {listed}")
-    rest = [name for name in shapes if name not in features.others]
-    if len(rest) != 1:
-        raise click.UsageError(
-            f"the model has the inputs {listed}: the features feed one, and each of the others "
-            f"needs --input {rest[-1] if rest else 'NAME'}=ark:FILE or --constant"
-        )
-    return _paired(features, rest[0], shapes, inputs)
-
-
-def _paired(
-    features: Features, main: str, shapes: Mapping[str, Shape], inputs: Inputs
-) -> Iterator[Utterance]:
-    tables = {name: Table(source, inputs) for name, source in features.others.items()}
-    for entry in entries(features.main, inputs):
-        try:
-            frames = {main: _fitted(entry.key, main, entry.read(), shapes[main])}
-            for name, table in tables.items():
-                rows = _fitted(entry.key, name, table.take(entry.key), shapes[name])
-                frames[name] = _stretched(entry.key, name, rows, len(frames[main]), features.period)
-        except MatrixError as error:
-            inputs.fail(error)
-        else:
-            yield entry.key, frames
-    for table in tables.values():
-        if table.source.path is None:
-            table.unused()
-
-
-def _fitted(key: str, name: str, rows: Array, shape: Shape) -> Array:
-    size = math.prod(shape)
-    if len(rows) and rows.shape[1] != size:
-        raise MatrixError(f"{key}: a row has {rows.shape[1]} values, but {name!r} takes {size}")
-    with np.errstate(all="ignore"):
-        return rows.astype(np.float32, copy=False).reshape(len(rows), *shape)
-
-
-def _stretched(key: str, name: str, rows: Array, frames: int, period: int) -> Array:
-    """A row for each frame. One row, such as an i-vector, serves the whole utterance."""
-    needed = -(-frames // period)
-    slack = period > 1  # as in Kaldi, the last period may have no row, or there may be one more
-    if len(rows) != 1 and (abs(len(rows) - needed) > slack or (frames and not len(rows))):
-        raise MatrixError(
-            f"{key}: {name!r} has {len(rows)} rows for {frames} frames, where 1 or {needed} "
-            "are needed; if a row stands for several frames, give --input-period"
-        )
-    return np.asarray(rows[np.minimum(np.arange(frames) // period, len(rows) - 1)])
+        Those that are used `at_once` keep what has been read. Others have only their places.
+        """
+        tables = [Table(source, inputs) for source in self.others.values()]
+        for entry in entries(self.main, inputs):
+            try:
+                paired = [entry, *(table.take(entry.key) for table in tables)]
+                found = tuple(each.at_hand() if at_once else each.locate() for each in paired)
+            except MatrixError as error:
+                inputs.fail(error)
+            else:
+                source = found[0].path if isinstance(found[0], Place) else "-"
+                yield Input(entry.key, source, matrices=found)
+        for table in tables:
+            if table.source.path is None:
+                table.unused()
 
 
 def _parse_others(

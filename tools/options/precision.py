@@ -11,10 +11,12 @@ import click
 from voxloom.engine import Model, ModelError
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import AudioError, Pipeline
+from voxloom.stream.corpus.features import inputs_of
+from voxloom.stream.corpus.matrices import MatrixError
 from voxloom.tools.common import options
 from voxloom.tools.inputs.matrices import Source, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, expand
-from voxloom.tools.inputs.utterances import Features, utterances
+from voxloom.tools.inputs.utterances import Features
 from voxloom.tools.options.networks import pairs
 
 
@@ -79,7 +81,12 @@ def frames(
             )
     inputs = Inputs()
     features = Features([parse_source(text) for text in arguments], others or {}, period or 1)
-    found = [utterance for _, utterance in utterances(features, model.inputs, inputs)]
+    network, found = features.feeding(model), []
+    for each in features.utterances(inputs, at_once=True):
+        try:
+            found.append(inputs_of(network, each.id, each.matrices))
+        except MatrixError as error:
+            inputs.fail(error)
     if inputs.failures:
         raise ModelError("all the features are needed, so nothing was done")
     return found

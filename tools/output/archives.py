@@ -69,7 +69,6 @@ class Matrix:
     def __init__(self, spool: IO[bytes]) -> None:
         self.spool = spool
         self.rows = self.width = 0
-        self.discarded = False
 
     def append(self, rows: Array) -> None:
         """Add an array of (frames, width)."""
@@ -103,8 +102,6 @@ class Archive:
         ):
             matrix = Matrix(spool)
             yield matrix
-            if matrix.discarded:
-                return
             spool.seek(0)
             if self._zip:
                 _write_npy(self._zip, id, matrix)

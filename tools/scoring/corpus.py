@@ -14,7 +14,7 @@ import click
 
 from voxloom.stream import StreamError, outputs
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice
-from voxloom.stream.corpus.job import Channel, Input, Model, Settings, stamp, stream_ids
+from voxloom.stream.corpus.job import AnyModel, Channel, Input, Settings, stamp, stream_ids
 from voxloom.stream.corpus.journal import SETTINGS
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.stream.resources import keep_freed_memory
@@ -151,7 +151,7 @@ class Outputs:
 
 
 def plan_job(
-    model: Model, settings: Settings, inputs: Sequence[Input], sharing: Sharing, where: Outputs
+    model: AnyModel, settings: Settings, inputs: Sequence[Input], sharing: Sharing, where: Outputs
 ) -> Job:
     """This shard's job. Scores are kept if the settings or the outputs want them."""
     return Job(

@@ -3,9 +3,9 @@
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import fields
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ from click.core import ParameterSource
 from voxloom.engine import Model, ModelError
 from voxloom.engine.formats.loading import format_of
 from voxloom.engine.storage import writing_to
-from voxloom.stream.corpus.job import Input
+from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.stream.corpus.features import FRAME_RATE
+from voxloom.stream.corpus.job import BareNetwork, Input, Settings
+from voxloom.stream.corpus.matrices import MatrixError
 from voxloom.tools.common import options, printable
 from voxloom.tools.inputs.matrices import Table, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, script_of
-from voxloom.tools.inputs.utterances import Features, input_options, utterances
+from voxloom.tools.inputs.utterances import Features, input_options
 from voxloom.tools.options.networks import (
     LOAD_OPTIONS,
     files_of,
@@ -28,9 +31,10 @@ from voxloom.tools.options.networks import (
     open_model,
 )
 from voxloom.tools.options.precision import Precision
-from voxloom.tools.output.archives import Target, open_archive
+from voxloom.tools.output.archives import Target
+from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.peers.deviation import Deviation
-from voxloom.tools.scoring.batches import Job, scored
+from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job
 
 FEATURE_OPTIONS = ["others", "period", "reference", "tolerance", *LOAD_OPTIONS]
 _COMMON_OPTIONS = [
@@ -38,7 +42,7 @@ _COMMON_OPTIONS = [
     "model",
     "scores",
     "style",
-    *(each.name for each in fields(Precision)),
+    *(each.name for each in (*fields(Precision), *fields(Sharing))),
 ]
 
 feature_options = options(
@@ -99,6 +103,7 @@ def score_features(
     scores: Target | None,
     style: str | None,
     precision: Precision,
+    sharing: Sharing,
     given: Mapping[str, Any],
 ) -> int:
     """Do as the values of `feature_options` say. Returns the exit status."""
@@ -112,7 +117,11 @@ def score_features(
     if sum(source.path is None for source in sources) > 1:
         raise click.UsageError("only one archive can come from standard input")
     inputs = Inputs([Input(str(source), source.path or "-") for source in sources])
-    inputs.protect(scores.paths if scores else [])
+    piped = any(source.piped for source in features.sources)
+    if piped and (sharing.shard or sharing.scheduler):
+        raise click.UsageError("a pipe cannot be shared out: save its features to a file first")
+    where = Outputs(scores=scores)
+    where.check(inputs, sharing)
 
     loading = {name: given[name] for name in LOAD_OPTIONS}
     model = open_model(path, loading)
@@ -122,51 +131,98 @@ def score_features(
         listed = ", ".join(map(repr, model.outputs))
         raise click.UsageError(f"the model has the outputs {listed}: choose with --output-layer")
     model = precision.of_model(model, given["others"], given["period"])
-    stream = utterances(features, model.inputs, inputs)
+    network = features.feeding(model)
     references = Table(reference, inputs) if reference else None
-    report = _Report(style == "jsonl", bool(reference), piped=bool(scores and not scores.path))
-    with open_archive(scores) if scores else nullcontext() as archive:
-        for job in scored(model, stream, references, archive, inputs):
-            report.add(job)
-            if tolerance is not None and not (worst := job.deviation.largest) <= tolerance:
-                inputs.fail(f"{job.key}: max error {worst:.3g} is more than {tolerance:g}")
-    report.end()
-    if references and (keys := references.unused()):
+    # With nothing to share out or to resume, a job's folder would only hold the scores twice.
+    shared = sharing.shard or sharing.scheduler or (sharing.jobs or 1) > 1
+    at_once = piped or not (shared or where.job_folder(sharing))
+    coming = features.utterances(inputs, at_once)
+    found = [] if at_once else list(coming)
+    job = plan_job(network, Settings(scores=bool(reference)), found, sharing, where)
+    if at_once:
+        job = replace(job, passing=coming, folder=None)
+    report = _Report(
+        network, references, tolerance, inputs, style, bool(scores and not scores.path)
+    )
+    run_job(job, inputs, where, [report])
+    report.total()
+    elsewhere = {each.id for each in found} - {each.id for each in job.inputs}  # in other shards
+    if references and (keys := [key for key in references.unused() if key not in elsewhere]):
         named = ", ".join(keys[:5]) + (f" and {len(keys) - 5:,} more" if len(keys) > 5 else "")
         warnings.warn(f"{references.source}: not compared, having no scores: {named}", stacklevel=2)
     return int(bool(inputs.failures))
 
 
-class _Report:
-    """A line for each utterance as it ends, and one for them all."""
+class _Report(Sink):
+    """Compares each utterance with its reference, and prints a line for it and one for them all."""
 
-    def __init__(self, jsonl: bool, compared: bool, piped: bool) -> None:
-        self._jsonl, self._piped = jsonl, piped
-        self._figures = list(Deviation().figures()) if compared else []
+    def __init__(
+        self,
+        network: BareNetwork,
+        references: Table | None,
+        tolerance: float | None,
+        inputs: Inputs,
+        style: str | None,
+        piped: bool,
+    ) -> None:
+        self._network, self._references, self._tolerance = network, references, tolerance
+        self._inputs, self._jsonl, self._piped = inputs, style == "jsonl", piped
+        self._figures = list(Deviation().figures()) if references else []
         self._count = self._frames = self._rows = 0
-        self._deviation = Deviation()
+        self._all = Deviation()
 
-    def add(self, job: Job) -> None:
-        figures = {} if job.reference is None else job.deviation.figures()
+    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
+        self._make_room = make_room
+
+    def begin(self, started: Started) -> None:
+        self._key, self._own, self._at = started.input.id, Deviation(), 0
+        try:
+            self._expected = self._references.take(self._key).read() if self._references else None
+        except MatrixError as error:  # it is scored all the same
+            self._expected = None
+            self._inputs.fail(error)
+
+    def take(self, entry: Piece | Clip) -> None:
+        if isinstance(entry, Piece) and entry.scores is not None and self._expected is not None:
+            expected = self._expected[self._at :][: len(entry.scores)]
+            self._at += len(entry.scores)
+            if expected.shape == entry.scores.shape:  # else that is reported at the end
+                self._own.add_rows(entry.scores, expected)
+
+    def end(self, end: End) -> None:
+        if end.error:
+            return
+        key, frames, figures = self._key, round(end.seconds * FRAME_RATE), {}
+        shape = -(-frames // self._network.model.stride), self._network.width
+        if self._references and (expected := self._expected) is not None:
+            if expected.shape == shape or not (shape[0] or len(expected)):
+                figures = self._own.figures()
+                self._all.add(self._own)
+            else:
+                theirs = f"in {self._references.source} {expected.shape}"
+                self._inputs.fail(f"{key}: its scores have shape {shape}, but {theirs}")
+        self._add(key, frames, shape[0], figures)
+        if figures and self._tolerance is not None and not self._own.largest <= self._tolerance:
+            worst = f"max error {self._own.largest:.3g}"
+            self._inputs.fail(f"{key}: {worst} is more than {self._tolerance:g}")
+
+    def _add(self, key: str, frames: int, rows: int, figures: Mapping[str, float]) -> None:
         if self._jsonl:
             named = {
                 n.replace(" ", "_"): x if math.isfinite(x) else None for n, x in figures.items()
             }
-            self._print(
-                json.dumps({"id": job.key, "frames": job.frames, "rows": job.rows, **named})
-            )
+            self._print(json.dumps({"id": key, "frames": frames, "rows": rows, **named}))
         else:
             if not self._count:
                 self._line(["frames", "rows", *self._figures], "utterance", dim=True)
-            self._numbers(job.frames, job.rows, figures, printable(job.key))
+            self._numbers(frames, rows, figures, printable(key))
         self._count += 1
-        self._frames += job.frames
-        self._rows += job.rows
-        self._deviation.add(job.deviation)
+        self._frames += frames
+        self._rows += rows
 
-    def end(self) -> None:
+    def total(self) -> None:
         if self._count > 1 and not self._jsonl:
-            figures = self._deviation.figures() if self._deviation.values else {}
+            figures = self._all.figures() if self._all.values else {}
             self._numbers(self._frames, self._rows, figures, f"all {self._count:,} utterances")
 
     def _numbers(self, frames: int, rows: int, figures: Mapping[str, float], label: str) -> None:
@@ -180,5 +236,6 @@ class _Report:
     def _print(self, line: str) -> None:
         """Scores on standard output push a comparison to standard error, and silence the rest."""
         if self._figures or not self._piped:
+            self._make_room()
             with writing_to("standard output"):
                 click.echo(line, err=self._piped)
