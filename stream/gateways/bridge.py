@@ -1,15 +1,15 @@
 """Streams from a plain publisher's `[topic, audio, optional offset]`, one topic a stream."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
-from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.net.logs import log
-from voxloom.stream.results import Result
-from voxloom.stream.runtime.hub import Hub, Stream
+from voxloom.stream.results import Event
+from voxloom.stream.runtime.interface import HubLike, StreamLike
 
 MAX_FILL = 60  # seconds: a longer gap ends the stream, and another begins after it
 MAX_TOPICS = 100_000
@@ -18,7 +18,7 @@ _SILENCE = {"mulaw": b"\xff", "alaw": b"\xd5"}  # otherwise zeros
 
 @dataclass
 class _Topic:
-    stream: Stream | RemoteStream | None  # None if it was refused
+    stream: StreamLike | None  # None if it was refused
     offset: int  # of the next byte, as the publisher counts
     heard: float
     dropped: int = 0  # bytes
@@ -27,7 +27,7 @@ class _Topic:
 class Bridge:
     def __init__(
         self,
-        hub: Hub | Client,
+        hub: HubLike,
         rate: int,
         encoding: str,
         idle_timeout: float,
@@ -41,7 +41,8 @@ class Bridge:
         self._topics: dict[bytes, _Topic] = {}  # the one heard from longest ago first
         self._ending: set[Hashable] = set()
         self._failed: set[Hashable] = set()
-        self._results: list[tuple[Hashable, Result]] = []
+        self._unfed = defaultdict[Hashable, bytearray](bytearray)
+        self._events: list[tuple[Hashable, Event]] = []
         self.losses = 0  # how often audio was found missing, or could not be run
 
     @property
@@ -72,11 +73,11 @@ class Bridge:
         ended = not audio
         if offset is not None and offset > topic.offset:
             self._lose("gap", name, offset=topic.offset, bytes=offset - topic.offset)
-            self._feed(name, topic, _SILENCE.get(self._encoding, b"\0") * (offset - topic.offset))
+            self._take(topic, _SILENCE.get(self._encoding, b"\0") * (offset - topic.offset))
         elif offset is not None and offset < topic.offset and audio:
             log("repeat dropped", "warning", topic=_text(name), offset=offset)
             audio = audio[topic.offset - offset :]
-        self._feed(name, topic, audio)
+        self._take(topic, audio)
         if ended:
             self._end(name, topic)
         else:
@@ -90,21 +91,21 @@ class Bridge:
                 break
             self._end(name, self._topics.pop(name))
 
-    def results(self, timeout: float = 0) -> Iterator[tuple[Hashable, Result]]:
-        self._collect(0 if self._results else timeout)
-        results, self._results = self._results, []
-        return iter(results)
+    def events(self, timeout: float = 0) -> list[tuple[Hashable, Event]]:
+        """Feed all that has been received, in one call, and take the events that have come."""
+        self._feed()
+        self._collect(0 if self._events else timeout)
+        events, self._events = self._events, []
+        return events
 
     def _collect(self, timeout: float | None) -> None:
-        for id, result in self._hub.poll(timeout).items():
-            if result.events or result.error or result.final:
-                self._results.append((id, result))
-            if result.error and id not in self._failed:
-                self._failed.add(id)
-                self._lose("stream failed", str(id).encode(), cause=result.error)
-            if result.final:
-                self._ending.remove(id)
-                self._failed.discard(id)
+        for batch in self._hub.poll_batches(timeout):
+            self._events += [(id, event) for id, own in batch.events.items() for event in own]
+            for id in batch.errors.keys() - self._failed:
+                self._lose("stream failed", str(id).encode(), cause=batch.errors[id])
+            self._failed.update(batch.errors)
+            self._failed.difference_update(batch.ended)
+            self._ending.difference_update(batch.ended)
 
     def _breaks(self, topic: _Topic, offset: int, size: int) -> bool:
         """Whether the publisher has started again, or has skipped too much to fill."""
@@ -127,20 +128,26 @@ class Bridge:
             self._lose("stream refused", name, code=error.code, cause=str(error))
         return topic
 
-    def _feed(self, name: bytes, topic: _Topic, audio: bytes) -> None:
+    def _take(self, topic: _Topic, audio: bytes) -> None:
         topic.offset += len(audio)
-        while topic.stream:
+        if topic.stream:
+            self._unfed[topic.stream.id] += audio
+        else:
+            topic.dropped += len(audio)
+
+    def _feed(self) -> None:
+        while packets := self._unfed.values():
             try:
-                topic.stream.feed(audio, timeout=0)
-                return
+                self._hub.feed_many([*self._unfed], b"".join(packets), [*map(len, packets)], 0)
+                self._unfed.clear()
             except StreamError as error:
                 if error.code != "overflow":
                     raise
                 self._collect(0.1)
-        topic.dropped += len(audio)
 
     def _end(self, name: bytes, topic: _Topic) -> None:
         if topic.stream:
+            self._feed()
             topic.stream.finish(wait=False)
             self._ending.add(topic.stream.id)
         else:

@@ -38,23 +38,14 @@ def command(calls: int, seconds: float, speech: Path) -> None:
     """
     frame.require_two_cores()
     scripts = Scripts(Pipeline.load(MODEL), speech, seconds)
-    expected = {
-        str(call): [
-            event.as_dict() for event in scripts.expected[call % len(scripts.expected)].events
-        ]
-        for call in range(calls)
-    }
+    events = [[event.as_dict() for event in result.events] for result in scripts.expected]
+    expected = {str(call): events[call % len(events)] for call in range(calls)}
     with frame.served(MODEL, calls) as (server, _), zmq.Context() as context:
         with one_core():
             publisher = context.socket(zmq.XPUB)  # which starts ZeroMQ's thread
         publisher.sndhwm = publisher.linger = 0
         source = f"127.0.0.1:{publisher.bind_to_random_port('tcp://127.0.0.1')}"
-        options = [
-            f"--server={server}",
-            f"--rate={RATE}",
-            "--encoding=mulaw",
-            "--log-level=warning",
-        ]
+        options = f"--server={server}", f"--rate={RATE}", "--encoding=mulaw", "--log-level=warning"
         with frame.other_core():
             arguments = [sys.executable, "-P", "-m", "voxloom.tools", "bridge", source, *options]
             bridge = subprocess.Popen(arguments, stdout=subprocess.PIPE)
@@ -79,13 +70,14 @@ def command(calls: int, seconds: float, speech: Path) -> None:
 
 
 def _publish(socket: "zmq.Socket[bytes]", scripts: Scripts, calls: int, started: float) -> None:
-    topics = [(b"%d" % call, scripts.packets[call % len(scripts.packets)]) for call in range(calls)]
+    sounds = [[*map(bytes, packets), b""] for packets in scripts.packets]  # empty at the end
+    topics = [(b"%d" % call, sounds[call % len(sounds)]) for call in range(calls)]
     for turn in range(scripts.length + 1):
         time.sleep(max(started + turn * PERIOD - time.perf_counter(), 0))
         offset = b"%d" % (turn * PACKET)
         for topic, packets in topics:
             socket.send(topic, _MORE)
-            socket.send(packets[turn] if turn < scripts.length else b"", _MORE)
+            socket.send(packets[turn], _MORE)
             socket.send(offset)
 
 

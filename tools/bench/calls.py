@@ -4,14 +4,17 @@ import math
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import click
 import numpy as np
 
+from voxloom.engine import Engine
 from voxloom.stream import Client, Pipeline
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
@@ -19,21 +22,22 @@ from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.tools.bench import calls_load, calls_plain
-from voxloom.tools.bench.calls_load import Outcome, Scripts
-from voxloom.tools.bench.timing import one_core
+from voxloom.tools.bench.calls_load import RATE, Outcome, Scripts
+from voxloom.tools.bench.timing import one_core, race
 from voxloom.tools.common import report
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.signals import SPEECH
 
 BOUND = 50.0  # milliseconds, at the 99th percentile
-_SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"
+_BATCH = 1000  # streams, for timing the network alone
 _PRECISION = 1.06  # a search ends when what holds and what does not are this close
 SECONDS = click.FloatRange(0.5, 3600)
 
 speech_option = click.option(
     "--speech",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    default=_SPEECH if _SPEECH.exists() else None,
+    default=SPEECH if SPEECH.exists() else None,
     required=True,
     help="What the callers say.  [default: the sample, in a source tree]",
 )
@@ -70,7 +74,12 @@ _HEADINGS += ["stolen s"]
 
 @click.command()
 @click.option("-m", "--model", default="silero-vad", show_default=True, metavar="NAME|FILE")
-@click.option("--calls", type=click.IntRange(1, MAX_SLOTS), default=1000, show_default=True)
+@click.option(
+    "--calls",
+    type=click.IntRange(1, MAX_SLOTS),
+    help="[default: half of what the network alone allows]",
+)
+@click.option("--singly", is_flag=True, help="Use `feed` and `poll`, not the array calls.")
 @click.option("--seconds", type=SECONDS, default=60, show_default=True, help="Of each run.")
 @click.option("--runs", type=click.IntRange(0), default=3, show_default=True)
 @click.option(
@@ -85,7 +94,8 @@ _HEADINGS += ["stolen s"]
 @speech_option
 def command(
     model: str,
-    calls: int,
+    calls: int | None,
+    singly: bool,
     seconds: float,
     runs: int,
     search: bool,
@@ -96,8 +106,8 @@ def command(
 
     Calls are 8 kHz mu-law in 20 ms packets, evenly spread. Latency runs from when the packet that
     completes a frame is due to its result, and every result is checked. A server holds its calls
-    if none loses anything and the 99th percentile is under 50 ms. The exit status is 1 if the
-    median run does not.
+    if none loses anything and the 99th percentile is under 50 ms. The exit status is 1 unless
+    every run does.
 
     \b
     Examples:
@@ -105,28 +115,43 @@ def command(
       voxloom bench calls --calls 2000 --seconds 10 --runs 1 --no-search
     """
     require_two_cores()
-    pipeline, rows, held = Pipeline.load(model), [_HEADINGS], True
-    if runs:
-        scripts = Scripts(pipeline, speech, seconds)
-        trials = [_shown("run", _ours(model, scripts, calls)) for _ in range(runs)]
-        rows += [trial.row(f"run {number}") for number, trial in enumerate(trials, 1)]
-        median = sorted(trials, key=lambda trial: trial.latency(99))[runs // 2]
-        rows.append(median.row(f"median of {runs} x {seconds:g} s"))
-        held = median.holds and not any(trial.outcome.wrong for trial in trials)
+    pipeline, rows = Pipeline.load(model), [_HEADINGS]
+    allowed = _network_alone(pipeline)
+    calls = calls or min(math.ceil(allowed / 2), MAX_SLOTS)
+    scripts = Scripts(pipeline, speech, seconds)
+    trials = [_shown("run", _ours(model, scripts, calls, singly)) for _ in range(runs)]
+    rows += [trial.row(f"run {number}") for number, trial in enumerate(trials, 1)]
     ours = plain = None
     if search:
         short = Scripts(pipeline, speech, trial_seconds)
-        if ours := most(lambda n: _shown("Voxloom", _ours(model, short, n)), calls):
+        if ours := most(lambda n: _shown("Voxloom", _ours(model, short, n, singly)), calls):
             rows.append(ours.row("most: Voxloom"))
         if model != calls_plain.MODEL or not runtimes.OnnxRuntime.installed():
             report("warning", f"the plain server needs {calls_plain.MODEL} and the `peers` extra")
-        elif plain := most(lambda n: _shown("plain server", _plain(short, n)), max(calls // 6, 1)):
+        elif plain := most(lambda n: _shown("plain server", _plain(short, n)), calls // 16 + 1):
             rows.append(plain.row("most: plain server"))
     print_table(rows, "<>")
     if ours and plain:
         click.echo(f"A worker holds {ours.calls / plain.calls:.1f}x the plain server's calls.")
-    if not held:
-        sys.exit(1)
+    click.echo(f"The network's step alone would allow {allowed:,} calls on the worker's core.")
+    if trials:
+        held, share = sum(trial.holds for trial in trials), f"{calls / allowed:.0%} of that"
+        click.echo(f"{calls:,} calls, {share}, held in {held} of {runs} runs of {seconds:g} s.")
+        sys.exit(held < runs)
+
+
+def _network_alone(pipeline: Pipeline) -> int:
+    """How many calls a core would hold if it did nothing but step the networks, in full batches."""
+    stage, random, seconds = pipeline.stage_at(RATE), np.random.default_rng(0), 0.0
+    for model in stage.networks:
+        shapes = model.inputs.items()
+        inputs = {name: random.random((_BATCH, *shape), np.float32) for name, shape in shapes}
+        with one_core():
+            step = partial(Engine(model, _BATCH).step, inputs)
+            seconds += race({0: step}, 1, clock=time.process_time)[0]
+    if not seconds:
+        raise click.ClickException(f"{pipeline.name} has no network")
+    return math.ceil(_BATCH * stage.layout.seconds(1) / seconds)
 
 
 def most(attempt: Callable[[int], Trial], calls: int) -> Trial | None:
@@ -147,9 +172,9 @@ def _shown(name: str, trial: Trial) -> Trial:
     return trial
 
 
-def _ours(model: str, scripts: Scripts, calls: int) -> Trial:
+def _ours(model: str, scripts: Scripts, calls: int, singly: bool) -> Trial:
     with served(model, calls) as (server, pid), other_core(), Client(str(server)) as client:
-        return _measure(client, pid, scripts, calls)
+        return _measure(client, pid, scripts, calls, singly)
 
 
 def _plain(scripts: Scripts, calls: int) -> Trial:
@@ -161,16 +186,16 @@ def _plain(scripts: Scripts, calls: int) -> Trial:
             if not (address := server.stdout and server.stdout.readline().strip()):
                 raise click.ClickException("the plain server did not start")
             with other_core(), calls_plain.PlainClient(address) as client:
-                return _measure(client, server.pid, scripts, calls)
+                return _measure(client, server.pid, scripts, calls, singly=True)
         finally:
             server.kill()
 
 
-def _measure(client: calls_load.Server, pid: int, scripts: Scripts, calls: int) -> Trial:
+def _measure(
+    client: calls_load.Server, pid: int, scripts: Scripts, calls: int, singly: bool
+) -> Trial:
     before = _stolen()
-    outcome = calls_load.run(
-        client, scripts, calls, isinstance(client, Client), lambda: cpu_seconds(pid)
-    )
+    outcome = calls_load.run(client, scripts, calls, singly, partial(cpu_seconds, pid))
     peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
     return Trial(calls, outcome, int(peak) * 1024 / 1e6, _stolen() - before)
 

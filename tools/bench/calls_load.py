@@ -2,20 +2,21 @@
 
 import gc
 import time
-import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import Pipeline, Result
+from voxloom.stream import Batch, Client, Event, Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS, as_int16
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.net.client.result_queue import packed
 from voxloom.stream.results import joined
+from voxloom.stream.runtime import ragged
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
@@ -28,7 +29,7 @@ class Server(Protocol):
     """What the load needs of a hub."""
 
     def open(self, id: int, rate: int, encoding: str) -> Any: ...
-    def poll(self, timeout: float) -> Mapping[Hashable, Result]: ...
+    def poll(self, timeout: float) -> dict[Hashable, Result]: ...
 
 
 class Scripts:
@@ -37,18 +38,15 @@ class Scripts:
     def __init__(self, pipeline: Pipeline, recording: Path, seconds: float) -> None:
         self.length = max(round(seconds / PERIOD), 1)  # packets
         codes = encoded(recording, RATE, "mulaw")
-        sounds = [
-            np.resize(np.roll(codes, n * len(codes) // _SCRIPTS), (self.length, PACKET))
-            for n in range(_SCRIPTS)
-        ]
-        self.packets = [[packet.tobytes() for packet in sound] for sound in sounds]
+        shape, shift = (self.length, PACKET), len(codes) // _SCRIPTS
+        self.packets = np.stack(
+            [np.resize(np.roll(codes, n * shift), shape) for n in range(_SCRIPTS)]
+        )
         decode = ENCODINGS["mulaw"].decode
-        self.expected = [pipeline.score(decode(sound.tobytes()), RATE) for sound in sounds]
+        self.expected = [pipeline.score(decode(sound.tobytes()), RATE) for sound in self.packets]
         with pipeline.hub(slots=1) as hub:
-            stream, counts = hub.open(0, RATE, "mulaw"), []
-            for packet in self.packets[0]:
-                stream.feed(packet)
-                counts.append(sum(len(result.scores) for result in hub.poll().values()))
+            stream = hub.open(0, RATE, "mulaw")
+            counts = [len(stream.run(packet).scores) for packet in self.packets[0]]
         self.completing = np.arange(self.length).repeat(counts)  # each frame's last packet
 
 
@@ -77,113 +75,116 @@ class Outcome:
 
 
 def run(
-    server: Server, scripts: Scripts, calls: int, exact: bool, server_time: Callable[[], float]
+    server: Server, scripts: Scripts, calls: int, singly: bool, server_time: Callable[[], float]
 ) -> Outcome:
-    """Unless `exact`, only the first calls' scores are checked, and only to 1e-3."""
+    """Unless `singly`, a `Client` gets the array calls. Other servers need only be within 1e-3."""
     streams = [server.open(call, RATE, "mulaw") for call in range(calls)]
-    ledger = _Ledger(scripts, calls, exact)
-    # In the order in which their packets fall due: how to feed each, what, and from which round.
-    lines = [
-        (stream.feed, scripts.packets[call % _SCRIPTS], call % _CYCLE)
-        for call, stream in enumerate(streams)
-    ]
+    exact = isinstance(server, Client)
+
+    def feed(ids: Sequence[int], packets: Array) -> None:
+        if isinstance(server, Client) and not singly:
+            return server.feed_many(ids, packets)
+        for id, packet in zip(ids, packets.view(f"V{PACKET}").ravel().tolist(), strict=True):
+            streams[id].feed(packet)
+
+    def poll(timeout: float) -> None:
+        if isinstance(server, Client) and not singly:
+            for batch in server.poll_batches(timeout):
+                ledger.record(batch)
+        elif results := server.poll(timeout):
+            ledger.record(packed(results))
+
     gc.collect()
     gc.disable()
     try:
-        started, before = time.perf_counter(), np.array([server_time(), time.process_time()])
-        whole = _talk(server, lines, scripts.length, ledger, started)
-        busy = ([server_time(), time.process_time()] - before) / (time.perf_counter() - started)
-        deadline = time.perf_counter() + _HOPELESS
-        while whole and ledger.frames < calls * len(scripts.completing):
-            if time.perf_counter() > deadline:
-                break
-            ledger.record(server.poll(_TICK))
+        before = np.array([server_time(), time.process_time()])
+        ledger = _Ledger(scripts, calls, 0 if exact else 1e-3)
+        whole = _talk(feed, poll, scripts, calls, ledger.started)
+        ended = time.perf_counter()
+        busy = ([server_time(), time.process_time()] - before) / (ended - ledger.started)
+        while whole and ledger.missing and time.perf_counter() < ended + _HOPELESS:
+            poll(_TICK)
     finally:
         gc.enable()
-    latencies = ledger.latencies(started)
-    lost = calls * len(scripts.completing) - len(latencies)
+    latencies, lost = np.concatenate(ledger.latencies), ledger.missing
     if exact and not lost:
         for stream in streams:
             stream.finish(wait=False)
-        while ledger.ended < calls:
-            ledger.record(server.poll(_TICK))
-    return Outcome(latencies, lost, 0 if lost else ledger.wrong(), *busy)
+        for call, rest in _ends(server, calls).items():
+            ledger.conclude(cast(int, call), rest)
+    return Outcome(latencies, lost, int(ledger.wrong.sum()), *busy)
+
+
+def _ends(server: Server, calls: int) -> dict[Hashable, Result]:
+    parts: dict[Hashable, Result] = {}
+    while calls:
+        for call, result in server.poll(_TICK).items():
+            parts[call] = joined([parts[call], result]) if call in parts else result
+            calls -= result.final
+    return parts
 
 
 def _talk(
-    server: Server,
-    lines: Sequence[tuple[Callable[[bytes], None], list[bytes], int]],
-    length: int,
-    ledger: "_Ledger",
+    feed: Callable[[Sequence[int], Array], None],
+    poll: Callable[[float], None],
+    scripts: Scripts,
+    calls: int,
     started: float,
 ) -> bool:
     """Send every packet when it is due. False if that was given up."""
-    calls, sent = len(lines), 0
-    total = (length + _CYCLE - 1) * calls
+    sent, total = 0, (scripts.length + _CYCLE - 1) * calls
     while sent < total:
         now = time.perf_counter()
         due = min(int((now - started) / PERIOD * calls) + 1, total)
         if (due - sent) / calls * PERIOD > _HOPELESS:
             return False
-        while sent < due:
-            turn, first = divmod(sent, calls)
-            for feed, packets, delay in lines[first : first + due - sent]:
-                if 0 <= turn - delay < length:
-                    feed(packets[turn - delay])
-            sent = min(due, (turn + 1) * calls)
-        ledger.record(server.poll(max(now + _TICK - time.perf_counter(), 0)))
+        for first in range(sent, due, calls):
+            turns, ids = np.divmod(np.arange(first, min(first + calls, due)), calls)
+            turns -= ids % _CYCLE
+            talking = (turns >= 0) & (turns < scripts.length)
+            feed(ids[talking].tolist(), scripts.packets[ids[talking] % _SCRIPTS, turns[talking]])
+        sent = due
+        while (left := now + _TICK - time.perf_counter()) > 0:
+            poll(left)
+        poll(0)
     return True
 
 
 class _Ledger:
-    """When results came, and their checksums. It is light, since it shares the load's core."""
+    """Times and checks results as they come, in arrays, since it shares the load's core."""
 
-    def __init__(self, scripts: Scripts, calls: int, exact: bool) -> None:
-        self._scripts, self._calls = scripts, calls
-        self.frames = self.ended = 0
-        self._arrivals: list[tuple[float, Array]] = []  # a time, and the call of each frame
-        self._sums = [0] * calls
-        self._events: list[list[object]] = [[] for _ in range(calls)]
-        self._kept: dict[Hashable, list[Result]] = {}
-        if not exact:
-            self._kept = {call: [] for call in range(min(calls, _SCRIPTS))}
+    def __init__(self, scripts: Scripts, calls: int, tolerance: float) -> None:
+        self._scripts, self._tolerance = scripts, tolerance
+        self._values = np.stack([_values(result) for result in scripts.expected])
+        self._frames, self._checked = np.zeros((2, calls), np.int64)
+        self._events: dict[Hashable, list[Event]] = {call: [] for call in range(calls)}
+        self.missing = calls * len(scripts.completing)  # frames
+        self.wrong = np.zeros(calls, np.bool_)
+        self.latencies = [np.empty(0, np.float32)]  # seconds
+        self.started = time.perf_counter()
 
-    def record(self, news: Mapping[Any, Result]) -> None:
-        if not news:
-            return
-        now, sums, counts = time.perf_counter(), self._sums, []
-        for call, result in news.items():
-            counts.append(len(result.scores))
-            sums[call] = zlib.crc32(_payload(result), sums[call])
-            if result.events or result.final:
-                self._events[call] += result.events
-                self.ended += result.final
-        for call in self._kept.keys() & news.keys():
-            self._kept[call].append(news[call])
-        self._arrivals.append((now, np.array(list(news), np.int32).repeat(counts)))
-        self.frames += sum(counts)
+    def record(self, batch: Batch) -> None:
+        now, calls = time.perf_counter() - self.started, np.array(batch.ids)
+        turns = self._scripts.completing[ragged.ramps(self._frames[calls], batch.frames)]
+        delays = (calls % _CYCLE + calls / len(self._frames)).repeat(batch.frames)
+        self.latencies.append(np.asarray(now - (turns + delays) * PERIOD, np.float32))
+        self._frames[calls] += batch.frames
+        self.missing -= len(turns)
 
-    def latencies(self, started: float) -> Array:
-        seen, parts = np.zeros(self._calls, np.int64), [np.empty(0)]
-        for now, calls in self._arrivals:
-            firsts = np.flatnonzero(np.diff(calls, prepend=-1))
-            frames = seen[calls] + np.arange(len(calls))
-            frames -= firsts.repeat(np.diff(firsts, append=len(calls)))
-            np.add.at(seen, calls, 1)
-            turns = self._scripts.completing[frames] + calls % _CYCLE + calls / self._calls
-            parts.append(now - started - turns * PERIOD)
-        return np.concatenate(parts)
+        counts = batch.frames * batch.scores.shape[1] if batch.audio is None else batch.samples
+        owners, places = calls.repeat(counts), ragged.ramps(self._checked[calls], counts)
+        errors = abs(_values(batch) - self._values[owners % _SCRIPTS, places])
+        self.wrong[owners[~(errors <= self._tolerance)]] = True
+        self._checked[calls] += counts
+        for call, events in batch.events.items():
+            self._events[call] += events
 
-    def wrong(self) -> int:
-        expected = self._scripts.expected
-        if self._kept:
-            got = [joined(parts).scores for parts in self._kept.values()]
-            pairs = zip(got, expected, strict=False)
-            return sum(not np.allclose(x, y.scores[: len(x)], atol=1e-3) for x, y in pairs)
-        right = [(zlib.crc32(_payload(result)), result.events) for result in expected]
-        given = enumerate(zip(self._sums, self._events, strict=True))
-        return sum(each != right[call % _SCRIPTS] for call, each in given)
+    def conclude(self, call: int, last: Result) -> None:
+        rest = self._values[call % _SCRIPTS, self._checked[call] :]
+        events = self._scripts.expected[call % _SCRIPTS].events
+        right = np.array_equal(_values(last), rest) and self._events[call] + last.events == events
+        self.wrong[call] |= not right
 
 
-def _payload(result: Result) -> Any:
-    return result.scores if result.audio is None else result.audio
+def _values(news: Result | Batch) -> Array:
+    return news.scores.ravel() if news.audio is None else news.audio

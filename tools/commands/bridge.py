@@ -111,6 +111,5 @@ def _relay(bridge: Bridge, socket: Socket, line: Line | None) -> None:
             raise trouble
         if not socket.poll(0):  # a topic is not idle while its messages wait their turn
             bridge.expire(time.monotonic())
-        for id, result in bridge.results(_PACE if signals else 0):
-            for event in result.events:
-                printer.event(str(id), event)
+        for id, event in bridge.events(_PACE if signals else 0):
+            printer.event(str(id), event)

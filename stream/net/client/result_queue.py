@@ -36,7 +36,7 @@ class ResultQueue:
         by_width: dict[int, dict[Hashable, Result]] = {}
         for id, result in self.take_results().items():
             by_width.setdefault(result.scores.shape[1], {})[id] = result
-        return [_packed(results) for results in by_width.values()]
+        return [packed(results) for results in by_width.values()]
 
     def _unpack(self) -> None:
         batches, self.batches = self.batches, []
@@ -45,7 +45,8 @@ class ResultQueue:
                 self._older.setdefault(id, []).append(result)
 
 
-def _packed(results: dict[Hashable, Result]) -> Batch:
+def packed(results: dict[Hashable, Result]) -> Batch:
+    """Several streams' results, all of one width, as a batch."""
     whole, each = joined(list(results.values())), results.items()
     return Batch(
         list(results),

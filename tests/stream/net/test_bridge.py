@@ -22,8 +22,8 @@ def events(bridge):
     found = {}
     while not bridge.idle:
         bridge.expire(math.inf)
-        for id, result in bridge.results():
-            found.setdefault(id, []).extend(result.events)
+        for id, event in bridge.events():
+            found.setdefault(id, []).append(event)
     return found
 
 
