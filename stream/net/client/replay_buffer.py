@@ -48,8 +48,11 @@ class ReplayBuffer:
         unready = (scales != self._scale[rows]) | (self._head[rows] + sizes > self._high[rows])
         for i in np.flatnonzero(unready).tolist():  # a stream needs this once in seconds
             self._prepare(rows.item(i), sizes.item(i), scales.item(i))
-        memory, source = np.frombuffer(self._memory, np.uint8), np.frombuffer(data, np.uint8)
-        ragged.copy(memory, self._head[rows], source, ragged.starts(sizes), sizes)
+        if size := _common(sizes):
+            self._packets(size)[self._head[rows]] = np.frombuffer(data, f"V{size}")
+        else:
+            memory, source = np.frombuffer(self._memory, np.uint8), np.frombuffer(data, np.uint8)
+            ragged.copy(memory, self._head[rows], source, ragged.starts(sizes), sizes)
         self._head[rows] += sizes
         self.fed[rows] += sizes // scales
 
@@ -79,7 +82,13 @@ class ReplayBuffer:
         return places, scales, np.minimum(ends, np.maximum(whole, offsets))
 
     def read(self, places: Array, sizes: Array) -> memoryview:
+        if size := _common(sizes):
+            return self._packets(size)[places].data
         return ragged.take(np.frombuffer(self._memory, np.uint8), places, sizes).data
+
+    def _packets(self, size: int) -> Array:
+        """Item i is the packet at place i. Live packets are of one size, and so copy quickest."""
+        return np.ndarray(len(self._memory) - size + 1, f"V{size}", self._memory, strides=(1,))
 
     def _find(self, row: int, offset: int) -> tuple[int, int, int]:
         place, scale, end = self._head.item(row), self._scale.item(row), self.fed.item(row)
@@ -117,6 +126,11 @@ class ReplayBuffer:
     def _release(self, low: int, high: int) -> None:
         if high > low:
             self._memory.madvise(mmap.MADV_DONTNEED, low, high - low)
+
+
+def _common(sizes: Array) -> int:
+    """The size that all of many have, or 0."""
+    return int(sizes[0]) if len(sizes) > 1 and (sizes == sizes[0]).all() else 0
 
 
 def _pages(size: int) -> mmap.mmap:

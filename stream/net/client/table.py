@@ -30,7 +30,7 @@ class StreamTable:
         self._sent, self._credit, self.done, self.polled, self.saved = np.zeros((5, 1), np.int64)
         # The flags of its next chunk that reaches the end, and how far that may be from `polled`.
         self.flags, self.limit = np.zeros((2, 1), np.int64)
-        self.unread, self._makes_audio = np.zeros((2, 1), np.bool_)
+        self.unread, self._makes_audio = np.zeros(1, np.bool_), False
         # Frames, samples and events: up to now, up to the snapshot, and before the last failover.
         self._heard, self._at_snapshot, self._given = np.zeros((3, 1, 3), np.int64)
         self._given[0] = NEVER
@@ -45,7 +45,7 @@ class StreamTable:
             self._grow()
         row, width = self._free.pop(), ENCODINGS[opened.encoding].width
         self.audio.open(row, opened.offset, width, _REPLAY_SECONDS * opened.rate * width)
-        self._ids[row], self._makes_audio[row], self.unread[row] = id, opened.audio, False
+        self._ids[row], self.unread[row], self._makes_audio = id, False, opened.audio
         self.done[row] = self.polled[row] = opened.offset
         self.limit[row] = min(buffer_seconds * opened.rate * width, NEVER)
         self._heard[row] = self._at_snapshot[row] = self._given[row] = self._snapshot_at[row] = 0
@@ -101,39 +101,44 @@ class StreamTable:
     def receive(self, session: int, message: Results, body: memoryview) -> Batch | None:
         """Take in credit and snapshots, and return the results that are no repeats, if any."""
         table, body = protocol.table(body, ROW, message.count)
-        counts = np.stack([table["frames"], table["samples"]], 1, dtype=np.int64)
-        frames, samples = int(table["frames"].sum()), int(table["samples"].sum())
-        scores, body = protocol.table(body, np.dtype("<f4"), frames * message.width)
-        audio, snapshots = protocol.table(body, np.dtype("<f4"), samples)
-        scores = scores.reshape(frames, message.width)
-        rows, offsets = self._rows(session, table["epoch"]), table["offset"].astype(np.int64)
+        frames, samples, offsets = (
+            table[x].astype(np.int64) for x in ("frames", "samples", "offset")
+        )
+        scores, body = protocol.table(body, np.dtype("<f4"), frames.sum() * message.width)
+        audio, snapshots = protocol.table(body, np.dtype("<f4"), samples.sum())
+        scores = scores.reshape(frames.sum(), message.width)
+        rows = self._rows(session, table["epoch"])
 
-        events = self._new_events(session, message.events)
-        heard = self._heard.take(rows, 0)
-        heard[:, :_EVENTS] += counts
-        new = np.clip((heard - self._given.take(rows, 0))[:, :_EVENTS], 0, counts)
-        self._heard[rows], self._credit[rows] = heard, offsets + self._window[rows]
+        events = self._new_events(session, message.events) if message.events else {}
+        scores, frames = self._new(rows, _FRAMES, scores, frames)
+        audio, samples = self._new(rows, _SAMPLES, audio, samples)
+        self._credit[rows] = offsets + self._window[rows]
         self.done[rows] = np.maximum(self.done[rows], offsets)
         if len(saved := np.flatnonzero(table["saved"])):
             own, sizes = rows[saved], table["saved"][saved].astype(np.int64)
-            self._snapshots[own], self._at_snapshot[own] = bytes(snapshots), heard[saved]
+            self._snapshots[own], self._at_snapshot[own] = bytes(snapshots), self._heard[own]
             self._snapshot_at[own], self._snapshot_size[own] = ragged.starts(sizes), sizes
             self.saved[own] = self.audio.kept[own] = offsets[saved]
 
         ended = {}
-        for row, epoch in zip(self._rows(session, message.ended), message.ended, strict=True):
-            if row:
+        for epoch in message.ended:
+            if row := self._rows(session, [epoch]).item():
                 ended[self._ids[row]], self.unread[row] = message.saturations.get(epoch, 0), True
-        self.unread[rows] |= new[:, _FRAMES] + new[:, _SAMPLES] > 0
-        listed = self.unread[rows]
+        listed = self.unread[rows] = self.unread[rows] | (frames + samples > 0)
         self.mark_read(rows[~listed])  # there is nothing to poll, so their buffers have room
-        if not (events or ended or new.any()):
+        if not (events or ended or len(scores) or len(audio)):
             return None
-        scores = _tails(scores, counts[:, _FRAMES], new[:, _FRAMES])
-        audio = _tails(audio, counts[:, _SAMPLES], new[:, _SAMPLES])
-        rows, new = rows[listed], new.compress(listed, 0)
-        ids, sound = self._ids[rows].tolist(), audio if self._makes_audio[rows].any() else None
-        return Batch(ids, new[:, _FRAMES], scores, new[:, _SAMPLES], sound, events, {}, ended)
+        ids, sound = self._ids[rows[listed]].tolist(), audio if self._makes_audio else None
+        return Batch(ids, frames[listed], scores, samples[listed], sound, events, {}, ended)
+
+    def _new(self, rows: Array, kind: int, values: Array, counts: Array) -> tuple[Array, Array]:
+        """Count each stream's frames or samples, and return those that it has not yet given."""
+        if len(values):
+            heard = self._heard[:, kind][rows] = self._heard[:, kind][rows] + counts
+            if ((new := heard - self._given[:, kind][rows]) < counts).any():
+                new = new.clip(0, counts)
+                return values[ragged.ramps(counts.cumsum() - new, new)], new
+        return values.copy(), counts
 
     def _new_events(
         self, session: int, events: list[tuple[int, Event]]
@@ -168,10 +173,3 @@ def _messages(chosen: Array, sizes: Array) -> list[Array]:
     """The chosen chunks, in parts that each fit a message."""
     number = ragged.starts(sizes[chosen] + CHUNK.itemsize) // _ROOM
     return np.split(chosen, np.flatnonzero(np.diff(number)) + 1) if number[-1] else [chosen]
-
-
-def _tails(values: Array, counts: Array, wanted: Array) -> Array:
-    """A copy of the last `wanted` of each stream's `counts` values."""
-    if wanted.sum() == len(values):
-        return values.copy()
-    return np.asarray(values[ragged.ramps(counts.cumsum() - wanted, wanted)])
