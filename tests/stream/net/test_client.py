@@ -1,9 +1,8 @@
-"""Clients of one real server that nothing disturbs."""
+"""What only a client does, at a server that nothing disturbs. See also ../test_interface.py."""
 
 import asyncio
 import contextlib
 import functools
-import inspect
 import itertools
 import os
 import subprocess
@@ -15,16 +14,15 @@ import numpy as np
 import pytest
 import zmq
 
-from support import data, pipelines
+from support import pipelines
 from support.interrupts import interrupted
 from support.network import PATIENCE, Gathered, Raw, Server, audio_message
-from support.pipelines import assert_same, bursts, streamed, tiny
+from support.pipelines import assert_same, bursts, tiny
 from support.sound import wait_until
-from voxloom.stream import AsyncClient, AudioError, Client, Hub, Stream, StreamError
+from voxloom.stream import AsyncClient, Client, StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client import io_thread
-from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.protocol import END, MAX_MESSAGE, End
 from voxloom.stream.net.sockets import Sockets
@@ -33,7 +31,7 @@ from voxloom.stream.results import joined
 
 @pytest.fixture(scope="module")
 def server():
-    with Server("--workers=1", models=["tiny", "silero-vad", "dtln"]) as server:
+    with Server("--workers=1", models=["tiny", "dtln"]) as server:
         yield server
 
 
@@ -43,51 +41,11 @@ def refusal(call, *arguments, **options):
     return caught.value.code
 
 
-def test_the_interface_is_the_hubs():
-    def parameters(function):
-        return [
-            (each.name, each.default) for each in inspect.signature(function).parameters.values()
-        ]
-
-    for ours, theirs in (Client, Hub), (AsyncClient, Hub), (RemoteStream, Stream):
-        for name in [name for name in vars(theirs) if not name.startswith("_")]:
-            assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name))
-
-
 def test_importing_pipelines_does_not_import_zmq():
     code = (
         "import sys, voxloom.stream, voxloom.tools.commands.score; sys.exit('zmq' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize("model", ["silero-vad", "dtln"])
-@pytest.mark.parametrize("rate", [16_000, 8000, 44_100])
-def test_results_are_those_of_score(server, model, rate):
-    audio = (data.speech()[:100_000] * 32767).astype(np.int16)
-    expected = pipelines.from_catalogue(model).score(audio, rate)
-    with server.client(model) as client:
-        assert_same(streamed(client, audio.tobytes(), [321, 0, 1, 90_001], rate=rate), expected)
-
-
-@pytest.mark.parametrize("encoding", ["s16le", "f32le", "mulaw"])
-def test_arrays_and_bytes_mix_as_in_a_hub(server, encoding):
-    rng = np.random.default_rng(0)
-    floats = rng.normal(0, 0.1, 40_000).astype(np.float32)
-    raw = floats[:300].tobytes() if encoding == "f32le" else rng.bytes(1200)
-    packets = [floats, raw[:7], bytearray(raw[7:]), bursts(1), floats[:5, None], [0.5], raw] * 2
-    outcomes = []
-    for hub in tiny().hub(1), server.client():
-        with hub:
-            stream = hub.open(("any", "id"), encoding=encoding)
-            for packet in packets:
-                stream.feed(packet)
-            for wrong in np.zeros((9, 2)), np.zeros(9, np.int64):
-                with pytest.raises(AudioError):
-                    stream.feed(wrong)
-            outcomes.append((stream.finish(), stream.id, stream.rate, stream.offset))
-    assert_same(outcomes[1][0], outcomes[0][0])
-    assert outcomes[1][1:] == outcomes[0][1:]
 
 
 def test_snapshots_pass_between_a_hub_and_a_server(server):
@@ -103,37 +61,12 @@ def test_snapshots_pass_between_a_hub_and_a_server(server):
         stream = client.open("last", snapshot=snapshot)
         stream.feed(audio[last:])
         assert_same(joined([*parts, stream.finish()]), tiny().score(bursts(3), 8000))
-        assert refusal(client.open, "x", snapshot=snapshot[:-1] + b"?") == "snapshot"
-    with server.client("dtln") as client:
-        assert refusal(client.open, "x", snapshot=snapshot) == "snapshot"
 
 
-def test_run_and_the_array_calls(server):
-    audio = bursts(2)
-    with server.client(buffer_seconds=1) as client:
-        assert client.describe().rates == [8000]
-        a, b = client.open("a"), client.open("b")
-        client.feed_many(["a", "b"], np.stack([audio[:4000]] * 2))
-        assert refusal(client.feed_many, ["a", "c"], bytes(4)) == "unknown"
-        parts = [a.run(audio[4000:]), a.run(b"")]
-        assert [len(part.scores) for part in parts] == [200, 0]
-        assert_same(joined([*parts, a.finish()]), tiny().score(audio, 8000))
-        assert client.poll_batches(PATIENCE)[0].ids == ["b"]
-        assert "NaN" in b.run(np.float32([0] * 400 + [np.nan] * 80)).error
-
-
-def test_refusals(server):
+def test_a_client_describes_its_model_and_refuses_what_cannot_travel(server):
     with server.client() as client:
-        stream = client.open("a")
-        assert client.slots == 2048
-        assert refusal(client.open, "a") == "duplicate"
+        assert client.describe().rates == [8000]
         assert refusal(client.open, "b" * 257) == "id"
-        assert refusal(client.open, "b", rate=7) == "rate"
-        assert refusal(client.open, "b", encoding="opus") == "encoding"
-        assert stream.finish().final
-        assert refusal(stream.feed, b"..") == refusal(stream.finish) == "finished"
-    assert refusal(client.open, "a") == "closed"
-    assert client.poll(None) == {}
     with server.client("dtlm") as client, pytest.raises(StreamError, match="did you mean 'dtln'"):
         client.open("a")
 
@@ -177,45 +110,6 @@ def test_no_server():
             assert refusal(client.open, "a") == "unreachable"
 
 
-def test_a_failed_stream_says_so_and_leaves_the_others(server):
-    with server.client() as client:
-        good, bad, news = client.open("good"), client.open("bad"), Gathered(client)
-        good.feed(bursts(2))
-        bad.feed(np.full(800, np.nan))
-        news.until(lambda: any(result.error for result in news.parts.get("bad", [])))
-        bad.feed(bursts(1))
-        result = bad.finish()
-        assert result.final
-        assert "NaN" in result.error
-        assert_same(news.finish(good), tiny().score(bursts(2), 8000))
-
-
-def test_feed_waits_at_the_buffers_limit_and_takes_nothing(server):
-    with server.client(buffer_seconds=2) as client:
-        stream, news = client.open("a"), Gathered(client)
-        audio = bursts(3)
-        stream.feed(audio[:16_000])
-        assert refusal(stream.feed, audio[16_000:], timeout=0.05) == "overflow"
-        with ThreadPoolExecutor() as pool:
-            feeding = pool.submit(stream.feed, audio[16_000:], timeout=PATIENCE)
-            news.until(feeding.done)
-        assert_same(news.finish(stream), tiny().score(audio, 8000))
-
-
-def test_threads_share_a_client(server):
-    def call(seed):
-        stream, audio = client.open(seed), bursts(2, seed=seed)
-        for packet in np.split(audio, 50):
-            stream.feed(packet)
-        assert_same(stream.finish(), tiny().score(audio, 8000))
-
-    with ThreadPoolExecutor(9) as pool:
-        with server.client() as client:
-            list(pool.map(call, range(16)))
-            waiting = pool.submit(client.poll, None)
-        assert waiting.result(PATIENCE) == {}
-
-
 def test_asyncio(server):
     async def call(client, seed):
         stream = await client.open(seed)
@@ -235,26 +129,15 @@ def test_asyncio(server):
                 await asyncio.wait([task])
             await client.open("never")
             while not (parts and parts[-1].final):
-                parts += (await client.poll(PATIENCE)).values()
+                parts += [
+                    x for batch in await client.poll_batches(PATIENCE) for _, x in batch.results()
+                ]
             return results, joined(parts)
 
     results, cancelled = asyncio.run(main())
     for seed, result in enumerate(results):
         assert_same(result, tiny().score(bursts(2, seed=seed), 8000))
     assert_same(cancelled, tiny().score(bursts(60), 8000))
-
-
-def test_open_data_and_close_in_one_burst(server):
-    with server.client() as client:
-        for n in range(50):
-            stream = client.open(n)
-            stream.feed(bursts(0.7))
-            stream.finish(wait=False)
-        news = Gathered(client)
-        news.until(lambda: sum(parts[-1].final for parts in news.parts.values()) == 50)
-    expected = tiny().score(bursts(0.7), 8000)
-    for parts in news.parts.values():
-        assert_same(joined(parts), expected)
 
 
 def test_a_message_at_the_size_limit_and_one_byte_over(server):
