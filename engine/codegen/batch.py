@@ -6,7 +6,7 @@ MOST_LANES = 48  # or streams that lie apart
 
 # Byte offsets. ROWS and SLOTS have an int64 for each lane, and BAD an int32.
 COUNT = 0  # lanes in use; the others repeat the last, and so store the same values again
-PORTS = 8  # the address of a list of NumPy arrays: the memories, the inputs and the outputs
+PORTS = 8  # the address of the job's ports: the slots' records, the inputs and the outputs
 LANE = 16  # the stream that a call is for, when streams lie apart
 ROWS = 24
 SLOTS = ROWS + 8 * MOST_LANES
@@ -19,3 +19,4 @@ class Port(NamedTuple):
 
     number: int
     indexed_by: int  # ROWS or SLOTS
+    offset: int = 0  # within a row, in bytes

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from voxloom.engine.codegen.target import Target
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "ptr": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
 
 
 class Type(NamedTuple):
@@ -35,11 +35,11 @@ class Type(NamedTuple):
     @property
     def suffix(self) -> str:
         """As in the names of intrinsics."""
-        scalar = {"float": "f32", "ptr": "p0"}.get(self.scalar, self.scalar)
+        scalar = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.scalar, self.scalar)
         return f"v{self.lanes}{scalar}" if self.lanes else scalar
 
 
-BOOL, I8, I16, I32, I64, F32, POINTER = map(Type, _BITS)
+BOOL, I8, I16, I32, I64, F32, F64, POINTER = map(Type, _BITS)
 TYPES = {"float32": F32, "int32": I32}
 
 Operand: TypeAlias = "Value | float"
@@ -50,7 +50,7 @@ def _operator(
 ) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         a, b = (self.like(other), self) if swapped else (self, self.like(other))
-        op = on_floats if self.type.scalar == "float" else on_integers
+        op = on_floats if self.type.scalar in ("float", "double") else on_integers
         result = BOOL.times(self.type.lanes) if "cmp" in op else self.type
         return self.function.emit(result, f"{op} {a}, {b.name}")
 
@@ -147,6 +147,22 @@ class Value:
         name = f"llvm.masked.gather.{kind.suffix}.{self.type.suffix}"
         return self.function.call(kind, name, self, *self._all(), self.function.constant(kind, 0))
 
+    def item(self, index: Value | int, kind: Type = I64) -> Value:
+        """Of an array at this address. A vector holds the items from `index` on."""
+        return self.at(index * kind.times(0).size).load(kind)
+
+    def put(self, index: Value | int, value: Value) -> None:
+        self.at(index * value.type.times(0).size).store(value)
+
+    def copy_from(self, source: Value, size: Value) -> None:
+        """`size` bytes, which may overlap."""
+        f = self.function
+        f.call(None, "llvm.memmove.p0.p0.i64", self, source, size, f.constant(BOOL, 0))
+
+    def clear(self, size: Value) -> None:
+        f = self.function
+        f.call(None, "llvm.memset.p0.i64", self, f.constant(I8, 0), size, f.constant(BOOL, 0))
+
     def pick(self, offsets: Value, kind: Type) -> Value:
         """A vector from this address plus each of the int32 at `offsets`.
 
@@ -201,6 +217,52 @@ class Variable:
         self._place.store(new)
 
 
+class Struct:
+    """A record of named words, such as "name* age": addresses, marked by a star, and int64."""
+
+    def __init__(self, fields: str) -> None:
+        self.kinds = {name.strip("*"): POINTER if "*" in name else I64 for name in fields.split()}
+        self.offsets = {name: 8 * i for i, name in enumerate(self.kinds)}
+        self.size = 8 * len(self.kinds)
+
+    def __call__(self, address: Value, index: Value | int = 0) -> Fields:
+        """The record at an address, or one of a table of them."""
+        return Fields(self, address.at(index * self.size))
+
+    def new(self, f: Function, *values: Value) -> Value:
+        """The address of a record on the stack."""
+        address = f.stack(I64.times(len(self.kinds)))
+        self(address).fill(*values)
+        return address
+
+    def words(self, **values: object) -> list[object]:
+        """What Python puts in such a record."""
+        return [values[name] for name in self.kinds]
+
+
+class Fields:
+    """A record in memory. Reading an attribute loads that field, and setting one stores it."""
+
+    def __init__(self, struct: Struct, address: Value) -> None:
+        vars(self).update(_struct=struct, _address=address)
+
+    def __getattr__(self, name: str) -> Value:
+        struct, address = vars(self).values()
+        value: Value = address.at(struct.offsets[name]).load(struct.kinds[name])
+        return value
+
+    def __setattr__(self, name: str, value: Operand) -> None:
+        struct, address = vars(self).values()
+        address.at(struct.offsets[name]).store(address.function.constant(I64, 0).like(value))
+
+    def __iter__(self) -> Iterator[Value]:
+        return (getattr(self, name) for name in vars(self)["_struct"].kinds)
+
+    def fill(self, *values: Operand) -> None:
+        for name, value in zip(vars(self)["_struct"].kinds, values, strict=True):
+            setattr(self, name, value)
+
+
 class Function:
     """A function of pointers. It returns `result`, if that is set."""
 
@@ -247,8 +309,14 @@ class Function:
         self._prologue.append(f"{name} = alloca {kind}")
         return Value(self, POINTER, name)
 
-    def call(self, result: Type | None, callee: str | Value, *arguments: Value) -> Value:
+    def variable(self, initial: Value | int) -> Variable:
+        return Variable(self.constant(I64, 0).like(initial))
+
+    def call(self, result: Type | None, callee: str | Value | Function, *arguments: Value) -> Value:
+        """Call an outside function by its name, or else an address or a function of the module."""
         returns = result or "void"
+        if isinstance(callee, Function):
+            callee = Value(self, POINTER, f"@{callee.name}")
         if isinstance(callee, str):
             kinds = ", ".join(str(argument.type) for argument in arguments)
             self.declarations.add(f"declare {returns} @{callee}({kinds})")
@@ -287,7 +355,7 @@ class Function:
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, over int64."""
-        counter = Variable(self.constant(I64, 0).like(start))
+        counter = self.variable(start)
         with self.repeat_while(lambda: counter.value < stop):
             i = counter.value
             yield i
@@ -306,7 +374,8 @@ def module(functions: Sequence[Function]) -> str:
 
 
 def _literal(kind: Type, number: float) -> str:
-    if kind.scalar != "float":
-        return str(int(number))
-    (single,) = struct.unpack("f", struct.pack("f", number))
-    return "0x" + struct.pack(">d", single).hex()  # LLVM spells a float as the equal double
+    if kind.scalar not in ("float", "double"):
+        return "null" if kind.scalar == "ptr" else str(int(number))
+    if kind.scalar == "float":
+        (number,) = struct.unpack("f", struct.pack("f", number))
+    return "0x" + struct.pack(">d", number).hex()  # LLVM spells a float as the equal double

@@ -9,16 +9,18 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.graph.nodes import Affine, Constant, Host, Input, Map, Memory, Node, Reduce
+from voxloom.engine.runtime.backend import offsets
 
 _FINITE = float(np.finfo(np.float32).max)
 
 
-def lower(layout: Layout) -> list[Call]:
+def lower(layout: Layout, unwanted: str | None = None) -> list[Call]:
+    """The output named `unwanted` is checked, but not stored."""
     graph = layout.graph
     if layout.size >= 1 << 31:  # tables hold int32 offsets
         raise ModelError(f"the model is too large: a batch needs {layout.size:,} bytes at once")
-    memories = {name: batch.Port(i, batch.SLOTS) for i, name in enumerate(graph.memories)}
-    inputs = {name: batch.Port(i, batch.ROWS) for i, name in enumerate(graph.inputs, len(memories))}
+    memories = {name: batch.Port(0, batch.SLOTS, at) for name, at in offsets(graph)[0].items()}
+    inputs = {name: batch.Port(i, batch.ROWS) for i, name in enumerate(graph.inputs, 1)}
 
     def call(number: int, node: Node) -> Call:
         match node:
@@ -39,8 +41,9 @@ def lower(layout: Layout) -> list[Call]:
         raise TypeError(f"no kernel for {type(node).__name__}")
 
     calls = [call(number, graph.nodes[number]) for number in layout.plan.buffers]
-    for i, cells in enumerate(graph.outputs.values(), len(memories) + len(inputs)):
-        calls.append(transfer.lower_store(layout, cells, batch.Port(i, batch.ROWS), _FINITE))
+    for i, (name, cells) in enumerate(graph.outputs.items(), 1 + len(inputs)):
+        port = None if name == unwanted else batch.Port(i, batch.ROWS)
+        calls.append(transfer.lower_store(layout, cells, port, _FINITE))
     for name, memory in graph.memories.items():
         limit = _FINITE if memory.dtype == FLOAT else None
         calls.append(transfer.lower_store(layout, graph.writes[name], memories[name], limit))

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.codegen import ir, jit, python
+from voxloom.engine.codegen import driver, ir, jit, python
 from voxloom.engine.codegen.arena import aligned
 from voxloom.engine.codegen.costs import estimate
-from voxloom.engine.codegen.driver import drive
 from voxloom.engine.codegen.kernels import stamp
 from voxloom.engine.codegen.kernels.host import raise_pending
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
@@ -19,10 +18,11 @@ from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import Graph
-from voxloom.engine.runtime.backend import Job
+from voxloom.engine.passes.grouping import PASSING
+from voxloom.engine.runtime.backend import Job, offsets
 
 
-class Source:
+class Lowered:
     """A graph lowered for one stream, for a few and for many, and the IR that they need."""
 
     def __init__(self, graph: Graph, target: Target, batches: bool = True) -> None:
@@ -33,7 +33,7 @@ class Source:
         _, break_even, _, overflow = self.costs
         apart = target.lanes + overflow if overflow else break_even - 1
         few = Layout(graph, target, 1, apart)
-        calls = lower(few)
+        calls = lower(few, None if batches else PASSING)
         if batches:
             many = Layout(graph, target, target.lanes)
             self.layouts = [few, few, many]  # one for each step
@@ -46,41 +46,63 @@ class Source:
                 function = ir.Function(f"{kernel.write.__name__}.{len(self.functions)}", target, 3)
                 kernel.write(function, *kernel.options)
                 self.functions[kernel] = function
-        driver = ir.Function("drive", target, 3)
-        drive(driver)
-        self.text = ir.module([driver, *self.functions.values()])
+        self.text = ir.module([*driver.functions(target), *self.functions.values()])
+
+
+class Linked:
+    """What the driver reads of a program, and scratch for the threads that run it."""
+
+    def __init__(self, block: "_Block", scratch_size: int) -> None:
+        self.block, self.words, self.scratch_size = block, block.words, scratch_size
+        self.idle: dict[int, Array] = {}  # by the thread whose core has it in the cache
+
+    def other_scratch(self) -> Array:
+        try:
+            return self.idle.popitem()[1]
+        except KeyError:
+            return aligned(self.scratch_size)
 
 
 class Program:
     def __init__(self, graph: Graph, target: Target | None = None, batches: bool = True) -> None:
         self.target = target = target or host()
-        source = Source(graph, target, batches)
-        self._library = jit.Library(source.text, target)
-        self._entry = python.built_in(self._library.address("drive"), self._library)
-        self._addresses = {k: self._library.address(f.name) for k, f in source.functions.items()}
-        self._scratch_size = max(layout.size for layout in source.layouts)
-        self._idle: dict[int, Array] = {}  # scratch, by the thread whose core has it in the cache
+        lowered = Lowered(graph, target, batches)
+        self._library = jit.Library(lowered.text, target)
+        self._entry = python.built_in(self._library.address("entry"), self._library)
+        self._addresses = {k: self._library.address(f.name) for k, f in lowered.functions.items()}
+        self._scratch_size = max(layout.size for layout in lowered.layouts)
         self._calls_back = len(graph.parts()) > 1
+        self._state_size, self._stateless = offsets(graph)[1], not graph.memories
 
-        self._steps, self._nodes = source.steps, len(graph.nodes)
-        self._placed = [list(layout.plan.buffers) for layout in source.layouts]
-        self.costs, self._stride = source.costs, source.layouts[0].stride
-        self._linked = self._link(source.steps)
+        self._steps, self._nodes = lowered.steps, len(graph.nodes)
+        self._placed = [list(layout.plan.buffers) for layout in lowered.layouts]
+        self.costs, self._stride = lowered.costs, lowered.layouts[0].stride
+        self.groups: Program | None = None
+        self.linked = self._link(self._steps)
 
-    def execute(self, job: Job, linked: "_Block | None" = None) -> bool:
-        state, inputs, outputs, lost, slots, rows, cuts = job
-        thread = threading.get_ident()
-        scratch = self._idle.pop(thread, None)
+    def execute(self, job: Job, linked: Linked | None = None) -> bool:
+        state, inputs, outputs, slots, firsts, counts, done = job
+        arrays = slots, firsts, counts, done, state.records, *inputs, *outputs
+        return self.call(self._entry, arrays, linked)
+
+    def call(
+        self, entry: Callable[..., bool], arguments: tuple[Any, ...], linked: Linked | None = None
+    ) -> bool:
+        """Call compiled code that drives this program, which takes the program and scratch first."""
+        linked, thread = linked or self.linked, threading.get_ident()
+        scratch = linked.idle.pop(thread, None)
         if scratch is None:
-            scratch = self._other_scratch()
-        words = (linked or self._linked).words
-        failed = self._entry(
-            words, scratch, lost, slots, rows, cuts, *state.arrays, *inputs, *outputs
-        )
-        self._idle[thread] = scratch
+            scratch = linked.other_scratch()
+        result = entry(linked.words, scratch, *arguments)
+        linked.idle[thread] = scratch
         if self._calls_back:
             raise_pending()
-        return failed
+        return result
+
+    def add_groups(self, grouped: Graph) -> None:
+        """Give the driver this graph's form for frame groups. Calls under way go on without it."""
+        self.groups = Program(grouped, self.target, batches=False)
+        self.linked = self._link(self._steps)
 
     def stamped(self) -> Callable[[Job], Array]:
         """Like `execute`, but gives the seconds that each node took, and then the stores."""
@@ -102,23 +124,30 @@ class Program:
 
         return execute
 
-    def _other_scratch(self) -> Array:
-        try:
-            return self._idle.popitem()[1]
-        except KeyError:
-            return aligned(self._scratch_size)
-
-    def _link(self, steps: list[list[Call]]) -> "_Block":
-        """What the driver reads: for each call, the addresses of its code and its arguments."""
-        words: list[object] = []
+    def _link(self, steps: list[list[Call]]) -> Linked:
+        """For each call, the driver needs the addresses of its code and of its arguments."""
+        tables: list[object] = []
         for step in steps:
             calls: list[object] = []
             for code, arguments, takes_all in step:
                 address = self._addresses[code] if isinstance(code, Kernel) else code
                 calls += [address, _Block(*arguments), takes_all]
-            words += [_Block(*calls), 8 * len(calls)]
-        missing = [0, 0] * (3 - len(steps))
-        return _Block(self.costs.break_even, self.costs.overflow, self._stride, *words, *missing)
+            tables += [_Block(*calls), 8 * len(calls)]
+        groups = self.groups.linked if self.groups else None
+        spare = max(self._scratch_size, groups.scratch_size if groups else 0)
+        words = driver.PROGRAM.words(
+            run=self._library.address("run"),
+            calls=_Block(*tables),
+            break_even=self.costs.break_even,
+            overflow=0 if self._stateless else self.costs.overflow,
+            stride=self._stride,
+            crowd=self.costs.crowd,
+            state_size=self._state_size,
+            stateless=self._stateless,
+            groups=groups.block if groups else 0,
+            spare=spare,
+        )
+        return Linked(_Block(*words), spare + self._state_size * bool(groups))
 
 
 class _Block:

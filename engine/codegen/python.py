@@ -57,6 +57,6 @@ def length_of(array: Value) -> Value:
     return array.at(_HEADER + 16).load(POINTER).load(I64)
 
 
-def stride_of(array: Value, axis: int) -> Value:
-    """`PyArray_STRIDES[axis]`, in bytes."""
-    return array.at(_HEADER + 24).load(POINTER).at(8 * axis).load(I64)
+def stride_of(array: Value) -> Value:
+    """`PyArray_STRIDES[0]`, in bytes."""
+    return array.at(_HEADER + 24).load(POINTER).load(I64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.runtime import arguments
-from voxloom.engine.runtime.backend import ONE_ROUND, State
+from voxloom.engine.runtime.backend import State
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program
@@ -27,18 +27,21 @@ def profile(graph: Graph, program: "Program", streams: int, seconds: float) -> l
     """Step `streams` streams on noise for about `seconds`. Each time is a median over the steps."""
     rng = np.random.default_rng(0)
     slots = np.arange(arguments.positive("streams", streams))
+    state = State(graph, streams)
+    state.reset(slots)
     job = (
-        State(graph, streams),
+        state,
         [rng.random((streams, node.size), np.float32) for node in graph.inputs.values()],
         [np.empty((streams, cells.size), np.float32) for cells in graph.outputs.values()],
-        np.zeros(streams, np.bool_),
         slots,
         slots,
-        ONE_ROUND,
+        np.ones_like(slots),
+        np.empty_like(slots),
     )
     stamped = program.stamped()
     samples, deadline = [stamped(job)], time.monotonic() + seconds
     while time.monotonic() < deadline and len(samples) < 1000:
+        state.failed[:] = False  # or noise that breaks the model would end the steps
         samples.append(stamped(job))
     *times, storing = np.median(samples, axis=0) / streams
 

@@ -8,41 +8,58 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import Graph
 
+_LINE = 64  # bytes of a cache line
+
+
+def offsets(graph: Graph) -> tuple[dict[str, int], int]:
+    """Where each memory begins in a slot's record, and where the last ends."""
+    starts, end = {}, 8  # the first byte says whether the slot has failed
+    for name, node in graph.memories.items():
+        starts[name] = end + -end % (_LINE if node.initial.nbytes >= _LINE else 4)
+        end = starts[name] + node.initial.nbytes
+    return starts, end + -end % 8
+
 
 class State:
-    """Every slot's memories. A memory is `(slots, *shape)`, whatever the CPU's lane width."""
+    """One flat record for each slot, with `extra` bytes at its end for the caller's own state.
 
-    def __init__(self, graph: Graph, slots: int) -> None:
-        self._initial = {name: node.initial for name, node in graph.memories.items()}
-        self.memories = {
-            name: np.empty((slots, *initial.shape), initial.dtype)
-            for name, initial in self._initial.items()
-        }
-        self.failed = np.zeros(slots, np.bool_)
-        self.arrays = self.failed, *self.memories.values()
-        self.reset(np.arange(slots))
+    `memories` are views of `(slots, *shape)`, whatever the CPU's lane width.
+    """
 
-    def reset(self, slots: Array) -> None:
-        for name, initial in self._initial.items():
-            self.memories[name][slots] = initial
-        self.failed[slots] = False
+    def __init__(self, graph: Graph, slots: int, extra: int = 0) -> None:
+        starts, self.size = offsets(graph)
+        lines = -(-(self.size + extra) // _LINE) | 1  # an odd number spreads slots over the cache
+        self._initial = np.zeros(lines * _LINE, np.uint8)
+        memory = np.zeros(slots * len(self._initial) + _LINE, np.uint8)
+        self.records = memory[-memory.ctypes.data % _LINE :][: len(memory) - _LINE]
+        self.records = self.records.reshape(slots, -1)
+        self.failed = self.records[:, 0].view(np.bool_)
+        self.memories: dict[str, Array] = {}
+        for name, node in graph.memories.items():
+            initial, own = node.initial, slice(starts[name], starts[name] + node.initial.nbytes)
+            self._initial[own] = np.frombuffer(initial.tobytes(), np.uint8)
+            flat = self.records[:, own].view(initial.dtype)
+            self.memories[name] = flat.reshape(slots, *initial.shape)
+
+    def reset(self, slots: Array | int | slice) -> None:
+        """A slot must be reset before its first use. Until then it takes no memory."""
+        self.records[slots] = self._initial
 
 
-# Steps to take: step i feeds row `rows[i]` of the inputs to slot `slots[i]`. They come in rounds.
-# No memory is used twice in a round, so a round can run as a batch. All arrays are already checked,
-# and contiguous but for the distance between rows. A class would be slow to make.
+# Stream i feeds `counts[i]` rows of the inputs, from `firsts[i]` on, to slot `slots[i]`. All arrays
+# are already checked, and contiguous but for the distance between the rows of an input. A class
+# would be slow to make.
 Job = tuple[
     State,
     Sequence[Array],  # inputs, in the graph's order
-    Sequence[Array],  # outputs
-    Array,  # lost: a bool for each row, set if its slot has failed by the end of that step
-    Array,  # slots, int64
-    Array,  # rows, int64
-    Array,  # cuts, int64: the steps at which a new round begins
+    Sequence[Array],  # outputs, with a row for each row of the inputs
+    Array,  # slots, int64, all different
+    Array,  # firsts
+    Array,  # counts
+    Array,  # done: for the backend to say how many rows came before the stream's slot failed
 ]
-ONE_ROUND = np.zeros(0, np.int64)
 
 
 class Backend(Protocol):
     def execute(self, job: Job) -> bool:
-        """Take the steps, and say whether any row was lost. Calls may overlap."""
+        """Take the steps, and say whether any of the slots has failed. Calls may overlap."""

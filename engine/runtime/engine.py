@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, STEPS
 from voxloom.engine.runtime import arguments
+from voxloom.engine.runtime.arguments import FLOAT32
 from voxloom.engine.runtime.backend import State
 from voxloom.engine.runtime.claims import Claims, Slots
-from voxloom.engine.runtime.dispatch import Dispatcher, ramps
 from voxloom.engine.runtime.runnable import Runnable
-from voxloom.engine.runtime.threads import Background
+from voxloom.engine.runtime.threads import SHARE, Background, Helpers
+
+_JOBS_A_THREAD = 4  # in a step, so that a thread whose core is slower can take fewer
 
 
 class Engine:
@@ -34,13 +36,17 @@ class Engine:
         self.slots = arguments.positive("slots", slots)
         self.threads = arguments.positive("threads", threads)
         self._rows = arguments.Rows(model.inputs, model.input_scales)
-        self._outputs = list(model.outputs)
+        self._shapes = list(model.outputs.items())
         self._state = State(model.graph, self.slots)
+        self._state.reset(slice(None))
         self._memories = {name: self._state.memories[name] for name in model.states}
         self._drained = self._state.memories.get(DRAINED)
         self._claims = Claims(self.slots)
-        self._dispatcher = Dispatcher(model, self._state, self.threads, backend)
-        self._background = Background()
+        self._execute = model.backend(backend).execute
+        self._groups = model.frame_groups if backend == "native" else None
+        counting = np.arange(self.slots)
+        self._one_each = counting, np.ones_like(counting), np.empty_like(counting)  # ends a `Job`
+        self._helpers, self._background = Helpers(self.threads - 1), Background()
 
     @property
     def failed(self) -> frozenset[int]:
@@ -65,7 +71,7 @@ class Engine:
         try:
             if self._drained is not None:
                 self._check_open(chosen)
-            return self._dispatcher.step(self._rows.checked(inputs, len(chosen)), chosen)
+            return self._step(self._rows.checked(inputs, len(chosen)), chosen)
         finally:
             self._claims.release(claim)
 
@@ -81,7 +87,7 @@ class Engine:
         def work() -> dict[str, Array]:
             with claim:
                 self._check_open(chosen)
-                return self._dispatcher.step(rows, chosen)
+                return self._step(rows, chosen)
 
         future = self._background.submit(work)
         future.add_done_callback(lambda _: claim.close())  # also if it is cancelled
@@ -92,7 +98,7 @@ class Engine:
         with self._claims.holding([slot]) as chosen:
             rows = self._rows.checked(inputs, None)
             self._check_open(chosen)
-            return self._run(rows, chosen)
+            return self._run_one(rows, chosen)
 
     def run_many(
         self, inputs: Mapping[str, ArrayLike], slots: Slots, counts: Slots
@@ -106,14 +112,10 @@ class Engine:
             frames = arguments.counts(counts, len(chosen))
             rows = self._rows.checked(inputs, int(frames.sum()))
             self._check_open(chosen)
-            valid = self._valid(chosen, frames)
-            results, lost = self._dispatcher.run(rows, chosen, frames)
-        outputs = dict(zip(self._outputs, results, strict=True))
-        keep = valid & ~lost
-        if keep.all():
+            outputs, keep, good = self._run(rows, chosen, frames)
+        if (keep := keep & good).all():
             return outputs, frames
-        owners = np.repeat(np.arange(len(chosen)), frames)
-        kept = np.bincount(owners[keep], minlength=len(chosen))
+        kept = np.bincount(np.arange(len(chosen)).repeat(frames)[keep], minlength=len(chosen))
         return {name: x[keep] for name, x in outputs.items()}, kept
 
     def flush(self, slot: int = 0) -> dict[str, Array]:
@@ -123,7 +125,7 @@ class Engine:
             if drained is not None and not drained[slot] and (graph.lookahead or graph.tail):
                 drained[slot], count = 1, graph.tail
             rows = [np.zeros((count, *shape), np.float32) for shape in self._rows.shapes.values()]
-            return self._run(rows, chosen)
+            return self._run_one(rows, chosen)
 
     def reset(self, slots: int | Slots | None = None) -> None:
         """Make a slot, several, or by default all, as in a new engine."""
@@ -143,20 +145,53 @@ class Engine:
                 self._memories[name][slot] = value
                 self._state.failed[slot] |= not np.isfinite(value).all()
 
-    def _run(self, rows: list[Array], slot: Array) -> dict[str, Array]:
-        count = np.array([len(rows[0])])
-        valid = self._valid(slot, count)
-        outputs = zip(self._outputs, self._dispatcher.run(rows, slot, count)[0], strict=True)
-        return dict(outputs) if valid.all() else {name: x[valid] for name, x in outputs}
+    def _step(self, inputs: list[Array], slots: Array) -> dict[str, Array]:
+        """This is written out flat: each call slows a small step by 3%."""
+        rows, results = len(slots), {}
+        for name, shape in self._shapes:
+            results[name] = np.empty((rows, *shape), FLOAT32)
+        outputs = [*results.values()]
+        if rows > SHARE and self.threads > 1:
+            failures = self._share_out(inputs, outputs, (slots, *self._one_each), _JOBS_A_THREAD)
+        else:
+            failures = self._execute((self._state, inputs, outputs, slots, *self._one_each))
+        if failures:
+            for output in outputs:
+                output[self._state.failed[slots]] = np.nan
+        return results
+
+    def _run(
+        self, inputs: list[Array], slots: Array, counts: Array
+    ) -> tuple[dict[str, Array], Array, Array]:
+        """Returns all rows, which of them are outputs, and which came before any failure."""
+        outputs = {name: np.empty((len(inputs[0]), *s), FLOAT32) for name, s in self._shapes}
+        firsts, done = np.cumsum(counts) - counts, np.empty_like(counts)
+        frames = np.arange(len(inputs[0])) - firsts.repeat(counts)
+        valid = np.ones(len(frames), np.bool_)
+        if self.model.lookahead or self.model.stride > 1:
+            due = frames + self._state.memories[STEPS][slots].repeat(counts) - self.model.lookahead
+            valid = (due >= 0) & (due % self.model.stride == 0)
+        if self._groups:
+            self._groups.consider(counts)
+        self._share_out(inputs, [*outputs.values()], (slots, firsts, counts, done), 1)
+        return outputs, valid, frames < done.repeat(counts)
+
+    def _run_one(self, inputs: list[Array], slot: Array) -> dict[str, Array]:
+        outputs, valid, good = self._run(inputs, slot, np.array([len(inputs[0])]))
+        for output in outputs.values():
+            output[~good] = np.nan
+        return outputs if valid.all() else {name: x[valid] for name, x in outputs.items()}
+
+    def _share_out(
+        self, inputs: list[Array], outputs: list[Array], streams: tuple[Array, ...], each: int
+    ) -> bool:
+        slots, firsts, counts, done = streams
+        jobs = [
+            (self._state, inputs, outputs, slots[own], firsts[own], counts[own], done[own])
+            for own in self._helpers.shares(len(slots), each)
+        ]
+        return self._helpers.share_out(self._execute, jobs)
 
     def _check_open(self, slots: Array) -> None:
         if self._drained is not None and (ended := self._drained[slots] != 0).any():
             raise ValueError(f"slot {slots[ended][0]} was flushed: reset it first")
-
-    def _valid(self, slots: Array, counts: Array) -> Array:
-        """Which of the coming steps have an output."""
-        if not self.model.lookahead and self.model.stride == 1:
-            return np.ones(counts.sum(), np.bool_)
-        frame = np.repeat(self._state.memories[STEPS][slots], counts) + ramps(counts)
-        frame -= self.model.lookahead
-        return np.asarray((frame >= 0) & (frame % self.model.stride == 0))

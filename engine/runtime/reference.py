@@ -4,7 +4,6 @@ Values are held as float64 and rounded to the node's own type after each operati
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -91,15 +90,20 @@ class Reference:
         self._graph = graph
 
     def execute(self, job: Job) -> bool:
-        state, _, _, _, slots, rows, cuts = job
-        for start, end in pairwise([0, *cuts.tolist(), len(slots)]):
-            for first in range(start, end, _BATCH):
-                batch = slice(first, min(first + _BATCH, end))
-                self._step(job, rows[batch], slots[batch])
+        state, _, _, slots, firsts, counts, done = job
+        good = np.zeros(len(slots), np.int64)
+        counts = counts[: len(slots)]
+        for frame in range(counts.max(initial=0)):
+            going = np.flatnonzero((counts > frame) & ~state.failed[slots])
+            for first in range(0, len(going), _BATCH):
+                batch = going[first : first + _BATCH]
+                self._step(job, firsts[batch] + frame, slots[batch])
+            good[going] += ~state.failed[slots[going]]
+        done[: len(slots)] = good
         return bool(state.failed[slots].any())
 
     def _step(self, job: Job, rows: Array, slots: Array) -> None:
-        graph, (state, given, outputs, lost, _, _, _) = self._graph, job
+        graph, (state, given, outputs, *_) = self._graph, job
         inputs = {name: x[rows] for name, x in zip(graph.inputs, given, strict=True)}
         trace = Trace(graph, inputs, {name: held[slots] for name, held in state.memories.items()})
 
@@ -112,5 +116,4 @@ class Reference:
             output[rows] = trace[cells]
         for name, cells in graph.writes.items():
             state.memories[name][slots] = trace[cells]
-        for row, slot, fine in zip(rows, slots, np.all(good, axis=0), strict=True):
-            lost[row] = state.failed[slot] = state.failed[slot] or not fine
+        state.failed[slots] = ~np.all(good, axis=0)

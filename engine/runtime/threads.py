@@ -3,10 +3,12 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TypeVar
+
+SHARE = 32  # A thread's share is a multiple of so many streams, which fills every CPU's lanes.
 
 T = TypeVar("T")
 _Reply = bool | BaseException
@@ -34,8 +36,25 @@ class Helpers:
     def __init__(self, count: int) -> None:
         self._count, self._process = count, 0
 
-    def together(self, work: Callable[[], bool], helpers: int) -> bool:
-        """Call `work` here and on so many helpers, wait for all, and say whether any gave true."""
+    def shares(self, streams: int, each: int = 1) -> list[slice]:
+        """Runs of the streams, up to `each` for a thread."""
+        size = -(-streams // ((self._count + 1) * each * SHARE)) * SHARE or 1
+        return [slice(first, first + size) for first in range(0, streams, size)]
+
+    def share_out(self, execute: Callable[[T], bool], jobs: Sequence[T]) -> bool:
+        """Each thread takes the next job that is left. Says whether any gave true."""
+        left = iter(jobs)
+
+        def work() -> bool:
+            try:
+                return sum(map(execute, left)) > 0
+            except Exception:  # from a host call: the other streams must still take their step
+                work()
+                raise
+
+        return self._together(work, len(jobs[1 : self._count + 1]))
+
+    def _together(self, work: Callable[[], bool], helpers: int) -> bool:
         if helpers and self._process != os.getpid():
             self._start()
         replies = SimpleQueue[_Reply]()

@@ -54,7 +54,6 @@ class Group:
     def __init__(self, stage: Stage, slots: int, threads: int, backend: str, live: bool) -> None:
         self.stage = stage
         self._engine = Engine(stage.model, slots, threads, backend)
-        self._engine._dispatcher.may_pause = not live
         self._inward = Converter(stage.rate, slots, backend)
         self._outward = (
             None if stage.skip is None else Converter(stage.rate, slots, backend, back=True)

@@ -21,7 +21,7 @@ def stepped(model, inputs):
 
 def grouping(model, slots=1):
     model.frame_groups.build()
-    assert model.frame_groups.heads(np.array([64]), may_build=False).tolist() == [64]
+    assert model.native.groups or not model.graph.memories
     return Engine(model, slots)
 
 
@@ -98,11 +98,12 @@ def test_a_state_that_is_infinite_for_one_frame_still_fails():
 
 
 def test_groups_are_built_only_when_they_will_pay():
-    groups = leaky().frame_groups
-    assert groups.heads(np.array([1000]), may_build=True) is None
-    assert groups.heads(np.array([10**9]), may_build=False) is None
-    assert groups.heads(np.array([10**9] * 100), may_build=True) is None  # they fill the lanes
-    assert groups.heads(np.array([2**30, 0]), may_build=True).tolist() == [2**30, 0]
+    model = leaky()
+    model.frame_groups.consider(np.array([1000]))
+    model.frame_groups.consider(np.array([10**9] * 100))  # they fill the lanes
+    assert not model.native.groups
+    model.frame_groups.consider(np.array([2**30, 0]))
+    assert model.native.groups
 
 
 def test_frames_of_a_model_with_no_memory_share_a_batch_but_fail_in_order():

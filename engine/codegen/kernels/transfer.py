@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen.driver import PORT
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels.transpose import transposed
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
-from voxloom.engine.codegen.python import data_of, stride_of
 from voxloom.engine.graph.cells import Cells
 from voxloom.engine.graph.nodes import Input
 
@@ -29,10 +29,11 @@ def lower_load(layout: Layout, number: int, port: field.Port, limit: float | Non
     return Call(kernel, (*port, node.size // frames, _bits(limit), layout.start(number)))
 
 
-def lower_store(layout: Layout, cells: Cells, port: field.Port, limit: float | None) -> Call:
-    offsets = layout.table(layout.address(cells.ravel()), np.int32)
-    kernel = Kernel(store_one, ()) if layout.lanes == 1 else Kernel(store_many, (layout.lanes,))
-    return Call(kernel, (*port, cells.size, _bits(limit), offsets))
+def lower_store(layout: Layout, cells: Cells, port: field.Port | None, limit: float | None) -> Call:
+    """With no port, one stream's values are only checked."""
+    offsets, lanes = layout.table(layout.address(cells.ravel()), np.int32), layout.lanes
+    kernel = Kernel(store_one, (bool(port),)) if lanes == 1 else Kernel(store_many, (lanes,))
+    return Call(kernel, (*(port or field.Port(0, field.SLOTS)), cells.size, _bits(limit), offsets))
 
 
 def _bits(limit: float | None) -> int:
@@ -47,15 +48,13 @@ class _Transfer:
         self.f, self.width, self._frames = f, f.target.width, frames
         self.vector = I32.times(self.width)
         self.scratch, arguments, self._batch = f.parameters
-        port, self._indices, self.size, self._limit = arguments.fields(I64, I64, I64, I64)
-        self.last_argument = arguments.at(32)
-        ports = self._batch.at(field.PORTS).load(POINTER)
-        array = ports.at(port * 8).load(POINTER)
-        self._first, self._pitch = data_of(array), stride_of(array, 0)
+        port, self._indices, offset, self.size, self._limit = arguments.fields(*[I64] * 5)
+        self.last_argument = arguments.at(40)
+        address, self._pitch = PORT(self._batch.at(field.PORTS).load(POINTER), port)
+        self._first = address.at(offset)
         self.lane = self._batch.at(field.LANE).load(I64)
         if frames:
             self._first = self._first.at(self._batch.at(self._indices).load(I64) * self._pitch)
-            self._pitch = stride_of(array, 1)
         self.whole = self.size - self.size % self.width  # the elements that fill vectors
         self._largest = Variable(f.constant(self.vector, 0))
 
@@ -131,9 +130,15 @@ def load_one(f: Function) -> None:
     t.report()
 
 
-def store_one(f: Function) -> None:
+def store_one(f: Function, wanted: bool) -> None:
     t = _Transfer(f)
     row, offsets = t.rows(t.lane), t.last_argument.load(POINTER)
+
+    def store(e: Value, value: Value) -> None:
+        t.seen(value)
+        if wanted:
+            row.put(e, value)
+
     with f.loop(0, t.whole, t.width) as e:
         each, first = offsets.at(e * 4).load(t.vector), offsets.at(e * 4).load(I32)
         in_order = each.equals(first.splat(t.width) + f.vector(I32, range(0, 4 * t.width, 4)))
@@ -143,7 +148,7 @@ def store_one(f: Function) -> None:
                 if case
                 else t.scratch.pick(offsets.at(e * 4), t.vector)
             )
-            row.at(e * 4).store(t.seen(vector))
+            store(e, vector)
     with f.loop(t.whole, t.size) as e:
-        row.at(e * 4).store(t.seen(t.scratch.at(offsets.at(e * 4).load(I32)).load(I32)))
+        store(e, t.scratch.at(offsets.item(e, I32)).load(I32))
     t.report()

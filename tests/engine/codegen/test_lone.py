@@ -29,7 +29,7 @@ def dense(weights, bias=None):
 
 
 def is_packed(model, target):
-    (step, *_) = program.Source(model.optimised, target).steps
+    (step, *_) = program.Lowered(model.optimised, target).steps
     (kernel,) = (call.code for call in step if call.code.write is lone.one_stream)
     return kernel.options[2]
 

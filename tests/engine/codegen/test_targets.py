@@ -13,7 +13,7 @@ TARGETS = {"mulps": SSE2, "ymm": AVX2, "zmm": AVX512, "fmla\tv": NEON}
 
 @pytest.mark.parametrize("sign", TARGETS)
 def test_code_uses_the_vector_unit_and_calls_no_library(sign):
-    source = program.Source(optimise(random_graph(5)), TARGETS[sign])
+    source = program.Lowered(optimise(random_graph(5)), TARGETS[sign])
     text = jit.assembly(source.text, TARGETS[sign])
     assert sign in text
     assert not any(name in text for name in ("malloc", "fmaf", "floorf", "expf"))

@@ -76,7 +76,7 @@ TARGETS = {"pmaddwd": SSE2, "vpmaddwd": AVX2, "vpdpwssd": VNNI, "smlal": NEON}
 @pytest.mark.parametrize("instruction", TARGETS)
 def test_each_cpu_gets_its_integer_instructions(instruction):
     model, target = LSTM.quantize("int8", DATA), TARGETS[instruction]
-    assert instruction in jit.assembly(program.Source(model.optimised, target).text, target)
+    assert instruction in jit.assembly(program.Lowered(model.optimised, target).text, target)
 
 
 @pytest.mark.parametrize("target", runnable(*TARGETS.values()), ids=lambda target: target.cpu)
