@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.structs import FLOATS
 from voxloom.stream import catalogue
 from voxloom.stream.audio.given import Given, opened
 from voxloom.stream.build import bundles, manifest, stages, validation
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import AudioError, ManifestError, StreamError
 from voxloom.stream.results import Result, joined
-from voxloom.stream.runtime.group import Batch
 from voxloom.stream.runtime.hub import Hub
-from voxloom.stream.runtime.slots import Bank
+from voxloom.stream.runtime.slots import TURN, Slots
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
@@ -124,7 +124,7 @@ class Pipeline:
         buffer_seconds: float = 600,
     ) -> Hub:
         """A hub for up to `slots` live streams, each with up to `buffer_seconds` waiting."""
-        return Hub(self._bank(slots, threads, backend), self.rates[-1], buffer_seconds)
+        return Hub(Slots(self.stage_at, slots, threads, backend), self.rates[-1], buffer_seconds)
 
     def score(
         self,
@@ -136,7 +136,7 @@ class Pipeline:
     ) -> Result:
         """Run a whole file, or samples and their rate. Channels are mixed unless one is picked."""
         with opened(audio, rate, channel) as (name, blocks, own_rate):
-            return _score(self._bank(1, 1, backend, live=False), name, blocks, own_rate)
+            return _score(Slots(self.stage_at, 1, 1, backend, live=False), name, blocks, own_rate)
 
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, rates={self.rates})"
@@ -151,15 +151,10 @@ class Pipeline:
         for recording in recordings:
             audio, given = recording if isinstance(recording, tuple) else (recording, None)
             with opened(audio, given, None) as (name, blocks, own_rate):
-                result = _score(Bank(lambda _: start, 1, live=False), name, blocks, own_rate)
+                result = _score(Slots(lambda _: start, 1, live=False), name, blocks, own_rate)
             if result.error:
                 raise AudioError(f"{name}: {result.error}")
             yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
-
-    def _bank(
-        self, slots: int, threads: int = 1, backend: str = "native", live: bool = True
-    ) -> Bank:
-        return Bank(self.stage_at, slots, threads, backend, live)
 
     def stage_at(self, rate: int) -> stages.Stage:
         """Internal: what a stream at this rate runs."""
@@ -170,16 +165,22 @@ class Pipeline:
             return self._stages[native]
 
 
-def _score(bank: Bank, name: str, blocks: Iterable[Array], rate: int) -> Result:
+def _score(slots: Slots, name: str, blocks: Iterable[Array], rate: int) -> Result:
     try:
-        slot = bank.open(rate)
+        slot = slots.open(rate)
     except StreamError as error:
         raise AudioError(f"{name}: {error}") from None
+    results: list[Result] = []
 
-    def batches() -> Iterator[Batch]:
-        for block in blocks:
-            yield from bank.run(slot, block)
-        bank.end([slot])
-        yield from bank.step()
+    def run() -> None:
+        while slots.busy:
+            results.extend(each for news in slots.step() for each in news.results([0]).values())
 
-    return joined([result for batch in batches() for _, result in batch.results()])
+    for block in blocks:
+        for at in range(0, len(block), TURN):
+            part = np.ascontiguousarray(block[at : at + TURN], np.float32).data.cast("B")
+            slots.inbox.put(slot, part, FLOATS, len(part) // 2)
+            run()
+    slots.end([slot])
+    run()
+    return joined(results)

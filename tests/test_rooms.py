@@ -13,7 +13,7 @@ FORBIDDEN = {
     "stream": ("voxloom.tools", "voxloom.engine.codegen", "llvmlite", "onnxruntime", "openvino"),
 }
 DOCUMENTED = {"_asdict", "_exit", "_fields", "_replace"}  # by Python, for all to use
-KNOWN = {"_bank", "_dispatcher", "_fed", "_model"}  # still to be removed
+KNOWN = {"_fed", "_model"}  # still to be removed
 
 
 def module_of(path):

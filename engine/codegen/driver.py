@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen import python
-from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Struct, Value, Variable
+from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.target import Target
+from voxloom.engine.runtime.structs import Struct
 
 # `calls` are those for one stream, a few and many: an address and a length in bytes each.
 # `groups` is the program for frame groups, or null. It finds room to save a state at `spare`.
@@ -35,8 +36,8 @@ def _entry(f: Function, run: Function) -> None:
     ports = f.emit(POINTER, f"alloca i8, {count * PORT.size}")
     with f.loop(0, count) as i:
         array = given.at((i + _BEFORE_PORTS) * 8).load(POINTER)
-        PORT(ports, i).fill(python.data_of(array), python.stride_of(array))
-    job = JOB.new(f, ports, *streams, python.length_of(arrays[2]))
+        ports.record(PORT, i).fill(python.data_of(array), python.stride_of(array))
+    job = f.record(JOB, ports, *streams, python.length_of(arrays[2]))
     with python.unlocked(f), denormals_flushed(f):
         failures = f.call(I64, run, program, scratch, job)
     f.result = python.boolean(failures)
@@ -45,7 +46,7 @@ def _entry(f: Function, run: Function) -> None:
 def _step(f: Function) -> None:
     """One frame for each stream of a batch."""
     words, scratch, batch = f.parameters
-    program, lanes, count = PROGRAM(words), f.target.lanes, batch.at(field.COUNT).load(I64)
+    program, lanes, count = words.record(PROGRAM), f.target.lanes, batch.at(field.COUNT).load(I64)
     across = (count >= program.break_even) & (count <= lanes)  # or else the streams lie apart
     with f.loop(count, across.select(count.like(lanes), count)) as lane:
         for table in map(batch.at, (field.ROWS, field.SLOTS)):
@@ -54,7 +55,7 @@ def _step(f: Function) -> None:
     calls, length = program.calls.at(across.select(2, (count - 1).min(1)) * 16).fields(POINTER, I64)
     stride = program.stride
     with f.loop(0, length, CALL.size) as offset:
-        kernel, arguments, takes_all = CALL(calls.at(offset))
+        kernel, arguments, takes_all = calls.at(offset).record(CALL)
         with f.loop(0, (across | (takes_all > 0)).select(1, count)) as stream:
             batch.at(field.LANE).store(stream)
             f.call(None, kernel, scratch.at(stream * stride), arguments, batch)
@@ -66,7 +67,7 @@ class _Run:
     def __init__(self, f: Function, step: Function) -> None:
         self.f, self.step = f, step
         words, self.scratch, job = f.parameters
-        self.program, self.job = PROGRAM(words), JOB(job)
+        self.program, self.job = words.record(PROGRAM), job.record(JOB)
         self.batch = self._new_batch()
         self.rows, self.slots = self.batch.at(field.ROWS), self.batch.at(field.SLOTS)
         self.ends, self.owners = (f.stack(I64.times(field.MOST_LANES)) for _ in range(2))
@@ -88,7 +89,7 @@ class _Run:
 
     def _record(self, slot: Value) -> Value:
         """A slot's state, whose first byte says whether it has failed."""
-        records, pitch = PORT(self.job.ports)
+        records, pitch = self.job.ports.record(PORT)
         return records.at(slot * pitch)
 
     def _refill(self) -> Value:

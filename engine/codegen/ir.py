@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from voxloom.engine.codegen.target import Target
+from voxloom.engine.runtime.structs import Struct
 
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
 
@@ -154,6 +155,10 @@ class Value:
     def put(self, index: Value | int, value: Value) -> None:
         self.at(index * value.type.times(0).size).store(value)
 
+    def record(self, struct: Struct, index: Value | int = 0) -> Fields:
+        """The record at this address, or one of a table of them."""
+        return Fields(struct, self.at(index * struct.size))
+
     def copy_from(self, source: Value, size: Value) -> None:
         """`size` bytes, which may overlap."""
         f = self.function
@@ -217,58 +222,39 @@ class Variable:
         self._place.store(new)
 
 
-class Struct:
-    """A record of named words, such as "name* age": addresses, marked by a star, and int64."""
-
-    def __init__(self, fields: str) -> None:
-        self.kinds = {name.strip("*"): POINTER if "*" in name else I64 for name in fields.split()}
-        self.offsets = {name: 8 * i for i, name in enumerate(self.kinds)}
-        self.size = 8 * len(self.kinds)
-
-    def __call__(self, address: Value, index: Value | int = 0) -> Fields:
-        """The record at an address, or one of a table of them."""
-        return Fields(self, address.at(index * self.size))
-
-    def new(self, f: Function, *values: Value) -> Value:
-        """The address of a record on the stack."""
-        address = f.stack(I64.times(len(self.kinds)))
-        self(address).fill(*values)
-        return address
-
-    def words(self, **values: object) -> list[object]:
-        """What Python puts in such a record."""
-        return [values[name] for name in self.kinds]
-
-
 class Fields:
     """A record in memory. Reading an attribute loads that field, and setting one stores it."""
 
-    def __init__(self, struct: Struct, address: Value) -> None:
-        vars(self).update(_struct=struct, _address=address)
+    _struct: Struct
+    _start: Value
+
+    def __init__(self, struct: Struct, start: Value) -> None:
+        vars(self).update(_struct=struct, _start=start)
+
+    def place_of(self, name: str) -> Value:
+        return self._start.at(8 * self._struct.names.index(name))
 
     def __getattr__(self, name: str) -> Value:
-        struct, address = vars(self).values()
-        value: Value = address.at(struct.offsets[name]).load(struct.kinds[name])
-        return value
+        return self.place_of(name).load(POINTER if name in self._struct.addresses else I64)
 
     def __setattr__(self, name: str, value: Operand) -> None:
-        struct, address = vars(self).values()
-        address.at(struct.offsets[name]).store(address.function.constant(I64, 0).like(value))
+        self.place_of(name).store(self._start.function.constant(I64, 0).like(value))
 
     def __iter__(self) -> Iterator[Value]:
-        return (getattr(self, name) for name in vars(self)["_struct"].kinds)
+        return (getattr(self, name) for name in self._struct.names)
 
     def fill(self, *values: Operand) -> None:
-        for name, value in zip(vars(self)["_struct"].kinds, values, strict=True):
+        for name, value in zip(self._struct.names, values, strict=True):
             setattr(self, name, value)
 
 
 class Function:
-    """A function of pointers. It returns `result`, if that is set."""
+    """A function of these types, or of so many pointers. It returns `result`, if that is set."""
 
-    def __init__(self, name: str, target: Target, parameters: int) -> None:
+    def __init__(self, name: str, target: Target, parameters: Sequence[Type] | int) -> None:
         self.name, self.target = name, target
-        self.parameters = [Value(self, POINTER, f"%p{i}") for i in range(parameters)]
+        kinds = [POINTER] * parameters if isinstance(parameters, int) else parameters
+        self.parameters = [Value(self, kind, f"%p{i}") for i, kind in enumerate(kinds)]
         self.declarations: set[str] = set()
         self.result: Value | None = None
         self._prologue: list[str] = []
@@ -308,6 +294,12 @@ class Function:
         name = f"%s{len(self._prologue)}"
         self._prologue.append(f"{name} = alloca {kind}")
         return Value(self, POINTER, name)
+
+    def record(self, struct: Struct, *values: Value) -> Value:
+        """The address of a record on the stack."""
+        address = self.stack(I64.times(len(values)))
+        address.record(struct).fill(*values)
+        return address
 
     def variable(self, initial: Value | int) -> Variable:
         return Variable(self.constant(I64, 0).like(initial))

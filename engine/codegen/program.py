@@ -88,7 +88,7 @@ class Program:
     def call(
         self, entry: Callable[..., bool], arguments: tuple[Any, ...], linked: Linked | None = None
     ) -> bool:
-        """Call compiled code that drives this program, which takes the program and scratch first."""
+        """Call compiled code that drives this program, with the program and scratch first."""
         linked, thread = linked or self.linked, threading.get_ident()
         scratch = linked.idle.pop(thread, None)
         if scratch is None:

@@ -12,7 +12,13 @@ import numpy as np
 
 from voxloom.engine.codegen.ir import I64, POINTER, Function, Value
 
-_IMPORTS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong")
+_IMPORTS = (
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyBool_FromLong",
+    "PyByteArray_AsString",
+    "PyByteArray_Size",
+)
 _FASTCALL = 0x80  # the function takes its owner, an array of arguments, and their count
 _HEADER = object.__basicsize__
 _NAME = np.frombuffer(b"drive\0", np.uint8)
@@ -45,6 +51,12 @@ def unlocked(f: Function) -> Iterator[None]:
 
 def boolean(number: Value) -> Value:
     return number.function.call(POINTER, "PyBool_FromLong", number)
+
+
+def contents_of(buffer: Value) -> tuple[Value, Value]:
+    """The address and the length of a bytearray. This needs the interpreter's lock."""
+    f = buffer.function
+    return f.call(POINTER, "PyByteArray_AsString", buffer), f.call(I64, "PyByteArray_Size", buffer)
 
 
 def data_of(array: Value) -> Value:

@@ -36,7 +36,7 @@ class FrameGroups:
             self._wanted = False
 
     def consider(self, counts: Array) -> None:
-        """Take note of a job with so many frames for each stream, and build if the time has come."""
+        """Take note of a job with so many frames for each stream, and build if it is time."""
         if self._wanted and counts.max(initial=0) >= self.frames:
             crowd = self._single.costs.crowd
             shared = np.partition(counts, -crowd)[-crowd] if len(counts) >= crowd else 0

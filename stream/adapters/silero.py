@@ -16,7 +16,7 @@ from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.decoders.base import Layout
-from voxloom.stream.decoders.speech import Rules, Speech, Track
+from voxloom.stream.decoders.speech import Rules, Speech, Standing
 from voxloom.stream.extras import needing
 
 __all__ = [
@@ -169,7 +169,7 @@ def get_speech_timestamps_from_probs(
     )
     rate, length = sampling_rate, audio_length_samples
     length = len(speech_probs) * _window(rate) if length is None else length
-    rules, track, events = _rules(settings, rate), Track(), []
+    rules, track, events = _rules(settings, rate), Standing(), []
     for row, score in enumerate(speech_probs):
         events += rules.advance(track, row, score, length)
     events += rules.finish(track, length)
@@ -205,7 +205,7 @@ class VADIterator:
     def reset_states(self) -> None:
         self.model.reset_states()
         self.current_sample, self.last_speech_end = 0, 0.0
-        self._track = Track()
+        self._track = Standing()
 
     @property
     def triggered(self) -> bool:
@@ -234,10 +234,8 @@ def read_audio(path: File, sampling_rate: int = 16000) -> Array:
     with opened(path, None, None) as (_, mixed, rate):
         blocks = [*mixed, np.empty(0, np.float32)]
         if rate != sampling_rate:
-            resampler, slots = Resampler(rate, sampling_rate), np.zeros(1, np.int64)
-            for i, block in enumerate(blocks):
-                counts, last = np.array([len(block)]), np.array([i == len(blocks) - 1])
-                blocks[i] = resampler.push(slots, block, counts, last)[0]
+            resampler = Resampler(rate, sampling_rate)
+            blocks = [resampler.run(block, block is blocks[-1]) for block in blocks]
     return np.concatenate(blocks)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.errors import AudioError
+from voxloom.stream.errors import AudioError, StreamError
 
 Bytes = bytes | bytearray | memoryview
 
@@ -18,6 +18,7 @@ _INT16_STEP = np.float32(1 / 32768)
 class Encoding:
     width: int  # bytes in a sample
     decode: Callable[[Bytes], Array]  # whole samples to new float32, full scale being 1
+    levels: Array | None = None  # what each byte stands for, if a sample has one
 
 
 def _s16le(data: Bytes) -> Array:
@@ -45,7 +46,7 @@ def _alaw_levels() -> Array:
 def _companded(levels: Array) -> Encoding:
     table = levels.astype(np.float32) * _INT16_STEP
     # No byte is out of range, and "wrap" is the quickest way of saying so.
-    return Encoding(1, lambda data: table.take(np.frombuffer(data, np.uint8), mode="wrap"))
+    return Encoding(1, lambda data: table.take(np.frombuffer(data, np.uint8), mode="wrap"), table)
 
 
 ENCODINGS = {
@@ -54,6 +55,23 @@ ENCODINGS = {
     "mulaw": _companded(_mulaw_levels()),
     "alaw": _companded(_alaw_levels()),
 }
+_SPELLINGS = {
+    "s16le": "pcm16 pcm16le pcms16le linear16 slin int16 s16",
+    "f32le": "pcmf32le float32 f32",
+    "mulaw": "ulaw pcmu pcmmulaw g711u g711ulaw",
+    "alaw": "pcma pcmalaw g711a g711alaw",
+}
+
+
+def named(text: str) -> str:
+    """The encoding that goes by this name, in any case and with any punctuation."""
+    plain = "".join(
+        filter(str.isalnum, str(text).lower().replace("\u03bc", "u").replace("\xb5", "u"))
+    )
+    for name, spellings in _SPELLINGS.items():
+        if plain in (name, *spellings.split()):
+            return name
+    raise StreamError("encoding", f"there is no encoding {text!r}: use {', '.join(ENCODINGS)}")
 
 
 def as_samples(given: ArrayLike) -> Array:
@@ -65,6 +83,8 @@ def as_samples(given: ArrayLike) -> Array:
         raise AudioError(
             f"samples must be int16 or floats, not {array.dtype}, whose scale is unknown"
         )
+    if array.itemsize <= 4:
+        return array.astype(np.float32)
     with np.errstate(over="ignore"):
         return array.astype(np.float32)
 

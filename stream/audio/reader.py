@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from voxloom.stream.audio.files import AudioFile
+from voxloom.stream.audio.mistakes import INT16_SCALE
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.errors import AudioError, warn
 
@@ -76,10 +77,7 @@ def _at_full_scale(blocks: Iterator[Samples], name: str) -> Iterator[Samples]:
     for block in blocks:
         loud = _LOUDEST < max(block.max(initial=0), -block.min(initial=0)) < np.inf
         if loud:
-            warn(
-                f"{name}: its floats go far beyond the full scale of 1, so results will be wrong; "
-                "if they are at int16 scale, divide them by 32768"
-            )
+            warn(f"{name}: {INT16_SCALE}")
         yield block
         if loud:
             yield from blocks

@@ -6,7 +6,9 @@ import math
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.audio.polyphase import Block, Blocks
+from voxloom.engine.graph.limits import MAX_INPUT
+from voxloom.engine.runtime.structs import FILTER, GROUP
+from voxloom.engine.runtime.turn import filtered
 from voxloom.stream.runtime import ragged
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
@@ -15,38 +17,62 @@ _REJECTION = 88  # dB that the filter is designed for; short filters fall a litt
 _REACH = 48  # samples of the lower rate on each side of an output, unless that is over 10 ms
 _PHASES = 640  # A ratio with more phases than this interpolates between them.
 _LONGEST_PERIOD = 1280  # input samples; with `_PHASES`, this covers all the usual rates
+_MOST_GROUPS = 64  # in a block, before its last group is left part empty
 _BLOCK = 1 << 15  # products at a time, to stay in the cache
 
 
 class Resampler:
-    """A Kaiser-windowed sinc. Output k lies at time `k / target`, so nothing is shifted."""
+    """A Kaiser-windowed sinc. Output k lies at time `k / target`, so nothing is shifted.
 
-    def __init__(self, source: int, target: int, slots: int = 1, compiled: bool = True) -> None:
+    Compiled code runs it from `words`, and `push` is the reference for that.
+    """
+
+    def __init__(self, source: int, target: int, slots: int = 1) -> None:
         common = math.gcd(source, target)
         self._up, self._down = target // common, source // common
         self._filters = _design(source, target, min(self._up, _PHASES))
         self._taps = self._filters.shape[1]
         self.held = self._taps // 2  # input samples that an output waits for
         self.history = ragged.History(slots, self._taps - 1)
-        self._blocks = None
-        if compiled and self._up <= _PHASES and self._down <= _LONGEST_PERIOD:
-            self._blocks = Blocks(_block(source, target, self._up, self._down))
+        short = self._up <= _PHASES and self._down <= _LONGEST_PERIOD
+        self._bands = _bands(source, target) if short else (0, np.zeros(0), np.zeros((0, 0)))
+        outputs, starts, bands = self._bands
+        words = FILTER.words(
+            up=self._up,
+            down=self._down,
+            taps=self._taps,
+            phases=len(self._filters) - 1,
+            rows=self._filters.ctypes.data,
+            recent=self.history.recent.ctypes.data,
+            seen=self.history.seen.ctypes.data,
+            groups=len(starts),
+            outputs=outputs,
+            hop=outputs * self._down // self._up,
+            span=bands.shape[1],
+            starts=starts.ctypes.data,
+            bands=bands.ctypes.data,
+        )
+        self.words = np.array(words, np.int64)
+
+    def coming(self, slot: int, count: int, last: bool) -> int:
+        """The outputs that a stream's next `count` samples will give."""
+        seen = self.history.seen.item(slot)
+        return int(self._made(seen + count + self.held * last) - self._made(seen))
+
+    def run(self, samples: Array, last: bool = True) -> Array:
+        """`push` for slot 0 alone, in compiled code."""
+        return filtered(self.words, samples, self.coming(0, len(samples), last), last)
 
     def push(self, slots: Array, samples: Array, counts: Array, last: Array) -> tuple[Array, Array]:
         """The outputs that these samples complete, and their counts.
 
         A stream marked `last` is flushed: n samples give `ceil(n * target / source)` in all.
         """
-        firsts = self._made(slots)
+        firsts = self._made(self.history.seen[slots])
+        samples = np.where(abs(samples) < MAX_INPUT, samples, np.nan)  # so that its stream fails
         line, origins = self.history.extend(slots, samples, counts, self.held * last)
-        made = self._made(slots) - firsts
+        made = self._made(self.history.seen[slots]) - firsts
         origins = origins - self.held + 1  # of the taps, where it was of the centre
-        if self._blocks:
-            return self._blocks.run(line, origins, firsts, made), made
-        return self._one_by_one(line, origins, firsts, made), made
-
-    def _one_by_one(self, line: Array, origins: Array, firsts: Array, made: Array) -> Array:
-        """For a ratio whose period is too long to compile."""
         centres, phases = np.divmod(ragged.ramps(firsts, made) * self._down, self._up)
         at = centres + origins.repeat(made)
         windows = ragged.windows(line, self._taps)
@@ -59,15 +85,12 @@ class Resampler:
                 products *= self._filter(phases[block])
                 # Unlike BLAS, this adds a row in an order that depends on its length alone.
                 products.sum(axis=1, out=output[block])
-        return output
+        return output, made
 
-    def _made(self, slots: Array) -> Array:
-        usable = np.maximum(self.history.seen[slots] - self.held, 0)
-        return np.asarray(-(-usable * self._up // self._down))
+    def _made(self, seen: Array | int) -> Array:
+        return np.asarray(-(-np.maximum(seen - self.held, 0) * self._up // self._down))
 
     def _filter(self, phases: Array) -> Array:
-        if self._up == 1:
-            return self._filters[:1]
         if self._up <= _PHASES:
             return self._filters.take(phases, axis=0)
         row, rest = np.divmod(phases * _PHASES, self._up)
@@ -75,14 +98,22 @@ class Resampler:
         return np.asarray(below + (above - below) * (rest / self._up).astype(np.float32)[:, None])
 
 
-def prepare() -> None:
-    """Put the machine code in the cache. It is the same for all the usual rates."""
-    Resampler(8_000, 16_000)
-
-
 @functools.lru_cache(maxsize=16)
-def _block(source: int, target: int, up: int, down: int) -> Block:
-    return Block(_design(source, target, up), up, down)
+def _bands(source: int, target: int) -> tuple[int, Array, Array]:
+    """For a block of whole periods: its outputs, and each group's first input and its weights.
+
+    Neighbouring outputs share their inputs, with zero weights at the ends.
+    """
+    common = math.gcd(source, target)
+    up, down = target // common, source // common
+    filters, whole = _design(source, target, up), math.lcm(up, GROUP)
+    outputs = whole if whole <= _MOST_GROUPS * GROUP else up
+    numbers = np.arange(outputs + -outputs % GROUP).reshape(-1, GROUP)
+    starts, phases = np.divmod(numbers * down, up)
+    taps = (starts - starts[:, :1])[..., None] + np.arange(filters.shape[1])
+    weights = np.zeros((*numbers.shape, taps.max() + 1), np.float32)
+    np.put_along_axis(weights, taps, filters[phases], 2)
+    return outputs, starts[:, 0].copy(), weights.swapaxes(1, 2).copy()
 
 
 @functools.lru_cache(maxsize=16)

@@ -15,7 +15,7 @@ from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Result, joined
-from voxloom.stream.runtime.slots import Bank
+from voxloom.stream.runtime.slots import Slots
 
 News = list[tuple[Item, Entry]]
 
@@ -24,7 +24,7 @@ _WHOLE_TURN = 1 << 18  # The reader has sized the turns, so a step may take all 
 
 @dataclass
 class _File:
-    bank: Bank
+    pool: Slots
     slots: list[int]
     outputs: ExitStack = field(default_factory=ExitStack)
     recording: Recording | None = None
@@ -38,7 +38,7 @@ class Scorer:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._banks: dict[tuple[Pipeline, int], Bank] = {}
+        self._pools: dict[tuple[Pipeline, int], Slots] = {}
         self._files: dict[OpenInput, _File] = {}
 
     def run(self, items: Sequence[Item]) -> Generator[News]:
@@ -64,16 +64,16 @@ class Scorer:
         return weight, seconds
 
     def _round(self, turns: list[Turn]) -> Iterator[tuple[Item, Entry]]:
-        by_bank = defaultdict[Bank, list[Turn]](list)
+        by_pool = defaultdict[Slots, list[Turn]](list)
         for turn in turns:
             source = turn.source
             if source not in self._files and not source.abandoned:
                 yield source.item, self._begin(source)
             if file := self._files.get(source):
                 file.frames += len(turn.samples[0])
-                by_bank[file.bank].append(turn)
-        for bank, own in by_bank.items():
-            results = self._step(bank, own)
+                by_pool[file.pool].append(turn)
+        for pool, own in by_pool.items():
+            results = self._step(pool, own)
             for turn in own:
                 yield from ((turn.source.item, entry) for entry in self._entries(turn, results))
 
@@ -81,8 +81,8 @@ class Scorer:
         item = source.item
         try:
             if source.rate:
-                bank = self._bank(source)
-                file = _File(bank, [bank.open(source.rate) for _ in range(source.streams)])
+                pool = self._pool(source)
+                file = _File(pool, [pool.open(source.rate) for _ in range(source.streams)])
                 self._files[source] = file
                 if item.audio:
                     opened = open_recording(Path(item.audio), source.rate, source.streams)
@@ -94,24 +94,25 @@ class Scorer:
         source.abandoned = True
         return End(0.0, error)
 
-    def _bank(self, source: OpenInput) -> Bank:
+    def _pool(self, source: OpenInput) -> Slots:
         model = self._model
         pipeline = model if isinstance(model, Pipeline) else model.pipeline(source.rate)
         # The last file to be opened may bring many channels.
         key = pipeline, 2 * SLOTS if source.streams <= SLOTS else source.streams
-        if key not in self._banks:
-            self._banks[key] = pipeline._bank(key[1], live=False)
-        return self._banks[key]
+        if key not in self._pools:
+            self._pools[key] = Slots(pipeline.stage_at, key[1], live=False)
+        return self._pools[key]
 
-    def _step(self, bank: Bank, turns: list[Turn]) -> dict[int, list[Result]]:
+    def _step(self, pool: Slots, turns: list[Turn]) -> dict[int, list[Result]]:
         slots = [slot for turn in turns for slot in self._files[turn.source].slots]
         parts = [samples for turn in turns for samples in turn.samples]
-        bank.feed_samples(slots, np.concatenate(parts), [len(part) for part in parts])
-        bank.end([slot for turn in turns if turn.last for slot in self._files[turn.source].slots])
+        samples = np.concatenate(parts, dtype=np.float32)
+        pool.feed(slots, samples.data, [4 * len(part) for part in parts], floats=True)
+        pool.end([slot for turn in turns if turn.last for slot in self._files[turn.source].slots])
         results = defaultdict[int, list[Result]](list)
-        while bank.busy:
-            for batch in bank.step(_WHOLE_TURN):
-                for slot, result in batch.results():
+        while pool.busy:
+            for news in pool.step(_WHOLE_TURN):
+                for slot, result in news.results(range(pool.slots)).items():
                     results[slot].append(result)
         return results
 
@@ -133,7 +134,7 @@ class Scorer:
 
         seconds = file.frames / source.rate
         if failure:  # How far the file was read depends on the turns, so that goes unsaid.
-            scored = file.bank.prepare(source.rate).stage.layout.seconds(file.rows)
+            scored = file.pool.prepare(source.rate).layout.seconds(file.rows)
             self._drop(source)
             yield End(scored, f"{source.item.name}: {failure}")
             return
@@ -161,6 +162,6 @@ class Scorer:
         file = self._files.pop(source)
         source.abandoned = True
         for slot in file.slots:
-            if file.bank.is_open(slot):
-                file.bank.close(slot)
+            if file.pool.is_open(slot):
+                file.pool.close(slot)
         file.outputs.__exit__(AudioError, AudioError(), None)

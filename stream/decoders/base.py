@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar
 
 import msgspec
+import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.results import Event
@@ -33,15 +34,29 @@ class Layout:
 
 @dataclass
 class Rows:
-    """The new scores of some streams, and what decoding them has found."""
+    """The new scores of some streams, and what decoding them has found.
 
-    slots: Array
-    counts: Array  # of each slot's rows, which follow one another in `scores`
-    firsts: Array  # each slot's number of earlier rows
-    heard: Array  # each slot's samples so far
+    `streams` has a row for each: its slot, its count of new rows and of earlier ones, its samples
+    so far, and where its rows begin in `scores`. They are all of `scores`, in order, unless the
+    decoder has a `calm`.
+    """
+
+    streams: Array
     scores: Array
     events: dict[int, list[Event]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, slot: int, first: int, heard: int, scores: Array) -> "Rows":
+        return cls(np.array([[slot, len(scores), first, heard, 0]]), scores)
+
+    @property
+    def slots(self) -> Array:
+        return self.streams[:, 0]
+
+    @property
+    def counts(self) -> Array:
+        return self.streams[:, 1]
 
     def owners(self) -> Array:
         """Each row's slot."""
@@ -49,7 +64,7 @@ class Rows:
 
     def numbers(self) -> Array:
         """Each row's number in its stream."""
-        return ragged.ramps(self.firsts, self.counts)
+        return ragged.ramps(self.streams[:, 2], self.counts)
 
     def emit(self, slot: int, *events: Event) -> None:
         if events:
@@ -58,6 +73,11 @@ class Rows:
 
 class Decoder:
     """Decodes every slot of a hub. This one finds nothing, which leaves the raw scores."""
+
+    # For each slot, `low, high, until`: nothing happens on a row numbered below `until` whose score
+    # in `column` has `low <= score < high`. The turn tests that, and leaves out calm streams.
+    calm: Array | None = None
+    column = 0
 
     def arrays(self) -> dict[str, Array]:
         """State with a row for each slot. A row is zeroed for a new stream, and is in snapshots."""

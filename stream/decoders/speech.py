@@ -6,9 +6,10 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.decoders.base import Count, Decoder, Layout, Milliseconds, Rows, Settings
 from voxloom.stream.results import Event
-from voxloom.stream.runtime import ragged, snapshots
+from voxloom.stream.runtime import snapshots
 
 
 class Speech(Settings, frozen=True):
@@ -36,7 +37,7 @@ class Speech(Settings, frozen=True):
         return _Speech(Rules(self, layout), self.column, slots)
 
 
-class Track(msgspec.Struct):
+class Standing(msgspec.Struct):
     """Where one stream stands. Positions are in samples, before padding."""
 
     start: int | None = None  # of the stretch of speech under way
@@ -62,139 +63,132 @@ class Rules:
         self._cutting_pause = rate * settings.min_silence_at_max_speech / 1000
         self._cut_at_longest = settings.use_max_poss_sil_at_max_speech
 
-    def calm(self, track: Track) -> tuple[float, float, float]:
+    def calm(self, state: Standing) -> tuple[float, float, float]:
         """Nothing changes on a row numbered below `until` with `low <= score < high`."""
-        if track.start is None:
-            return -math.inf, self._on, math.inf if track.held_end is None else 0
+        if state.start is None:
+            return -math.inf, self._on, math.inf if state.held_end is None else 0
         due = self._longest
-        if track.pause is not None:
-            decided = track.pause + min(self._ending_pause, self._cutting_pause)
+        if state.pause is not None:
+            decided = state.pause + min(self._ending_pause, self._cutting_pause)
             return (
                 -math.inf,
                 self._on,
-                min((track.start + due) / self._step - 1, decided / self._step),
+                min((state.start + due) / self._step - 1, decided / self._step),
             )
-        if not track.announced:
+        if not state.announced:
             due = min(due, self._shortest)
-        return self._off, math.inf, (track.start + due) / self._step - 1
+        return self._off, math.inf, (state.start + due) / self._step - 1
 
-    def advance(self, track: Track, row: int, score: float, heard: int) -> list[Event]:
+    def advance(self, state: Standing, row: int, score: float, heard: int) -> list[Event]:
         events: list[Event] = []
         now = row * self._step
-        self._follow(track, now, score, events)
+        self._follow(state, now, score, events)
         reached = min(now + self._step, heard)  # the stream is at least this long
-        if track.start is not None:
-            earliest_end = reached if track.pause is None else track.pause
-            if earliest_end - track.start > self._shortest:
-                self._announce(track, track.start, events)
-        if track.held_end is not None:
-            earliest_start = reached if track.start is None else track.start
-            if earliest_start - track.held_end >= 2 * self._pad:
-                self._release(track, track.held_end + self._pad, events)
+        if state.start is not None:
+            earliest_end = reached if state.pause is None else state.pause
+            if earliest_end - state.start > self._shortest:
+                self._announce(state, state.start, events)
+        if state.held_end is not None:
+            earliest_start = reached if state.start is None else state.start
+            if earliest_start - state.held_end >= 2 * self._pad:
+                self._release(state, state.held_end + self._pad, events)
         return events
 
-    def finish(self, track: Track, length: int) -> list[Event]:
+    def finish(self, state: Standing, length: int) -> list[Event]:
         events: list[Event] = []
-        if track.start is not None and length - track.start > self._shortest:
-            self._close(track, track.start, length, None, events)
-        if track.held_end is not None:
-            self._release(track, min(track.held_end + self._pad, length), events)
+        if state.start is not None and length - state.start > self._shortest:
+            self._close(state, state.start, length, None, events)
+        if state.held_end is not None:
+            self._release(state, min(state.held_end + self._pad, length), events)
         return events
 
-    def _follow(self, track: Track, now: int, score: float, events: list[Event]) -> None:
-        if track.start is None:
-            track.start = now if score >= self._on else None
+    def _follow(self, state: Standing, now: int, score: float, events: list[Event]) -> None:
+        if state.start is None:
+            state.start = now if score >= self._on else None
             return
-        if score >= self._on and track.pause is not None:
-            self._end_pause(track, track.pause, now)
-        if now - track.start > self._longest:
-            if track.cut is None:
-                silent = track.pause is not None or score < self._off
-                self._close(track, track.start, now, None if silent else now, events)
+        if score >= self._on and state.pause is not None:
+            self._end_pause(state, state.pause, now)
+        if now - state.start > self._longest:
+            if state.cut is None:
+                silent = state.pause is not None or score < self._off
+                self._close(state, state.start, now, None if silent else now, events)
                 return
-            self._close(track, track.start, track.cut, track.resume, events)
-        if track.start is None or score >= self._off:
+            self._close(state, state.start, state.cut, state.resume, events)
+        if state.start is None or score >= self._off:
             return
-        if track.pause is None:
-            track.pause = now
-        if not self._cut_at_longest and now - track.pause > self._cutting_pause:
-            track.cut, track.resume = track.pause, None
-        if now - track.pause >= self._ending_pause:
-            if track.pause - track.start > self._shortest:
-                self._close(track, track.start, track.pause, None, events)
+        if state.pause is None:
+            state.pause = now
+        if not self._cut_at_longest and now - state.pause > self._cutting_pause:
+            state.cut, state.resume = state.pause, None
+        if now - state.pause >= self._ending_pause:
+            if state.pause - state.start > self._shortest:
+                self._close(state, state.start, state.pause, None, events)
             else:
-                self._restart(track, None)
+                self._restart(state, None)
 
-    def _end_pause(self, track: Track, pause: int, now: int) -> None:
-        track.pause = None
+    def _end_pause(self, state: Standing, pause: int, now: int) -> None:
+        state.pause = None
         if self._cut_at_longest:
-            best = (track.resume or 0) - (track.cut or 0)
+            best = (state.resume or 0) - (state.cut or 0)
             if now - pause > max(best, self._cutting_pause):
-                track.cut, track.resume = pause, now
-        elif track.cut is not None and track.resume is None:
-            track.resume = now
+                state.cut, state.resume = pause, now
+        elif state.cut is not None and state.resume is None:
+            state.resume = now
 
     def _close(
-        self, track: Track, start: int, end: int, next_start: int | None, events: list[Event]
+        self, state: Standing, start: int, end: int, next_start: int | None, events: list[Event]
     ) -> None:
-        self._announce(track, start, events)
-        track.held_end = end
-        self._restart(track, next_start)
+        self._announce(state, start, events)
+        state.held_end = end
+        self._restart(state, next_start)
 
-    def _restart(self, track: Track, start: int | None) -> None:
-        track.start, track.announced = start, False
-        track.pause = track.cut = track.resume = None
+    def _restart(self, state: Standing, start: int | None) -> None:
+        state.start, state.announced = start, False
+        state.pause = state.cut = state.resume = None
 
-    def _announce(self, track: Track, start: int, events: list[Event]) -> None:
-        if track.announced:
+    def _announce(self, state: Standing, start: int, events: list[Event]) -> None:
+        if state.announced:
             return
         pad = self._pad
-        if track.held_end is not None:
-            if start - track.held_end < 2 * pad:  # neighbours share the gap between them
-                pad = (start - track.held_end) // 2
-            self._release(track, track.held_end + pad, events)
-        track.announced, track.padded_start = True, int(max(start - pad, 0))
-        events.append(Event("speech_start", track.padded_start / self._rate))
+        if state.held_end is not None:
+            if start - state.held_end < 2 * pad:  # neighbours share the gap between them
+                pad = (start - state.held_end) // 2
+            self._release(state, state.held_end + pad, events)
+        state.announced, state.padded_start = True, int(max(start - pad, 0))
+        events.append(Event("speech_start", state.padded_start / self._rate))
 
-    def _release(self, track: Track, end: float, events: list[Event]) -> None:
-        track.held_end = None
-        events.append(Event("speech", track.padded_start / self._rate, int(end) / self._rate))
+    def _release(self, state: Standing, end: float, events: list[Event]) -> None:
+        state.held_end = None
+        events.append(Event("speech", state.padded_start / self._rate, int(end) / self._rate))
 
 
 class _Speech(Decoder):
-    """Tests all rows at once for calm, and applies the rules only where it breaks."""
+    calm: Array
 
     def __init__(self, rules: Rules, column: int, slots: int) -> None:
-        self._rules, self._column = rules, column
-        self._tracks: dict[int, Track] = {}
-        self._calm = np.zeros((slots, 3))
+        self._rules, self.column, self.calm = rules, column, np.zeros((slots, 3))
+        self._standings: dict[int, Standing] = {}
 
     def open(self, slot: int, saved: bytes | None) -> None:
         try:
-            track = Track() if saved is None else msgspec.msgpack.decode(saved, type=Track)
+            state = Standing() if saved is None else msgspec.msgpack.decode(saved, type=Standing)
         except msgspec.DecodeError:
             raise snapshots.refusal("it is damaged") from None
-        self._tracks[slot], self._calm[slot] = track, self._rules.calm(track)
+        self._standings[slot], self.calm[slot] = state, self._rules.calm(state)
 
     def save(self, slot: int) -> bytes:
-        return msgspec.msgpack.encode(self._tracks[slot])
+        return msgspec.msgpack.encode(self._standings[slot])
 
     def decode(self, rows: Rows) -> None:
-        scores = rows.scores[:, self._column]
-        lows, highs, untils = self._calm[rows.owners()].T
-        stirred = (scores < lows) | (scores >= highs) | (rows.numbers() >= untils)
-        if not stirred.any():
-            return
-        chosen = np.unique(np.arange(len(rows.slots)).repeat(rows.counts)[stirred])
-        columns = rows.slots, rows.heard, rows.firsts, ragged.starts(rows.counts), rows.counts
-        for slot, heard, first, at, count in np.transpose(columns)[chosen].tolist():
-            track = self._tracks[slot]
-            low, high, until = self._calm[slot].tolist()
+        scores = rows.scores[:, self.column]
+        for slot, count, first, heard, at in rows.streams.tolist():
+            state = self._standings[slot]
+            low, high, until = self.calm[slot].tolist()
             for row, score in enumerate(scores[at : at + count].tolist(), first):
                 if not (low <= score < high and row < until):
-                    rows.emit(slot, *self._rules.advance(track, row, score, heard))
-                    low, high, until = self._rules.calm(track)
-            self._calm[slot] = low, high, until
+                    rows.emit(slot, *self._rules.advance(state, row, score, heard))
+                    low, high, until = self._rules.calm(state)
+            self.calm[slot] = low, high, until
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
-        rows.emit(slot, *self._rules.finish(self._tracks[slot], length))
+        rows.emit(slot, *self._rules.finish(self._standings[slot], length))

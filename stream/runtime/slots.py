@@ -4,28 +4,35 @@ It is for one thread. `Hub` puts names, locks and limits on it; a server can use
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime import arguments
-from voxloom.stream.audio.encodings import ENCODINGS, Bytes
+from voxloom.engine.runtime.structs import ENCODED, END, FLOATS, PIECE
+from voxloom.engine.runtime.threads import Helpers
+from voxloom.engine.runtime.turn import Made
+from voxloom.stream.audio import mistakes
+from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.build import validation
 from voxloom.stream.build.stages import Stage
-from voxloom.stream.errors import StreamError
+from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.runtime import snapshots
-from voxloom.stream.runtime.group import Batch, Group
 from voxloom.stream.runtime.inbox import Inbox
+from voxloom.stream.runtime.records import Sources
+from voxloom.stream.runtime.runner import News, Runner
 
 TURN = 1 << 16  # samples of one stream in one step
 MAX_SLOTS = 1 << 17
 MAX_FOREIGN_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
+_BUDGET = 1 << 21  # samples that streams with a backlog share in a step, which bounds memory,
+LIVE = 2048  # though each may have so many: a live stream seldom has more
 
 
-class Bank:
+class Slots:
     def __init__(
         self,
         stage_at: Callable[[int], Stage],
@@ -34,21 +41,22 @@ class Bank:
         backend: str = "native",
         live: bool = True,
     ) -> None:
-        """A `live` bank never stops to compile faster code for one long stream."""
+        """If they are `live`, it never stops to compile faster code for one long stream."""
         self.slots = arguments.positive("slots", slots)
         if slots > MAX_SLOTS:
             raise ValueError(f"slots must be at most {MAX_SLOTS:,}, not {slots:,}")
-        self._stage_at = stage_at
-        self._options = arguments.positive("threads", threads), backend, live
-        self._groups: dict[int, Group] = {}
-        self._inbox = Inbox(self.slots)
-        self._natives = np.zeros(self.slots, np.int64)  # each slot's group; 0 while it is free
-        self._rates = np.zeros(self.slots, np.int64)
-        self._ending = np.zeros(self.slots, np.bool_)
+        self._stage_at, self._backend = stage_at, backend
+        self._threads = arguments.positive("threads", threads)
+        self._helpers = Helpers(self._threads - 1)
+        self._may_compile = not live and backend == "native"
+        self._runners: dict[int, Runner] = {}  # by native rate
+        self.sources = Sources(self.slots)
+        self.inbox = Inbox(self.sources)  # bounding it is for callers
+        self.ending = np.zeros(self.slots, np.bool_)
+        self.heads: dict[int, bytes] = {}  # the first bytes of streams that are still to be vetted
         self._free = list(reversed(range(self.slots)))
-        self.queued = (
-            self._inbox.queued
-        )  # each slot's samples that wait; bounding them is for callers
+        self._in_use: list[Runner] = []
+        self._shrink = 1.0
 
     @property
     def free(self) -> int:
@@ -57,157 +65,188 @@ class Bank:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self.queued.any() or self._ending.any())
+        return bool(self.inbox.pieces or self.inbox.backlogs)
+
+    def queued(self, slots: Array | slice = slice(None)) -> Array:
+        """The bytes that wait."""
+        return np.asarray(self.sources.fed[slots] - self.sources.taken[slots])
 
     def is_open(self, slot: int) -> bool:
-        return bool(self._natives[slot])
+        return bool(self.sources.natives[slot])
 
-    def prepare(self, rate: int) -> Group:
+    def stage_of(self, slot: int) -> Stage:
+        return self._runner(slot).stage
+
+    def prepare(self, rate: int) -> Stage:
         """Load and compile what streams of this rate need, which otherwise the first one does."""
         stage = self._stage_at(rate)
-        if stage.rate not in self._groups:
-            self._groups[stage.rate] = Group(stage, self.slots, *self._options)
-        return self._groups[stage.rate]
+        if stage.rate not in self._runners:
+            self._runners[stage.rate] = Runner(stage, self.sources, self._threads, self._backend)
+        return stage
 
     def open(
         self, rate: int | None, encoding: str | None = None, snapshot: bytes | None = None
     ) -> int:
         """Take a slot for a new stream, or for one that goes on from a snapshot."""
+        encoding = encoding and named(encoding)
         saved = None if snapshot is None else snapshots.decode(snapshot)
         if saved is not None:
             if rate not in (None, saved.rate) or encoding not in (None, saved.encoding):
                 raise snapshots.refusal(f"it is of {saved.encoding} at {saved.rate} Hz")
             rate, encoding = saved.rate, saved.encoding
-        encoding = encoding or "s16le"
-        rate = checked_rate(rate, encoding)
+        encoding, rate = named(encoding or "s16le"), checked_rate(rate)
         if not self._free:
             raise StreamError("full", f"all {self.slots} slots are in use")
-        group = self.prepare(rate)
-        if rate != group.stage.rate:
-            foreign = np.unique(self._rates[self._rates != self._natives])
-            if len(foreign) >= MAX_FOREIGN_RATES and rate not in foreign:
-                raise StreamError(
-                    "rate", f"{len(foreign)} other rates are in use, the most at once"
-                )
-        if saved is not None:
-            if (saved.pipeline, saved.precision) != (
-                group.stage.fingerprint,
-                group.stage.precision,
-            ):
-                raise snapshots.refusal("it was taken with other weights, settings or precision")
-            if len(saved.partial) >= ENCODINGS[encoding].width:
-                raise snapshots.refusal("it is damaged")
-        group.open(self._free[-1], rate, saved)
-        slot = self._free.pop()
-        self._inbox.open(slot, encoding, saved.partial if saved else b"")
-        self._natives[slot], self._rates[slot] = group.stage.rate, rate
+        native = self.prepare(rate).rate
+        foreign = {x for own, r in self._runners.items() for x in r.records.filters if x != own}
+        if len(foreign) >= MAX_FOREIGN_RATES and rate != native and rate not in foreign:
+            raise StreamError("rate", f"{len(foreign)} other rates are in use, the most at once")
+        offset = self._runners[native].open(self._free[-1], rate, encoding, saved)
+        slot, sources = self._free.pop(), self.sources
+        sources.natives[slot], sources.rates[slot] = native, rate
+        sources.encodings[slot], sources.widths[slot] = encoding, ENCODINGS[encoding].width
+        sources.fed[slot] = sources.taken[slot] = offset
+        self.heads[slot] = b""
+        self._take_stock()
         return slot
 
-    def feed(self, slots: ArrayLike, data: Bytes, sizes: ArrayLike) -> None:
-        """Queue packets that follow one another in `data`: `sizes[i]` bytes for `slots[i]`."""
-        chosen = self._live(slots)
-        lengths = arguments.counts(np.asarray(sizes), len(chosen))
-        if lengths.sum() != memoryview(data).nbytes:
-            raise ValueError(f"sizes add up to {lengths.sum()}, not to the length of the data")
-        self._inbox.put_bytes(chosen, data, lengths)
+    def vet(self, slots: Array, data: Bytes, sizes: Array) -> dict[int, AudioError]:
+        """Before `feed`: the streams that these bytes show to be files, and not raw samples."""
+        sources, errors = self.sources, {}
+        early = np.flatnonzero(sources.fed[slots] < mistakes.HEAD) if self.heads else ()
+        if len(early) and not self.heads.keys().isdisjoint(slots[early].tolist()):
+            ends = sizes.cumsum()
+            for slot, size, end in zip(
+                *(x[early].tolist() for x in (slots, sizes, ends)), strict=True
+            ):
+                try:
+                    self.vet_one(slot, memoryview(data)[end - size : end])
+                except AudioError as error:
+                    errors[slot] = error
+        return errors
 
-    def feed_samples(self, slots: ArrayLike, samples: Array, counts: ArrayLike) -> None:
-        """Likewise for float32 samples, whatever the streams' encodings. No slot may repeat."""
-        chosen, _ = arguments.slots(self._live(slots), self.slots)
-        lengths = arguments.counts(np.asarray(counts), len(chosen))
-        if samples.shape != (lengths.sum(),):
-            raise ValueError(f"counts add up to {lengths.sum()}, not to the number of samples")
-        self._inbox.put(chosen, np.ascontiguousarray(samples, np.float32), lengths)
+    def vet_one(self, slot: int, data: Bytes) -> None:
+        sources, fed = self.sources, self.sources.fed.item(slot)
+        if (head := self.heads.get(slot)) is not None:
+            known = len(head) >= fed  # unless it was resumed, or fed floats
+            head = head[:fed] + data[: mistakes.HEAD - fed]
+            if known and not mistakes.check_start(
+                head, sources.rates[slot], sources.encodings[slot]
+            ):
+                self.heads[slot] = head
+            else:
+                del self.heads[slot]
+
+    def feed(self, slots: ArrayLike, data: Bytes, sizes: ArrayLike, floats: bool = False) -> None:
+        """Queue packets that follow one another in `data`: `sizes[i]` bytes for `slots[i]`.
+
+        They are in the streams' encodings, or else float32, which may not follow part of a sample.
+        No slot may repeat.
+        """
+        chosen, raw = self._live(slots), np.frombuffer(data, np.uint8).data
+        lengths = arguments.counts(np.asarray(sizes), len(chosen))
+        if lengths.sum() != len(raw) or (floats and (lengths % 4).any()):
+            raise ValueError(f"sizes that add up to {lengths.sum()} do not fit the data")
+        self.inbox.put_many(chosen, raw, lengths, FLOATS if floats else ENCODED)
 
     def end(self, slots: ArrayLike) -> None:
-        """No more audio will come. The step that marks such a stream `final` frees its slot."""
-        self._ending[self._live(slots)] = True
+        """No more audio will come. The step that ends such a stream frees its slot."""
+        sources = self.sources
+        for slot in self._live(slots).tolist():
+            rate, width = sources.rates.item(slot), sources.widths.item(slot)
+            coming = sources.fed.item(slot) // width - sources.taken.item(slot) // width
+            frames = self._runner(slot).records.frames_in_all(slot, rate, coming)
+            self.inbox.put(slot, int(frames).to_bytes(8, "little"), END, 0)
+            self.ending[slot] = True
 
-    def step(self, turn: int = TURN, only: int | None = None) -> list[Batch]:
-        """Give a turn to every stream that has work, or to `only` one. A batch for each rate."""
-        waiting = (self.queued > 0) | self._ending
-        ready = np.flatnonzero(waiting) if only is None else np.array([only])[waiting[[only]]]
-        batches = []
-        for native, group in self._groups.items():
-            slots = ready[self._natives[ready] == native]
-            if len(slots):
-                samples, counts = self._inbox.take(slots, self._share(group, slots, turn))
-                last = self._ending[slots] & (self.queued[slots] == 0)
-                batches.append(group.push(slots, samples, counts, last))
-                for slot in slots[last].tolist():
-                    self.close(slot)
-        return batches
-
-    def run(self, slot: int, samples: Array) -> Iterator[Batch]:
-        """Float32 samples of one stream that has none waiting, without the copies of a queue."""
-        slots, group, last = self._live([slot]), self._group(slot), np.zeros(1, np.bool_)
-        share = self._share(group, slots, len(samples))
-        for at in range(0, len(samples), max(share, 1)):
-            part = samples[at : at + share]
-            yield group.push(slots, part, np.array([len(part)]), last)
+    def step(self, turn: int = TURN) -> list[News]:
+        """Give a turn to every stream that has work."""
+        inbox, share = self.inbox, math.ceil(turn * self._shrink)
+        pieces, audio = inbox.take()
+        if inbox.backlogs or len(audio) > _BUDGET:
+            behind = int(np.count_nonzero(self.queued() > LIVE * self.sources.widths))
+            share = min(share, max(_BUDGET // (behind or 1), LIVE))
+            inbox.add_backlogs(pieces, audio, share)
+        news, left = [], 0
+        for runner in self._in_use:
+            if self._threads == 1:
+                turns = [runner.turns[0].run(pieces, audio, share, 0, self.slots)]
+            else:
+                turns = self._share_out(runner, pieces, audio, share)
+            for made in turns:
+                if len(made[0]):
+                    news.append(runner.decode(made))
+                    left |= made[-1]
+                    if self._may_compile:
+                        runner.stage.model.frame_groups.consider(news[-1].frames)
+        if left:
+            inbox.keep(pieces, audio)
+        for each in news:
+            for slot in each.ended:
+                self._release(slot)
+        return news
 
     def close(self, slot: int) -> None:
         """Free a slot at once, with no flush."""
-        self._group(slot).close(slot)
-        self._inbox.clear(slot)
-        self._natives[slot] = self._rates[slot] = 0
-        self._ending[slot] = False
+        self._release(slot)
+        self.inbox.drop(slot)
+
+    def snapshots(self, slots: Array) -> list[bytes]:
+        """Streams as of their last step. Audio that is still queued lies after their offsets."""
+        rates, saved = self.sources.rates[slots], dict[int, bytes]()
+        for rate in set(rates.tolist()):
+            own = slots[rates == rate]
+            taken = self._runner(own.item(0)).save(own, rate)
+            saved.update(zip(own.tolist(), taken, strict=True))
+        return [saved[slot] for slot in slots.tolist()]
+
+    def _share_out(
+        self, runner: Runner, pieces: bytearray, audio: bytearray, share: int
+    ) -> list[Made]:
+        """Give each thread a range of slots, with about as many pieces as the others."""
+        slots = np.sort(np.frombuffer(pieces, PIECE.dtype)["slot"])
+        cuts = [slots.item(own.start) for own in self._helpers.shares(len(slots))[1:]]
+        ranges = list(pairwise([0, *(max(cut, 0) for cut in cuts), self.slots]))
+        turns: dict[int, Made] = {}
+
+        def run(number: int) -> bool:
+            turns[number] = runner.turns[number].run(pieces, audio, share, *ranges[number])
+            return False
+
+        self._helpers.share_out(run, range(len(ranges)))
+        return [turns[number] for number in sorted(turns)]
+
+    def _release(self, slot: int) -> None:
+        sources = self.sources
+        self._runner(slot).close(slot, sources.rates.item(slot))
+        sources.natives[slot], sources.taken[slot], self.ending[slot] = 0, sources.fed[slot], False
+        self.heads.pop(slot, None)
         self._free.append(slot)
+        self._take_stock()
 
-    def source(self, slot: int) -> tuple[int, str, int]:
-        """A stream's rate and encoding, and how many of its bytes have been fed."""
-        encoding = self._inbox.encoding(slot)
-        samples = int(self._group(slot).taken[slot] + self.queued[slot])
-        offset = samples * ENCODINGS[encoding].width + len(self._inbox.partial(slot))
-        return int(self._rates[slot]), encoding, offset
-
-    def snapshot(self, slot: int) -> bytes:
-        """A stream as of its last step. Audio that is still queued lies after its offset."""
-        group = self._group(slot)
-        if error := group.error(slot):
-            raise StreamError("failed", error)
-        encoding = self._inbox.encoding(slot)
-        partial = b"" if self.queued[slot] else self._inbox.partial(slot)
-        arrays, decoder = group.save(slot)
-        snapshot = snapshots.Snapshot(
-            pipeline=group.stage.fingerprint,
-            precision=group.stage.precision,
-            rate=int(self._rates[slot]),
-            encoding=encoding,
-            offset=int(group.taken[slot]) * ENCODINGS[encoding].width + len(partial),
-            partial=partial,
-            arrays=arrays,
-            decoder=decoder,
-        )
-        return snapshots.encode(snapshot)
-
-    def _share(self, group: Group, slots: Array, turn: int) -> int:
+    def _take_stock(self) -> None:
         """Resampling and overlapping frames multiply audio; past a point, a turn shrinks."""
-        framing, slowest = group.stage.framing, int(self._rates[slots].min())
-        growth = group.stage.rate / slowest * framing.size / framing.hop
-        return math.ceil(turn * min(8 / growth, 1))
+        self._in_use = [runner for runner in self._runners.values() if runner.records.filters]
+        self._shrink = 1.0
+        for runner in self._in_use:
+            stage, slowest = runner.stage, min(runner.records.filters)
+            growth = stage.rate / slowest * stage.framing.size / stage.framing.hop
+            self._shrink = min(self._shrink, 8 / growth)
 
-    def _group(self, slot: int) -> Group:
-        if not 0 <= slot < self.slots or not self._natives[slot]:
+    def _runner(self, slot: int) -> Runner:
+        if not 0 <= slot < self.slots or not self.is_open(slot):
             raise ValueError(f"slot {slot} is not open")
-        return self._groups[int(self._natives[slot])]
+        return self._runners[self.sources.natives.item(slot)]
 
     def _live(self, slots: ArrayLike) -> Array:
         chosen = np.asarray(slots, np.int64).reshape(-1)
-        known = chosen[(chosen >= 0) & (chosen < self.slots)]
-        if len(known) < len(chosen) or not self._natives[known].all() or self._ending[known].any():
+        known = len(chosen) == 0 or 0 <= chosen.min() <= chosen.max() < self.slots
+        if not known or not self.sources.natives[chosen].all() or self.ending[chosen].any():
             raise ValueError("a slot is not open, or its stream has ended")
         return chosen
 
 
-def check_encoding(encoding: str) -> None:
-    if encoding not in ENCODINGS:
-        fix = validation.suggestion(str(encoding), ENCODINGS)
-        raise StreamError("encoding", f"there is no encoding {encoding!r}: {fix}")
-
-
-def checked_rate(rate: int | None, encoding: str) -> int:
-    check_encoding(encoding)
+def checked_rate(rate: int | None) -> int:
     if not isinstance(rate, int | np.integer) or not MIN_RATE <= rate <= MAX_RATE:
         limits = f"a whole number of hertz from {MIN_RATE:,} to {MAX_RATE:,}"
         raise StreamError("rate", f"the sample rate must be {limits}, not {rate!r}")

@@ -12,7 +12,7 @@ from support.pipelines import bursts, tiny
 from voxloom.stream import Event, StreamError
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.decoders.base import Layout, Rows
-from voxloom.stream.decoders.speech import Rules, Speech, Track
+from voxloom.stream.decoders.speech import Rules, Speech, Standing
 
 
 @functools.cache
@@ -35,8 +35,7 @@ def decode(kind, settings, scores, cuts=(), rate=1000, step=10, length=None, loc
     decoder.open(2, None)
     found = []
     for first, last in itertools.pairwise([0, *cuts, len(scores)]):
-        columns = 2, last - first, first, min(last * step, length)
-        rows = Rows(*(np.array([x]) for x in columns), scores[first:last])
+        rows = Rows.of(2, first, min(last * step, length), scores[first:last])
         if last > first:
             decoder.decode(rows)
         found += [(event, last) for event in rows.events.pop(2, [])]
@@ -93,7 +92,10 @@ def test_segments_equal_sileros(seed):
 def test_a_calm_row_is_one_on_which_the_rules_do_nothing():
     random, calm = np.random.default_rng(0), 0
     for _ in range(400):
-        rules, track = Rules(Speech(**speech_settings(random)), Layout(8000, 256, 1, None)), Track()
+        rules, track = (
+            Rules(Speech(**speech_settings(random)), Layout(8000, 256, 1, None)),
+            Standing(),
+        )
         for row, score in enumerate(speech_scores(random).tolist()):
             low, high, until = rules.calm(track)
             before = copy.copy(track)

@@ -58,7 +58,7 @@ def test_a_stream_depends_on_nothing_but_its_audio(name):
                 live[turn] = hub.open(turn, rate, encoding), audio, []
             for key, (stream, audio, results) in list(live.items()):
                 size, move = random.choice([0, 1, 3, 160, 160, 721, 5000]), random.random() < 0.1
-                if stream._finished:
+                if stream._length is not None:
                     continue
                 stream.feed(audio[stream.offset :][:size])
                 if stream.offset == len(audio):
@@ -117,6 +117,7 @@ def test_arrays_and_bytes_can_be_mixed_and_are_copied():
 
 @pytest.mark.parametrize("rate", [8000, 11025])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e38])
+@pytest.mark.filterwarnings("ignore:.*int16 scale")
 def test_a_bad_value_fails_only_its_stream(bad, rate):
     clips = [bursts(1, rate, seed) / np.float32(32768) for seed in range(8)]
     clips[3][int(0.6 * rate)] = bad
@@ -153,13 +154,14 @@ def test_denormals_are_flushed_and_the_callers_flags_kept():
 
 def test_streams_share_weights_and_start_no_threads():
     pipeline, threads = from_catalogue("silero-vad"), threading.active_count()
-    with pipeline.hub(200) as hub:
-        hub.open(0).feed(np.zeros(512))
+    with pipeline.hub(300) as hub:
+        for i in range(100):  # enough for the turn's working memory to reach its full size
+            hub.open(i).feed(np.zeros(512))
         hub.poll()
         tracemalloc.start()
-        for i in range(1, 200):
+        for i in range(100, 300):
             hub.open(i).feed(np.zeros(512))
-        assert len(hub.poll()) == 199
+        assert len(hub.poll()) == 200
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert held < 200 * 2000
@@ -206,7 +208,7 @@ def test_speech_at_hang_up_is_closed_and_delivered():
 def test_refusals_have_codes():
     with tiny().hub(1, buffer_seconds=1) as hub:
         assert refusal(hub.open, "a", rate=0) == refusal(hub.open, "a", rate=8000.5) == "rate"
-        assert refusal(hub.open, "a", encoding="ulaw") == "encoding"
+        assert refusal(hub.open, "a", encoding="opus") == "encoding"
         stream = hub.open("a")
         assert refusal(hub.open, "a") == "duplicate"
         assert refusal(hub.open, "b") == refusal(hub.open, "b", timeout=0.01) == "full"
@@ -282,16 +284,17 @@ def test_memory_is_flat_over_an_hour_of_speech_and_many_streams():
         assert talker.finish().events[0].end == 3600
 
 
-def test_the_array_layer_does_no_python_work_for_each_stream():
+def test_the_array_calls_do_no_python_work_for_each_stream():
     def calls(streams):
-        bank, seen = tiny()._bank(streams), []
-        slots = [bank.open(8000, ["mulaw", "alaw"][i % 2]) for i in range(streams)]
-        for profile in None, lambda *event: seen.append(event[1]):
-            sys.setprofile(profile)
-            bank.feed(slots * 2, b"\xff" * 200 * streams, [100] * 2 * streams)
-            (batch,) = bank.step()
-            sys.setprofile(None)
-        assert batch.counts.min() > 0
+        seen = []
+        with tiny().hub(streams) as hub:
+            ids = [hub.open(i, 8000, ["mulaw", "alaw"][i % 2]).id for i in range(streams)]
+            for profile in None, lambda *event: seen.append(event[1]):
+                sys.setprofile(profile)
+                hub.feed_many(ids, b"\xff" * 200 * streams)
+                (batch,) = hub.poll_batches()
+                sys.setprofile(None)
+        assert batch.frames.min() > 0
         return len(seen)
 
     assert calls(1000) < calls(10) + 50

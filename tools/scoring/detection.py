@@ -63,8 +63,7 @@ def decode(
     """What the model's own decoder finds in a recording's scores, given another threshold."""
     decoder = msgspec.structs.replace(settings, threshold=threshold).create(layout, 1)
     length = math.ceil(round(seconds * layout.rate, 6))  # resampling rounds up
-    slots, counts, firsts, heard = np.array([[0], [len(scores)], [0], [length]])
-    rows = Rows(slots, counts, firsts, heard, scores)
+    rows = Rows.of(0, 0, length, scores)
     decoder.open(0, None)
     decoder.decode(rows)
     decoder.finish(rows, 0, len(scores), length)

@@ -50,7 +50,7 @@ class _Transfer:
         self.scratch, arguments, self._batch = f.parameters
         port, self._indices, offset, self.size, self._limit = arguments.fields(*[I64] * 5)
         self.last_argument = arguments.at(40)
-        address, self._pitch = PORT(self._batch.at(field.PORTS).load(POINTER), port)
+        address, self._pitch = self._batch.at(field.PORTS).load(POINTER).record(PORT, port)
         self._first = address.at(offset)
         self.lane = self._batch.at(field.LANE).load(I64)
         if frames:

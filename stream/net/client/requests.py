@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_int16, as_packet, as_packets
+from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_int16, as_packet, as_packets, named
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.client.io_thread import IoThread, Limits
@@ -24,7 +24,7 @@ from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Offer
 from voxloom.stream.net.sockets import Folder, Sockets
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime import snapshots
-from voxloom.stream.runtime.slots import check_encoding, checked_rate
+from voxloom.stream.runtime.slots import checked_rate
 
 T = TypeVar("T")
 Request = Generator[float | None, None, T]
@@ -115,10 +115,10 @@ class ClientBase:
             raise StreamError("duplicate", f"there is already a stream {id!r}")
         # Whatever cannot be put in a message must not reach the thread that all streams share.
         if encoding is not None:
-            check_encoding(encoding)
+            encoding = named(encoding)
             encoding = str(encoding)  # not a subclass, such as NumPy's
         if rate is not None:
-            rate = checked_rate(rate, encoding or "s16le")
+            rate = checked_rate(rate)
         if snapshot is not None:
             snapshots.decode(snapshot)
         if self._io.broken and self._io.broken.code == "closed":

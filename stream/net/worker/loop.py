@@ -69,7 +69,7 @@ class Worker:
         port = Address.parse(self._clients.getsockopt_string(zmq.LAST_ENDPOINT)).port
         self.address = replace(public, port=port)
         self._service = Service(pipelines, limits, str(self.address))
-        offers = [shelf.offer for shelf in self._service.shelves.values()]
+        offers = [streams.offer for streams in self._service.served.values()]
         key = sockets.keys.public if sockets.keys else None
         self._listing = Listing(str(self.address), key, offers, limits.slots, limits.slots)
         self._coordinator = sockets.dial(zmq.DEALER, server.above(Port.WORKERS), sndhwm=2)

@@ -7,7 +7,7 @@ import numpy as np
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import End, Found, Open, Scores, Subscribed
 from voxloom.stream.runtime import ragged
-from voxloom.stream.runtime.group import Batch
+from voxloom.stream.runtime.runner import News
 
 _KINDS = "events", "scores"
 
@@ -48,22 +48,22 @@ class Publisher:
             self._frames[slot] = request.frames
             self._match(slot)
 
-    def publish(self, batch: Batch, base: int) -> None:
-        """`base` turns the batch's slots into the worker's."""
-        for slot, events in batch.events.items():
+    def publish(self, news: News, base: int) -> None:
+        """`base` turns the turn's slots into the worker's."""
+        for slot, events in news.events.items():
             if stream := self._streams.get(base + slot):
                 if self._wanted["events"][base + slot]:
                     for number, event in enumerate(events, stream.events):
                         self._send("events", Found(stream.id, stream.opening, number, event))
                 stream.events += len(events)
-        slots, width = batch.slots + base, batch.scores.shape[1]
-        if len(wanted := np.flatnonzero(self._wanted["scores"][slots] & (batch.counts > 0))):
-            columns = slots, self._frames[slots], ragged.starts(batch.counts), batch.counts
+        slots, width = news.slots + base, news.scores.shape[1]
+        if len(wanted := np.flatnonzero(self._wanted["scores"][slots] & (news.frames > 0))):
+            columns = slots, self._frames[slots], ragged.starts(news.frames), news.frames
             for slot, first, at, count in zip(*(x[wanted].tolist() for x in columns), strict=True):
                 stream = self._streams[slot]
                 head = Scores(stream.id, stream.opening, first, count, width)
-                self._send("scores", head, batch.scores[at : at + count].tobytes())
-        self._frames[slots] += batch.counts
+                self._send("scores", head, news.scores[at : at + count].tobytes())
+        self._frames[slots] += news.frames
 
     def close(self, slot: int, reason: str | None) -> None:
         """With no reason, the stream goes on elsewhere and no end is published."""

@@ -1,4 +1,4 @@
-"""Cutting a batch into one message of results for each client."""
+"""Cutting a turn's news into one message of results for each client."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,21 +9,21 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ROW, Results
 from voxloom.stream.runtime import ragged
-from voxloom.stream.runtime.group import Batch
+from voxloom.stream.runtime.runner import News
 
 
-def empty(slots: Array) -> Batch:
-    """A batch with no results, to carry snapshots."""
-    none = np.zeros_like(slots)
-    return Batch(slots, none, np.empty((0, 0), np.float32), none, None, {}, {}, none > 0, {})
+def empty(slots: Array) -> News:
+    """No results, to carry snapshots."""
+    streams = np.pad(slots[:, None], ((0, 0), (0, 3)))
+    return News(streams, np.empty((0, 0), np.float32), None, {}, {}, {})
 
 
 def pack(
-    batch: Batch, told: Array, owners: Array, epochs: Array, offsets: Array, saved: dict[int, bytes]
+    news: News, told: Array, owners: Array, epochs: Array, offsets: Array, saved: dict[int, bytes]
 ) -> Iterator[tuple[int, bytes]]:
     """A message for each owner of a stream that is `told`.
 
-    The arrays have an entry for each of the batch's slots, which rise. `saved` is keyed likewise.
+    The arrays have an entry for each of the turn's slots, which rise. `saved` is keyed likewise.
     """
     chosen = np.flatnonzero(told)
     if not len(chosen):
@@ -31,29 +31,30 @@ def pack(
     chosen = chosen[np.argsort(owners[chosen], kind="stable")]
     rows = np.zeros(len(told), ROW)
     rows["epoch"], rows["offset"] = epochs, offsets
-    rows["frames"], rows["samples"] = batch.counts, batch.audio_counts
+    rows["frames"], rows["samples"] = news.frames, news.samples
     rows["saved"][list(saved)] = [len(snapshot) for snapshot in saved.values()]
     rows = rows[chosen]
 
-    width = batch.scores.shape[1]
-    audio = np.empty(0, np.float32) if batch.audio is None else batch.audio
+    width = news.scores.shape[1]
+    audio = np.empty(0, np.float32) if news.audio is None else news.audio
     sections = [
         (rows.tobytes(), np.full(len(rows), ROW.itemsize)),
-        _reordered(batch.scores.ravel(), batch.counts * width, chosen),
-        _reordered(audio, batch.audio_counts, chosen),
+        _reordered(news.scores.ravel(), news.frames * width, chosen),
+        _reordered(audio, news.samples, chosen),
         (b"".join(saved[i] for i in chosen[rows["saved"] > 0].tolist()), rows["saved"]),
     ]
     ordered = owners[chosen]
     cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(chosen)]
     heads = {ordered.item(a): Results(b - a, width) for a, b in pairwise(cuts)}
-    for slot, events in batch.events.items():
-        i = int(batch.slots.searchsorted(slot))
+    for slot, events in news.events.items():
+        i = int(news.slots.searchsorted(slot))
         heads[owners.item(i)].events += [(epochs.item(i), event) for event in events]
-    for i in np.flatnonzero(batch.final).tolist():
-        slot, head, epoch = batch.slots.item(i), heads[owners.item(i)], epochs.item(i)
-        if slot not in batch.errors:
+    for slot, saturations in news.ended.items():
+        if slot not in news.errors:
+            i = int(news.slots.searchsorted(slot))
+            head, epoch = heads[owners.item(i)], epochs.item(i)
             head.ended.append(epoch)
-            if saturations := batch.saturations.get(slot):
+            if saturations:
                 head.saturations[epoch] = saturations
 
     lasts = np.array(cuts[1:]) - 1

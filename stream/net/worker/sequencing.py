@@ -30,7 +30,6 @@ class Accepted:
     slots: Array
     data: Array
     sizes: Array  # of each stream's part of `data`
-    covered: Array  # by how much its offset advances
     flags: Array
     faults: dict[int, StreamError]  # of the streams that broke a rule, and are not among `slots`
 
@@ -76,7 +75,6 @@ def sift(chunks: Array, at: Array, data: Array, floats: bool, position: Position
         slots,
         ragged.take(data, at[order][keep], sizes[keep]),
         np.add.reduceat(sizes[keep], firsts),
-        np.add.reduceat(covered[keep], firsts),
         np.bitwise_or.reduceat(flags[keep], firsts),
         faults,
     )

@@ -16,7 +16,7 @@ from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, MIN_TOKEN, Audio, Load, Open
 from voxloom.stream.net.worker.publisher import Publisher
-from voxloom.stream.net.worker.streams import Shelf
+from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime import ragged
 
@@ -44,18 +44,20 @@ class _Session:
 class Service:
     def __init__(self, pipelines: Sequence[Pipeline], limits: Limits, name: str = "") -> None:
         self.limits = limits
-        self.shelves: dict[str, Shelf] = {}
+        self.served: dict[str, ServedStreams] = {}
         for number, pipeline in enumerate(pipelines):
-            if pipeline.name in self.shelves:
+            if pipeline.name in self.served:
                 raise ManifestError(f"two pipelines are named {pipeline.name!r}")
-            self.shelves[pipeline.name] = Shelf(pipeline, limits.slots, number * limits.slots)
+            self.served[pipeline.name] = ServedStreams(
+                pipeline, limits.slots, number * limits.slots
+            )
         self.publisher = Publisher(len(pipelines) * limits.slots, name)
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
         self._sessions: dict[bytes, _Session] = {}
         self._numbered: dict[int, _Session] = {}
         self._numbers = itertools.count(1)
-        self._streams: dict[int, tuple[_Session, Open, Shelf]] = {}  # by slot
+        self._streams: dict[int, tuple[_Session, Open, ServedStreams]] = {}  # by slot
         # Audio is checked a step's worth at a time, because NumPy's cost is by the call.
         self._mail: list[tuple[int, Array, memoryview]] = []
         self._mail_size, self._mail_floats = 0, False
@@ -71,10 +73,10 @@ class Service:
     @property
     def behind(self) -> bool:
         """Whether the last step left audio over."""
-        return any(shelf.busy for shelf in self.shelves.values())
+        return any(streams.busy for streams in self.served.values())
 
     def load(self) -> Load:
-        queued = sum(shelf.queued_seconds for shelf in self.shelves.values())
+        queued = sum(streams.queued_seconds for streams in self.served.values())
         counts = os.getpid(), len(self._sessions), self._opened, self._frames
         return Load(*counts, queued, self._batches, self._lags, dict(self._errors))
 
@@ -105,19 +107,19 @@ class Service:
 
     def step(self) -> None:
         self._take_mail()
-        for shelf in self.shelves.values():
-            for batch in shelf.step():
-                self._send(shelf.report(batch))
-                self.publisher.publish(batch, shelf.base)
-                for slot, cause in batch.errors.items():
-                    self._fail(shelf.base + slot, StreamError("failed", cause))
-                for slot in batch.slots[batch.final].tolist():
-                    if slot not in batch.errors:
-                        self._close(shelf.base + slot, "finished")
-                if frames := len(batch.scores):
+        for streams in self.served.values():
+            for news in streams.step():
+                self._send(streams.report(news))
+                self.publisher.publish(news, streams.base)
+                for slot, cause in news.errors.items():
+                    self._fail(streams.base + slot, StreamError("failed", cause))
+                for slot in news.ended:
+                    if slot not in news.errors:
+                        self._close(streams.base + slot, "finished")
+                if frames := len(news.scores):
                     self._frames += frames
                     metrics.observe(self._batches, frames)
-            self._send(shelf.snapshots())
+            self._send(streams.snapshots())
         if self.waiting_since is not None:
             metrics.observe(self._lags, time.monotonic() - self.waiting_since)
             self.waiting_since = None
@@ -137,8 +139,8 @@ class Service:
     def drain(self) -> None:
         """Hand every stream back to its client, as a snapshot."""
         self.step()
-        for shelf in self.shelves.values():
-            self._send(shelf.snapshots(everyone=True))
+        for streams in self.served.values():
+            self._send(streams.snapshots(everyone=True))
         for token in list(self._sessions):
             self.dismiss(token, None)
             self._refuse(token, StreamError("draining", "the worker is stopping"))
@@ -164,28 +166,28 @@ class Service:
             raise protocol.malformed(f"epoch {request.epoch} is in use")
         if protocol.checked_id(request.id) in session.ids:
             raise StreamError("duplicate", f"there is already a stream {request.id!r}")
-        name = next(iter(self.shelves)) if request.model is None else request.model
-        if name not in self.shelves:
-            raise unknown_model(name, list(self.shelves))
+        name = next(iter(self.served)) if request.model is None else request.model
+        if name not in self.served:
+            raise unknown_model(name, list(self.served))
         if not self.free:
             raise StreamError("full", f"all {self.limits.slots} slots are in use")
         if len(session.slots) == self.limits.client_slots:
             raise StreamError("full", f"a client may have {len(session.slots)} streams on a worker")
-        shelf = self.shelves[name]
-        opened = shelf.open(session.number, request, bytes(snapshot) or None)
+        streams = self.served[name]
+        opened = streams.open(session.number, request, bytes(snapshot) or None)
         session.slots[request.epoch] = opened.slot
         session.ids.add(request.id)
-        self._streams[opened.slot] = session, request, shelf
+        self._streams[opened.slot] = session, request, streams
         self.publisher.open(opened.slot, request)
         self._opened += 1
         self.outbox.append((session.token, protocol.encode(opened)))
         log("stream opened", "debug", id=request.id, model=name, offset=opened.offset)
 
     def _close(self, slot: int, reason: str | None) -> None:
-        session, request, shelf = self._streams.pop(slot)
+        session, request, streams = self._streams.pop(slot)
         del session.slots[request.epoch]
         session.ids.remove(request.id)
-        shelf.close(slot - shelf.base)
+        streams.close(slot - streams.base)
         self.publisher.close(slot, reason)
         log("stream closed", "debug", id=request.id, reason=reason or "moved")
 
@@ -216,17 +218,17 @@ class Service:
         chunks = np.frombuffer(b"".join([part.tobytes() for part in parts]), CHUNK)
         data = np.frombuffer(b"".join(audio), np.uint8)
         at = ragged.starts(chunks["size"].astype(np.int64))
-        shelves, slots = np.divmod(chunks["slot"], self.limits.slots)
+        models, slots = np.divmod(chunks["slot"], self.limits.slots)
         stray = np.ones(len(chunks), np.bool_)
-        for number, shelf in enumerate(self.shelves.values()):
-            own = (shelves == number) & (shelf.owners[slots] == senders)
-            own &= shelf.epochs[slots] == chunks["epoch"]
+        for number, streams in enumerate(self.served.values()):
+            own = (models == number) & (streams.owners[slots] == senders)
+            own &= streams.epochs[slots] == chunks["epoch"]
             if own.any():
                 stray &= ~own
                 local = chunks.compress(own)
                 local["slot"] = slots[own]
-                for slot, error in shelf.feed(local, at[own], data, self._mail_floats).items():
-                    self._fail(shelf.base + slot, error)
+                for slot, error in streams.feed(local, at[own], data, self._mail_floats).items():
+                    self._fail(streams.base + slot, error)
         if stray.any():
             pairs = zip(senders[stray].tolist(), chunks["epoch"][stray].tolist(), strict=True)
             self._answer_strays(dict.fromkeys(pairs))

@@ -11,8 +11,8 @@ import pytest
 
 from support import pipelines
 from support.network import audio_message
+from voxloom.engine.codegen import turn
 from voxloom.stream import Pipeline
-from voxloom.stream.audio import resample
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.subscriber import Sequencer
 from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT, WINDOW, Error, Open, Opened, Results
@@ -86,7 +86,8 @@ def codes(answers):
 
 def test_no_stream_waits_for_a_resampler_to_be_compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path))
-    resample._block.cache_clear()
+    turn.entry.cache_clear()
+    turn._library.cache_clear()
     peer = Peer(serve(), "a")
     compiled = set(tmp_path.glob("code/*"))
     for rate in 11_025, 16_000, 22_050, 44_100, 48_000:

@@ -1,0 +1,360 @@
+"""A turn, from bytes to rows of output: decode, resample, frame, step, and resample back.
+
+This code knows no sizes, so one copy serves every pipeline. It reads them from the records of
+`runtime/structs.py`. It first plans the whole turn, and changes no stream unless the plan fits.
+
+A stream's samples lie in `line` so that the frame in row r starts at `r * hop`. The network reads
+them there, and no frame is ever copied out.
+"""
+
+import functools
+from collections.abc import Callable
+
+from voxloom.engine.codegen import driver, ir, jit, python, resampling
+from voxloom.engine.codegen.ir import F32, F64, I8, I16, I64, POINTER, Fields, Function, Value
+from voxloom.engine.codegen.target import Target, host
+from voxloom.engine.runtime import structs
+from voxloom.engine.runtime.structs import FILTER, NEWS, PIECE, STIRRED, STREAM, TURN
+
+_TOGETHER = 64  # streams between steps of the network: enough for its lanes, few for the cache
+
+
+@functools.cache
+def entry(name: str = "turn") -> Callable[..., bool]:
+    """A function of a program, its scratch, a `TURN`, and bytearrays of pieces and their audio.
+
+    It says whether it ran. If not, the `TURN` says how much room it needs. The entry "filter" is
+    `resampling.entry`.
+    """
+    return python.built_in(_library().address(name), _library())
+
+
+@functools.cache
+def _library() -> jit.Library:
+    return jit.Library(source(host()), host())
+
+
+def source(target: Target) -> str:
+    f, decode, resample = Function("turn", target, 3), _decode(target), resampling.function(target)
+    _Turn(f, decode, resample)
+    return ir.module([decode, resample, resampling.entry(resample), f])
+
+
+def _decode(target: Target) -> Function:
+    """So many whole samples of so many bytes each, as floats."""
+    f = Function("decode", target, [POINTER, POINTER, I64, I64, POINTER])
+    samples, data, count, width, levels = f.parameters
+    with f.when(width.equals(1)), f.loop(0, count) as i:
+        samples.put(i, levels.item(data.item(i, I8).convert("zext", I64), F32))
+    with f.when(width.equals(2)):
+        whole = count - count % target.width
+        for first, end, lanes in (0, whole, target.width), (whole, count, 0):
+            with f.loop(first, end, max(lanes, 1)) as i:
+                samples.put(i, data.item(i, I16.times(lanes)).convert("sitofp", F32) * 2**-15)
+    with f.when(width.equals(4)):
+        samples.copy_from(data, count * 4)
+    return f
+
+
+class _Turn:
+    def __init__(self, f: Function, decode: Function, resample: Function) -> None:
+        self.f, self.decode, self.resample = f, decode, resample
+        *arrays, pieces, audio = f.parameters[1].fields(*[POINTER] * 5)
+        self.program, self.scratch, words = map(python.data_of, arrays)
+        self.pieces, length = python.contents_of(pieces)
+        self.audio, _ = python.contents_of(audio)
+        self.turn = turn = words.record(TURN)
+        # Rows of the line that hold what comes before a stream's first new frame.
+        before = turn.history + (turn.hop - turn.size).max(0 - turn.lead)
+        self.front = (before.max(0) + turn.hop - 1) // turn.hop
+        with python.unlocked(f), driver.denormals_flushed(f):
+            self._list_streams(*self._link(length // PIECE.size))
+            fits = self._plan()
+            with f.when(fits):
+                self._run()
+        f.result = python.boolean(fits.convert("zext", I64))
+
+    def _record(self, slot: Value) -> Value:
+        return self.turn.records.at(slot * self.turn.pitch)
+
+    def _stream(self, slot: Value) -> Fields:
+        return self._record(slot).at(self.turn.own).record(STREAM)
+
+    def _alive(self, slot: Value) -> Value:
+        return self._record(slot).load(I8).equals(0)
+
+    # Planning
+
+    def _link(self, count: Value) -> tuple[Value, Value]:
+        """Chain each stream's pieces, up to its share. Returns the range of their slots."""
+        f, turn = self.f, self.turn
+        start, low, high = f.variable(0), f.variable(turn.high), f.variable(0)
+        turn.left = 0
+        with f.loop(0, count) as i:
+            piece = self.pieces.record(PIECE, i)
+            slot, size, kind = piece.slot, piece.size, piece.kind
+            in_range = (slot >= turn.low) & (slot < turn.high)
+            with f.when(in_range), f.when(turn.natives.item(slot).equals(turn.native)):
+                s = self._stream(slot)
+                for new in f.either(turn.marks.item(slot, I8).equals(0)):
+                    if new:
+                        turn.marks.put(slot, f.constant(I8, 1))
+                        low.value, high.value = low.value.min(slot), high.value.max(slot + 1)
+                        s.head, s.bytes, s.blocked, s.ending, s.frames = i, 0, 0, 0, 0
+                    else:
+                        self.pieces.record(PIECE, s.tail).next = i
+                s.tail, piece.start, piece.next = i, start.value, -1
+                room = (s.blocked > 0).select(0, turn.share * s.width - s.bytes)
+                piece.used = 0
+                with f.when(kind.equals(structs.ENCODED)):
+                    piece.used = size.min(room)
+                    s.bytes += piece.used
+                with f.when(kind.equals(structs.FLOATS)):
+                    piece.used = size.min(room // s.width * 4)
+                    s.bytes += piece.used // 4 * s.width
+                with f.when(kind.equals(structs.END) & s.blocked.equals(0)):
+                    piece.used, s.ending, s.frames = size, 1, self.audio.at(start.value).load(I64)
+                with f.when(piece.used < size):
+                    s.blocked = turn.left = 1
+            start.value += size
+        return low.value, high.value
+
+    def _list_streams(self, low: Value, high: Value) -> None:
+        f, turn = self.f, self.turn
+        turn.streams = 0
+        with f.loop(low, high) as slot, f.when(turn.marks.item(slot, I8).differs(0)):
+            turn.marks.put(slot, f.constant(I8, 0))
+            turn.news.record(NEWS, turn.streams).fill(slot, 0, 0, 0)
+            turn.streams += 1
+
+    def _plan(self) -> Value:
+        """Count each stream's samples and frames. Says whether there is room for them all."""
+        f, turn = self.f, self.turn
+        rows, most, work, results = (f.variable(0) for _ in range(4))
+        with f.loop(0, turn.streams) as i:
+            slot = turn.news.record(NEWS, i).slot
+            s = self._stream(slot)
+            s.count = (turn.taken.item(slot) % s.width + s.bytes) // s.width
+            s.heard = s.seen + self._through(s.inward, slot, s.count, s.ending, work)
+            s.first = self._complete(s.seen)
+            s.frames = s.frames.max(self._complete(s.heard)) - s.first
+            own = self._line_rows(s)
+            rows.value, most.value = rows.value + own, most.value.max(own)
+            outputs = (s.frames + s.ending * turn.tail) * turn.outputs
+            results.value += self._through(s.outward, slot, outputs, s.ending, work)
+        fits = f.constant(ir.BOOL, 1)
+        needs = rows.value.min(most.value * _TOGETHER), work.value, results.value
+        for name, need in zip(("line_rows", "work_size", "results_size"), needs, strict=True):
+            fits &= need <= getattr(turn, name)
+            setattr(turn, name, need.max(getattr(turn, name)))
+        return fits
+
+    def _through(
+        self, words: Value, slot: Value, count: Value, flush: Value, work: ir.Variable
+    ) -> Value:
+        """What so many samples will become in a filter, if there is one. Makes `work` enough."""
+        result, filter = self.f.variable(count), words.record(FILTER)
+        with self.f.when(words.differs(0)):
+            result.value = resampling.will_make(filter, slot, count, flush)
+            work.value = work.value.max(resampling.work_size(filter, count, result.value))
+        return result.value
+
+    def _complete(self, seen: Value) -> Value:
+        """The frames that lie within a stream's first `seen` samples."""
+        turn = self.turn
+        frames = (seen + turn.lead - turn.size + turn.hop).max(0) // turn.hop
+        return (seen >= turn.least).select(frames, 0)
+
+    def _line_rows(self, s: Fields) -> Value:
+        turn = self.turn
+        framed = (s.frames + s.ending * turn.tail - 1) * turn.hop + turn.size.max(turn.hop)
+        heard = s.heard - (s.first * turn.hop - turn.lead)
+        return self.front + (framed.max(heard).max(0) + turn.hop - 1) // turn.hop
+
+    # Running
+
+    def _run(self) -> None:
+        f, turn = self.f, self.turn
+        turn.stirs = turn.rows = turn.samples = turn.flags = 0
+        ports = f.stack(I8.times(4 * driver.PORT.size))
+        pitches = turn.pitch, turn.hop * 4, f.constant(I64, 4), turn.outputs * 4
+        for port, address in enumerate((turn.records, turn.line, turn.filled, turn.made)):
+            ports.record(driver.PORT, port).fill(address, pitches[port])
+        slots, firsts, counts, done, more, owners = (
+            f.stack(I64.times(_TOGETHER)) for _ in range(6)
+        )
+        run, next = self.program.record(driver.PROGRAM).run, f.variable(0)
+
+        def step(streams: Value, done: Value) -> None:
+            job = f.record(driver.JOB, ports, slots, firsts, counts, done, streams)
+            f.call(I64, run, self.program, self.scratch, job)
+
+        with f.repeat_while(lambda: next.value < turn.streams):
+            ready = self._gather(next, owners)
+            with f.loop(0, ready) as i:
+                slots.put(i, slot := turn.news.record(NEWS, owners.item(i)).slot)
+                firsts.put(i, self._stream(slot).row)
+                counts.put(i, self._stream(slot).frames)
+            step(ready, done)
+            with f.when((turn.tail > 0) & ((turn.flags & structs.ENDED) > 0)):
+                with f.loop(0, ready) as i:
+                    self._drain(slots.item(i), firsts.at(i * 8), counts.at(i * 8))
+                step(ready, more)
+                with f.loop(0, ready) as i:
+                    done.put(i, done.item(i) + more.item(i))
+            with f.loop(0, ready) as i:
+                self._give(turn.news.record(NEWS, owners.item(i)), done.item(i))
+
+    def _gather(self, next: ir.Variable, owners: Value) -> Value:
+        """Take in streams until enough have frames, or end. Lists those, and gives their count."""
+        f, turn = self.f, self.turn
+        ready, row = f.variable(0), f.variable(0)
+        with f.repeat_while(lambda: (next.value < turn.streams) & (ready.value < _TOGETHER)):
+            news = turn.news.record(NEWS, next.value)
+            slot, s = news.slot, self._stream(news.slot)
+            news.flags = s.ending * structs.ENDED
+            turn.flags |= news.flags
+            with f.when(self._alive(slot)):
+                s.row = row.value + self.front
+                self._take(slot, s)
+                with f.when(s.frames + s.ending > 0):  # or else the next stream reuses its rows
+                    owners.put(ready.value, next.value)
+                    ready.value, row.value = ready.value + 1, row.value + self._line_rows(s)
+            turn.taken.put(slot, turn.taken.item(slot) + s.bytes)
+            next.value += 1
+        return ready.value
+
+    def _take(self, slot: Value, s: Fields) -> None:
+        """Lay out a stream's history and new samples, and what its frames see beyond them."""
+        f, turn = self.f, self.turn
+        begin = s.first * turn.hop - turn.lead
+        samples = turn.line.at((s.row * turn.hop - begin) * 4)  # by their number in the stream
+        history, size = self._record(slot).at(turn.own + STREAM.size), turn.history * 4
+        new, filter = samples.at(s.seen * 4), s.inward.record(FILTER)
+        new.at(size * -1).copy_from(history, size)
+        for plain in f.either(s.inward.equals(0)):
+            self._decode_pieces(slot, s, new if plain else resampling.intake(filter, turn.work))
+            if not plain:
+                made = f.call(POINTER, self.resample, s.inward, slot, turn.work, s.count, s.ending)
+                new.copy_from(made, (s.heard - s.seen) * 4)
+        s.seen = heard = s.heard
+        history.copy_from(samples.at(heard * 4 - size), size)
+
+        with f.when(s.frames > 0):
+            end = begin + (s.frames - 1) * turn.hop + turn.size
+            with f.loop(begin, end.min(0)) as p:
+                samples.put(p, self._beyond(samples, p, heard, f.constant(I64, 0)))
+            with f.loop(begin.max(heard), end) as p:
+                samples.put(p, self._beyond(samples, p, heard, (heard - turn.history).max(0)))
+            with f.loop(0, s.frames) as frame:
+                filled = (heard - begin - frame * turn.hop).min(turn.size).max(0)
+                turn.filled.put(s.row + frame, filled.convert("sitofp", F32))
+
+    def _decode_pieces(self, slot: Value, s: Fields, samples: Value) -> None:
+        f, width, partial = self.f, s.width, s.place_of("partial")
+        at, number = ir.Variable(samples), f.variable(s.head)
+        held = f.variable(self.turn.taken.item(slot) % width)
+
+        def decode(data: Value, count: Value, width: Value) -> None:
+            f.call(None, self.decode, at.value, data, count, width, s.levels)
+            at.value = at.value.at(count * 4)
+
+        with f.repeat_while(lambda: number.value >= 0):
+            piece = self.pieces.record(PIECE, number.value)
+            data, used = self.audio.at(piece.start), piece.used
+            with f.when(piece.kind.equals(structs.FLOATS)):
+                decode(data, used // 4, f.constant(I64, 4))
+            with f.when(piece.kind.equals(structs.ENCODED)):
+                missing = ((width - held.value) % width).min(used)  # of a sample that was split
+                with f.when(missing > 0):
+                    partial.at(held.value).copy_from(data, missing)
+                    decode(partial, (held.value + missing) // width, width)
+                rest = (used - missing) % width
+                decode(data.at(missing), (used - missing) // width, width)
+                with f.when(rest > 0):
+                    partial.copy_from(data.at(used - rest), rest)
+                held.value = (held.value + used) % width
+            number.value = piece.next
+
+    def _beyond(self, samples: Value, p: Value, length: Value, oldest: Value) -> Value:
+        """What stands at `p`, outside a stream.
+
+        Samples before `oldest` count as zero, since the line holds them only for some chunkings.
+        """
+        f, edge = self.f, self.turn.edge
+        value = ir.Variable(f.constant(F32, 0))
+        with f.when(edge.differs(structs.ZERO)):
+            once = edge.equals(structs.REFLECT).convert("zext", I64)  # the edge is not repeated
+            period = (2 * (length - once)).max(1)
+            at = (p % period + period) % period
+            at = at.min(2 * length - 1 - once - at)
+            with f.when((at >= oldest) & (at < length)):
+                value.value = samples.item(at, F32)
+        return value.value
+
+    def _drain(self, slot: Value, first: Value, count: Value) -> None:
+        """Set up the empty frames that push out what look-ahead holds of a stream that ends."""
+        f, turn, s = self.f, self.turn, self._stream(slot)
+        row = s.row + s.frames
+        first.store(row)
+        count.store(s.ending * turn.tail)
+        with f.when(s.ending > 0):
+            self._record(slot).at(turn.drained).store(f.constant(F32, 1))
+            turn.line.at(row * turn.hop * 4).clear(((turn.tail - 1) * turn.hop + turn.size) * 4)
+            turn.filled.at(row * 4).clear(turn.tail * 4)
+
+    def _give(self, news: Fields, done: Value) -> None:
+        """Hand out what the network made of a stream's first `done` frames."""
+        f, turn, slot = self.f, self.turn, news.slot
+        s, size = self._stream(slot), turn.outputs * 4
+        made, kept = turn.made.at(s.row * size), f.variable(done)
+        with f.when(turn.lookahead + turn.stride > 1):
+            kept.value = f.constant(I64, 0)
+            with f.loop(0, done) as frame:
+                due = s.first + frame - turn.lookahead
+                with f.when((due >= 0) & (due % turn.stride).equals(0)):
+                    made.at(kept.value * size).copy_from(made.at(frame * size), size)
+                    kept.value += 1
+        alive = self._alive(slot)
+        news.flags |= alive.select(f.constant(I64, 0), structs.FAILED)
+        news.rows, turn.flags = kept.value, turn.flags | news.flags
+        for scores in f.either(turn.skip < 0):
+            if scores:
+                self._give_scores(news, s, made)
+            else:
+                self._give_audio(news, s, made, alive.select(s.ending, 0))
+        s.rows += news.rows
+        turn.rows += news.rows
+
+    def _give_scores(self, news: Fields, s: Fields, made: Value) -> None:
+        f, turn, count, width = self.f, self.turn, news.rows, self.turn.outputs
+        turn.results.at(turn.rows * width * 4).copy_from(made, count * width * 4)
+        low, high, until = turn.calm.at(news.slot * 24).fields(F64, F64, F64)
+        calm = ir.Variable(f.constant(ir.BOOL, 1))
+        with f.loop(0, count) as row:
+            score = made.item(row * width + turn.column, F32).convert("fpext", F64)
+            early = (s.rows + row).convert("sitofp", F64) < until
+            calm.value &= (score >= low) & (score < high) & early
+        with f.when(calm.value.equals(0)):
+            stirred = turn.stirred.record(STIRRED, turn.stirs)
+            stirred.fill(news.slot, count, s.rows, s.heard, turn.rows)
+            turn.stirs += 1
+
+    def _give_audio(self, news: Fields, s: Fields, made: Value, flush: Value) -> None:
+        """Drop what lies outside the stream, and go back to its own rate."""
+        f, turn, filter = self.f, self.turn, s.outward.record(FILTER)
+        begin, length = s.rows * turn.hop - turn.skip, news.rows * turn.hop
+        early = (0 - begin).max(0).min(length)
+        audio = ir.Variable(made.at(early * 4))
+        count = f.variable((s.heard - begin - early).min(length - early).max(0))
+        with f.when(s.outward.differs(0)):
+            given = count.value
+            resampling.intake(filter, turn.work).copy_from(audio.value, given * 4)
+            count.value = resampling.will_make(filter, news.slot, given, flush)
+            audio.value = f.call(
+                POINTER, self.resample, s.outward, news.slot, turn.work, given, flush
+            )
+        news.samples = count.value.min(turn.taken.item(news.slot) // s.width - s.given)
+        turn.results.at(turn.samples * 4).copy_from(audio.value, news.samples * 4)
+        s.given += news.samples
+        turn.samples += news.samples

@@ -1,0 +1,64 @@
+"""The records through which Python and compiled code talk about a turn.
+
+A turn takes the audio that has come for some streams, and gives their rows of output. Lengths are
+in samples unless they say otherwise.
+"""
+
+import numpy as np
+
+
+class Struct:
+    """Named words, such as "name* age": addresses, which have a star, and int64."""
+
+    def __init__(self, fields: str) -> None:
+        self.names = fields.replace("*", "").split()
+        self.addresses = {name[:-1] for name in fields.split() if name.endswith("*")}
+        self.dtype = np.dtype([(name, np.int64) for name in self.names])
+        self.size = self.dtype.itemsize
+
+    def words(self, **values: object) -> list[object]:
+        """The values in this record's order."""
+        return [values[name] for name in self.names]
+
+
+# `size` bytes for a stream. Pieces' bytes follow one another, and a negative slot is passed over.
+# The turn fills in the rest, and says in `used` how many bytes it took.
+PIECE = Struct("slot size kind used start next")
+ENCODED, FLOATS, END = range(3)  # Its kinds. An end's eight bytes count the stream's frames.
+
+# The part of a slot's record that follows the network's state. The last `history` samples at the
+# native rate follow this.
+STREAM = Struct(
+    "width levels* "  # bytes in a sample, and if that is 1, what each byte stands for
+    "inward* outward* "  # the filters to and from the native rate, or null
+    "partial "  # the bytes of a sample whose rest has not come
+    "seen rows given "  # samples at the native rate; rows made; samples made at the stream's rate
+    "head tail bytes blocked ending count heard first frames row"  # its part in the current turn
+)
+
+# A change of rate by `up / down`. `rows` holds `phases + 1` filters of `taps` weights each.
+# `recent` and `seen` hold each slot's last `taps - 1` inputs, and their count.
+# If `groups` is not 0, every `hop` inputs give a block of `outputs` in so many groups of `GROUP`.
+# A group weighs `span` inputs from its entry in `starts`, and `bands` has the weights for each.
+FILTER = Struct("up down taps phases rows* recent* seen* groups outputs hop span starts* bands*")
+GROUP = 16
+
+# What a turn says of each stream, and more about those that a decoder must look at.
+NEWS = Struct("slot rows samples flags")
+ENDED, FAILED = 1, 2
+STIRRED = Struct("slot count first heard at")
+
+ZERO, MIRROR, REFLECT = range(3)
+TURN = Struct(
+    "streams stirs rows samples flags left "  # what it made, and whether it left any audio
+    "share low high "  # It takes up to `share` from each slot in this range
+    "natives* native "  # whose entry here is `native`.
+    "taken* marks* "  # for each slot, its bytes so far, and a zero byte
+    "records* pitch own drained "  # where a `STREAM`, and the memory `DRAINED`, lie in a record
+    "size hop lead least history edge "  # of frames; the first one waits for `least` samples
+    "lookahead stride tail outputs "  # of the network, which has so many outputs in a row
+    "skip "  # outputs that come before the stream's first sample; -1 if they are scores
+    "calm* column "  # Nothing happens while `low <= score < high` and `row < until`: three float64.
+    "news* stirred* line* filled* made* work* results* "
+    "line_rows work_size results_size"  # It raises these, and does nothing, if they are too small.
+)

@@ -1,0 +1,78 @@
+"""Calling the compiled turn, and keeping the memory that it works in."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.runnable import Runnable
+from voxloom.engine.runtime.structs import GROUP, NEWS, STIRRED, TURN
+
+# A `NEWS` for each stream, a `STIRRED` for some, their scores, their audio, all their flags, and
+# whether any audio was left. The arrays last until the next turn.
+Made = tuple[Array, Array, Array, Array | None, int, int]
+
+_SHARE, _LOW, _HIGH = map(TURN.names.index, ("share", "low", "high"))
+_SMALL = 1 << 16  # floats: working memory grows in steps, as long as that costs little
+
+
+class Turn:
+    """For one thread at a time. `description` gives the fields of `TURN` that are the caller's."""
+
+    def __init__(self, model: Runnable, slots: int, description: Mapping[str, int | Array]) -> None:
+        from voxloom.engine.codegen.turn import entry  # LLVM is slow to import
+
+        self._call, self._entry = model.native.call, entry()
+        self._words = np.zeros(len(TURN.names), np.int64)
+        self._cells, self._head = self._words.data, self._words.data[:_SHARE]  # quick to reach
+        self._fields = self._words.view(TURN.dtype)[0]
+        self._held: dict[str, int | Array] = {}
+        self._news, self._stirred = (
+            np.zeros((slots, len(x.names)), np.int64) for x in (NEWS, STIRRED)
+        )
+        self._set(
+            **description, news=self._news, stirred=self._stirred, marks=np.zeros(slots, bool)
+        )
+        self._make_room()
+
+    def run(self, pieces: bytearray, audio: bytearray, share: int, low: int, high: int) -> Made:
+        """Give a turn to the slots from `low` up to `high`."""
+        cells = self._cells
+        cells[_SHARE], cells[_LOW], cells[_HIGH] = share, low, high
+        while not self._call(self._entry, (self._words, pieces, audio)):
+            self._make_room()
+        streams, stirs, rows, samples, flags, left = self._head.tolist()
+        made = None if self._audio is None else self._audio[:samples]
+        return self._news[:streams], self._stirred[:stirs], self._scores[:rows], made, flags, left
+
+    def _make_room(self) -> None:
+        hop, outputs, skip = (int(self._fields[name]) for name in ("hop", "outputs", "skip"))
+        needs = (int(self._fields[name]) for name in ("line_rows", "work_size", "results_size"))
+        rows, work, size = (
+            need + min(need, _SMALL // unit) for need, unit in zip(needs, (hop, 1, 1), strict=True)
+        )
+        lengths = {"line": rows * hop, "filled": rows, "made": rows * outputs, "work": work}
+        results = np.empty(size + outputs - size % outputs, np.float32)
+        arrays = {name: np.empty(length, np.float32) for name, length in lengths.items()}
+        self._set(**arrays, results=results, line_rows=rows, work_size=work, results_size=size)
+        self._scores, self._audio = results.reshape(-1, outputs), None
+        if skip >= 0:
+            self._scores, self._audio = np.empty((1 << 40, 0), np.float32), results
+
+    def _set(self, **values: int | Array) -> None:
+        self._held |= values
+        for name, value in values.items():
+            self._fields[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+
+
+def filtered(words: Array, samples: Array, count: int, last: bool) -> Array:
+    """The `count` outputs that the turn's `FILTER` makes of these samples of its slot 0."""
+    from voxloom.engine.codegen.turn import entry
+
+    up, down, taps = words[:3].tolist()
+    outputs, margins = np.empty(count, np.float32), GROUP * (2 * down // up + 7)
+    work = np.empty(len(samples) + count + 2 * taps + margins, np.float32)
+    entry("filter")(
+        words, np.ascontiguousarray(samples, np.float32), outputs, work, np.array([+last])
+    )
+    return outputs

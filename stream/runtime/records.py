@@ -1,0 +1,110 @@
+"""The state of the streams that run at one native rate: a flat record for each slot."""
+
+from collections import Counter
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import DRAINED, SATURATIONS
+from voxloom.engine.runtime.backend import State, offsets
+from voxloom.engine.runtime.structs import MIRROR, REFLECT, STREAM, ZERO
+from voxloom.stream.audio.encodings import Encoding
+from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.build.assembly import OUTPUT
+from voxloom.stream.build.stages import Stage
+
+Filters = dict[str, Resampler]  # by their names in a snapshot
+INWARD, OUTWARD = "resampler", "back"
+
+
+class Sources:
+    """What each slot is fed, whichever native rate it runs at."""
+
+    def __init__(self, slots: int) -> None:
+        self.natives = np.zeros(slots, np.int64)  # 0 while the slot is free
+        self.rates = np.ones(slots, np.int64)
+        self.encodings = [""] * slots
+        self.widths = np.ones(slots, np.int64)
+        self.fed = np.zeros(slots, np.int64)  # bytes, with floats counted as if encoded
+        self.taken = np.zeros(slots, np.int64)  # those of them that have had their turn
+
+
+class Records:
+    """A record holds the network's memories, a `STREAM`, and the samples of unfinished frames.
+
+    The history of a resampler, whose size depends on the stream's rate, lies in that resampler.
+    """
+
+    def __init__(self, stage: Stage, slots: int) -> None:
+        self._stage, framing = stage, stage.framing
+        # The first frame waits for the samples that it shows reversed, if any.
+        self.least = {"zero": 1, "mirror": framing.lead, "reflect": framing.lead + 1}[framing.edge]
+        size = STREAM.size + 4 * max(framing.size, self.least)
+        self.state = State(stage.model.graph, slots, size)
+        own = self.state.records[:, self.state.size :]
+        self.streams = own[:, : STREAM.size].view(STREAM.dtype)[:, 0]
+        self.history = own[:, STREAM.size : size].view(np.float32)
+        self.filters: dict[int, Filters] = {}  # for each rate in use
+        self._users = Counter[int]()
+
+    def description(self) -> dict[str, int | Array]:
+        """What the compiled turn must know of the stage and the records."""
+        stage, framing, graph = self._stage, self._stage.framing, self._stage.model.graph
+        return {
+            "native": stage.rate,
+            "records": self.state.records,
+            "pitch": self.state.records.strides[0],
+            "own": self.state.size,
+            "drained": offsets(graph)[0][DRAINED] if graph.tail else 0,
+            "size": framing.size,
+            "hop": framing.hop,
+            "lead": framing.lead,
+            "least": self.least,
+            "history": self.history.shape[1],
+            "edge": {"zero": ZERO, "mirror": MIRROR, "reflect": REFLECT}[framing.edge],
+            "lookahead": graph.lookahead,
+            "stride": graph.stride,
+            "tail": graph.tail,
+            "outputs": graph.outputs[OUTPUT].size,
+            "skip": -1 if stage.skip is None else stage.skip,
+        }
+
+    def open(self, slot: int, rate: int, encoding: Encoding) -> None:
+        native, slots = self._stage.rate, len(self.streams)
+        if rate not in self.filters:
+            filters = {} if rate == native else {INWARD: Resampler(rate, native, slots)}
+            if filters and self._stage.skip is not None:
+                filters[OUTWARD] = Resampler(native, rate, slots)
+            self.filters[rate] = filters
+        self._users[rate] += 1
+        self.state.reset(slot)
+        stream = self.streams[slot]
+        stream["width"] = encoding.width
+        stream["levels"] = 0 if encoding.levels is None else encoding.levels.ctypes.data
+        for name, resampler in self.filters[rate].items():
+            stream["inward" if name == INWARD else "outward"] = resampler.words.ctypes.data
+            resampler.history.recent[slot] = resampler.history.seen[slot] = 0
+
+    def close(self, rate: int) -> None:
+        self._users[rate] -= 1
+        if not self._users[rate]:
+            del self._users[rate], self.filters[rate]
+
+    def frames_in_all(self, slot: int, rate: int, coming: int) -> int:
+        """Of a stream that ends after so many more samples."""
+        inward = self.filters[rate].get(INWARD)
+        native = inward.coming(slot, coming, True) if inward else coming
+        return self._stage.framing.count(int(self.streams["seen"][slot]) + native)
+
+    def saturations(self, slot: int) -> int:
+        counts = (x[slot] for name, x in self.state.memories.items() if SATURATIONS in name)
+        return sum(int(np.nansum(x, dtype=float)) for x in counts)
+
+    def arrays(self, rate: int) -> dict[str, Array]:
+        """Views with a row for each slot, by their names in a snapshot of a stream at this rate."""
+        arrays = {"given": self.streams["given"], "rows": self.streams["rows"]}
+        arrays |= {"framer.recent": self.history, "framer.seen": self.streams["seen"]}
+        for name, resampler in self.filters[rate].items():
+            arrays |= resampler.history.arrays(name)
+        memories = self.state.memories
+        return arrays | {f"engine.{name}": memories[name] for name in self._stage.model.states}

@@ -1,0 +1,150 @@
+"""The turn in plain NumPy, a stream at a time: the compiled one's oracle, and its fallback."""
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import DRAINED
+from voxloom.engine.runtime.structs import ENCODED, END, ENDED, FAILED, FLOATS, PIECE
+from voxloom.engine.runtime.turn import Made
+from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.build.assembly import OUTPUT
+from voxloom.stream.build.stages import Stage
+from voxloom.stream.runtime.records import INWARD, OUTWARD, Records, Sources
+
+_NONE = np.zeros(0, np.float32)
+
+
+class ReferenceTurn:
+    def __init__(
+        self, stage: Stage, records: Records, sources: Sources, calm: Array, column: int
+    ) -> None:
+        self._stage, self._records, self._sources = stage, records, sources
+        self._calm, self._column = calm, column
+        self._execute = stage.model.backend("reference").execute
+
+    def run(self, pieces: bytearray, audio: bytearray, share: int, low: int, high: int) -> Made:
+        table, stage = np.frombuffer(pieces, PIECE.dtype), self._stage
+        slots = {slot for slot in table["slot"].tolist() if low <= slot < high}
+        news, stirred, scores, sounds = [], [], [np.zeros((0, stage.layout.width), "f")], [_NONE]
+        left = False
+        for slot in sorted(slot for slot in slots if self._sources.natives[slot] == stage.rate):
+            samples, total, blocked = self._decode(slot, table, audio, share)
+            left |= blocked
+            flags = 0 if total is None else ENDED
+            if self._records.state.failed[slot]:
+                news.append([slot, 0, 0, flags])
+                continue
+            filters = self._records.filters[self._sources.rates[slot]]
+            samples = _resampled(filters.get(INWARD), slot, samples, total is not None)
+            rows = self._step(slot, *self._frames(slot, samples, total), total is not None)
+            flags |= FAILED * bool(self._records.state.failed[slot])
+            stream = self._records.streams[slot]
+            if stage.skip is not None:
+                sounds.append(self._audio(slot, rows, stage.skip, flags == ENDED))
+            elif not self._is_calm(slot, rows):
+                at = sum(map(len, scores))
+                stirred.append([slot, len(rows), stream["rows"], stream["seen"], at])
+            scores.append(rows[:, : stage.layout.width])
+            news.append([slot, len(rows), len(sounds[-1]), flags])
+            stream["rows"] += len(rows)
+        streams = np.array(news, np.int64).reshape(-1, 4)
+        return (
+            streams,
+            np.array(stirred, np.int64).reshape(-1, 5),
+            np.concatenate(scores),
+            None if stage.skip is None else np.concatenate(sounds),
+            int(np.bitwise_or.reduce(streams[:, 3])),
+            left,
+        )
+
+    def _decode(
+        self, slot: int, table: Array, audio: bytearray, share: int
+    ) -> tuple[Array, int | None, bool]:
+        """Up to `share` samples, the frames in all if the stream ends, and whether any is left."""
+        encoding, taken = ENCODINGS[self._sources.encodings[slot]], self._sources.taken
+        stream, width, ends = self._records.streams[slot], encoding.width, table["size"].cumsum()
+        partial = stream["partial"].tobytes()[: taken[slot] % width]
+        parts, total, left, limit = [_NONE], None, False, taken[slot] + share * width
+        for i in np.flatnonzero(table["slot"] == slot):
+            data, kind = audio[ends[i] - table["size"][i] : ends[i]], table["kind"][i]
+            room = limit - taken[slot]
+            used = data[: {ENCODED: room, FLOATS: room // width * 4, END: 8}[kind]]
+            table["used"][i] = len(used)
+            if kind == END:
+                total = int.from_bytes(used, "little")
+            elif kind == FLOATS:
+                parts.append(np.frombuffer(used, np.float32))
+                taken[slot] += len(parts[-1]) * width
+            else:
+                whole = (len(partial) + len(used)) // width * width
+                parts.append(encoding.decode((partial + used)[:whole]))
+                partial = (partial + used)[whole:]
+                taken[slot] += len(used)
+            if left := len(used) < len(data):
+                break
+        stream["partial"] = int.from_bytes(partial, "little")
+        return np.concatenate(parts), total, left
+
+    def _frames(self, slot: int, samples: Array, total: int | None) -> tuple[int, Array, Array]:
+        """The number of the first new frame, the new frames, and how full each is."""
+        framing, records = self._stage.framing, self._records
+        stream, history = records.streams[slot], records.history[slot]
+
+        def complete(seen: int) -> int:
+            frames = (seen + framing.lead - framing.size) // framing.hop + 1
+            return max(frames, 0) if seen >= records.least else 0
+
+        first, line = complete(int(stream["seen"])), np.concatenate([history, samples])
+        length = stream["seen"] = int(stream["seen"]) + len(samples)
+        history[:] = line[-len(history) :]
+        begins = np.arange(first, max(complete(length), total or 0)) * framing.hop - framing.lead
+        at = begins[:, None] + np.arange(framing.size)
+        if framing.edge != "zero":
+            once = framing.edge == "reflect"
+            at %= max(2 * (length - once), 1)
+            at = np.minimum(at, 2 * length - 1 - once - at)
+        # Older samples may be in `line` too, but only for some ways of chunking.
+        inside = (at >= np.minimum(begins, length - len(history)).clip(0)[:, None]) & (at < length)
+        frames = np.where(inside, line.take(at - length + len(line), mode="clip"), np.float32(0))
+        return first, frames, (length - begins).clip(0, framing.size).astype(np.float32)
+
+    def _step(self, slot: int, first: int, frames: Array, filled: Array, last: bool) -> Array:
+        graph, state = self._stage.model.graph, self._records.state
+
+        def run(*inputs: Array) -> Array:
+            rows = np.empty((len(inputs[0]), graph.outputs[OUTPUT].size), np.float32)
+            slots, firsts, counts, done = np.array([[slot], [0], [len(rows)], [0]])
+            self._execute((state, inputs, [rows], slots, firsts, counts, done))
+            return rows[: done[0]]
+
+        rows = run(frames, filled)
+        if last and graph.tail:
+            state.memories[DRAINED][slot] = 1
+            nothing = np.zeros((graph.tail, frames.shape[1]), np.float32)
+            rows = np.concatenate([rows, run(nothing, nothing[:, 0])])
+        due = first + np.arange(len(rows)) - graph.lookahead
+        return np.asarray(rows[(due >= 0) & (due % graph.stride == 0)])
+
+    def _is_calm(self, slot: int, rows: Array) -> bool:
+        (low, high, until), scores = self._calm[slot], rows[:, self._column].astype(float)
+        numbers = self._records.streams["rows"][slot] + np.arange(len(rows))
+        return bool(((low <= scores) & (scores < high) & (numbers < until)).all())
+
+    def _audio(self, slot: int, rows: Array, skip: int, last: bool) -> Array:
+        """Drop what lies outside the stream, and go back to its own rate."""
+        stream, sources = self._records.streams[slot], self._sources
+        at = stream["rows"] * self._stage.framing.hop - skip + np.arange(rows.size)
+        audio = rows.ravel()[(at >= 0) & (at < stream["seen"])]
+        audio = _resampled(
+            self._records.filters[sources.rates[slot]].get(OUTWARD), slot, audio, last
+        )
+        audio = audio[: sources.taken[slot] // sources.widths[slot] - stream["given"]]
+        stream["given"] += len(audio)
+        return audio
+
+
+def _resampled(resampler: Resampler | None, slot: int, samples: Array, last: bool) -> Array:
+    if resampler is None:
+        return samples
+    return resampler.push(np.array([slot]), samples, np.array([len(samples)]), np.array([last]))[0]

@@ -1,0 +1,198 @@
+"""Running the streams of one native rate: the turn, then the decoder, and their snapshots."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.structs import ENDED, FAILED
+from voxloom.engine.runtime.turn import Made, Turn
+from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.build.stages import Stage
+from voxloom.stream.decoders.base import Rows
+from voxloom.stream.errors import StreamError
+from voxloom.stream.results import Event, Result
+from voxloom.stream.runtime import snapshots
+from voxloom.stream.runtime.records import Records, Sources
+from voxloom.stream.runtime.reference import ReferenceTurn
+
+K = TypeVar("K", bound=Hashable)
+
+_BAD_VALUE = "its audio or the model's state held NaN, infinity or a value above 1e30"
+_LONGEST = 1 << 43  # samples: 5 years at 48 kHz, and no overflow when multiplied by any rate
+
+
+@dataclass(slots=True)
+class News:
+    """What one turn gave some streams, by rising slot. Its arrays last until the next turn."""
+
+    streams: Array  # for each: its slot, its count of rows and of samples, and flags
+    scores: Array
+    audio: Array | None
+    events: dict[int, list[Event]]  # by slot
+    errors: dict[int, str]  # of the streams that failed in this turn, or that end having failed
+    ended: dict[int, int]  # with their saturations
+
+    @property
+    def slots(self) -> Array:
+        return self.streams[:, 0]
+
+    @property
+    def frames(self) -> Array:
+        return self.streams[:, 1]
+
+    @property
+    def samples(self) -> Array:
+        return self.streams[:, 2]
+
+    def results(self, ids: Sequence[K]) -> dict[K, Result]:
+        """A copy of the news of each stream that has any. `ids` has a key for each slot."""
+        results, scores, audio, row, sample = {}, self.scores, self.audio, 0, 0
+        for slot, frames, samples, flags in self.streams.tolist():
+            if frames or samples or flags:
+                sound = (
+                    None if audio is None else audio[sample : (sample := sample + samples)].copy()
+                )
+                results[ids[slot]] = Result(scores[row : (row := row + frames)].copy(), [], sound)
+        for slot, events in self.events.items():
+            results[ids[slot]].events = events
+        for slot, error in self.errors.items():
+            results[ids[slot]].error = error
+        for slot, saturations in self.ended.items():
+            results[ids[slot]].final, results[ids[slot]].saturations = True, saturations
+        return results
+
+
+class Runner:
+    def __init__(self, stage: Stage, sources: Sources, threads: int, backend: str) -> None:
+        self.stage, self._sources, slots = stage, sources, len(sources.rates)
+        self.records = records = Records(stage, slots)
+        self._decoder = decoder = stage.decoder.create(stage.layout, slots)
+        self._errors: dict[int, str] = {}
+        calm = np.zeros((slots, 3)) if decoder.calm is None else decoder.calm
+        if stage.decoder.subject is None:
+            calm[:] = -math.inf, math.inf, math.inf
+        stage.model.backend(backend)  # refuses an unknown one
+        shared = {"natives": sources.natives, "taken": sources.taken, "calm": calm}
+        description = records.description() | shared | {"column": decoder.column}
+        self.turns = [  # one for each thread
+            Turn(stage.model, slots, description)
+            if backend == "native"
+            else ReferenceTurn(stage, records, sources, calm, decoder.column)
+            for _ in range(threads)
+        ]
+
+    def open(self, slot: int, rate: int, encoding: str, saved: snapshots.Snapshot | None) -> int:
+        """Returns the bytes that the stream has had."""
+        self.records.open(slot, rate, ENCODINGS[encoding])
+        try:
+            for array in self._decoder.arrays().values():
+                array[slot] = 0
+            offset = 0 if saved is None else self._restore(slot, saved)
+            self._decoder.open(slot, None if saved is None else saved.decoder)
+        except BaseException:
+            self.close(slot, rate)
+            raise
+        return offset
+
+    def close(self, slot: int, rate: int) -> None:
+        self.records.close(rate)
+        self._errors.pop(slot, None)
+
+    def decode(self, made: Made) -> News:
+        """Finish a turn. The streams that end must then be closed."""
+        streams, stirred, scores, audio, flags, _ = made
+        if not flags and not len(stirred):
+            return News(streams, scores, audio, {}, {}, {})
+        rows, ended = Rows(stirred, scores), {}
+        if len(stirred):
+            self._decoder.decode(rows)
+        if flags or rows.errors:
+            marked = dict.fromkeys(rows.errors, 0) | dict(streams[streams[:, 3] > 0, ::3].tolist())
+            for slot, own in marked.items():
+                self._finish(rows, slot, own)
+                if own & ENDED:
+                    ended[slot] = self.records.saturations(slot)
+        return News(streams, scores, audio, rows.events, rows.errors, ended)
+
+    def save(self, slots: Array, rate: int) -> Iterator[bytes]:
+        """Of streams at one rate, as of their last turn."""
+        for slot in self._errors.keys() & slots.tolist():
+            raise StreamError("failed", self._errors[slot])
+        sources = self._sources
+        offsets, widths = sources.taken[slots], sources.widths[slots]
+        arrays = {name: array[slots] for name, array in self._arrays(rate).items()}
+        arrays |= {"taken": offsets // widths, "partial": self.records.streams["partial"][slots]}
+        columns = slots.tolist(), offsets.tolist(), (offsets % widths).tolist()
+        pipeline, precision = self.stage.fingerprint, self.stage.precision
+        for slot, offset, held, *row, partial in zip(
+            *columns, *map(_row_bytes, arrays.values()), strict=True
+        ):
+            yield snapshots.encode(
+                snapshots.Snapshot(
+                    pipeline=pipeline,
+                    precision=precision,
+                    rate=rate,
+                    encoding=sources.encodings[slot],
+                    offset=offset,
+                    partial=partial[:held],
+                    arrays=dict(zip(arrays, row, strict=False)),
+                    decoder=self._decoder.save(slot),
+                )
+            )
+
+    def _finish(self, rows: Rows, slot: int, flags: int) -> None:
+        """Let the decoder close what is open: at the end, or where the stream failed."""
+        if slot in self._errors:  # it failed earlier, and ends now
+            rows.errors[slot] = self._errors[slot]
+            return
+        stream, layout, sources = self.records.streams[slot], self.stage.layout, self._sources
+        count, length = int(stream["rows"]), int(stream["seen"])
+        if flags & FAILED:
+            failure = f"the stream failed at {layout.seconds(count):.3f} s: {_BAD_VALUE}"
+            rows.errors.setdefault(slot, failure)
+        if slot in rows.errors:
+            length = min(length, count * layout.step)
+        earlier = len(rows.events.get(slot, []))
+        self._decoder.finish(rows, slot, count, length)
+        # Resampling rounds the length up, and a last frame may reach past the end.
+        duration = int(sources.taken[slot] // sources.widths[slot]) / int(sources.rates[slot])
+        for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
+            if event.end is not None and event.start <= duration < event.end:
+                rows.events[slot][i] = replace(event, end=duration)
+        if slot in rows.errors:
+            self._errors[slot], self.records.state.failed[slot] = rows.errors[slot], True
+
+    def _arrays(self, rate: int) -> dict[str, Array]:
+        own = {f"decoder.{name}": array for name, array in self._decoder.arrays().items()}
+        return self.records.arrays(rate) | own
+
+    def _restore(self, slot: int, saved: snapshots.Snapshot) -> int:
+        width, taken = ENCODINGS[saved.encoding].width, np.zeros(1, np.int64)
+        if (saved.pipeline, saved.precision) != (self.stage.fingerprint, self.stage.precision):
+            raise snapshots.refusal("it was taken with other weights, settings or precision")
+        if len(saved.partial) >= width:
+            raise snapshots.refusal("it is damaged")
+        rows = {name: x[slot : slot + 1] for name, x in self._arrays(saved.rate).items()}
+        rows["taken"] = taken
+        if {k: len(x) for k, x in saved.arrays.items()} != {k: x.nbytes for k, x in rows.items()}:
+            raise snapshots.refusal("its state is laid out by another version of Voxloom")
+        for name, row in rows.items():
+            row[:] = np.frombuffer(saved.arrays[name], row.dtype).reshape(row.shape)
+            if name.startswith("engine.") and not np.isfinite(row).all():
+                raise snapshots.refusal("its state holds NaN or infinity")
+            if row.dtype == np.int64 and not 0 <= row.item() < _LONGEST:
+                raise snapshots.refusal("its clocks are out of range")
+        if rows["given"] > taken:
+            raise snapshots.refusal("its clocks disagree")
+        self.records.streams["partial"][slot] = int.from_bytes(saved.partial, "little")
+        return int(taken[0]) * width + len(saved.partial)
+
+
+def _row_bytes(array: Array) -> list[bytes]:
+    if not array.size:
+        return [b""] * len(array)
+    return np.frombuffer(array.tobytes(), f"V{array[:1].nbytes}").tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,72 @@
+"""Stages that show what a turn does to audio, and random ways of feeding them."""
+
+import functools
+from dataclasses import replace
+
+from support.pipelines import tiny
+from voxloom.engine import Model
+from voxloom.engine.graph.builder import Builder
+from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.build.assembly import FILLED, OUTPUT, SAMPLES
+from voxloom.stream.decoders.base import Scores
+from voxloom.stream.frontends.base import Framing
+from voxloom.stream.results import joined
+
+NATIVE = 8000
+
+
+@functools.cache
+def _echo(size, audio):
+    b = Builder()
+    frame, filled = b.input(SAMPLES, (size,)), b.input(FILLED, ())
+    return Model(b.finish({OUTPUT: frame if audio else b.concat([frame, filled.reshape(1)])}))
+
+
+def echoing(size, hop, lead=0, edge="zero"):
+    """A stage whose scores are each frame, and how full it is."""
+    stage = tiny().stage_at(NATIVE)
+    return replace(
+        stage,
+        framing=Framing(size, hop, lead, lambda n: -(-n // hop), edge),
+        model=_echo(size, False),
+        decoder=Scores(),
+        layout=replace(stage.layout, step=hop, width=size + 1),
+    )
+
+
+def passing(hop, lead=0):
+    """A stage whose audio is its input."""
+    stage = echoing(hop, hop, lead)
+    framing = replace(stage.framing, count=lambda n: -(-(n + lead) // hop) if n else 0)
+    layout = replace(stage.layout, width=0)
+    return replace(stage, framing=framing, model=_echo(hop, True), layout=layout, skip=lead)
+
+
+def noise(random, encoding, count):
+    if encoding == "f32le":
+        return random.uniform(-1, 1, count).astype("<f4").tobytes()
+    return random.bytes(count * ENCODINGS[encoding].width)
+
+
+def run_at_random(random, slots, clips):
+    """The results of `(rate, encoding, bytes)` clips, in packets and turns of any size."""
+    left = {slots.open(rate, encoding): bytearray(data) for rate, encoding, data in clips}
+    found = {slot: [] for slot in left}
+    while left or slots.busy:
+        chosen = random.permutation(list(left))[: random.integers(len(left) + 1)].astype(int)
+        for slot in chosen.tolist():
+            encoding = ENCODINGS[slots.sources.encodings[slot]]
+            size = int(random.choice([0, 1, 3, 7, 160, 322, 4000]))
+            floats = slots.sources.fed[slot] % encoding.width == 0 and random.random() < 0.3
+            packet = bytes(left[slot][: size - size % encoding.width if floats else size])
+            del left[slot][: len(packet)]
+            packet = encoding.decode(packet).tobytes() if floats else packet
+            slots.feed([slot], packet, [len(packet)], floats)
+            if not left[slot] and random.random() < 0.5:
+                slots.end([slot])
+                del left[slot]
+        if random.random() < 0.6:
+            for news in slots.step(int(random.choice([40, 300, 1 << 16]))):
+                for slot, result in news.results(range(slots.slots)).items():
+                    found[slot].append(result)
+    return [joined(results) for results in found.values()]
