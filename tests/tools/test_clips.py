@@ -53,6 +53,18 @@ def test_clips_are_the_samples_of_the_original(channel):
         assert_cut_from_the_source(line, own)
 
 
+def test_the_clips_of_spans_are_placed_in_their_source_and_can_be_scored():
+    soundfile.write("long.flac", bursts(9), 8000)
+    Path("data").mkdir()
+    Path("data/wav.scp").write_text("talk long.flac\n")
+    Path("data/segments").write_text("early talk 1 3\nlate talk 5 8\n")
+    run("score", "data", *SCORE[2:])
+    assert [int(line["start"]) for line in index()] == [1, 2, 5, 6, 7]
+    for line in index():
+        assert_cut_from_the_source(line)
+    assert len(segments("score", "clips/index.jsonl", "-m", TINY)) == 5
+
+
 def test_24_bits_are_kept_on_request():
     low = np.random.default_rng(0).integers(256, size=96_000, dtype=np.int32) << 8
     soundfile.write("deep.wav", (bursts(2, 48000).astype(np.int32) << 16) + low, 48000, "PCM_24")
@@ -147,6 +159,7 @@ def test_real_speech_is_split_between_its_sentences():
     ("arguments", "message"),
     [
         ("- --rate 8000 --clips clips", "save the pipe"),
+        ("in --clips echo.toml", "a folder is needed"),
         ("in --max-gap 1", "needs --join"),
         ("in --split nan", "number of seconds"),
         ("in --clip-bits 24", "name of a folder"),

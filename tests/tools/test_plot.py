@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -73,6 +74,17 @@ def test_the_picture_shows_what_was_found(figures, tmp_path):
     curve = lower.collections[0].get_paths()[0].vertices[1 : len(result.scores) + 1]
     np.testing.assert_allclose(curve[:, 0], (np.arange(len(curve)) + 0.5) * 0.032)
     np.testing.assert_array_equal(curve[:, 1], result.scores[:, 0])
+
+
+def test_workers_give_the_same_picture_and_the_command_scores_nothing(figures, monkeypatch):
+    for name in "ab":
+        soundfile.write(f"{name}.wav", bursts(2), 8000)
+    call = "score", "a.wav", "b.wav", "-m", TINY, "--plot"
+    run(*call, "one.png", "--jobs", 1)
+    monkeypatch.delattr("voxloom.stream.corpus.scorer.Scorer.run")
+    monkeypatch.delattr("voxloom.stream.Pipeline.hub")
+    run(*call, "two.png", "--jobs", 2)
+    assert Path("one.png").read_bytes() == Path("two.png").read_bytes()
 
 
 def test_a_denoiser_gets_spectrograms_on_one_scale(figures):

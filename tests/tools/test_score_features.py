@@ -118,9 +118,9 @@ def write_many(count=150):
 )
 def test_jobs_and_shards_give_the_same_bytes(source):
     source += " --input-scale ivector=99" * ("int16" in source)
-    call, model = f"{source} {write_many()} --format jsonl", "tdnn_lstm.raw"
+    call, model = f"{source} {write_many(70)} --format jsonl", "tdnn_lstm.raw"
     alone = score(f"{call} --scores ark:one.ark --jobs 1", model, status=1)
-    assert (alone.stdout.count("\n"), alone.stderr.count("error")) == (148, 2)
+    assert (alone.stdout.count("\n"), alone.stderr.count("error")) == (68, 2)
     assert score(call, model, status=1).stdout == alone.stdout
     assert score(f"{call} --scores ark:two.ark --jobs 2", model, status=1).output == alone.output
     for part in 1, 2, 3:

@@ -15,7 +15,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import Channel, Input, Settings, stream_ids
+from voxloom.stream.corpus.job import Channel, Input, Settings, stamp, stream_ids
 from voxloom.stream.corpus.run import Job
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.annotations import AnnotationError
@@ -110,7 +110,11 @@ def command(
         raise click.UsageError(f"{printable(pipeline.name)} finds no speech segments to evaluate")
 
     results = _Comparing(pipeline, references, collar or 0, inputs)
-    known = [x for x in inputs.found if results.knows(x, stream_ids(x.id, 1, channel)[0])]
+    known = [  # one that is not there is left for scoring to report
+        each
+        for each in inputs.found
+        if not stamp(each.source) or results.knows(each, stream_ids(each.id, 1, channel)[0])
+    ]
     run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [results])
     if references.left_out:
         labels = ", ".join(f"{n:,} of {x!r}" for x, n in references.left_out.most_common())

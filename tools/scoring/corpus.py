@@ -110,6 +110,8 @@ class Outputs:
         self.sounds = {} if self.audio is None else recordings.plan(self.audio, inputs)
         self.documents = recordings.in_folder(self.folder, inputs, suffix) if self.folder else {}
         inputs.protect(self.paths)
+        if taken := [folder for folder in self._folders if Path(folder).is_file()]:
+            raise click.UsageError(f"{printable(str(taken[0]))} is a file, but a folder is needed")
         if sharing.resume and not self.audio and not self.job_folder(sharing):
             raise click.UsageError("--resume needs a file to write, such as --output events.jsonl")
 
