@@ -43,7 +43,7 @@ class Sockets:
         self._insecure = insecure
         self._context = zmq.Context()
         self._listeners: list[Socket] = []
-        self._lines: list[Line] = []
+        self._connections: list[Connection] = []
         self._authenticator: Any = None
 
     def listen(
@@ -70,23 +70,25 @@ class Sockets:
     def admitted(self, *roles: str) -> set[str]:
         return {key for role in roles for key in self.keys.admitted(role)} if self.keys else set()
 
-    def dial(self, kind: int, address: Address, key: str | None = None, **options: Any) -> "Line":
+    def dial(
+        self, kind: int, address: Address, key: str | None = None, **options: Any
+    ) -> "Connection":
         """Connect to the server, or to the holder of `key`."""
         made = self._make(kind, address, options)
-        line = Line(made, address)
-        self._lines = [each for each in self._lines if not each.socket.closed] + [line]
+        connection = Connection(made, address)
+        self._connections = [x for x in self._connections if not x.socket.closed] + [connection]
         try:
             if self.keys:
                 made.curve_serverkey = (key or self.keys.server).encode()
             made.connect(str(address))
         except zmq.ZMQError as error:
-            line.close()
+            connection.close()
             raise StreamError("address", f"cannot connect to {address}: {error}") from None
-        return line
+        return connection
 
     def close(self) -> None:
-        for line in self._lines:
-            line.close()
+        for connection in self._connections:
+            connection.close()
         for listener in self._listeners:  # first: with no authenticator, it would admit any key
             listener.close()
         if self._authenticator:
@@ -118,11 +120,11 @@ class Sockets:
             self._authenticator = ThreadAuthenticator(self._context)
             self._authenticator.start()
         domain = str(len(self._authenticator.credentials_providers))
-        self._authenticator.configure_curve_callback(domain, _Doorman(address, admitted))
+        self._authenticator.configure_curve_callback(domain, _KeyCheck(address, admitted))
         return domain.encode()
 
 
-class _Doorman:
+class _KeyCheck:
     def __init__(self, address: Address, admitted: Callable[[], Collection[str]]) -> None:
         self._address, self._admitted = address, admitted
 
@@ -133,7 +135,7 @@ class _Doorman:
         return listed
 
 
-class Line:
+class Connection:
     """A socket that connects, and a monitor that tells what becomes of the connection."""
 
     def __init__(self, made: Socket, address: Address) -> None:

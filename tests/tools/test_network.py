@@ -20,6 +20,7 @@ from support.data import ROOT
 from support.network import PATIENCE, Process, Server, alive
 from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, wait_until
 from voxloom.stream.net.addresses import Address
+from voxloom.tools.bench import calls_load
 from voxloom.tools.bench.calls import most
 from voxloom.tools.bench.soak_load import Traffic
 
@@ -203,6 +204,17 @@ def test_the_benchmark_checks_its_results():
         bench.process.wait(PATIENCE)
     assert "lost  wrong" in heading
     assert row.split()[:3] + row.split()[6:8] == ["run", "1", "20", "0", "0"]
+
+
+@pytest.mark.parametrize("singly", [False, True])
+def test_the_benchmark_sees_scores_and_events_that_differ(server, singly):
+    scripts = calls_load.Scripts(pipelines.from_catalogue("silero-vad"), SPEECH, 0.5)
+    scripts.expected[1].scores[3] += 1e-6
+    scripts.expected[3].events.append(None)
+    wait_until(lambda: server.streams() == 0)
+    with server.client() as client:
+        trial = calls_load.run(client, server.process.pid, scripts, 4, singly)
+    assert (trial.lost, trial.wrong, trial.holds) == (0, 2, False)
 
 
 def test_a_short_soak():

@@ -13,7 +13,7 @@ import zmq
 
 from voxloom.stream import Pipeline
 from voxloom.tools.bench import calls as frame
-from voxloom.tools.bench.calls_load import PACKET, PERIOD, RATE, Scripts
+from voxloom.tools.bench.calls_load import PACKET, PERIOD, RATE, Scripts, cpu_seconds
 from voxloom.tools.bench.calls_plain import MODEL
 from voxloom.tools.bench.timing import one_core
 from voxloom.tools.output.table import print_table
@@ -54,11 +54,11 @@ def command(calls: int, seconds: float, speech: Path) -> None:
                 if not publisher.poll(_PATIENCE * 1000):
                     raise click.ClickException("the bridge did not start")
                 reading = pool.submit(_events, bridge, sum(map(len, expected.values())))
-                before, started = frame.cpu_seconds(bridge.pid), time.perf_counter()
+                before, started = cpu_seconds(bridge.pid), time.perf_counter()
                 _publish(publisher, scripts, calls, started)
                 found = reading.result(_PATIENCE)
                 elapsed = time.perf_counter() - started
-                busy = (frame.cpu_seconds(bridge.pid) - before) / elapsed
+                busy = (cpu_seconds(bridge.pid) - before) / elapsed
             except TimeoutError:
                 raise click.ClickException("the bridge did not give all the events") from None
             finally:

@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 
@@ -22,14 +22,13 @@ from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.tools.bench import calls_load, calls_plain
-from voxloom.tools.bench.calls_load import RATE, Outcome, Scripts
+from voxloom.tools.bench.calls_load import RATE, Scripts, Trial
 from voxloom.tools.bench.timing import one_core, race
 from voxloom.tools.common import report
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers import runtimes
 from voxloom.tools.peers.signals import SPEECH
 
-BOUND = 50.0  # milliseconds, at the 99th percentile
 _BATCH = 1000  # streams, for timing the network alone
 _PRECISION = 1.06  # a search ends when what holds and what does not are this close
 SECONDS = click.FloatRange(0.5, 3600)
@@ -43,33 +42,9 @@ speech_option = click.option(
 )
 
 
-@dataclass(frozen=True)
-class Trial:
-    calls: int
-    outcome: Outcome
-    megabytes: float  # the server's peak resident size
-    stolen: float  # seconds for which a hypervisor ran something else on our cores
-
-    def latency(self, percentile: float) -> float:
-        if self.outcome.lost or not len(self.outcome.latencies):
-            return math.inf
-        return float(np.percentile(self.outcome.latencies, percentile)) * 1000
-
-    @property
-    def holds(self) -> bool:
-        return self.latency(99) < BOUND and not self.outcome.wrong
-
-    def row(self, name: str) -> list[str]:
-        outcome = self.outcome
-        return [
-            *(name, f"{self.calls:,}", *(f"{self.latency(p):.1f}" for p in (50, 99, 100))),
-            *(f"{outcome.lost:,}", f"{outcome.wrong:,}", f"{outcome.server_busy:.0%}"),
-            *(f"{outcome.load_busy:.0%}", f"{self.megabytes:.0f}", f"{self.stolen:.1f}"),
-        ]
-
-
-_HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", "load's CPU", "MB"]
-_HEADINGS += ["stolen s"]
+_HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", "load's CPU"]
+_HEADINGS += ["stolen s", "MB"]
+_FORMATS = ",", ".1f", ".1f", ".1f", ",", ",", ".0%", ".0%", ".1f", ".0f"  # of a trial's fields
 
 
 @click.command()
@@ -120,16 +95,16 @@ def command(
     calls = calls or min(math.ceil(allowed / 2), MAX_SLOTS)
     scripts = Scripts(pipeline, speech, seconds)
     trials = [_shown("run", _ours(model, scripts, calls, singly)) for _ in range(runs)]
-    rows += [trial.row(f"run {number}") for number, trial in enumerate(trials, 1)]
+    rows += [_row(trial, f"run {number}") for number, trial in enumerate(trials, 1)]
     ours = plain = None
     if search:
         short = Scripts(pipeline, speech, trial_seconds)
         if ours := most(lambda n: _shown("Voxloom", _ours(model, short, n, singly)), calls):
-            rows.append(ours.row("most: Voxloom"))
+            rows.append(_row(ours, "most: Voxloom"))
         if model != calls_plain.MODEL or not runtimes.OnnxRuntime.installed():
             report("warning", f"the plain server needs {calls_plain.MODEL} and the `peers` extra")
         elif plain := most(lambda n: _shown("plain server", _plain(short, n)), calls // 16 + 1):
-            rows.append(plain.row("most: plain server"))
+            rows.append(_row(plain, "most: plain server"))
     print_table(rows, "<>")
     if ours and plain:
         click.echo(f"A worker holds {ours.calls / plain.calls:.1f}x the plain server's calls.")
@@ -137,7 +112,8 @@ def command(
     if trials:
         held, share = sum(trial.holds for trial in trials), f"{calls / allowed:.0%} of that"
         click.echo(f"{calls:,} calls, {share}, held in {held} of {runs} runs of {seconds:g} s.")
-        sys.exit(held < runs)
+        if held < runs:
+            sys.exit(1)
 
 
 def _network_alone(pipeline: Pipeline) -> int:
@@ -167,14 +143,18 @@ def most(attempt: Callable[[int], Trial], calls: int) -> Trial | None:
     return best
 
 
+def _row(trial: Trial, name: str) -> list[str]:
+    return [name, *map(format, astuple(trial), _FORMATS)]
+
+
 def _shown(name: str, trial: Trial) -> Trial:
-    click.echo(f"{name}: {trial.calls:,} calls, p99 {trial.latency(99):.1f} ms", err=True)
+    click.echo(f"{name}: {trial.calls:,} calls, p99 {trial.p99:.1f} ms", err=True)
     return trial
 
 
 def _ours(model: str, scripts: Scripts, calls: int, singly: bool) -> Trial:
     with served(model, calls) as (server, pid), other_core(), Client(str(server)) as client:
-        return _measure(client, pid, scripts, calls, singly)
+        return calls_load.run(client, pid, scripts, calls, singly)
 
 
 def _plain(scripts: Scripts, calls: int) -> Trial:
@@ -185,48 +165,29 @@ def _plain(scripts: Scripts, calls: int) -> Trial:
         try:
             if not (address := server.stdout and server.stdout.readline().strip()):
                 raise click.ClickException("the plain server did not start")
-            with other_core(), calls_plain.PlainClient(address) as client:
-                return _measure(client, server.pid, scripts, calls, singly=True)
+            with other_core(), closing(calls_plain.PlainClient(address)) as client:
+                return calls_load.run(client, server.pid, scripts, calls, singly=True)
         finally:
             server.kill()
-
-
-def _measure(
-    client: calls_load.Server, pid: int, scripts: Scripts, calls: int, singly: bool
-) -> Trial:
-    before = _stolen()
-    outcome = calls_load.run(client, scripts, calls, singly, partial(cpu_seconds, pid))
-    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-    return Trial(calls, outcome, int(peak) * 1024 / 1e6, _stolen() - before)
-
-
-def _stolen() -> float:
-    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 @contextmanager
 def served(model: str, calls: int) -> Iterator[tuple[Address, int]]:
     """A server on one core: its address, and its only worker's process id."""
-    bind, limits = Address("127.0.0.1", 0), Limits(slots=max(calls, Limits.slots))
-    server = bind.with_free_ports()
     with Supervisor() as supervisor:
         with one_core():
-            supervisor.start(
-                [x(server=server, log_level="error") for x in (CoordinatorRole, ProxyRole)]
-            )
-            supervisor.start(
-                [
-                    WorkerRole(
-                        server=server, log_level="error", models=[model], bind=bind, limits=limits
-                    )
-                ]
-            )
+            server = serve(supervisor, [model], Limits(slots=max(calls, Limits.slots)), workers=1)
         yield server, supervisor.children[-1].process.pid
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+def serve(supervisor: Supervisor, models: list[str], limits: Limits, workers: int) -> Address:
+    bind = Address("127.0.0.1", 0)
+    server = bind.with_free_ports()
+    worker = WorkerRole(server=server, log_level="error", models=models, bind=bind, limits=limits)
+    supervisor.start([x(server=server, log_level="error") for x in (CoordinatorRole, ProxyRole)])
+    supervisor.start([worker])  # it compiles, and the others find that cached
+    supervisor.start([worker] * (workers - 1))
+    return server
 
 
 def require_two_cores() -> None:

@@ -1,6 +1,8 @@
 """Telephone calls in real time, to load a server with: 8 kHz mu-law in 20 ms packets."""
 
 import gc
+import math
+import os
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -15,10 +17,10 @@ from voxloom.stream.audio.encodings import ENCODINGS, as_int16
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.net.client.result_queue import packed
-from voxloom.stream.results import joined
 from voxloom.stream.runtime import ragged
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
+BOUND = 50.0  # milliseconds, at the 99th percentile
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
 _CYCLE = 8  # packets: calls start over so many, so that their frames do not end together
 _TICK = 0.004  # seconds between rounds of sending
@@ -66,17 +68,34 @@ def encoded(recording: Path, rate: int, encoding: str) -> Array:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    latencies: Array  # seconds, from when each frame's last packet was due to its result
+class Trial:
+    calls: int
+    p50: float  # milliseconds, from when a frame's last packet was due to its result
+    p99: float
+    longest: float
     lost: int  # frames
     wrong: int  # calls
     server_busy: float  # shares of their cores
     load_busy: float
+    stolen: float  # seconds for which a hypervisor ran something else on our cores
+    megabytes: float  # the server's peak resident size
+
+    @property
+    def holds(self) -> bool:
+        return self.p99 < BOUND and not self.wrong
 
 
-def run(
-    server: Server, scripts: Scripts, calls: int, singly: bool, server_time: Callable[[], float]
-) -> Outcome:
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def _clocks(pid: int) -> Array:
+    stolen = int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+    return np.array([time.perf_counter(), cpu_seconds(pid), time.process_time(), stolen])
+
+
+def run(server: Server, pid: int, scripts: Scripts, calls: int, singly: bool) -> Trial:
     """Unless `singly`, a `Client` gets the array calls. Other servers need only be within 1e-3."""
     streams = [server.open(call, RATE, "mulaw") for call in range(calls)]
     exact = isinstance(server, Client)
@@ -97,31 +116,24 @@ def run(
     gc.collect()
     gc.disable()
     try:
-        before = np.array([server_time(), time.process_time()])
-        ledger = _Ledger(scripts, calls, 0 if exact else 1e-3)
-        whole = _talk(feed, poll, scripts, calls, ledger.started)
-        ended = time.perf_counter()
-        busy = ([server_time(), time.process_time()] - before) / (ended - ledger.started)
-        while whole and ledger.missing and time.perf_counter() < ended + _HOPELESS:
+        before, ledger = _clocks(pid), _Ledger(scripts, calls, 0 if exact else 1e-3)
+        deadline = _talk(feed, poll, scripts, calls, ledger.started)
+        elapsed, theirs, ours, stolen = _clocks(pid) - before
+        while ledger.missing and time.perf_counter() < deadline:
             poll(_TICK)
     finally:
         gc.enable()
-    latencies, lost = np.concatenate(ledger.latencies), ledger.missing
+    lost, (p50, p99, longest) = ledger.missing, [math.inf] * 3
+    if not lost:
+        p50, p99, longest = np.percentile(np.concatenate(ledger.latencies), [50, 99, 100]) * 1000
     if exact and not lost:
         for stream in streams:
             stream.finish(wait=False)
-        for call, rest in _ends(server, calls).items():
-            ledger.conclude(cast(int, call), rest)
-    return Outcome(latencies, lost, int(ledger.wrong.sum()), *busy)
-
-
-def _ends(server: Server, calls: int) -> dict[Hashable, Result]:
-    parts: dict[Hashable, Result] = {}
-    while calls:
-        for call, result in server.poll(_TICK).items():
-            parts[call] = joined([parts[call], result]) if call in parts else result
-            calls -= result.final
-    return parts
+        while ledger.open:
+            poll(_TICK)
+    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    usage = theirs / elapsed, ours / elapsed, stolen, int(peak) * 1024 / 1e6
+    return Trial(calls, p50, p99, longest, lost, int(ledger.wrong.sum()), *usage)
 
 
 def _talk(
@@ -130,14 +142,14 @@ def _talk(
     scripts: Scripts,
     calls: int,
     started: float,
-) -> bool:
-    """Send every packet when it is due. False if that was given up."""
+) -> float:
+    """Send every packet when it is due, or give up. Returns until when to wait for the rest."""
     sent, total = 0, (scripts.length + _CYCLE - 1) * calls
     while sent < total:
         now = time.perf_counter()
         due = min(int((now - started) / PERIOD * calls) + 1, total)
         if (due - sent) / calls * PERIOD > _HOPELESS:
-            return False
+            return now
         for first in range(sent, due, calls):
             turns, ids = np.divmod(np.arange(first, min(first + calls, due)), calls)
             turns -= ids % _CYCLE
@@ -147,7 +159,7 @@ def _talk(
         while (left := now + _TICK - time.perf_counter()) > 0:
             poll(left)
         poll(0)
-    return True
+    return time.perf_counter() + _HOPELESS
 
 
 class _Ledger:
@@ -158,19 +170,19 @@ class _Ledger:
         self._values = np.stack([_values(result) for result in scripts.expected])
         self._frames, self._checked = np.zeros((2, calls), np.int64)
         self._events: dict[Hashable, list[Event]] = {call: [] for call in range(calls)}
-        self.missing = calls * len(scripts.completing)  # frames
+        self.missing, self.open = calls * len(scripts.completing), calls  # frames, and calls
         self.wrong = np.zeros(calls, np.bool_)
-        self.latencies = [np.empty(0, np.float32)]  # seconds
+        self.latencies: list[Array] = []  # seconds
         self.started = time.perf_counter()
 
     def record(self, batch: Batch) -> None:
         now, calls = time.perf_counter() - self.started, np.array(batch.ids)
-        turns = self._scripts.completing[ragged.ramps(self._frames[calls], batch.frames)]
-        delays = (calls % _CYCLE + calls / len(self._frames)).repeat(batch.frames)
-        self.latencies.append(np.asarray(now - (turns + delays) * PERIOD, np.float32))
-        self._frames[calls] += batch.frames
-        self.missing -= len(turns)
-
+        if self.missing:  # after that come only the frames that `finish` flushes
+            turns = self._scripts.completing[ragged.ramps(self._frames[calls], batch.frames)]
+            delays = (calls % _CYCLE + calls / len(self._frames)).repeat(batch.frames)
+            self.latencies.append(np.asarray(now - (turns + delays) * PERIOD, np.float32))
+            self._frames[calls] += batch.frames
+            self.missing -= len(turns)
         counts = batch.frames * batch.scores.shape[1] if batch.audio is None else batch.samples
         owners, places = calls.repeat(counts), ragged.ramps(self._checked[calls], counts)
         errors = abs(_values(batch) - self._values[owners % _SCRIPTS, places])
@@ -178,12 +190,10 @@ class _Ledger:
         self._checked[calls] += counts
         for call, events in batch.events.items():
             self._events[call] += events
-
-    def conclude(self, call: int, last: Result) -> None:
-        rest = self._values[call % _SCRIPTS, self._checked[call] :]
-        events = self._scripts.expected[call % _SCRIPTS].events
-        right = np.array_equal(_values(last), rest) and self._events[call] + last.events == events
-        self.wrong[call] |= not right
+        for call in cast(dict[int, int], batch.ended):
+            whole = self._checked[call] == self._values.shape[1]
+            right = whole and self._events[call] == self._scripts.expected[call % _SCRIPTS].events
+            self.wrong[call], self.open = self.wrong[call] or not right, self.open - 1
 
 
 def _values(news: Result | Batch) -> Array:

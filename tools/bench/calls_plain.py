@@ -8,7 +8,7 @@ import struct
 import sys
 from collections.abc import Hashable
 from contextlib import suppress
-from typing import Self
+from types import SimpleNamespace
 
 import numpy as np
 import zmq
@@ -68,8 +68,9 @@ class PlainClient:
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
         self._socket.connect(address)
 
-    def open(self, id: int, rate: int, encoding: str) -> "_Call":
-        return _Call(self._socket, _CALL.pack(id))
+    def open(self, id: int, rate: int, encoding: str) -> SimpleNamespace:
+        prefix = _CALL.pack(id)
+        return SimpleNamespace(feed=lambda packet: self._socket.send(prefix + packet))
 
     def poll(self, timeout: float) -> dict[Hashable, Result]:
         scores: dict[int, bytes] = {}
@@ -81,19 +82,8 @@ class PlainClient:
                 scores[call] = scores.get(call, b"") + message[_CALL.size :]
         return {call: Result(np.frombuffer(x, np.float32)[:, None]) for call, x in scores.items()}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._context.destroy()
-
-
-class _Call:
-    def __init__(self, socket: "zmq.Socket[bytes]", prefix: bytes) -> None:
-        self._socket, self._prefix = socket, prefix
-
-    def feed(self, packet: bytes) -> None:
-        self._socket.send(self._prefix + packet)
 
 
 if __name__ == "__main__":

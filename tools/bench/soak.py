@@ -21,11 +21,10 @@ from voxloom.stream import catalogue
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import Listing
 from voxloom.stream.net.server import coordinator
-from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
 from voxloom.stream.net.server.supervisor import Child, Supervisor
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.service import Limits
-from voxloom.tools.bench.calls import speech_option
+from voxloom.tools.bench.calls import serve, speech_option
 from voxloom.tools.bench.soak_load import PATIENCE, Traffic
 from voxloom.tools.common import report
 
@@ -84,15 +83,8 @@ def command(models: Sequence[str], seconds: float, streams: int, seed: int, spee
         raise click.ClickException("this needs Linux")
     models = list(models) or ["silero-vad", *["dtln"] * catalogue.entry("dtln").cached]
     logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
-    bind, limits = Address("127.0.0.1", 0), Limits(slots=streams + _SPARE, idle_timeout=3)
-    server = bind.with_free_ports()
-    worker = WorkerRole(server=server, log_level="error", models=models, bind=bind, limits=limits)
     with Supervisor() as supervisor, Sockets(None, False) as sockets:
-        supervisor.start(
-            [x(server=server, log_level="error") for x in (CoordinatorRole, ProxyRole)]
-        )
-        supervisor.start([worker])  # it compiles, and the others find that cached
-        supervisor.start([worker, worker])
+        server = serve(supervisor, models, Limits(streams + _SPARE, idle_timeout=3), workers=3)
         soak = _Soak(server, sockets, supervisor.children)
         idle = soak.usages()
         with closing(Traffic(server, models, speech, seed)) as traffic:

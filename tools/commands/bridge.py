@@ -15,7 +15,7 @@ from voxloom.stream.gateways.bridge import Bridge
 from voxloom.stream.net import logs
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client
-from voxloom.stream.net.sockets import Line, Socket, Sockets, wait, waiting
+from voxloom.stream.net.sockets import Connection, Socket, Sockets, wait, waiting
 from voxloom.tools.options import remote
 from voxloom.tools.output.events import Jsonl
 
@@ -95,7 +95,7 @@ def command(
         sys.exit(1)
 
 
-def _relay(bridge: Bridge, socket: Socket, line: Line | None) -> None:
+def _relay(bridge: Bridge, socket: Socket, line: Connection | None) -> None:
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))

@@ -141,7 +141,7 @@ class IoThread:
                 self.announce()
             for session in self.sessions.values():
                 session.send(protocol.Bye())
-                session.line.close(_FAREWELL)
+                session.connection.close(_FAREWELL)
             self._bell.close()
             self._sockets.close()
 
@@ -168,9 +168,9 @@ class IoThread:
             self._front.send(protocol.encode(protocol.List(self.placement.requested)))
             self._listed = now
         if now >= self._flushed + _PACE:
-            lines = {session.number: session.line for session in self.sessions.values()}
+            connections = {session.number: session.connection for session in self.sessions.values()}
             for number, message in self.table.outgoing():
-                lines[number].send(message)
+                connections[number].send(message)
                 self._flushed = now
         if ready or searching or self.results.batches:
             self.announce()
@@ -189,11 +189,11 @@ class IoThread:
 
     def _tend(self, session: Session, ready: dict[object, int], now: float) -> None:
         """Raises the reason, if the session is over."""
-        trouble = session.line.trouble() if session.line.monitor in ready else None
+        trouble = session.connection.trouble() if session.connection.monitor in ready else None
         # Counted from a ping, so that a stall of our own is not held against the worker.
         late = session.unanswered is not None and now > session.unanswered + self.limits.silence
-        if session.line.socket in ready or trouble or late:
-            for parts in waiting(session.line.socket, 64 if trouble is None else 10_000):
+        if session.connection.socket in ready or trouble or late:
+            for parts in waiting(session.connection.socket, 64 if trouble is None else 10_000):
                 session.unanswered, late = None, False
                 self._handle(session, protocol.only(parts), now)
         if trouble:
@@ -246,8 +246,8 @@ class IoThread:
             self._dislodge(stream, error, now)
         del self.sessions[session.worker]
         self.placement.lose(session.worker, now)
-        session.line.watch(self._poller, 0)
-        session.line.close()
+        session.connection.watch(self._poller, 0)
+        session.connection.close()
 
     def _dislodge(self, stream: StreamState, error: StreamError, now: float) -> None:
         """Its worker has refused it, or has been lost."""
@@ -327,7 +327,7 @@ class IoThread:
                 stream.refusals[worker.address] = error
                 return
             self.sessions[worker.address] = session
-            session.line.watch(self._poller)
+            session.connection.watch(self._poller)
         request, snapshot = stream.request, stream.snapshot
         request.epoch, request.model = next(self._epochs) % (1 << 32), self.placement.model
         if stream.row:
@@ -338,4 +338,4 @@ class IoThread:
             return
         del self._homeless[stream]
         stream.worker, session.streams[request.epoch] = session.worker, stream
-        session.line.send(message)
+        session.connection.send(message)

@@ -15,7 +15,7 @@ class Session:
         self.number, self.worker = number, worker.address
         # A connection that came back might have lost messages, so each has a session of its own.
         # Credit bounds what is queued, in both directions.
-        self.line = sockets.dial(
+        self.connection = sockets.dial(
             *(zmq.DEALER, Address.parse(worker.address), worker.key),
             routing_id=secrets.token_hex(16).encode(),
             reconnect_ivl=-1,
@@ -27,4 +27,4 @@ class Session:
         self.send(protocol.Hello())
 
     def send(self, message: protocol.Message) -> None:
-        self.line.send(protocol.encode(message))
+        self.connection.send(protocol.encode(message))

@@ -61,13 +61,13 @@ class Subscriber:
     ) -> None:
         """Follow the streams with these ids, or all."""
         self._sockets, self._server = sockets, server
-        self._line = sockets.dial(zmq.SUB, server.above(Port.SUBSCRIBERS), rcvhwm=10_000)
+        self._connection = sockets.dial(zmq.SUB, server.above(Port.SUBSCRIBERS), rcvhwm=10_000)
         self._poller = zmq.Poller()
-        self._line.watch(self._poller)
+        self._connection.watch(self._poller)
         for kind in ("events", "scores")[: 1 + scores]:
             topics = [protocol.topic(kind, protocol.checked_id(id)) for id in ids]
             for topic in topics or [protocol.topic(kind)]:
-                self._line.socket.subscribe(topic)
+                self._connection.socket.subscribe(topic)
         self._sequencer = Sequencer()
         self._confirmed: set[str] = set()
         self._early: list[Notice] = []
@@ -80,11 +80,11 @@ class Subscriber:
             addresses = {worker.address for worker in workers}
             # Once connected, subscriptions keep their order, so an answer vouches for the rest.
             probe = protocol.topic("ready", secrets.token_hex(8))
-            self._line.socket.subscribe(probe)
+            self._connection.socket.subscribe(probe)
             again = min(time.monotonic() + protocol.HEARTBEAT, deadline)
             while addresses - self._confirmed and (left := again - time.monotonic()) > 0:
                 self._early += self._read(left)
-            self._line.socket.unsubscribe(probe)
+            self._connection.socket.unsubscribe(probe)
             if addresses <= self._confirmed or again == deadline:
                 return addresses - self._confirmed
 
@@ -94,9 +94,9 @@ class Subscriber:
 
     def _read(self, timeout: float) -> Iterator[Notice]:
         wait(self._poller, timeout)
-        if (trouble := self._line.trouble()) and trouble.code == "denied":
+        if (trouble := self._connection.trouble()) and trouble.code == "denied":
             raise trouble
-        for parts in waiting(self._line.socket):
+        for parts in waiting(self._connection.socket):
             topic, _, data = protocol.only(parts).partition(b"\0")
             message, body = protocol.decode(data, protocol.PUBLISHED)
             if isinstance(message, Subscribed):
