@@ -28,29 +28,41 @@ class Stream:
         sources = hub._slots.sources
         self.id, self.rate, self.encoding = id, sources.rates.item(slot), sources.encodings[slot]
         self._hub, self._slot, self._width = hub, slot, sources.widths.item(slot)
-        self._inbox, self._fed = hub._slots.inbox, sources.fed.data
-        self._unchecked = -1  # Bytes up to this offset need no check. The hub works that out.
-        self._length: int | None = None  # once it has finished
+        # Its entries in the hub's arrays, until it finishes. A view is quicker than NumPy.
+        self._fed, self._unchecked = (
+            x[slot : slot + 1].data for x in (sources.fed, hub._unchecked)
+        )
+        self._inbox, self._finished = hub._slots.inbox, False
 
     @property
     def offset(self) -> int:
         """The bytes fed, an array's samples as if encoded."""
-        return self._fed[self._slot] if self._length is None else self._length
+        return self._fed[0]
 
     def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
         """Copy and queue bytes in the stream's encoding, or an array of int16 or floats.
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         """
-        if type(audio) is bytes:  # Written out flat: a call costs a twentieth of a frame's step.
-            inbox, slot, size = self._inbox, self._slot, len(audio)
-            with inbox.lock:
-                if (offset := self._fed[slot] + size) <= self._unchecked and not self._hub._waiting:
-                    inbox.pieces += piece(slot, size, ENCODED)
-                    inbox.audio += audio
-                    self._fed[slot] = offset
-                    return
-        self._hub._feed(self, as_packet(audio, self._width), timeout)
+        kind, width = ENCODED, self._width
+        if type(audio) is not bytes or width == 4:
+            packet = as_packet(audio, width)
+            audio, kind = (
+                (packet, kind) if isinstance(packet, bytes) else (packet.tobytes(), FLOATS)
+            )
+            if kind or width == 4:
+                self._hub._check_scale(f"stream {self.id!r}", audio, 0 if kind else self.offset)
+        inbox, fed, size = self._inbox, self._fed, len(audio)
+        with inbox.lock:  # This is `Inbox.put` written out: a call costs a twentieth of a step.
+            offset = fed[0] + (size // 4 * width if kind else size)
+            if offset > self._unchecked[0] or (kind and offset % width):
+                self._hub._admit(self._own_slot, audio, np.array([size]), bool(kind), timeout)
+                offset = fed[0] + (size // 4 * width if kind else size)
+            inbox.pieces += piece(self._slot, size, kind)
+            inbox.audio += audio
+            fed[0] = offset
+            if self._hub._waiting:
+                self._hub._changed.notify_all()
 
     def run(self, audio: Bytes | ArrayLike) -> Result:
         """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
@@ -71,6 +83,10 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"Stream({self.id!r}, rate={self.rate}, encoding={self.encoding!r})"
+
+    def _own_slot(self) -> Array:
+        self._hub._check(self)
+        return np.array([self._slot])
 
 
 class Hub:
@@ -93,6 +109,7 @@ class Hub:
         # `_mail` is only held briefly, so that feeding never waits for the engine. It guards these:
         self._mail, self._changed = slots.inbox.lock, threading.Condition(slots.inbox.lock)
         self._open: dict[Hashable, int] = {}  # the slots of the streams that may be fed
+        self._unchecked = np.full(self.slots, -1)  # the offset up to which feeding needs no check
         self._waiting = 0  # calls
         self._closed = self._warned = False
 
@@ -120,6 +137,7 @@ class Hub:
             if not self._slots.free and not last_try:
                 return None
             slot = self._slots.open(rate, encoding, snapshot)
+            self._unchecked[slot] = -1
             stream = self._streams[id] = Stream(self, id, slot)
             self._ids[slot], self._open[id] = id, slot
             return stream
@@ -143,7 +161,7 @@ class Hub:
         each one's bytes, or an array's elements; without it, they are all of one size.
         """
         data, floats, lengths = as_packets(audio, len(ids), sizes)
-        sources, deadline = self._slots.sources, _deadline(timeout)
+        sources = self._slots.sources
         if len(set(ids)) < len(ids):
             raise ValueError("an id is given more than once")
 
@@ -155,24 +173,16 @@ class Hub:
                 self._check(self._streams.get(id := error.args[0]))
                 raise StreamError("unknown", f"there is no stream {id!r}") from None
 
-        def overfull(slots: Array) -> Array:
-            widths, waiting = sources.widths[slots], self._slots.queued(slots)
-            total = waiting + (lengths // 4 * widths if floats else lengths)
-            limits = self._buffer_seconds * sources.rates[slots] * widths
-            return np.asarray(slots[(waiting > 0) & (total > limits)])
-
         with self._mail:
-            while len(full := overfull(slots := slots_of_ids())):
-                if not self._wait(lambda: not len(overfull(slots)), deadline):
-                    raise self._overflow(self._ids[full[0]])
-            if floats and len(split := slots[sources.fed[slots] % sources.widths[slots] > 0]):
-                raise _split_sample(self._ids[split[0]])
-            for slot, error in ({} if floats else self._slots.vet(slots, data, lengths)).items():
-                raise AudioError(f"stream {self._ids[slot]!r}: {error}")
-            if floats or ((sources.widths[slots] == 4) & (sources.fed[slots] % 4 == 0)).all():
+            slots = slots_of_ids()
+            fed = sources.fed[slots]
+            if floats or ((sources.widths[slots] == 4).all() and not ((fed | lengths) % 4).any()):
                 self._check_scale("the audio fed", data, 0)
-            self._slots.feed(slots, data, lengths, floats)
-            self._changed.notify_all()
+            if floats or (fed + lengths > self._unchecked[slots]).any():
+                slots = self._admit(slots_of_ids, data, lengths, floats, timeout)
+            self._slots.inbox.put_many(slots, data, lengths, FLOATS if floats else ENCODED)
+            if self._waiting:
+                self._changed.notify_all()
 
     def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
         """Give every stream a turn, and return the news. Wait `timeout` for some; None: for ever.
@@ -203,42 +213,48 @@ class Hub:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _feed(self, stream: Stream, packet: bytes | Array, timeout: float | None) -> None:
-        slot, width, taken = stream._slot, stream._width, self._slots.sources.taken
-        limit = self._buffer_seconds * stream.rate * width
-        encoded = isinstance(packet, bytes)
-        size = len(packet) * (1 if encoded else width)
+    def _admit(
+        self,
+        find: Callable[[], Array],
+        data: bytes,
+        sizes: Array,
+        floats: bool,
+        timeout: float | None,
+    ) -> Array:
+        """Wait until the slots that `find` gives can take these packets, or raise. Hold `_mail`."""
+        sources, deadline = self._slots.sources, _deadline(timeout)
 
-        def fits() -> bool:
-            self._check(stream)
-            waiting = stream.offset - taken.item(slot)
-            return bool(not waiting or waiting + size <= limit)
+        def limits(slots: Array) -> Array:
+            room = (self._buffer_seconds * sources.rates[slots] * sources.widths[slots]).clip(
+                0, 2**62
+            )
+            return np.asarray(sources.taken[slots] + room, np.int64)
 
-        with self._mail:
-            if not fits() and not (self._wait(fits, _deadline(timeout)) and fits()):
-                raise self._overflow(stream.id)
-            if not encoded and stream.offset % width:
-                raise _split_sample(stream.id)
-            data = packet if isinstance(packet, bytes) else packet.tobytes()
-            if encoded and slot in self._slots.heads:
-                try:
-                    self._slots.vet_one(slot, data)
-                except AudioError as error:
-                    raise AudioError(f"stream {stream.id!r}: {error}") from None
-            if floats := not encoded or width == 4:
-                self._check_scale(f"stream {stream.id!r}", data, stream.offset * encoded)
-            self._slots.inbox.put(slot, data, ENCODED if encoded else FLOATS, size)
-            if slot not in self._slots.heads and (self._warned or not floats):
-                stream._unchecked = int(min(taken.item(slot) + limit, 1 << 62))
-            if self._waiting:
-                self._changed.notify_all()
+        def overfull(slots: Array) -> Array:
+            ends = sources.fed[slots] + (sizes // 4 * sources.widths[slots] if floats else sizes)
+            return np.asarray(slots[(ends > limits(slots)) & (self._slots.queued(slots) > 0)])
+
+        while len(full := overfull(slots := find())):
+            if not self._wait(lambda: not len(overfull(find())), deadline):
+                raise StreamError(
+                    "overflow",
+                    f"stream {self._ids[full[0]]!r} would have over {self._buffer_seconds:g} s of "
+                    "audio waiting: call poll(), then feed this again",
+                )
+        if floats and len(split := slots[sources.fed[slots] % sources.widths[slots] > 0]):
+            raise AudioError(f"stream {self._ids[split[0]]!r} is part way through a sample's bytes")
+        for slot, error in self._slots.vet(slots, data, sizes, floats).items():
+            raise AudioError(f"stream {self._ids[slot]!r}: {error}")
+        self._unchecked[slots] = np.where(self._slots.vetted[slots], limits(slots), -1)
+        return slots
 
     def _finish(self, stream: Stream, wait: bool) -> Result | None:
         def end(_: None) -> None:
             with self._mail:
                 self._check(stream)
                 self._slots.end([stream._slot])
-                stream._length, stream._unchecked = stream.offset, -1
+                stream._fed, stream._unchecked = np.array([stream.offset]).data, np.array([-1]).data
+                stream._finished = True
                 del self._open[stream.id]
                 self._changed.notify_all()
             if wait:
@@ -376,8 +392,7 @@ class Hub:
 
     def _stop_feeding(self) -> None:
         with self._mail:
-            for stream in self._streams.values():
-                stream._unchecked = -1
+            self._unchecked[:] = -1
             self._changed.notify_all()
 
     def _check(self, stream: Stream | None = None) -> None:
@@ -385,23 +400,13 @@ class Hub:
             raise StreamError("closed", "the hub is closed")
         if self._interrupted:
             raise StreamError("interrupted", "the hub was interrupted at work: make a new one")
-        if stream is not None and stream._length is not None:
+        if stream is not None and stream._finished:
             raise StreamError("finished", f"stream {stream.id!r} has finished")
 
     def _check_scale(self, name: str, floats: bytes, offset: int) -> None:
         if not self._warned and mistakes.too_loud(floats, offset):
             self._warned = True
             warn(f"{name}: {mistakes.INT16_SCALE}")
-
-    def _overflow(self, id: Hashable) -> StreamError:
-        waiting = f"over {self._buffer_seconds:g} s of audio waiting"
-        return StreamError(
-            "overflow", f"stream {id!r} would have {waiting}: call poll(), then feed this again"
-        )
-
-
-def _split_sample(id: Hashable) -> AudioError:
-    return AudioError(f"stream {id!r} is part way through a sample's bytes")
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -53,7 +53,8 @@ class Slots:
         self.sources = Sources(self.slots)
         self.inbox = Inbox(self.sources)  # bounding it is for callers
         self.ending = np.zeros(self.slots, np.bool_)
-        self.heads: dict[int, bytes] = {}  # the first bytes of streams that are still to be vetted
+        self.vetted = np.zeros(self.slots, np.bool_)
+        self._heads = [b""] * self.slots  # the first bytes of the others
         self._free = list(reversed(range(self.slots)))
         self._in_use: list[Runner] = []
         self._shrink = 1.0
@@ -106,36 +107,26 @@ class Slots:
         sources.natives[slot], sources.rates[slot] = native, rate
         sources.encodings[slot], sources.widths[slot] = encoding, ENCODINGS[encoding].width
         sources.fed[slot] = sources.taken[slot] = offset
-        self.heads[slot] = b""
+        self.vetted[slot] = offset > 0
         self._take_stock()
         return slot
 
-    def vet(self, slots: Array, data: Bytes, sizes: Array) -> dict[int, AudioError]:
-        """Before `feed`: the streams that these bytes show to be files, and not raw samples."""
+    def vet(self, slots: Array, data: Bytes, sizes: Array, floats: bool) -> dict[int, AudioError]:
+        """Before `feed`: the streams that their first bytes show to be files, not raw samples."""
         sources, errors = self.sources, {}
-        early = np.flatnonzero(sources.fed[slots] < mistakes.HEAD) if self.heads else ()
-        if len(early) and not self.heads.keys().isdisjoint(slots[early].tolist()):
-            ends = sizes.cumsum()
-            for slot, size, end in zip(
-                *(x[early].tolist() for x in (slots, sizes, ends)), strict=True
-            ):
+        if floats:
+            self.vetted[slots[sizes > 0]] = True
+        elif len(new := np.flatnonzero(~self.vetted[slots])):
+            columns = slots, sources.fed[slots], sizes.cumsum() - sizes, sizes
+            for slot, fed, at, size in np.transpose(columns)[new].tolist():
+                head = self._heads[slot][:fed] + data[at : at + min(size, mistakes.HEAD)]
                 try:
-                    self.vet_one(slot, memoryview(data)[end - size : end])
+                    rate, encoding = sources.rates.item(slot), sources.encodings[slot]
+                    self.vetted[slot] = mistakes.check_start(head, rate, encoding)
+                    self._heads[slot] = b"" if self.vetted[slot] else head
                 except AudioError as error:
                     errors[slot] = error
         return errors
-
-    def vet_one(self, slot: int, data: Bytes) -> None:
-        sources, fed = self.sources, self.sources.fed.item(slot)
-        if (head := self.heads.get(slot)) is not None:
-            known = len(head) >= fed  # unless it was resumed, or fed floats
-            head = head[:fed] + data[: mistakes.HEAD - fed]
-            if known and not mistakes.check_start(
-                head, sources.rates[slot], sources.encodings[slot]
-            ):
-                self.heads[slot] = head
-            else:
-                del self.heads[slot]
 
     def feed(self, slots: ArrayLike, data: Bytes, sizes: ArrayLike, floats: bool = False) -> None:
         """Queue packets that follow one another in `data`: `sizes[i]` bytes for `slots[i]`.
@@ -220,7 +211,6 @@ class Slots:
         sources = self.sources
         self._runner(slot).close(slot, sources.rates.item(slot))
         sources.natives[slot], sources.taken[slot], self.ending[slot] = 0, sources.fed[slot], False
-        self.heads.pop(slot, None)
         self._free.append(slot)
         self._take_stock()
 

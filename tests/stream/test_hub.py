@@ -58,7 +58,7 @@ def test_a_stream_depends_on_nothing_but_its_audio(name):
                 live[turn] = hub.open(turn, rate, encoding), audio, []
             for key, (stream, audio, results) in list(live.items()):
                 size, move = random.choice([0, 1, 3, 160, 160, 721, 5000]), random.random() < 0.1
-                if stream._length is not None:
+                if stream._finished:
                     continue
                 stream.feed(audio[stream.offset :][:size])
                 if stream.offset == len(audio):
@@ -332,13 +332,16 @@ def test_a_snapshot_follows_the_weights_and_not_their_name(tmp_path):
     assert refusal(other.hub(1).open, "a", snapshot=saved) == "snapshot"
 
 
-def test_a_version_1_snapshot_resumes():
-    time = np.arange(22050)
+@pytest.mark.parametrize(
+    ("file", "rate", "offset"), [("tiny", 11025, 12001), ("tiny-44100", 44100, 48001)]
+)
+def test_a_version_1_snapshot_resumes(file, rate, offset):
+    time = np.arange(2 * rate) / (rate // 11025)
     clip = (8000 * np.sin(time * 0.3) * (time > 2000)).astype("<i2")
     with tiny().hub(1) as hub:
-        stream = hub.open("a", snapshot=TINY.with_suffix(".snapshot").read_bytes())
-        assert (stream.rate, stream.encoding, stream.offset) == (11025, "s16le", 12001)
-        stream.feed(clip.tobytes()[12001:])
-        result, whole = stream.finish(), tiny().score(clip, 11025)
+        stream = hub.open("a", snapshot=TINY.with_name(f"{file}.snapshot").read_bytes())
+        assert (stream.rate, stream.encoding, stream.offset) == (rate, "s16le", offset)
+        stream.feed(clip.tobytes()[offset:])
+        result, whole = stream.finish(), tiny().score(clip, rate)
     assert result.events == whole.events[1:]
     np.testing.assert_allclose(result.scores, whole.scores[53:], atol=1e-4)

@@ -193,6 +193,7 @@ def test_score_works_in_constant_memory():
         tracemalloc.stop()
         return most - 2 * kept
 
+    tiny().stage_at(8000).model.frame_groups.build()  # as it would in the longer run alone
     assert peak(np.zeros(10 * BULK, np.int16)) < 1.1 * peak(np.zeros(2 * BULK, np.int16))
 
 

@@ -7,17 +7,20 @@ import numpy as np
 import pytest
 
 from support.data import ROOT
-from support.pipelines import assert_same
+from support.pipelines import TINY, assert_same, tiny_table
 from support.turns import NATIVE, echoing, noise, passing, run_at_random
 from voxloom.engine.codegen import jit, turn
 from voxloom.engine.codegen.target import Target
+from voxloom.stream import Pipeline
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.runtime.slots import Slots
 
 PADDING = {"zero": "constant", "mirror": "symmetric", "reflect": "reflect"}
 RATES = 1000, 1234, 7999, NATIVE, 11025, 16000, 22050, 44100, 44101, 48000, 192000, 768000
 BACKENDS = "native", "reference"
+STFT = {"type": "stft", "size": 64, "hop": 24}
 
 
 def slots_for(stage, count, backend="native", threads=1):
@@ -78,6 +81,30 @@ def test_neither_chunking_nor_neighbours_nor_threads_change_a_bit(stage):
     for other in others:
         for result, expected in zip(other, first, strict=True):
             assert_same(result, expected)
+
+
+TABLES = {kind: {"frontend": {"type": kind}} for kind in FRONT_ENDS} | {
+    "window": tiny_table(),
+    "stft": {"frontend": STFT | {"splice": [0, 2]}, "decoder": {"type": "audio"}},
+    "look-ahead": {"frontend": STFT | {"center": True, "edge": "reflect", "deltas": 1, "stack": 3}},
+    "mel": {"frontend": STFT | {"type": "mel", "bins": 8}},
+    "mirrored": {"frontend": {"type": "kaldi-fbank", "snip_edges": False}},
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_every_front_end_agrees_with_the_reference(name):
+    pipeline = Pipeline.from_settings({"rates": [NATIVE]} | TABLES[name], TINY.parent)
+    random = np.random.default_rng(len(name))
+    clips = clips_at(random, [NATIVE] * 4, 3000) + clips_at(random, [NATIVE] * 3, 200)
+    found, expected = (
+        run_at_random(random, Slots(pipeline.stage_at, len(clips), 1, x), clips) for x in BACKENDS
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.events, ours.error) == (theirs.events, None)
+        np.testing.assert_allclose(ours.scores, theirs.scores, rtol=1e-4, atol=2e-3)
+        if pipeline.makes_audio:
+            np.testing.assert_allclose(ours.audio, theirs.audio, atol=1e-5)
 
 
 @pytest.mark.parametrize("rate", [NATIVE, 1234, 44100, 44101])

@@ -83,7 +83,7 @@ class ServedStreams:
             sources.fed, self._credit, sources.widths, self._slots.ending
         )
         new = sequencing.sift(chunks, at, data, floats, position)
-        wrong = {} if floats else self._slots.vet(new.slots, new.data.data, new.sizes)
+        wrong = self._slots.vet(new.slots, new.data.data, new.sizes, floats)
         self._slots.feed(new.slots, new.data.data, new.sizes, floats)
         if new.flags.any():
             self._slots.end(new.slots[new.flags & END > 0])
