@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.scores import rescore
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Builder, Tensor
@@ -56,15 +56,10 @@ def _frames(option: str, given: Any, count: int, least: int, wanted: str) -> lis
 
 def _priors(counts: Any) -> Array:
     from voxloom.engine.formats.kaldi.priors import log_priors  # a .vlm loads with no importer
-    from voxloom.engine.formats.kaldi.reader import KaldiError
 
     path = file_option("counts", counts)
-    try:
+    with blame(f"counts: {path}"):
         return log_priors(path)
-    except OSError as error:
-        raise ModelError(f"counts: {path}: {error.strerror or error}") from None
-    except KaldiError as error:
-        raise ModelError(f"counts: {path}: {error}") from None
 
 
 def _transformed(graph: Graph, transform: Graph) -> Graph:

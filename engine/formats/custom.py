@@ -5,14 +5,14 @@ import itertools
 import math
 import os
 import runpy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Array, Shape
@@ -50,6 +50,11 @@ def is_registered(layer_type: str) -> bool:
     return layer_type.casefold() in _FUNCTIONS
 
 
+def unsupported(noun: str, kinds: Collection[str]) -> ModelError:
+    """Importers refuse all the unknown types of a file at once."""
+    return ModelError(f"unsupported {noun}{'s' * (len(kinds) > 1)}: {', '.join(kinds)}. {ADVICE}")
+
+
 @functools.cache
 def _run_once(path: str) -> None:
     if not Path(path).is_file():
@@ -77,10 +82,8 @@ class CustomLayer:
     def __call__(self, inputs: Sequence[Array]) -> Array:
         """The function of a `Host` node: all the outputs, side by side."""
         rows = len(inputs[0])
-        try:
+        with blame(self):
             results = self._results(inputs, rows, len(self.shapes))
-        except ModelError as error:
-            raise ModelError(f"{self}: {error}") from error.__cause__
         return np.concatenate([y.reshape(rows, -1) for y in results], axis=1)
 
     def check_registered(self) -> None:

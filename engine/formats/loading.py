@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph.nodes import Graph
@@ -76,7 +76,7 @@ def load(
     subsampling: keep one output row in this many.
     """
     file = Path(path)
-    try:
+    with blame(file):
         options = Options.checked(shapes, constants, states, time, outputs)
         importer = importlib.import_module(format_of(file).importer)
         read: Graph | Runnable = importer.read(file, options)
@@ -86,12 +86,6 @@ def load(
             before = load(file_option("feature_transform", feature_transform))
             transform, companions = before.graph, companions + before.companions
         graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
-    except OSError as error:
-        raise ModelError(f"{file}: {error.strerror or error}") from None
-    except MemoryError:
-        raise ModelError(f"{file}: the model is too large for this machine's memory") from None
-    except ModelError as error:
-        raise ModelError(f"{file}: {error}") from error.__cause__
     return Model(graph, model.ranges, model.quantization, companions)
 
 

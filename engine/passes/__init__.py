@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.folding import fold_constants
@@ -35,12 +35,10 @@ def optimise(graph: Graph) -> Graph:
 
 def checked(graph: Graph, rewrite: Pass) -> Graph:
     """Run a pass, and name it if its graph is ill-formed or differs on the outside."""
-    try:
+    with blame(f"in the pass {rewrite.__name__}"):
         result = rewrite(graph)
         if _outside(result) != _outside(graph):
             raise ModelError("the inputs, outputs, memories or timing changed")
-    except ModelError as error:
-        raise ModelError(f"in the pass {rewrite.__name__}: {error}") from error
     return result
 
 

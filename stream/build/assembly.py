@@ -10,12 +10,16 @@ from voxloom.engine import Model
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import SATURATIONS, STEPS, Graph
 from voxloom.engine.graph.timing import Timeline
+from voxloom.engine.layers.activations import sigmoid
+from voxloom.engine.layers.norms import softmax
+from voxloom.engine.layers.recurrent import Activation
 from voxloom.stream.build.manifest import Network, Quiet, Recipe, Signal
 from voxloom.stream.decoders.base import Audio
 from voxloom.stream.frontends.base import Frame
 from voxloom.stream.frontends.spectral import Stft, Window
 
 SAMPLES, FILLED, OUTPUT = "samples", "filled", "output"  # the graph's ports
+_ACTIVATIONS: dict[str, Activation] = {"none": lambda x: x, "sigmoid": sigmoid, "softmax": softmax}
 
 
 class Assembly:
@@ -107,15 +111,8 @@ class Assembly:
                     for key, x in self._signals.items()
                 }
             self._clock = clock
-            parts = [self._activate(network, x.reshape(-1)) for x in outputs.values()]
+            parts = [_ACTIVATIONS[network.activation](x.reshape(-1)) for x in outputs.values()]
             self._give(network, self._b.concat(parts))
-
-    def _activate(self, network: Network, x: Tensor) -> Tensor:
-        b = self._b
-        if network.activation == "softmax":
-            x = b.map("exp", x - b.reduce("max", x))
-            return x / b.reduce("add", x)
-        return b.map("sigmoid", x) if network.activation == "sigmoid" else x
 
     def _give(self, network: Network, x: Tensor) -> None:
         if network.gives in ("features", "samples"):

@@ -18,17 +18,14 @@ def read(path: Path, options: Options) -> Graph:
             raise ModelError(f"{option} does not apply: a Kaldi network leaves nothing open")
     with path.open("rb") as file:
         reader = TokenReader(file)
-        try:
-            reader.begin()
-            first = reader.word()
-            if first == "<TransitionModel>":  # a .mdl file; only decoding needs this part
-                if not reader.skip_past("</TransitionModel>"):
-                    raise KaldiError("it is cut short")
-                if (first := reader.word()) != "<Nnet3>":
-                    kind = _OTHERS.get(first, "no network")
-                    raise KaldiError(f"it holds {kind}: only nnet1 and nnet3 networks can run")
-            if first == "<Nnet3>":
-                return nnet3.read(reader, options)
-            return nnet1.read(reader, first, options)
-        except KaldiError as error:
-            raise ModelError(str(error)) from None
+        reader.begin()
+        first = reader.word()
+        if first == "<TransitionModel>":  # a .mdl file; only decoding needs this part
+            if not reader.skip_past("</TransitionModel>"):
+                raise KaldiError("it is cut short")
+            if (first := reader.word()) != "<Nnet3>":
+                kind = _OTHERS.get(first, "no network")
+                raise KaldiError(f"it holds {kind}: only nnet1 and nnet3 networks can run")
+        if first == "<Nnet3>":
+            return nnet3.read(reader, options)
+        return nnet1.read(reader, first, options)

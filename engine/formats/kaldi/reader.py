@@ -6,17 +6,20 @@ whatever size a damaged header claims. This one takes memory only for bytes that
 
 import codecs
 import io
+import math
 import re
 import struct
 from typing import NamedTuple
 
 import numpy as np
 
+from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
 
 MAX_WORD = 4096  # bytes of a key, a tag or a number
 MAX_LINE = 1 << 24  # bytes of a line of text
+_SIZE_LIMIT = f"the limit is {limits.MAX_WEIGHTS:,} numbers"
 _BLOCK = 1 << 16
 _SPACE, _INK = re.compile(rb"\s"), re.compile(rb"\S")
 _LINE_END, _ROW_END = re.compile(rb"[\r\n]"), re.compile(rb"[\r\n;\]]")
@@ -27,7 +30,7 @@ _COMPRESSED = (b"CM", b"CM2", b"CM3")
 _ARRAY = re.compile(rb"[FD][MV] |CM[ 23]")
 
 
-class KaldiError(ValueError):
+class KaldiError(ModelError):
     """The bytes are not what Kaldi writes. Whoever opened the file adds its name."""
 
 
@@ -123,11 +126,7 @@ class TokenReader:
 
     def number(self) -> Number:
         if not self.binary:
-            word = self.word()
-            try:
-                real = float(word)
-            except ValueError:
-                raise KaldiError(f"expected a number, but found {shown(word)}") from None
+            real = _real(self.word())
             return Number(int(real) if real.is_integer() else None, real)
         size = self.take(1)[0]
         if size not in (4, 8):
@@ -169,11 +168,9 @@ class TokenReader:
         return self._block(_PLAIN[kind], rows, self.count())
 
     def _block(self, dtype: str, *shape: int) -> Array:
-        size = 1
-        for dim in shape:
-            size *= max(dim, 1)
+        size = math.prod(max(dim, 1) for dim in shape)
         if size > limits.MAX_WEIGHTS or min(shape) < 0:
-            raise KaldiError(f"an array has shape {shape}: {_size_limit()}")
+            raise KaldiError(f"an array has shape {shape}: {_SIZE_LIMIT}")
         raw = self.take(size * all(shape) * np.dtype(dtype).itemsize)
         return np.frombuffer(raw, dtype).reshape(shape)
 
@@ -205,13 +202,13 @@ class TokenReader:
             if not end:
                 raise KaldiError("it is cut short: a ] is missing")
             if words := (text.replace(b",", b" ") if pairs else text).split():
-                rows.append(numbers(words))
+                rows.append(np.array([_real(word) for word in words]))
                 size += len(words)
                 if len(words) != len(rows[0]):
                     lengths = f"{len(rows[0])} at first, and {len(words)} in row {len(rows)}"
                     raise KaldiError(f"its rows differ in length: {lengths}")
                 if size > limits.MAX_WEIGHTS:
-                    raise KaldiError(f"an array is too large: {_size_limit()}")
+                    raise KaldiError(f"an array is too large: {_SIZE_LIMIT}")
         return np.array(rows) if rows else np.zeros((0, 0))
 
     def _until(self, stop: re.Pattern[bytes], most: int, what: str) -> tuple[bytes, bytes]:
@@ -234,21 +231,14 @@ class TokenReader:
         return bool(block)
 
 
-def numbers(words: list[bytes]) -> Array:
-    values = []
-    for word in words:
-        try:
-            values.append(float(word))
-        except ValueError:
-            found = shown(word.decode(errors="replace"))
-            raise KaldiError(f"expected a number, but found {found}") from None
-    return np.array(values)
+def _real(word: str | bytes) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        text = word if isinstance(word, str) else word.decode(errors="replace")
+        raise KaldiError(f"expected a number, but found {shown(text)}") from None
 
 
 def shown(word: str) -> str:
     """A word from a file, fit for a message."""
     return ascii(word[:40])
-
-
-def _size_limit() -> str:
-    return f"the limit is {limits.MAX_WEIGHTS:,} numbers"

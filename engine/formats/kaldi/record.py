@@ -1,7 +1,6 @@
 """A component as it is stored: tags, each followed by its values."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -102,15 +101,6 @@ class Record:
         if not values or not isinstance(values[0], kind):
             raise ModelError(f"its {tag} is missing or of the wrong kind")
         return values[0]
-
-
-@contextmanager
-def blame(part: str) -> Iterator[None]:
-    """Name the part of the file at fault."""
-    try:
-        yield
-    except (KaldiError, ModelError) as error:
-        raise ModelError(f"{part}: {error}") from None
 
 
 def split(size: int, part: int) -> int:

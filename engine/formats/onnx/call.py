@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from voxloom.engine.graph.cells import Array
 
 Value: TypeAlias = Tensor | Array  # an array is a constant, with the arithmetic of its own type
 Lowering: TypeAlias = "Callable[[Call], Value | list[Value]]"
+F = TypeVar("F")
 
 LOWERINGS: dict[str, Lowering] = {}
 _REQUIRED: Any = object()
@@ -32,12 +34,17 @@ def as_whole(value: Value) -> Value:
     return Whole(value.builder, value.cells) if isinstance(value, Tensor) else value
 
 
-def lowers(*types: str) -> Callable[[Lowering], Lowering]:
-    def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(types, lowering))
-        return lowering
+def registrar(table: dict[str, F]) -> Callable[..., Callable[[F], F]]:
+    """A decorator that enters a function in the table, under each operator named."""
 
-    return register
+    def register(types: Sequence[str], function: F) -> F:
+        table.update(dict.fromkeys(types, function))
+        return function
+
+    return lambda *types: functools.partial(register, types)
+
+
+lowers = registrar(LOWERINGS)
 
 
 def move(x: Value, function: Callable[..., Any], *args: Any, **options: Any) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.onnx.call import Whole
 from voxloom.engine.formats.onnx.file import Body, ParsedModel
 from voxloom.engine.formats.onnx.ports import Inputs
@@ -46,10 +46,8 @@ def declare(walk: Walk, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
     fed = {}
     for port in walk.source.body.inputs:
         if port.name in shapes:
-            try:
+            with blame(f"input {port.name!r}"):
                 x = walk.b.input(port.name, shapes[port.name])
-            except ModelError as error:
-                raise ModelError(f"input {port.name!r}: {error}") from None
             fed[port.name] = x if port.dtype == np.float32 else Whole(walk.b, x.cells)
     return fed
 

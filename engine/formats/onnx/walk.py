@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.custom import ADVICE
+from voxloom.engine.formats.custom import unsupported
 from voxloom.engine.formats.onnx import fallback, operators
 from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Macro, Whole
 from voxloom.engine.formats.onnx.file import Body, Op, ParsedModel, Reference, every_op
@@ -36,8 +36,7 @@ def check_support(source: ParsedModel, ops: Sequence[Op]) -> None:
         first: dict[str, str] = {}
         for op in filter(unknown, every_op([*ops, *called])):
             first.setdefault(op.type, op.name)
-        listed = ", ".join(f"{kind} (node {name!r})" for kind, name in sorted(first.items()))
-        raise ModelError(f"unsupported operator{'s' * (len(first) > 1)}: {listed}. {ADVICE}")
+        raise unsupported("operator", [f"{kind} (node {first[kind]!r})" for kind in sorted(first)])
 
 
 class Walk:

@@ -12,10 +12,9 @@ from voxloom.engine.formats import custom
 from voxloom.engine.formats.onnx import file as onnx
 from voxloom.engine.formats.onnx.call import Call, Macro, Value
 from voxloom.engine.formats.onnx.streaming.values import Ending, is_plain
-from voxloom.engine.formats.openvino.layers import TRANSLATIONS
 from voxloom.engine.formats.openvino.layers.state import pair_variables
 from voxloom.engine.formats.openvino.net import OPEN, Layer, Net, Port, every_layer
-from voxloom.engine.formats.openvino.translation import Context, Site
+from voxloom.engine.formats.openvino.translation import TRANSLATIONS, Context, Site
 from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.graph.cells import Array
 
@@ -97,9 +96,7 @@ def check_support(layers: Sequence[Layer]) -> None:
         if not known and layer.type not in first and not custom.is_registered(layer.type):
             first[layer.type] = layer.name
     if first:
-        listed = ", ".join(f"{kind} (layer {name!r})" for kind, name in sorted(first.items()))
-        plural = "s" * (len(first) > 1)
-        raise ModelError(f"unsupported layer type{plural}: {listed}. {custom.ADVICE}")
+        raise custom.unsupported("layer type", [f"{k} (layer {first[k]!r})" for k in sorted(first)])
 
 
 def _name(net: Net, port: Port) -> str:

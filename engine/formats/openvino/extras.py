@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.openvino.markup import Attributes, blame
+from voxloom.engine.errors import ModelError, blame
+from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.formats.options import check_names
 from voxloom.engine.graph.cells import Array, Shape

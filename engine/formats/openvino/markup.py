@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree.ElementTree import Element
@@ -43,15 +42,6 @@ def parse(path: Path) -> Element:
             f"its XML is past the limit of {MAX_ELEMENTS:,} elements, nested {MAX_DEPTH} deep"
         )
     return root
-
-
-@contextmanager
-def blame(place: object) -> Iterator[None]:
-    """Say where in the file a fault lies."""
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"{place}: {error}") from error.__cause__
 
 
 def integer(text: str) -> int:

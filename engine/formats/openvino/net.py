@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.openvino.markup import Attributes, blame, integer
+from voxloom.engine.errors import ModelError, blame
+from voxloom.engine.formats.openvino.markup import Attributes, integer
 from voxloom.engine.formats.openvino.weights import Blob, Weights
 from voxloom.engine.graph.cells import Shape
 

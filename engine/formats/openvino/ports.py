@@ -5,9 +5,9 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.onnx import file as onnx
-from voxloom.engine.formats.openvino.markup import blame, items
+from voxloom.engine.formats.openvino.markup import items
 from voxloom.engine.formats.openvino.net import (
     MAX_PORTS,
     OPEN,

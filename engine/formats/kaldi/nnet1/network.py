@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.custom import is_registered
 from voxloom.engine.formats.kaldi import fallback
 from voxloom.engine.formats.kaldi.nnet1.components import FRAMEWISE, TIMED, Site
 from voxloom.engine.formats.kaldi.reader import KaldiError, Number, TokenReader, shown
-from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
+from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import Graph

@@ -3,9 +3,10 @@
 import re
 from typing import NamedTuple
 
+from voxloom.engine.errors import blame
 from voxloom.engine.formats.kaldi.nnet3.components import COMPOSITE, is_known
 from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader, shown
-from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record, blame
+from voxloom.engine.formats.kaldi.record import MAX_COMPONENTS, Record
 
 _KEYS = {
     "input-node": {"dim"},

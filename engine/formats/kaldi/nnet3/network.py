@@ -5,14 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.adapt import padded
 from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Part, Read, Sum
 from voxloom.engine.formats.kaldi.nnet3.file import parse
 from voxloom.engine.formats.kaldi.nnet3.nodes import Node, resolve
 from voxloom.engine.formats.kaldi.nnet3.schedule import IVECTOR, Schedule, schedule
 from voxloom.engine.formats.kaldi.reader import TokenReader, shown
-from voxloom.engine.formats.kaldi.record import blame
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Builder, Tensor

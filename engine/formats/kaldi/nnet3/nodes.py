@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.kaldi.fallback import unsupported
 from voxloom.engine.formats.kaldi.nnet3 import descriptors
 from voxloom.engine.formats.kaldi.nnet3.components import Layer, layer_of, unknown_kinds
 from voxloom.engine.formats.kaldi.nnet3.descriptors import Part, Read
 from voxloom.engine.formats.kaldi.nnet3.file import File
 from voxloom.engine.formats.kaldi.reader import shown
-from voxloom.engine.formats.kaldi.record import MAX_SIZE, blame
+from voxloom.engine.formats.kaldi.record import MAX_SIZE
 
 MAX_READS = 20_000
 

@@ -7,19 +7,12 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Lowering, Value, as_whole, is_whole, lowers
+from voxloom.engine.formats.onnx.call import Call, Value, as_whole, is_whole, lowers
 from voxloom.engine.formats.onnx.file import dtype_of
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers import activations as act
-
-TYPES: set[str] = set()  # all that this module lowers
-
-
-def _lowers(*types: str) -> Callable[[Lowering], Lowering]:
-    TYPES.update(types)
-    return lowers(*types)
 
 
 def _own(op: str) -> Callable[..., Tensor]:
@@ -109,30 +102,30 @@ def _either(
     return np.asarray(exact(*values))
 
 
-@_lowers(*FUNCTIONS)
+@lowers(*FUNCTIONS)
 def _function(call: Call) -> Value:
     function, defaults = FUNCTIONS[call.op.type]
     return function(call.tensor(), *(call.attribute(*entry) for entry in defaults.items()))
 
 
-@_lowers(*_ARITHMETIC)
+@lowers(*_ARITHMETIC)
 def _arithmetic(call: Call) -> Value:
     return _either(call, call.values, *_ARITHMETIC[call.op.type])
 
 
-@_lowers(*_FOLDS)
+@lowers(*_FOLDS)
 def _fold(call: Call) -> Value:
     forms = _FOLDS[call.op.type]
     result = functools.reduce(lambda x, y: _either(call, [x, y], *forms), call.values)
     return result / len(call.inputs) if call.op.type == "Mean" else result
 
 
-@_lowers(*_TESTS)
+@lowers(*_TESTS)
 def _test(call: Call) -> Value:
     return as_whole(_either(call, call.values, *_TESTS[call.op.type]))
 
 
-@_lowers("Div")
+@lowers("Div")
 def _divide(call: Call) -> Value:
     if not is_whole(call[0]):
         return _either(call, call.values, np.divide, _own("div"))
@@ -146,14 +139,14 @@ def _quotient(x: Array, y: Array) -> Array:
     return np.asarray((x - np.fmod(x, y)) // y)
 
 
-@_lowers("Mod")
+@lowers("Mod")
 def _remainder(call: Call) -> Value:
     fmod = call.attribute("fmod", 0)
     exact, rounded = (np.fmod, act.truncate) if fmod else (np.mod, _own("floor"))
     return _either(call, call.values, exact, lambda x, y: x - rounded(x / y) * y)
 
 
-@_lowers("Pow")
+@lowers("Pow")
 def _power(call: Call) -> Value:
     def exact(x: Array, y: Array) -> Array:
         return np.asarray(np.power(x.astype(np.float64), y)).astype(x.dtype)
@@ -161,12 +154,12 @@ def _power(call: Call) -> Value:
     return _either(call, call.values, exact, functools.partial(act.power, call.b))
 
 
-@_lowers("PRelu")
+@lowers("PRelu")
 def _prelu(call: Call) -> Value:
     return act.leaky_relu(call.tensor(), call[1])
 
 
-@_lowers("Clip")
+@lowers("Clip")
 def _clip(call: Call) -> Value:
     x = call[0]
     for position, bound in (1, "Max"), (2, "Min"):
@@ -175,19 +168,19 @@ def _clip(call: Call) -> Value:
     return x
 
 
-@_lowers("Identity")
+@lowers("Identity")
 def _identity(call: Call) -> Value:
     return call[0]
 
 
-@_lowers("Dropout")
+@lowers("Dropout")
 def _dropout(call: Call) -> list[Value]:
     if call.has(2) and call.constant(2).any():
         raise ModelError("it is in training mode: export the model for inference")
     return [call[0], np.ones(call[0].shape, np.bool_)]
 
 
-@_lowers("Cast", "CastLike")
+@lowers("Cast", "CastLike")
 def _cast(call: Call) -> Value:
     x = call[0]
     if call.op.type == "Cast":

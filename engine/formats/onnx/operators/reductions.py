@@ -43,9 +43,6 @@ _LAYER_NORMS = {"LayerNormalization": norms.standardise, "RMSNormalization": nor
 _CHANNEL_NORMS = ("InstanceNormalization", "GroupNormalization")
 _SEARCHES = {"ArgMax": "max", "ArgMin": "min"}
 
-TYPES = {*_REDUCTIONS, *_SOFTMAXES, *_LAYER_NORMS, *_CHANNEL_NORMS, *_SEARCHES}
-TYPES |= {"LpNormalization", "CumSum"}
-
 
 def spanned(call: Call) -> Axes:
     """The axes along which one of this module's operators combines elements."""

@@ -4,8 +4,9 @@ A rule returns the time axis of the result, or refuses. An operator without a ru
 """
 
 from collections.abc import Callable
+from types import ModuleType
 
-from voxloom.engine.formats.onnx.call import Call, axis_of
+from voxloom.engine.formats.onnx.call import LOWERINGS, Call, axis_of, registrar
 from voxloom.engine.formats.onnx.operators import (
     elementwise,
     networks,
@@ -15,16 +16,12 @@ from voxloom.engine.formats.onnx.operators import (
 )
 from voxloom.engine.formats.onnx.streaming.values import Stream, needs_future, unsupported
 
-Rule = Callable[[Call], int]
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Callable[[Call], int]] = {}
+_rule = registrar(RULES)
 
 
-def _rule(*types: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(types, rule))
-        return rule
-
-    return register
+def _lowered_by(module: ModuleType) -> set[str]:
+    return {kind for kind, lowering in LOWERINGS.items() if lowering.__module__ == module.__name__}
 
 
 def only_stream(call: Call) -> Stream:
@@ -35,7 +32,7 @@ def only_stream(call: Call) -> Stream:
     return first
 
 
-@_rule(*elementwise.TYPES)
+@_rule(*_lowered_by(elementwise))
 def _broadcast(call: Call) -> int:
     """Counted from the back. All streams have time on one axis, and nothing else varies on it."""
     places = {(x.axis - x.ndim, x.rows) for x in call.inputs if isinstance(x, Stream)}
@@ -90,7 +87,7 @@ def _einsum(call: Call) -> int:
     return result.index(letters[0])
 
 
-@_rule(*reductions.TYPES)
+@_rule(*_lowered_by(reductions) - {"BatchNormalization"})
 def _reduce(call: Call) -> int:
     x, axes = only_stream(call), reductions.spanned(call)
     if x.axis in axes:

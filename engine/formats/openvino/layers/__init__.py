@@ -1,23 +1,12 @@
-"""The translation of each layer type. Importing this fills `TRANSLATIONS`."""
+"""The translation of each layer type. Importing this fills `translation.TRANSLATIONS`."""
 
-from voxloom.engine.formats.openvino.layers import (
+from voxloom.engine.formats.openvino.layers import (  # noqa: F401
     control,
     elementwise,
     movement,
     networks,
     norms,
     recurrent,
+    renamed,
     state,
 )
-from voxloom.engine.formats.openvino.translation import TRANSLATIONS
-
-__all__ = [
-    "TRANSLATIONS",
-    "control",
-    "elementwise",
-    "movement",
-    "networks",
-    "norms",
-    "recurrent",
-    "state",
-]

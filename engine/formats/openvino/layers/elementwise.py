@@ -7,14 +7,16 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Value, is_whole
-from voxloom.engine.formats.openvino.translation import MANY, Site, both, legacy, modern
+from voxloom.engine.formats.openvino.translation import (
+    MANY,
+    TRANSLATIONS,
+    Site,
+    both,
+    legacy,
+    modern,
+)
 from voxloom.engine.formats.openvino.weights import dtype_of
 
-_ALIKE = "Abs Atan Cos Cosh Erf Exp Floor Identity IsNaN Log Mish Relu Sigmoid Sign Sin Sinh"
-_UNARY = {
-    **{name.lower(): name for name in f"{_ALIKE} Softplus Softsign Sqrt Tan Tanh".split()},
-    **{"ceiling": "Ceil", "hswish": "HardSwish", "logicalnot": "Not", "negative": "Neg"},
-}
 # Each operation's name as a layer type, in a legacy Eltwise, and in ONNX.
 _BINARY = [
     ("add", "sum", "Add"),
@@ -52,11 +54,6 @@ def _combine(site: Site, kind: str, x: Value, y: Value) -> Value:
 
 def _check_broadcast(site: Site) -> None:
     site.data.choice("auto_broadcast", ("numpy", "none", "explicit"), "numpy")
-
-
-@modern(*_UNARY)
-def _unary(site: Site) -> Value:
-    return site.op(_UNARY[site.layer.kind], site[0])
 
 
 @modern(*_OPERATORS, inputs=2)
@@ -97,11 +94,6 @@ def _select(site: Site) -> Value:
 @modern("Convert")
 def _convert(site: Site) -> Value:
     return site.cast(site[0], dtype_of(site.data.text("destination_type")))
-
-
-@modern("ConvertLike", inputs=2)
-def _convert_like(site: Site) -> Value:
-    return site.op("CastLike", *site.inputs)
 
 
 @modern("Round")
@@ -145,16 +137,6 @@ def _clamp(site: Site) -> Value:
     return site.op("Clip", site[0], bounds[0, ...], bounds[1, ...])
 
 
-@both("Elu")
-def _elu(site: Site) -> Value:
-    return site.op("Elu", site[0], alpha=site.data.number("alpha"))
-
-
-@legacy("Sigmoid", "TanH")
-def _squash(site: Site) -> Value:
-    return _unary(site)
-
-
 @legacy("ReLU")
 def _relu(site: Site) -> Value:
     slope = site.data.number("negative_slope", 0)
@@ -171,14 +153,10 @@ def _legacy_prelu(site: Site) -> Value:
     return site.op("PRelu", site[0], per_channel(site, "weights", site.data.flag("channel_shared")))
 
 
-_ACTIVATIONS = {"sigmoid": _squash, "tanh": _squash, "relu": _relu, "relu6": _relu6}
-_ACTIVATIONS |= {"prelu": _legacy_prelu, "clamp": _clamp, "elu": _elu}
-
-
 @legacy("Activation")
 def _activation(site: Site) -> Value | list[Value]:
-    kind = site.data.choice("type", _ACTIVATIONS)
-    return _ACTIVATIONS[kind](replace(site, layer=replace(site.layer, type=kind)))
+    kind = site.data.choice("type", ("sigmoid", "tanh", "relu", "relu6", "prelu", "clamp", "elu"))
+    return TRANSLATIONS[True, kind][0](replace(site, layer=replace(site.layer, type=kind)))
 
 
 @modern("PReLU", inputs=2)
@@ -187,17 +165,6 @@ def _prelu(site: Site) -> Value:
     if slope.ndim == 1 and x.ndim > 2 and slope.shape[0] == x.shape[1]:
         slope = site.reshape(slope, [-1, *[1] * (x.ndim - 2)])
     return site.op("PRelu", x, slope)
-
-
-@modern("Gelu")
-def _gelu(site: Site) -> Value:
-    form = site.data.pick("approximation_mode", {"erf": "none", "tanh": "tanh"}, "erf")
-    return site.op("Gelu", site[0], approximate=form)
-
-
-@modern("HSigmoid")
-def _fixed_hard_sigmoid(site: Site) -> Value:
-    return site.op("HardSigmoid", site[0], alpha=1 / 6, beta=0.5)
 
 
 # Functions whose parameters are inputs here and attributes in ONNX.

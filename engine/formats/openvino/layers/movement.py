@@ -1,14 +1,13 @@
 """Layers that make constants or only move data."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Value, axis_of
 from voxloom.engine.formats.openvino.markup import Attributes
-from voxloom.engine.formats.openvino.translation import MANY, Site, both, legacy, modern
+from voxloom.engine.formats.openvino.translation import Site, both, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
 from voxloom.engine.graph import limits
 
@@ -28,16 +27,6 @@ def _constant(site: Site) -> Value:
     if values.size != math.prod(shape):
         raise ModelError(f"it has {values.size:,} values, but needs shape {tuple(shape)}")
     return site.once("shaped", lambda: values.reshape(shape))
-
-
-@legacy("Copy")
-def _copy(site: Site) -> Value:
-    return site[0]
-
-
-@modern("ShapeOf")
-def _shape(site: Site) -> Value:
-    return site.op("Shape", site[0])
 
 
 @both("Range", inputs=3)
@@ -66,21 +55,11 @@ def _squeeze(site: Site) -> Value:
     return site.op("Squeeze", x, axes) if axes or not named else x  # a longer axis stays
 
 
-@modern("Unsqueeze", inputs=2)
-def _unsqueeze(site: Site) -> Value:
-    return site.op("Unsqueeze", *site.inputs)
-
-
 @legacy("Permute")
 @modern("Transpose", inputs=2)
 def _transpose(site: Site) -> Value:
     order = site.data.integers("order") if site.layer.legacy else site.integers(1)
     return site.op("Transpose", site[0], perm=order or list(range(site[0].ndim))[::-1])
-
-
-@both("Concat", inputs=MANY)
-def _concat(site: Site) -> Value:
-    return site.op("Concat", *site.inputs, axis=site.axis("axis", 1))
 
 
 @legacy("Split", "Slice")
@@ -219,16 +198,6 @@ def _gather(site: Site) -> Value:
     return site.op("Gather", site[0], site[1], axis=site.integers(2)[0])
 
 
-@modern("GatherElements", inputs=2)
-def _gather_elements(site: Site) -> Value:
-    return site.op("GatherElements", *site.inputs, axis=site.data.integer("axis"))
-
-
-@modern("GatherND", inputs=2)
-def _gather_nd(site: Site) -> Value:
-    return site.op("GatherND", *site.inputs, batch_dims=site.data.integer("batch_dims", 0))
-
-
 @modern("ScatterNDUpdate", inputs=3)
 @modern("ScatterElementsUpdate", inputs=4)
 def _scatter(site: Site) -> Value:
@@ -265,10 +234,4 @@ def _reverse(site: Site) -> Value:
     time, batch = site.axis("seq_axis", 1), site.axis("batch_axis", 0)
     if time == batch or len(lengths) != x.shape[batch] or max(lengths) > x.shape[time]:
         raise ModelError(f"its lengths do not fit an input of shape {x.shape}")
-    frames, ends = _along(range(x.shape[time]), time, x.ndim), _along(lengths, batch, x.ndim)
-    order = np.where(frames < ends, ends - 1 - frames, frames)
-    return site.op("GatherElements", x, np.broadcast_to(order, x.shape), axis=time)
-
-
-def _along(values: Sequence[int], axis: int, rank: int) -> np.ndarray:
-    return np.reshape(values, [-1 if n == axis else 1 for n in range(rank)])
+    return site.op("ReverseSequence", x, lengths, time_axis=time, batch_axis=batch)

@@ -31,16 +31,6 @@ def _running_sum(site: Site) -> Value:
     return site.op("CumSum", site[0], site[1] if site.has(1) else 0, **flags)
 
 
-@both("SoftMax")
-def _softmax(site: Site) -> Value:
-    return site.op("Softmax", site[0], axis=site.axis("axis", 1))
-
-
-@both("LogSoftmax")
-def _log_softmax(site: Site) -> Value:
-    return site.op("LogSoftmax", site[0], axis=site.axis("axis", -1 if site.layer.legacy else 1))
-
-
 @legacy("BatchNormalization")
 def _legacy_batch_norm(site: Site) -> Value:
     variance, mean = per_channel(site, "weights"), per_channel(site, "biases")
@@ -54,12 +44,6 @@ def _batch_norm(site: Site) -> Value:
     if site[0].ndim == 1:  # the first opset has the data third
         inputs.insert(0, inputs.pop(2))
     return site.op("BatchNormalization", *inputs, epsilon=site.data.number("epsilon"))
-
-
-@modern("GroupNormalization", inputs=3)
-def _group_norm(site: Site) -> Value:
-    groups, epsilon = site.data.integer("num_groups"), site.data.number("epsilon")
-    return site.op("GroupNormalization", *site.inputs, num_groups=groups, epsilon=epsilon)
 
 
 @legacy("MVN")

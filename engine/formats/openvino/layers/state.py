@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.onnx.call import Value
-from voxloom.engine.formats.openvino.markup import blame
 from voxloom.engine.formats.openvino.net import OPEN, Layer, Net
 from voxloom.engine.formats.openvino.translation import Site, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
