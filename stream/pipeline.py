@@ -40,15 +40,17 @@ class Pipeline:
         cls, name_or_path: str | os.PathLike[str], settings: Mapping[str, object] | None = None
     ) -> Self:
         """From the catalogue, a manifest or a `.vlm`. `settings`: `{"decoder.threshold": 0.6}`."""
+        if isinstance(name_or_path, str) and (
+            known := catalogue.manifest_of(name_or_path, settings)
+        ):
+            return cls(known)
         path = Path(name_or_path)
-        if name_or_path in catalogue.names():
-            path = catalogue.entry(str(name_or_path)).path
-        elif not path.exists() and str(name_or_path) == path.stem:
+        if not path.exists() and str(name_or_path) == path.stem:
             fix = validation.suggestion(path.name, catalogue.names())
             raise ManifestError(f"{path.name!r} is neither a file nor in the catalogue: {fix}")
-        elif bundles.is_pipeline(path):
+        if bundles.is_pipeline(path):
             return cls(bundles.read(path, settings or {}))
-        elif path.suffix.lower() in (".onnx", ".xml", ".vlm") and path.exists():
+        if path.suffix.lower() in (".onnx", ".xml", ".vlm") and path.exists():
             raise ManifestError(f"{path} is a network: give a manifest that names it in [network]")
         return cls(manifest.read(path, settings))
 

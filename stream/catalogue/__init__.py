@@ -1,5 +1,6 @@
 """Models known by name: the manifests in this folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from voxloom.stream.build import manifest, validation, weights
@@ -38,3 +39,20 @@ def entry(name: str) -> Entry:
             f"the catalogue has no {name!r}: {validation.suggestion(name, names())}"
         )
     return Entry(_FOLDER / f"{name}.toml")
+
+
+def has(text: str) -> bool:
+    """Whether a model's text is the catalogue's: "name", or "name:arguments"."""
+    return text.partition(":")[0] in names()
+
+
+def manifest_of(
+    text: str, settings: Mapping[str, object] | None = None
+) -> manifest.Manifest | None:
+    """The manifest that a model's text stands for, or None if it is not the catalogue's."""
+    if not has(text):
+        return None
+    name, colon, _ = text.partition(":")
+    if colon:
+        raise ManifestError(f"{text!r}: {name} takes nothing after its name")
+    return manifest.read(_FOLDER / f"{name}.toml", settings)

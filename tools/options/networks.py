@@ -96,7 +96,7 @@ def is_pipeline(name: str) -> bool:
     """Whether a command's model is a catalogue name, a manifest or a compiled pipeline."""
     path = Path(name)
     bare = name == path.stem and not path.exists()
-    named = name in catalogue.names() or path.suffix.lower() == ".toml"
+    named = catalogue.has(name) or path.suffix.lower() == ".toml"
     return named or bare or bundles.is_pipeline(path)
 
 
@@ -136,7 +136,7 @@ def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any])
 
 def files_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) -> list[Path]:
     """Every file that a command's MODEL is read from."""
-    files = [] if name in catalogue.names() else [Path(name)]
+    files = [] if catalogue.has(name) else [Path(name)]
     for network in networks_of(name, source, loading):
         named = network.path, *map(network.options.get, ("feature_transform", "counts"))
         files += [*map(Path, filter(None, named)), *network.model.companions]
