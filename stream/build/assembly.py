@@ -9,16 +9,18 @@ import numpy as np
 from voxloom.engine import Model
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import SATURATIONS, STEPS, Graph
-from voxloom.engine.graph.timing import Timeline
+from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.layers.activations import sigmoid
 from voxloom.engine.layers.norms import softmax
 from voxloom.engine.layers.recurrent import Activation
-from voxloom.stream.build.manifest import Network, Quiet, Recipe, Signal
-from voxloom.stream.decoders.base import Audio
+from voxloom.stream.build.manifest import Network, Quiet, Recipe
+from voxloom.stream.build.validation import suggestion
+from voxloom.stream.decoders.base import DRY, Audio
 from voxloom.stream.frontends.base import Frame
 from voxloom.stream.frontends.spectral import Stft, Window
 
 SAMPLES, FILLED, OUTPUT = "samples", "filled", "output"  # the graph's ports
+_KINDS = "features", "scores", "mask", "spectrum", "samples"  # other names are a manifest's own
 _ACTIVATIONS: dict[str, Activation] = {"none": lambda x: x, "sigmoid": sigmoid, "softmax": softmax}
 
 
@@ -31,11 +33,11 @@ class Assembly:
         self._b = b = Builder()
         self._time = Timeline(b)
         self.framing = self._frontend.framing(recipe.rate)
-        frame = Frame(b.input(SAMPLES, (self.framing.size,)), b.input(FILLED, ()))
+        self._frame = frame = Frame(b.input(SAMPLES, (self.framing.size,)), b.input(FILLED, ()))
         with b.layer("frontend"):
             features = self._frontend.build(self._time, frame, recipe.rate, locate)
         self._signals, self._clock = dict(features.signals), features.clock
-        self._latest: Signal = "features"
+        self._latest = "features"  # what a network takes by default
 
     def fed_to(self, network: Network, model: Model) -> Graph:
         """The graph whose output is what this network would be given next, for calibration."""
@@ -44,8 +46,9 @@ class Assembly:
         return self._time.finish({OUTPUT: joined}, self._clock)
 
     def scores(self) -> Graph:
-        """The graph whose output is the last stage's."""
-        scores, quiet = self._signals[self._latest].reshape(-1), self._recipe.quiet
+        """The graph whose output is the signal "scores", or else the last network's."""
+        scores = self._signals.get("scores", self._signals[self._latest]).reshape(-1)
+        quiet = self._recipe.quiet
         if quiet is None:
             return self._time.finish({OUTPUT: scores}, self._clock)
         due = self._quiet_too_long(scores, quiet)
@@ -60,7 +63,7 @@ class Assembly:
             raise ValueError("audio needs a frame out for each frame in: pad the convolutions")
         if self._recipe.quiet:
             raise ValueError("reset_when_quiet follows a score, and this pipeline makes audio")
-        if self._recipe.networks and self._latest == "features":
+        if self._recipe.networks and self._latest not in ("spectrum", "samples"):
             raise ValueError(
                 'for audio, the last network needs gives = "mask", "spectrum" or "samples"'
             )
@@ -77,7 +80,20 @@ class Assembly:
                 past = b.memory(name, np.zeros(overlap))
                 block = b.concat([block[:overlap] + past, block[overlap:]])
                 b.write(name, self._time.when(self._clock, block[hop:], past))
-        return self._time.finish({OUTPUT: block[:hop]}, self._clock), block.size
+            audio = block[:hop]
+            if (share := settings.memories().get(DRY)) is not None:
+                dry = b.memory(DRY, np.array(share))
+                b.write(DRY, dry)
+                audio = audio * (1 - dry) + self._heard(size - block.size - settings.delay) * dry
+        return self._time.finish({OUTPUT: audio}, self._clock), block.size
+
+    def _heard(self, start: int) -> Tensor:
+        """A hop of the input, from this place in the clock's frame. It may lie before the frame."""
+        hop = self.framing.hop
+        back = max(-(start // hop), 0)
+        newest = self._frame.samples[max(start, 0) :][:hop]
+        hops, _ = self._time.window("dry", newest, Clock(), back + self._clock.delay, 0, "zero")
+        return hops.reshape(-1)[min(start, 0) + back * hop :][:hop]
 
     def _inputs(self, network: Network, model: Model) -> dict[str, Tensor]:
         takes = network.takes or self._latest
@@ -99,32 +115,57 @@ class Assembly:
 
     def add(self, number: int, network: Network, model: Model) -> None:
         name, inputs = f"network{number}", self._inputs(network, model)
-        if network.outputs is None and len(model.outputs) != 1:
-            raise ValueError(
-                f"{network.path} has {list(model.outputs)}: choose with outputs = [...]"
-            )
+        gives = self._destinations(number, network, model)
         outputs, clock = self._time.inline(name, model.graph, inputs, self._clock)
         with self._b.layer(name):
-            if clock != self._clock:  # what is never read again is dropped by the compiler
+            if clock != self._clock:
+                wanted = {*_KINDS, self._latest, *self._taken_after(number)}
                 self._signals = {
                     key: self._time.delay(f"delayed/{key}", x, self._clock, clock)
                     for key, x in self._signals.items()
+                    if key in wanted
                 }
             self._clock = clock
-            parts = [_ACTIVATIONS[network.activation](x.reshape(-1)) for x in outputs.values()]
-            self._give(network, self._b.concat(parts))
+            for signal in dict.fromkeys(gives.values()):
+                parts = [x.reshape(-1) for port, x in outputs.items() if gives.get(port) == signal]
+                self._give(network, signal, [*map(_ACTIVATIONS[network.activation], parts)])
 
-    def _give(self, network: Network, x: Tensor) -> None:
-        if network.gives in ("features", "samples"):
-            self._signals[network.gives], self._latest = x, network.gives
+    def _destinations(self, number: int, network: Network, model: Model) -> dict[str, str]:
+        """The signal to which each output in use goes."""
+        gives, ports = network.gives, list(model.outputs)
+        if isinstance(gives, str):
+            if network.outputs is None and len(ports) != 1:
+                raise ValueError(f"{network.path} has {ports}: choose with outputs = [...]")
+            gives = dict.fromkeys(ports, gives)
+        if not gives or gives.keys() - ports:
+            raise ValueError(f"{network.path} has the outputs {ports}, but gives names {[*gives]}")
+        known = [*_KINDS, *sorted(self._taken_after(number))]
+        for signal in gives.values():
+            if signal not in known:
+                raise ValueError(
+                    f"{network.path} gives {signal!r}, which no later network names in takes: "
+                    + suggestion(signal, known)
+                )
+        return gives
+
+    def _taken_after(self, number: int) -> set[str]:
+        return {name for later in self._recipe.networks[number + 1 :] for name in later.taken}
+
+    def _give(self, network: Network, signal: str, parts: list[Tensor]) -> None:
+        x = self._b.concat(parts)
+        if signal == "scores":
+            self._signals[signal] = self._b.concat([self._signals.get(signal, x[:0]), x])
+            return
+        if signal not in ("mask", "spectrum"):
+            self._signals[signal], self._latest = x, signal
             return
         spectrum = self._signal("spectrum")
         bins = spectrum.shape[0]
-        if network.gives == "mask" and x.size == bins:
+        if signal == "mask" and x.size == bins:
             spectrum = spectrum * x[:, None]
         elif x.size != 2 * bins:
             raise ValueError(f"{network.path} gives {x.size} values for a spectrum of {bins} bins")
-        elif network.gives == "mask":
+        elif signal == "mask":
             a, b, c, d = spectrum[:, 0], spectrum[:, 1], x[0::2], x[1::2]
             spectrum = self._b.stack([a * c - b * d, a * d + b * c], axis=1)
         else:
@@ -140,7 +181,9 @@ class Assembly:
                 return self._frontend.inverse(self._b, self._signals["spectrum"])
         if name == "samples" and type(self._frontend) is Window:
             return self._signals["features"]
-        raise ValueError(f'this front end gives no {name}: use type = "stft"')
+        if name in ("spectrum", "samples"):
+            raise ValueError(f'this front end gives no {name}: use type = "stft"')
+        raise ValueError(f"there is no signal {name!r} to take: {suggestion(name, self._signals)}")
 
     def _quiet_too_long(self, scores: Tensor, quiet: Quiet) -> Tensor:
         """1 on the steps that complete another `quiet.seconds` of low scores."""

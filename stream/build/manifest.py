@@ -23,7 +23,6 @@ MAX_BYTES = 1 << 20
 MAX_NETWORKS = 64
 
 Rate = Annotated[int, msgspec.Meta(ge=MIN_RATE, le=MAX_RATE)]
-Signal = Literal["features", "spectrum", "samples"]
 
 
 class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -42,8 +41,8 @@ class Network(_Table, frozen=True, kw_only=True):
     counts: str | None = None
     context: tuple[int, int] = (0, 0)
     subsampling: int = 1
-    takes: Signal | dict[str, Signal] | None = None  # None: what the stage before gave
-    gives: Literal["features", "mask", "spectrum", "samples"] = "features"
+    takes: str | dict[str, str] | None = None  # a signal, or one for each input; None: the latest
+    gives: str | dict[str, str] = "features"  # a signal for all outputs, or one for each in use
     activation: Literal["none", "sigmoid", "softmax"] = "none"
 
     def options(self, locate: Callable[[str], Path]) -> dict[str, Any]:
@@ -52,6 +51,11 @@ class Network(_Table, frozen=True, kw_only=True):
         for key in "path", "takes", "gives", "activation":
             del options[key]
         return options | {key: locate(name) for key, name in self.other_files.items()}
+
+    @property
+    def taken(self) -> set[str]:
+        """The signals that `takes` names."""
+        return {self.takes} if isinstance(self.takes, str) else {*(self.takes or {}).values()}
 
     @property
     def other_files(self) -> dict[str, str]:

@@ -15,6 +15,8 @@ from voxloom.stream.runtime import ragged
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=3_600_000)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
+DRY = "decoder/dry"  # the graph's memory of the input's share in the audio
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -105,6 +107,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """Raises ValueError if the settings do not fit the scores."""
         return Decoder()
 
+    def memories(self) -> dict[str, float]:
+        """The settings that live in a stream's state: memories of the graph, and their values."""
+        return {}
+
 
 class Scores(Settings, frozen=True):
     """No events: only the scores."""
@@ -119,6 +125,11 @@ class Audio(Settings, frozen=True):
 
     window: bool = True  # whether to apply the front end's synthesis window
     delay: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0  # samples that the network lags by
+    attenuation_limit_db: Annotated[float, msgspec.Meta(ge=0)] | None = None
+
+    def memories(self) -> dict[str, float]:
+        limit = self.attenuation_limit_db
+        return {} if limit is None else {DRY: 10 ** (-limit / 20)}
 
 
 def read_labels(labels: list[str] | str | None, layout: Layout) -> list[str]:
