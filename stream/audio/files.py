@@ -1,5 +1,6 @@
 """Audio files and pipes, of any length, as blocks of samples. This picks the decoder."""
 
+import functools
 import io
 import os
 import stat
@@ -181,10 +182,9 @@ def _encoded(
     """Each library is imported when it is needed: PyAV takes a tenth of a second."""
     head = source.head(48)
     kind, format = kind_of(head), None if is_known(head) else _CODEC_SUFFIXES.get(suffix)
-    exact = (
-        kind in (None, "flac") and not head.startswith(b"ID3") and suffix not in _STREAM_SUFFIXES
-    )
-    if exact and source.seekable and not (kind and Part(source).is_followed()):
+    plain = not kind and not head.startswith(b"ID3") and suffix not in _STREAM_SUFFIXES
+    flac = kind == "flac" and path and not _is_joined(path.absolute(), path.stat().st_ctime_ns)
+    if flac or (plain and source.seekable):
         with suppress(UnreadableError):
             return _sndfile(source, path, name)
 
@@ -203,6 +203,13 @@ def _encoded(
             raise
     source.on_disk()  # what cannot be read as it arrives is read once it has ended
     return _encoded(source, name, suffix, None, track)
+
+
+@functools.lru_cache(maxsize=8)
+def _is_joined(path: Path, changed: int) -> bool:
+    """libsndfile would read only the first part. Kept, since each span of a file asks again."""
+    with path.open("rb") as file, closing(ByteSource(file, True)) as source:
+        return Part(source).is_followed()
 
 
 def _sndfile(source: ByteSource, path: Path | None, name: str) -> Decoder:

@@ -14,6 +14,7 @@ from voxloom.stream.audio.files import AudioFile, naming
 from voxloom.stream.audio.sources import Decoder, Samples
 from voxloom.stream.errors import AudioError, collecting, warn
 
+_KEPT = 4  # decoded recordings, so spans are best read recording by recording
 _OVERRUN = 0.5  # seconds by which a span may pass the end, as in Kaldi, since times are rounded
 
 
@@ -83,7 +84,7 @@ class _Within(Decoder):
             raise AudioError(f"{self._name}: the recording ends at {ends:.3f} s, before it does")
 
 
-_latest: dict[Hashable, _Decoded] = {}  # only one, so spans are best read recording by recording
+_latest: dict[Hashable, _Decoded] = {}  # the oldest first
 _lock = threading.Lock()
 
 
@@ -99,7 +100,8 @@ def open_span(
             audio = resources.enter_context(opened())
             if not costly and audio.decoder.seek(round(span.start * audio.rate)):
                 return AudioFile(name, _Within(audio.decoder, span, name), resources.pop_all())
-            _latest.clear()
+            if len(_latest) == _KEPT:
+                del _latest[next(iter(_latest))]
             _latest[key] = _Decoded(audio)
         replay = _Replay(_latest[key], name, span.start)
         return AudioFile(name, _Within(replay, span, name))

@@ -1,5 +1,6 @@
 """One audio track of an open container, decoded and laid on the container's clock."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -58,34 +59,32 @@ class Track:
             self._codec.options = {"err_detect": "crccheck+explode"}
         self._began = account.seconds
         self._zero: float | None = None  # the timestamp at which the account's seconds would be 0
-        self._rates: set[int] = set()
         self._furthest = 0.0  # the latest end of a packet of any track
         self.announced = self._announced()
         self.position = 0  # in bytes, of the latest packet
 
     def sounds(self) -> Iterator[Sound]:
-        account, fifo, form, padding = self._account, av.AudioFifo(), None, 0
-        # The length of an MP4 in fragments, which counts no frames, is not known in a pipe.
-        padded = self.announced and (
-            self.format == "mp3" or (self.format == "mov" and self._stream.frames)
-        )
+        account, source, end = self._account, self._part.source, self._padded_end()
+        fifo, form, padding, timed = av.AudioFifo(), None, 0, True
         for frame in self._frames():
-            rate, layout = frame.sample_rate, frame.layout
-            now = rate, layout.name, frame.format.name
-            if (gap := self._gap_before(frame)) or now != form:
+            now = rate, _, _ = frame.sample_rate, frame.layout.name, frame.format.name
+            # FFmpeg makes up missing timestamps at the first rate, so a change spoils them.
+            timed = timed and (not form or rate == form[0])
+            gap = self._gap_before(frame) if timed else 0
+            if gap or now != form:
                 yield from _taken(fifo, fifo.samples)
-                fifo, form = av.AudioFifo(), now
+                fifo, form, channels = av.AudioFifo(), now, frame.layout.nb_channels
                 if not MIN_RATE <= rate <= MAX_RATE:
                     raise AudioError(f"its rate is {rate} Hz, outside {MIN_RATE} to {MAX_RATE}")
                 for left in range(gap, 0, -_BATCH):
-                    yield Sound(rate, np.zeros((layout.nb_channels, min(left, _BATCH)), np.float32))
+                    yield Sound(rate, np.zeros((channels, min(left, _BATCH)), np.float32))
             account.seconds += (gap + frame.samples) / rate
             frame.pts = None
             fifo.write(frame)
-            if padded:  # what lies a little past the announced end is dropped, unless more comes
-                over = round((account.seconds - self._began - self.announced) * rate)
-                padding = over if 0 < over < _MAX_PADDING else 0
-            if fifo.samples >= _BATCH or self._part.source.may_wait:
+            if account.seconds > end:  # a little past the end is dropped, unless more comes
+                over = round((account.seconds - end) * rate)
+                padding = over if over < _MAX_PADDING else 0
+            if fifo.samples >= _BATCH or source.may_wait:
                 yield from _taken(fifo, fifo.samples - padding)
         yield from _taken(fifo, fifo.samples - padding)
         account.seconds -= fifo.samples / fifo.sample_rate if fifo.samples else 0
@@ -93,15 +92,22 @@ class Track:
         if not (account.seconds or account.fault) and self._codec.sample_rate:  # whole, but empty
             yield Sound(self._codec.sample_rate, np.empty((self._codec.channels, 0), np.float32))
 
+    def _padded_end(self) -> float:
+        """When the encoder's padding begins, in the formats where FFmpeg leaves it in."""
+        # An MP4 in fragments counts no frames, and in a pipe its length is not known.
+        padded = self.format == "mp3" or (self.format == "mov" and self._stream.frames)
+        return self._began + self.announced if padded and self.announced else math.inf
+
     def _packets(self) -> "Iterator[av.Packet[Any]]":
-        streams = self._container.streams
+        streams, every = self._container.streams, self.format in _LONGEST
         for other in streams:
-            if other is not self._stream and self.format not in _LONGEST:
+            if other is not self._stream and not every:
                 other.discard = av.stream.Discard.all
+        ticks = [float(each.time_base or 0) for each in streams]
         try:
             for packet in self._container.demux():
-                if self.format in _LONGEST and packet.pts is not None:
-                    end = (packet.pts + (packet.duration or 0)) * float(packet.time_base or 0)
+                if every and packet.pts is not None:
+                    end = (packet.pts + (packet.duration or 0)) * ticks[packet.stream_index]
                     self._furthest = max(self._furthest, end)
                 if packet.stream is self._stream:
                     self.position = packet.pos or self.position
@@ -137,9 +143,7 @@ class Track:
     def _gap_before(self, frame: av.AudioFrame) -> int:
         """The frames of silence that put this one at its time. No audio is dropped for that."""
         account, time, first = self._account, frame.time, self._zero is None
-        # FFmpeg makes up missing timestamps at the first rate, so they are wrong after a change.
-        self._rates.add(frame.sample_rate)
-        if time is None or len(self._rates) > 1:
+        if time is None:
             return 0
         if self._zero is None:  # the clock starts with the earliest track
             start = (self._container.start_time or 0) / av.time_base

@@ -18,7 +18,7 @@ from voxloom.tools.output.table import print_table
 from voxloom.tools.peers.signals import babble
 
 _TARGET = 1.3
-_SHAPES = (16000, "mono"), (44100, "stereo")
+_SHAPES = (16000, "mono"), (48000, "mono"), (44100, "stereo")
 # A parent's own peak would count, so a small process in between reads that of the command.
 _PEAK = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, "
