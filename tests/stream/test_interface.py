@@ -155,7 +155,6 @@ def test_the_array_calls_give_what_score_does(make, model, encodings):
         assert_same(results[id], pipeline.score(clip[: fed[id]], 8000))
 
 
-@pytest.mark.parametrize("make", ["client"], indirect=True)
 def test_feed_many_feeds_all_or_none(make):
     with make(buffer_seconds=1) as hub:
         a, full, ended = (hub.open(id) for id in ("a", "full", "ended"))
@@ -163,7 +162,7 @@ def test_feed_many_feeds_all_or_none(make):
         ended.finish(wait=False)
         for other, code in ("full", "overflow"), ("ended", "finished"), ("absent", "unknown"):
             assert refusal(hub.feed_many, ["a", other], bytes(4), timeout=0) == code
-        with pytest.raises(ValueError, match="repeated"):
+        with pytest.raises(ValueError, match="more than once"):
             hub.feed_many(["a", "a"], bytes(4))
         with pytest.raises(ValueError, match="add up"):
             hub.feed_many(["a"], bytes(4), [2])

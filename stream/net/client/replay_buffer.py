@@ -37,12 +37,13 @@ class ReplayBuffer:
         self._release(self._low.item(row), self._high.item(row))
 
     def append(self, row: int, data: bytes, scale: int) -> None:
-        size = len(data)
-        if scale != self._scale.item(row) or self._head.item(row) + size > self._high.item(row):
+        size, head = len(data), self._head.item(row)
+        if scale != self._scale.item(row) or head + size > self._high.item(row):
             self._prepare(row, size, scale)
-        head, fed = self._head.item(row), self.fed.item(row)
+            head = self._head.item(row)
+        fed = self.fed.item(row) + size // scale
         self._memory[head : head + size] = data
-        self._head[row], self.fed[row] = head + size, fed + size // scale
+        self._head[row], self.fed[row] = head + size, fed
 
     def append_many(self, rows: Array, data: bytes, sizes: Array, scales: Array) -> None:
         unready = (scales != self._scale[rows]) | (self._head[rows] + sizes > self._high[rows])

@@ -216,7 +216,7 @@ class ClientBase:
     ) -> Request[None]:
         data, floats, lengths = as_packets(audio, len(ids), sizes)
         if len(set(ids)) < len(ids):
-            raise ValueError("an id is repeated")
+            raise ValueError("an id is given more than once")
         kind = "bytes" if not floats else "int16" if _is_int16(audio) else "floats"
         return self._feed(lambda: self._offer_many(ids, data, kind, lengths), "a stream", timeout)
 
