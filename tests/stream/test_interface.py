@@ -112,6 +112,18 @@ def test_arrays_and_bytes_mix_and_are_copied(make, encoding):
     assert stream.offset == len(whole) * ENCODINGS[encoding].width
 
 
+@pytest.mark.parametrize("many", [False, True])
+@pytest.mark.parametrize(("encoding", "form"), [("s16le", np.array), ("f32le", bytes)])
+def test_floats_at_int16_scale_get_one_warning(make, many, encoding, form):
+    loud = form(bursts(1).astype(np.float32))
+    with make() as hub:
+        stream = hub.open("a", encoding=encoding)
+        with pytest.warns(UserWarning, match="int16 scale") as caught:
+            hub.feed_many(["a"], loud) if many else stream.feed(loud)
+        stream.feed(loud)  # a second warning would be an error here
+    assert len(caught) == 1
+
+
 def test_an_array_cannot_follow_part_of_a_sample(make):
     with make() as hub:
         stream = hub.open("a")

@@ -71,6 +71,11 @@ def test_a_client_describes_its_model_and_refuses_what_cannot_travel(server):
         client.open("a")
 
 
+def test_a_file_fed_as_samples_fails_its_stream(server):
+    with server.client() as client:
+        assert "an Ogg file" in client.open("a").run(b"OggS\0\x02" + bytes(99)).error
+
+
 def test_a_wrong_argument_does_not_end_the_other_streams(server):
     with server.client() as client:
         stream = client.open("a")
