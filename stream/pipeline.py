@@ -50,7 +50,7 @@ class Pipeline:
             raise ManifestError(f"{path.name!r} is neither a file nor in the catalogue: {fix}")
         if bundles.is_pipeline(path):
             return cls(bundles.read(path, settings or {}))
-        if path.suffix.lower() in (".onnx", ".xml", ".vlm") and path.exists():
+        if path.suffix.lower() in (".onnx", ".tflite", ".xml", ".vlm") and path.exists():
             raise ManifestError(f"{path} is a network: give a manifest that names it in [network]")
         return cls(manifest.read(path, settings))
 

@@ -106,6 +106,7 @@ class Lstm(Cell):
     activations: Sequence[Activation] = (sigmoid, tanh, tanh)
     peepholes: Array | None = None  # (3, width), for the gates i, o and f
     coupled: bool = False  # the forget gate is one minus the input gate
+    cell_limit: float | None = None  # clips the cell's state
 
     def step(self, projected: Tensor, state: State) -> State:
         (h, c), (gate, squash, emit) = state, self.activations
@@ -120,6 +121,7 @@ class Lstm(Cell):
         admit = opened(0, c)
         keep = 1 - admit if self.coupled else opened(2, c)
         c = keep * c + admit * squash(self._clipped(sums[3]))
+        c = c if self.cell_limit is None else clip(c, -self.cell_limit, self.cell_limit)
         return opened(1, c) * emit(c), c
 
 

@@ -81,7 +81,7 @@ class Assembly:
         return ops
 
     def _expand(self, layer: Layer, call: Call, lower: Callable[[Call], list[Any]]) -> list[Value]:
-        site = Site(layer, self._context, call, lower)
+        site = Site(call, lower, layer, self._context)
         # The rounds of a loop share what is made of constants, such as widened weights.
         if layer.inputs and all(isinstance(x, np.ndarray) for x in call.inputs):
             return site.once("results", lambda *_: _translate(site), call.b, *call.inputs)

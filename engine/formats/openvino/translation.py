@@ -1,29 +1,22 @@
-"""What a layer's translation is given, and the tables of translations.
-
-A translation says a layer in ONNX's operators, which are lowered as it goes. So it can look at
-shapes and constants, and both formats share one lowering of each operation.
-"""
+"""What a layer's translation is given, and the tables of translations."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, axis_of
-from voxloom.engine.formats.onnx.file import Body, Op
-from voxloom.engine.formats.onnx.streaming.lengths import array_of
-from voxloom.engine.formats.onnx.streaming.values import is_plain, unsupported
+from voxloom.engine.formats.onnx.call import Value, axis_of
+from voxloom.engine.formats.onnx.expansion import Expansion
+from voxloom.engine.formats.onnx.file import Body
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.net import Layer, Net, Port
 from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.graph.cells import Array, Shape
-
-OPSET = 23  # of the ONNX operators that translations use
 
 T = TypeVar("T")
 Translation: TypeAlias = "Callable[[Site], Value | list[Value]]"
@@ -63,13 +56,11 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Site:
+class Site(Expansion):
     """One layer, with the values of its inputs."""
 
     layer: Layer
     context: Context
-    call: Call
-    lower: Callable[[Call], list[Any]]
 
     @property
     def data(self) -> Attributes:
@@ -84,16 +75,8 @@ class Site:
         """That of the first output, as the file declares it."""
         return self.layer.outputs[0].dims
 
-    def __getitem__(self, position: int) -> Value:
-        return self.call[position]
-
     def has(self, position: int) -> bool:
         return position < len(self.layer.inputs)
-
-    def integers(self, position: int) -> list[int]:
-        """A constant input. Legacy files keep even shapes as floats."""
-        values = self.call.constant(position).ravel().tolist()
-        return [int(n) if isinstance(n, float) else n for n in values]
 
     def axis(self, name: str, default: int) -> int:
         return axis_of(self.data.integer(name, default), self[0].ndim)
@@ -118,31 +101,3 @@ class Site:
             last = self.context.kept[self.layer, key] = arrays, function(*arrays)
         result: T = last[1]
         return result
-
-    def ops(self, kind: str, count: int, /, *operands: Any, **attributes: Any) -> list[Value]:
-        """The `count` results of an ONNX operator. Operands may be numbers and lists."""
-        names = {id(x): name for x, name in zip(self.call.inputs, self.call.op.inputs, strict=True)}
-        inputs = tuple(names.get(id(x), "") for x in operands)
-        op = Op(self.layer.name, kind, inputs, (self.layer.name,) * count, attributes)
-        return self.lower(replace(self.call, op=op, inputs=[*map(_operand, operands)]))[:count]
-
-    def op(self, kind: str, /, *operands: Any, **attributes: Any) -> Value:
-        return self.ops(kind, 1, *operands, **attributes)[0]
-
-    def cast(self, x: Value, dtype: Any) -> Value:
-        return self.op("CastLike", x, np.zeros((), dtype))
-
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        return self.op("Reshape", x, list(shape), allowzero=1)
-
-    def refuse_time(self) -> None:
-        if not all(map(is_plain, self.call.inputs)):
-            raise unsupported("works on the sequence")
-
-
-def _operand(x: Any) -> Any:
-    if isinstance(x, list | tuple | range):
-        return array_of(x)
-    if isinstance(x, float):
-        return np.array(x, np.float32)
-    return np.array(x) if isinstance(x, int) else x

@@ -69,6 +69,7 @@ def _cell(call: Call, way: int) -> Cell:
         settings |= {"bias": biases[0], "recurrent_bias": biases[1], "linear_before_reset": True}
     if kind is Lstm:
         settings["coupled"] = bool(call.attribute("input_forget", 0))
+        settings["cell_limit"] = call.attribute("cell_clip", None)  # for TFLite; ONNX has none
         settings["peepholes"] = call.constant(7)[way].reshape(3, -1) if call.has(7) else None
     return kind(weights=weights, recurrent=recurrent, **settings)
 

@@ -9,9 +9,6 @@ from voxloom.engine.formats.onnx.call import Value, axis_of
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.translation import Site, both, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
-from voxloom.engine.graph import limits
-
-_FAR = 1 << 62  # an end of a slice that lies past any axis
 
 
 @both("Const", inputs=0)
@@ -75,8 +72,9 @@ def _split(site: Site) -> list[Value]:
     axis, count = axis_of(site.integers(1)[0], site[0].ndim), len(site.layer.outputs)
     total = site[0].shape[axis]
     sizes = site.integers(2) if site.has(2) else [total // site.data.integer("num_splits")] * count
-    sizes = [total - sum(sizes) - 1 if size == -1 else size for size in sizes]
-    return site.ops("Split", count, site[0], sizes, axis=axis)
+    if len(sizes) != count:
+        raise ModelError(f"cannot split an axis of {total} into {count} parts of {sizes}")
+    return site.split(site[0], sizes, axis)
 
 
 @legacy("Crop", inputs=(1, 2))
@@ -102,35 +100,12 @@ def _slice(site: Site) -> Value:
 
 @both("StridedSlice", inputs=(3, 4))
 def _strided_slice(site: Site) -> Value:
-    starts, ends = site.integers(1), site.integers(2)
-    steps = site.integers(3) if site.has(3) else [1] * len(starts)
-
     def mask(name: str, on: int = 1) -> set[int]:
         return {n for n, bit in enumerate(site.data.integers(f"{name}_mask", [])) if bit == on}
 
     whole = 0 if site.layer.legacy else 1  # the mark of a bound that is to be ignored
-    no_start, no_end = mask("begin", whole), mask("end", whole)
-    ellipsis, new, shrunk = mask("ellipsis"), mask("new_axis"), mask("shrink_axis")
-    cuts, dropped, added = list[tuple[int, ...]](), list[int](), list[int]()
-    axis = 0
-    for n, (start, end, step) in enumerate(zip(starts, ends, steps, strict=True)):
-        if n in ellipsis:
-            axis = site[0].ndim - sum(later not in new for later in range(n + 1, len(starts)))
-            continue
-        if n in new:
-            added.append(axis - len(dropped) + len(added))
-            continue
-        start = (0 if step > 0 else -1) if n in no_start else start
-        if n in shrunk:
-            end, step = start + 1 or _FAR, 1
-            dropped.append(axis)
-        elif n in no_end:
-            end = _FAR if step > 0 else -_FAR
-        cuts.append((start, end, axis, step))
-        axis += 1
-    x = site.op("Slice", site[0], *zip(*cuts, strict=True)) if cuts else site[0]
-    x = site.op("Squeeze", x, dropped) if dropped else x
-    return site.op("Unsqueeze", x, added) if added else x
+    bounds = [mask("begin", whole), mask("end", whole)]
+    return site.strided_slice([*bounds, *map(mask, ["ellipsis", "new_axis", "shrink_axis"])])
 
 
 @legacy("Tile")
@@ -177,13 +152,9 @@ def _padded(site: Site, before: list[int], after: list[int], fill: Value | float
     mode = site.data.choice("pad_mode", ("constant", "edge", "reflect", "symmetric"), "constant")
     if not len(before) == len(after) == x.ndim:
         raise ModelError(f"its padding does not fit an input of shape {x.shape}")
-    if mode != "symmetric":
-        return site.op("Pad", x, before + after, fill, mode=mode)
-    for axis, ends in enumerate(zip(before, after, strict=True)):  # ONNX lacks this mode
-        if any(ends):
-            limits.check_size([x.shape[axis] + sum(ends)])
-            x = site.op("Gather", x, np.pad(np.arange(x.shape[axis]), ends, "symmetric"), axis=axis)
-    return x
+    if mode == "symmetric":
+        return site.pad_symmetric(x, before, after)
+    return site.op("Pad", x, before + after, fill, mode=mode)
 
 
 @legacy("Gather", inputs=2)
