@@ -11,7 +11,7 @@ _PACKAGES = {
     "cluster": "distributed",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",
-    "peers": "onnxruntime openvino soxr",
+    "peers": "onnxruntime openvino soxr openwakeword==0.4.0",
     "pipecat": "pipecat-ai",
     "plot": "matplotlib",
 }

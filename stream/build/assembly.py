@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from voxloom.engine import Model
+from voxloom.engine import Engine, Model, ModelError
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import SATURATIONS, STEPS, Graph
 from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.layers.activations import sigmoid
 from voxloom.engine.layers.norms import softmax
 from voxloom.engine.layers.recurrent import Activation
+from voxloom.engine.passes.sliding import slide
 from voxloom.stream.build.manifest import Network, Quiet, Recipe
 from voxloom.stream.build.validation import suggestion
 from voxloom.stream.decoders.base import DRY, Audio
@@ -44,6 +45,25 @@ class Assembly:
         inputs = self._inputs(network, model)
         joined = self._b.concat([inputs[port].reshape(-1) for port in model.inputs])
         return self._time.finish({OUTPUT: joined}, self._clock)
+
+    def sliding(self, network: Network, model: Model) -> Model:
+        """The network as it takes frames. If it reads a window of them, that starts as silence."""
+        if network.window_axis is None:
+            return model
+        port, takes = next(iter(model.inputs)), network.takes
+        frame = self._signal(
+            (takes.get(port) if isinstance(takes, dict) else takes) or self._latest
+        )
+        steps, size = self._clock.delay + 1, self.framing.size
+        so_far = Engine(Model(self._time.finish({OUTPUT: frame}, self._clock)), backend="reference")
+        silence = so_far.run(
+            {SAMPLES: np.zeros((steps, size)), FILLED: np.full(steps, float(size))}
+        )
+        try:
+            graph = slide(model.graph, port, network.window_axis, silence[OUTPUT][0])
+        except ModelError as error:
+            raise ValueError(f"{network.path}: {error}") from None
+        return Model(graph, model.ranges, model.quantization, model.companions)
 
     def scores(self) -> Graph:
         """The graph whose output is the signal "scores", or else the last network's."""
@@ -153,6 +173,8 @@ class Assembly:
 
     def _give(self, network: Network, signal: str, parts: list[Tensor]) -> None:
         x = self._b.concat(parts)
+        if (network.scale, network.offset) != (1, 0):
+            x = x * network.scale + network.offset
         if signal == "scores":
             self._signals[signal] = self._b.concat([self._signals.get(signal, x[:0]), x])
             return

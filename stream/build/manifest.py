@@ -44,11 +44,14 @@ class Network(_Table, frozen=True, kw_only=True):
     takes: str | dict[str, str] | None = None  # a signal, or one for each input; None: the latest
     gives: str | dict[str, str] = "features"  # a signal for all outputs, or one for each in use
     activation: Literal["none", "sigmoid", "softmax"] = "none"
+    scale: float = 1  # its outputs are multiplied by this, after the activation,
+    offset: float = 0  # and then this is added
+    window_axis: Count | None = None  # its first input holds the last few frames, along this axis
 
     def options(self, locate: Callable[[str], Path]) -> dict[str, Any]:
         """The keyword arguments of `load`."""
         options = msgspec.structs.asdict(self)
-        for key in "path", "takes", "gives", "activation":
+        for key in "path", "takes", "gives", "activation", "scale", "offset", "window_axis":
             del options[key]
         return options | {key: locate(name) for key, name in self.other_files.items()}
 

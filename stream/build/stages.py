@@ -63,7 +63,8 @@ def make(manifest: Manifest, rate: int) -> Stage:
                 networks.append(compiled.models[rate][number])
             else:
                 path = locate_weights(network.path)
-                networks.append(load(path, **network.options(locate_weights)))
+                model = load(path, **network.options(locate_weights))
+                networks.append(assembly.sliding(network, model))
             assembly.add(number, network, networks[-1])
         if isinstance(recipe.decoder, Audio):
             graph, block = assembly.audio(recipe.decoder)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from voxloom.stream.build import manifest, validation, weights
+from voxloom.stream.catalogue import heads
 from voxloom.stream.errors import ManifestError
 
 __all__ = ["Entry", "entry", "names"]
@@ -12,8 +13,8 @@ _FOLDER = Path(__file__).parent
 
 
 class Entry:
-    def __init__(self, path: Path) -> None:
-        read = manifest.read(path)
+    def __init__(self, path: Path, read: manifest.Manifest | None = None) -> None:
+        read = read or manifest.read(path)
         self.path, self.name = path, read.name
         self.description, self.licence = read.description, read.licence
         self.rates = tuple(read.recipes)
@@ -34,11 +35,11 @@ def names() -> list[str]:
 
 
 def entry(name: str) -> Entry:
-    if name not in names():
+    if not has(name):
         raise ManifestError(
             f"the catalogue has no {name!r}: {validation.suggestion(name, names())}"
         )
-    return Entry(_FOLDER / f"{name}.toml")
+    return Entry(_path(name), manifest_of(name))
 
 
 def has(text: str) -> bool:
@@ -52,7 +53,11 @@ def manifest_of(
     """The manifest that a model's text stands for, or None if it is not the catalogue's."""
     if not has(text):
         return None
-    name, colon, _ = text.partition(":")
+    _, colon, listed = text.partition(":")
     if colon:
-        raise ManifestError(f"{text!r}: {name} takes nothing after its name")
-    return manifest.read(_FOLDER / f"{name}.toml", settings)
+        return heads.chosen(manifest.read(_path(text)), listed, settings)
+    return manifest.read(_path(text), settings)
+
+
+def _path(text: str) -> Path:
+    return _FOLDER / f"{text.partition(':')[0]}.toml"

@@ -13,7 +13,7 @@ def test_advice_names_the_packages_of_every_extra():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for extra, needs in project["optional-dependencies"].items():
         if extra != "dev":
-            names = " ".join(re.match(r"[\w-]+", need)[0] for need in needs)
+            names = " ".join(re.match(r"[\w-]+(==.*)?", need)[0] for need in needs)
             assert extras.advice(extra).endswith(f" -m pip install {names}")
 
 

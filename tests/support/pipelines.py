@@ -9,7 +9,7 @@ import numpy as np
 from support import data
 from voxloom.engine import storage
 from voxloom.stream import Pipeline, catalogue
-from voxloom.stream.build import manifest, weights
+from voxloom.stream.build import weights
 from voxloom.stream.results import joined
 
 TINY = data.ROOT / "tests" / "stream" / "version1" / "tiny.toml"
@@ -18,10 +18,13 @@ _FOLDERS = {"firered-vad": "firered"}
 
 def place_weights(name):
     """Put a catalogue entry's files in the cache, as a user who is offline would."""
-    for file, download in manifest.read(catalogue.entry(name).path).files.items():
+    for file, download in catalogue.manifest_of(name).files.items():
         if not weights.is_cached(file, download):
             folder = _FOLDERS.get(name, name)
-            source = data.silero() if download.wheel else data.shared(f"models/{folder}/{file}")
+            if download.wheel:
+                source = data.wheel(download.wheel) / download.member
+            else:
+                source = data.shared(f"models/{folder}/{file}")
             target = weights.place(file, download)
             target.parent.mkdir(parents=True, exist_ok=True)
             with source.open("rb") as original, storage.atomic_write(target) as copy:

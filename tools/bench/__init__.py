@@ -8,6 +8,7 @@ import click
 BENCHMARKS = [
     "all",
     "live",
+    "wake",
     "adapters",
     "network",
     "file",

@@ -23,6 +23,7 @@ class Network:
     model: Model
     rate: int = 0  # of the pipeline that it is part of, and its place there
     number: int = 0
+    slides: bool = False  # the model takes frames, where the file takes a window of them
 
 
 def pairs(convert: Callable[[str], object]) -> Callable[..., dict[str, object] | None]:
@@ -130,7 +131,8 @@ def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any])
             title = Path(network.path).name + f" at {rate} Hz" * (len(source.rates) > 1)
             path = None if manifest.compiled else manifest.locate(network.path)
             options = {} if manifest.compiled else network.options(manifest.locate)
-            found.append(Network(title, path, options, models[number], rate, number))
+            slides = network.window_axis is not None
+            found.append(Network(title, path, options, models[number], rate, number, slides))
     return found
 
 

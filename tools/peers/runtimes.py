@@ -129,7 +129,8 @@ def can_run(network: Network) -> bool:
     """Whether it is an ONNX file, loaded with no option that changes what it computes."""
     plain = {"feature_transform": None, "softmax": True, "counts": None, "subsampling": 1}
     changed = any(network.options.get(key, value) != value for key, value in plain.items())
-    if network.path is None or changed or any(network.options.get("context", ())):
+    changed |= network.slides or any(network.options.get("context", ()))
+    if network.path is None or changed:
         return False
     with network.path.open("rb") as file:
         return file.read(1) == b"\x08"

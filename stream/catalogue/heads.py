@@ -1,0 +1,61 @@
+"""Choosing among a model's heads, as in "openwakeword:alexa,mine.onnx".
+
+A head is a network that gives "scores". It is known by its file's stem, which is also its label,
+or comes before the slash in each of its labels if it has several.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from voxloom.engine import load
+from voxloom.stream.build import manifest
+from voxloom.stream.errors import ManifestError
+
+
+def chosen(
+    whole: manifest.Manifest, listed: str, settings: Mapping[str, object] | None
+) -> manifest.Manifest:
+    """The manifest with only these heads, and only their files: its own by name, others by path."""
+    source = f"{whole.name}:{listed}"
+    table: dict[str, Any] = dict(whole.table)
+    networks = table["network"] if isinstance(table["network"], list) else []
+    stock = {Path(each["path"]).stem: each for each in networks if each.get("gives") == "scores"}
+    if not stock:
+        raise ManifestError(f"{source}: {whole.name} takes nothing after its name")
+
+    decoder, heads = table["decoder"], dict[str, dict[str, Any]]()
+    labels, ignored = list[str](), list[str]()
+    for word in map(str.strip, listed.split(",")):
+        path = Path(word).expanduser()
+        if word in stock:
+            head = stock[word]
+            labels += (label for label in decoder["labels"] if label.partition("/")[0] == word)
+            ignored += (label for label in decoder["ignore"] if label.partition("/")[0] == word)
+        elif path.is_file():
+            # Written with its folder, so that it is never taken for a name under [files].
+            head = {**next(iter(stock.values())), "path": f"{path.parent}/{path.name}"}
+            own = _labels(path)
+            labels += own
+            ignored += own[:1] if len(own) > 1 else []
+        else:
+            raise ManifestError(
+                f"{source}: {word!r} is neither a file nor a stock word: "
+                f"those are {', '.join(stock)} ({whole.licence})"
+            )
+        if path.stem in heads:
+            raise ManifestError(f"{source}: it has two words called {path.stem!r}")
+        heads[path.stem] = head
+
+    unused = {head["path"] for head in stock.values() if head not in heads.values()}
+    table["network"] = [*(each for each in networks if each not in stock.values()), *heads.values()]
+    table["files"] = {name: file for name, file in table["files"].items() if name not in unused}
+    table["decoder"] = {**decoder, "labels": labels, "ignore": ignored}
+    return manifest.parse(table, Path(), source, f"{whole.name}:{','.join(heads)}", settings)
+
+
+def _labels(path: Path) -> list[str]:
+    """Those of a user's head. Of several scores, the first is that of no word."""
+    width = sum(map(math.prod, load(path).outputs.values()))
+    return [path.stem] if width == 1 else [f"{path.stem}/{column}" for column in range(width)]

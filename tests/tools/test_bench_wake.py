@@ -1,0 +1,17 @@
+"""`voxloom bench wake`: that it runs, never how fast."""
+
+import functools
+import re
+
+from support import data
+from support.commands import run
+from support.pipelines import place_weights
+from voxloom.tools.bench import timing
+
+
+def test_it_agrees_with_the_package(monkeypatch):
+    data.package("openwakeword")
+    place_weights("openwakeword:hey_jarvis")
+    monkeypatch.setattr(timing, "race", functools.partial(timing.race, turns=1))
+    shown = run("bench", "wake", "--streams=1", "--seconds=0.001").stdout
+    assert re.search(r"openWakeWord +ratio +target\n.* 1 stream( +[\d.]+x?){3} +8x\n", shown)

@@ -1,0 +1,77 @@
+"""`voxloom bench wake`: openWakeWord through the public calls, beside its makers' package."""
+
+import warnings
+from collections.abc import Hashable
+
+import click
+import numpy as np
+
+from voxloom.stream import Pipeline, Result, extras
+from voxloom.tools.bench.figures import OURS, Figure, show
+from voxloom.tools.bench.rivals import check
+from voxloom.tools.bench.timing import one_core, race_over, seconds_option
+from voxloom.tools.peers.signals import packets_of, speech
+
+_WORD, _PEER = "hey_jarvis", "openWakeWord"
+_RATE, _PACKET = 16000, 1280
+_WARM = 26  # frames after which neither side remembers how it started
+_TOLERANCE = 1e-3
+_TARGETS = {1: 8, 256: 15}
+
+
+@click.command()
+@click.option(
+    "--streams",
+    type=click.IntRange(1, 4096),
+    multiple=True,
+    default=list(_TARGETS),
+    show_default=True,
+    help="How many run at once. May be repeated.",
+)
+@seconds_option
+def command(streams: tuple[int, ...], seconds: float) -> None:
+    """Time openWakeWord through `feed` and `poll`, in packets of 80 ms, by CPU time.
+
+    Beside it is `Model.predict` of the openwakeword package. That has no batches, so it is timed
+    on one stream whatever our number, which is its best case.
+
+    \b
+    Example:
+      voxloom bench wake --streams 8
+    """
+    with one_core():
+        measure(streams, seconds)
+
+
+def measure(counts: tuple[int, ...], seconds: float, markdown: bool = False) -> list[Figure]:
+    with extras.needing("peers"):
+        import openwakeword
+    pipeline = Pipeline.load(f"openwakeword:{_WORD}")
+    with warnings.catch_warnings(action="ignore"):  # it asks for a GPU
+        peer = openwakeword.Model([openwakeword.models[_WORD]["model_path"]])
+    packets = packets_of(speech(_RATE), _PACKET)
+
+    def theirs(packet: bytes) -> list[float]:
+        return list(peer.predict(np.frombuffer(packet, np.int16)).values())
+
+    expected = np.array([theirs(packet) for packet in packets])
+
+    def figure(count: int) -> Figure:
+        with pipeline.hub(count) as hub:
+            streams = [hub.open(id, _RATE) for id in range(count)]
+
+            def ours(packet: bytes) -> dict[Hashable, Result]:
+                for stream in streams:
+                    stream.feed(packet)
+                return hub.poll()
+
+            made = np.concatenate([ours(packet)[count - 1].scores for packet in packets])
+            check(_PEER, made[_WARM:], expected[_WARM:], _TOLERANCE)
+            times = race_over(packets, {OURS: ours, _PEER: theirs}, seconds)
+        times[OURS] /= count
+        work = f"openwakeword, feed and poll, {count:,} stream{'s' * (count > 1)}"
+        return Figure(work, times, target=_TARGETS.get(count))
+
+    figures = [*map(figure, counts)]
+    show(figures, markdown, "CPU µs a frame")
+    return figures
