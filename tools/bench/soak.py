@@ -178,6 +178,9 @@ class _Soak:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
         self._readings.append(usages := self.usages())
+        # The audio that we keep to check with is not the clients' either, and varies by 10 MB.
+        ours = sum(len(call.clean) + len(call.sent) for call in traffic.calls.values()) / 1e6
+        usages["clients"] = usages["clients"]._replace(megabytes=usages["clients"].megabytes - ours)
         cells = [f"{usage.megabytes:.1f} / {usage.descriptors}" for usage in usages.values()]
         workers = self._workers()
         for number, child in enumerate(self._children):
