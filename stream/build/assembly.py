@@ -17,11 +17,15 @@ from voxloom.engine.passes.sliding import slide
 from voxloom.stream.build.manifest import Network, Quiet, Recipe
 from voxloom.stream.build.validation import suggestion
 from voxloom.stream.decoders.base import DRY, Audio
+from voxloom.stream.frontends import dsp
 from voxloom.stream.frontends.base import Frame
-from voxloom.stream.frontends.spectral import Stft, Window
+from voxloom.stream.frontends.erb import Erb
+from voxloom.stream.frontends.spectral import Spectral, Window
 
 SAMPLES, FILLED, OUTPUT = "samples", "filled", "output"  # the graph's ports
-_KINDS = "features", "scores", "mask", "spectrum", "samples"  # other names are a manifest's own
+_SPECTRAL = "mask", "filter", "spectrum"
+_KINDS = "features", "scores", "samples", *_SPECTRAL  # other names are a manifest's own
+_ORIGINAL = "original spectrum"  # which filters read
 _ACTIVATIONS: dict[str, Activation] = {"none": lambda x: x, "sigmoid": sigmoid, "softmax": softmax}
 
 
@@ -39,6 +43,9 @@ class Assembly:
             features = self._frontend.build(self._time, frame, recipe.rate, locate)
         self._signals, self._clock = dict(features.signals), features.clock
         self._latest = "features"  # what a network takes by default
+        self._lag = 0  # frames by which the spectrum is older than the clock says
+        if "spectrum" in self._signals and any("filter" in each.given for each in recipe.networks):
+            self._signals[_ORIGINAL] = self._signals["spectrum"]
 
     def fed_to(self, network: Network, model: Model) -> Graph:
         """The graph whose output is what this network would be given next, for calibration."""
@@ -74,8 +81,8 @@ class Assembly:
         due = self._quiet_too_long(scores, quiet)
         return _forgetting(self._time.finish({OUTPUT: scores}, self._clock), due)
 
-    def audio(self, settings: Audio) -> tuple[Graph, int]:
-        """The graph whose output is a hop of audio, and the samples that the last stage gives."""
+    def audio(self, settings: Audio) -> tuple[Graph, int, int]:
+        """The graph of a hop of audio; how many samples the last network gives, and how late."""
         frontend, b, hop, size = self._frontend, self._b, self.framing.hop, self.framing.size
         if not isinstance(frontend, Window) or self._clock.stride > 1:
             raise ValueError('audio needs a "window" or "stft" front end, with no subsampling')
@@ -85,7 +92,8 @@ class Assembly:
             raise ValueError("reset_when_quiet follows a score, and this pipeline makes audio")
         if self._recipe.networks and self._latest not in ("spectrum", "samples"):
             raise ValueError(
-                'for audio, the last network needs gives = "mask", "spectrum" or "samples"'
+                "for audio, the last network needs "
+                'gives = "mask", "filter", "spectrum" or "samples"'
             )
         with b.layer("overlap-add"):
             block = self._signal("samples").reshape(-1)
@@ -100,12 +108,12 @@ class Assembly:
                 past = b.memory(name, np.zeros(overlap))
                 block = b.concat([block[:overlap] + past, block[overlap:]])
                 b.write(name, self._time.when(self._clock, block[hop:], past))
-            audio = block[:hop]
+            audio, delay = block[:hop], settings.delay + self._lag * hop
             if (share := settings.memories().get(DRY)) is not None:
                 dry = b.memory(DRY, np.array(share))
                 b.write(DRY, dry)
-                audio = audio * (1 - dry) + self._heard(size - block.size - settings.delay) * dry
-        return self._time.finish({OUTPUT: audio}, self._clock), block.size
+                audio = audio * (1 - dry) + self._heard(size - block.size - delay) * dry
+        return self._time.finish({OUTPUT: audio}, self._clock), block.size, delay
 
     def _heard(self, start: int) -> Tensor:
         """A hop of the input, from this place in the clock's frame. It may lie before the frame."""
@@ -139,7 +147,7 @@ class Assembly:
         outputs, clock = self._time.inline(name, model.graph, inputs, self._clock)
         with self._b.layer(name):
             if clock != self._clock:
-                wanted = {*_KINDS, self._latest, *self._taken_after(number)}
+                wanted = {*_KINDS, _ORIGINAL, self._latest, *self._taken_after(number)}
                 self._signals = {
                     key: self._time.delay(f"delayed/{key}", x, self._clock, clock)
                     for key, x in self._signals.items()
@@ -177,28 +185,45 @@ class Assembly:
             x = x * network.scale + network.offset
         if signal == "scores":
             self._signals[signal] = self._b.concat([self._signals.get(signal, x[:0]), x])
-            return
-        if signal not in ("mask", "spectrum"):
-            self._signals[signal], self._latest = x, signal
-            return
-        spectrum = self._signal("spectrum")
-        bins = spectrum.shape[0]
-        if signal == "mask" and x.size == bins:
-            spectrum = spectrum * x[:, None]
-        elif x.size != 2 * bins:
-            raise ValueError(f"{network.path} gives {x.size} values for a spectrum of {bins} bins")
-        elif signal == "mask":
-            a, b, c, d = spectrum[:, 0], spectrum[:, 1], x[0::2], x[1::2]
-            spectrum = self._b.stack([a * c - b * d, a * d + b * c], axis=1)
+        elif signal in _SPECTRAL:
+            self._signals["spectrum"], self._latest = self._enhanced(network, signal, x), "spectrum"
+            self._signals.pop("samples", None)
         else:
-            spectrum = x.reshape(bins, 2)
-        self._signals["spectrum"], self._latest = spectrum, "spectrum"
-        self._signals.pop("samples", None)
+            self._signals[signal], self._latest = x, signal
+
+    def _enhanced(self, network: Network, signal: str, x: Tensor) -> Tensor:
+        """The spectrum, once a network's mask, filter or spectrum has been applied."""
+        spectrum, wait = self._signal("spectrum"), network.lag - self._lag
+        if wait < 0:
+            raise ValueError(f"{network.path} needs lag = {self._lag}, as the spectrum is so late")
+        spectrum, self._lag = self._past("lag", spectrum, wait)[0], network.lag
+        bins, taps = spectrum.shape[0], network.taps
+        if signal == "filter":
+            low, rest = divmod(x.size, 2 * taps)
+            if rest or low > bins:
+                raise ValueError(
+                    f"{network.path} gives {x.size} values, which are not "
+                    f"{taps} complex taps for each of up to {bins} bins"
+                )
+            frames = self._past("filter", self._signals[_ORIGINAL][:low], taps - 1)
+            terms = dsp.product(frames.transpose(1, 0, 2), x.reshape(low, taps, 2))
+            return self._b.concat([self._b.reduce("add", terms, 1), spectrum[low:]])
+        if signal == "mask" and x.size == bins:
+            return spectrum * x[:, None]
+        if signal == "mask" and isinstance(self._frontend, Erb) and x.size == self._frontend.bands:
+            return spectrum * x[self._frontend.band_of_bins(self._recipe.rate), None]
+        if x.size != 2 * bins:
+            raise ValueError(f"{network.path} gives {x.size} values for a spectrum of {bins} bins")
+        return dsp.product(spectrum, x.reshape(bins, 2)) if signal == "mask" else x.reshape(bins, 2)
+
+    def _past(self, name: str, x: Tensor, count: int) -> Tensor:
+        """So many earlier frames of x and then this one, along a new first axis."""
+        return self._time.window(name, x, self._clock, count, 0, "zero")[0]
 
     def _signal(self, name: str) -> Tensor:
         if name in self._signals:
             return self._signals[name]
-        if name == "samples" and isinstance(self._frontend, Stft):
+        if name == "samples" and isinstance(self._frontend, Spectral):
             with self._b.layer("inverse"):
                 return self._frontend.inverse(self._b, self._signals["spectrum"])
         if name == "samples" and type(self._frontend) is Window:

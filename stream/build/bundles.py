@@ -1,11 +1,6 @@
 """Pipelines that carry their own networks: quantised ones, and those kept in a `.vlm` file."""
 
-import atexit
-import functools
-import hashlib
 import json
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from voxloom.engine import Model, ModelError, storage
+from voxloom.engine import Model, ModelError
 from voxloom.engine.formats import vlm
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build import manifest, validation
+from voxloom.stream.build import manifest, validation, weights
 from voxloom.stream.build.manifest import Embedded, Manifest
 from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.custom import Plugged
@@ -101,7 +96,7 @@ def read(path: Path, settings: Mapping[str, object]) -> Manifest:
     needed = {rate: len(recipe.networks) for rate, recipe in source.recipes.items()}
     if needed != {rate: len(own) for rate, own in models.items()}:
         raise ModelError(f"{path}: its networks are not those that its settings name")
-    files = {name: _unpacked(content) for name, content in bundle.files.items()}
+    files = {name: weights.unpacked(content) for name, content in bundle.files.items()}
     return replace(source, compiled=Embedded(models, files, data[-32:].hex()))
 
 
@@ -119,31 +114,6 @@ def _bundle(
 def _digest(bundle: vlm.Bundle) -> str:
     """The checksum that its file would have."""
     return vlm.encode(bundle)[-32:].hex()
-
-
-def _unpacked(content: bytes) -> Path:
-    """Front ends and decoders read files, so a stored one becomes a file in the cache."""
-    try:
-        return _kept(content, storage.home() / "unpacked")
-    except OSError:  # a compiled pipeline has to run where the cache is read-only
-        return _kept(content, _scratch())
-
-
-@functools.cache
-def _scratch() -> Path:
-    """A folder that lasts as long as this process."""
-    folder = tempfile.mkdtemp(prefix="voxloom-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
-
-
-def _kept(content: bytes, folder: Path) -> Path:
-    path = folder / hashlib.sha256(content).hexdigest()
-    if not path.is_file() or path.read_bytes() != content:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with storage.atomic_write(path) as file:
-            file.write(content)
-    return path
 
 
 def _has_layer(model: Model, pattern: str) -> bool:

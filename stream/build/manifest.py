@@ -1,5 +1,6 @@
 """Manifests: the TOML files that name a front end, networks and a decoder."""
 
+import inspect
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +9,16 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from voxloom.engine import Model
+from voxloom.engine import Model, load
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
-from voxloom.stream.build.weights import Download, fetch
+from voxloom.stream.build.weights import Download, extract, fetch
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.decoders.base import Count, Settings
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.frontends.base import FrontEnd
+from voxloom.stream.frontends.settings import Context, Frames
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -47,18 +49,22 @@ class Network(_Table, frozen=True, kw_only=True):
     scale: float = 1  # its outputs are multiplied by this, after the activation,
     offset: float = 0  # and then this is added
     window_axis: Count | None = None  # its first input holds the last few frames, along this axis
+    lag: Context = 0  # its mask, filter or spectrum is for the frame this long before its input's
+    taps: Frames = 1  # of its filter
 
     def options(self, locate: Callable[[str], Path]) -> dict[str, Any]:
         """The keyword arguments of `load`."""
-        options = msgspec.structs.asdict(self)
-        for key in "path", "takes", "gives", "activation", "scale", "offset", "window_axis":
-            del options[key]
+        options = {key: getattr(self, key) for key in inspect.getfullargspec(load).kwonlyargs}
         return options | {key: locate(name) for key, name in self.other_files.items()}
 
     @property
     def taken(self) -> set[str]:
         """The signals that `takes` names."""
         return {self.takes} if isinstance(self.takes, str) else {*(self.takes or {}).values()}
+
+    @property
+    def given(self) -> set[str]:
+        return {self.gives} if isinstance(self.gives, str) else {*self.gives.values()}
 
     @property
     def other_files(self) -> dict[str, str]:
@@ -130,6 +136,9 @@ class Manifest:
             return self.compiled.files[name]
         if name in self.files:
             return fetch(name, self.files[name])
+        archive, _, member = name.partition("/")
+        if archive in self.files:
+            return extract(fetch(archive, self.files[archive]), member)
         path = self.folder / Path(name).expanduser()
         if not path.is_file():
             raise ManifestError(f"{self.source}: it names {name!r}, but {path} is not a file")

@@ -67,8 +67,8 @@ def make(manifest: Manifest, rate: int) -> Stage:
                 networks.append(assembly.sliding(network, model))
             assembly.add(number, network, networks[-1])
         if isinstance(recipe.decoder, Audio):
-            graph, block = assembly.audio(recipe.decoder)
-            framing, skip = _overlapping(assembly.framing, block, recipe.decoder.delay)
+            graph, block, delay = assembly.audio(recipe.decoder)
+            framing, skip = _overlapping(assembly.framing, block, delay)
             width = 0
         else:
             graph, framing, skip = assembly.scores(), assembly.framing, None

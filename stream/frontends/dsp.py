@@ -8,7 +8,7 @@ from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array
 from voxloom.stream.frontends.settings import MAX_SAMPLES
 
-Taper = Literal["rectangular", "hann", "sqrt-hann", "hamming", "blackman", "povey"]
+Taper = Literal["rectangular", "hann", "sqrt-hann", "hamming", "blackman", "povey", "vorbis"]
 
 INT16_SCALE = 32768.0
 _BAND = 8  # filters that share one run of bins
@@ -18,6 +18,8 @@ def taper(name: Taper, size: int, periodic: bool = False, blackman: float = 0.42
     """A window function. A periodic one is a symmetric one of `size + 1` without its last point."""
     if name == "rectangular" or size == 1:
         return np.ones(size)
+    if name == "vorbis":  # sampled between the points, so it is both symmetric and periodic
+        return np.asarray(np.sin(np.pi / 2 * np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2))
     angle = 2 * np.pi * np.arange(size) / (size if periodic else size - 1)
     if name == "hamming":
         return 0.54 - 0.46 * np.cos(angle)
@@ -30,6 +32,12 @@ def taper(name: Taper, size: int, periodic: bool = False, blackman: float = 0.42
 def power(spectrum: Tensor) -> Tensor:
     real, imaginary = spectrum[..., 0], spectrum[..., 1]
     return real * real + imaginary * imaginary
+
+
+def product(x: Tensor, y: Tensor) -> Tensor:
+    """Of complex numbers, whose two parts lie along the last axis."""
+    a, b, c, d = x[..., 0], x[..., 1], y[..., 0], y[..., 1]
+    return x.builder.stack([a * c - b * d, a * d + b * c], axis=-1)
 
 
 def floored_log(b: Builder, x: Tensor, floor: float) -> Tensor:

@@ -78,7 +78,9 @@ class Window(Processed, frozen=True, kw_only=True):
         return (self._points - self.size) // 2 if self.center else 0
 
 
-class _Spectral(Window, frozen=True, kw_only=True):
+class Spectral(Window, frozen=True, kw_only=True):
+    """A front end that has the signal "spectrum", and can turn one back into samples."""
+
     window: dsp.Taper = "hann"
     fft_size: Samples | None = None
 
@@ -98,8 +100,12 @@ class _Spectral(Window, frozen=True, kw_only=True):
         samples, window = frame.samples.move(np.pad, padding), self._analysis_window
         return rfft(b, samples, self._points, np.pad(window, padding))
 
+    def inverse(self, b: Builder, spectrum: Tensor) -> Tensor:
+        """The `size` samples of a spectrum, still under the analysis window."""
+        return irfft(b, spectrum, self._points)[self._offset : self._offset + self.size]
 
-class Stft(_Spectral, frozen=True, kw_only=True):
+
+class Stft(Spectral, frozen=True, kw_only=True):
     """The short-time Fourier transform. The signal "spectrum" is always the complex one."""
 
     output: Literal["magnitude", "power", "log10-power", "complex"] = "magnitude"
@@ -115,12 +121,8 @@ class Stft(_Spectral, frozen=True, kw_only=True):
             features = dsp.floored_log(b, features, self.floor) * _LOG_UNITS["log10"]
         return {"features": features, "spectrum": spectrum}
 
-    def inverse(self, b: Builder, spectrum: Tensor) -> Tensor:
-        """The `size` samples of a spectrum, still under the analysis window."""
-        return irfft(b, spectrum, self._points)[self._offset : self._offset + self.size]
 
-
-class Mel(_Spectral, frozen=True, kw_only=True):
+class Mel(Spectral, frozen=True, kw_only=True):
     """A mel spectrogram, with librosa's filters or torchaudio's."""
 
     bins: Filters = 80

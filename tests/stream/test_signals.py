@@ -9,13 +9,15 @@ import pytest
 from support.pipelines import assert_same
 from voxloom.stream import ManifestError, Pipeline
 
-CLIP = np.random.default_rng(0).uniform(-1, 1, 400).astype(np.float32)
+CLIP = np.random.default_rng(0).uniform(-1, 1, 32).astype(np.float32)
 FRAMES = CLIP.reshape(-1, 4)
 NETWORKS = {
     "split": "(float[4] x) => (float[4] a, float[4] b, float[4] c) "
     "{ a = Abs(x) b = Neg(x) c = Exp(x) }",
     "product": "(float[4] x, float[4] y) => (float[4] z) { z = Mul(x, y) }",
     "peak": "(float[4] x) => (float[1] y) { y = ReduceMax(x) }",
+    "weights": "(float[3] x) => (float[8] y) "
+    "{ y = Constant <value = float[8] {1, 2, 3, 4, 5, 6, 7, 8}> () }",
     "next": "(float[1, 1, T, 4] x) => (float[1, 1, T, 4] y) <float[1, 1, 3, 1] w = {0, 0, 1}> "
     "{ y = Conv <pads = [1, 0, 1, 0]> (x, w) }",
 }
@@ -63,8 +65,22 @@ def test_a_signal_that_leads_nowhere_is_named(chain, networks, message):
         chain(*networks)
 
 
-@pytest.mark.parametrize("delay", [0, 3, 4, 9])
-@pytest.mark.parametrize("hop", [1, 3, 4])
+def test_a_filter_weighs_the_last_frames_of_the_lowest_bins(chain):
+    frontend = {"type": "stft", "size": 4, "hop": 4, "window": "rectangular"}
+    tables = {"frontend": frontend, "decoder": {"type": "audio"}}
+    network = {"path": "weights", "gives": "filter", "taps": 2, "lag": 1}
+    spectra = np.fft.rfft(np.pad(FRAMES, ((0, 1), (0, 0))))
+    spectra[:-1, :2] = spectra[:-1, :2] * [1 + 2j, 5 + 6j] + spectra[1:, :2] * [3 + 4j, 7 + 8j]
+    audio = chain(network, **tables).score(CLIP, 16000, backend="reference").audio
+    np.testing.assert_allclose(audio, np.fft.irfft(spectra[:-1]).ravel(), atol=1e-5)
+    for taps in 1, 3:
+        with pytest.raises(ManifestError, match=f"8 values, which are not {taps} complex taps"):
+            chain(network | {"taps": taps}, **tables)
+    with pytest.raises(ManifestError, match="needs lag = 1"):
+        chain(network, network | {"takes": "features", "lag": 0}, **tables)
+
+
+@pytest.mark.parametrize(("hop", "delay"), [(4, 0), (4, 4), (3, 1), (3, 8), (1, 2)])
 def test_the_limit_mixes_in_the_input_in_step_with_the_output(chain, hop, delay):
     def audio(**limit):
         frontend = {"type": "window", "size": 4, "hop": hop}

@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import os
 import sys
+import tarfile
 import threading
 import venv
 import zipfile
@@ -42,6 +43,25 @@ def test_a_manifests_files_are_fetched_once(url, tmp_path):
     (tmp_path / "tiny.onnx").unlink()
     result = Pipeline.load(TINY, settings).score(bursts(1), 8000)
     assert_same(result, tiny().score(bursts(1), 8000))
+
+
+def test_a_path_may_lead_into_a_fetched_archive(url, tmp_path):
+    with tarfile.open(tmp_path / "all.tgz", "w:gz") as archive:
+        archive.add(tmp_path / "tiny.onnx", "./export/tiny.onnx")
+    whole = (tmp_path / "all.tgz").read_bytes()
+
+    def load(member, content=whole):
+        (tmp_path / "all.tgz").write_bytes(content)
+        source = {"url": url.replace("tiny.onnx", "all.tgz")}
+        files = {"all.tgz": source | {"sha256": hashlib.sha256(content).hexdigest()}}
+        return Pipeline.load(TINY, {"files": files, "network.path": f"all.tgz/{member}"})
+
+    assert_same(load("export/tiny.onnx").score(bursts(1), 8000), tiny().score(bursts(1), 8000))
+    with pytest.raises(WeightsError, match=r"all\.tgz holds no file 'export'"):
+        load("export")
+    for content in MODEL, whole[:-100]:
+        with pytest.raises(WeightsError, match=r"cannot take export/tiny\.onnx from the tar file"):
+            load("export/tiny.onnx", content)
 
 
 def test_a_download_is_announced_before_it_starts(url, capsys, monkeypatch):

@@ -9,6 +9,7 @@ BENCHMARKS = [
     "all",
     "live",
     "wake",
+    "deepfilternet",
     "adapters",
     "network",
     "file",
