@@ -23,21 +23,21 @@ Samples = NDArray[np.float32]
 BLOCK_BYTES = 1 << 16
 
 _ID3 = rb"ID3[\x02-\x04]\0[\0\x10\x40\x80\xc0][\0-\x7f]{4}"
-_MP3_FRAME = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]")
-# How files begin, in enough bytes that compressed audio does not hold them by chance.
+_MP3_FRAME = rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]"
+# How files begin, in enough bytes that compressed audio does not hold them by chance. They are
+# compiled when they are used, which for a WAV is never.
 _STARTS = {
-    "amr": re.compile(rb"#!AMR[-\n]"),
-    "asf": re.compile(rb"0&\xb2u\x8ef\xcf\x11"),
-    "flac": re.compile(rb"fLaC[\0\x80]\0\0\x22"),
-    "matroska": re.compile(rb"\x1aE\xdf\xa3.{1,8}B[\x82\x86]", re.DOTALL),
-    "mp3": re.compile(_ID3 + rb"[A-Z\0]|\xff[\xe2-\xfb].{2,4}\0{7,32}(?:Xing|Info|VBRI)", re.S),
-    "mov": re.compile(rb"\0\0\0.ftyp", re.DOTALL),
-    "ogg": re.compile(rb"OggS\0\x02\0{8}"),
+    "amr": rb"#!AMR[-\n]",
+    "asf": rb"0&\xb2u\x8ef\xcf\x11",
+    "flac": rb"fLaC[\0\x80]\0\0\x22",
+    "matroska": rb"\x1aE\xdf\xa3.{1,8}B[\x82\x86]",
+    "mov": rb"\0\0\0.ftyp",
+    "mp3": _ID3 + rb"[A-Z\0]|\xff[\xe2-\xfb].{2,4}\0{7,32}(?:Xing|Info|VBRI)",
+    "ogg": rb"OggS\0\x02\0{8}",
 }
-_OTHER_STARTS = re.compile(
-    _ID3
-    + rb"|OggS|fLaC|(?:RIFF|RIFX|RF64|BW64|FORM)....[ -Z]{4}|riff\.|caff\0|\.snd\0|NIST_|FLV\x01",
-    re.DOTALL,
+_OTHER_STARTS = (
+    *(_ID3, rb"(?:RIFF|RIFX|RF64|BW64|FORM)....[ -Z]{4}"),
+    rb"OggS|fLaC|riff\.|caff\0|\.snd\0|NIST_|FLV\x01",
 )
 _LONGEST_START = 48
 _SHORTEST_PART = 512  # Each track of an Ogg file has a first page of its own.
@@ -154,13 +154,13 @@ class ByteSource:
 
 def kind_of(head: bytes) -> str | None:
     """Which of the formats that people join these bytes begin."""
-    kind = next((kind for kind, start in _STARTS.items() if start.match(head)), None)
-    return kind or ("mp3" if _MP3_FRAME.match(head) else None)
+    kind = next((kind for kind, start in _STARTS.items() if re.match(start, head, re.S)), None)
+    return kind or ("mp3" if re.match(_MP3_FRAME, head) else None)
 
 
 def is_known(head: bytes) -> bool:
     """Whether these first bytes are surely a header, and not raw samples."""
-    return any(start.match(head) for start in (_OTHER_STARTS, *_STARTS.values()))
+    return any(re.match(start, head, re.S) for start in (*_OTHER_STARTS, *_STARTS.values()))
 
 
 def stands_in(size: int) -> bool:
@@ -185,7 +185,8 @@ class Part:
                 source.read(min(left, BLOCK_BYTES))
             source.restart()
         self.head, self.kind, self.is_known = head, kind_of(head), is_known(head)
-        self.source, self._next = source, _STARTS.get(self.kind or "")
+        self.source = source
+        self._next = re.compile(_STARTS[self.kind], re.S) if self.kind else None
         self._ahead, self._given = b"", 0
         self._ended = False
         self._tail = bytearray()  # of an Ogg file: enough for its last page

@@ -78,10 +78,10 @@ class _Within(Decoder):
             if count == self.length:
                 return
         if start and not count:
-            raise AudioError(f"{self._name}: the recording ends before its start at {start:.3f} s")
+            raise AudioError(f"{self._name}: the recording ends before this span starts")
         if self.length and self.length - count > _OVERRUN * self.rate:
             ends = start + count / self.rate
-            raise AudioError(f"{self._name}: the recording ends at {ends:.3f} s, before it does")
+            raise AudioError(f"{self._name}: the recording ends at {ends:.3f} s, inside this span")
 
 
 _latest: dict[Hashable, _Decoded] = {}  # the oldest first

@@ -40,7 +40,7 @@ def test_a_span_may_pass_the_end_only_by_rounding(path):
     assert len(samples_of(path, Span(10, SECONDS + 0.4))) == len(read(path)[0]) - 10 * RATE
     for span, cause in (
         (Span(10, 12), r"ends at 10\.40. s"),
-        (Span(11, 11.2), "ends before its start"),
+        (Span(11, 11.2), "ends before this span"),
         (Span(0, 1, 2), "no channel 2"),
     ):
         with pytest.raises(AudioError, match=cause):
