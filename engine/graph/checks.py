@@ -1,5 +1,6 @@
 """The rules of a well-formed graph. Compiled code has no bounds checks: it relies on these."""
 
+import functools
 from collections import Counter
 
 import numpy as np
@@ -36,8 +37,11 @@ def check(graph: Graph) -> None:
     def type_of(cells: Cells, reader: int) -> str:
         if not cells.size:
             return FLOAT
+        first, (last, element) = int(cells.min()) >> 32, divmod(int(cells.max()), 1 << 32)
+        _require(0 <= first <= last < reader, "reads a value that comes later")
+        if first == last and element < sizes[last]:  # most operands, and far quicker
+            return graph.nodes[last].dtype
         nodes = node_of(cells)
-        _require(0 <= nodes.min() <= nodes.max() < reader, "reads a value that comes later")
         _require((element_of(cells) < sizes[nodes]).all(), "reads past the end of a value")
         kinds = integer[nodes[cells != ZERO]]  # zero has the same bits in both types
         _require(kinds.all() or not kinds.any(), "mixes types in one operand")
@@ -98,7 +102,7 @@ def _check_node(node: Node, types: list[str]) -> None:
     if isinstance(node, Map):
         _require(0 < len(types) <= _LONGEST_FORMULA, "has no operand, or too many")
         _require(all(x.shape == (node.size,) for x in node.inputs), "has unequal operands")
-        _check_formula(node.formula, types, node.dtype)
+        _check_formula(node.formula, tuple(types), node.dtype)
     elif isinstance(node, Constant | Memory):
         values = node.values if isinstance(node, Constant) else node.initial
         _require(values.dtype == node.dtype, "holds values of another type")
@@ -142,10 +146,11 @@ def _check_affine(node: Affine) -> None:
         _require(runs.all(), "has rows that do not lie side by side")
     _require(node.bias.shape == weights.shape[:2], "has a misshapen bias")
     if node.activation is not None:
-        _check_formula(node.activation, [FLOAT], FLOAT)
+        _check_formula(node.activation, (FLOAT,), FLOAT)
 
 
-def _check_formula(formula: Formula, inputs: list[str], result: str) -> None:
+@functools.lru_cache(1024)  # the same few formulas come again and again
+def _check_formula(formula: Formula, inputs: tuple[str, ...], result: str) -> None:
     _require(len(formula) <= _LONGEST_FORMULA, "has a formula that is too long")
     for line, term in enumerate(formula):
         _require(all(0 <= arg < line for arg in term.args), "has a formula out of order")

@@ -3,7 +3,6 @@
 import random
 import re
 import shutil
-import tracemalloc
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 
 from support.data import shared
 from support.ir import Ir, noise, step
+from support.memory import memory_limit
 from voxloom.engine import Engine, ModelError, load
 
 
@@ -144,7 +144,9 @@ def check_mutants(original, folder, count, seed=0):
         path.with_suffix(".bin").write_bytes(damaged)
         try:
             model = load(path)
-        except ModelError:
+        except ModelError as error:
+            if "this machine's memory" in str(error):  # a limit should have come first
+                raise
             continue
         zeros = {name: np.zeros((1, *shape), "f") for name, shape in model.inputs.items()}
         assert Engine(model, backend="reference").step(zeros).keys() == model.outputs.keys()
@@ -158,10 +160,6 @@ def check_mutants(original, folder, count, seed=0):
 )
 def test_a_mutant_is_refused_or_runs(tmp_path, pattern, count):
     files = sorted(shared("ir").glob(pattern))
-    tracemalloc.start()
-    try:
+    with memory_limit(1 << 30):
         loaded = sum(check_mutants(file, tmp_path, count, seed) for seed, file in enumerate(files))
-        assert tracemalloc.get_traced_memory()[1] < 1 << 30
-    finally:
-        tracemalloc.stop()
     assert 0 < loaded < count * len(files)
