@@ -1,25 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARM := .venv/arm
+UV := $(BIN)/uv --quiet
+export OPENBLAS_NUM_THREADS := 1
 
-.PHONY: demo test test-frameworks test-wheel test-arm lint bench
+.PHONY: demo test test-frameworks test-wheel test-oldest test-newest test-arm lint bench
 
 demo: .venv/installed
 	$(BIN)/voxloom score samples/speech.flac
 
 test: .venv/installed-dev
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-frameworks: .venv/frameworks/installed
-	OPENBLAS_NUM_THREADS=1 .venv/frameworks/bin/pytest -q -n 2 --dist loadfile \
+	.venv/frameworks/bin/pytest -q -n 2 --dist loadfile \
 		tests/isolated/test_livekit.py tests/isolated/test_pipecat.py tests/isolated/test_bench.py
 
 test-wheel: .venv/installed-dev
 	$(BIN)/pytest -q tests/isolated/test_wheel.py
 
+# The lowest versions that pyproject.toml allows; and the newest Python, which needs micromamba.
+test-oldest test-newest: test-%: .venv/%/installed
+	.venv/$*/bin/pytest -q tests/isolated/test_versions.py tests/stream/test_manifest.py \
+		tests/engine/codegen/test_interpreter.py tests/tools/test_terminal.py
+
 # Runs the NEON code on an emulator, in about five minutes. It needs qemu-user and micromamba.
 test-arm: $(ARM)/installed
-	PYTHONPATH=.ci OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu neoverse-n1 \
+	PYTHONPATH=.ci qemu-aarch64 -cpu neoverse-n1 \
 		-L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python -m pytest -q \
 		tests/engine/codegen/test_lone.py tests/engine/codegen/test_maths.py \
 		tests/engine/codegen/test_targets.py tests/engine/quantize/test_quantize.py \
@@ -42,16 +49,26 @@ bench: .venv/installed-dev .venv/frameworks/installed
 
 # Importing OpenVINO sends telemetry unless one has opted out.
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/opt_in_out --opt_out
 	touch $@
 
 # Pipecat holds soundfile and protobuf back, so the frameworks get an environment of their own.
-.venv/frameworks/installed: pyproject.toml
-	$(PYTHON) -m venv .venv/frameworks
-	.venv/frameworks/bin/pip install --quiet --no-compile --editable '.[livekit,pipecat]' \
+.venv/frameworks/installed: .venv/installed-dev
+	$(UV) venv --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --python $(@D) --editable '.[livekit,pipecat]' \
 		livekit-plugins-silero pytest pytest-xdist
-	.venv/frameworks/bin/pip install --quiet --no-deps silero-vad==6.3
+	$(UV) pip install --python $(@D) --no-deps silero-vad==6.3
+	touch $@
+
+.venv/oldest/installed: .venv/installed-dev
+	$(UV) venv --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --python $(@D) --resolution lowest-direct --editable . 'pytest>=8.1'
+	touch $@
+
+.venv/newest/installed: .venv/installed-dev
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python
+	$(UV) pip install --python $(@D) --editable . pytest
 	touch $@
 
 $(ARM)/installed: pyproject.toml
