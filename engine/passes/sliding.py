@@ -14,7 +14,7 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.builder import Builder, Tensor
-from voxloom.engine.graph.cells import ZERO, Array, Cells, CellTable, cells_of, element_of
+from voxloom.engine.graph.cells import ZERO, Array, Cells, CellTable, Shape, cells_of, element_of
 from voxloom.engine.graph.nodes import Affine, Constant, Graph, Input, Map, Node, Reduce
 from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.rewrite import rewrite
@@ -23,15 +23,15 @@ from voxloom.engine.runtime.reference import Trace
 _AGELESS = 1 << 40  # the age of what depends on no frame
 
 
-def slide(graph: Graph, name: str, axis: int, before: Array) -> Graph:
+def slide(graph: Graph, name: str, axis: int, step: int, before: Array) -> Graph:
     """The graph whose input `name` takes only the rows that are new, along a first axis.
 
-    The rows of the window lie along `axis`, oldest first. `before` is the frame that is taken to
-    have come on every step before the first; its size says how many rows a step brings.
+    The rows of the window lie along `axis`, oldest first, and a frame is `step` of them. `before`
+    is the frame that is taken to have come on every step before the first.
     """
     graph = remove_dead_code(graph)
     window = graph.inputs[name]
-    places, ages, frame = _arrivals(window, axis, before.size)
+    places, ages, frame = _arrivals(window, axis, step, before.size)
     kinds = _Kinds(graph, window, places, ages)
     depths = _depths(graph, kinds)
 
@@ -59,21 +59,21 @@ def slide(graph: Graph, name: str, axis: int, before: Array) -> Graph:
     return remove_dead_code(rewrite(graph, visit))
 
 
-def _arrivals(window: Input, axis: int, size: int) -> tuple[Array, Array, tuple[int, ...]]:
+def _arrivals(window: Input, axis: int, step: int, size: int) -> tuple[Array, Array, Shape]:
     """For each element of the window, its place in its frame and its age; and a frame's shape."""
     shape = window.shape
     if not 0 <= axis < len(shape):
         raise ModelError(f"input {window.name!r} has shape {shape}, and so no axis {axis}")
     row = shape[:axis] + shape[axis + 1 :]
     width = window.size // shape[axis]
-    if size % width or size > window.size:
+    if size != step * width or step > shape[axis]:
         raise ModelError(
             f"input {window.name!r} of shape {shape} has {shape[axis]} rows of {width} along axis "
-            f"{axis}, which a frame of {size} values cannot slide through"
+            f"{axis}, so it cannot move by {step} for each frame of {size} values"
         )
     from_end = np.arange(-window.size, 0).reshape(-1, *row)
     frames, places = np.divmod(np.moveaxis(from_end, 0, axis).ravel(), size)
-    return places, -1 - frames, (size // width, *row)
+    return places, -1 - frames, (step, *row)
 
 
 class _Kinds:

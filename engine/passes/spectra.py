@@ -1,7 +1,8 @@
 """An affine whose weights are a windowed Fourier basis becomes an FFT.
 
 Models that were exported with their STFT inside have it as a convolution. It is recognised by its
-values alone: every row must be one window times the cosine or sine of a bin.
+values alone: every row must be one window times the cosine or sine of a bin. Where the cosines
+and the sines are two convolutions of one signal, they share one FFT.
 """
 
 import numpy as np
@@ -19,33 +20,50 @@ _TOLERANCE = 3e-7  # of the largest weight: what rounding a true basis to float3
 def use_fft(graph: Graph) -> Graph:
     candidates = (node for node in graph.nodes if type(node) is Affine and not node.activation)
     bases = {node.weights_id: node.weights for node in candidates}
-    found = {key: basis for key, weights in bases.items() if (basis := _as_basis(weights))}
+    windows = [window for each in bases.values() if (window := _window(each)) is not None]
+    found = {
+        key: basis
+        for key, weights in bases.items()
+        for window in windows
+        if (basis := _as_basis(weights, window))
+    }
+    spectra: dict[tuple[int, bytes, bytes], Tensor] = {}
 
     def visit(b: Builder, _: int, node: Node) -> Cells:
         if not isinstance(node, Affine) or node.activation or node.weights_id not in found:
             return b.add(node)
         n, window, bins, parts, signs = found[node.weights_id]
         with b.layer(node.layer):
-            y = rfft(b, Tensor(b, node.inputs[0][0]), n, window)[:, bins, parts]
+            x = node.inputs[0][0]
+            if (key := (n, window.tobytes(), x.tobytes())) not in spectra:
+                spectra[key] = rfft(b, Tensor(b, x), n, window)
+            y = spectra[key][:, bins, parts]
             shifted: Tensor = y * signs + node.bias[0]  # folding drops a 1 and a 0
             return shifted.cells.ravel()
 
     return rewrite(graph, visit) if found else graph
 
 
-def _as_basis(weights: Array) -> tuple[int, Array, Array, Array, Array] | None:
-    """The length and window; and each row's bin, part (0 real, 1 imaginary) and sign."""
-    groups, outputs, taps = weights.shape
-    if groups > 1 or min(outputs, taps) < _SHORTEST:
+def _window(weights: Array) -> Array | None:
+    """The row that no other exceeds, as the cosine of bin 0 is. Sines alone have none."""
+    if len(weights) > 1 or min(weights.shape[1:]) < _SHORTEST:
         return None
     rows = weights[0]
-    # No row exceeds the window, which is itself the row of bin 0.
-    window = np.abs(rows).max(axis=0)
-    slack = _TOLERANCE * float(window.max())
-    is_window = np.abs(np.abs(rows) - window).max(axis=1) <= slack
-    if not slack or not is_window.any():
+    largest = np.abs(rows).max(axis=0)
+    is_window = np.abs(np.abs(rows) - largest).max(axis=1) <= _TOLERANCE * largest.max()
+    if not largest.any() or not is_window.any():
         return None
-    window = max(rows[is_window], key=lambda row: abs(row.sum())).astype(np.float64)
+    return np.asarray(max(rows[is_window], key=lambda row: abs(row.sum())), np.float64)
+
+
+def _as_basis(weights: Array, window: Array) -> tuple[int, Array, Array, Array, Array] | None:
+    """The length and window; and each row's bin, part (0 real, 1 imaginary) and sign."""
+    groups, outputs, taps = weights.shape
+    rows, slack = weights[0], _TOLERANCE * float(np.abs(window).max())
+    if groups > 1 or outputs < _SHORTEST or taps != len(window) or not rows.any():
+        return None
+    if (np.abs(rows) > np.abs(window) + slack).any():
+        return None
     for n in {taps, 1 << (taps - 1).bit_length(), 2 * outputs - 2, outputs - 2}:
         if not taps <= n <= 4 * taps:
             continue

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from voxloom.tools.bench import file, live, network
+from voxloom.tools.bench import file, live, network, wake
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.timing import one_core, seconds_option
 from voxloom.tools.output.terminal import StatusLine
@@ -49,5 +49,6 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
         status.clear()
         show([*figures, *few], markdown)
         figures[:0] = live.measure(live.ROWS, seconds, markdown)
+        figures += wake.measure(wake.TARGETS, seconds, markdown)
     if chart:
         draw(figures, chart)

@@ -1,7 +1,7 @@
 """`voxloom bench wake`: openWakeWord through the public calls, beside its makers' package."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import click
 import numpy as np
@@ -16,7 +16,7 @@ _WORD, _PEER = "hey_jarvis", "openWakeWord"
 _RATE, _PACKET = 16000, 1280
 _WARM = 26  # frames after which neither side remembers how it started
 _TOLERANCE = 1e-3
-_TARGETS = {1: 8, 256: 15}
+TARGETS = {1: 8, 256: 15}
 
 
 @click.command()
@@ -24,7 +24,7 @@ _TARGETS = {1: 8, 256: 15}
     "--streams",
     type=click.IntRange(1, 4096),
     multiple=True,
-    default=list(_TARGETS),
+    default=list(TARGETS),
     show_default=True,
     help="How many run at once. May be repeated.",
 )
@@ -43,7 +43,7 @@ def command(streams: tuple[int, ...], seconds: float) -> None:
         measure(streams, seconds)
 
 
-def measure(counts: tuple[int, ...], seconds: float, markdown: bool = False) -> list[Figure]:
+def measure(counts: Iterable[int], seconds: float, markdown: bool = False) -> list[Figure]:
     with extras.needing("peers"):
         import openwakeword
     pipeline = Pipeline.load(f"openwakeword:{_WORD}")
@@ -70,7 +70,7 @@ def measure(counts: tuple[int, ...], seconds: float, markdown: bool = False) -> 
             times = race_over(packets, {OURS: ours, _PEER: theirs}, seconds)
         times[OURS] /= count
         work = f"openwakeword, feed and poll, {count:,} stream{'s' * (count > 1)}"
-        return Figure(work, times, target=_TARGETS.get(count))
+        return Figure(work, times, target=TARGETS.get(count))
 
     figures = [*map(figure, counts)]
     show(figures, markdown, "CPU µs a frame")

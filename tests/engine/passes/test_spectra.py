@@ -37,6 +37,15 @@ def test_a_fourier_basis_becomes_a_cheaper_fft(weights):
     assert cost[0] < cost[1] / 2
 
 
+def test_cosines_and_sines_in_two_layers_share_one_fft():
+    b, weights = Builder(), basis(256, 256)
+    x = b.input("x", (3, 256))
+    split = b.finish({"y": b.concat([b.affine(x, half) for half in np.split(weights, 2)], 1)})
+    model, frames = Model(split), random_inputs(Model(split), 2)
+    assert_close(Engine(model).run(frames), Engine(model, backend="reference").run(frames), 3e-6)
+    assert sum(node.operations for node in model.optimised.nodes) < 3 * weights.size / 4
+
+
 def test_weights_that_are_only_like_a_basis_stay():
     trained = basis(256, 256)
     trained[40, 100] += 1e-6
