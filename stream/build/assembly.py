@@ -58,16 +58,13 @@ class Assembly:
         if network.window_axis is None:
             return model
         port, takes = next(iter(model.inputs)), network.takes
-        frame = self._signal(
-            (takes.get(port) if isinstance(takes, dict) else takes) or self._latest
-        )
+        signal = takes.get(port) if isinstance(takes, dict) else takes
+        so_far = self._time.finish({OUTPUT: self._signal(signal or self._latest)}, self._clock)
         steps, size = self._clock.delay + 1, self.framing.size
-        so_far = Engine(Model(self._time.finish({OUTPUT: frame}, self._clock)), backend="reference")
-        silence = so_far.run(
-            {SAMPLES: np.zeros((steps, size)), FILLED: np.full(steps, float(size))}
-        )
+        frames = {SAMPLES: np.zeros((steps, size)), FILLED: np.full(steps, float(size))}
+        (silence,) = Engine(Model(so_far), backend="reference").run(frames)[OUTPUT]
         try:
-            graph = slide(model.graph, port, network.window_axis, silence[OUTPUT][0])
+            graph = slide(model.graph, port, network.window_axis, network.window_step, silence)
         except ModelError as error:
             raise ValueError(f"{network.path}: {error}") from None
         return Model(graph, model.ranges, model.quantization, model.companions)

@@ -49,7 +49,7 @@ class Network(_Table, frozen=True, kw_only=True):
     scale: float = 1  # its outputs are multiplied by this, after the activation,
     offset: float = 0  # and then this is added
     window_axis: Count | None = None  # its first input holds the last few frames, along this axis
-    window_step: Annotated[int, msgspec.Meta(ge=1)] = 1  # rows of that window in each frame
+    window_step: Frames = 1  # rows of that window in each frame
     lag: Context = 0  # its mask, filter or spectrum is for the frame this long before its input's
     taps: Frames = 1  # of its filter
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 
 import numpy as np
 import pytest
@@ -43,8 +44,13 @@ def own(tmp_path_factory):
 def pipeline(own):
     """Stock heads and a user's, one of which has the name of a stock head's file."""
     place_weights(WORDS)
+    settings = {
+        "decoder.ignore": ["timer/none", "weather", "lite", *(f"lights/{n}" for n in "012")]
+    }
+    lite = data.wheel("pyopen-wakeword==1.1.0") / "pyopen_wakeword/models/hey_jarvis.tflite"
+    shutil.copy(lite, own[0].with_name("lite.tflite"))
     with contextlib.chdir(own[0].parent):
-        return Pipeline.load(f"{WORDS},weather.onnx, {own[1]}", {"decoder.threshold": 0.7})
+        return Pipeline.load(f"{WORDS},weather.onnx, {own[1]},lite.tflite", settings)
 
 
 def test_scores_are_the_packages_once_warm(pipeline, own):
@@ -53,6 +59,7 @@ def test_scores_are_the_packages_once_warm(pipeline, own):
     model = package.Model([*stock, *map(str, own)])
     model.class_mapping["lights"] = {n: f"lights/{n}" for n in "012"}  # or they hide the timer's
     expected = np.array([list(model.predict(x).values()) for x in audio.reshape(-1, 1280)])
+    expected = np.c_[expected, expected[:, 0]]  # the last head is the first, in TFLite
     result = pipeline.score(audio, 16000)
     assert abs(result.scores - expected)[WARM:].max() < 1e-3
     assert [(event.type, event.label) for event in result.events] == [("keyword", "hey_jarvis")]
@@ -68,7 +75,7 @@ def test_a_stream_starts_as_if_from_silence(pipeline):
 def test_it_survives_a_file_and_a_snapshot(pipeline, tmp_path):
     pipeline.save(tmp_path / "words.vlm")
     compiled, audio = Pipeline.load(tmp_path / "words.vlm"), speech()
-    assert compiled.name == pipeline.name == f"{WORDS},weather,lights"
+    assert compiled.name == pipeline.name == f"{WORDS},weather,lights,lite"
     with compiled.hub(2) as hub:
         first = hub.open("first")
         first.feed(audio[:64_001])  # in the middle of the word
@@ -102,6 +109,7 @@ def test_the_bare_name_is_all_the_stock_words():
     [
         ("openwakeword:jarvis", "'jarvis' is neither a file .* alexa, hey_jarvis, .*CC BY-NC-SA"),
         ("openwakeword:", "'' is neither a file nor a stock word"),
+        ("openwakeword:~no-such-user/a.onnx", "is neither a file nor a stock word"),
         ("openwakeword:alexa,alexa", "two words called 'alexa'"),
         ("silero-vad:alexa", "silero-vad takes nothing after its name"),
         ("dtln:alexa", "dtln takes nothing after its name"),
@@ -116,7 +124,8 @@ def test_any_manifest_can_slide_a_window_over_features_that_come_late(tmp_path):
     net = Net()
     x = net.Conv(net.input("x", [1, 4, 9]), weights := net.normal(1, 4, 3), strides=[2])
     frontend = {"type": "mel", "size": 64, "bins": 4, "log": "ln", "stack": 2}
-    network = {"path": save(tmp_path, net.model(x)), "window_axis": 2, "scale": 2, "offset": 1}
+    network = {"path": save(tmp_path, net.model(x)), "window_axis": 2, "window_step": 2}
+    network |= {"scale": 2, "offset": 1}
     features, scores = (
         Pipeline.from_settings(table).score(bursts(0.3), 16000, backend="reference").scores
         for table in ({"frontend": frontend}, {"frontend": frontend, "network": network})

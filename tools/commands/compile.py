@@ -54,7 +54,7 @@ def command(
     if more and not precision.calibrate:
         raise click.UsageError(f"{more[0]} follows no --calibrate; to name the result, use -o")
     precision = replace(precision, calibrate=(*precision.calibrate, *more))
-    output = output or Path(f"{Path(model).stem}.vlm")
+    output = output or Path(f"{Path(model).stem.replace(':', '-')}.vlm")
     source = open_model(model, loading, settings)
     Inputs(lists=[*files_of(model, source, loading), *precision.files]).protect([output])
     _check_replaceable(output)

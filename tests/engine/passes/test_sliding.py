@@ -40,7 +40,7 @@ def test_every_step_equals_the_whole_window_from_the_start(seed, tmp_path):
     path, rng = save(tmp_path, random_network(seed)), np.random.default_rng(seed)
     step = (1, 2, 3, 4, 8, 48)[seed % 6]
     before, frames = (rng.normal(size=(n, step, 1, 2, 6)).astype("f") for n in (1, 12 + 48 // step))
-    model = Model(slide(load(path).graph, "x", 2, before))
+    model = Model(slide(load(path).graph, "x", 2, step, before))
     (ours,) = Engine(model, backend="reference" if seed else "native").run({"x": frames}).values()
 
     rows = np.concatenate([*before.repeat(48, axis=0), *frames]).transpose(1, 2, 0, 3)
@@ -54,7 +54,7 @@ def test_each_row_is_computed_once_even_if_a_stride_spans_several_steps(step, ro
     x = net.input("x", [1, 5, 40])
     for stride in 1, 2, 2:
         x = net.Conv(x, net.normal(5, 5, 3), strides=[stride])
-    graph = slide(load(save(tmp_path, net.model(x))).graph, "x", 2, np.zeros(5 * step))
+    graph = slide(load(save(tmp_path, net.model(x))).graph, "x", 2, step, np.zeros(5 * step))
     assert [node.operations for node in graph.nodes if node.operations] == [150 * n for n in rows]
 
 
@@ -62,16 +62,16 @@ def test_other_inputs_and_memories_are_never_taken_from_the_past():
     b = Builder()
     x, gain, total = b.input("x", (3,)), b.input("gain", ()), b.memory("total", np.ones(()))
     b.write("total", total + gain)
-    graph = slide(b.finish({"y": x * x * gain + total}), "x", 0, np.array([5.0]))
+    graph = slide(b.finish({"y": x * x * gain + total}), "x", 0, 1, np.array([5.0]))
     y = Engine(Model(graph), backend="reference").run({"x": [[1.0], [2.0]], "gain": [2.0, 3.0]})
     assert y["y"].tolist() == [[51, 51, 3], [78, 6, 15]]
 
 
 @pytest.mark.parametrize(
-    ("axis", "size", "message"),
-    [(2, 4, "no axis 2"), (0, 6, "8 rows of 4 .* frame of 6"), (0, 36, "frame of 36")],
+    ("axis", "step", "size", "message"),
+    [(2, 1, 4, "no axis 2"), (0, 1, 8, "8 rows of 4 .* frame of 8"), (0, 9, 36, "frame of 36")],
 )
-def test_a_frame_that_does_not_fit_is_refused(axis, size, message):
+def test_a_frame_that_does_not_fit_is_refused(axis, step, size, message):
     b = Builder()
     with pytest.raises(ModelError, match=message):
-        slide(b.finish({"y": -b.input("x", (8, 4))}), "x", axis, np.zeros(size))
+        slide(b.finish({"y": -b.input("x", (8, 4))}), "x", axis, step, np.zeros(size))
