@@ -3,8 +3,7 @@
 import functools
 import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,12 +13,15 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.structs import FLOATS
-from voxloom.stream import catalogue
+from voxloom.engine.storage import atomic_write
 from voxloom.stream.audio.given import Given, opened
-from voxloom.stream.build import bundles, manifest, stages, validation
+from voxloom.stream.build import bundles, loading
+from voxloom.stream.build.parts import INPUT, Part
+from voxloom.stream.build.stages import Stage, feeding
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import AudioError, ManifestError, StreamError
 from voxloom.stream.results import Result, joined
+from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.hub import Hub
 from voxloom.stream.runtime.slots import TURN, Slots
 
@@ -27,47 +29,39 @@ Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
 
 class Pipeline:
-    """A front end, networks and a decoder. Immutable, and shared by any number of hubs."""
+    """Stages, each a front end, networks and a decoder. Immutable, and shared by hubs."""
 
-    def __init__(self, source: manifest.Manifest) -> None:
-        self._manifest = source
-        self._stages: dict[int, stages.Stage] = {}
-        self._lock = threading.Lock()
-        self.stage_at(self.rates[-1])  # other rates are loaded by their first stream
+    def __init__(self, name: str, parts: Sequence[Part]) -> None:
+        self.name, self.parts = name, tuple(parts)
+        for part in parts:
+            part.at(self.rates[-1])  # other rates are loaded by their first stream
 
     @classmethod
     def load(
         cls, name_or_path: str | os.PathLike[str], settings: Mapping[str, object] | None = None
     ) -> Self:
-        """From the catalogue, a manifest or a `.vlm`. `settings`: `{"decoder.threshold": 0.6}`."""
-        if isinstance(name_or_path, str) and (
-            known := catalogue.manifest_of(name_or_path, settings)
-        ):
-            return cls(known)
-        path = Path(name_or_path)
-        if not path.exists() and str(name_or_path) == path.stem:
-            fix = validation.suggestion(path.name, catalogue.names())
-            raise ManifestError(f"{path.name!r} is neither a file nor in the catalogue: {fix}")
-        if bundles.is_pipeline(path):
-            return cls(bundles.read(path, settings or {}))
-        if path.suffix.lower() in (".onnx", ".tflite", ".xml", ".vlm") and path.exists():
-            raise ManifestError(f"{path} is a network: give a manifest that names it in [network]")
-        return cls(manifest.read(path, settings))
+        """From the catalogue, a manifest or a `.vlm`, or several joined by "+".
+
+        `settings` are like `{"decoder.threshold": 0.6}`, after a stage's name where needed.
+        """
+        return cls(*loading.load(name_or_path, settings or {}))
 
     @classmethod
     def from_settings(
         cls, table: Mapping[str, object], folder: str | os.PathLike[str] = "."
     ) -> Self:
         """From a manifest's content. Paths in it start from `folder`."""
-        return cls(manifest.parse(table, Path(folder), "settings", "pipeline"))
+        return cls(*loading.parse(table, Path(folder), "settings", "pipeline", {}))
 
     def with_decoder(self, factory: Callable[[], StreamDecoder]) -> Self:
-        """This pipeline with a decoder of your own: `factory` makes one for each stream."""
-        if self.makes_audio:
-            raise ManifestError(f"{self.name} makes audio, so it has no scores to decode")
-        recipes = self._manifest.recipes
+        """This pipeline with your own decoder in its last stage: `factory` makes one a stream."""
+        *earlier, last = self.parts
+        if last.makes_audio:
+            raise ManifestError(f"{last.name} makes audio, so it has no scores to decode")
+        recipes = last.manifest.recipes
         plugged = {rate: replace(recipes[rate], decoder=Plugged(factory)) for rate in recipes}
-        return type(self)(replace(self._manifest, recipes=plugged))
+        last = replace(last, manifest=replace(last.manifest, recipes=plugged))
+        return type(self)(self.name, [*earlier, last])
 
     def quantize(
         self, precision: str, calibration: Iterable[Recording] | None = None, **options: Any
@@ -77,31 +71,52 @@ class Pipeline:
         Each recording, a file or `(samples, rate)`, calibrates every network at every rate.
         """
         given = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
-        data = None if given is None else functools.partial(self._fed, recordings=list(given))
-        each = [self.stage_at(rate) for rate in self.rates]
-        return type(self)(bundles.quantized(self._manifest, each, precision, data, options))
+        recordings, parts = list(given or ()), []
+        for part in self.parts:
+            if _has_network(part) or not any(map(_has_network, self.parts)):
+                data = functools.partial(self.network_inputs, part, recordings)
+                each, fed = [*map(part.at, part.rates)], None if given is None else data
+                fixed = bundles.quantized(part.manifest, each, precision, fed, options)
+                part = replace(part, manifest=fixed)
+            parts.append(part)
+        return type(self)(self.name, parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole pipeline as one `.vlm` file, which `Pipeline.load` reads."""
-        bundles.write(Path(path), self._manifest, [self.stage_at(rate) for rate in self.rates])
+        each = {x.name: bundles.encode(x.manifest, [*map(x.at, x.rates)]) for x in self.parts}
+        data = each[self.parts[0].name]
+        if len(each) > 1:
+            entries = [
+                {"model": x.name, "name": x.name, "when": x.when, "pre_roll_ms": x.pre_roll_ms}
+                for x in self.parts
+            ]
+            data = bundles.encode_list({"version": 2, "name": self.name, "stage": entries}, each)
+        with atomic_write(Path(path)) as file:
+            file.write(data)
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """Their names, in order."""
+        return tuple(part.name for part in self.parts)
 
     @property
     def precision(self) -> str:
-        return self.stage_at(self.rates[-1]).precision
-
-    @property
-    def name(self) -> str:
-        return self._manifest.name
+        """The narrowest in use."""
+        used = {part.at(self.rates[-1]).precision for part in self.parts}
+        return min(used, key=["int8", "int16", "float32"].index)
 
     @property
     def rates(self) -> tuple[int, ...]:
-        """The native sample rates, rising. Any other is resampled to the highest."""
-        return tuple(self._manifest.recipes)
+        """The stages' native sample rates, rising. A stage resamples any other to its highest."""
+        return tuple(sorted({rate for part in self.parts for rate in part.rates}))
 
     @property
     def latency(self) -> float:
         """The seconds of audio that a result waits for, at the highest rate, with look-ahead."""
-        return self.stage_at(self.rates[-1]).latency
+        waits = {INPUT: 0.0}
+        for number, part in enumerate(self.parts):
+            waits[number] = waits[part.hears] + part.at(self.rates[-1]).latency
+        return max(waits.values())
 
     @property
     def frame_seconds(self) -> float:
@@ -110,12 +125,13 @@ class Pipeline:
 
     @property
     def makes_audio(self) -> bool:
-        return self.stage_at(self.rates[-1]).skip is not None
+        return any(part.makes_audio for part in self.parts)
 
     @property
     def subject(self) -> str | None:
         """What it finds: "speech", or other "events". None if it gives no events."""
-        return self.stage_at(self.rates[-1]).decoder.subject
+        subjects = [part.decoder.subject for part in self.parts if part.decoder.subject]
+        return "events" if len(subjects) > 1 else next(iter(subjects), None)
 
     def hub(
         self,
@@ -126,7 +142,7 @@ class Pipeline:
         buffer_seconds: float = 600,
     ) -> Hub:
         """A hub for up to `slots` live streams, each with up to `buffer_seconds` waiting."""
-        return Hub(Slots(self.stage_at, slots, threads, backend), self.rates[-1], buffer_seconds)
+        return Hub(Chain(self.parts, slots, threads, backend), self.rates[-1], buffer_seconds)
 
     def score(
         self,
@@ -137,39 +153,51 @@ class Pipeline:
         backend: str = "native",
     ) -> Result:
         """Run a whole file, or samples and their rate. Channels are mixed unless one is picked."""
+        chain = Chain(self.parts, 1, 1, backend, live=False)
         with opened(audio, rate, channel) as (name, blocks, own_rate):
-            return _score(Slots(self.stage_at, 1, 1, backend, live=False), name, blocks, own_rate)
+            return _score(chain, chain.open, name, blocks, own_rate)
 
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, rates={self.rates})"
 
-    def _fed(
-        self, rate: int, number: int, recordings: Iterable[Recording]
+    def stage_at(self, rate: int) -> Stage:
+        """Internal: the stage whose scores a stream at this rate gets, or else its audio."""
+        return max(reversed(self.parts), key=lambda part: not part.makes_audio).at(rate)
+
+    def network_inputs(
+        self, part: Part, recordings: Iterable[Recording], rate: int, number: int
     ) -> Iterator[dict[str, Array]]:
-        """For each recording, the frames that one of the networks is given at a native rate."""
-        whole = self.stage_at(rate)
-        start, inputs = stages.feeding(self._manifest, whole, number), whole.networks[number].inputs
+        """Internal: for each recording, what a stage's network is given at a native rate."""
+        whole = part.at(rate)
+        start, inputs = feeding(part.manifest, whole, number), whole.networks[number].inputs
         ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
+        before = (
+            type(self)(self.name, self.parts[: part.hears + 1]) if part.hears != INPUT else None
+        )
         for recording in recordings:
             audio, given = recording if isinstance(recording, tuple) else (recording, None)
             with opened(audio, given, None) as (name, blocks, own_rate):
-                result = _score(Slots(lambda _: start, 1, live=False), name, blocks, own_rate)
+                if before:
+                    heard = before.score(
+                        np.concatenate([np.zeros(0, "f"), *blocks]), own_rate
+                    ).audio
+                    blocks = iter([np.asarray(heard)])
+                slots = Slots(lambda _: start, 1, live=False)
+                result = _score(slots, slots.take, name, blocks, own_rate)
             if result.error:
                 raise AudioError(f"{name}: {result.error}")
             yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
 
-    def stage_at(self, rate: int) -> stages.Stage:
-        """Internal: what a stream at this rate runs."""
-        native = rate if rate in self._manifest.recipes else self.rates[-1]
-        with self._lock:
-            if native not in self._stages:
-                self._stages[native] = stages.make(self._manifest, native)
-            return self._stages[native]
+
+def _has_network(part: Part) -> bool:
+    return any(recipe.networks for recipe in part.manifest.recipes.values())
 
 
-def _score(slots: Slots, name: str, blocks: Iterable[Array], rate: int) -> Result:
+def _score(
+    slots: Slots, take: Callable[[int], int], name: str, blocks: Iterable[Array], rate: int
+) -> Result:
     try:
-        slot = slots.open(rate)
+        slot = take(rate)
     except StreamError as error:
         raise AudioError(f"{name}: {error}") from None
     results: list[Result] = []

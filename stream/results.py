@@ -7,6 +7,8 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 
+Widths = dict[str, int]  # scores in a row of each stage, in order; 0 for one that makes audio
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -17,10 +19,12 @@ class Event:
     end: float | None = None
     label: str | None = None
     score: float | None = None
+    stage: str | None = None  # its name, if the pipeline has several
+    audio: Array | None = field(default=None, compare=False, repr=False)  # of an utterance
 
     def as_dict(self) -> dict[str, str | float]:
-        """The fields that apply to this event."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        """The fields that apply to this event, apart from its audio."""
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         return {name: value for name, value in values.items() if value is not None}
 
 
@@ -34,6 +38,22 @@ class Result:
     error: str | None = None  # why the stream failed
     final: bool = False  # whether the stream has ended
     saturations: int = 0  # in a final result: the stream's values that did not fit fixed point
+    widths: Widths | None = field(default=None, repr=False)
+    others: dict[str, Array] | None = field(default=None, repr=False)  # than `scores` and `audio`
+
+    @property
+    def stages(self) -> dict[str, "Result"]:
+        """Each stage's own scores, audio and events, if the pipeline has several."""
+        widths, stages = self.widths or {}, {}
+        last = {bool(width): name for name, width in widths.items()}
+        for name, width in widths.items():
+            own = (self.others or {}).get(name, np.zeros((0, width) if width else 0, np.float32))
+            if name == last[bool(width)]:
+                own = self.scores if width else own if self.audio is None else self.audio
+            scores, audio = (own, None) if width else (np.zeros((0, 0), np.float32), own)
+            events = [event for event in self.events if event.stage == name]
+            stages[name] = Result(scores, events, audio, self.error, self.final)
+        return stages
 
 
 @dataclass(slots=True, eq=False)
@@ -48,18 +68,22 @@ class Batch:
     events: dict[Hashable, list[Event]]
     errors: dict[Hashable, str]  # of the streams that failed just now, or that end having failed
     ended: dict[Hashable, int]  # the streams whose last news this is, each with its saturations
+    widths: Widths | None = field(default=None, repr=False)
+    others: dict[Hashable, dict[str, Array]] = field(default_factory=dict, repr=False)
 
     def results(self) -> Iterator[tuple[Hashable, Result]]:
         """Each stream that has news, and a copy of it."""
         row = sample = 0
+        sparse = [each for each in (self.events, self.errors, self.ended, self.others) if each]
         counts = zip(self.ids, self.frames.tolist(), self.samples.tolist(), strict=True)
         for id, frames, samples in counts:
-            if frames or samples or id in self.events or id in self.errors or id in self.ended:
+            if frames or samples or any(id in each for each in sparse):
                 scores = self.scores[row : row + frames].copy()
                 audio = None if self.audio is None else self.audio[sample : sample + samples].copy()
                 events, error = self.events.get(id, []), self.errors.get(id)
                 final, saturations = id in self.ended, self.ended.get(id, 0)
-                yield id, Result(scores, events, audio, error, final, saturations)
+                stages = self.widths, self.others.get(id)
+                yield id, Result(scores, events, audio, error, final, saturations, *stages)
             row, sample = row + frames, sample + samples
 
     @classmethod
@@ -75,6 +99,8 @@ class Batch:
             {id: result.events} if result.events else {},
             {} if result.error is None else {id: result.error},
             {id: result.saturations} if result.final else {},
+            result.widths,
+            {id: result.others} if result.others else {},
         )
 
 
@@ -84,6 +110,9 @@ def joined(results: Sequence[Result]) -> Result:
     if len(results) == 1:
         return last
     audio = [result.audio for result in results if result.audio is not None]
+    others: dict[str, list[Array]] = {}
+    for name, values in (item for result in results for item in (result.others or {}).items()):
+        others.setdefault(name, []).append(values)
     return Result(
         np.concatenate([result.scores for result in results]),
         [event for result in results for event in result.events],
@@ -91,4 +120,6 @@ def joined(results: Sequence[Result]) -> Result:
         last.error,
         last.final,
         last.saturations,
+        last.widths,
+        {name: np.concatenate(parts) for name, parts in others.items()} or None,
     )

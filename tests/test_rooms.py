@@ -13,7 +13,6 @@ FORBIDDEN = {
     "stream": ("voxloom.tools", "voxloom.engine.codegen", "llvmlite", "onnxruntime", "openvino"),
 }
 DOCUMENTED = {"_asdict", "_exit", "_fields", "_replace"}  # by Python, for all to use
-KNOWN = {"_fed", "_model"}  # still to be removed
 
 
 def module_of(path):
@@ -54,7 +53,7 @@ def defined(nodes):
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in DOCUMENTED | KNOWN
+    return name.startswith("_") and not name.endswith("__") and name not in DOCUMENTED
 
 
 @pytest.mark.parametrize("room", FORBIDDEN)

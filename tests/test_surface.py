@@ -22,15 +22,13 @@ RETURNED = [RemoteStream, AsyncStream, _Model]  # by public calls, under no publ
 INTERNAL = {
     *(f"{kind}.__init__" for kind in ("Entry", "Hub", "Model", "Pipeline", "Stream")),
     *(f"{kind.__name__}.__init__" for kind in RETURNED),
-    *(
-        "Entry.path",
-        "Batch.of",
-        "Pipeline.stage_at",
-    ),
+    "Entry.path",
+    *(f"Pipeline.{name}" for name in ("network_inputs", "parts", "stage_at")),
+    *(f"{kind}.{name}" for kind in ("Batch", "Result") for name in ("others", "widths")),
     *(f"Model.{name}" for name in ("companions", "graph", "quantization", "ranges")),
     *(f"Model.{name}" for name in ("backend", "frame_groups", "native", "optimised")),
     *("Batch.__init__", "HubLike.__init__", "StreamLike.__init__"),
-    *("Batch.of", "Pipeline.stage_at"),
+    "Batch.of",
 }
 
 

@@ -14,7 +14,7 @@ from voxloom.engine.codegen import driver, ir, jit, python, resampling
 from voxloom.engine.codegen.ir import F32, F64, I8, I16, I64, POINTER, Fields, Function, Value
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.runtime import structs
-from voxloom.engine.runtime.structs import FILTER, NEWS, PIECE, STIRRED, STREAM, TURN
+from voxloom.engine.runtime.structs import FILTER, NEWS, PIECE, STIRRED, STREAM, TAP, TURN
 
 _TOGETHER = 64  # streams between steps of the network: enough for its lanes, few for the cache
 
@@ -67,6 +67,7 @@ class _Turn:
         # Rows of the line that hold what comes before a stream's first new frame.
         before = turn.history + (turn.hop - turn.size).max(0 - turn.lead)
         self.front = (before.max(0) + turn.hop - 1) // turn.hop
+        self.heard = f.variable(0)  # samples of the streams that are tapped
         with python.unlocked(f), driver.denormals_flushed(f):
             self._list_streams(*self._link(length // PIECE.size))
             fits = self._plan()
@@ -104,7 +105,8 @@ class _Turn:
                     else:
                         self.pieces.record(PIECE, s.tail).next = i
                 s.tail, piece.start, piece.next = i, start.value, -1
-                room = (s.blocked > 0).select(0, turn.share * s.width - s.bytes)
+                to_stop = turn.stops.item(slot) - turn.taken.item(slot) - s.bytes
+                room = (s.blocked > 0).select(0, to_stop.min(turn.share * s.width - s.bytes))
                 piece.used = 0
                 with f.when(kind.equals(structs.ENCODED)):
                     piece.used = size.min(room)
@@ -112,7 +114,7 @@ class _Turn:
                 with f.when(kind.equals(structs.FLOATS)):
                     piece.used = size.min(room // s.width * 4)
                     s.bytes += piece.used // 4 * s.width
-                with f.when(kind.equals(structs.END) & s.blocked.equals(0)):
+                with f.when(kind.equals(structs.END) & s.blocked.equals(0) & (to_stop > 0)):
                     piece.used, s.ending, s.frames = size, 1, self.audio.at(start.value).load(I64)
                 with f.when(piece.used < size):
                     s.blocked = turn.left = 1
@@ -130,12 +132,13 @@ class _Turn:
     def _plan(self) -> Value:
         """Count each stream's samples and frames. Says whether there is room for them all."""
         f, turn = self.f, self.turn
-        rows, most, work, results = (f.variable(0) for _ in range(4))
+        rows, most, work, results, heard = (f.variable(0) for _ in range(5))
         with f.loop(0, turn.streams) as i:
             slot = turn.news.record(NEWS, i).slot
             s = self._stream(slot)
             s.count = (turn.taken.item(slot) % s.width + s.bytes) // s.width
             s.heard = s.seen + self._through(s.inward, slot, s.count, s.ending, work)
+            heard.value += s.tapped * s.count
             s.first = self._complete(s.seen)
             s.frames = s.frames.max(self._complete(s.heard)) - s.first
             own = self._line_rows(s)
@@ -143,8 +146,8 @@ class _Turn:
             outputs = (s.frames + s.ending * turn.tail) * turn.outputs
             results.value += self._through(s.outward, slot, outputs, s.ending, work)
         fits = f.constant(ir.BOOL, 1)
-        needs = rows.value.min(most.value * _TOGETHER), work.value, results.value
-        for name, need in zip(("line_rows", "work_size", "results_size"), needs, strict=True):
+        needs = rows.value.min(most.value * _TOGETHER), work.value, results.value, heard.value
+        for name, need in zip(structs.ROOM, needs, strict=True):
             fits &= need <= getattr(turn, name)
             setattr(turn, name, need.max(getattr(turn, name)))
         return fits
@@ -175,7 +178,7 @@ class _Turn:
 
     def _run(self) -> None:
         f, turn = self.f, self.turn
-        turn.stirs = turn.rows = turn.samples = turn.flags = 0
+        turn.stirs = turn.taps = turn.rows = turn.samples = turn.flags = 0
         ports = f.stack(I8.times(4 * driver.PORT.size))
         pitches = turn.pitch, turn.hop * 4, f.constant(I64, 4), turn.outputs * 4
         for port, address in enumerate((turn.records, turn.line, turn.filled, turn.made)):
@@ -232,11 +235,19 @@ class _Turn:
         history, size = self._record(slot).at(turn.own + STREAM.size), turn.history * 4
         new, filter = samples.at(s.seen * 4), s.inward.record(FILTER)
         new.at(size * -1).copy_from(history, size)
-        for plain in f.either(s.inward.equals(0)):
-            self._decode_pieces(slot, s, new if plain else resampling.intake(filter, turn.work))
-            if not plain:
-                made = f.call(POINTER, self.resample, s.inward, slot, turn.work, s.count, s.ending)
-                new.copy_from(made, (s.heard - s.seen) * 4)
+        place = ir.Variable(new)
+        with f.when(s.inward.differs(0)):
+            place.value = resampling.intake(filter, turn.work)
+        decoded = place.value
+        self._decode_pieces(slot, s, decoded)
+        with f.when(s.tapped * s.count > 0):
+            start, end = self.heard.value, self.heard.value + s.count
+            turn.heard.at(start * 4).copy_from(decoded, s.count * 4)
+            turn.tapped.record(TAP, turn.taps).fill(slot, start, end)
+            turn.taps, self.heard.value = turn.taps + 1, end
+        with f.when(s.inward.differs(0)):
+            made = f.call(POINTER, self.resample, s.inward, slot, turn.work, s.count, s.ending)
+            new.copy_from(made, (s.heard - s.seen) * 4)
         s.seen = heard = s.heard
         history.copy_from(samples.at(heard * 4 - size), size)
 
@@ -331,8 +342,10 @@ class _Turn:
         turn.results.at(turn.rows * width * 4).copy_from(made, count * width * 4)
         low, high, until = turn.calm.at(news.slot * 24).fields(F64, F64, F64)
         calm = ir.Variable(f.constant(ir.BOOL, 1))
-        with f.loop(0, count) as row:
-            score = made.item(row * width + turn.column, F32).convert("fpext", F64)
+        every = turn.column < 0
+        with f.loop(0, every.select(count * width, count)) as i:
+            row, at = every.select(i // width, i), every.select(i, i * width + turn.column)
+            score = made.item(at, F32).convert("fpext", F64)
             early = (s.rows + row).convert("sitofp", F64) < until
             calm.value &= (score >= low) & (score < high) & early
         with f.when(calm.value.equals(0)):

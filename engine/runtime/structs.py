@@ -31,6 +31,7 @@ ENCODED, FLOATS, END = range(3)  # Its kinds. An end's eight bytes count the str
 STREAM = Struct(
     "width levels* "  # bytes in a sample, and if that is 1, what each byte stands for
     "inward* outward* "  # the filters to and from the native rate, or null
+    "tapped "  # whether the turn gives out its decoded samples too
     "partial "  # the bytes of a sample whose rest has not come
     "seen rows given "  # samples at the native rate; rows made; samples made at the stream's rate
     "head tail bytes blocked ending count heard first frames row"  # its part in the current turn
@@ -47,18 +48,21 @@ GROUP = 16
 NEWS = Struct("slot rows samples flags")
 ENDED, FAILED = 1, 2
 STIRRED = Struct("slot count first heard at")
+TAP = Struct("slot start end")
 
+ROOM = "line_rows", "work_size", "results_size", "heard_size"
 ZERO, MIRROR, REFLECT = range(3)
 TURN = Struct(
-    "streams stirs rows samples flags left "  # what it made, and whether it left any audio
+    "streams stirs taps rows samples flags left "  # what it made, and whether it left any audio
     "share low high "  # It takes up to `share` from each slot in this range
     "natives* native "  # whose entry here is `native`.
-    "taken* marks* "  # for each slot, its bytes so far, and a zero byte
+    "taken* stops* marks* "  # for each slot: its bytes so far, those it may reach, and a zero byte
     "records* pitch own drained "  # where a `STREAM`, and the memory `DRAINED`, lie in a record
     "size hop lead least history edge "  # of frames; the first one waits for `least` samples
     "lookahead stride tail outputs "  # of the network, which has so many outputs in a row
     "skip "  # outputs that come before the stream's first sample; -1 if they are scores
     "calm* column "  # Nothing happens while `low <= score < high` and `row < until`: three float64.
-    "news* stirred* line* filled* made* work* results* "
-    "line_rows work_size results_size"  # It raises these, and does nothing, if they are too small.
+    # A column of -1 stands for all of them.
+    "news* stirred* tapped* line* filled* made* work* results* heard* "
+    "line_rows work_size results_size heard_size"  # If too small, it only raises these.
 )

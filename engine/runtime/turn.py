@@ -6,11 +6,11 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.runnable import Runnable
-from voxloom.engine.runtime.structs import GROUP, NEWS, STIRRED, TURN
+from voxloom.engine.runtime.structs import GROUP, NEWS, ROOM, STIRRED, TAP, TURN
 
-# A `NEWS` for each stream, a `STIRRED` for some, their scores, their audio, all their flags, and
-# whether any audio was left. The arrays last until the next turn.
-Made = tuple[Array, Array, Array, Array | None, int, int]
+# A `NEWS` for each stream, a `STIRRED` for some, their scores, their audio, the samples of those
+# that are tapped, all their flags, and whether any audio was left. It lasts until the next turn.
+Made = tuple[Array, Array, Array, Array | None, dict[int, Array], int, int]
 
 _SHARE, _LOW, _HIGH = map(TURN.names.index, ("share", "low", "high"))
 _SMALL = 1 << 16  # floats: working memory grows in steps, as long as that costs little
@@ -27,12 +27,10 @@ class Turn:
         self._cells, self._head = self._words.data, self._words.data[:_SHARE]  # quick to reach
         self._fields = self._words.view(TURN.dtype)[0]
         self._held: dict[str, int | Array] = {}
-        self._news, self._stirred = (
-            np.zeros((slots, len(x.names)), np.int64) for x in (NEWS, STIRRED)
-        )
-        self._set(
-            **description, news=self._news, stirred=self._stirred, marks=np.zeros(slots, bool)
-        )
+        tables = [np.zeros((slots, len(x.names)), np.int64) for x in (NEWS, STIRRED, TAP)]
+        self._news, self._stirred, self._tapped = tables
+        self._set(news=self._news, stirred=self._stirred, tapped=self._tapped)
+        self._set(**description, marks=np.zeros(slots, np.bool_))
         self._make_room()
 
     def run(self, pieces: bytearray, audio: bytearray, share: int, low: int, high: int) -> Made:
@@ -41,20 +39,22 @@ class Turn:
         cells[_SHARE], cells[_LOW], cells[_HIGH] = share, low, high
         while not self._call(self._entry, (self._words, pieces, audio)):
             self._make_room()
-        streams, stirs, rows, samples, flags, left = self._head.tolist()
+        streams, stirs, taps, rows, samples, flags, left = self._head.tolist()
         made = None if self._audio is None else self._audio[:samples]
-        return self._news[:streams], self._stirred[:stirs], self._scores[:rows], made, flags, left
+        heard = {i: self._heard[a:b] for i, a, b in self._tapped[:taps].tolist()} if taps else {}
+        news, stirred = self._news[:streams], self._stirred[:stirs]
+        return news, stirred, self._scores[:rows], made, heard, flags, left
 
     def _make_room(self) -> None:
         hop, outputs, skip = (int(self._fields[name]) for name in ("hop", "outputs", "skip"))
-        needs = (int(self._fields[name]) for name in ("line_rows", "work_size", "results_size"))
-        rows, work, size = (
-            need + min(need, _SMALL // unit) for need, unit in zip(needs, (hop, 1, 1), strict=True)
-        )
+        for name, unit in zip(ROOM, (hop, 1, 1, 1), strict=True):
+            self._fields[name] += min(self._fields[name], _SMALL // unit)
+        rows, work, size, heard = (int(self._fields[name]) for name in ROOM)
         lengths = {"line": rows * hop, "filled": rows, "made": rows * outputs, "work": work}
         results = np.empty(size + outputs - size % outputs, np.float32)
+        self._heard = np.empty(heard, np.float32)
         arrays = {name: np.empty(length, np.float32) for name, length in lengths.items()}
-        self._set(**arrays, results=results, line_rows=rows, work_size=work, results_size=size)
+        self._set(**arrays, results=results, heard=self._heard)
         self._scores, self._audio = results.reshape(-1, outputs), None
         if skip >= 0:
             self._scores, self._audio = np.empty((1 << 40, 0), np.float32), results

@@ -98,6 +98,17 @@ class Resampler:
         return np.asarray(below + (above - below) * (rest / self._up).astype(np.float32)[:, None])
 
 
+def needed(source: int, target: int, outputs: int) -> int:
+    """The inputs that complete so many outputs."""
+    if source == target or outputs <= 0:
+        return outputs
+    return (outputs - 1) * source // target + 1 + _reach(source, target)
+
+
+def _reach(source: int, target: int) -> int:
+    return min(_REACH * source // min(source, target), source // 100)
+
+
 @functools.lru_cache(maxsize=16)
 def _bands(source: int, target: int) -> tuple[int, Array, Array]:
     """For a block of whole periods: its outputs, and each group's first input and its weights.
@@ -120,7 +131,7 @@ def _bands(source: int, target: int) -> tuple[int, Array, Array]:
 def _design(source: int, target: int, phases: int) -> Array:
     """Row p weighs the inputs round an output that lies `p / phases` of a sample after one."""
     lower = min(source, target)
-    reach = min(_REACH * source // lower, source // 100)
+    reach = _reach(source, target)
     # Kaiser's estimates, in cycles an input sample. The stop band begins at the lower Nyquist.
     transition = (_REJECTION - 7.95) / (14.36 * 2 * reach)
     cutoff = lower / source / 2 - transition / 2

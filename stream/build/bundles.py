@@ -29,6 +29,11 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     networks: dict[str, list[int]]  # for each rate, places in the bundle's models
 
 
+def is_list(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'{"pipeline":{"version":2,' in file.read(64)
+
+
 def is_pipeline(path: Path) -> bool:
     return path.is_file() and vlm.has_pipeline(path)
 
@@ -70,20 +75,35 @@ def quantized(
     )
 
 
-def write(path: Path, source: Manifest, stages: Sequence[Stage]) -> None:
+def encode(source: Manifest, stages: Sequence[Stage]) -> bytes:
     if any(isinstance(recipe.decoder, Plugged) for recipe in source.recipes.values()):
         raise ManifestError("a decoder written in Python cannot be saved: add it after loading")
     files = {name: file for stage in stages for name, file in stage.files.items()}
-    vlm.write(path, _bundle(source, {stage.rate: stage.networks for stage in stages}, files))
+    return vlm.encode(_bundle(source, {stage.rate: stage.networks for stage in stages}, files))
 
 
-def read(path: Path, settings: Mapping[str, object]) -> Manifest:
+def encode_list(table: dict[str, Any], stages: Mapping[str, bytes]) -> bytes:
+    """A manifest of version 2, whose models are `.vlm` files inside this one."""
+    return vlm.encode(vlm.Bundle([], table, dict(stages), None))
+
+
+def opened(path: Path, data: bytes) -> vlm.Bundle:
+    try:
+        return vlm.decode(data)
+    except ValueError as error:
+        raise ModelError(f"{path}: {error}") from None
+
+
+def read(path: Path, settings: Mapping[str, object], data: bytes | None = None) -> Manifest:
+    """Of one stage: the file, or `data` from inside it."""
     for key in settings:
         if {"network", "rates", "files"} & {*key.split(".")}:
             raise ManifestError(f"{path}: {key!r} was fixed when the pipeline was compiled")
+    data = path.read_bytes() if data is None else data
+    bundle = opened(path, data)
+    if "stage" in (bundle.pipeline or ()):
+        raise ManifestError(f"{path}: it is a list of stages, and cannot be one of them")
     try:
-        data = path.read_bytes()
-        bundle = vlm.decode(data)
         stored = validation.checked(bundle.pipeline, _Stored, "pipeline")
         table, saved = (dict(json.loads(text)) for text in (stored.table, stored.settings))
         flat = [Model(each.graph, each.ranges, each.quantization) for each in bundle.models]

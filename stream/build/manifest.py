@@ -147,12 +147,16 @@ class Manifest:
 
 
 def read(path: Path, settings: Mapping[str, object] | None = None) -> Manifest:
+    return parse(table_in(path), path.parent, str(path), path.stem, settings)
+
+
+def table_in(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ManifestError(f"{path}: not a manifest: those are TOML files of up to 1 MiB")
-        table = tomllib.loads(data.decode("utf-8-sig"))
+        return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -161,7 +165,6 @@ def read(path: Path, settings: Mapping[str, object] | None = None) -> Manifest:
         raise ManifestError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:
         raise ManifestError(f"{path}: its values are nested too deeply") from None
-    return parse(table, path.parent, str(path), path.stem, settings)
 
 
 def parse(
@@ -174,9 +177,11 @@ def parse(
     """Check a manifest's content. `settings` win over it, and over its tables for single rates."""
     try:
         table, settings = validation.plain(table), validation.plain(settings or {})
+        if "stage" in table:
+            raise ValueError("it is a list of stages, and cannot be one of them")
         if isinstance(table.get("version"), int) and table["version"] != VERSION:
             raise ValueError(
-                f"its version is {table['version']!r}, and this Voxloom reads version {VERSION}"
+                f"its version is {table['version']!r}, and this Voxloom reads versions 1 and 2"
             )
         document = validation.checked(validation.overridden(table, settings), _Document)
         rates = sorted({document.rates} if isinstance(document.rates, int) else {*document.rates})

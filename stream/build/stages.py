@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from voxloom.engine import Model, ModelError, load
+from voxloom.stream.audio import resample
 from voxloom.stream.build import weights
 from voxloom.stream.build.assembly import OUTPUT, Assembly
 from voxloom.stream.build.manifest import Manifest, Recipe
@@ -40,6 +41,26 @@ class Stage:
         framing = self.framing
         waited = framing.size - framing.lead + self.model.lookahead * framing.hop
         return (waited + (self.skip or 0)) / self.rate
+
+    # These count the samples of a stream at `rate`.
+
+    def needed_for_row(self, rate: int, row: int) -> int:
+        framing, frame = self.framing, row * self.model.stride + self.model.lookahead
+        native = max(frame * framing.hop + framing.size - framing.lead, framing.least)
+        return resample.needed(rate, self.rate, native)
+
+    def needed_for_audio(self, rate: int, length: int) -> int:
+        if not (native := resample.needed(self.rate, rate, length)):
+            return 0
+        row = (native + (self.skip or 0) - 1) // self.framing.hop
+        return max(self.needed_for_row(rate, row), resample.needed(rate, self.rate, native), length)
+
+    def row_end(self, rate: int, row: int) -> int:
+        return (row + 1) * self.layout.step * rate // self.rate
+
+    def row_at(self, rate: int, position: int) -> int:
+        """The first row that ends at this position or later."""
+        return -(-position * self.rate // (self.layout.step * rate)) - 1
 
 
 def make(manifest: Manifest, rate: int) -> Stage:

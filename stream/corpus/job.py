@@ -18,6 +18,7 @@ from voxloom.stream.build import weights
 from voxloom.stream.corpus.matrices import Matrix
 from voxloom.stream.errors import AudioError, ManifestError
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.runtime.chain import fingerprint
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +159,7 @@ def identity(model: AnyModel) -> object:
         digest = hashlib.sha256(vlm.encode(vlm.Bundle([model.model]))).hexdigest()
         return [digest, model.inputs, model.period]
     if isinstance(model, Pipeline):
-        return [model.stage_at(rate).fingerprint.hex() for rate in model.rates]
+        return [fingerprint(model.parts, rate).hex() for rate in model.rates]
     table = dict(model.table)
     if model.cmvn:
         table["cmvn"] = weights.digest(model.cmvn)

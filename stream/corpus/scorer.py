@@ -15,7 +15,7 @@ from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Result, joined
-from voxloom.stream.runtime.slots import Slots
+from voxloom.stream.runtime.chain import Chain
 
 News = list[tuple[Item, Entry]]
 
@@ -24,7 +24,7 @@ _WHOLE_TURN = 1 << 18  # The reader has sized the turns, so a step may take all 
 
 @dataclass
 class _File:
-    pool: Slots
+    pool: Chain
     slots: list[int]
     outputs: ExitStack = field(default_factory=ExitStack)
     recording: Recording | None = None
@@ -38,7 +38,7 @@ class Scorer:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._pools: dict[tuple[Pipeline, int], Slots] = {}
+        self._pools: dict[tuple[Pipeline, int], Chain] = {}
         self._files: dict[OpenInput, _File] = {}
 
     def run(self, items: Sequence[Item]) -> Generator[News]:
@@ -64,7 +64,7 @@ class Scorer:
         return weight, seconds
 
     def _round(self, turns: list[Turn]) -> Iterator[tuple[Item, Entry]]:
-        by_pool = defaultdict[Slots, list[Turn]](list)
+        by_pool = defaultdict[Chain, list[Turn]](list)
         for turn in turns:
             source = turn.source
             if source not in self._files and not source.abandoned:
@@ -94,16 +94,19 @@ class Scorer:
         source.abandoned = True
         return End(0.0, error)
 
-    def _pool(self, source: OpenInput) -> Slots:
+    def _pipeline(self, source: OpenInput) -> Pipeline:
         model = self._model
-        pipeline = model if isinstance(model, Pipeline) else model.pipeline(source.rate)
+        return model if isinstance(model, Pipeline) else model.pipeline(source.rate)
+
+    def _pool(self, source: OpenInput) -> Chain:
+        pipeline = self._pipeline(source)
         # The last file to be opened may bring many channels.
         key = pipeline, 2 * SLOTS if source.streams <= SLOTS else source.streams
         if key not in self._pools:
-            self._pools[key] = Slots(pipeline.stage_at, key[1], live=False)
+            self._pools[key] = Chain(pipeline.parts, key[1], live=False)
         return self._pools[key]
 
-    def _step(self, pool: Slots, turns: list[Turn]) -> dict[int, list[Result]]:
+    def _step(self, pool: Chain, turns: list[Turn]) -> dict[int, list[Result]]:
         slots = [slot for turn in turns for slot in self._files[turn.source].slots]
         parts = [samples for turn in turns for samples in turn.samples]
         samples = np.concatenate(parts, dtype=np.float32)
@@ -134,7 +137,7 @@ class Scorer:
 
         seconds = file.frames / source.rate
         if failure:  # How far the file was read depends on the turns, so that goes unsaid.
-            scored = file.pool.prepare(source.rate).layout.seconds(file.rows)
+            scored = self._pipeline(source).stage_at(source.rate).layout.seconds(file.rows)
             self._drop(source)
             yield End(scored, f"{source.item.name}: {failure}")
             return

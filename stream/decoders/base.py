@@ -1,14 +1,15 @@
 """What a decoder is: something that turns many streams' scores into events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.build import validation
 from voxloom.stream.results import Event
 from voxloom.stream.runtime import ragged
 
@@ -47,6 +48,7 @@ class Rows:
     scores: Array
     events: dict[int, list[Event]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    moments: dict[int, list[int | None]] = field(default_factory=dict)  # each event's row
 
     @classmethod
     def of(cls, slot: int, first: int, heard: int, scores: Array) -> "Rows":
@@ -68,8 +70,10 @@ class Rows:
         """Each row's number in its stream."""
         return ragged.ramps(self.streams[:, 2], self.counts)
 
-    def emit(self, slot: int, *events: Event) -> None:
+    def emit(self, slot: int, *events: Event, row: int | None = None) -> None:
+        """The `row` that showed them puts them in order among other stages' events."""
         if events:
+            self.moments.setdefault(slot, []).extend([row] * len(events))
             self.events.setdefault(slot, []).extend(events)
 
 
@@ -78,6 +82,7 @@ class Decoder:
 
     # For each slot, `low, high, until`: nothing happens on a row numbered below `until` whose score
     # in `column` has `low <= score < high`. The turn tests that, and leaves out calm streams.
+    # A column of -1 stands for all of them.
     calm: Array | None = None
     column = 0
 
@@ -97,11 +102,17 @@ class Decoder:
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         """Emit the last events of a stream that ends after `count` rows and `length` samples."""
 
+    def reach(self, slot: int, count: int) -> float:
+        """After `count` rows: the earliest time at which speech still to be announced can start."""
+        return 0.0
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A manifest's `[decoder]` table."""
 
     subject: ClassVar[str | None] = "events"  # what it finds, as in "no speech"
+    wakes: ClassVar[bool] = False  # whether it gives "keyword" events
+    fixed: ClassVar[tuple[str, ...]] = ()  # keys that a single stream cannot change
 
     def create(self, layout: Layout, slots: int) -> Decoder:
         """Raises ValueError if the settings do not fit the scores."""
@@ -110,6 +121,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def memories(self) -> dict[str, float]:
         """The settings that live in a stream's state: memories of the graph, and their values."""
         return {}
+
+    def changed(self, keys: Mapping[str, object], layout: Layout) -> Self:
+        """With a stream's own values, which may come from the network. Raises ValueError."""
+        table = msgspec.structs.asdict(self)
+        for key, value in keys.items():
+            names_file = key == "labels" and isinstance(value, str)
+            if key == "type" or key in self.fixed or "." in key or names_file:
+                raise ValueError(f"{key!r} is the same for all streams: set it when loading")
+        settings = validation.checked(table | dict(keys), type(self))
+        if settings.memories().keys() != self.memories().keys():
+            raise ValueError(f"a stream can set {', '.join(keys)} only if its pipeline does")
+        settings.create(layout, 1)
+        return settings
 
 
 class Scores(Settings, frozen=True):
@@ -122,6 +146,7 @@ class Audio(Settings, frozen=True):
     """No events: overlap-add, which is part of the graph."""
 
     subject = None
+    fixed = "window", "delay"
 
     window: bool = True  # whether to apply the front end's synthesis window
     delay: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0  # samples that the network lags by

@@ -17,6 +17,8 @@ class StreamDecoder(Protocol):
 
 
 class Plugged(Settings, frozen=True):
+    wakes, fixed = True, ("factory",)
+
     factory: Callable[[], StreamDecoder]
 
     def create(self, layout: Layout, slots: int) -> Decoder:
@@ -44,20 +46,25 @@ class _Custom(Decoder):
         for slot, row, scores in zip(owners, numbers, rows.scores.copy(), strict=True):
             if slot in self._streams:
                 start, end = self._layout.seconds(row), self._layout.seconds(row + 1)
-                self._call(rows, slot, self._streams[slot].step, scores, start, end)
+                self._call(rows, slot, row, self._streams[slot].step, scores, start, end)
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         if finish := getattr(self._streams.pop(slot, None), "finish", None):
-            self._call(rows, slot, finish, length / self._layout.rate)
+            self._call(rows, slot, None, finish, length / self._layout.rate)
 
     def _call(
-        self, rows: Rows, slot: int, method: Callable[..., Iterable[Event] | None], *args: object
+        self,
+        rows: Rows,
+        slot: int,
+        row: int | None,
+        method: Callable[..., Iterable[Event] | None],
+        *args: object,
     ) -> None:
         try:
             for event in method(*args) or ():
                 if not isinstance(event, Event):
                     raise TypeError(f"it gave {event!r}, which is not an Event")
-                rows.emit(slot, event)
+                rows.emit(slot, event, row=row)
         except Exception as error:  # raising here would lose the other streams' results
             rows.errors[slot] = f"the decoder failed: {type(error).__name__}: {error}"
             self._streams.pop(slot, None)

@@ -13,6 +13,8 @@ from voxloom.stream.runtime import ragged
 
 
 class Keywords(Settings, frozen=True):
+    wakes = True
+
     labels: list[str] | str | None = None
     ignore: list[str] = []  # noqa: RUF012 (msgspec copies it)
     threshold: float = 0.8
@@ -37,6 +39,8 @@ class _Keywords(Decoder):
         self._rest = layout.rows(settings.refractory_ms)
         self._history = ragged.History(slots, (self._span - 1) * layout.width)
         self._awake = np.zeros(slots, np.int64)  # the first row that may give a keyword
+        if self._span == 1:  # with nothing to smooth, a low score changes nothing
+            self.calm, self.column = np.tile([-np.inf, self._threshold, np.inf], (slots, 1)), -1
 
     def arrays(self) -> dict[str, Array]:
         return {**self._history.arrays("scores"), "awake": self._awake}
@@ -53,11 +57,13 @@ class _Keywords(Decoder):
                 best = int(smooth[i].argmax())
                 start, end = map(self._layout.seconds, (max(row + 1 - self._span, 0), row + 1))
                 label, score = self._labels[best], float(smooth[i, best])
-                rows.emit(slot, Event("keyword", start, end, label, score))
+                rows.emit(slot, Event("keyword", start, end, label, score), row=row)
 
     def _smoothed(self, rows: Rows) -> Array:
         """The mean of each row and those before it. A running sum would depend on the chunking."""
         width = self._layout.width
+        if self._span == 1:
+            return rows.scores[ragged.ramps(rows.streams[:, 4], rows.counts)].astype(float)
         line, origins = self._history.extend(rows.slots, rows.scores.ravel(), rows.counts * width)
         ends = (origins + self._history.seen[rows.slots]) // width
         at, table = ragged.ramps(ends - rows.counts, rows.counts), line.reshape(-1, width)

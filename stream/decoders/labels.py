@@ -69,17 +69,19 @@ class _Runs(Decoder):
         self._peak[continued] = np.maximum(self._peak[continued], peaks[old])
         for i, peak in zip(cuts[~old], peaks[~old], strict=True):
             slot, row = int(owners[i]), int(numbers[i])
-            self._close(rows, slot, row)
+            self._close(rows, slot, row, row)
             self._best[slot], self._start[slot], self._peak[slot] = best[i], row, peak
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
-        self._close(rows, slot, count)
+        self._close(rows, slot, count, None)
 
-    def _close(self, rows: Rows, slot: int, row: int) -> None:
+    def _close(self, rows: Rows, slot: int, row: int, moment: int | None) -> None:
         if row and self._best[slot] != self._blank:
             start, end = map(self._layout.seconds, (int(self._start[slot]), row))
             label = self._labels[self._best[slot]]
-            rows.emit(slot, Event(self._kind, start, end, label, float(self._peak[slot])))
+            rows.emit(
+                slot, Event(self._kind, start, end, label, float(self._peak[slot])), row=moment
+            )
 
 
 class _Clip(Decoder):

@@ -102,6 +102,11 @@ class Rules:
             self._release(state, min(state.held_end + self._pad, length), events)
         return events
 
+    def reach(self, state: Standing, count: int) -> float:
+        unsure = None if state.announced else state.start
+        starts = count * self._step, unsure, state.resume if self._longest < math.inf else None
+        return (min(x for x in starts if x is not None) - self._pad) / self._rate
+
     def _follow(self, state: Standing, now: int, score: float, events: list[Event]) -> None:
         if state.start is None:
             state.start = now if score >= self._on else None
@@ -186,9 +191,12 @@ class _Speech(Decoder):
             low, high, until = self.calm[slot].tolist()
             for row, score in enumerate(scores[at : at + count].tolist(), first):
                 if not (low <= score < high and row < until):
-                    rows.emit(slot, *self._rules.advance(state, row, score, heard))
+                    rows.emit(slot, *self._rules.advance(state, row, score, heard), row=row)
                     low, high, until = self._rules.calm(state)
             self.calm[slot] = low, high, until
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         rows.emit(slot, *self._rules.finish(self._standings[slot], length))
+
+    def reach(self, slot: int, count: int) -> float:
+        return self._rules.reach(self._standings[slot], count)

@@ -21,6 +21,11 @@ class Framing:
     count: Callable[[int], int]  # the frames of a stream of n samples; 0 for none
     edge: Literal["zero", "mirror", "reflect"] = "zero"  # outside the stream: 0, cba|abc or cb|abc
 
+    @property
+    def least(self) -> int:
+        """The first frame waits for so many samples: those that it shows reversed, if any."""
+        return {"zero": 1, "mirror": self.lead, "reflect": self.lead + 1}[self.edge]
+
 
 @dataclass(frozen=True)
 class Frame:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, Self, TypeVar, overload
 
 import numpy as np
@@ -14,9 +14,10 @@ from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import Bytes, as_packet, as_packets
 from voxloom.stream.errors import AudioError, StreamError, warn
 from voxloom.stream.results import Batch, Result, joined
+from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.inbox import piece
-from voxloom.stream.runtime.runner import News
-from voxloom.stream.runtime.slots import LIVE, TURN, Slots
+from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.slots import LIVE, TURN
 
 T = TypeVar("T")
 
@@ -77,6 +78,14 @@ class Stream:
         """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
         return self._hub._finish(self, wait)
 
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """Change decoder keys for this stream, from the next sample fed."""
+        self._hub._work(lambda _: self._hub._configure(self, settings), None)
+
+    def abort(self) -> None:
+        """Drop the stream with its audio and unread results. It does nothing if that is gone."""
+        self._hub._work(self._hub._abort, self)
+
     def snapshot(self) -> bytes:
         """The stream after all the audio fed so far, whose results still come through `poll`."""
         return self._hub._work(self._hub._snapshot, self)
@@ -92,7 +101,7 @@ class Stream:
 class Hub:
     """Runs many streams together. It has no thread of its own."""
 
-    def __init__(self, slots: Slots, default_rate: int, buffer_seconds: float) -> None:
+    def __init__(self, slots: Chain, default_rate: int, buffer_seconds: float) -> None:
         if not buffer_seconds > 0:
             raise ValueError(f"buffer_seconds must be above 0, not {buffer_seconds}")
         self.slots = slots.slots
@@ -120,10 +129,14 @@ class Hub:
         encoding: str | None = None,
         snapshot: bytes | None = None,
         timeout: float | None = 0,
+        *,
+        settings: Mapping[str, object] | None = None,
+        want: Iterable[str] | None = None,
     ) -> Stream:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If the hub is full, wait `timeout` for a slot. A refusal is a `StreamError`.
+        `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
         """
         if rate is None and snapshot is None:
             rate = self._default_rate
@@ -136,7 +149,7 @@ class Hub:
                 self._step()  # a stream that has ended need not keep its slot
             if not self._slots.free and not last_try:
                 return None
-            slot = self._slots.open(rate, encoding, snapshot)
+            slot = self._slots.open(rate, encoding, snapshot, settings, want)
             self._unchecked[slot] = -1
             stream = self._streams[id] = Stream(self, id, slot)
             self._ids[slot], self._open[id] = id, slot
@@ -253,10 +266,7 @@ class Hub:
             with self._mail:
                 self._check(stream)
                 self._slots.end([stream._slot])
-                stream._fed, stream._unchecked = np.array([stream.offset]).data, np.array([-1]).data
-                stream._finished = True
-                del self._open[stream.id]
-                self._changed.notify_all()
+                self._retire(stream)
             if wait:
                 self._owed[stream.id] = self._news.pop(stream.id, [])
 
@@ -285,7 +295,7 @@ class Hub:
                     break
             return {id: self._deliver(id) for id in list(self._news)}
         while not results and self._slots.busy and not self._closed:
-            for news in self._slots.step():
+            for news in self._turn():
                 results = results | news.results(self._ids) if results else news.results(self._ids)
                 for slot in news.ended:
                     del self._streams[self._ids[slot]]
@@ -296,9 +306,7 @@ class Hub:
             return [Batch.of(*each) for each in self._poll(None).items()]
         batches = [Batch.of(id, self._deliver(id)) for id in list(self._news)]
         while self._slots.busy and not self._closed:
-            batches += [
-                self._batch(news) for news in self._slots.step() if news.streams[:, 1:].any()
-            ]
+            batches += [self._batch(news) for news in self._turn() if news.streams[:, 1:].any()]
             if batches:
                 break
         return batches
@@ -307,9 +315,29 @@ class Hub:
         self._catch_up(stream)
         if stream.id in self._news:
             return self._deliver(stream.id)
-        stage = self._slots.stage_of(stream._slot)
-        audio = None if stage.skip is None else np.zeros(0, np.float32)
-        return Result(np.zeros((0, stage.layout.width), np.float32), [], audio)
+        chain, nothing = self._slots, np.zeros(0, np.float32)
+        widths = [part.at(stream.rate).layout.width for part in chain.parts]
+        scores = nothing.reshape(0, next(filter(None, reversed(widths)), 0))
+        return Result(scores, [], None if all(widths) else nothing, widths=chain.widths)
+
+    def _configure(self, stream: Stream, settings: Mapping[str, object]) -> None:
+        self._check(stream)
+        self._slots.configure(stream._slot, settings, stream.offset)
+
+    def _abort(self, stream: Stream) -> None:
+        if self._streams.get(stream.id) is stream and stream.id not in self._owed:
+            news = self._news.pop(stream.id, None)
+            with self._mail:
+                self._retire(stream)
+            if not (news and news[-1].final):
+                self._slots.close(stream._slot)
+            del self._streams[stream.id]
+
+    def _retire(self, stream: Stream) -> None:
+        """Take no more audio from a stream. Hold `_mail`."""
+        stream._fed, stream._unchecked = np.array([stream.offset]).data, np.array([-1]).data
+        stream._finished = True
+        self._open.pop(stream.id, None)
 
     def _snapshot(self, stream: Stream) -> bytes:
         self._catch_up(stream)
@@ -321,13 +349,19 @@ class Hub:
         while taken.item(slot) < offset:
             self._step(stream)
 
+    def _turn(self, turn: int = TURN) -> list[News]:
+        slots = self._slots
+        return (
+            [x.wanted(slots.wants) for x in slots.step(turn)] if slots.choosy else slots.step(turn)
+        )
+
     def _step(self, stream: Stream | None = None) -> None:
         """Take a turn, and keep its news. For one stream, it is no longer than that needs."""
         turn = TURN
         if stream:
             waiting = stream.offset - self._slots.sources.taken.item(stream._slot)
             turn = min(waiting // stream._width + LIVE, TURN)
-        for news in self._slots.step(turn):
+        for news in self._turn(turn):
             for id, result in news.results(self._ids).items():
                 (self._owed if id in self._owed else self._news).setdefault(id, []).append(result)
 
@@ -352,6 +386,8 @@ class Hub:
             named(news.events),
             named(news.errors),
             named(news.ended),
+            news.widths,
+            named(news.others or {}),
         )
 
     def _work(self, job: Callable[..., T], argument: object) -> T:

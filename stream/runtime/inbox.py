@@ -76,6 +76,8 @@ class Inbox:
         starts = ends - table["size"] + table["used"]
         kept = (starts < ends) & ((slots >= 0) if only is None else np.isin(slots, only))
         columns = (column[kept].tolist() for column in (slots, table["kind"], starts, ends))
-        for slot, kind, start, end in zip(*columns, strict=True):
-            self.backlogs[slot].append((kind, memoryview(audio[start:end])))
+        moved = [*zip(*columns, strict=True)]
+        add = deque.append if only else deque.appendleft  # what a turn left came from the front
+        for slot, kind, start, end in moved if only else reversed(moved):
+            add(self.backlogs[slot], (kind, memoryview(audio[start:end])))
         slots[kept] = -1

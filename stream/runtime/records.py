@@ -15,6 +15,7 @@ from voxloom.stream.build.stages import Stage
 
 Filters = dict[str, Resampler]  # by their names in a snapshot
 INWARD, OUTWARD = "resampler", "back"
+NEVER = 1 << 62  # an offset
 
 
 class Sources:
@@ -27,6 +28,7 @@ class Sources:
         self.widths = np.ones(slots, np.int64)
         self.fed = np.zeros(slots, np.int64)  # bytes, with floats counted as if encoded
         self.taken = np.zeros(slots, np.int64)  # those of them that have had their turn
+        self.stops = np.full(slots, NEVER)  # a turn takes none beyond these, nor an end there
 
 
 class Records:
@@ -37,9 +39,7 @@ class Records:
 
     def __init__(self, stage: Stage, slots: int) -> None:
         self._stage, framing = stage, stage.framing
-        # The first frame waits for the samples that it shows reversed, if any.
-        self.least = {"zero": 1, "mirror": framing.lead, "reflect": framing.lead + 1}[framing.edge]
-        size = STREAM.size + 4 * max(framing.size, self.least)
+        size = STREAM.size + 4 * max(framing.size, framing.least)
         self.state = State(stage.model.graph, slots, size)
         own = self.state.records[:, self.state.size :]
         self.streams = own[:, : STREAM.size].view(STREAM.dtype)[:, 0]
@@ -59,7 +59,7 @@ class Records:
             "size": framing.size,
             "hop": framing.hop,
             "lead": framing.lead,
-            "least": self.least,
+            "least": framing.least,
             "history": self.history.shape[1],
             "edge": {"zero": ZERO, "mirror": MIRROR, "reflect": REFLECT}[framing.edge],
             "lookahead": graph.lookahead,

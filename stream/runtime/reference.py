@@ -27,7 +27,7 @@ class ReferenceTurn:
         table, stage = np.frombuffer(pieces, PIECE.dtype), self._stage
         slots = {slot for slot in table["slot"].tolist() if low <= slot < high}
         news, stirred, scores, sounds = [], [], [np.zeros((0, stage.layout.width), "f")], [_NONE]
-        left = False
+        left, heard = False, {}
         for slot in sorted(slot for slot in slots if self._sources.natives[slot] == stage.rate):
             samples, total, blocked = self._decode(slot, table, audio, share)
             left |= blocked
@@ -35,6 +35,8 @@ class ReferenceTurn:
             if self._records.state.failed[slot]:
                 news.append([slot, 0, 0, flags])
                 continue
+            if self._records.streams["tapped"][slot] and len(samples):
+                heard[slot] = samples
             filters = self._records.filters[self._sources.rates[slot]]
             samples = _resampled(filters.get(INWARD), slot, samples, total is not None)
             rows = self._step(slot, *self._frames(slot, samples, total), total is not None)
@@ -54,6 +56,7 @@ class ReferenceTurn:
             np.array(stirred, np.int64).reshape(-1, 5),
             np.concatenate(scores),
             None if stage.skip is None else np.concatenate(sounds),
+            heard,
             int(np.bitwise_or.reduce(streams[:, 3])),
             left,
         )
@@ -65,14 +68,17 @@ class ReferenceTurn:
         encoding, taken = ENCODINGS[self._sources.encodings[slot]], self._sources.taken
         stream, width, ends = self._records.streams[slot], encoding.width, table["size"].cumsum()
         partial = stream["partial"].tobytes()[: taken[slot] % width]
-        parts, total, left, limit = [_NONE], None, False, taken[slot] + share * width
+        stop = self._sources.stops[slot]
+        parts, total, left, limit = [_NONE], None, False, min(taken[slot] + share * width, stop)
         for i in np.flatnonzero(table["slot"] == slot):
             data, kind = audio[ends[i] - table["size"][i] : ends[i]], table["kind"][i]
             room = limit - taken[slot]
-            used = data[: {ENCODED: room, FLOATS: room // width * 4, END: 8}[kind]]
+            used = data[
+                : {ENCODED: room, FLOATS: room // width * 4, END: 8 * (taken[slot] < stop)}[kind]
+            ]
             table["used"][i] = len(used)
             if kind == END:
-                total = int.from_bytes(used, "little")
+                total = int.from_bytes(used, "little") if used else None
             elif kind == FLOATS:
                 parts.append(np.frombuffer(used, np.float32))
                 taken[slot] += len(parts[-1]) * width
@@ -93,7 +99,7 @@ class ReferenceTurn:
 
         def complete(seen: int) -> int:
             frames = (seen + framing.lead - framing.size) // framing.hop + 1
-            return max(frames, 0) if seen >= records.least else 0
+            return max(frames, 0) if seen >= framing.least else 0
 
         first, line = complete(int(stream["seen"])), np.concatenate([history, samples])
         length = stream["seen"] = int(stream["seen"]) + len(samples)
@@ -127,7 +133,8 @@ class ReferenceTurn:
         return np.asarray(rows[(due >= 0) & (due % graph.stride == 0)])
 
     def _is_calm(self, slot: int, rows: Array) -> bool:
-        (low, high, until), scores = self._calm[slot], rows[:, self._column].astype(float)
+        low, high, until = self._calm[slot]
+        scores = (rows if self._column < 0 else rows[:, [self._column]]).astype(float).T
         numbers = self._records.streams["rows"][slot] + np.arange(len(rows))
         return bool(((low <= scores) & (scores < high) & (numbers < until)).all())
 

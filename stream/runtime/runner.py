@@ -1,9 +1,9 @@
 """Running the streams of one native rate: the turn, then the decoder, and their snapshots."""
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Iterator
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -12,87 +12,52 @@ from voxloom.engine.runtime.structs import ENDED, FAILED
 from voxloom.engine.runtime.turn import Made, Turn
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.build.stages import Stage
-from voxloom.stream.decoders.base import Rows
+from voxloom.stream.decoders.base import Rows, Settings
 from voxloom.stream.errors import StreamError
-from voxloom.stream.results import Event, Result
 from voxloom.stream.runtime import snapshots
+from voxloom.stream.runtime.decoding import Decoding
+from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Records, Sources
 from voxloom.stream.runtime.reference import ReferenceTurn
 
-K = TypeVar("K", bound=Hashable)
-
+_NONE: Any = MappingProxyType({})  # quicker than making empty dicts in every turn
 _BAD_VALUE = "its audio or the model's state held NaN, infinity or a value above 1e30"
 _LONGEST = 1 << 43  # samples: 5 years at 48 kHz, and no overflow when multiplied by any rate
-
-
-@dataclass(slots=True)
-class News:
-    """What one turn gave some streams, by rising slot. Its arrays last until the next turn."""
-
-    streams: Array  # for each: its slot, its count of rows and of samples, and flags
-    scores: Array
-    audio: Array | None
-    events: dict[int, list[Event]]  # by slot
-    errors: dict[int, str]  # of the streams that failed in this turn, or that end having failed
-    ended: dict[int, int]  # with their saturations
-
-    @property
-    def slots(self) -> Array:
-        return self.streams[:, 0]
-
-    @property
-    def frames(self) -> Array:
-        return self.streams[:, 1]
-
-    @property
-    def samples(self) -> Array:
-        return self.streams[:, 2]
-
-    def results(self, ids: Sequence[K]) -> dict[K, Result]:
-        """A copy of the news of each stream that has any. `ids` has a key for each slot."""
-        results, scores, audio, row, sample = {}, self.scores, self.audio, 0, 0
-        for slot, frames, samples, flags in self.streams.tolist():
-            if frames or samples or flags:
-                sound = (
-                    None if audio is None else audio[sample : (sample := sample + samples)].copy()
-                )
-                results[ids[slot]] = Result(scores[row : (row := row + frames)].copy(), [], sound)
-        for slot, events in self.events.items():
-            results[ids[slot]].events = events
-        for slot, error in self.errors.items():
-            results[ids[slot]].error = error
-        for slot, saturations in self.ended.items():
-            results[ids[slot]].final, results[ids[slot]].saturations = True, saturations
-        return results
 
 
 class Runner:
     def __init__(self, stage: Stage, sources: Sources, threads: int, backend: str) -> None:
         self.stage, self._sources, slots = stage, sources, len(sources.rates)
         self.records = records = Records(stage, slots)
-        self._decoder = decoder = stage.decoder.create(stage.layout, slots)
+        self.decoding = decoding = Decoding(stage, slots)
         self._errors: dict[int, str] = {}
-        calm = np.zeros((slots, 3)) if decoder.calm is None else decoder.calm
-        if stage.decoder.subject is None:
-            calm[:] = -math.inf, math.inf, math.inf
         stage.model.backend(backend)  # refuses an unknown one
-        shared = {"natives": sources.natives, "taken": sources.taken, "calm": calm}
-        description = records.description() | shared | {"column": decoder.column}
+        shared = {"natives": sources.natives, "taken": sources.taken, "stops": sources.stops}
+        description = (
+            records.description() | shared | {"calm": decoding.calm, "column": decoding.column}
+        )
         self.turns = [  # one for each thread
             Turn(stage.model, slots, description)
             if backend == "native"
-            else ReferenceTurn(stage, records, sources, calm, decoder.column)
+            else ReferenceTurn(stage, records, sources, decoding.calm, decoding.column)
             for _ in range(threads)
         ]
 
-    def open(self, slot: int, rate: int, encoding: str, saved: snapshots.Snapshot | None) -> int:
+    def open(
+        self,
+        slot: int,
+        rate: int,
+        encoding: str,
+        saved: snapshots.Snapshot | None,
+        settings: Settings | None,
+    ) -> int:
         """Returns the bytes that the stream has had."""
         self.records.open(slot, rate, ENCODINGS[encoding])
         try:
-            for array in self._decoder.arrays().values():
-                array[slot] = 0
+            self.decoding.clear(slot, settings)
             offset = 0 if saved is None else self._restore(slot, saved)
-            self._decoder.open(slot, None if saved is None else saved.decoder)
+            self.decoding.open(slot, None if saved is None else saved.decoder)
+            self._write(slot, settings)
         except BaseException:
             self.close(slot, rate)
             raise
@@ -102,21 +67,29 @@ class Runner:
         self.records.close(rate)
         self._errors.pop(slot, None)
 
+    def configure(self, slot: int, settings: Settings) -> None:
+        if slot not in self._errors:
+            self.decoding.configure(slot, settings)
+            self._write(slot, settings)
+
+    def fail(self, slot: int, error: str) -> None:
+        self._errors[slot], self.records.state.failed[slot] = error, True
+
     def decode(self, made: Made) -> News:
         """Finish a turn. The streams that end must then be closed."""
-        streams, stirred, scores, audio, flags, _ = made
+        streams, stirred, scores, audio, heard, flags, _ = made
         if not flags and not len(stirred):
-            return News(streams, scores, audio, {}, {}, {})
+            return News(streams, scores, audio, heard, _NONE, _NONE, _NONE, _NONE)
         rows, ended = Rows(stirred, scores), {}
         if len(stirred):
-            self._decoder.decode(rows)
+            self.decoding.decode(rows)
         if flags or rows.errors:
             marked = dict.fromkeys(rows.errors, 0) | dict(streams[streams[:, 3] > 0, ::3].tolist())
             for slot, own in marked.items():
                 self._finish(rows, slot, own)
                 if own & ENDED:
                     ended[slot] = self.records.saturations(slot)
-        return News(streams, scores, audio, rows.events, rows.errors, ended)
+        return News(streams, scores, audio, heard, rows.events, rows.moments, rows.errors, ended)
 
     def save(self, slots: Array, rate: int) -> Iterator[bytes]:
         """Of streams at one rate, as of their last turn."""
@@ -124,13 +97,15 @@ class Runner:
             raise StreamError("failed", self._errors[slot])
         sources = self._sources
         offsets, widths = sources.taken[slots], sources.widths[slots]
-        arrays = {name: array[slots] for name, array in self._arrays(rate).items()}
+        arrays = {name: array[slots] for name, array in self.records.arrays(rate).items()}
         arrays |= {"taken": offsets // widths, "partial": self.records.streams["partial"][slots]}
         columns = slots.tolist(), offsets.tolist(), (offsets % widths).tolist()
         pipeline, precision = self.stage.fingerprint, self.stage.precision
         for slot, offset, held, *row, partial in zip(
             *columns, *map(_row_bytes, arrays.values()), strict=True
         ):
+            decoder, place = self.decoding.of(slot)
+            own = {name: x.tobytes() for name, x in self.decoding.arrays(slot).items()}
             yield snapshots.encode(
                 snapshots.Snapshot(
                     pipeline=pipeline,
@@ -139,8 +114,8 @@ class Runner:
                     encoding=sources.encodings[slot],
                     offset=offset,
                     partial=partial[:held],
-                    arrays=dict(zip(arrays, row, strict=False)),
-                    decoder=self._decoder.save(slot),
+                    arrays=dict(zip(arrays, row, strict=False)) | own,
+                    decoder=decoder.save(place),
                 )
             )
 
@@ -157,18 +132,18 @@ class Runner:
         if slot in rows.errors:
             length = min(length, count * layout.step)
         earlier = len(rows.events.get(slot, []))
-        self._decoder.finish(rows, slot, count, length)
+        self.decoding.finish(rows, slot, count, length)
         # Resampling rounds the length up, and a last frame may reach past the end.
         duration = int(sources.taken[slot] // sources.widths[slot]) / int(sources.rates[slot])
         for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
             if event.end is not None and event.start <= duration < event.end:
                 rows.events[slot][i] = replace(event, end=duration)
         if slot in rows.errors:
-            self._errors[slot], self.records.state.failed[slot] = rows.errors[slot], True
+            self.fail(slot, rows.errors[slot])
 
-    def _arrays(self, rate: int) -> dict[str, Array]:
-        own = {f"decoder.{name}": array for name, array in self._decoder.arrays().items()}
-        return self.records.arrays(rate) | own
+    def _write(self, slot: int, settings: Settings | None) -> None:
+        for name, value in settings.memories().items() if settings else ():
+            self.records.state.memories[name][slot] = value
 
     def _restore(self, slot: int, saved: snapshots.Snapshot) -> int:
         width, taken = ENCODINGS[saved.encoding].width, np.zeros(1, np.int64)
@@ -176,8 +151,8 @@ class Runner:
             raise snapshots.refusal("it was taken with other weights, settings or precision")
         if len(saved.partial) >= width:
             raise snapshots.refusal("it is damaged")
-        rows = {name: x[slot : slot + 1] for name, x in self._arrays(saved.rate).items()}
-        rows["taken"] = taken
+        rows = {name: x[slot : slot + 1] for name, x in self.records.arrays(saved.rate).items()}
+        rows |= self.decoding.arrays(slot) | {"taken": taken}
         if {k: len(x) for k, x in saved.arrays.items()} != {k: x.nbytes for k, x in rows.items()}:
             raise snapshots.refusal("its state is laid out by another version of Voxloom")
         for name, row in rows.items():

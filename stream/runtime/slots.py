@@ -1,6 +1,6 @@
-"""The array layer: streams known by slot number, fed and run many at a time.
+"""The array layer, for one stage: streams known by slot number, fed and run many at a time.
 
-It is for one thread. `Hub` puts names, locks and limits on it; a server can use it directly.
+It is for one thread. `Chain` adds the other stages, and `Hub` adds names, locks and limits.
 """
 
 import math
@@ -19,11 +19,13 @@ from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build.stages import Stage
+from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.inbox import Inbox
+from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Sources
-from voxloom.stream.runtime.runner import News, Runner
+from voxloom.stream.runtime.runner import Runner
 
 TURN = 1 << 16  # samples of one stream in one step
 MAX_SLOTS = 1 << 17
@@ -85,8 +87,12 @@ class Slots:
             self._runners[stage.rate] = Runner(stage, self.sources, self._threads, self._backend)
         return stage
 
-    def open(
-        self, rate: int | None, encoding: str | None = None, snapshot: bytes | None = None
+    def take(
+        self,
+        rate: int | None,
+        encoding: str | None = None,
+        snapshot: bytes | None = None,
+        decoder: Settings | None = None,
     ) -> int:
         """Take a slot for a new stream, or for one that goes on from a snapshot."""
         encoding = encoding and named(encoding)
@@ -102,7 +108,7 @@ class Slots:
         foreign = {x for own, r in self._runners.items() for x in r.records.filters if x != own}
         if len(foreign) >= MAX_FOREIGN_RATES and rate != native and rate not in foreign:
             raise StreamError("rate", f"{len(foreign)} other rates are in use, the most at once")
-        offset = self._runners[native].open(self._free[-1], rate, encoding, saved)
+        offset = self._runners[native].open(self._free[-1], rate, encoding, saved, decoder)
         slot, sources = self._free.pop(), self.sources
         sources.natives[slot], sources.rates[slot] = native, rate
         sources.encodings[slot], sources.widths[slot] = encoding, ENCODINGS[encoding].width
@@ -110,6 +116,28 @@ class Slots:
         self.vetted[slot] = offset > 0
         self._take_stock()
         return slot
+
+    def set_decoder(self, slot: int, settings: Settings) -> None:
+        self._runner(slot).configure(slot, settings)
+
+    def tap(self, slot: int) -> None:
+        """Give out this stream's decoded samples too, in `News.heard`."""
+        self._runner(slot).records.streams["tapped"][slot] = 1
+
+    def fail(self, slot: int, error: str) -> None:
+        """Drop a stream's later audio, and give this error at its end."""
+        self._runner(slot).fail(slot, error)
+
+    def samples(self, slot: int) -> int:
+        """Those of a stream that have had their turn."""
+        return int(self.sources.taken.item(slot) // self.sources.widths.item(slot))
+
+    def rows(self, slot: int) -> int:
+        return int(self._runner(slot).records.streams["rows"][slot])
+
+    def reach(self, slot: int) -> float:
+        decoder, place = self._runner(slot).decoding.of(slot)
+        return decoder.reach(place, self.rows(slot))
 
     def vet(self, slots: Array, data: Bytes, sizes: Array, floats: bool) -> dict[int, AudioError]:
         """Before `feed`: the streams that their first bytes show to be files, not raw samples."""

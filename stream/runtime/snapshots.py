@@ -1,6 +1,7 @@
 """Snapshots: everything that a stream needs to go on elsewhere.
 
 One is the magic, a version byte, a MessagePack map, and the CRC-32 of all that, little-endian.
+Version 2 adds `more`. A stream that needs none is written as version 1, which older releases read.
 """
 
 import zlib
@@ -9,10 +10,10 @@ import msgspec
 
 from voxloom.stream.errors import StreamError
 
-_MAGIC, _VERSION = b"VXLS", 1
+_MAGIC, _VERSION = b"VXLS", 2
 
 
-class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pipeline: bytes  # the stage's fingerprint
     precision: str
     rate: int
@@ -21,11 +22,16 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     partial: bytes  # the last of those, if they end inside a sample
     arrays: dict[str, bytes]  # the stream's row of each, little-endian
     decoder: bytes
+    more: bytes | None = None  # the stream's own settings, later stages and utterances
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    body = _MAGIC + bytes([_VERSION]) + msgspec.msgpack.encode(snapshot)
+    body = _MAGIC + bytes([_VERSION if snapshot.more else 1]) + msgspec.msgpack.encode(snapshot)
     return body + zlib.crc32(body).to_bytes(4, "little")
+
+
+def extended(data: bytes, more: bytes) -> bytes:
+    return encode(msgspec.structs.replace(decode(data), more=more))
 
 
 def decode(data: bytes) -> Snapshot:
@@ -34,8 +40,8 @@ def decode(data: bytes) -> Snapshot:
         raise refusal("it is not a snapshot")
     if zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
         raise refusal("it is damaged")
-    if data[header - 1] != _VERSION:
-        raise refusal(f"it has version {data[header - 1]}, and this Voxloom reads {_VERSION}")
+    if data[header - 1] not in (1, _VERSION):
+        raise refusal(f"it has version {data[header - 1]}, and this Voxloom reads 1 and 2")
     try:
         return msgspec.msgpack.decode(data[header:-4], type=Snapshot)
     except (ValueError, msgspec.DecodeError, RecursionError):

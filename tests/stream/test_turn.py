@@ -125,7 +125,7 @@ def test_a_bad_value_fails_its_own_stream_on_the_same_frame(rate, value):
 
 def test_a_closed_streams_audio_never_reaches_the_next_in_its_slot():
     slots = slots_for(passing(13), 1)
-    slots.feed([slots.open(NATIVE)], b"\1" * 9000, [9000])
+    slots.feed([slots.take(NATIVE)], b"\1" * 9000, [9000])
     slots.step(100)  # leaves a backlog
     slots.feed([0], b"\1" * 99, [99])
     slots.close(0)

@@ -53,7 +53,7 @@ def run(side):
     resample._bands = lambda *rates: (bands(*rates)[0], *map(guarded.copy, bands(*rates)[1:]))
 
     def tight(self, pieces, audio, *limits):
-        self._set(line_rows=0, work_size=0, results_size=0)
+        self._set(**dict.fromkeys(turn.ROOM, 0))
         table = guarded.copy(np.frombuffer(pieces, np.uint8))
         made = plain(self, table, guarded.copy(np.frombuffer(audio, np.uint8)), *limits)
         pieces[:] = table.tobytes()

@@ -50,7 +50,9 @@ def noise(random, encoding, count):
 
 def run_at_random(random, slots, clips):
     """The results of `(rate, encoding, bytes)` clips, in packets and turns of any size."""
-    left = {slots.open(rate, encoding): bytearray(data) for rate, encoding, data in clips}
+    left = {slots.take(rate, encoding): bytearray(data) for rate, encoding, data in clips}
+    for slot in list(left)[::2]:
+        slots.tap(slot)
     found = {slot: [] for slot in left}
     while left or slots.busy:
         chosen = random.permutation(list(left))[: random.integers(len(left) + 1)].astype(int)

@@ -79,12 +79,16 @@ def _facts(*pairs: tuple[str, object]) -> None:
 
 
 def _describe_pipeline(pipeline: Pipeline) -> None:
-    recipe = pipeline.stage_at(pipeline.rates[-1]).manifest.recipes[pipeline.rates[-1]]
     click.secho(printable(pipeline.name), bold=True)
+    for part in pipeline.parts:
+        recipe, after = part.manifest.recipes[part.rates[-1]], f", after {part.when}" * part.gated
+        _facts(
+            *[("stage", part.name + after)] * (len(pipeline.parts) > 1),
+            ("rates", ", ".join(f"{rate} Hz" for rate in part.rates)),
+            ("front end", type(recipe.frontend).__name__),
+            ("decoder", type(recipe.decoder).__name__),
+        )
     _facts(
-        ("rates", ", ".join(f"{rate} Hz" for rate in pipeline.rates)),
-        ("front end", type(recipe.frontend).__name__),
-        ("decoder", type(recipe.decoder).__name__),
         ("frame", f"{pipeline.frame_seconds * 1000:g} ms"),
         ("latency", f"{pipeline.latency * 1000:g} ms"),
     )

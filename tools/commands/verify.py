@@ -86,13 +86,13 @@ def command(
 
     passed = True
     for original, network in zip(originals, networks, strict=True):
-        if isinstance(source, Pipeline):
+        if isinstance(source, Pipeline) and original.part:
             audio = (
                 [*recordings(arguments)]
                 if arguments
                 else [(babble(original.rate, 3), original.rate)]
             )
-            data = list(source._fed(original.rate, original.number, audio))
+            data = list(source.network_inputs(original.part, audio, original.rate, original.number))
         else:
             data = frames(arguments, source, others, period) if arguments else _noise(source)
         data = [utterance for utterance in data if len(next(iter(utterance.values())))]

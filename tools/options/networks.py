@@ -12,6 +12,7 @@ import msgspec
 from voxloom.engine import Model, ModelError, load
 from voxloom.stream import Pipeline, catalogue
 from voxloom.stream.build import bundles
+from voxloom.stream.build.parts import Part
 from voxloom.tools.common import options
 
 
@@ -24,6 +25,7 @@ class Network:
     rate: int = 0  # of the pipeline that it is part of, and its place there
     number: int = 0
     slides: bool = False  # the model takes frames, where the file takes a window of them
+    part: Part | None = None  # its stage
 
 
 def pairs(convert: Callable[[str], object]) -> Callable[..., dict[str, object] | None]:
@@ -98,7 +100,8 @@ def is_pipeline(name: str) -> bool:
     path = Path(name)
     bare = name == path.stem and not path.exists()
     named = catalogue.has(name) or path.suffix.lower() == ".toml"
-    return named or bare or bundles.is_pipeline(path)
+    listed = "+" in name and not path.exists()
+    return named or bare or listed or bundles.is_pipeline(path)
 
 
 def open_model(
@@ -124,15 +127,15 @@ def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any])
     """A model file's network, or all those of a pipeline from its highest rate down."""
     if isinstance(source, Model):
         return [Network(Path(name).name, Path(name), _chosen(loading), source)]
-    manifest, found = source.stage_at(source.rates[-1]).manifest, []
-    for rate in reversed(source.rates):
-        models = source.stage_at(rate).networks
+    found = []
+    for part, rate in ((x, own) for x in source.parts for own in reversed(x.rates)):
+        manifest, models = part.manifest, part.at(rate).networks
         for number, network in enumerate(manifest.recipes[rate].networks):
-            title = Path(network.path).name + f" at {rate} Hz" * (len(source.rates) > 1)
+            title = Path(network.path).name + f" at {rate} Hz" * (len(part.rates) > 1)
             path = None if manifest.compiled else manifest.locate(network.path)
             options = {} if manifest.compiled else network.options(manifest.locate)
             slides = network.window_axis is not None
-            found.append(Network(title, path, options, models[number], rate, number, slides))
+            found.append(Network(title, path, options, models[number], rate, number, slides, part))
     return found
 
 
@@ -143,7 +146,10 @@ def files_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) ->
         named = network.path, *map(network.options.get, ("feature_transform", "counts"))
         files += [*map(Path, filter(None, named)), *network.model.companions]
     if isinstance(source, Pipeline):
-        files += (path for rate in source.rates for path in source.stage_at(rate).files.values())
+        files += (Path(x.manifest.source) for x in source.parts)
+        files += (
+            path for x in source.parts for rate in x.rates for path in x.at(rate).files.values()
+        )
     return files
 
 

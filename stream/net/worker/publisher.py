@@ -7,7 +7,7 @@ import numpy as np
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import End, Found, Open, Scores, Subscribed
 from voxloom.stream.runtime import ragged
-from voxloom.stream.runtime.runner import News
+from voxloom.stream.runtime.news import News
 
 _KINDS = "events", "scores"
 

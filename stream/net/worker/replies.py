@@ -9,13 +9,13 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ROW, Results
 from voxloom.stream.runtime import ragged
-from voxloom.stream.runtime.runner import News
+from voxloom.stream.runtime.news import News
 
 
 def empty(slots: Array) -> News:
     """No results, to carry snapshots."""
     streams = np.pad(slots[:, None], ((0, 0), (0, 3)))
-    return News(streams, np.empty((0, 0), np.float32), None, {}, {}, {})
+    return News(streams, np.empty((0, 0), np.float32), None, {})
 
 
 def pack(

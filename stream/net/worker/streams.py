@@ -11,8 +11,9 @@ from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, WINDOW, Of
 from voxloom.stream.net.worker import replies, sequencing
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime import snapshots
-from voxloom.stream.runtime.runner import News
-from voxloom.stream.runtime.slots import TURN, Slots
+from voxloom.stream.runtime.chain import Chain
+from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.slots import TURN
 
 SNAPSHOT_SECONDS = 2
 _BULK_SECONDS = 0.005  # of each step, for streams with a backlog
@@ -25,7 +26,7 @@ class ServedStreams:
     def __init__(self, pipeline: Pipeline, slots: int, base: int) -> None:
         """A client knows slot `s` here as `base + s`."""
         self.base = base
-        self._slots = Slots(pipeline.stage_at, slots)
+        self._slots = Chain(pipeline.parts, slots)
         self._sources = self._slots.sources
         for rate in pipeline.rates:  # now, since compiling later would stall every stream
             self._slots.prepare(rate)

@@ -1,0 +1,132 @@
+"""The stages of a pipeline in their order: what each hears, and what it waits for."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from voxloom.stream.build import stages, validation
+from voxloom.stream.build.manifest import Manifest
+from voxloom.stream.decoders.base import Audio, Settings
+from voxloom.stream.errors import ManifestError
+
+MAX_STAGES = 16
+INPUT = -1  # stands for a stage's number, where a stream's own audio is meant
+
+When = Literal["always", "speech", "keyword"]
+_PRE_ROLL = {"always": 0.0, "speech": 0.3, "keyword": 0.0}  # seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One stage at all its rates. `linked` fills in the numbers of the stages that it follows."""
+
+    name: str
+    manifest: Manifest
+    when: When = "always"
+    pre_roll_ms: float | None = None
+    hears: int = INPUT
+    speech: int = INPUT  # whose events open and close its gate
+    keyword: int = INPUT
+    _stages: dict[int, stages.Stage] = field(default_factory=dict, init=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @property
+    def rates(self) -> tuple[int, ...]:
+        return tuple(self.manifest.recipes)
+
+    @property
+    def decoder(self) -> Settings:
+        return self.manifest.recipes[self.rates[-1]].decoder
+
+    @property
+    def makes_audio(self) -> bool:
+        return isinstance(self.decoder, Audio)
+
+    @property
+    def gated(self) -> bool:
+        return self.when != "always"
+
+    @property
+    def finds_speech(self) -> bool:
+        """On the stream's own clock, so that gates and utterances can rest on it."""
+        return self.decoder.subject == "speech" and not self.gated
+
+    @property
+    def pre_roll(self) -> float:
+        return _PRE_ROLL[self.when] if self.pre_roll_ms is None else self.pre_roll_ms / 1000
+
+    def at(self, rate: int) -> stages.Stage:
+        """What a stream at this rate runs. It is loaded by the first one."""
+        native = rate if rate in self.manifest.recipes else self.rates[-1]
+        with self._lock:
+            if native not in self._stages:
+                self._stages[native] = stages.make(self.manifest, native)
+            return self._stages[native]
+
+
+def linked(parts: Sequence[Part], source: str) -> tuple[Part, ...]:
+    """Raises a ManifestError, which names the stage, if the list makes no sense."""
+    if not 1 <= len(parts) <= MAX_STAGES:
+        raise ManifestError(f"{source}: it has {len(parts)} stages: give 1 to {MAX_STAGES}")
+    done: list[Part] = []
+    for part in parts:
+        hears = _latest([each.makes_audio for each in done])
+        speech = _latest([each.finds_speech for each in done])
+        keyword = _latest([each.decoder.wakes for each in done])
+        problem = None
+        if any(each.name == part.name for each in done):
+            problem = "has the name of an earlier one: give each its own"
+        elif hears != INPUT and done[hears].gated:
+            problem = f"would hear {done[hears].name!r}, whose gate leaves holes in its audio"
+        elif part.when == "keyword" and keyword == INPUT:
+            problem = "waits for a keyword, but no stage before it finds any"
+        elif part.gated and speech == INPUT:
+            need = "waits for speech" if part.when == "speech" else "must run until speech ends"
+            problem = f"{need}, but no stage before it always listens for that: add 'silero-vad'"
+        elif part.pre_roll_ms is not None and not part.gated:
+            problem = 'has a pre_roll_ms, but no when = "speech" or "keyword"'
+        if problem:
+            raise ManifestError(f"{source}: the stage {part.name!r} {problem}")
+        done.append(replace(part, hears=hears, speech=speech, keyword=keyword))
+    return tuple(done)
+
+
+def routed(parts: Sequence[Part], settings: Mapping[str, object]) -> list[dict[str, Any]]:
+    """Each stage's own settings, with no stage's name in their keys. Raises ValueError.
+
+    A key that names no stage is the decoder's, of the one stage whose decoder has it.
+    """
+    own: list[dict[str, Any]] = [{} for _ in parts]
+    for key, value in settings.items():
+        named = [n for n, part in enumerate(parts) if str(key).startswith(f"{part.name}.")]
+        if named:
+            number = max(named, key=lambda n: len(parts[n].name))
+            rest = key.removeprefix(f"{parts[number].name}.")
+        else:
+            number, rest = _owner(parts, str(key)), key
+        own[number][rest if "." in rest or rest == "rates" else f"decoder.{rest}"] = value
+    return own
+
+
+def _owner(parts: Sequence[Part], key: str) -> int:
+    keys = [part.decoder.__struct_fields__ for part in parts]
+    owners = [n for n, own in enumerate(keys) if key.removeprefix("decoder.") in own]
+    if len(owners) > 1:
+        forms = " or ".join(repr(f"{parts[n].name}.{key}") for n in owners)
+        raise ValueError(f"the setting {key!r} is ambiguous: write {forms}")
+    if not owners:
+        known = dict.fromkeys(name for own in keys for name in own)
+        fix = (
+            validation.suggestion(key.removeprefix("decoder."), known)
+            if known
+            else "they have none"
+        )
+        if "." in key.removeprefix("decoder."):
+            fix = f"begin it with the name of a stage: {', '.join(part.name for part in parts)}"
+        raise ValueError(f"no stage has the setting {key!r}: {fix}")
+    return owners[0]
+
+
+def _latest(fitting: list[bool]) -> int:
+    return max((number for number, fits in enumerate(fitting) if fits), default=INPUT)

@@ -1,0 +1,84 @@
+"""The decoders of one stage: one for all streams, and one for each with settings of its own."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.build.stages import Stage
+from voxloom.stream.decoders.base import Decoder, Rows, Settings
+from voxloom.stream.runtime import ragged
+
+
+class Decoding:
+    def __init__(self, stage: Stage, slots: int) -> None:
+        self._stage, self._shared = stage, stage.decoder.create(stage.layout, slots)
+        self._own: dict[int, Decoder] = {}  # each has one slot
+        self.column = self._shared.column
+        self.calm = np.zeros((slots, 3)) if self._shared.calm is None else self._shared.calm
+        if stage.decoder.subject is None:
+            self.calm[:] = -math.inf, math.inf, math.inf
+
+    def of(self, slot: int) -> tuple[Decoder, int]:
+        """A stream's decoder, and its slot there."""
+        return (self._own[slot], 0) if slot in self._own else (self._shared, slot)
+
+    def arrays(self, slot: int) -> dict[str, Array]:
+        """Views of a stream's one row."""
+        decoder, place = self.of(slot)
+        return {f"decoder.{name}": x[place : place + 1] for name, x in decoder.arrays().items()}
+
+    def clear(self, slot: int, settings: Settings | None) -> None:
+        """Give a slot a blank decoder, which must then be opened."""
+        self._own.pop(slot, None)
+        if settings not in (None, self._stage.decoder) and settings and settings.subject:
+            self._own[slot] = settings.create(self._stage.layout, 1)
+        for row in self.arrays(slot).values():
+            row[:] = 0
+
+    def open(self, slot: int, saved: bytes | None) -> None:
+        decoder, place = self.of(slot)
+        decoder.open(place, saved)
+        self._copy_calm(slot)
+
+    def configure(self, slot: int, settings: Settings) -> None:
+        """Go on with other settings, and with all the state that still fits."""
+        decoder, place = self.of(slot)
+        saved, rows = decoder.save(place), {k: x.copy() for k, x in self.arrays(slot).items()}
+        self.clear(slot, settings)
+        for name, row in self.arrays(slot).items():
+            if name in rows and rows[name].shape == row.shape:
+                row[:] = rows[name]
+        self.open(slot, saved)
+
+    def decode(self, rows: Rows) -> None:
+        if not self._own:
+            self._shared.decode(rows)
+            return
+        apart = np.fromiter(map(self._own.__contains__, rows.slots.tolist()), np.bool_)
+        for slot, count, first, heard, at in rows.streams[apart].tolist():
+            own = Rows.of(0, first, heard, rows.scores[at : at + count])
+            self._own[slot].decode(own)
+            self._hand_over(own, rows, slot)
+        if len(streams := rows.streams[~apart]):
+            scores = rows.scores[ragged.ramps(streams[:, 4], streams[:, 1])]
+            streams[:, 4] = ragged.starts(streams[:, 1])
+            self._shared.decode(replace(rows, streams=streams, scores=scores))
+
+    def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
+        decoder, place = self.of(slot)
+        own = Rows(rows.streams[:0], rows.scores[:0])
+        decoder.finish(own, place, count, length)
+        self._hand_over(own, rows, slot)
+
+    def _hand_over(self, own: Rows, rows: Rows, slot: int) -> None:
+        for place, events in own.events.items():
+            for event, row in zip(events, own.moments[place], strict=True):
+                rows.emit(slot, event, row=row)
+        rows.errors.update((slot, error) for error in own.errors.values())
+        self._copy_calm(slot)
+
+    def _copy_calm(self, slot: int) -> None:
+        if (own := self._own.get(slot)) and self._shared.calm is not None:
+            self.calm[slot] = 0 if own.calm is None or own.column != self.column else own.calm[0]

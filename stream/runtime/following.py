@@ -1,0 +1,316 @@
+"""The stages after a pipeline's first, and utterances. Each has slots and turns of its own."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.structs import FLOATS
+from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.build.parts import INPUT, Part
+from voxloom.stream.decoders.base import Settings
+from voxloom.stream.errors import StreamError
+from voxloom.stream.results import Event, Widths
+from voxloom.stream.runtime.gates import Found, Gate, History, Utterance, Window
+from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.slots import Slots
+
+_MARGIN = 0.25  # seconds of history beyond what is known to be needed
+
+
+class Course(msgspec.Struct):
+    """How far one stream has got. All is by the number of a stage, and goes into snapshots."""
+
+    histories: dict[int, History] = {}  # of the audio that it makes
+    utterances: dict[int, Utterance] = {}
+    gates: dict[int, Gate] = {}
+
+
+@dataclass
+class _Turn:
+    """What the stages have given so far in one turn, by the streams' slots in the first."""
+
+    outputs: dict[int, dict[int, Array]]  # by stage
+    errors: dict[int, str]
+    ending: set[int]
+    found: dict[int, list[Found]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Following:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        pools: Sequence[Slots],
+        settings: Callable[[int, int], Settings | None],
+    ) -> None:
+        """`settings` gives those of a stream's decoder in a stage, if it has its own."""
+        self._parts, self._pools, self._settings = parts, pools, settings
+        self.courses: dict[int, Course] = {}
+        self.places: list[dict[int, int]] = [
+            {} for _ in parts
+        ]  # a stream's slot in each later pool
+        self._owners: list[dict[int, int]] = [{} for _ in parts]  # and the other way round
+        self._active: set[int] = set()  # streams with an utterance or a window under way
+        self._saturations = defaultdict[int, int](int)
+        self._rates = pools[0].sources.rates
+
+    def blank(self, position: int, utterances: bool) -> Course:
+        course = Course()
+        for number, part in enumerate(self._parts):
+            if part.gated:
+                course.gates[number] = Gate()
+            elif utterances and part.finds_speech:
+                course.utterances[number] = Utterance()
+            else:
+                continue
+            course.histories[part.hears] = History(position, bytearray())
+        return course
+
+    def open(self, slot: int, course: Course, saved: Sequence[bytes | None]) -> None:
+        """`saved` has a snapshot, or None, for each stage."""
+        self.courses[slot] = course
+        self._active.add(slot)
+        for number, part in enumerate(self._parts):
+            if number and (saved[number] or not part.gated):
+                self._start(slot, number, saved[number])
+        if INPUT in course.histories or any(part.hears == INPUT for part in self._parts[1:]):
+            self._pools[0].tap(slot)
+
+    def close(self, slot: int) -> None:
+        self.courses.pop(slot, None)
+        self._active.discard(slot)
+        self._saturations.pop(slot, None)
+        for pool, places, owners in zip(self._pools, self.places, self._owners, strict=True):
+            if slot in places:
+                del owners[places[slot]]
+                pool.close(places.pop(slot))
+
+    def trim(self, slot: int) -> None:
+        """Drop the history in which nothing can begin any more."""
+        rate, parts = self._rates.item(slot), self._parts
+        speech = [n for n, part in enumerate(parts) if part.finds_speech]
+        reach = min((self._pools[n].reach(self._place(slot, n)) for n in speech), default=0)
+        reach -= _MARGIN + sum(part.pre_roll + part.at(rate).latency for part in parts)
+        waiting = [w.start + w.fed for g in self.courses[slot].gates.values() for w in g.windows]
+        for history in self.courses[slot].histories.values():
+            history.trim(min([int(reach * rate), *waiting]), rate)
+
+    def follow(self, news: News, widths: Widths | None) -> News:
+        """Run all that the first stage's turn makes possible, and give the news of all stages."""
+        ending = (news.ended.keys() | news.errors.keys()) & self.courses.keys()
+        turn = _Turn(
+            {INPUT: news.heard, 0: news.outputs() if widths else {}}, dict(news.errors), ending
+        )
+        for slot in news.events.keys() & self.courses.keys():
+            self._note(turn, slot, 0, news, slot)
+        full = self._remember(turn, INPUT) + self._remember(turn, 0)
+        for number, part in enumerate(self._parts[1:], 1):
+            turn.outputs[number] = {}
+            (self._run_gated if part.gated else self._run)(turn, number)
+            full += self._remember(turn, number)
+        events = {slot: own for slot, own in news.events.items() if slot not in self.courses}
+        for slot in turn.found.keys() | self._active:
+            if own := self._conclude(slot, sorted(turn.found.get(slot, ()), key=lambda x: x[:2])):
+                events[slot] = own
+        ended = {slot: own + self._saturations.get(slot, 0) for slot, own in news.ended.items()}
+        for slot in turn.errors.keys() - news.errors.keys() - news.ended.keys():
+            self._pools[0].fail(slot, turn.errors[slot])
+        for slot in ending | turn.errors.keys():
+            self.close(slot)
+        for slot in self.courses.keys() & full:
+            self.trim(slot)
+        news = replace(news, events=events, errors=turn.errors, ended=ended)
+        return (self._joined(news, turn, widths) if widths else news).marked()
+
+    def _run(self, turn: _Turn, number: int) -> None:
+        places = self.places[number]
+        for slot, audio in turn.outputs[self._parts[number].hears].items():
+            if slot in places:
+                self._feed(number, places[slot], audio.data.cast("B"))
+        if ending := [places[slot] for slot in turn.ending if slot in places]:
+            self._pools[number].end(ending)
+        self._drain(turn, number)
+
+    def _run_gated(self, turn: _Turn, number: int) -> None:
+        """A turn may hold several windows of one stream. They run one after another."""
+        slots = turn.found.keys() | self._active
+        for slot in slots:
+            self._decide(slot, number, sorted(turn.found.get(slot, ()), key=lambda x: x[:2]))
+        while slots := {slot for slot in slots if self.courses[slot].gates[number].windows}:
+            slots = {slot for slot in slots if self._feed_window(turn, slot, number)}
+            self._drain(turn, number)
+            for slot in slots:
+                done, *rest = windows = self.courses[slot].gates[number].windows
+                del windows[0]
+                for window in rest[:1]:
+                    window.opened = max(window.opened, self._last_moment(slot, number, done))
+
+    def _decide(self, slot: int, number: int, found: list[Found]) -> None:
+        part, rate, gate = (
+            self._parts[number],
+            self._rates.item(slot),
+            self.courses[slot].gates[number],
+        )
+
+        def position(row: int) -> int:
+            return self._parts[part.speech].at(rate).row_end(rate, row)
+
+        def pass_time(until: float) -> None:
+            if (row := gate.deadline) is not None and (
+                due := self._moment(slot, part.speech, row)
+            ) < until:
+                gate.expire(position(row), due)
+
+        for each in found:
+            pass_time(each.moment)
+            event = each.event
+            if each.stage == part.speech:
+                gate.note_speech(each, position)
+            if gate.is_open:
+                continue
+            if (part.when, each.stage, event.type) == ("speech", part.speech, "speech_start"):
+                gate.open(round((event.start - part.pre_roll) * rate), each.moment)
+            elif (part.when, each.stage, event.type) == ("keyword", part.keyword, "keyword"):
+                end = event.end or event.start
+                gate.open(round((end - part.pre_roll) * rate), each.moment)
+                gate.await_speech(end, self._parts[part.speech].at(rate).layout.seconds(1))
+        pass_time(self._pools[0].samples(slot) + 1)
+
+    def _feed_window(self, turn: _Turn, slot: int, number: int) -> bool:
+        """Give the stage what it may hear of a stream's first window. Says whether that is all."""
+        part, rate, course = self._parts[number], self._rates.item(slot), self.courses[slot]
+        window, history = course.gates[number].windows[0], course.histories[part.hears]
+        if slot not in self.places[number]:
+            window.start = max(window.start, history.begin)
+            try:
+                self._start(slot, number, None)
+            except StreamError as error:
+                turn.errors[slot] = f"{part.name}: {error}"
+                return True
+        stop = window.stop
+        if stop is None and slot in turn.ending:
+            stop = history.end
+        elif stop is None:  # It must not pass the row on which the gate may yet close.
+            rows = self._pools[part.speech].rows(self._place(slot, part.speech))
+            stop = self._parts[part.speech].at(rate).row_end(rate, rows - 1)
+        place, audio = self.places[number][slot], history.between(window.start + window.fed, stop)
+        self._feed(number, place, audio)
+        window.fed += len(audio) // 4
+        if last := slot in turn.ending or (window.stop is not None and history.end >= window.stop):
+            self._pools[number].end([place])
+        return last
+
+    def _start(self, slot: int, number: int, saved: bytes | None) -> None:
+        rate, settings = self._rates.item(slot), self._settings(slot, number)
+        place = self.places[number][slot] = self._pools[number].take(rate, "f32le", saved, settings)
+        self._owners[number][place] = slot
+
+    def _feed(self, number: int, place: int, floats: Bytes) -> None:
+        self._pools[number].inbox.put(place, floats, FLOATS, len(floats))
+
+    def _drain(self, turn: _Turn, number: int) -> None:
+        pool, owners, outputs = self._pools[number], self._owners[number], turn.outputs[number]
+        while pool.busy:
+            for news in pool.step():
+                for place, values in news.outputs().items():
+                    earlier = outputs.get(slot := owners[place])
+                    outputs[slot] = values if earlier is None else np.concatenate([earlier, values])
+                for place in news.events:
+                    self._note(turn, owners[place], number, news, place)
+                for place, error in news.errors.items():
+                    turn.errors.setdefault(owners[place], f"{self._parts[number].name}: {error}")
+                for place, saturations in news.ended.items():
+                    self._saturations[owners[place]] += saturations
+                    del self.places[number][owners.pop(place)]
+
+    def _note(self, turn: _Turn, slot: int, number: int, news: News, place: int) -> None:
+        """Give a stage's events their moments, its name, and times on the stream's clock."""
+        part, rate = self._parts[number], self._rates.item(slot)
+        name = part.name if len(self._parts) > 1 else None
+        window = self.courses[slot].gates[number].windows[0] if part.gated else None
+        for event, row in zip(news.events[place], news.moments[place], strict=True):
+            if window:
+                end = None if event.end is None else event.end + window.start / rate
+                event = replace(event, start=event.start + window.start / rate, end=end)
+                moment = self._gated_moment(slot, number, window, row)
+            else:
+                moment = math.inf if row is None else self._moment(slot, number, row)
+            turn.found[slot].append(Found(moment, number, replace(event, stage=name), row))
+
+    def _remember(self, turn: _Turn, number: int) -> list[int]:
+        """Add a stage's audio to the histories of it. Returns the streams that have too much."""
+        full = []
+        if number == INPUT or self._parts[number].makes_audio:
+            for slot, audio in turn.outputs[number].items():
+                if (course := self.courses.get(slot)) and (history := course.histories.get(number)):
+                    history.data += audio.data
+                    if len(history.data) > history.limit:
+                        full.append(slot)
+        return full
+
+    def _conclude(self, slot: int, found: list[Found]) -> list[Event]:
+        course, rate, events = self.courses[slot], self._rates.item(slot), list[Event]()
+        heard = {n: course.histories[self._parts[n].hears] for n in course.utterances}
+        for _, number, event, _ in found:
+            utterance = course.utterances.get(number)
+            events += utterance.note(event, heard[number], rate) if utterance else [event]
+        for number, utterance in course.utterances.items():
+            utterance.gather(heard[number], rate)
+        speaking = any(each.start is not None for each in course.utterances.values())
+        waiting = any(gate.windows for gate in course.gates.values())
+        (self._active.add if speaking or waiting else self._active.discard)(slot)
+        return events
+
+    def _joined(self, news: News, turn: _Turn, widths: Widths) -> News:
+        """The last scores and the last audio go in the arrays, and the rest beside them."""
+        news.streams, news.widths, news.others = news.streams.copy(), widths, {}
+        news.streams[:, 1:3], slots = 0, news.slots.tolist()
+        news.scores, news.audio = np.zeros((0, 0), np.float32), None
+        for number, (name, width) in reversed([*enumerate(widths.items())]):
+            outputs = turn.outputs[number]
+            if news.scores.shape[1] if width else news.audio is not None:
+                for slot, values in outputs.items():
+                    news.others.setdefault(slot, {})[name] = values
+                continue
+            own = [outputs[slot] for slot in slots if slot in outputs] if outputs else []
+            values = np.concatenate([np.zeros((0, width) if width else 0, np.float32), *own])
+            if own:
+                counts = [len(outputs[slot]) if slot in outputs else 0 for slot in slots]
+                news.streams[:, 1 if width else 2] = counts
+            news.scores, news.audio = (values, news.audio) if width else (news.scores, values)
+        if not news.scores.shape[1]:  # a denoiser's frames count, though they have no scores
+            news.streams[:, 1] = 0
+        return news
+
+    # Moments
+
+    def _moment(self, slot: int, number: int, row: int) -> int:
+        """At which a stage that is not gated makes this row."""
+        rate, part = self._rates.item(slot), self._parts[number]
+        return self._moment_of_audio(slot, part.hears, part.at(rate).needed_for_row(rate, row))
+
+    def _moment_of_audio(self, slot: int, number: int, length: int) -> int:
+        rate = self._rates.item(slot)
+        while number != INPUT:
+            part = self._parts[number]
+            number, length = part.hears, part.at(rate).needed_for_audio(rate, length)
+        return length
+
+    def _gated_moment(self, slot: int, number: int, window: Window, row: int | None) -> float:
+        rate, part = self._rates.item(slot), self._parts[number]
+        if row is None or (needed := part.at(rate).needed_for_row(rate, row)) > window.fed:
+            return self._last_moment(slot, number, window)
+        position, speech = window.start + needed, self._parts[part.speech].at(rate)
+        allowed = self._moment(slot, part.speech, speech.row_at(rate, position))
+        return max(window.opened, allowed, self._moment_of_audio(slot, part.hears, position))
+
+    def _last_moment(self, slot: int, number: int, window: Window) -> float:
+        heard = self._moment_of_audio(slot, self._parts[number].hears, window.stop or 0)
+        return max(window.opened, window.closed, heard)
+
+    def _place(self, slot: int, number: int) -> int:
+        return self.places[number][slot] if number else slot

@@ -1,0 +1,103 @@
+"""What one turn gave."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.results import Event, Result, Widths
+from voxloom.stream.runtime import ragged
+
+K = TypeVar("K", bound=Hashable)
+
+OTHER = 4  # a flag beside the turn's own: a stream has events, or the output of some stage
+SCORES, EVENTS, AUDIO, UTTERANCES = 1, 2, 4, 8  # what a stream wants
+WANTS = {"scores": SCORES, "events": EVENTS, "audio": AUDIO, "utterances": UTTERANCES}
+
+
+@dataclass(slots=True)
+class News:
+    """Of some streams, by rising slot. Its arrays last until the next turn."""
+
+    streams: Array  # for each: its slot, its count of rows and of samples, and flags
+    scores: Array
+    audio: Array | None
+    heard: dict[int, Array]  # by slot, as are the rest: the samples of streams that are tapped
+    events: dict[int, list[Event]] = field(default_factory=dict)
+    moments: dict[int, list[int | None]] = field(default_factory=dict)  # as in `Rows`
+    errors: dict[int, str] = field(default_factory=dict)  # new, or of a failed stream that ends
+    ended: dict[int, int] = field(default_factory=dict)  # with their saturations
+    widths: Widths | None = None  # if the pipeline has several stages,
+    others: dict[int, dict[str, Array]] | None = None  # and what those gave that are not the last
+
+    @property
+    def slots(self) -> Array:
+        return self.streams[:, 0]
+
+    @property
+    def frames(self) -> Array:
+        return self.streams[:, 1]
+
+    @property
+    def samples(self) -> Array:
+        return self.streams[:, 2]
+
+    def results(self, ids: Sequence[K]) -> dict[K, Result]:
+        """A copy of the news of each stream that has any. `ids` has a key for each slot."""
+        results, scores, audio, row, at = {}, self.scores, self.audio, 0, 0
+        for slot, frames, samples, flags in self.streams.tolist():
+            if frames or samples or flags:
+                sound = None if audio is None else audio[at : (at := at + samples)].copy()
+                results[ids[slot]] = Result(scores[row : (row := row + frames)].copy(), [], sound)
+        if self.events or self.errors or self.ended:
+            for slot, events in self.events.items():
+                results[ids[slot]].events = events
+            for slot, error in self.errors.items():
+                results[ids[slot]].error = error
+            for slot, saturations in self.ended.items():
+                results[ids[slot]].final, results[ids[slot]].saturations = True, saturations
+        if self.widths:
+            for result in results.values():
+                result.widths = self.widths
+            for slot, others in (self.others or {}).items():
+                results[ids[slot]].others = others
+        return results
+
+    def outputs(self) -> dict[int, Array]:
+        """A copy of the audio, or else the scores, of each stream that has any."""
+        values, column = (self.scores, 1) if self.audio is None else (self.audio, 2)
+        found, at = {}, 0
+        for slot, count in self.streams[:, : column + 1 : column].tolist():
+            if count:
+                found[slot] = values[at : (at := at + count)].copy()
+        return found
+
+    def wanted(self, wants: Array) -> "News":
+        """Less what streams do not want. `wants` has an entry for every slot."""
+        own, streams, others = wants[self.slots], self.streams.copy(), {}
+        streams[:, 1] *= own & SCORES > 0
+        streams[:, 2] *= own & AUDIO > 0
+        scores = self.scores[ragged.ramps(ragged.starts(self.frames), streams[:, 1])]
+        audio = self.audio
+        if audio is not None:
+            audio = ragged.take(audio, ragged.starts(self.samples), streams[:, 2])
+        events = {slot: own for slot, own in self.events.items() if wants[slot] & EVENTS}
+        for slot, outputs in (self.others or {}).items():
+            kept = {
+                k: x for k, x in outputs.items() if wants[slot] & (SCORES if x.ndim > 1 else AUDIO)
+            }
+            if kept:
+                others[slot] = kept
+        streams[:, 3] &= ~OTHER
+        news = replace(
+            self, streams=streams, scores=scores, audio=audio, events=events, others=others
+        )
+        return news.marked()
+
+    def marked(self) -> "News":
+        """With a flag on every stream whose news is not in the arrays."""
+        if slots := [*self.events, *(self.others or ()), *self.errors]:
+            self.streams[np.searchsorted(self.slots, slots), 3] |= OTHER
+        return self
