@@ -1,9 +1,11 @@
 """What is public stays compatible, so a change to it has to show as a change to surface.txt.
 
-Running this file writes the listing anew.
+The listing only grows: a call or option that gains something keeps its earlier line too. Running
+this file adds what is new.
 """
 
 import ast
+import difflib
 import importlib
 import inspect
 import re
@@ -100,9 +102,26 @@ def listing():
     return "\n".join([*python(), *commands()]).lstrip() + "\n"
 
 
+def compared():
+    """Each line of the listing or of the code, after "-" or "+" if only in that one."""
+    lines = difflib.ndiff(LISTING.read_text().splitlines(), listing().splitlines())
+    return [(line[0], line[2:]) for line in lines if line[0] != "?"]
+
+
+def extends(new, old):
+    if "|" in old:
+        (name, choices), (own, more) = (text.rsplit(" ", 1) for text in (old, new or " "))
+        return name == own and set(choices.split("|")) <= set(more.split("|"))
+    return old.endswith(")") and new.startswith(old[:-1] + ", ")
+
+
 def test_the_public_surface_is_as_listed():
-    assert listing().splitlines() == LISTING.read_text().splitlines()
+    lines = compared()
+    assert [line for sign, line in lines if sign == "+"] == []
+    for at, (sign, line) in enumerate(lines):
+        if sign == "-":
+            assert extends(next(text for mark, text in lines[at:] if mark == " "), line), line
 
 
 if __name__ == "__main__":
-    LISTING.write_text(listing())
+    LISTING.write_text("".join(f"{line}\n" for _, line in compared()))

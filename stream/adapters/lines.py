@@ -81,7 +81,7 @@ class Host:
     def sweep(self) -> None:
         with suppress(IndexError):  # none is left
             while True:
-                _hang_up(self.abandoned.popleft())
+                self.abandoned.popleft().abort()
 
 
 class Line:
@@ -133,7 +133,7 @@ class Line:
         stream, self._stream, self._failure, self._score = self._stream, None, None, 0.0
         if stream:
             self._abandon.detach()
-            _hang_up(stream)
+            stream.abort()
         self._host.sweep()
 
     def _begin(self, audio: bytes) -> Result:
@@ -146,8 +146,3 @@ class Line:
         if host.local:
             host.compiled.add(self._format)
         return result
-
-
-def _hang_up(stream: StreamLike) -> None:
-    with suppress(StreamError):  # the owner of a client may have closed it
-        stream.finish()

@@ -4,7 +4,10 @@ A message is a prefix, a JSON head and a binary body. What comes once a packet i
 a table that NumPy reads whole.
 """
 
+import base64
+import math
 import struct
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -12,12 +15,14 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.build import validation
 from voxloom.stream.errors import StreamError
-from voxloom.stream.results import Event
+from voxloom.stream.results import Event, Widths
 
 VERSION = 1
 MAX_MESSAGE = 1 << 20  # bytes, of a message to a server
 MAX_ID = 256  # bytes of UTF-8
+MAX_SETTINGS = 1 << 16  # bytes of JSON, in one change
 MIN_TOKEN = 16  # bytes
 HEARTBEAT = 1.0  # seconds
 WINDOW = 1 << 15  # samples that a stream may send beyond what is acknowledged
@@ -75,6 +80,16 @@ class Open(Message):
     opening: Word | None = None  # publish under this token
     events: Count = 0  # what the stream had given by the snapshot, to number what is published
     frames: Count = 0
+    settings: dict[str, Any] | None = None  # decoder keys
+    want: list[Word] | None = None
+
+
+class Configure(Message):
+    """Decoder keys, for the audio from an offset on. It comes before that audio."""
+
+    epoch: U32
+    offset: Count
+    settings: dict[str, Any]
 
 
 class Audio(Message):
@@ -110,6 +125,13 @@ class Opened(Message):
     audio: bool
     fingerprint: str
     flags: int = END | SNAPSHOT  # those of a chunk that the worker knows
+    configurable: bool = False  # whether it knows `settings`, `want` and `Configure`
+    stages: Widths | None = None  # if there are several
+
+
+class Configured(Message):
+    epoch: int
+    refusal: str | None = None  # with which the stream goes on as before
 
 
 class Results(Message, omit_defaults=True):
@@ -120,6 +142,9 @@ class Results(Message, omit_defaults=True):
     events: list[tuple[int, Event]] = []
     ended: list[int] = []
     saturations: dict[int, int] = {}  # of the streams that have ended, by epoch
+    others: list[
+        tuple[int, str, Array]
+    ] = []  # an epoch, a stage that is not in the body, its output
 
 
 # To and from the coordinator.
@@ -210,8 +235,19 @@ class Subscribed(Message):
     worker: str
 
 
-TO_WORKER = msgspec.json.Decoder(Hello | Ping | Open | Audio | Close | Bye)
-FROM_WORKER = msgspec.json.Decoder(Pong | Opened | Results | Error)
+def _floats_out(values: Array) -> bytes:
+    return values.astype("<f4").tobytes()
+
+
+def _floats_in(_: type, text: Any) -> Array:
+    return np.frombuffer(base64.b64decode(text), "<f4").copy()
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_floats_out)
+TO_WORKER = msgspec.json.Decoder(Hello | Ping | Open | Configure | Audio | Close | Bye)
+FROM_WORKER = msgspec.json.Decoder(
+    Pong | Opened | Configured | Results | Error, dec_hook=_floats_in
+)
 FROM_CLIENT = msgspec.json.Decoder(List)
 FROM_MEMBER = msgspec.json.Decoder(Announce)
 FROM_COORDINATOR = msgspec.json.Decoder(Directory | Admit | Error)
@@ -219,7 +255,7 @@ PUBLISHED = msgspec.json.Decoder(Found | Scores | End | Subscribed)
 
 
 def encode(message: Message, *body: Bytes) -> bytes:
-    head = msgspec.json.encode(message)
+    head = _ENCODER.encode(message)
     return b"".join((_PREFIX.pack(_MAGIC, VERSION, len(head)), head, *body))
 
 
@@ -269,6 +305,17 @@ def checked_id(id: str) -> str:
     if not fits:
         raise StreamError("id", f"an id is 1 to {MAX_ID} bytes of UTF-8, with no NUL: {id[:40]!r}")
     return id
+
+
+def checked_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+    """As JSON can carry them, which has no infinity."""
+    try:
+        plain = {k: 1e300 if x == math.inf else x for k, x in validation.plain(settings).items()}
+        if len(msgspec.json.encode(plain)) > MAX_SETTINGS:
+            raise ValueError(f"settings may take {MAX_SETTINGS:,} bytes")
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise StreamError("settings", str(error)) from None
+    return plain
 
 
 def topic(kind: str, id: str | None = None) -> bytes:

@@ -56,6 +56,10 @@ class Chain(Slots):
         self._own: dict[int, Own] = {}
         self._changes: dict[int, deque[tuple[int, Own]]] = {}  # with the offsets that they wait for
 
+    def width_at(self, rate: int) -> int:
+        """Of the scores that a stream gets: those of the last stage that gives any."""
+        return next(filter(None, reversed(_widths(self.parts, rate).values())), 0)
+
     def prepare(self, rate: int) -> Stage:
         for pool in self._pools[1:]:
             pool.prepare(rate)

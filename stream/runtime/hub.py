@@ -316,9 +316,10 @@ class Hub:
         if stream.id in self._news:
             return self._deliver(stream.id)
         chain, nothing = self._slots, np.zeros(0, np.float32)
-        widths = [part.at(stream.rate).layout.width for part in chain.parts]
-        scores = nothing.reshape(0, next(filter(None, reversed(widths)), 0))
-        return Result(scores, [], None if all(widths) else nothing, widths=chain.widths)
+        audio = nothing if any(part.makes_audio for part in chain.parts) else None
+        return Result(
+            nothing.reshape(0, chain.width_at(stream.rate)), [], audio, widths=chain.widths
+        )
 
     def _configure(self, stream: Stream, settings: Mapping[str, object]) -> None:
         self._check(stream)

@@ -1,6 +1,6 @@
 """What a `Hub` and a `Client` both do, for code that takes either."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, Protocol, Self, overload
 
 from numpy.typing import ArrayLike
@@ -37,6 +37,12 @@ class StreamLike(Protocol):
     def finish(self, wait: bool = True) -> Result | None:
         """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
 
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """Change decoder keys for this stream, from the next sample fed."""
+
+    def abort(self) -> None:
+        """Drop the stream with its audio and unread results. It does nothing if that is gone."""
+
     def snapshot(self) -> bytes:
         """The stream after all the audio fed so far, whose results still come through `poll`."""
 
@@ -52,10 +58,14 @@ class HubLike(Protocol):
         encoding: str | None = None,
         snapshot: bytes | None = None,
         timeout: float | None = 0,
+        *,
+        settings: Mapping[str, object] | None = None,
+        want: Iterable[str] | None = None,
     ) -> StreamLike:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If no slot is free, wait `timeout` for one. A refusal is a `StreamError`.
+        `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
         """
 
     def feed_many(

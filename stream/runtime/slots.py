@@ -77,9 +77,6 @@ class Slots:
     def is_open(self, slot: int) -> bool:
         return bool(self.sources.natives[slot])
 
-    def stage_of(self, slot: int) -> Stage:
-        return self._runner(slot).stage
-
     def prepare(self, rate: int) -> Stage:
         """Load and compile what streams of this rate need, which otherwise the first one does."""
         stage = self._stage_at(rate)

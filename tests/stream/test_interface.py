@@ -277,3 +277,34 @@ def test_streams_that_have_finished_make_way_and_keep_their_results(make):
         results = by_batches(hub, SLOTS + 10)
     for result in results.values():
         assert_same(result, tiny().score(bursts(0.7), 8000))
+
+
+def test_abort_frees_the_id_and_the_slot_and_drops_what_was_unread(make):
+    audio = bursts(1)
+    with make() as hub:
+        for ending in [False, True] * SLOTS:
+            stream = hub.open("call", timeout=PATIENCE)
+            stream.feed(audio)
+            if ending:
+                stream.finish(wait=False)
+            stream.abort()
+        again = hub.open("call", timeout=PATIENCE)
+        stream.abort()
+        assert refusal(stream.feed, b"") == "finished"
+        assert hub.poll() == {}
+        again.feed(audio)
+        assert_same(again.finish(), tiny().score(audio, 8000))
+
+
+def test_settings_and_wants_that_cannot_be_are_refused(make):
+    with make() as hub:
+        assert refusal(hub.open, "call", settings={"threshold": 2}) == "settings"
+        assert refusal(hub.open, "call", settings={"threshold": object()}) == "settings"
+        assert refusal(hub.open, "call", want=["words"]) == "want"
+        stream = hub.open("call")
+        assert refusal(stream.configure, {"treshold": 0.2}) == "settings"
+        before = stream.snapshot()
+        stream.configure({"min_speech_duration_ms": 900})
+        saved = stream.snapshot()
+        for id, snapshot, count in ("before", before, 2), ("after", saved, 0):
+            assert len(hub.open(id, snapshot=snapshot).run(bursts(1.2)).events) == count

@@ -49,7 +49,7 @@ def edited(tmp_path):
         ("min_speech_duration_ms = 200", "column = 1", "no column 1"),
         ('"speech"\nmin_speech_duration_ms = 200', '"audio"', "last network needs gives"),
         ('"speech"\nmin_speech_duration_ms = 200', '"ctc"\nlabels = ["a", "b"]', "2 labels"),
-        ("version = 1", "version = 2\nnew = 1", "its version is 2"),
+        ("version = 1", "version = 3\nnew = 1", "its version is 3"),
         ("[decoder]", "[at.800.decoder]", r"\[at.800\] is for a rate that is not"),
         ("[decoder]", "[at.8000.decodr]", "'at.8000.decodr': did you mean 'decoder'"),
         ("[decoder]", "[decoder", "not valid TOML.*line 15"),

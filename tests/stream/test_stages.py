@@ -6,30 +6,21 @@ import numpy as np
 import pytest
 
 from support.pipelines import TINY, assert_same, from_catalogue, streamed, tiny
-from support.stages import alone, listed, scene, write
+from support.stages import (
+    COMMANDS,
+    EVERYTHING,
+    LISTS,
+    ON_KEYWORD,
+    ON_SPEECH,
+    TALK,
+    alone,
+    listed,
+    scene,
+    write,
+)
 from voxloom.stream import ManifestError, Pipeline, StreamError
 from voxloom.stream.results import joined
 from voxloom.stream.runtime import gates
-
-ON_SPEECH, ON_KEYWORD = {"when": "speech"}, {"when": "keyword"}
-TALK = ("-", 0.5), ("t", 0.5), ("-", 0.3), ("t", 0.4), ("-", 0.6), ("t", 0.35)
-COMMANDS = (
-    ("t", 0.4),
-    ("-", 0.4),
-    ("w", 0.3),
-    ("-", 0.5),
-    ("t", 0.6),
-    ("-", 0.5),
-    ("w", 0.3),
-    ("t", 0.7),
-)
-LISTS = {
-    "plain": ("filter", "vad", "whistle", "runs"),
-    "side by side": ("runs", "vad", "filter"),
-    "gated": ("filter", "vad", ("whistle", ON_SPEECH), ("runs", ON_KEYWORD)),
-    "late audio": ("vad", "whistle", "filter", ("runs", ON_KEYWORD), ("filter", ON_SPEECH)),
-}
-EVERYTHING = "scores", "events", "audio", "utterances"
 
 
 def unnamed(result):

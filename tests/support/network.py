@@ -16,7 +16,7 @@ import zmq
 
 from support import pipelines
 from support.sound import wait_until
-from voxloom.stream import Client
+from voxloom.stream import Client, catalogue
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.server import coordinator
@@ -101,7 +101,7 @@ class Server(Process):
 
 
 def model_options(models):
-    for name in set(models) - {"tiny"}:
+    for name in set(models) & set(catalogue.names()):
         pipelines.place_weights(name)
     return [f"--model={pipelines.TINY if name == 'tiny' else name}" for name in models]
 

@@ -25,6 +25,25 @@ TABLES = {
         "decoder": {"type": "keywords", "threshold": 12, "smoothing_ms": 0, "refractory_ms": 900},
     },
 }
+ON_SPEECH, ON_KEYWORD = {"when": "speech"}, {"when": "keyword"}
+TALK = ("-", 0.5), ("t", 0.5), ("-", 0.3), ("t", 0.4), ("-", 0.6), ("t", 0.35)
+COMMANDS = (
+    ("t", 0.4),
+    ("-", 0.4),
+    ("w", 0.3),
+    ("-", 0.5),
+    ("t", 0.6),
+    ("-", 0.5),
+    ("w", 0.3),
+    ("t", 0.7),
+)
+LISTS = {
+    "plain": ("filter", "vad", "whistle", "runs"),
+    "side by side": ("runs", "vad", "filter"),
+    "gated": ("filter", "vad", ("whistle", ON_SPEECH), ("runs", ON_KEYWORD)),
+    "late audio": ("vad", "whistle", "filter", ("runs", ON_KEYWORD), ("filter", ON_SPEECH)),
+}
+EVERYTHING = "scores", "events", "audio", "utterances"
 
 
 def write(folder, *stages):

@@ -86,7 +86,8 @@ def command(
 
     passed = True
     for original, network in zip(originals, networks, strict=True):
-        if isinstance(source, Pipeline) and original.part:
+        if isinstance(source, Pipeline):
+            assert original.part
             audio = (
                 [*recordings(arguments)]
                 if arguments

@@ -1,7 +1,7 @@
 """`Client` for asyncio. Any call may be cancelled, and no result is lost by it."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, Self, TypeVar, cast, overload
 
@@ -36,6 +36,12 @@ class AsyncStream(StreamBase):
     async def finish(self, wait: bool = True) -> Result | None:
         return await self._client._run(self._client._finish(self._state, wait))
 
+    async def configure(self, settings: Mapping[str, object]) -> None:
+        await self._client._run(self._client._configure(self._state, settings))
+
+    async def abort(self) -> None:
+        await self._client._run(self._client._abort(self._state))
+
     async def snapshot(self) -> bytes:
         return await self._client._run(self._client._snapshot(self._state))
 
@@ -53,8 +59,12 @@ class AsyncClient(ClientBase):
         encoding: str | None = None,
         snapshot: bytes | None = None,
         timeout: float | None = 0,
+        *,
+        settings: Mapping[str, object] | None = None,
+        want: Iterable[str] | None = None,
     ) -> AsyncStream:
-        return AsyncStream(self, await self._run(self._open(id, rate, encoding, snapshot, timeout)))
+        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want)
+        return AsyncStream(self, await self._run(opening))
 
     async def feed_many(
         self,

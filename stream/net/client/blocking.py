@@ -1,6 +1,6 @@
 """A hub whose streams run on a server."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, Self, TypeVar, cast, overload
 
 from numpy.typing import ArrayLike
@@ -47,6 +47,14 @@ class RemoteStream(StreamBase):
         """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
         return self._client._run(self._client._finish(self._state, wait))
 
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """Change decoder keys for this stream, from the next sample fed."""
+        self._client._run(self._client._configure(self._state, settings))
+
+    def abort(self) -> None:
+        """Drop the stream with its audio and unread results. It does nothing if that is gone."""
+        self._client._run(self._client._abort(self._state))
+
     def snapshot(self) -> bytes:
         """The stream after all the audio fed so far, whose results still come through `poll`."""
         return self._client._run(self._client._snapshot(self._state))
@@ -71,12 +79,16 @@ class Client(ClientBase):
         encoding: str | None = None,
         snapshot: bytes | None = None,
         timeout: float | None = 0,
+        *,
+        settings: Mapping[str, object] | None = None,
+        want: Iterable[str] | None = None,
     ) -> RemoteStream:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If the server is full, wait `timeout` for a slot. A refusal is a `StreamError`.
         """
-        return RemoteStream(self, self._run(self._open(id, rate, encoding, snapshot, timeout)))
+        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want)
+        return RemoteStream(self, self._run(opening))
 
     def feed_many(
         self,

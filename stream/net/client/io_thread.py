@@ -18,7 +18,7 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.placement import Placement
 from voxloom.stream.net.client.result_queue import ResultQueue
 from voxloom.stream.net.client.session import Session
-from voxloom.stream.net.client.stream_state import StreamState
+from voxloom.stream.net.client.stream_state import Change, StreamState
 from voxloom.stream.net.client.table import NEVER, StreamTable
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import ANSWER, END, HEARTBEAT, SNAPSHOT
@@ -30,7 +30,14 @@ _PACE = 0.002  # seconds between messages of audio, so that each carries many st
 _RETRY = 0.1  # seconds between rounds of a search for a worker
 _OPENS = 64  # in one turn, so that a crowd of them does not hold up running streams
 _FAREWELL = 0.5  # seconds for a goodbye to leave
-_OUR_FAULT = {"duplicate", "encoding", "id", "message"}  # any worker would say the same
+_OUR_FAULT = {
+    "duplicate",
+    "encoding",
+    "id",
+    "message",
+    "settings",
+    "want",
+}  # any worker would say the same
 _THREADS: "weakref.WeakSet[IoThread]" = weakref.WeakSet()
 
 
@@ -53,6 +60,11 @@ class Limits:
     failover: float
 
 
+def too_old(worker: str | None) -> StreamError:
+    cause = "is of a release that has no settings or want for each stream: upgrade it"
+    return StreamError("unsupported", f"the worker at {worker} {cause}")
+
+
 class IoThread:
     """Everything here is guarded by `lock`, which the thread releases only to wait."""
 
@@ -73,7 +85,7 @@ class IoThread:
         self._sockets = sockets
         self._homeless: dict[StreamState, None] = {}
         self._epochs, self._numbers = itertools.count(1), itertools.count(1)
-        self._abandoned: list[tuple[Session, int]] = []
+        self._notes: list[tuple[Session, protocol.Message]] = []  # to send before any more audio
         self._poller = zmq.Poller()
         self._front = sockets.dial(zmq.DEALER, address, sndhwm=2)
         self._front.watch(self._poller)
@@ -98,9 +110,16 @@ class IoThread:
 
     def abandon(self, stream: StreamState) -> None:
         if stream.worker is not None:
-            self._abandoned.append((self.sessions[stream.worker], stream.request.epoch))
+            self._notes.append((self.sessions[stream.worker], protocol.Close(stream.request.epoch)))
             self._bell.ring()
         self._detach(stream)
+
+    def configure(self, stream: StreamState, change: Change) -> None:
+        if stream.placed and stream.worker is not None:
+            note = protocol.Configure(stream.request.epoch, change.offset, change.settings)
+            self._notes.append((self.sessions[stream.worker], note))
+            stream.unanswered.append(change)
+            self._bell.ring()
 
     def report_failure(self, stream: StreamState) -> None:
         """Once when it fails, and again when its owner finishes it."""
@@ -151,15 +170,15 @@ class IoThread:
             self._bell.clear()
         if self._front.socket in ready or self._front.monitor in ready:
             self._read_front()
-        for session, epoch in self._abandoned:
-            if self.sessions.get(session.worker) is session:
-                session.send(protocol.Close(epoch))
-        self._abandoned.clear()
         for session in list(self.sessions.values()):
             try:
                 self._tend(session, ready, now)
             except StreamError as error:
                 self._lose(session, error, now)
+        for session, note in self._notes:
+            if self.sessions.get(session.worker) is session:
+                session.send(note)
+        self._notes.clear()
 
         searching = bool(self._homeless)
         pause = self._place(now) if searching else HEARTBEAT / 4
@@ -216,6 +235,8 @@ class IoThread:
                     self._detach(session.streams[epoch])
             case protocol.Opened(epoch=epoch) if epoch in session.streams:
                 self._start(session.streams[epoch], session, message, now)
+            case protocol.Configured(epoch=epoch) if epoch in session.streams:
+                self._settle(session.streams[epoch], message)
             case protocol.Error(epoch=None):
                 raise StreamError(message.code, message.message)
             case protocol.Error(epoch=int(epoch)) if epoch in session.streams:
@@ -228,6 +249,11 @@ class IoThread:
     def _start(
         self, stream: StreamState, session: Session, opened: protocol.Opened, now: float
     ) -> None:
+        asks = stream.settings or stream.changes or stream.request.want is not None
+        if asks and not opened.configurable:
+            session.send(protocol.Close(opened.epoch))
+            self._dislodge(stream, too_old(session.worker), now)
+            return
         if stream.opened is None:
             stream.row = self.table.add(stream.id, opened, stream.snapshot, self.limits.buffer)
             stream.opened, stream.deadline, request = opened, None, stream.request
@@ -238,6 +264,23 @@ class IoThread:
         flags = END * stream.finished | stream.barrier * (stream.id in self.results.claimed)
         flags |= SNAPSHOT * (stream.wanted > self.table.saved.item(stream.row))
         self.table.attach(stream.row, session.number, opened, flags)
+        stream.configurable, stream.unanswered = opened.configurable, []
+        for change in stream.changes:
+            if change.offset >= opened.offset or change.answer is None:
+                self.configure(stream, change)
+
+    def _settle(self, stream: StreamState, answer: protocol.Configured) -> None:
+        if not stream.unanswered:
+            raise protocol.malformed("it answers no change of settings")
+        change = stream.unanswered.pop(0)
+        again, change.answer, saved = change.answer, answer, self.table.saved
+        if answer.refusal is None:  # A snapshot from before this does not count as the latest.
+            saved[stream.row] = min(saved[stream.row], change.offset - 1)
+        elif again:
+            self.abandon(stream)
+            self._fail(stream, StreamError("settings", answer.refusal))
+        elif change in stream.changes:
+            stream.changes.remove(change)
 
     def _lose(self, session: Session, error: StreamError, now: float) -> None:
         if session.streams:
@@ -330,6 +373,8 @@ class IoThread:
             session.connection.watch(self._poller)
         request, snapshot = stream.request, stream.snapshot
         request.epoch, request.model = next(self._epochs) % (1 << 32), self.placement.model
+        later = stream.row and self.table.saved[stream.row] >= 0  # and so it holds the settings
+        request.settings = None if later else stream.settings
         if stream.row:
             snapshot, request.frames, request.events = self.table.snapshot(stream.row)
         message = protocol.encode(request, snapshot)

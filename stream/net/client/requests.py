@@ -8,7 +8,7 @@ import math
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -19,12 +19,14 @@ from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_int16, as_packet, as_packets, named
 from voxloom.stream.errors import AudioError, StreamError, warn
 from voxloom.stream.net import addresses, protocol
-from voxloom.stream.net.client.io_thread import IoThread, Limits
-from voxloom.stream.net.client.stream_state import StreamState
+from voxloom.stream.net.client.io_thread import IoThread, Limits, too_old
+from voxloom.stream.net.client.stream_state import Change, StreamState
 from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Offer
 from voxloom.stream.net.sockets import Folder, Sockets
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime import snapshots
+from voxloom.stream.runtime.chain import wants_of
+from voxloom.stream.runtime.news import WANTS
 from voxloom.stream.runtime.slots import checked_rate
 
 T = TypeVar("T")
@@ -115,6 +117,8 @@ class ClientBase:
         encoding: str | None,
         snapshot: bytes | None,
         timeout: float | None,
+        settings: Mapping[str, object] | None,
+        want: Iterable[str] | None,
     ) -> Request[StreamState]:
         self._check()
         if id in self._streams or str(id) in self._names:
@@ -131,9 +135,13 @@ class ClientBase:
             raise self._io.broken
         request = protocol.Open(0, protocol.checked_id(str(id)), None, rate, encoding, True)
         request.opening = secrets.token_hex(8) if self._publish else None
-        now = time.monotonic()
+        if want is not None:
+            wants = wants_of(want)
+            request.want = [name for name, bit in WANTS.items() if wants & bit]
+        own, now = protocol.checked_settings(settings or {}), time.monotonic()
         deadlines = now + self._io.limits.connect, math.inf if timeout is None else now + timeout
         stream = self._streams[id] = StreamState(id, request, bytes(snapshot or b""), *deadlines)
+        stream.settings = own
         self._names.add(request.id)
         self._io.add(stream)
         try:
@@ -289,6 +297,28 @@ class ClientBase:
         if stream.error is not None:
             raise StreamError("failed", str(stream.error))
         return self._table.snapshot(stream.row)[0]
+
+    def _configure(self, stream: StreamState, settings: Mapping[str, object]) -> Request[None]:
+        self._check(stream)
+        if not stream.configurable:
+            raise too_old(stream.worker)
+        change = Change(self._table.audio.fed.item(stream.row), protocol.checked_settings(settings))
+        kept = self._table.audio.kept.item(stream.row)
+        stream.changes = [x for x in stream.changes if x.offset >= kept or not x.answer] + [change]
+        self._io.configure(stream, change)
+        yield from self._until(lambda: change.answer or stream.error or stream.final, None)
+        if change.answer and change.answer.refusal is not None:
+            raise StreamError("settings", change.answer.refusal)
+
+    def _abort(self, stream: StreamState) -> Request[None]:
+        if self._streams.get(stream.id) is stream and stream.id not in self._results.claimed:
+            stream.finished = stream.final = True
+            self._rows.pop(stream.id, None)
+            self._io.abandon(stream)
+            self._results.take(stream.id)
+            self._forget(stream)
+            self._io.announce()
+        yield from ()
 
     def _finish(self, stream: StreamState, wait: bool) -> Request[Result | None]:
         self._check(stream)

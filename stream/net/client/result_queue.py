@@ -57,4 +57,6 @@ def packed(results: dict[Hashable, Result]) -> Batch:
         {id: result.events for id, result in each if result.events},
         {id: result.error for id, result in each if result.error is not None},
         {id: result.saturations for id, result in each if result.final},
+        whole.widths,
+        {id: result.others for id, result in each if result.others},
     )

@@ -2,12 +2,22 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.net.protocol import SNAPSHOT, Open, Opened
+from voxloom.stream.net.protocol import SNAPSHOT, Configured, Open, Opened
 from voxloom.stream.results import Result
+
+
+@dataclass(slots=True, eq=False)
+class Change:
+    """Of a stream's settings. It is sent again after a failover, until a snapshot covers it."""
+
+    offset: int
+    settings: dict[str, Any]
+    answer: Configured | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -21,11 +31,15 @@ class StreamState:
     row: int = 0  # in the table, from that answer until its final result is delivered
     length: int = 0  # its offset after that
     wanted: int = -1  # the offset that a caller wants a snapshot at, or beyond
+    settings: dict[str, Any] | None = None  # that it was opened with
+    changes: list[Change] = field(default_factory=list)
 
     # Where it is now.
     worker: str | None = None
     placed: bool = False  # whether that worker has answered
     barrier: int = SNAPSHOT  # the flag that makes that worker say when its audio has run
+    configurable: bool = False  # whether it knows changes of settings
+    unanswered: list[Change] = field(default_factory=list)  # those that were sent to it
     since: float = 0.0  # when it was first asked for, and then when it was placed
 
     # Its search for a worker.
@@ -44,4 +58,5 @@ class StreamState:
         assert self.opened is not None
         scores = np.empty((0, self.opened.width), np.float32)
         audio = np.empty(0, np.float32) if self.opened.audio else None
-        return Result(scores, [], audio, str(self.error) if self.error else None, self.final)
+        error = str(self.error) if self.error else None
+        return Result(scores, [], audio, error, self.final, widths=self.opened.stages)

@@ -7,16 +7,17 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.build.parts import MAX_STAGES
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.replay_buffer import ReplayBuffer
 from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, ROW, Audio, Opened, Results
-from voxloom.stream.results import Batch, Event
+from voxloom.stream.results import Batch, Event, Widths
 from voxloom.stream.runtime import ragged
 
 NEVER = 1 << 62  # an offset or count that no stream reaches
 _ROOM = MAX_MESSAGE - 4 * protocol.WINDOW - 256  # a message this full still takes any one chunk
 _REPLAY_SECONDS = 3  # a little more than lies between two snapshots
-_FRAMES, _SAMPLES, _EVENTS = range(3)
+_FRAMES, _SAMPLES, _EVENTS, _STAGES = range(4)  # the last begins a column for each stage
 
 
 class StreamTable:
@@ -32,11 +33,14 @@ class StreamTable:
         self.flags, self.limit = np.zeros((2, 1), np.int64)
         self.unread, self._makes_audio = np.zeros(1, np.bool_), False
         # Frames, samples and events: up to now, up to the snapshot, and before the last failover.
-        self._heard, self._at_snapshot, self._given = np.zeros((3, 1, 3), np.int64)
+        self._heard, self._at_snapshot, self._given = np.zeros(
+            (3, 1, _STAGES + MAX_STAGES), np.int64
+        )
         self._given[0] = NEVER
         # A snapshot stays among those that came with it.
         self._ids, self._snapshots = np.zeros((2, 1), object)
         self._snapshot_at, self._snapshot_size = np.zeros((2, 1), np.int64)
+        self._widths: Widths | None = None
         self._free: list[int] = []
         self._by_key: Array | None = None
 
@@ -50,7 +54,7 @@ class StreamTable:
         self.limit[row] = min(buffer_seconds * opened.rate * width, NEVER)
         self._heard[row] = self._at_snapshot[row] = self._given[row] = self._snapshot_at[row] = 0
         self._snapshots[row], self._snapshot_size[row] = snapshot, len(snapshot)
-        self.saved[row] = -1
+        self.saved[row], self._widths = -1, opened.stages
         return row
 
     def remove(self, row: int) -> None:
@@ -71,7 +75,7 @@ class StreamTable:
 
     def snapshot(self, row: int) -> tuple[bytes, int, int]:
         """The latest, and how many frames and events came before it."""
-        at, (frames, _, events) = self._snapshot_at[row], self._at_snapshot[row].tolist()
+        at, (frames, _, events, *_) = self._snapshot_at[row], self._at_snapshot[row].tolist()
         return self._snapshots[row][at : at + self._snapshot_size[row]], frames, events
 
     def mark_read(self, rows: Array | int) -> None:
@@ -110,6 +114,7 @@ class StreamTable:
         rows = self._rows(session, table["epoch"])
 
         events = self._new_events(session, message.events) if message.events else {}
+        others = self._new_others(session, message.others) if message.others else {}
         scores, frames = self._new(rows, _FRAMES, scores, frames)
         audio, samples = self._new(rows, _SAMPLES, audio, samples)
         self._credit[rows] = offsets + self._window[rows]
@@ -126,10 +131,21 @@ class StreamTable:
                 ended[self._ids[row]], self.unread[row] = message.saturations.get(epoch, 0), True
         listed = self.unread[rows] = self.unread[rows] | (frames + samples > 0)
         self.mark_read(rows[~listed])  # there is nothing to poll, so their buffers have room
-        if not (events or ended or len(scores) or len(audio)):
+        if not (events or ended or others or len(scores) or len(audio)):
             return None
         ids, sound = self._ids[rows[listed]].tolist(), audio if self._makes_audio else None
-        return Batch(ids, frames[listed], scores, samples[listed], sound, events, {}, ended)
+        return Batch(
+            ids,
+            frames[listed],
+            scores,
+            samples[listed],
+            sound,
+            events,
+            {},
+            ended,
+            self._widths,
+            others,
+        )
 
     def _new(self, rows: Array, kind: int, values: Array, counts: Array) -> tuple[Array, Array]:
         """Count each stream's frames or samples, and return those that it has not yet given."""
@@ -149,6 +165,21 @@ class StreamTable:
             self._heard[row, _EVENTS] += 1
             if self._heard[row, _EVENTS] > self._given[row, _EVENTS]:
                 new.setdefault(self._ids[row], []).append(event)
+                self.unread[row] = True
+        return new
+
+    def _new_others(
+        self, session: int, others: list[tuple[int, str, Array]]
+    ) -> dict[Hashable, dict[str, Array]]:
+        new: dict[Hashable, dict[str, Array]] = {}
+        rows, widths = self._rows(session, [epoch for epoch, _, _ in others]), self._widths or {}
+        for row, (_, name, values) in zip(rows[:, None], others, strict=True):
+            if name not in widths or len(values) % (widths[name] or 1):
+                raise protocol.malformed(f"it has an output that does not fit a stage {name!r}")
+            values = values.reshape(-1, widths[name]) if widths[name] else values
+            column = _STAGES + list(widths).index(name)
+            if len(values := self._new(row, column, values, np.array([len(values)]))[0]):
+                new.setdefault(self._ids[row.item()], {})[name] = values
                 self.unread[row] = True
         return new
 

@@ -1,6 +1,6 @@
 """A worker's publications, made only for topics that somebody has subscribed to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,7 +54,8 @@ class Publisher:
             if stream := self._streams.get(base + slot):
                 if self._wanted["events"][base + slot]:
                     for number, event in enumerate(events, stream.events):
-                        self._send("events", Found(stream.id, stream.opening, number, event))
+                        silent = replace(event, audio=None)
+                        self._send("events", Found(stream.id, stream.opening, number, silent))
                 stream.events += len(events)
         slots, width = news.slots + base, news.scores.shape[1]
         if len(wanted := np.flatnonzero(self._wanted["scores"][slots] & (news.frames > 0))):

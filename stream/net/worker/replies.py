@@ -49,6 +49,9 @@ def pack(
     for slot, events in news.events.items():
         i = int(news.slots.searchsorted(slot))
         heads[owners.item(i)].events += [(epochs.item(i), event) for event in events]
+    for slot, others in (news.others or {}).items():
+        i = int(news.slots.searchsorted(slot))
+        heads[owners.item(i)].others += [(epochs.item(i), *each) for each in others.items()]
     for slot, saturations in news.ended.items():
         if slot not in news.errors:
             i = int(news.slots.searchsorted(slot))

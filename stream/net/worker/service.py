@@ -95,6 +95,11 @@ class Service:
                 case Open():
                     epoch = message.epoch
                     self._open(session, message, body)
+                case protocol.Configure() if message.epoch in session.slots:
+                    slot = session.slots[message.epoch]
+                    streams = self._streams[slot][2]
+                    answer = streams.configure(slot - streams.base, message)
+                    self.outbox.append((token, protocol.encode(answer)))
                 case protocol.Close() if message.epoch in session.slots:
                     self._close(session.slots[message.epoch], "closed")
                 case protocol.Hello() | protocol.Ping():

@@ -7,18 +7,31 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.errors import StreamError
-from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, WINDOW, Offer, Open, Opened
+from voxloom.stream.net.protocol import (
+    ANSWER,
+    END,
+    MAX_MESSAGE,
+    SLACK,
+    SNAPSHOT,
+    WINDOW,
+    Configure,
+    Configured,
+    Offer,
+    Open,
+    Opened,
+)
 from voxloom.stream.net.worker import replies, sequencing
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime import snapshots
-from voxloom.stream.runtime.chain import Chain
+from voxloom.stream.runtime.chain import Chain, fingerprint
 from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.records import NEVER
 from voxloom.stream.runtime.slots import TURN
 
 SNAPSHOT_SECONDS = 2
 _BULK_SECONDS = 0.005  # of each step, for streams with a backlog
 _SHORTEST_TURN = 512  # samples
-_NEVER = 1 << 62
+_HEAD = 1 << 17  # bytes that an `open` may need beside its snapshot
 _GOLDEN = 0.618033988749895  # its multiples spread evenly over 0..1
 
 
@@ -52,9 +65,10 @@ class ServedStreams:
 
     def open(self, owner: int, request: Open, snapshot: bytes | None) -> Opened:
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
-        slot = self._slots.open(rate, request.encoding, snapshot)
-        stage, sources = self._slots.stage_of(slot), self._sources
-        if request.fingerprint not in (None, stage.fingerprint.hex()):
+        slot = self._slots.open(rate, request.encoding, snapshot, request.settings, request.want)
+        sources, parts = self._sources, self._slots.parts
+        mark = fingerprint(parts, sources.rates.item(slot)).hex()
+        if request.fingerprint not in (None, mark):
             self._slots.close(slot)
             raise snapshots.refusal("the stream began with other weights or settings")
         rate, width, offset = (x.item(slot) for x in (sources.rates, sources.widths, sources.fed))
@@ -63,13 +77,22 @@ class ServedStreams:
         self._asked[slot] = self._awaited[slot] = False
         every = SNAPSHOT_SECONDS * rate * width
         stagger = int(every * (1 - slot * _GOLDEN % 1))
-        self._snapshot_at[slot] = offset + stagger if request.snapshots else _NEVER
-        self._snapshot_every[slot] = every if request.snapshots else _NEVER
+        self._snapshot_at[slot] = offset + stagger if request.snapshots else NEVER
+        self._snapshot_every[slot] = every if request.snapshots else NEVER
         return Opened(
             *(request.epoch, self.base + slot, rate, sources.encodings[slot], offset),
-            *(WINDOW * width, stage.layout.width, self.offer.audio, stage.fingerprint.hex()),
+            *(WINDOW * width, self._slots.width_at(rate), self.offer.audio, mark),
             flags=END | SNAPSHOT | ANSWER,
+            configurable=True,
+            stages=self._slots.widths,
         )
+
+    def configure(self, slot: int, request: Configure) -> Configured:
+        try:
+            self._slots.configure(slot, request.settings, request.offset)
+        except StreamError as error:
+            return Configured(request.epoch, str(error))
+        return Configured(request.epoch)
 
     def close(self, slot: int) -> None:
         if self.owners[slot]:  # otherwise its last step has freed it
@@ -102,8 +125,11 @@ class ServedStreams:
             self._speed += (taken / (time.perf_counter() - started) - self._speed) / 4
         return news
 
-    def report(self, news: News, save: bool = False) -> list[tuple[int, bytes]]:
+    def report(
+        self, news: News, save: bool = False, asked: bool = False
+    ) -> list[tuple[int, bytes]]:
         """A turn's messages, by session. Its ended and failed streams must then be closed."""
+        news = news.wanted(self._slots.wants) if self._slots.choosy else news
         slots = news.slots.copy()
         offsets, widths = self._sources.taken[slots], self._sources.widths[slots]
         due = (offsets >= self._snapshot_at[slots]) | save
@@ -120,6 +146,8 @@ class ServedStreams:
         saved = {}
         if len(chosen := np.flatnonzero(due)):
             saved = dict(zip(chosen.tolist(), self._slots.snapshots(slots[due]), strict=True))
+            if not asked:  # Its client could not send it back, and does better with an older one.
+                saved = {i: x for i, x in saved.items() if len(x) < MAX_MESSAGE - _HEAD}
             self._snapshot_at[slots[due]] = offsets[due] + self._snapshot_every[slots[due]]
         self._credit[slots[told]] = (offsets + WINDOW * widths)[told]
         owners, epochs = self.owners[slots], self.epochs[slots]
@@ -131,7 +159,9 @@ class ServedStreams:
         slots = np.flatnonzero(self.owners) if everyone else self._caught_up(self._asked)
         self._asked[slots] = False
         for at in range(0, len(slots), 256):
-            yield from self.report(replies.empty(slots[at : at + 256]), save=True)
+            yield from self.report(
+                replies.empty(slots[at : at + 256]), save=True, asked=not everyone
+            )
         if len(slots := self._caught_up(self._awaited)):
             yield from self.report(replies.empty(slots))
 

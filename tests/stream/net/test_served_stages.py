@@ -1,0 +1,99 @@
+"""Stages, settings and wants through a server, also one that loses a worker."""
+
+import os
+import signal
+
+import pytest
+
+from support.network import Gathered, Server, alive
+from support.pipelines import assert_same
+from support.sound import wait_until
+from support.stages import COMMANDS, EVERYTHING, LISTS, TALK, scene, write
+from voxloom.stream import Pipeline, StreamError
+from voxloom.stream.net import protocol
+from voxloom.stream.results import joined
+
+AUDIO = scene(8000, *COMMANDS, ("-", 0.4), *TALK, *COMMANDS)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("stages"), *LISTS["gated"])
+
+
+@pytest.fixture(scope="module")
+def server(path):
+    with Server("--workers=2", models=[str(path)]) as server:
+        yield server
+
+
+def call(hub, between=lambda stream: None):
+    """A call whose settings change twice, the first time before any snapshot."""
+    stream = hub.open("call", 8000, settings={"speech_pad_ms": 80}, want=EVERYTHING)
+    changes = {4000: {"refractory_ms": 100}, 44_000: {"min_silence_duration_ms": 600}}
+    results = []
+    for at in range(0, len(AUDIO), 4000):
+        if at in changes:
+            stream.configure(changes[at] | {"max_speech_duration_s": float("inf")})
+            with pytest.raises(StreamError, match="no stage has the setting 'loudness'"):
+                stream.configure({"loudness": 11})
+        results.append(stream.run(AUDIO[at : at + 4000]))
+        if at in (8000, 48_000):
+            between(stream)
+    return joined([*results, stream.finish()])
+
+
+def test_a_call_through_killed_workers_gives_the_bits_of_a_hub(server, path):
+    def kill(stream):
+        pid = server.workers()[stream.worker].load.pid
+        wait_until(lambda: sum(alive(each.load.pid) for each in server.workers().values()) == 2)
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not alive(pid))
+
+    with Pipeline.load(path).hub() as hub, server.client() as client:
+        expected, found = call(hub), call(client, kill)
+    assert expected.events != Pipeline.load(path).score(AUDIO, 8000).events
+    assert_same(found, expected)
+    for name, own in expected.stages.items():
+        assert own.audio is not None or len(own.scores)
+        assert_same(found.stages[name], own)
+    for ours, theirs in zip(found.events, expected.events, strict=True):
+        assert (ours.audio is not None) == (ours.type == "speech")
+        assert ours.audio is None or ours.audio.tobytes() == theirs.audio.tobytes()
+
+
+def test_what_is_not_wanted_is_not_sent(server, path, monkeypatch):
+    sizes, decode = [], protocol.decode
+
+    def measuring(data, expected):
+        sizes.append(len(data) if expected is protocol.FROM_WORKER else 0)
+        return decode(data, expected)
+
+    monkeypatch.setattr(protocol, "decode", measuring)
+    with server.client() as client:
+        stream = client.open("call", 8000, want=["events"])
+        stream.feed(AUDIO[:1000])
+        result = Gathered(client).finish(stream)
+    assert (result.scores.size, result.audio.size, result.others) == (0, 0, None)
+    assert sum(sizes) < 1000
+
+
+def test_a_worker_of_an_older_release_is_not_asked_for_more(server, monkeypatch):
+    decode = protocol.decode
+
+    def older(data, expected):
+        message, body = decode(data, expected)
+        if isinstance(message, protocol.Opened):
+            message.configurable = False
+        return message, body
+
+    monkeypatch.setattr(protocol, "decode", older)
+    with server.client() as client:
+        for more in {"want": ["events"]}, {"settings": {"speech_pad_ms": 0}}:
+            with pytest.raises(StreamError, match=r"the worker at .* upgrade it") as caught:
+                client.open("call", **more)
+            assert caught.value.code == "unsupported"
+        stream = client.open("call")
+        with pytest.raises(StreamError, match="upgrade it"):
+            stream.configure({"speech_pad_ms": 0})
+        assert stream.finish().error is None
