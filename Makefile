@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARM := .venv/arm
 UV := $(BIN)/uv --quiet
+JOBS ?= 2  # processes that run tests; more are quicker, and take more memory
 export OPENBLAS_NUM_THREADS := 1
+unexport PYTHONDONTWRITEBYTECODE  # tests start many processes, and each would compile all it imports
 
 .PHONY: demo test test-frameworks test-wheel test-oldest test-newest test-arm lint bench
 
@@ -10,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/voxloom score samples/speech.flac
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 test-frameworks: .venv/frameworks/installed
 	.venv/frameworks/bin/pytest -q -n 2 --dist loadfile \
