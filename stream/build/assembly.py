@@ -13,6 +13,7 @@ from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.layers.activations import sigmoid
 from voxloom.engine.layers.norms import softmax
 from voxloom.engine.layers.recurrent import Activation
+from voxloom.engine.passes.partial_sums import keep_partial_sums
 from voxloom.engine.passes.sliding import slide
 from voxloom.stream.build.manifest import Network, Quiet, Recipe
 from voxloom.stream.build.validation import suggestion
@@ -55,6 +56,9 @@ class Assembly:
 
     def sliding(self, network: Network, model: Model) -> Model:
         """The network as it takes frames. If it reads a window of them, that starts as silence."""
+        if network.partial_sums:
+            graph = keep_partial_sums(model.graph)
+            model = Model(graph, model.ranges, model.quantization, model.companions)
         if network.window_axis is None:
             return model
         port, takes = next(iter(model.inputs)), network.takes

@@ -50,6 +50,7 @@ class Network(_Table, frozen=True, kw_only=True):
     offset: float = 0  # and then this is added
     window_axis: Count | None = None  # its first input holds the last few frames, along this axis
     window_step: Frames = 1  # rows of that window in each frame
+    partial_sums: bool = False  # convolutions keep those as their state, where they are fewer
     lag: Context = 0  # its mask, filter or spectrum is for the frame this long before its input's
     taps: Frames = 1  # of its filter
 
