@@ -114,6 +114,7 @@ def spellings(number):
         ("ONNX", "engine/formats/onnx/*.py engine/formats/onnx/operators/*.py"),
         ("Kaldi", "engine/formats/kaldi/**/*.py"),
         ("OpenVINO IR", "engine/formats/openvino/**/*.py"),
+        ("TFLite", "engine/formats/tflite/*.py"),
     ],
 )
 def test_the_limits_are_those_of_the_code(heading, sources):

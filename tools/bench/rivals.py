@@ -12,7 +12,7 @@ from voxloom.stream import extras
 from voxloom.tools.bench.timing import Work, fastest
 from voxloom.tools.common import report
 from voxloom.tools.options.networks import Network
-from voxloom.tools.peers import runtimes
+from voxloom.tools.peers import litert, runtimes
 
 TOLERANCE = 1e-4
 _CHECKED_STEPS = 5
@@ -42,10 +42,26 @@ def check(name: str, made: Array, expected: Array, tolerance: float = TOLERANCE)
 
 
 def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Rival]:
-    if not runtimes.can_run(network) or network.options.get("time"):
+    if network.options.get("time"):
         return {}
+    if not runtimes.can_run(network):
+        return {litert.NAME: _litert(network)} if streams == 1 and litert.serves(network) else {}
     found = {runtime.name: _best(runtime, network, streams) for runtime in installed(int8)}
     return {name: rival for name, rival in found.items() if rival}
+
+
+def _litert(network: Network) -> Rival:
+    """With or without XNNPACK. Its variables belong to one stream, so it is given no batches."""
+    frames, expected = checked(network.model, 1)
+    found = {}
+    for xnnpack in True, False:
+        peer = litert.Stream(network, network.model.inputs, xnnpack)
+        *_, made = map(peer.step, frames)
+        error = max(largest_error(y, made[name][None]) for name, y in expected.items())
+        if error > TOLERANCE and not peer.quantised:
+            raise click.ClickException(f"{litert.NAME}: the results differ by {error:.1e}")
+        found[xnnpack] = Rival(functools.partial(peer.step, frames[0]), 1, error)
+    return found[fastest({key: rival.step for key, rival in found.items()})]
 
 
 def _best(runtime: type[runtimes.Runtime], network: Network, count: int) -> Rival | None:

@@ -18,7 +18,7 @@ from voxloom.tools.inputs.utterances import input_options
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.options.precision import Precision, frames, precision_options, recordings
 from voxloom.tools.output.table import print_table
-from voxloom.tools.peers import runtimes
+from voxloom.tools.peers import litert, runtimes
 from voxloom.tools.peers.deviation import Deviation
 from voxloom.tools.peers.signals import babble
 
@@ -54,7 +54,7 @@ def command(
     period: int | None,
     **loading: Any,
 ) -> None:
-    """Run MODEL compiled, and compare it with ONNX Runtime or else with the NumPy reference.
+    """Run MODEL compiled, and compare it with ONNX Runtime, LiteRT or else the NumPy reference.
 
     Fixed point is compared with float, layer by layer. INPUTs are audio for a pipeline, and
     archives of features for a model file; without any, a made-up signal is used. An error is
@@ -120,7 +120,8 @@ def _verify(
         # A file that scores a whole clip has one row, which is the stream's last.
         ours = [x[-1:] if len(y) == 1 else x for x, y in zip(ours, truth, strict=True)]
     if tolerance is None:
-        tolerance = math.inf if model.quantization else _FLOAT_TOLERANCE
+        rounds = oracle == litert.NAME and litert.Stream(original, model.inputs).quantised
+        tolerance = math.inf if model.quantization or rounds else _FLOAT_TOLERANCE
 
     deviation = Deviation()
     for got, wanted in zip(ours, truth, strict=True):
@@ -163,11 +164,13 @@ def _blame(errors: dict[str, LayerError], oracle: str) -> str:
 
 def _oracle(network: Network, data: Utterances) -> tuple[str, list[Array]]:
     model = network.model
-    if runtimes.OnnxRuntime.installed() and runtimes.can_run(network):
+    onnx = runtimes.OnnxRuntime.installed() and runtimes.can_run(network)
+    if onnx or litert.serves(network):
+        name, run = (runtimes.OnnxRuntime.name, runtimes.run) if onnx else (litert.NAME, litert.run)
         try:
-            return runtimes.OnnxRuntime.name, [_joined(runtimes.run(network, x)) for x in data]
-        except Exception as error:  # its exceptions share no base
-            report("warning", f"ONNX Runtime cannot run this: {str(error).splitlines()[0]}")
+            return name, [_joined(run(network, x)) for x in data]
+        except Exception as error:  # their exceptions share no base
+            report("warning", f"{name} cannot run this: {str(error).splitlines()[0]}")
     engine = Engine(model, backend="reference")
     return "the NumPy reference", [_run(engine, utterance) for utterance in data]
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from voxloom.engine import Model
+from voxloom.engine.formats.loading import format_of
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.tools.options.networks import Network
 
@@ -125,15 +126,14 @@ class OpenVino(Runtime):
         return {name: array for name, array in inputs.items() if name in names}
 
 
-def can_run(network: Network) -> bool:
-    """Whether it is an ONNX file, loaded with no option that changes what it computes."""
+def can_run(network: Network, kind: str = "ONNX") -> bool:
+    """Whether it is such a file, loaded with no option that changes what it computes."""
     plain = {"feature_transform": None, "softmax": True, "counts": None, "subsampling": 1}
     changed = any(network.options.get(key, value) != value for key, value in plain.items())
     changed |= network.slides or any(network.options.get("context", ()))
     if network.path is None or changed:
         return False
-    with network.path.open("rb") as file:
-        return file.read(1) == b"\x08"
+    return format_of(network.path).title == kind
 
 
 def noise(model: Model, rows: int, seed: int = 0) -> dict[str, Array]:
@@ -263,8 +263,13 @@ def one_stream(runtime: type[Runtime], network: Network) -> Bound:
 
 def run(network: Network, frames: Buffers) -> Buffers:
     """ONNX Runtime's outputs for one utterance, as flat rows."""
+
+    def whole(inputs: Buffers, shapes: Mapping[str, Shape]) -> Buffers:
+        names = list(network.model.outputs)
+        return OnnxRuntime(specialised(network.path, network.options, shapes, names)).run(inputs)
+
     if network.options.get("time"):
-        return _whole_sequence(network, frames)
+        return over_sequence(network, frames, whole)
     stream, rows = Streams(OnnxRuntime, network, network.model, 1, 1), []
     for t in range(len(next(iter(frames.values())))):
         stream.step({name: x[t : t + 1] for name, x in frames.items()})
@@ -272,14 +277,16 @@ def run(network: Network, frames: Buffers) -> Buffers:
     return {name: np.concatenate([row[name] for row in rows]) for name in network.model.outputs}
 
 
-def _whole_sequence(network: Network, frames: Buffers) -> Buffers:
+def over_sequence(
+    network: Network, frames: Buffers, peer: Callable[[Buffers, Mapping[str, Shape]], Buffers]
+) -> Buffers:
+    """Join the frames along their time axes, give them to `peer`, and cut its results to rows."""
     model, inputs = network.model, {}
     for name, rows in frames.items():
         x = rows.reshape(-1, *model.inputs[name])
         axis = network.options["time"].get(name)
         inputs[name] = x[0] if axis is None else np.concatenate(list(x), axis)
-    shapes = {name: x.shape for name, x in inputs.items()}
-    peer = OnnxRuntime(specialised(network.path, network.options, shapes, list(model.outputs)))
-    flat = {name: _rows(y, model.outputs[name]) for name, y in peer.run(inputs).items()}
+    results = peer(inputs, {name: x.shape for name, x in inputs.items()})
+    flat = {name: _rows(y, model.outputs[name]) for name, y in results.items()}
     fewest = min(map(len, flat.values()))  # a result from the last frame has that row alone
     return {name: rows[-fewest:] for name, rows in flat.items()}

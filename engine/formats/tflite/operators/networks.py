@@ -6,6 +6,7 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx.call import Value
+from voxloom.engine.formats.onnx.operators.control import check_rounds
 from voxloom.engine.formats.tflite.translation import Site, translates
 from voxloom.engine.graph.cells import Array
 
@@ -99,6 +100,7 @@ def _lstm(site: Site) -> list[Value]:
     peepholes = gates(_PEEPHOLES, 2, 1) if call.has(_PEEPHOLES + 1) else None
     layout = int(not single and not site.option("TimeMajor"))  # also the axis of time
     x = site.op("Unsqueeze", site[0], [0]) if single else site[0]
+    check_rounds(x.shape[layout])
     shape = [x.shape[1 - layout], recurrent.shape[-1]]
     states = [
         site.op("Unsqueeze", site.reshape(site[_STATES + n], shape), [layout]) for n in (0, 1)
