@@ -48,14 +48,17 @@ def has(text: str) -> bool:
 
 
 def manifest_of(
-    text: str, settings: Mapping[str, object] | None = None
+    text: str, settings: Mapping[str, object] | None = None, folder: Path = Path()
 ) -> manifest.Manifest | None:
-    """The manifest that a model's text stands for, or None if it is not the catalogue's."""
+    """The manifest that a model's text stands for, or None if it is not the catalogue's.
+
+    Paths among its arguments start from `folder`.
+    """
     if not has(text):
         return None
     _, colon, listed = text.partition(":")
     if colon:
-        return heads.chosen(manifest.read(_path(text)), listed, settings)
+        return heads.chosen(manifest.read(_path(text)), listed, settings, folder)
     return manifest.read(_path(text), settings)
 
 

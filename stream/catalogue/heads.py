@@ -16,7 +16,7 @@ from voxloom.stream.errors import ManifestError
 
 
 def chosen(
-    whole: manifest.Manifest, listed: str, settings: Mapping[str, object] | None
+    whole: manifest.Manifest, listed: str, settings: Mapping[str, object] | None, folder: Path
 ) -> manifest.Manifest:
     """The manifest with only these heads, and only their files: its own by name, others by path."""
     source = f"{whole.name}:{listed}"
@@ -34,10 +34,10 @@ def chosen(
             head = stock[word]
             labels += (label for label in decoder["labels"] if label.partition("/")[0] == word)
             ignored += (label for label in decoder["ignore"] if label.partition("/")[0] == word)
-        elif path.is_file():
+        elif (folder / path).is_file():
             # Written with its folder, so that it is never taken for a name under [files].
             head = {**next(iter(stock.values())), "path": f"{path.parent}/{path.name}"}
-            own = _labels(path)
+            own = _labels(folder / path)
             labels += own
             ignored += own[:1] if len(own) > 1 else []
         else:
@@ -53,7 +53,7 @@ def chosen(
     table["network"] = [*(each for each in networks if each not in stock.values()), *heads.values()]
     table["files"] = {name: file for name, file in table["files"].items() if name not in unused}
     table["decoder"] = {**decoder, "labels": labels, "ignore": ignored}
-    return manifest.parse(table, Path(), source, f"{whole.name}:{','.join(heads)}", settings)
+    return manifest.parse(table, folder, source, f"{whole.name}:{','.join(heads)}", settings)
 
 
 def _labels(path: Path) -> list[str]:

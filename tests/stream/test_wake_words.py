@@ -86,7 +86,10 @@ def test_it_survives_a_file_and_a_snapshot(pipeline, tmp_path):
 
 
 def test_a_users_heads_are_labelled_by_their_files(own):
-    decoder = catalogue.manifest_of(f"openwakeword:{own[1]},{own[0]}").recipes[16000].decoder
+    chosen = catalogue.manifest_of("openwakeword:lights.onnx,weather.onnx", folder=own[0].parent)
+    (recipe,) = chosen.recipes.values()
+    decoder = recipe.decoder
+    assert chosen.locate(recipe.networks[-1].path) == own[0]
     assert decoder.labels == ["lights/0", "lights/1", "lights/2", "weather"]
     assert decoder.ignore == ["lights/0"]
 
