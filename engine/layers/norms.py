@@ -19,7 +19,11 @@ def standardise(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
 
 
 def unit_rms(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
-    return x * (1 / x.builder.map("sqrt", mean(x * x, axes) + epsilon))
+    return x * inverse_rms(x, axes, epsilon)
+
+
+def inverse_rms(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
+    return 1 / x.builder.map("sqrt", mean(x * x, axes) + epsilon)
 
 
 def softmax(x: Tensor, axes: Axes = -1) -> Tensor:

@@ -87,10 +87,10 @@ def assert_close(ours, theirs):
     assert np.all(np.abs(ours - theirs) <= 1e-4 * np.maximum(1, np.abs(theirs.astype(float))))
 
 
-def assert_same_step(path, **options):
+def assert_same_step(path, backend="native", **options):
     model, random = load(path, **options), np.random.default_rng(1)
     inputs = {name: random.normal(size=shape).astype("f") for name, shape in model.inputs.items()}
-    ours = Engine(model).step({name: x[None] for name, x in inputs.items()})
+    ours = Engine(model, backend=backend).step({name: x[None] for name, x in inputs.items()})
     for mine, theirs in zip(ours.values(), session(path).run(list(ours), inputs), strict=True):
         assert_close(mine[0], theirs)
 

@@ -12,6 +12,7 @@ BENCHMARKS = [
     "deepfilternet",
     "adapters",
     "network",
+    "shrunk",
     "file",
     "reading",
     "features",

@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from voxloom.engine.formats.onnx import stepwise, streaming
+from voxloom.engine.formats.onnx import shrunk, stepwise, streaming
 from voxloom.engine.formats.onnx.file import ParsedModel, parse
 from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
@@ -13,7 +13,7 @@ from voxloom.engine.model import Model
 
 
 def read(path: Path, options: Options) -> Model:
-    source = parse(path)
+    source = shrunk.restore(parse(path), options)
     return Model(build(path, source, options), companions=source.companions)
 
 

@@ -127,7 +127,7 @@ def dtype_of(code: int) -> np.dtype[Any] | None:
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         return None
-    return dtype if dtype.kind in "biu" else None
+    return dtype if dtype.kind in "biu" or "int" in dtype.name else None
 
 
 class _ProtoReader:

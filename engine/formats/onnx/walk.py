@@ -19,7 +19,7 @@ MAX_DEPTH = 32  # of bodies and functions inside one another
 MAX_BYTES = 1 << 30  # of the constants and cells that are worked out on the way
 
 # How NumPy and Python complain of operands and attributes that do not fit together.
-_MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 Scope = ChainMap[str, Any]
 
@@ -93,7 +93,7 @@ class Walk:
                     raise ModelError(f"only its first {len(results)} output(s) are supported")
             except ModelError as error:
                 raise ModelError(f"{op}: {error}") from error.__cause__
-            except _MISFITS as error:
+            except MISFITS as error:
                 raise ModelError(f"{op}: its inputs and attributes do not fit: {error}") from error
             scope.update(zip(op.outputs, results, strict=False))
         return [_find(scope, name) for name in outputs]

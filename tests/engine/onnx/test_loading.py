@@ -13,6 +13,7 @@ from onnx import TensorProto
 from support.data import ROOT
 from support.onnx_models import Net, assert_close, assert_same_step, save
 from voxloom.engine import Engine, ModelError, load
+from voxloom.engine.formats.onnx.shrunk.rewriter import EXPANSIONS, MS
 from voxloom.engine.formats.onnx.walk import LOWERINGS
 from voxloom.engine.formats.states import pair_states
 
@@ -308,4 +309,5 @@ def test_a_damaged_model_loads_and_runs_or_is_refused(tmp_path, damage, options)
 
 def test_the_manual_lists_every_operator():
     table = (ROOT / "docs" / "models.md").read_text().partition("| Kind | Operators |")[2]
-    assert set(re.findall(r"`(\w+)`", table.partition("\n\n")[0])) == LOWERINGS.keys()
+    known = {kind.removeprefix(MS) for kind in (*LOWERINGS, *EXPANSIONS)}
+    assert set(re.findall(r"`(\w+)`", table.partition("\n\n")[0])) == known

@@ -6,6 +6,7 @@ from voxloom.engine.formats.onnx.operators import (  # noqa: F401
     elementwise,
     movement,
     networks,
+    quantised,
     recurrent,
     reductions,
     resize,
@@ -17,7 +18,7 @@ from voxloom.engine.graph.builder import Tensor
 _TYPED_BY: dict[str, int | None] = {
     "Where": 1,
     "OneHot": 2,
-    **dict.fromkeys(["Cast", "CastLike", "If", "Loop", "Scan"]),
+    **dict.fromkeys(["Cast", "CastLike", "DequantizeLinear", "If", "Loop", "Scan"]),
 }
 
 

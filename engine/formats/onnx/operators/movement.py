@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, axis_of, lowers, move
+from voxloom.engine.formats.onnx.call import Call, Value, axis_of, is_whole, lowers, move
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array, Shape
@@ -179,7 +179,11 @@ def padded(call: Call, *ends: Shape) -> Value:
     if mode != "constant":
         raise ModelError(f"padding mode {mode!r} is not supported")
     fill = call[2] if call.has(2) and call[2].size else np.zeros(())
-    return call.together([call[0], fill], lambda x, y: pad(x, *ends, constant_values=y.item()))
+    # Cropping comes last, since it may reach into what the other end has gained.
+    added, cropped = np.maximum(ends, 0).tolist(), np.minimum(ends, 0).tolist()
+    return call.together(
+        [call[0], fill], lambda x, y: pad(pad(x, *added, constant_values=y.item()), *cropped)
+    )
 
 
 @lowers("ReverseSequence")
@@ -288,9 +292,14 @@ def _scatter(call: Call) -> Value:
     reduction = call.attribute("reduction", "none")
     if reduction == "none":
         return call.together([x, updates], put)
+    op = "add" if reduction == "mean" else reduction
+    counts = np.bincount(places, minlength=x.size).reshape(x.shape) + 1
     cells, pending = call.tensor().cells.flatten(), call.tensor(2).reshape(-1)
     while places.size:  # a round for each time that a place is named
         chosen, first = np.unique(places, return_index=True)
-        cells[chosen] = call.b.map(reduction, Tensor(call.b, cells[chosen]), pending[first]).cells
+        cells[chosen] = call.b.map(op, Tensor(call.b, cells[chosen]), pending[first]).cells
         places, pending = np.delete(places, first), pending.move(np.delete, first)
-    return Tensor(call.b, cells.reshape(x.shape))
+    result = Tensor(call.b, cells.reshape(x.shape))
+    if reduction != "mean":
+        return result
+    return call.b.map("floor", result / counts) if is_whole(x) else result / counts

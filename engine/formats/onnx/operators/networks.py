@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, lowers
+from voxloom.engine.formats.onnx.call import Call, Value, lowers, move
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Shape
 from voxloom.engine.layers import convolution
@@ -38,9 +38,10 @@ def subscripts(call: Call) -> tuple[list[str], str]:
 
 @lowers("Gemm")
 def _gemm(call: Call) -> Value:
-    if call[0].ndim != 2 or call[1].ndim != 2:
-        raise ModelError(f"it takes matrices, not shapes {call[0].shape} and {call[1].shape}")
-    x = call[0].transpose() if call.attribute("transA", 0) else call[0]
+    x = call[0]
+    if call[1].ndim != 2 or (x.ndim != 2 and call.opset < 29):
+        raise ModelError(f"it takes matrices, not shapes {x.shape} and {call[1].shape}")
+    x = move(x, np.swapaxes, -1, -2) if call.attribute("transA", 0) and x.ndim > 1 else x
     y = call[1].transpose() if call.attribute("transB", 0) else call[1]
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     bias = None if not call.has(2) else call[2] if beta == 1 else call[2] * beta

@@ -39,7 +39,7 @@ _EXACT: dict[str, np.ufunc] = {
     "ReduceSum": np.add,
 }
 _SOFTMAXES = {"Softmax": norms.softmax, "LogSoftmax": norms.log_softmax}
-_LAYER_NORMS = {"LayerNormalization": norms.standardise, "RMSNormalization": norms.unit_rms}
+_LAYER_NORMS = ("LayerNormalization", "RMSNormalization")
 _CHANNEL_NORMS = ("InstanceNormalization", "GroupNormalization")
 _SEARCHES = {"ArgMax": "max", "ArgMin": "min"}
 
@@ -110,10 +110,14 @@ def _unit_length(call: Call) -> Value:
 
 
 @lowers(*_LAYER_NORMS)
-def _layer_norm(call: Call) -> Value:
-    norm = _LAYER_NORMS[call.op.type]
-    y = norm(call.tensor(), spanned(call), call.attribute("epsilon", 1e-5)) * call[1]
-    return y + call[2] if call.has(2) else y
+def _layer_norm(call: Call) -> list[Value]:
+    x, axes, statistics = call.tensor(), spanned(call), list[Value]()
+    if call.op.type == "LayerNormalization":
+        statistics.append(norms.mean(x, axes))
+        x = x - statistics[0]
+    statistics.append(norms.inverse_rms(x, axes, call.attribute("epsilon", 1e-5)))
+    y = x * statistics[-1] * call[1]
+    return [y + call[2] if call.has(2) else y, *statistics[: len(call.op.outputs[1:])]]
 
 
 @lowers(*_CHANNEL_NORMS)

@@ -57,6 +57,8 @@ def _places(call: Call, old: int, new: int, scale: float) -> Array:
             return steps
         case "half_pixel" | "pytorch_half_pixel":
             return (steps + 0.5) / scale - 0.5
+        case "half_pixel_symmetric":
+            return (steps + 0.5) / scale - 0.5 + (old - new / scale) / 2
         case "align_corners":
             return steps * (old - 1) / (new - 1)
         case "asymmetric":

@@ -23,7 +23,10 @@ def _window(call: Call) -> Value:
     size = call.constant(0).item()
     limits.check_size([size])
     angles = 2 * np.pi * np.arange(size) / (size if call.attribute("periodic", 1) else size - 1)
-    return np.asarray(sum(a * np.cos(k * angles) for k, a in enumerate(_COSINES[call.op.type])))
+    terms = _COSINES[call.op.type]
+    if call.op.type == "HammingWindow" and call.opset >= 29:
+        terms = call.attribute("alpha", 0.54), -call.attribute("beta", 0.46)
+    return np.asarray(sum(a * np.cos(k * angles) for k, a in enumerate(terms)))
 
 
 def transformed_axis(call: Call) -> int:

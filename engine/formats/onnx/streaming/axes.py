@@ -63,16 +63,19 @@ def _gemm(call: Call) -> int:
     x, y = call.inputs[:2]
     if isinstance(y, Stream) or not isinstance(x, Stream):
         raise unsupported("has time in its second matrix or its bias alone")
-    if x.axis != call.attribute("transA", 0):
+    axis = x.axis - x.ndim
+    if call.attribute("transA", 0) and x.ndim > 1:
+        axis = {-1: -2, -2: -1}.get(axis, axis)
+    if axis == -1:
         raise needs_future("sums over time")
     bias = call.inputs[2] if call.has(2) else None
     if isinstance(bias, Stream):
-        fits = (bias.axis - bias.ndim, bias.rows) == (-2, x.rows)
+        fits = (bias.axis - bias.ndim, bias.rows) == (axis, x.rows)
     else:
-        fits = bias is None or bias.shape[:-1] in ((), (1,))
+        fits = bias is None or bias.ndim < -axis or bias.shape[axis] == 1
     if not fits:
         raise unsupported("has a bias that does not keep time with its input")
-    return 0
+    return axis
 
 
 @_rule("Einsum")
@@ -111,6 +114,14 @@ def _apart_from(call: Call, axis: int, fault: str) -> int:
 @_rule("BatchNormalization")
 def _batch_norm(call: Call) -> int:
     return _apart_from(call, 1, "has time on its channel axis")
+
+
+@_rule("QuantizeLinear", "DequantizeLinear")
+def _quantise(call: Call) -> int:
+    x = only_stream(call)
+    if call[1].size == 1:
+        return x.axis
+    return _apart_from(call, call.axis(1), "has a scale for each frame")
 
 
 @_rule("Split")

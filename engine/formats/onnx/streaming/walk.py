@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.call import Call, Value, is_whole
+from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Value, is_whole
 from voxloom.engine.formats.onnx.file import Body, Op, ParsedModel
 from voxloom.engine.formats.onnx.operators.recurrent import CELLS, initial_states
 from voxloom.engine.formats.onnx.streaming import axes, lengths, moves, sliding
@@ -34,7 +34,6 @@ _MOVES = {
     "Reshape": moves.reshape,
     "Slice": moves.cut,
 }
-_KEEP_PADDING = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class StreamingWalk(Walk):
@@ -95,7 +94,7 @@ class StreamingWalk(Walk):
             self.forgetful.append(call.op)
         if kind in sliding.TYPES:
             return [sliding.lower(self.history, call)]
-        if kind not in _KEEP_PADDING:
+        if not _keeps_padding(call):
             call = replace(call, inputs=[self._unpadded(call, x) for x in call.inputs])
 
         if kind in _MOVES:
@@ -148,6 +147,17 @@ class StreamingWalk(Walk):
         else:
             return False
         return any(isinstance(state, np.ndarray) for state in initial)
+
+
+def _keeps_padding(call: Call) -> bool:
+    """Whether the op would leave the padding of its input as it is, so that it can wait."""
+    x, *others = call.inputs
+    if call.op.type not in ("Cast", "Clip") or not isinstance(x, Stream):
+        return call.op.type in ("Identity", "Squeeze", "Transpose", "Unsqueeze")
+    if not all(bound is None or isinstance(bound, np.ndarray) for bound in others):
+        return False
+    fill = np.array(x.padding.fill or 0, np.float32)
+    return bool(np.all(LOWERINGS[call.op.type](replace(call, inputs=[fill, *others])) == fill))
 
 
 def _sample(value: Value) -> Value:
