@@ -131,7 +131,8 @@ class Pipeline:
     def subject(self) -> str | None:
         """What it finds: "speech", or other "events". None if it gives no events."""
         subjects = [part.decoder.subject for part in self.parts if part.decoder.subject]
-        return "events" if len(subjects) > 1 else next(iter(subjects), None)
+        scored = self.stage_at(self.rates[-1]).decoder.subject  # speech must be what is scored
+        return scored if subjects in ([], [scored]) else "events"
 
     def hub(
         self,

@@ -93,7 +93,7 @@ class Cutter:
                     column = getattr(self._pipeline.stage_at(own.begin.rate).decoder, "column", 0)
                     own.scores[stream].append(scores[:, column].copy())
                 kept = scores if self._settings.scores else None
-                entry = Piece(stream, [] if self._cutting.reshapes else events, kept)
+                entry = Piece(stream, [] if self._cutting.reshapes else events, kept, entry.others)
             case Notice(text):
                 found[id(item)].notices.add(text)
             case End() if id(item) in found:

@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO
 
 import numpy as np
@@ -26,6 +26,7 @@ class Piece:
     stream: int
     events: list[Event]
     scores: Array | None
+    others: dict[str, Array] = field(default_factory=dict)  # earlier stages' scores
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def write(file: IO[bytes], entry: Entry) -> None:
         if entry.scores is not None:
             fields["shape"] = entry.scores.shape
             scores = entry.scores.astype("<f4", copy=False).tobytes()
+        if entry.others:
+            fields["others"] = {name: rows.tolist() for name, rows in entry.others.items()}
     text = json.dumps([type(entry).__name__.lower(), fields]).encode()
     file.write(_SIZES.pack(len(text), len(scores)) + text + scores)
 
@@ -74,6 +77,7 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
         if kind == "piece":
             values, shape = np.frombuffer(file.read(size), "<f4"), fields.get("shape")
             events = [Event(**event) for event in fields["events"]]
-            yield Piece(fields["stream"], events, values.reshape(shape) if shape else None)
+            others = {name: np.array(x, np.float32) for name, x in fields.get("others", {}).items()}
+            yield Piece(fields["stream"], events, values.reshape(shape) if shape else None, others)
         else:
             yield {"begin": Begin, "clip": Clip, "notice": Notice, "end": End}[kind](**fields)

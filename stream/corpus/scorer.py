@@ -132,8 +132,11 @@ class Scorer:
             if file.recording and result.audio is not None:
                 file.recording.append(stream, result.audio)
             events = [event for event in result.events if event.type != "speech_start"]
-            if events or self._settings.scores:
-                yield Piece(stream, events, result.scores if self._settings.scores else None)
+            if self._settings.scores:
+                others = {name: x for name, x in (result.others or {}).items() if x.ndim > 1}
+                yield Piece(stream, events, result.scores, others)
+            elif events:
+                yield Piece(stream, events, None)
 
         seconds = file.frames / source.rate
         if failure:  # How far the file was read depends on the turns, so that goes unsaid.

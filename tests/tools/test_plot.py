@@ -56,7 +56,7 @@ def test_events_are_bounded_and_keep_gaps_that_show():
     sketch = Sketch("long", 1000, makes_audio=False)
     for second in range(30_000):
         if not 10_000 <= second < 11_000:
-            sketch.take(None, [Event("speech", second, second + 0.5)])
+            sketch.take({}, [Event("speech", second, second + 0.5)])
     assert len(sketch.events) <= 2 * COLUMNS
     assert (sketch.events[0].start, sketch.events[0].end) == (0, 9999.5)
     assert (sketch.events[1].start, sketch.events[-1].end) == (11_000, 29999.5)

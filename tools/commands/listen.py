@@ -64,6 +64,7 @@ def command(
     Examples:
       voxloom listen
       voxloom listen --list-devices
+      voxloom listen --model deepfilternet3+silero-vad+openwakeword:hey_jarvis
       voxloom listen --device USB --threshold 0.6 > events.jsonl
       voxloom listen --server tcp://127.0.0.1:5555
     """
@@ -192,10 +193,11 @@ class _Meter:
         self._peak = max(peak, self._peak * 0.001 ** (len(samples) / self._rate))  # 60 dB a second
 
     def follow(self, result: Result) -> None:
-        if result.scores.size and result.audio is None:
+        if result.scores.size:
             self._score = float(result.scores[-1].max())
         for event in result.events:
-            self._speaking = event.type == "speech_start"
+            if event.type in ("speech_start", "speech"):
+                self._speaking = event.type == "speech_start"
 
     def draw(self, lost: int) -> None:
         if not self.line.due:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import Event
 from voxloom.stream.extras import needing
 from voxloom.stream.outputs import open_output
 from voxloom.tools.common import printable
@@ -37,12 +38,13 @@ _DYNAMIC_RANGE = 80  # dB
 
 @dataclass(frozen=True)
 class Scale:
-    """How to read a model's scores."""
+    """How to read a stage's scores."""
 
-    model: str
+    stage: str
     frame_seconds: float
     threshold: float | None
     labels: Sequence[str] | None
+    gated: bool  # Its rows then have no fixed times, so only its events are drawn.
 
 
 def save(path: Path, drawing: Callable[[], Figure]) -> None:
@@ -54,20 +56,29 @@ def save(path: Path, drawing: Callable[[], Figure]) -> None:
             drawing().savefig(file, format=path.suffix[1:].lower(), dpi=140)
 
 
-def draw(sketches: Sequence[tuple[Sketch, Scale]]) -> Figure:
-    figure = Figure(figsize=(11, 3.6 * len(sketches)), layout="constrained")
+def draw(model: str, sketches: Sequence[tuple[Sketch, Sequence[Scale]]]) -> Figure:
+    rows = max(1 + bool(sketch.spectra) + len(scales) for sketch, scales in sketches)
+    figure = Figure(figsize=(11, (0.8 + 1.4 * rows) * len(sketches)), layout="constrained")
     panels = figure.subfigures(len(sketches), squeeze=False)[:, 0]
-    for panel, (sketch, scale) in zip(panels, sketches, strict=True):
-        upper, lower = panel.subplots(2, sharex=True)
-        upper.set_title(short(sketch.name, 90), loc="left", fontweight="bold", pad=16)
-        upper.set_title(short(scale.model, 30), loc="right", fontsize=9, pad=16)
+    for panel, (sketch, scales) in zip(panels, sketches, strict=True):
+        top, *rest = panel.subplots(rows, sharex=True)
+        top.set_title(short(sketch.name, 90), loc="left", fontweight="bold", pad=16)
+        top.set_title(short(model, 50), loc="right", fontsize=9, pad=16)
         if sketch.spectra:
-            _spectrograms(upper, lower, sketch.spectra, sketch.rate)
+            _spectrograms(top, rest[0], sketch.spectra, sketch.rate)
         else:
-            _waveform(upper, sketch)
-            _scores(lower, sketch.scores, scale)
-            _events(upper, lower, sketch)
-        _time_axis(lower, sketch.seconds)
+            _waveform(top, sketch)
+        alone = len(scales) == 1 and not sketch.spectra
+        for axes, scale in zip(rest[len(rest) - len(scales) :], scales, strict=True):
+            if scale.gated:
+                axes.set_yticks([])
+            else:
+                _scores(axes, sketch.scores[scale.stage], scale, legend_below=axes is rest[-1])
+            if not alone:
+                axes.set_ylabel(short(scale.stage, 16))
+            events = [event for event in sketch.events if event.stage in (None, scale.stage)]
+            _events([top, axes] if alone else [axes], events, sketch.seconds)
+        _time_axis(rest[-1], sketch.seconds)
         panel.align_ylabels()
     return figure
 
@@ -80,7 +91,7 @@ def _waveform(axes: Axes, sketch: Sketch) -> None:
     axes.set_ylim(-peak, peak)
 
 
-def _scores(axes: Axes, scores: Range, scale: Scale) -> None:
+def _scores(axes: Axes, scores: Range, scale: Scale, legend_below: bool) -> None:
     low, high = scores.low.values, scores.high.values
     axes.set_ylabel("score")
     if high.shape[1] > _MAX_CURVES:
@@ -100,7 +111,7 @@ def _scores(axes: Axes, scores: Range, scale: Scale) -> None:
             axes.collections,
             names,
             loc="upper center",
-            bbox_to_anchor=(0.5, -0.3),
+            bbox_to_anchor=(0.5, -0.3 if legend_below else 0),
             ncols=min(len(names), 12),
             frameon=False,
             handlelength=1,
@@ -121,17 +132,18 @@ def _band(axes: Axes, values: Range, column: int, seconds: float, **look: Any) -
     axes.fill_between((edges[:-1] + edges[1:]) / 2, low, high, zorder=2, **look)
 
 
-def _events(upper: Axes, lower: Axes, sketch: Sketch) -> None:
-    least = sketch.seconds / 2000  # so that an instant shows
-    spans = [(e.start, max((e.end or 0) - e.start, least)) for e in sketch.events]
-    for axes in upper, lower:
+def _events(shaded: Sequence[Axes], events: Sequence[Event], seconds: float) -> None:
+    """Their names go above the first of the axes."""
+    least, upper = seconds / 2000, shaded[0]  # so that an instant shows
+    spans = [(e.start, max((e.end or 0) - e.start, least)) for e in events]
+    for axes in shaded:
         if not axes.images:
             place = axes.get_xaxis_transform()
             axes.broken_barh(spans, (0, 1), transform=place, color=_EVENT, alpha=0.3, linewidth=0)
     if len(spans) > _MAX_LABELS:
         return
-    free, letter = -np.inf, sketch.seconds / 150  # about the width of one
-    for event, (start, length) in zip(sketch.events, spans, strict=True):
+    free, letter = -np.inf, seconds / 150  # about the width of one
+    for event, (start, length) in zip(events, spans, strict=True):
         text, middle = short(event.label or event.type, 16), start + length / 2
         if middle - letter * len(text) / 2 >= free:
             upper.text(

@@ -1,5 +1,8 @@
 """What a picture needs of a stream, gathered in constant memory however long the stream is."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
@@ -70,12 +73,12 @@ class Spectrogram:
 
 
 class Sketch:
-    """One stream. Two spectrograms for a denoiser; otherwise waveform, scores and events."""
+    """One stream. Its waveform, or two spectrograms if it is denoised; and scores and events."""
 
     def __init__(self, name: str, rate: int, makes_audio: bool) -> None:
         self.name, self.rate, self.samples = name, rate, 0
         self.spectra = (Spectrogram(rate), Spectrogram(rate)) if makes_audio else None
-        self.wave, self.scores = Range(), Range()
+        self.wave, self.scores = Range(), defaultdict[str, Range](Range)  # by stage
         self.events: list[Event] = []
 
     @property
@@ -93,12 +96,14 @@ class Sketch:
         if self.spectra:
             self.spectra[1].add(samples)
 
-    def take(self, scores: Array | None, events: list[Event]) -> None:
-        if scores is not None:
-            self.scores.add(scores)
+    def take(self, scores: Mapping[str, Array], events: list[Event]) -> None:
+        for stage, rows in scores.items():
+            self.scores[stage].add(rows)
         self.events += events
         if len(self.events) > 2 * COLUMNS:
-            self.events = _merged(self.events, gap=self.events[-1].start / COLUMNS)
+            gap, stages = self.events[-1].start / COLUMNS, {x.stage for x in self.events}
+            each = ([x for x in self.events if x.stage == stage] for stage in stages)
+            self.events = [event for own in each for event in _merged(own, gap)]
 
 
 def _merged(events: list[Event], gap: float) -> list[Event]:

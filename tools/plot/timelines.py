@@ -73,10 +73,9 @@ def check(path: Path) -> None:
 
 
 def prepare(job: Job, pipeline: Pipeline, stack: ExitStack) -> Job:
-    """The job, made to keep what is drawn: the scores, or the audio that a denoiser makes."""
-    if not pipeline.makes_audio:
-        return replace(job, drawn=True)
-    if job.sounds:
+    """The job, made to keep what is drawn: the scores, and the audio that a denoiser makes."""
+    job = replace(job, drawn=not all(part.makes_audio for part in pipeline.parts))
+    if job.sounds or not pipeline.makes_audio:
         return job
     shared = "." if job.scheduler else None  # other hosts have their own temporary folders
     folder = stack.enter_context(tempfile.TemporaryDirectory(".voxloom-plot", ".", shared))
@@ -111,7 +110,9 @@ class Drawing(Sink):
 
     def take(self, entry: Piece | Clip) -> None:
         if isinstance(entry, Piece) and entry.stream < len(self._new):
-            self._new[entry.stream].take(entry.scores, entry.events)
+            last = [part.name for part in self._pipeline.parts if not part.makes_audio][-1:]
+            scores = {} if entry.scores is None else dict.fromkeys(last, entry.scores)
+            self._new[entry.stream].take(entry.others | scores, entry.events)
 
     def end(self, end: End) -> None:
         if end.error:
@@ -143,8 +144,8 @@ class Drawing(Sink):
             if self._streams > MAX_STREAMS:
                 shown = f"shows the first {MAX_STREAMS} of {self._streams} streams"
                 warnings.warn(f"{path} {shown}", stacklevel=2)
-            scaled = [(sketch, _scale(self._pipeline, sketch.rate)) for sketch in self._panels]
-            figure.save(path, lambda: figure.draw(scaled))
+            scaled = [(sketch, _scales(self._pipeline, sketch.rate)) for sketch in self._panels]
+            figure.save(path, lambda: figure.draw(self._pipeline.name, scaled))
             del self._undrawn[path]
         self._panels, self._streams = [], 0
 
@@ -154,10 +155,13 @@ class Drawing(Sink):
             warnings.warn(f"{path} is not drawn, as its audio failed", stacklevel=2)
 
 
-def _scale(pipeline: Pipeline, rate: int) -> "Scale":
+def _scales(pipeline: Pipeline, rate: int) -> "list[Scale]":
     from voxloom.tools.plot.figure import Scale
 
-    stage = pipeline.stage_at(rate)
-    labels = read_labels(getattr(stage.decoder, "labels", None), stage.layout)
-    threshold = getattr(stage.decoder, "threshold", None)
-    return Scale(pipeline.name, stage.layout.seconds(1), threshold, labels)
+    scales = []
+    for part in (part for part in pipeline.parts if not part.makes_audio):
+        stage = part.at(rate)
+        labels = read_labels(getattr(stage.decoder, "labels", None), stage.layout)
+        threshold = getattr(stage.decoder, "threshold", None)
+        scales.append(Scale(part.name, stage.layout.seconds(1), threshold, labels, part.gated))
+    return scales
