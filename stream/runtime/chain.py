@@ -122,13 +122,14 @@ class Chain(Slots):
         self._apply_changes(slot)
 
     def step(self, turn: int = TURN) -> list[News]:
-        if not (self._following.courses or self._changes or self._own or self.widths):
-            return super().step(turn)
-        news = [self._following.follow(each, self.widths) for each in super().step(turn)]
-        for slot in [slot for each in news for slot in each.ended]:
-            self._forget(slot)
-        for slot in list(self._changes):
-            self._apply_changes(slot)
+        news = super().step(turn)
+        if self._following.courses or self._own or self._changes or self.widths:
+            for each in news:
+                self._following.follow(each, self.widths)
+                for slot in each.ended:
+                    self._forget(slot)
+            for slot in list(self._changes):
+                self._apply_changes(slot)
         return news
 
     def close(self, slot: int) -> None:
@@ -138,9 +139,7 @@ class Chain(Slots):
     def snapshots(self, slots: Array) -> list[bytes]:
         saved, following = super().snapshots(slots), self._following
         for i, slot in enumerate(slots.tolist() if following.courses or self._own else ()):
-            if slot in following.courses:
-                following.trim(slot)
-            elif slot not in self._own:
+            if slot not in following.courses and slot not in self._own:
                 continue
             stages = [
                 pool.snapshots(np.array([places[slot]]))[0] if slot in places else None
@@ -148,7 +147,7 @@ class Chain(Slots):
             ]
             own = self._own.get(slot, [{} for _ in self.parts])
             mark = fingerprint(self.parts, self.sources.rates.item(slot))
-            more = _More(mark, own, stages, following.courses.get(slot, Course()))
+            more = _More(mark, own, stages, following.saved(slot))
             saved[i] = snapshots.extended(saved[i], msgspec.msgpack.encode(more))
         return saved
 
@@ -234,8 +233,8 @@ def _resumed(blank: Course, more: _More | None) -> Course:
         moments = [x for window in gate.windows for x in (window.opened, window.closed)]
         if (more.stages[number] and not gate.windows) or any(map(math.isnan, moments)):
             raise snapshots.refusal("it is damaged")
-    held = [x.data for x in saved.histories.values()] + [x.data for x in saved.utterances.values()]
-    if any(len(data) % 4 for data in held):
+    uneven = [x.size % 4 or x.size != len(x.data) for x in saved.histories.values()]
+    if any(uneven) or any(len(x.data) % 4 for x in saved.utterances.values()):
         raise snapshots.refusal("it is damaged")
     histories = {n: saved.histories.get(n, each) for n, each in blank.histories.items()}
     utterances = {n: saved.utterances.get(n, each) for n, each in blank.utterances.items()}

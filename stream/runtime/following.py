@@ -39,6 +39,9 @@ class _Turn:
     ending: set[int]
     found: dict[int, list[Found]] = field(default_factory=lambda: defaultdict(list))
 
+    def in_order(self, slot: int) -> list[Found]:
+        return sorted(self.found.get(slot, ()), key=lambda each: (each.moment, each.stage))
+
 
 class Following:
     def __init__(
@@ -57,6 +60,13 @@ class Following:
         self._active: set[int] = set()  # streams with an utterance or a window under way
         self._saturations = defaultdict[int, int](int)
         self._rates = pools[0].sources.rates
+        self._always = any(not part.gated for part in parts[1:])  # whether every turn has work
+        self._speech = [number for number, part in enumerate(parts) if part.finds_speech]
+        self._margin = _MARGIN + sum(
+            part.pre_roll + part.at(part.rates[-1]).latency for part in parts
+        )
+        # The stages whose scores, and whose audio, are a stream's own
+        self._last = {part.makes_audio: number for number, part in enumerate(parts)}
 
     def blank(self, position: int, utterances: bool) -> Course:
         course = Course()
@@ -89,42 +99,57 @@ class Following:
                 del owners[places[slot]]
                 pool.close(places.pop(slot))
 
-    def trim(self, slot: int) -> None:
-        """Drop the history in which nothing can begin any more."""
-        rate, parts = self._rates.item(slot), self._parts
-        speech = [n for n, part in enumerate(parts) if part.finds_speech]
-        reach = min((self._pools[n].reach(self._place(slot, n)) for n in speech), default=0)
-        reach -= _MARGIN + sum(part.pre_roll + part.at(rate).latency for part in parts)
-        waiting = [w.start + w.fed for g in self.courses[slot].gates.values() for w in g.windows]
-        for history in self.courses[slot].histories.values():
-            history.trim(min([int(reach * rate), *waiting]), rate)
+    def saved(self, slot: int) -> Course:
+        if (course := self.courses.get(slot)) is None:
+            return Course()
+        self._trim(slot)
+        histories = {number: each.saved() for number, each in course.histories.items()}
+        return Course(histories, course.utterances, course.gates)
 
-    def follow(self, news: News, widths: Widths | None) -> News:
-        """Run all that the first stage's turn makes possible, and give the news of all stages."""
+    def follow(self, news: News, widths: Widths | None) -> None:
+        """Run all that the first stage's turn makes possible, and add it to the news."""
+        outputs = {INPUT: news.heard, 0: news.outputs() if widths else {}}
+        full = self._remember(INPUT, news.heard)
+        if self._always or self._active or news.events or news.errors or news.ended:
+            full += self._advance(news, outputs)
+        for slot in self.courses.keys() & full if full else ():
+            self._trim(slot)
+        if widths:
+            self._join(news, outputs, widths)
+
+    def _advance(self, news: News, outputs: dict[int, dict[int, Array]]) -> list[int]:
+        """Returns the streams whose histories have grown long."""
         ending = (news.ended.keys() | news.errors.keys()) & self.courses.keys()
-        turn = _Turn(
-            {INPUT: news.heard, 0: news.outputs() if widths else {}}, dict(news.errors), ending
-        )
+        turn, full = _Turn(outputs, dict(news.errors), ending), []
         for slot in news.events.keys() & self.courses.keys():
             self._note(turn, slot, 0, news, slot)
-        full = self._remember(turn, INPUT) + self._remember(turn, 0)
-        for number, part in enumerate(self._parts[1:], 1):
-            turn.outputs[number] = {}
-            (self._run_gated if part.gated else self._run)(turn, number)
-            full += self._remember(turn, number)
-        events = {slot: own for slot, own in news.events.items() if slot not in self.courses}
+        for number, part in enumerate(self._parts):
+            if number:
+                outputs[number] = {}
+                (self._run_gated if part.gated else self._run)(turn, number)
+            if part.makes_audio:
+                full += self._remember(number, outputs[number])
+        news.events = {slot: own for slot, own in news.events.items() if slot not in self.courses}
         for slot in turn.found.keys() | self._active:
-            if own := self._conclude(slot, sorted(turn.found.get(slot, ()), key=lambda x: x[:2])):
-                events[slot] = own
-        ended = {slot: own + self._saturations.get(slot, 0) for slot, own in news.ended.items()}
+            if own := self._conclude(slot, turn.in_order(slot)):
+                news.events[slot] = own
         for slot in turn.errors.keys() - news.errors.keys() - news.ended.keys():
             self._pools[0].fail(slot, turn.errors[slot])
+        news.ended = {
+            slot: own + self._saturations.get(slot, 0) for slot, own in news.ended.items()
+        }
+        news.errors = turn.errors
         for slot in ending | turn.errors.keys():
             self.close(slot)
-        for slot in self.courses.keys() & full:
-            self.trim(slot)
-        news = replace(news, events=events, errors=turn.errors, ended=ended)
-        return (self._joined(news, turn, widths) if widths else news).marked()
+        return full
+
+    def _trim(self, slot: int) -> None:
+        """Drop the history in which nothing can begin any more."""
+        rate, course = self._rates.item(slot), self.courses[slot]
+        reach = min((self._pools[n].reach(self._place(slot, n)) for n in self._speech), default=0)
+        waiting = [w.start + w.fed for gate in course.gates.values() for w in gate.windows]
+        for history in course.histories.values():
+            history.trim(min([int((reach - self._margin) * rate), *waiting]), rate)
 
     def _run(self, turn: _Turn, number: int) -> None:
         places = self.places[number]
@@ -139,7 +164,7 @@ class Following:
         """A turn may hold several windows of one stream. They run one after another."""
         slots = turn.found.keys() | self._active
         for slot in slots:
-            self._decide(slot, number, sorted(turn.found.get(slot, ()), key=lambda x: x[:2]))
+            self._decide(slot, number, turn.in_order(slot))
         while slots := {slot for slot in slots if self.courses[slot].gates[number].windows}:
             slots = {slot for slot in slots if self._feed_window(turn, slot, number)}
             self._drain(turn, number)
@@ -234,22 +259,22 @@ class Following:
         window = self.courses[slot].gates[number].windows[0] if part.gated else None
         for event, row in zip(news.events[place], news.moments[place], strict=True):
             if window:
-                end = None if event.end is None else event.end + window.start / rate
-                event = replace(event, start=event.start + window.start / rate, end=end)
+                end = None if event.end is None else round(event.end + window.start / rate, 9)
+                event = replace(event, start=round(event.start + window.start / rate, 9), end=end)
                 moment = self._gated_moment(slot, number, window, row)
             else:
                 moment = math.inf if row is None else self._moment(slot, number, row)
             turn.found[slot].append(Found(moment, number, replace(event, stage=name), row))
 
-    def _remember(self, turn: _Turn, number: int) -> list[int]:
+    def _remember(self, number: int, made: dict[int, Array]) -> list[int]:
         """Add a stage's audio to the histories of it. Returns the streams that have too much."""
-        full = []
-        if number == INPUT or self._parts[number].makes_audio:
-            for slot, audio in turn.outputs[number].items():
-                if (course := self.courses.get(slot)) and (history := course.histories.get(number)):
-                    history.data += audio.data
-                    if len(history.data) > history.limit:
-                        full.append(slot)
+        full, courses = [], self.courses
+        for slot, audio in made.items():
+            if slot in courses and (history := courses[slot].histories.get(number)):
+                end = history.size + audio.nbytes
+                history.data[history.size : end], history.size = audio.data, end
+                if end > history.limit:
+                    full.append(slot)
         return full
 
     def _conclude(self, slot: int, found: list[Found]) -> list[Event]:
@@ -265,26 +290,21 @@ class Following:
         (self._active.add if speaking or waiting else self._active.discard)(slot)
         return events
 
-    def _joined(self, news: News, turn: _Turn, widths: Widths) -> News:
+    def _join(self, news: News, outputs: dict[int, dict[int, Array]], widths: Widths) -> None:
         """The last scores and the last audio go in the arrays, and the rest beside them."""
-        news.streams, news.widths, news.others = news.streams.copy(), widths, {}
-        news.streams[:, 1:3], slots = 0, news.slots.tolist()
-        news.scores, news.audio = np.zeros((0, 0), np.float32), None
-        for number, (name, width) in reversed([*enumerate(widths.items())]):
-            outputs = turn.outputs[number]
-            if news.scores.shape[1] if width else news.audio is not None:
-                for slot, values in outputs.items():
-                    news.others.setdefault(slot, {})[name] = values
-                continue
-            own = [outputs[slot] for slot in slots if slot in outputs] if outputs else []
-            values = np.concatenate([np.zeros((0, width) if width else 0, np.float32), *own])
-            if own:
-                counts = [len(outputs[slot]) if slot in outputs else 0 for slot in slots]
-                news.streams[:, 1 if width else 2] = counts
-            news.scores, news.audio = (values, news.audio) if width else (news.scores, values)
-        if not news.scores.shape[1]:  # a denoiser's frames count, though they have no scores
-            news.streams[:, 1] = 0
-        return news
+        news.widths, news.others = widths, (others := dict[int, dict[str, Array]]())
+        for number, (name, width) in enumerate(widths.items()):
+            made = outputs.get(number, {})
+            if number != self._last[not width]:
+                for slot, values in made.items():
+                    others.setdefault(slot, {})[name] = values
+            elif number:
+                counts, values = [0], np.empty((0, width) if width else 0, np.float32)
+                if made:
+                    own = [made.get(slot, values) for slot in news.slots.tolist()]
+                    counts, values = list(map(len, own)), np.concatenate(own)
+                news.streams[:, 1 if width else 2] = counts if made else 0
+                news.scores, news.audio = (values, news.audio) if width else (news.scores, values)
 
     # Moments
 

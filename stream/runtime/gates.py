@@ -30,23 +30,30 @@ class Found(NamedTuple):
 
 
 class History(msgspec.Struct):
-    """The latest float32 samples of some audio."""
+    """The latest float32 samples of some audio. Its memory is used again: new pages are slow."""
 
     begin: Position
     data: bytearray
-    limit: Position = 0  # bytes at which it is worth trimming
+    size: Position = 0  # the bytes of `data` that are in use,
+    limit: Position = 0  # and at how many it is worth trimming
 
     @property
     def end(self) -> int:
-        return self.begin + len(self.data) // 4
+        return self.begin + self.size // 4
 
     def between(self, start: int, stop: int) -> bytearray:
-        return self.data[4 * max(start - self.begin, 0) : 4 * max(stop - self.begin, 0)]
+        start, stop = (min(4 * max(at - self.begin, 0), self.size) for at in (start, stop))
+        return self.data[start:stop]
 
     def trim(self, start: int, rate: int) -> None:
         start = min(max(start, self.end - MAX_UTTERANCE * rate, self.begin), self.end)
-        del self.data[: 4 * (start - self.begin)]
-        self.begin, self.limit = start, len(self.data) + 4 * rate
+        kept = self.between(start, self.end)
+        self.data[: len(kept)] = kept
+        self.begin, self.size, self.limit = start, len(kept), len(kept) + 4 * rate
+        del self.data[2 * self.limit :]
+
+    def saved(self) -> "History":
+        return History(self.begin, self.data[: self.size], self.size)
 
 
 class Utterance(msgspec.Struct):

@@ -306,7 +306,7 @@ class Hub:
             return [Batch.of(*each) for each in self._poll(None).items()]
         batches = [Batch.of(id, self._deliver(id)) for id in list(self._news)]
         while self._slots.busy and not self._closed:
-            batches += [self._batch(news) for news in self._turn() if news.streams[:, 1:].any()]
+            batches += [self._batch(news) for news in self._turn() if news.has_news().any()]
             if batches:
                 break
         return batches

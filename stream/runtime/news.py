@@ -12,7 +12,6 @@ from voxloom.stream.runtime import ragged
 
 K = TypeVar("K", bound=Hashable)
 
-OTHER = 4  # a flag beside the turn's own: a stream has events, or the output of some stage
 SCORES, EVENTS, AUDIO, UTTERANCES = 1, 2, 4, 8  # what a stream wants
 WANTS = {"scores": SCORES, "events": EVENTS, "audio": AUDIO, "utterances": UTTERANCES}
 
@@ -47,8 +46,9 @@ class News:
     def results(self, ids: Sequence[K]) -> dict[K, Result]:
         """A copy of the news of each stream that has any. `ids` has a key for each slot."""
         results, scores, audio, row, at = {}, self.scores, self.audio, 0, 0
+        sparse = self.beside() if self.events or self.errors or self.others else ()
         for slot, frames, samples, flags in self.streams.tolist():
-            if frames or samples or flags:
+            if frames or samples or flags or slot in sparse:
                 sound = None if audio is None else audio[at : (at := at + samples)].copy()
                 results[ids[slot]] = Result(scores[row : (row := row + frames)].copy(), [], sound)
         if self.events or self.errors or self.ended:
@@ -90,14 +90,17 @@ class News:
             }
             if kept:
                 others[slot] = kept
-        streams[:, 3] &= ~OTHER
-        news = replace(
+        return replace(
             self, streams=streams, scores=scores, audio=audio, events=events, others=others
         )
-        return news.marked()
 
-    def marked(self) -> "News":
-        """With a flag on every stream whose news is not in the arrays."""
-        if slots := [*self.events, *(self.others or ()), *self.errors]:
-            self.streams[np.searchsorted(self.slots, slots), 3] |= OTHER
-        return self
+    def has_news(self) -> Array:
+        """For each stream."""
+        some = self.frames | self.samples | self.streams[:, 3] > 0
+        if slots := self.beside():
+            some[self.slots.searchsorted(list(slots))] = True
+        return np.asarray(some)
+
+    def beside(self) -> set[int]:
+        """The streams that have news outside the arrays."""
+        return {*self.events, *self.errors, *(self.others or ())}

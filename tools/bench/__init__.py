@@ -10,6 +10,7 @@ BENCHMARKS = [
     "live",
     "wake",
     "deepfilternet",
+    "gates",
     "adapters",
     "network",
     "shrunk",

@@ -233,9 +233,7 @@ class Table(Printer):
         self._show(printable(title), bold=True)
 
     def event(self, id: str, event: Event) -> None:
-        blank = " " * bool(
-            event.stage and self.subject != "speech"
-        )  # others may have scores
+        blank = " " * bool(event.stage and self.subject != "speech")  # others may have scores
         score = blank if event.score is None else f"{event.score:.3f}"
         if not self._counts:
             heading = self._row("channel", "start", "end", "length", score and "score", "event")

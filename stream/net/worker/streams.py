@@ -133,7 +133,7 @@ class ServedStreams:
         slots = news.slots.copy()
         offsets, widths = self._sources.taken[slots], self._sources.widths[slots]
         due = (offsets >= self._snapshot_at[slots]) | save
-        told = (news.frames | news.samples | news.streams[:, 3] > 0) | due
+        told = news.has_news() | due
         told |= offsets + (WINDOW - SLACK) * widths >= self._credit[slots]
         if (answered := self._awaited[slots]).any():
             told |= (answered := answered & (self._slots.queued(slots) == 0))
