@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import runpy
 import shlex
 
 import numpy as np
@@ -12,8 +13,10 @@ import soundfile
 from support.commands import SPEECH, run
 from support.data import ROOT
 from support.pipelines import place_weights
+from support.words import said
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.formats.onnx.call import LOWERINGS
+from voxloom.stream import Pipeline
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.tools.main import COMMANDS, voxloom
@@ -50,6 +53,27 @@ def test_the_readmes_python_runs(folder, capsys):
     printed = capsys.readouterr().out
     assert "0.578 1.79" in printed
     assert printed.count("call-1 speech_start") == 4
+
+
+def test_the_examples_of_stages_run(folder, capsys):
+    for name in "silero-vad", "gtcrn", "openwakeword":
+        place_weights(name)
+    executed(page := ROOT / "docs" / "stages.md")
+    assert capsys.readouterr().out.count("silero-vad speech_start") == 4
+    (folder / "list.toml").write_text(*blocks(page, "toml"))
+    assert Pipeline.load("list.toml").stages == ("silero-vad", "wake")
+
+
+def test_the_assistant_saves_the_command_after_its_wake_word(folder, monkeypatch):
+    for name in "silero-vad", "openwakeword":
+        place_weights(name)
+    pause, command = np.zeros(24_000, np.int16), said("turn on the kitchen lights")
+    words = said("what a nice day"), pause, said("hey jarvis"), pause, command, pause
+    soundfile.write("talk.wav", np.concatenate(words), 16000)
+    monkeypatch.setattr("sys.argv", ["assistant.py", "talk.wav"])
+    runpy.run_path("samples/assistant.py")
+    (saved,) = folder.glob("command-*.wav")
+    assert soundfile.info(saved).duration == pytest.approx(len(command) / 16000, abs=0.5)
 
 
 def test_the_readmes_commands_run(folder):

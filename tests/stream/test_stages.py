@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -20,7 +21,7 @@ from support.stages import (
 )
 from voxloom.stream import ManifestError, Pipeline, StreamError
 from voxloom.stream.results import joined
-from voxloom.stream.runtime import gates
+from voxloom.stream.runtime import gates, snapshots
 
 
 def unnamed(result):
@@ -286,3 +287,53 @@ def test_a_list_is_quantised_and_saved_as_one_file(tmp_path):
     assert_same(loaded.score(audio, 8000), pipeline.score(audio, 8000))
     deaf = Pipeline.load(tmp_path / "all.vlm", {"vad.min_speech_duration_ms": 9000})
     assert deaf.score(audio, 8000).events == []
+
+
+def test_files_of_version_2_still_open():
+    folder = TINY.parents[1] / "version2"
+    audio = scene(8000, *TALK)
+    expected = Pipeline.load(folder / "list.toml").score(audio, 8000)
+    assert {event.stage for event in expected.events} == {"tiny", "again"}
+    assert_same(Pipeline.load(folder / "list.vlm").score(audio, 8000), expected)
+    with Pipeline.load(folder / "list.toml").hub() as hub:
+        stream = hub.open("a", snapshot=(folder / "list.snapshot").read_bytes())
+        stream.feed(audio[stream.offset // 2 :])
+        events = stream.finish().events
+    assert events == expected.events[2:]
+    assert events[0].audio.tobytes() == audio[3840 : round(events[0].end * 8000)].tobytes()
+
+
+def test_a_forged_snapshot_is_refused_or_harms_no_other_stream(tmp_path):
+    random, audio = np.random.default_rng(0), scene(8000, *COMMANDS)
+    values = [0, 1, 3, 9999, 1 << 40, 1 << 52, -1, 1e300, -np.inf, np.nan, None, True, b"", b"1234"]
+
+    def spoil(node):
+        key = list(node if isinstance(node, dict) else range(len(node)))[random.integers(len(node))]
+        if isinstance(node[key], dict | list) and node[key] and random.random() < 0.95:
+            return spoil(node[key])
+        node[key] = [*values, {}, []][random.integers(len(values) + 2)]
+
+    pipeline, outcomes = (
+        listed(tmp_path, "vad", ("whistle", ON_SPEECH), ("runs", ON_KEYWORD)),
+        set(),
+    )
+    with pipeline.hub() as hub:
+        victim = hub.open("victim", 8000, settings={"speech_pad_ms": 30}, want=EVERYTHING)
+        victim.feed(audio[:9500])
+        saved = victim.snapshot()
+        for _ in range(400):
+            more = msgspec.msgpack.decode(snapshots.decode(saved).more)
+            spoil(more if random.random() < 0.2 else more["course"])
+            try:
+                forged = hub.open(
+                    "forged", snapshot=snapshots.extended(saved, msgspec.msgpack.encode(more))
+                )
+            except StreamError as error:
+                outcomes.add(error.code)
+                continue
+            forged.run(audio[9500:16000])
+            forged.snapshot()
+            outcomes.add(forged.finish().error)
+        victim.feed(audio[9500:])
+        assert_same(victim.finish(), pipeline.score(audio, 8000))
+    assert {None, "snapshot"} <= outcomes

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from support import data
+from support import data, stages
 from support.commands import SPEECH, run
 from support.pipelines import TINY, bursts, from_catalogue, place_weights
-from voxloom.stream import Event
+from voxloom.stream import Event, Pipeline
 from voxloom.tools.plot.sketch import COLUMNS, Columns, Sketch, Spectrogram
 
 
@@ -19,7 +19,7 @@ def figures(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     module, drawn = data.package("voxloom.tools.plot.figure"), []
     draw = module.draw
-    monkeypatch.setattr(module, "draw", lambda what: drawn.append(draw(what)) or drawn[-1])
+    monkeypatch.setattr(module, "draw", lambda *what: drawn.append(draw(*what)) or drawn[-1])
     return drawn
 
 
@@ -157,3 +157,14 @@ def test_a_wrong_call_is_refused_before_any_work(tmp_path, monkeypatch, argument
     assert message in result.stderr
     assert not result.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_each_stage_gets_a_row_from_workers_too(figures, tmp_path):
+    path = stages.write(tmp_path, "filter", "vad", "whistle", ("runs", stages.ON_KEYWORD))
+    soundfile.write("a.wav", audio := stages.scene(8000, *stages.COMMANDS), 8000, "FLOAT")
+    run("score", "a.wav", SPEECH, "--model", path, "--plot", "out/", "--jobs", 2)
+    rows = figures[0].subfigs[0].axes
+    assert [row.get_ylabel() for row in rows][1:] == ["after (kHz)", "vad", "whistle", "runs"]
+    scores = Pipeline.load(path).score(audio, 8000).stages["vad"].scores[:, 0]
+    curve = rows[2].collections[0].get_paths()[0].vertices[1 : len(scores) + 1]
+    np.testing.assert_array_equal(curve[:, 1], scores)
