@@ -1,7 +1,5 @@
 """What fixed point costs on real networks, with calibration data apart from the test data."""
 
-import functools
-
 import numpy as np
 import pytest
 import soundfile
@@ -9,8 +7,6 @@ import soundfile
 from support import data
 from support.pipelines import from_catalogue
 from voxloom.engine import Engine, load
-
-precisions = pytest.mark.parametrize("precision", ["int16", "int8"])
 
 
 def archive(path):
@@ -52,11 +48,11 @@ def test_keyword_accuracy_stays_within_half_a_point(name, hop):
         return (last["probs"].reshape(500, -1).argmax(axis=1) == clips["labels"][tested]).mean()
 
     calibration = [{"x": clip} for clip in features[~tested]]
+    in_float = accuracy(model)
     for precision in "int16", "int8":
-        assert abs(accuracy(model.quantize(precision, calibration)) - accuracy(model)) <= 0.005
+        assert abs(accuracy(model.quantize(precision, calibration)) - in_float) <= 0.005
 
 
-@functools.cache
 def commands():
     words = "yes", "no", "stop", "unknown"
     return [soundfile.read(data.shared(f"audio/commands/{w}.opus"), dtype="float32") for w in words]
@@ -66,14 +62,15 @@ def librivox():
     return sorted(data.shared("audio/librivox").glob("*.wav"))
 
 
-@pytest.mark.parametrize(("precision", "share"), [("int16", 0.995), ("int8", 0.985)])
-def test_silero_decides_as_in_float(precision, share):
-    pipeline = from_catalogue("silero-vad")
-    ours, theirs = (
-        np.concatenate([each.score(*audio).scores for audio in commands()]) > 0.5
-        for each in (pipeline.quantize(precision, librivox()), pipeline)
-    )
-    assert (ours == theirs).mean() >= share
+def test_silero_decides_as_in_float():
+    pipeline, files = from_catalogue("silero-vad"), commands()
+
+    def decisions(each):
+        return np.concatenate([each.score(*audio).scores for audio in files]) > 0.5
+
+    in_float = decisions(pipeline)
+    for precision, share in ("int16", 0.995), ("int8", 0.985):
+        assert (decisions(pipeline.quantize(precision, librivox())) == in_float).mean() >= share
 
 
 def si_sdr(made, clean):
@@ -81,10 +78,8 @@ def si_sdr(made, clean):
     return 10 * np.log10((target @ target) / np.square(made - target).sum())
 
 
-@precisions
-def test_dtln_loses_under_a_fifth_of_a_decibel_even_after_ten_minutes(precision):
+def test_dtln_loses_under_a_fifth_of_a_decibel_even_after_ten_minutes():
     pipeline = from_catalogue("dtln")
-    quantised = pipeline.quantize(precision, librivox())
     pairs = [
         [
             soundfile.read(data.shared(f"audio/noisy/{kind}/{n}.wav"))[0]
@@ -92,14 +87,17 @@ def test_dtln_loses_under_a_fifth_of_a_decibel_even_after_ten_minutes(precision)
         ]
         for n in ("0119", "0174")
     ]
-    for noisy, clean in pairs:
-        ours, theirs = (si_sdr(p.score(noisy, 16000).audio, clean) for p in (quantised, pipeline))
-        assert abs(ours - theirs) <= 0.2
-
     noisy, clean = np.hstack(pairs).astype(np.float32)
-    ours, theirs = (
-        p.score(np.tile(noisy, 30), 16000).audio.reshape(30, -1) for p in (quantised, pipeline)
-    )
-    assert abs(si_sdr(ours[-1], clean) - si_sdr(theirs[-1], clean)) <= 0.2
-    errors = np.sqrt(np.square(ours - theirs).mean(axis=1))
-    assert errors[-5:].mean() <= 1.25 * errors[1:6].mean()
+
+    def run(each):
+        """Each file's SI-SDR, and the audio of 30 rounds through both."""
+        short = np.array([si_sdr(each.score(x, 16000).audio, truth) for x, truth in pairs])
+        return short, each.score(np.tile(noisy, 30), 16000).audio.reshape(30, -1)
+
+    their_short, theirs = run(pipeline)
+    for precision in "int16", "int8":
+        our_short, ours = run(pipeline.quantize(precision, librivox()))
+        assert np.abs(our_short - their_short).max() <= 0.2, precision
+        assert abs(si_sdr(ours[-1], clean) - si_sdr(theirs[-1], clean)) <= 0.2, precision
+        errors = np.sqrt(np.square(ours - theirs).mean(axis=1))
+        assert errors[-5:].mean() <= 1.25 * errors[1:6].mean(), precision
