@@ -13,10 +13,15 @@ from typing import Any, BinaryIO
 import platformdirs
 
 
+def expanded(name: str) -> Path:
+    """With "~" made a home folder. `Path.expanduser` would raise for a user who is unknown."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def home() -> Path:
     """The cache of weights and machine code."""
     chosen = os.environ.get("VOXLOOM_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("voxloom")
+    return expanded(chosen) if chosen else platformdirs.user_cache_path("voxloom")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from voxloom.engine import ModelError
+from voxloom.engine.storage import expanded
 from voxloom.stream import catalogue
 from voxloom.stream.build import bundles, manifest, validation
 from voxloom.stream.build.manifest import Manifest
@@ -70,7 +71,7 @@ def parse(table: Settings, folder: Path, source: str, name: str, settings: Setti
     def read(model: str, own: Settings) -> Manifest:
         if known := catalogue.manifest_of(model, own, folder):
             return known
-        path = _existing(model, folder / Path(model).expanduser())
+        path = _existing(model, folder / expanded(model))
         if bundles.is_pipeline(path):
             return bundles.read(path, own)
         return manifest.read(path, own)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from voxloom.engine import Model, load
+from voxloom.engine.storage import expanded
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
 from voxloom.stream.build.weights import Download, extract, fetch
@@ -141,7 +142,7 @@ class Manifest:
         archive, _, member = name.partition("/")
         if archive in self.files:
             return extract(fetch(archive, self.files[archive]), member)
-        path = self.folder / Path(name).expanduser()
+        path = self.folder / expanded(name)
         if not path.is_file():
             raise ManifestError(f"{self.source}: it names {name!r}, but {path} is not a file")
         return path

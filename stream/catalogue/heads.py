@@ -5,12 +5,12 @@ or comes before the slash in each of its labels if it has several.
 """
 
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from voxloom.engine import load
+from voxloom.engine.storage import expanded
 from voxloom.stream.build import manifest
 from voxloom.stream.errors import ManifestError
 
@@ -29,7 +29,7 @@ def chosen(
     decoder, heads = table["decoder"], dict[str, dict[str, Any]]()
     labels, ignored = list[str](), list[str]()
     for word in map(str.strip, listed.split(",")):
-        path = folder / os.path.expanduser(word)  # noqa: PTH111 (Path's raises for an unknown user)
+        path = folder / expanded(word)
         if word in stock:
             head = stock[word]
             labels += (label for label in decoder["labels"] if label.partition("/")[0] == word)

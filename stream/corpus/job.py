@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from voxloom.engine import Model as Network
+from voxloom.engine.storage import expanded
 from voxloom.stream.audio.commands import open_command
 from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
 from voxloom.stream.audio.reader import Channel as Channel
@@ -118,7 +119,7 @@ class FrontEnds:
     def cmvn(self) -> Path | None:
         """The file of statistics that it reads, if any."""
         name = self.table.get("cmvn")
-        return Path(self.folder, Path(name).expanduser()) if isinstance(name, str) else None
+        return Path(self.folder, expanded(name)) if isinstance(name, str) else None
 
     def pipeline(self, rate: int) -> Pipeline:
         rate = self.rate or rate

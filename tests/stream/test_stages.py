@@ -264,6 +264,13 @@ def test_a_list_that_makes_no_sense_is_refused_by_name(tmp_path, stages, message
         listed(tmp_path, *stages)
 
 
+def test_the_home_of_an_unknown_user_is_a_file_that_is_missing():
+    with pytest.raises(ManifestError, match="~nobody-at-all"):
+        Pipeline.load("silero-vad+~nobody-at-all/x.toml")
+    with pytest.raises(ManifestError, match="is not a file"):
+        Pipeline.load("silero-vad", {"network.path": "~nobody-at-all/x.onnx"})
+
+
 def test_settings_find_their_stage(tmp_path):
     path = write(
         tmp_path, ("vad", {"settings": {"threshold": 0.9, "decoder": {"speech_pad_ms": 5}}}), "vad"

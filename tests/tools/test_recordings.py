@@ -124,6 +124,8 @@ def test_options_override_a_suffix_and_a_bare_raw_file_still_asks():
     soundfile.write("a.ulaw", VOICE, RATE, "ULAW", format="RAW")
     soundfile.write("a.wav", VOICE, RATE, "ULAW")
     assert scored("a.ulaw", "--rate", RATE) == scored("a.wav")
+    assert scored("a.ulaw", "--rate", RATE, "--encoding", "PCMU") == scored("a.wav")
+    assert not scored("a.ulaw", "--rate", RATE, "--encoding", "mp3", said="use s16le", status=2)
     for name in ("a.raw", "a.pcm"):
         soundfile.write(name, VOICE, RATE, "PCM_16", format="RAW")
         assert not scored(name, said="need a rate and encoding", status=1)

@@ -9,7 +9,6 @@ import time
 import click
 import zmq
 
-from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.gateways.bridge import Bridge
 from voxloom.stream.net import logs
@@ -17,6 +16,7 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client
 from voxloom.stream.net.sockets import Connection, Socket, Sockets, wait, waiting
 from voxloom.tools.options import remote
+from voxloom.tools.options.audio import encoding_option
 from voxloom.tools.output.events import Jsonl
 
 _QUEUE = 100_000  # messages that may wait for the bridge
@@ -34,7 +34,7 @@ _PACE = 0.005  # seconds between looks for results
     metavar="HZ",
     help="The audio's sample rate.",
 )
-@click.option("--encoding", type=click.Choice(list(ENCODINGS)), default="s16le", show_default=True)
+@encoding_option(default="s16le", show_default=True)
 @click.option("--topic", "topics", multiple=True, help="Take this very topic. May be repeated.")
 @click.option("--prefix", "prefixes", multiple=True, help="Take the topics that start so.")
 @click.option(

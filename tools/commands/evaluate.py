@@ -15,12 +15,13 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import Channel, Input, Settings, stamp, stream_ids
+from voxloom.stream.corpus.job import Input, Settings, stamp, stream_ids
 from voxloom.stream.corpus.run import Job
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.annotations import AnnotationError
-from voxloom.tools.inputs.recordings import Inputs, audio_options, expand, raw_format
+from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.references import SILENCES, References
+from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.clips import seconds_option
@@ -76,12 +77,7 @@ def command(
     model: str,
     settings: dict[str, object],
     precision: Precision,
-    channel: Channel,
-    rate: int | None,
-    encoding: str | None,
-    raw_channels: int | None,
-    track: int | None,
-    allow_commands: bool,
+    reading: Reading,
     jobs: int | None,
     **decoder: Any,
 ) -> None:
@@ -94,8 +90,8 @@ def command(
       voxloom evaluate call.wav --reference labels.txt
       voxloom evaluate calls/ --reference calls.rttm --collar 0.25 --plot sweep.png
     """
-    wanted = Settings(raw_format(rate, encoding, raw_channels), channel, scores=True)
-    inputs = expand(arguments, track=track, allow_commands=allow_commands)
+    wanted = Settings(reading.raw, reading.channel, scores=True)
+    inputs = reading.inputs(arguments)
     try:
         references = References(truth, inputs.found, tiers, ignored)
     except AnnotationError as error:
@@ -113,7 +109,7 @@ def command(
     known = [  # one that is not there is left for scoring to report
         each
         for each in inputs.found
-        if not stamp(each.source) or results.knows(each, stream_ids(each.id, 1, channel)[0])
+        if not stamp(each.source) or results.knows(each, stream_ids(each.id, 1, reading.channel)[0])
     ]
     run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [results])
     if references.left_out:

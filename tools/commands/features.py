@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
+from voxloom.engine.storage import expanded
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
-from voxloom.stream.corpus.job import Channel, FrontEnds, Settings
+from voxloom.stream.corpus.job import FrontEnds, Settings
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.common import set_option
-from voxloom.tools.inputs.recordings import audio_options, expand, raw_format
+from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.output.archives import Target, target_callback
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job, sharing_options
@@ -47,12 +48,7 @@ def command(
     output: Target,
     settings: dict[str, object],
     resample: int | None,
-    channel: Channel,
-    rate: int | None,
-    encoding: str | None,
-    raw_channels: int | None,
-    track: int | None,
-    allow_commands: bool,
+    reading: Reading,
     **rest: Any,
 ) -> None:
     """Compute features, and save a matrix for each input.
@@ -64,13 +60,12 @@ def command(
       voxloom features call.wav --frontend mfcc --set deltas=2 -o call.npz
       voxloom features calls/ --frontend kaldi-fbank --set num_mel_bins=80 -o ark:feats.ark
     """
-    raw = raw_format(rate, encoding, raw_channels)
     model = FrontEnds(_table(frontend, settings), resample, str(Path.cwd()))
     sharing, where = Sharing.take(rest), Outputs(scores=output)
-    inputs = expand(arguments, track=track, allow_commands=allow_commands)
+    inputs = reading.inputs(arguments)
     inputs.lists += [model.cmvn] if model.cmvn else []
     where.check(inputs, sharing)
-    job = plan_job(model, Settings(raw, channel), inputs.found, sharing, where)
+    job = plan_job(model, Settings(reading.raw, reading.channel), inputs.found, sharing, where)
     run_job(job, inputs, where, [] if resample else [_OneRate()])
     if inputs.failures:
         sys.exit(1)
@@ -103,5 +98,5 @@ def _table(kind: str, settings: Mapping[str, object]) -> dict[str, object]:
     except ValueError as error:
         raise click.UsageError(f"--set for {kind}: {error}") from None
     if isinstance(path := table.get("cmvn"), str):
-        cmvn.read(Path(path).expanduser())  # a bad file is reported once, not for each input
+        cmvn.read(expanded(path))  # a bad file is reported once, not for each input
     return {"type": kind, **table}

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from voxloom.stream import Pipeline
-from voxloom.stream.corpus.job import Channel, Cutting, Settings
+from voxloom.stream.corpus.job import Cutting, Settings
 from voxloom.tools.common import printable, report
-from voxloom.tools.inputs.recordings import audio_options, expand, raw_format
+from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
@@ -67,12 +67,7 @@ def command(
     model: str,
     settings: dict[str, object],
     precision: Precision,
-    channel: Channel,
-    rate: int | None,
-    encoding: str | None,
-    raw_channels: int | None,
-    track: int | None,
-    allow_commands: bool,
+    reading: Reading,
     **rest: Any,
 ) -> None:
     """Run a model on audio, and print what it finds.
@@ -96,7 +91,6 @@ def command(
       arecord -t raw -f S16_LE -r 8000 | voxloom score - --rate 8000
       voxloom score ark:feats.ark --model final.nnet --scores ark:out.ark
     """
-    raw = raw_format(rate, encoding, raw_channels)
     piped_scores = scores is not None and scores.path is None and output is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
@@ -109,7 +103,7 @@ def command(
         raise click.UsageError("--output needs the name of a file or folder")
     folder = output if output and (output.endswith("/") or Path(output).is_dir()) else None
     where = Outputs(Path(output) if output and not folder else None, scores, audio, folder, clips)
-    inputs = expand(arguments, where.made_before(sharing), track, allow_commands)
+    inputs = reading.inputs(arguments, where.made_before(sharing))
     where.check(inputs, sharing, FORMATS[style or "table"].suffix)
     style = style or _style_of(where.events)
     kind = printer_for(style, 1 if folder else len(inputs.found), "give --output a folder/")
@@ -121,9 +115,9 @@ def command(
     pipeline = precision.of_pipeline(pipeline)
     _check_uses(pipeline, where, cutting, bool(picture))
 
-    job = plan_job(pipeline, Settings(raw, channel), inputs.found, sharing, where)
+    job = plan_job(pipeline, Settings(reading.raw, reading.channel), inputs.found, sharing, where)
     job = replace(job, cutting=cutting, clips=stems)
-    several = channel == "split" or (len(inputs.found) > 1 and not folder)
+    several = reading.channel == "split" or (len(inputs.found) > 1 and not folder)
     printer = partial(Printer if piped_scores else kind, pipeline.subject, several)
     sinks: list[Sink] = [Printing(printer, where.events, where.documents)]
     sinks += [Indexing(clips)] if clips else []

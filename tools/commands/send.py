@@ -10,17 +10,18 @@ from pathlib import Path
 
 import click
 
-from voxloom.stream.audio.files import AudioFile, RawFormat
+from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.reader import Reader
 from voxloom.stream.audio.recordings import Recording, open_recording
 from voxloom.stream.audio.sources import Samples
-from voxloom.stream.corpus.job import Channel, Input, stream_ids
-from voxloom.stream.errors import AudioError, StreamError
+from voxloom.stream.corpus.job import Input, stream_ids
+from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.results import Event, Result
-from voxloom.tools.inputs.recordings import Inputs, audio_options, expand, raw_format
+from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
+from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
 from voxloom.tools.output.events import Printer, Table, format_option, printer_for
@@ -59,12 +60,7 @@ def command(
     keys: str | None,
     insecure: bool,
     timeout: float,
-    channel: Channel,
-    rate: int | None,
-    encoding: str | None,
-    raw_channels: int | None,
-    track: int | None,
-    allow_commands: bool,
+    reading: Reading,
 ) -> None:
     """Stream audio to a server, and print what it finds.
 
@@ -76,11 +72,10 @@ def command(
       voxloom send calls/ --realtime --format jsonl
       voxloom send noisy.wav --model dtln --audio clean.wav
     """
-    raw = raw_format(rate, encoding, raw_channels)
     piped_scores = scores is not None and scores.path is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
-    inputs = expand(arguments, track=track, allow_commands=allow_commands)
+    inputs = reading.inputs(arguments)
     sounds = {} if audio is None else recordings.plan(audio, inputs)
     inputs.protect([*sounds.values(), *(scores.paths if scores else [])])
     with remote.wrong_calls(), ExitStack() as stack:
@@ -102,8 +97,8 @@ def command(
             if piped_scores
             else printer_for(style or "table", len(inputs.found), "send one")
         )
-        printer = kind(offer.subject, several=len(inputs.found) > 1 or channel == "split")
-        sender = _Sender(client, inputs, raw, channel, realtime, printer, archive, sounds)
+        printer = kind(offer.subject, several=len(inputs.found) > 1 or reading.channel == "split")
+        sender = _Sender(client, inputs, reading, realtime, printer, archive, sounds)
         stack.callback(sender.abort)
         sender.run(jobs)
     if inputs.failures:
@@ -130,8 +125,7 @@ class _Source:
 class _Sender:
     client: Client
     inputs: Inputs
-    raw: RawFormat | None
-    channel: Channel
+    reading: Reading
     realtime: bool
     printer: Printer
     archive: Archive | None
@@ -167,8 +161,8 @@ class _Sender:
 
     def _start(self, item: Input) -> None:
         with ExitStack() as stack:
-            audio = stack.enter_context(item.open(self.raw))
-            ids = stream_ids(item.id, audio.channels, self.channel)
+            audio = stack.enter_context(item.open(self.reading.raw))
+            ids = stream_ids(item.id, audio.channels, self.reading.channel)
             source = _Source(audio, stack)
             with ExitStack() as undo:
                 for id in ids:
@@ -183,7 +177,7 @@ class _Sender:
                 opened = open_recording(path, audio.rate, len(ids))
                 source.recording = stack.enter_context(opened)
             source.resources = stack.pop_all()
-        source.feeding = self._feed(source, Reader(audio, self.channel, item.live))
+        source.feeding = self._feed(source, Reader(audio, self.reading.channel, item.live))
         if isinstance(self.printer, Table) and len(self.inputs.found) > 1:
             source.held = []
         else:
@@ -248,7 +242,8 @@ class _Sender:
 
 def _taken(call: RemoteStream, samples: Samples) -> bool:
     try:
-        call.feed(samples, timeout=0)
+        with collecting([]):  # the reader has warned of their scale, by the file's name
+            call.feed(samples, timeout=0)
     except StreamError as error:
         if error.code != "overflow":
             raise

@@ -9,11 +9,9 @@ from pathlib import Path
 
 import click
 
-from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.files import SUFFIXES, RawFormat
-from voxloom.stream.audio.wav import MAX_CHANNELS
-from voxloom.stream.corpus.job import Channel, Input
-from voxloom.tools.common import describe, options, printable, report
+from voxloom.stream.audio.files import SUFFIXES
+from voxloom.stream.corpus.job import Input
+from voxloom.tools.common import describe, printable, report
 from voxloom.tools.inputs import kaldi, nemo
 from voxloom.tools.inputs.ids import distinct
 from voxloom.tools.inputs.lists import list_lines, places
@@ -221,57 +219,3 @@ def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
             yield found[0]
     if empty:
         inputs.fail(f"{listing}: this list is empty")
-
-
-def raw_format(rate: int | None, encoding: str | None, channels: int | None) -> RawFormat | None:
-    """What the options of `audio_options` say about audio with no header."""
-    if rate is not None:
-        return RawFormat(rate, encoding or "s16le", channels or 1)
-    if encoding or channels:
-        raise click.UsageError("raw audio needs --rate too")
-    return None
-
-
-def _parse_channel(context: click.Context, parameter: click.Parameter, text: str) -> Channel:
-    if text == "mix":
-        return "mix"
-    if text == "split":
-        return "split"
-    if not text.isdecimal() or len(text) > 4:
-        raise click.BadParameter("give mix, split, or a channel's number counted from 0")
-    return int(text)
-
-
-audio_options = options(
-    click.option(
-        "--channel",
-        metavar="mix|split|N",
-        default="mix",
-        show_default=True,
-        callback=_parse_channel,
-        help="Mix the channels, make a stream of each, or take channel N (from 0).",
-    ),
-    click.option(
-        "--track",
-        type=click.IntRange(0),
-        metavar="N",
-        help="Of a file with several audio tracks, take track N (from 0).  [default: its own]",
-    ),
-    click.option(
-        "--allow-commands",
-        is_flag=True,
-        help="Run the commands in a wav.scp, which can do anything that you can.",
-    ),
-    click.option(
-        "--rate", type=click.IntRange(1), metavar="HZ", help="Sample rate of audio with no header."
-    ),
-    click.option(
-        "--encoding", type=click.Choice(list(ENCODINGS)), help="Its encoding.  [default: s16le]"
-    ),
-    click.option(
-        "--raw-channels",
-        type=click.IntRange(1, MAX_CHANNELS),
-        metavar="N",
-        help="Its interleaved channels.  [default: 1]",
-    ),
-)
