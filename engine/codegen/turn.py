@@ -241,10 +241,7 @@ class _Turn:
         decoded = place.value
         self._decode_pieces(slot, s, decoded)
         with f.when(s.tapped * s.count > 0):
-            start, end = self.heard.value, self.heard.value + s.count
-            turn.heard.at(start * 4).copy_from(decoded, s.count * 4)
-            turn.tapped.record(TAP, turn.taps).fill(slot, start, end)
-            turn.taps, self.heard.value = turn.taps + 1, end
+            self._tap(slot, s, decoded)
         with f.when(s.inward.differs(0)):
             made = f.call(POINTER, self.resample, s.inward, slot, turn.work, s.count, s.ending)
             new.copy_from(made, (s.heard - s.seen) * 4)
@@ -260,6 +257,18 @@ class _Turn:
             with f.loop(0, s.frames) as frame:
                 filled = (heard - begin - frame * turn.hop).min(turn.size).max(0)
                 turn.filled.put(s.row + frame, filled.convert("sitofp", F32))
+
+    def _tap(self, slot: Value, s: Fields, samples: Value) -> None:
+        turn, count = self.turn, s.count
+        for fits in self.f.either(count <= s.room):
+            if fits:
+                s.kept.copy_from(samples, count * 4)
+                s.kept, s.room = s.kept.at(count * 4), s.room - count
+            else:
+                start, end = self.heard.value, self.heard.value + count
+                turn.heard.at(start * 4).copy_from(samples, count * 4)
+                turn.tapped.record(TAP, turn.taps).fill(slot, start, end)
+                turn.taps, self.heard.value, s.room = turn.taps + 1, end, 0
 
     def _decode_pieces(self, slot: Value, s: Fields, samples: Value) -> None:
         f, width, partial = self.f, s.width, s.place_of("partial")

@@ -31,7 +31,7 @@ ENCODED, FLOATS, END = range(3)  # Its kinds. An end's eight bytes count the str
 STREAM = Struct(
     "width levels* "  # bytes in a sample, and if that is 1, what each byte stands for
     "inward* outward* "  # the filters to and from the native rate, or null
-    "tapped "  # whether the turn gives out its decoded samples too
+    "tapped kept* room "  # whether to give out its decoded samples too: at `kept`, if so many fit
     "partial "  # the bytes of a sample whose rest has not come
     "seen rows given "  # samples at the native rate; rows made; samples made at the stream's rate
     "head tail bytes blocked ending count heard first frames row"  # its part in the current turn

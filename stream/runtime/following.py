@@ -1,5 +1,6 @@
 """The stages after a pipeline's first, and utterances. Each has slots and turns of its own."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,11 +16,17 @@ from voxloom.stream.build.parts import INPUT, Part
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event, Widths
+from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.gates import Found, Gate, History, Utterance, Window
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.slots import Slots
 
 _MARGIN = 0.25  # seconds of history beyond what is known to be needed
+
+
+@functools.cache
+def _nothing(width: int) -> Array:
+    return np.empty((0, width) if width else 0, np.float32)
 
 
 class Course(msgspec.Struct):
@@ -61,6 +68,7 @@ class Following:
         self._saturations = defaultdict[int, int](int)
         self._rates = pools[0].sources.rates
         self._always = any(not part.gated for part in parts[1:])  # whether every turn has work
+        self._passes_input = any(x.hears == INPUT and not x.gated for x in parts[1:])
         self._speech = [number for number, part in enumerate(parts) if part.finds_speech]
         self._margin = _MARGIN + sum(
             part.pre_roll + part.at(part.rates[-1]).latency for part in parts
@@ -82,12 +90,16 @@ class Following:
 
     def open(self, slot: int, course: Course, saved: Sequence[bytes | None]) -> None:
         """`saved` has a snapshot, or None, for each stage."""
+        if INPUT in course.histories and course.histories[INPUT].end != self._pools[0].samples(
+            slot
+        ):
+            raise snapshots.refusal("its clocks disagree")
         self.courses[slot] = course
         self._active.add(slot)
         for number, part in enumerate(self._parts):
             if number and (saved[number] or not part.gated):
                 self._start(slot, number, saved[number])
-        if INPUT in course.histories or any(part.hears == INPUT for part in self._parts[1:]):
+        if INPUT in course.histories or self._passes_input:
             self._pools[0].tap(slot)
 
     def close(self, slot: int) -> None:
@@ -109,7 +121,7 @@ class Following:
     def follow(self, news: News, widths: Widths | None) -> None:
         """Run all that the first stage's turn makes possible, and add it to the news."""
         outputs = {INPUT: news.heard, 0: news.outputs() if widths else {}}
-        full = self._remember(INPUT, news.heard)
+        full = self._remember(INPUT, news.heard) if news.heard else []
         if self._always or self._active or news.events or news.errors or news.ended:
             full += self._advance(news, outputs)
         for slot in self.courses.keys() & full if full else ():
@@ -148,8 +160,20 @@ class Following:
         rate, course = self._rates.item(slot), self.courses[slot]
         reach = min((self._pools[n].reach(self._place(slot, n)) for n in self._speech), default=0)
         waiting = [w.start + w.fed for gate in course.gates.values() for w in gate.windows]
-        for history in course.histories.values():
+        for number in course.histories:
+            history = self._history(slot, number)
             history.trim(min([int((reach - self._margin) * rate), *waiting]), rate)
+            if number == INPUT and not self._passes_input:  # so the turn can add to it by itself
+                self._pools[0].tap(
+                    slot, np.frombuffer(history.data, np.float32, offset=history.size)
+                )
+
+    def _history(self, slot: int, number: int, less: int = 0) -> History:
+        """The input's is as long as the input, `less` the samples that are about to be added."""
+        history = self.courses[slot].histories[number]
+        if number == INPUT:
+            history.size = 4 * (self._pools[0].samples(slot) - less - history.begin)
+        return history
 
     def _run(self, turn: _Turn, number: int) -> None:
         places = self.places[number]
@@ -208,7 +232,7 @@ class Following:
     def _feed_window(self, turn: _Turn, slot: int, number: int) -> bool:
         """Give the stage what it may hear of a stream's first window. Says whether that is all."""
         part, rate, course = self._parts[number], self._rates.item(slot), self.courses[slot]
-        window, history = course.gates[number].windows[0], course.histories[part.hears]
+        window, history = course.gates[number].windows[0], self._history(slot, part.hears)
         if slot not in self.places[number]:
             window.start = max(window.start, history.begin)
             try:
@@ -270,16 +294,16 @@ class Following:
         """Add a stage's audio to the histories of it. Returns the streams that have too much."""
         full, courses = [], self.courses
         for slot, audio in made.items():
-            if slot in courses and (history := courses[slot].histories.get(number)):
-                end = history.size + audio.nbytes
-                history.data[history.size : end], history.size = audio.data, end
-                if end > history.limit:
+            if slot in courses and number in courses[slot].histories:
+                history = self._history(slot, number, len(audio))
+                if (end := history.size + audio.nbytes) > len(history.data):
                     full.append(slot)
+                history.data[history.size : end], history.size = audio.data, end
         return full
 
     def _conclude(self, slot: int, found: list[Found]) -> list[Event]:
         course, rate, events = self.courses[slot], self._rates.item(slot), list[Event]()
-        heard = {n: course.histories[self._parts[n].hears] for n in course.utterances}
+        heard = {n: self._history(slot, self._parts[n].hears) for n in course.utterances}
         for _, number, event, _ in found:
             utterance = course.utterances.get(number)
             events += utterance.note(event, heard[number], rate) if utterance else [event]
@@ -292,14 +316,15 @@ class Following:
 
     def _join(self, news: News, outputs: dict[int, dict[int, Array]], widths: Widths) -> None:
         """The last scores and the last audio go in the arrays, and the rest beside them."""
-        news.widths, news.others = widths, (others := dict[int, dict[str, Array]]())
+        others: dict[int, dict[str, Array]] = {}
+        news.widths, news.others = widths, others
         for number, (name, width) in enumerate(widths.items()):
             made = outputs.get(number, {})
             if number != self._last[not width]:
                 for slot, values in made.items():
                     others.setdefault(slot, {})[name] = values
             elif number:
-                counts, values = [0], np.empty((0, width) if width else 0, np.float32)
+                counts, values = [0], _nothing(width)
                 if made:
                     own = [made.get(slot, values) for slot in news.slots.tolist()]
                     counts, values = list(map(len, own)), np.concatenate(own)

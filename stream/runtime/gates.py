@@ -30,12 +30,11 @@ class Found(NamedTuple):
 
 
 class History(msgspec.Struct):
-    """The latest float32 samples of some audio. Its memory is used again: new pages are slow."""
+    """The latest float32 samples of some audio, at the start of a memory that is used again."""
 
     begin: Position
     data: bytearray
-    size: Position = 0  # the bytes of `data` that are in use,
-    limit: Position = 0  # and at how many it is worth trimming
+    size: Position = 0  # the bytes that are in use
 
     @property
     def end(self) -> int:
@@ -46,11 +45,12 @@ class History(msgspec.Struct):
         return self.data[start:stop]
 
     def trim(self, start: int, rate: int) -> None:
+        """Leave room for a second or two more."""
         start = min(max(start, self.end - MAX_UTTERANCE * rate, self.begin), self.end)
         kept = self.between(start, self.end)
-        self.data[: len(kept)] = kept
-        self.begin, self.size, self.limit = start, len(kept), len(kept) + 4 * rate
-        del self.data[2 * self.limit :]
+        if not 4 * rate <= len(self.data) - len(kept) <= 12 * rate:
+            self.data = bytearray(len(kept) + 8 * rate)
+        self.begin, self.size, self.data[: len(kept)] = start, len(kept), kept
 
     def saved(self) -> "History":
         return History(self.begin, self.data[: self.size], self.size)

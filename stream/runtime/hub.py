@@ -306,7 +306,10 @@ class Hub:
             return [Batch.of(*each) for each in self._poll(None).items()]
         batches = [Batch.of(id, self._deliver(id)) for id in list(self._news)]
         while self._slots.busy and not self._closed:
-            batches += [self._batch(news) for news in self._turn() if news.has_news().any()]
+            for news in self._turn():
+                batches += [news.batch(self._ids)] if news.has_news().any() else []
+                for slot in news.ended:
+                    del self._streams[self._ids[slot]]
             if batches:
                 break
         return batches
@@ -371,25 +374,6 @@ class Hub:
         if result.final:
             del self._streams[id]
         return result
-
-    def _batch(self, news: News) -> Batch:
-        def named(by_slot: dict[int, T]) -> dict[Hashable, T]:
-            return {self._ids[slot]: value for slot, value in by_slot.items()}
-
-        for slot in news.ended:
-            del self._streams[self._ids[slot]]
-        return Batch(
-            list(map(self._ids.__getitem__, news.slots.tolist())),
-            news.frames.copy(),
-            news.scores.copy(),
-            news.samples.copy(),
-            None if news.audio is None else news.audio.copy(),
-            named(news.events),
-            named(news.errors),
-            named(news.ended),
-            news.widths,
-            named(news.others or {}),
-        )
 
     def _work(self, job: Callable[..., T], argument: object) -> T:
         """Do a job with the engine to oneself, and then wake whoever waits for what it changed."""

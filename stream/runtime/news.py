@@ -7,9 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.results import Event, Result, Widths
+from voxloom.stream.results import Batch, Event, Result, Widths
 from voxloom.stream.runtime import ragged
 
+T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 SCORES, EVENTS, AUDIO, UTTERANCES = 1, 2, 4, 8  # what a stream wants
@@ -46,11 +47,15 @@ class News:
     def results(self, ids: Sequence[K]) -> dict[K, Result]:
         """A copy of the news of each stream that has any. `ids` has a key for each slot."""
         results, scores, audio, row, at = {}, self.scores, self.audio, 0, 0
-        sparse = self.beside() if self.events or self.errors or self.others else ()
+        others = self.others
+        sparse = self.beside() if self.events or self.errors else others or ()
         for slot, frames, samples, flags in self.streams.tolist():
             if frames or samples or flags or slot in sparse:
                 sound = None if audio is None else audio[at : (at := at + samples)].copy()
-                results[ids[slot]] = Result(scores[row : (row := row + frames)].copy(), [], sound)
+                result = Result(scores[row : (row := row + frames)].copy(), [], sound)
+                results[ids[slot]] = result
+                if others is not None:
+                    result.widths, result.others = self.widths, others.get(slot)
         if self.events or self.errors or self.ended:
             for slot, events in self.events.items():
                 results[ids[slot]].events = events
@@ -58,20 +63,27 @@ class News:
                 results[ids[slot]].error = error
             for slot, saturations in self.ended.items():
                 results[ids[slot]].final, results[ids[slot]].saturations = True, saturations
-        if self.widths:
-            for result in results.values():
-                result.widths = self.widths
-            for slot, others in (self.others or {}).items():
-                results[ids[slot]].others = others
         return results
+
+    def batch(self, ids: Sequence[Hashable]) -> Batch:
+        """Likewise, in arrays."""
+
+        def named(by_slot: dict[int, T]) -> dict[Hashable, T]:
+            return {ids[slot]: value for slot, value in by_slot.items()}
+
+        listed = list(map(ids.__getitem__, self.slots.tolist()))
+        audio = None if self.audio is None else self.audio.copy()
+        arrays = self.frames.copy(), self.scores.copy(), self.samples.copy(), audio
+        beside = named(self.events), named(self.errors), named(self.ended)
+        return Batch(listed, *arrays, *beside, self.widths, named(self.others or {}))
 
     def outputs(self) -> dict[int, Array]:
         """A copy of the audio, or else the scores, of each stream that has any."""
         values, column = (self.scores, 1) if self.audio is None else (self.audio, 2)
         found, at = {}, 0
-        for slot, count in self.streams[:, : column + 1 : column].tolist():
-            if count:
-                found[slot] = values[at : (at := at + count)].copy()
+        for stream in self.streams.tolist():
+            if count := stream[column]:
+                found[stream[0]] = values[at : (at := at + count)].copy()
         return found
 
     def wanted(self, wants: Array) -> "News":
@@ -91,7 +103,12 @@ class News:
             if kept:
                 others[slot] = kept
         return replace(
-            self, streams=streams, scores=scores, audio=audio, events=events, others=others
+            self,
+            streams=streams,
+            scores=scores,
+            audio=audio,
+            events=events,
+            others=others if self.widths else None,
         )
 
     def has_news(self) -> Array:

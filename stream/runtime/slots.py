@@ -117,9 +117,11 @@ class Slots:
     def set_decoder(self, slot: int, settings: Settings) -> None:
         self._runner(slot).configure(slot, settings)
 
-    def tap(self, slot: int) -> None:
-        """Give out this stream's decoded samples too, in `News.heard`."""
-        self._runner(slot).records.streams["tapped"][slot] = 1
+    def tap(self, slot: int, into: Array | None = None) -> None:
+        """Give out a stream's decoded samples too: in `into` while they fit, or in `News.heard`."""
+        stream = self._runner(slot).records.streams[slot]
+        stream["tapped"] = 1
+        stream["kept"], stream["room"] = (0, 0) if into is None else (into.ctypes.data, len(into))
 
     def fail(self, slot: int, error: str) -> None:
         """Drop a stream's later audio, and give this error at its end."""

@@ -126,7 +126,7 @@ def test_a_stage_that_waits_takes_no_slot_and_history_stays_short(tmp_path):
         for _ in range(300):
             assert not len(stream.run(bytes(1600)).scores)
         assert hub._slots._pools[1].free == 4
-        assert hub._slots._following.courses[0].histories[-1].size < 2 * 4 * 8000
+        assert len(hub._slots._following.courses[0].histories[-1].data) < 4 * 4 * 8000
 
 
 def test_an_utterance_is_cut_at_its_bound_and_says_so(monkeypatch):

@@ -70,6 +70,8 @@ def run(side):
         clips = [
             (rate, name, noise(random, name, random.integers(longest))) for rate, name in kinds
         ]
-        results = run_at_random(random, Slots(lambda _, stage=stage: stage, count), clips)
+        results = run_at_random(
+            random, Slots(lambda _, stage=stage: stage, count), clips, guarded.empty
+        )
         assert not any(result.error for result in results)
     print("no fault")

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import replace
 
+import numpy as np
+
 from support.pipelines import tiny
 from voxloom.engine import Model
 from voxloom.engine.graph.builder import Builder
@@ -48,11 +50,12 @@ def noise(random, encoding, count):
     return random.bytes(count * ENCODINGS[encoding].width)
 
 
-def run_at_random(random, slots, clips):
+def run_at_random(random, slots, clips, empty=np.empty):
     """The results of `(rate, encoding, bytes)` clips, in packets and turns of any size."""
     left = {slots.take(rate, encoding): bytearray(data) for rate, encoding, data in clips}
-    for slot in list(left)[::2]:
-        slots.tap(slot)
+    taps = {slot: empty(100, np.float32) for slot in list(left)[::2]}
+    for slot, memory in taps.items():
+        slots.tap(slot, memory)
     found = {slot: [] for slot in left}
     while left or slots.busy:
         chosen = random.permutation(list(left))[: random.integers(len(left) + 1)].astype(int)
