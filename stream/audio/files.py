@@ -56,16 +56,8 @@ _SHARED = ("aiff", "au", "caf", "nistsphere", "wav")
 _AGREED = ("pcm", "adpcm_ima_wav", "mp3")
 # These may begin with no signature, but are never raw samples.
 _STREAM_SUFFIXES = (
-    ".mp3",
-    ".mp2",
-    ".aac",
-    ".ac3",
-    ".eac3",
-    ".ts",
-    ".mts",
-    ".m2ts",
-    ".mpg",
-    ".mpeg",
+    *(".mp3", ".mp2", ".aac", ".ac3", ".eac3"),
+    *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg"),
 )
 # What a folder is searched for.
 SUFFIXES = (
@@ -183,15 +175,16 @@ def _encoded(
     head = source.head(48)
     kind, format = kind_of(head), None if is_known(head) else _CODEC_SUFFIXES.get(suffix)
     plain = not kind and not head.startswith(b"ID3") and suffix not in _STREAM_SUFFIXES
-    flac = kind == "flac" and path and not _is_joined(path.absolute(), path.stat().st_ctime_ns)
-    if flac or (plain and source.seekable):
+    if source.seekable and (plain or kind in (*_SHARED, "flac")) and not _is_joined(source, path):
         with suppress(UnreadableError):
             return _sndfile(source, path, name)
 
     from voxloom.stream.audio.media import Media
 
+    # An MP4 in fragments is read in order: seeking, FFmpeg would drop another that is joined to it.
+    indexed = source.seekable and kind == "mov" and b"mvex" not in source.head(4096)
     try:
-        media = Media(source, name, track, format, seeking=source.seekable and kind == "mov")
+        media = Media(source, name, track, format, seeking=indexed)
         disputed = media.format in _SHARED and not media.codec.startswith(_AGREED)
         if source.seekable or not (disputed or media.format == "w64"):  # or a cut would not show
             return media
@@ -205,9 +198,15 @@ def _encoded(
     return _encoded(source, name, suffix, None, track)
 
 
-@functools.lru_cache(maxsize=8)
-def _is_joined(path: Path, changed: int) -> bool:
-    """libsndfile would read only the first part. Kept, since each span of a file asks again."""
+def _is_joined(source: ByteSource, path: Path | None) -> bool:
+    """libsndfile would read only the first part."""
+    if path:
+        return _file_is_joined(path.absolute(), path.stat().st_ctime_ns)
+    return Part(source).is_followed()
+
+
+@functools.lru_cache(maxsize=8)  # since each span of a file asks again
+def _file_is_joined(path: Path, changed: int) -> bool:
     with path.open("rb") as file, closing(ByteSource(file, True)) as source:
         return Part(source).is_followed()
 

@@ -27,17 +27,20 @@ _MP3_FRAME = rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]"
 # How files begin, in enough bytes that compressed audio does not hold them by chance. They are
 # compiled when they are used, which for a WAV is never.
 _STARTS = {
+    "aiff": rb"FORM....AIF[FC]",
     "amr": rb"#!AMR[-\n]",
     "asf": rb"0&\xb2u\x8ef\xcf\x11",
+    "caf": rb"caff\0\x01\0\0",
     "flac": rb"fLaC[\0\x80]\0\0\x22",
     "matroska": rb"\x1aE\xdf\xa3.{1,8}B[\x82\x86]",
     "mov": rb"\0\0\0.ftyp",
     "mp3": _ID3 + rb"[A-Z\0]|\xff[\xe2-\xfb].{2,4}\0{7,32}(?:Xing|Info|VBRI)",
     "ogg": rb"OggS\0\x02\0{8}",
+    "wav": rb"RIFF....WAVE",
 }
 _OTHER_STARTS = (
     *(_ID3, rb"(?:RIFF|RIFX|RF64|BW64|FORM)....[ -Z]{4}"),
-    rb"OggS|fLaC|riff\.|caff\0|\.snd\0|NIST_|FLV\x01",
+    rb"OggS|fLaC|riff\.|\.snd\0|NIST_|FLV\x01",
 )
 _LONGEST_START = 48
 _SHORTEST_PART = 512  # Each track of an Ogg file has a first page of its own.

@@ -112,6 +112,8 @@ class Track:
                 if packet.stream is self._stream:
                     self.position = packet.pos or self.position
                     yield packet
+                    if not packet.size and packet.pos is None:
+                        return  # PyAV fails as it goes on to flush a track that began in mid-file
         except av.FFmpegError:
             if not self.announced:  # else the length tells damage from a tag at the end
                 self._account.fail()
