@@ -31,6 +31,7 @@ def command(models: tuple[str, ...], seconds: float) -> None:
     if not runtimes.OnnxRuntime.installed():
         raise click.ClickException(f"this needs ONNX Runtime; {extras.advice('peers')}")
     logging.disable(logging.WARNING)  # the quantiser's advice
+    click.get_current_context().call_on_close(lambda: logging.disable(logging.NOTSET))
     figures = []
     with one_core():
         for title, network in (each for name in models or ["lstm"] for each in chosen(name, {})):

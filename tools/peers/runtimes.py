@@ -136,6 +136,19 @@ def can_run(network: Network, kind: str = "ONNX") -> bool:
     return format_of(network.path).title == kind
 
 
+def rounds(network: Network) -> bool:
+    """Whether ONNX Runtime rounds this file's activations, which we do not."""
+    from onnx import TensorProto
+
+    from voxloom.engine.formats.onnx.file import every_op, parse
+
+    assert network.path
+    return any(
+        "Quantize" in op.type or op.attributes.get("to") == TensorProto.FLOAT16
+        for op in every_op(parse(network.path).body.ops)
+    )
+
+
 def noise(model: Model, rows: int, seed: int = 0) -> dict[str, Array]:
     rng = np.random.default_rng(seed)
     return {

@@ -8,6 +8,7 @@ import onnx
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from support.commands import run
 from support.data import package, shared, silero, speech
 from support.onnx_models import Net, assert_close, assert_same_step, save, session, streamed
 from voxloom.engine import Engine, ModelError, load
@@ -211,6 +212,15 @@ def test_a_stream_is_the_same_in_any_batch(tmp_path):
         together = [engine.step({"x": x[streams].astype(np.float16)}) for x in rows]
         own = [y[17 - (streams.start or 0)] for results in together for y in results.values()]
         np.testing.assert_array_equal(own, alone)
+
+
+def test_the_commands(tmp_path):
+    package("onnxruntime")
+    net = Net()
+    source = save(tmp_path, typed(net, net.MatMul(net.input("x", (1, 8)), net.normal(8, 8))))
+    assert "ONNX Runtime: ok" in run("verify", source).stdout
+    assert "no verdict" in run("verify", shrunk(source, tmp_path, "dynamic", None)).stdout
+    assert run("bench", "shrunk", source, "--seconds=0.001").stdout.count("at once") == 6
 
 
 def fused(n, x):
