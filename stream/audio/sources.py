@@ -30,13 +30,18 @@ _STARTS = {
     "aiff": rb"FORM....AIF[FC]",
     "amr": rb"#!AMR[-\n]",
     "asf": rb"0&\xb2u\x8ef\xcf\x11",
+    "au": rb"\.snd\0\0..{5}\0\0\0[\x01-\x1b]",
     "caf": rb"caff\0\x01\0\0",
     "flac": rb"fLaC[\0\x80]\0\0\x22",
+    "flv": rb"FLV\x01[\x01\x04\x05]\0\0\0\x09",
     "matroska": rb"\x1aE\xdf\xa3.{1,8}B[\x82\x86]",
     "mov": rb"\0\0\0.ftyp",
     "mp3": _ID3 + rb"[A-Z\0]|\xff[\xe2-\xfb].{2,4}\0{7,32}(?:Xing|Info|VBRI)",
+    "nistsphere": rb"NIST_1A\n",
     "ogg": rb"OggS\0\x02\0{8}",
+    "tta": rb"TTA1\x01\0.\0[\x08\x10\x18]\0",
     "wav": rb"RIFF....WAVE",
+    "wv": rb"wvpk.{5}\x04\0.{5}\0{4}.{5}[\x08-\x0f\x18-\x1f\x88-\x8f\x98-\x9f]",
 }
 _OTHER_STARTS = (
     *(_ID3, rb"(?:RIFF|RIFX|RF64|BW64|FORM)....[ -Z]{4}"),
@@ -175,6 +180,17 @@ def stands_in(size: int) -> bool:
     return size >= 1 << 62 or any(abs(size - value) <= 1 << 17 for value in usual)
 
 
+def _announced_size(source: ByteSource, kind: str | None) -> int:
+    """The bytes up to the end of a WAV's or a CAF's samples, or 0."""
+    if kind == "wav" and (data := re.search(rb"(?s)data(....)", source.head(256))):
+        size = int.from_bytes(data[1], "little")
+    elif kind == "caf" and (data := re.search(rb"(?s)data(\0{3}.{5})", source.head(4096))):
+        size = int.from_bytes(data[1])
+    else:
+        return 0
+    return 0 if stands_in(size) else data.end() + size
+
+
 class Part:
     """One of the recordings in a source: it ends where another of its kind begins.
 
@@ -188,7 +204,7 @@ class Part:
                 source.read(min(left, BLOCK_BYTES))
             source.restart()
         self.head, self.kind, self.is_known = head, kind_of(head), is_known(head)
-        self.source = source
+        self.source, self._size = source, _announced_size(source, self.kind)
         self._next = re.compile(_STARTS[self.kind], re.S) if self.kind else None
         self._ahead, self._given = b"", 0
         self._ended = False
@@ -232,13 +248,8 @@ class Part:
 
     def is_cut(self) -> bool:
         """Once it is read: whether it lacks its end, where FFmpeg's length would not show that."""
-        if not self._given:
-            return False
-        if data := re.match(rb"(?s)RIFF....WAVE.*?data(....)", self.head):
-            size = int.from_bytes(data[1], "little")
-            return self._given < data.end() + size and not stands_in(size)
-        if self.kind != "ogg":
-            return False
+        if self.kind != "ogg" or not self._given:
+            return (self._given or self.source.size() or 0) < self._size
         page = self._tail[self._tail.rfind(b"OggS\0") :]
         if len(page) < 27 or not page[5] & 4:
             return True

@@ -178,7 +178,7 @@ class Track:
             seconds = (
                 (self._container.duration or 0) / av.time_base if self.format != "asf" else seconds
             )
-        elif self.format not in (*_COUNTED, "mov"):
+        elif self.format not in (*_COUNTED, "mov") or self.format == "caf":  # a guess, by its size
             return 0
         # A writer that could not seek back has left a stand-in.
         size = round(seconds * (self._codec.bit_rate or 0) / 8)

@@ -5,8 +5,9 @@ and waits for whole blocks on a pipe.
 """
 
 import os
+import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -134,9 +135,13 @@ class Plain(Decoder):
         self.rate, self.channels = layout.rate, layout.channels
         self._frame = layout.width * layout.channels
         self._count = 0  # bytes
-        if (size := source.size()) is not None:
-            size -= source.seek(0, os.SEEK_CUR)
-            self.length = (size if layout.size is None else min(size, layout.size)) // self._frame
+        if (end := source.size()) is not None:
+            start = source.seek(0, os.SEEK_CUR)
+            size = end - start if layout.size is None else min(end - start, layout.size)
+            source.seek(start + size)
+            if not _from_next_wav(source.read(BLOCK_BYTES)):
+                self.length = size // self._frame
+            source.seek(start)
         source.forget()
 
     def seek(self, frame: int) -> bool:
@@ -146,6 +151,21 @@ class Plain(Decoder):
         return self.length is not None
 
     def blocks(self, frames: int) -> Iterator[Samples]:
+        source, total = self._source, 0
+        while following := (yield from self._part(frames)):
+            total += self._count // self._frame
+            source.restart(following)
+            layout = read_header(source, self._name)
+            source.forget()
+            if not layout or (layout.rate, layout.channels) != (self.rate, self.channels):
+                raise AudioError(
+                    f"{self._name}: a WAV of another rate, codec or number of channels is joined "
+                    f"to it at {total / self.rate:.3f} s; join the originals with `sox`"
+                )
+            self._layout, self._frame, self._count = layout, layout.width * layout.channels, 0
+
+    def _part(self, frames: int) -> Generator[Samples, None, bytes]:
+        """Returns what has been read of another WAV that is joined to this one."""
         name, frame, size, held = self._name, self._frame, self._layout.size, b""
         most = frames * frame
         while more := self._source.read1(most if size is None else min(most, size - self._count)):
@@ -157,15 +177,23 @@ class Plain(Decoder):
         if size is None:
             if held.strip(b"\0"):  # a zero may pad an odd length
                 warn(f"{name}: ends in the middle of a sample")
-            return
+            return b""
         announced = size // frame / self.rate
         if self._count < size:
             raise AudioError(f"{name}: {cut_short(self._count // frame / self.rate, announced)}")
-        if _is_stray(self._source.read(64)):
+        rest = self._source.read(BLOCK_BYTES)
+        following = _from_next_wav(rest)
+        if _is_stray(rest.removesuffix(following)):
             warn(
                 f"{name}: the data after the {announced:.3f} s that its header announces "
                 "was not read; if it is audio, `sox --ignore-length` mends the file"
             )
+        return following
+
+
+def _from_next_wav(rest: bytes) -> bytes:
+    found = rest and re.search(rb"(?s)(?:RIFF|RIFX|RF64|BW64)....WAVE.*", rest)
+    return found[0] if found else b""
 
 
 def _is_stray(rest: bytes) -> bool:
@@ -173,7 +201,7 @@ def _is_stray(rest: bytes) -> bool:
     rest = rest.removeprefix(b"\0")
     if len(rest) < 8 or rest.startswith((b"ID3", b"TAG")):
         return False
-    return is_wav(rest) or not all(32 <= byte < 127 for byte in rest[:4])
+    return not all(32 <= byte < 127 for byte in rest[:4])
 
 
 def cut_short(held: float, announced: float) -> str:

@@ -112,6 +112,50 @@ def test_a_trailing_chunk_is_not_audio(source, frames):
     np.testing.assert_array_equal(read(source(data))[0], CLIP[:frames])
 
 
+@pytest.mark.parametrize("tail", [b"", b"\0", b"LIST\4\0\0\0INFO"])
+def test_joined_wavs_are_read_one_after_another(source, tail):
+    short = wav(PCM[:1], 4, 40 + len(tail), tail)
+    data = encoded() + tail + short * 2 + encoded("RF64", "FLOAT")
+    expected = np.concatenate([CLIP, CLIP[:1], CLIP[:1], CLIP])
+    np.testing.assert_array_equal(read(source(data))[0], expected)
+    with open_audio(source(data)) as audio:
+        assert not audio.decoder.seek(len(CLIP) + 5)  # or a span would stop at the first's end
+
+
+@pytest.mark.parametrize("other", [{"clip": CLIP[:, 0]}, {"subtype": "IMA_ADPCM"}])
+def test_a_joined_wav_of_another_form_is_not_passed_over(source, other):
+    with pytest.raises(AudioError, match=r"is joined to it at 6\.250 s"):
+        read(source(encoded() + encoded(**other)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtype"),
+    [
+        ("WAV", "IMA_ADPCM"),
+        ("WAV", "MS_ADPCM"),
+        *((x, None) for x in ("AIFF", "AU", "CAF", "NIST")),
+    ],
+)
+def test_other_sound_files_are_joined_too(source, kind, subtype):
+    data = encoded(kind, subtype)
+    one = read(source(data))[0]
+    np.testing.assert_allclose(read(source(data * 3))[0], np.tile(one, (3, 1)), rtol=0, atol=0.01)
+
+
+def test_a_wav_is_opened_without_a_pass_over_its_samples():
+    file, sizes = io.BytesIO(encoded()), []
+    counted = SimpleNamespace(seekable=file.seekable, seek=file.seek, tell=file.tell)
+    counted.read = lambda size: sizes.append(len(data := file.read(size))) or data
+    with open_audio(counted) as audio:
+        assert audio.length == len(CLIP)
+    assert sum(sizes) < 1000
+
+
+def test_a_caf_cut_short_fails(source):
+    with pytest.raises(AudioError, match="cut short"):
+        read(source(encoded("CAF")[:-20_000]))
+
+
 def test_audio_past_a_stale_size_is_reported(source):
     with pytest.warns(UserWarning, match=r"after the 0\.100 s that its header announces"):
         assert len(read(source(wav(PCM, 6400, 6436)))[0]) == 1600

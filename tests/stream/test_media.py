@@ -78,6 +78,26 @@ def test_joined_files_are_read_one_after_another(tmp_path, name):
         np.testing.assert_allclose(samples, np.tile(one, (3, 1)), rtol=0, atol=1e-4 * resampled)
 
 
+@pytest.mark.parametrize(
+    ("kind", "codec", "options"),
+    [
+        ("mp4", "aac", {"piped": True, "movflags": "empty_moov", "frag_duration": "500000"}),
+        ("mp4", "aac", {"video": 11, "frag_duration": "5000000"}),
+        ("wav", "libmp3lame", {}),
+        ("flv", "aac", {}),
+        ("tta", "tta", {}),
+        ("wv", "wavpack", {"layout": "stereo"}),
+    ],
+)
+def test_fragmented_and_rarer_files_are_joined_too(tmp_path, kind, codec, options):
+    data = encode(kind, codec, **options)
+    (path := tmp_path / f"a.{kind}").write_bytes(data * 2)
+    one, rate = read(data)
+    assert len(one) / rate == pytest.approx(SECONDS, abs=0.11)
+    for source in (path, pipe(data * 2)):
+        np.testing.assert_array_equal(read(source)[0], np.tile(one, (2, 1)))
+
+
 def test_tags_round_and_between_mp3s_are_not_audio():
     picture = np.random.default_rng(0).bytes(200_000) + usual("a.mp3")[:2000]
     tagged = tag(picture) + usual("a.mp3") + b"TAG" + b"title".ljust(125, b"\0")
