@@ -29,6 +29,8 @@ class SoundFile(Decoder):
                 raise UnreadableError from error
             if sound.format == "OGG" or sound.subtype.startswith("MPEG"):  # it may stop half way
                 raise UnreadableError
+            if sound.format == "WAV" and not sound.frames:  # its size may have been left at 0
+                raise UnreadableError
             undo.pop_all()
         self._sound, self._name, self._count = sound, name, 0
         self.rate, self.channels = int(sound.samplerate), int(sound.channels)

@@ -75,7 +75,11 @@ def read_header(source: ByteSource, name: str) -> Layout | None:
         known = end > position and not stands_in(end)
     else:
         known = not stands_in(size) or (end == source.size() and position + size <= end)
-    return _layout(chunks.get(b"fmt ", b""), order, size if known else None, name)
+    layout = _layout(chunks.get(b"fmt ", b""), order, size if known else None, name)
+    if not layout and known and size < (source.size() or 0):  # other decoders stop there unawares
+        source.seek(position + size)
+        _look_past(source, name, f"{size:,} bytes")
+    return layout
 
 
 def _layout(fmt: bytes, order: str, size: int | None, name: str) -> Layout | None:
@@ -181,14 +185,19 @@ class Plain(Decoder):
         announced = size // frame / self.rate
         if self._count < size:
             raise AudioError(f"{name}: {cut_short(self._count // frame / self.rate, announced)}")
-        rest = self._source.read(BLOCK_BYTES)
-        following = _from_next_wav(rest)
-        if _is_stray(rest.removesuffix(following)):
-            warn(
-                f"{name}: the data after the {announced:.3f} s that its header announces "
-                "was not read; if it is audio, `sox --ignore-length` mends the file"
-            )
-        return following
+        return _look_past(self._source, name, f"{announced:.3f} s")
+
+
+def _look_past(source: ByteSource, name: str, announced: str) -> bytes:
+    """Warn of stray data after the samples. Returns what was read of a WAV that follows."""
+    rest = source.read(BLOCK_BYTES)
+    following = _from_next_wav(rest)
+    if _is_stray(rest.removesuffix(following)):
+        warn(
+            f"{name}: the data after the {announced} that its header announces "
+            "was not read; if it is audio, `sox --ignore-length` mends the file"
+        )
+    return following
 
 
 def _from_next_wav(rest: bytes) -> bytes:

@@ -156,6 +156,28 @@ def test_a_caf_cut_short_fails(source):
         read(source(encoded("CAF")[:-20_000]))
 
 
+def resized(data, size):
+    at = data.index(b"data") + 4
+    head = data[:4] + struct.pack("<I", size and at + size - 4) + data[8:at]
+    return head + struct.pack("<I", size) + data[at + 4 :]
+
+
+@pytest.mark.parametrize("subtype", ["IMA_ADPCM", "MS_ADPCM", "GSM610"])
+def test_a_compressed_wav_whose_size_was_left_at_zero_is_read(source, subtype):
+    samples = read(source(resized(encoded("WAV", subtype, CLIP[:64_000, 0]), 0)))[0]
+    assert 64_000 <= len(samples) < 65_024
+
+
+@pytest.mark.parametrize("subtype", ["IMA_ADPCM", "MS_ADPCM", "GSM610"])
+def test_an_empty_compressed_wav_is_not_damaged(source, subtype):
+    assert not len(read(source(encoded("WAV", subtype, CLIP[:0, 0])))[0])
+
+
+def test_compressed_audio_past_a_stale_size_is_reported():
+    with pytest.warns(UserWarning, match="after the 1,024 bytes that its header announces"):
+        read(io.BytesIO(resized(encoded("WAV", "IMA_ADPCM"), 1024)))
+
+
 def test_audio_past_a_stale_size_is_reported(source):
     with pytest.warns(UserWarning, match=r"after the 0\.100 s that its header announces"):
         assert len(read(source(wav(PCM, 6400, 6436)))[0]) == 1600
