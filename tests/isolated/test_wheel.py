@@ -15,7 +15,7 @@ from support.data import ROOT
 from support.sound import program
 from voxloom.tools.main import voxloom
 
-LEFTOVERS = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+LEFTOVERS = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "dist")
 
 
 def run(*command, status=0, **options):
@@ -26,7 +26,9 @@ def run(*command, status=0, **options):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "voxloom", ignore=LEFTOVERS)
+    copy = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "voxloom", ignore=LEFTOVERS)
+    shutil.rmtree(copy / "build", ignore_errors=True)  # not by pattern: `stream/build` is source
+    return copy
 
 
 @pytest.fixture(scope="module")
