@@ -106,6 +106,9 @@ class Decoder:
         """After `count` rows: the earliest time at which speech still to be announced can start."""
         return 0.0
 
+    def settle(self, slot: int, count: int) -> None:
+        """Keep new settings from starting speech before `reach`, where the audio may be gone."""
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A manifest's `[decoder]` table."""

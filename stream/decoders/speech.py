@@ -47,6 +47,7 @@ class Standing(msgspec.Struct):
     resume: int | None = None  # the end of that pause
     padded_start: int = 0  # of the segment last announced
     held_end: int | None = None  # of a segment whose padding may yet meet the next one's
+    floor: int = 0  # no padding reaches before this
 
 
 class Rules:
@@ -103,9 +104,17 @@ class Rules:
         return events
 
     def reach(self, state: Standing, count: int) -> float:
+        return self._earliest(state, count) / self._rate
+
+    def settle(self, state: Standing, count: int) -> None:
+        if self._longest == math.inf and state.resume is not None:
+            state.cut = state.resume = None
+        state.floor = self._earliest(state, count)
+
+    def _earliest(self, state: Standing, count: int) -> int:
         unsure = None if state.announced else state.start
         starts = count * self._step, unsure, state.resume if self._longest < math.inf else None
-        return (min(x for x in starts if x is not None) - self._pad) / self._rate
+        return int(max(min(x for x in starts if x is not None) - self._pad, state.floor))
 
     def _follow(self, state: Standing, now: int, score: float, events: list[Event]) -> None:
         if state.start is None:
@@ -159,7 +168,7 @@ class Rules:
             if start - state.held_end < 2 * pad:  # neighbours share the gap between them
                 pad = (start - state.held_end) // 2
             self._release(state, state.held_end + pad, events)
-        state.announced, state.padded_start = True, int(max(start - pad, 0))
+        state.announced, state.padded_start = True, int(max(start - pad, state.floor))
         events.append(Event("speech_start", state.padded_start / self._rate))
 
     def _release(self, state: Standing, end: float, events: list[Event]) -> None:
@@ -200,3 +209,6 @@ class _Speech(Decoder):
 
     def reach(self, slot: int, count: int) -> float:
         return self._rules.reach(self._standings[slot], count)
+
+    def settle(self, slot: int, count: int) -> None:
+        self._rules.settle(self._standings[slot], count)

@@ -42,9 +42,10 @@ class Decoding:
         decoder.open(place, saved)
         self._copy_calm(slot)
 
-    def configure(self, slot: int, settings: Settings) -> None:
-        """Go on with other settings, and with all the state that still fits."""
+    def configure(self, slot: int, settings: Settings, count: int) -> None:
+        """After `count` rows, go on with other settings and all the state that still fits."""
         decoder, place = self.of(slot)
+        decoder.settle(place, count)
         saved, rows = decoder.save(place), {k: x.copy() for k, x in self.arrays(slot).items()}
         self.clear(slot, settings)
         for name, row in self.arrays(slot).items():

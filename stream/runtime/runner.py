@@ -69,7 +69,7 @@ class Runner:
 
     def configure(self, slot: int, settings: Settings) -> None:
         if slot not in self._errors:
-            self.decoding.configure(slot, settings)
+            self.decoding.configure(slot, settings, int(self.records.streams["rows"][slot]))
             self._write(slot, settings)
 
     def fail(self, slot: int, error: str) -> None:

@@ -180,6 +180,24 @@ def test_a_change_holds_from_the_next_sample_fed_however_much_waits(tmp_path, ba
     assert starts == pytest.approx([0.47, 2.27], abs=0.03)
 
 
+@pytest.mark.parametrize(
+    ("at", "change"), [(4, {"speech_pad_ms": 3000}), (8.5, {"max_speech_duration_s": 4.5})]
+)
+def test_a_change_starts_no_utterance_in_audio_that_is_gone(at, change):
+    audio = scene(8000, ("-", 4.2), ("t", 0.5), ("-", 0.3), ("t", 4.5), ("-", 0.2))
+    with alone("vad", min_silence_duration_ms=600).hub() as hub:
+        stream = hub.open("call", 8000, want=EVERYTHING)
+        before, after = np.split(audio, [int(at * 8000)])
+        found = [stream.run(before)]
+        stream.snapshot()  # which drops the history that is not needed
+        stream.configure(change)
+        events = joined([*found, stream.run(after), stream.finish()]).events
+    assert (spoken := [event for event in events if event.type == "speech"])
+    for event in spoken:
+        expected = audio[round(event.start * 8000) : round(event.end * 8000)]
+        np.testing.assert_array_equal(event.audio, expected)
+
+
 def test_a_stream_gets_only_what_it_wants(tmp_path):
     audio, pipeline = scene(8000, *TALK), listed(tmp_path, "filter", "vad", "runs")
     whole = pipeline.score(audio, 8000)
