@@ -162,6 +162,7 @@ class ClientBase:
     def _forget(self, stream: StreamState) -> None:
         row, stream.length, stream.row = stream.row, self._table.audio.fed.item(stream.row), 0
         self._streams.pop(stream.id, None)
+        self._results.claimed.pop(stream.id, None)
         self._names.discard(stream.request.id)
         self._io.finishing.discard(stream)
         if row:
@@ -263,13 +264,16 @@ class ClientBase:
 
     def _claim(self, stream: StreamState, waiting: Request[object]) -> Request[Result]:
         """Wait, and take a stream's results. `poll` gets them only if we are interrupted."""
+        stream.claims.append(ending := stream.finished)
         try:
             self._results.claimed[stream.id] = stream.row
             yield from waiting
             self._table.mark_read(stream.row)
             return joined(self._results.take(stream.id) or [stream.empty_result()])
         finally:
-            self._results.claimed.pop(stream.id, None)
+            stream.claims.remove(ending)
+            if stream.row and not stream.claims:  # with no row, its id may be another stream's
+                self._results.claimed.pop(stream.id, None)
             self._io.announce()
 
     def _catch_up(self, stream: StreamState, snapshot: bool) -> Request[None]:
@@ -311,7 +315,7 @@ class ClientBase:
             raise StreamError("settings", change.answer.refusal)
 
     def _abort(self, stream: StreamState) -> Request[None]:
-        if self._streams.get(stream.id) is stream and stream.id not in self._results.claimed:
+        if self._streams.get(stream.id) is stream and not any(stream.claims):
             stream.finished = stream.final = True
             self._rows.pop(stream.id, None)
             self._io.abandon(stream)

@@ -33,6 +33,7 @@ class StreamState:
     wanted: int = -1  # the offset that a caller wants a snapshot at, or beyond
     settings: dict[str, Any] | None = None  # that it was opened with
     changes: list[Change] = field(default_factory=list)
+    claims: list[bool] = field(default_factory=list)  # calls that await results: True for `finish`
 
     # Where it is now.
     worker: str | None = None

@@ -2,10 +2,11 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.network import Gathered, Server, alive
+from support.network import PATIENCE, Gathered, Server, alive
 from support.pipelines import assert_same
 from support.sound import wait_until
 from support.stages import COMMANDS, EVERYTHING, LISTS, TALK, scene, write
@@ -60,6 +61,27 @@ def test_a_call_through_killed_workers_gives_the_bits_of_a_hub(server, path):
     for ours, theirs in zip(found.events, expected.events, strict=True):
         assert (ours.audio is not None) == (ours.type == "speech")
         assert ours.audio is None or ours.audio.tobytes() == theirs.audio.tobytes()
+
+
+@pytest.mark.parametrize("ending", ["abort", "finish"])
+def test_a_stream_can_be_ended_while_another_thread_waits_in_run(server, ending):
+    with ThreadPoolExecutor() as pool, server.client(worker_timeout=PATIENCE) as client:
+        stream = client.open("call", 8000)
+        pid = server.workers()[stream.worker].load.pid
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            running = pool.submit(stream.run, AUDIO[:800])
+            wait_until(lambda: stream.offset)
+            stream.feed(AUDIO)
+            ended = pool.submit(getattr(stream, ending))
+            wait_until(lambda: stream._state.finished)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        while not ended.done():
+            assert client.poll(0.001) == {}
+        assert running.exception().code == "finished"
+        assert ending == "abort" or ended.result().final
+        assert client.open("call").finish().final
 
 
 def test_what_is_not_wanted_is_not_sent(server, path, monkeypatch):
