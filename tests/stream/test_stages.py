@@ -192,7 +192,8 @@ def test_a_change_starts_no_utterance_in_audio_that_is_gone(at, change):
         stream.snapshot()  # which drops the history that is not needed
         stream.configure(change)
         events = joined([*found, stream.run(after), stream.finish()]).events
-    assert (spoken := [event for event in events if event.type == "speech"])
+    spoken = [event for event in events if event.type == "speech"]
+    assert spoken
     for event in spoken:
         expected = audio[round(event.start * 8000) : round(event.end * 8000)]
         np.testing.assert_array_equal(event.audio, expected)
