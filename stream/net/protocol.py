@@ -21,6 +21,7 @@ from voxloom.stream.results import Event, Widths
 
 VERSION = 1
 MAX_MESSAGE = 1 << 20  # bytes, of a message to a server
+MAX_SNAPSHOT = MAX_MESSAGE - (1 << 17)  # one that surely fits in an `open`, beside its head
 MAX_ID = 256  # bytes of UTF-8
 MAX_SETTINGS = 1 << 16  # bytes of JSON, in one change
 MIN_TOKEN = 16  # bytes

@@ -373,8 +373,8 @@ class IoThread:
             session.connection.watch(self._poller)
         request, snapshot = stream.request, stream.snapshot
         request.epoch, request.model = next(self._epochs) % (1 << 32), self.placement.model
-        later = stream.row and self.table.saved[stream.row] >= 0  # and so it holds the settings
-        request.settings = None if later else stream.settings
+        later = stream.opened and self.table.audio.kept[stream.row] > stream.opened.offset
+        request.settings = None if later else stream.settings  # a later snapshot holds them
         if stream.row:
             snapshot, request.frames, request.events = self.table.snapshot(stream.row)
         message = protocol.encode(request, snapshot)

@@ -300,7 +300,7 @@ class ClientBase:
         yield from self._catch_up(stream, snapshot=True)
         if stream.error is not None:
             raise StreamError("failed", str(stream.error))
-        return self._table.snapshot(stream.row)[0]
+        return self._table.oversized[stream.row] or self._table.snapshot(stream.row)[0]
 
     def _configure(self, stream: StreamState, settings: Mapping[str, object]) -> Request[None]:
         self._check(stream)

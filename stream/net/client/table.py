@@ -10,7 +10,15 @@ from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.build.parts import MAX_STAGES
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.replay_buffer import ReplayBuffer
-from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, ROW, Audio, Opened, Results
+from voxloom.stream.net.protocol import (
+    CHUNK,
+    MAX_MESSAGE,
+    MAX_SNAPSHOT,
+    ROW,
+    Audio,
+    Opened,
+    Results,
+)
 from voxloom.stream.results import Batch, Event, Widths
 from voxloom.stream.runtime import ragged
 
@@ -37,8 +45,8 @@ class StreamTable:
             (3, 1, _STAGES + MAX_STAGES), np.int64
         )
         self._given[0] = NEVER
-        # A snapshot stays among those that came with it.
-        self._ids, self._snapshots = np.zeros((2, 1), object)
+        # A snapshot stays among those that came with it, unless it is too large to send back.
+        self._ids, self._snapshots, self.oversized = np.zeros((3, 1), object)
         self._snapshot_at, self._snapshot_size = np.zeros((2, 1), np.int64)
         self._widths: Widths | None = None
         self._free: list[int] = []
@@ -58,7 +66,7 @@ class StreamTable:
         return row
 
     def remove(self, row: int) -> None:
-        self._ids[row] = self._snapshots[row] = None
+        self._ids[row] = self._snapshots[row] = self.oversized[row] = None
         self.audio.close(row)
         self._free.append(row)
 
@@ -74,7 +82,7 @@ class StreamTable:
         self._key[row], self._by_key = 0, None
 
     def snapshot(self, row: int) -> tuple[bytes, int, int]:
-        """The latest, and how many frames and events came before it."""
+        """The latest that a worker can be sent, and how many frames and events came before it."""
         at, (frames, _, events, *_) = self._snapshot_at[row], self._at_snapshot[row].tolist()
         return self._snapshots[row][at : at + self._snapshot_size[row]], frames, events
 
@@ -121,9 +129,7 @@ class StreamTable:
         self.done[rows] = np.maximum(self.done[rows], offsets)
         if len(saved := np.flatnonzero(table["saved"])):
             own, sizes = rows[saved], table["saved"][saved].astype(np.int64)
-            self._snapshots[own], self._at_snapshot[own] = bytes(snapshots), self._heard[own]
-            self._snapshot_at[own], self._snapshot_size[own] = ragged.starts(sizes), sizes
-            self.saved[own] = self.audio.kept[own] = offsets[saved]
+            self._keep(own, offsets[saved], sizes, bytes(snapshots))
 
         ended = {}
         for epoch in message.ended:
@@ -146,6 +152,16 @@ class StreamTable:
             self._widths,
             others,
         )
+
+    def _keep(self, rows: Array, offsets: Array, sizes: Array, snapshots: bytes) -> None:
+        starts, fit = ragged.starts(sizes), sizes <= MAX_SNAPSHOT
+        self.saved[rows], self.oversized[rows] = offsets, None
+        for i in np.flatnonzero(~fit):  # for the caller that asked: failover needs an older one
+            self.oversized[rows[i]] = snapshots[starts[i] : starts[i] + sizes[i]]
+        rows = rows[fit]
+        self._snapshots[rows], self._at_snapshot[rows] = snapshots, self._heard[rows]
+        self._snapshot_at[rows], self._snapshot_size[rows] = starts[fit], sizes[fit]
+        self.audio.kept[rows] = offsets[fit]
 
     def _new(self, rows: Array, kind: int, values: Array, counts: Array) -> tuple[Array, Array]:
         """Count each stream's frames or samples, and return those that it has not yet given."""

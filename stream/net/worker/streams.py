@@ -10,7 +10,7 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.net.protocol import (
     ANSWER,
     END,
-    MAX_MESSAGE,
+    MAX_SNAPSHOT,
     SLACK,
     SNAPSHOT,
     WINDOW,
@@ -31,7 +31,6 @@ from voxloom.stream.runtime.slots import TURN
 SNAPSHOT_SECONDS = 2
 _BULK_SECONDS = 0.005  # of each step, for streams with a backlog
 _SHORTEST_TURN = 512  # samples
-_HEAD = 1 << 17  # bytes that an `open` may need beside its snapshot
 _GOLDEN = 0.618033988749895  # its multiples spread evenly over 0..1
 
 
@@ -147,7 +146,7 @@ class ServedStreams:
         if len(chosen := np.flatnonzero(due)):
             saved = dict(zip(chosen.tolist(), self._slots.snapshots(slots[due]), strict=True))
             if not asked:  # Its client could not send it back, and does better with an older one.
-                saved = {i: x for i, x in saved.items() if len(x) < MAX_MESSAGE - _HEAD}
+                saved = {i: x for i, x in saved.items() if len(x) <= MAX_SNAPSHOT}
             self._snapshot_at[slots[due]] = offsets[due] + self._snapshot_every[slots[due]]
         self._credit[slots[told]] = (offsets + WINDOW * widths)[told]
         owners, epochs = self.owners[slots], self.epochs[slots]

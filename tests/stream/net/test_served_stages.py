@@ -44,15 +44,16 @@ def call(hub, between=lambda stream: None):
     return joined([*results, stream.finish()])
 
 
-def test_a_call_through_killed_workers_gives_the_bits_of_a_hub(server, path):
-    def kill(stream):
-        pid = server.workers()[stream.worker].load.pid
-        wait_until(lambda: sum(alive(each.load.pid) for each in server.workers().values()) == 2)
-        os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: not alive(pid))
+def kill(server, stream):
+    pid = server.workers()[stream.worker].load.pid
+    wait_until(lambda: sum(alive(each.load.pid) for each in server.workers().values()) == 2)
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not alive(pid))
 
+
+def test_a_call_through_killed_workers_gives_the_bits_of_a_hub(server, path):
     with Pipeline.load(path).hub() as hub, server.client() as client:
-        expected, found = call(hub), call(client, kill)
+        expected, found = call(hub), call(client, lambda stream: kill(server, stream))
     assert expected.events != Pipeline.load(path).score(AUDIO, 8000).events
     assert_same(found, expected)
     for name, own in expected.stages.items():
@@ -61,6 +62,18 @@ def test_a_call_through_killed_workers_gives_the_bits_of_a_hub(server, path):
     for ours, theirs in zip(found.events, expected.events, strict=True):
         assert (ours.audio is not None) == (ours.type == "speech")
         assert ours.audio is None or ours.audio.tobytes() == theirs.audio.tobytes()
+
+
+def test_a_snapshot_too_large_to_send_back_does_not_stop_failover(server, path):
+    def talk(hub, between):
+        stream = hub.open("call", 48000, settings={"speech_pad_ms": 80}, want=EVERYTHING)
+        stream.feed(scene(48000, ("-", 0.5), ("t", 6)))
+        assert len(stream.snapshot()) > protocol.MAX_MESSAGE
+        between(stream)
+        return stream.finish()
+
+    with Pipeline.load(path).hub() as hub, server.client() as client:
+        assert_same(talk(client, lambda stream: kill(server, stream)), talk(hub, id))
 
 
 @pytest.mark.parametrize("ending", ["abort", "finish"])
