@@ -94,6 +94,14 @@ def test_a_users_heads_are_labelled_by_their_files(own):
     assert decoder.ignore == ["lights/0"]
 
 
+def test_a_list_in_another_folder_finds_the_head_beside_it(own, monkeypatch):
+    folder = own[0].parent
+    (folder / "list.toml").write_text('version = 2\n[[stage]]\nmodel = "openwakeword:weather.onnx"')
+    monkeypatch.chdir(folder.parent)
+    (part,) = Pipeline.load(f"{folder.name}/list.toml").parts
+    assert part.manifest.locate(part.manifest.recipes[16000].networks[-1].path) == own[0]
+
+
 def test_only_the_chosen_words_are_fetched_and_their_licence_is_stated():
     files = catalogue.manifest_of("openwakeword:alexa").files
     assert list(files) == ["melspectrogram.onnx", "embedding_model.onnx", "alexa.onnx"]
