@@ -69,7 +69,7 @@ def parse(table: Settings, folder: Path, source: str, name: str, settings: Setti
         return _single(manifest.parse(table, folder, source, name, settings))
 
     def read(model: str, own: Settings) -> Manifest:
-        if known := catalogue.manifest_of(model, own, folder.absolute()):
+        if known := catalogue.manifest_of(model, own, folder):
             return known
         path = _existing(model, folder / expanded(model))
         if bundles.is_pipeline(path):

@@ -113,8 +113,9 @@ def _owner(parts: Sequence[Part], key: str) -> int:
     keys = [part.decoder.__struct_fields__ for part in parts]
     owners = [n for n, own in enumerate(keys) if key.removeprefix("decoder.") in own]
     if len(owners) > 1:
-        forms = " or ".join(repr(f"{parts[n].name}.{key}") for n in owners)
-        raise ValueError(f"the setting {key!r} is ambiguous: write {forms}")
+        plain = key.removeprefix("decoder.")
+        forms = " or ".join(repr(f"{parts[n].name}.{plain}") for n in owners)
+        raise ValueError(f"the setting {plain!r} is ambiguous: set {forms}")
     if not owners:
         known = dict.fromkeys(name for own in keys for name in own)
         fix = (

@@ -29,7 +29,7 @@ def chosen(
     decoder, heads = table["decoder"], dict[str, dict[str, Any]]()
     labels, ignored = list[str](), list[str]()
     for word in map(str.strip, listed.split(",")):
-        path = folder / expanded(word)
+        path = expanded(word)
         if word in stock:
             head = stock[word]
             labels += (label for label in decoder["labels"] if label.partition("/")[0] == word)

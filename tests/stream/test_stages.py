@@ -236,7 +236,7 @@ def test_what_a_stream_cannot_have_is_refused_by_name(tmp_path):
         for settings, message in [
             (
                 {"threshold": 1},
-                "'threshold' is ambiguous: write 'vad.threshold' or 'whistle.threshold'",
+                "'threshold' is ambiguous: set 'vad.threshold' or 'whistle.threshold'",
             ),
             (
                 {"speech_pad": 1},
