@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,8 @@ from support.data import CACHE
 
 # Weights and machine code go to the tests' own cache, never the user's.
 os.environ["VOXLOOM_HOME"] = str(CACHE / "home")
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

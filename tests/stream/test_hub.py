@@ -273,6 +273,7 @@ def test_memory_is_flat_over_an_hour_of_speech_and_many_streams():
             stream.feed(minute[:200])
             stream.finish()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4,096 names that NumPy makes for one lookup
         return tracemalloc.get_traced_memory()[0]
 
     with tiny().hub(2) as hub:

@@ -37,16 +37,17 @@ def _parse_channel(context: click.Context, parameter: click.Parameter, text: str
     return int(text)
 
 
-def _parse_encoding(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
-    try:
-        return None if text is None else named(text)
-    except StreamError as error:
-        raise click.BadParameter(str(error)) from None
+class _Encoding(click.Choice[str]):
+    """An encoding, in any of its usual spellings."""
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            return named(value)
+        except StreamError as error:
+            self.fail(str(error), param, ctx)
 
 
-encoding_option = functools.partial(
-    click.option, "--encoding", metavar="|".join(ENCODINGS), callback=_parse_encoding
-)
+encoding_option = functools.partial(click.option, "--encoding", type=_Encoding(ENCODINGS))
 _OPTIONS = options(
     click.option(
         "--channel",
