@@ -14,7 +14,7 @@ import numpy as np
 from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen.arena import LINE
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
-from voxloom.engine.codegen.kernels import arithmetic
+from voxloom.engine.codegen.kernels import arithmetic, lone
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
 from voxloom.engine.codegen.maths import activated
@@ -144,7 +144,10 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
 
 def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
     _, rows, outputs = node.shape
-    height, width = _best_tile(rows, outputs, layout.target.width, layout.target.registers)
+    vector, registers = layout.target.width, layout.target.registers
+    height, width = _best_tile(rows, outputs, vector, registers)
+    if registers < 32 and lone.suits(layout, node):  # then only several streams come here,
+        width = 3 * vector  # and four of them just fill the registers
     kind, first_rows = arithmetic.of(node, broadcast=False), starts(rows, height)
     tiled = layout.address(node.inputs[0])[:, first_rows[:, None] + np.arange(height)]
     taps = layout.table(tiled.swapaxes(2, 3), np.int32)
@@ -158,7 +161,8 @@ def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
         addresses(taps, 2)[:, None],
         taps[0, 0].nbytes,
     )
-    lines = min(layout.target.registers * 3 // 4 // -(-width // layout.target.width), _MOST_LINES)
+    # The weights take as many registers as a line of sums does, and the input takes one.
+    lines = min((registers - 1) // -(-width // vector) - 1, _MOST_LINES)
     most = max(min(lines // height, layout.streams), 1)
     far = height == rows and layout.streams > most and layout.overflows_cache
     kernel = Kernel(few_streams, (kind, height, width, most, far, node.activation))
