@@ -58,7 +58,7 @@ def _operator(
     return method
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # not frozen, which would slow every start
 class Value:
     function: Function
     type: Type
