@@ -120,7 +120,7 @@ def test_every_command_is_listed():
 
 def spellings(number):
     powers = [f"2^{power}" for power in range(64) if number == 1 << power]
-    sizes = [f"{number / size:g} {unit}" for size, unit in [(2**20, "MiB"), (2**30, "GiB")]]
+    sizes = [f"{number / 1024**power:g} {unit}iB" for power, unit in enumerate("KMG", 1)]
     return [f"{number:,}", f"{number:g}".replace("+", ""), *powers, *sizes]
 
 
@@ -143,7 +143,7 @@ def spellings(number):
 )
 def test_the_limits_are_those_of_the_code(heading, sources):
     section = (ROOT / "docs/limits.md").read_text().split(f"## {heading}\n")[1].split("##")[0]
-    figures = re.findall(r"\d(?:[\d,^e]*\d)?(?: [MG]iB)?", section)
+    figures = re.findall(r"\d(?:[\d,^e]*\d)?(?: [KMG]iB)?", section)
     limits = [
         (name, getattr(importlib.import_module(module_of(path)), name))
         for pattern in sources.split()
