@@ -66,7 +66,7 @@ def voxloom() -> None:
 def main() -> None:
     # NumPy's BLAS starts a thread a core when imported, and no command has work for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(200_000)  # Starting makes many objects and no garbage,
+    gc.set_threshold(20_000)  # Starting makes many objects and no garbage,
     try:
         voxloom(prog_name="voxloom")
     finally:

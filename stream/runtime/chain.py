@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -48,8 +49,9 @@ class Chain(Slots):
     ) -> None:
         super().__init__(parts[0].at, slots, threads, backend, live)
         self.parts = parts
-        self._pools = [self, *(Slots(part.at, slots, threads, backend, live) for part in parts[1:])]
-        self._following = Following(parts, self._pools, self._decoder_of)
+        weak = weakref.proxy(self)  # in a cycle, its buffers would wait for the collector
+        self._pools = [weak, *(Slots(part.at, slots, threads, backend, live) for part in parts[1:])]
+        self._following = Following(parts, self._pools, lambda *place: weak._decoder_of(*place))
         self.widths = _widths(parts, parts[0].rates[-1]) if len(parts) > 1 else None
         self.wants = np.full(self.slots, _USUAL)
         self.choosy = False  # whether any stream has left something out: see `News.wanted`

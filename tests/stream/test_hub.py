@@ -285,6 +285,20 @@ def test_memory_is_flat_over_an_hour_of_speech_and_many_streams():
         assert talker.finish().events[0].end == 3600
 
 
+def test_scoring_frees_its_buffers_without_the_collector():
+    pipeline, audio = tiny(), np.tile(bursts(0.7), 20)
+    pipeline.score(audio, 48000)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            pipeline.score(audio, 48000)
+        assert tracemalloc.get_traced_memory()[0] < audio.nbytes // 4
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
 def test_the_array_calls_do_no_python_work_for_each_stream():
     def calls(streams):
         seen = []
