@@ -20,6 +20,7 @@ from voxloom.stream.errors import AudioError, warn
 MAX_CHANNELS = 1024
 MAX_CHUNKS = 1000  # before the samples
 
+_START = re.compile(rb"(?s)(?:RIFF|RIFX|RF64|BW64)....WAVE")
 _PCM, _FLOAT, _ALAW, _MULAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
 _GUID_TAIL = bytes.fromhex("800000aa00389b71")  # of the sub-formats that wrap a plain tag
 
@@ -36,7 +37,7 @@ class Layout:
 
 
 def is_wav(magic: bytes) -> bool:
-    return magic[:4] in (b"RIFF", b"RIFX", b"RF64", b"BW64") and magic[8:12] == b"WAVE"
+    return bool(_START.match(magic))
 
 
 def read_header(source: ByteSource, name: str) -> Layout | None:
@@ -201,8 +202,8 @@ def _look_past(source: ByteSource, name: str, announced: str) -> bytes:
 
 
 def _from_next_wav(rest: bytes) -> bytes:
-    found = rest and re.search(rb"(?s)(?:RIFF|RIFX|RF64|BW64)....WAVE.*", rest)
-    return found[0] if found else b""
+    found = _START.search(rest)
+    return rest[found.start() :] if found else b""
 
 
 def _is_stray(rest: bytes) -> bool:

@@ -111,19 +111,15 @@ def routed(parts: Sequence[Part], settings: Mapping[str, object]) -> list[dict[s
 
 def _owner(parts: Sequence[Part], key: str) -> int:
     keys = [part.decoder.__struct_fields__ for part in parts]
-    owners = [n for n, own in enumerate(keys) if key.removeprefix("decoder.") in own]
+    plain = key.removeprefix("decoder.")
+    owners = [n for n, own in enumerate(keys) if plain in own]
     if len(owners) > 1:
-        plain = key.removeprefix("decoder.")
         forms = " or ".join(repr(f"{parts[n].name}.{plain}") for n in owners)
         raise ValueError(f"the setting {plain!r} is ambiguous: set {forms}")
     if not owners:
         known = dict.fromkeys(name for own in keys for name in own)
-        fix = (
-            validation.suggestion(key.removeprefix("decoder."), known)
-            if known
-            else "they have none"
-        )
-        if "." in key.removeprefix("decoder."):
+        fix = validation.suggestion(plain, known) if known else "they have none"
+        if "." in plain:
             fix = f"begin it with the name of a stage: {', '.join(part.name for part in parts)}"
         raise ValueError(f"no stage has the setting {key!r}: {fix}")
     return owners[0]

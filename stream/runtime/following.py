@@ -90,16 +90,15 @@ class Following:
 
     def open(self, slot: int, course: Course, saved: Sequence[bytes | None]) -> None:
         """`saved` has a snapshot, or None, for each stage."""
-        if INPUT in course.histories and course.histories[INPUT].end != self._pools[0].samples(
-            slot
-        ):
+        history = course.histories.get(INPUT)
+        if history is not None and history.end != self._pools[0].samples(slot):
             raise snapshots.refusal("its clocks disagree")
         self.courses[slot] = course
         self._active.add(slot)
         for number, part in enumerate(self._parts):
             if number and (saved[number] or not part.gated):
                 self._start(slot, number, saved[number])
-        if INPUT in course.histories or self._passes_input:
+        if history is not None or self._passes_input:
             self._pools[0].tap(slot)
 
     def close(self, slot: int) -> None:
