@@ -1,13 +1,26 @@
 """What a stream gives back."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
 
 Widths = dict[str, int]  # scores in a row of each stage, in order; 0 for one that makes audio
+
+# Events that a later one makes needless. Only those who listen live have a use for them.
+PROVISIONAL = "speech_start", "partial"
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """A word that was said. Times are seconds of the input's own clock."""
+
+    text: str
+    start: float
+    end: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +34,36 @@ class Event:
     score: float | None = None
     stage: str | None = None  # its name, if the pipeline has several
     audio: Array | None = field(default=None, compare=False, repr=False)  # of an utterance
+    text: str | None = None  # of a "partial" or a "transcript", as are the words
+    words: tuple[Word, ...] | None = None
 
-    def as_dict(self) -> dict[str, str | float]:
+    def as_dict(self) -> dict[str, Any]:
         """The fields that apply to this event, apart from its audio."""
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        if self.words is not None:
+            values["words"] = [asdict(word) for word in self.words]
         return {name: value for name, value in values.items() if value is not None}
+
+
+def from_dict(values: dict[str, Any]) -> Event:
+    """The reverse of `Event.as_dict`."""
+    if "words" in values:
+        values = values | {"words": tuple(Word(**word) for word in values["words"])}
+    return Event(**values)
+
+
+def said(type: str, words: Iterable[Word], now: float) -> Event:
+    """A "partial" or a "transcript". It spans its words, or is the instant `now` if it has none."""
+    words = tuple(words)
+    start, end = (words[0].start, words[-1].end) if words else (now, now)
+    return Event(type, start, end, text=" ".join(word.text for word in words), words=words)
+
+
+def retimed(event: Event, time: Callable[[float], float]) -> Event:
+    """With each of its times, and those of its words, put through a function."""
+    end = None if event.end is None else time(event.end)
+    words = event.words and tuple(Word(x.text, time(x.start), time(x.end)) for x in event.words)
+    return replace(event, start=time(event.start), end=end, words=words)
 
 
 @dataclass(slots=True, eq=False)  # Frozen, it would take four times as long to make.

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.results import Event
+from voxloom.stream.results import Event, from_dict
 
 _SIZES = struct.Struct("<IQ")  # of an entry's JSON, and of the scores that follow it
 
@@ -76,7 +76,7 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
         kind, fields = json.loads(file.read(text))
         if kind == "piece":
             values, shape = np.frombuffer(file.read(size), "<f4"), fields.get("shape")
-            events = [Event(**event) for event in fields["events"]]
+            events = list(map(from_dict, fields["events"]))
             others = {name: np.array(x, np.float32) for name, x in fields.get("others", {}).items()}
             yield Piece(fields["stream"], events, values.reshape(shape) if shape else None, others)
         else:

@@ -14,7 +14,7 @@ from voxloom.stream.corpus.job import Item, Model, Settings
 from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.results import Result, joined
+from voxloom.stream.results import PROVISIONAL, Result, joined
 from voxloom.stream.runtime.chain import Chain
 
 News = list[tuple[Item, Entry]]
@@ -131,7 +131,7 @@ class Scorer:
             file.rows += 0 if stream else len(result.scores)
             if file.recording and result.audio is not None:
                 file.recording.append(stream, result.audio)
-            events = [event for event in result.events if event.type != "speech_start"]
+            events = [event for event in result.events if event.type not in PROVISIONAL]
             if self._settings.scores:
                 others = {name: x for name, x in (result.others or {}).items() if x.ndim > 1}
                 yield Piece(stream, events, result.scores, others)

@@ -15,7 +15,7 @@ from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.build.parts import INPUT, Part
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
-from voxloom.stream.results import Event, Widths
+from voxloom.stream.results import Event, Widths, retimed
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.gates import Found, Gate, History, Utterance, Window
 from voxloom.stream.runtime.news import News
@@ -282,8 +282,7 @@ class Following:
         window = self.courses[slot].gates[number].windows[0] if part.gated else None
         for event, row in zip(news.events[place], news.moments[place], strict=True):
             if window:
-                end = None if event.end is None else round(event.end + window.start / rate, 9)
-                event = replace(event, start=round(event.start + window.start / rate, 9), end=end)
+                event = retimed(event, lambda time: round(time + window.start / rate, 9))
                 moment = self._gated_moment(slot, number, window, row)
             else:
                 moment = math.inf if row is None else self._moment(slot, number, row)

@@ -1,7 +1,6 @@
 """Running the streams of one native rate: the turn, then the decoder, and their snapshots."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -14,6 +13,7 @@ from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Rows, Settings
 from voxloom.stream.errors import StreamError
+from voxloom.stream.results import retimed
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.decoding import Decoding
 from voxloom.stream.runtime.news import News
@@ -137,7 +137,7 @@ class Runner:
         duration = int(sources.taken[slot] // sources.widths[slot]) / int(sources.rates[slot])
         for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
             if event.end is not None and event.start <= duration < event.end:
-                rows.events[slot][i] = replace(event, end=duration)
+                rows.events[slot][i] = retimed(event, lambda time: min(time, duration))
         if slot in rows.errors:
             self.fail(slot, rows.errors[slot])
 

@@ -16,6 +16,7 @@ from voxloom.stream.audio.reader import Reader
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
+from voxloom.stream.results import PROVISIONAL
 from voxloom.tools.common import printable, report
 from voxloom.tools.options import remote
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
@@ -114,7 +115,7 @@ def listen(
     def deliver(result: Result) -> None:
         meter.follow(result)
         for event in result.events:
-            if event.type != "speech_start" or isinstance(printer, Jsonl):
+            if event.type not in PROVISIONAL or isinstance(printer, Jsonl):
                 meter.line.clear()
                 printer.event(id, event)
 

@@ -18,7 +18,7 @@ from voxloom.stream.corpus.job import Input, stream_ids
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client, RemoteStream
-from voxloom.stream.results import Event, Result
+from voxloom.stream.results import PROVISIONAL, Event, Result
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
@@ -207,7 +207,7 @@ class _Sender:
     def _deliver(self, id: str, result: Result) -> None:
         source = self.by_id[id]
         for event in result.events:
-            if event.type == "speech_start":
+            if event.type in PROVISIONAL:
                 continue
             if source.held is None:
                 self.printer.event(id, event)

@@ -65,7 +65,7 @@ def _span(event: Event) -> tuple[float, float]:
 
 
 def _label(event: Event) -> str:
-    return event.label or event.type
+    return event.text or event.label or event.type
 
 
 class Jsonl(Printer):
