@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
 from voxloom.stream.net.client.stream_state import StreamState
-from voxloom.stream.net.protocol import Offer
+from voxloom.stream.net.protocol import Listing, Offer
 from voxloom.stream.results import Batch, Result
 
 T = TypeVar("T")
@@ -52,6 +52,9 @@ class AsyncClient(ClientBase):
     async def describe(self) -> Offer:
         return (await self._run(self._describe()))[0]
 
+    async def status(self) -> list[Listing]:
+        return await self._run(self._status())
+
     async def open(
         self,
         id: Hashable,
@@ -62,8 +65,9 @@ class AsyncClient(ClientBase):
         *,
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
+        wait: bool = True,
     ) -> AsyncStream:
-        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want)
+        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait)
         return AsyncStream(self, await self._run(opening))
 
     async def feed_many(

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
 from voxloom.stream.net.client.stream_state import StreamState
-from voxloom.stream.net.protocol import Offer
+from voxloom.stream.net.protocol import Listing, Offer
 from voxloom.stream.results import Batch, Result
 
 T = TypeVar("T")
@@ -72,6 +72,10 @@ class Client(ClientBase):
         """The server's pipeline: its `name`, native `rates`, whether it makes `audio`, and more."""
         return self._run(self._describe())[0]
 
+    def status(self) -> list[Listing]:
+        """The server's workers and their load, as `voxloom status --json` gives them."""
+        return self._run(self._status())
+
     def open(
         self,
         id: Hashable,
@@ -82,12 +86,14 @@ class Client(ClientBase):
         *,
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
+        wait: bool = True,
     ) -> RemoteStream:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If the server is full, wait `timeout` for a slot. A refusal is a `StreamError`.
+        Without `wait`, the stream can be fed at once, and a refusal comes as its `Result.error`.
         """
-        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want)
+        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait)
         return RemoteStream(self, self._run(opening))
 
     def feed_many(

@@ -91,6 +91,7 @@ class IoThread:
         self._front.watch(self._poller)
         self._bell = Bell(self._poller)
         self._listed = self._flushed = -HEARTBEAT  # when we last asked for workers, and sent audio
+        self._curious = False  # whether anybody has asked for the workers' counters
         self._stopping = self._alert = False  # alert: it will look for audio without a call
         self._thread = threading.Thread(target=self._run, name="voxloom-client", daemon=True)
         self._thread.start()
@@ -101,6 +102,17 @@ class IoThread:
         stream.asked, stream.since = self.placement.requested, time.monotonic()
         self._homeless[stream] = None
         self._bell.ring()
+
+    def enter(self, stream: StreamState, opened: protocol.Opened) -> None:
+        """Give it a row, so that it can be fed."""
+        if not stream.row:
+            stream.row = self.table.add(stream.id, opened, stream.snapshot, self.limits.buffer)
+
+    def ask_for_loads(self) -> int:
+        """Returns the number of the first list that will have them."""
+        self._listed, self._curious = -math.inf, True
+        self._bell.ring()
+        return self.placement.requested + 1
 
     def wake(self) -> None:
         """There is something to send."""
@@ -184,7 +196,9 @@ class IoThread:
         pause = self._place(now) if searching else HEARTBEAT / 4
         if now >= self._listed + (_RETRY if self._homeless else HEARTBEAT):
             self.placement.requested += 1
-            self._front.send(protocol.encode(protocol.List(self.placement.requested)))
+            self._front.send(
+                protocol.encode(protocol.List(self.placement.requested, self._curious))
+            )
             self._listed = now
         if now >= self._flushed + _PACE:
             connections = {session.number: session.connection for session in self.sessions.values()}
@@ -255,7 +269,7 @@ class IoThread:
             self._dislodge(stream, too_old(session.worker), now)
             return
         if stream.opened is None:
-            stream.row = self.table.add(stream.id, opened, stream.snapshot, self.limits.buffer)
+            self.enter(stream, opened)
             stream.opened, stream.deadline, request = opened, None, stream.request
             request.rate, request.encoding = opened.rate, opened.encoding
             request.fingerprint = opened.fingerprint
@@ -318,7 +332,7 @@ class IoThread:
     def _fail(self, stream: StreamState, error: StreamError) -> None:
         self._detach(stream)
         stream.error = error
-        if stream.opened is not None:  # from now on, its audio is counted and dropped
+        if stream.row:  # from now on, its audio is counted and dropped
             self.table.audio.kept[stream.row] = self.table.limit[stream.row] = NEVER
             self.report_failure(stream)
 
@@ -353,7 +367,7 @@ class IoThread:
         informed = self.placement.answered > stream.asked
         # As in a hub, a stream that has finished makes way.
         if obstacle.code == "full" and (
-            now < stream.patience or any(each.worker for each in self.finishing)
+            now < stream.patience or any(each.placed for each in self.finishing)
         ):
             return None
         if late:

@@ -1,5 +1,6 @@
 """What a client knows of the workers, and which of them a stream should try."""
 
+import copy
 import random
 
 from voxloom.stream.build import validation
@@ -14,12 +15,14 @@ class Placement:
     def __init__(self, model: str | None) -> None:
         self.model = model
         self.workers: dict[str, Listing] = {}
+        self.listed: list[Listing] = []  # the latest answer, as it came
         self.requested = self.answered = 0  # the numbers of the latest request and answer
         self.settled = False
         self._lost: dict[str, float] = {}
 
     def update(self, directory: Directory) -> None:
-        listed = {worker.address: worker for worker in directory.workers}
+        self.listed = directory.workers
+        listed = {worker.address: copy.copy(worker) for worker in directory.workers}
         # A coordinator that has just started may not have heard from them all.
         self.workers = listed if directory.settled else self.workers | listed
         self.answered, self.settled = directory.request, directory.settled

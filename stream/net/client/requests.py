@@ -21,7 +21,7 @@ from voxloom.stream.errors import AudioError, StreamError, warn
 from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.client.io_thread import IoThread, Limits, too_old
 from voxloom.stream.net.client.stream_state import Change, StreamState
-from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Offer
+from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Listing, Offer
 from voxloom.stream.net.sockets import Folder, Sockets
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime import snapshots
@@ -110,6 +110,15 @@ class ClientBase:
             raise io.broken or (placement.obstacle() if placement.answered else io.silence())
         return next(iter(offers.values())), sum(placement.workers[each].slots for each in offers)
 
+    def _status(self) -> Request[list[Listing]]:
+        io, number = self._io, self._io.ask_for_loads()
+        yield from self._until(
+            lambda: io.placement.answered >= number or io.broken, io.limits.connect
+        )
+        if io.placement.answered < number:
+            raise io.broken or io.silence()
+        return io.placement.listed
+
     def _open(
         self,
         id: Hashable,
@@ -119,6 +128,7 @@ class ClientBase:
         timeout: float | None,
         settings: Mapping[str, object] | None,
         want: Iterable[str] | None,
+        wait: bool,
     ) -> Request[StreamState]:
         self._check()
         if id in self._streams or str(id) in self._names:
@@ -131,6 +141,8 @@ class ClientBase:
             rate = checked_rate(rate)
         if snapshot is not None:
             snapshots.decode(snapshot)
+        if not wait and (rate is None or snapshot is not None):
+            raise ValueError("to open without waiting, give a rate and no snapshot")
         if self._io.broken and self._io.broken.code == "closed":
             raise self._io.broken
         request = protocol.Open(0, protocol.checked_id(str(id)), None, rate, encoding, True)
@@ -145,8 +157,12 @@ class ClientBase:
         self._names.add(request.id)
         self._io.add(stream)
         try:
-            yield from self._until(lambda: stream.opened or stream.error, None)
-            if stream.opened is None:
+            if not wait:
+                request.encoding = encoding or "s16le"
+                expected = protocol.Opened(0, 0, rate or 0, request.encoding, 0, 0, 0, False, "")
+                self._io.enter(stream, expected)
+            yield from self._until(lambda: stream.row or stream.error, None)
+            if not stream.row:
                 assert stream.error is not None
                 raise stream.error
             self._table.audio.make_room(stream.row)  # now, rather than for a live packet
@@ -304,7 +320,7 @@ class ClientBase:
 
     def _configure(self, stream: StreamState, settings: Mapping[str, object]) -> Request[None]:
         self._check(stream)
-        if not stream.configurable:
+        if stream.opened and not stream.configurable:
             raise too_old(stream.worker)
         change = Change(self._table.audio.fed.item(stream.row), protocol.checked_settings(settings))
         kept = self._table.audio.kept.item(stream.row)
@@ -353,8 +369,9 @@ class StreamBase:
     """The base of both kinds of stream."""
 
     def __init__(self, client: ClientBase, state: StreamState) -> None:
-        assert state.opened is not None
-        self.id, self.rate, self.encoding = state.id, state.opened.rate, state.opened.encoding
+        assert state.request.rate
+        assert state.request.encoding
+        self.id, self.rate, self.encoding = state.id, state.request.rate, state.request.encoding
         self._state, self._io = state, client._io
 
     @property
@@ -367,6 +384,11 @@ class StreamBase:
     def worker(self) -> str | None:
         """The address of the worker that has the stream, or None while none has."""
         return self._state.worker if self._state.placed else None
+
+    @property
+    def error(self) -> StreamError | None:
+        """Why the stream was refused or has failed: its `Result.error`, with a `code`."""
+        return self._state.error
 
     def _packet(self, audio: Bytes | ArrayLike) -> tuple[bytes, bool]:
         """What to send, and whether it is floats. An array is never squeezed into the encoding."""

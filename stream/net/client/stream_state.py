@@ -28,7 +28,7 @@ class StreamState:
     deadline: float | None  # for finding a worker
     patience: float  # until when "full" is no answer
     opened: Opened | None = None  # the first answer, which fixes what the stream is
-    row: int = 0  # in the table, from that answer until its final result is delivered
+    row: int = 0  # in the table, from when it may be fed until its final result is delivered
     length: int = 0  # its offset after that
     wanted: int = -1  # the offset that a caller wants a snapshot at, or beyond
     settings: dict[str, Any] | None = None  # that it was opened with
@@ -56,8 +56,9 @@ class StreamState:
     error: StreamError | None = None
 
     def empty_result(self) -> Result:
-        assert self.opened is not None
+        error = str(self.error) if self.error else None
+        if self.opened is None:
+            return Result(np.empty((0, 0), np.float32), [], None, error, self.final)
         scores = np.empty((0, self.opened.width), np.float32)
         audio = np.empty(0, np.float32) if self.opened.audio else None
-        error = str(self.error) if self.error else None
         return Result(scores, [], audio, error, self.final, widths=self.opened.stages)

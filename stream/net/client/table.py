@@ -57,12 +57,11 @@ class StreamTable:
             self._grow()
         row, width = self._free.pop(), ENCODINGS[opened.encoding].width
         self.audio.open(row, opened.offset, width, _REPLAY_SECONDS * opened.rate * width)
-        self._ids[row], self.unread[row], self._makes_audio = id, False, opened.audio
+        self._ids[row], self.unread[row], self.saved[row] = id, False, -1
         self.done[row] = self.polled[row] = opened.offset
         self.limit[row] = min(buffer_seconds * opened.rate * width, NEVER)
         self._heard[row] = self._at_snapshot[row] = self._given[row] = self._snapshot_at[row] = 0
         self._snapshots[row], self._snapshot_size[row] = snapshot, len(snapshot)
-        self.saved[row], self._widths = -1, opened.stages
         return row
 
     def remove(self, row: int) -> None:
@@ -72,6 +71,7 @@ class StreamTable:
 
     def attach(self, row: int, session: int, opened: Opened, flags: int) -> None:
         """A worker has the stream as of its snapshot, and will give some results again."""
+        self._makes_audio, self._widths = opened.audio, opened.stages
         self._given[row] = np.maximum(self._given[row], self._heard[row])
         self._heard[row] = self._at_snapshot[row]
         self._key[row], self._by_key = session << 32 | opened.epoch, None

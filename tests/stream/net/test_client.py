@@ -302,3 +302,21 @@ def test_ctrl_c_at_any_moment_of_feeding_and_finishing_strands_nothing(server):
         news.until(lambda: sum(parts[-1].final for parts in news.parts.values()) == len(streams))
     for parts in news.parts.values():
         assert_same(joined(parts), tiny().score(audio, 8000))
+
+
+def test_streams_open_without_waiting_and_refusals_come_as_results(server):
+    audio = bursts(2)
+    with server.client() as client:
+        stream = client.open("a", 8000, wait=False)
+        stream.feed(audio)
+        assert_same(stream.finish(), tiny().score(audio, 8000))
+        assert stream.error is None
+        refused = client.open("b", 8000, settings={"thresold": 1}, wait=False)
+        refused.feed(audio)
+        assert "threshold" in client.poll(PATIENCE)["b"].error
+        assert refused.error.code == "settings"
+        assert refused.finish().final
+        client.open("b", 8000, wait=False).abort()
+        with pytest.raises(ValueError, match="give a rate"):
+            client.open("b", wait=False)
+        wait_until(lambda: any(worker.load.frames for worker in client.status()))
