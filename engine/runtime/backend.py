@@ -1,6 +1,9 @@
 """What the runtime hands to a backend."""
 
+import mmap
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +12,8 @@ from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import Graph
 
 _LINE = 64  # bytes of a cache line
+_LARGE = 1 << 16  # bytes of a record whose pages are worth giving back
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13
 
 
 def offsets(graph: Graph) -> tuple[dict[str, int], int]:
@@ -30,7 +35,9 @@ class State:
         starts, self.size = offsets(graph)
         lines = -(-(self.size + extra) // _LINE) | 1  # an odd number spreads slots over the cache
         self._initial = np.zeros(lines * _LINE, np.uint8)
-        memory = np.zeros(slots * len(self._initial) + _LINE, np.uint8)
+        size = slots * len(self._initial) + _LINE
+        self._pages = _pages(size) if len(self._initial) >= _LARGE else None
+        memory = np.frombuffer(self._pages, np.uint8) if self._pages else np.zeros(size, np.uint8)
         self.records = memory[-memory.ctypes.data % _LINE :][: len(memory) - _LINE]
         self.records = self.records.reshape(slots, -1)
         self.failed = self.records[:, 0].view(np.bool_)
@@ -44,6 +51,27 @@ class State:
     def reset(self, slots: Array | int | slice) -> None:
         """A slot must be reset before its first use. Until then it takes no memory."""
         self.records[slots] = self._initial
+
+    def release(self, slots: Sequence[int]) -> None:
+        """Give the memory of large records back. They must be reset before their next use."""
+        if self._pages:
+            pitch, page = len(self._initial), mmap.PAGESIZE
+            for slot in slots:
+                first, end = -(-slot * pitch // page) * page, (slot + 1) * pitch // page * page
+                self._pages.madvise(mmap.MADV_DONTNEED, first, max(end - first, 0))
+
+
+def _pages(size: int) -> mmap.mmap | None:
+    """Addresses with no memory promised for them, so there may be more than the machine has."""
+    if sys.platform != "linux":
+        return None
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+    except OSError:
+        raise MemoryError(f"there is no room for {size:,} bytes of slots") from None
+    with suppress(OSError):  # as NumPy does for its own large arrays
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 # Stream i feeds `counts[i]` rows of the inputs, from `firsts[i]` on, to slot `slots[i]`. All arrays

@@ -1,4 +1,4 @@
-"""Which slots are in use by a call, so that threads can share an engine."""
+"""Which slots are in use by a call, so that threads can share an engine, and which never were."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,21 @@ import numpy as np
 from voxloom.engine.errors import BusyError
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime import arguments
+from voxloom.engine.runtime.backend import State
 
 Slots = Sequence[int] | Array
 
 
 class Claims:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, state: State) -> None:
+        self._state, slots = state, len(state.records)
         self._every = np.arange(slots), set(range(slots))
+        self._blank = set(range(slots))  # their records are set up by the first call that uses them
         self._lock = threading.Lock()
         self._busy: set[int] = set()
         self.release = self._busy.difference_update  # one operation, so it needs no lock
 
-    def take(self, slots: Slots | None) -> tuple[Array, set[int]]:
+    def take(self, slots: Slots | None, use: bool = True) -> tuple[Array, set[int]]:
         """Check these slots (None: all) and hold them. Gives their array, and what to `release`."""
         numbers, claim = self._every
         if slots is not None:
@@ -36,11 +39,29 @@ class Claims:
                     raise BusyError(f"slot {min(taken)} is busy with another call")
                 self._busy |= claim
                 held = True
+            if self._blank and use and not self._blank.isdisjoint(claim):
+                self._state.reset(np.fromiter(self._blank & claim, np.int64))
+                self._blank -= claim
         except BaseException:  # Ctrl-C often lands as the lock is let go
             if held:
                 self.release(claim)
             raise
         return numbers, claim
+
+    def clear(self, slots: Slots | None) -> None:
+        """Make these slots as if they had never been used."""
+        _, claim = self.take(slots, use=False)
+        try:
+            used = claim - self._blank
+            self._blank |= used
+            self._state.release([*used])
+        finally:
+            self.release(claim)
+
+    def used(self, slots: Slots | None = None) -> Array:
+        """Those of these slots whose records mean anything."""
+        chosen = self._every[1] if slots is None else arguments.slots(slots, len(self._every[1]))[1]
+        return np.fromiter(chosen - self._blank, np.int64)
 
     @contextmanager
     def holding(self, slots: Slots | None) -> Iterator[Array]:

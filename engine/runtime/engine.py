@@ -38,10 +38,9 @@ class Engine:
         self._rows = arguments.Rows(model.inputs, model.input_scales)
         self._shapes = list(model.outputs.items())
         self._state = State(model.graph, self.slots)
-        self._state.reset(slice(None))
         self._memories = {name: self._state.memories[name] for name in model.states}
         self._drained = self._state.memories.get(DRAINED)
-        self._claims = Claims(self.slots)
+        self._claims = Claims(self._state)
         self._execute = model.backend(backend).execute
         self._groups = model.frame_groups if backend == "native" else None
         counting = np.arange(self.slots)
@@ -51,11 +50,12 @@ class Engine:
     @property
     def failed(self) -> frozenset[int]:
         """Slots that met a non-finite value, or an input above 1e30, since their last reset."""
-        return frozenset(np.flatnonzero(self._state.failed).tolist())
+        used = self._claims.used()
+        return frozenset(used[self._state.failed[used]].tolist())
 
     def saturations(self, slot: int | None = None) -> dict[str, int]:
         """By layer, how many values did not fit int16 since the reset, in a slot or in all."""
-        chosen = arguments.slots(range(self.slots) if slot is None else [slot], self.slots)[0]
+        chosen = self._claims.used(None if slot is None else [slot])
         found = Counter[str]()
         for name, counts in self._state.memories.items():
             if SATURATIONS in name:
@@ -129,9 +129,7 @@ class Engine:
 
     def reset(self, slots: int | Slots | None = None) -> None:
         """Make a slot, several, or by default all, as in a new engine."""
-        chosen = [slots] if isinstance(slots, int | np.integer) else slots
-        with self._claims.holding(chosen) as checked:
-            self._state.reset(checked)
+        self._claims.clear([slots] if isinstance(slots, int | np.integer) else slots)
 
     def query_state(self, slot: int = 0) -> dict[str, Array]:
         """Copies of a slot's memories, keyed and shaped as `model.states`."""

@@ -85,7 +85,8 @@ class Records:
             stream["inward" if name == INWARD else "outward"] = resampler.words.ctypes.data
             resampler.history.recent[slot] = resampler.history.seen[slot] = 0
 
-    def close(self, rate: int) -> None:
+    def close(self, slot: int, rate: int) -> None:
+        self.state.release([slot])
         self._users[rate] -= 1
         if not self._users[rate]:
             del self._users[rate], self.filters[rate]

@@ -22,6 +22,7 @@ from voxloom.stream.runtime.reference import ReferenceTurn
 
 _NONE: Any = MappingProxyType({})  # quicker than making empty dicts in every turn
 _BAD_VALUE = "its audio or the model's state held NaN, infinity or a value above 1e30"
+_LARGE = 1 << 14  # bytes
 _LONGEST = 1 << 43  # samples: 5 years at 48 kHz, and no overflow when multiplied by any rate
 
 
@@ -64,7 +65,7 @@ class Runner:
         return offset
 
     def close(self, slot: int, rate: int) -> None:
-        self.records.close(rate)
+        self.records.close(slot, rate)
         self._errors.pop(slot, None)
 
     def configure(self, slot: int, settings: Settings) -> None:
@@ -97,13 +98,12 @@ class Runner:
             raise StreamError("failed", self._errors[slot])
         sources = self._sources
         offsets, widths = sources.taken[slots], sources.widths[slots]
-        arrays = {name: array[slots] for name, array in self.records.arrays(rate).items()}
-        arrays |= {"taken": offsets // widths, "partial": self.records.streams["partial"][slots]}
+        arrays = {name: _rows(array, slots) for name, array in self.records.arrays(rate).items()}
+        arrays["taken"] = _row_bytes(offsets // widths)
+        arrays["partial"] = _row_bytes(self.records.streams["partial"][slots])
         columns = slots.tolist(), offsets.tolist(), (offsets % widths).tolist()
         pipeline, precision = self.stage.fingerprint, self.stage.precision
-        for slot, offset, held, *row, partial in zip(
-            *columns, *map(_row_bytes, arrays.values()), strict=True
-        ):
+        for slot, offset, held, *row, partial in zip(*columns, *arrays.values(), strict=True):
             decoder, place = self.decoding.of(slot)
             own = {name: x.tobytes() for name, x in self.decoding.arrays(slot).items()}
             yield snapshots.encode(
@@ -165,6 +165,13 @@ class Runner:
             raise snapshots.refusal("its clocks disagree")
         self.records.streams["partial"][slot] = int.from_bytes(saved.partial, "little")
         return int(taken[0]) * width + len(saved.partial)
+
+
+def _rows(array: Array, slots: Array) -> list[Any]:
+    """Each slot's row as bytes, or as a view if it is too large to copy for nothing."""
+    if array[:1].nbytes < _LARGE:
+        return _row_bytes(array[slots])
+    return [array[slot].reshape(-1).view(np.uint8).data for slot in slots.tolist()]
 
 
 def _row_bytes(array: Array) -> list[bytes]:

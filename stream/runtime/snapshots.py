@@ -11,6 +11,7 @@ import msgspec
 from voxloom.stream.errors import StreamError
 
 _MAGIC, _VERSION = b"VXLS", 2
+_ENCODER = msgspec.msgpack.Encoder()
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -26,8 +27,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    body = _MAGIC + bytes([_VERSION if snapshot.more else 1]) + msgspec.msgpack.encode(snapshot)
-    return body + zlib.crc32(body).to_bytes(4, "little")
+    head, body = _MAGIC + bytes([_VERSION if snapshot.more else 1]), _ENCODER.encode(snapshot)
+    return b"".join((head, body, zlib.crc32(body, zlib.crc32(head)).to_bytes(4, "little")))
 
 
 def extended(data: bytes, more: bytes) -> bytes:
@@ -35,15 +36,15 @@ def extended(data: bytes, more: bytes) -> bytes:
 
 
 def decode(data: bytes) -> Snapshot:
-    header = len(_MAGIC) + 1
+    header, view = len(_MAGIC) + 1, memoryview(data)  # which slices with no copy
     if len(data) < header or data[: len(_MAGIC)] != _MAGIC:
         raise refusal("it is not a snapshot")
-    if zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
+    if zlib.crc32(view[:-4]) != int.from_bytes(data[-4:], "little"):
         raise refusal("it is damaged")
     if data[header - 1] not in (1, _VERSION):
         raise refusal(f"it has version {data[header - 1]}, and this Voxloom reads 1 and 2")
     try:
-        return msgspec.msgpack.decode(data[header:-4], type=Snapshot)
+        return msgspec.msgpack.decode(view[header:-4], type=Snapshot)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise refusal("it is damaged") from None
 

@@ -21,3 +21,11 @@ def memory_limit(more):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def resident(pid="self"):
+    """The bytes of a process that are in memory."""
+    status = Path(f"/proc/{pid}/status")
+    if not status.exists():
+        pytest.skip("needs Linux")
+    return int(re.search(r"VmRSS:\s*(\d+) kB", status.read_text())[1]) << 10

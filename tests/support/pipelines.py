@@ -95,3 +95,32 @@ def assert_same(result, expected):
     assert result.scores.tobytes() == expected.scores.tobytes()
     if expected.audio is not None:
         assert result.audio.tobytes() == expected.audio.tobytes()
+
+
+def write_large(folder, floats):
+    """A manifest like the tiny one, whose memory is so many floats."""
+    import onnx.parser
+
+    text = f"""
+        <ir_version: 8, opset_import: ["" : 13]>
+        large (float[1, 1600] x, float[1, {floats}] level)
+            => (float[1, 1] speech, float[1, {floats}] next)
+        <float keep = {{0.25}}, float gain = {{40.0}}, float bias = {{-3.0}}> {{
+            size = Abs(x)
+            new = ReduceMean <axes = [1]> (size)
+            old = Mul(level, keep)
+            next = Add(old, new)
+            mean = ReduceMean <axes = [1]> (next)
+            scaled = Mul(mean, gain)
+            logit = Add(scaled, bias)
+            speech = Sigmoid(logit)
+        }}"""
+    onnx.save(onnx.parser.parse_model(text), folder / "large.onnx")
+    (folder / "large.toml").write_text(
+        """version = 1
+        rates = [8000]
+        frontend = { type = "window", size = 1600, hop = 1600 }
+        network = { path = "large.onnx", states = { level = "next" } }
+        decoder = { type = "speech", min_speech_duration_ms = 200 }"""
+    )
+    return folder / "large.toml"
