@@ -129,8 +129,10 @@ class Pipeline:
 
     @property
     def subject(self) -> str | None:
-        """What it finds: "speech", or other "events". None if it gives no events."""
+        """What it finds: "words", "speech", or other "events". None if it gives no events."""
         subjects = [part.decoder.subject for part in self.parts if part.decoder.subject]
+        if "words" in subjects:
+            return "words"
         scored = self.stage_at(self.rates[-1]).decoder.subject  # speech must be what is scored
         return scored if subjects in ([], [scored]) else "events"
 

@@ -133,11 +133,13 @@ class Cutter:
         """In order of time. Of events with the same times, the first gives the label."""
         stems = stream_ids(stem, found.begin.streams, self._settings.channel)
         clips: dict[str, Clip] = {}
+        worded = self._pipeline.subject == "words"  # then only its transcripts are cut out
         for stream, events in found.events.items():
             for event in events:
-                if event.end and event.end > event.start:
+                if event.end and event.end > event.start and (event.words or not worded):
                     path = segment_name(stems[stream], event.start, event.end) + ".wav"
-                    clips.setdefault(path, Clip(stream, path, event.start, event.end, event.label))
+                    clip = Clip(stream, path, event.start, event.end, event.label, event.text)
+                    clips.setdefault(path, clip)
         return sorted(clips.values(), key=lambda clip: (clip.start, clip.stream))
 
     def _cut(self, audio: AudioFile, clips: list[Clip]) -> list[Clip]:

@@ -38,6 +38,7 @@ class Clip:
     start: float
     end: float
     label: str | None
+    text: str | None = None
 
 
 @dataclass(frozen=True)

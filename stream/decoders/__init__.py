@@ -3,6 +3,7 @@
 from voxloom.stream.decoders.base import Audio, Scores, Settings
 from voxloom.stream.decoders.keywords import Keywords
 from voxloom.stream.decoders.labels import Ctc, Labels
+from voxloom.stream.decoders.prefixes import CtcBeam
 from voxloom.stream.decoders.speech import Speech
 
 DECODERS: dict[str, type[Settings]] = {
@@ -10,6 +11,7 @@ DECODERS: dict[str, type[Settings]] = {
     "speech": Speech,
     "keywords": Keywords,
     "ctc": Ctc,
+    "ctc-beam": CtcBeam,
     "labels": Labels,
     "audio": Audio,
 }

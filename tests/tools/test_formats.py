@@ -2,17 +2,21 @@
 
 import html
 import io
+import itertools
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 
+from support import ctc
 from support.commands import run
 from support.corpus import contents, write_corpus
 from support.data import package
 from support.pipelines import TINY, bursts, tiny
-from voxloom.stream import Event
+from voxloom.stream import Event, Pipeline, Word
+from voxloom.stream.results import said
 from voxloom.tools.output.events import FORMATS
 
 
@@ -131,3 +135,69 @@ def test_split_channels_share_a_file():
 def test_several_recordings_cannot_share_subtitles():
     write_corpus("in", 2)
     assert "give --output a folder/" in run("score", "in", "-o", "a.srt", status=2).stderr
+
+
+SAID = "the quick brown fox jumps over the lazy dog and then it runs far away into the dark woods"
+
+
+@pytest.fixture
+def tones():
+    soundfile.write("a.wav", ctc.spoken(SAID + "." * 9 + "the end"), ctc.RATE)
+    soundfile.write("b c.wav", ctc.spoken("..."), ctc.RATE)
+    return "--model", ctc.write_model(Path())
+
+
+def test_text_has_a_line_for_each_utterance_or_for_each_of_several_inputs(tones):
+    assert run("score", "a.wav", *tones, "-f", "text").stdout == f"{SAID}\nthe end\n"
+    run("score", "a.wav", "b c.wav", *tones, "-o", "text")
+    assert Path("text").read_text() == f"a {SAID} the end\nb_c\n"
+    run("score", "a.wav", "b c.wav", *tones, "-o", "out/")
+    assert [Path(f"out/{x}.txt").read_text() for x in ("a", "b c")] == [f"{SAID}\nthe end\n", ""]
+    assert "is for words" in run("score", "a.wav", "-m", TINY, "-f", "text", status=2).stderr
+
+
+def test_words_have_their_times_in_ctm_jsonl_and_textgrids(tones):
+    events = Pipeline.load(tones[1]).score("a.wav").events
+    words = [(x.start, x.end, x.text) for e in events if e.type == "transcript" for x in e.words]
+    for suffix in "ctm", "jsonl", "TextGrid":
+        run("score", "a.wav", *tones, "-o", f"a.{suffix}")
+    lines = [f"a 1 {start:.3f} {end - start:.3f} {text}" for start, end, text in words]
+    assert Path("a.ctm").read_text().splitlines() == lines
+    found = list(map(json.loads, Path("a.jsonl").read_text().splitlines()))
+    assert [each["text"] for each in found] == [SAID, "the end"]
+    assert [(x["start"], x["end"], x["text"]) for each in found for x in each["words"]] == words
+    grid = read_grid("a.TextGrid")
+    assert [x.label for x in grid.getTier("a").entries] == [SAID, "the end"]
+    assert list(map(tuple, grid.getTier("a words").entries)) == words
+    assert "21 words in 10.50 s" in run("score", "a.wav", *tones).stdout
+
+
+def test_the_clips_of_transcripts_are_listed_with_their_text(tones):
+    run("score", "a.wav", *tones, "--clips", "clips")
+    (index,) = Path("clips").glob("*.jsonl")
+    assert [json.loads(x)["text"] for x in index.read_text().splitlines()] == [SAID, "the end"]
+
+
+@pytest.mark.parametrize("suffix", [".srt", ".vtt"])
+def test_a_long_transcript_is_cut_into_readable_cues(suffix):
+    random, words, now = np.random.default_rng(0), [], 0
+    for number in range(400):
+        start = now + random.choice([0, 0.3, 1.5], p=[0.85, 0.12, 0.03])
+        now = start + random.uniform(0.1, 0.9)
+        words.append(Word(str(number) + "x" * random.integers(9), round(start, 3), round(now, 3)))
+    file = io.BytesIO()
+    printer = FORMATS[suffix[1:]]("words", False, file)
+    printer.begin("a.wav", ["a"])
+    printer.event("a", Event("speech", 0, now))
+    printer.event("a", said("transcript", words, now))
+    Path("a" + suffix).write_bytes(file.getvalue())
+    cues, left = READERS[suffix]("a" + suffix), iter(words)
+    for start, end, text in cues:
+        own = [next(left) for _ in text.split()]
+        assert text.split() == [word.text for word in own]
+        assert (start, end) == pytest.approx((own[0].start, own[-1].end))
+        assert end - start <= 7
+        assert all(b.start - a.end < 1 for a, b in itertools.pairwise(own))
+        assert [len(line) <= 42 for line in text.split("\n")] in ([True], [True, True])
+    assert not list(left)
+    assert len(cues) < 400 / 5

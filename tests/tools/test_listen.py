@@ -8,15 +8,18 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import click
 import numpy as np
 import pytest
 import scipy.signal
 import soundfile
 
+from support import ctc
 from support.commands import SPEECH, run, start
 from support.data import package
 from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, sound_server
 from voxloom.stream import Pipeline
+from voxloom.tools.output.terminal import StatusLine
 
 
 @pytest.fixture(scope="module")
@@ -116,3 +119,19 @@ def test_a_48_khz_stereo_device_that_overruns_keeps_the_clock(monkeypatch):
     )
     assert "0.500 s of audio was lost, in 1 gap" in result.stderr
     assert "the device stopped after 5.5 s" in result.stderr
+
+
+def test_the_words_so_far_are_shown_in_place(monkeypatch, tmp_path):
+    text = "a sentence that is far too long for the one line of a narrow terminal"
+    sound = scipy.signal.resample_poly(ctc.spoken(text + "." * 10), RATE // ctc.RATE, 1)
+    pretend_portaudio(monkeypatch)
+    monkeypatch.setattr(StereoOnly, "start", lambda x: x.capture(len(sound) // BLOCK, sound=sound))
+    monkeypatch.setattr(StatusLine, "due", True)
+    for name, value in ("FORCE_COLOR", "1"), ("TERM", "xterm"), ("COLUMNS", "70"):
+        monkeypatch.setenv(name, value)
+    result = run("listen", "-m", ctc.write_model(tmp_path), "-f", "text", status=1)  # it runs dry
+    assert result.stdout == text + "\n"
+    drawn = [x for x in click.unstyle(result.stderr).replace("\r", "\n").split("\n") if "dB" in x]
+    assert any("dB  a sentence" in line for line in drawn)
+    assert any("dB  ..." in line and "of a narrow" in line for line in drawn)
+    assert max(map(len, drawn)) <= 70

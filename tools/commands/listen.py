@@ -21,7 +21,7 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.options import remote
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
-from voxloom.tools.output.terminal import Bar, StatusLine, Styled, clock
+from voxloom.tools.output.terminal import Bar, StatusLine, Styled, Tail, clock
 
 _UNSET = click.core.ParameterSource.DEFAULT
 _FLOOR = -60.0  # dB: the left end of the level meter
@@ -66,6 +66,7 @@ def command(
       voxloom listen
       voxloom listen --list-devices
       voxloom listen --model deepfilternet3+silero-vad+openwakeword:hey_jarvis
+      voxloom listen --model vosk:vosk-model-small-en-us-0.15
       voxloom listen --device USB --threshold 0.6 > events.jsonl
       voxloom listen --server tcp://127.0.0.1:5555
     """
@@ -109,7 +110,7 @@ def listen(
     """Feed the microphone to one stream of `hub`, through `open`, `feed`, `poll` and `finish`."""
     id, rate = "microphone", microphone.rate
     call = hub.open(id, rate=rate, encoding="f32le")
-    meter = _Meter(rate)
+    meter = _Meter(rate, scored=printer.subject != "words")
     failure = None
 
     def deliver(result: Result) -> None:
@@ -176,13 +177,14 @@ def _stopped_by_signals(microphone: Microphone) -> Iterator[None]:
 
 
 class _Meter:
-    """The time, the level and the latest score, on one line."""
+    """The time, the level and the latest score or the words so far, on one line."""
 
-    def __init__(self, rate: int) -> None:
+    def __init__(self, rate: int, scored: bool) -> None:
         self.line = StatusLine()
         self.frames = 0
         self.heard_any = False
-        self._rate = rate
+        self._rate, self._scored = rate, scored
+        self._partial = ""
         self._peak = 0.0
         self._score: float | None = None
         self._speaking = False
@@ -194,21 +196,24 @@ class _Meter:
         self._peak = max(peak, self._peak * 0.001 ** (len(samples) / self._rate))  # 60 dB a second
 
     def follow(self, result: Result) -> None:
-        if result.scores.size:
+        if self._scored and result.scores.size:
             self._score = float(result.scores[-1].max())
         for event in result.events:
             if event.type in ("speech_start", "speech"):
                 self._speaking = event.type == "speech_start"
+            elif event.type in ("partial", "transcript"):
+                self._partial = (event.type == "partial" and event.text) or ""
 
     def draw(self, lost: int) -> None:
         if not self.line.due:
             return
         level = 20 * math.log10(max(self._peak, 10 ** (_FLOOR / 20)))
         bar = Bar(1 - level / _FLOOR, "red" if level > -1 else "green")
-        parts: list[str | Styled | Bar] = [f"  {clock(self.frames / self._rate)}"]
+        parts: list[str | Styled | Bar | Tail] = [f"  {clock(self.frames / self._rate)}"]
         parts += ["level", bar, f"{level:3.0f} dB"]
         if self._score is not None:
             parts += ["score", Bar(self._score), f"{self._score:.2f}"]
         if lost:
             parts.append(Styled(f"lost {lost / self._rate:.1f} s", "red"))
-        self.line.show(*parts, Styled("speech" if self._speaking else " " * 6, "bold"))
+        state = Styled("speech" if self._speaking else " " * 6, "bold")
+        self.line.show(*parts, state if self._scored and not self._partial else Tail(self._partial))

@@ -86,6 +86,7 @@ def command(
       voxloom score calls/ --threshold 0.6 --output calls.rttm --resume
       voxloom score talks/ --clips clips/ --split 30 --join 30
       voxloom score talks/ --format srt --output subtitles/
+      voxloom score talk.m4a --model vosk:vosk-model-small-en-us-0.15 --format srt
       voxloom score call.wav --channel split --scores call.npz
       voxloom score noisy.wav --model dtln --audio clean.wav
       arecord -t raw -f S16_LE -r 8000 | voxloom score - --rate 8000
@@ -105,8 +106,8 @@ def command(
     where = Outputs(Path(output) if output and not folder else None, scores, audio, folder, clips)
     inputs = reading.inputs(arguments, where.made_before(sharing))
     where.check(inputs, sharing, FORMATS[style or "table"].suffix)
-    style = style or _style_of(where.events)
-    kind = printer_for(style, 1 if folder else len(inputs.found), "give --output a folder/")
+    sources = 1 if folder else len(inputs.found)
+    kind = printer_for(style or _style_of(where.events), sources, "give --output a folder/")
     stems = clips.plan(inputs) if clips else {}
     pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = load_pipeline(model, settings, rest)
@@ -114,6 +115,8 @@ def command(
         inputs.guard(*files_of(model, pipeline, {}), *precision.files)
     pipeline = precision.of_pipeline(pipeline)
     _check_uses(pipeline, where, cutting, bool(picture))
+    if pipeline.subject == "words" and not style and (folder or _is_text(where.events)):
+        kind = FORMATS["text"]
 
     job = plan_job(pipeline, Settings(reading.raw, reading.channel), inputs.found, sharing, where)
     job = replace(job, cutting=cutting, clips=stems)
@@ -144,6 +147,10 @@ def _check_uses(pipeline: Pipeline, where: Outputs, cutting: Cutting | None, dra
         report("note", f"{name} gives no events: {wanted} saves what it makes")
 
 
+def _is_text(output: Path | None) -> bool:
+    return output is not None and (output.name == "text" or output.suffix in (".txt", ".text"))
+
+
 def _style_of(output: Path | None) -> str:
     """The format that a file's name asks for."""
     if output and output.name == "segments":  # as in a Kaldi data folder
@@ -153,4 +160,5 @@ def _style_of(output: Path | None) -> str:
     for option, kinds in _OTHER_OUTPUTS.items():
         if kind in kinds:
             raise click.UsageError(f"--output is for events: for {output}, use {option}")
-    return "jsonl" if suffix == "json" else suffix if suffix in FORMATS else "table"
+    named = suffix in FORMATS and suffix != "text"  # which any model's table may be saved as
+    return "jsonl" if suffix == "json" else suffix if named else "table"

@@ -24,7 +24,7 @@ from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, Matrix, Target, open_archive
-from voxloom.tools.output.events import Printer, Table, format_option, printer_for
+from voxloom.tools.output.events import Printer, format_option, printer_for
 
 _PACKET = 0.02  # seconds, in real time
 _AHEAD = 10  # seconds of a stream that are read before their results have come
@@ -178,7 +178,7 @@ class _Sender:
                 source.recording = stack.enter_context(opened)
             source.resources = stack.pop_all()
         source.feeding = self._feed(source, Reader(audio, self.reading.channel, item.live))
-        if isinstance(self.printer, Table) and len(self.inputs.found) > 1:
+        if self.printer.in_turn and len(self.inputs.found) > 1:
             source.held = []
         else:
             self.printer.begin(audio.name, ids)

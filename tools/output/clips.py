@@ -116,8 +116,8 @@ class Indexing(Sink):
                 "start": round(offset + entry.start, 6),
                 "end": round(offset + entry.end, 6),
             }
-            label = {"label": entry.label} if entry.label else {}
-            self._file.write(json.dumps(fields | label).encode() + b"\n")
+            said = {key: x for key, x in (("label", entry.label), ("text", entry.text)) if x}
+            self._file.write(json.dumps(fields | said).encode() + b"\n")
             self._written.add(name)
 
     def _tidy(self) -> None:

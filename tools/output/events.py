@@ -13,10 +13,11 @@ from typing import BinaryIO
 import click
 
 from voxloom.engine.storage import writing_to
-from voxloom.stream import Event
+from voxloom.stream import Event, Word
 from voxloom.stream.corpus.job import segment_name
 from voxloom.tools.common import Command, printable
 from voxloom.tools.inputs.ids import token
+from voxloom.tools.output.cues import cues
 
 
 class Printer:
@@ -24,6 +25,7 @@ class Printer:
 
     suffix = ".txt"  # of a file for each source
     alone = False  # whether a file can hold only one source
+    in_turn = False  # whether a source must end before the next begins
 
     def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
         self._file = file  # None is standard output
@@ -39,6 +41,12 @@ class Printer:
 
     def end(self, seconds: float, whole: bool) -> None:
         """The source has ended after so long, or has failed."""
+
+    def _words(self, event: Event) -> Sequence[Word]:
+        """Where a model recognises words, only they count. Any other model's labels serve."""
+        if event.words is not None or self.subject == "words":
+            return event.words or ()
+        return [Word(_label(event), *_span(event))]
 
     def _write(self, line: str) -> None:
         """In UTF-8 whatever the locale, and at once if a reader may be waiting on live audio."""
@@ -87,7 +95,7 @@ class Csv(Printer):
         self._row("id", "type", "start", "end", "label", "score")
 
     def event(self, id: str, event: Event) -> None:
-        self._row(id, event.type, event.start, event.end, event.label, event.score)
+        self._row(id, event.type, event.start, event.end, event.text or event.label, event.score)
 
     def _row(self, *cells: str | float | None) -> None:
         line = io.StringIO()
@@ -107,7 +115,8 @@ class Rttm(Printer):
         start, end = (round(time, 3) for time in _span(event))
         score = "<NA>" if event.score is None else f"{event.score:.3f}"
         times = f"{start:.3f} {end - start:.3f}"
-        self._write(f"SPEAKER {token(id)} 1 {times} <NA> <NA> {token(_label(event))} {score} <NA>")
+        speaker = token(event.label or event.type)
+        self._write(f"SPEAKER {token(id)} 1 {times} <NA> <NA> {speaker} {score} <NA>")
 
 
 class Audacity(Printer):
@@ -125,6 +134,39 @@ class Segments(Printer):
         self._write(f"{segment_name(token(id), start, end)} {token(id)} {start:.3f} {end:.3f}")
 
 
+class _Spoken(Printer):
+    def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
+        if subject in (None, "speech"):
+            raise click.UsageError("this format is for words: give a --model like vosk:FOLDER")
+        super().__init__(subject, several, file)
+
+
+class Ctm(_Spoken):
+    suffix = ".ctm"
+
+    def event(self, id: str, event: Event) -> None:
+        for word in self._words(event):
+            start, end = round(word.start, 3), round(word.end, 3)
+            self._write(f"{token(id)} 1 {start:.3f} {end - start:.3f} {token(word.text)}")
+
+
+class Text(_Spoken):
+    """A line for each utterance. Of several streams, a line for each with its id, as Kaldi's."""
+
+    in_turn = True
+
+    def begin(self, title: str, ids: Sequence[str]) -> None:
+        self._held = {id: [token(id)] for id in ids if self.several}
+
+    def event(self, id: str, event: Event) -> None:
+        if text := printable(" ".join(word.text for word in self._words(event))):
+            self._held[id].append(text) if self.several else self._write(text)
+
+    def end(self, seconds: float, whole: bool) -> None:
+        for parts in self._held.values():
+            self._write(" ".join(parts))
+
+
 class Srt(Printer):
     """Cues must be in order of time, so those of several channels wait for the end."""
 
@@ -133,21 +175,23 @@ class Srt(Printer):
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         self._prefixes = {id: f"channel {n}: " * (len(ids) > 1) for n, id in enumerate(ids)}
-        self._held, self._count = list[tuple[float, float, str]](), 0
+        self._held, self._count = list[tuple[float, float, list[str]]](), 0
 
     def event(self, id: str, event: Event) -> None:
-        self._held.append((*_span(event), self._prefixes[id] + _label(event)))
-        if len(self._prefixes) == 1:
-            self._cue(*self._held.pop())
+        for start, end, (first, *rest) in cues(self._words(event)):
+            self._held.append((start, end, [self._prefixes[id] + first, *rest]))
+            if len(self._prefixes) == 1:
+                self._cue(*self._held.pop())
 
     def end(self, seconds: float, whole: bool) -> None:
         for cue in sorted(self._held):
             self._cue(*cue)
 
-    def _cue(self, start: float, end: float, text: str) -> None:
+    def _cue(self, start: float, end: float, lines: list[str]) -> None:
         self._count += 1
         times = f"{self._time(start)} --> {self._time(end)}"
-        self._write(f"{self._count}\n{times}\n{self._escaped(printable(text))}\n")
+        text = self._escaped("\n".join(map(printable, lines)))
+        self._write(f"{self._count}\n{times}\n{text}\n")
 
     def _time(self, seconds: float) -> str:
         whole, part = divmod(round(seconds * 1000), 1000)
@@ -170,7 +214,7 @@ class Vtt(Srt):
 
 
 class TextGrid(Printer):
-    """Praat's long form: a tier for each stream, and more where its events overlap."""
+    """Praat's long form: a tier for each stream and for its words, and more where they overlap."""
 
     suffix, alone = ".TextGrid", True
 
@@ -178,12 +222,18 @@ class TextGrid(Printer):
         self._tiers = {id: [list[tuple[float, float, str]]()] for id in ids}
 
     def event(self, id: str, event: Event) -> None:
-        start, end = _span(event)
-        tiers = self._tiers[id]
+        apart = self.subject == "words" and event.words is None  # from the transcripts
+        if event.text != "":
+            self._place(f"{id} {event.type}" if apart else id, *_span(event), _label(event))
+        for word in event.words or ():
+            self._place(f"{id} words", word.start, word.end, word.text)
+
+    def _place(self, name: str, start: float, end: float, text: str) -> None:
+        tiers = self._tiers.setdefault(name, [[]])
         if all(tier and tier[-1][1] > start for tier in tiers):
             tiers.append([])
         free = next(tier for tier in tiers if not tier or tier[-1][1] <= start)
-        free.append((start, end, _label(event)))
+        free.append((start, end, text))
 
     def end(self, seconds: float, whole: bool) -> None:
         named = [
@@ -221,7 +271,7 @@ class TextGrid(Printer):
 class Table(Printer):
     """A heading, rows and a summary for each source. Rows are printed as they are found."""
 
-    _started = False
+    in_turn, _started = True, False
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         if self._started:
@@ -233,15 +283,20 @@ class Table(Printer):
         self._show(printable(title), bold=True)
 
     def event(self, id: str, event: Event) -> None:
+        if self.subject == "words" and not event.words and not event.label:
+            return  # the transcripts show where the speech is
         blank = " " * bool(event.stage and self.subject != "speech")  # others may have scores
         score = blank if event.score is None else f"{event.score:.3f}"
+        last, score = ("text", "") if self.subject == "words" else ("event", score)
         if not self._counts:
-            heading = self._row("channel", "start", "end", "length", score and "score", "event")
+            heading = self._row("channel", "start", "end", "length", score and "score", last)
             self._show(heading, dim=True)
         start, end = _span(event)
         times = (f"{seconds:.3f}" for seconds in (start, end, end - start))
-        self._show(self._row(str(self._channels[id]), *times, score, printable(_label(event))))
-        self._counts[id] += 1
+        words = self._words(event)
+        label = printable(_label(event) if words else f"({_label(event)})")
+        self._show(self._row(str(self._channels[id]), *times, score, label))
+        self._counts[id] += len(words) if self.subject == "words" else 1
         self._spoken[id] += end - start
 
     def _row(self, channel: str, *cells: str) -> str:
@@ -262,7 +317,7 @@ class Table(Printer):
         if not count:
             return f"no {self.subject} in {length}"
         if self.subject != "speech":
-            return f"{count:,} event{plural} in {length}"
+            return f"{count:,} {'word' if self.subject == 'words' else 'event'}{plural} in {length}"
         share = spoken / seconds
         return f"{count:,} segment{plural}, {spoken:.2f} s of speech in {length} ({share:.0%})"
 
@@ -277,6 +332,8 @@ FORMATS: dict[str, type[Printer]] = {
     "srt": Srt,
     "vtt": Vtt,
     "textgrid": TextGrid,
+    "ctm": Ctm,
+    "text": Text,
 }
 
 

@@ -24,6 +24,23 @@ class Styled(NamedTuple):
     style: str  # in rich's words, such as "bold red"
 
 
+class Tail(NamedTuple):
+    """Text that takes the room left over, and loses its beginning if that is too little."""
+
+    text: str
+
+    def fitted(self, columns: int) -> str:
+        from rich.cells import cell_len
+
+        whole = printable(self.text)
+        if cell_len(whole) <= columns:
+            return whole
+        text = whole[-columns:]
+        while text and cell_len(text) + 3 > columns:
+            text = text[1:]
+        return "..." + text
+
+
 class StatusLine:
     def __init__(self, delay: float = 0.0) -> None:
         """For the first `delay` seconds nothing is due, so a quick job never imports rich."""
@@ -36,7 +53,7 @@ class StatusLine:
     def due(self) -> bool:
         return self.enabled and time.monotonic() >= self._next
 
-    def show(self, *parts: str | Styled | Bar) -> None:
+    def show(self, *parts: str | Styled | Bar | Tail) -> None:
         """Draw these side by side. Bars shrink to fit."""
         from rich.console import Console, RenderableType
         from rich.live import Live
@@ -44,10 +61,16 @@ class StatusLine:
         from rich.table import Table
         from rich.text import Text
 
+        console = self._live.console if self._live else Console(stderr=True)
         line, cells = Table.grid(padding=(0, 2)), list[RenderableType]()
+        bar = _BAR // 3 if isinstance(parts[-1], Tail) else _BAR
         for part in parts:
-            if isinstance(part, Bar):
-                line.add_column(max_width=_BAR)
+            if isinstance(part, Tail):
+                used = sum(2 + (x.cell_len if isinstance(x, Text) else bar) for x in cells)
+                line.add_column(no_wrap=True)
+                cells += [Text(part.fitted(max(console.width - used - 1, 8)), "bold")]
+            elif isinstance(part, Bar):
+                line.add_column(max_width=bar)
                 colour = part.colour
                 cells += [ProgressBar(1, part.share, complete_style=colour, finished_style=colour)]
             else:
@@ -56,7 +79,7 @@ class StatusLine:
                 cells += [Text(printable(text), style)]
         line.add_row(*cells)
         self._live = self._live or Live(
-            console=Console(stderr=True),
+            console=console,
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,

@@ -144,7 +144,7 @@ def _events(shaded: Sequence[Axes], events: Sequence[Event], seconds: float) -> 
         return
     free, letter = -np.inf, seconds / 150  # about the width of one
     for event, (start, length) in zip(events, spans, strict=True):
-        text, middle = short(event.label or event.type, 16), start + length / 2
+        text, middle = short(event.text or event.label or event.type, 16), start + length / 2
         if middle - letter * len(text) / 2 >= free:
             upper.text(
                 middle, 1.03, text, ha="center", size=8, transform=upper.get_xaxis_transform()

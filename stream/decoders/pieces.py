@@ -1,0 +1,77 @@
+"""A CTC model's labels, and how they join into words."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from voxloom.stream.decoders.base import Layout
+
+_SPACES = {" ", "|", "<space>", "▁"}
+_MUTE = {"<s>", "</s>", "<pad>", "<eps>", "<sos/eos>", "[pad]", "[cls]", "[sep]"}
+_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's, for characters that it lacks
+_NUMBERED = re.compile(r"(.*?)[ \t]([0-9]{1,9})[ \t]*")
+
+
+class Piece(NamedTuple):
+    opens: bool  # whether it begins a word
+    data: bytes  # UTF-8, which may be part of a character
+
+
+class Vocabulary:
+    def __init__(self, labels: list[str] | str, blank: int, layout: Layout) -> None:
+        """The labels may leave the blank out, as NeMo's do."""
+        names = _read(labels, layout) if isinstance(labels, str) else list(labels)
+        if len(names) == layout.width - 1:
+            names.insert(blank, "")
+        if len(names) != layout.width:
+            told = f"the network gives {layout.width} scores a frame"
+            raise ValueError(f"there are {len(names)} labels, but {told}")
+        names[blank] = ""
+        if any(name in _SPACES or name.startswith("▁") for name in names):
+            marked = [(x in _SPACES or x[:1] == "▁", x.lstrip("▁")) for x in names]
+        else:  # BERT's pieces say what goes on. With no marks at all, each label is a word.
+            marked = [(not x.startswith("##"), x.removeprefix("##")) for x in names]
+        self.pieces = [Piece(opens, _spelling(text)) for opens, text in marked]
+
+    def words(self, tokens: Sequence[int]) -> list[tuple[str, int, int]]:
+        """Each word, with the places of its first token and its last."""
+        pieces = [self.pieces[token] for token in tokens]
+        edges = [0, *(at for at, piece in enumerate(pieces) if piece.opens), len(pieces)]
+        words = []
+        for start, stop in pairwise(edges):
+            if spelt := [at for at in range(start, stop) if pieces[at].data]:
+                data = b"".join(pieces[at].data for at in spelt)
+                words.append((data.decode(errors="replace"), spelt[0], spelt[-1]))
+        return words
+
+
+def _spelling(text: str) -> bytes:
+    if byte := _BYTE.fullmatch(text):
+        return bytes.fromhex(byte[1]).strip()
+    return b"" if text in _SPACES or text.lower() in _MUTE else text.encode()
+
+
+def _read(name: str, layout: Layout) -> list[str]:
+    """A `vocab.json`, or lines that each have a label, and perhaps its column."""
+    path = layout.locate(name)
+    try:
+        text = path.read_text("utf-8-sig")
+        if path.suffix.lower() == ".json":
+            columns = list(json.loads(text).items())
+        else:
+            lines = text.rstrip().split("\n")
+            lines = [line for line in lines if line]
+            numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
+            if len(numbered) < len(lines):  # SentencePiece puts a score after a tab
+                return [line.split("\t")[0].strip() or " " for line in lines]
+            columns = [(match[1].strip() or " ", int(match[2])) for match in numbered]
+        labels = {column: label for label, column in columns}
+        return [labels[column] for column in range(len(columns))]
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except KeyError as missing:
+        raise ValueError(f"{path} has no label for column {missing}") from None
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        raise ValueError(f"{path} is not a JSON object of labels and their columns") from None

@@ -1,0 +1,53 @@
+"""Cutting a transcript into subtitles that can be read in time."""
+
+from collections.abc import Iterator, Sequence
+
+from voxloom.stream import Word
+
+COLUMNS, SECONDS = 42, 7.0  # of a line and of a cue, as broadcasters commonly have them
+_PAUSE = 1.0  # seconds of silence that a cue never spans
+_STOPS = tuple(".?!,;:。、\uff1f\uff01\uff0c")
+
+
+def cues(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
+    """The start, the end, and one or two lines of each."""
+    start = 0
+    for at in range(1, len(words) + 1):
+        if at == len(words) or _gap(words, at) >= _PAUSE:
+            yield from _fitted(words[start:at])
+            start = at
+
+
+def _fitted(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
+    start, end, count = words[0].start, words[-1].end, len(words)
+    if (count == 1 or end - start <= SECONDS) and (lines := _lines([x.text for x in words])):
+        yield start, end, lines
+        return
+
+    def merit(at: int) -> float:
+        """A pause or a stop is the best place to cut. Without any, the middle is."""
+        return _gap(words, at) + words[at - 1].text.endswith(_STOPS) - abs(at / count - 0.5) / 2
+
+    at = max(range(max(count // 4, 1), count - count // 4), key=merit)
+    yield from _fitted(words[:at])
+    yield from _fitted(words[at:])
+
+
+def _gap(words: Sequence[Word], at: int) -> float:
+    return words[at].start - words[at - 1].end
+
+
+def _lines(texts: list[str]) -> list[str] | None:
+    """One, or two of about the same width. None if they do not fit."""
+    from rich.cells import cell_len  # late, as most runs write no subtitles
+
+    def width(lines: list[str]) -> int:
+        return max(map(cell_len, lines))
+
+    if len(texts) == 1 or width([" ".join(texts)]) <= COLUMNS:
+        return [" ".join(texts)]
+    if len(texts) > 2 * COLUMNS:
+        return None
+    pairs = ([" ".join(texts[:at]), " ".join(texts[at:])] for at in range(1, len(texts)))
+    best = min(pairs, key=width)
+    return best if width(best) <= COLUMNS else None
