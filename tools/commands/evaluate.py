@@ -1,4 +1,4 @@
-"""`voxloom evaluate`: compare the speech that a model finds with a reference."""
+"""`voxloom evaluate`: compare the speech or the words that a model finds with a reference."""
 
 import json
 import math
@@ -15,12 +15,11 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import Input, Settings, stamp, stream_ids
+from voxloom.stream.corpus.job import Settings, stamp, stream_ids
 from voxloom.stream.corpus.run import Job
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.annotations import AnnotationError
-from voxloom.tools.inputs.recordings import Inputs
-from voxloom.tools.inputs.references import SILENCES, References
+from voxloom.tools.inputs.references import SILENCES, References, Speech, Transcripts
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
@@ -30,6 +29,7 @@ from voxloom.tools.output.table import print_table
 from voxloom.tools.plot import timelines
 from voxloom.tools.scoring.corpus import Outputs, jobs_option, run_job
 from voxloom.tools.scoring.detection import Errors, Segments, compare, decode
+from voxloom.tools.scoring.error_rates import Counting
 
 THRESHOLDS = (0.01, 0.02, *(step / 20 for step in range(1, 20)), 0.98, 0.99)
 _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a warning
@@ -44,7 +44,8 @@ _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a w
     type=click.Path(exists=True, path_type=Path),
     multiple=True,
     required=True,
-    help="An RTTM, a file of Audacity's labels, a TextGrid, or a folder of them. May be repeated.",
+    help="For speech, an RTTM, Audacity's labels or a TextGrid. For words, also plain text, "
+    "Kaldi's text, a NeMo manifest, subtitles, CTM or CSV. Or a folder of them. May be repeated.",
 )
 @seconds_option("--collar", 0, "Leave out so much time, centred on each edge in the reference.")
 @click.option("--tier", "tiers", metavar="NAME", multiple=True, help="Read only these tiers.")
@@ -53,9 +54,10 @@ _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a w
     "ignored",
     metavar="LABEL",
     multiple=True,
-    default=SILENCES,
-    help=f"A label that is no speech. May be repeated.  [default: {', '.join(SILENCES)}]",
+    help="A label that is no speech, or a word to leave out. May be repeated.  "
+    f"[default for speech: {', '.join(SILENCES)}]",
 )
+@click.option("--normalize", is_flag=True, help="Compare words without case, punctuation or tags.")
 @click.option("--sweep", is_flag=True, help="Print the errors at every threshold that is tried.")
 @click.option("--plot", "picture", metavar="FILE", help="Draw them, to a .png, .svg or .pdf file.")
 @click.option(
@@ -71,6 +73,7 @@ def command(
     collar: float | None,
     tiers: tuple[str, ...],
     ignored: tuple[str, ...],
+    normalize: bool,
     sweep: bool,
     picture: str | None,
     style: str | None,
@@ -81,7 +84,10 @@ def command(
     jobs: int | None,
     **decoder: Any,
 ) -> None:
-    """Measure missed speech and false alarms, and find the best threshold.
+    """Measure a model's errors against a reference.
+
+    A speech detector gets its missed speech, its false alarms and its best threshold. A recogniser
+    gets its word and character error rates.
 
     Inputs are as for `voxloom score`. Each is paired with the reference that has its id.
 
@@ -89,40 +95,44 @@ def command(
     Examples:
       voxloom evaluate call.wav --reference labels.txt
       voxloom evaluate calls/ --reference calls.rttm --collar 0.25 --plot sweep.png
+      voxloom evaluate data/test --reference data/test/text --model vosk:FOLDER
     """
-    wanted = Settings(reading.raw, reading.channel, scores=True)
     inputs = reading.inputs(arguments)
-    try:
-        references = References(truth, inputs.found, tiers, ignored)
-    except AnnotationError as error:
-        inputs.fail(error)
-        sys.exit(1)
     if picture is not None:
         timelines.check(Path(picture))
-        inputs.lists += references.files
-        inputs.protect([Path(picture)])
     pipeline = precision.of_pipeline(load_pipeline(model, settings, decoder))
-    if pipeline.subject != "speech":
-        raise click.UsageError(f"{printable(pipeline.name)} finds no speech segments to evaluate")
+    name, words = printable(pipeline.name), pipeline.subject == "words"
+    if pipeline.subject not in ("speech", "words"):
+        raise click.UsageError(f"{name} finds no speech segments or words to evaluate")
+    if words and (collar or sweep or picture):
+        raise click.UsageError(f"{name} gives words: --collar, --sweep and --plot are for speech")
+    if normalize and not words:
+        raise click.UsageError(f"{name} gives no words to --normalize")
 
-    results = _Comparing(pipeline, references, collar or 0, inputs)
-    known = [  # one that is not there is left for scoring to report
-        each
-        for each in inputs.found
-        if not stamp(each.source) or results.knows(each, stream_ids(each.id, 1, reading.channel)[0])
-    ]
-    run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [results])
-    if references.left_out:
-        labels = ", ".join(f"{n:,} of {x!r}" for x, n in references.left_out.most_common())
-        report("note", printable(f"these labels count as no speech (see --ignore): {labels}"))
-    if results.files:
-        if style == "jsonl":
-            for line in _lines(results):
-                click.echo(json.dumps(line))
+    def score(references: References[Any], sink: Sink) -> None:
+        inputs.lists += references.files
+        inputs.protect([Path(picture)] if picture else [])
+        known = [  # one that is not there is left for scoring to report
+            each
+            for each in inputs.found
+            if not stamp(each.source)
+            or references.truth(each, stream_ids(each.id, 1, reading.channel)[0]) is not None
+        ]
+        wanted = Settings(reading.raw, reading.channel, scores=not words)
+        run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [sink])
+
+    labels = {label.casefold() for label in ignored or (() if words else SILENCES)}
+    try:
+        if words:
+            counts = Counting(Transcripts(truth, inputs, tiers), labels, normalize)
+            score(counts.references, counts)
+            counts.show(jsonl=style == "jsonl")
         else:
-            _show(results, sweep)
-        if picture:
-            _draw(results, Path(picture))
+            results = _Comparing(pipeline, Speech(truth, inputs, tiers, labels), collar or 0)
+            score(results.references, results)
+            _report(results, style == "jsonl", sweep, picture)
+    except AnnotationError as error:
+        inputs.fail(error)
     if inputs.failures:
         sys.exit(1)
 
@@ -132,11 +142,9 @@ class _Comparing(Sink):
     """Keeps an input's scores until it ends, and then decodes them at every threshold."""
 
     pipeline: Pipeline
-    references: References
+    references: Speech
     collar: float
-    inputs: Inputs
     files: dict[str, Errors] = field(default_factory=dict)  # at the threshold in use
-    _truths: dict[str, Segments] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         settings: Any = self.pipeline.stage_at(self.pipeline.rates[-1]).decoder
@@ -147,15 +155,6 @@ class _Comparing(Sink):
     def best(self) -> float:
         """Of equals, the nearest to the one in use."""
         return min(self.sweep, key=lambda x: (round(self.sweep[x].rate, 9), abs(x - self.own)))
-
-    def knows(self, each: Input, id: str) -> bool:
-        """Whether a stream has a reference. If not, that is reported."""
-        try:
-            if id not in self._truths:
-                self._truths[id] = self.references.speech(each, id)
-        except (AnnotationError, OSError) as error:
-            self.inputs.fail(error)
-        return id in self._truths
 
     def begin(self, started: Started) -> None:
         self._started, self._stage = started, self.pipeline.stage_at(started.rate)
@@ -168,11 +167,12 @@ class _Comparing(Sink):
 
     def end(self, end: End) -> None:
         for id, pieces in zip(self._started.ids, self._scores, strict=True):
-            if not end.error and self.knows(self._started.input, id):
-                self._add(id, np.concatenate(pieces), end.seconds)
+            truth = None if end.error else self.references.truth(self._started.input, id)
+            if truth is not None:
+                self._add(id, truth, np.concatenate(pieces), end.seconds)
 
-    def _add(self, id: str, scores: Array, seconds: float) -> None:
-        truth, stage = self._truths.pop(id), self._stage
+    def _add(self, id: str, truth: Segments, scores: Array, seconds: float) -> None:
+        stage = self._stage
         if (last := max((end for _, end in truth), default=-math.inf)) > seconds + _OVERRUN:
             told = f"its reference goes on to {last:.2f} s, but only {seconds:.2f} s have audio"
             warnings.warn(f"{id}: {told}, and are compared", stacklevel=2)
@@ -182,6 +182,21 @@ class _Comparing(Sink):
             self.sweep[threshold] += errors
             if threshold == self.own:
                 self.files[id] = errors
+
+
+def _report(results: _Comparing, jsonl: bool, sweep: bool, picture: str | None) -> None:
+    if left_out := results.references.left_out:
+        labels = ", ".join(f"{n:,} of {x!r}" for x, n in left_out.most_common())
+        report("note", printable(f"these labels count as no speech (see --ignore): {labels}"))
+    if not results.files:
+        return
+    if jsonl:
+        for line in _lines(results):
+            click.echo(json.dumps(line))
+    else:
+        _show(results, sweep)
+    if picture:
+        _draw(results, Path(picture))
 
 
 def _lines(results: _Comparing) -> Iterator[dict[str, object]]:

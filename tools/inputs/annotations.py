@@ -28,16 +28,21 @@ class Interval(NamedTuple):
     tier: str | None = None
 
 
-def read(path: Path) -> dict[str | None, list[Interval]]:
-    """The intervals of each recording. Only RTTM names them: any other is under None."""
+def text_of(path: Path, errors: str) -> str:
+    """Raises ValueError."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
+    if data.startswith(b"ooBinaryFile"):
+        raise ValueError("it is binary: in Praat, use Save as text file")
+    return data.decode(json.detect_encoding(data), errors)  # Praat saves UTF-16
+
+
+def read(path: Path) -> dict[str | None, list[Interval]]:
+    """The intervals of each recording. Only RTTM names them: any other is under None."""
     try:
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
-        if data.startswith(b"ooBinaryFile"):
-            raise ValueError("it is binary: in Praat, use Save as text file")
-        text = data.decode(json.detect_encoding(data), "backslashreplace")  # Praat saves UTF-16
+        text = text_of(path, "backslashreplace")
         if path.suffix.lower() == ".textgrid" or "ooTextFile" in text[:99]:
             return {None: list(_textgrid(text))}
         lines = [

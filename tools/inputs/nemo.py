@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from voxloom.stream.audio.spans import Span
 from voxloom.stream.corpus.job import Input, segment_name
@@ -24,22 +25,23 @@ def read_manifest(manifest: Path, fail: Callable[[object], None]) -> list[Input]
         return []
     for where, line in lines:
         try:
-            found.append(_entry(line, manifest))
+            fields = json.loads(os.fsencode(line).decode("utf-8", "surrogateescape"))
+            found.append(input_of(fields, manifest))
         except (json.JSONDecodeError, RecursionError):
             fail(f"{where}: not valid JSON")
         except ValueError as fault:
             fail(f"{where}: {fault}")
     counts = Counter(each.source for each in found)
     return [
-        replace(each, id=_name(each.id, each.span))
+        replace(each, id=span_id(each.id, each.span))
         if each.span and (each.span.start or counts[each.source] > 1)
         else each
         for each in found
     ]
 
 
-def _entry(line: str, manifest: Path) -> Input:
-    fields = json.loads(os.fsencode(line).decode("utf-8", "surrogateescape"))
+def input_of(fields: Any, manifest: Path) -> Input:
+    """Raises ValueError."""
     name = fields.get("audio_filepath") if isinstance(fields, dict) else None
     if not name or not isinstance(name, str):
         raise ValueError('expected an object with a path in "audio_filepath"')
@@ -50,7 +52,7 @@ def _entry(line: str, manifest: Path) -> Input:
     return Input(path.stem, path, span if start or length else None)
 
 
-def _name(stem: str, span: Span) -> str:
+def span_id(stem: str, span: Span) -> str:
     return (
         segment_name(stem, span.start, span.end)
         if span.end

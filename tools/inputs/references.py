@@ -1,72 +1,100 @@
 """The truth that `voxloom evaluate` compares with, and which part of it belongs to which input."""
 
 import functools
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from voxloom.stream.corpus.job import Input
-from voxloom.tools.common import printable, report
-from voxloom.tools.inputs import annotations
-from voxloom.tools.inputs.annotations import AnnotationError
+from voxloom.tools.common import describe, printable, report
+from voxloom.tools.inputs import annotations, transcripts
+from voxloom.tools.inputs.annotations import AnnotationError, Interval
 from voxloom.tools.inputs.ids import as_text, token
+from voxloom.tools.inputs.recordings import Inputs
 
 SILENCES = ("sil", "<sil>", "sp", "silence", "silent", "non-speech", "nonspeech")
-_SUFFIXES = (".rttm", ".textgrid", ".audacity", ".txt")
+_PAUSES = ("sil", "<sil>", "sp", "<eps>")  # as aligners put them among a TextGrid's words
+
+T = TypeVar("T")
 
 
-class References:
-    """A recording is found by its id in an RTTM, or else by the name of a file of its own."""
+class References(Generic[T]):
+    """A recording is found by its id in a file with ids, or else by the name of its own file."""
+
+    _content: str  # what a recording lacks if its file is empty
 
     def __init__(
         self,
         arguments: Sequence[Path],
-        inputs: Sequence[Input],
+        inputs: Inputs,
         tiers: Collection[str],
-        ignored: Collection[str],
+        read: Callable[[Path], dict[str | None, list[Interval]]],
     ) -> None:
-        self._tiers, self._ignored = set(tiers), {label.casefold() for label in ignored}
-        self._read = functools.cache(annotations.read)
+        self._tiers, self._read, self._fail = set(tiers), functools.cache(read), inputs.fail
         self._places = defaultdict[str, dict[Path, None]](dict)  # files, by the ids in them
         self._named = defaultdict[str, dict[Path, None]](dict)  # and by their own names
-        self._short = Counter(each.id.rpartition("/")[2] for each in inputs)
-        self._ids = {token(each.id) for each in inputs}
+        self._short = Counter(each.id.rpartition("/")[2] for each in inputs.found)
+        self._ids = {token(each.id) for each in inputs.found}
+        self._truths: dict[str, T | None] = {}
         self.files: list[Path] = []
-        self.left_out = Counter[str]()  # intervals, by their label
         for top in arguments:
-            for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
-                name = path.relative_to(top) if top.is_dir() else Path(path.name)
-                hidden = any(part.startswith(".") for part in name.parts)
-                if path == top or (path.suffix.lower() in _SUFFIXES and not hidden):
-                    self._add(path, name, now=path == top or path.suffix.lower() == ".rttm")
+            if not top.is_dir():
+                self._add(top, Path(top.name), [id for id in self._read(top) if id])
+                continue
+            for path in self._search(top):
+                if not any(part.startswith(".") for part in path.relative_to(top).parts):
+                    self._add(path, path.relative_to(top), self._ids_in(path))
         # One input and one file with no ids need no names to be paired.
-        self._lone = len(inputs) == 1 and self.files == [*arguments][:1] and not self._places
+        lone = len(inputs.found) == 1 and self.files == [*arguments][:1]
+        self._lone = lone and not self._places
 
-    def _add(self, path: Path, name: Path, now: bool) -> None:
-        """A folder's other files are read when they are wanted: it may hold any text."""
+    def truth(self, each: Input, id: str) -> T | None:
+        """Of one of an input's streams. If it has none, that is reported, once."""
+        if id not in self._truths:
+            try:
+                self._truths[id] = self._meaning(*self._intervals(each, id))
+            except (AnnotationError, OSError) as error:
+                self._truths[id] = None
+                self._fail(error)
+        return self._truths[id]
+
+    def _search(self, folder: Path) -> list[Path]:
+        raise NotImplementedError
+
+    def _ids_in(self, path: Path) -> list[str]:
+        """Of a file that was found in a folder, which may hold any text."""
+        raise NotImplementedError
+
+    def _candidates(self, key: str) -> list[Path]:
+        raise NotImplementedError
+
+    def _meaning(self, path: Path, intervals: list[Interval]) -> T:
+        raise NotImplementedError
+
+    def _add(self, path: Path, name: Path, ids: list[str]) -> None:
         self.files.append(path)
-        ids = [id for id in self._read(path) if id] if now else []
         for id in ids:
             self._places[id][path] = None
         if not ids or (len(ids) == 1 and ids[0] not in self._ids):
             full, stem = (token(as_text(x)) for x in (str(name.with_suffix("")), name.stem))
             self._named[full if full in self._ids else stem][path] = None
 
-    def speech(self, each: Input, id: str) -> list[tuple[float, float]]:
-        """Of one of an input's streams. Raises AnnotationError or OSError."""
+    def _intervals(self, each: Input, id: str) -> tuple[Path, list[Interval]]:
         path, key = self._find(each, id)
         found = self._read(path)
         intervals = found[key] if key in found else next(iter(found.values()))
-        if not intervals and None in found:
-            report("note", printable(f"{path} is empty, so {each.name} is taken to have no speech"))
+        if None in found and not intervals:
+            told = f"{path} is empty, so {each.name} is taken to have no {self._content}"
+            report("note", printable(told))
         tiers = dict.fromkeys(interval.tier for interval in intervals if interval.tier is not None)
         if self._tiers and tiers:
             if self._tiers.isdisjoint(tiers):
                 listed = ", ".join(map(repr, tiers))
                 raise AnnotationError(f"{path}: no tier has that name: it has {listed}")
             intervals = [interval for interval in intervals if interval.tier in self._tiers]
-        self.left_out.update(x.label for x in intervals if x.label.casefold() in self._ignored)
-        return [(x.start, x.end) for x in intervals if x.label.casefold() not in self._ignored]
+        return path, intervals
 
     def _find(self, each: Input, id: str) -> tuple[Path, str]:
         keys = [id]
@@ -74,9 +102,7 @@ class References:
             keys.append(id.rpartition("/")[2])
             keys += [as_text(Path(each.source).name)] if id == each.id and not each.span else []
         for key in map(token, keys):
-            paths = [*(self._places.get(key) or self._named.get(key, {}))]
-            # Beside a reference in another format, a .txt is likely to be a transcript.
-            paths = [path for path in paths if path.suffix.lower() != ".txt"] or paths
+            paths = self._candidates(key)
             if len(paths) > 1:
                 raise AnnotationError(f"{each.name}: both {paths[0]} and {paths[1]} have {key!r}")
             if paths:
@@ -87,3 +113,77 @@ class References:
         raise AnnotationError(
             f"{each.name}: no reference has the id {token(id)!r}; the first ids there are {known}"
         )
+
+
+class Speech(References[list[tuple[float, float]]]):
+    """When somebody speaks."""
+
+    _content = "speech"
+
+    def __init__(
+        self,
+        arguments: Sequence[Path],
+        inputs: Inputs,
+        tiers: Collection[str],
+        ignored: Collection[str],
+    ) -> None:
+        super().__init__(arguments, inputs, tiers, annotations.read)
+        self._ignored = ignored
+        self.left_out = Counter[str]()  # intervals, by their label
+
+    def _search(self, folder: Path) -> list[Path]:
+        suffixes = ".rttm", ".textgrid", ".audacity", ".txt"
+        return [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in suffixes]
+
+    def _ids_in(self, path: Path) -> list[str]:
+        return [id for id in self._read(path) if id] if path.suffix.lower() == ".rttm" else []
+
+    def _candidates(self, key: str) -> list[Path]:
+        paths = [*(self._places.get(key) or self._named.get(key, {}))]
+        # Beside a reference in another format, a .txt is likely to be a transcript.
+        return [path for path in paths if path.suffix.lower() != ".txt"] or paths
+
+    def _meaning(self, path: Path, intervals: list[Interval]) -> list[tuple[float, float]]:
+        self.left_out.update(x.label for x in intervals if x.label.casefold() in self._ignored)
+        return [(x.start, x.end) for x in intervals if x.label.casefold() not in self._ignored]
+
+
+class Transcripts(References[str]):
+    """What is said."""
+
+    _content = "words"
+
+    def __init__(self, arguments: Sequence[Path], inputs: Inputs, tiers: Collection[str]) -> None:
+        super().__init__(arguments, inputs, tiers, transcripts.TranscriptReader(inputs.found))
+
+    def _search(self, folder: Path) -> list[Path]:
+        if (folder / "wav.scp").exists() and (folder / "text").is_file():
+            return [folder / "text"]  # Kaldi keeps copies of it in the folders below
+        return [
+            path
+            for path in sorted(folder.rglob("*"))
+            if path.suffix.lower() in transcripts.SUFFIXES or path.name in transcripts.NAMES
+            if path.is_file()
+        ]
+
+    def _ids_in(self, path: Path) -> list[str]:
+        try:
+            return [id for id in self._read(path) if id]
+        except (AnnotationError, OSError) as error:
+            if token(as_text(path.stem)) not in self._short:  # else it is that input's error
+                report("note", printable(f"left out {describe(error)}"))
+            return []
+
+    def _candidates(self, key: str) -> list[Path]:
+        """None is preferred: it might be what a model wrote, and would show no errors."""
+        return [*(self._places.get(key, {}) | self._named.get(key, {}))]
+
+    def _meaning(self, path: Path, intervals: list[Interval]) -> str:
+        tiers = [*dict.fromkeys(x.tier for x in intervals if x.label and x.tier is not None)]
+        if len(tiers) > 1 and not self._tiers:
+            if not (chosen := [tier for tier in tiers if re.search(r"\bwords?$", tier, re.I)]):
+                listed = ", ".join(map(repr, tiers))
+                raise AnnotationError(f"{path}: say with --tier which of {listed} has the words")
+            intervals = [interval for interval in intervals if interval.tier in chosen]
+        intervals = sorted(intervals, key=lambda interval: interval.start)
+        return " ".join(x.label for x in intervals if x.tier is None or x.label not in _PAUSES)

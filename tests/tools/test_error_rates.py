@@ -1,0 +1,146 @@
+"""`voxloom evaluate` with a model that gives words."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+from support import ctc
+from support.commands import run
+from support.data import package
+from voxloom.tools.scoring.error_rates import Edits, edits, normalized
+
+HEARD = {"a1": "the cat sat" + "." * 9 + "on a mat", "yes": "yes it is"}
+SAID = {"a1": "the cat sat on the red mat", "yes": "yes is"}
+A, YES = SAID.values()
+
+
+@pytest.fixture(autouse=True)
+def _corpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ctc.write_model(tmp_path)
+    Path("talks").mkdir()
+    for id, text in HEARD.items():
+        soundfile.write(f"talks/{id}.wav", ctc.spoken(text), ctc.RATE)
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def evaluate(reference, *options, inputs="talks", status=0):
+    arguments = inputs, "--reference", reference, "-m", "tones.toml", "-j", 1, *options
+    return run("evaluate", *arguments, status=status)
+
+
+def references(*arguments, **options):
+    lines = map(json.loads, evaluate(*arguments, "-f", "jsonl", **options).stdout.splitlines())
+    return {line["id"]: line["reference"] for line in lines if line["type"] == "file"}
+
+
+def test_the_figures_equal_jiwers():
+    jiwer, random = package("jiwer"), np.random.default_rng(0)
+    pairs = [
+        [random.choice(["a", "an", "né", "A", "말"], random.integers(12)).tolist() for _ in "rh"]
+        for _ in range(200)
+    ]
+    for some in [[pair] for pair in pairs] + [pairs]:
+        texts = [[" ".join(pair[side]) for pair in some] for side in (0, 1)]
+        own, peer = sum((edits(*pair) for pair in some), Edits()), jiwer.process_words(*texts)
+        assert (own.wer, own.cer) == (peer.wer, jiwer.cer(*texts))
+        for name in "substitutions", "deletions", "insertions":
+            assert getattr(own, name) == getattr(peer, name)
+
+
+def test_the_table():
+    write({"text": f"a1 {A}\nyes {YES}\n"})
+    assert evaluate("text").stdout == (
+        "id     words  substituted  deleted  inserted     WER     CER\n"
+        "a1         7            1        1         0  28.57%  26.92%\n"
+        "yes        2            0        0         1  50.00%  50.00%\n"
+        "all 2      9            1        1         1  33.33%  31.25%\n"
+        "\nThe word error rate is 33.33%, and the character error rate is 31.25%.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("reference", "files"),
+    [
+        ("ref.txt", {"ref.txt": f"\ufeffyes\t{YES} \r\n\r\na1  {A}\r\nother x\r\n"}),
+        ("ref.txt", {"ref.txt": f"a1.wav {A}\nyes.wav {YES}".encode("utf-16")}),
+        ("d", {"d/text": f"a1 {A}\nyes {YES}", "d/wav.scp": "", "d/split/text": "a1 x"}),
+        ("talks", {"talks/a1.txt": A.replace(" on", "\non"), "talks/yes.lab": YES}),
+        ("talks", {"talks/a1.txt": f"a1 {A}", "talks/yes.txt": YES, "talks/x.json": "{\n}"}),
+        ("talks", {"talks/1-2.trans.txt": f"a1 {A}\nyes {YES}", "talks/README.txt": "Hello."}),
+        ("ref", {"ref": f"<s> {A} </s> (a1)\n{YES} (yes)\n"}),
+        ("r.csv", {"r.csv": f'File_name;Text\ntalks/a1.wav;"{A}"\n;\nyes.wav;{YES}\n'}),
+        ("r.tsv", {"r.tsv": f'client\tpath\tsentence\n"x\ta1.mp3\t{A}\ny\tyes.mp3\t{YES}\n'}),
+        ("r.tsv", {"r.tsv": f"a1\t{A}\nyes\t{YES}\n"}),
+        (
+            "r",
+            {
+                "r/a1.vtt": f"WEBVTT\n\nNOTE x\n\none\n00:01.000 --> 00:02.000\n<v Al>{A}</v>\n",
+                "r/yes.txt": "1.0\t2.0\tis\n0.0\t1.0\tyes\n",
+            },
+        ),
+    ],
+)
+def test_references_as_people_have_them(reference, files):
+    write(files)
+    assert references(reference) == SAID
+
+
+@pytest.mark.parametrize("style", ["text", "jsonl", "csv", "ctm", "srt", "vtt", "textgrid"])
+def test_what_score_writes_is_a_reference(style):
+    run("score", "talks", "-m", "tones.toml", "-j", 1, "-f", style, "-o", "out/")
+    assert references("out") == {"a1": "the cat sat on a mat", "yes": "yes it is"}
+
+
+def test_a_nemo_manifest_is_both_the_inputs_and_their_reference():
+    lines = [
+        {"audio_filepath": "a1.wav", "offset": 1.5, "duration": 1.3, "text": "on the red mat"},
+        {"audio_filepath": "a1.wav", "duration": 1.5, "text": "the cat sat"},
+        {"audio_filepath": "yes.wav", "duration": 0.9, "text": YES},
+    ]
+    write({"talks/m.json": "\n".join(map(json.dumps, lines))})
+    found = references("talks/m.json", inputs="talks/m.json")
+    assert list(found.values()) == [line["text"] for line in lines]
+    assert references("talks/m.json") == SAID
+
+
+def test_case_and_punctuation_count_unless_normalised():
+    write({"truth.txt": "Yes, [noise] it is."})
+    strict = evaluate("truth.txt", inputs="talks/yes.wav")
+    assert "rate is 75.00%" in strict.stdout
+    assert "with --normalize, the word error rate is 0.00%" in strict.stderr
+    assert references("truth.txt", "--normalize", inputs="talks/yes.wav") == {"yes": "yes it is"}
+    assert (
+        references("truth.txt", "--ignore=[NOISE]", inputs="talks/yes.wav")["yes"] == "Yes, it is."
+    )
+    assert normalized(["'It\u2019s", "ill-made,'", "cafe\u0301"]) == ["it's", "ill", "made", "café"]
+
+
+@pytest.mark.parametrize(
+    ("reference", "files", "cause"),
+    [
+        ("text", {"text": "a1 x\nb y"}, "no reference has the id 'yes'"),
+        ("text", {"text": "yes x\nyes y"}, "text: line 2: the id 'yes' is given again"),
+        ("r.txt", {"r.txt": b"caf\xe9"}, "r.txt: it is not UTF-8"),
+        ("r.rttm", {"r.rttm": "SPEAKER yes 1 0 1"}, "an RTTM has no words"),
+        ("r.json", {"r.json": '{"audio_filepath": "yes.wav"}'}, 'line 1: expected the words in "t'),
+        ("r.csv", {"r.csv": "id,text\nyes,one, two"}, "line 2: expected 2 columns"),
+        ("r.srt", {"r.srt": "yes"}, "no cue"),
+        ("r", {"r/yes.txt": "x", "r/out.ctm": "yes 1 0 1 x"}, "both r/out.ctm and r/yes.txt"),
+    ],
+)
+def test_a_reference_that_cannot_be_used_is_named(reference, files, cause):
+    write(files)
+    assert cause in evaluate(reference, inputs="talks/yes.wav", status=1).stderr
+
+
+def test_the_options_of_speech_are_refused():
+    assert "are for speech" in evaluate("talks", "--sweep", status=2).stderr

@@ -1,0 +1,123 @@
+"""How well words are recognised: the edits that lead from a reference to what was heard."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, astuple, dataclass, field
+
+import click
+
+from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.tools.common import report
+from voxloom.tools.inputs.references import Transcripts
+from voxloom.tools.output.sinks import Sink, Started
+from voxloom.tools.output.table import print_table
+
+_TAG = re.compile(r"\[[^\[\]]*\]|<[^<>]*>")  # such as [noise] and <unk>
+_STRAY_APOSTROPHE = re.compile(r"(?<!\w)'|'(?!\w)")
+
+
+@dataclass(frozen=True)
+class Edits:
+    words: int = 0  # of the reference, as are the characters
+    substitutions: int = 0
+    deletions: int = 0
+    insertions: int = 0
+    characters: int = 0
+    character_errors: int = 0
+
+    def __add__(self, other: "Edits") -> "Edits":
+        return Edits(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def wer(self) -> float:
+        """With no word to get right, it is the count of those inserted."""
+        return (self.substitutions + self.deletions + self.insertions) / (self.words or 1)
+
+    @property
+    def cer(self) -> float:
+        return self.character_errors / (self.characters or 1)
+
+
+def edits(truth: Sequence[str], heard: Sequence[str]) -> Edits:
+    """Of two lists of words. The spaces between them count as characters."""
+    from rapidfuzz.distance import Levenshtein
+
+    numbers = {word: number for number, word in enumerate({*truth, *heard})}  # hashes may collide
+    steps = Levenshtein.editops([numbers[x] for x in truth], [numbers[x] for x in heard])
+    kinds, text = Counter(step.tag for step in steps), " ".join(truth)
+    counts = kinds["replace"], kinds["delete"], kinds["insert"]
+    return Edits(len(truth), *counts, len(text), Levenshtein.distance(text, " ".join(heard)))
+
+
+def normalized(words: Sequence[str]) -> list[str]:
+    """In lower case, with no tags, and no punctuation but an apostrophe inside a word."""
+    text = unicodedata.normalize("NFKC", _TAG.sub(" ", " ".join(words))).lower()
+    text = _STRAY_APOSTROPHE.sub(" ", text.replace("\u2019", "'"))
+    return "".join(
+        " " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in text
+    ).split()
+
+
+@dataclass
+class Counting(Sink):
+    """Joins each stream's transcripts, and counts their errors when it ends."""
+
+    references: Transcripts
+    ignored: Collection[str]  # words that neither side keeps, in lower case
+    normalize: bool
+    files: dict[str, tuple[Edits, str, str]] = field(default_factory=dict)  # with both texts
+    _lenient: Edits = field(default_factory=Edits)  # of all, were they normalised
+
+    def begin(self, started: Started) -> None:
+        self._started, self._heard = started, [list[str]() for _ in started.ids]
+
+    def take(self, entry: Piece | Clip) -> None:
+        if isinstance(entry, Piece):
+            self._heard[entry.stream] += [event.text for event in entry.events if event.text]
+
+    def end(self, end: End) -> None:
+        for id, heard in zip(self._started.ids, self._heard, strict=True):
+            if (
+                not end.error
+                and (said := self.references.truth(self._started.input, id)) is not None
+            ):
+                sides = [self._words(said), self._words(" ".join(heard))]
+                plain = list(map(normalized, sides))
+                truth, found = plain if self.normalize else sides
+                own = edits(truth, found)
+                self.files[id] = own, " ".join(truth), " ".join(found)
+                self._lenient += own if plain == [truth, found] else edits(*plain)
+
+    def _words(self, text: str) -> list[str]:
+        return [word for word in text.split() if word.casefold() not in self.ignored]
+
+    def show(self, jsonl: bool) -> None:
+        if not self.files:
+            return
+        total, count = sum((own for own, _, _ in self.files.values()), Edits()), len(self.files)
+        if jsonl:
+            for id, (own, truth, found) in self.files.items():
+                texts = {"reference": truth, "text": found}
+                click.echo(json.dumps({"type": "file", "id": id, **_figures(own), **texts}))
+            click.echo(json.dumps({"type": "total", **_figures(total)}))
+        else:
+            rows = [(id, own) for id, (own, _, _) in self.files.items()]
+            rows += [(f"all {count:,}", total)] * (count > 1)
+            heading = ["id", "words", "substituted", "deleted", "inserted", "WER", "CER"]
+            cells = [
+                [id, *(f"{n:,}" for n in astuple(x)[:4]), f"{x.wer:.2%}", f"{x.cer:.2%}"]
+                for id, x in rows
+            ]
+            print_table([heading, *cells], "<>")
+            rates = f"{total.wer:.2%}, and the character error rate is {total.cer:.2%}"
+            click.echo(f"\nThe word error rate is {rates}.")
+        if self._lenient.wer < total.wer:
+            lower = f"with --normalize, the word error rate is {self._lenient.wer:.2%}"
+            report("note", f"case and punctuation count as errors: {lower}")
+
+
+def _figures(own: Edits) -> dict[str, float]:
+    return asdict(own) | {"wer": own.wer, "cer": own.cer}
