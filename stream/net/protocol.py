@@ -21,7 +21,10 @@ from voxloom.stream.results import Event, Widths
 
 VERSION = 1
 MAX_MESSAGE = 1 << 20  # bytes, of a message to a server
-MAX_SNAPSHOT = MAX_MESSAGE - (1 << 17)  # one that surely fits in an `open`, beside its head
+MAX_INLINE = MAX_MESSAGE - (1 << 17)  # a snapshot that surely fits in an `open`, beside its head
+MAX_STATE = 256 << 20  # bytes of one stream's memories, in all its stages
+MAX_SNAPSHOT = 2 * MAX_STATE  # which leaves room for decoders and utterances
+PIECE = 1 << 18  # bytes of a snapshot that travels in pieces
 MAX_ID = 256  # bytes of UTF-8
 MAX_SETTINGS = 1 << 16  # bytes of JSON, in one change
 MIN_TOKEN = 16  # bytes
@@ -57,11 +60,26 @@ class Error(Message):
     epoch: int | None = None
 
 
+# Either way.
+
+
+class Fetch(Message):
+    epoch: U32
+    start: Count
+
+
+class Piece(Message):
+    """The body is `PIECE` bytes of a snapshot, or the rest of it."""
+
+    epoch: U32
+    start: Count
+
+
 # From a client to a worker.
 
 
-class Hello(Message):
-    pass
+class Hello(Message, omit_defaults=True):
+    knows: list[Word] = []  # the types of message that a worker sends only to those who name them
 
 
 class Ping(Message):
@@ -83,6 +101,7 @@ class Open(Message):
     frames: Count = 0
     settings: dict[str, Any] | None = None  # decoder keys
     want: list[Word] | None = None
+    size: Count = 0  # of the snapshot, if the body is only its start
 
 
 class Configure(Message):
@@ -133,6 +152,14 @@ class Opened(Message):
 class Configured(Message):
     epoch: int
     refusal: str | None = None  # with which the stream goes on as before
+
+
+class Saved(Message):
+    """A snapshot waits to be fetched. It follows the results that came before this message."""
+
+    epoch: int
+    offset: int
+    size: int
 
 
 class Results(Message, omit_defaults=True):
@@ -245,9 +272,11 @@ def _floats_in(_: type, text: Any) -> Array:
 
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_floats_out)
-TO_WORKER = msgspec.json.Decoder(Hello | Ping | Open | Configure | Audio | Close | Bye)
+TO_WORKER = msgspec.json.Decoder(
+    Hello | Ping | Open | Configure | Audio | Close | Bye | Fetch | Piece
+)
 FROM_WORKER = msgspec.json.Decoder(
-    Pong | Opened | Configured | Results | Error, dec_hook=_floats_in
+    Pong | Opened | Configured | Results | Saved | Fetch | Piece | Error, dec_hook=_floats_in
 )
 FROM_CLIENT = msgspec.json.Decoder(List)
 FROM_MEMBER = msgspec.json.Decoder(Announce)
@@ -292,6 +321,10 @@ def table(body: memoryview, record: np.dtype[Any], count: int) -> tuple[Array, m
 
 def malformed(cause: str) -> StreamError:
     return StreamError("message", f"bad message: {cause}")
+
+
+def too_large(size: int) -> str:
+    return f"it has {size >> 20:,} MiB, and a server can move {MAX_SNAPSHOT >> 20} MiB"
 
 
 def refusal(error: StreamError, epoch: int | None = None) -> bytes:

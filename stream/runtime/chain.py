@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.backend import offsets
 from voxloom.stream.build import validation
 from voxloom.stream.build.parts import Part, routed
 from voxloom.stream.build.stages import Stage
@@ -218,6 +219,11 @@ def fingerprint(parts: Sequence[Part], rate: int) -> bytes:
         return parts[0].at(rate).fingerprint
     described = [(x.name, x.when, x.pre_roll, x.at(rate).fingerprint) for x in parts]
     return hashlib.sha256(msgspec.json.encode(described)).digest()[:16]
+
+
+def state_size(parts: Sequence[Part], rate: int) -> int:
+    """The bytes of a stream's memories, with every stage running."""
+    return sum(offsets(part.at(rate).model.graph)[1] for part in parts)
 
 
 def _widths(parts: Sequence[Part], rate: int) -> Widths:

@@ -149,6 +149,9 @@ def message_seeds():
             *map(protocol.encode, (protocol.Ping(), protocol.Close(1), protocol.Bye())),
         ]
         yield BREAK.join(dialogue)
+    opening = protocol.encode(protocol.Open(1, "a", size=len(body)), body[:16])
+    rest = protocol.encode(protocol.Piece(1, 16), body[16:]), protocol.encode(protocol.Fetch(1, 0))
+    yield BREAK.join([protocol.encode(protocol.Hello(["saved"])), opening, *rest])
 
 
 TARGETS = {

@@ -137,6 +137,57 @@ def audio_message(*chunks, floats=False):
     return protocol.encode(protocol.Audio(len(chunks), floats), *table, *(c[2] for c in chunks))
 
 
+class Peer:
+    """A client of a worker's `Service`, with no sockets between them."""
+
+    def __init__(self, service, name, knows=()):
+        self.service, self.token = service, name.encode().ljust(16, b".")
+        self.scores, self.events, self.saved, self.ended = {}, {}, {}, []
+        self.offsets = {}
+        self.say(protocol.Hello([*knows]))
+
+    def post(self, message, body=b"", now=0):
+        data = message if isinstance(message, bytes) else protocol.encode(message, body)
+        self.service.receive(self.token, [data], now)
+
+    def say(self, message, body=b""):
+        self.post(message, body)
+        return self.hear()
+
+    def hear(self):
+        """Run the worker dry. Results are recorded, and the other answers returned."""
+        self.service.step()
+        while self.service.behind:
+            self.service.step()
+        outbox, others = self.service.outbox, []
+        self.service.outbox = [each for each in outbox if each[0] != self.token]
+        for data in [data for token, data in outbox if token == self.token]:
+            message, body = protocol.decode(data, protocol.FROM_WORKER)
+            self._record(message, body) if isinstance(message, protocol.Results) else others.append(
+                message
+            )
+        return others
+
+    def _record(self, message, body):
+        rows, body = protocol.table(body, protocol.ROW, message.count)
+        for epoch, frames, *_ in rows.tolist():
+            size = frames * message.width * 4
+            self.scores[epoch], body = self.scores.get(epoch, b"") + body[:size], body[size:]
+        body = body[int(rows["samples"].sum()) * 4 :]
+        for epoch, _, _, saved, offset in rows.tolist():
+            self.offsets[epoch] = offset
+            if saved:
+                self.saved[epoch], body = bytes(body[:saved]), body[saved:]
+        assert not len(body)
+        for epoch, event in message.events:
+            self.events.setdefault(epoch, []).append(event)
+        self.ended += message.ended
+
+    def open(self, epoch=1, id="call", snapshot=b"", **fields):
+        (answer,) = self.say(protocol.Open(epoch, id, **fields), snapshot)
+        return answer
+
+
 class Raw:
     """A session with a worker, with nothing done for it."""
 

@@ -13,12 +13,12 @@ from itertools import islice
 import zmq
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.net import protocol
+from voxloom.stream.net import pieces, protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.placement import Placement
 from voxloom.stream.net.client.result_queue import ResultQueue
 from voxloom.stream.net.client.session import Session
-from voxloom.stream.net.client.stream_state import Change, StreamState
+from voxloom.stream.net.client.stream_state import Change, Download, StreamState
 from voxloom.stream.net.client.table import NEVER, StreamTable
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import ANSWER, END, HEARTBEAT, SNAPSHOT
@@ -107,6 +107,7 @@ class IoThread:
         """Give it a row, so that it can be fed."""
         if not stream.row:
             stream.row = self.table.add(stream.id, opened, stream.snapshot, self.limits.buffer)
+            stream.snapshot = b""
 
     def ask_for_loads(self) -> int:
         """Returns the number of the first list that will have them."""
@@ -251,6 +252,19 @@ class IoThread:
                 self._start(session.streams[epoch], session, message, now)
             case protocol.Configured(epoch=epoch) if epoch in session.streams:
                 self._settle(session.streams[epoch], message)
+            case protocol.Saved(epoch=epoch) if epoch in session.streams:
+                stream, incoming = session.streams[epoch], pieces.Incoming(epoch, message.size)
+                counts = self.table.counts(stream.row)
+                stream.download = Download(incoming, message.offset, counts, message.offset)
+                self._download(stream, session, stream.download)
+            case protocol.Piece(epoch=epoch) if epoch in session.streams:
+                if download := session.streams[epoch].download:
+                    download.incoming.add(message, body)
+                    self._download(session.streams[epoch], session, download)
+            case protocol.Fetch(epoch=epoch) if epoch in session.streams:
+                session.connection.send(
+                    pieces.answer(message, self._latest(session.streams[epoch]))
+                )
             case protocol.Error(epoch=None):
                 raise StreamError(message.code, message.message)
             case protocol.Error(epoch=int(epoch)) if epoch in session.streams:
@@ -283,6 +297,19 @@ class IoThread:
             if change.offset >= opened.offset or change.answer is None:
                 self.configure(stream, change)
 
+    def _download(self, stream: StreamState, session: Session, download: Download) -> None:
+        for request in download.incoming.requests():
+            session.send(request)
+        if download.incoming.whole:
+            stream.download = None
+            if self.table.keep(
+                stream.row, download.offset, download.incoming.data, download.counts
+            ):
+                self.table.saved[stream.row] = download.saved
+
+    def _latest(self, stream: StreamState) -> memoryview:
+        return self.table.snapshot(stream.row)[0] if stream.row else memoryview(stream.snapshot)
+
     def _settle(self, stream: StreamState, answer: protocol.Configured) -> None:
         if not stream.unanswered:
             raise protocol.malformed("it answers no change of settings")
@@ -290,6 +317,8 @@ class IoThread:
         again, change.answer, saved = change.answer, answer, self.table.saved
         if answer.refusal is None:  # A snapshot from before this does not count as the latest.
             saved[stream.row] = min(saved[stream.row], change.offset - 1)
+            if stream.download:
+                stream.download.saved = min(stream.download.saved, change.offset - 1)
         elif again:
             self.abandon(stream)
             self._fail(stream, StreamError("settings", answer.refusal))
@@ -327,7 +356,7 @@ class IoThread:
             del self.sessions[stream.worker].streams[stream.request.epoch]
         self._homeless.pop(stream, None)
         self.table.detach(stream.row)
-        stream.worker, stream.placed = None, False
+        stream.worker, stream.placed, stream.download = None, False, None
 
     def _fail(self, stream: StreamState, error: StreamError) -> None:
         self._detach(stream)
@@ -385,16 +414,14 @@ class IoThread:
                 return
             self.sessions[worker.address] = session
             session.connection.watch(self._poller)
-        request, snapshot = stream.request, stream.snapshot
+        request, snapshot = stream.request, self._latest(stream)
         request.epoch, request.model = next(self._epochs) % (1 << 32), self.placement.model
         later = stream.opened and self.table.audio.kept[stream.row] > stream.opened.offset
         request.settings = None if later else stream.settings  # a later snapshot holds them
         if stream.row:
-            snapshot, request.frames, request.events = self.table.snapshot(stream.row)
-        message = protocol.encode(request, snapshot)
-        if len(message) > protocol.MAX_MESSAGE:
-            self._fail(stream, StreamError("snapshot", "the snapshot is too large for a message"))
-            return
+            _, request.frames, request.events = self.table.snapshot(stream.row)
+        request.size = len(snapshot) if len(snapshot) > protocol.MAX_INLINE else 0
+        message = protocol.encode(request, snapshot[: pieces.FIRST] if request.size else snapshot)
         del self._homeless[stream]
         stream.worker, session.streams[request.epoch] = session.worker, stream
         session.connection.send(message)

@@ -140,6 +140,8 @@ class ClientBase:
         if rate is not None:
             rate = checked_rate(rate)
         if snapshot is not None:
+            if len(snapshot) > protocol.MAX_SNAPSHOT:
+                raise snapshots.refusal(protocol.too_large(len(snapshot)))
             snapshots.decode(snapshot)
         if not wait and (rate is None or snapshot is not None):
             raise ValueError("to open without waiting, give a rate and no snapshot")
@@ -316,7 +318,7 @@ class ClientBase:
         yield from self._catch_up(stream, snapshot=True)
         if stream.error is not None:
             raise StreamError("failed", str(stream.error))
-        return self._table.oversized[stream.row] or self._table.snapshot(stream.row)[0]
+        return self._table.oversized[stream.row] or bytes(self._table.snapshot(stream.row)[0])
 
     def _configure(self, stream: StreamState, settings: Mapping[str, object]) -> Request[None]:
         self._check(stream)

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.errors import StreamError
+from voxloom.stream.net.pieces import Incoming
 from voxloom.stream.net.protocol import SNAPSHOT, Configured, Open, Opened
 from voxloom.stream.results import Result
 
@@ -21,10 +23,20 @@ class Change:
 
 
 @dataclass(slots=True, eq=False)
+class Download:
+    """A large snapshot on its way. Until it is whole, the one before it serves for failover."""
+
+    incoming: Incoming
+    offset: int
+    counts: Array  # of the results that came before it
+    saved: int  # the offset that it counts as, for a caller who waits
+
+
+@dataclass(slots=True, eq=False)
 class StreamState:
     id: Hashable
     request: Open
-    snapshot: bytes  # the one that it was opened with
+    snapshot: bytes  # the one that it was opened with, until the table has it
     deadline: float | None  # for finding a worker
     patience: float  # until when "full" is no answer
     opened: Opened | None = None  # the first answer, which fixes what the stream is
@@ -41,6 +53,7 @@ class StreamState:
     barrier: int = SNAPSHOT  # the flag that makes that worker say when its audio has run
     configurable: bool = False  # whether it knows changes of settings
     unanswered: list[Change] = field(default_factory=list)  # those that were sent to it
+    download: Download | None = None
     since: float = 0.0  # when it was first asked for, and then when it was placed
 
     # Its search for a worker.

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.encodings import ENCODINGS, Bytes
 from voxloom.stream.build.parts import MAX_STAGES
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.replay_buffer import ReplayBuffer
 from voxloom.stream.net.protocol import (
     CHUNK,
+    MAX_INLINE,
     MAX_MESSAGE,
-    MAX_SNAPSHOT,
     ROW,
     Audio,
     Opened,
@@ -45,7 +45,8 @@ class StreamTable:
             (3, 1, _STAGES + MAX_STAGES), np.int64
         )
         self._given[0] = NEVER
-        # A snapshot stays among those that came with it, unless it is too large to send back.
+        # A snapshot stays among those that came with it. A worker that knows no pieces may give one
+        # that is too large for it to take back.
         self._ids, self._snapshots, self.oversized = np.zeros((3, 1), object)
         self._snapshot_at, self._snapshot_size = np.zeros((2, 1), np.int64)
         self._widths: Widths | None = None
@@ -81,10 +82,26 @@ class StreamTable:
     def detach(self, row: int) -> None:
         self._key[row], self._by_key = 0, None
 
-    def snapshot(self, row: int) -> tuple[bytes, int, int]:
+    def snapshot(self, row: int) -> tuple[memoryview, int, int]:
         """The latest that a worker can be sent, and how many frames and events came before it."""
         at, (frames, _, events, *_) = self._snapshot_at[row], self._at_snapshot[row].tolist()
-        return self._snapshots[row][at : at + self._snapshot_size[row]], frames, events
+        return memoryview(self._snapshots[row])[at : at + self._snapshot_size[row]], frames, events
+
+    def counts(self, row: int) -> Array:
+        """Of its results so far, for `keep`."""
+        return np.array(self._heard[row])
+
+    def keep(self, row: int, offset: int, snapshot: Bytes, counts: Array) -> bool:
+        """Take a snapshot that came in pieces, unless a later one has overtaken it."""
+        if latest := offset >= self.audio.kept.item(row):
+            self._snapshots[row], self._at_snapshot[row], self.oversized[row] = (
+                snapshot,
+                counts,
+                None,
+            )
+            self._snapshot_at[row], self._snapshot_size[row] = 0, len(snapshot)
+            self.audio.kept[row] = offset
+        return bool(latest)
 
     def mark_read(self, rows: Array | int) -> None:
         self.unread[rows], self.polled[rows] = False, self.done[rows]
@@ -154,7 +171,7 @@ class StreamTable:
         )
 
     def _keep(self, rows: Array, offsets: Array, sizes: Array, snapshots: bytes) -> None:
-        starts, fit = ragged.starts(sizes), sizes <= MAX_SNAPSHOT
+        starts, fit = ragged.starts(sizes), sizes <= MAX_INLINE
         self.saved[rows], self.oversized[rows] = offsets, None
         for i in np.flatnonzero(~fit):  # for the caller that asked: failover needs an older one
             self.oversized[rows[i]] = snapshots[starts[i] : starts[i] + sizes[i]]

@@ -24,6 +24,7 @@ _LARGE = 1 << 15
 _INBOUND = 64  # messages from one client, beyond which TCP holds it back
 _READING = 0.01  # seconds that a flood of messages can put a step off by
 _NEWS = 0.05  # seconds between announcements while the number of streams changes
+_HANDOVER = 3.0  # seconds for large snapshots, after which a client replays from an older one
 _FAREWELL = 5.0  # seconds for the last snapshots to leave
 _MORE, _NO_WAIT = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
@@ -58,7 +59,7 @@ class Worker:
     ) -> None:
         public = advertised(bind, advertise, server)
         self._admitted: set[str] = set()  # the coordinator keeps the list
-        self._joined = self._stopping = False
+        self._joined = self._stopping = self._behind = False
         self._clients = sockets.listen(
             *(zmq.ROUTER, bind, lambda: self._admitted),
             router_mandatory=True,
@@ -93,27 +94,36 @@ class Worker:
         gc.freeze()  # or a full collection would walk the models, with every stream waiting
         # Having freed a block this large, glibc keeps a step's arrays instead of mapping them anew.
         np.empty(30 << 20, np.uint8)
-        self._ready, service, behind = ready, self._service, False
+        self._ready, service = ready, self._service
         try:
             while not self._stopping:
-                events = wait(self._poller, 0 if behind else self._next_duty() - time.monotonic())
-                if events.pop(self._clients, None):
-                    self._read()
-                if events:
-                    self._read_server()
-                now = time.monotonic()
-                if behind or now >= self._next_step():
-                    self._stepped = now
-                    service.step()
-                    behind = service.behind
-                if now >= self._swept + HEARTBEAT:
-                    self._sweep(now)
-                self._write()
-                if now >= self._next_announcement():
-                    self._announce(self._joined)
+                self._round()
+            self._bell.clear()
+            self._announce(False)
+            service.wind_down(now := time.monotonic())
+            self._write()
+            while service.handing_over and time.monotonic() < now + _HANDOVER:
+                self._round()
         finally:
             self._bell.close()
         self._drain()
+
+    def _round(self) -> None:
+        events = wait(self._poller, 0 if self._behind else self._next_duty() - time.monotonic())
+        if events.pop(self._clients, None):
+            self._read()
+        if events:
+            self._read_server()
+        now = time.monotonic()
+        if self._behind or now >= self._next_step():
+            self._stepped = now
+            self._service.step()
+            self._behind = self._service.behind
+        if now >= self._swept + HEARTBEAT:
+            self._sweep(now)
+        self._write()
+        if now >= self._next_announcement():
+            self._announce(self._joined and not self._stopping)
 
     def _next_step(self) -> float:
         """Steps keep a distance, so batches grow with the load and a lone stream never waits."""

@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,11 +14,20 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, MIN_TOKEN, Audio, Load, Open
+from voxloom.stream.net.protocol import (
+    CHUNK,
+    MAX_MESSAGE,
+    MAX_SNAPSHOT,
+    MIN_TOKEN,
+    Audio,
+    Load,
+    Open,
+)
 from voxloom.stream.net.worker.publisher import Publisher
 from voxloom.stream.net.worker.streams import ServedStreams
+from voxloom.stream.net.worker.transfers import Transfers
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.runtime import ragged
+from voxloom.stream.runtime import ragged, snapshots
 
 MAX_SESSIONS = 16_384
 _MAX_STRAYS = 16  # errors about streams that are not there, for one client in one step
@@ -37,13 +46,20 @@ class _Session:
     number: int  # never used again, so nothing that is late can reach another client
     token: bytes
     heard: float
+    knows: list[str]
     slots: dict[int, int] = field(default_factory=dict)  # by epoch
     ids: set[str] = field(default_factory=set)
 
 
 class Service:
-    def __init__(self, pipelines: Sequence[Pipeline], limits: Limits, name: str = "") -> None:
-        self.limits = limits
+    def __init__(
+        self,
+        pipelines: Sequence[Pipeline],
+        limits: Limits,
+        name: str = "",
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.limits, self.clock = limits, clock
         self.served: dict[str, ServedStreams] = {}
         for number, pipeline in enumerate(pipelines):
             if pipeline.name in self.served:
@@ -54,6 +70,7 @@ class Service:
         self.publisher = Publisher(len(pipelines) * limits.slots, name)
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
+        self._transfers, self._draining = Transfers(), False
         self._sessions: dict[bytes, _Session] = {}
         self._numbered: dict[int, _Session] = {}
         self._numbers = itertools.count(1)
@@ -68,7 +85,7 @@ class Service:
 
     @property
     def free(self) -> int:
-        return self.limits.slots - len(self._streams)
+        return self.limits.slots - len(self._streams) - len(self._transfers.arriving)
 
     @property
     def behind(self) -> bool:
@@ -85,7 +102,7 @@ class Service:
         try:
             message, body = protocol.decode(protocol.only(parts), protocol.TO_WORKER)
             if isinstance(message, protocol.Hello):
-                self._greet(token, now)
+                self._greet(token, message, now)
             if (session := self._sessions.get(token)) is None:
                 raise StreamError("expired", "this connection has no session, or it has expired")
             session.heard = now
@@ -95,6 +112,14 @@ class Service:
                 case Open():
                     epoch = message.epoch
                     self._open(session, message, body)
+                case protocol.Fetch():
+                    self._send(self._transfers.answer(session.number, message, now))
+                    if (session.number, message.epoch) not in self._transfers.leaving:
+                        self._send_large(now)
+                case protocol.Piece():
+                    if whole := self._transfers.add(session.number, message, body, now):
+                        epoch = message.epoch
+                        self._start(session, *whole)
                 case protocol.Configure() if message.epoch in session.slots:
                     slot = session.slots[message.epoch]
                     streams = self._streams[slot][2]
@@ -102,6 +127,8 @@ class Service:
                     self.outbox.append((token, protocol.encode(answer)))
                 case protocol.Close() if message.epoch in session.slots:
                     self._close(session.slots[message.epoch], "closed")
+                case protocol.Close():
+                    self._transfers.drop(session.number, message.epoch)
                 case protocol.Hello() | protocol.Ping():
                     pong = protocol.Pong(self.limits.idle_timeout)
                     self.outbox.append((token, protocol.encode(pong)))
@@ -109,6 +136,8 @@ class Service:
                     self.dismiss(token, "closed")
         except StreamError as error:
             self._refuse(token, error, epoch)
+        if self._transfers.arriving:
+            self._send(self._transfers.requests(now))
 
     def step(self) -> None:
         self._take_mail()
@@ -125,8 +154,9 @@ class Service:
                     self._frames += frames
                     metrics.observe(self._batches, frames)
             self._send(streams.snapshots())
+        self._send_large(self.clock())
         if self.waiting_since is not None:
-            metrics.observe(self._lags, time.monotonic() - self.waiting_since)
+            metrics.observe(self._lags, self.clock() - self.waiting_since)
             self.waiting_since = None
 
     def expire(self, now: float) -> None:
@@ -134,12 +164,27 @@ class Service:
         timeout = self.limits.idle_timeout
         for token in [s.token for s in self._sessions.values() if now - s.heard > timeout]:
             self.evict(token, f"nothing came from this client for {timeout:g} s")
+        for number in self._transfers.stalled(now - timeout):
+            self.evict(self._numbered[number].token, f"a snapshot has stalled for {timeout:g} s")
+        self._send(self._transfers.requests(now))
+        self._send_large(now)
 
     def evict(self, token: bytes, cause: str) -> None:
         if session := self._sessions.get(token):
             log("session expired", "warning", streams=len(session.slots), cause=cause)
             self.dismiss(token, "expired")
             self._refuse(token, StreamError("expired", f"the session has expired: {cause}"))
+
+    def wind_down(self, now: float) -> None:
+        """Take no more streams, and begin to hand over the large snapshots, which takes time."""
+        self._draining = True
+        for streams in self.served.values():
+            streams.hasten_large()
+        self._send_large(now)
+
+    @property
+    def handing_over(self) -> bool:
+        return bool(self._transfers.leaving)
 
     def drain(self) -> None:
         """Hand every stream back to its client, as a snapshot."""
@@ -153,19 +198,30 @@ class Service:
     def dismiss(self, token: bytes, reason: str | None) -> None:
         if session := self._sessions.pop(token, None):
             del self._numbered[session.number]
+            self._transfers.drop(session.number)
             for slot in list(session.slots.values()):
                 self._close(slot, reason)
 
-    def _greet(self, token: bytes, now: float) -> None:
+    def _greet(self, token: bytes, hello: protocol.Hello, now: float) -> None:
         if len(token) < MIN_TOKEN:
             raise protocol.malformed(f"set the routing id to {MIN_TOKEN} or more random bytes")
         self.dismiss(token, "closed")
         if len(self._sessions) >= MAX_SESSIONS:
             raise StreamError("full", f"the worker has {MAX_SESSIONS} clients, the most")
-        session = _Session(next(self._numbers), token, now)
+        session = _Session(next(self._numbers), token, now, hello.knows)
         self._sessions[token] = self._numbered[session.number] = session
 
-    def _open(self, session: _Session, request: Open, snapshot: memoryview) -> None:
+    def _open(self, session: _Session, request: Open, body: memoryview) -> None:
+        if not request.size:
+            return self._start(session, request, bytes(body))
+        self._check(session, request)  # now, and not only after all those pieces
+        if request.size > MAX_SNAPSHOT:
+            raise snapshots.refusal(protocol.too_large(request.size))
+        self._transfers.expect(session.number, request, body)
+
+    def _check(self, session: _Session, request: Open) -> ServedStreams:
+        """Raises the reason, if the stream cannot open here."""
+        self._transfers.drop(session.number, request.epoch)
         if request.epoch in session.slots:  # the error will be taken for that stream's end
             self._close(session.slots[request.epoch], "failed")
             raise protocol.malformed(f"epoch {request.epoch} is in use")
@@ -174,25 +230,31 @@ class Service:
         name = next(iter(self.served)) if request.model is None else request.model
         if name not in self.served:
             raise unknown_model(name, list(self.served))
+        if self._draining:
+            raise StreamError("draining", "the worker is stopping")
         if not self.free:
             raise StreamError("full", f"all {self.limits.slots} slots are in use")
         if len(session.slots) == self.limits.client_slots:
             raise StreamError("full", f"a client may have {len(session.slots)} streams on a worker")
-        streams = self.served[name]
-        opened = streams.open(session.number, request, bytes(snapshot) or None)
+        return self.served[name]
+
+    def _start(self, session: _Session, request: Open, snapshot: bytes) -> None:
+        streams = self._check(session, request)
+        opened = streams.open(session.number, request, snapshot or None, "saved" in session.knows)
         session.slots[request.epoch] = opened.slot
         session.ids.add(request.id)
         self._streams[opened.slot] = session, request, streams
         self.publisher.open(opened.slot, request)
         self._opened += 1
         self.outbox.append((session.token, protocol.encode(opened)))
-        log("stream opened", "debug", id=request.id, model=name, offset=opened.offset)
+        log("stream opened", "debug", id=request.id, model=streams.offer.name, offset=opened.offset)
 
     def _close(self, slot: int, reason: str | None) -> None:
         session, request, streams = self._streams.pop(slot)
         del session.slots[request.epoch]
         session.ids.remove(request.id)
         streams.close(slot - streams.base)
+        self._transfers.drop(session.number, request.epoch)
         self.publisher.close(slot, reason)
         log("stream closed", "debug", id=request.id, reason=reason or "moved")
 
@@ -201,6 +263,20 @@ class Service:
         log("stream failed", "warning", id=request.id, code=error.code, cause=str(error))
         self._close(slot, "failed")
         self._refuse(session.token, error, request.epoch)
+
+    def _send_large(self, now: float) -> None:
+        """Take the large snapshots that are due, as far as there is room for them."""
+        for streams in self.served.values():
+            for slot in streams.owed_large():
+                if self._transfers.may_send(
+                    key := (streams.owners.item(slot), streams.epochs.item(slot))
+                ):
+                    offset, snapshot = streams.large_snapshot(slot)
+                    if len(snapshot) > MAX_SNAPSHOT:
+                        cause = f"its snapshot cannot travel: {protocol.too_large(len(snapshot))}"
+                        self._fail(streams.base + slot, StreamError("snapshot", cause))
+                    else:
+                        self._send([self._transfers.send(key, offset, snapshot, now)])
 
     def _post(self, session: _Session, message: Audio, body: memoryview, now: float) -> None:
         chunks, audio = protocol.table(body, CHUNK, message.count)

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.errors import StreamError
+from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.protocol import (
     ANSWER,
     END,
-    MAX_SNAPSHOT,
+    MAX_INLINE,
+    MAX_STATE,
     SLACK,
     SNAPSHOT,
     WINDOW,
@@ -21,23 +22,27 @@ from voxloom.stream.net.protocol import (
     Opened,
 )
 from voxloom.stream.net.worker import replies, sequencing
+from voxloom.stream.net.worker.saving import Saving
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime import snapshots
-from voxloom.stream.runtime.chain import Chain, fingerprint
+from voxloom.stream.runtime.chain import Chain, fingerprint, state_size
 from voxloom.stream.runtime.news import News
-from voxloom.stream.runtime.records import NEVER
 from voxloom.stream.runtime.slots import TURN
 
-SNAPSHOT_SECONDS = 2
 _BULK_SECONDS = 0.005  # of each step, for streams with a backlog
 _SHORTEST_TURN = 512  # samples
-_GOLDEN = 0.618033988749895  # its multiples spread evenly over 0..1
 
 
 class ServedStreams:
     def __init__(self, pipeline: Pipeline, slots: int, base: int) -> None:
         """A client knows slot `s` here as `base + s`."""
-        self.base = base
+        self.base, self.state_size = (
+            base,
+            max(state_size(pipeline.parts, x) for x in pipeline.rates),
+        )
+        if self.state_size > MAX_STATE:
+            sizes = f"{self.state_size >> 20:,} MiB, and a server can move {MAX_STATE >> 20} MiB"
+            raise ManifestError(f"{pipeline.name}: a stream's state takes {sizes}")
         self._slots = Chain(pipeline.parts, slots)
         self._sources = self._slots.sources
         for rate in pipeline.rates:  # now, since compiling later would stall every stream
@@ -48,10 +53,8 @@ class ServedStreams:
         self.owners = np.zeros(slots, np.int64)  # each slot's session; 0 while it is free
         self.epochs = np.zeros(slots, np.int64)
         self._credit = np.zeros(slots, np.int64)  # offsets, in bytes
-        self._snapshot_at = np.zeros(slots, np.int64)
-        self._snapshot_every = np.zeros(slots, np.int64)
-        self._asked = np.zeros(slots, np.bool_)  # for a snapshot, once its audio has been run
-        self._awaited = np.zeros(slots, np.bool_)  # likewise for a row, even with no news
+        self._saving = Saving(slots, self.state_size)
+        self._awaited = np.zeros(slots, np.bool_)  # for a row once its audio has run, news or none
         self._speed = float(TURN)  # samples a second, as lately measured
 
     @property
@@ -62,7 +65,8 @@ class ServedStreams:
     def queued_seconds(self) -> float:
         return float((self._queued() / self._sources.rates).sum())
 
-    def open(self, owner: int, request: Open, snapshot: bytes | None) -> Opened:
+    def open(self, owner: int, request: Open, snapshot: bytes | None, pieces: bool) -> Opened:
+        """With `pieces`, its client can take a snapshot in pieces."""
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
         slot = self._slots.open(rate, request.encoding, snapshot, request.settings, request.want)
         sources, parts = self._sources, self._slots.parts
@@ -73,11 +77,7 @@ class ServedStreams:
         rate, width, offset = (x.item(slot) for x in (sources.rates, sources.widths, sources.fed))
         self.owners[slot], self.epochs[slot] = owner, request.epoch
         self._credit[slot] = offset + WINDOW * width
-        self._asked[slot] = self._awaited[slot] = False
-        every = SNAPSHOT_SECONDS * rate * width
-        stagger = int(every * (1 - slot * _GOLDEN % 1))
-        self._snapshot_at[slot] = offset + stagger if request.snapshots else NEVER
-        self._snapshot_every[slot] = every if request.snapshots else NEVER
+        self._saving.open(slot, offset, rate * width * request.snapshots, pieces)
         return Opened(
             *(request.epoch, self.base + slot, rate, sources.encodings[slot], offset),
             *(WINDOW * width, self._slots.width_at(rate), self.offer.audio, mark),
@@ -97,7 +97,8 @@ class ServedStreams:
         if self.owners[slot]:  # otherwise its last step has freed it
             self._slots.close(slot)
             self.owners[slot] = 0
-        self._asked[slot] = self._awaited[slot] = False
+        self._saving.close(slot)
+        self._awaited[slot] = False
 
     def feed(self, chunks: Array, at: Array, data: Array, floats: bool) -> dict[int, StreamError]:
         """Queue chunks of open streams. Returns the slots that must be closed, and why."""
@@ -110,7 +111,7 @@ class ServedStreams:
         self._slots.feed(new.slots, new.data.data, new.sizes, floats)
         if new.flags.any():
             self._slots.end(new.slots[new.flags & END > 0])
-            self._asked[new.slots[new.flags & SNAPSHOT > 0]] = True
+            self._saving.asked[new.slots[new.flags & SNAPSHOT > 0]] = True
             self._awaited[new.slots[new.flags & ANSWER > 0]] = True
         return new.faults | {slot: StreamError("failed", str(why)) for slot, why in wrong.items()}
 
@@ -124,14 +125,12 @@ class ServedStreams:
             self._speed += (taken / (time.perf_counter() - started) - self._speed) / 4
         return news
 
-    def report(
-        self, news: News, save: bool = False, asked: bool = False
-    ) -> list[tuple[int, bytes]]:
+    def report(self, news: News, save: bool = False) -> list[tuple[int, bytes]]:
         """A turn's messages, by session. Its ended and failed streams must then be closed."""
         news = news.wanted(self._slots.wants) if self._slots.choosy else news
         slots = news.slots.copy()
         offsets, widths = self._sources.taken[slots], self._sources.widths[slots]
-        due = (offsets >= self._snapshot_at[slots]) | save
+        due = ((offsets >= self._saving.due[slots]) | save) & ~self._saving.apart[slots]
         told = news.has_news() | due
         told |= offsets + (WINDOW - SLACK) * widths >= self._credit[slots]
         if (answered := self._awaited[slots]).any():
@@ -144,10 +143,8 @@ class ServedStreams:
             offsets[failed] = (self._credit[slots] - WINDOW * widths)[failed]
         saved = {}
         if len(chosen := np.flatnonzero(due)):
-            saved = dict(zip(chosen.tolist(), self._slots.snapshots(slots[due]), strict=True))
-            if not asked:  # Its client could not send it back, and does better with an older one.
-                saved = {i: x for i, x in saved.items() if len(x) <= MAX_SNAPSHOT}
-            self._snapshot_at[slots[due]] = offsets[due] + self._snapshot_every[slots[due]]
+            taken = zip(chosen.tolist(), self._small_snapshots(slots[due]), strict=True)
+            saved = {i: snapshot for i, snapshot in taken if snapshot}
         self._credit[slots[told]] = (offsets + WINDOW * widths)[told]
         owners, epochs = self.owners[slots], self.epochs[slots]
         self.owners[list(news.ended)] = 0
@@ -155,14 +152,46 @@ class ServedStreams:
 
     def snapshots(self, everyone: bool = False) -> Iterator[tuple[int, bytes]]:
         """The messages that carry the snapshots that were asked for, and the answers still owed."""
-        slots = np.flatnonzero(self.owners) if everyone else self._caught_up(self._asked)
-        self._asked[slots] = False
+        slots = np.flatnonzero(self.owners) if everyone else self._caught_up(self._saving.asked)
+        slots = slots[~self._saving.apart[slots]]
         for at in range(0, len(slots), 256):
-            yield from self.report(
-                replies.empty(slots[at : at + 256]), save=True, asked=not everyone
-            )
+            yield from self.report(replies.empty(slots[at : at + 256]), save=True)
         if len(slots := self._caught_up(self._awaited)):
             yield from self.report(replies.empty(slots))
+
+    def owed_large(self) -> list[int]:
+        """The streams that are due a snapshot in pieces, the most urgent first."""
+        saving = self._saving
+        if not len(slots := np.flatnonzero(saving.apart)):
+            return []
+        overdue = self._sources.taken[slots] - saving.due[slots]
+        overdue[saving.asked[slots] & (self._slots.queued(slots) == 0)] = 1 << 62
+        owed = (overdue >= 0) & ~self._slots.ending[slots]
+        return list(slots[owed][np.argsort(-overdue[owed])].tolist())
+
+    def large_snapshot(self, slot: int) -> tuple[int, bytes]:
+        """With its offset."""
+        (snapshot,) = self._slots.snapshots(slots := np.array([slot]))
+        self._saving.measure(slots, sizes := np.array([len(snapshot)]))
+        self._sent(slots, sizes)
+        return self._sources.taken.item(slot), snapshot
+
+    def hasten_large(self) -> None:
+        self._saving.due[self._saving.apart] = 0
+
+    def _small_snapshots(self, slots: Array) -> list[bytes | None]:
+        """None for one that turns out large: it is then owed, if its client can take pieces."""
+        taken = self._slots.snapshots(slots)
+        apart = self._saving.measure(slots, sizes := np.array([*map(len, taken)]))
+        # Any other client could not send it back, and does better with an older one.
+        asked = self._saving.asked[slots] & (self._slots.queued(slots) == 0)
+        fit = ~apart & ((sizes <= MAX_INLINE) | asked)
+        self._sent(slots[~apart], sizes[~apart])
+        return [x if fits else None for x, fits in zip(taken, fit.tolist(), strict=True)]
+
+    def _sent(self, slots: Array, sizes: Array) -> None:
+        self._saving.sent(slots, self._sources.taken[slots], sizes)
+        self._saving.asked[slots] &= self._slots.queued(slots) > 0
 
     def _caught_up(self, among: Array) -> Array:
         slots = np.flatnonzero(among)

@@ -64,7 +64,7 @@ def test_a_call_through_killed_workers_gives_the_bits_of_a_hub(server, path):
         assert ours.audio is None or ours.audio.tobytes() == theirs.audio.tobytes()
 
 
-def test_a_snapshot_too_large_to_send_back_does_not_stop_failover(server, path):
+def test_a_stream_fails_over_in_an_utterance_too_long_for_one_message(server, path):
     def talk(hub, between):
         stream = hub.open("call", 48000, settings={"speech_pad_ms": 80}, want=EVERYTHING)
         stream.feed(scene(48000, ("-", 0.5), ("t", 6)))

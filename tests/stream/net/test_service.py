@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 import pytest
 
-from support import pipelines
+from support import network, pipelines
 from support.network import audio_message
 from voxloom.engine.codegen import turn
 from voxloom.stream import Pipeline
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.subscriber import Sequencer
-from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT, WINDOW, Error, Open, Opened, Results
+from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT, WINDOW, Error, Open, Opened
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.runtime import snapshots
 
@@ -23,52 +23,7 @@ AUDIO = pipelines.bursts(3)
 BYTES = AUDIO.tobytes()
 
 
-class Peer:
-    def __init__(self, service, name):
-        self.service, self.token = service, name.encode().ljust(16, b".")
-        self.scores, self.events, self.saved, self.ended = {}, {}, {}, []
-        self.offsets = {}
-        self.say(protocol.Hello())
-
-    def post(self, message, body=b"", now=0):
-        data = message if isinstance(message, bytes) else protocol.encode(message, body)
-        self.service.receive(self.token, [data], now)
-
-    def say(self, message, body=b""):
-        self.post(message, body)
-        return self.hear()
-
-    def hear(self):
-        """Run the worker dry. Results are recorded, and the other answers returned."""
-        self.service.step()
-        while self.service.behind:
-            self.service.step()
-        outbox, others = self.service.outbox, []
-        self.service.outbox = [each for each in outbox if each[0] != self.token]
-        for data in [data for token, data in outbox if token == self.token]:
-            message, body = protocol.decode(data, protocol.FROM_WORKER)
-            self._record(message, body) if isinstance(message, Results) else others.append(message)
-        return others
-
-    def _record(self, message, body):
-        rows, body = protocol.table(body, protocol.ROW, message.count)
-        for epoch, frames, *_ in rows.tolist():
-            size = frames * message.width * 4
-            self.scores[epoch], body = self.scores.get(epoch, b"") + body[:size], body[size:]
-        body = body[int(rows["samples"].sum()) * 4 :]
-        for epoch, _, _, saved, offset in rows.tolist():
-            self.offsets[epoch] = offset
-            if saved:
-                self.saved[epoch], body = bytes(body[:saved]), body[saved:]
-        assert not len(body)
-        for epoch, event in message.events:
-            self.events.setdefault(epoch, []).append(event)
-        self.ended += message.ended
-
-    def open(self, epoch=1, id="call", snapshot=b"", **fields):
-        (answer,) = self.say(Open(epoch, id, **fields), snapshot)
-        return answer
-
+class Peer(network.Peer):
     def check(self, epoch=1):
         expected = pipelines.tiny().score(AUDIO, 8000)
         assert epoch in self.ended
