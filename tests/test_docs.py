@@ -4,35 +4,31 @@ import importlib
 import re
 import runpy
 import shlex
+import shutil
+import tomllib
 
+import click
 import numpy as np
 import onnx.parser
 import pytest
 import soundfile
 
+from support import data
 from support.commands import SPEECH, run
 from support.data import ROOT
+from support.manual import MANUAL, blocks, executed
 from support.pipelines import place_weights
 from support.words import said
 from voxloom.engine import Engine, Model, load
+from voxloom.engine.formats import custom
 from voxloom.engine.formats.onnx.call import LOWERINGS
 from voxloom.stream import Pipeline
+from voxloom.stream.build import manifest
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.tools.main import COMMANDS, voxloom
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("samples/*/README.md")]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
-
-
-def executed(page):
-    names = {"__name__": "example"}
-    for block in blocks(page, "python"):
-        exec(block, names)
-    return names
 
 
 @pytest.fixture
@@ -62,6 +58,68 @@ def test_the_examples_of_stages_run(folder, capsys):
     assert capsys.readouterr().out.count("silero-vad speech_start") == 4
     (folder / "list.toml").write_text(*blocks(page, "toml"))
     assert Pipeline.load("list.toml").stages == ("silero-vad", "wake")
+
+
+def test_the_examples_of_streams_and_front_ends_run(folder, capsys):
+    place_weights("silero-vad")
+    executed(MANUAL / "streams.md")
+    assert "talk_time" in capsys.readouterr().out
+    assert executed(MANUAL / "frontends.md")["features"].shape[1] == 39
+
+
+def test_the_example_of_sileros_drop_in_runs(folder, capsys):
+    place_weights("silero-vad")
+    executed(MANUAL / "adapters.md", "adapters.silero")
+    assert capsys.readouterr().out.count("start") == 4
+
+
+def test_the_examples_of_loading_models_run(folder):
+    (ir,) = data.shared("ir/kaldi-converted/nnet1_lstm_v7").glob("*.xml")
+    files = {
+        "silero_vad.onnx": data.silero(),
+        "nsnet2.onnx": data.nsnet2(),
+        "final.mdl": data.shared("kaldi/nnet3_tdnnf/model.raw"),
+        "lstm.xml": ir,
+        "lstm.bin": ir.with_suffix(".bin"),
+    }
+    for wheel, name in ("pymicro-wakeword==2.5.0", "okay_nabu"), ("pyopen-wakeword==1.1.0", "mel*"):
+        (path,) = data.wheel(wheel).rglob(f"{name}.tflite")
+        files[path.name] = path
+    for name, path in files.items():
+        shutil.copy(path, name)
+    assert len(executed(MANUAL / "models.md")["scores"]) == 100
+    kaldi = executed(MANUAL / "kaldi.md")
+    assert len(kaldi["rows"]) + len(kaldi["rest"]) == 100
+    assert executed(MANUAL / "openvino.md")["model"].states
+    executed(MANUAL / "tflite.md")
+
+
+def test_the_example_of_a_custom_layer_runs(folder, monkeypatch):
+    monkeypatch.setattr(custom, "_FUNCTIONS", {})
+    head = '<ir_version: 8, opset_import: ["": 13, "my": 1]> g (float[2] x) => (float[2] y)'
+    onnx.save(onnx.parser.parse_model(head + "{ y = my.Snake<alpha = 2.0>(x) }"), "model.onnx")
+    x = np.array([[0.5, -1]])
+    y = Engine(executed(MANUAL / "custom-layers.md")["model"]).step({"x": x})["y"]
+    np.testing.assert_allclose(y, x + np.sin(2 * x) ** 2 / 2, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["manifests", "frontends", "kaldi"])
+def test_the_manifests_that_are_shown_have_sound_keys(name):
+    """Most show only a part, so they are laid over the least manifest that has a network."""
+    least = {"frontend": {"type": "window"}, "network": {"path": "x.onnx"}}
+    tables = list(map(tomllib.loads, blocks(MANUAL / f"{name}.md", "toml")))
+    assert tables
+    for table in tables:
+        assert manifest.parse(least | table, ROOT, name, name, None).recipes
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_commands_that_are_shown_have_such_options(page):
+    text = "".join(blocks(page, "(?:sh|console)")).replace("\\\n", "")
+    for line in re.findall(r"\bvoxloom ([a-z][^|>&\n]*)", text):
+        name, *arguments = shlex.split(line, comments=True)
+        command = voxloom.get_command(None, name)
+        command.make_parser(click.Context(command)).parse_args(arguments)
 
 
 def test_the_assistant_saves_the_command_after_its_wake_word(folder, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from livekit.plugins import silero
 
 from support import data
 from support.calls import packets, spoken
+from support.manual import MANUAL, executed
 from support.network import Server
 from support.pipelines import place_weights
 from support.sound import wait_until
@@ -186,3 +188,9 @@ def test_wrong_options_are_named():
         VAD.load(sample_rate=48000)
     with pytest.raises(ValueError, match="above 0"):
         VAD.load(deactivation_threshold=0)
+
+
+def test_the_manuals_example_runs():
+    process = SimpleNamespace(userdata={})
+    executed(MANUAL / "adapters.md", "livekit")["prewarm"](process)
+    assert isinstance(process.userdata["vad"], VAD)

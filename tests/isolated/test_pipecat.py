@@ -15,6 +15,7 @@ from pipecat.transports.base_input import BaseInputTransport
 from pipecat.transports.base_transport import TransportParams
 
 from support.calls import packets, spoken
+from support.manual import MANUAL, executed
 from support.network import Server
 from support.pipelines import from_catalogue, place_weights
 from support.sound import wait_until
@@ -169,3 +170,11 @@ def test_both_in_a_pipeline():
     edges = frames.VADUserStartedSpeakingFrame, frames.VADUserStoppedSpeakingFrame
     assert [type(frame) for frame in down if isinstance(frame, edges)] == [*edges] * 4
     assert not [frame for frame in up if isinstance(frame, frames.ErrorFrame)]
+
+
+def test_the_manuals_examples_run():
+    for name in "silero-vad", "gtcrn":
+        place_weights(name)
+    names = executed(MANUAL / "adapters.md", "pipecat")
+    assert isinstance(names["analyzer"], VoxloomVADAnalyzer)
+    assert isinstance(names["params"].audio_in_filter, VoxloomFilter)

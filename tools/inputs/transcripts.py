@@ -65,7 +65,7 @@ class TranscriptReader:
             raise ValueError("an RTTM has no words, and this model gives words")
         if suffix in (".srt", ".vtt"):
             return _subtitles(text, escaped=suffix == ".vtt")
-        if suffix in (".csv", ".tsv") and (table := self._table(text, suffix)):
+        if suffix in (".csv", ".tsv") and (table := self._table(text, suffix)) is not None:
             return iter(table)
         if suffix in nemo.SUFFIXES:
             return _each_line(lines, lambda line: self._record(line, path))
@@ -107,11 +107,8 @@ class TranscriptReader:
         (file, start), places = _place(each), self._places
         # An input that is a whole file has the words of all its spans.
         id = places.get((file, start or 0.0)) or places.get((file, None))
-        return (
-            id or (nemo.span_id(each.id, each.span) if each.span and start else each.id),
-            start or 0,
-            text,
-        )
+        named = nemo.span_id(each.id, each.span) if each.span and start else each.id
+        return id or named, start or 0, text
 
     def _table(self, text: str, suffix: str) -> list[Part] | None:
         """None if it has no heading, which for tabs leaves an id and its words on each line."""
