@@ -9,6 +9,7 @@ from contextlib import contextmanager
 # was installed, and never sends pip to look for a project called voxloom.
 _PACKAGES = {
     "cluster": "distributed",
+    "gateway": "picows",
     "litert": "ai-edge-litert",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",

@@ -1,5 +1,6 @@
 """Sample formats of raw audio: linear PCM, floats and G.711."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class Encoding:
     width: int  # bytes in a sample
     decode: Callable[[Bytes], Array]  # whole samples to new float32, full scale being 1
     levels: Array | None = None  # what each byte stands for, if a sample has one
+    silence: bytes = b"\0"  # repeated
 
 
 def _s16le(data: Bytes) -> Array:
@@ -43,17 +45,19 @@ def _alaw_levels() -> Array:
     return np.asarray(np.where(code & 0x80, 8, -8) * magnitude)
 
 
-def _companded(levels: Array) -> Encoding:
+def _companded(levels: Array, silence: bytes) -> Encoding:
     table = levels.astype(np.float32) * _INT16_STEP
     # No byte is out of range, and "wrap" is the quickest way of saying so.
-    return Encoding(1, lambda data: table.take(np.frombuffer(data, np.uint8), mode="wrap"), table)
+    return Encoding(
+        1, lambda data: table.take(np.frombuffer(data, np.uint8), mode="wrap"), table, silence
+    )
 
 
 ENCODINGS = {
     "s16le": Encoding(2, _s16le),
     "f32le": Encoding(4, _f32le),
-    "mulaw": _companded(_mulaw_levels()),
-    "alaw": _companded(_alaw_levels()),
+    "mulaw": _companded(_mulaw_levels(), b"\xff"),
+    "alaw": _companded(_alaw_levels(), b"\xd5"),
 }
 _SPELLINGS = {
     "s16le": "pcm16 pcm16le pcms16le linear16 slin int16 s16",
@@ -92,6 +96,24 @@ def as_samples(given: ArrayLike) -> Array:
 def as_int16(samples: Array) -> Array:
     """Floats with a full scale of 1, rounded and clipped."""
     return np.asarray(np.rint(samples * 32768).clip(-32768, 32767), np.int16)
+
+
+def encode(samples: Array, encoding: str) -> bytes:
+    """Floats with a full scale of 1, each as the nearest value that the encoding has."""
+    if encoding == "f32le":
+        return samples.astype("<f4").tobytes()
+    whole = as_int16(samples)
+    return (whole.astype("<i2") if encoding == "s16le" else _codes(encoding)[whole]).tobytes()
+
+
+@functools.cache
+def _codes(encoding: str) -> Array:
+    """The byte for each int16. Of the two that are nearest to zero, it is the usual one."""
+    levels = ENCODINGS[encoding].decode(bytes(range(256)))
+    order, values = np.argsort(levels), np.arange(1 << 16).astype(np.int16) * _INT16_STEP
+    codes = order[((levels[order][1:] + levels[order][:-1]) / 2).searchsorted(values)]
+    codes[levels[codes] == 0] = codes[0] = ord(ENCODINGS[encoding].silence)
+    return np.asarray(codes, np.uint8)
 
 
 def as_packet(audio: Bytes | ArrayLike, width: int) -> bytes | Array:

@@ -104,7 +104,7 @@ def _layout(fmt: bytes, order: str, size: int | None, name: str) -> Layout | Non
         )
     decode: Callable[[bytes], Samples]
     if tag == _PCM and 1 <= width <= 8:
-        decode = partial(_integers, width=width, order=order)
+        decode = partial(integers, width=width, order=order)
     elif tag == _FLOAT and width in (4, 8):
         decode = partial(_floats, width=width, order=order)
     elif tag in (_ALAW, _MULAW) and width == 1:
@@ -114,7 +114,7 @@ def _layout(fmt: bytes, order: str, size: int | None, name: str) -> Layout | Non
     return Layout(rate, channels, width, decode, size)
 
 
-def _integers(data: bytes, width: int, order: str) -> Samples:
+def integers(data: bytes, width: int, order: str) -> Samples:
     if width == 1:  # the only unsigned width
         return (np.frombuffer(data, np.uint8).astype(np.float32) - 128) / np.float32(128)
     if width in (2, 4, 8):

@@ -121,6 +121,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """Raises ValueError if the settings do not fit the scores."""
         return Decoder()
 
+    def keywords(self, layout: Layout) -> list[str]:
+        """The labels that its "keyword" events can have, as far as they are known."""
+        return []
+
     def memories(self) -> dict[str, float]:
         """The settings that live in a stream's state: memories of the graph, and their values."""
         return {}

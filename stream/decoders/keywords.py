@@ -24,6 +24,9 @@ class Keywords(Settings, frozen=True):
     def create(self, layout: Layout, slots: int) -> Decoder:
         return _Keywords(self, layout, slots)
 
+    def keywords(self, layout: Layout) -> list[str]:
+        return [label for label in read_labels(self.labels, layout) if label not in self.ignore]
+
 
 class _Keywords(Decoder):
     def __init__(self, settings: Keywords, layout: Layout, slots: int) -> None:

@@ -1,60 +1,59 @@
 """Streams from a plain publisher's `[topic, audio, optional offset]`, one topic a stream."""
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions
 from voxloom.stream.net import protocol
 from voxloom.stream.net.logs import log
-from voxloom.stream.results import Event
-from voxloom.stream.runtime.interface import HubLike, StreamLike
+from voxloom.stream.results import Event, Result
 
 MAX_FILL = 60  # seconds: a longer gap ends the stream, and another begins after it
 MAX_TOPICS = 100_000
-_SILENCE = {"mulaw": b"\xff", "alaw": b"\xd5"}  # otherwise zeros
 
 
 @dataclass
 class _Topic:
-    stream: StreamLike | None  # None if it was refused
+    session: Session | None  # None if its name is no id
     offset: int  # of the next byte, as the publisher counts
     heard: float
-    dropped: int = 0  # bytes
+    fed: int = 0  # bytes
 
 
-class Bridge:
+class Bridge(Handler):
+    """Its one peer has many streams, so one that fails ends nothing else."""
+
+    name = "bridge"
+    room = 1 << 26
+
     def __init__(
         self,
-        hub: HubLike,
+        sessions: Sessions,
+        peer: Peer,
+        found: Callable[[str, Event], None],
+        model: str | None,
         rate: int,
         encoding: str,
-        idle_timeout: float,
         names: Collection[bytes] = (),
         prefixes: tuple[bytes, ...] = (b"",),
     ) -> None:
         """Take the topics that are among `names`, or start with one of `prefixes`."""
-        self._hub, self._rate, self._encoding = hub, rate, encoding
-        self._idle_timeout, self._names, self._prefixes = idle_timeout, names, prefixes
+        super().__init__(sessions, peer)
+        self._found, self._model, self._rate, self._encoding = found, model, rate, encoding
+        self._names, self._prefixes = names, prefixes
         self._width = ENCODINGS[encoding].width
         self._topics: dict[bytes, _Topic] = {}  # the one heard from longest ago first
-        self._ending: set[Hashable] = set()
-        self._failed: set[Hashable] = set()
-        self._unfed = defaultdict[Hashable, bytearray](bytearray)
-        self._events: list[tuple[Hashable, Event]] = []
+        self.now = 0.0  # for its owner to set
         self.losses = 0  # how often audio was found missing, or could not be run
 
-    @property
-    def idle(self) -> bool:
-        return not (self._topics or self._ending)
-
-    def receive(self, parts: list[bytes], now: float) -> None:
-        name = parts[0]
+    def receive(self, message: list[bytes]) -> None:
+        name = message[0]
         if name not in self._names and not name.startswith(self._prefixes):
             return  # ZeroMQ matches by prefix, so subscribing to call-1 brings call-10 too
         try:
-            audio, offset = _parse(parts)
+            audio, offset = _parse(message)
         except ValueError as error:
             self._lose("message ignored", name, cause=str(error))
             return
@@ -69,43 +68,49 @@ class Bridge:
             if len(self._topics) >= MAX_TOPICS:
                 self._lose("message ignored", name, cause=f"{MAX_TOPICS} topics are in use")
                 return
-            topic = self._begin(name, offset or 0, now)
-        ended = not audio
-        if offset is not None and offset > topic.offset:
-            self._lose("gap", name, offset=topic.offset, bytes=offset - topic.offset)
-            self._take(topic, _SILENCE.get(self._encoding, b"\0") * (offset - topic.offset))
-        elif offset is not None and offset < topic.offset and audio:
+            topic = self._begin(name, offset or 0)
+        ended, gap = not audio, 0 if offset is None else offset - topic.offset
+        if gap > 0:
+            self._lose("gap", name, offset=topic.offset, bytes=gap)
+            topic.offset += gap
+            if topic.session:
+                topic.session.pad(gap)
+        elif gap < 0 and audio:
             log("repeat dropped", "warning", topic=_text(name), offset=offset)
-            audio = audio[topic.offset - offset :]
-        self._take(topic, audio)
+            audio = audio[-gap:]
+        topic.offset += len(audio)
+        topic.fed += len(audio)
+        if topic.session:
+            topic.session.feed(audio)
         if ended:
             self._end(name, topic)
         else:
-            topic.heard, self._topics[name] = now, topic
+            topic.heard, self._topics[name] = self.now, topic
 
-    def expire(self, now: float) -> None:
-        """End the streams that have been idle too long: at infinity, all."""
+    def expire(self, since: float) -> None:
+        """End the streams that have not been heard from since then."""
         while self._topics:
             name, topic = next(iter(self._topics.items()))
-            if now - topic.heard <= self._idle_timeout:
+            if topic.heard >= since:
                 break
             self._end(name, self._topics.pop(name))
 
-    def events(self, timeout: float = 0) -> list[tuple[Hashable, Event]]:
-        """Feed all that has been received, in one call, and take the events that have come."""
-        self._feed()
-        self._collect(0 if self._events else timeout)
-        events, self._events = self._events, []
-        return events
+    def flush(self) -> None:
+        self.expire(float("inf"))
 
-    def _collect(self, timeout: float | None) -> None:
-        for batch in self._hub.poll_batches(timeout):
-            self._events += [(id, event) for id, own in batch.events.items() for event in own]
-            for id in batch.errors.keys() - self._failed:
-                self._lose("stream failed", str(id).encode(), cause=batch.errors[id])
-            self._failed.update(batch.errors)
-            self._failed.difference_update(batch.ended)
-            self._ending.difference_update(batch.ended)
+    def heard(self, session: Session, result: Result) -> None:
+        for event in result.events:
+            self._found(session.id, event)
+
+    def failed(self, session: Session, error: StreamError) -> None:
+        if session.stream:
+            self._lose("stream failed", session.id.encode(), cause=str(error))
+        else:
+            self._lose("stream refused", session.id.encode(), code=error.code, cause=str(error))
+
+    def ended(self, session: Session) -> None:
+        if not session.stream:
+            log("audio dropped", "warning", topic=session.id, bytes=session.offset)
 
     def _breaks(self, topic: _Topic, offset: int, size: int) -> bool:
         """Whether the publisher has started again, or has skipped too much to fill."""
@@ -114,44 +119,22 @@ class Bridge:
     def _far(self, gap: int) -> bool:
         return gap > MAX_FILL * self._rate * self._width
 
-    def _begin(self, name: bytes, offset: int, now: float) -> _Topic:
-        topic = _Topic(None, 0, now)
+    def _begin(self, name: bytes, offset: int) -> _Topic:
+        topic = _Topic(None, 0, self.now)
         if self._far(offset):
             topic.offset = offset - offset % self._width
             self._lose("joined late", name, offset=offset)
-        while _text(name) in self._ending:  # its last stream still has the id
-            self._collect(None)
         try:
-            id = protocol.checked_id(_text(name))
-            topic.stream = self._hub.open(id, self._rate, self._encoding)
+            topic.session = Session(self, _text(name), self._model, self._rate, self._encoding)
         except StreamError as error:
             self._lose("stream refused", name, code=error.code, cause=str(error))
         return topic
 
-    def _take(self, topic: _Topic, audio: bytes) -> None:
-        topic.offset += len(audio)
-        if topic.stream:
-            self._unfed[topic.stream.id] += audio
-        else:
-            topic.dropped += len(audio)
-
-    def _feed(self) -> None:
-        while packets := self._unfed.values():
-            try:
-                self._hub.feed_many([*self._unfed], b"".join(packets), [*map(len, packets)], 0)
-                self._unfed.clear()
-            except StreamError as error:
-                if error.code != "overflow":
-                    raise
-                self._collect(0.1)
-
     def _end(self, name: bytes, topic: _Topic) -> None:
-        if topic.stream:
-            self._feed()
-            topic.stream.finish(wait=False)
-            self._ending.add(topic.stream.id)
+        if topic.session:
+            topic.session.finish()
         else:
-            log("audio dropped", "warning", topic=_text(name), bytes=topic.dropped)
+            log("audio dropped", "warning", topic=_text(name)[: protocol.MAX_ID], bytes=topic.fed)
 
     def _lose(self, what: str, name: bytes, **fields: object) -> None:
         self.losses += 1

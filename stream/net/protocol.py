@@ -195,6 +195,15 @@ class Load(msgspec.Struct):
     errors: dict[str, int]
 
 
+class Scored(msgspec.Struct):
+    """A stage that gives scores, at the pipeline's highest rate."""
+
+    name: str
+    width: int
+    seconds: float  # from one row to the next
+    gated: bool  # so that it has rows only while it runs
+
+
 class Offer(msgspec.Struct):
     """A pipeline that a worker runs."""
 
@@ -202,6 +211,12 @@ class Offer(msgspec.Struct):
     rates: list[int]
     audio: bool
     subject: str | None = None  # what its events find
+    keywords: list[str] = []  # the labels of its "keyword" events
+    stages: list[Scored] = []
+
+    @property
+    def transcribes(self) -> bool:
+        return self.subject == "words"
 
 
 class Listing(msgspec.Struct):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from fuzz import gateways
 
 from support import pipelines
 from support.graphs import random_graph, random_inputs, small_lstm
@@ -161,4 +162,5 @@ TARGETS = {
     "vlm": (bundle, bundle_seeds),
     "snapshot": (snapshot, snapshot_seeds),
     "messages": (messages, message_seeds),
+    **gateways.TARGETS,
 }

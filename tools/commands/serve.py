@@ -11,19 +11,14 @@ import click
 from voxloom.stream.net import addresses, logs
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.keys import Keys
-from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole
+from voxloom.stream.net.server.roles import CoordinatorRole, GatewayRole, ProxyRole
 from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import guard
 from voxloom.stream.net.worker.loop import advertised
 from voxloom.stream.resources import cores
 from voxloom.tools.commands.worker import worker_options, worker_role
-from voxloom.tools.options.remote import parse_address, security_options, wrong_calls
-
-
-def _parse_metrics(
-    context: click.Context, parameter: click.Parameter, text: str | None
-) -> Address | None:
-    return parse_address(context, parameter, f"localhost:{text}" if str(text).isdigit() else text)
+from voxloom.tools.options.gateway import gateway_options, gateway_settings
+from voxloom.tools.options.remote import parse_address, parse_port, security_options, wrong_calls
 
 
 @click.command()
@@ -48,10 +43,11 @@ def _parse_metrics(
     help="The first worker's port, which the others' follow.  [default: any that are free]",
 )
 @click.option(
-    "--metrics", metavar="[HOST:]PORT", callback=_parse_metrics, help="Serve Prometheus metrics."
+    "--metrics", metavar="[HOST:]PORT", callback=parse_port, help="Serve Prometheus metrics."
 )
 @security_options
 @worker_options
+@gateway_options
 def command(
     bind: Address,
     workers: int | None,
@@ -61,15 +57,19 @@ def command(
 ) -> None:
     """Serve live streams over ZeroMQ, until Ctrl-C or SIGTERM.
 
+    With --http, --wyoming or --audiosocket, it runs a gateway too.
+
     \b
     Examples:
       voxloom serve
+      voxloom serve --http 127.0.0.1:8080
       voxloom serve --model silero-vad --model dtln --workers 4 --metrics 9100
       voxloom serve --bind tcp://10.0.0.1:5555 --keys keys/server
     """
     count = cores() if workers is None else workers
     shared = {name: values[name] for name in ("keys", "insecure", "log_level")}
     with wrong_calls():
+        gateway = gateway_settings(values)
         guard(bind, values["keys"] is not None, values["insecure"])
         if values["keys"] is not None:
             Keys(values["keys"]).require_server()
@@ -95,6 +95,10 @@ def command(
         supervisor.start(roles[:1])  # it fetches and compiles, and the rest find that cached
         supervisor.start(roles[1:])
         names = ", ".join(supervisor.children[-1].pipelines)
+        if gateway.addresses():
+            supervisor.start([GatewayRole(server=bind.local(), settings=gateway, **shared)])
         running = f" of {values['slots']:,} slots, running {names}"
         click.echo(f"Ready at {bind}: {count} worker{'s' * (count != 1)}{running * bool(count)}")
+        if gateway.addresses():
+            click.echo(f"Gateway at {', '.join(gateway.addresses())}")
         supervisor.run()

@@ -1,5 +1,6 @@
 """What the network commands share: their options, and which errors mean a wrong call."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,15 @@ def parse_address(
         return None if text is None else Address.parse(text)
     except StreamError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def parse_port(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> Address | None:
+    """An address, or only a port of loopback."""
+    if text is not None and re.fullmatch(r":?[0-9]+", text):
+        text = f"localhost:{text.removeprefix(':')}"
+    return parse_address(context, parameter, text and text.removeprefix("http://").rstrip("/"))
 
 
 security_options = options(

@@ -8,6 +8,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ import zmq
 
 from voxloom.engine.errors import ModelError
 from voxloom.stream.errors import ManifestError, StreamError
+from voxloom.stream.gateways.settings import Settings
 from voxloom.stream.net import logs, metrics
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.server.coordinator import Coordinator
@@ -90,9 +92,25 @@ class WorkerRole(Role, kw_only=True):
         worker.run(lambda: ready(worker.address, [each.name for each in pipelines]))
 
 
+class GatewayRole(Role, kw_only=True):
+    settings: Settings
+
+    def _serve(self, sockets: Sockets, ready: Ready) -> None:
+        import asyncio  # which the other roles can start without
+
+        from voxloom.stream.gateways.gateway import Gateway
+        from voxloom.stream.net.client.asynchronous import AsyncClient
+
+        connect = partial(AsyncClient, str(self.server), keys=self.keys, insecure=self.insecure)
+        if not asyncio.run(Gateway(self.settings, connect).run(lambda: ready(self.server, []))):
+            sys.exit(1)
+
+
 def _child() -> None:
     hear, say = join_parent()
-    role = msgspec.convert(json.loads(hear()), CoordinatorRole | ProxyRole | WorkerRole)
+    role = msgspec.convert(
+        json.loads(hear()), CoordinatorRole | ProxyRole | WorkerRole | GatewayRole
+    )
     try:
         role.run(lambda _, names: say(f"{READY} {json.dumps(names)}"))
     except (ManifestError, ModelError, OSError, StreamError) as error:

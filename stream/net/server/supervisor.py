@@ -2,8 +2,10 @@
 
 import json
 import selectors
+import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self
 
 import msgspec
@@ -11,7 +13,7 @@ import msgspec
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.server import roles
-from voxloom.stream.processes import Subprocess
+from voxloom.stream.processes import GRACE, Subprocess
 
 _LONGEST_PAUSE = 30.0  # seconds before a restart; a child that lived this long restarts at once
 
@@ -79,7 +81,12 @@ class Supervisor:
                     selector.register(child.voice, selectors.EVENT_READ, child)
 
     def close(self) -> None:
-        """Workers go first, so that their last words are passed on."""
+        """Gateways drain first, and workers go next, so that all last words are passed on."""
+        for child in self.children:
+            if isinstance(child.role, roles.GatewayRole):
+                child.process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(child.role.settings.drain_timeout + GRACE)
         workers = [child for child in self.children if isinstance(child.role, roles.WorkerRole)]
         for group in (workers, self.children):
             for child in group:

@@ -20,6 +20,7 @@ from voxloom.stream.net.protocol import (
     Offer,
     Open,
     Opened,
+    Scored,
 )
 from voxloom.stream.net.worker import replies, sequencing
 from voxloom.stream.net.worker.saving import Saving
@@ -47,9 +48,7 @@ class ServedStreams:
         self._sources = self._slots.sources
         for rate in pipeline.rates:  # now, since compiling later would stall every stream
             self._slots.prepare(rate)
-        self.offer = Offer(
-            pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject
-        )
+        self.offer = offer_of(pipeline)
         self.owners = np.zeros(slots, np.int64)  # each slot's session; 0 while it is free
         self.epochs = np.zeros(slots, np.int64)
         self._credit = np.zeros(slots, np.int64)  # offsets, in bytes
@@ -200,3 +199,13 @@ class ServedStreams:
     def _queued(self) -> Array:
         """Each slot's samples that wait."""
         return np.asarray(self._slots.queued() // self._sources.widths)
+
+
+def offer_of(pipeline: Pipeline) -> Offer:
+    offer = Offer(pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject)
+    for part in pipeline.parts:
+        layout = part.at(pipeline.rates[-1]).layout
+        offer.keywords += part.decoder.keywords(layout)
+        if not part.makes_audio:
+            offer.stages.append(Scored(part.name, layout.width, layout.seconds(1), part.gated))
+    return offer

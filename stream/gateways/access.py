@@ -1,0 +1,70 @@
+"""Who may use the HTTP port: the token, a browser's origin, and Twilio's signature."""
+
+import base64
+import hmac
+import ipaddress
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import msgspec
+
+
+class Access(msgspec.Struct, frozen=True):
+    token: str | None = None
+    origins: tuple[str, ...] = ()  # of other sites' pages; "*" is any
+    twilio_secret: str | None = None
+    public_url: str | None = None  # where a proxy or a tunnel makes this port appear
+
+    def admits(self, token: str | None) -> bool:
+        return self.token is None or _same(token or "", self.token)
+
+    def allows(self, origin: str, host: str) -> bool:
+        """Whether a page from there may connect, having asked for this host."""
+        listed = [*self.origins, *filter(None, [self.public_url])]
+        if "*" in listed or _site(origin) in map(_site, listed):
+            return True
+        # Any site can point a name of its own at this machine. Only a token tells them from ours.
+        page = urlsplit(origin.lower())
+        return page.netloc == host.lower() and (self.token is not None or _fixed(page.hostname))
+
+    def signed(self, signature: str, host: str, path: str) -> bool:
+        """Whether Twilio has signed the address that it asked for."""
+        secret = (self.twilio_secret or "").encode()
+        return any(
+            _same(signature, base64.b64encode(hmac.digest(secret, _bytes(url), digest)).decode())
+            for url in self._spellings(host, path)
+            for digest in ("sha1", "sha256")
+        )
+
+    def _spellings(self, host: str, path: str) -> Iterator[str]:
+        """A request does not show how its address was written, which is what was signed."""
+        if self.public_url:
+            public = urlsplit(self.public_url)
+            host, path = public.netloc, public.path.rstrip("/") + path
+        bare = host.removesuffix(":443")
+        for scheme in "wss", "ws", "https":
+            for place in bare, f"{bare}:443":
+                yield from (f"{scheme}://{place}{path}{slash}" for slash in ("", "/"))
+
+
+def _site(url: str) -> tuple[str, str]:
+    parts = urlsplit(url.lower())
+    scheme = parts.scheme.replace("ws", "http")
+    usual = {"http": ":80", "https": ":443"}.get(scheme, "")
+    return scheme, parts.netloc.removesuffix(usual) or parts.path
+
+
+def _fixed(host: str | None) -> bool:
+    """Whether nobody can make this name mean another machine."""
+    try:
+        return host == "localhost" or bool(ipaddress.ip_address(host or ""))
+    except ValueError:
+        return False
+
+
+def _same(given: str, right: str) -> bool:
+    return hmac.compare_digest(_bytes(given), _bytes(right))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

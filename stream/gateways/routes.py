@@ -1,0 +1,141 @@
+"""The HTTP port: the page, the health checks, and the paths that lead to each protocol."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable, Mapping
+from functools import partial
+from http import HTTPStatus
+from importlib import resources
+from urllib.parse import parse_qs
+
+import msgspec
+from picows import (
+    WSUpgradeRequest,
+    WSUpgradeResponse,
+    WSUpgradeResponseWithListener,
+    ws_create_server,
+)
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.access import Access
+from voxloom.stream.gateways.connections import MAX_MESSAGE, Connections
+from voxloom.stream.gateways.sessions import Handler
+from voxloom.stream.gateways.websocket import WebSocket
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.logs import log
+
+HANDSHAKE = 5  # seconds for TLS, and as many for a request
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/capture.js": ("capture.js", "text/javascript"),
+}
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+Answer = WSUpgradeResponseWithListener
+
+
+class Routes:
+    def __init__(
+        self,
+        connections: Connections,
+        access: Access,
+        protocols: Mapping[str, Callable[..., Handler]],
+        status: Callable[[], object],
+        obstacle: Callable[[], StreamError | None],
+    ) -> None:
+        """`protocols` are by path. `obstacle` says why a new call would be refused."""
+        self._connections, self._access, self._protocols = connections, access, protocols
+        self._status, self._obstacle = status, obstacle
+
+    async def listen(self, address: Address, tls: ssl.SSLContext | None) -> asyncio.Server:
+        return await ws_create_server(
+            self._answer,
+            address.host,
+            address.port,
+            websocket_handshake_timeout=HANDSHAKE,
+            logger_name=logging.Logger("picows", logging.CRITICAL),  # it logs peers' mistakes
+            enable_auto_pong=False,  # so that pings count as messages
+            max_frame_size=MAX_MESSAGE,
+            backlog=self._connections.most,
+            ssl=tls,
+            ssl_handshake_timeout=HANDSHAKE if tls else None,
+        )
+
+    def _answer(self, request: WSUpgradeRequest) -> Answer:
+        try:
+            return self._route(request.path.decode(), request.headers)
+        except ValueError:
+            return _text(HTTPStatus.BAD_REQUEST, "an address in the request is malformed")
+
+    def _route(self, target: str, headers: Mapping[str, str]) -> Answer:
+        path, _, query = target.partition("?")
+        path, host = path.rstrip("/") or "/", headers.get("Host", "")
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else _token_in(query)
+        upgrade = headers.get("Upgrade", "").lower() == "websocket"
+        if path == "/healthz":
+            return _text(HTTPStatus.OK, "ok")
+        if path == "/readyz":
+            obstacle = self._obstacle()
+            return _text(
+                HTTPStatus.SERVICE_UNAVAILABLE if obstacle else HTTPStatus.OK, obstacle or "ok"
+            )
+        if path in _FILES and not upgrade:
+            name, kind = _FILES[path]
+            return _body(kind, (resources.files(__package__) / "page" / name).read_bytes())
+        if path != "/status" and path not in self._protocols:
+            return _text(HTTPStatus.NOT_FOUND, f"the paths are {', '.join(self._protocols)}")
+
+        # A page names its origin when it opens a WebSocket, but not when it reads from its own.
+        origin = headers.get("Origin", None if upgrade else f"http://{host}")
+        if origin is not None and not self._access.allows(origin, host):
+            return _denied(HTTPStatus.FORBIDDEN, "this origin needs --allow-origin", origin=origin)
+        admitted = self._access.admits(token)
+        if path == "/twilio" and self._access.twilio_secret:
+            if not self._access.signed(headers.get("X-Twilio-Signature", ""), host, target):
+                return _denied(HTTPStatus.FORBIDDEN, "Twilio's signature is wrong", host=host)
+            admitted = True
+        if not admitted and path != "/twilio":  # which can give the token only in a message
+            return _denied(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong")
+
+        if path == "/status":
+            return _body("application/json", msgspec.json.encode(self._status()))
+        if not upgrade:
+            return _text(HTTPStatus.UPGRADE_REQUIRED, "this path is for a WebSocket")
+        if refusal := self._connections.refusal():
+            return _denied(HTTPStatus.SERVICE_UNAVAILABLE, f"{refusal.code}: {refusal}")
+        protocol = self._protocols[path]
+        protocol = protocol if admitted else partial(protocol, access=self._access)
+        socket = WebSocket(self._connections, protocol)
+        return Answer(WSUpgradeResponse.create_101_response(), socket)
+
+
+def _token_in(query: str) -> str:
+    """A token may hold a plus, which nobody means as a space."""
+    return parse_qs(query.replace("+", "%2B")).get("token", [""])[0]
+
+
+def _body(kind: str, body: bytes, status: HTTPStatus = HTTPStatus.OK) -> Answer:
+    headers = _HEADERS | {"Content-Type": f"{kind}; charset=utf-8"}
+    if status == HTTPStatus.UNAUTHORIZED:
+        headers["WWW-Authenticate"] = "Bearer"
+    response = WSUpgradeResponse.create_ok_response(body, headers)
+    response.status = status
+    return Answer(response, None)
+
+
+def _text(status: HTTPStatus, text: object) -> Answer:
+    return _body("text/plain", f"{text}\n".encode(), status)
+
+
+def _denied(status: HTTPStatus, cause: str, **fields: str) -> Answer:
+    log("request refused", "warning", cause=cause, **{k: x[:200] for k, x in fields.items()})
+    return _text(status, cause)

@@ -1,0 +1,58 @@
+"""What a gateway is told. It needs none of the `gateway` extra, so that commands can check it."""
+
+import ssl
+
+import msgspec
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.access import Access
+from voxloom.stream.net.addresses import Address
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    http: Address | None = None
+    wyoming: Address | None = None
+    audiosocket: Address | None = None
+    model: str | None = None  # for calls that name none
+    access: Access = Access()
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    return_audio: bool = False
+    languages: tuple[str, ...] = ("en",)
+    vosk_rate: int = 8000
+    max_connections: int = 4096
+    peer_timeout: float = 60  # seconds, as is the next
+    drain_timeout: float = 5
+
+    def addresses(self) -> list[str]:
+        """Where it listens, as people write it."""
+        named = [
+            ("https" if self.tls_cert else "http", self.http),
+            ("wyoming", self.wyoming),
+            ("audiosocket", self.audiosocket),
+        ]
+        return [str(address).replace("tcp", scheme, 1) for scheme, address in named if address]
+
+    def guard(self, insecure: bool) -> None:
+        """Refuse to let strangers in, unless that is asked for."""
+        secured = self.tls_cert and self.access.token
+        for option, address, remedy in (
+            ("http", None if secured else self.http, "give --tls-cert and --token, or"),
+            ("wyoming", self.wyoming, "the protocol has no authentication, so it needs"),
+            ("audiosocket", self.audiosocket, "the protocol has no authentication, so it needs"),
+        ):
+            if address and not (address.loopback or insecure):
+                cause = f"--{option} {address.host} is not a loopback address: {remedy} --insecure"
+                raise StreamError("insecure", cause)
+
+    def tls(self) -> ssl.SSLContext | None:
+        if self.tls_cert is None:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(self.tls_cert, self.tls_key, password="")  # or it would prompt
+        except OSError as error:
+            files = " and ".join(filter(None, (self.tls_cert, self.tls_key)))
+            needs = "a certificate and its unencrypted key, as PEM"
+            raise StreamError("keys", f"{files}: TLS needs {needs} ({error.strerror})") from None
+        return context

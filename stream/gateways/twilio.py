@@ -1,0 +1,141 @@
+"""Twilio's Media Streams: JSON messages that carry 8 kHz mu-law, on one track or two."""
+
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from voxloom.stream.audio.encodings import encode
+from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.access import Access
+from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, parsed
+from voxloom.stream.net.logs import log
+from voxloom.stream.net.protocol import malformed
+from voxloom.stream.results import Result
+
+RATE = 8000
+MAX_LEAD = 60  # seconds by which a track's gaps may add up to more than its call has lasted
+_JITTER = 160  # bytes: a timestamp that is off by less than a packet shows no gap
+
+_Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)]
+
+
+class _Format(msgspec.Struct, frozen=True, rename="camel"):
+    encoding: str = "audio/x-mulaw"
+    sample_rate: int = RATE
+    channels: int = 1
+
+
+class _Parameters(msgspec.Struct, frozen=True):
+    """The `<Parameter>`s of a `<Stream>` that are for us."""
+
+    token: str | None = None
+    model: str | None = None
+    settings: str = "{}"
+    return_audio: bool | None = None
+
+
+class _Start(msgspec.Struct, rename="camel"):
+    stream_sid: str = ""
+    call_sid: str = ""
+    media_format: _Format = _Format()
+    custom_parameters: _Parameters = _Parameters()
+
+
+class _Media(msgspec.Struct, gc=False):
+    payload: bytes
+    track: Literal["inbound", "outbound"] = "inbound"
+    timestamp: _Number = 0  # milliseconds
+    chunk: _Number | None = None
+
+
+class _Message(msgspec.Struct, rename="camel", gc=False):
+    event: str
+    stream_sid: str = ""
+    start: _Start | None = None
+    media: _Media | None = None
+
+
+_MESSAGE = msgspec.json.Decoder(_Message, strict=False)  # its numbers come as strings
+_SETTINGS = msgspec.json.Decoder(dict[str, Any])
+
+
+@dataclass(slots=True)
+class _Track:
+    session: Session
+    chunk: int = -1  # the latest
+    filled: int = 0  # bytes of silence
+
+
+class Twilio(Handler):
+    name = "twilio"
+
+    def __init__(
+        self, sessions: Sessions, peer: Peer, return_audio: bool, access: Access | None = None
+    ) -> None:
+        """With `access`, the call has yet to give the token."""
+        super().__init__(sessions, peer)
+        self._return_audio, self._access = return_audio, access
+        self._id = ""
+        self._tracks: dict[str, _Track] = {}
+
+    def receive(self, message: str | bytes) -> None:
+        head = parsed(message, _MESSAGE)
+        if head.event == "media" and head.media:
+            self._take(head.media)
+        elif head.event == "start" and head.start:
+            self._start(head.start, head.start.stream_sid or head.stream_sid)
+        elif head.event == "stop":
+            self.leave()
+        elif head.event in ("media", "start"):
+            raise malformed(f"a {head.event} message has no `{head.event}`")
+        elif self._access and not self._id and head.event != "connected":
+            raise malformed("a message came before the start")
+
+    def heard(self, session: Session, result: Result) -> None:
+        if result.audio is not None and len(result.audio):
+            media = {"payload": encode(result.audio, "mulaw")}
+            message = {"event": "media", "streamSid": self._stream, "media": media}
+            self.peer.send(msgspec.json.encode(message), text=True)
+
+    def _start(self, start: _Start, stream: str) -> None:
+        own = start.custom_parameters
+        if self._access and not self._access.admits(own.token):
+            raise StreamError("denied", "the <Parameter> named token is missing or wrong")
+        if self._id or not stream:
+            raise malformed("a call has one start, with a streamSid")
+        if start.media_format != _Format():
+            raise StreamError("encoding", "a call's audio must be mono mu-law at 8000 Hz")
+        self._model = self.sessions.offer(own.model).name
+        self._settings = parsed(own.settings, _SETTINGS)
+        self._id, self._stream, self._began = start.call_sid or stream, stream, time.monotonic()
+        if own.return_audio is not None:
+            self._return_audio = own.return_audio
+
+    def _open(self, name: str) -> _Track:
+        if not self._id:
+            raise malformed("audio came before the start")
+        id = self._id if name == "inbound" else f"{self._id}/{name}"
+        want = ("events", "audio") if self._return_audio and name == "inbound" else ("events",)
+        self._tracks[name] = _Track(
+            Session(self, id, self._model, RATE, "mulaw", self._settings, want)
+        )
+        return self._tracks[name]
+
+    def _take(self, media: _Media) -> None:
+        track = self._tracks.get(media.track) or self._open(media.track)
+        session = track.session
+        gap = media.timestamp * (RATE // 1000) - session.offset
+        if media.chunk is not None:
+            if media.chunk <= track.chunk and gap < 0:
+                return log("repeat dropped", "warning", id=session.id, chunk=media.chunk)
+            track.chunk = media.chunk
+        if gap >= _JITTER:
+            track.filled += gap
+            if track.filled > (time.monotonic() - self._began + MAX_LEAD) * RATE:
+                raise malformed("its timestamp is far beyond the length of the call")
+            if session.offset:  # a call's first packet is seldom at 0
+                log("gap", "info", id=session.id, start=session.offset / RATE, seconds=gap / RATE)
+            session.pad(gap)
+        session.feed(media.payload)

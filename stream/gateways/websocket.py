@@ -1,0 +1,76 @@
+"""A connection over a WebSocket, whose frames picows reads."""
+
+from picows import WSCloseCode, WSFrame, WSListener, WSMsgType, WSTransport
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.connections import MAX_MESSAGE, Connection
+
+_TEXT, _BINARY = WSMsgType.TEXT, WSMsgType.BINARY
+_MAX_REASON = 123  # bytes, as a control frame allows
+_CODES = {  # any other error is the peer's own
+    "draining": WSCloseCode.GOING_AWAY,
+    "frame": WSCloseCode.PROTOCOL_ERROR,
+    "text": WSCloseCode.INVALID_TEXT,
+    "size": WSCloseCode.MESSAGE_TOO_BIG,
+    **dict.fromkeys(("failed", "internal"), WSCloseCode.INTERNAL_ERROR),
+    **dict.fromkeys(("full", "unavailable", "unreachable"), WSCloseCode.TRY_AGAIN_LATER),
+}
+
+
+class WebSocket(Connection, WSListener):
+    def on_ws_connected(self, transport: WSTransport) -> None:
+        self._socket = transport
+        self._kind: WSMsgType | None = None  # of a message that is coming in fragments
+        self._fragments = bytearray()
+        self.begin(transport.underlying_transport)
+
+    def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
+        kind = frame.msg_type
+        if frame.rsv1 or frame.rsv2 or frame.rsv3:
+            self._refuse("frame", "a frame uses an extension that was not agreed")
+        elif kind in (_TEXT, _BINARY) and frame.fin and self._kind is None:
+            self._whole(kind, frame.get_payload_as_bytes())
+        elif kind == WSMsgType.CLOSE:
+            transport.send_close(WSCloseCode.OK)
+            transport.disconnect()
+        elif kind in (WSMsgType.PING, WSMsgType.PONG):
+            self.charge()
+            if kind == WSMsgType.PING:
+                transport.send_pong(frame.get_payload_as_bytes())
+        else:
+            self._fragment(kind, frame)
+
+    def on_ws_disconnected(self, transport: WSTransport) -> None:
+        self.lose()
+
+    def _fragment(self, kind: WSMsgType, frame: WSFrame) -> None:
+        if (kind == WSMsgType.CONTINUATION) == (self._kind is None):
+            return self._refuse("frame", "a message's fragments are out of order")
+        if len(self._fragments) + frame.payload_size > MAX_MESSAGE:
+            return self._refuse("size", f"a message may take {MAX_MESSAGE:,} bytes")
+        self._kind = kind = kind if self._kind is None else self._kind
+        self._fragments += frame.get_payload_as_bytes()
+        if frame.fin:
+            data, self._kind, self._fragments = bytes(self._fragments), None, bytearray()
+            self._whole(kind, data)
+        else:
+            self.charge()
+
+    def _whole(self, kind: WSMsgType, data: bytes) -> None:
+        try:
+            message = data.decode() if kind == _TEXT else data
+        except UnicodeDecodeError:
+            return self._refuse("text", "a text message is not UTF-8")
+        self.take(message)
+
+    def _refuse(self, code: str, cause: str) -> None:
+        self.charge()
+        self.handler.leave(StreamError(code, cause))
+
+    def _write(self, message: bytes, text: bool) -> None:
+        self._socket.send(_TEXT if text else _BINARY, message)
+
+    def _end(self, error: StreamError | None) -> None:
+        code = _CODES.get(error.code, WSCloseCode.POLICY_VIOLATION) if error else WSCloseCode.OK
+        reason = str(error or "").encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")
+        self._socket.send_close(code, reason.encode())

@@ -1,0 +1,208 @@
+"""Wyoming, as Home Assistant speaks it. A message is a line of JSON, more JSON, and a payload."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import numpy as np
+
+from voxloom.stream.audio.wav import MAX_CHANNELS, integers
+from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.connections import MAX_MESSAGE
+from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id, parsed
+from voxloom.stream.net.protocol import Offer, malformed
+from voxloom.stream.results import Result
+
+MAX_LINE = 1 << 16  # bytes
+_CREDIT = {"name": "Voxloom", "url": ""}
+
+T = TypeVar("T")
+_Length = Annotated[int, msgspec.Meta(ge=0)] | None
+
+
+class _Head(msgspec.Struct):
+    type: str
+    data: dict[str, Any] | None = None
+    data_length: _Length = None
+    payload_length: _Length = None
+
+
+class _Format(msgspec.Struct):
+    rate: int
+    width: Literal[1, 2, 3, 4]
+    channels: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHANNELS)]
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)] | None = None  # milliseconds
+
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        return self.rate, self.width, self.channels
+
+
+class _Asked(msgspec.Struct):
+    """The data of `detect` or `transcribe`."""
+
+    names: list[str] | None = None
+    name: str | None = None
+    context: dict[str, Any] | None = None
+
+
+@dataclass
+class _Request:
+    """From an `audio-start` to an `audio-stop`."""
+
+    task: str  # "detect", "transcribe", or else "speech"
+    asked: _Asked
+    origin: float  # milliseconds, on the peer's clock
+    found: list[str] = field(default_factory=list)
+
+
+_HEAD, _DATA = msgspec.json.Decoder(_Head), msgspec.json.Decoder(dict[str, Any])
+
+
+class Wyoming(Handler):
+    name = "wyoming"
+
+    def __init__(self, sessions: Sessions, peer: Peer, languages: Sequence[str]) -> None:
+        super().__init__(sessions, peer)
+        self._languages, self._id = languages, new_id(self)
+        self._head: _Head | None = None  # of a message whose rest has not come
+        self._task: str | None = None
+        self._asked = _Asked()
+        self._origin: float | None = None
+        self._session: Session | None = None
+        self._requests = dict[Session, _Request]()
+        self._started = False  # whether an `audio-start` awaits its stop
+
+    def split(self, buffer: bytearray) -> tuple[str, dict[str, Any], bytes] | None:
+        if self._head is None:
+            if (end := buffer.find(b"\n", 0, MAX_LINE)) < 0:
+                if len(buffer) >= MAX_LINE:
+                    raise StreamError("size", f"a message's first line may take {MAX_LINE:,} bytes")
+                return None
+            self._head = parsed(buffer[:end], _HEAD)
+            del buffer[: end + 1]
+        head = self._head
+        middle = head.data_length or 0
+        if (end := middle + (head.payload_length or 0)) > MAX_MESSAGE:
+            raise StreamError("size", f"a message may take {MAX_MESSAGE:,} bytes")
+        if len(buffer) < end:
+            return None
+        data = (head.data or {}) | (parsed(buffer[:middle], _DATA) if middle else {})
+        payload, self._head = bytes(buffer[middle:end]), None
+        del buffer[:end]
+        return head.type, data, payload
+
+    def receive(self, message: tuple[str, dict[str, Any], bytes]) -> None:
+        """Messages of other types are for other services, and are passed over."""
+        type, data, payload = message
+        if type == "audio-chunk":
+            self._take(_converted(data, _Format), payload)
+        elif type == "audio-start":
+            self._stop()
+            self._format, self._started = _converted(data, _Format), True
+            self._origin = self._format.timestamp
+        elif type == "audio-stop":
+            self._stop()
+        elif type in ("detect", "transcribe"):
+            self._task, self._asked = type, _converted(data, _Asked)
+        elif type == "describe":
+            self._say("info", **self._info())
+        elif type == "ping":
+            self._say("pong", text=data.get("text"))
+
+    def heard(self, session: Session, result: Result) -> None:
+        request = self._requests[session]
+        names = request.asked.names
+        for event in result.events:
+            now = round(request.origin + 1000 * (event.start if event.end is None else event.end))
+            match request.task, event.type:
+                case "detect", "keyword" if not names or event.label in names:
+                    request.found = [str(event.label)]
+                    context = request.asked.context
+                    self._say("detection", name=event.label, timestamp=now, context=context)
+                case "transcribe", "transcript" if event.text:
+                    request.found.append(event.text)
+                case "speech", "speech_start":
+                    self._say("voice-started", timestamp=now)
+                case "speech", "speech":
+                    self._say("voice-stopped", timestamp=now)
+
+    def ended(self, session: Session) -> None:
+        request = self._requests.pop(session)
+        if session.error:
+            return
+        if request.task == "transcribe":
+            self._say("transcript", text=" ".join(request.found), context=request.asked.context)
+        elif request.task == "detect" and not request.found:
+            self._say("not-detected", context=request.asked.context)
+
+    def farewell(self) -> None:
+        if self.error:
+            self._say("error", text=str(self.error), code=self.error.code)
+
+    def _take(self, format: _Format, audio: bytes) -> None:
+        if self._session is None:
+            self._format = format
+            self._origin = self._origin if format.timestamp is None else format.timestamp
+            self._session = self._open()
+        elif format.layout != self._format.layout:
+            raise malformed("the audio's format changed with no audio-start")
+        if self._session.encoding == "f32le":
+            if len(audio) % (format.width * format.channels):
+                raise malformed("a chunk ends in the middle of a sample")
+            samples = integers(audio, format.width, "<").reshape(-1, format.channels)
+            audio = samples.mean(axis=1, dtype=np.float64).astype("<f4").tobytes()
+        self._session.feed(audio)
+
+    def _stop(self) -> None:
+        if self._session or self._started:  # a request with no audio gets its answer too
+            (self._session or self._open()).finish()
+        self._session, self._origin, self._started = None, None, False
+
+    def _open(self) -> Session:
+        task, offer = self._choose()
+        encoding = "s16le" if self._format.layout[1:] == (2, 1) else "f32le"
+        session = Session(self, self._id, offer.name, self._format.rate, encoding, want=["events"])
+        self._requests[session] = _Request(task, self._asked, self._origin or 0)
+        return session
+
+    def _choose(self) -> tuple[str, Offer]:
+        """What is asked for, or else what the default model does, and the model for it."""
+        first, offers, asked = self.sessions.offer(), self.sessions.offers, self._asked
+        usual = "detect" if first.keywords else "transcribe" if first.transcribes else "speech"
+        task = self._task or usual
+        if task == "detect":
+            able = [x for x in offers if set(x.keywords) & set(asked.names or x.keywords)]
+            lack = f"detects {', '.join(asked.names or ['wake words'])[:200]}"
+        else:
+            able = [x for x in offers if x.transcribes and asked.name in (None, x.name)]
+            able.sort(key=lambda offer: bool(offer.keywords))  # such a one waits for its word
+            lack = f"transcribes{f' and is named {asked.name[:200]}' if asked.name else ''}"
+        if task != "speech" and not able:
+            raise StreamError("model", f"the server has no model that {lack}")
+        return task, first if task == "speech" else able[0]
+
+    def _info(self) -> dict[str, Any]:
+        def item(name: str, description: str, **more: object) -> dict[str, object]:
+            common = {"attribution": _CREDIT, "installed": True, "version": None}
+            return {"name": name, "description": description, **common, **more}
+
+        offers, languages = self.sessions.offers, self._languages
+        words = {word: word.replace("_", " ") for offer in offers for word in offer.keywords}
+        models = {
+            "asr": [item(x.name, x.name, languages=languages) for x in offers if x.transcribes],
+            "wake": [item(k, x, languages=languages, phrase=x) for k, x in words.items()],
+        }
+        return {k: [item("voxloom", "Voxloom", models=x)] if x else [] for k, x in models.items()}
+
+    def _say(self, type: str, **fields: object) -> None:
+        data = msgspec.json.encode({key: x for key, x in fields.items() if x is not None})
+        self.peer.send(msgspec.json.encode({"type": type, "data_length": len(data)}) + b"\n" + data)
+
+
+def _converted(data: dict[str, Any], kind: type[T]) -> T:
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        raise malformed(str(error)[:200]) from None

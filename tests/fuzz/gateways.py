@@ -1,0 +1,123 @@
+"""The gateways' protocols, each with a session layer and a hub behind it."""
+
+import functools
+import io
+import json
+
+import msgspec
+import soundfile
+
+from support import pipelines
+from support.gateways import TWILIO_STOP, audiosocket, twilio_media, twilio_start
+from support.handlers import converse
+from voxloom.stream import StreamError
+from voxloom.stream.gateways.audiosocket import AudioSocket
+from voxloom.stream.gateways.native import Native
+from voxloom.stream.gateways.twilio import Twilio
+from voxloom.stream.gateways.vosk import Vosk
+from voxloom.stream.gateways.wyoming import Wyoming
+from voxloom.stream.net.worker.streams import offer_of
+
+BREAK = b"\n--\n"  # between a WebSocket's messages, of which those that begin with "{" are text
+AUDIO = pipelines.bursts(0.25)[-200:]
+_TEXT = functools.partial(bytes.decode, errors="replace")
+
+
+def _run(protocol, talk):
+    """The model claims to do everything, so that every request gets a stream."""
+
+    def guarded(handler):
+        try:
+            talk(handler)
+        except StreamError as error:
+            handler.leave(error)
+
+    offer = msgspec.structs.replace(offer_of(pipelines.tiny()), subject="words", keywords=["a"])
+    peer = converse(pipelines.tiny(), protocol, guarded, [offer], slots=4, buffer_seconds=1)
+    assert peer.error is None or peer.error.code != "internal"
+    return peer
+
+
+def over_websocket(protocol, data):
+    def talk(handler):
+        for message in data.split(BREAK):
+            if not handler.leaving:
+                handler.receive(_TEXT(message) if message.startswith(b"{") else message)
+
+    return _run(protocol, talk)
+
+
+def over_tcp(protocol, data):
+    def talk(handler):
+        buffer = bytearray()
+        for at in range(0, len(data), 61):
+            buffer += data[at : at + 61]
+            while not handler.leaving and (message := handler.split(buffer)) is not None:
+                handler.receive(message)
+
+    return _run(protocol, talk)
+
+
+def _joined(*messages):
+    texts = (json.dumps(each) if isinstance(each, dict) else each for each in messages)
+    return BREAK.join(each.encode() if isinstance(each, str) else each for each in texts)
+
+
+def stream_seeds():
+    start = {"type": "start", "id": "a", "model": "tiny", "rate": 8000, "encoding": "s16le"}
+    start |= {"settings": {"threshold": 0.6}, "want": ["scores", "utterances"], "stages": ["tiny"]}
+    change = {"type": "configure", "settings": {"min_speech_duration_ms": 10}}
+    yield _joined(start, AUDIO.tobytes(), change, b"", {"type": "end"})
+    soundfile.write(file := io.BytesIO(), AUDIO, 8000, format="WAV")
+    yield _joined(file.getvalue(), {"type": "end"})
+
+
+def twilio_seeds():
+    start = twilio_start("CA", model="tiny", settings='{"threshold": 0.6}', return_audio="true")
+    media = twilio_media(bytes(480))[::2] + twilio_media(bytes(8), "outbound")
+    yield _joined(*start, *media, TWILIO_STOP)
+
+
+def vosk_seeds():
+    config = {
+        "sample_rate": 8000,
+        "words": 1,
+        "max_alternatives": 2,
+        "phrase_list": [],
+        "model": "",
+    }
+    yield _joined({"config": config}, AUDIO.tobytes(), {"reset": 1}, b"..", {"eof": 1})
+
+
+def wyoming_seeds():
+    def message(type, payload=b"", **data):
+        head = {"type": type, "data": data, "data_length": 2, "payload_length": len(payload)}
+        return json.dumps(head).encode() + b"\n{}" + payload
+
+    for request, width in (message("detect", names=["a"]), 2), (message("transcribe"), 4):
+        format = {"rate": 8000, "width": width, "channels": width // 2, "timestamp": 5}
+        audio = message("audio-start", **format) + message("audio-chunk", AUDIO.tobytes(), **format)
+        yield message("describe") + message("ping") + request + audio + message("audio-stop")
+
+
+def audiosocket_seeds():
+    for end in audiosocket(0), audiosocket(0xFF, b"\1"):
+        yield (
+            audiosocket(1, bytes(16))
+            + audiosocket(0x12, AUDIO.tobytes())
+            + audiosocket(3, b"1")
+            + end
+        )
+
+
+def _target(over, protocol, **options):
+    return functools.partial(over, functools.partial(protocol, **options))
+
+
+TARGETS = {
+    "stream": (_target(over_websocket, Native), stream_seeds),
+    "twilio": (_target(over_websocket, Twilio, return_audio=False), twilio_seeds),
+    "vosk": (_target(over_websocket, Vosk, rate=8000), vosk_seeds),
+    "wyoming": (_target(over_tcp, Wyoming, languages=["en"]), wyoming_seeds),
+    "audiosocket": (_target(over_tcp, AudioSocket, return_audio=True), audiosocket_seeds),
+}

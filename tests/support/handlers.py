@@ -1,0 +1,74 @@
+"""The gateways' protocols with no socket and no server: their sessions run on a local hub."""
+
+import asyncio
+
+from voxloom.stream import StreamError
+from voxloom.stream.gateways.sessions import Sessions
+
+
+class _Awaited:
+    """An object whose methods are coroutines."""
+
+    def __init__(self, inner):
+        self._inner = inner
+
+    def __getattr__(self, name):
+        async def call(*arguments, **options):
+            return getattr(self._inner, name)(*arguments, **options)
+
+        return call
+
+
+class _Stream(_Awaited):
+    async def feed(self, audio, timeout):
+        while True:
+            try:
+                return self._inner.feed(audio, 0)
+            except StreamError as error:
+                if error.code != "overflow" or timeout == 0:
+                    raise
+            await asyncio.sleep(0)
+
+
+class _Client(_Awaited):
+    async def open(self, *arguments, **options):
+        stream = self._inner.open(*arguments, **options)
+        await asyncio.sleep(0)  # as a server's answer takes time
+        return _Stream(stream)
+
+    async def poll_batches(self, timeout):
+        await asyncio.sleep(0)
+        return self._inner.poll_batches()
+
+
+class Recorder:
+    """A peer that keeps what it is sent."""
+
+    def __init__(self):
+        self.sent, self.holds, self.error, self.closed = [], 0, None, asyncio.Event()
+
+    def send(self, message, text=False):
+        self.sent.append(message)
+
+    def hold(self, held):
+        self.holds += held
+
+    def close(self, error=None):
+        assert not self.closed.is_set()
+        self.error = error
+        self.closed.set()
+
+
+def converse(pipeline, make, talk, offers=(), **hub):
+    """Give `talk` the handler that `make(sessions, peer)` gives, then hang up. Returns the peer."""
+
+    async def run():
+        async with Sessions(lambda *_, **__: _Client(pipeline.hub(**hub))) as sessions:
+            sessions.offers, peer = list(offers), Recorder()
+            talk(handler := make(sessions, peer))
+            handler.leave()
+            await asyncio.wait_for(peer.closed.wait(), 60)
+            assert handler.queued <= 1024  # the step that closed it
+            return peer
+
+    return asyncio.run(run())
