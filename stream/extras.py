@@ -16,6 +16,7 @@ _PACKAGES = {
     "peers": "onnxruntime openvino soxr openwakeword==0.4.0",
     "pipecat": "pipecat-ai",
     "plot": "matplotlib",
+    "recognition": "numba",
 }
 
 

@@ -16,6 +16,7 @@ from voxloom.stream.build import bundles, manifest, validation
 from voxloom.stream.build.manifest import Manifest
 from voxloom.stream.build.parts import MAX_STAGES, Part, When, linked, routed
 from voxloom.stream.errors import ManifestError
+from voxloom.stream.recognition import vosk
 
 Settings = Mapping[str, object]
 Loaded = tuple[str, tuple[Part, ...]]  # a pipeline's name and its stages
@@ -43,7 +44,7 @@ class _List(msgspec.Struct, forbid_unknown_fields=True):
 
 def load(model: str | os.PathLike[str], settings: Settings) -> Loaded:
     text, path = os.fspath(model), Path(model)
-    if "+" in text and not path.exists():
+    if "+" in text and not Path(text.removeprefix(vosk.PREFIX)).exists():
         if not all(models := [each.strip() for each in text.split("+")]):
             raise ManifestError(f"{text!r}: a stage is missing beside a '+'")
         return parse(
@@ -51,6 +52,8 @@ def load(model: str | os.PathLike[str], settings: Settings) -> Loaded:
         )
     if isinstance(model, str) and (known := catalogue.manifest_of(text, settings)):
         return _single(known)
+    if vosk.is_model(path):
+        return _single(vosk.manifest_of(text, settings, Path()))
     if not bundles.is_pipeline(_existing(text, path)):
         return parse(manifest.table_in(path), path.parent, text, path.stem, settings)
     if not bundles.is_list(path):
@@ -72,6 +75,8 @@ def parse(table: Settings, folder: Path, source: str, name: str, settings: Setti
         if known := catalogue.manifest_of(model, own, folder):
             return known
         path = _existing(model, folder / expanded(model))
+        if vosk.is_model(path):
+            return vosk.manifest_of(model, own, folder)
         if bundles.is_pipeline(path):
             return bundles.read(path, own)
         return manifest.read(path, own)

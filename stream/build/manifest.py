@@ -20,10 +20,12 @@ from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.frontends.base import FrontEnd
 from voxloom.stream.frontends.settings import Context, Frames
+from voxloom.stream.recognition.decoder import Kaldi
 
 VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_NETWORKS = 64
+_DECODERS = DECODERS | {"kaldi": Kaldi}
 
 Rate = Annotated[int, msgspec.Meta(ge=MIN_RATE, le=MAX_RATE)]
 
@@ -223,10 +225,13 @@ def _recipe(rate: int, stages: _Stages) -> Recipe:
     if len(chain) > MAX_NETWORKS:
         raise ValueError(f"it chains {len(chain)} networks, and the limit is {MAX_NETWORKS}")
     quiet = stages.reset_when_quiet
-    return Recipe(
+    recipe = Recipe(
         rate,
         validation.typed(stages.frontend, FRONT_ENDS, "frontend"),
         tuple(validation.checked(table, Network, where) for where, table in chain.items()),
-        validation.typed(stages.decoder or {"type": "scores"}, DECODERS, "decoder"),
+        validation.typed(stages.decoder or {"type": "scores"}, _DECODERS, "decoder"),
         None if quiet is None else validation.checked(quiet, Quiet, "reset_when_quiet"),
     )
+    if recipe.decoder.runs_network and (len(chain) != 1 or quiet):
+        raise ValueError("this decoder takes one [network], and no [reset_when_quiet]")
+    return recipe

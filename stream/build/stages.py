@@ -40,6 +40,8 @@ class Stage:
         """Seconds from the first sample that a frame stands for to the frame's result."""
         framing = self.framing
         waited = framing.size - framing.lead + self.model.lookahead * framing.hop
+        if self.layout.network:
+            waited += self.layout.network.lookahead * self.layout.step
         return (waited + (self.skip or 0)) / self.rate
 
     # These count the samples of a stream at `rate`.
@@ -86,7 +88,8 @@ def make(manifest: Manifest, rate: int) -> Stage:
                 path = locate_weights(network.path)
                 model = load(path, **network.options(locate_weights))
                 networks.append(assembly.sliding(network, model))
-            assembly.add(number, network, networks[-1])
+            if not recipe.decoder.runs_network:
+                assembly.add(number, network, networks[-1])
         if isinstance(recipe.decoder, Audio):
             graph, block, delay = assembly.audio(recipe.decoder)
             framing, skip = _overlapping(assembly.framing, block, delay)
@@ -95,7 +98,9 @@ def make(manifest: Manifest, rate: int) -> Stage:
             graph, framing, skip = assembly.scores(), assembly.framing, None
             width = graph.outputs[OUTPUT].size
         layout = Layout(rate, framing.hop * graph.stride, width, locate)
-        recipe.decoder.create(layout, 1)  # so that a misfit is found now, not by the first stream
+        if recipe.decoder.runs_network:
+            layout = replace(layout, network=networks[0])
+        recipe.decoder.check(layout)  # so that a misfit is found now, not by the first stream
     except (ManifestError, ModelError):
         raise
     except ValueError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from voxloom.stream.build import manifest, validation, weights
 from voxloom.stream.catalogue import heads
 from voxloom.stream.errors import ManifestError
+from voxloom.stream.recognition import vosk
 
 __all__ = ["Entry", "entry", "names"]
 
@@ -35,7 +36,7 @@ def names() -> list[str]:
 
 
 def entry(name: str) -> Entry:
-    if not has(name):
+    if name.partition(":")[0] not in names():
         raise ManifestError(
             f"the catalogue has no {name!r}: {validation.suggestion(name, names())}"
         )
@@ -43,8 +44,8 @@ def entry(name: str) -> Entry:
 
 
 def has(text: str) -> bool:
-    """Whether a model's text is the catalogue's: "name", or "name:arguments"."""
-    return text.partition(":")[0] in names()
+    """Whether a model's text is the catalogue's: "name", "name:arguments" or "vosk:path"."""
+    return text.partition(":")[0] in names() or text.startswith(vosk.PREFIX)
 
 
 def manifest_of(
@@ -57,6 +58,8 @@ def manifest_of(
     if not has(text):
         return None
     _, colon, listed = text.partition(":")
+    if text.startswith(vosk.PREFIX):
+        return vosk.manifest_of(listed, settings, folder)
     if colon:
         return heads.chosen(manifest.read(_path(text)), listed, settings, folder)
     return manifest.read(_path(text), settings)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 import numpy as np
 
+from voxloom.engine import Model
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.build import validation
 from voxloom.stream.results import Event
@@ -27,6 +28,10 @@ class Layout:
     step: int
     width: int
     locate: Callable[[str], Path]  # finds a file that the settings name
+    network: Model | None = None  # for a decoder that runs it, on the features that it is given
+    threads: int = 1  # with which to run that,
+    backend: str = "native"  # and on what
+    shared: dict[str, Any] = field(default_factory=dict)  # what all decoders of a stage load once
 
     def seconds(self, row: int) -> float:
         return row * self.step / self.rate
@@ -93,6 +98,13 @@ class Decoder:
     def open(self, slot: int, saved: bytes | None) -> None:
         """Set up any other state of a stream: anew, or from what `save` gave."""
 
+    def adopt(self, slot: int, settings: "Settings") -> bool:
+        """Take a stream's own settings, if it can. Otherwise that stream gets another decoder."""
+        return False
+
+    def close(self, slot: int) -> None:
+        """Free what a stream has used."""
+
     def save(self, slot: int) -> bytes:
         return b""
 
@@ -116,9 +128,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     subject: ClassVar[str | None] = "events"  # what it finds, as in "no speech"
     wakes: ClassVar[bool] = False  # whether it gives "keyword" events
     fixed: ClassVar[tuple[str, ...]] = ()  # keys that a single stream cannot change
+    runs_network: ClassVar[bool] = False  # whether it is given the network, and the features
+
+    def check(self, layout: Layout) -> None:
+        """Raise ValueError if the settings do not fit the scores."""
+        self.create(layout, 1)
 
     def create(self, layout: Layout, slots: int) -> Decoder:
-        """Raises ValueError if the settings do not fit the scores."""
         return Decoder()
 
     def keywords(self, layout: Layout) -> list[str]:
@@ -139,7 +155,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         settings = validation.checked(table | dict(keys), type(self))
         if settings.memories().keys() != self.memories().keys():
             raise ValueError(f"a stream can set {', '.join(keys)} only if its pipeline does")
-        settings.create(layout, 1)
+        settings.check(layout)
         return settings
 
 

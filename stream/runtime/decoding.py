@@ -12,8 +12,9 @@ from voxloom.stream.runtime import ragged
 
 
 class Decoding:
-    def __init__(self, stage: Stage, slots: int) -> None:
-        self._stage, self._shared = stage, stage.decoder.create(stage.layout, slots)
+    def __init__(self, stage: Stage, slots: int, threads: int, backend: str) -> None:
+        layout = replace(stage.layout, threads=threads, backend=backend)
+        self._stage, self._shared = stage, stage.decoder.create(layout, slots)
         self._own: dict[int, Decoder] = {}  # each has one slot
         self.column = self._shared.column
         self.calm = np.zeros((slots, 3)) if self._shared.calm is None else self._shared.calm
@@ -32,7 +33,8 @@ class Decoding:
     def clear(self, slot: int, settings: Settings | None) -> None:
         """Give a slot a blank decoder, which must then be opened."""
         self._own.pop(slot, None)
-        if settings not in (None, self._stage.decoder) and settings and settings.subject:
+        differs = settings and settings.subject and settings != self._stage.decoder
+        if settings and differs and not self._shared.adopt(slot, settings):
             self._own[slot] = settings.create(self._stage.layout, 1)
         for row in self.arrays(slot).values():
             row[:] = 0
@@ -42,8 +44,13 @@ class Decoding:
         decoder.open(place, saved)
         self._copy_calm(slot)
 
+    def close(self, slot: int) -> None:
+        self._shared.close(slot)
+
     def configure(self, slot: int, settings: Settings, count: int) -> None:
         """After `count` rows, go on with other settings and all the state that still fits."""
+        if self._shared.adopt(slot, settings):
+            return
         decoder, place = self.of(slot)
         decoder.settle(place, count)
         saved, rows = decoder.save(place), {k: x.copy() for k, x in self.arrays(slot).items()}

@@ -30,9 +30,9 @@ class Runner:
     def __init__(self, stage: Stage, sources: Sources, threads: int, backend: str) -> None:
         self.stage, self._sources, slots = stage, sources, len(sources.rates)
         self.records = records = Records(stage, slots)
-        self.decoding = decoding = Decoding(stage, slots)
-        self._errors: dict[int, str] = {}
         stage.model.backend(backend)  # refuses an unknown one
+        self.decoding = decoding = Decoding(stage, slots, threads, backend)
+        self._errors: dict[int, str] = {}
         shared = {"natives": sources.natives, "taken": sources.taken, "stops": sources.stops}
         description = (
             records.description() | shared | {"calm": decoding.calm, "column": decoding.column}
@@ -66,6 +66,7 @@ class Runner:
 
     def close(self, slot: int, rate: int) -> None:
         self.records.close(slot, rate)
+        self.decoding.close(slot)
         self._errors.pop(slot, None)
 
     def configure(self, slot: int, settings: Settings) -> None:

@@ -13,6 +13,7 @@ from voxloom.engine import Model, ModelError, load
 from voxloom.stream import Pipeline, catalogue
 from voxloom.stream.build import bundles
 from voxloom.stream.build.parts import Part
+from voxloom.stream.recognition import vosk
 from voxloom.tools.common import options
 
 
@@ -101,7 +102,7 @@ def is_pipeline(name: str) -> bool:
     bare = name == path.stem and not path.exists()
     named = catalogue.has(name) or path.suffix.lower() == ".toml"
     listed = "+" in name and not path.exists()
-    return named or bare or listed or bundles.is_pipeline(path)
+    return named or bare or listed or bundles.is_pipeline(path) or vosk.is_model(path)
 
 
 def open_model(

@@ -167,6 +167,22 @@ class TokenReader:
         rows = self.count() if kind.endswith(b"M") else 1
         return self._block(_PLAIN[kind], rows, self.count())
 
+    def symmetric(self, size: int) -> Array:
+        """A matrix of so many rows, of which the file has the lower triangle."""
+        lower = np.tril_indices(size)
+        if not self.binary:
+            self.expect("[")
+            values = np.array([_real(word) for word in iter(self.word, "]")])
+        elif (kind := self.word()) in ("FP", "DP") and self.count() == size:
+            values = self._block("<f4" if kind == "FP" else "<f8", len(lower[0]))
+        else:
+            values = np.zeros(0)
+        if len(values) != len(lower[0]):
+            raise KaldiError(f"expected a symmetric matrix of {size} rows")
+        matrix = np.empty((size, size), values.dtype)
+        matrix[lower] = matrix.T[lower] = values
+        return matrix
+
     def _block(self, dtype: str, *shape: int) -> Array:
         size = math.prod(max(dim, 1) for dim in shape)
         if size > limits.MAX_WEIGHTS or min(shape) < 0:

@@ -1,0 +1,439 @@
+"""The beam search: token passing, with Kaldi's pruning and endpoint rules.
+
+A token is a state of the graph and one of the grammar, so their composition is never built. Its
+cost includes a *look-ahead*: the grammar's cost for all the words that the graph can still reach.
+That prunes as if the weights had been pushed, and it is taken back when the word is known. A
+grammar backs off only right after a word, as in OpenFst's composition.
+
+Tokens are kept in the order in which they came, and the look-ahead is a pure function. So neither
+the hash table nor the cache can change a result.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.recognition.compiling import kernel, part
+from voxloom.stream.recognition.graphs import Grammar, Graph
+
+MAX_TOKENS = 1 << 20  # in one frame; more are dropped
+MAX_STEPS = 1 << 22  # in the trail
+
+TOKEN = np.dtype(
+    [
+        ("state", "<i4"),
+        ("history", "<i4"),  # the grammar's state
+        ("cost", "<f4"),
+        ("ahead", "<f4"),  # the look-ahead's share of the cost
+        ("step", "<i4"),  # its latest in the trail, or -1
+        ("quiet", "<i4"),  # frames of silence just behind it
+    ]
+)
+# The trail is a tree of all that the tokens have passed: words, and these two marks.
+STEP = np.dtype([("before", "<i4"), ("what", "<i4"), ("frame", "<i4")])
+WORD_BEGINS, PAUSE_BEGINS = -1, -2
+
+TRANSITION = np.dtype([("column", "<i4"), ("mark", "<i2"), ("silent", "<i2")])
+ENDPOINT = np.dtype([("speech", "<i8"), ("silence", "<i8"), ("length", "<i8"), ("cost", "<f8")])
+_TALLY = np.dtype(
+    [
+        ("tokens", "<i8"),
+        ("steps", "<i8"),
+        ("frames", "<i8"),  # of this utterance
+        ("offset", "<f8"),  # the cost that has been taken off all tokens
+        ("ended", "<i8"),
+        ("grammar", "<i8"),  # a number that no other grammar has
+        ("fresh", "<i8"),  # the count of the next frame's tokens
+        ("mask", "<i8"),  # of the hash table in use
+        ("waiting", "<i8"),  # of those, listed in `scratch`, that have unlabelled arcs to follow
+        ("effort", "<i8"),  # the moves left in this frame, which only a hostile graph uses up
+    ]
+)
+_CACHED = np.dtype([("key", "<i8"), ("grammar", "<i4"), ("ahead", "<f4")])
+_BRANCH = np.dtype([("history", "<i4"), ("step", "<i4"), ("cost", "<f4")])
+_CACHE_BITS = 17
+_MIX = 0x2545F4914F6CDD1D
+_INF = np.float32(np.inf)
+
+Record = Any  # one element of a structured array
+
+
+class Rules(NamedTuple):
+    transitions: Array
+    endpoints: Array
+    beam: float
+    beam_delta: float
+    max_active: int
+    min_active: int
+    acoustic_scale: float
+
+
+class Work(NamedTuple):
+    """The search of whichever stream is running. Only the pages in use take memory."""
+
+    tally: Array
+    tokens: Array
+    trail: Array
+    fresh: Array  # the next frame's tokens,
+    buckets: Array  # a hash table of them,
+    chain: Array  # and its links
+    scratch: Array
+    branches: Array
+    cache: Array
+
+    @classmethod
+    def blank(cls) -> "Work":
+        tokens, links = np.empty((2, MAX_TOKENS), TOKEN), np.empty((2, MAX_TOKENS), np.int32)
+        return cls(
+            np.zeros(1, _TALLY),
+            tokens[0],
+            np.empty(MAX_STEPS, STEP),
+            tokens[1],
+            links[0],
+            links[1],
+            np.empty(MAX_STEPS, np.int32),
+            np.empty(1 << 12, _BRANCH),
+            np.zeros(1 << _CACHE_BITS, _CACHED),
+        )
+
+
+@kernel
+def advance(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Array) -> int:
+    """Search rows of scores until an utterance ends, and return how many that took."""
+    tally = work.tally[0]
+    tally["ended"] = 0
+    for row in range(-1 if tally["frames"] == 0 else 0, len(scores)):
+        tally["fresh"], tally["waiting"] = 0, 0
+        tally["effort"], tally["mask"] = MAX_STEPS, (1 << 13) - 1
+        while tally["mask"] < min(4 * tally["tokens"], MAX_TOKENS - 1):
+            tally["mask"] = 2 * tally["mask"] + 1
+        for bucket in range(tally["mask"] + 1):
+            work.buckets[bucket] = -1
+        if row < 0:
+            tally["tokens"], tally["steps"], tally["offset"], limit = 0, 0, 0.0, _INF
+            start, zero = graph.states[-1]["middle"], np.float32(0)
+            if len(graph.reaches):
+                history = grammar.states[-1]["middle"]
+                _back_off(graph, grammar, work, start, history, zero, np.int32(-1), 0, limit)
+            else:
+                _put(graph, work, start, 0, zero, zero, -1, 0)
+        else:
+            limit = _emit(graph, grammar, rules, work, scores[row])
+            tally["frames"] += 1
+        _close(graph, grammar, work, limit)
+        if not tally["fresh"]:  # every path has died, so the last frame's are the result
+            tally["ended"] = 1
+            return max(row + 1, min(len(scores), 1))
+        best = _settle(work)
+        if row >= 0 and _is_endpoint(graph, grammar, rules, work, best):
+            tally["ended"] = 1
+            return row + 1
+    return len(scores)
+
+
+@kernel
+def trace(graph: Graph, grammar: Grammar, work: Work, final: bool) -> tuple[int, float]:
+    """Put the best path's steps in `scratch`, from the last. Returns their count, and its cost."""
+    best, cost = _best_final(graph, grammar, work) if final else (-1, _INF)
+    if best < 0 and work.tally[0]["tokens"]:
+        best, cost = _best(work), np.float32(0)
+    count, step = 0, work.tokens[best]["step"] if best >= 0 else -1
+    while step >= 0:
+        work.scratch[count] = step
+        count, step = count + 1, work.trail[step]["before"]
+    return count, work.tally[0]["offset"] + cost
+
+
+# One frame
+
+
+@part
+def _emit(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Array) -> Any:
+    """Follow the arcs that take a frame. Returns the cost below which the new tokens count."""
+    cutoff, beam = _cutoff(rules, work)
+    limit, best, scale = _INF, _best(work), np.float32(rules.acoustic_scale)
+    for turn in range(work.tally[0]["tokens"]):
+        # The best goes first, so that the limit is tight from the start.
+        token = work.tokens[best if turn == 0 else 0 if turn == best else turn]
+        if token["cost"] > cutoff:
+            continue
+        for a in range(
+            graph.states[token["state"]]["middle"], graph.states[token["state"] + 1]["first"]
+        ):
+            arc = graph.arcs[a]
+            transition = rules.transitions[arc["label"]]
+            cost = token["cost"] + arc["weight"] - scale * scores[transition["column"]]
+            if cost < limit:
+                quiet = token["quiet"] + 1 if transition["silent"] else 0
+                cost = _follow(
+                    graph, grammar, work, token, arc, cost, transition["mark"], quiet, limit
+                )
+                limit = min(limit, cost + beam)
+    return limit
+
+
+@part
+def _close(graph: Graph, grammar: Grammar, work: Work, limit: Any) -> None:
+    """Follow the arcs that take no frame."""
+    tally, done = work.tally[0], 0
+    while done < tally["waiting"]:
+        token = work.fresh[work.scratch[done]]
+        done += 1
+        for a in range(
+            graph.states[token["state"]]["first"], graph.states[token["state"]]["middle"]
+        ):
+            cost = token["cost"] + graph.arcs[a]["weight"]
+            tally["effort"] -= 1
+            if tally["effort"] < 0:
+                return
+            if cost < limit:
+                _follow(graph, grammar, work, token, graph.arcs[a], cost, 0, token["quiet"], limit)
+
+
+@part
+def _follow(
+    graph: Graph,
+    grammar: Grammar,
+    work: Work,
+    token: Record,
+    arc: Record,
+    cost: Any,
+    mark: int,
+    quiet: int,
+    limit: Any,
+) -> Any:
+    """Take a token along an arc, at this cost but for the grammar's. Returns the lowest in all."""
+    history, ahead, state = token["history"], token["ahead"], arc["next"]
+    if len(graph.reaches) and arc["word"]:
+        lowest, end = _INF, grammar.states[history + 1]["first"]
+        a = _find(grammar.labels, arc["word"], grammar.states[history]["middle"], end)
+        while a < end and grammar.labels[a] == arc["word"] and work.tally[0]["effort"] > 0:
+            match = grammar.arcs[a]
+            step = _note(work, _note(work, token["step"], mark), match["word"])
+            known = cost - ahead + match["weight"]
+            known = _back_off(graph, grammar, work, state, match["next"], known, step, quiet, limit)
+            lowest, a = min(lowest, known), a + 1
+        return lowest
+    if len(graph.reaches) and graph.states[state]["reach"] != graph.states[token["state"]]["reach"]:
+        narrower = _look_ahead(graph, grammar, work, state, history)
+        cost, ahead = cost + (narrower - ahead), narrower
+    if cost < limit:
+        step = _note(work, _note(work, token["step"], mark), arc["word"])
+        _put(graph, work, state, history, cost, ahead, step, quiet)
+    return cost
+
+
+@part
+def _back_off(
+    graph: Graph,
+    grammar: Grammar,
+    work: Work,
+    state: int,
+    history: int,
+    cost: Any,
+    step: Any,
+    quiet: int,
+    limit: Any,
+) -> Any:
+    """Make tokens for a history, and for all that it backs off to. Returns the lowest cost."""
+    lowest, count, tally = _INF, 0, work.tally[0]
+    while True:
+        ahead = _look_ahead(graph, grammar, work, state, history)
+        if cost + ahead < limit:
+            _put(graph, work, state, history, cost + ahead, ahead, step, quiet)
+            lowest = min(lowest, cost + ahead)
+        first = grammar.states[history]["first"]
+        end = min(grammar.states[history]["middle"], first + len(work.branches) - count)
+        for a in range(first, end):
+            arc, branch = grammar.arcs[a], work.branches[count]
+            branch["history"], branch["cost"] = arc["next"], cost + arc["weight"]
+            branch["step"] = _note(work, step, arc["word"])
+            count += 1
+        tally["effort"] -= 1 + end - first
+        if not count or tally["effort"] < 0:
+            return lowest
+        count -= 1
+        branch = work.branches[count]
+        history, cost, step = branch["history"], branch["cost"], branch["step"]
+
+
+@part
+def _put(
+    graph: Graph, work: Work, state: int, history: int, cost: Any, ahead: Any, step: int, quiet: int
+) -> None:
+    """Add a token to the next frame, unless a better one is in its place."""
+    tally = work.tally[0]
+    bucket = ((np.int64(state) << 31 | history) * _MIX >> 36) & tally["mask"]
+    at = work.buckets[bucket]
+    while at >= 0 and (work.fresh[at]["state"] != state or work.fresh[at]["history"] != history):
+        at = work.chain[at]
+    if at < 0:
+        if tally["fresh"] == MAX_TOKENS:
+            return
+        at = tally["fresh"]
+        tally["fresh"] += 1
+        work.chain[at], work.buckets[bucket] = work.buckets[bucket], at
+    elif cost >= work.fresh[at]["cost"]:
+        return
+    token = work.fresh[at]
+    token["state"], token["history"], token["step"], token["quiet"] = state, history, step, quiet
+    token["cost"], token["ahead"] = cost, ahead
+    has_more = graph.states[state]["first"] != graph.states[state]["middle"]
+    if has_more and tally["waiting"] < len(work.scratch):
+        work.scratch[tally["waiting"]] = at
+        tally["waiting"] += 1
+
+
+@part
+def _note(work: Work, before: int, what: int) -> Any:
+    """Add a step to the trail, if there is anything to note. Returns the path's latest."""
+    tally = work.tally[0]
+    if not what or tally["steps"] == MAX_STEPS:
+        return np.int32(before)
+    step = work.trail[tally["steps"]]
+    step["before"], step["what"], step["frame"] = before, what, tally["frames"]
+    tally["steps"] += 1
+    return np.int32(tally["steps"] - 1)
+
+
+@part
+def _settle(work: Work) -> int:
+    """Make the fresh tokens current, with the best at cost 0, and drop the steps that none has."""
+    tally, places = work.tally[0], work.scratch
+    for step in range(tally["steps"]):
+        places[step] = 0
+    best = 0
+    for t in range(tally["fresh"]):
+        if work.fresh[t]["cost"] < work.fresh[best]["cost"]:
+            best = t
+        if work.fresh[t]["step"] >= 0:
+            places[work.fresh[t]["step"]] = 1
+    for step in range(tally["steps"] - 1, -1, -1):
+        if work.trail[step]["before"] >= 0:
+            places[work.trail[step]["before"]] |= places[step]
+    kept = 0
+    for step in range(tally["steps"]):
+        if places[step]:
+            before, work.trail[kept] = work.trail[step]["before"], work.trail[step]
+            work.trail[kept]["before"] = places[before] if before >= 0 else -1
+            places[step] = kept
+            kept += 1
+    lowest = work.fresh[best]["cost"]
+    for t in range(tally["fresh"]):
+        work.tokens[t] = work.fresh[t]
+        work.tokens[t]["cost"] -= lowest
+        if work.tokens[t]["step"] >= 0:
+            work.tokens[t]["step"] = places[work.tokens[t]["step"]]
+    tally["tokens"], tally["steps"] = tally["fresh"], kept
+    tally["offset"] += lowest
+    return best
+
+
+# Pruning
+
+
+@part
+def _cutoff(rules: Rules, work: Work) -> tuple[Any, Any]:
+    """The highest cost that goes on, and the beam for the next frame: Kaldi's `GetCutoff`."""
+    count, beam, inside = work.tally[0]["tokens"], np.float32(rules.beam), 0
+    for t in range(count):
+        inside += work.tokens[t]["cost"] < beam
+    if rules.min_active < inside <= rules.max_active:
+        return beam, beam
+    rank = rules.max_active if inside > rules.max_active else rules.min_active
+    if rank >= count:
+        return _INF, _INF
+    # Costs are not negative, so their bits are in order, and the one of a rank is found bit by bit.
+    bits, found = work.scratch, 0
+    for t in range(count):
+        bits[t] = np.float32(work.tokens[t]["cost"]).view(np.int32)
+    for bit in range(30, -1, -1):
+        trial, below = np.int32(found | 1 << bit), 0
+        for t in range(count):
+            below += bits[t] < trial
+        found = int(trial) if below <= rank else found
+    cutoff = np.int32(found).view(np.float32)
+    return cutoff, cutoff + np.float32(rules.beam_delta)
+
+
+@part
+def _look_ahead(graph: Graph, grammar: Grammar, work: Work, state: int, history: int) -> Any:
+    """The cost, after a history, of all the words that a state can reach. Infinite for none."""
+    reach = graph.states[state]["reach"]
+    key = np.int64(reach) << 31 | history
+    cached = work.cache[(key * _MIX >> 36) & ((1 << _CACHE_BITS) - 1)]
+    if cached["key"] != key or cached["grammar"] != work.tally[0]["grammar"]:
+        cached["key"], cached["grammar"] = key, work.tally[0]["grammar"]
+        cached["ahead"] = _weigh(graph, grammar, reach, history)
+    return cached["ahead"]
+
+
+@part
+def _weigh(graph: Graph, grammar: Grammar, reach: int, history: int) -> float:
+    """The ranges and the arcs are both sorted, and each leaps past what the other lacks."""
+    r, ranges = np.int64(graph.reaches[reach]["first"]), graph.reaches[reach + 1]["first"]
+    a, arcs = np.int64(grammar.states[history]["middle"]), grammar.states[history + 1]["first"]
+    final = grammar.states[history]["final"]
+    some = graph.reaches[reach]["can_end"] != 0 and final < _INF
+    mass = math.exp(-max(final, -2.0)) if some else 0.0
+    while r < ranges:
+        a = _find(grammar.labels, graph.ranges[r, 0], a, arcs)
+        if a == arcs:
+            break
+        if grammar.labels[a] < graph.ranges[r, 1]:
+            end = _find(grammar.labels, graph.ranges[r, 1], a, arcs)
+            mass += grammar.mass[end] - grammar.mass[a]
+            some, a, r = True, end, r + 1
+        else:
+            r = _find(graph.ranges[:, 1], grammar.labels[a] + 1, r + 1, ranges)
+    return -math.log(max(mass, 1e-11)) if some else math.inf
+
+
+@part
+def _find(values: Array, wanted: int, begin: Any, end: Any) -> Any:
+    """The first place from `begin` with `wanted` or more, or else `end`."""
+    at, count = np.int64(begin), np.int64(end - begin)
+    while count > 0:
+        half = count >> 1
+        at += (count - half) * (values[at + half] < wanted)
+        count = half
+    return at
+
+
+# The end of an utterance
+
+
+@part
+def _is_endpoint(graph: Graph, grammar: Grammar, rules: Rules, work: Work, best: int) -> bool:
+    frames, quiet = work.tally[0]["frames"], work.tokens[best]["quiet"]
+    for r in range(len(rules.endpoints)):
+        rule = rules.endpoints[r]
+        due = quiet >= rule["silence"] and frames >= rule["length"]
+        heard = frames > quiet or not rule["speech"]
+        if due and heard and _best_final(graph, grammar, work)[1] <= rule["cost"]:
+            return True
+    return False
+
+
+@part
+def _best(work: Work) -> int:
+    for t in range(work.tally[0]["tokens"]):
+        if work.tokens[t]["cost"] == 0:
+            return t
+    return 0
+
+
+@part
+def _best_final(graph: Graph, grammar: Grammar, work: Work) -> tuple[int, Any]:
+    """The token that is best if the utterance ends here, and its cost. -1 if none can end."""
+    best, lowest = -1, _INF
+    for t in range(work.tally[0]["tokens"]):
+        token = work.tokens[t]
+        cost = token["cost"] - token["ahead"] + graph.states[token["state"]]["final"]
+        if len(graph.reaches) and cost < _INF:
+            cost += grammar.states[token["history"]]["final"]
+        if cost < lowest:
+            best, lowest = t, cost
+    return best, lowest

@@ -1,0 +1,30 @@
+"""The decoder type "kaldi". Numba is imported only when one is used."""
+
+from typing import TYPE_CHECKING
+
+from voxloom.stream.decoders.base import Decoder, Layout
+from voxloom.stream.errors import warn
+from voxloom.stream.recognition.settings import Search
+
+if TYPE_CHECKING:
+    from voxloom.stream.recognition.recogniser import Recognition
+
+
+class Kaldi(Search, frozen=True, kw_only=True):
+    def check(self, layout: Layout) -> None:
+        if missing := self.loaded(layout).language.choice(self.phrases).missing:
+            from voxloom.stream.recognition.language import named
+
+            warn(f"the model lacks these words of the phrases, so it cannot hear: {named(missing)}")
+
+    def create(self, layout: Layout, slots: int) -> Decoder:
+        from voxloom.stream.recognition.recogniser import Recogniser
+
+        return Recogniser(self, self.loaded(layout), layout, slots)
+
+    def loaded(self, layout: Layout) -> "Recognition":
+        from voxloom.stream.recognition.recogniser import Recognition
+
+        if "recognition" not in layout.shared:
+            layout.shared["recognition"] = Recognition(self, layout)
+        return layout.shared["recognition"]  # type: ignore[no-any-return]

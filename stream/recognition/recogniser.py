@@ -1,0 +1,158 @@
+"""The decoder of many streams: their network runs as one batch, and then each is searched."""
+
+from dataclasses import dataclass, field
+from typing import cast
+
+import msgspec
+import numpy as np
+
+from voxloom.engine import Engine, Model
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.nodes import DRAINED, STEPS
+from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
+from voxloom.stream.recognition import beam
+from voxloom.stream.recognition.inputs import Inputs
+from voxloom.stream.recognition.language import Language
+from voxloom.stream.recognition.search import Searcher, Utterance
+from voxloom.stream.recognition.settings import Search
+from voxloom.stream.results import Event
+from voxloom.stream.runtime import snapshots
+
+_BAD_VALUE = "the acoustic model's input or state held NaN, infinity or a value above 1e30"
+
+
+class Recognition:
+    """What all the streams of a stage share. Raises ValueError if the parts do not fit."""
+
+    def __init__(self, settings: Search, layout: Layout) -> None:
+        self.network = cast(Model, layout.network)
+        self.inputs = Inputs(settings, self.network, layout.width, layout.locate)
+        self.language = Language(settings, layout.locate)
+        self.seconds = layout.seconds(self.network.stride)  # of a row of acoustic scores
+        widths = [int(np.prod(shape)) for shape in self.network.outputs.values()]
+        needed = int(self.language.transitions["column"].max()) + 1
+        if widths != [needed]:
+            raise ValueError(
+                f"the transition model is for {needed} scores a frame, "
+                f"but the network gives {' and '.join(map(str, widths))}"
+            )
+
+
+class _Saved(msgspec.Struct):
+    inputs: bytes
+    network: dict[str, bytes]
+    utterance: Utterance
+    unknown: list[str]
+
+
+@dataclass
+class _Stream:
+    inputs: Array
+    searcher: Searcher
+    unknown: list[str] = field(default_factory=list)  # words of its phrases, yet to be reported
+
+
+class Recogniser(Decoder):
+    def __init__(self, settings: Search, shared: Recognition, layout: Layout, slots: int) -> None:
+        self._shared, self._layout = shared, layout
+        self._engine = Engine(shared.network, slots, layout.threads, layout.backend)
+        self._work = beam.Work.blank()
+        self._usual, self._settings = settings, dict[int, Search]()
+        self._streams: dict[int, _Stream] = {}
+        self._warm_up()
+
+    def adopt(self, slot: int, settings: Settings) -> bool:
+        before = self._settings.get(slot, self._usual)
+        own = self._settings[slot] = cast(Search, settings)
+        if stream := self._streams.get(slot):
+            stream.searcher.tune(own)
+            if own.phrases != before.phrases:
+                stream.unknown = self._unknown(own)
+        return True
+
+    def open(self, slot: int, saved: bytes | None) -> None:
+        shared, own = self._shared, self._settings.get(slot, self._usual)
+        searcher = Searcher(shared.language, shared.seconds, self._work, own)
+        self._streams[slot] = _Stream(shared.inputs.blank(), searcher, self._unknown(own))
+        if saved is not None:
+            self._resume(slot, saved)
+
+    def close(self, slot: int) -> None:
+        self._settings.pop(slot, None)
+        self._streams.pop(slot, None)
+        self._engine.reset(slot)
+
+    def save(self, slot: int) -> bytes:
+        stream = self._streams[slot]
+        network = {name: x.tobytes() for name, x in self._engine.query_state(slot).items()}
+        saved = _Saved(stream.inputs.tobytes(), network, stream.searcher.utterance, stream.unknown)
+        return msgspec.msgpack.encode(saved)
+
+    def decode(self, rows: Rows) -> None:
+        slots, inputs = rows.slots.tolist(), []
+        for slot, count, first, _, at in rows.streams.tolist():
+            stream = self._streams[slot]
+            inputs.append(
+                self._shared.inputs.of(stream.inputs, first, rows.scores[at : at + count])
+            )
+            if stream.unknown and count:
+                now = self._layout.seconds(first)
+                rows.emit(
+                    slot, *(Event("unknown_word", now, label=x) for x in stream.unknown), row=first
+                )
+                stream.unknown = []
+        joined = {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
+        outputs, counts = self._engine.run_many(joined, slots, rows.counts)
+        (scores,), at, network = outputs.values(), 0, self._shared.network
+        for slot, count in zip(slots, counts.tolist(), strict=True):
+            for event, row in self._search(slot, scores[at : (at := at + count)]):
+                rows.emit(slot, event, row=row * network.stride + network.lookahead)
+        for slot in self._engine.failed.intersection(slots):
+            rows.errors[slot] = f"the stream failed: {_BAD_VALUE}"
+
+    def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
+        if count and slot not in self._engine.failed:
+            (scores,) = self._engine.flush(slot).values()
+            rows.emit(slot, *(event for event, _ in self._search(slot, scores)))
+        rows.emit(slot, *self._streams[slot].searcher.finish())
+
+    def _search(self, slot: int, scores: Array) -> list[tuple[Event, int]]:
+        if not len(scores):
+            return []
+        return list(self._streams[slot].searcher.search(scores.reshape(len(scores), -1)))
+
+    def _unknown(self, own: Search) -> list[str]:
+        """The pipeline's own phrases were reported when it was loaded."""
+        is_own = own.phrases != self._usual.phrases
+        return list(self._shared.language.choice(own.phrases).missing) if is_own else []
+
+    def _warm_up(self) -> None:
+        """Load the kernels now, and not while streams wait."""
+        self.open(0, None)
+        rows = Rows.of(0, 0, 0, np.zeros((1, self._layout.width), np.float32))
+        self._shared.inputs.of(self._streams[0].inputs, 0, rows.scores)
+        (shape,) = self._shared.network.outputs.values()
+        self._search(0, np.zeros((1, *shape), np.float32))
+        self._streams[0].searcher.finish()
+        self.close(0)
+
+    def _resume(self, slot: int, data: bytes) -> None:
+        stream, blank = self._streams[slot], self._engine.query_state(slot)
+        try:
+            saved = msgspec.msgpack.decode(data, type=_Saved)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise snapshots.refusal("it is damaged") from None
+        sizes = len(saved.inputs), {name: len(x) for name, x in saved.network.items()}
+        if sizes != (stream.inputs.nbytes, {name: x.nbytes for name, x in blank.items()}):
+            raise snapshots.refusal("its state is laid out by another version of Voxloom")
+        state = {
+            k: np.frombuffer(saved.network[k], x.dtype).reshape(x.shape) for k, x in blank.items()
+        }
+        if not all(np.isfinite(x).all() for x in state.values()):
+            raise snapshots.refusal("its state holds NaN or infinity")
+        if state.get(DRAINED, 0) or not 0 <= state.get(STEPS, 0) <= 1 << 30:
+            raise snapshots.refusal("its clocks are out of range")
+        self._engine.set_state(slot, state)
+        stream.inputs = np.frombuffer(saved.inputs, np.uint8).copy().view(stream.inputs.dtype)
+        stream.unknown = saved.unknown
+        stream.searcher.resume(saved.utterance)

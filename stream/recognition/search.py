@@ -1,0 +1,179 @@
+"""One stream's search: from rows of scores to `partial` and `transcript` events."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.recognition import beam
+from voxloom.stream.recognition.language import Language
+from voxloom.stream.recognition.settings import MAX_UTTERANCE, Endpoint, Search
+from voxloom.stream.results import Event, Word, said
+from voxloom.stream.runtime import snapshots
+
+_LONGEST = 1 << 40  # rows of a stream
+
+Path = list[tuple[int, int]]  # words and marks, each with its frame
+
+
+class Utterance(msgspec.Struct):
+    """The state of a search, between two calls and in a snapshot."""
+
+    start: int = 0  # the stream's rows before it
+    phrases: tuple[str, ...] = ()
+    frames: int = 0
+    offset: float = 0.0
+    tokens: bytes = b""
+    trail: bytes = b""
+    shown: list[int] = []  # the words of the latest `partial`
+
+
+class Searcher:
+    """Streams that take turns may share their `work`. A row of scores stands for `seconds`."""
+
+    def __init__(
+        self, language: Language, seconds: float, work: beam.Work, settings: Search
+    ) -> None:
+        self._language, self._seconds, self._work = language, seconds, work
+        self.tune(settings)
+        self._begin(0)
+
+    def tune(self, settings: Search) -> None:
+        """Other phrases end the utterance, before the next row."""
+        self._phrases, self._wanted = settings.phrases, self._language.choice(settings.phrases)
+        self._every = math.ceil(settings.partial_ms / 1000 / self._seconds - 1e-6)
+        self._rules = beam.Rules(
+            self._language.transitions,
+            _in_frames(settings.endpoints, self._seconds),
+            float(settings.beam),
+            float(settings.beam_delta),
+            settings.max_active,
+            min(settings.min_active, settings.max_active),
+            float(settings.acoustic_scale),
+        )
+
+    def search(self, scores: Array) -> Iterator[tuple[Event, int]]:
+        """Each event, and the number of the row that showed it."""
+        if not len(scores):
+            return
+        if self.utterance.phrases != self._phrases:
+            yield from ((event, self.rows) for event in self.finish())
+        self._load()
+        tally = self._work.tally[0]
+        while len(scores):
+            now, every = self.utterance, self._every
+            rows = scores[: every - now.frames % every] if every else scores
+            taken = beam.advance(self._language.graph, self._grammar, self._rules, self._work, rows)
+            scores, now.frames = scores[taken:], now.frames + taken
+            if tally["ended"]:
+                yield from ((event, self.rows - 1) for event in self._conclude())
+                self._load()
+            elif every and not now.frames % every:
+                path = self._trace(final=False)[0]
+                if (heard := [what for what, _ in path if what > 0]) != now.shown:
+                    now.shown = heard
+                    yield self._event("partial", path), self.rows - 1
+        now = self.utterance
+        now.tokens = self._work.tokens[: tally["tokens"]].tobytes()
+        now.trail, now.offset = self._work.trail[: tally["steps"]].tobytes(), float(tally["offset"])
+
+    def finish(self) -> list[Event]:
+        """End the utterance."""
+        self._load()
+        return self._conclude()
+
+    @property
+    def rows(self) -> int:
+        return self.utterance.start + self.utterance.frames
+
+    def best(self) -> tuple[list[int], float]:
+        """The words and the cost of the best path, if the utterance ended here."""
+        self._load()
+        path, cost = self._trace(final=True)
+        return [what for what, _ in path if what > 0], cost
+
+    def resume(self, saved: Utterance) -> None:
+        """Snapshots may come from the network, and the search checks no index."""
+        try:
+            grammar = self._language.choice(saved.phrases)
+            tokens = np.frombuffer(saved.tokens, beam.TOKEN)
+            trail = np.frombuffer(saved.trail, beam.STEP)
+        except ValueError:
+            raise snapshots.refusal("it is damaged") from None
+        words, known = trail["what"][trail["what"] > 0], self._language.vocabulary.ids
+        ranges = [
+            (np.array([saved.start]), 0, _LONGEST),
+            (np.array([saved.frames]), 0, MAX_UTTERANCE / self._seconds + 1),
+            (np.array([len(tokens)]), saved.frames > 0, beam.MAX_TOKENS + 1),
+            (np.array([len(trail)]), 0, beam.MAX_STEPS + 1),
+            (tokens["state"], 0, len(self._language.graph.states) - 1),
+            (tokens["history"], 0, len(grammar.grammar.states) - 1),
+            (tokens["step"], -1, len(trail)),
+            (trail["before"], -1, np.arange(len(trail))),
+            (trail["frame"], 0, saved.frames + 1),
+            (known.searchsorted(words), 0, len(known)),
+        ]
+        if not all(((low <= values) & (values < high)).all() for values, low, high in ranges):
+            raise snapshots.refusal("it is damaged")
+        self.utterance, (self._grammar, self._number, _) = saved, grammar
+
+    def _begin(self, start: int) -> None:
+        self.utterance = Utterance(start, self._phrases)
+        self._grammar, self._number, _ = self._wanted
+
+    def _load(self) -> None:
+        now, work, tally = self.utterance, self._work, self._work.tally[0]
+        work.tokens.view(np.uint8).data[: len(now.tokens)] = now.tokens
+        work.trail.view(np.uint8).data[: len(now.trail)] = now.trail
+        tally["tokens"] = len(now.tokens) // beam.TOKEN.itemsize
+        tally["steps"] = len(now.trail) // beam.STEP.itemsize
+        tally["frames"], tally["offset"], tally["grammar"] = now.frames, now.offset, self._number
+
+    def _conclude(self) -> list[Event]:
+        """An utterance with no words has a transcript only if that withdraws a `partial`."""
+        event, shown = self._event("transcript", self._trace(final=True)[0]), self.utterance.shown
+        self._begin(self.rows)
+        return [event] if event.words or shown else []
+
+    def _trace(self, final: bool) -> tuple[Path, float]:
+        count, cost = beam.trace(self._language.graph, self._grammar, self._work, final)
+        steps = self._work.trail.take(self._work.scratch[:count][::-1]).tolist()
+        return [(what, frame) for _, what, frame in steps], cost
+
+    def _event(self, kind: str, path: Path) -> Event:
+        """A graph may put a word's label before or after its phones, but it keeps their order."""
+        now, marked = self.utterance, self._language.marks_words
+        cuts = [(what, frame) for what, frame in path if what < 0 or not marked]
+        ends = [frame for _, frame in cuts[1:]] + [now.frames]
+        spans = (
+            (frame, end)
+            for (what, frame), end in zip(cuts, ends, strict=False)
+            if what != beam.PAUSE_BEGINS
+        )
+
+        def time(frame: int) -> float:
+            return round((now.start + frame) * self._seconds, 9)
+
+        words = [
+            Word(
+                self._language.vocabulary.spelling(what), *map(time, next(spans, [now.frames] * 2))
+            )
+            for what, _ in path
+            if what > 0
+        ]
+        return said(kind, words, time(now.frames))
+
+
+@functools.lru_cache(64)
+def _in_frames(endpoints: tuple[Endpoint, ...], seconds: float) -> Array:
+    def frames(time: float) -> int:
+        return math.ceil(min(time, MAX_UTTERANCE) / seconds - 1e-6)
+
+    rules = [
+        (x.speech, frames(x.silence), frames(x.length), math.inf if x.cost is None else x.cost)
+        for x in (*endpoints, Endpoint(speech=False, length=MAX_UTTERANCE))
+    ]
+    return np.array(rules, beam.ENDPOINT)

@@ -1,0 +1,71 @@
+"""The keys of a `[decoder]` table of type "kaldi"."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from voxloom.stream.decoders.base import Count, Milliseconds, Settings
+
+MAX_ACTIVE = 1 << 18
+MAX_UTTERANCE = 300.0  # seconds, whatever the endpoint rules say
+MAX_PHRASES, MAX_PHRASE = 10_000, 1_000  # the second counts characters
+
+Seconds = Annotated[float, Meta(ge=0)]
+Phrase = Annotated[str, Meta(max_length=MAX_PHRASE)]
+
+
+class Endpoint(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An utterance ends when all of this holds for its best path."""
+
+    speech: bool = True  # whether it must have more than silence
+    silence: Seconds = 0  # at its end
+    cost: Annotated[float, Meta(ge=0)] | None = None  # the most that ending here may add
+    length: Seconds = 0
+
+
+ENDPOINTS = (  # Kaldi's five
+    Endpoint(speech=False, silence=5),
+    Endpoint(silence=0.5, cost=2),
+    Endpoint(silence=1, cost=8),
+    Endpoint(silence=2),
+    Endpoint(speech=False, length=20),
+)
+
+
+class Ivector(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The options of `ivector-extract-online2`."""
+
+    folder: str
+    period: Annotated[int, Meta(ge=1, le=1000)] = 10
+    num_gselect: Annotated[int, Meta(ge=1, le=100)] = 5
+    min_post: Annotated[float, Meta(ge=0, lt=0.5)] = 0.025
+    posterior_scale: Annotated[float, Meta(gt=0, le=1)] = 0.1
+    max_count: Annotated[float, Meta(ge=0, le=1e9)] = 100
+
+
+class Search(Settings, frozen=True, kw_only=True):
+    subject = "words"
+    runs_network = True
+    fixed = (
+        *("graph", "grammar", "disambiguation", "transitions", "words", "word_boundaries"),
+        *("silence_phones", "ivector", "online_cmvn"),
+    )
+
+    graph: str
+    transitions: str
+    grammar: str | None = None
+    disambiguation: str | None = None
+    words: str | None = None  # needed unless the graph or the grammar has them
+    word_boundaries: str | None = None
+    silence_phones: tuple[Count, ...] | None = None  # None: those outside words
+    ivector: Ivector | None = None
+    online_cmvn: str | None = None  # statistics from which the network's own normalisation starts
+
+    beam: Annotated[float, Meta(gt=0, le=1e6)] = 16
+    beam_delta: Annotated[float, Meta(gt=0, le=1e6)] = 0.5
+    max_active: Annotated[int, Meta(ge=2, le=MAX_ACTIVE)] = 7000
+    min_active: Annotated[int, Meta(ge=0, le=MAX_ACTIVE)] = 200
+    acoustic_scale: Annotated[float, Meta(gt=0, le=100)] = 0.1
+    endpoints: Annotated[tuple[Endpoint, ...], Meta(max_length=16)] = ENDPOINTS
+    partial_ms: Milliseconds = 150  # between looks at the best path; 0 for none
+    phrases: Annotated[tuple[Phrase, ...], Meta(max_length=MAX_PHRASES)] = ()

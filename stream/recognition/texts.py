@@ -1,0 +1,48 @@
+"""Kaldi's small text files: options, and lists of numbers."""
+
+from pathlib import Path
+from typing import Any
+
+from voxloom.engine import ModelError
+from voxloom.engine.formats.kaldi.reader import shown
+
+MAX_BYTES = 1 << 28
+
+
+def lines_of(path: Path) -> list[str]:
+    if path.stat().st_size > MAX_BYTES:
+        raise ModelError(f"it is larger than {MAX_BYTES >> 20} MiB")
+    try:
+        return path.read_text("utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise ModelError("it is not UTF-8 text: save it as UTF-8") from None
+
+
+def options(path: Path) -> dict[str, Any]:
+    """A `.conf` file's lines of `--some-name=value`, under names like `some_name`."""
+    found = {}
+    for number, line in enumerate(lines_of(path), 1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        if not line.startswith("--"):
+            raise ModelError(f"line {number} is not of the form --name=value: {shown(line)}")
+        name, equals, value = line[2:].partition("=")
+        found[name.strip().lower().replace("-", "_")] = _value(value.strip()) if equals else True
+    return found
+
+
+def integers(text: str, separator: str | None = None) -> list[int]:
+    words = [word.strip() for word in text.split(separator) if word.strip()]
+    if wrong := [word for word in words if not (word.isdecimal() and len(word) < 10)]:
+        raise ModelError(f"expected whole numbers, but found {shown(wrong[0])}")
+    return list(map(int, words))
+
+
+def _value(text: str) -> bool | int | float | str:
+    if text.lower() in ("true", "t", "false", "f"):
+        return text.lower().startswith("t")
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    return int(number) if number.is_integer() and abs(number) < 1e15 else number
