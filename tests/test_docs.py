@@ -190,6 +190,7 @@ def spellings(number):
         ("Pictures", "tools/plot/timelines.py"),
         ("Pipelines and hubs", "stream/runtime/slots.py"),
         ("The server", "stream/net/*.py"),
+        ("Gateways", "stream/gateways/[ctw]*.py"),
         ("Manifests", "stream/build/manifest.py stream/build/weights.py"),
         ("Front ends", "stream/frontends/*.py"),
         ("Every model", "engine/graph/limits.py engine/formats/vlm/__init__.py"),

@@ -3,11 +3,9 @@
 import asyncio
 import gc
 import os
-import resource
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 
 from voxloom.stream.errors import StreamError
@@ -24,6 +22,7 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.asynchronous import AsyncClient
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Listing
+from voxloom.stream.resources import open_files
 
 FAREWELL = 5.0  # seconds for the last results of the calls that a drain cuts short
 _SPARE_FILES = 256  # descriptors, for the server's workers and for requests
@@ -167,14 +166,9 @@ async def _bound(address: Address, listening: Awaitable[asyncio.Server]) -> asyn
 
 
 def _room(wanted: int) -> int:
-    """How many connections this process can have, having asked for all the files that it may."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for limit in hard, wanted + _SPARE_FILES:  # macOS grants less than it says
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-            break
-    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    room = min(wanted, max(files - _SPARE_FILES, files // 2)) if files > 0 else wanted
+    """How many connections this process can have."""
+    files = open_files(4 * wanted + _SPARE_FILES)  # some are not counted until they have spoken
+    room = min(wanted, max(files - _SPARE_FILES, files // 2))
     if room < wanted:
         log("few files", "warning", connections=room, advice="raise `ulimit -n`")
     return room

@@ -29,8 +29,7 @@ HANDSHAKE = 5  # seconds for TLS, and as many for a request
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/capture.js": ("capture.js", "text/javascript"),
+    **{f"/{x}": (x, "text/javascript") for x in ("page.js", "timeline.js", "capture.js")},
 }
 _HEADERS = {
     "Cache-Control": "no-store",

@@ -20,6 +20,7 @@ BENCHMARKS = [
     "scaling",
     "start",
     "calls",
+    "gateway",
     "bridge",
     "soak",
 ]

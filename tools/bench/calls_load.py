@@ -13,7 +13,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Batch, Client, Event, Pipeline, Result
-from voxloom.stream.audio.encodings import ENCODINGS, as_int16
+from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.net.client.result_queue import packed
@@ -59,12 +59,8 @@ def encoded(recording: Path, rate: int, encoding: str) -> Array:
         if own != rate:
             one = np.zeros(1, np.int64)
             samples = Resampler(own, rate).push(one, samples, one + len(samples), one == 0)[0]
-    if (width := ENCODINGS[encoding].width) > 1:
-        return as_int16(samples) if width == 2 else samples
-    levels = ENCODINGS[encoding].decode(bytes(range(256)))
-    order = np.argsort(levels)
-    borders = (levels[order][1:] + levels[order][:-1]) / 2
-    return np.asarray(order[borders.searchsorted(samples)], np.uint8)
+    kind = {1: "u1", 2: "<i2", 4: "<f4"}[ENCODINGS[encoding].width]
+    return np.frombuffer(encode(samples, encoding), kind)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def test_tls_a_token_and_twilios_signature(served, tmp_path):
             assert admission(gateway, path, ssl=tls) == 401
             assert admission(gateway, path + "?token=%C3%A9", ssl=tls) == 401
             assert admission(gateway, path + "?token=a+b/c", ssl=tls) == 101
-        assert [gateway.get(x, tls)[0] for x in ("/healthz", "/status")] == [200, 401]
+        assert [gateway.get(x, tls)[0] for x in ("/", "/healthz", "/status")] == [200, 200, 401]
         assert len(json.loads(gateway.get("/status", tls, **bearer)[1])["workers"]) == 1
 
         url = gateway.url.replace("https", "wss") + "/twilio"
