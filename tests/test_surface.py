@@ -19,7 +19,7 @@ from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.tools.main import COMMANDS, voxloom
 
 LISTING = Path(__file__).with_name("surface.txt")
-MODULES = ["engine", "stream", "stream.catalogue", "stream.adapters.silero"]
+MODULES = ["engine", "stream", "stream.catalogue", "stream.adapters.silero", "stream.adapters.vosk"]
 RETURNED = [RemoteStream, AsyncStream, _Model]  # by public calls, under no public name
 INTERNAL = {
     *(f"{kind}.__init__" for kind in ("Entry", "Hub", "Model", "Pipeline", "Stream")),

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import StreamError
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.results import Result
+from voxloom.stream.results import Event, Result
 from voxloom.stream.runtime.interface import HubLike, StreamLike
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _connect(name: str, weights: str | None, server: "Server | None") -> "Host":
         return Host(server)
     from voxloom.stream.net.client.blocking import Client
 
-    client = Client(server, name, publish=False)
+    client = Client(server, name or None, publish=False)
     try:
         return Host(client)
     except BaseException:
@@ -67,8 +67,9 @@ class Host:
 
     def __init__(self, place: "Pipeline | Client") -> None:
         self._place, self.local = place, isinstance(place, Pipeline)
+        self.runs = place if isinstance(place, Pipeline) else place.describe()
         self.makes_audio = (
-            place.makes_audio if isinstance(place, Pipeline) else place.describe().audio
+            self.runs.makes_audio if isinstance(self.runs, Pipeline) else self.runs.audio
         )
         self.compiled: set[tuple[int, str]] = set()  # the rates and encodings that have run here
         # The garbage collector may run while a lock is held, so it only leaves streams here.
@@ -87,7 +88,10 @@ class Host:
 class Line:
     """One call. It holds a stream from its first audio until `reset`, or until it is collected."""
 
-    def __init__(self, host: Host, rate: int, encoding: str = "s16le") -> None:
+    def __init__(
+        self, host: Host, rate: int, encoding: str = "s16le", want: list[str] | None = None
+    ) -> None:
+        self._want, self._settings = want, dict[str, object]()
         self.rate, self.window = rate, round(rate * WINDOW_SECONDS)
         self._host, self._hub, self._format = host, host.hub(), (rate, encoding)
         self._width = ENCODINGS[encoding].width
@@ -128,6 +132,23 @@ class Line:
             self._score = scores.item(0) if len(scores) == 1 else float(scores[:, 0].mean())
         return self._score
 
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """For the stream that is open, and for those after it."""
+        (self._stream or self._open()).configure(settings)
+        self._settings.update(settings)
+
+    def finish(self) -> list[Event]:
+        """End the stream, and give its last events. Any further audio starts a new one."""
+        if self._failure:
+            raise StreamError(*self._failure)
+        try:
+            result = self._stream and self._stream.finish()
+        finally:
+            self.reset()
+        if result and result.error:
+            raise StreamError("failed", result.error)
+        return result.events if result else []
+
     def reset(self) -> None:
         """End the stream. Any further audio starts a new one."""
         stream, self._stream, self._failure, self._score = self._stream, None, None, 0.0
@@ -136,13 +157,16 @@ class Line:
             stream.abort()
         self._host.sweep()
 
-    def _begin(self, audio: bytes) -> Result:
-        host = self._host
-        host.sweep()
-        stream = self._hub.open(f"line-{os.getpid()}-{next(_ids)}", *self._format, timeout=1)
-        self._abandon = weakref.finalize(self, host.abandoned.append, stream)
+    def _open(self) -> StreamLike:
+        self._host.sweep()
+        id, settings = f"line-{os.getpid()}-{next(_ids)}", self._settings or None
+        stream = self._hub.open(id, *self._format, timeout=1, settings=settings, want=self._want)
+        self._abandon = weakref.finalize(self, self._host.abandoned.append, stream)
         self._stream = stream
-        result = stream.run(audio)
-        if host.local:
-            host.compiled.add(self._format)
+        return stream
+
+    def _begin(self, audio: bytes) -> Result:
+        result = self._open().run(audio)
+        if self._host.local:
+            self._host.compiled.add(self._format)
         return result

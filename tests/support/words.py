@@ -12,9 +12,9 @@ from voxloom.stream.audio.encodings import as_int16
 
 
 @functools.cache
-def said(text):
-    """int16 at 16 kHz, in a voice that openWakeWord's stock words respond to."""
-    command = [program("espeak-ng"), "-v", "en-us", "-s", "140", "--stdout", text]
+def said(text, voice="en-us"):
+    """int16 at 16 kHz, by default in a voice that openWakeWord's stock words respond to."""
+    command = [program("espeak-ng"), "-v", voice, "-s", "140", "--stdout", text]
     wav = subprocess.run(command, capture_output=True, check=True).stdout
     samples, rate = soundfile.read(io.BytesIO(wav))
     return as_int16(resample_poly(samples, 16000, rate))

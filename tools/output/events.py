@@ -15,6 +15,7 @@ import click
 from voxloom.engine.storage import writing_to
 from voxloom.stream import Event, Word
 from voxloom.stream.corpus.job import segment_name
+from voxloom.stream.outputs import cue_times
 from voxloom.tools.common import Command, printable
 from voxloom.tools.inputs.ids import token
 from voxloom.tools.output.cues import cues
@@ -189,13 +190,8 @@ class Srt(Printer):
 
     def _cue(self, start: float, end: float, lines: list[str]) -> None:
         self._count += 1
-        times = f"{self._time(start)} --> {self._time(end)}"
         text = self._escaped("\n".join(map(printable, lines)))
-        self._write(f"{self._count}\n{times}\n{text}\n")
-
-    def _time(self, seconds: float) -> str:
-        whole, part = divmod(round(seconds * 1000), 1000)
-        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{self._point}{part:03}"
+        self._write(f"{self._count}\n{cue_times(start, end, self._point)}\n{text}\n")
 
     def _escaped(self, text: str) -> str:
         """SRT has no escapes. An invisible word joiner keeps a player from seeing a tag."""

@@ -1,0 +1,255 @@
+"""The interface of the `vosk` package. Its names are Vosk's."""
+
+import enum
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+import msgspec
+
+from voxloom.stream.adapters.lines import File, Line, Server, host_of
+from voxloom.stream.adapters.vosk_json import vosk_json
+from voxloom.stream.decoders.base import Layout
+from voxloom.stream.errors import warn
+from voxloom.stream.outputs import cue_times
+from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.recognition.decoder import Kaldi
+from voxloom.stream.results import Event, Word, retimed
+
+__all__ = [
+    "BatchModel",
+    "BatchRecognizer",
+    "EndpointerMode",
+    "GpuInit",
+    "GpuThreadInit",
+    "KaldiRecognizer",
+    "Model",
+    "SetLogLevel",
+    "SpkModel",
+    "list_languages",
+    "list_models",
+]
+
+_NOTHING = '{"text": ""}'  # Vosk's answer to any question between two utterances
+_SITE = "https://alphacephei.com/vosk/models"
+
+
+class EndpointerMode(enum.Enum):
+    DEFAULT, SHORT, LONG, VERY_LONG = range(4)
+
+
+class Model:
+    """A Vosk folder or its zip, or a manifest that gives words. With a server, a name there."""
+
+    def __init__(
+        self,
+        model_path: File | None = None,
+        model_name: str | None = None,
+        lang: str | None = None,
+        *,
+        server: "Server | None" = None,
+    ) -> None:
+        if server is not None:
+            name = os.fspath(model_path or model_name or "")
+        else:
+            path = (
+                _installed(model_name, lang) if model_path is None else Path(model_path)
+            ).resolve()
+            name = str(path) if path.suffix in (".toml", ".vlm") else f"vosk:{path}"
+        self._host = host_of(name, server=server)
+        if self._host.runs.subject != "words":
+            raise ValueError(f"{name or 'the model on the server'} does not recognise words")
+
+    def vosk_model_find_word(self, word: str) -> int:
+        """Its number in the model's vocabulary, or -1."""
+        decoder, layout = self._decoder("list of words")
+        vocabulary = decoder.loaded(layout).language.vocabulary
+        return -1 if (place := vocabulary.find(word)) is None else int(vocabulary.ids[place])
+
+    def _decoder(self, wanted: str) -> tuple[Kaldi, Layout]:
+        if isinstance(runs := self._host.runs, Pipeline):
+            stage = runs.stage_at(runs.rates[-1])
+            if isinstance(stage.decoder, Kaldi):
+                return stage.decoder, stage.layout
+        _lacking(f"{wanted} for this model", "it needs a Vosk model that is not on a server")
+
+
+class KaldiRecognizer:
+    def __init__(self, model: Model, sample_rate: float, grammar: str | None = None) -> None:
+        if not isinstance(model, Model):
+            raise TypeError("give a Model from this module, and not from the vosk package")
+        self._model, self._line = model, Line(model._host, round(sample_rate), want=["events"])
+        self._timed = self._partial_timed = self._running = False
+        self._final: list[Word] = []  # of the utterances that have ended since the last result
+        self._partial: tuple[Word, ...] = ()
+        self._at_endpoint = False
+        self._fed = self._began = 0  # bytes: in all, and before the stream that is open
+        self._line.prepare()
+        if grammar is not None:
+            self.SetGrammar(grammar)
+
+    def AcceptWaveform(self, data: bytes) -> int:
+        """Take 16-bit samples. Returns 1 if they end at the end of an utterance."""
+        audio = bytes(memoryview(data))
+        events = self._line.run(audio).events
+        self._fed, self._running = self._fed + len(audio), True
+        self._take(events)
+        return int(self._at_endpoint)
+
+    def PartialResult(self) -> str:
+        words = [*self._final, *self._partial]
+        return vosk_json(words, False, self._partial_timed) if self._running else _NOTHING
+
+    def Result(self) -> str:
+        """All the words since the last result. Within an utterance, it ends that."""
+        if not self._running:
+            return _NOTHING
+        if not self._at_endpoint:
+            self._flush()
+        words, self._final, self._running, self._at_endpoint = self._final, [], False, False
+        return vosk_json(words, True, self._timed)
+
+    def FinalResult(self) -> str:
+        self._flush()
+        self._running |= bool(self._final)
+        return self.Result()
+
+    def Reset(self) -> None:
+        """Forget the words since the last result. The clock goes on."""
+        self._line.reset()
+        self._final, self._partial, self._began = [], (), self._fed
+        self._running = self._at_endpoint = False
+
+    def SrtResult(self, stream: BinaryIO, words_per_line: int = 7) -> str:
+        """Subtitles for all the samples in a file. As with Vosk, it needs `SetWords(True)`."""
+        results = []
+        while data := stream.read(4000):
+            results += [self.Result()] if self.AcceptWaveform(data) else []
+        cues: list[str] = []
+        for result in [*results, self.FinalResult()]:
+            words = json.loads(result).get("result", [])
+            for at in range(0, len(words), words_per_line):
+                line = words[at : at + words_per_line]
+                times = cue_times(line[0]["start"], line[-1]["end"])
+                cues.append(f"{len(cues) + 1}\n{times}\n{' '.join(x['word'] for x in line)}\n\n")
+        return "".join(cues)
+
+    def SetWords(self, enable_words: bool) -> None:
+        self._timed = bool(enable_words)
+
+    def SetPartialWords(self, enable_partial_words: bool) -> None:
+        self._partial_timed = bool(enable_partial_words)
+
+    def SetGrammar(self, grammar: str) -> None:
+        """A JSON list of phrases. An empty one gives back the model's own grammar."""
+        try:
+            phrases = json.loads(grammar)
+        except ValueError:
+            phrases = None
+        if not isinstance(phrases, list) or not all(isinstance(each, str) for each in phrases):
+            raise ValueError('a grammar is a JSON list of phrases, as in ["yes", "no", "[unk]"]')
+        self._line.configure({"phrases": phrases})
+
+    def SetEndpointerMode(self, mode: EndpointerMode) -> None:
+        scale = (1, 0.75, 1.5, 4)[mode.value]
+        rules = self._rules()
+        for rule in rules[1:4]:
+            rule["silence"] *= scale
+        self._line.configure({"endpoints": rules})
+
+    def SetEndpointerDelays(self, t_start_max: float, t_end: float, t_max: float) -> None:
+        rules = self._rules()
+        for rule, silence in zip(rules, (t_start_max, t_end, t_end + 0.5, t_end + 1), strict=False):
+            rule["silence"] = silence
+        rules[-1]["length"] = t_max
+        self._line.configure({"endpoints": rules})
+
+    def SetMaxAlternatives(self, max_alternatives: int) -> None:
+        if max_alternatives:
+            _lacking("alternatives", "its search keeps only the best path")
+
+    def SetNLSML(self, enable_nlsml: bool) -> None:
+        if enable_nlsml:
+            _lacking("results in NLSML", "read the JSON")
+
+    def SetSpkModel(self, spk_model: object) -> None:
+        SpkModel()
+
+    def _rules(self) -> list[dict[str, Any]]:
+        """A copy of the model's own five rules for the end of an utterance."""
+        decoder, _ = self._model._decoder("rules for endpoints")
+        return [msgspec.structs.asdict(rule) for rule in decoder.endpoints]
+
+    def _flush(self) -> None:
+        self._take(self._line.finish())
+        self._partial, self._at_endpoint, self._began = (), True, self._fed
+
+    def _take(self, events: list[Event]) -> None:
+        offset = self._began // 2 / self._line.rate
+        for event in events:
+            words = retimed(event, lambda time: time + offset).words or ()
+            if event.type == "transcript":
+                self._final += words
+                self._partial, self._at_endpoint = (), True
+            elif event.type == "partial":
+                self._partial = words
+                self._at_endpoint &= not words
+            elif event.type == "unknown_word" and not self._model._host.local:  # or it has warned
+                warn(f"the model lacks {event.label!r}, so the grammar goes without it")
+
+
+def SetLogLevel(level: int) -> None:
+    """There is no log to quieten. What goes wrong is raised, or is a Python warning."""
+
+
+class SpkModel:
+    def __init__(self, *_: object) -> None:
+        _lacking("speaker models", "use the vosk package for those")
+
+
+class BatchModel:
+    def __init__(self, *_: object) -> None:
+        _lacking("GPU batches", "a hub runs many streams at once on the CPU")
+
+
+class BatchRecognizer(BatchModel):
+    pass
+
+
+def GpuInit() -> None:
+    """Does nothing, as in Vosk's own builds for the CPU."""
+
+
+def GpuThreadInit() -> None:
+    """Likewise."""
+
+
+def list_models() -> None:
+    _lacking("a list of models to download", f"see {_SITE}")
+
+
+def list_languages() -> None:
+    list_models()
+
+
+def _lacking(feature: str, advice: str) -> NoReturn:
+    raise NotImplementedError(f"Voxloom has no {feature}: {advice}")
+
+
+def _installed(name: str | None, lang: str | None) -> Path:
+    """A model in one of the folders where Vosk keeps those that it has downloaded."""
+    if name is None and lang is None:
+        raise TypeError("give a model_path, a model_name or a lang")
+    own, home = os.environ.get("VOSK_MODEL_PATH"), Path.home()
+    folders = [Path(own)] if own else []
+    folders += [Path("/usr/share/vosk"), home / "AppData/Local/vosk", home / ".cache/vosk"]
+    pattern = re.escape(name) if name else f"vosk-model(-small)?-{re.escape(lang or '')}(-.*)?"
+    for path in (path for folder in folders for path in sorted(folder.glob("*"))):
+        if re.fullmatch(pattern, path.name):
+            return path
+    raise FileNotFoundError(
+        f"no model for {name or lang!r} is installed, and Voxloom downloads none: "
+        f"get one from {_SITE}, and unpack it in {folders[-1]}"
+    )
