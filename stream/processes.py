@@ -72,6 +72,13 @@ def join_parent() -> tuple[Callable[[], str], Callable[[str], None]]:
 
     threading.Thread(target=listen, daemon=True).start()
     # Whatever else prints must not be taken for one of our lines.
-    parent = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
+    parent = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    return heard.get, lambda line: print(line, file=parent, flush=True)
+
+    def say(line: str) -> None:
+        """With no buffer, so that any thread may, and none holds a lock when Python exits."""
+        data = f"{line}\n".encode()
+        while data:
+            data = data[os.write(parent, data) :]
+
+    return heard.get, say

@@ -78,6 +78,7 @@ class Result:
     saturations: int = 0  # in a final result: the stream's values that did not fit fixed point
     widths: Widths | None = field(default=None, repr=False)
     others: dict[str, Array] | None = field(default=None, repr=False)  # than `scores` and `audio`
+    behind: float = 0.0  # seconds, when a server says that it has fallen behind a live stream
 
     @property
     def stages(self) -> dict[str, "Result"]:
@@ -108,11 +109,13 @@ class Batch:
     ended: dict[Hashable, int]  # the streams whose last news this is, each with its saturations
     widths: Widths | None = field(default=None, repr=False)
     others: dict[Hashable, dict[str, Array]] = field(default_factory=dict, repr=False)
+    behind: dict[Hashable, float] = field(default_factory=dict)  # as in `Result`
 
     def results(self) -> Iterator[tuple[Hashable, Result]]:
         """Each stream that has news, and a copy of it."""
         row = sample = 0
-        sparse = [each for each in (self.events, self.errors, self.ended, self.others) if each]
+        beside = self.events, self.errors, self.ended, self.others, self.behind
+        sparse = [each for each in beside if each]
         counts = zip(self.ids, self.frames.tolist(), self.samples.tolist(), strict=True)
         for id, frames, samples in counts:
             if frames or samples or any(id in each for each in sparse):
@@ -120,8 +123,8 @@ class Batch:
                 audio = None if self.audio is None else self.audio[sample : sample + samples].copy()
                 events, error = self.events.get(id, []), self.errors.get(id)
                 final, saturations = id in self.ended, self.ended.get(id, 0)
-                stages = self.widths, self.others.get(id)
-                yield id, Result(scores, events, audio, error, final, saturations, *stages)
+                rest = self.widths, self.others.get(id), self.behind.get(id, 0.0)
+                yield id, Result(scores, events, audio, error, final, saturations, *rest)
             row, sample = row + frames, sample + samples
 
     @classmethod
@@ -139,6 +142,7 @@ class Batch:
             {id: result.saturations} if result.final else {},
             result.widths,
             {id: result.others} if result.others else {},
+            {id: result.behind} if result.behind else {},
         )
 
 
@@ -160,4 +164,5 @@ def joined(results: Sequence[Result]) -> Result:
         last.saturations,
         last.widths,
         {name: np.concatenate(parts) for name, parts in others.items()} or None,
+        max(result.behind for result in results),
     )

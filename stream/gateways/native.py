@@ -88,6 +88,8 @@ class Native(Handler):
         if result.audio is not None:
             for at in range(0, len(result.audio), _SAMPLES):
                 self.peer.send(encode(result.audio[at : at + _SAMPLES], self._encoding))
+        if result.behind:
+            self._say("behind", seconds=result.behind)
         for event in result.events:
             fields = event.as_dict()
             if event.audio is not None:

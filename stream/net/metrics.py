@@ -7,7 +7,7 @@ from typing import Any
 
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.protocol import Histogram, Listing
+from voxloom.stream.net.protocol import Directory, Histogram
 
 BATCH_BOUNDS = [1.0, 4, 16, 64, 256, 1024, 4096]
 LAG_BOUNDS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0]
@@ -22,12 +22,12 @@ def observe(histogram: Histogram, value: float) -> None:
     histogram.total += value
 
 
-def serve(address: Address, workers: Callable[[], list[Listing]]) -> None:
+def serve(address: Address, directory: Callable[[], Directory]) -> None:
     """Answer HTTP requests from a thread, for as long as the process lives."""
     from prometheus_client import CollectorRegistry, start_http_server
 
     registry = CollectorRegistry()
-    registry.register(_Collector(workers))
+    registry.register(_Collector(directory))
     try:
         start_http_server(address.port, address.host, registry)
     except OSError as error:
@@ -36,21 +36,28 @@ def serve(address: Address, workers: Callable[[], list[Listing]]) -> None:
 
 
 class _Collector:
-    def __init__(self, workers: Callable[[], list[Listing]]) -> None:
-        self._workers = workers
+    def __init__(self, directory: Callable[[], Directory]) -> None:
+        self._directory = directory
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily as Counter
         from prometheus_client.core import GaugeMetricFamily as Gauge
         from prometheus_client.core import HistogramMetricFamily
 
-        loads = [(worker, worker.load) for worker in self._workers() if worker.load]
+        directory = self._directory()
+        loads = [(worker, worker.load) for worker in directory.workers if worker.load]
         yield Gauge("voxloom_workers", "Workers that are serving.", len(loads))
         figures: list[tuple[Any, str, str, list[float]]] = [
             (Gauge, "slots", "Streams it can hold.", [w.slots for w, _ in loads]),
             (Gauge, "streams", "Streams open.", [w.slots - w.free for w, _ in loads]),
             (Gauge, "clients", "Clients connected.", [x.clients for _, x in loads]),
             (Gauge, "queued_seconds", "Audio waiting to be run.", [x.queued for _, x in loads]),
+            (Gauge, "load_ratio", "Calls' share of what it admits.", [w.used for w, _ in loads]),
+            (Gauge, "busy_ratio", "Calls' share of its time.", [x.busy for _, x in loads]),
+            (Gauge, "calls", "Live streams.", [x.calls for _, x in loads]),
+            (Gauge, "files", "Streams faster than real time.", [w.files for w, _ in loads]),
+            (Gauge, "calls_behind", "Live streams that are late.", [x.behind for _, x in loads]),
+            (Counter, "fell_behind", "Times a call was late.", [x.fell_behind for _, x in loads]),
             (Counter, "opened", "Streams opened or resumed.", [x.opened for _, x in loads]),
             (Counter, "frames", "Frames run.", [x.frames for _, x in loads]),
         ]
@@ -74,3 +81,9 @@ class _Collector:
             for code, count in load.errors.items():
                 errors.add_metric([worker.address, code], count)
         yield errors
+        restarts = Counter("voxloom_restarts", "Ends of a process.", labels=["process"])
+        failing = Gauge("voxloom_failing", "Whether it keeps ending.", labels=["process"])
+        for record in directory.restarts:
+            restarts.add_metric([record.process], record.count)
+            failing.add_metric([record.process], record.failing)
+        yield from (restarts, failing)

@@ -102,6 +102,7 @@ class Open(Message):
     settings: dict[str, Any] | None = None  # decoder keys
     want: list[Word] | None = None
     size: Count = 0  # of the snapshot, if the body is only its start
+    live: bool | None = None  # whether it is a call or a file; None: judge by its pace
 
 
 class Configure(Message):
@@ -162,6 +163,12 @@ class Saved(Message):
     size: int
 
 
+class Behind(Message):
+    """Live streams whose audio waits: each epoch, and for how many seconds. 0: it has caught up."""
+
+    streams: list[tuple[int, float]]
+
+
 class Results(Message, omit_defaults=True):
     """The body is `count` rows, then their scores, their audio and their snapshots."""
 
@@ -193,6 +200,10 @@ class Load(msgspec.Struct):
     batches: Histogram  # frames
     lags: Histogram  # seconds
     errors: dict[str, int]
+    busy: float = 0.0  # the share of its time that live streams have lately taken
+    calls: int = 0  # live streams,
+    behind: int = 0  # those of them that are late,
+    fell_behind: int = 0  # and how often one has become so
 
 
 class Scored(msgspec.Struct):
@@ -213,6 +224,7 @@ class Offer(msgspec.Struct):
     subject: str | None = None  # what its events find
     keywords: list[str] = []  # the labels of its "keyword" events
     stages: list[Scored] = []
+    cost: float = 0.0  # what one more call would add to the worker's `used`
 
     @property
     def transcribes(self) -> bool:
@@ -228,6 +240,23 @@ class Listing(msgspec.Struct):
     slots: int
     free: int
     load: Load | None = None
+    used: float = 0.0  # the share that live streams take of the load that it admits
+    files: int = 0  # streams that come faster than real time
+
+    @property
+    def has_room(self) -> bool:
+        """For one more call of its cheapest pipeline. A lone call is always admitted."""
+        cost = min(offer.cost for offer in self.models)
+        return self.free > 0 and not (self.used and cost and self.used + cost > 1)
+
+
+class Restarts(msgspec.Struct):
+    """Of one of a supervisor's processes, if it has ever ended."""
+
+    process: str  # such as "worker 2"
+    count: int
+    failing: bool  # whether it keeps ending
+    cause: str  # the last time
 
 
 class List(Message):
@@ -239,6 +268,7 @@ class Directory(Message):
     request: int
     settled: bool  # false until every worker has had time to find a new coordinator
     workers: list[Listing]
+    restarts: list[Restarts] = []
 
 
 class Announce(Message):
@@ -291,7 +321,8 @@ TO_WORKER = msgspec.json.Decoder(
     Hello | Ping | Open | Configure | Audio | Close | Bye | Fetch | Piece
 )
 FROM_WORKER = msgspec.json.Decoder(
-    Pong | Opened | Configured | Results | Saved | Fetch | Piece | Error, dec_hook=_floats_in
+    Pong | Opened | Configured | Results | Behind | Saved | Fetch | Piece | Error,
+    dec_hook=_floats_in,
 )
 FROM_CLIENT = msgspec.json.Decoder(List)
 FROM_MEMBER = msgspec.json.Decoder(Announce)

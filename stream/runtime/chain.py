@@ -4,7 +4,7 @@ import hashlib
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
@@ -124,8 +124,8 @@ class Chain(Slots):
         self._changes[slot] = waiting
         self._apply_changes(slot)
 
-    def step(self, turn: int = TURN) -> list[News]:
-        news = super().step(turn)
+    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[News]:
+        news = super().step(turn, held)
         if self._following.courses or self._own or self._changes or self.widths:
             for each in news:
                 self._following.follow(each, self.widths)

@@ -3,6 +3,7 @@
 import struct
 import threading
 from collections import defaultdict, deque
+from collections.abc import Set
 
 import numpy as np
 
@@ -51,11 +52,11 @@ class Inbox:
             self.pieces, self.audio = bytearray(), bytearray()
         return taken
 
-    def add_backlogs(self, pieces: bytearray, audio: bytearray, share: int) -> None:
-        """Put `share` samples of each backlog in place of its stream's new pieces."""
-        self.keep(pieces, audio, list(self.backlogs))
-        for slot, backlog in list(self.backlogs.items()):
-            width = self._widths.item(slot)
+    def add_backlogs(self, pieces: bytearray, audio: bytearray, share: int, held: Set[int]) -> None:
+        """Put `share` samples of each backlog that is not `held` in place of its new pieces."""
+        self.keep(pieces, audio, [*self.backlogs, *held])
+        for slot in self.backlogs.keys() - held:
+            backlog, width = self.backlogs[slot], self._widths.item(slot)
             room = share * width  # in bytes of the stream's encoding
             while backlog:
                 kind, data = backlog.popleft()

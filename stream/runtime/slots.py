@@ -4,7 +4,7 @@ It is for one thread. `Chain` adds the other stages, and `Hub` adds names, locks
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from itertools import pairwise
 
 import numpy as np
@@ -177,14 +177,14 @@ class Slots:
             self.inbox.put(slot, int(frames).to_bytes(8, "little"), END, 0)
             self.ending[slot] = True
 
-    def step(self, turn: int = TURN) -> list[News]:
-        """Give a turn to every stream that has work."""
+    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[News]:
+        """Give a turn to every stream that has work, unless it is `held`."""
         inbox, share = self.inbox, math.ceil(turn * self._shrink)
         pieces, audio = inbox.take()
-        if inbox.backlogs or len(audio) > _BUDGET:
+        if inbox.backlogs or held or len(audio) > _BUDGET:
             behind = int(np.count_nonzero(self.queued() > LIVE * self.sources.widths))
             share = min(share, max(_BUDGET // (behind or 1), LIVE))
-            inbox.add_backlogs(pieces, audio, share)
+            inbox.add_backlogs(pieces, audio, share, held)
         news, left = [], 0
         for runner in self._in_use:
             if self._threads == 1:

@@ -159,6 +159,9 @@ class Peer:
         self.service.step()
         while self.service.behind:
             self.service.step()
+        return self.read()
+
+    def read(self):
         outbox, others = self.service.outbox, []
         self.service.outbox = [each for each in outbox if each[0] != self.token]
         for data in [data for token, data in outbox if token == self.token]:

@@ -180,11 +180,14 @@ def test_status_and_metrics(server):
         connection.close()
     assert heading.split()[:6] == ["worker", "models", "pid", "clients", "streams", "slots"]
     assert row.split()[5:7] == ["1", "4"]
+    assert heading.split()[6:9] == ["load", "files", "behind"]
     families = text_string_to_metric_families(page)
     values = {each.name: each.value for family in families for each in family.samples}
     assert (values["voxloom_workers"], values["voxloom_streams"]) == (1, 1)
     assert values["voxloom_batch_frames_sum"] == values["voxloom_frames_total"] > 0
     assert min(values["voxloom_lag_seconds_count"], values["voxloom_errors_total"]) > 0
+    assert values["voxloom_calls"] + values["voxloom_files"] == 1
+    assert values["voxloom_calls_behind"] == 0
     assert worker["load"]["pid"] == server.children("worker")[0]
 
 
@@ -221,6 +224,16 @@ def test_the_benchmark_sees_scores_and_events_that_differ(server, singly):
     with server.client() as client:
         trial = calls_load.run(client, server.process.pid, scripts, 4, singly)
     assert (trial.lost, trial.wrong, trial.holds) == (0, 2, False)
+
+
+def test_the_overload_benchmark_sees_calls_refused_and_the_rest_whole():
+    pipelines.place_weights("dtln")
+    with Process("bench", "overload", "-m", "dtln", "--capacity=400", "--seconds=0.5") as bench:
+        bench.line()
+        rows = [bench.line().replace(",", "").split() for _ in range(2)]
+        bench.process.wait(PATIENCE)
+    assert [row[0] for row in rows] == ["gradually", "all"]
+    assert all(0 < int(row[-10]) < 1200 and row[-5] == "0" for row in rows)
 
 
 def test_a_short_soak():

@@ -21,6 +21,8 @@ BENCHMARKS = [
     "start",
     "calls",
     "gateway",
+    "overload",
+    "frozen",
     "bridge",
     "soak",
 ]

@@ -42,8 +42,8 @@ speech_option = click.option(
 )
 
 
-_HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", "load's CPU"]
-_HEADINGS += ["stolen s", "MB"]
+HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", "load's CPU"]
+HEADINGS += ["stolen s", "MB"]
 _FORMATS = ",", ".1f", ".1f", ".1f", ",", ",", ".0%", ".0%", ".1f", ".0f"  # of a trial's fields
 
 
@@ -90,21 +90,21 @@ def command(
       voxloom bench calls --calls 2000 --seconds 10 --runs 1 --no-search
     """
     require_two_cores()
-    pipeline, rows = Pipeline.load(model), [_HEADINGS]
-    allowed = _network_alone(pipeline)
+    pipeline, rows = Pipeline.load(model), [HEADINGS]
+    allowed = network_alone(pipeline)
     calls = calls or min(math.ceil(allowed / 2), MAX_SLOTS)
     scripts = Scripts(pipeline, speech, seconds)
-    trials = [_shown("run", _ours(model, scripts, calls, singly)) for _ in range(runs)]
-    rows += [_row(trial, f"run {number}") for number, trial in enumerate(trials, 1)]
+    trials = [shown("run", trial_of(model, scripts, calls, singly)) for _ in range(runs)]
+    rows += [row_of(trial, f"run {number}") for number, trial in enumerate(trials, 1)]
     ours = plain = None
     if search:
         short = Scripts(pipeline, speech, trial_seconds)
-        if ours := most(lambda n: _shown("Voxloom", _ours(model, short, n, singly)), calls):
-            rows.append(_row(ours, "most: Voxloom"))
+        if ours := most(lambda n: shown("Voxloom", trial_of(model, short, n, singly)), calls):
+            rows.append(row_of(ours, "most: Voxloom"))
         if model != calls_plain.MODEL or not runtimes.OnnxRuntime.installed():
             report("warning", f"the plain server needs {calls_plain.MODEL} and the `peers` extra")
-        elif plain := most(lambda n: _shown("plain server", _plain(short, n)), calls // 16 + 1):
-            rows.append(_row(plain, "most: plain server"))
+        elif plain := most(lambda n: shown("plain server", _plain(short, n)), calls // 16 + 1):
+            rows.append(row_of(plain, "most: plain server"))
     print_table(rows, "<>")
     if ours and plain:
         click.echo(f"A worker holds {ours.calls / plain.calls:.1f}x the plain server's calls.")
@@ -116,7 +116,7 @@ def command(
             sys.exit(1)
 
 
-def _network_alone(pipeline: Pipeline) -> int:
+def network_alone(pipeline: Pipeline) -> int:
     """How many calls a core would hold if it did nothing but step the networks, in full batches."""
     stage, random, seconds = pipeline.stage_at(RATE), np.random.default_rng(0), 0.0
     for model in stage.networks:
@@ -130,12 +130,16 @@ def _network_alone(pipeline: Pipeline) -> int:
     return math.ceil(_BATCH * stage.layout.seconds(1) / seconds)
 
 
-def most(attempt: Callable[[int], Trial], calls: int) -> Trial | None:
+def most(
+    attempt: Callable[[int], Trial],
+    calls: int,
+    holds: Callable[[Trial], bool] = lambda trial: trial.holds,
+) -> Trial | None:
     """The largest load that holds: grow or shrink until it is bracketed, then bisect."""
     best, low, high = None, 0, None
     while calls not in (low, high) and (high is None or high > low * _PRECISION):
         trial = attempt(calls)
-        if trial.holds:
+        if holds(trial):
             best, low = trial, calls
         else:
             high = calls
@@ -143,16 +147,16 @@ def most(attempt: Callable[[int], Trial], calls: int) -> Trial | None:
     return best
 
 
-def _row(trial: Trial, name: str) -> list[str]:
+def row_of(trial: Trial, name: str) -> list[str]:
     return [name, *map(format, astuple(trial), _FORMATS)]
 
 
-def _shown(name: str, trial: Trial) -> Trial:
+def shown(name: str, trial: Trial) -> Trial:
     click.echo(f"{name}: {trial.calls:,} calls, p99 {trial.p99:.1f} ms", err=True)
     return trial
 
 
-def _ours(model: str, scripts: Scripts, calls: int, singly: bool) -> Trial:
+def trial_of(model: str, scripts: Scripts, calls: int, singly: bool) -> Trial:
     with served(model, calls) as (server, pid), other_core(), Client(str(server)) as client:
         return calls_load.run(client, pid, scripts, calls, singly)
 
@@ -172,11 +176,12 @@ def _plain(scripts: Scripts, calls: int) -> Trial:
 
 
 @contextmanager
-def served(model: str, calls: int) -> Iterator[tuple[Address, int]]:
+def served(model: str, calls: int, by_load: bool = False) -> Iterator[tuple[Address, int]]:
     """A server on one core: its address, and its only worker's process id."""
+    limits = Limits(slots=max(calls, Limits.slots), by_load=by_load)
     with Supervisor() as supervisor:
         with one_core():
-            server = serve(supervisor, [model], Limits(slots=max(calls, Limits.slots)), workers=1)
+            server = serve(supervisor, [model], limits, workers=1)
         yield server, supervisor.children[-1].process.pid
 
 

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND = 50.0  # milliseconds, at the 99th percentile
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
 _CYCLE = 8  # packets: calls start over so many, so that their frames do not end together
+_ANSWER = 0.2  # seconds from a call's arrival to its first word
 _TICK = 0.004  # seconds between rounds of sending
 _HOPELESS = 2.0  # seconds of delay at which a run is given up
 
@@ -78,7 +80,10 @@ class Trial:
 
     @property
     def holds(self) -> bool:
-        return self.p99 < BOUND and not self.wrong
+        return self.within(BOUND)
+
+    def within(self, bound: float) -> bool:
+        return self.p99 < bound and not self.wrong
 
 
 def cpu_seconds(pid: int) -> float:
@@ -91,10 +96,30 @@ def _clocks(pid: int) -> Array:
     return np.array([time.perf_counter(), cpu_seconds(pid), time.process_time(), stolen])
 
 
-def run(server: Server, pid: int, scripts: Scripts, calls: int, singly: bool) -> Trial:
-    """Unless `singly`, a `Client` gets the array calls. Other servers need only be within 1e-3."""
-    streams = [server.open(call, RATE, "mulaw") for call in range(calls)]
-    exact = isinstance(server, Client)
+def run(
+    server: Server, pid: int, scripts: Scripts, calls: int, singly: bool, over: float | None = None
+) -> Trial:
+    """Unless `singly`, a `Client` gets the array calls. Other servers need only be within 1e-3.
+
+    With `over`, calls arrive during so many seconds, and those that are refused as `full` are left
+    out of the trial. With 0, all arrive before any speaks.
+    """
+    exact, order = isinstance(server, Client), np.random.default_rng(0).permutation(calls)
+    starts = np.arange(calls) % _CYCLE  # in packets
+    arrivals = deque(
+        zip((np.arange(calls) / calls * (over or 0)).tolist(), order.tolist(), strict=True)
+    )
+    if over:
+        starts[order] += ((np.arange(calls) / calls * over + _ANSWER) / PERIOD).astype(np.int64)
+    ledger, streams = _Ledger(scripts, starts, 0 if exact else 1e-3), dict[int, Any]()
+
+    def arrive(until: float) -> None:
+        while arrivals and arrivals[0][0] <= until:
+            call = arrivals.popleft()[1]
+            if isinstance(server, Client) and over is not None:
+                streams[call] = server.open(call, RATE, "mulaw", wait=False)
+            else:
+                streams[call] = server.open(call, RATE, "mulaw")
 
     def feed(ids: Sequence[int], packets: Array) -> None:
         if isinstance(server, Client) and not singly:
@@ -103,17 +128,25 @@ def run(server: Server, pid: int, scripts: Scripts, calls: int, singly: bool) ->
             streams[id].feed(packet)
 
     def poll(timeout: float) -> None:
+        arrive(time.perf_counter() - ledger.started)
         if isinstance(server, Client) and not singly:
             for batch in server.poll_batches(timeout):
+                for call in cast(dict[int, str], batch.errors):
+                    if streams[call].error.code == "full":
+                        streams.pop(call).abort()
+                        ledger.refuse(call)
                 ledger.record(batch)
         elif results := server.poll(timeout):
             ledger.record(packed(results))
 
+    arrive(0)
+    while over == 0 and not all(stream.worker for stream in streams.values()):
+        poll(PERIOD)
     gc.collect()
     gc.disable()
     try:
-        before, ledger = _clocks(pid), _Ledger(scripts, calls, 0 if exact else 1e-3)
-        deadline = _talk(feed, poll, scripts, calls, ledger.started)
+        before, ledger.started = _clocks(pid), time.perf_counter()
+        deadline = _talk(feed, poll, scripts, ledger)
         elapsed, theirs, ours, stolen = _clocks(pid) - before
         while ledger.missing and time.perf_counter() < deadline:
             poll(_TICK)
@@ -123,24 +156,24 @@ def run(server: Server, pid: int, scripts: Scripts, calls: int, singly: bool) ->
     if not lost:
         p50, p99, longest = np.percentile(np.concatenate(ledger.latencies), [50, 99, 100]) * 1000
     if exact and not lost:
-        for stream in streams:
+        for stream in streams.values():
             stream.finish(wait=False)
         while ledger.open:
             poll(_TICK)
     peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
     usage = theirs / elapsed, ours / elapsed, stolen, int(peak) * 1024 / 1e6
-    return Trial(calls, p50, p99, longest, lost, int(ledger.wrong.sum()), *usage)
+    return Trial(len(streams), p50, p99, longest, lost, int(ledger.wrong.sum()), *usage)
 
 
 def _talk(
     feed: Callable[[Sequence[int], Array], None],
     poll: Callable[[float], None],
     scripts: Scripts,
-    calls: int,
-    started: float,
+    ledger: "_Ledger",
 ) -> float:
     """Send every packet when it is due, or give up. Returns until when to wait for the rest."""
-    sent, total = 0, (scripts.length + _CYCLE - 1) * calls
+    calls, started = len(ledger.starts), ledger.started
+    sent, total = 0, (scripts.length + int(ledger.starts.max())) * calls
     while sent < total:
         now = time.perf_counter()
         due = min(int((now - started) / PERIOD * calls) + 1, total)
@@ -148,8 +181,8 @@ def _talk(
             return now
         for first in range(sent, due, calls):
             turns, ids = np.divmod(np.arange(first, min(first + calls, due)), calls)
-            turns -= ids % _CYCLE
-            talking = (turns >= 0) & (turns < scripts.length)
+            turns -= ledger.starts[ids]
+            talking = (turns >= 0) & (turns < scripts.length) & ledger.admitted[ids]
             feed(ids[talking].tolist(), scripts.packets[ids[talking] % _SCRIPTS, turns[talking]])
         sent = due
         while (left := now + _TICK - time.perf_counter()) > 0:
@@ -161,8 +194,9 @@ def _talk(
 class _Ledger:
     """Times and checks results as they come, in arrays, since it shares the load's core."""
 
-    def __init__(self, scripts: Scripts, calls: int, tolerance: float) -> None:
-        self._scripts, self._tolerance = scripts, tolerance
+    def __init__(self, scripts: Scripts, starts: Array, tolerance: float) -> None:
+        self._scripts, self._tolerance, calls = scripts, tolerance, len(starts)
+        self.starts, self.admitted = starts, np.ones(calls, np.bool_)
         self._values = np.stack([_values(result) for result in scripts.expected])
         self._frames, self._checked = np.zeros((2, calls), np.int64)
         self._events: dict[Hashable, list[Event]] = {call: [] for call in range(calls)}
@@ -171,11 +205,15 @@ class _Ledger:
         self.latencies: list[Array] = []  # seconds
         self.started = time.perf_counter()
 
+    def refuse(self, call: int) -> None:
+        self.admitted[call] = False
+        self.missing, self.open = self.missing - len(self._scripts.completing), self.open - 1
+
     def record(self, batch: Batch) -> None:
         now, calls = time.perf_counter() - self.started, np.array(batch.ids)
         if self.missing:  # after that come only the frames that `finish` flushes
             turns = self._scripts.completing[ragged.ramps(self._frames[calls], batch.frames)]
-            delays = (calls % _CYCLE + calls / len(self._frames)).repeat(batch.frames)
+            delays = (self.starts[calls] + calls / len(self._frames)).repeat(batch.frames)
             self.latencies.append(np.asarray(now - (turns + delays) * PERIOD, np.float32))
             self._frames[calls] += batch.frames
             self.missing -= len(turns)

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import logging
 import os
-import select
 import signal
 import statistics
 import sys
@@ -85,7 +84,7 @@ def command(models: Sequence[str], seconds: float, streams: int, seed: int, spee
     logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
     with Supervisor() as supervisor, Sockets(None, False) as sockets:
         server = serve(supervisor, models, Limits(streams + _SPARE, idle_timeout=3), workers=3)
-        soak = _Soak(server, sockets, supervisor.children)
+        soak = _Soak(server, sockets, supervisor)
         idle = soak.usages()
         with closing(Traffic(server, models, speech, seed)) as traffic:
             soak.run(traffic, seconds, streams)
@@ -100,13 +99,13 @@ def command(models: Sequence[str], seconds: float, streams: int, seed: int, spee
 
 
 class _Soak:
-    def __init__(self, server: Address, sockets: Sockets, children: list[Child]) -> None:
-        self._server, self._sockets, self._children = server, sockets, children
+    def __init__(self, server: Address, sockets: Sockets, supervisor: Supervisor) -> None:
+        self._server, self._sockets, self._supervisor = server, sockets, supervisor
+        self._children = children = supervisor.children
         self._readings: list[dict[str, Usage]] = []
         signals = signal.SIGKILL, signal.SIGTERM, signal.SIGTERM, signal.SIGKILL
         self._blows = itertools.cycle(zip(signals, children[-2:] * 2, strict=True))
         self._struck: Child | None = None
-        self._starting: set[Child] = set()
 
     def run(self, traffic: Traffic, seconds: float, streams: int) -> None:
         click.echo("Megabytes / descriptors, and of workers / streams:")
@@ -195,25 +194,18 @@ class _Soak:
     def _strike(self, traffic: Traffic) -> None:
         if self._struck is None:
             number, child = next(self._blows)
-            if child in self._starting:
+            if not child.ready:
                 return
             os.kill(child.process.pid, number)
             self._struck = child
             traffic.counts["kills" if number == signal.SIGKILL else "drains"] += 1
 
     def _revive(self, traffic: Traffic) -> None:
-        """Hear the children that are ready or have ended, and start the latter again."""
-        for name, child in zip(_NAMES, self._children, strict=False):
-            if not select.select([child.voice], [], [], 0)[0]:
-                continue
-            self._starting.discard(child)
-            if cause := child.hear():
-                if child is not self._struck or child.process.returncode > 0:
-                    traffic.faults.append(f"{name}: {cause}")
-                if child is self._struck:
-                    self._struck = None
-                child.start()
-                self._starting.add(child)
+        for child in self._supervisor.tend(0):
+            if child is not self._struck or child.cause.endswith("status 1"):
+                traffic.faults.append(f"{child.name}: {child.cause}")
+            if child is self._struck:
+                self._struck, child.streak = None, 0  # it is not to blame
 
 
 def _print(seconds: str, checked: str, *cells: str) -> None:

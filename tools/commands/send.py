@@ -19,6 +19,7 @@ from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.results import PROVISIONAL, Event, Result
+from voxloom.tools.common import report
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
@@ -118,6 +119,7 @@ class _Source:
     held: list[tuple[str, Event]] | None = None  # events, while the table is another input's
     frames: int = 0
     ended: int = 0  # of its streams
+    late: bool = False  # whether that has been reported
     failure: AudioError | None = None
 
 
@@ -164,9 +166,10 @@ class _Sender:
             audio = stack.enter_context(item.open(self.reading.raw))
             ids = stream_ids(item.id, audio.channels, self.reading.channel)
             source = _Source(audio, stack)
+            live = self.realtime or (None if item.live else False)  # a pipe may be either
             with ExitStack() as undo:
                 for id in ids:
-                    source.calls[id] = self.client.open(id, audio.rate, "f32le")
+                    source.calls[id] = self.client.open(id, audio.rate, "f32le", live=live)
                     undo.callback(source.calls[id].finish)
                 undo.pop_all()
             if self.archive:  # they are stored as the stack unwinds, the last first
@@ -217,6 +220,9 @@ class _Sender:
             source.matrices[id].append(result.scores)
         if source.recording and result.audio is not None:
             source.recording.append(list(source.calls).index(id), result.audio)
+        if result.behind and not source.late:
+            source.late = True
+            report("warning", f"{source.audio.name}: the server is {result.behind:.1f} s behind")
         if result.error and not source.failure:
             source.failure = AudioError(f"{source.audio.name}: {result.error}")
         if result.final:

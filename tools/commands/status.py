@@ -13,7 +13,8 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.options.remote import server_options, timeout_option, wrong_calls
 from voxloom.tools.output.table import print_table
 
-_HEADINGS = "worker", "models", "pid", "clients", "streams", "slots", "batch", "lag ms", "errors"
+_HEADINGS = ["worker", "models", "pid", "clients", "streams", "slots", "load", "files", "behind"]
+_HEADINGS += ["batch", "lag ms", "errors"]
 
 
 @click.command()
@@ -25,7 +26,9 @@ def command(
 ) -> None:
     """Show a server's workers. The exit status is 1 if it has none.
 
-    The batch (in frames) and the lag are means since each worker started.
+    The load is the share that calls take of what a worker admits. Files are the streams that come
+    faster than real time, and behind are the calls that are late now. The batch (in frames) and
+    the lag are means since each worker started.
 
     \b
     Examples:
@@ -33,11 +36,15 @@ def command(
       voxloom status --server tcp://10.0.0.1:5555 --keys keys/dashboard --json
     """
     with wrong_calls(), Sockets(keys, insecure) as sockets:
-        workers = coordinator.ask(sockets, server, timeout).workers
+        directory = coordinator.ask(sockets, server, timeout)
+    workers = directory.workers
     if as_json:
-        click.echo(msgspec.json.encode({"workers": workers}))
+        click.echo(msgspec.json.encode({"workers": workers, "restarts": directory.restarts}))
     elif workers:
-        print_table([_HEADINGS, *map(_row, workers)], "<<>>>>>>>")
+        print_table([_HEADINGS, *map(_row, workers)], "<<>")
+    for each in directory.restarts:
+        if each.failing:
+            report("warning", f"{each.process} keeps ending ({each.count} times): {each.cause}")
     if not workers:
         report("error", f"{server} has no workers")
         sys.exit(1)
@@ -50,7 +57,8 @@ def _row(worker: Listing) -> list[str]:
     counts = load.clients, worker.slots - worker.free, worker.slots
     means = _mean(load.batches, 1), _mean(load.lags, 1000)
     errors = sum(load.errors.values())
-    return [*names, str(load.pid), *(f"{n:,}" for n in counts), *means, f"{errors:,}"]
+    strain = f"{worker.used:.0%}", f"{worker.files:,}", f"{load.behind:,}"
+    return [*names, str(load.pid), *(f"{n:,}" for n in counts), *strain, *means, f"{errors:,}"]
 
 
 def _mean(histogram: Histogram, scale: float) -> str:

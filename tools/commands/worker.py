@@ -41,6 +41,13 @@ worker_options = options(
         help="The streams that one client may have on a worker.  [default: all]",
     ),
     click.option(
+        "--admit-by",
+        type=click.Choice(["load", "slots"]),
+        default="load",
+        show_default=True,
+        help="Refuse a call when a worker has no time for it, or only when it has no slot.",
+    ),
+    click.option(
         "--max-wait-ms",
         type=click.FloatRange(0, 1000),
         default=Limits.max_wait * 1000,
@@ -66,10 +73,11 @@ def worker_role(
     client_slots: int | None,
     max_wait_ms: float,
     idle_timeout: float,
+    admit_by: str,
     **rest: Any,
 ) -> WorkerRole:
     """The worker that the values of `worker_options` describe."""
-    limits = Limits(slots, client_slots, idle_timeout, max_wait_ms / 1000)
+    limits = Limits(slots, client_slots, idle_timeout, max_wait_ms / 1000, admit_by == "load")
     return WorkerRole(models=list(models), limits=limits, **rest)
 
 

@@ -66,8 +66,9 @@ class AsyncClient(ClientBase):
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
         wait: bool = True,
+        live: bool | None = None,
     ) -> AsyncStream:
-        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait)
+        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait, live)
         return AsyncStream(self, await self._run(opening))
 
     async def feed_many(

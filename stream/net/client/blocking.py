@@ -87,13 +87,15 @@ class Client(ClientBase):
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
         wait: bool = True,
+        live: bool | None = None,
     ) -> RemoteStream:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If the server is full, wait `timeout` for a slot. A refusal is a `StreamError`.
         Without `wait`, the stream can be fed at once, and a refusal comes as its `Result.error`.
+        `live` says whether it is a call or a file, which otherwise its pace shows.
         """
-        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait)
+        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait, live)
         return RemoteStream(self, self._run(opening))
 
     def feed_many(

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import zmq
@@ -16,7 +16,7 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.net import pieces, protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.placement import Placement
-from voxloom.stream.net.client.result_queue import ResultQueue
+from voxloom.stream.net.client.result_queue import ResultQueue, packed
 from voxloom.stream.net.client.session import Session
 from voxloom.stream.net.client.stream_state import Change, Download, StreamState
 from voxloom.stream.net.client.table import NEVER, StreamTable
@@ -29,6 +29,9 @@ from voxloom.stream.results import Batch
 _PACE = 0.002  # seconds between messages of audio, so that each carries many streams
 _RETRY = 0.1  # seconds between rounds of a search for a worker
 _OPENS = 64  # in one turn, so that a crowd of them does not hold up running streams
+_INSISTING = (
+    5.0  # seconds after which a call that has lost its worker takes one with no time for it
+)
 _FAREWELL = 0.5  # seconds for a goodbye to leave
 _OUR_FAULT = {
     "duplicate",
@@ -98,7 +101,9 @@ class IoThread:
 
     # For callers, who hold the lock.
 
-    def add(self, stream: StreamState) -> None:
+    def add(self, stream: StreamState, wait: bool) -> None:
+        if wait:  # Audio goes first, since a worker takes a stream for a call until it sees more.
+            self._flushed = -math.inf
         stream.asked, stream.since = self.placement.requested, time.monotonic()
         self._homeless[stream] = None
         self._bell.ring()
@@ -107,7 +112,7 @@ class IoThread:
         """Give it a row, so that it can be fed."""
         if not stream.row:
             stream.row = self.table.add(stream.id, opened, stream.snapshot, self.limits.buffer)
-            stream.snapshot = b""
+            stream.snapshot, stream.began = b"", (time.monotonic(), opened.offset)
 
     def ask_for_loads(self) -> int:
         """Returns the number of the first list that will have them."""
@@ -194,6 +199,11 @@ class IoThread:
         self._notes.clear()
 
         searching = bool(self._homeless)
+        if now >= self._flushed + _PACE:
+            connections = {session.number: session.connection for session in self.sessions.values()}
+            for number, message in self.table.outgoing():
+                connections[number].send(message)
+                self._flushed = now
         pause = self._place(now) if searching else HEARTBEAT / 4
         if now >= self._listed + (_RETRY if self._homeless else HEARTBEAT):
             self.placement.requested += 1
@@ -201,11 +211,6 @@ class IoThread:
                 protocol.encode(protocol.List(self.placement.requested, self._curious))
             )
             self._listed = now
-        if now >= self._flushed + _PACE:
-            connections = {session.number: session.connection for session in self.sessions.values()}
-            for number, message in self.table.outgoing():
-                connections[number].send(message)
-                self._flushed = now
         if ready or searching or self.results.batches:
             self.announce()
         self._alert = now < self._flushed + _PACE
@@ -252,6 +257,8 @@ class IoThread:
                 self._start(session.streams[epoch], session, message, now)
             case protocol.Configured(epoch=epoch) if epoch in session.streams:
                 self._settle(session.streams[epoch], message)
+            case protocol.Behind():
+                self._tell_of_delays(session, message)
             case protocol.Saved(epoch=epoch) if epoch in session.streams:
                 stream, incoming = session.streams[epoch], pieces.Incoming(epoch, message.size)
                 counts = self.table.counts(stream.row)
@@ -292,10 +299,40 @@ class IoThread:
         flags = END * stream.finished | stream.barrier * (stream.id in self.results.claimed)
         flags |= SNAPSHOT * (stream.wanted > self.table.saved.item(stream.row))
         self.table.attach(stream.row, session.number, opened, flags)
-        stream.configurable, stream.unanswered = opened.configurable, []
+        stream.configurable, stream.unanswered, stream.behind = opened.configurable, [], 0.0
         for change in stream.changes:
             if change.offset >= opened.offset or change.answer is None:
                 self.configure(stream, change)
+
+    def _tell_of_delays(self, session: Session, notice: protocol.Behind) -> None:
+        results, fallen = {}, 0
+        for epoch, seconds in notice.streams:
+            if stream := session.streams.get(epoch):
+                # The worker cannot see the audio that waits here for credit.
+                unrun = self._seconds(stream, self.table.done.item(stream.row))
+                fallen += bool(seconds and not stream.behind)
+                stream.behind = seconds and max(seconds, unrun)
+                if stream.behind:
+                    results[stream.id] = replace(stream.empty_result(), behind=stream.behind)
+        if results:
+            self.results.batches.append(packed(results))
+        if fallen:
+            log("calls behind", "warning", worker=session.worker, calls=fallen)
+
+    def _seconds(self, stream: StreamState, offset: int) -> float:
+        """Of the audio that has been fed since this offset."""
+        audio, row = self.table.audio, stream.row
+        return float(audio.fed[row] - offset) / audio.width.item(row) / (stream.request.rate or 1)
+
+    def _claim(self, stream: StreamState, now: float) -> bool | None:
+        """What a stream on the move says of itself. Its replay would pass for a file."""
+        assert stream.deadline is not None
+        since, offset = stream.began
+        live = stream.live or self._seconds(stream, offset) < 1.25 * (now - since) + 1
+        patient = now < stream.deadline - max(
+            self.limits.failover - _INSISTING, self.limits.failover / 2
+        )
+        return False if stream.live is False else (live and patient) or None
 
     def _download(self, stream: StreamState, session: Session, download: Download) -> None:
         for request in download.incoming.requests():
@@ -370,6 +407,8 @@ class IoThread:
         due = list(islice((stream for stream in self._homeless if stream.retry <= now), _OPENS))
         for stream in due:
             late = stream.deadline is not None and now > stream.deadline
+            if stream.opened is not None:
+                stream.request.live = self._claim(stream, now)
             if late and stream.opened is not None:
                 why = f"{stream.cause}, and no worker took it over in {self.limits.failover:g} s"
                 obstacle = stream.misfit or self.placement.obstacle(stream)

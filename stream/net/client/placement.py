@@ -9,6 +9,7 @@ from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import Directory, Listing, Offer
 
 _GRUDGE = 10.0  # seconds for which a worker that was lost is the last choice
+_FILES = 0.25  # the most that a worker's files count for, since they make way for calls
 
 
 class Placement:
@@ -43,19 +44,28 @@ class Placement:
         }
 
     def choose(self, stream: StreamState, now: float) -> Listing | None:
-        """The worker with most room that has not yet refused."""
-        workers = [self.workers[each] for each in self.offers() if each not in stream.refusals]
+        """The least loaded worker that has not yet refused."""
+        offers = self.offers()
+        workers = [self.workers[each] for each in offers if each not in stream.refusals]
         if stream.opened is not None:  # a crowd of snapshots must not go knocking at full workers
-            workers = [worker for worker in workers if worker.free > 0]
+            workers = [
+                x for x in workers if x.free > 0 and not (stream.request.live and x.used > 1)
+            ]
         if not workers:
             return None
 
-        def merit(worker: Listing) -> tuple[bool, int, float]:
+        def merit(worker: Listing) -> tuple[bool, float, int, float]:
             trusted = now >= self._lost.get(worker.address, -_GRUDGE) + _GRUDGE
-            return trusted, worker.free, random.random()
+            files = min(worker.files * offers[worker.address].cost, _FILES)
+            load = worker.used + files + 1 - worker.free / max(worker.slots, 1)
+            return trusted, -load, worker.free, random.random()
 
         best = max(workers, key=merit)
-        best.free -= 1
+        best.free -= 1  # until the next list says so
+        if stream.request.live is False:
+            best.files += 1
+        else:
+            best.used += offers[best.address].cost
         return best
 
     def obstacle(self, stream: StreamState | None = None) -> StreamError:

@@ -129,6 +129,7 @@ class ClientBase:
         settings: Mapping[str, object] | None,
         want: Iterable[str] | None,
         wait: bool,
+        live: bool | None,
     ) -> Request[StreamState]:
         self._check()
         if id in self._streams or str(id) in self._names:
@@ -156,8 +157,9 @@ class ClientBase:
         deadlines = now + self._io.limits.connect, math.inf if timeout is None else now + timeout
         stream = self._streams[id] = StreamState(id, request, bytes(snapshot or b""), *deadlines)
         stream.settings = own
+        stream.live = request.live = None if live is None else bool(live)
         self._names.add(request.id)
-        self._io.add(stream)
+        self._io.add(stream, wait)
         try:
             if not wait:
                 request.encoding = encoding or "s16le"
@@ -386,6 +388,11 @@ class StreamBase:
     def worker(self) -> str | None:
         """The address of the worker that has the stream, or None while none has."""
         return self._state.worker if self._state.placed else None
+
+    @property
+    def behind(self) -> float:
+        """The seconds by which its worker last said that it is late; 0 while it keeps up."""
+        return self._state.behind
 
     @property
     def error(self) -> StreamError | None:

@@ -59,4 +59,5 @@ def packed(results: dict[Hashable, Result]) -> Batch:
         {id: result.saturations for id, result in each if result.final},
         whole.widths,
         {id: result.others for id, result in each if result.others},
+        {id: result.behind for id, result in each if result.behind},
     )

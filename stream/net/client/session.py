@@ -24,7 +24,7 @@ class Session:
         self.streams: dict[int, StreamState] = {}  # by epoch
         self.pinged = now
         self.unanswered: float | None = now  # since when the worker has owed us a sign of life
-        self.send(protocol.Hello(["saved"]))
+        self.send(protocol.Hello(["saved", "behind"]))
 
     def send(self, message: protocol.Message) -> None:
         self.connection.send(protocol.encode(message))

@@ -43,6 +43,9 @@ class StreamState:
     row: int = 0  # in the table, from when it may be fed until its final result is delivered
     length: int = 0  # its offset after that
     wanted: int = -1  # the offset that a caller wants a snapshot at, or beyond
+    live: bool | None = None  # by its owner's word
+    began: tuple[float, int] = (0.0, 0)  # the time and its offset, when it could first be fed
+    behind: float = 0.0  # seconds, by its worker's last word
     settings: dict[str, Any] | None = None  # that it was opened with
     changes: list[Change] = field(default_factory=list)
     claims: list[bool] = field(default_factory=list)  # calls that await results: True for `finish`

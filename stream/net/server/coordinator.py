@@ -10,7 +10,7 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import HEARTBEAT, Admit, Directory, List, Listing
+from voxloom.stream.net.protocol import HEARTBEAT, Admit, Directory, List, Listing, Restarts
 from voxloom.stream.net.sockets import Socket, Sockets, wait, waiting
 
 MAX_WORKERS = 4096
@@ -20,8 +20,9 @@ _QUEUE = 16  # messages to or from one peer
 
 
 class Coordinator:
-    def __init__(self, sockets: Sockets, address: Address) -> None:
-        self._sockets = sockets
+    def __init__(self, sockets: Sockets, address: Address, restarts: list[Restarts]) -> None:
+        """The caller keeps `restarts` up to date."""
+        self._sockets, self._restarts = sockets, restarts
         limits = {"sndhwm": _QUEUE, "rcvhwm": _QUEUE}
         self._front = sockets.listen_for(["clients", "subscribers"], zmq.ROUTER, address, **limits)
         self._back = sockets.listen_for(
@@ -30,9 +31,11 @@ class Coordinator:
         self._workers: dict[str, tuple[float, Listing]] = {}  # and when each was last heard
         self._started = time.monotonic()
 
-    def workers(self) -> list[Listing]:
+    def directory(self, request: int = 0) -> Directory:
         """Any thread may ask."""
-        return [listing for _, listing in list(self._workers.values())]
+        workers = [listing for _, listing in list(self._workers.values())]
+        settled = time.monotonic() - self._started > _SETTLING
+        return Directory(request, settled, workers, list(self._restarts))
 
     def run(self) -> None:
         poller = zmq.Poller()
@@ -63,10 +66,11 @@ class Coordinator:
 
     def _listed(self, data: bytes) -> Directory:
         message, _ = protocol.decode(data, protocol.FROM_CLIENT)
-        workers = self.workers()
+        answer = self.directory(message.request)
         if not message.loads:
-            workers = [msgspec.structs.replace(worker, load=None) for worker in workers]
-        return Directory(message.request, time.monotonic() - self._started > _SETTLING, workers)
+            answer.workers = [msgspec.structs.replace(x, load=None) for x in answer.workers]
+            answer.restarts = []
+        return answer
 
 
 def _answer(socket: Socket, reply: Callable[[bytes], protocol.Message]) -> None:

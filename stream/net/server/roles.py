@@ -1,13 +1,16 @@
 """The kinds of server process, each as its settings and a `run`.
 
 Run as a module, this is a supervisor's child: it is told a role, and answers with one line when it
-is ready or cannot start.
+is ready or cannot start. All the while it says an empty line every second, to show that it lives.
 """
 
 import json
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +22,7 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.gateways.settings import Settings
 from voxloom.stream.net import logs, metrics
 from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.protocol import HEARTBEAT, Restarts
 from voxloom.stream.net.server.coordinator import Coordinator
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.loop import Worker
@@ -52,11 +56,12 @@ class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Rol
 
 class CoordinatorRole(Role, kw_only=True):
     metrics: Address | None = None
+    restarts: list[Restarts] = []  # which a supervisor tells it anew, a line for each change
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
-        coordinator = Coordinator(sockets, self.server)
+        coordinator = Coordinator(sockets, self.server, self.restarts)
         if self.metrics:
-            metrics.serve(self.metrics, coordinator.workers)
+            metrics.serve(self.metrics, coordinator.directory)
         ready(self.server, [])
         coordinator.run()
 
@@ -111,6 +116,20 @@ def _child() -> None:
     role = msgspec.convert(
         json.loads(hear()), CoordinatorRole | ProxyRole | WorkerRole | GatewayRole
     )
+
+    def beat() -> None:
+        with suppress(OSError):  # the parent has gone
+            while True:
+                say("")
+                time.sleep(HEARTBEAT)
+
+    def follow(restarts: list[Restarts]) -> None:
+        while True:
+            restarts[:] = msgspec.json.decode(hear(), type=list[Restarts])
+
+    threading.Thread(target=beat, daemon=True).start()
+    if isinstance(role, CoordinatorRole):
+        threading.Thread(target=follow, args=[role.restarts], daemon=True).start()
     try:
         role.run(lambda _, names: say(f"{READY} {json.dumps(names)}"))
     except (ManifestError, ModelError, OSError, StreamError) as error:

@@ -1,6 +1,7 @@
 """Keeps a server's processes running, and takes them along when it ends."""
 
 import json
+import os
 import selectors
 import subprocess
 import time
@@ -12,73 +13,134 @@ import msgspec
 
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.logs import log
+from voxloom.stream.net.protocol import HEARTBEAT, Restarts
 from voxloom.stream.net.server import roles
 from voxloom.stream.processes import GRACE, Subprocess
 
-_LONGEST_PAUSE = 30.0  # seconds before a restart; a child that lived this long restarts at once
+FROZEN = 8.0  # seconds without a sign of life, after which a child is killed
+_FROZEN_AT_START = 120.0  # a library that reads a model may keep Python's lock for long
+_LONGEST_PAUSE = 30.0  # seconds before a restart
+_STEADY = 30.0  # seconds that a child must serve, for its earlier ends to be forgiven
+_FAILING = 3  # ends in a row, from which it is reported
 
 
 class Child(Subprocess):
-    def __init__(self, role: roles.Role) -> None:
-        self.role = role
-        self.pause = 0.0
+    def __init__(self, role: roles.Role, name: str) -> None:
+        self.role, self.name = role, name
         self.pipelines: list[str] = []  # their names, once it is ready
+        self.ends = self.streak = 0  # in all, and in a row
+        self.cause = ""  # of the last
         super().__init__(roles.__name__)
 
     def start(self) -> None:
         super().start()
         self.tell(json.dumps(msgspec.to_builtins(self.role)))
-        self.started = time.monotonic()
+        self.ready: float | None = None  # since when
+        self.due: float | None = None  # when it will start again, if it has ended
+        self.silence, self._frozen, self._unread, self._complaint = 0.0, False, b"", ""
         log("process started", process=self.role.name, child=self.process.pid)
 
-    def hear(self) -> Exception | None:
-        """None once it is ready. Otherwise it has ended, and this is why."""
-        line = self.voice.readline().strip()
-        if line.startswith(roles.READY):
-            self.pipelines = json.loads(line.removeprefix(roles.READY))
+    def hear(self, now: float) -> Exception | None:
+        """Read what it has said. If it has ended, returns why."""
+        data, self.silence = os.read(self.voice.fileno(), 1 << 16), 0.0
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in map(bytes.decode, filter(None, lines)):
+            if line.startswith(roles.READY):
+                self.ready, self.pipelines = now, json.loads(line.removeprefix(roles.READY))
+            else:
+                self._complaint = line
+        if data:
             return None
         status = self.reap()
-        if not line:
-            return StreamError("start", f"the {self.role.name} ended with status {status}")
-        manifest, cause = json.loads(line)
+        if not self._complaint:
+            end = "froze, and was killed" if self._frozen else f"ended with status {status}"
+            return StreamError("start", f"the {self.role.name} {end}")
+        manifest, cause = json.loads(self._complaint)
         return ManifestError(cause) if manifest else StreamError("start", cause)
+
+    def miss(self, seconds: float) -> None:
+        """It has said nothing for so much longer."""
+        self.silence += seconds
+        if self.silence > (FROZEN if self.ready else _FROZEN_AT_START) and not self._frozen:
+            log("process frozen", "error", process=self.role.name, child=self.process.pid)
+            self._frozen = True
+            self.process.kill()
 
 
 class Supervisor:
     def __init__(self) -> None:
         self.children: list[Child] = []
+        self._tended = time.monotonic()
 
     def start(self, group: Sequence[roles.Role]) -> None:
         """Start these together, and wait until all are ready."""
         known = len(self.children)
-        self.children.extend(Child(role) for role in group)
-        for child in self.children[known:]:
-            if cause := child.hear():
-                raise cause
+        for role in group:
+            number = 1 + sum(child.role.name == role.name for child in self.children)
+            self.children.append(Child(role, f"{role.name} {number}"))
+        while starting := [child for child in self.children[known:] if not child.ready]:
+            for child, cause in self._listen(HEARTBEAT):
+                if child in starting:
+                    raise cause
+                self._mourn(child, cause)
 
     def run(self) -> None:
-        """Restart whatever ends, ever more slowly if it keeps ending. Never returns."""
-        restarts: dict[Child, float] = {}
+        """Never returns."""
+        while True:
+            self.tend(HEARTBEAT)
+
+    def tend(self, timeout: float) -> list[Child]:
+        """Restart whatever ends or freezes, ever more slowly if it keeps on. Returns what ended."""
+        dues = [child.due - time.monotonic() for child in self.children if child.due is not None]
+        ended = self._listen(min([timeout, *dues]))
+        for child, cause in ended:
+            self._mourn(child, cause)
+        now = time.monotonic()
+        for child in self.children:
+            if child.due is not None and now >= child.due:
+                child.start()
+            elif child.streak and child.ready and now > child.ready + _STEADY:
+                child.streak = 0
+                self._report()
+        return [child for child, _ in ended]
+
+    def _listen(self, timeout: float) -> list[tuple[Child, Exception]]:
+        running = [child for child in self.children if child.due is None]
         with selectors.DefaultSelector() as selector:
-            for child in self.children:
+            for child in running:
                 selector.register(child.voice, selectors.EVENT_READ, child)
-            while True:
-                timeout = min(restarts.values()) - time.monotonic() if restarts else None
-                for key, _ in selector.select(timeout):
-                    child = key.data
-                    selector.unregister(child.voice)
-                    if cause := child.hear():
-                        log("process ended", "error", child=child.process.pid, cause=str(cause))
-                        if time.monotonic() - child.started > _LONGEST_PAUSE:
-                            child.pause = 0
-                        restarts[child] = time.monotonic() + child.pause
-                        child.pause = min(max(2 * child.pause, 0.1), _LONGEST_PAUSE)
-                    else:
-                        selector.register(child.voice, selectors.EVENT_READ, child)
-                for child in [each for each, due in restarts.items() if due <= time.monotonic()]:
-                    del restarts[child]
-                    child.start()
-                    selector.register(child.voice, selectors.EVENT_READ, child)
+            speaking = [key.data for key, _ in selector.select(timeout)]
+        # A pause of our own, or of the whole machine, is not held against them.
+        now = time.monotonic()
+        elapsed, self._tended = min(now - self._tended, 2 * HEARTBEAT), now
+        for child in running:
+            if child not in speaking:
+                child.miss(elapsed)
+        return [(child, cause) for child in speaking if (cause := child.hear(now))]
+
+    def _mourn(self, child: Child, cause: Exception) -> None:
+        pause = min(0.1 * 2 ** min(child.streak, 20), _LONGEST_PAUSE) if child.streak else 0
+        child.ends, child.streak, child.cause = child.ends + 1, child.streak + 1, str(cause)
+        child.ready, child.due = None, time.monotonic() + pause
+        log("process ended", "error", child=child.process.pid, cause=child.cause)
+        if child.streak >= _FAILING:
+            log(
+                "process keeps ending", "error", process=child.name, times=child.streak, pause=pause
+            )
+        self._report()
+
+    def _report(self) -> None:
+        """Tell the coordinator, for `status` and the metrics."""
+        restarts = [
+            Restarts(child.name, child.ends, child.streak >= _FAILING, child.cause[:500])
+            for child in self.children
+            if child.ends
+        ]
+        for child in self.children:
+            if isinstance(child.role, roles.CoordinatorRole):
+                child.role.restarts = restarts
+                if child.due is None and child.silence < 2 * HEARTBEAT:  # or we might block
+                    child.tell(msgspec.json.encode(restarts).decode())
 
     def close(self) -> None:
         """Gateways drain first, and workers go next, so that all last words are passed on."""

@@ -4,6 +4,7 @@ import gc
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Announce, Listing
 from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
+from voxloom.stream.net.worker.pulse import Pulse
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.pipeline import Pipeline
 
@@ -70,6 +72,8 @@ class Worker:
         port = Address.parse(self._clients.getsockopt_string(zmq.LAST_ENDPOINT)).port
         self.address = replace(public, port=port)
         self._service = Service(pipelines, limits, str(self.address))
+        if limits.by_load:
+            self._service.rehearse()
         offers = [streams.offer for streams in self._service.served.values()]
         key = sockets.keys.public if sockets.keys else None
         self._listing = Listing(str(self.address), key, offers, limits.slots, limits.slots)
@@ -82,6 +86,8 @@ class Worker:
         self._bell = Bell(self._poller)
         self._unread: dict[bytes, deque[tuple[zmq.MessageTracker, int]]] = {}
         self._announced = self._stepped = self._swept = self._heard = time.monotonic() - HEARTBEAT
+        self._written = time.monotonic()
+        self._announcement = protocol.encode(Announce(self._listing, False))
         self._ready: Callable[[], None] | None = None
 
     def stop(self) -> None:
@@ -94,7 +100,7 @@ class Worker:
         gc.freeze()  # or a full collection would walk the models, with every stream waiting
         # Having freed a block this large, glibc keeps a step's arrays instead of mapping them anew.
         np.empty(30 << 20, np.uint8)
-        self._ready, service = ready, self._service
+        self._ready, service, self._pulse = ready, self._service, Pulse(self._beat)
         try:
             while not self._stopping:
                 self._round()
@@ -105,6 +111,7 @@ class Worker:
             while service.handing_over and time.monotonic() < now + _HANDOVER:
                 self._round()
         finally:
+            self._pulse.stop()
             self._bell.close()
         self._drain()
 
@@ -117,7 +124,8 @@ class Worker:
         now = time.monotonic()
         if self._behind or now >= self._next_step():
             self._stepped = now
-            self._service.step()
+            with self._pulse:
+                self._service.step()
             self._behind = self._service.behind
         if now >= self._swept + HEARTBEAT:
             self._sweep(now)
@@ -140,9 +148,20 @@ class Worker:
     def _read(self) -> None:
         started = time.monotonic()
         for token, *parts in waiting(self._clients, 10_000):
-            self._service.receive(token, parts, now := time.monotonic())
+            with self._pulse:
+                self._service.receive(token, parts, now := time.monotonic())
             if now > started + _READING:
                 break
+        self._service.overhead += time.monotonic() - started
+
+    def _beat(self) -> None:
+        """In the pulse's thread, while the service is at work."""
+        if time.monotonic() > self._written + HEARTBEAT / 4:
+            pong = protocol.encode(protocol.Pong(self._service.limits.idle_timeout))
+            for token in self._service.tokens:
+                with suppress(zmq.ZMQError):  # the loop will find out
+                    self._clients.send_multipart([token, pong], _NO_WAIT)
+            self._coordinator.send(self._announcement)
 
     def _read_server(self) -> None:
         for parts in waiting(self._proxy.socket):
@@ -176,7 +195,7 @@ class Worker:
                 del self._unread[token]
 
     def _write(self) -> None:
-        service, failed = self._service, set()
+        service, failed, started = self._service, set(), time.monotonic()
         while service.outbox:
             outbox, service.outbox = service.outbox, []
             for token, message in outbox:
@@ -187,6 +206,8 @@ class Worker:
         for message in service.publisher.outbox:
             self._proxy.send(message)
         service.publisher.outbox.clear()
+        self._written = time.monotonic()
+        service.overhead += self._written - started
 
     def _send(self, token: bytes, message: bytes) -> str | None:
         """Returns why it could not be sent."""
@@ -215,8 +236,9 @@ class Worker:
         return sum(size for _, size in unread)
 
     def _announce(self, serving: bool) -> None:
-        self._listing.free, self._listing.load = self._service.free, self._service.load()
-        self._coordinator.send(protocol.encode(Announce(self._listing, serving)))
+        self._service.describe(self._listing)
+        self._announcement = protocol.encode(Announce(self._listing, serving))
+        self._coordinator.send(self._announcement)
         self._announced = time.monotonic()
 
     def _drain(self) -> None:

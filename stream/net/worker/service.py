@@ -1,6 +1,7 @@
 """What a worker does, without its sockets: messages go in, and `outbox` fills."""
 
 import itertools
+import math
 import os
 import time
 from collections import Counter
@@ -16,21 +17,31 @@ from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import (
     CHUNK,
+    HEARTBEAT,
     MAX_MESSAGE,
     MAX_SNAPSHOT,
     MIN_TOKEN,
     Audio,
+    Listing,
     Load,
     Open,
 )
+from voxloom.stream.net.worker.admission import TARGET, Admission, Step
 from voxloom.stream.net.worker.publisher import Publisher
+from voxloom.stream.net.worker.rehearsal import rehearse
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.net.worker.transfers import Transfers
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime import ragged, snapshots
+from voxloom.stream.runtime.news import News
 
 MAX_SESSIONS = 16_384
 _MAX_STRAYS = 16  # errors about streams that are not there, for one client in one step
+_REVIEW = 0.05  # seconds between looks at every stream's pace
+_REST = 0.005  # seconds of each step for the streams that are not seated,
+_HARD = 0.02  # unless the seated ones took this long,
+_MERCY = 0.25  # and then only this often
+_LANES = 32  # files that run together however long they take, while there is no call to hold up
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Limits:
     client_slots: int | None = None
     idle_timeout: float = 10.0  # seconds
     max_wait: float = 0.005  # seconds that audio may wait for a batch to fill
+    by_load: bool = True  # whether a call is refused when there is no time for it
 
 
 @dataclass
@@ -65,8 +77,13 @@ class Service:
             if pipeline.name in self.served:
                 raise ManifestError(f"two pipelines are named {pipeline.name!r}")
             self.served[pipeline.name] = ServedStreams(
-                pipeline, limits.slots, number * limits.slots
+                pipeline, limits.slots, number * limits.slots, clock
             )
+        self._pipelines, self._admission = pipelines, Admission()
+        self.overhead = 0.0  # seconds spent on sockets since the last step, for the caller to add
+        self._newcomers = False  # whether a stream has opened since room last ran out
+        self._stall = 0.0  # seconds that the last step took
+        self._reviewed = self._reminded = self._rested = -math.inf
         self.publisher = Publisher(len(pipelines) * limits.slots, name)
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
@@ -92,10 +109,35 @@ class Service:
         """Whether the last step left audio over."""
         return any(streams.busy for streams in self.served.values())
 
+    @property
+    def tokens(self) -> list[bytes]:
+        """Any thread may ask."""
+        return list(self._sessions)
+
+    def rehearse(self) -> None:
+        """Find what calls cost. Until then they cost nothing, and only slots limit them."""
+        for pipeline in self._pipelines:
+            self.served[pipeline.name].costs = rehearse(pipeline, self.limits.slots, self.clock)
+
     def load(self) -> Load:
-        queued = sum(streams.queued_seconds for streams in self.served.values())
+        served, admission = self.served.values(), self._admission
         counts = os.getpid(), len(self._sessions), self._opened, self._frames
-        return Load(*counts, queued, self._batches, self._lags, dict(self._errors))
+        return Load(
+            *(*counts, sum(x.queued_seconds for x in served)),
+            *(self._batches, self._lags, dict(self._errors), round(admission.busy, 3)),
+            calls=sum(int(x.schedule.live.sum()) for x in served),
+            behind=sum(int(x.schedule.late.sum()) for x in served),
+            fell_behind=sum(x.fell_behind for x in served),
+        )
+
+    def describe(self, listing: Listing) -> None:
+        """Bring the worker's entry up to date."""
+        served, admission, listing.load = self.served.values(), self._admission, self.load()
+        used = self._demand() / admission.limit if self.limits.by_load else admission.busy / TARGET
+        listing.used, listing.free = round(max(used, 0), 4), self.free
+        listing.files = sum(x.schedule.files for x in served)
+        for streams in served:
+            streams.offer.cost = streams.cost() / admission.limit
 
     def receive(self, token: bytes, parts: list[bytes], now: float) -> None:
         epoch = None
@@ -140,21 +182,29 @@ class Service:
             self._send(self._transfers.requests(now))
 
     def step(self) -> None:
+        started, served = self.clock(), self.served.values()
         self._take_mail()
-        for streams in self.served.values():
-            for news in streams.step():
-                self._send(streams.report(news))
-                self.publisher.publish(news, streams.base)
-                for slot, cause in news.errors.items():
-                    self._fail(streams.base + slot, StreamError("failed", cause))
-                for slot in news.ended:
-                    if slot not in news.errors:
-                        self._close(streams.base + slot, "finished")
-                if frames := len(news.scores):
-                    self._frames += frames
-                    metrics.observe(self._batches, frames)
+        if started >= self._reviewed + _REVIEW:
+            self._review()
+        began, live, rest, expected = self.clock(), 0, 0, 0.0
+        for streams in served:
+            news, samples, seconds = streams.run_first()
+            self._deliver(streams, news)
+            live, expected = live + samples, expected + seconds
+        if (now := self.clock()) < began + _HARD or now >= self._rested + _MERCY:
+            least = 1 if any(x.schedule.live.any() for x in served) else _LANES
+            for streams in served:
+                news, samples = streams.run_rest(_REST, least)
+                self._deliver(streams, news)
+                rest += samples
+            self._rested = self.clock()
+        if live:
+            shared = min(self.overhead, _HARD) + began - started  # a burst of opens is soon over
+            self._admission.observe(now, Step(now - began, expected, shared * live / (live + rest)))
+        for streams in served:
             self._send(streams.snapshots())
         self._send_large(self.clock())
+        self.overhead, self._stall = 0.0, self.clock() - started
         if self.waiting_since is not None:
             metrics.observe(self._lags, self.clock() - self.waiting_since)
             self.waiting_since = None
@@ -168,6 +218,7 @@ class Service:
             self.evict(self._numbered[number].token, f"a snapshot has stalled for {timeout:g} s")
         self._send(self._transfers.requests(now))
         self._send_large(now)
+        self._review()
 
     def evict(self, token: bytes, cause: str) -> None:
         if session := self._sessions.get(token):
@@ -236,16 +287,65 @@ class Service:
             raise StreamError("full", f"all {self.limits.slots} slots are in use")
         if len(session.slots) == self.limits.client_slots:
             raise StreamError("full", f"a client may have {len(session.slots)} streams on a worker")
+        # A stream that is on the move and makes no claim to be a call is taken, and waits its turn.
+        judged = request.live or (request.live is None and request.fingerprint is None)
+        if judged and not self._has_time(self.served[name].cost(request.rate)):
+            calls = sum(int(x.schedule.live.sum()) for x in self.served.values())
+            raise StreamError("full", f"the worker has no time for more than its {calls:,} calls")
         return self.served[name]
+
+    def _has_time(self, cost: float) -> bool:
+        if self._newcomers and not self._fits(cost):
+            self._take_mail()  # which may show that they are files
+            self._newcomers = False
+        return self._fits(cost)
+
+    def _fits(self, cost: float) -> bool:
+        """A lone call always does."""
+        demand = self._demand()
+        return demand < 1e-9 or demand + cost <= self._admission.limit
+
+    def _demand(self) -> float:
+        return sum(streams.schedule.demand for streams in self.served.values())
+
+    def _review(self) -> None:
+        self._admission.observe(now := self.clock())
+        self._reviewed, remind = now, now >= self._reminded + HEARTBEAT
+        self._reminded = now if remind else self._reminded
+        for streams in self.served.values():
+            for number, notice in streams.review(remind):
+                if "behind" in self._numbered[number].knows:
+                    self._send([(number, protocol.encode(notice))])
+        schedules = [streams.schedule for streams in self.served.values()]
+        if remind and (late := sum(int(x.late.sum()) for x in schedules)):
+            log("calls behind", "warning", calls=late)
+        room = self._admission.limit - sum(float(x.costs @ x.seated) for x in schedules)
+        for schedule in schedules:
+            room = schedule.seat(max(room, 0))
+
+    def _deliver(self, streams: ServedStreams, turn: list[News]) -> None:
+        for news in turn:
+            self._send(streams.report(news))
+            self.publisher.publish(news, streams.base)
+            for slot, cause in news.errors.items():
+                self._fail(streams.base + slot, StreamError("failed", cause))
+            for slot in news.ended:
+                if slot not in news.errors:
+                    self._close(streams.base + slot, "finished")
+            if frames := len(news.scores):
+                self._frames += frames
+                metrics.observe(self._batches, frames)
 
     def _start(self, session: _Session, request: Open, snapshot: bytes) -> None:
         streams = self._check(session, request)
-        opened = streams.open(session.number, request, snapshot or None, "saved" in session.knows)
+        pieces = "saved" in session.knows
+        seated = request.live is not False and self._fits(streams.cost(request.rate))
+        opened = streams.open(session.number, request, snapshot or None, pieces, seated)
         session.slots[request.epoch] = opened.slot
         session.ids.add(request.id)
         self._streams[opened.slot] = session, request, streams
         self.publisher.open(opened.slot, request)
-        self._opened += 1
+        self._opened, self._newcomers = self._opened + 1, True
         self.outbox.append((session.token, protocol.encode(opened)))
         log("stream opened", "debug", id=request.id, model=streams.offer.name, offset=opened.offset)
 
@@ -308,7 +408,8 @@ class Service:
                 stray &= ~own
                 local = chunks.compress(own)
                 local["slot"] = slots[own]
-                for slot, error in streams.feed(local, at[own], data, self._mail_floats).items():
+                faults = streams.feed(local, at[own], data, self._mail_floats, self._stall)
+                for slot, error in faults.items():
                     self._fail(streams.base + slot, error)
         if stray.any():
             pairs = zip(senders[stray].tolist(), chunks["epoch"][stray].tolist(), strict=True)

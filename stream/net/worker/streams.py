@@ -1,11 +1,11 @@
 """A worker's streams of one pipeline: the array layer, plus offsets, credit and snapshots."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.audio.resample import MAX_RATE
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.protocol import (
     ANSWER,
@@ -15,6 +15,7 @@ from voxloom.stream.net.protocol import (
     SLACK,
     SNAPSHOT,
     WINDOW,
+    Behind,
     Configure,
     Configured,
     Offer,
@@ -23,26 +24,26 @@ from voxloom.stream.net.protocol import (
     Scored,
 )
 from voxloom.stream.net.worker import replies, sequencing
+from voxloom.stream.net.worker.admission import Costs
 from voxloom.stream.net.worker.saving import Saving
+from voxloom.stream.net.worker.scheduling import Schedule
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.chain import Chain, fingerprint, state_size
 from voxloom.stream.runtime.news import News
-from voxloom.stream.runtime.slots import TURN
+from voxloom.stream.runtime.slots import LIVE, TURN
 
-_BULK_SECONDS = 0.005  # of each step, for streams with a backlog
 _SHORTEST_TURN = 512  # samples
 
 
 class ServedStreams:
-    def __init__(self, pipeline: Pipeline, slots: int, base: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, slots: int, base: int, clock: Callable[[], float]
+    ) -> None:
         """A client knows slot `s` here as `base + s`."""
-        self.base, self.state_size = (
-            base,
-            max(state_size(pipeline.parts, x) for x in pipeline.rates),
-        )
-        if self.state_size > MAX_STATE:
-            sizes = f"{self.state_size >> 20:,} MiB, and a server can move {MAX_STATE >> 20} MiB"
+        self.base, self.clock = base, clock
+        if (size := max(state_size(pipeline.parts, rate) for rate in pipeline.rates)) > MAX_STATE:
+            sizes = f"{size >> 20:,} MiB, and a server can move {MAX_STATE >> 20} MiB"
             raise ManifestError(f"{pipeline.name}: a stream's state takes {sizes}")
         self._slots = Chain(pipeline.parts, slots)
         self._sources = self._slots.sources
@@ -52,9 +53,11 @@ class ServedStreams:
         self.owners = np.zeros(slots, np.int64)  # each slot's session; 0 while it is free
         self.epochs = np.zeros(slots, np.int64)
         self._credit = np.zeros(slots, np.int64)  # offsets, in bytes
-        self._saving = Saving(slots, self.state_size)
+        self._saving = Saving(slots, size)
         self._awaited = np.zeros(slots, np.bool_)  # for a row once its audio has run, news or none
-        self._speed = float(TURN)  # samples a second, as lately measured
+        self.schedule, self.costs = Schedule(slots), Costs()
+        self.fell_behind = 0
+        self._done, self._took = 1.0, 1 / TURN  # samples and seconds of late, in time left over
 
     @property
     def busy(self) -> bool:
@@ -64,7 +67,13 @@ class ServedStreams:
     def queued_seconds(self) -> float:
         return float((self._queued() / self._sources.rates).sum())
 
-    def open(self, owner: int, request: Open, snapshot: bytes | None, pieces: bool) -> Opened:
+    def cost(self, rate: int | None = None) -> float:
+        """The share of a core that a call takes, as rehearsed."""
+        return self.costs.of_call(min(abs(rate or self.offer.rates[-1]), MAX_RATE))
+
+    def open(
+        self, owner: int, request: Open, snapshot: bytes | None, pieces: bool, seated: bool
+    ) -> Opened:
         """With `pieces`, its client can take a snapshot in pieces."""
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
         slot = self._slots.open(rate, request.encoding, snapshot, request.settings, request.want)
@@ -77,6 +86,7 @@ class ServedStreams:
         self.owners[slot], self.epochs[slot] = owner, request.epoch
         self._credit[slot] = offset + WINDOW * width
         self._saving.open(slot, offset, rate * width * request.snapshots, pieces)
+        self.schedule.open(slot, self.cost(rate), request.live, seated, self.clock())
         return Opened(
             *(request.epoch, self.base + slot, rate, sources.encodings[slot], offset),
             *(WINDOW * width, self._slots.width_at(rate), self.offer.audio, mark),
@@ -97,9 +107,12 @@ class ServedStreams:
             self._slots.close(slot)
             self.owners[slot] = 0
         self._saving.close(slot)
+        self.schedule.close(slot)
         self._awaited[slot] = False
 
-    def feed(self, chunks: Array, at: Array, data: Array, floats: bool) -> dict[int, StreamError]:
+    def feed(
+        self, chunks: Array, at: Array, data: Array, floats: bool, stall: float = 0.0
+    ) -> dict[int, StreamError]:
         """Queue chunks of open streams. Returns the slots that must be closed, and why."""
         sources = self._sources
         position = sequencing.Position(
@@ -107,6 +120,9 @@ class ServedStreams:
         )
         new = sequencing.sift(chunks, at, data, floats, position)
         wrong = self._slots.vet(new.slots, new.data.data, new.sizes, floats)
+        idle = self._slots.queued(new.slots) < (widths := sources.widths[new.slots])
+        seconds = new.sizes / (4 if floats else widths) / sources.rates[new.slots]
+        self.schedule.hear(new.slots, seconds, idle, self.clock(), stall)
         self._slots.feed(new.slots, new.data.data, new.sizes, floats)
         if new.flags.any():
             self._slots.end(new.slots[new.flags & END > 0])
@@ -114,15 +130,45 @@ class ServedStreams:
             self._awaited[new.slots[new.flags & ANSWER > 0]] = True
         return new.faults | {slot: StreamError("failed", str(why)) for slot, why in wrong.items()}
 
-    def step(self) -> list[News]:
-        """Run all live audio, and as much of the backlogs as keeps the step short."""
-        queued, started = self._queued(), time.perf_counter()
-        behind = max(int(np.count_nonzero(queued > _SHORTEST_TURN)), 1)
-        turn = min(max(int(self._speed * _BULK_SECONDS / behind), _SHORTEST_TURN), TURN)
-        news = self._slots.step(turn)
-        if taken := int(np.minimum(queued, turn).sum()):
-            self._speed += (taken / (time.perf_counter() - started) - self._speed) / 4
-        return news
+    def review(self, remind: bool) -> Iterator[tuple[int, Behind]]:
+        """Sort the streams anew. Yields news of the late ones by session: all, if to `remind`."""
+        schedule, were = self.schedule, self.schedule.late
+        schedule.review(self._queued() / self._sources.rates, self.clock())
+        self.fell_behind += int(np.count_nonzero(schedule.late & ~were))
+        notices: dict[int, Behind] = {}
+        for slot in np.flatnonzero(schedule.late | were if remind else schedule.late ^ were):
+            delay = round(schedule.delays.item(slot), 3) * schedule.late.item(slot)
+            notice = notices.setdefault(self.owners.item(slot), Behind([]))
+            notice.streams.append((self.epochs.item(slot), delay))
+        yield from notices.items()
+
+    def run_first(self) -> tuple[list[News], int, float]:
+        """Run the seated streams. Also gives their samples, and the time that rehearsal expects."""
+        slots, first = self._waiting()
+        held, slots = set(slots[~first].tolist()), slots[first]
+        if not len(slots):
+            return [] if held or not self.busy else self._slots.step(LIVE), 0, 0.0
+        samples = np.minimum(self._queued(slots), LIVE)
+        seconds = samples / self._sources.rates[slots]
+        expected = float(seconds @ self.schedule.costs[slots]) + self.costs.waste(seconds.sum())
+        return self._slots.step(LIVE, held), int(samples.sum()), expected
+
+    def run_rest(self, seconds: float, least: int) -> tuple[list[News], int]:
+        """Run the others for about so long, in turns, and at least so many of them."""
+        if not self.busy:
+            return [], 0
+        slots, first = self._waiting()
+        if not len(slots := slots[~first]):
+            return [], 0
+        budget, started = int(self._done / self._took * seconds), self.clock()
+        count = min(max(budget // _SHORTEST_TURN, least), len(slots))
+        turn = min(max(budget // count, _SHORTEST_TURN), TURN)
+        slots = self.schedule.queue(slots, count, started)
+        samples = int(np.minimum(self._queued(slots[:count]), turn).sum())
+        news = self._slots.step(turn, set(slots[count:].tolist()))
+        self._done = 0.75 * self._done + max(samples, 1)
+        self._took = 0.75 * self._took + max(self.clock() - started, 1e-6)
+        return news, samples
 
     def report(self, news: News, save: bool = False) -> list[tuple[int, bytes]]:
         """A turn's messages, by session. Its ended and failed streams must then be closed."""
@@ -196,9 +242,14 @@ class ServedStreams:
         slots = np.flatnonzero(among)
         return np.asarray(slots[self._slots.queued(slots) == 0]) if len(slots) else slots
 
-    def _queued(self) -> Array:
+    def _waiting(self) -> tuple[Array, Array]:
+        """The streams that have audio to run, and whether each goes first."""
+        slots = np.flatnonzero(self._slots.queued())
+        return slots, self.schedule.first(slots)
+
+    def _queued(self, slots: Array | slice = slice(None)) -> Array:
         """Each slot's samples that wait."""
-        return np.asarray(self._slots.queued() // self._sources.widths)
+        return np.asarray(self._slots.queued(slots) // self._sources.widths[slots])
 
 
 def offer_of(pipeline: Pipeline) -> Offer:

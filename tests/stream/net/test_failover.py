@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -134,7 +135,8 @@ def test_streams_leave_a_worker_that_hangs(server):
         try:
             calls.check()
         finally:
-            os.kill(pid, signal.SIGCONT)
+            with suppress(ProcessLookupError):  # its supervisor has killed it
+                os.kill(pid, signal.SIGCONT)
 
 
 def test_silent_clients_expire_and_idle_ones_do_not(server):

@@ -1,0 +1,84 @@
+"""How much live audio a worker can take: what a rehearsal found, corrected by what it measures.
+
+The share of its time that a worker is busy says little, because small batches cost more for each
+frame: it can be busy throughout with half the calls that it holds. So each step's time is compared
+with that of a rehearsed step of the same size, and the ratio scales the cost of a call.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+TARGET = 0.8  # of a core, for live streams. The rest is for jitter, catching up and files
+_OVERHEAD = 0.05  # of that rest, for sockets. Many connections take more
+_CYCLE = 0.02  # seconds from one step to the next, in a full worker
+_TELLING = 0.5  # of a core. With less to do, a step's time is mostly cold caches
+
+
+class Step(NamedTuple):
+    """In seconds."""
+
+    spent: float  # on running its live audio
+    expected: float  # for that, by the rehearsal
+    overhead: float  # of reading that audio and writing the results
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of one pipeline on this core."""
+
+    rates: tuple[int, ...] = (0,)
+    shares: tuple[float, ...] = (0.0,)  # of the core, for a call at each rate, in large batches
+    batches: tuple[float, ...] = (0.0,)  # seconds of audio in one step,
+    wastes: tuple[float, ...] = (0.0,)  # and the time that such a step takes beyond those shares
+
+    def of_call(self, rate: int) -> float:
+        return float(np.interp(rate, self.rates, self.shares))
+
+    def waste(self, audio: float) -> float:
+        return float(np.interp(audio, self.batches, self.wastes))
+
+
+class Admission:
+    """Bad news counts at once, and good news when it has lasted, since a call cannot be put out."""
+
+    def __init__(self) -> None:
+        self._averages = _Average(0.5), _Average(3.0)
+        self.limit = TARGET  # the most that the rehearsed costs of the live streams may add up to
+
+    @property
+    def busy(self) -> float:
+        """The share of its time that the worker has lately spent on running seated streams."""
+        return min(self._averages[-1].spent, 1.0)
+
+    def observe(self, now: float, step: Step | None = None) -> None:
+        self.limit = min(average.limit_after(now, step) for average in self._averages)
+
+
+@dataclass
+class _Average:
+    """Of steps over about so many seconds, as amounts a second."""
+
+    seconds: float
+    updated: float = 0.0
+    spent: float = 0.0
+    expected: float = 0.0
+    overhead: float = 0.0
+    steps: float = 0.0
+
+    def limit_after(self, now: float, step: Step | None) -> float:
+        kept, self.updated = math.exp(min(self.updated - now, 0) / self.seconds), now
+        spent, expected, overhead = step or (0, 0, 0)
+        self.spent = self.spent * kept + spent / self.seconds
+        self.expected = self.expected * kept + expected / self.seconds
+        self.overhead = self.overhead * kept + overhead / self.seconds
+        self.steps = self.steps * kept + bool(step) / self.seconds
+        if self.expected < 1e-9:
+            return TARGET
+        trust = min(max(self.spent + self.overhead, self.expected) / _TELLING, 1) ** 2
+        ratio = 1 + (self.spent / self.expected - 1) * trust
+        # A fuller worker takes fewer steps. What its sockets cost even then is not for calls.
+        overhead = min(self.overhead / self.steps / _CYCLE, self.overhead)
+        return max(TARGET - max(overhead - _OVERHEAD, 0), _OVERHEAD) / max(ratio, 1e-3)

@@ -1,0 +1,173 @@
+"""Admission, order and lateness, at a worker whose clock only its decoder and the test advance."""
+
+from collections import Counter
+
+import pytest
+
+from support.network import Peer, audio_message
+from support.pipelines import tiny
+from voxloom.stream.net import protocol
+from voxloom.stream.net.client.placement import Placement
+from voxloom.stream.net.client.stream_state import StreamState
+from voxloom.stream.net.protocol import WINDOW, Behind, Listing, Offer, Open, Opened
+from voxloom.stream.net.worker.service import Limits, Service
+
+SECOND = 16_000  # bytes
+CAPACITY = 25  # calls
+
+
+class World:
+    """A worker's loop, with callers who keep to the clock and files that use all their credit."""
+
+    def __init__(self, by_load=True):
+        self.now, self.frame = 0.0, 0.01 / CAPACITY  # the seconds that a frame of 10 ms takes
+        pipeline = tiny().with_decoder(lambda: self)
+        self.service = Service([pipeline], Limits(300, by_load=by_load), clock=lambda: self.now)
+        if by_load:
+            self.service.rehearse()
+        self.peer = Peer(self.service, "a", ["behind"])
+        self.streams, self.sent, self.calls = {}, Counter(), {}
+        self.refusals, self.notices, self.worst = Counter(), [], 0.0
+
+    def step(self, scores, start, end):
+        self.now += self.frame
+
+    def open(self, call=True, **fields):
+        epoch = len(self.streams) + self.refusals.total()
+        self.peer.post(Open(epoch, str(epoch), **fields), now=self.now)
+        answer = protocol.decode(self.service.outbox.pop()[1], protocol.FROM_WORKER)[0]
+        if not isinstance(answer, Opened):
+            self.refusals[answer.code] += 1
+            return None
+        self.streams[epoch] = answer
+        if call:
+            self.calls[epoch] = self.now
+        return epoch
+
+    def send(self, epochs):
+        chunks = []
+        for epoch in epochs:
+            end = self.peer.offsets.get(epoch, 0) + 2 * WINDOW
+            if epoch in self.calls:
+                end = min(end, int((self.now - self.calls[epoch]) * 50) * SECOND // 50)
+            if size := end - self.sent[epoch]:
+                chunks.append((self.streams[epoch], self.sent[epoch], bytes(size), 0))
+                self.sent[epoch] = end
+        for at in range(0, len(chunks), 10):
+            self.peer.post(audio_message(*chunks[at : at + 10]), now=self.now)
+
+    def run(self, seconds):
+        """Notes the longest that a call's result has taken."""
+        end = self.now + seconds
+        while (began := self.now) < end:
+            self.send(self.streams)
+            self.service.step()
+            self.notices += self.peer.read()
+            for epoch, since in self.calls.items():
+                self.worst = max(self.worst, self.now - since - self.done(epoch) - 0.02)
+            self.now = max(self.now, began + 0.005)
+
+    def done(self, epoch):
+        return len(self.peer.scores.get(epoch, b"")) / 400
+
+    def listing(self):
+        self.service.describe(listing := Listing("", None, [], 0, 0))
+        return listing
+
+
+@pytest.mark.parametrize("pause", [0, 0.03], ids=["all at once", "gradually"])
+def test_three_times_the_capacity(pause):
+    world = World()
+    for _ in range(3 * CAPACITY):
+        world.open()
+        world.run(pause)
+    world.run(1)
+    assert 0.7 * CAPACITY <= len(world.calls) <= 0.85 * CAPACITY
+    assert world.refusals == {"full": 3 * CAPACITY - len(world.calls)}
+    assert world.worst < 0.1
+    assert world.notices == []
+    assert world.listing().used == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("factor", [0.5, 3])
+def test_what_is_measured_overrules_the_rehearsal(factor):
+    world = World()
+    world.frame *= factor
+    for _ in range(round(1.5 * CAPACITY / factor)):
+        world.open()
+        world.run(0.15 * factor)
+    assert 0.6 <= len(world.calls) * factor / CAPACITY < 1
+    assert world.worst < 0.1
+
+
+def test_files_are_all_admitted_and_get_only_what_calls_leave():
+    world = World()
+    files = [world.open(call=False, live=False) for _ in range(CAPACITY)]
+    for _ in range(2 * CAPACITY):  # these do not say what they are
+        files.append(world.open(call=False))
+        world.send(files[-1:])
+    while world.open() is not None:
+        pass
+    assert world.open(call=False, live=False) is not None
+    world.run(2)
+    assert world.refusals == {"full": 1}
+    assert len(world.calls) >= 0.7 * CAPACITY
+    assert world.worst < 0.1
+    done = [world.done(epoch) for epoch in files]
+    assert sum(done) > 0.8 * 2 * (CAPACITY - len(world.calls))
+    assert min(done) > 0
+    assert (world.listing().files, world.listing().load.calls) == (len(files) + 1, len(world.calls))
+
+
+def test_room_comes_back_from_calls_that_end_or_fall_silent():
+    world = World()
+    while world.open() is not None:
+        pass
+    world.peer.post(protocol.Close(0), now=world.now)
+    assert [world.open() is None for _ in range(2)] == [False, True]
+    world.now += 31
+    world.peer.post(protocol.Ping(), now=world.now)
+    world.service.expire(world.now)
+    assert world.open() is not None
+
+
+def test_a_moved_stream_is_taken_by_a_full_worker_and_holds_up_no_call():
+    world = World()
+    while world.open() is not None:
+        pass
+    mark = world.streams[0].fingerprint
+    assert world.open(fingerprint=mark, live=True) is None
+    moved = [world.open(fingerprint=mark) for _ in range(CAPACITY)]
+    world.run(1.5)
+    late = {epoch for notice in world.notices for epoch, _ in notice.streams}
+    assert {*moved[1:]} <= late <= {*moved}
+    assert world.done(0) > 1.4
+
+
+def test_calls_that_fall_behind_are_told_and_counted_until_they_catch_up():
+    world = World(by_load=False)
+    calls = [world.open() for _ in range(2 * CAPACITY)]
+    world.run(2.5)
+    assert not world.refusals
+    assert all(isinstance(notice, Behind) for notice in world.notices)
+    delays = dict(pair for notice in world.notices for pair in notice.streams)
+    assert all(0.25 < delays[call] < 1.5 for call in calls)
+    assert world.listing().load.behind == len(calls)
+    world.frame /= 10
+    world.run(1)
+    assert dict(pair for x in world.notices for pair in x.streams) == dict.fromkeys(calls, 0)
+    load = world.listing().load
+    assert (load.behind, load.fell_behind, load.calls) == (0, len(calls), len(calls))
+
+
+def test_a_burst_is_placed_by_load_and_not_by_slots():
+    workers = [
+        Listing(name, None, [Offer("m", [8000], False, cost=cost)], 2048, free, used=used)
+        for name, cost, free, used in [("slow", 0.1, 2040, 0.6), ("fast", 0.01, 2020, 0.3)]
+    ]
+    placement = Placement("m")
+    placement.update(protocol.Directory(1, True, workers))
+    stream = StreamState(0, Open(0, "0"), b"", None, 0)
+    chosen = [placement.choose(stream, 0).address for _ in range(60)]
+    assert set(chosen[:25]) == {"fast"}
+    assert chosen.count("slow") in (3, 4)

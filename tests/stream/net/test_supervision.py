@@ -1,0 +1,108 @@
+"""Workers that freeze, keep dying, or are merely slow."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import contextmanager
+
+from support import pipelines
+from support.network import PATIENCE, Gathered, Process, alive
+from support.pipelines import assert_same, bursts, tiny
+from support.sound import wait_until
+from voxloom.stream import Client
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.server import supervisor
+from voxloom.stream.net.server.roles import CoordinatorRole, WorkerRole
+from voxloom.stream.net.sockets import Sockets
+from voxloom.stream.net.worker import pulse
+from voxloom.stream.net.worker.loop import Worker
+from voxloom.stream.net.worker.service import Limits
+
+ANYWHERE = Address("127.0.0.1", 0)
+
+
+@contextmanager
+def supervised(*models):
+    server = ANYWHERE.with_free_ports()
+    workers = [WorkerRole(server=server, bind=ANYWHERE, models=[str(x)]) for x in models]
+    with supervisor.Supervisor() as tender:
+        tender.start([CoordinatorRole(server=server), *workers])
+        yield tender, server
+
+
+def tend(tender, condition):
+    wait_until(lambda: tender.tend(0.1) is None or condition())
+
+
+def test_a_frozen_worker_is_killed_and_replaced_with_no_result_changed(monkeypatch):
+    monkeypatch.setattr(supervisor, "FROZEN", 3)
+    audio = bursts(6)
+    with supervised(pipelines.TINY) as (tender, server), Client(str(server)) as client:
+        stream, news, worker = client.open("a"), Gathered(client), tender.children[-1]
+        stream.feed(audio[:30_000])
+        news.until(lambda: news.frames("a") == 375)
+        os.kill(pid := worker.process.pid, signal.SIGSTOP)
+        stream.feed(audio[30_000:])
+        tend(tender, lambda: worker.ends and worker.ready)
+        assert_same(news.finish(stream), tiny().score(audio, 8000))
+        assert not alive(pid)
+        assert [child.cause for child in tender.children] == [
+            "",
+            "the worker froze, and was killed",
+        ]
+
+
+def test_a_worker_that_keeps_dying_waits_ever_longer_and_is_reported(tmp_path, caplog):
+    path = tmp_path / "tiny.vlm"
+    tiny().save(path)
+    with supervised(path) as (tender, server):
+        path.unlink()
+        worker = tender.children[-1]
+        worker.process.kill()
+        tend(tender, lambda: worker.ends == 3)
+        (report,) = [x.fields for x in caplog.records if x.what == "process keeps ending"]
+        assert report == {"process": "worker 1", "times": 3, "pause": 0.4}
+        with Process("status", "-s", server) as status:
+            status.process.wait(PATIENCE)
+            said = status.errors()
+        assert "worker 1 keeps ending (3 times)" in said
+        assert "tiny.vlm" in said
+
+
+class Slow:
+    def step(self, scores, start, end):
+        time.sleep(2.5 * (start == 0.1))
+
+    def save(self):
+        return b""
+
+
+def test_a_slow_step_loses_no_client_and_its_calls_are_told(caplog):
+    with supervised() as (_, server), Sockets() as sockets:
+        limits = Limits(by_load=False)
+        worker = Worker(sockets, [tiny().with_decoder(Slow)], limits, server, ANYWHERE)
+        thread = threading.Thread(target=worker.run, args=[lambda: None])
+        thread.start()
+        try:
+            with Client(str(server), worker_timeout=1, connect_timeout=PATIENCE) as client:
+                stream, news = client.open("a", live=True), Gathered(client)
+                stream.feed(bursts(0.2))
+                wait_until(lambda: worker._service.waiting_since)
+                stream.feed(bursts(3))
+                news.until(lambda: news.frames("a") == 320 and not stream.behind)
+                assert news.finish(stream).behind >= 1
+        finally:
+            worker.stop()
+            thread.join()
+    assert {record.what for record in caplog.records} == {"calls behind"}
+
+
+def test_work_that_never_ends_ends_the_process(monkeypatch):
+    exits = []
+    monkeypatch.setattr(pulse, "STUCK", 0.5)
+    monkeypatch.setattr(os, "_exit", exits.append)
+    with (heart := pulse.Pulse(lambda: None)):
+        wait_until(lambda: exits)
+    heart.stop()
+    assert exits[0] == 1
