@@ -49,7 +49,7 @@ class Model(Runnable):
 
     def profile(self, streams: int = 1, seconds: float = 0.5) -> list[LayerCost]:
         """Each layer's operations and time, measured now on compiled code with this batch size."""
-        return profile(self.optimised, self.native, streams, seconds)
+        return profile(self.schedule, self.native, streams, seconds)
 
     def __repr__(self) -> str:
         return f"Model(inputs={self.inputs}, outputs={self.outputs}, states={self.states})"

@@ -19,9 +19,14 @@ def expanded(name: str) -> Path:
 
 
 def home() -> Path:
-    """The cache of weights and machine code."""
+    """The cache of weights, machine code and prepared models."""
     chosen = os.environ.get("VOXLOOM_HOME")
     return expanded(chosen) if chosen else platformdirs.user_cache_path("voxloom")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -28,7 +28,7 @@ INTERNAL = {
     *(f"Pipeline.{name}" for name in ("network_inputs", "parts", "stage_at")),
     *(f"{kind}.{name}" for kind in ("Batch", "Result") for name in ("others", "widths")),
     *(f"Model.{name}" for name in ("companions", "graph", "quantization", "ranges")),
-    *(f"Model.{name}" for name in ("backend", "frame_groups", "native", "optimised")),
+    *(f"Model.{name}" for name in ("backend", "frame_groups", "native", "optimised", "schedule")),
     *("Batch.__init__", "HubLike.__init__", "StreamLike.__init__"),
     "Batch.of",
 }

@@ -24,10 +24,11 @@ class Arena:
         self._taken = 0
 
     def take(self, size: int) -> Array:
+        """A kernel may read up to a line past the end of them."""
         padded = size + -size % LINE
         self._taken += padded
-        if padded > len(self._free):
-            self._free = aligned(max(padded, _HUGE_PAGE) if self._taken > _SMALL else padded)
+        if (needed := padded + LINE) > len(self._free):
+            self._free = aligned(max(needed, _HUGE_PAGE) if self._taken > _SMALL else needed)
         taken, self._free = self._free[:size], self._free[padded:]
         return taken
 

@@ -19,4 +19,6 @@ class Port(NamedTuple):
 
     number: int
     indexed_by: int  # ROWS or SLOTS
-    offset: int = 0  # within a row, in bytes
+
+
+RECORDS = Port(0, SLOTS)

@@ -1,12 +1,12 @@
 """A rough model of what a step costs. It affects speed, never results."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.graph.nodes import Affine, Graph, IntegerAffine, Node
+from voxloom.engine.graph.nodes import Affine, Graph, IntegerAffine, Memory, Product, weight_bytes
 
 _CALL = 30  # cycles for a node, however small
+_COPIED = 1 << 15  # elements; most of a larger memory stays in its record
 SECOND_CACHE = 1 << 20
 
 
@@ -16,9 +16,9 @@ class Costs(NamedTuple):
     crowd: int  # and so many do better together than each in frame groups.
     overflow: int  # With up to so many more than the lanes, all do better apart in one batch.
 
-
-def weight_bytes(nodes: Iterable[Node]) -> int:
-    return sum({x.weights_id: x.weights.nbytes for x in nodes if isinstance(x, Affine)}.values())
+    def apart(self, lanes: int) -> int:
+        """The most streams that a batch holds apart."""
+        return lanes + self.overflow if self.overflow else self.break_even - 1
 
 
 def estimate(graph: Graph, target: Target) -> Costs:
@@ -33,7 +33,11 @@ def estimate(graph: Graph, target: Target) -> Costs:
             vectors_a_cycle = 1.8 if node.shape[1] == 1 else 1.3
             apart += products / vectors_a_cycle / min(node.shape[2], target.width)
             apart += node.size / 4
-        else:
+        elif isinstance(node, Product):  # which takes the streams one by one in any case
+            each = (node.operations / 3 + node.inputs[1].size) / target.width
+            across += each + 2 * node.size + node.inputs[0].size
+            apart += each
+        elif not isinstance(node, Memory) or node.size <= _COPIED:
             across += (2 * node.operations + 6 * node.size) / target.width
             apart += (2 * node.operations + 6 * node.size) / target.width
         apart += _CALL

@@ -130,6 +130,11 @@ class Value:
         result = self.type.times(len(lanes))
         return self.function.emit(result, f"shufflevector {self}, {other}, {mask}")
 
+    def items(self) -> list[Value]:
+        """The value in each lane."""
+        kind, lanes = self.type.times(0), range(self.type.lanes)
+        return [self.function.emit(kind, f"extractelement {self}, i32 {lane}") for lane in lanes]
+
     def reduce(self, op: str) -> Value:
         name = f"llvm.vector.reduce.{op}.{self.type.suffix}"
         return self.function.call(Type(self.type.scalar), name, self)
@@ -173,11 +178,8 @@ class Value:
 
         Loading them one by one takes half as long as a gather instruction, on many x86 CPUs.
         """
-        vector = self.function.constant(kind, 0)
-        for lane, offset in enumerate(offsets.fields(*[I32] * kind.lanes)):
-            item = self.at(offset).load(kind.times(0))
-            vector = self.function.emit(kind, f"insertelement {vector}, {item}, i32 {lane}")
-        return vector
+        places = offsets.fields(*[I32] * kind.lanes)
+        return self.function.joined([self.at(place).load(kind.times(0)) for place in places])
 
     def store(self, value: Value) -> None:
         if not self.type.lanes:
@@ -282,6 +284,12 @@ class Function:
     def vector(self, kind: Type, numbers: Sequence[float]) -> Value:
         items = ", ".join(f"{kind.scalar} {_literal(kind, number)}" for number in numbers)
         return Value(self, kind.times(len(numbers)), f"<{items}>")
+
+    def joined(self, items: Sequence[Value]) -> Value:
+        vector = self.constant(items[0].type.times(len(items)), 0)
+        for lane, item in enumerate(items):
+            vector = self.emit(vector.type, f"insertelement {vector}, {item}, i32 {lane}")
+        return vector
 
     def table(self, kind: Type, numbers: Sequence[float]) -> Value:
         """The address of constants that lie in the module."""

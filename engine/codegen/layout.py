@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from voxloom.engine.codegen.arena import LINE, Arena
-from voxloom.engine.codegen.costs import SECOND_CACHE, weight_bytes
+from voxloom.engine.codegen.costs import SECOND_CACHE
 from voxloom.engine.codegen.planner import plan
+from voxloom.engine.codegen.records import Records
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph.cells import Array, Cells
-from voxloom.engine.graph.nodes import Affine, Graph
+from voxloom.engine.graph.nodes import Affine, weight_bytes
 
 
 class Kernel(NamedTuple):
@@ -35,30 +36,44 @@ class Call(NamedTuple):
     takes_all: bool = False  # streams that lie apart; otherwise it is called for each
 
 
+Stored = tuple[Affine, Hashable, Any]
+
+
+class Weights:
+    """A model's weights in the orders that kernels have asked for. Each is made once."""
+
+    def __init__(self, earlier: Iterable[Stored] = ()) -> None:
+        self._orders = {(node.weights_id, order): x for node, order, x in earlier}
+        self.made: list[Stored] = []
+        self.arena = Arena()
+
+    def in_order(self, node: Affine, order: Hashable, make: Callable[[], Any]) -> Any:
+        if (key := (node.weights_id, order)) not in self._orders:
+            self._orders[key] = make()
+            self.made.append((node, order, self._orders[key]))
+        return self._orders[key]
+
+
 @dataclass
 class Layout:
     """A batch's scratch memory: `[element][lane]`, or with one lane `[stream][element]`."""
 
-    graph: Graph
+    records: Records
     target: Target
+    weights: Weights
     lanes: int
     streams: int = 1  # that lie apart
 
     def __post_init__(self) -> None:
+        self.graph = self.records.graph
         # A lone stream has its elements across the vector, and the last may overhang a buffer.
-        self.plan = plan(self.graph, alignment=LINE if self.lanes == 1 else 1)
-        self.weights: dict[Hashable, Any] = {}  # as laid out, for the nodes that share them
+        self.plan = plan(self.records, alignment=LINE if self.lanes == 1 else 1)
+        self.stride = _stride(self.plan.size * self.lanes)
         self._uses = Counter[Hashable]()
         self._spare = 0
         # A frame group fetches the weights of its other nodes only once for all its frames.
         each_frame = [x for x in self.graph.nodes if isinstance(x, Affine) and x.across == 1]
         self.overflows_cache = weight_bytes(each_frame) > SECOND_CACHE
-        self._arena = Arena()
-
-    @property
-    def stride(self) -> int:
-        """An odd number of cache lines, so that the streams' values fall in different sets."""
-        return (self.plan.size * self.lanes // LINE + 1 | 1) * LINE
 
     @property
     def size(self) -> int:
@@ -78,7 +93,7 @@ class Layout:
     def table(self, values: ArrayLike, dtype: DTypeLike) -> Array:
         """A contiguous copy, next to this layout's other tables."""
         source = np.asarray(values)
-        memory = self._arena.take(source.size * np.dtype(dtype).itemsize)
+        memory = self.weights.arena.take(source.size * np.dtype(dtype).itemsize)
         copy = memory.view(dtype).reshape(source.shape)
         copy[...] = source
         return copy
@@ -89,10 +104,18 @@ class Layout:
         return tiles if self._uses[weights] % 2 else tiles[::-1]
 
 
-def addresses(array: Array, axes: int) -> Array:
-    """The address of each item along the first axes of a contiguous array."""
+def _stride(size: int) -> int:
+    """An odd number of cache lines, so that the streams' values fall in different sets."""
+    return (size // LINE + 1 | 1) * LINE
+
+
+def places(array: Array, axes: int) -> Array:
+    """The offset of each item along the first axes of a contiguous array.
+
+    Tables hold offsets and never addresses, so that they can be kept on disk.
+    """
     items = np.arange(math.prod(array.shape[:axes])).reshape(array.shape[:axes])
-    return np.asarray(array.ctypes.data + items * array[(0,) * axes].nbytes)
+    return np.asarray(items * array[(0,) * axes].nbytes)
 
 
 def starts(size: int, tile: int) -> Array:

@@ -1,59 +1,83 @@
 """From a graph to the list of calls that makes one step."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from voxloom.engine.codegen import batch
-from voxloom.engine.codegen.kernels import affine, elementwise, host, lone, reduce, transfer
-from voxloom.engine.codegen.layout import Call, Layout
+from voxloom.engine.codegen.kernels import (
+    affine,
+    elementwise,
+    gather,
+    host,
+    lone,
+    product,
+    reduce,
+    transfer,
+)
+from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.errors import ModelError
+from voxloom.engine.graph import nodes
+from voxloom.engine.graph.cells import cells_of
 from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.limits import MAX_INPUT
-from voxloom.engine.graph.nodes import Affine, Constant, Host, Input, Map, Memory, Node, Reduce
-from voxloom.engine.runtime.backend import offsets
 
 _FINITE = float(np.finfo(np.float32).max)
 
 
-def lower(layout: Layout, unwanted: str | None = None) -> list[Call]:
+class Step(NamedTuple):
+    calls: list[Call]
+    layers: list[str | None]  # for which each call works; None for the stores
+    stride: int  # bytes of scratch from one stream to the next, if they lie apart
+    size: int  # bytes of scratch in all
+
+
+def lower(layout: Layout, unwanted: str | None = None) -> Step:
     """The output named `unwanted` is checked, but not stored."""
-    graph = layout.graph
     if layout.size >= 1 << 31:  # tables hold int32 offsets
         raise ModelError(f"the model is too large: a batch needs {layout.size:,} bytes at once")
-    memories = {name: batch.Port(0, batch.SLOTS, at) for name, at in offsets(graph)[0].items()}
-    inputs = {name: batch.Port(i, batch.ROWS) for i, name in enumerate(graph.inputs, 1)}
+    graph = layout.graph
+    work = [(call, graph.nodes[n].layer) for n in layout.plan.buffers for call in _node(layout, n)]
+    stores = list(_stores(layout, unwanted))
+    calls = [*(call for call, _ in work), *stores]
+    layers = [*(layer for _, layer in work), *[None] * len(stores)]
+    return Step(calls, layers, layout.stride, layout.size)
 
-    def call(number: int, node: Node) -> Call:
-        match node:
-            case Input():
-                return transfer.lower_load(layout, number, inputs[node.name], MAX_INPUT)
-            case Memory():
-                return transfer.lower_load(layout, number, memories[node.name], None)
-            case Affine() if layout.lanes == layout.streams == 1 and lone.suits(layout, node):
-                return lone.lower(layout, number, node)
-            case Affine():
-                return affine.lower(layout, number, node)
-            case Map() | Constant():
-                return elementwise.lower(layout, number, node)
-            case Reduce():
-                return reduce.lower(layout, number, node)
-            case Host():
-                return host.lower(layout, number, node)
-        raise TypeError(f"no kernel for {type(node).__name__}")
 
-    calls = [call(number, graph.nodes[number]) for number in layout.plan.buffers]
-    for i, (name, cells) in enumerate(graph.outputs.items(), 1 + len(inputs)):
+def _node(layout: Layout, number: int) -> list[Call]:
+    match node := layout.graph.nodes[number]:
+        case nodes.Input():
+            port = batch.Port(1 + list(layout.graph.inputs).index(node.name), batch.ROWS)
+            row = transfer.whole(cells_of(number, node.size // node.across))
+            return [transfer.lower_load(layout, row, port, MAX_INPUT, node.across)]
+        case nodes.Memory():
+            loads = layout.records.loads[number]
+            return [transfer.lower_load(layout, runs, batch.RECORDS, None) for runs in loads]
+        case nodes.Affine() if layout.lanes == layout.streams == 1 and lone.suits(layout, node):
+            return [lone.lower(layout, number, node)]
+        case nodes.Affine():
+            return [affine.lower(layout, number, node)]
+        case nodes.Product():
+            return [product.lower(layout, number, node)]
+        case nodes.Gather():
+            return [gather.lower(layout, number, node)]
+        case nodes.Map() | nodes.Constant():
+            return [elementwise.lower(layout, number, node)]
+        case nodes.Reduce():
+            return [reduce.lower(layout, number, node)]
+        case nodes.Host():
+            return [host.lower(layout, number, node)]
+    raise TypeError(f"no kernel for {type(node).__name__}")
+
+
+def _stores(layout: Layout, unwanted: str | None) -> Iterator[Call]:
+    graph, records = layout.graph, layout.records
+    for i, (name, cells) in enumerate(graph.outputs.items(), 1 + len(graph.inputs)):
         port = None if name == unwanted else batch.Port(i, batch.ROWS)
-        calls.append(transfer.lower_store(layout, cells, port, _FINITE))
-    for name, memory in graph.memories.items():
-        limit = _FINITE if memory.dtype == FLOAT else None
-        calls.append(transfer.lower_store(layout, graph.writes[name], memories[name], limit))
-    return calls
-
-
-def lower_alone(layout: Layout, few: list[Call]) -> list[Call]:
-    """The calls for one stream, given those that `lower` made for a few, most of which serve."""
-    calls = list(few)
-    for i, number in enumerate(layout.plan.buffers):
-        if isinstance(node := layout.graph.nodes[number], Affine) and lone.suits(layout, node):
-            calls[i] = lone.lower(layout, number, node)
-    return calls
+        yield transfer.lower_store(layout, transfer.whole(cells), port, _FINITE)
+    for number, stores in records.stores.items():
+        limit = _FINITE if graph.nodes[number].dtype == FLOAT else None
+        yield from (transfer.lower_store(layout, runs, batch.RECORDS, limit) for runs in stores)
+    if records.turns:
+        yield Call(Kernel(transfer.count_steps, ()), (records.steps,), takes_all=True)

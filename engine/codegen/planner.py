@@ -2,7 +2,7 @@
 
 Views need no plan, since they are only cells. Inputs and memories are copied in when their node
 runs, and outputs and memories are copied out after the last node. So a memory's new value can
-never overwrite the old one while that is still needed.
+never overwrite the old one while that is still needed. `records` says which parts are copied.
 """
 
 import bisect
@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voxloom.engine.codegen.records import Records
 from voxloom.engine.graph.cells import Cells, cells_of, element_of, node_of, sources
-from voxloom.engine.graph.nodes import Constant, Graph, Map
+from voxloom.engine.graph.nodes import Constant, Gather, Graph, Map, Node
 
 
 class Buffer(NamedTuple):
@@ -27,26 +28,33 @@ class Plan:
     buffers: dict[int, Buffer]  # by node; a constant that kernels read from a table has none
     size: int
     _offsets: Cells
-    _widths: Cells
+    _places: dict[int, Cells]  # of each element, in the memories that are not loaded as they are
 
     def address(self, cells: Cells) -> Cells:
         """The byte offset of each cell, for one stream."""
-        nodes = node_of(cells)
-        return np.asarray(self._offsets[nodes] + element_of(cells) * self._widths[nodes])
+        nodes, places = node_of(cells), np.asarray(element_of(cells))
+        for number in self._places.keys() & sources(cells) if self._places else ():
+            own = nodes == number
+            places[own] = self._places[number][places[own]]
+        return np.asarray(self._offsets[nodes] + 4 * places)
 
 
-def plan(graph: Graph, alignment: int = 1) -> Plan:
+def plan(records: Records, alignment: int = 1) -> Plan:
     """Place the buffers, each on a multiple of `alignment` bytes and padded to one."""
-    nodes = graph.nodes
+    graph, places = records.graph, {}
+    nodes, sizes = graph.nodes, graph.sizes
+    for number, cells in records.loaded.items():
+        if not np.array_equal(cells, cells_of(number, sizes[number])):
+            places[number], sizes[number] = np.zeros(sizes[number], np.int64), len(cells)
+            places[number][element_of(cells)] = np.arange(len(cells))
     read_by: list[set[int]] = [set() for _ in nodes]
     for reader, cells in graph.reads():
         found = sources(cells)
-        tabled = reader < len(nodes) and isinstance(nodes[reader], Map)
+        tabled = reader < len(nodes) and _takes_table(nodes[reader], cells)
         if not (tabled and all(isinstance(nodes[source], Constant) for source in found)):
             for source in found:
                 read_by[source].add(reader)
 
-    widths = np.array([np.dtype(node.dtype).itemsize for node in nodes])
     offsets = np.zeros(len(nodes), np.int64)
     buffers: dict[int, Buffer] = {}
     dying: dict[int, list[int]] = {}
@@ -54,17 +62,22 @@ def plan(graph: Graph, alignment: int = 1) -> Plan:
     for number, node in enumerate(nodes):
         if isinstance(node, Constant) and not read_by[number]:
             continue
-        size = -(-node.size * int(widths[number]) // alignment) * alignment
-        private = [n for n in dying.get(number, []) if read_by[n] == {number}]
+        size = -(-4 * sizes[number] // alignment) * alignment
+        private = [n for n in dying.get(number, []) if read_by[n] == {number} and n not in places]
         replaces = next((n for n in private if _can_overwrite(graph, number, n)), None)
         offsets[number] = heap.take(size) if replaces is None else buffers[replaces].offset
         last_use = max(read_by[number], default=number)
         buffers[number] = Buffer(int(offsets[number]), size, last_use, replaces)
         dying.setdefault(last_use, []).append(number)
         for dead in dying.pop(number, []):
-            if dead != replaces:
+            if dead != replaces and buffers[dead].size:
                 heap.give_back(buffers[dead].offset, buffers[dead].size)
-    return Plan(buffers, heap.size, offsets, widths)
+    return Plan(buffers, heap.size, offsets, places)
+
+
+def _takes_table(node: Node, cells: Cells) -> bool:
+    """Whether the kernel has these cells in a table of its own, if they are constants."""
+    return isinstance(node, Map) or (isinstance(node, Gather) and cells is node.inputs[1])
 
 
 def _can_overwrite(graph: Graph, number: int, source: int) -> bool:
@@ -84,6 +97,8 @@ class _Heap:
         self._holes: list[tuple[int, int]] = []  # start and end, in order
 
     def take(self, size: int) -> int:
+        if not size:
+            return 0
         fitting = [(end - start, start, end) for start, end in self._holes if end - start >= size]
         if fitting:
             _, start, end = min(fitting)

@@ -1,52 +1,29 @@
 """The native backend: a graph as machine code and tables, shared by all engines of a model."""
 
 import ctypes
+import functools
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from voxloom.engine.codegen import driver, ir, jit, python
+from voxloom.engine import cache
+from voxloom.engine.codegen import driver, ir, jit, python, ways
 from voxloom.engine.codegen.arena import aligned
 from voxloom.engine.codegen.costs import estimate
 from voxloom.engine.codegen.kernels import stamp
 from voxloom.engine.codegen.kernels.host import raise_pending
-from voxloom.engine.codegen.layout import Call, Kernel, Layout
-from voxloom.engine.codegen.lowering import lower, lower_alone
+from voxloom.engine.codegen.layout import Kernel
+from voxloom.engine.codegen.lowering import Step
 from voxloom.engine.codegen.target import Target, host
+from voxloom.engine.codegen.ways import Lowered, Way
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.graph.nodes import Graph
-from voxloom.engine.passes.grouping import PASSING
+from voxloom.engine.graph.nodes import STEPS
+from voxloom.engine.passes import Schedule
 from voxloom.engine.runtime.backend import Job, offsets
-
-
-class Lowered:
-    """A graph lowered for one stream, for a few and for many, and the IR that they need."""
-
-    def __init__(self, graph: Graph, target: Target, batches: bool = True) -> None:
-        if target.architecture not in ("x86_64", "aarch64"):
-            raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
-        costs = estimate(graph, target)
-        self.costs = costs if batches else costs._replace(break_even=2, overflow=0)
-        _, break_even, _, overflow = self.costs
-        apart = target.lanes + overflow if overflow else break_even - 1
-        few = Layout(graph, target, 1, apart)
-        calls = lower(few, None if batches else PASSING)
-        if batches:
-            many = Layout(graph, target, target.lanes)
-            self.layouts = [few, few, many]  # one for each step
-            self.steps = [lower_alone(few, calls), calls, lower(many)]
-        else:
-            self.layouts, self.steps = [few], [calls]
-        self.functions: dict[Kernel, ir.Function] = {}
-        for kernel in stamp.KERNEL, *(call.code for step in self.steps for call in step):
-            if isinstance(kernel, Kernel) and kernel not in self.functions:
-                function = ir.Function(f"{kernel.write.__name__}.{len(self.functions)}", target, 3)
-                kernel.write(function, *kernel.options)
-                self.functions[kernel] = function
-        self.text = ir.module([*driver.functions(target), *self.functions.values()])
 
 
 class Linked:
@@ -64,21 +41,32 @@ class Linked:
 
 
 class Program:
-    def __init__(self, graph: Graph, target: Target | None = None, batches: bool = True) -> None:
-        self.target = target = target or host()
-        lowered = Lowered(graph, target, batches)
-        self._library = jit.Library(lowered.text, target)
-        self._entry = python.built_in(self._library.address("entry"), self._library)
-        self._addresses = {k: self._library.address(f.name) for k, f in lowered.functions.items()}
-        self._scratch_size = max(layout.size for layout in lowered.layouts)
-        self._calls_back = len(graph.parts()) > 1
-        self._state_size, self._stateless = offsets(graph)[1], not graph.memories
+    """Each way of running is made when it is first needed. Calls under way go on without it."""
 
-        self._steps, self._nodes = lowered.steps, len(graph.nodes)
-        self._placed = [list(layout.plan.buffers) for layout in lowered.layouts]
-        self.costs, self._stride = lowered.costs, lowered.layouts[0].stride
-        self.groups: Program | None = None
-        self.linked = self._link(self._steps)
+    def __init__(self, schedule: Schedule, target: Target | None = None) -> None:
+        self.target = target = target or host()
+        if target.architecture not in ("x86_64", "aarch64"):
+            raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
+        self._schedule, self.rings, graph = schedule, schedule.rings, schedule.whole
+        self.costs = estimate(graph, target)
+        self._driver = _driver(target, bool(schedule.phases))
+        self._entry = python.built_in(self._driver.address("entry"), self._driver)
+        self._calls_back, self._stateless = len(graph.parts()) > 1, not graph.memories
+        self._key = cache.is_large(graph) and not self._calls_back and cache.digest(schedule)
+        self._libraries: list[jit.Library] = []
+        self._addresses: dict[Kernel, int] = {}
+        self._lock = threading.Lock()
+        self.ways: dict[Way, Lowered] = {}
+        self._add([Way.ONE])
+
+    def prepare(self, streams: int) -> None:
+        if streams >= self.costs.break_even or self._stateless:  # then each row is a stream
+            self._add([Way.FEW, Way.MANY])
+        elif streams > 1:
+            self._add([Way.FEW])
+
+    def add_groups(self) -> None:
+        self._add([Way.GROUPS])
 
     def execute(self, job: Job, linked: Linked | None = None) -> bool:
         state, inputs, outputs, slots, firsts, counts, done = job
@@ -99,55 +87,97 @@ class Program:
             raise_pending()
         return result
 
-    def add_groups(self, grouped: Graph) -> None:
-        """Give the driver this graph's form for frame groups. Calls under way go on without it."""
-        self.groups = Program(grouped, self.target, batches=False)
-        self.linked = self._link(self._steps)
+    def stamped(self) -> Callable[[Job], Counter[str | None]]:
+        """Like `execute`, but gives the seconds that each layer took."""
+        clocks: list[tuple[Step, Array]] = []
 
-    def stamped(self) -> Callable[[Job], Array]:
-        """Like `execute`, but gives the seconds that each node took, and then the stores."""
-        totals = [np.zeros(len(placed) + 2, np.int64) for placed in self._placed]
-        steps = []
-        for step, total in zip(self._steps, totals, strict=True):
-            *before, last = (stamp.lower(total[i : i + 1]) for i in range(len(total)))
-            pairs = [call for pair in zip(before, step, strict=False) for call in pair]
-            steps.append([*pairs, *step[len(before) :], last])
-        linked = self._link(steps)
+        def with_stamps(step: Step) -> Step:
+            clocks.append((step, totals := np.zeros(len(step.calls) + 1, np.int64)))
+            *before, last = (stamp.lower(totals[i : i + 1]) for i in range(len(totals)))
+            pairs = [call for pair in zip(before, step.calls, strict=True) for call in pair]
+            return step._replace(calls=[*pairs, last])
 
-        def execute(job: Job) -> Array:
+        with self._lock:
+            self._compile([stamp.KERNEL])
+            linked = self._link({way: [*map(with_stamps, x.steps)] for way, x in self.ways.items()})
+
+        def execute(job: Job) -> Counter[str | None]:
             self.execute(job, linked)
-            seconds = np.zeros(self._nodes + 1)
-            for placed, total in zip(self._placed, totals, strict=True):
-                seconds[[*placed, -1]] += np.diff(total) / 1e9
-                total[:] = 0
-            return seconds
+            seconds: Any = Counter()
+            for step, totals in clocks:
+                for layer, taken in zip(step.layers, np.diff(totals).tolist(), strict=True):
+                    seconds[layer] += taken / 1e9
+                totals[:] = 0
+            return seconds  # type: ignore[no-any-return]
 
         return execute
 
-    def _link(self, steps: list[list[Call]]) -> Linked:
+    def _add(self, wanted: list[Way]) -> None:
+        with self._lock:
+            if missing := [way for way in wanted if way not in self.ways]:
+                made = self.ways | {way: self._lowered(way) for way in missing}
+                self._compile(kernel for way in missing for kernel in made[way].kernels)
+                self.linked = self._link({way: each.steps for way, each in made.items()})
+                self.ways = made
+
+    def _lowered(self, way: Way) -> Lowered:
+        """A large model's tables and weights come from the cache, where processes share them."""
+        earlier = [stored for each in self.ways.values() for stored in each.weights]
+        settings = self.target, way, self.costs.apart(self.target.lanes)
+        make = functools.partial(ways.lowered, self._schedule, *settings, earlier)
+        return cache.kept((self._key, settings), make) if self._key else make()
+
+    def _compile(self, kernels: Iterable[Kernel]) -> None:
+        if new := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._addresses]:
+            functions = ways.functions(new, self.target)
+            self._libraries.append(library := jit.Library(ir.module(functions), self.target))
+            for kernel, function in zip(new, functions, strict=True):
+                self._addresses[kernel] = library.address(function.name)
+
+    def _link(self, steps: Mapping[Way, list[Step]]) -> Linked:
+        """A record for the whole graph, which points to those of the phases."""
+        schedule, costs, lanes = self._schedule, self.costs, self.target.lanes
+        starts, state_size = offsets(schedule.whole)
+        spare = max(step.size for own in steps.values() for step in own)
+        most = lanes if Way.MANY in steps else costs.apart(lanes) if Way.FEW in steps else 1
+        groups = self._calls(steps[Way.GROUPS][0]) if Way.GROUPS in steps else 0
+
+        def words(number: int, phases: object) -> _Block:
+            own = [steps.get(way, steps[Way.ONE])[number] for way in (Way.ONE, Way.FEW, Way.MANY)]
+            fields = driver.PROGRAM.words(
+                run=self._driver.address("run"),
+                calls=_Block(*map(self._calls, own)),
+                break_even=costs.break_even if Way.MANY in steps else most + 1,
+                room=min(most, lanes),
+                overflow=costs.overflow if Way.MANY in steps and not self._stateless else 0,
+                stride=own[Way.FEW].stride,
+                crowd=costs.crowd,
+                state_size=state_size,
+                stateless=self._stateless,
+                groups=groups,
+                spare=spare,
+                phases=phases,
+                period=len(schedule.phases) or 1,
+                early=schedule.early,
+                clock=starts.get(STEPS, 0),
+            )
+            return _Block(*fields)
+
+        phases = _Block(*(words(1 + phase, 0) for phase in range(len(schedule.phases))))
+        return Linked(words(0, phases), spare + state_size * bool(groups))
+
+    def _calls(self, step: Step) -> "_Block":
         """For each call, the driver needs the addresses of its code and of its arguments."""
-        tables: list[object] = []
-        for step in steps:
-            calls: list[object] = []
-            for code, arguments, takes_all in step:
-                address = self._addresses[code] if isinstance(code, Kernel) else code
-                calls += [address, _Block(*arguments), takes_all]
-            tables += [_Block(*calls), 8 * len(calls)]
-        groups = self.groups.linked if self.groups else None
-        spare = max(self._scratch_size, groups.scratch_size if groups else 0)
-        words = driver.PROGRAM.words(
-            run=self._library.address("run"),
-            calls=_Block(*tables),
-            break_even=self.costs.break_even,
-            overflow=0 if self._stateless else self.costs.overflow,
-            stride=self._stride,
-            crowd=self.costs.crowd,
-            state_size=self._state_size,
-            stateless=self._stateless,
-            groups=groups.block if groups else 0,
-            spare=spare,
-        )
-        return Linked(_Block(*words), spare + self._state_size * bool(groups))
+        words: list[object] = []
+        for code, arguments, takes_all in step.calls:
+            address = self._addresses[code] if isinstance(code, Kernel) else code
+            words += [address, _Block(*arguments), takes_all]
+        return _Block(8 * len(words), *words)
+
+
+@functools.cache
+def _driver(target: Target, phased: bool) -> jit.Library:
+    return jit.Library(ir.module(driver.functions(target, phased)), target)
 
 
 class _Block:

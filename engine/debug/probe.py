@@ -9,7 +9,7 @@ import numpy as np
 from voxloom.engine.graph import timekeeping
 from voxloom.engine.graph.cells import Array, Cells, cells_of
 from voxloom.engine.graph.formula import FLOAT
-from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Host, Map, Reduce
+from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Graph, Map
 from voxloom.engine.runtime.engine import Engine
 from voxloom.engine.runtime.runnable import Runnable
 
@@ -104,7 +104,7 @@ def _layers(graph: Graph) -> dict[str, Cells]:
     for number, node in enumerate(graph.nodes):
         if number in timing or SATURATIONS in node.layer:
             continue
-        if isinstance(node, Affine | Map | Reduce | Host) and node.dtype == FLOAT and node.layer:
+        if node.inputs and node.dtype == FLOAT and node.layer:
             found.pop(node.layer, None)
             # Masks and logarithms may be infinite inside a model, but not in an output.
             if not (isinstance(node, Map) and node.formula[-1].op in ("log", "where")):

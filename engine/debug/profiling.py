@@ -1,11 +1,13 @@
 """Where a step's time goes."""
 
 import time
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.graph.nodes import STEPS
+from voxloom.engine.passes import Schedule
 from voxloom.engine.runtime import arguments
 from voxloom.engine.runtime.backend import State
 
@@ -23,11 +25,14 @@ class LayerCost(NamedTuple):
     seconds: float
 
 
-def profile(graph: Graph, program: "Program", streams: int, seconds: float) -> list[LayerCost]:
+def profile(
+    schedule: Schedule, program: "Program", streams: int, seconds: float
+) -> list[LayerCost]:
     """Step `streams` streams on noise for about `seconds`. Each time is a median over the steps."""
-    rng = np.random.default_rng(0)
+    graph, rng = schedule.whole, np.random.default_rng(0)
     slots = np.arange(arguments.positive("streams", streams))
-    state = State(graph, streams)
+    program.prepare(streams)
+    state = State(graph, program.rings, streams)
     state.reset(slots)
     job = (
         state,
@@ -38,15 +43,24 @@ def profile(graph: Graph, program: "Program", streams: int, seconds: float) -> l
         np.ones_like(slots),
         np.empty_like(slots),
     )
+    graphs = schedule.phases or [graph]
+    operations = Counter({node.layer: 0 for node in graph.nodes if node.layer} | {STORES: 0})
+    for node in (node for each in graphs for node in each.nodes):
+        operations[node.layer] += node.operations
+    if schedule.phases:
+        state.memories[STEPS][slots] = schedule.early
     stamped = program.stamped()
-    samples, deadline = [stamped(job)], time.monotonic() + seconds
-    while time.monotonic() < deadline and len(samples) < 1000:
-        state.failed[:] = False  # or noise that breaks the model would end the steps
-        samples.append(stamped(job))
-    *times, storing = np.median(samples, axis=0) / streams
 
-    costs: dict[str, LayerCost] = {}
-    for node, taken in zip(graph.nodes, times, strict=True):
-        _, operations, so_far = costs.get(node.layer, ("", 0, 0.0))
-        costs[node.layer] = LayerCost(node.layer, operations + node.operations, so_far + taken)
-    return [*(cost for name, cost in costs.items() if name), LayerCost(STORES, 0, storing)]
+    def sample() -> list[float]:
+        taken = Counter[str | None]()
+        for _ in graphs:
+            state.failed[:] = False  # or noise that breaks the model would end the steps
+            taken.update(stamped(job))
+        return [taken[None if layer == STORES else layer] for layer in operations]
+
+    samples, deadline = [sample()], time.monotonic() + seconds
+    while time.monotonic() < deadline and len(samples) < 1000:
+        samples.append(sample())
+    times = np.median(samples, axis=0) / streams / len(graphs)
+    costs = zip(operations.items(), times.tolist(), strict=True)
+    return [LayerCost(name, count // len(graphs), taken) for (name, count), taken in costs if name]

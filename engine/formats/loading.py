@@ -3,18 +3,21 @@
 import importlib
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from voxloom.engine import cache
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.model import Model
 from voxloom.engine.runtime.runnable import Runnable
+from voxloom.engine.storage import file_digest
 
 _HEAD = 4096  # bytes that tell a file's format
 _IR = re.compile(rb"(?i)(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*<(\?xml|!--|!doctype net|net\s)")
@@ -79,15 +82,35 @@ def load(
     file = Path(path)
     with blame(file):
         options = Options.checked(shapes, constants, states, time, outputs)
-        importer = importlib.import_module(format_of(file).importer)
-        read: Graph | Runnable = importer.read(file, options)
-        model = read if isinstance(read, Runnable) else Runnable(read)
+        model = _read(file, options)
         transform, companions = None, model.companions
         if feature_transform is not None:
             before = load(file_option("feature_transform", feature_transform))
             transform, companions = before.graph, companions + before.companions
         graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
     return Model(graph, model.ranges, model.quantization, companions)
+
+
+def _read(file: Path, options: Options) -> Runnable:
+    """A large model is imported once, and from then on mapped from the cache."""
+    importer = format_of(file).importer
+
+    def imported() -> Runnable:
+        read: Graph | Runnable = importlib.import_module(importer).read(file, options)
+        return read if isinstance(read, Runnable) else Runnable(read)
+
+    def with_warnings() -> tuple[Runnable, list[Warning | str]]:
+        with warnings.catch_warnings(record=True, action="always") as given:
+            return imported(), [each.message for each in given]
+
+    if file.stat().st_size >= cache.LARGE:
+        model, notes = cache.kept((str(file), file_digest(file), options), with_warnings)
+        if not model.companions:  # whose content is no part of that key
+            for note in notes:
+                warnings.warn(note, stacklevel=3)
+            return model
+    model = imported()
+    return Runnable(cache.mapped(model.graph), model.ranges, model.quantization, model.companions)
 
 
 def format_of(file: Path) -> Format:

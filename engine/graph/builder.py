@@ -26,12 +26,14 @@ from voxloom.engine.graph.formula import FLOAT, Term, result_type
 from voxloom.engine.graph.nodes import (
     Affine,
     Constant,
+    Gather,
     Graph,
     Host,
     Input,
     Map,
     Memory,
     Node,
+    Product,
     Reduce,
 )
 from voxloom.engine.runtime import reference
@@ -241,6 +243,20 @@ class Builder:
             bias=np.broadcast_to(0 if bias is None else bias, (groups, outputs)).astype(FLOAT),
         )
         return self._result(node, (*x.shape[:-1], outputs))
+
+    def product(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x @ y.T` for each of G pairs, from `(G, R, K)` and `(G, O, K)` to `(G, R, O)`."""
+        node = Product(layer=self._layer, inputs=(x.cells, y.cells))
+        limits.check_size(node.shape)
+        return self._result(node, node.shape)
+
+    def gather(self, rows: Tensor, indices: Tensor) -> Tensor:
+        """`rows[indices]`. An index that is not one of theirs gives NaN, which fails its stream."""
+        limits.check_size(shape := (*indices.shape, *rows.shape[1:]))
+        if not rows.size:
+            raise ModelError(f"cannot pick from an empty tensor of shape {rows.shape}")
+        cells = indices.cells.ravel(), rows.cells.reshape(rows.shape[0], -1)
+        return self._result(Gather(layer=self._layer, inputs=cells), shape)
 
     def host(
         self, function: Callable[[Sequence[Array]], Array], inputs: Sequence[Tensor], width: int

@@ -14,6 +14,7 @@ from voxloom.engine.graph.nodes import (
     STEPS,
     Affine,
     Constant,
+    Gather,
     Graph,
     Host,
     Input,
@@ -21,6 +22,7 @@ from voxloom.engine.graph.nodes import (
     Map,
     Memory,
     Node,
+    Product,
     Reduce,
 )
 
@@ -124,6 +126,13 @@ def _check_node(node: Node, types: list[str]) -> None:
         _require(node.inputs[0].size, "reduces nothing")
     elif isinstance(node, Affine):
         _check_affine(node)
+    elif isinstance(node, Product):
+        _require([x.ndim for x in node.inputs] == [3, 3], "needs two operands of 3 axes")
+        x, y = node.inputs
+        _require(x.size and x.shape[::2] == y.shape[::2], "has operands that do not fit")
+    elif isinstance(node, Gather):
+        _require([x.ndim for x in node.inputs] == [1, 2], "needs indices and a matrix")
+        _require(node.inputs[1].size, "has no row to pick")
     _require(node.size > 0, "is empty")
 
 

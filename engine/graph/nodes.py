@@ -5,7 +5,7 @@ read it (see `cells`), so no node only moves data.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from voxloom.engine.graph.cells import Array, Cells, Shape
@@ -112,6 +112,32 @@ class IntegerAffine(Affine):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Product(Node):
+    """`y[g, r, o] = sum over k of inputs[0][g, r, k] * inputs[1][g, o, k]`, as in attention."""
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.inputs[0].shape[:2], self.inputs[1].shape[1])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.inputs[0].size * self.shape[2]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Node):
+    """`y[i, j] = inputs[1][inputs[0][i], j]`, or NaN where there is no such row."""
+
+    @property
+    def size(self) -> int:
+        return self.inputs[0].size * len(self.inputs[1].T)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Map(Node):
     """`y[i] = formula(inputs[0][i], inputs[1][i], ...)`."""
 
@@ -151,6 +177,10 @@ class Host(Node):
     @property
     def size(self) -> int:
         return self.width
+
+
+def weight_bytes(nodes: Iterable[Node]) -> int:
+    return sum({x.weights_id: x.weights.nbytes for x in nodes if isinstance(x, Affine)}.values())
 
 
 @dataclass(frozen=True, eq=False)

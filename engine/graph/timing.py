@@ -18,7 +18,7 @@ from voxloom.engine.graph.cells import CellTable
 from voxloom.engine.graph.formula import INT
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, STEPS, Graph, Input, Memory
 
-_WRAP = 1 << 30  # The step count stops growing here, but keeps its phase.
+WRAP = 1 << 30  # The step count stops growing here, but keeps its phase.
 
 
 class Clock(NamedTuple):
@@ -172,5 +172,5 @@ class Timeline:
                 b.write(DRAINED, self.drained + (self.drained > 0))
             if STEPS in self._counters:
                 count = self.steps + 1
-                b.write(STEPS, b.where(count < _WRAP, count, count - self._period))
+                b.write(STEPS, b.where(count < WRAP, count, count - self._period))
         return b.finish(outputs, *clock)

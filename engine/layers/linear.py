@@ -10,6 +10,8 @@ from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Array
 
+_SHORTEST = 8  # outputs of a product that is worth a kernel
+
 
 def matmul(b: Builder, x: Tensor | Array, y: Tensor | Array) -> Tensor:
     """`numpy.matmul`. An array on either side becomes the weights of one affine node."""
@@ -24,7 +26,7 @@ def matmul(b: Builder, x: Tensor | Array, y: Tensor | Array) -> Tensor:
     columns = y.move(np.swapaxes, -1, -2)
     if not isinstance(x, Tensor):
         return _by_weights(columns, x).move(np.swapaxes, -1, -2)
-    return b.reduce("add", x[..., :, None, :] * columns[..., None, :, :])
+    return _by_tensor(x, columns)
 
 
 def einsum(
@@ -55,6 +57,20 @@ def _matrices(
 ) -> Tensor | Array:
     x = x.transpose(*(term.index(c) for c in batch + rows + columns))
     return x.reshape(*x.shape[: len(batch)], math.prod(x.shape[len(batch) :][: len(rows)]), -1)
+
+
+def _by_tensor(x: Tensor, y: Tensor) -> Tensor:
+    """From x `(..., R, K)` and y `(..., O, K)` to `(..., R, O)`."""
+    (rows, taps), outputs = x.shape[-2:], y.shape[-2]
+    if max(rows, outputs) < _SHORTEST or taps < 2 or not x.size * y.size:
+        return x.builder.reduce("add", x[..., :, None, :] * y[..., None, :, :])
+    if outputs < min(rows, _SHORTEST):  # the kernel has its outputs across the lanes
+        return _by_tensor(y, x).move(np.swapaxes, -1, -2)
+    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    limits.check_size((*batch, max(rows, outputs), taps))
+    x, y = (each.move(np.broadcast_to, (*batch, *each.shape[-2:])) for each in (x, y))
+    made = x.builder.product(x.reshape(-1, rows, taps), y.reshape(-1, outputs, taps))
+    return made.reshape(*batch, rows, outputs)
 
 
 def _by_weights(x: Tensor, weights: Array) -> Tensor:

@@ -2,12 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.graph.nodes import STEPS, Graph
+from voxloom.engine.graph.rings import Rings, find_rings
 from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.folding import fold_constants
 from voxloom.engine.passes.fusion import fuse
+from voxloom.engine.passes.phases import keep_needed, settle
 from voxloom.engine.passes.spectra import use_fft
 
 Pass = Callable[[Graph], Graph]
@@ -24,13 +29,58 @@ SIMPLIFYING: tuple[Pass, ...] = (
 FUSING: tuple[Pass, ...] = (fuse, remove_dead_code)
 
 
+_MOST_PHASES = 16  # each has tables of its own
+_LONG = 4096  # elements of state, below which gates cost less than a second graph
+
+
+class Schedule(NamedTuple):
+    """What is compiled: the graph that a stream runs on each of its steps."""
+
+    whole: Graph  # is right on any step, and runs the first `early` of them
+    rings: dict[str, Rings]
+    early: int = 0
+    phases: tuple[Graph, ...] = ()  # If there are any, step t runs number `t % len(phases)`.
+
+    @property
+    def operations(self) -> int:
+        """Of a later step, on average."""
+        graphs = self.phases or [self.whole]
+        return sum(node.operations for graph in graphs for node in graph.nodes) // len(graphs)
+
+
+def schedule(graph: Graph) -> Schedule:
+    simple = simplify(graph)
+    whole, strided = _fused(simple), graph.stride > 1
+    long = sum(node.size for node in graph.memories.values()) >= _LONG
+    if STEPS in graph.memories and (strided or long) and graph.stride <= _MOST_PHASES:
+        early, phases = settle(simple)
+        rings = _shared([find_rings(each) for each in phases]) if phases else {}
+        if phases and (strided or rings):
+            needed = keep_needed(phases, rings) if strided else phases
+            return Schedule(whole, rings, early, tuple(map(_fused, map(remove_dead_code, needed))))
+    return Schedule(whole, find_rings(whole))
+
+
+def _shared(found: list[dict[str, Rings]]) -> dict[str, Rings]:
+    """The rings that turn on every step."""
+
+    def alike(a: Rings, b: Rings | None) -> bool:
+        return b is not None and a.spans == b.spans and np.array_equal(a.order, b.order)
+
+    return {name: x for name, x in found[0].items() if all(alike(x, y.get(name)) for y in found)}
+
+
 def simplify(graph: Graph) -> Graph:
     """The graph with less to do, and still one operation a node."""
     return functools.reduce(checked, SIMPLIFYING, graph)
 
 
 def optimise(graph: Graph) -> Graph:
-    return functools.reduce(checked, FUSING, simplify(graph))
+    return _fused(simplify(graph))
+
+
+def _fused(graph: Graph) -> Graph:
+    return functools.reduce(checked, FUSING, graph)
 
 
 def checked(graph: Graph, rewrite: Pass) -> Graph:

@@ -13,6 +13,7 @@ from voxloom.engine.graph.cells import ZERO, Array, Cells, CellTable
 from voxloom.engine.graph.nodes import (
     Affine,
     Constant,
+    Gather,
     Graph,
     Host,
     Input,
@@ -20,6 +21,7 @@ from voxloom.engine.graph.nodes import (
     Map,
     Memory,
     Node,
+    Product,
     Reduce,
 )
 from voxloom.engine.passes.rewrite import rewrite
@@ -33,7 +35,7 @@ def remove_dead_code(graph: Graph) -> Graph:
     for number in range(len(graph.nodes) - 1, 0, -1):
         node, wanted = graph.nodes[number], live.of(number)
         if isinstance(node, Input | Memory) or wanted.any():
-            part = _part(node, wanted)
+            part = part_of(node, wanted)
             whole &= part is node
             for cells in part.inputs:
                 live[cells] = True
@@ -44,19 +46,23 @@ def remove_dead_code(graph: Graph) -> Graph:
         kept = live.of(number)
         cells = np.full(node.size, ZERO)
         if kept.any():
-            cells[kept] = b.add(_part(node, kept))
+            cells[kept] = b.add(part_of(node, kept))
         return cells
 
     return graph if whole else rewrite(graph, visit)
 
 
-def _part(node: Node, wanted: Array) -> Node:
+def part_of(node: Node, wanted: Array) -> Node:
     """The least of `node` that gives the wanted elements. Marks in `wanted` all that it gives."""
     match node:
-        case Input() | Memory() | Host():
+        case Input() | Memory() | Host() | Gather():
             wanted[:] = True
         case Affine():
             return _affine_part(node, wanted.reshape(node.shape))
+        case Product() if not wanted.all():
+            groups, rows, outputs = _box(wanted.reshape(node.shape))
+            x, y = node.inputs
+            return replace(node, inputs=(x[np.ix_(groups, rows)], y[np.ix_(groups, outputs)]))
         case Constant() if not wanted.all():
             return replace(node, values=node.values[wanted])
         case Map() | Reduce() if not wanted.all():
@@ -64,9 +70,15 @@ def _part(node: Node, wanted: Array) -> Node:
     return node
 
 
+def _box(wanted: Array) -> list[Array]:
+    """The groups, rows and outputs of which any is wanted. Marks all that they span."""
+    used = [np.asarray(wanted.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    wanted[np.ix_(*used)] = True
+    return used
+
+
 def _affine_part(node: Affine, wanted: Array) -> Affine:
-    groups, rows, outputs = (wanted.any(axis=others) for others in ((1, 2), (0, 2), (0, 1)))
-    wanted[np.ix_(groups, rows, outputs)] = True
+    groups, rows, outputs = _box(wanted)
     x = node.inputs[0][np.ix_(groups, rows)]
     taps = (x != ZERO).any(axis=(0, 1))
     taps[0] |= not taps.any()

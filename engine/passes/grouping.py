@@ -6,7 +6,7 @@ still run frame by frame; delay lines dissolve, since they only move cells. Ever
 computed as before, so no bit changes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -15,13 +15,17 @@ import numpy as np
 from voxloom.engine.graph.builder import Builder, Tensor, constant_values
 from voxloom.engine.graph.cells import ZERO, Cells, CellTable, cells_of, node_of, sources
 from voxloom.engine.graph.formula import FLOAT, Term
-from voxloom.engine.graph.nodes import Affine, Constant, Graph, Input, Map, Memory, Node
+from voxloom.engine.graph.nodes import Affine, Constant, Graph, Input, Map, Memory, Node, Reduce
 
 PASSING = "@passing"  # an output: the states between frames, so that they are checked too
 
 
-def group_frames(graph: Graph, frames: int) -> Graph:
-    """Inputs and outputs get a first axis of `frames`. The memories stay as they are."""
+def group_frames(phases: Sequence[Graph], frames: int) -> Graph:
+    """So many rounds of the phases. Inputs and outputs get a first axis, with a row for each step.
+
+    The memories stay as they are.
+    """
+    graph = _in_turn(phases) if len(phases) > 1 else phases[0]
     count, sizes = len(graph.nodes), graph.sizes
     inputs, outputs, writes = _unrolled(graph, frames)
     b, new = Builder(), CellTable(sizes * frames, np.int64)
@@ -30,6 +34,10 @@ def group_frames(graph: Graph, frames: int) -> Graph:
 
     def copies(number: int) -> Cells:
         return np.stack([cells_of(t * count + number, sizes[number]) for t in range(frames)])
+
+    def add_copy(number: int, t: int) -> None:
+        own = tuple(new[cells[t]] for cells in inputs[number])
+        new.of(t * count + number)[:] = b.add(replace(graph.nodes[number], inputs=own))
 
     for numbers, recurrent in _components(inputs, count):
         if recurrent:
@@ -40,8 +48,7 @@ def group_frames(graph: Graph, frames: int) -> Graph:
                 new[copies(number)] = _copy(b, cells, graph.nodes[number])
             for t in range(frames):
                 for number in numbers:
-                    own = tuple(new[cells[t]] for cells in inputs[number])
-                    new.of(t * count + number)[:] = b.add(replace(graph.nodes[number], inputs=own))
+                    add_copy(number, t)
             for number, cells in before.items():
                 new[copies(number)] = cells
             continue
@@ -49,12 +56,23 @@ def group_frames(graph: Graph, frames: int) -> Graph:
         node = graph.nodes[number]
         if isinstance(node, Constant | Memory):
             new.of(number)[:] = b.add(node) if number else ZERO
-        else:
+        elif isinstance(node, Input):
+            steps = frames * len(phases)
+            cells = b.add(replace(node, shape=(steps, node.size // len(phases)), across=steps))
+            new[copies(number)] = cells.reshape(-1, steps).T.reshape(frames, -1)
+            merged.add(number)
+        elif isinstance(node, Affine | Map | Reduce):
             new[copies(number)] = _merged(b, node, [new[x] for x in inputs[number]], frames)
             merged.add(number)
+        else:
+            for t in range(frames):
+                add_copy(number, t)
 
-    results = {name: Tensor(b, new[cells]) for name, cells in outputs.items()}
-    passing = [np.zeros(1, np.int64)]
+    passing = [new[outputs.pop(PASSING, np.zeros(1, np.int64))].ravel()]
+    results = {
+        name: Tensor(b, new[cells]).reshape(frames * len(phases), *phases[0].outputs[name].shape)
+        for name, cells in outputs.items()
+    }
     for name, cells in writes.items():
         b.write(name, Tensor(b, new[cells[-1]]))
         if graph.memories[name].dtype == FLOAT:
@@ -63,6 +81,30 @@ def group_frames(graph: Graph, frames: int) -> Graph:
     computed = np.array([not isinstance(node, Input | Memory) for node in b.nodes])
     distinct = np.unique(np.concatenate(passing))
     return b.finish({**results, PASSING: Tensor(b, distinct[computed[node_of(distinct)]])})
+
+
+def _in_turn(phases: Sequence[Graph]) -> Graph:
+    """One step of each graph as a single step."""
+    b, first = Builder(), phases[0]
+    inputs = {name: b.input(name, (len(phases), x.size)).cells for name, x in first.inputs.items()}
+    held = {name: b.add(node) for name, node in first.memories.items()}
+    outputs, passing = [], [np.zeros(1, np.int64)]
+    for phase, graph in enumerate(phases):
+        new = CellTable(graph.sizes, np.int64)
+        for number, node in enumerate(graph.nodes[1:], 1):
+            if isinstance(node, Input):
+                new.of(number)[:] = inputs[node.name][phase]
+            elif isinstance(node, Memory):
+                new.of(number)[:] = held[node.name].ravel()
+                passing += [new.of(number)] * (phase and node.dtype == FLOAT)
+            else:
+                new.of(number)[:] = b.add(replace(node, inputs=tuple(new[x] for x in node.inputs)))
+        held = {name: new[cells] for name, cells in graph.writes.items()}
+        outputs.append({name: Tensor(b, new[cells]) for name, cells in graph.outputs.items()})
+    for name, cells in held.items():
+        b.write(name, Tensor(b, cells))
+    stacked = {name: b.stack([each[name] for each in outputs]) for name in first.outputs}
+    return b.finish({**stacked, PASSING: Tensor(b, np.concatenate(passing))})
 
 
 def _unrolled(
@@ -111,10 +153,8 @@ def _components(inputs: list[list[Cells]], count: int) -> Iterator[tuple[list[in
 def _merged(b: Builder, node: Node, inputs: list[Cells], frames: int) -> Cells:
     """All the copies of a node as one. Its inputs and its result are `(frames, ...)`."""
     laned = [_contiguous(b, np.moveaxis(cells, 0, -1), node) for cells in inputs]
-    if isinstance(node, Input):
-        merged: Node = replace(node, shape=(frames, node.size), across=frames)
-    elif isinstance(node, Map):
-        merged = replace(node, inputs=tuple(cells.ravel() for cells in laned))
+    if isinstance(node, Map):
+        merged: Node = replace(node, inputs=tuple(cells.ravel() for cells in laned))
     else:
         (x,) = laned
         rows = x.swapaxes(-1, -2).reshape(*x.shape[:-3], -1, x.shape[-2])

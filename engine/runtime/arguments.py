@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array, Shape
+from voxloom.engine.runtime.backend import Turning
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -72,7 +73,9 @@ class Rows:
         return arrays
 
 
-def state(memories: Mapping[str, Array], given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+def state(
+    memories: Mapping[str, Array | Turning], given: Mapping[str, ArrayLike]
+) -> dict[str, Array]:
     """One slot's new values for some of these `(slots, *shape)` memories."""
     if not isinstance(given, Mapping):
         raise TypeError(f"state must be a dict with keys from {list(memories)}")

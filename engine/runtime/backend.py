@@ -2,14 +2,16 @@
 
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.graph.rings import Rings
 
 _LINE = 64  # bytes of a cache line
 _LARGE = 1 << 16  # bytes of a record whose pages are worth giving back
@@ -18,20 +20,45 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.1
 
 def offsets(graph: Graph) -> tuple[dict[str, int], int]:
     """Where each memory begins in a slot's record, and where the last ends."""
-    starts, end = {}, 8  # the first byte says whether the slot has failed
+    starts, end = {}, 8  # a byte says whether the slot has failed, and seven count its steps
     for name, node in graph.memories.items():
         starts[name] = end + -end % (_LINE if node.initial.nbytes >= _LINE else 4)
         end = starts[name] + node.initial.nbytes
     return starts, end + -end % 8
 
 
+class Turning:
+    """A memory that has rings, read and written by slot as if it were a plain array."""
+
+    def __init__(self, flat: Array, heads: Array, rings: Rings, shape: Shape) -> None:
+        self._flat, self._heads, self._rings = flat, heads, rings
+        self.shape, self.dtype = (len(flat), *shape), flat.dtype
+
+    def __getitem__(self, slots: Array | int) -> Array:
+        chosen = np.reshape(slots, -1)
+        values = np.empty((len(chosen), self._flat.shape[1]), self.dtype)
+        for row, slot in zip(values, chosen, strict=True):
+            row[self._order(slot)] = self._flat[slot]
+        return values.reshape(np.shape(slots) + self.shape[1:])
+
+    def __setitem__(self, slots: Array | int, values: ArrayLike) -> None:
+        chosen = np.reshape(slots, -1)
+        for row, slot in zip(np.reshape(values, (len(chosen), -1)), chosen, strict=True):
+            self._flat[slot] = row[self._order(slot)]
+
+    def _order(self, slot: int) -> Array:
+        return self._rings.after(int(self._heads[slot]) >> 8)
+
+
 class State:
     """One flat record for each slot, with `extra` bytes at its end for the caller's own state.
 
-    `memories` are views of `(slots, *shape)`, whatever the CPU's lane width.
+    `memories` are indexed by slot, and are the same whatever the CPU's lane width.
     """
 
-    def __init__(self, graph: Graph, slots: int, extra: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, rings: Mapping[str, Rings], slots: int, extra: int = 0
+    ) -> None:
         starts, self.size = offsets(graph)
         lines = -(-(self.size + extra) // _LINE) | 1  # an odd number spreads slots over the cache
         self._initial = np.zeros(lines * _LINE, np.uint8)
@@ -41,12 +68,17 @@ class State:
         self.records = memory[-memory.ctypes.data % _LINE :][: len(memory) - _LINE]
         self.records = self.records.reshape(slots, -1)
         self.failed = self.records[:, 0].view(np.bool_)
-        self.memories: dict[str, Array] = {}
+        self.memories: dict[str, Array | Turning] = {}
         for name, node in graph.memories.items():
             initial, own = node.initial, slice(starts[name], starts[name] + node.initial.nbytes)
-            self._initial[own] = np.frombuffer(initial.tobytes(), np.uint8)
             flat = self.records[:, own].view(initial.dtype)
-            self.memories[name] = flat.reshape(slots, *initial.shape)
+            if name in rings:
+                heads = self.records[:, :8].view(np.int64)[:, 0]
+                self.memories[name] = Turning(flat, heads, rings[name], initial.shape)
+                initial = initial.ravel()[rings[name].order]
+            else:
+                self.memories[name] = flat.reshape(slots, *initial.shape)
+            self._initial[own] = np.frombuffer(initial.tobytes(), np.uint8)
 
     def reset(self, slots: Array | int | slice) -> None:
         """A slot must be reset before its first use. Until then it takes no memory."""
@@ -89,5 +121,10 @@ Job = tuple[
 
 
 class Backend(Protocol):
+    rings: dict[str, Rings]  # that it keeps in a `State`
+
+    def prepare(self, streams: int) -> None:
+        """Make what jobs of up to so many streams need."""
+
     def execute(self, job: Job) -> bool:
         """Take the steps, and say whether any of the slots has failed. Calls may overlap."""

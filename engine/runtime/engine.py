@@ -37,11 +37,13 @@ class Engine:
         self.threads = arguments.positive("threads", threads)
         self._rows = arguments.Rows(model.inputs, model.input_scales)
         self._shapes = list(model.outputs.items())
-        self._state = State(model.graph, self.slots)
+        chosen = model.backend(backend)
+        chosen.prepare(self.slots)
+        self._state = State(model.graph, chosen.rings, self.slots)
         self._memories = {name: self._state.memories[name] for name in model.states}
         self._drained = self._state.memories.get(DRAINED)
         self._claims = Claims(self._state)
-        self._execute = model.backend(backend).execute
+        self._execute = chosen.execute
         self._groups = model.frame_groups if backend == "native" else None
         counting = np.arange(self.slots)
         self._one_each = counting, np.ones_like(counting), np.empty_like(counting)  # ends a `Job`

@@ -7,8 +7,8 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.graph.nodes import Graph
-from voxloom.engine.passes.grouping import PASSING, group_frames
+from voxloom.engine.passes import Schedule
+from voxloom.engine.passes.grouping import PASSING
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program
@@ -20,19 +20,20 @@ _BUILD_CYCLES, _BUILD_CYCLES_A_NODE = 3e8, 3e6  # what making the second program
 class FrameGroups:
     """A second program for a model, built when the frames that it would have sped up pay for it."""
 
-    def __init__(self, graph: Graph, single: "Program") -> None:
-        self._graph, self._single = graph, single
-        self.frames = single.target.lanes
+    def __init__(self, schedule: Schedule, single: "Program") -> None:
+        graph, graphs = schedule.whole, schedule.phases or [schedule.whole]
+        self._single, self.frames = single, single.target.lanes * len(graphs)
+        nodes = sum(len(each.nodes) for each in graphs)
         cells = sum(graph.sizes) + sum(x.size for _, x in graph.reads())
-        small = len(graph.nodes) <= _MOST_NODES and cells <= _MOST_CELLS
+        small = nodes <= _MOST_NODES and cells <= _MOST_CELLS
         plain = len(graph.parts()) == 1 and PASSING not in graph.outputs
         self._wanted = small and plain and bool(graph.memories)
-        self._debt = _BUILD_CYCLES + _BUILD_CYCLES_A_NODE * len(graph.nodes)
+        self._debt = _BUILD_CYCLES + _BUILD_CYCLES_A_NODE * nodes
 
     def build(self) -> None:
         if self._wanted:
             with suppress(ModelError):  # too large when unrolled
-                self._single.add_groups(group_frames(self._graph, self.frames))
+                self._single.add_groups()
             self._wanted = False
 
     def consider(self, counts: Array) -> None:

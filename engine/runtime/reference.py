@@ -13,6 +13,7 @@ from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.graph.nodes import (
     Affine,
     Constant,
+    Gather,
     Graph,
     Host,
     Input,
@@ -20,8 +21,10 @@ from voxloom.engine.graph.nodes import (
     Map,
     Memory,
     Node,
+    Product,
     Reduce,
 )
+from voxloom.engine.graph.rings import Rings
 from voxloom.engine.runtime.backend import Job
 
 _BATCH = 16  # rows at a time, since every node's result is kept until the step ends
@@ -40,6 +43,13 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> Array:
                 if node.across > 1:
                     result = result.reshape(len(result), -1, node.across, node.shape[2])
                     result = result.swapaxes(2, 3)
+            case Product():
+                result = inputs[0] @ inputs[1].swapaxes(2, 3)
+            case Gather():
+                indices, rows = inputs
+                known = np.isin(indices, np.arange(rows.shape[1]))[..., None]
+                places = np.where(known, indices[..., None], 0).astype(np.int64)
+                result = np.where(known, np.take_along_axis(rows, places, 1), np.nan)
             case Map():
                 result = np.broadcast_to(formula.evaluate(node.formula, inputs), inputs[0].shape)
             case Reduce():
@@ -88,6 +98,10 @@ class Reference:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self.rings: dict[str, Rings] = {}
+
+    def prepare(self, streams: int) -> None:
+        pass
 
     def execute(self, job: Job) -> bool:
         state, _, _, slots, firsts, counts, done = job

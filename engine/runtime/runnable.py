@@ -5,9 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from voxloom.engine import cache
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.graph.nodes import SATURATIONS, Graph
-from voxloom.engine.passes import optimise
+from voxloom.engine.passes import Schedule, schedule
 from voxloom.engine.quantize.report import Quantization
 from voxloom.engine.runtime.backend import Backend
 from voxloom.engine.runtime.frame_groups import FrameGroups
@@ -65,18 +66,25 @@ class Runnable:
         return dict(self.quantization.input_scales) if self.quantization else {}
 
     @cached_property
+    def schedule(self) -> Schedule:
+        graph = self.graph
+        if cache.is_large(graph):
+            return cache.kept(("schedule", graph), lambda: schedule(graph))
+        return schedule(graph)
+
+    @property
     def optimised(self) -> Graph:
-        return optimise(self.graph)
+        return self.schedule.whole
 
     @cached_property
     def native(self) -> "Program":
         from voxloom.engine.codegen.program import Program  # LLVM is slow to import
 
-        return Program(self.optimised)
+        return Program(self.schedule)
 
     @cached_property
     def frame_groups(self) -> FrameGroups:
-        return FrameGroups(self.optimised, self.native)
+        return FrameGroups(self.schedule, self.native)
 
     def backend(self, name: str) -> Backend:
         if name == "native":

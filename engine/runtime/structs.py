@@ -4,6 +4,8 @@ A turn takes the audio that has come for some streams, and gives their rows of o
 in samples unless they say otherwise.
 """
 
+from typing import Any
+
 import numpy as np
 
 
@@ -16,7 +18,7 @@ class Struct:
         self.dtype = np.dtype([(name, np.int64) for name in self.names])
         self.size = self.dtype.itemsize
 
-    def words(self, **values: object) -> list[object]:
+    def words(self, **values: Any) -> list[Any]:
         """The values in this record's order."""
         return [values[name] for name in self.names]
 

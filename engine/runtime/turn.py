@@ -22,6 +22,7 @@ class Turn:
     def __init__(self, model: Runnable, slots: int, description: Mapping[str, int | Array]) -> None:
         from voxloom.engine.codegen.turn import entry  # LLVM is slow to import
 
+        model.native.prepare(slots)
         self._call, self._entry = model.native.call, entry()
         self._words = np.zeros(len(TURN.names), np.int64)
         self._cells, self._head = self._words.data, self._words.data[:_SHARE]  # quick to reach

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from voxloom.engine import Model, ModelError
+from voxloom.engine.cache import mapped
 from voxloom.engine.formats import vlm
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.build import manifest, validation, weights
@@ -106,7 +107,7 @@ def read(path: Path, settings: Mapping[str, object], data: bytes | None = None) 
     try:
         stored = validation.checked(bundle.pipeline, _Stored, "pipeline")
         table, saved = (dict(json.loads(text)) for text in (stored.table, stored.settings))
-        flat = [Model(each.graph, each.ranges, each.quantization) for each in bundle.models]
+        flat = [Model(mapped(each.graph), each.ranges, each.quantization) for each in bundle.models]
         models = {int(rate): [flat[i] for i in own] for rate, own in stored.networks.items()}
     except (ValueError, TypeError, IndexError, RecursionError) as error:
         raise ModelError(f"{path}: {error}") from None

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from voxloom.engine import Model as Network
-from voxloom.engine.storage import expanded
+from voxloom.engine.storage import expanded, file_digest
 from voxloom.stream.audio.commands import open_command
 from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
 from voxloom.stream.audio.reader import Channel as Channel
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.audio.spans import Span, open_span
-from voxloom.stream.build import weights
 from voxloom.stream.corpus.matrices import Matrix
 from voxloom.stream.errors import AudioError, ManifestError
 from voxloom.stream.pipeline import Pipeline
@@ -163,7 +162,7 @@ def identity(model: AnyModel) -> object:
         return [fingerprint(model.parts, rate).hex() for rate in model.rates]
     table = dict(model.table)
     if model.cmvn:
-        table["cmvn"] = weights.digest(model.cmvn)
+        table["cmvn"] = file_digest(model.cmvn)
     return [table, model.rate]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS
-from voxloom.engine.runtime.backend import State, offsets
+from voxloom.engine.runtime.backend import Backend, State, Turning, offsets
 from voxloom.engine.runtime.structs import MIRROR, REFLECT, STREAM, ZERO
 from voxloom.stream.audio.encodings import Encoding
 from voxloom.stream.audio.resample import Resampler
@@ -37,10 +37,10 @@ class Records:
     The history of a resampler, whose size depends on the stream's rate, lies in that resampler.
     """
 
-    def __init__(self, stage: Stage, slots: int) -> None:
+    def __init__(self, stage: Stage, slots: int, backend: Backend) -> None:
         self._stage, framing = stage, stage.framing
         size = STREAM.size + 4 * max(framing.size, framing.least)
-        self.state = State(stage.model.graph, slots, size)
+        self.state = State(stage.model.graph, backend.rings, slots, size)
         own = self.state.records[:, self.state.size :]
         self.streams = own[:, : STREAM.size].view(STREAM.dtype)[:, 0]
         self.history = own[:, STREAM.size : size].view(np.float32)
@@ -101,7 +101,7 @@ class Records:
         counts = (x[slot] for name, x in self.state.memories.items() if SATURATIONS in name)
         return sum(int(np.nansum(x, dtype=float)) for x in counts)
 
-    def arrays(self, rate: int) -> dict[str, Array]:
+    def arrays(self, rate: int) -> dict[str, Array | Turning]:
         """Views with a row for each slot, by their names in a snapshot of a stream at this rate."""
         arrays = {"given": self.streams["given"], "rows": self.streams["rows"]}
         arrays |= {"framer.recent": self.history, "framer.seen": self.streams["seen"]}

@@ -1,5 +1,6 @@
 """Running the streams of one native rate: the turn, then the decoder, and their snapshots."""
 
+import math
 from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.backend import Turning
 from voxloom.engine.runtime.structs import ENDED, FAILED
 from voxloom.engine.runtime.turn import Made, Turn
 from voxloom.stream.audio.encodings import ENCODINGS
@@ -29,8 +31,7 @@ _LONGEST = 1 << 43  # samples: 5 years at 48 kHz, and no overflow when multiplie
 class Runner:
     def __init__(self, stage: Stage, sources: Sources, threads: int, backend: str) -> None:
         self.stage, self._sources, slots = stage, sources, len(sources.rates)
-        self.records = records = Records(stage, slots)
-        stage.model.backend(backend)  # refuses an unknown one
+        self.records = records = Records(stage, slots, stage.model.backend(backend))
         self.decoding = decoding = Decoding(stage, slots, threads, backend)
         self._errors: dict[int, str] = {}
         shared = {"natives": sources.natives, "taken": sources.taken, "stops": sources.stops}
@@ -152,7 +153,8 @@ class Runner:
             raise snapshots.refusal("it was taken with other weights, settings or precision")
         if len(saved.partial) >= width:
             raise snapshots.refusal("it is damaged")
-        rows = {name: x[slot : slot + 1] for name, x in self.records.arrays(saved.rate).items()}
+        held = self.records.arrays(saved.rate)
+        rows = {name: np.empty((1, *x.shape[1:]), x.dtype) for name, x in held.items()}
         rows |= self.decoding.arrays(slot) | {"taken": taken}
         if {k: len(x) for k, x in saved.arrays.items()} != {k: x.nbytes for k, x in rows.items()}:
             raise snapshots.refusal("its state is laid out by another version of Voxloom")
@@ -164,13 +166,15 @@ class Runner:
                 raise snapshots.refusal("its clocks are out of range")
         if rows["given"] > taken:
             raise snapshots.refusal("its clocks disagree")
+        for name, array in held.items():
+            array[slot] = rows[name][0]
         self.records.streams["partial"][slot] = int.from_bytes(saved.partial, "little")
         return int(taken[0]) * width + len(saved.partial)
 
 
-def _rows(array: Array, slots: Array) -> list[Any]:
+def _rows(array: Array | Turning, slots: Array) -> list[Any]:
     """Each slot's row as bytes, or as a view if it is too large to copy for nothing."""
-    if array[:1].nbytes < _LARGE:
+    if math.prod(array.shape[1:]) * array.dtype.itemsize < _LARGE:
         return _row_bytes(array[slots])
     return [array[slot].reshape(-1).view(np.uint8).data for slot in slots.tolist()]
 

@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import data
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
 from voxloom.engine import Engine, Model, load
+from voxloom.engine.codegen.ways import Way
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.passes.grouping import PASSING, group_frames
@@ -21,7 +22,7 @@ def stepped(model, inputs):
 
 def grouping(model, slots=1):
     model.frame_groups.build()
-    assert model.native.groups or not model.graph.memories
+    assert Way.GROUPS in model.native.ways or not model.graph.memories
     return Engine(model, slots)
 
 
@@ -43,7 +44,7 @@ def test_random_graphs(seed):
 def test_the_grouped_graph_means_the_same_to_the_reference(seed):
     model = Model(random_graph(seed))
     inputs = random_inputs(model, 12)
-    grouped = Engine(Model(group_frames(model.optimised, 4)), backend="reference")
+    grouped = Engine(Model(group_frames([model.optimised], 4)), backend="reference")
     made = grouped.run({name: x.reshape(3, 4, -1) for name, x in inputs.items()})
     del made[PASSING]
     made = {name: y.reshape(12, *y.shape[2:]) for name, y in made.items()}
@@ -73,7 +74,7 @@ def leaky():
 
 
 def test_only_the_recurrence_runs_frame_by_frame():
-    nodes = group_frames(leaky().optimised, 8).nodes
+    nodes = group_frames([leaky().optimised], 8).nodes
     assert [node.across for node in nodes if isinstance(node, Affine)] == [8, *[1] * 8, 8]
 
 
@@ -101,9 +102,9 @@ def test_groups_are_built_only_when_they_will_pay():
     model = leaky()
     model.frame_groups.consider(np.array([1000]))
     model.frame_groups.consider(np.array([10**9] * 100))  # they fill the lanes
-    assert not model.native.groups
+    assert Way.GROUPS not in model.native.ways
     model.frame_groups.consider(np.array([2**30, 0]))
-    assert model.native.groups
+    assert Way.GROUPS in model.native.ways
 
 
 def test_frames_of_a_model_with_no_memory_share_a_batch_but_fail_in_order():

@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 
 from support.graphs import random_graph
-from voxloom.engine.codegen.planner import plan
+from voxloom.engine.codegen import planner
+from voxloom.engine.codegen.records import Records
 from voxloom.engine.graph.builder import Builder, constant_values
 from voxloom.engine.graph.cells import sources
 from voxloom.engine.graph.nodes import Map
 from voxloom.engine.passes import optimise
+
+
+def plan(graph, alignment=1):
+    return planner.plan(Records(graph, {}, 1), alignment)
 
 
 def readers_of(graph):
@@ -26,11 +31,16 @@ def test_live_buffers_never_overlap(seed):
     graph = random_graph(seed, operations=40)
     graph = optimise(graph) if seed % 2 else graph
     alignment = 64 if seed % 4 < 2 else 1
-    made, readers = plan(graph, alignment), readers_of(graph)
+    records = Records(graph, {}, 1)
+    made, readers = plan(graph, alignment), readers_of(records.graph)
     assert readers.keys() <= made.buffers.keys()
     for number, buffer in made.buffers.items():
         assert buffer.offset % alignment == 0
-        assert graph.nodes[number].size * 4 <= buffer.size <= made.size - buffer.offset
+        assert (
+            records.loaded.get(number, graph.nodes[number]).size * 4
+            <= buffer.size
+            <= made.size - buffer.offset
+        )
     for (early, a), (late, b) in itertools.combinations(made.buffers.items(), 2):
         overlap = a.offset < b.offset + b.size and b.offset < a.offset + a.size
         if overlap and max(readers.get(early, [early])) >= late:

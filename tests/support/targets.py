@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from voxloom.engine.codegen import driver, ir, jit, ways
 from voxloom.engine.codegen.target import Target, host
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -10,6 +11,14 @@ AVX2 = Target(_X86, "haswell", "+avx,+avx2,+fma")
 AVX512 = Target(_X86, "skylake-avx512", f"{AVX2.features},+avx512f")
 VNNI = Target(_X86, "icelake-server", f"{AVX512.features},+avx512bw,+avx512vnni")
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+
+
+def assembly(model, target):
+    """The model's code for one stream, a few and many."""
+    lowered = [ways.lowered(model.schedule, target, way, 4) for way in list(ways.Way)[:3]]
+    kernels = dict.fromkeys(kernel for each in lowered for kernel in each.kernels)
+    functions = [*driver.functions(target, True), *ways.functions(kernels, target)]
+    return jit.assembly(ir.module(functions), target)
 
 
 def runnable(*targets):

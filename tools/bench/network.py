@@ -110,4 +110,4 @@ def run(title: str, network: Network, seconds: float) -> Figure:
 
 
 def operations(model: Model) -> int:
-    return 0 if model.quantization else sum(node.operations for node in model.optimised.nodes)
+    return 0 if model.quantization else model.schedule.operations

@@ -8,8 +8,10 @@ import click
 
 from voxloom.engine import Model
 from voxloom.engine.codegen.planner import plan
+from voxloom.engine.codegen.records import Records
 from voxloom.engine.graph import timekeeping
-from voxloom.engine.graph.nodes import SATURATIONS, Affine, Graph, Host
+from voxloom.engine.graph.nodes import SATURATIONS, Affine, Host
+from voxloom.engine.passes import Schedule
 from voxloom.stream import Pipeline
 from voxloom.tools.common import printable
 from voxloom.tools.options.networks import load_options, networks_of, open_model
@@ -67,7 +69,7 @@ def command(
         if profile:
             _show_profile(model, streams)
         if memory:
-            _show_plan(model.optimised)
+            _show_plan(model.schedule)
     if graph:
         drawn = source.stage_at(source.rates[-1]).model if isinstance(source, Pipeline) else source
         graphs.draw(drawn.optimised, graph)
@@ -104,7 +106,7 @@ def _describe(model: Model) -> None:
     count, size = sum(w.size for w in weights), sum(w.nbytes for w in weights)
     state = sum(graph.memories[name].initial.nbytes for name in model.states)
     _facts(("precision", model.precision), ("weights", f"{count:,} in {size:,} bytes"))
-    _facts(("a frame", f"{sum(node.operations for node in graph.nodes):,} operations"))
+    _facts(("a frame", f"{model.schedule.operations:,} operations"))
     _facts(("a stream", f"{state:,} bytes of state"))
     if model.lookahead or model.stride > 1:
         _facts(("look-ahead", f"{model.lookahead} frames"), ("stride", model.stride))
@@ -158,8 +160,9 @@ def _show_profile(model: Model, streams: int) -> None:
     print_table(rows, ">>>><")
 
 
-def _show_plan(graph: Graph) -> None:
-    made = plan(graph)
+def _show_plan(schedule: Schedule) -> None:
+    graph = schedule.whole
+    made = plan(Records(graph, schedule.rings, 1))
     rows: list[tuple[object, ...]] = [("node", "offset", "bytes", "until", "what")]
     for number, buffer in made.buffers.items():
         node = graph.nodes[number]

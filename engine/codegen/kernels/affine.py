@@ -16,16 +16,22 @@ from voxloom.engine.codegen.arena import LINE
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import arithmetic, lone
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, places, starts
 from voxloom.engine.codegen.maths import activated
 from voxloom.engine.graph.cells import ZERO, Array
 from voxloom.engine.graph.formula import Formula
 from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
-_TILE = (POINTER, I64, POINTER, POINTER, I64)  # taps, their length, weights, bias, destination
+_TILE = 40  # bytes: the offsets of its taps, weights, bias and destination, and the taps' length
 _AHEAD = 4096  # bytes of weights to fetch early: enough for them to come from main memory
 _MOST_LINES = 6  # rows of all streams in a tile, each of which needs a pointer
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
+
+
+def _tile(tile: Value, tables: Value) -> list[Value]:
+    *offsets, destination, length = tile.fields(*[I64] * 5)
+    bases = tables.fields(POINTER, POINTER, POINTER)
+    return [*map(Value.at, bases, offsets), destination, length]
 
 
 def many_streams(
@@ -36,8 +42,17 @@ def many_streams(
     width = f.target.width
     across = [kind.input.times(width)] * (lanes // width)
     tiles, tiles_length = arguments.fields(POINTER, I64)
-    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
-        taps, length, weights, biases, destination = tile.fields(*_TILE)
+    panel_size, spare = arguments.at(40).fields(I64, I64)
+    widened = Variable(scratch)
+    with f.records(tiles, tiles_length, _TILE) as tile:
+        taps, weights, biases, destination, length = _tile(tile, arguments.at(16))
+        if kind.weight_size < 4:  # Widening each weight as it is broadcast would be slower.
+            with f.when(weights.differs(widened.value)):
+                with f.loop(0, panel_size, 2 * width) as i:
+                    weights.at(i + _AHEAD).prefetch()
+                    scratch.at(spare + 2 * i).store(kind.weights(weights.at(i), width))
+                widened.value = weights
+            weights = scratch.at(spare)
 
         def constant(i: int) -> Value:
             return biases.at(4 * i).load(F32).splat(width)
@@ -46,7 +61,8 @@ def many_streams(
         with f.records(taps, length, 8) as tap:
             source, column = tap.fields(I32, I32)
             xs = scratch.at(source).fields(*across)
-            weights.at(column).at(_AHEAD).prefetch()
+            if kind.weight_size == 4:
+                weights.at(column).at(_AHEAD).prefetch()
             for o, row in enumerate(sums):
                 w = weights.at(column).at(4 * o).load(kind.input).splat(width)
                 for total, x in zip(row, xs, strict=True):
@@ -76,13 +92,14 @@ def few_streams(
     scratch, arguments, batch = f.parameters
     width = min(outputs, f.target.width)
     firsts = range(0, outputs, width)
-    tiles, tiles_length, row_size, stride = arguments.fields(POINTER, I64, I64, I64)
+    tiles, tiles_length = arguments.fields(POINTER, I64)
+    row_size, stride = arguments.at(40).fields(I64, I64)
     count = batch.at(field.COUNT).load(I64)
     pitch, passes = outputs * kind.weight_size, (count + (most - 1)) // most
     coming, pace = Variable(scratch), (passes > 1).select(count.like(pitch) // passes, 0)
 
     def through(tile: Value, first: Value, streams: int) -> None:
-        taps, length, weights, biases, destination = tile.fields(*_TILE)
+        taps, weights, biases, destination, length = _tile(tile, arguments.at(16))
         own = [scratch.at((first + s).min(count - 1) * stride) for s in range(streams)]
         lines = [(memory, r) for r in range(rows) for memory in own]
 
@@ -109,8 +126,8 @@ def few_streams(
                 memory.at(destination + row_size * r + 4 * o).store(activated(y, activation))
 
     sizes = sorted({1, (most + 1) // 2, most})
-    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
-        _, length, weights, _, _ = tile.fields(*_TILE)
+    with f.records(tiles, tiles_length, _TILE) as tile:
+        _, weights, _, _, length = _tile(tile, arguments.at(16))
         coming.value = weights.at(length // (4 * rows) * pitch)
         with f.loop(0, count, most) as first:
             left = (count - first).min(most)
@@ -128,7 +145,7 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
     target, lanes, x = layout.target, layout.lanes * node.across, node.inputs[0][:, :: node.across]
     (groups, rows, _), outputs = x.shape, node.shape[2]
     vectors = lanes // target.width
-    kind = arithmetic.of(node, broadcast=True)
+    kind = arithmetic.of(node)
     most = (target.registers - 2) // vectors - 1  # the input and a weight need registers too
     height = -(-outputs // -(-outputs // most))
 
@@ -136,19 +153,23 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
     columns = np.broadcast_to(np.arange(x.shape[2]) * height * 4, x.shape)
     taps = layout.table(np.stack([layout.address(x[real]), columns[real]], axis=1), np.int32)
     lengths = real.sum(axis=2).reshape(groups, 1, rows) * 8
-    firsts = taps.ctypes.data + lengths.cumsum().reshape(lengths.shape) - lengths
-    tiles, *held = _tiles(layout, number, node, kind, height, np.arange(rows), firsts, lengths)
+    firsts = lengths.cumsum().reshape(lengths.shape) - lengths
+    tiles, weights, bias = _tiles(
+        layout, number, node, kind, height, np.arange(rows), firsts, lengths
+    )
+    panel = weights[0, 0].nbytes
+    spare = layout.spare(2 * panel + LINE) if kind.weight_size < 4 else 0
     kernel = Kernel(many_streams, (kind, lanes, height, node.activation))
-    return Call(kernel, (tiles, tiles.nbytes, taps, *held))
+    return Call(kernel, (tiles, tiles.nbytes, taps, weights, bias, panel, spare))
 
 
 def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
     _, rows, outputs = node.shape
     vector, registers = layout.target.width, layout.target.registers
-    height, width = _best_tile(rows, outputs, vector, registers)
+    height, width = best_tile(rows, outputs, vector, registers)
     if registers < 32 and lone.suits(layout, node):  # then only several streams come here,
         width = 3 * vector  # and four of them just fill the registers
-    kind, first_rows = arithmetic.of(node, broadcast=False), starts(rows, height)
+    kind, first_rows = arithmetic.of(node), starts(rows, height)
     tiled = layout.address(node.inputs[0])[:, first_rows[:, None] + np.arange(height)]
     taps = layout.table(tiled.swapaxes(2, 3), np.int32)
     tiles, *held = _tiles(
@@ -158,7 +179,7 @@ def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
         kind,
         width,
         first_rows,
-        addresses(taps, 2)[:, None],
+        places(taps, 2)[:, None],
         taps[0, 0].nbytes,
     )
     # The weights take as many registers as a line of sums does, and the input takes one.
@@ -166,10 +187,10 @@ def _lower_few(layout: Layout, number: int, node: Affine) -> Call:
     most = max(min(lines // height, layout.streams), 1)
     far = height == rows and layout.streams > most and layout.overflows_cache
     kernel = Kernel(few_streams, (kind, height, width, most, far, node.activation))
-    return Call(kernel, (tiles, tiles.nbytes, outputs * 4, layout.stride, taps, *held), True)
+    return Call(kernel, (tiles, tiles.nbytes, taps, *held, outputs * 4, layout.stride), True)
 
 
-def _best_tile(rows: int, outputs: int, width: int, registers: int) -> tuple[int, int]:
+def best_tile(rows: int, outputs: int, width: int, registers: int) -> tuple[int, int]:
     """The rows and outputs of the few-stream tile that takes the fewest issue slots a tap."""
 
     def cost(tile: tuple[int, int]) -> tuple[int, int]:
@@ -206,23 +227,18 @@ def _tiles(
     groups, rows, outputs = node.shape
     first_outputs = starts(outputs, width)
     panels = first_outputs[:, None] + np.arange(width)
-    key = node.weights_id, width
-    if key not in layout.weights:
+
+    def in_panels() -> Array:
         by_tap = node.weights.reshape(groups, outputs, node.inputs[0].shape[2], -1)
-        layout.weights[key] = layout.table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
-    weights = layout.weights[key]
+        return layout.table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
+
+    weights = layout.weights.in_order(node, width, in_panels)
     constants = [node.bias, node.scales] if isinstance(node, IntegerAffine) else [node.bias]
     bias = layout.table(np.stack([values[:, panels] for values in constants], axis=2), np.float32)
 
     group, output, row = np.ix_(np.arange(groups), first_outputs, first_rows)
-    places = (group * rows // node.across + row) * outputs + output
-    destinations = layout.start(number) + places * 4 * layout.lanes * node.across
-    fields = (
-        taps,
-        lengths,
-        addresses(weights, 2)[..., None],
-        addresses(bias, 2)[..., None],
-        destinations,
-    )
-    tiles = np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(_TILE))
-    return layout.table(layout.to_and_fro(key, tiles), np.int64), weights, bias
+    firsts = (group * rows // node.across + row) * outputs + output
+    destinations = layout.start(number) + firsts * 4 * layout.lanes * node.across
+    fields = taps, places(weights, 2)[..., None], places(bias, 2)[..., None], destinations, lengths
+    tiles = np.stack(np.broadcast_arrays(*fields), axis=-1).reshape(-1, len(fields))
+    return layout.table(layout.to_and_fro((node.weights_id, width), tiles), np.int64), weights, bias

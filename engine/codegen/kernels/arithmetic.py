@@ -63,9 +63,7 @@ _PMADDWD = {
 }
 
 
-def of(node: Affine, broadcast: bool) -> Arithmetic:
-    """Weights that are broadcast to many streams are widened beforehand, not in the loop."""
+def of(node: Affine) -> Arithmetic:
     if not isinstance(node, IntegerAffine):
         return Arithmetic()
-    narrow = node.weights.itemsize == 1 and not broadcast
-    return Pairs(I32, "int8", 2) if narrow else Pairs(I32, "int16", 4)
+    return Pairs(I32, node.weights.dtype.name, 2 * node.weights.itemsize)

@@ -10,13 +10,13 @@ import numpy as np
 
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels import packing
-from voxloom.engine.codegen.layout import Call, Kernel, Layout, addresses, starts
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, places, starts
 from voxloom.engine.codegen.maths import activated
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.formula import Formula
 from voxloom.engine.graph.nodes import Affine, Node
 
-_TILE = (POINTER, POINTER, POINTER, I64)  # weights, where their patches are, bias, destination
+_TILE = 32  # bytes: the offsets of its weights, their list of patches, its bias and destination
 _AHEAD = 8  # rows to fetch early
 
 
@@ -47,8 +47,11 @@ def one_stream(
     for i in range(_AHEAD * far):  # rows past the last are the next tile's
         listed.at(length.value + (8 * i + 4)).store((tap_count + i).convert("trunc", I32))
 
-    with f.records(tiles, tiles_length, 8 * len(_TILE)) as tile:
-        weights, places, biases, destination = tile.fields(*_TILE)
+    with f.records(tiles, tiles_length, _TILE) as tile:
+        *offsets, destination = tile.fields(*[I64] * 4)
+        weights, patched_at, biases = map(
+            Value.at, arguments.at(48).fields(*[POINTER] * 3), offsets
+        )
         sums = [Variable(bias) for bias in biases.fields(*[vector] * vectors)]
         with f.records(listed, length.value, 8) as entry:
             x, tap = entry.load(F32).splat(vector.lanes), tap_of(entry)
@@ -56,7 +59,7 @@ def one_stream(
             if far:
                 weights.at(tap_of(entry.at(8 * _AHEAD)) * pitch).prefetch()
             if packed:
-                place = places.at(tap * 4).load(I32)
+                place = patched_at.at(tap * 4).load(I32)
                 for patched in f.either(place.differs(0)):
                     patch = patches.at(place).load(I32.times(vector.lanes)) if patched else None
                     _add(sums, x, packing.unpack(row, vectors, vector.lanes, patch))
@@ -87,19 +90,19 @@ def lower(layout: Layout, number: int, node: Affine) -> Call:
     firsts = starts(needed, vectors) * width
     outputs = np.minimum(firsts[:, None] + np.arange(vectors * width), node.size - 1)
 
-    key = node.weights_id, "lone"
-    if key not in layout.weights:
+    def in_rows() -> tuple[Array, Array, Array]:
         rows = node.weights[0, outputs].swapaxes(1, 2).reshape(len(firsts), count, vectors, width)
-        layout.weights[key] = _stored(layout, np.ascontiguousarray(rows, np.float32))
-    weights, places, patches = layout.weights[key]
+        return _stored(layout, np.ascontiguousarray(rows, np.float32))
+
+    weights, odd, patches = layout.weights.in_order(node, "lone", in_rows)
     bias = layout.table(node.bias[0, outputs], np.float32)
-    fields = *(addresses(x, 1) for x in (weights, places, bias)), layout.start(number) + 4 * firsts
-    tiles = layout.table(layout.to_and_fro(key, np.stack(fields, axis=1)), np.int64)
+    fields = *(places(x, 1) for x in (weights, odd, bias)), layout.start(number) + 4 * firsts
+    tiles = layout.table(layout.to_and_fro(node.weights_id, np.stack(fields, axis=1)), np.int64)
     taps = layout.table(layout.address(node.inputs[0].ravel()), np.int32)
     packed = weights.shape[2] < vectors
     kernel = Kernel(one_stream, (vectors, layout.overflows_cache, packed, node.activation))
     arguments = tiles, tiles.nbytes, taps, count, layout.spare(8 * (count + _AHEAD)), patches
-    return Call(kernel, (*arguments, weights, places, bias))
+    return Call(kernel, (*arguments, weights, odd, bias))
 
 
 def _stored(layout: Layout, rows: Array) -> tuple[Array, Array, Array]:
@@ -108,8 +111,8 @@ def _stored(layout: Layout, rows: Array) -> tuple[Array, Array, Array]:
         fewer, patches = packing.pack(rows)
         odd = patches.any(axis=2)
         if odd.mean() < 0.5:
-            places = odd * odd.cumsum().reshape(odd.shape) * patches[0, 0].nbytes
+            offsets = odd * odd.cumsum().reshape(odd.shape) * patches[0, 0].nbytes
             listed = layout.table(np.concatenate([patches[0, :1], patches[odd]]), np.uint32)
-            return layout.table(fewer, np.float32), layout.table(places, np.int32), listed
+            return layout.table(fewer, np.float32), layout.table(offsets, np.int32), listed
     none = np.zeros(len(rows), np.int32)
     return layout.table(rows, np.float32), none, none

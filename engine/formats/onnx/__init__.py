@@ -30,5 +30,5 @@ def build(path: Path, source: ParsedModel, options: Options) -> Graph:
         return streaming.build(source, inputs, options)
     graph = stepwise.build(source, inputs, options)
     for doubt in streaming.doubts(source, inputs, list(graph.outputs)):
-        warnings.warn(f"{path}: {doubt}", stacklevel=4)
+        warnings.warn(f"{path}: {doubt}", stacklevel=6)
     return graph

@@ -23,7 +23,7 @@ from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import atomic_write
 
 MAGIC = b"VOXLOOM\0"
-VERSION = 1
+VERSION = 2  # written only where it is needed, so that earlier releases read the rest
 MAX_HEADER = 1 << 27  # bytes
 
 _START = struct.Struct("<8sII")
@@ -53,7 +53,9 @@ def encode(bundle: Bundle) -> bytes:
     models = [records.to_record(model, arrays) for model in bundle.models]
     files = {name: arrays.put(np.frombuffer(data, np.uint8)) for name, data in bundle.files.items()}
     header = msgspec.json.encode(_Header(bundle.pipeline, models, files, bundle.main))
-    body = b"".join([_START.pack(MAGIC, VERSION, len(header)), header, *arrays.chunks])
+    newer = (isinstance(n, records.Product | records.Gather) for x in models for n in x.nodes)
+    version = VERSION if any(newer) else 1
+    body = b"".join([_START.pack(MAGIC, version, len(header)), header, *arrays.chunks])
     return body + hashlib.sha256(body).digest()
 
 
@@ -64,8 +66,8 @@ def decode(data: bytes) -> Bundle:
     if len(body) < _START.size:
         raise ModelError("it is cut short")
     _, version, length = _START.unpack_from(body)
-    if version != VERSION:
-        raise ModelError(f"its format is version {version}, and this Voxloom reads {VERSION}")
+    if not 1 <= version <= VERSION:
+        raise ModelError(f"its format is version {version}, and this Voxloom reads 1 and 2")
     if hashlib.sha256(body).digest() != data[-_CHECKSUM:]:
         raise ModelError("it is damaged or cut short: its checksum does not match")
     if length > MAX_HEADER:

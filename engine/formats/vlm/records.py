@@ -53,6 +53,14 @@ class Reduce(_Node, kw_only=True):
     op: str
 
 
+class Product(_Node, kw_only=True):
+    """Since version 2, as `Gather` is."""
+
+
+class Gather(_Node, kw_only=True):
+    pass
+
+
 class Custom(_Node, kw_only=True):
     kind: str
     name: str
@@ -63,7 +71,7 @@ class Custom(_Node, kw_only=True):
     width: Size
 
 
-Record = Constant | Input | Memory | Affine | Map | Reduce | Custom
+Record = Constant | Input | Memory | Affine | Map | Reduce | Product | Gather | Custom
 
 
 class ModelRecord(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -130,6 +138,10 @@ def _record(node: nodes.Node, arrays: ArrayWriter) -> Record:
             return Map(**common, formula=_terms(node.formula))
         case nodes.Reduce():
             return Reduce(**common, op=node.op)
+        case nodes.Product():
+            return Product(**common)
+        case nodes.Gather():
+            return Gather(**common)
         case nodes.Host(function=CustomLayer() as layer):
             return Custom(
                 **common,
@@ -165,6 +177,10 @@ def _node(record: Record, arrays: ArrayReader) -> nodes.Node:
             return nodes.Map(**common, formula=_formula(record.formula))
         case Reduce():
             return nodes.Reduce(**common, op=record.op)
+        case Product():
+            return nodes.Product(**common)
+        case Gather():
+            return nodes.Gather(**common)
         case Custom():
             layer = CustomLayer(
                 type=record.kind,

@@ -6,7 +6,7 @@ import pytest
 from support import targets
 from support.graphs import assert_close, assert_same_bits
 from voxloom.engine import Engine, Model
-from voxloom.engine.codegen import layout, program
+from voxloom.engine.codegen import layout, program, ways
 from voxloom.engine.codegen.kernels import lone
 from voxloom.engine.graph.builder import Builder
 
@@ -29,8 +29,8 @@ def dense(weights, bias=None):
 
 
 def is_packed(model, target):
-    (step, *_) = program.Lowered(model.optimised, target).steps
-    (kernel,) = (call.code for call in step if call.code.write is lone.one_stream)
+    kernels = ways.lowered(model.schedule, target, ways.Way.ONE).kernels
+    (kernel,) = (kernel for kernel in kernels if kernel.write is lone.one_stream)
     return kernel.options[2]
 
 

@@ -3,18 +3,16 @@
 import pytest
 
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs
-from support.targets import AVX2, AVX512, NEON, SSE2, runnable
+from support.targets import AVX2, AVX512, NEON, SSE2, assembly, runnable
 from voxloom.engine import Engine, Model
-from voxloom.engine.codegen import jit, program
-from voxloom.engine.passes import optimise
+from voxloom.engine.codegen import program
 
 TARGETS = {"mulps": SSE2, "ymm": AVX2, "zmm": AVX512, "fmla\tv": NEON}
 
 
 @pytest.mark.parametrize("sign", TARGETS)
 def test_code_uses_the_vector_unit_and_calls_no_library(sign):
-    source = program.Lowered(optimise(random_graph(5)), TARGETS[sign])
-    text = jit.assembly(source.text, TARGETS[sign])
+    text = assembly(Model(random_graph(5)), TARGETS[sign])
     assert sign in text
     assert not any(name in text for name in ("malloc", "fmaf", "floorf", "expf"))
 

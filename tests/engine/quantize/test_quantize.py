@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from support.graphs import assert_same_bits, random_inputs, small_lstm
-from support.targets import AVX2, NEON, SSE2, VNNI, runnable
+from support.targets import AVX2, NEON, SSE2, VNNI, assembly, runnable
 from voxloom.engine import Engine, Model, ModelError
-from voxloom.engine.codegen import jit, program
+from voxloom.engine.codegen import program
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.checks import check
 from voxloom.engine.graph.nodes import IntegerAffine
@@ -76,7 +76,7 @@ TARGETS = {"pmaddwd": SSE2, "vpmaddwd": AVX2, "vpdpwssd": VNNI, "smlal": NEON}
 @pytest.mark.parametrize("instruction", TARGETS)
 def test_each_cpu_gets_its_integer_instructions(instruction):
     model, target = LSTM.quantize("int8", DATA), TARGETS[instruction]
-    assert instruction in jit.assembly(program.Lowered(model.optimised, target).text, target)
+    assert instruction in assembly(model, target)
 
 
 @pytest.mark.parametrize("target", runnable(*TARGETS.values()), ids=lambda target: target.cpu)

@@ -13,6 +13,7 @@ from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import ZERO, Array
 from voxloom.engine.layers.activations import relu, sigmoid, tanh
+from voxloom.engine.layers.linear import matmul
 from voxloom.engine.layers.norms import log_softmax, softmax
 
 COMPOSITE = "CompositeComponent"
@@ -289,9 +290,9 @@ def _attention(record: Record) -> Layer:
     def apply(x: Tensor) -> Tensor:
         b = x.builder
         key, value, query, bias = _pieces(x.reshape(len(offsets), heads, -1), sizes)
-        match = b.reduce("add", key * query[left]).transpose()
+        match = matmul(b, query[left, :, None], key.transpose(1, 2, 0))[:, 0]
         shares = softmax(match * scale + bias[left])
-        mixed = b.reduce("add", value * shares.transpose()[..., None], 0)
+        mixed = matmul(b, shares[:, None], value.transpose(1, 0, 2))[:, 0]
         return b.concat([mixed, shares], axis=1) if shown else mixed
 
     optional = [n for n in offsets if not -left_needed * stride <= n <= right_needed * stride]

@@ -12,7 +12,6 @@ from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.layers.convolution import pad
-from voxloom.engine.layers.linear import matmul
 
 
 def _check_size(x: Value, shape: Any) -> None:
@@ -221,16 +220,15 @@ def _space_to_depth(call: Call) -> Value:
     return x.transpose(*order).reshape(n, -1, height // block, width // block)
 
 
-def _one_hot(indices: Tensor, depth: int) -> Tensor:
-    limits.check_size((*indices.shape, depth))
-    b = indices.builder
-    wrapped = b.where(indices < 0, indices + depth, indices)
-    return b.map("equal", wrapped[..., None], np.arange(depth))
+def _wrapped(indices: Tensor, length: int) -> Tensor:
+    return indices.builder.where(indices < 0, indices + length, indices)
 
 
 @lowers("OneHot")
 def _encode(call: Call) -> Value:
-    hot = _one_hot(call.tensor(), int(call.constant(1).item()))
+    indices, depth = call.tensor(), int(call.constant(1).item())
+    limits.check_size((*indices.shape, depth))
+    hot = call.b.map("equal", _wrapped(indices, depth)[..., None], np.arange(depth))
     values = call.tensor(2)
     return call.b.where(hot, values[1], values[0]).move(np.moveaxis, -1, call.attribute("axis", -1))
 
@@ -242,12 +240,9 @@ def _gather(call: Call) -> Value:
     _check_size(x, shape)
     if not isinstance(indices, Tensor):
         return move(x, np.take, indices, axis)
-    hot = _one_hot(indices.reshape(-1), x.shape[axis])
-    # An index out of range gives 0 / 0, which fails its stream.
-    hot = hot / call.b.reduce("add", hot, keepdims=True)
-    return matmul(call.b, hot, x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)).reshape(
-        *shape
-    )
+    rows = call.tensor().move(np.moveaxis, axis, 0)
+    picked = call.b.gather(rows, _wrapped(indices, x.shape[axis]).reshape(-1))
+    return picked.move(np.moveaxis, 0, axis).reshape(*shape)
 
 
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
@@ -260,7 +255,13 @@ def _along(indices: Array, axis: int) -> tuple[Array, ...]:
 @lowers("GatherElements")
 def _gather_elements(call: Call) -> Value:
     _check_size(call[0], (*call[1].shape, *call[0].shape[call[1].ndim :]))
-    return call[0][_along(call.constant(1), call.axis(0))]
+    x, indices, axis = call[0], call[1], call.axis(0)
+    if not isinstance(indices, Tensor):
+        return x[_along(indices, axis)]
+    firsts = np.ravel_multi_index(_along(np.zeros(indices.shape, int), axis), x.shape)
+    along, step = _wrapped(indices, x.shape[axis]), math.prod(x.shape[axis + 1 :])
+    inside = (along >= 0) * (along < x.shape[axis])
+    return call.b.gather(call.tensor().reshape(-1), call.b.where(inside, along * step + firsts, -1))
 
 
 @lowers("GatherND")

@@ -1,0 +1,141 @@
+"""A large model is prepared once, and its weights are mapped from the cache."""
+
+import mmap
+import os
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+from support.graphs import assert_same_bits, random_inputs, small_lstm
+from voxloom.engine import Engine, cache, load
+from voxloom.engine.codegen import ways
+from voxloom.engine.codegen.ways import Way
+from voxloom.engine.formats import vlm
+from voxloom.engine.graph.nodes import Affine
+from voxloom.engine.runtime import runnable
+from voxloom.engine.storage import home
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    (home() / "code").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "home" / "code").symlink_to(home() / "code")
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(cache, "LARGE", 1000)
+    return tmp_path / "home" / "mapped"
+
+
+@pytest.fixture
+def path(tmp_path):
+    small_lstm().save(tmp_path / "model.vlm")
+    return tmp_path / "model.vlm"
+
+
+def result(model):
+    engine = Engine(model, 40)
+    inputs = random_inputs(model, 40)["x"]
+    return {n: engine.step({"x": inputs[:n]}, range(n))["y"] for n in (1, 3, 40)}
+
+
+def is_mapped(array):
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def entries(folder):
+    return sorted(path for path in folder.iterdir() if not path.suffix)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return result(small_lstm())
+
+
+def test_a_second_start_prepares_nothing(expected, folder, path, monkeypatch):
+    assert_same_bits(result(load(path)), expected)
+    for module, name in (vlm, "read"), (runnable, "schedule"), (ways, "lower"):
+        monkeypatch.setattr(module, name, None)
+    assert_same_bits(result(model := load(path)), expected)
+    assert all(is_mapped(n.weights) for n in model.graph.nodes if isinstance(n, Affine))
+    assert all(is_mapped(x) for _, _, x in model.native.ways[Way.MANY].weights)
+
+
+def test_ways_are_made_only_for_as_many_streams_as_there_are():
+    Engine(model := small_lstm())
+    assert list(model.native.ways) == [Way.ONE]
+    Engine(model, 100)
+    assert list(model.native.ways) == [Way.ONE, Way.FEW, Way.MANY]
+
+
+def test_int8_weights_stay_8_bits_wide():
+    model = small_lstm()
+    Engine(model := model.quantize("int8", [random_inputs(model, 20)]), 100)
+    stored = [x for each in model.native.ways.values() for *_, x in each.weights]
+    assert {x.dtype.name for x in stored} == {"int8"}
+
+
+def test_a_changed_file_is_read_anew(folder, path):
+    result(load(path))
+    (other := small_lstm(seed=1)).save(path)
+    assert_same_bits(result(load(path)), result(other))
+
+
+DAMAGE = {
+    "gone": None,
+    "empty": lambda b: b"",
+    "cut": lambda b: b[64:],
+    "zeroed": lambda b: bytes(len(b)),
+    "flipped": lambda b: b[:200] + bytes([b[200] ^ 1]) + b[201:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_made_again(expected, folder, path, damage):
+    result(load(path))
+    for entry in entries(folder):
+        good = entry.read_bytes()
+        entry.unlink()
+        if DAMAGE[damage]:
+            entry.write_bytes(DAMAGE[damage](good))
+        cache._mapped.clear()  # as in a new process
+        assert_same_bits(result(load(path)), expected)
+        assert len(entry.read_bytes()) == len(good)
+
+
+def test_an_unusable_cache_is_no_error(expected, folder, path):
+    folder.write_text("a file in the way")
+    assert_same_bits(result(load(path)), expected)
+
+
+def test_an_importers_warnings_come_each_time(folder, path, monkeypatch):
+    def read(*arguments, original=vlm.read):
+        warnings.warn("a doubt", stacklevel=1)
+        return original(*arguments)
+
+    monkeypatch.setattr(vlm, "read", read)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="a doubt"):
+            load(path)
+
+
+def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 2500)
+    for age, key in enumerate("abc"):
+        cache.kept(key, lambda: np.ones(100))
+        os.utime(max(entries(folder), key=os.path.getmtime), (age, age))
+    assert [cache.kept(key, lambda: None) is None for key in "cba"] == [False, False, True]
+
+
+def test_processes_that_start_together_make_an_entry_once(folder):
+    script = (
+        "import time, numpy; from voxloom.engine import cache;"
+        "print(cache.kept(0, lambda: time.sleep(0.5) or numpy.random.random(3)))"
+    )
+    started = [subprocess.Popen([sys.executable, "-c", script], stdout=-1) for _ in range(3)]
+    (printed,) = {process.communicate(timeout=120)[0] for process in started}
+    assert printed.startswith(b"[")
