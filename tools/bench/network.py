@@ -10,6 +10,7 @@ import click
 
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.debug.probe import largest_error
+from voxloom.tools.bench import seeded
 from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.rivals import checked, rivals
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
@@ -48,8 +49,9 @@ def command(
 ) -> None:
     """Time `Engine.step` on one core, beside each peer at its best batch size (in brackets).
 
-    MODEL is a model file, a manifest, a catalogue name (by default silero-vad), or `lstm`: an
-    acoustic model of 43 inputs, two 512-cell layers and 1494 outputs, with random weights.
+    MODEL is a model file, a manifest, a catalogue name (by default silero-vad), or one of three
+    acoustic models with seeded weights. `lstm` has two layers of 512 cells. `transformer` has 12
+    layers and 21 million weights, and `transformer-chunks` is the same with 16 frames a step.
 
     \b
     Examples:
@@ -67,11 +69,9 @@ def command(
 
 def chosen(name: str, loading: Mapping[str, Any]) -> Iterator[tuple[str, Network]]:
     """The networks that a name stands for, at their highest rate, each with a title."""
-    if name == "lstm":
-        from voxloom.tools.bench import lstm
-
+    if name in seeded.MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            lstm.write(path := Path(folder, "lstm.onnx"))
+            seeded.MODELS[name](path := Path(folder, f"{name}.onnx"))
             yield name, Network(name, path, {}, load(path))
         return
     found = networks_of(name, open_model(name, loading), loading)
