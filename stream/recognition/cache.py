@@ -8,13 +8,12 @@ import numpy as np
 
 from voxloom.engine import storage
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build import weights
 
 
 def kept(
     kind: str, files: Mapping[str, Path], make: Callable[[], dict[str, Array]]
 ) -> dict[str, Array]:
-    key = repr([kind, *((name, weights.digest(path)) for name, path in files.items())])
+    key = repr([kind, *((name, storage.file_digest(path)) for name, path in files.items())])
     folder = storage.home() / "arrays" / hashlib.sha256(key.encode()).hexdigest()[:32]
     if not (folder / "done").exists():
         folder.mkdir(parents=True, exist_ok=True)

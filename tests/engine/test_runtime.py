@@ -118,7 +118,7 @@ def test_denormals_are_flushed_and_the_callers_flags_restored(streams):
 
 def test_engines_share_weights_and_start_no_threads():
     model = recurrent(width=1000)  # 4 MB
-    Engine(model, 200).step({"x": ROW})
+    Engine(model, 200).step({"x": ROW}, [0])
     threads = threading.active_count()
     tracemalloc.start()
     try:
