@@ -238,9 +238,10 @@ def test_the_overload_benchmark_sees_calls_refused_and_the_rest_whole():
 
 def test_a_short_soak():
     pipelines.place_weights("silero-vad")
-    with Process("bench", "soak", "--seconds=3", "--streams=6", "--model=silero-vad") as soak:
+    with Process("bench", "soak", "--seconds=3", "--streams=6", "--gateway-calls=4") as soak:
         assert soak.process.wait(2 * PATIENCE) == 0, soak.errors()
-        *_, counts, verdict = soak.process.stdout.read().decode().splitlines()
+        *_, calls, counts, verdict = soak.process.stdout.read().decode().splitlines()
+    assert all(name in calls for name in ("audiosocket", "stream", "twilio", "wyoming"))
     assert "streams" in counts
     assert verdict.endswith("stalled or differed.")
 

@@ -7,19 +7,22 @@ import os
 import signal
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 import zmq
 
 from voxloom.stream import catalogue
+from voxloom.stream.gateways.settings import Settings
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import Listing
 from voxloom.stream.net.server import coordinator
+from voxloom.stream.net.server.roles import GatewayRole
 from voxloom.stream.net.server.supervisor import Child, Supervisor
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.service import Limits
@@ -27,14 +30,33 @@ from voxloom.tools.bench.calls import serve, speech_option
 from voxloom.tools.bench.soak_load import PATIENCE, Traffic
 from voxloom.tools.common import report
 
-_NAMES = "coordinator", "proxy", "spared", "victim 1", "victim 2", "clients"
+if TYPE_CHECKING:
+    from voxloom.tools.bench.soak_gateways import Callers
+
+_NAMES = "coordinator", "proxy", "spared", "victim 1", "victim 2", "gateway"  # as they are started
+_BLOWS = {signal.SIGKILL: "kills", signal.SIGTERM: "drains", signal.SIGSTOP: "freezes"}
 _TICK = 0.04  # seconds between packets
 _READINGS = 20
 _OUTAGE = 15.0  # seconds between the ends of workers: a client avoids one that it lost for 10
 _WARM = 120.0  # seconds that a run needs, for its memory to be judged
 _GROWTH = 5.0  # megabytes, from a run's second quarter to its last
 _DESCRIPTORS = 10  # that a process may gain: pyzmq opens 7, once, for its first large message
+_CLIENT = 25  # descriptors of a client with three workers
 _SPARE = 256  # slots, for what clients leave behind
+_STAGES = """
+version = 2
+name = "stages"
+stage = [
+    {{ model = "{denoiser}" }},
+    {{ model = "silero-vad" }},
+    {{ model = "silero-vad", name = "again", when = "speech" }},
+]
+"""
+_FILTER = """
+rates = [16000]
+frontend = { type = "stft", size = 512, hop = 256 }
+decoder = { type = "audio" }
+"""
 
 
 class Usage(NamedTuple):
@@ -43,11 +65,11 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, pid: int) -> "Usage":
-        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
         try:
+            pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
             descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
-        except PermissionError:  # it has just ended
-            descriptors = 0
+        except OSError:  # it has just ended
+            pages = descriptors = 0
         return cls(pages * os.sysconf("SC_PAGE_SIZE") / 1e6, descriptors)
 
 
@@ -58,39 +80,62 @@ class Usage(NamedTuple):
     "models",
     metavar="NAME|FILE",
     multiple=True,
-    help="May be repeated.  [default: silero-vad, and dtln if it is cached]",
+    help="May be repeated.  [default: silero-vad, and a list of stages with a gate]",
 )
 @click.option("--seconds", type=click.FloatRange(1, 1e6), default=600, show_default=True)
 @click.option(
     "--streams", type=click.IntRange(1, 10_000), default=16, show_default=True, help="At a time."
 )
+@click.option(
+    "--gateway-calls",
+    type=click.IntRange(0, 256),
+    default=8,
+    show_default=True,
+    help="At a time, through a gateway's protocols.",
+)
 @click.option("--seed", type=int, default=0, show_default=True)
 @speech_option
-def command(models: Sequence[str], seconds: float, streams: int, seed: int, speech: Path) -> None:
+def command(
+    models: Sequence[str], seconds: float, streams: int, gateway_calls: int, seed: int, speech: Path
+) -> None:
     """Start a server on loopback, ill-treat it, and check every stream against `Pipeline.score`.
 
     Streams come and go at mixed rates and encodings, among bad audio, damaged messages and clients
-    that vanish. Two of three workers are killed and drained in turn; the other is spared, to show
-    any leak. The exit status is 1 if anything grows, stalls or differs.
+    that vanish. Other calls come through a gateway. Two of three workers are killed, drained and
+    frozen in turn; the other is spared, to show any leak. The exit status is 1 if anything grows,
+    stalls or differs.
 
     \b
     Examples:
       voxloom bench soak
-      voxloom bench soak --seconds 3600 --streams 500 --model silero-vad
+      voxloom bench soak --seconds 1800 --streams 500 --model silero-vad
     """
     if sys.platform != "linux":
         raise click.ClickException("this needs Linux")
-    models = list(models) or ["silero-vad", *["dtln"] * catalogue.entry("dtln").cached]
     logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
-    with Supervisor() as supervisor, Sockets(None, False) as sockets:
-        server = serve(supervisor, models, Limits(streams + _SPARE, idle_timeout=3), workers=3)
+    with tempfile.TemporaryDirectory() as folder, Supervisor() as supervisor, Sockets() as sockets:
+        models = list(models) or ["silero-vad", _write_stages(Path(folder))]
+        # With two workers down, the third must take every call, however busy the machine is.
+        limits = Limits(streams + gateway_calls + _SPARE, idle_timeout=3, by_load=False)
+        server, callers = serve(supervisor, models, limits, workers=3), None
         soak = _Soak(server, sockets, supervisor)
-        idle = soak.usages()
-        with closing(Traffic(server, models, speech, seed)) as traffic:
-            soak.run(traffic, seconds, streams)
-        faults = traffic.faults + soak.leftovers(idle) + (soak.growth() if seconds >= _WARM else [])
+        with ExitStack() as stack:
+            traffic = stack.enter_context(closing(Traffic(server, models, speech, seed)))
+            if gateway_calls:
+                from voxloom.tools.bench.soak_gateways import Callers  # which needs an extra
+
+                settings = _start_gateway(supervisor, server, traffic.pipelines[-1].name)
+                callers = Callers(settings, traffic.pipelines, speech, gateway_calls, seed)
+                stack.callback(callers.close)
+            idle = soak.usages()
+            soak.run(traffic, callers, seconds, streams)
+        faults = traffic.faults + (callers.faults if callers else [])
+        faults += soak.leftovers(idle) + (soak.growth() if seconds >= _WARM else [])
     counts = ", ".join(f"{name} {count:,}" for name, count in sorted(traffic.counts.items()))
-    click.echo(f"{seconds:g} s of {' and '.join(models)}: {counts}")
+    if callers:
+        calls = ", ".join(f"{name} {count:,}" for name, count in sorted(callers.counts.items()))
+        click.echo(f"Calls through the gateway: {calls}")
+    click.echo(f"{seconds:g} s of {' and '.join(x.name for x in traffic.pipelines)}: {counts}")
     for fault in faults:
         report("error", fault)
     if faults:
@@ -98,18 +143,36 @@ def command(models: Sequence[str], seconds: float, streams: int, seed: int, spee
     click.echo(f"Nothing {'grew' if seconds >= _WARM else 'was left open'}, stalled or differed.")
 
 
+def _write_stages(folder: Path) -> str:
+    """With a denoiser that is cached, or else with a stage that only passes audio through."""
+    cached = [name for name in ("gtcrn", "dtln") if catalogue.entry(name).cached]
+    (folder / "filter.toml").write_text(_FILTER)
+    (folder / "stages.toml").write_text(_STAGES.format(denoiser=[*cached, "filter.toml"][0]))
+    return str(folder / "stages.toml")
+
+
+def _start_gateway(supervisor: Supervisor, server: Address, model: str) -> Settings:
+    http = Address("127.0.0.1", 0).with_free_ports()
+    settings = Settings(
+        http=http, wyoming=http.above(1), audiosocket=http.above(2), model=model, return_audio=True
+    )
+    supervisor.start([GatewayRole(server=server, log_level="error", settings=settings)])
+    return settings
+
+
 class _Soak:
     def __init__(self, server: Address, sockets: Sockets, supervisor: Supervisor) -> None:
         self._server, self._sockets, self._supervisor = server, sockets, supervisor
         self._children = children = supervisor.children
         self._readings: list[dict[str, Usage]] = []
-        signals = signal.SIGKILL, signal.SIGTERM, signal.SIGTERM, signal.SIGKILL
-        self._blows = itertools.cycle(zip(signals, children[-2:] * 2, strict=True))
+        self._blows = zip(itertools.cycle(_BLOWS), itertools.cycle(children[3:5]))
         self._struck: Child | None = None
 
-    def run(self, traffic: Traffic, seconds: float, streams: int) -> None:
+    def run(
+        self, traffic: Traffic, callers: "Callers | None", seconds: float, streams: int
+    ) -> None:
         click.echo("Megabytes / descriptors, and of workers / streams:")
-        _print("seconds", "checked", *_NAMES)
+        _print("seconds", "checked", *self.usages())
         started = time.monotonic()
         duties: dict[Callable[[], None], float] = {
             lambda: self._read(traffic, time.monotonic() - started): seconds / _READINGS,
@@ -120,7 +183,11 @@ class _Soak:
         due = {duty: started + period for duty, period in duties.items()}
         subscriber = self._sockets.dial(zmq.SUB, self._server.above(Port.SUBSCRIBERS))
         subscriber.socket.subscribe(b"")
-        while (now := time.monotonic()) < started + seconds or traffic.calls:
+        while (
+            (now := time.monotonic()) < started + seconds
+            or traffic.calls
+            or (callers and callers.calls)
+        ):
             if (left := started + seconds - now) > 0:
                 for _ in range(streams - len(traffic.calls)):
                     traffic.open(left + _TICK)
@@ -129,19 +196,20 @@ class _Soak:
                         duty()
                         due[duty] = max(due[duty] + period, now)
             traffic.advance()
+            if callers:
+                callers.advance(left)
             traffic.overhear(subscriber.socket)
             self._revive(traffic)
             time.sleep(max(now + _TICK - time.monotonic(), 0))
         subscriber.close()
 
     def usages(self) -> dict[str, Usage]:
-        """Only `_revive` reaps a child, so each has its entry in /proc."""
-        pids = [*(child.process.pid for child in self._children), os.getpid()]
-        return dict(zip(_NAMES, map(Usage.of, pids), strict=True))
+        pids = {name: x.process.pid for name, x in zip(_NAMES, self._children, strict=False)}
+        return {name: Usage.of(pid) for name, pid in (pids | {"clients": os.getpid()}).items()}
 
     def growth(self) -> list[str]:
         quarter, faults = len(self._readings) // 4, []
-        for name in "coordinator", "proxy", "spared", "clients":
+        for name in (name for name in self._readings[0] if not name.startswith("victim")):
             sizes = [reading[name].megabytes for reading in self._readings]
             early, late = map(statistics.median, (sizes[quarter : 2 * quarter], sizes[-quarter:]))
             if late > early + _GROWTH:
@@ -151,20 +219,22 @@ class _Soak:
     def leftovers(self, idle: dict[str, Usage]) -> list[str]:
         """With its clients gone, a server must soon hold no more than before they came."""
         deadline = time.monotonic() + PATIENCE
+        kept = len(self._children[2].pipelines) * ("gateway" in idle)  # clients, one for each
+        spare = dict.fromkeys(idle, _DESCRIPTORS) | {"gateway": _DESCRIPTORS + _CLIENT * kept}
         while True:
             faults = [
                 f"{worker.address} still has {worker.slots - worker.free} streams, or a session"
                 for worker in self._workers().values()
-                if worker.free < worker.slots or (worker.load and worker.load.clients)
+                if worker.free < worker.slots or (worker.load and worker.load.clients > kept)
             ]
             faults += [
                 f"{name}: descriptors grew from {idle[name].descriptors} to {usage.descriptors}"
                 for name, usage in self.usages().items()
-                if usage.descriptors > idle[name].descriptors + _DESCRIPTORS
+                if usage.descriptors > idle[name].descriptors + spare[name]
             ]
             if not faults or time.monotonic() > deadline:
                 return faults
-            time.sleep(0.2)
+            self._supervisor.tend(0.2)
 
     def _workers(self) -> dict[int, Listing]:
         """Those that are listed and are not dead, by process id."""
@@ -198,11 +268,11 @@ class _Soak:
                 return
             os.kill(child.process.pid, number)
             self._struck = child
-            traffic.counts["kills" if number == signal.SIGKILL else "drains"] += 1
+            traffic.counts[_BLOWS[number]] += 1
 
     def _revive(self, traffic: Traffic) -> None:
         for child in self._supervisor.tend(0):
-            if child is not self._struck or child.cause.endswith("status 1"):
+            if child is not self._struck or child.status > 0:
                 traffic.faults.append(f"{child.name}: {child.cause}")
             if child is self._struck:
                 self._struck, child.streak = None, 0  # it is not to blame

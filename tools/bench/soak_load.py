@@ -23,7 +23,7 @@ from voxloom.tools.bench.calls_load import encoded
 
 PATIENCE = 30.0  # seconds without the result that is due, after which something has stalled
 _RATES = 8000, 11025, 16000, 44100, 48000
-_LONGEST = 10.0  # seconds of a stream
+LONGEST = 10.0  # seconds of a stream
 _KINDS = {"live": 12, "at once": 1, "poisoned": 2}  # and how common each is
 
 
@@ -43,12 +43,15 @@ class _Call:
         """A poisoned stream must fail, having given only what the clean one would have."""
         got, stream = joined(self.results), self.stream
         expected = self.pipeline.score(ENCODINGS[stream.encoding].decode(self.clean), stream.rate)
-        ours, theirs = (
-            (x.scores if x.audio is None else x.audio).tobytes() for x in (got, expected)
-        )
-        if self.kind == "poisoned":
-            return got.error is not None and theirs.startswith(ours)
+        ours, theirs = _outputs(got), _outputs(expected)
+        if self.kind == "poisoned":  # at a failure, a later stage ends as if its audio had
+            return got.error is not None and theirs[0].startswith(ours[0])
         return (ours, got.events, got.error) == (theirs, expected.events, None)
+
+
+def _outputs(result: Result) -> list[bytes]:
+    stages = result.stages.values() or [result]
+    return [(x.scores if x.audio is None else x.audio).tobytes() for x in stages]
 
 
 class Traffic:
@@ -57,23 +60,23 @@ class Traffic:
         self.faults: list[str] = []
         self.calls: dict[Hashable, _Call] = {}
         self._server, self._random, self._ids = server, random.Random(seed), itertools.count()
-        self._pipelines = [Pipeline.load(model) for model in models]
+        self.pipelines = [Pipeline.load(model) for model in models]
         self._sounds = {
             (rate, encoding): encoded(speech, rate, encoding)
             for rate in _RATES
             for encoding in ENCODINGS
         }
-        self._clients = {each: Client(str(server), each.name) for each in self._pipelines}
+        self._clients = {each: Client(str(server), each.name) for each in self.pipelines}
 
     def open(self, longest: float) -> None:
         """Most streams are of the first model."""
         chance, id = self._random, next(self._ids)
-        pipeline = chance.choice(self._pipelines[:1] * 8 + self._pipelines)
+        pipeline = chance.choice(self.pipelines[:1] * 3 + self.pipelines)
         (kind,) = chance.choices(list(_KINDS), list(_KINDS.values()))
         rate = chance.choice(_RATES)
         encoding = "f32le" if kind == "poisoned" else chance.choice(list(ENCODINGS))
         sound = self._sounds[rate, encoding]
-        size = chance.randint(1, round(min(longest, _LONGEST) * rate))
+        size = chance.randint(1, round(min(longest, LONGEST) * rate))
         sound = sound.take(np.arange(size) + chance.randrange(len(sound)), mode="wrap")
         clean = sound.tobytes()
         if kind == "poisoned":
@@ -117,7 +120,7 @@ class Traffic:
 
     def abandon(self) -> None:
         """A client that goes with its streams unfinished, and their results unread."""
-        with Client(str(self._server), self._random.choice(self._pipelines).name) as client:
+        with Client(str(self._server), self._random.choice(self.pipelines).name) as client:
             for id in range(3):
                 client.open(f"left-{id}", timeout=PATIENCE).feed(self._random.randbytes(4001))
         self.counts["abandoned"] += 1

@@ -29,7 +29,7 @@ class Child(Subprocess):
         self.role, self.name = role, name
         self.pipelines: list[str] = []  # their names, once it is ready
         self.ends = self.streak = 0  # in all, and in a row
-        self.cause = ""  # of the last
+        self.cause, self.status = "", 0  # of the last
         super().__init__(roles.__name__)
 
     def start(self) -> None:
@@ -51,9 +51,9 @@ class Child(Subprocess):
                 self._complaint = line
         if data:
             return None
-        status = self.reap()
+        self.status = self.reap()
         if not self._complaint:
-            end = "froze, and was killed" if self._frozen else f"ended with status {status}"
+            end = "froze, and was killed" if self._frozen else f"ended with status {self.status}"
             return StreamError("start", f"the {self.role.name} {end}")
         manifest, cause = json.loads(self._complaint)
         return ManifestError(cause) if manifest else StreamError("start", cause)

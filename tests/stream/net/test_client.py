@@ -31,7 +31,7 @@ from voxloom.stream.results import joined
 
 @pytest.fixture(scope="module")
 def server():
-    with Server("--workers=1", models=["tiny", "dtln"]) as server:
+    with Server("--workers=1", "--admit-by=slots", models=["tiny", "dtln"]) as server:
         yield server
 
 
@@ -233,7 +233,7 @@ def test_large_results_that_are_never_read_are_bounded_too(server):
     (worker,) = server.workers()
     before = len(server.logs("session expired"))
     with Raw(worker, rcvhwm=1, rcvbuf=4096, sndhwm=0) as deaf:
-        streams = [deaf.open(n, model="dtln", live=False) for n in range(200)]
+        streams = [deaf.open(n, model="dtln") for n in range(200)]
         snapshots = audio_message(*((each, 0, b"", protocol.SNAPSHOT) for each in streams))
         wait_until(lambda: deaf.send(snapshots) or len(server.logs("session expired")) > before)
     assert "does not read" in server.logs("session expired")[-1]["cause"]

@@ -22,7 +22,8 @@ from voxloom.stream.net.sockets import Sockets
 
 @pytest.fixture(scope="module")
 def server():
-    with Server("--workers=2", "--idle-timeout=3", models=["silero-vad", "dtln"]) as server:
+    options = "--workers=2", "--idle-timeout=3", "--admit-by=slots"  # so they start sooner
+    with Server(*options, models=["silero-vad", "dtln"]) as server:
         yield server
 
 
