@@ -64,6 +64,9 @@ class _Search(Decoder):
     def open(self, slot: int, saved: bytes | None) -> None:
         self._streams[slot] = _Utterance([_Prefix()]) if saved is None else self._restored(saved)
 
+    def close(self, slot: int) -> None:
+        self._streams.pop(slot, None)
+
     def save(self, slot: int) -> bytes:
         return msgspec.msgpack.encode(self._streams[slot])
 

@@ -85,7 +85,8 @@ class Jsonl(Printer):
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in event.as_dict().items()
         }
-        self._write(json.dumps({"id": id, **fields}))
+        readable = bool(event.text) and f"{id}{event.text}".isprintable()  # in any script
+        self._write(json.dumps({"id": id, **fields}, ensure_ascii=not readable))
 
 
 class Csv(Printer):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.cells import cell_len
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Event
@@ -145,11 +146,11 @@ def _events(shaded: Sequence[Axes], events: Sequence[Event], seconds: float) -> 
     free, letter = -np.inf, seconds / 150  # about the width of one
     for event, (start, length) in zip(events, spans, strict=True):
         text, middle = short(event.text or event.label or event.type, 16), start + length / 2
-        if middle - letter * len(text) / 2 >= free:
+        if middle - letter * cell_len(text) / 2 >= free:
             upper.text(
                 middle, 1.03, text, ha="center", size=8, transform=upper.get_xaxis_transform()
             )
-            free = middle + letter * (len(text) / 2 + 0.5)
+            free = middle + letter * (cell_len(text) / 2 + 0.5)
 
 
 def _spectrograms(
