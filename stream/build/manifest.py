@@ -25,7 +25,6 @@ from voxloom.stream.recognition.decoder import Kaldi
 VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_NETWORKS = 64
-_DECODERS = DECODERS | {"kaldi": Kaldi}
 
 Rate = Annotated[int, msgspec.Meta(ge=MIN_RATE, le=MAX_RATE)]
 
@@ -229,7 +228,9 @@ def _recipe(rate: int, stages: _Stages) -> Recipe:
         rate,
         validation.typed(stages.frontend, FRONT_ENDS, "frontend"),
         tuple(validation.checked(table, Network, where) for where, table in chain.items()),
-        validation.typed(stages.decoder or {"type": "scores"}, _DECODERS, "decoder"),
+        validation.typed(
+            stages.decoder or {"type": "scores"}, DECODERS | {"kaldi": Kaldi}, "decoder"
+        ),
         None if quiet is None else validation.checked(quiet, Quiet, "reset_when_quiet"),
     )
     if recipe.decoder.runs_network and (len(chain) != 1 or quiet):
