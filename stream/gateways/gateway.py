@@ -122,7 +122,7 @@ class Gateway:
             return refusal
         if not self._workers:
             return StreamError("unavailable", "the server has no workers")
-        if not any(worker.has_room for worker in self._workers):
+        if not any(worker.free > 0 and worker.has_time for worker in self._workers):
             return StreamError("full", "every worker is full")
         return None
 

@@ -29,6 +29,7 @@ MAX_ID = 256  # bytes of UTF-8
 MAX_SETTINGS = 1 << 16  # bytes of JSON, in one change
 MIN_TOKEN = 16  # bytes
 HEARTBEAT = 1.0  # seconds
+PACE = 1.25  # times real time: audio that comes no faster is live
 WINDOW = 1 << 15  # samples that a stream may send beyond what is acknowledged
 SLACK = WINDOW // 8  # samples that a worker may run before it acknowledges them
 
@@ -244,10 +245,10 @@ class Listing(msgspec.Struct):
     files: int = 0  # streams that come faster than real time
 
     @property
-    def has_room(self) -> bool:
+    def has_time(self) -> bool:
         """For one more call of its cheapest pipeline. A lone call is always admitted."""
         cost = min(offer.cost for offer in self.models)
-        return self.free > 0 and not (self.used and cost and self.used + cost > 1)
+        return not (self.used and cost and self.used + cost > 1)
 
 
 class Restarts(msgspec.Struct):

@@ -29,9 +29,7 @@ from voxloom.stream.results import Batch
 _PACE = 0.002  # seconds between messages of audio, so that each carries many streams
 _RETRY = 0.1  # seconds between rounds of a search for a worker
 _OPENS = 64  # in one turn, so that a crowd of them does not hold up running streams
-_INSISTING = (
-    5.0  # seconds after which a call that has lost its worker takes one with no time for it
-)
+_MAKING_WAY = 1.0  # seconds for finished streams to leave a worker that has no time
 _FAREWELL = 0.5  # seconds for a goodbye to leave
 _OUR_FAULT = {
     "duplicate",
@@ -309,7 +307,7 @@ class IoThread:
         for epoch, seconds in notice.streams:
             if stream := session.streams.get(epoch):
                 # The worker cannot see the audio that waits here for credit.
-                unrun = self._seconds(stream, self.table.done.item(stream.row))
+                unrun = stream.seconds(self._fed(stream) - self.table.done.item(stream.row))
                 fallen += bool(seconds and not stream.behind)
                 stream.behind = seconds and max(seconds, unrun)
                 if stream.behind:
@@ -318,21 +316,6 @@ class IoThread:
             self.results.batches.append(packed(results))
         if fallen:
             log("calls behind", "warning", worker=session.worker, calls=fallen)
-
-    def _seconds(self, stream: StreamState, offset: int) -> float:
-        """Of the audio that has been fed since this offset."""
-        audio, row = self.table.audio, stream.row
-        return float(audio.fed[row] - offset) / audio.width.item(row) / (stream.request.rate or 1)
-
-    def _claim(self, stream: StreamState, now: float) -> bool | None:
-        """What a stream on the move says of itself. Its replay would pass for a file."""
-        assert stream.deadline is not None
-        since, offset = stream.began
-        live = stream.live or self._seconds(stream, offset) < 1.25 * (now - since) + 1
-        patient = now < stream.deadline - max(
-            self.limits.failover - _INSISTING, self.limits.failover / 2
-        )
-        return False if stream.live is False else (live and patient) or None
 
     def _download(self, stream: StreamState, session: Session, download: Download) -> None:
         for request in download.incoming.requests():
@@ -343,6 +326,9 @@ class IoThread:
                 stream.row, download.offset, download.incoming.data, download.counts
             ):
                 self.table.saved[stream.row] = download.saved
+
+    def _fed(self, stream: StreamState) -> int:
+        return int(self.table.audio.fed[stream.row])
 
     def _latest(self, stream: StreamState) -> memoryview:
         return self.table.snapshot(stream.row)[0] if stream.row else memoryview(stream.snapshot)
@@ -408,7 +394,7 @@ class IoThread:
         for stream in due:
             late = stream.deadline is not None and now > stream.deadline
             if stream.opened is not None:
-                stream.request.live = self._claim(stream, now)
+                stream.request.live = stream.claim(self._fed(stream), now, self.limits.failover)
             if late and stream.opened is not None:
                 why = f"{stream.cause}, and no worker took it over in {self.limits.failover:g} s"
                 obstacle = stream.misfit or self.placement.obstacle(stream)
@@ -433,9 +419,10 @@ class IoThread:
             return self.broken
         obstacle = self.placement.obstacle(stream)
         informed = self.placement.answered > stream.asked
-        # As in a hub, a stream that has finished makes way.
+        # As in a hub, a stream that has finished makes way. But a file frees no time for a call.
+        hopeful = now < stream.since + _MAKING_WAY or not self.placement.overloaded()
         if obstacle.code == "full" and (
-            now < stream.patience or any(each.placed for each in self.finishing)
+            now < stream.patience or (hopeful and any(each.placed for each in self.finishing))
         ):
             return None
         if late:

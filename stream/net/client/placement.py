@@ -48,9 +48,7 @@ class Placement:
         offers = self.offers()
         workers = [self.workers[each] for each in offers if each not in stream.refusals]
         if stream.opened is not None:  # a crowd of snapshots must not go knocking at full workers
-            workers = [
-                x for x in workers if x.free > 0 and not (stream.request.live and x.used > 1)
-            ]
+            workers = [x for x in workers if x.free > 0 and (x.has_time or not stream.request.live)]
         if not workers:
             return None
 
@@ -67,6 +65,9 @@ class Placement:
         else:
             best.used += offers[best.address].cost
         return best
+
+    def overloaded(self) -> bool:
+        return not any(self.workers[each].has_time for each in self.offers())
 
     def obstacle(self, stream: StreamState | None = None) -> StreamError:
         """Why there is no worker to choose."""

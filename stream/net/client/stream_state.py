@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.pieces import Incoming
-from voxloom.stream.net.protocol import SNAPSHOT, Configured, Open, Opened
+from voxloom.stream.net.protocol import PACE, SNAPSHOT, Configured, Open, Opened
 from voxloom.stream.results import Result
+
+_PATIENCE = 5.0  # seconds that a call on the move waits for a worker that has time for it
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +73,23 @@ class StreamState:
     finished: bool = False  # by its owner
     final: bool = False  # its last result has come
     error: StreamError | None = None
+
+    def seconds(self, size: int) -> float:
+        """Of so many bytes of its audio."""
+        assert self.opened is not None
+        return size / ENCODINGS[self.opened.encoding].width / self.opened.rate
+
+    def claim(self, fed: int, now: float, failover: float) -> bool | None:
+        """The `live` of a stream on the move, whose replay would pass for a file.
+
+        A call that has waited long makes no claim, and so is taken wherever there is a slot.
+        """
+        assert self.deadline is not None
+        (since, offset), waited = self.began, now - (self.deadline - failover)
+        if self.live is False:
+            return False
+        paced = self.live or self.seconds(fed - offset) < PACE * (now - since) + 1
+        return True if paced and waited < min(_PATIENCE, failover / 2) else None
 
     def empty_result(self) -> Result:
         error = str(self.error) if self.error else None

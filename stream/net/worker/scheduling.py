@@ -8,8 +8,8 @@ all, waits for the time that is left over.
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.net.protocol import PACE
 
-_PACE = 1.25  # times real time: a sender that is no faster keeps no lead
 _LEAD = 0.6  # seconds ahead of the clock that mark a file: less than the credit at 48 kHz
 _CATCH_UP = 1.0  # seconds of a pause that a call may make up at once
 _IDLE = 30.0  # seconds without audio, after which a stream gives up its seat
@@ -49,7 +49,7 @@ class Schedule:
 
         It may have been there for all of the worker's last step, which took `stall`.
         """
-        lead = self._lead[slots] - (now - self._heard[slots]) * _PACE
+        lead = self._lead[slots] - (now - self._heard[slots]) * PACE
         # What we have kept waiting is no lead.
         lead = np.where(self.late[slots], lead, np.maximum(lead, -_CATCH_UP - 2 * stall)) + seconds
         self._lead[slots], self._heard[slots] = np.minimum(lead, 2 * _LEAD), now
@@ -62,7 +62,7 @@ class Schedule:
     def review(self, queued: Array, now: float) -> None:
         """`queued` is each slot's seconds of audio that wait."""
         silence = now - self._heard
-        self._ahead &= self._files | (queued > 0) | (self._lead - silence * _PACE > _LEAD / 2)
+        self._ahead &= self._files | (queued > 0) | (self._lead - silence * PACE > _LEAD / 2)
         self.live = self._open & (self._calls | (~self._ahead & (silence < _IDLE)))
         self.seated &= self.live
         self.demand = float(self.costs @ self.live)

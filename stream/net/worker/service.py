@@ -1,7 +1,6 @@
 """What a worker does, without its sockets: messages go in, and `outbox` fills."""
 
 import itertools
-import math
 import os
 import time
 from collections import Counter
@@ -15,18 +14,8 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import (
-    CHUNK,
-    HEARTBEAT,
-    MAX_MESSAGE,
-    MAX_SNAPSHOT,
-    MIN_TOKEN,
-    Audio,
-    Listing,
-    Load,
-    Open,
-)
-from voxloom.stream.net.worker.admission import TARGET, Admission, Step
+from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, MIN_TOKEN, Audio, Listing, Load, Open
+from voxloom.stream.net.worker.dispatch import Dispatcher
 from voxloom.stream.net.worker.publisher import Publisher
 from voxloom.stream.net.worker.rehearsal import rehearse
 from voxloom.stream.net.worker.streams import ServedStreams
@@ -37,11 +26,6 @@ from voxloom.stream.runtime.news import News
 
 MAX_SESSIONS = 16_384
 _MAX_STRAYS = 16  # errors about streams that are not there, for one client in one step
-_REVIEW = 0.05  # seconds between looks at every stream's pace
-_REST = 0.005  # seconds of each step for the streams that are not seated,
-_HARD = 0.02  # unless the seated ones took this long,
-_MERCY = 0.25  # and then only this often
-_LANES = 32  # files that run together however long they take, while there is no call to hold up
 
 
 @dataclass(frozen=True)
@@ -79,11 +63,10 @@ class Service:
             self.served[pipeline.name] = ServedStreams(
                 pipeline, limits.slots, number * limits.slots, clock
             )
-        self._pipelines, self._admission = pipelines, Admission()
+        self._pipelines, self._dispatcher = pipelines, Dispatcher([*self.served.values()], clock)
         self.overhead = 0.0  # seconds spent on sockets since the last step, for the caller to add
         self._newcomers = False  # whether a stream has opened since room last ran out
         self._stall = 0.0  # seconds that the last step took
-        self._reviewed = self._reminded = self._rested = -math.inf
         self.publisher = Publisher(len(pipelines) * limits.slots, name)
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
@@ -120,24 +103,14 @@ class Service:
             self.served[pipeline.name].costs = rehearse(pipeline, self.limits.slots, self.clock)
 
     def load(self) -> Load:
-        served, admission = self.served.values(), self._admission
+        queued = sum(streams.queued_seconds for streams in self.served.values())
         counts = os.getpid(), len(self._sessions), self._opened, self._frames
-        return Load(
-            *(*counts, sum(x.queued_seconds for x in served)),
-            *(self._batches, self._lags, dict(self._errors), round(admission.busy, 3)),
-            calls=sum(int(x.schedule.live.sum()) for x in served),
-            behind=sum(int(x.schedule.late.sum()) for x in served),
-            fell_behind=sum(x.fell_behind for x in served),
-        )
+        return Load(*counts, queued, self._batches, self._lags, dict(self._errors))
 
     def describe(self, listing: Listing) -> None:
         """Bring the worker's entry up to date."""
-        served, admission, listing.load = self.served.values(), self._admission, self.load()
-        used = self._demand() / admission.limit if self.limits.by_load else admission.busy / TARGET
-        listing.used, listing.free = round(max(used, 0), 4), self.free
-        listing.files = sum(x.schedule.files for x in served)
-        for streams in served:
-            streams.offer.cost = streams.cost() / admission.limit
+        listing.free, listing.load = self.free, self.load()
+        self._dispatcher.describe(listing, listing.load)
 
     def receive(self, token: bytes, parts: list[bytes], now: float) -> None:
         epoch = None
@@ -182,26 +155,11 @@ class Service:
             self._send(self._transfers.requests(now))
 
     def step(self) -> None:
-        started, served = self.clock(), self.served.values()
+        started = self.clock()
         self._take_mail()
-        if started >= self._reviewed + _REVIEW:
-            self._review()
-        began, live, rest, expected = self.clock(), 0, 0, 0.0
-        for streams in served:
-            news, samples, seconds = streams.run_first()
-            self._deliver(streams, news)
-            live, expected = live + samples, expected + seconds
-        if (now := self.clock()) < began + _HARD or now >= self._rested + _MERCY:
-            least = 1 if any(x.schedule.live.any() for x in served) else _LANES
-            for streams in served:
-                news, samples = streams.run_rest(_REST, least)
-                self._deliver(streams, news)
-                rest += samples
-            self._rested = self.clock()
-        if live:
-            shared = min(self.overhead, _HARD) + began - started  # a burst of opens is soon over
-            self._admission.observe(now, Step(now - began, expected, shared * live / (live + rest)))
-        for streams in served:
+        self._review()
+        self._dispatcher.run(self._deliver, self.overhead + self.clock() - started)
+        for streams in self.served.values():
             self._send(streams.snapshots())
         self._send_large(self.clock())
         self.overhead, self._stall = 0.0, self.clock() - started
@@ -266,9 +224,22 @@ class Service:
         if not request.size:
             return self._start(session, request, bytes(body))
         self._check(session, request)  # now, and not only after all those pieces
-        if request.size > MAX_SNAPSHOT:
+        if request.size > protocol.MAX_SNAPSHOT:
             raise snapshots.refusal(protocol.too_large(request.size))
         self._transfers.expect(session.number, request, body)
+
+    def _start(self, session: _Session, request: Open, snapshot: bytes) -> None:
+        streams = self._check(session, request)
+        pieces = "saved" in session.knows
+        seated = request.live is not False and self._dispatcher.fits(streams.cost(request.rate))
+        opened = streams.open(session.number, request, snapshot or None, pieces, seated)
+        session.slots[request.epoch] = opened.slot
+        session.ids.add(request.id)
+        self._streams[opened.slot] = session, request, streams
+        self.publisher.open(opened.slot, request)
+        self._opened, self._newcomers = self._opened + 1, True
+        self.outbox.append((session.token, protocol.encode(opened)))
+        log("stream opened", "debug", id=request.id, model=streams.offer.name, offset=opened.offset)
 
     def _check(self, session: _Session, request: Open) -> ServedStreams:
         """Raises the reason, if the stream cannot open here."""
@@ -290,38 +261,20 @@ class Service:
         # A stream that is on the move and makes no claim to be a call is taken, and waits its turn.
         judged = request.live or (request.live is None and request.fingerprint is None)
         if judged and not self._has_time(self.served[name].cost(request.rate)):
-            calls = sum(int(x.schedule.live.sum()) for x in self.served.values())
+            calls = self._dispatcher.calls
             raise StreamError("full", f"the worker has no time for more than its {calls:,} calls")
         return self.served[name]
 
     def _has_time(self, cost: float) -> bool:
-        if self._newcomers and not self._fits(cost):
+        if self._newcomers and not self._dispatcher.fits(cost):
             self._take_mail()  # which may show that they are files
             self._newcomers = False
-        return self._fits(cost)
-
-    def _fits(self, cost: float) -> bool:
-        """A lone call always does."""
-        demand = self._demand()
-        return demand < 1e-9 or demand + cost <= self._admission.limit
-
-    def _demand(self) -> float:
-        return sum(streams.schedule.demand for streams in self.served.values())
+        return self._dispatcher.fits(cost)
 
     def _review(self) -> None:
-        self._admission.observe(now := self.clock())
-        self._reviewed, remind = now, now >= self._reminded + HEARTBEAT
-        self._reminded = now if remind else self._reminded
-        for streams in self.served.values():
-            for number, notice in streams.review(remind):
-                if "behind" in self._numbered[number].knows:
-                    self._send([(number, protocol.encode(notice))])
-        schedules = [streams.schedule for streams in self.served.values()]
-        if remind and (late := sum(int(x.late.sum()) for x in schedules)):
-            log("calls behind", "warning", calls=late)
-        room = self._admission.limit - sum(float(x.costs @ x.seated) for x in schedules)
-        for schedule in schedules:
-            room = schedule.seat(max(room, 0))
+        for number, notice in self._dispatcher.review():
+            if "behind" in self._numbered[number].knows:
+                self._send([(number, protocol.encode(notice))])
 
     def _deliver(self, streams: ServedStreams, turn: list[News]) -> None:
         for news in turn:
@@ -335,19 +288,6 @@ class Service:
             if frames := len(news.scores):
                 self._frames += frames
                 metrics.observe(self._batches, frames)
-
-    def _start(self, session: _Session, request: Open, snapshot: bytes) -> None:
-        streams = self._check(session, request)
-        pieces = "saved" in session.knows
-        seated = request.live is not False and self._fits(streams.cost(request.rate))
-        opened = streams.open(session.number, request, snapshot or None, pieces, seated)
-        session.slots[request.epoch] = opened.slot
-        session.ids.add(request.id)
-        self._streams[opened.slot] = session, request, streams
-        self.publisher.open(opened.slot, request)
-        self._opened, self._newcomers = self._opened + 1, True
-        self.outbox.append((session.token, protocol.encode(opened)))
-        log("stream opened", "debug", id=request.id, model=streams.offer.name, offset=opened.offset)
 
     def _close(self, slot: int, reason: str | None) -> None:
         session, request, streams = self._streams.pop(slot)
@@ -368,15 +308,15 @@ class Service:
         """Take the large snapshots that are due, as far as there is room for them."""
         for streams in self.served.values():
             for slot in streams.owed_large():
-                if self._transfers.may_send(
-                    key := (streams.owners.item(slot), streams.epochs.item(slot))
-                ):
-                    offset, snapshot = streams.large_snapshot(slot)
-                    if len(snapshot) > MAX_SNAPSHOT:
-                        cause = f"its snapshot cannot travel: {protocol.too_large(len(snapshot))}"
-                        self._fail(streams.base + slot, StreamError("snapshot", cause))
-                    else:
-                        self._send([self._transfers.send(key, offset, snapshot, now)])
+                key = streams.owners.item(slot), streams.epochs.item(slot)
+                if not self._transfers.may_send(key):
+                    continue
+                offset, snapshot = streams.large_snapshot(slot)
+                if len(snapshot) > protocol.MAX_SNAPSHOT:
+                    cause = f"its snapshot cannot travel: {protocol.too_large(len(snapshot))}"
+                    self._fail(streams.base + slot, StreamError("snapshot", cause))
+                else:
+                    self._send([self._transfers.send(key, offset, snapshot, now)])
 
     def _post(self, session: _Session, message: Audio, body: memoryview, now: float) -> None:
         chunks, audio = protocol.table(body, CHUNK, message.count)

@@ -160,6 +160,13 @@ def test_calls_that_fall_behind_are_told_and_counted_until_they_catch_up():
     assert (load.behind, load.fell_behind, load.calls) == (0, len(calls), len(calls))
 
 
+def test_a_call_on_the_move_says_so_until_it_has_waited_long_and_a_file_does_not():
+    stream = StreamState(0, Open(0, "0"), b"", deadline=40, patience=0)  # lost at 10 s
+    stream.opened = Opened(0, 0, 8000, "s16le", 0, 0, 1, False, "")
+    assert [stream.claim(10 * SECOND, now, 30) for now in (10, 14, 16)] == [True, True, None]
+    assert stream.claim(60 * SECOND, 10, 30) is None
+
+
 def test_a_burst_is_placed_by_load_and_not_by_slots():
     workers = [
         Listing(name, None, [Offer("m", [8000], False, cost=cost)], 2048, free, used=used)
