@@ -10,7 +10,7 @@ from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
 
 _HEAD = struct.Struct(">BH")
-_HANGUP, _ID, _SILENCE, _DTMF, _ERROR = 0x00, 0x01, 0x02, 0x03, 0xFF
+_HANGUP, _ID, _ERROR = 0x00, 0x01, 0xFF  # other kinds, such as a keypad's digit, are passed over
 _RATES = dict(enumerate((8000, 12000, 16000, 24000, 32000, 44100, 48000, 96000, 192000), 0x10))
 _CALLER_HUNG_UP = b"\x01"  # an error's code
 
@@ -21,7 +21,7 @@ class AudioSocket(Handler):
     def __init__(self, sessions: Sessions, peer: Peer, return_audio: bool) -> None:
         super().__init__(sessions, peer)
         self._want = ("events", "audio") if return_audio else ("events",)
-        self._id: str | None = None
+        self._id = ""
         self._session: Session | None = None
         self._cleaned = bytearray()  # less than a packet
 
@@ -29,8 +29,8 @@ class AudioSocket(Handler):
         if len(buffer) < _HEAD.size:
             return None
         kind, size = _HEAD.unpack_from(buffer)
-        if kind not in _RATES and kind not in (_HANGUP, _ID, _SILENCE, _DTMF, _ERROR):
-            raise malformed(f"AudioSocket has no kind {kind:#04x}")
+        if not self._id and kind not in (_HANGUP, _ID, _ERROR):
+            raise malformed("a call begins with its UUID")
         if len(buffer) < (end := _HEAD.size + size):
             return None
         payload = bytes(buffer[_HEAD.size : end])
@@ -64,11 +64,11 @@ class AudioSocket(Handler):
         self.peer.send(_HEAD.pack(_HANGUP, 0))
 
     def _take(self, kind: int, audio: bytes) -> None:
-        if self._id is None:
-            raise malformed("audio came before the call's UUID")
         if self._session is None:
             model, self._kind = self.sessions.offer().name, kind
-            self._session = Session(self, self._id, model, _RATES[kind], "s16le", want=self._want)
+            self._session = Session(
+                self, self._id, model, _RATES[kind], "s16le", want=self._want, live=True
+            )
         elif kind != self._kind:
             change = f"from {self._session.rate} to {_RATES[kind]} Hz"
             raise StreamError("rate", f"call {self._id} changed {change}")

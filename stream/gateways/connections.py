@@ -64,13 +64,15 @@ class Connection:
             transport.close()  # with no lingering, or a flood would keep us full
 
     def take(self, message: Any) -> None:
-        self._spoke = True
-        self.charge()
-        if not self.handler.leaving:
+        self._spoke, handler = True, self.handler
+        self._allowance -= 1  # as `charge` does: every packet comes this way
+        if self._allowance < 0:
+            self._regulate()
+        if not handler.leaving:
             try:
-                self.handler.receive(message)
+                handler.receive(message)
             except Exception as error:
-                self.handler.leave(blame(error))
+                handler.leave(blame(error))
 
     def charge(self) -> None:
         self._allowance -= 1

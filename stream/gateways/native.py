@@ -26,6 +26,7 @@ class _Start(_Message):
     encoding: str | None = None
     settings: dict[str, Any] | None = None
     want: tuple[str, ...] = ("events", "audio")
+    live: bool | None = None  # whether it is a call or a file; None: judge by its pace
     stages: frozenset[str] | None = None  # whose scores are wanted
 
 
@@ -37,7 +38,9 @@ class _End(_Message):
     pass
 
 
-_MESSAGE = msgspec.json.Decoder[_Start | _Configure | _End](_Start | _Configure | _End)
+_MESSAGE = msgspec.json.Decoder[_Start | _Configure | _End](
+    _Start | _Configure | _End, strict=False
+)
 
 
 class Native(Handler):
@@ -52,7 +55,7 @@ class Native(Handler):
 
     def receive(self, message: str | bytes) -> None:
         if isinstance(message, bytes):
-            if self._start is None:
+            if self._start is None and message:
                 self._begin(_Start())
             if self._upload:
                 self._upload.write(message)
@@ -130,7 +133,7 @@ class Native(Handler):
 
     def _open(self, rate: int, encoding: str = "f32le") -> Session:
         assert self._start
-        asked = self._start.settings, self._start.want
+        asked = self._start.settings, self._start.want, self._start.live
         self._session = Session(self, self._id, self._offer.name, rate, encoding, *asked)
         return self._session
 

@@ -27,7 +27,7 @@ from voxloom.stream.runtime.slots import checked_rate
 T = TypeVar("T")
 
 BUFFER = 10  # seconds of a stream's audio that may be on their way through the server
-_PACE = 0.002  # seconds between turns
+_PACE = 0.005  # seconds between turns, each way: one costs as much as a hundred packets
 _PIECE = 1 << 14  # bytes fed at a time from a queue
 _STEP, _OPENING = 1 << 10, 1 << 16  # what a queue's steps count for, in bytes
 
@@ -122,7 +122,9 @@ class Session:
         encoding: str,
         settings: Mapping[str, object] | None = None,
         want: Sequence[str] | None = None,
+        live: bool | None = None,
     ) -> None:
+        """The arguments are those of a client's `open`."""
         self.handler, self.id = handler, protocol.checked_id(id)
         self.rate, self.encoding = checked_rate(rate), named(encoding)
         self.offset = 0  # bytes fed
@@ -138,7 +140,7 @@ class Session:
             raise StreamError("duplicate", f"there is already a stream {id!r}")
         self._model.latest[id] = self
         handler.live.add(self)
-        self._queue(_OPENING, partial(self._open, before, settings, want))
+        self._queue(_OPENING, partial(self._open, before, settings=settings, want=want, live=live))
 
     def feed(self, audio: bytes, then: Callable[[], None] | None = None) -> None:
         """Any `then` is called once the audio has left the queue."""
@@ -205,26 +207,21 @@ class Session:
             self._steps.popleft()
             self.handler.count(-size)
 
-    async def _open(
-        self,
-        before: "Session | None",
-        settings: Mapping[str, object] | None,
-        want: Sequence[str] | None,
-    ) -> None:
+    async def _open(self, before: "Session | None", **options: Any) -> None:
         if before:
             await before._ended.wait()
         self._model.open[self.id] = self
-        self.stream = await self._model.client.open(
-            self.id, self.rate, self.encoding, settings=settings, want=want
-        )
+        self.stream = await self._model.client.open(self.id, self.rate, self.encoding, **options)
         self.handler.opened(self)
 
     async def _feed(self, audio: bytes, then: Callable[[], None] | None = None) -> None:
-        for at in range(0, len(audio), _PIECE):
-            if self.stream and not self.error:
-                await self.stream.feed(audio[at : at + _PIECE], timeout=None)
-        if then:
-            then()
+        try:
+            for at in range(0, len(audio), _PIECE):
+                if self.stream and not self.error:
+                    await self.stream.feed(audio[at : at + _PIECE], timeout=None)
+        finally:
+            if then:
+                then()
 
     async def _pad(self, size: int) -> None:
         silence = ENCODINGS[self.encoding].silence * _PIECE
@@ -271,7 +268,7 @@ class Session:
         self.handler.close_if_done()
 
 
-class _Model:
+class SharedClient:
     """The sessions of one of the server's models, which share a client."""
 
     def __init__(self, client: AsyncClient) -> None:
@@ -306,6 +303,7 @@ class _Model:
             for batch in await self.client.poll_batches(None):
                 for id, result in batch.results():
                     self.open[str(id)].deliver(result)
+            await asyncio.sleep(_PACE)
 
 
 class Sessions:
@@ -316,7 +314,7 @@ class Sessions:
         self._connect = connect
         self.offers: list[protocol.Offer] = []  # the server's models, the default first
         self.default: str | None = None  # unless it is the first that the server has
-        self._models: dict[str | None, _Model] = {}
+        self._models: dict[str | None, SharedClient] = {}
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -330,9 +328,9 @@ class Sessions:
                 return offer
         raise unknown_model(str(name)[:80], [offer.name for offer in self.offers])
 
-    def model(self, name: str | None) -> _Model:
+    def model(self, name: str | None) -> SharedClient:
         if name not in self._models:
-            model = self._models[name] = _Model(self._connect(name, buffer_seconds=BUFFER))
+            model = self._models[name] = SharedClient(self._connect(name, buffer_seconds=BUFFER))
             self.spawn(model.send())
             self.spawn(model.receive())
         return self._models[name]

@@ -31,6 +31,7 @@ class _Parameters(msgspec.Struct, frozen=True):
     """The `<Parameter>`s of a `<Stream>` that are for us."""
 
     token: str | None = None
+    id: str | None = None
     model: str | None = None
     settings: str = "{}"
     return_audio: bool | None = None
@@ -66,6 +67,8 @@ class _Track:
     session: Session
     chunk: int = -1  # the latest
     filled: int = 0  # bytes of silence
+    gaps: int = 0  # after the first packet, which is seldom at 0
+    repeats: int = 0
 
 
 class Twilio(Handler):
@@ -77,7 +80,7 @@ class Twilio(Handler):
         """With `access`, the call has yet to give the token."""
         super().__init__(sessions, peer)
         self._return_audio, self._access = return_audio, access
-        self._id = ""
+        self._id, self._greeted = "", False
         self._tracks: dict[str, _Track] = {}
 
     def receive(self, message: str | bytes) -> None:
@@ -90,14 +93,23 @@ class Twilio(Handler):
             self.leave()
         elif head.event in ("media", "start"):
             raise malformed(f"a {head.event} message has no `{head.event}`")
-        elif self._access and not self._id and head.event != "connected":
-            raise malformed("a message came before the start")
+        elif self._access and not self._id and self._greeted:
+            raise StreamError("denied", "the token must come in the second message, the start")
+        self._greeted = True
 
     def heard(self, session: Session, result: Result) -> None:
         if result.audio is not None and len(result.audio):
             media = {"payload": encode(result.audio, "mulaw")}
             message = {"event": "media", "streamSid": self._stream, "media": media}
             self.peer.send(msgspec.json.encode(message), text=True)
+
+    def ended(self, session: Session) -> None:
+        for track in self._tracks.values():
+            if track.session is session and (track.gaps or track.repeats):
+                counts = {"gaps": track.gaps, "repeats": track.repeats}
+                log(
+                    "packets astray", "warning", id=session.id, **counts, filled=track.filled / RATE
+                )
 
     def _start(self, start: _Start, stream: str) -> None:
         own = start.custom_parameters
@@ -109,7 +121,11 @@ class Twilio(Handler):
             raise StreamError("encoding", "a call's audio must be mono mu-law at 8000 Hz")
         self._model = self.sessions.offer(own.model).name
         self._settings = parsed(own.settings, _SETTINGS)
-        self._id, self._stream, self._began = start.call_sid or stream, stream, time.monotonic()
+        self._id, self._stream, self._began = (
+            own.id or start.call_sid or stream,
+            stream,
+            time.monotonic(),
+        )
         if own.return_audio is not None:
             self._return_audio = own.return_audio
 
@@ -119,7 +135,7 @@ class Twilio(Handler):
         id = self._id if name == "inbound" else f"{self._id}/{name}"
         want = ("events", "audio") if self._return_audio and name == "inbound" else ("events",)
         self._tracks[name] = _Track(
-            Session(self, id, self._model, RATE, "mulaw", self._settings, want)
+            Session(self, id, self._model, RATE, "mulaw", self._settings, want, live=True)
         )
         return self._tracks[name]
 
@@ -129,13 +145,13 @@ class Twilio(Handler):
         gap = media.timestamp * (RATE // 1000) - session.offset
         if media.chunk is not None:
             if media.chunk <= track.chunk and gap < 0:
-                return log("repeat dropped", "warning", id=session.id, chunk=media.chunk)
+                track.repeats += 1
+                return
             track.chunk = media.chunk
         if gap >= _JITTER:
             track.filled += gap
             if track.filled > (time.monotonic() - self._began + MAX_LEAD) * RATE:
                 raise malformed("its timestamp is far beyond the length of the call")
-            if session.offset:  # a call's first packet is seldom at 0
-                log("gap", "info", id=session.id, start=session.offset / RATE, seconds=gap / RATE)
+            track.gaps += bool(session.offset)
             session.pad(gap)
         session.feed(media.payload)

@@ -9,6 +9,7 @@ import msgspec
 from voxloom.stream.adapters.vosk_json import vosk_json
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id, parsed
+from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result, Word, retimed
 
@@ -89,11 +90,16 @@ class Vosk(Handler):
         offer = next(iter(named or able), None) or self.sessions.offer()
         if not offer.transcribes:
             raise StreamError("model", "the server has no model that transcribes")
-        settings = {"phrases": config.phrase_list} if config.phrase_list else None
         rate = round(config.sample_rate or 0)
-        self._session = Session(self, self._id, offer.name, rate, "s16le", settings, ["events"])
+        self._session = Session(self, self._id, offer.name, rate, "s16le", want=["events"])
+        if config.phrase_list:
+            self._session.configure({"phrases": config.phrase_list}, self._configured)
         self._heard[self._session] = _Heard(self._seconds)
         return self._session
+
+    def _configured(self, refusal: str | None) -> None:
+        if refusal:  # Vosk too goes on without them
+            log("phrases ignored", "warning", id=self._id, cause=refusal)
 
     def _answer(self, heard: _Heard) -> None:
         self._send(heard.partial if heard.final is None else heard.final, heard.final is not None)

@@ -31,7 +31,7 @@ class _Stream(_Awaited):
 
 
 class _Client(_Awaited):
-    async def open(self, *arguments, **options):
+    async def open(self, *arguments, live, **options):
         stream = self._inner.open(*arguments, **options)
         await asyncio.sleep(0)  # as a server's answer takes time
         return _Stream(stream)

@@ -30,6 +30,7 @@ from voxloom.tools.bench.timing import one_core
 from voxloom.tools.output.table import print_table
 
 _RAMP = 50  # packets: calls start over so many, so that their events do not come together
+_TICK = 0.002  # seconds between rounds of sending, which count as latency
 _PATIENCE = 30  # seconds
 _HEADINGS = "calls", "events", "p50 ms", "p99 ms", "max ms", "wrong", "gateway's CPU", "load's CPU"
 
@@ -118,7 +119,7 @@ class _Load:
                     if 0 <= (turn := turn - call % _RAMP) < length:
                         self._lines[call].sendall(self._messages[call % len(self._turns)][turn])
                 sent = due
-                self._listen(subscriber, 0.001)
+                self._listen(subscriber, _TICK)
         finally:
             gc.enable()
 

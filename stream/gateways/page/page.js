@@ -16,7 +16,7 @@ let token = new URLSearchParams((location.hash || location.search).slice(1).repl
 let models = [];
 let timeline = new Timeline($("timeline"), []);
 let stop = null; // ends the stream that is running
-let offline = false;
+let offline = false, drawing = false, again = false;
 
 function address(path) {
   const url = new URL(path, location.href);
@@ -121,7 +121,7 @@ async function listen(open) {
   socket = new WebSocket(address("stream").href.replace("http", "ws"));
   socket.onopen = () => {
     const want = stages.length ? ["events", "scores"] : ["events"];
-    socket.send(JSON.stringify({ type: "start", model: model.name, rate: audio.sampleRate, want, stages }));
+    socket.send(JSON.stringify({ type: "start", model: model.name, rate: audio.sampleRate, want, stages, live: true }));
     source.start(take, end);
   };
   socket.onmessage = ({ data }) => {
@@ -129,6 +129,7 @@ async function listen(open) {
     finished ||= message.type === "end" || message.type === "error";
     if (message.type === "ready") $("source").textContent = `${source.name} · ${message.id}`;
     else receive(message);
+    redraw();
   };
   socket.onclose = () => {
     const asked = ending && !timeline.now; // stopped before it had connected
@@ -146,6 +147,7 @@ async function listen(open) {
     timeline.addAudio(samples, audio.sampleRate);
     const power = samples.reduce((sum, x) => sum + x * x, 0) / (samples.length || 1);
     fill($("level"), Math.max(1 + Math.log10(power) / 6, $("level").ariaValueNow / 100 - 0.03)); // from -60 dB
+    redraw();
     $("clock").textContent = clock(timeline.now);
     show(timeline.speaking === null ? "Listening" : "Speech");
   }
@@ -172,6 +174,7 @@ function prepare(model) {
 function receive(message) {
   const { type, text } = message;
   if (type === "error") return notify(`The stream ended: ${message.message}.`);
+  if (type === "behind") return notify(`The server fell ${message.seconds.toFixed(1)} s behind. Nothing is lost.`);
   if (type === "scores") return timeline.addScores(message);
   if (type === "partial" || type === "transcript") {
     $("partial").textContent = type === "partial" ? text : "";
@@ -223,11 +226,19 @@ async function refresh() {
   setTimeout(refresh, 1000);
 }
 
-let frame;
+/** About 30 times a second at most, and not at all in a hidden tab. */
 function redraw() {
-  cancelAnimationFrame(frame);
-  timeline.draw();
-  if (stop) frame = requestAnimationFrame(redraw);
+  again = true;
+  if (drawing) return;
+  drawing = true;
+  requestAnimationFrame(() => {
+    again = false;
+    timeline.draw();
+    setTimeout(() => {
+      drawing = false;
+      if (again) redraw();
+    }, 25);
+  });
 }
 
 $("microphone").onclick = () => listen(microphone);

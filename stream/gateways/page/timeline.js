@@ -69,6 +69,7 @@ export class Timeline {
     if (this.speaking !== null) segments.push({ start: this.speaking, end: this.now });
     for (const { start, end } of segments) paint(speech, 0.11, x(start), 0, x(end) - x(start), floor);
     for (const [bin, peak] of this.#peaks) {
+      if (bin * BIN < first) continue;
       const time = bin * BIN, size = Math.max(Math.min(peak, 1) ** 0.6 * (split - 28), 1);
       const spoken = segments.some(({ start, end }) => start <= time && time < end);
       paint(spoken ? speech : wave, 1, x(time), (split + 20 - size) / 2, x(first + BIN) * 0.75, size);

@@ -11,14 +11,14 @@ from support import ctc, stages
 from support.browser import chromium, visiting
 from support.data import ROOT
 from support.gateways import Gateway
+from support.manual import MANUAL, blocks
 from support.network import PATIENCE
 
 expect.set_options(timeout=1000 * PATIENCE)
 
 
 def example(language, served):
-    text = (ROOT / "docs" / "gateways.md").read_text()
-    (block,) = re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+    (block,) = blocks(MANUAL / "gateways.md", language)
     return block.replace("8080", str(served.ports["http"]))
 
 
