@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from voxloom.engine import Model, ModelError, load
-from voxloom.engine.storage import file_digest
 from voxloom.stream.audio import resample
+from voxloom.stream.build import weights
 from voxloom.stream.build.assembly import OUTPUT, Assembly
 from voxloom.stream.build.manifest import Manifest, Recipe
 from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings
@@ -106,7 +106,7 @@ def make(manifest: Manifest, rate: int) -> Stage:
     except ValueError as error:
         raise ManifestError(f"{manifest.source}: {error}") from None
     companions = [path for network in networks for path in network.companions]
-    digests = [file_digest(path) for path in (*files.values(), *companions)]
+    digests = [weights.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     model, decoder = Model(graph), recipe.decoder
     return Stage(

@@ -129,6 +129,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     wakes: ClassVar[bool] = False  # whether it gives "keyword" events
     fixed: ClassVar[tuple[str, ...]] = ()  # keys that a single stream cannot change
     runs_network: ClassVar[bool] = False  # whether it is given the network, and the features
+    slow: ClassVar[bool] = False  # whether it takes so long that live streams need shorter turns
 
     def check(self, layout: Layout) -> None:
         """Raise ValueError if the settings do not fit the scores."""

@@ -29,13 +29,17 @@ TOKEN = np.dtype(
         ("ahead", "<f4"),  # the look-ahead's share of the cost
         ("step", "<i4"),  # its latest in the trail, or -1
         ("quiet", "<i4"),  # frames of silence just behind it
+        (
+            "voiced",
+            "<i8",
+        ),  # a bit for each of the last 64 frames that is not silence, newest lowest
     ]
 )
 # The trail is a tree of all that the tokens have passed: words, and these two marks.
 STEP = np.dtype([("before", "<i4"), ("what", "<i4"), ("frame", "<i4")])
 WORD_BEGINS, PAUSE_BEGINS = -1, -2
 
-TRANSITION = np.dtype([("column", "<i4"), ("mark", "<i2"), ("silent", "<i2")])
+TRANSITION = np.dtype([("column", "<i4"), ("mark", "<i4"), ("silent", "<i4")])
 ENDPOINT = np.dtype([("speech", "<i8"), ("silence", "<i8"), ("length", "<i8"), ("cost", "<f8")])
 _TALLY = np.dtype(
     [
@@ -43,6 +47,7 @@ _TALLY = np.dtype(
         ("steps", "<i8"),
         ("frames", "<i8"),  # of this utterance
         ("offset", "<f8"),  # the cost that has been taken off all tokens
+        ("voiced", "<i8"),  # the best token's
         ("ended", "<i8"),
         ("grammar", "<i8"),  # a number that no other grammar has
         ("fresh", "<i8"),  # the count of the next frame's tokens
@@ -56,8 +61,10 @@ _BRANCH = np.dtype([("history", "<i4"), ("step", "<i4"), ("cost", "<f4")])
 _CACHE_BITS = 17
 _MIX = 0x2545F4914F6CDD1D
 _INF = np.float32(np.inf)
+_NO_MARK = np.int32(0)
 
 Record = Any  # one element of a structured array
+Past = tuple[Any, Any]  # a token's `quiet` and `voiced`
 
 
 class Rules(NamedTuple):
@@ -113,12 +120,12 @@ def advance(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Ar
             work.buckets[bucket] = -1
         if row < 0:
             tally["tokens"], tally["steps"], tally["offset"], limit = 0, 0, 0.0, _INF
-            start, zero = graph.states[-1]["middle"], np.float32(0)
+            start, history = graph.states[-1]["middle"], grammar.states[-1]["middle"]
+            zero, step, past = np.float32(0), np.int32(-1), (np.int64(0), tally["voiced"])
             if len(graph.reaches):
-                history = grammar.states[-1]["middle"]
-                _back_off(graph, grammar, work, start, history, zero, np.int32(-1), 0, limit)
+                _back_off(graph, grammar, work, start, history, zero, step, past, limit)
             else:
-                _put(graph, work, start, 0, zero, zero, -1, 0)
+                _put(graph, work, start, history, zero, zero, step, past)
         else:
             limit = _emit(graph, grammar, rules, work, scores[row])
             tally["frames"] += 1
@@ -166,9 +173,10 @@ def _emit(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Arra
             transition = rules.transitions[arc["label"]]
             cost = token["cost"] + arc["weight"] - scale * scores[transition["column"]]
             if cost < limit:
-                quiet = token["quiet"] + 1 if transition["silent"] else 0
+                silent = transition["silent"]
+                past = (token["quiet"] + 1) * silent, token["voiced"] << 1 | 1 - silent
                 cost = _follow(
-                    graph, grammar, work, token, arc, cost, transition["mark"], quiet, limit
+                    graph, grammar, work, token, arc, cost, transition["mark"], past, limit
                 )
                 limit = min(limit, cost + beam)
     return limit
@@ -189,7 +197,8 @@ def _close(graph: Graph, grammar: Grammar, work: Work, limit: Any) -> None:
             if tally["effort"] < 0:
                 return
             if cost < limit:
-                _follow(graph, grammar, work, token, graph.arcs[a], cost, 0, token["quiet"], limit)
+                past = np.int64(token["quiet"]), token["voiced"]
+                _follow(graph, grammar, work, token, graph.arcs[a], cost, _NO_MARK, past, limit)
 
 
 @part
@@ -200,8 +209,8 @@ def _follow(
     token: Record,
     arc: Record,
     cost: Any,
-    mark: int,
-    quiet: int,
+    mark: Any,
+    past: Past,
     limit: Any,
 ) -> Any:
     """Take a token along an arc, at this cost but for the grammar's. Returns the lowest in all."""
@@ -213,7 +222,7 @@ def _follow(
             match = grammar.arcs[a]
             step = _note(work, _note(work, token["step"], mark), match["word"])
             known = cost - ahead + match["weight"]
-            known = _back_off(graph, grammar, work, state, match["next"], known, step, quiet, limit)
+            known = _back_off(graph, grammar, work, state, match["next"], known, step, past, limit)
             lowest, a = min(lowest, known), a + 1
         return lowest
     if len(graph.reaches) and graph.states[state]["reach"] != graph.states[token["state"]]["reach"]:
@@ -221,7 +230,7 @@ def _follow(
         cost, ahead = cost + (narrower - ahead), narrower
     if cost < limit:
         step = _note(work, _note(work, token["step"], mark), arc["word"])
-        _put(graph, work, state, history, cost, ahead, step, quiet)
+        _put(graph, work, state, history, cost, ahead, step, past)
     return cost
 
 
@@ -234,7 +243,7 @@ def _back_off(
     history: int,
     cost: Any,
     step: Any,
-    quiet: int,
+    past: Past,
     limit: Any,
 ) -> Any:
     """Make tokens for a history, and for all that it backs off to. Returns the lowest cost."""
@@ -242,7 +251,7 @@ def _back_off(
     while True:
         ahead = _look_ahead(graph, grammar, work, state, history)
         if cost + ahead < limit:
-            _put(graph, work, state, history, cost + ahead, ahead, step, quiet)
+            _put(graph, work, state, history, cost + ahead, ahead, step, past)
             lowest = min(lowest, cost + ahead)
         first = grammar.states[history]["first"]
         end = min(grammar.states[history]["middle"], first + len(work.branches) - count)
@@ -261,7 +270,7 @@ def _back_off(
 
 @part
 def _put(
-    graph: Graph, work: Work, state: int, history: int, cost: Any, ahead: Any, step: int, quiet: int
+    graph: Graph, work: Work, state: int, history: int, cost: Any, ahead: Any, step: Any, past: Past
 ) -> None:
     """Add a token to the next frame, unless a better one is in its place."""
     tally = work.tally[0]
@@ -278,7 +287,8 @@ def _put(
     elif cost >= work.fresh[at]["cost"]:
         return
     token = work.fresh[at]
-    token["state"], token["history"], token["step"], token["quiet"] = state, history, step, quiet
+    token["state"], token["history"], token["step"] = state, history, step
+    token["quiet"], token["voiced"] = past
     token["cost"], token["ahead"] = cost, ahead
     has_more = graph.states[state]["first"] != graph.states[state]["middle"]
     if has_more and tally["waiting"] < len(work.scratch):
@@ -328,6 +338,7 @@ def _settle(work: Work) -> int:
             work.tokens[t]["step"] = places[work.tokens[t]["step"]]
     tally["tokens"], tally["steps"] = tally["fresh"], kept
     tally["offset"] += lowest
+    tally["voiced"] = work.tokens[best]["voiced"]
     return best
 
 

@@ -1,24 +1,35 @@
-"""Arrays that are derived from a model's files once, and then mapped by every process."""
+"""What is derived from a model's files once, and then mapped by every process."""
 
-import hashlib
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from voxloom.engine import storage
-from voxloom.engine.graph.cells import Array
+from voxloom.engine import cache
+from voxloom.stream.build import weights
+
+T = TypeVar("T")
 
 
-def kept(
-    kind: str, files: Mapping[str, Path], make: Callable[[], dict[str, Array]]
-) -> dict[str, Array]:
-    key = repr([kind, *((name, storage.file_digest(path)) for name, path in files.items())])
-    folder = storage.home() / "arrays" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if not (folder / "done").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, array in make().items():
-            with storage.atomic_write(folder / f"{name}.npy") as file:
-                np.save(file, array)
-        (folder / "done").touch()
-    return {path.stem: np.asarray(np.load(path, "r")) for path in folder.glob("*.npy")}
+def kept(files: Mapping[str, Path], make: Callable[[], T]) -> T:
+    """What `make` derives from these files: arrays, in tuples. Small files are just read again."""
+    if sum(path.stat().st_size for path in files.values()) < cache.LARGE:
+        return sealed(make())
+    key = _source(), {name: weights.digest(path) for name, path in files.items()}
+    return sealed(cache.kept(key, make))
+
+
+def sealed(value: T) -> T:
+    """Read-only, as mapped arrays are, or Numba would compile each kernel a second time."""
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    for part in value if isinstance(value, tuple) else ():
+        sealed(part)
+    return value
+
+
+@functools.cache
+def _source() -> str:
+    return cache.digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])

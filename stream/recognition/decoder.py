@@ -1,6 +1,7 @@
 """The decoder type "kaldi". Numba is imported only when one is used."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
 
 from voxloom.stream.decoders.base import Decoder, Layout
 from voxloom.stream.errors import warn
@@ -11,6 +12,12 @@ if TYPE_CHECKING:
 
 
 class Kaldi(Search, frozen=True, kw_only=True):
+    def changed(self, keys: Mapping[str, object], layout: Layout) -> Self:
+        own = super().changed(keys, layout)
+        if own.max_active > self.max_active:  # or one client could take the time of all others
+            raise ValueError(f"a stream cannot raise max_active above {self.max_active:,}")
+        return own
+
     def check(self, layout: Layout) -> None:
         if missing := self.loaded(layout).language.choice(self.phrases).missing:
             from voxloom.stream.recognition.language import named

@@ -44,12 +44,16 @@ def read(
         raise ModelError(f"{path}: --skip-dims is not supported")
     normaliser = Normaliser.read(file("global_cmvn.stats"), cmvn, width)
     files = {name: file(name) for name in ("final.mat", "final.dubm", "final.ie")}
-    arrays = dict(kept("i-vectors", files, lambda: _derived(files)))
+    lda, gaussians, linear, quadratic, prior = kept(files, lambda: _derived(files))
     spliced = (splice.left_context + 1 + splice.right_context) * width
-    if len(arrays["lda"]) - spliced not in (0, 1):
+    if len(lda) - spliced not in (0, 1):
         raise ModelError(f"{files['final.mat']} does not fit {spliced} spliced features")
     return normaliser, Extractor(
-        prior=float(arrays.pop("prior")[0]),
+        lda,
+        gaussians,
+        linear,
+        quadratic,
+        prior,
         left=splice.left_context,
         right=splice.right_context,
         period=settings.period,
@@ -57,7 +61,6 @@ def read(
         min_post=float(settings.min_post),
         posterior_scale=float(settings.posterior_scale),
         max_count=float(settings.max_count),
-        **arrays,
     )
 
 
@@ -84,14 +87,14 @@ def _finite(values: Array) -> Array:
     return values.astype(np.float64)
 
 
-def _derived(files: dict[str, Path]) -> dict[str, Array]:
+def _derived(files: dict[str, Path]) -> tuple[Array, Array, Array, Array, float]:
     with _opened(files["final.mat"]) as reader:
         lda = _finite(reader.array())
     with _opened(files["final.dubm"]) as reader:
         gaussians = _mixture(reader, len(lda))
     with _opened(files["final.ie"]) as reader:
         subspace = _subspace(reader, gaussians.shape[1], len(lda))
-    return {"lda": lda.T.copy(), "gaussians": gaussians, **subspace}
+    return lda.T.copy(), gaussians, *subspace
 
 
 def _mixture(reader: TokenReader, width: int) -> Array:
@@ -115,7 +118,7 @@ def _mixture(reader: TokenReader, width: int) -> Array:
     return np.ascontiguousarray(np.vstack([scaled.T, -0.5 * precisions.T, constants]))
 
 
-def _subspace(reader: TokenReader, count: int, width: int) -> dict[str, Array]:
+def _subspace(reader: TokenReader, count: int, width: int) -> tuple[Array, Array, float]:
     reader.expect("<IvectorExtractor>")
     reader.expect("<w>")
     if reader.array().size:
@@ -137,5 +140,4 @@ def _subspace(reader: TokenReader, count: int, width: int) -> dict[str, Array]:
         weighted = _finite(reader.symmetric(width)) @ basis
         linear[g], quadratic[g] = _finite(weighted), _finite(basis.T @ weighted)[lower]
     reader.expect("<IvectorOffset>")
-    prior = _finite(np.array([reader.number().real]))
-    return {"linear": linear, "quadratic": quadratic, "prior": prior}
+    return linear, quadratic, _finite(np.array(reader.number().real)).item()

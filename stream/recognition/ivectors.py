@@ -5,7 +5,7 @@ Each frame is shared out among a few Gaussians, which adds to the terms of a lin
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,30 +33,36 @@ class Extractor(NamedTuple):
     def size(self) -> int:
         return int(self.linear.shape[2])
 
-    def state(self, width: int) -> np.dtype:
-        """Of one stream with frames of `width` features. It starts as zeros."""
-        features, span = self.linear.shape[1], self.left + 1 + self.right
-        fields = {
-            "ivector": (self.size,),
-            "linear": (self.size,),
-            "quadratic": self.quadratic.shape[1:],
-            "total": (1,),  # of the weights
-            "spliced": (2, span * width),  # the latest frames, raw and normalised
-            "frames": (self.period, features),  # those since the last estimate,
-            "shares": (
-                self.period,
-                self.num_gselect,
-                2,
-            ),  # each with its Gaussians and their weights
-        }
-        return np.dtype([(name, "<f8", shape) for name, shape in fields.items()])
+    def state(self, width: int, revisable: int) -> np.dtype:
+        """Of one stream, which starts as zeros. So many frames can have their weights changed."""
+        span, kept = self.left + 1 + self.right, max(revisable, self.period)
+        fields = [
+            ("ivector", "<f8", self.size),
+            ("linear", "<f8", self.size),
+            ("quadratic", "<f8", self.quadratic.shape[1]),
+            ("total", "<f8", (1,)),  # of the shares
+            ("spliced", "<f4", (2, span * width)),  # the latest frames, raw and normalised
+            ("frames", "<f4", (kept, self.lda.shape[1])),  # a ring, as are the rest
+            ("shares", "<f4", (kept, self.num_gselect, 2)),  # Gaussians and their posteriors
+            ("weights", "<f4", (kept,)),  # with which the frames are in the sums
+        ]
+        return np.dtype(fields, align=True)
 
-    def apply(self, state: np.void, first: int, raw: Array, normalised: Array) -> Array:
-        """The latest i-vector at each frame. `first` counts the stream's earlier frames."""
-        result, size = np.empty((len(raw), self.size), np.float32), self.size
-        scratch = np.empty(len(self.lda.T) + self.gaussians.shape[1]), np.empty((size + 3, size))
-        _estimate(self, _State(*state.item()), first, raw, normalised, result, *scratch)
-        return result
+    def until_due(self, frames: int) -> int:
+        """How many more a stream needs before its next estimate."""
+        return max(self.right - frames, (self.right - frames) % self.period) + 1
+
+    def observe(self, state: Any, first: int, raw: Array, normalised: Array) -> None:
+        """`first` counts the stream's earlier frames."""
+        _observe(self, _State(*state.item()), first, raw, normalised, self._scratch())
+
+    def estimate(self, state: Any, frames: int, weights: Array) -> None:
+        """After so many frames. There is a weight for each of the latest, from the newest back."""
+        own, system = _State(*state.item()), np.empty((self.size + 3, self.size))
+        _estimate(self, own, frames - self.right, weights[self.right :], self._scratch(), system)
+
+    def _scratch(self) -> Array:
+        return np.empty(self.lda.shape[1] + self.gaussians.shape[1])
 
 
 class _State(NamedTuple):
@@ -67,38 +73,63 @@ class _State(NamedTuple):
     spliced: Array
     frames: Array
     shares: Array
+    weights: Array
+
+
+@kernel
+def _observe(
+    how: Extractor, state: _State, first: int, raw: Array, normalised: Array, scratch: Array
+) -> None:
+    x = scratch[: how.lda.shape[1]]
+    for row in range(len(raw)):
+        _splice(state.spliced[0], raw[row], first + row == 0)
+        _splice(state.spliced[1], normalised[row], first + row == 0)
+        if first + row >= how.right:
+            place = (first + row - how.right) % len(state.frames)
+            _transform(how.lda, state.spliced[0], x)
+            for i in range(len(x)):
+                state.frames[place, i] = x[i]
+            _transform(how.lda, state.spliced[1], x)
+            _share_out(how, x, scratch[len(x) :], state.shares[place])
+            state.weights[place] = 0
 
 
 @kernel
 def _estimate(
-    how: Extractor,
-    state: _State,
-    first: int,
-    raw: Array,
-    normalised: Array,
-    result: Array,
-    scratch: Array,
-    system: Array,
+    how: Extractor, state: _State, frames: int, weights: Array, scratch: Array, system: Array
 ) -> None:
-    features = how.lda.shape[1]
-    for row in range(len(raw)):
-        _splice(state.spliced[0], raw[row], first + row == 0)
-        _splice(state.spliced[1], normalised[row], first + row == 0)
-        frame = first + row - how.right
-        if frame >= 0:
-            place = frame % how.period
-            _transform(how.lda, state.spliced[0], state.frames[place])
-            _transform(how.lda, state.spliced[1], scratch[:features])
-            _share_out(how, scratch[:features], scratch[features:], state.shares[place])
-            if not place:
-                _accumulate(how, state, scratch[:features])
-                _solve(how, state, system)
-        for i in range(len(state.ivector)):
-            result[row, i] = state.ivector[i]
+    """Each Gaussian's matrices are read once, for all the frames whose weights have changed."""
+    x, totals = scratch[: how.lda.shape[1]], scratch[how.lda.shape[1] :]
+    count, kept = min(len(weights), len(state.frames), frames), len(state.frames)
+    totals[:] = 0
+    for age in range(count):
+        place = (frames - 1 - age) % kept
+        for k in range(how.num_gselect if weights[age] != state.weights[place] else 0):
+            if state.shares[place, k, 1] and 0 <= state.shares[place, k, 0] < len(totals):
+                totals[int(state.shares[place, k, 0])] = 1
+    for g in range(len(totals)):
+        if not totals[g]:
+            continue
+        x[:], total = 0, 0.0
+        for age in range(count):
+            place = (frames - 1 - age) % kept
+            for k in range(how.num_gselect if weights[age] != state.weights[place] else 0):
+                if state.shares[place, k, 0] == g:
+                    share = np.float64(state.shares[place, k, 1])
+                    share *= weights[age] - state.weights[place]
+                    _add(x, state.frames[place], share)
+                    total += share
+        for i in range(len(x)):
+            _add(state.linear, how.linear[g, i], x[i])
+        _add(state.quadratic, how.quadratic[g], total)
+        state.total[0] += total
+    for age in range(count):
+        state.weights[(frames - 1 - age) % kept] = weights[age]
+    _solve(how, state, system)
 
 
 @part
-def _add(total: Array, values: Array, factor: float) -> None:
+def _add(total: Array, values: Array, factor: Any) -> None:
     """All sums here are of this kind, which runs across the lanes with no change of order."""
     for i in range(len(total)):
         total[i] += factor * values[i]
@@ -126,7 +157,7 @@ def _splice(frames: Array, new: Array, is_first: bool) -> None:
 def _transform(matrix: Array, x: Array, result: Array) -> None:
     result[:] = 0
     for i in range(len(matrix)):
-        _add(result, matrix[i], x[i] if i < len(x) else 1.0)
+        _add(result, matrix[i], np.float64(x[i]) if i < len(x) else 1.0)
 
 
 @part
@@ -154,26 +185,6 @@ def _share_out(how: Extractor, x: Array, scores: Array, shares: Array) -> None:
         total, count = total - shares[count - 1, 1], count - 1
     for k in range(len(shares)):
         shares[k, 1] = shares[k, 1] * how.posterior_scale / total if k < count else 0.0
-
-
-@part
-def _accumulate(how: Extractor, state: _State, weighted: Array) -> None:
-    """Add the waiting frames, Gaussian by Gaussian, so that each one's matrices are read once."""
-    shares, each = state.shares, how.num_gselect
-    for first in range(how.period * each):
-        g, weight = shares[first // each, first % each, 0], 0.0
-        if not (shares[first // each, first % each, 1] and 0 <= g < len(how.linear)):
-            continue
-        weighted[:] = 0
-        for frame in range(first // each, how.period):
-            for k in range(each):
-                if shares[frame, k, 0] == g and shares[frame, k, 1]:
-                    _add(weighted, state.frames[frame], shares[frame, k, 1])
-                    weight, shares[frame, k, 1] = weight + shares[frame, k, 1], 0
-        for i in range(len(weighted)):
-            _add(state.linear, how.linear[int(g), i], weighted[i])
-        _add(state.quadratic, how.quadratic[int(g)], weight)
-        state.total[0] += weight
 
 
 @part

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,11 @@ from voxloom.stream.recognition import (
     transitions,
     vocabulary,
 )
-from voxloom.stream.recognition.cache import kept
+from voxloom.stream.recognition.cache import kept, sealed
 from voxloom.stream.recognition.graphs import Grammar, Graph
 from voxloom.stream.recognition.settings import Search
 from voxloom.stream.recognition.vocabulary import Vocabulary
 
-T = TypeVar("T")
 Files = dict[str, Path]  # by the keys that name them
 
 _FILES = "graph", "transitions", "grammar", "disambiguation", "words"
@@ -45,12 +44,10 @@ class Language:
 
     def __init__(self, settings: Search, locate: Callable[[str], Path]) -> None:
         files = {key: locate(name) for key in _FILES if (name := getattr(settings, key))}
-        arrays = kept("graphs", files, lambda: _derived(files))
-        self.graph, self._grammar = _taken(Graph, arrays), _taken(Grammar, arrays)
-        self.vocabulary, self._labels = _taken(Vocabulary, arrays), arrays["labels"]
+        derived = kept(files, lambda: _derived(files))
+        known, self.graph, self._grammar, self.vocabulary, self._labels = derived
         self.choice = functools.lru_cache(64)(self._choice)
 
-        known = _taken(transitions.Transitions, arrays)
         begin, outside = list[int](), list(settings.silence_phones or ())
         if settings.word_boundaries:
             with blame(path := locate(settings.word_boundaries)):
@@ -77,7 +74,7 @@ class Language:
         if len(missing) == len(labels):
             raise ValueError(f"the model has no word of the phrases: {named(missing)}")
         known = [[label for word in words if (label := labels[word])] for words in split]
-        return Choice(_sealed(phrases.grammar(known)), next(_NUMBERS), missing)
+        return Choice(sealed(phrases.grammar(known)), next(_NUMBERS), missing)
 
     def _label(self, word: str) -> phrases.Label | None:
         place = self.vocabulary.find(word)
@@ -91,7 +88,7 @@ def named(words: tuple[str, ...]) -> str:
     return ", ".join(repr(word[:40]) for word in words[:20]) + more if words else "they are blank"
 
 
-def _derived(files: Files) -> dict[str, Array]:
+def _derived(files: Files) -> tuple[transitions.Transitions, Graph, Grammar, Vocabulary, Array]:
     with blame(files["transitions"]):
         known = transitions.read(files["transitions"])
     disambiguation = []
@@ -117,19 +114,4 @@ def _derived(files: Files) -> dict[str, Array]:
     # A word's label in the graph is its id, unless the grammar turns the one into the other.
     labels = words.ids * (used["label"] == used["word"]).all()
     labels[words.ids.searchsorted(used["word"])] = used["label"]
-    parts: list[Any] = [known, graph, grammar, words]
-    return {"labels": labels} | {
-        f"{type(x).__name__}.{name}": array for x in parts for name, array in x._asdict().items()
-    }
-
-
-def _taken(kind: Callable[..., T], arrays: dict[str, Array]) -> T:
-    prefix = f"{kind.__name__}."
-    return kind(**{k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)})
-
-
-def _sealed(grammar: Grammar) -> Grammar:
-    """Read-only, as mapped arrays are, or Numba would compile the search a second time."""
-    for array in grammar:
-        array.flags.writeable = False
-    return grammar
+    return known, graph, grammar, words, labels

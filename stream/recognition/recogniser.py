@@ -18,6 +18,7 @@ from voxloom.stream.recognition.settings import Search
 from voxloom.stream.results import Event
 from voxloom.stream.runtime import snapshots
 
+_ROUND = 96  # the most frames of a stream in one run of the network, which bounds memory
 _BAD_VALUE = "the acoustic model's input or state held NaN, infinity or a value above 1e30"
 
 
@@ -89,32 +90,52 @@ class Recogniser(Decoder):
         return msgspec.msgpack.encode(saved)
 
     def decode(self, rows: Rows) -> None:
-        slots, inputs = rows.slots.tolist(), []
-        for slot, count, first, _, at in rows.streams.tolist():
-            stream = self._streams[slot]
-            inputs.append(
-                self._shared.inputs.of(stream.inputs, first, rows.scores[at : at + count])
-            )
-            if stream.unknown and count:
-                now = self._layout.seconds(first)
-                rows.emit(
-                    slot, *(Event("unknown_word", now, label=x) for x in stream.unknown), row=first
-                )
-                stream.unknown = []
-        joined = {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
-        outputs, counts = self._engine.run_many(joined, slots, rows.counts)
-        (scores,), at, network = outputs.values(), 0, self._shared.network
-        for slot, count in zip(slots, counts.tolist(), strict=True):
-            for event, row in self._search(slot, scores[at : (at := at + count)]):
-                rows.emit(slot, event, row=row * network.stride + network.lookahead)
-        for slot in self._engine.failed.intersection(slots):
-            rows.errors[slot] = f"the stream failed: {_BAD_VALUE}"
+        """In rounds, as a stream's next i-vector rests on its search so far."""
+        inputs, waiting = self._shared.inputs, {}
+        for slot, count, first, _, at in rows.streams[rows.counts > 0].tolist():
+            waiting[slot], stream = (first, rows.scores[at : at + count]), self._streams[slot]
+            for word in stream.unknown:
+                event = Event("unknown_word", self._layout.seconds(first), label=word)
+                rows.emit(slot, event, row=first)
+            stream.unknown = []
+        while waiting:
+            taken = {
+                slot: (first, features[: min(inputs.room(first), _ROUND)])
+                for slot, (first, features) in waiting.items()
+            }
+            self._round(rows, taken)
+            waiting = {
+                slot: (first + done, features[done:])
+                for slot, (first, features) in waiting.items()
+                if (done := len(taken[slot][1])) < len(features) and slot not in rows.errors
+            }
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         if count and slot not in self._engine.failed:
             (scores,) = self._engine.flush(slot).values()
             rows.emit(slot, *(event for event, _ in self._search(slot, scores)))
         rows.emit(slot, *self._streams[slot].searcher.finish())
+
+    def _round(self, rows: Rows, taken: dict[int, tuple[int, Array]]) -> None:
+        """Each slot has the number of its next frame, and some frames."""
+        inputs, network, streams = self._shared.inputs, self._shared.network, self._streams
+        each = [inputs.of(streams[slot].inputs, *own) for slot, own in taken.items()]
+        joined = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+        sizes = [len(features) for _, features in taken.values()]
+        outputs, counts = self._engine.run_many(joined, [*taken], sizes)
+        (scores,), at = outputs.values(), 0
+        for (slot, (first, _)), size, count in zip(
+            taken.items(), sizes, counts.tolist(), strict=True
+        ):
+            for event, row in self._search(slot, scores[at : (at := at + count)]):
+                rows.emit(slot, event, row=row * network.stride + network.lookahead)
+            if size == inputs.room(first):
+                searcher = streams[slot].searcher
+                inputs.adapt(
+                    streams[slot].inputs, first + size, searcher.rows, searcher.utterance.voiced
+                )
+        for slot in self._engine.failed.intersection(taken):
+            rows.errors[slot] = f"the stream failed: {_BAD_VALUE}"
 
     def _search(self, slot: int, scores: Array) -> list[tuple[Event, int]]:
         if not len(scores):
@@ -129,11 +150,11 @@ class Recogniser(Decoder):
     def _warm_up(self) -> None:
         """Load the kernels now, and not while streams wait."""
         self.open(0, None)
-        rows = Rows.of(0, 0, 0, np.zeros((1, self._layout.width), np.float32))
-        self._shared.inputs.of(self._streams[0].inputs, 0, rows.scores)
-        (shape,) = self._shared.network.outputs.values()
-        self._search(0, np.zeros((1, *shape), np.float32))
-        self._streams[0].searcher.finish()
+        inputs, stream = self._shared.inputs, self._streams[0]
+        inputs.of(stream.inputs, 0, np.zeros((1, self._layout.width), np.float32))
+        inputs.adapt(stream.inputs, 0, 0, 0)
+        self._search(0, np.zeros((1, *next(iter(self._shared.network.outputs.values()))), "f"))
+        stream.searcher.finish()
         self.close(0)
 
     def _resume(self, slot: int, data: bytes) -> None:

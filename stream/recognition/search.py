@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -24,6 +25,7 @@ class Utterance(msgspec.Struct):
 
     start: int = 0  # the stream's rows before it
     phrases: tuple[str, ...] = ()
+    voiced: Annotated[int, msgspec.Meta(ge=-(1 << 63), lt=1 << 63)] = 0  # as in a token
     frames: int = 0
     offset: float = 0.0
     tokens: bytes = b""
@@ -39,7 +41,7 @@ class Searcher:
     ) -> None:
         self._language, self._seconds, self._work = language, seconds, work
         self.tune(settings)
-        self._begin(0)
+        self._begin(0, 0)
 
     def tune(self, settings: Search) -> None:
         """Other phrases end the utterance, before the next row."""
@@ -68,6 +70,7 @@ class Searcher:
             rows = scores[: every - now.frames % every] if every else scores
             taken = beam.advance(self._language.graph, self._grammar, self._rules, self._work, rows)
             scores, now.frames = scores[taken:], now.frames + taken
+            now.voiced = int(tally["voiced"])
             if tally["ended"]:
                 yield from ((event, self.rows - 1) for event in self._conclude())
                 self._load()
@@ -89,11 +92,10 @@ class Searcher:
     def rows(self) -> int:
         return self.utterance.start + self.utterance.frames
 
-    def best(self) -> tuple[list[int], float]:
-        """The words and the cost of the best path, if the utterance ended here."""
+    def cost(self) -> float:
+        """Of the best path, if the utterance ended here."""
         self._load()
-        path, cost = self._trace(final=True)
-        return [what for what, _ in path if what > 0], cost
+        return self._trace(final=True)[1]
 
     def resume(self, saved: Utterance) -> None:
         """Snapshots may come from the network, and the search checks no index."""
@@ -120,8 +122,8 @@ class Searcher:
             raise snapshots.refusal("it is damaged")
         self.utterance, (self._grammar, self._number, _) = saved, grammar
 
-    def _begin(self, start: int) -> None:
-        self.utterance = Utterance(start, self._phrases)
+    def _begin(self, start: int, voiced: int) -> None:
+        self.utterance = Utterance(start, self._phrases, voiced)
         self._grammar, self._number, _ = self._wanted
 
     def _load(self) -> None:
@@ -131,11 +133,12 @@ class Searcher:
         tally["tokens"] = len(now.tokens) // beam.TOKEN.itemsize
         tally["steps"] = len(now.trail) // beam.STEP.itemsize
         tally["frames"], tally["offset"], tally["grammar"] = now.frames, now.offset, self._number
+        tally["voiced"] = now.voiced
 
     def _conclude(self) -> list[Event]:
         """An utterance with no words has a transcript only if that withdraws a `partial`."""
         event, shown = self._event("transcript", self._trace(final=True)[0]), self.utterance.shown
-        self._begin(self.rows)
+        self._begin(self.rows, self.utterance.voiced)
         return [event] if event.words or shown else []
 
     def _trace(self, final: bool) -> tuple[Path, float]:

@@ -41,11 +41,12 @@ class Ivector(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     min_post: Annotated[float, Meta(ge=0, lt=0.5)] = 0.025
     posterior_scale: Annotated[float, Meta(gt=0, le=1)] = 0.1
     max_count: Annotated[float, Meta(ge=0, le=1e9)] = 100
+    skip_silence: bool = True  # leave out the frames that are silence on the best path
 
 
 class Search(Settings, frozen=True, kw_only=True):
     subject = "words"
-    runs_network = True
+    runs_network = slow = True
     fixed = (
         *("graph", "grammar", "disambiguation", "transitions", "words", "word_boundaries"),
         *("silence_phones", "ivector", "online_cmvn"),

@@ -14,7 +14,7 @@ import msgspec
 
 from voxloom.engine import ModelError, storage
 from voxloom.engine.errors import blame
-from voxloom.stream.build import manifest
+from voxloom.stream.build import manifest, weights
 from voxloom.stream.errors import ManifestError, warn
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.recognition import texts
@@ -102,7 +102,7 @@ def _root(path: Path) -> Path | None:
 def _unpacked(path: Path) -> Path:
     """In the cache. Parts that are not used stay as empty folders."""
     try:
-        top = storage.home() / "unpacked" / f"zip-{storage.file_digest(path)[:32]}"
+        top = storage.home() / "unpacked" / f"zip-{weights.digest(path)[:32]}"
         if top.is_dir():
             return top
         partial = top.with_suffix(f".{os.urandom(8).hex()}.part")

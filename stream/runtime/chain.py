@@ -48,7 +48,8 @@ class Chain(Slots):
         backend: str = "native",
         live: bool = True,
     ) -> None:
-        super().__init__(parts[0].at, slots, threads, backend, live)
+        slow = any(part.decoder.slow for part in parts)
+        super().__init__(parts[0].at, slots, threads, backend, live, slow)
         self.parts = parts
         weak = weakref.proxy(self)  # in a cycle, its buffers would wait for the collector
         self._pools = [weak, *(Slots(part.at, slots, threads, backend, live) for part in parts[1:])]

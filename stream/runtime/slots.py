@@ -32,6 +32,7 @@ MAX_SLOTS = 1 << 17
 MAX_FOREIGN_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
 _BUDGET = 1 << 21  # samples that streams with a backlog share in a step, which bounds memory,
 LIVE = 2048  # though each may have so many: a live stream seldom has more
+_SLOW = 1 << 13, 1 << 15, 512  # for a slow decoder: a stream's most, the budget, and its least
 
 
 class Slots:
@@ -42,8 +43,12 @@ class Slots:
         threads: int = 1,
         backend: str = "native",
         live: bool = True,
+        slow: bool = False,
     ) -> None:
-        """If they are `live`, it never stops to compile faster code for one long stream."""
+        """If they are `live`, it never stops to compile faster code for one long stream.
+
+        Live streams whose audio goes to a `slow` decoder get less of it run in each step.
+        """
         self.slots = arguments.positive("slots", slots)
         if slots > MAX_SLOTS:
             raise ValueError(f"slots must be at most {MAX_SLOTS:,}, not {slots:,}")
@@ -60,6 +65,7 @@ class Slots:
         self._free = list(reversed(range(self.slots)))
         self._in_use: list[Runner] = []
         self._shrink = 1.0
+        self._limits = _SLOW if live and slow else (1 << 62, _BUDGET, LIVE)
 
     @property
     def free(self) -> int:
@@ -179,11 +185,12 @@ class Slots:
 
     def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[News]:
         """Give a turn to every stream that has work, unless it is `held`."""
-        inbox, share = self.inbox, math.ceil(turn * self._shrink)
+        most, budget, least = self._limits
+        inbox, share = self.inbox, min(math.ceil(turn * self._shrink), most)
         pieces, audio = inbox.take()
-        if inbox.backlogs or held or len(audio) > _BUDGET:
-            behind = int(np.count_nonzero(self.queued() > LIVE * self.sources.widths))
-            share = min(share, max(_BUDGET // (behind or 1), LIVE))
+        if inbox.backlogs or held or len(audio) > budget:
+            behind = int(np.count_nonzero(self.queued() > least * self.sources.widths))
+            share = min(share, max(budget // (behind or 1), least))
             inbox.add_backlogs(pieces, audio, share, held)
         news, left = [], 0
         for runner in self._in_use:
