@@ -1,0 +1,102 @@
+"""The search and the i-vectors, against what Kaldi's own programs gave (see cases/make.py)."""
+
+import json
+
+import msgspec
+import numpy as np
+import pytest
+
+from support import tones
+from support.tones import CASES, seeded
+from voxloom.stream import Pipeline
+from voxloom.stream.recognition import beam, extractor, normalising
+from voxloom.stream.recognition.search import Searcher
+from voxloom.stream.recognition.settings import Ivector
+
+KALDI = json.loads((CASES / "results.json").read_text("utf-8"))
+FEATURES = seeded(1, 305, 8, 20)
+
+
+def searcher(pipeline, **changes):
+    """Its words' times are in frames."""
+    stage = pipeline.stage_at(tones.RATE)
+    changes = {"beam": 1000, "acoustic_scale": 1, "endpoints": (), "partial_ms": 0} | changes
+    language = stage.decoder.loaded(stage.layout).language
+    settings = msgspec.structs.replace(stage.decoder, **changes)
+    width = language.transitions["column"].max() + 1
+    return Searcher(language, 1, beam.Work.blank(), settings), width
+
+
+@pytest.mark.parametrize("graph", ["composed", "plain-grammar", "const", "vector", "nnet1"])
+def test_the_best_path_is_kaldis(tmp_path, graph):
+    if graph == "nnet1":
+        pipeline, cases = Pipeline.load(CASES / "nnet1.toml"), KALDI["classic"]
+    else:
+        pipeline, cases = Pipeline.load(tones.copy(tmp_path / "m", graph)), KALDI["chain"]
+    assert sum(len(case["words"]) for case in cases) > 20
+    for case in cases:
+        search, width = searcher(pipeline)
+        assert not list(search.search(seeded(case["seed"], case["rows"], width, 3)))
+        assert search.cost() == pytest.approx(case["cost"], abs=2e-3)
+        words = [[x.text, x.start, x.end] for event in search.finish() for x in event.words]
+        assert words == case["words"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "most"),
+    [
+        ({}, 1000),
+        ({"max_active": 10, "min_active": 0}, 40),
+        ({"beam": 1, "min_active": 0}, 5),
+        ({"beam": 1, "min_active": 60}, 250),
+    ],
+)
+def test_pruning_bounds_the_tokens(changes, most):
+    (search, width), counts = searcher(tones.pipeline(), **changes), []
+    for row in seeded(3, 100, width, 3):
+        list(search.search(row[None]))
+        counts.append(len(search.utterance.tokens) // beam.TOKEN.itemsize)
+    assert most / 8 < np.mean(counts) < most
+
+
+def ivectors(settings, weights):
+    cmvn, ivector = extractor.read(settings, (CASES / "model").joinpath, 8)
+    normalised = cmvn.apply(np.zeros(1, cmvn.state())[0], 0, FEATURES)
+    state, at = np.zeros(1, ivector.state(8, 100))[0], 0
+    while (end := at + ivector.until_due(at)) <= len(FEATURES):
+        ivector.observe(state, at, FEATURES[at:end], normalised[at:end])
+        ivector.estimate(state, at := end, weights(end))
+        yield state["ivector"].copy()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ivectors", Ivector(folder="ivector", max_count=0, period=10)),
+        ("ivectors, limited", Ivector(folder="ivector", max_count=5, period=24, num_gselect=3)),
+    ],
+)
+def test_ivectors_are_kaldis(name, settings):
+    found = list(ivectors(settings, lambda _: np.ones(100, "f")))
+    assert np.abs(KALDI[name]).max() > 0.5
+    np.testing.assert_allclose(found, KALDI[name], atol=1e-3, rtol=0)
+
+
+def test_frames_that_turn_out_to_be_silence_are_taken_back():
+    def weights(when):
+        def latest(frames):
+            numbers = frames - 1 - np.arange(100)
+            return (~((numbers >= 100) & (numbers < 140) & (frames > when))).astype("f")
+
+        return latest
+
+    settings = Ivector(folder="ivector", period=10)
+    known, revised, never = (list(ivectors(settings, weights(x)))[-1] for x in (0, 170, 999))
+    assert np.abs(known - revised).max() < 1e-3 < 0.05 < np.abs(known - never).max()
+
+
+def test_online_cmvn_is_kaldis():
+    options = normalising.Options(cmn_window=60, global_frames=20, norm_vars=True)
+    cmvn = normalising.Normaliser.read(CASES / "model/ivector/global_cmvn.stats", options, 8)
+    found = cmvn.apply(np.zeros(1, cmvn.state())[0], 0, FEATURES)
+    np.testing.assert_allclose(found[::16], KALDI["cmvn"], atol=1e-4)
