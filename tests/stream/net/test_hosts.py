@@ -71,7 +71,9 @@ def test_streams_cross_a_partition_and_back(hosts, tmp_path):
     def join(n):
         addresses = f"--server=10.77.{n}.1:5555", f"--bind=10.77.{n}.2:5560"
         options = *addresses, f"--keys={tmp_path}/node{n}", *model_options(MODELS)
-        worker = stack.enter_context(Process("worker", *options, prefix=hosts[n]))
+        worker = stack.enter_context(
+            Process("worker", *options, "--admit-by=slots", prefix=hosts[n])
+        )
         assert worker.line().startswith(f"Ready at tcp://10.77.{n}.2:5560")
 
     def homes():

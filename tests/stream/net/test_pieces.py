@@ -3,6 +3,7 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 
 from support.memory import resident
@@ -63,7 +64,9 @@ def test_snapshots_are_as_rare_as_they_are_large_and_are_those_of_a_hub(service,
         for saved in peer.say(audio_message((opened, at, AUDIO.tobytes()[at:][:SECOND], 0))):
             offsets.append(saved.offset / SECOND)
             assert fetched(peer, saved) == (snapshot_of(pipeline, saved.offset // 2)[1], [])
-    assert offsets == pytest.approx([6, 12, 18], abs=1.5)
+    # One is taken after the turn in which it falls due, and a turn's size depends on the clock.
+    assert np.diff([0, *offsets]).tolist() == [pytest.approx(6.5, abs=0.51)] * len(offsets)
+    assert offsets[-1] >= 13
 
 
 def test_a_client_that_knows_no_pieces_gets_a_large_snapshot_only_by_asking(service, pipeline):
@@ -125,7 +128,7 @@ def test_what_cannot_travel_is_refused_before_it_is_sent(service, pipeline, monk
 
 def test_large_streams_outlive_their_workers(path, pipeline):
     before, snapshot = snapshot_of(pipeline, 8000)
-    options = "--workers=2", "--slots=10000"
+    options = "--workers=2", "--slots=10000", "--admit-by=slots"  # so they start sooner
     with Server(*options, models=[str(path)]) as server, server.client() as client:
         assert all(resident(pid) < 1 << 30 for pid in server.children("worker"))
         news, table = Gathered(client), client._table

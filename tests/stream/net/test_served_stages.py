@@ -24,7 +24,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(path):
-    with Server("--workers=2", models=[str(path)]) as server:
+    with Server("--workers=2", "--admit-by=slots", models=[str(path)]) as server:
         yield server
 
 
