@@ -193,9 +193,9 @@ function receive(message) {
   $("events").children[MAX_EVENTS]?.remove();
 }
 
-function worker({ address, slots, free, load }) {
+function worker({ address, slots, free, used, load }) {
   const item = copy("worker"), [head, meter, detail] = item.children;
-  fill(meter, Math.max(load?.used ?? 0, 1 - free / slots));
+  fill(meter, Math.max(used, 1 - free / slots));
   meter.classList.toggle("strained", meter.ariaValueNow > 80 || load?.behind > 0);
   head.children[0].textContent = address.replace("tcp://", "");
   head.children[1].textContent = `${meter.ariaValueNow}% full`;

@@ -13,6 +13,7 @@ from support.data import ROOT
 from support.gateways import Gateway
 from support.manual import MANUAL, blocks
 from support.network import PATIENCE
+from support.sound import wait_until
 
 expect.set_options(timeout=1000 * PATIENCE)
 
@@ -70,6 +71,22 @@ def test_a_file_gives_text_and_wake_words_as_text(browser, served, tmp_path):
         page.set_input_files("#file", tmp_path / "notes.wav")
         expect(page.locator("#notice")).to_have_text("This browser cannot read notes.wav as audio.")
         expect(page.locator("#microphone")).to_be_visible()
+
+
+def test_a_workers_load_is_shown(browser, served):
+    def strained(route):
+        status = route.fetch().json()
+        (worker,) = status["workers"]
+        worker["used"] += 0.9
+        worker["load"]["behind"] += 3
+        route.fulfill(json=status)
+
+    wait_until(lambda: not served.streams())
+    with visiting(browser, served.url) as page:
+        page.route("**/status", strained)
+        page.reload()
+        expect(page.locator("#workers")).to_contain_text(re.compile(r"90% full.*3 behind", re.S))
+        page.unroute_all(behavior="wait")
 
 
 def test_a_recorders_webm_is_decoded_as_it_comes(browser, served):
