@@ -362,7 +362,7 @@ class Function:
             counter.value = i + step
 
     @contextmanager
-    def records(self, table: Value, length: Value, size: int) -> Iterator[Value]:
+    def records(self, table: Value, length: Value, size: Value | int) -> Iterator[Value]:
         """The address of each record of `size` bytes in a table of `length` bytes."""
         with self.loop(0, length, size) as offset:
             yield table.at(offset)

@@ -1,6 +1,6 @@
 """The operators of a formula, as vector code.
 
-The functions are range reductions and Taylor series, good to a few units in the last place. They
+The functions are range reductions and polynomials, good to a few units in the last place. They
 use only IEEE arithmetic, so a lane's result is the same in a vector of any width.
 """
 
@@ -17,6 +17,10 @@ from voxloom.engine.graph.formula import INT16_MAX, Formula
 _ROUNDER = 1.5 * 2**23  # Adding this rounds a small float, and leaves the integer in its low bits.
 _SIGN = -(1 << 31)
 _LN2 = (355 / 512, math.log(2) - 355 / 512)  # A short first part makes n * ln 2 exact.
+# Fits of least relative error within ln 2 / 2 of zero: 9e-8 for exp(r), and 1e-8 for exp(r) - 1,
+# which is r + r^2 times the second.
+_EXP = (1, 0.999999702, 0.499991506, 0.166676372, 0.0418979786, 0.00829030667)
+_EXP_LESS_ONE = (0.499999982, 0.166665436, 0.0416671999, 0.00836652103, 0.0013882522)
 _PI = (201 / 64, 2029 / 2**21, math.pi - 201 / 64 - 2029 / 2**21)
 
 
@@ -71,7 +75,7 @@ def _power_of_two(n: Value) -> Value:
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """n and m such that exp(x) = 2^n * (1 + m)."""
     n, r = _reduce(x, _LN2)
-    return n, (r * r).multiply_add(_polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+    return n, (r * r).multiply_add(_polynomial(r, _EXP_LESS_ONE), r)
 
 
 def exp(x: Value) -> Value:
@@ -81,8 +85,9 @@ def exp(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    n, m = _exp_parts(_clip(-x, -87, 88))
-    return 1 / (m + 1).multiply_add(_power_of_two(n), 1)
+    n, r = _reduce(_clip(x, -88, 87), _LN2)
+    falling = [(-1) ** k * coefficient for k, coefficient in enumerate(_EXP)]
+    return 1 / _polynomial(r, falling).multiply_add(_power_of_two(0 - n), 1)
 
 
 def tanh(x: Value) -> Value:

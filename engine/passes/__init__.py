@@ -13,7 +13,9 @@ from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.folding import fold_constants
 from voxloom.engine.passes.fusion import fuse
 from voxloom.engine.passes.phases import keep_needed, settle
+from voxloom.engine.passes.siblings import join_siblings
 from voxloom.engine.passes.spectra import use_fft
+from voxloom.engine.passes.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]
 
@@ -26,7 +28,7 @@ SIMPLIFYING: tuple[Pass, ...] = (
     fold_constants,
     remove_dead_code,
 )
-FUSING: tuple[Pass, ...] = (fuse, remove_dead_code)
+FUSING: tuple[Pass, ...] = (use_winograd, fuse, remove_dead_code, join_siblings)
 
 
 _MOST_PHASES = 16  # each has tables of its own

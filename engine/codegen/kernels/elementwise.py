@@ -3,6 +3,7 @@
 One record of the table describes one vector of results, and has a field for each operand.
 """
 
+import math
 from enum import Enum, auto
 from itertools import accumulate
 
@@ -16,6 +17,9 @@ from voxloom.engine.graph.builder import constant_values
 from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of
 from voxloom.engine.graph.formula import Formula, Term
 from voxloom.engine.graph.nodes import Constant, Map
+
+# Each step of these waits for the one before, so several vectors go through them side by side.
+_SLOW, _IN_FLIGHT = {"exp", "log", "tanh", "sigmoid", "erf"}, 4
 
 
 class Access(Enum):
@@ -44,16 +48,31 @@ class Access(Enum):
                 return field.load(F32.times(lanes))
 
 
-def apply(f: Function, lanes: int, operands: tuple[Access, ...], formula: Formula) -> None:
+def apply(
+    f: Function, lanes: int, together: int, operands: tuple[Access, ...], formula: Formula
+) -> None:
+    """So many records go `together`, as one long vector."""
     scratch, arguments, _ = f.parameters
     records, length, start = arguments.fields(POINTER, I64, I64)
     *places, size = accumulate((access.size(lanes) for access in operands), initial=0)
     destination = Variable(scratch.at(start))
-    with f.records(records, length, size) as record:
-        fields = zip(operands, map(record.at, places), strict=True)
-        result = compute(formula, [access.read(scratch, field, lanes) for access, field in fields])
+    with f.records(records, length, size * together) as record:
+        values = [
+            _chained(
+                [access.read(scratch, record.at(i * size + at), lanes) for i in range(together)]
+            )
+            for access, at in zip(operands, places, strict=True)
+        ]
+        result = compute(formula, values)
         destination.value.store(result)
         destination.value = destination.value.at(result.type.size)
+
+
+def _chained(vectors: list[Value]) -> Value:
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = _chained(vectors[: len(vectors) // 2]), _chained(vectors[len(vectors) // 2 :])
+    return low.shuffle(high, range(2 * low.type.lanes))
 
 
 def lower(layout: Layout, number: int, node: Map | Constant) -> Call:
@@ -67,7 +86,10 @@ def lower(layout: Layout, number: int, node: Map | Constant) -> Call:
         across = min(across, 1 << (node.size - 1).bit_length())
     accesses, fields = zip(*(_operand(layout, cells, across) for cells in node.inputs), strict=True)
     records = layout.table(np.concatenate(fields, axis=1), np.int32)
-    kernel = Kernel(apply, (layout.lanes * across, accesses, node.formula))
+    lanes, width = layout.lanes * across, layout.target.width
+    vectors = _IN_FLIGHT if any(term.op in _SLOW for term in node.formula) else 1
+    together = math.gcd(len(records), max(vectors * width // max(lanes, width), 1))
+    kernel = Kernel(apply, (lanes, together, accesses, node.formula))
     return Call(kernel, (records, records.nbytes, layout.start(number)))
 
 

@@ -3,21 +3,26 @@
 import numpy as np
 
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Variable
-from voxloom.engine.codegen.layout import Call, Kernel, Layout
+from voxloom.engine.codegen.layout import Call, Kernel, Layout, starts
 from voxloom.engine.codegen.maths import OPERATORS
 from voxloom.engine.graph.nodes import Reduce
 
+_TOGETHER = 4  # rows, since each step of one has to wait for the last
 
-def reduce(f: Function, lanes: int, op: str) -> None:
+
+def reduce(f: Function, lanes: int, height: int, op: str) -> None:
+    """A tile is its destination, and then for each term the offsets in `height` rows."""
     scratch, arguments, _ = f.parameters
-    vector = F32.times(lanes)
-    offsets, rows, row_size, start = arguments.fields(POINTER, I64, I64, I64)
-    with f.loop(0, rows) as r:
-        row = offsets.at(r * row_size)
-        total = Variable(scratch.at(row.load(I32)).load(vector))
-        with f.records(row.at(4), row_size - 4, 4) as offset:
-            total.value = OPERATORS[op](total.value, scratch.at(offset.load(I32)).load(vector))
-        scratch.at(start + r * vector.size).store(total.value)
+    vector, term_size = F32.times(lanes), 4 * height
+    tiles, length, tile_size = arguments.fields(POINTER, I64, I64)
+    with f.records(tiles, length, tile_size) as tile:
+        destination, *firsts = tile.fields(*[I32] * (1 + height))
+        totals = [Variable(scratch.at(offset).load(vector)) for offset in firsts]
+        with f.records(tile.at(4 + term_size), tile_size - (4 + term_size), term_size) as term:
+            for total, offset in zip(totals, term.fields(*[I32] * height), strict=True):
+                total.value = OPERATORS[op](total.value, scratch.at(offset).load(vector))
+        for row, total in enumerate(totals):
+            scratch.at(destination).put(row * lanes, total.value)
 
 
 def lower(layout: Layout, number: int, node: Reduce) -> Call:
@@ -27,6 +32,8 @@ def lower(layout: Layout, number: int, node: Reduce) -> Call:
         vectors = addresses.reshape(-1, across, addresses.shape[1])
         if (np.diff(vectors, axis=1) == 4).all():  # rows lie side by side, as a group's frames do
             addresses, lanes = vectors[:, 0], across
-    offsets = layout.table(addresses, np.int32)
-    arguments = offsets, len(offsets), offsets[0].nbytes, layout.start(number)
-    return Call(Kernel(reduce, (lanes, node.op)), arguments)
+    height = _TOGETHER if len(addresses) >= _TOGETHER else 1
+    firsts = starts(len(addresses), height)[:, None]
+    terms = addresses[firsts + np.arange(height)].swapaxes(1, 2).reshape(len(firsts), -1)
+    tiles = layout.table(np.hstack([layout.start(number) + firsts * 4 * lanes, terms]), np.int32)
+    return Call(Kernel(reduce, (lanes, height, node.op)), (tiles, tiles.nbytes, tiles[0].nbytes))

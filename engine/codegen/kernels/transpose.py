@@ -10,11 +10,25 @@ from voxloom.engine.graph.nodes import Map
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """Transpose a square of vectors: log2(n) perfect shuffles."""
+    """Transpose a square of vectors, by perfect shuffles.
+
+    Each four rows are first turned within blocks of four lanes, where shuffles are cheap on every
+    CPU. Then whole blocks change places.
+    """
+    n = len(rows)
+    block = min(n, 4)
+    fours = [_shuffled(rows[first : first + block], 1) for first in range(0, n, block)]
+    columns = [_shuffled(list(each), block) for each in zip(*fours, strict=True)]
+    return [vector for each in zip(*columns, strict=True) for vector in each]
+
+
+def _shuffled(rows: list[Value], size: int) -> list[Value]:
+    """Transpose each square of as many pieces as there are rows, a piece being `size` lanes."""
     n, half = len(rows), len(rows) // 2
-    zips = [[i // 2 + i % 2 * n + start for i in range(n)] for start in (0, half)]
     for _ in range(n.bit_length() - 1):
-        rows = [rows[i].shuffle(rows[i + half], lanes) for i in range(half) for lanes in zips]
+        lanes = np.arange(2 * rows[0].type.lanes).reshape(2, -1, 2, half, size)
+        zips = lanes.transpose(2, 1, 3, 0, 4).reshape(2, -1).tolist()
+        rows = [rows[i].shuffle(rows[i + half], each) for i in range(half) for each in zips]
     return rows
 
 
