@@ -13,6 +13,7 @@ BENCHMARKS = [
     "gates",
     "adapters",
     "network",
+    "large",
     "shrunk",
     "file",
     "reading",

@@ -39,13 +39,15 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
                     status.show(f"Measuring {title}")
                 figures += [network.step(title, each, count, seconds) for count in (256, 1)]
                 if name == "silero-vad":
+                    figures.append(network.step(title, each, 256, seconds, "int16"))
                     figures.append(file.figure(minutes=60))
                 if name == "lstm":
                     figures.append(network.run(title, each, seconds))
-                    figures.append(network.step(title, each, 256, seconds, "int16"))
-                    figures.append(network.step(title, each, 1, seconds, "int8"))
+                    figures += [network.step(title, each, n, seconds, "int8") for n in (256, 1)]
                 tried = [network.step(title, each, count, seconds / 2) for count in _FEW]
                 few.append(min(tried, key=lambda figure: figure.ratio or 0))
+        for title, each in network.chosen("transformer", {}):
+            figures += [network.step(title, each, count, seconds) for count in (32, 1)]
         status.clear()
         show([*figures, *few], markdown)
         figures[:0] = live.measure(live.ROWS, seconds, markdown)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import click
 
 from voxloom.engine.codegen.target import host
-from voxloom.tools.bench import peak
+from voxloom.tools.bench.bounds import flops
 from voxloom.tools.output.table import print_table
 
 OURS = "Voxloom"
@@ -18,7 +18,7 @@ class Figure:
 
     work: str
     times: Mapping[str, float]
-    operations: int = 0  # that we do for a frame, if they are all float32
+    bounds: Mapping[str, float] = field(default_factory=dict)  # least times, by what sets them
     notes: Mapping[str, str] = field(default_factory=dict)  # by contender
     target: float | None = None  # for the ratio
 
@@ -35,14 +35,14 @@ def show(
     """With `cost`, ratios and targets are inverted: our time over the other's."""
     if not figures:
         return
-    flops = peak.flops() if any(figure.operations for figure in figures) else 0
     names = list(dict.fromkeys(name for figure in figures for name in figure.times))
-    rows = [[unit, *names, *(("cost", "at most") if cost else ("ratio", "target")), "of peak"]]
+    rows = [[unit, *names, *(("cost", "at most") if cost else ("ratio", "target")), "of its bound"]]
     for each in figures:
         times = [_cell(each.times.get(name), each.notes.get(name)) for name in names]
         ratio, target = (x and (1 / x if cost else x) for x in (each.ratio, each.target))
         ratios = f"{ratio:.2f}x" if ratio else "", f"{target:g}x" if target else ""
-        share = f"{each.operations / each.times[OURS] / flops:.0%}" if each.operations else ""
+        bound = max(each.bounds, key=each.bounds.__getitem__, default=None)
+        share = f"{each.bounds[bound] / each.times[OURS]:.0%} {bound}" if bound else ""
         rows.append([each.work, *times, *ratios, share])
     heading, *body = zip(*(full for full in zip(*rows, strict=True) if any(full[1:])), strict=True)
     if markdown:
@@ -51,8 +51,10 @@ def show(
     else:
         print_table([heading, *body], "<>")
     click.echo()
-    if flops:
-        click.echo(f"One core of {host().cpu}, whose measured peak is {flops / 1e9:.0f} GFLOP/s.\n")
+    if any(figure.bounds for figure in figures):
+        click.echo(
+            f"One core of {host().cpu}, with a measured peak of {flops() / 1e9:.0f} GFLOP/s.\n"
+        )
 
 
 def _cell(seconds: float | None, note: str | None) -> str:

@@ -11,8 +11,8 @@ import soundfile
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.build import weights
+from voxloom.tools.bench import bounds
 from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.network import operations
 from voxloom.tools.bench.rivals import check, installed
 from voxloom.tools.bench.timing import Work, fastest, one_core, race
 from voxloom.tools.peers import runtimes
@@ -65,8 +65,8 @@ def figure(minutes: int) -> Figure:
             check(runtime.name, work()[: len(expected)], expected, _TOLERANCE)
             contenders[runtime.name], notes[runtime.name] = work, str(block)
         taken = {name: t / len(expected) for name, t in race(contenders, 0, turns=3).items()}
-    count = operations(pipeline.stage_at(_RATE).model)
-    return Figure(f"silero-vad, a file of {minutes} min", taken, count, notes)
+    least = bounds.of_file(pipeline.stage_at(_RATE).model)
+    return Figure(f"silero-vad, a file of {minutes} min", taken, least, notes)
 
 
 def _sequence(runtime: type[runtimes.Runtime], block: int) -> runtimes.Runtime:

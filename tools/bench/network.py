@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from voxloom.engine import Engine, Model, load
+from voxloom.engine import Engine, load
 from voxloom.engine.debug.probe import largest_error
-from voxloom.tools.bench import seeded
+from voxloom.tools.bench import bounds, seeded
 from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.rivals import checked, rivals
 from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
@@ -96,7 +96,7 @@ def step(
     contenders: dict[str, Work] = {OURS: ours, **{name: r.step for name, r in others.items()}}
     times = {name: taken / count for name, taken in race(contenders, seconds).items()}
     work = f"{title}, {count:,} stream{'s' * (count > 1)}"
-    return Figure(work, times, operations(model), notes)
+    return Figure(work, times, bounds.of_step(model, count), notes)
 
 
 def run(title: str, network: Network, seconds: float) -> Figure:
@@ -106,8 +106,4 @@ def run(title: str, network: Network, seconds: float) -> Figure:
     ours = functools.partial(Engine(model).run, runtimes.noise(model, _UTTERANCE))
     times = race({OURS: ours, **{name: rival.step for name, rival in others.items()}}, seconds)
     times[OURS] /= _UTTERANCE
-    return Figure(f"{title}, one utterance", times, operations(model))
-
-
-def operations(model: Model) -> int:
-    return 0 if model.quantization else model.schedule.operations
+    return Figure(f"{title}, one utterance", times, bounds.of_file(model))
