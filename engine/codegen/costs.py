@@ -8,6 +8,8 @@ from voxloom.engine.graph.nodes import Affine, Graph, IntegerAffine, Memory, Pro
 _CALL = 30  # cycles for a node, however small
 _COPIED = 1 << 15  # elements; most of a larger memory stays in its record
 SECOND_CACHE = 1 << 20
+# Weights this large are not worth one more order of them, which would save about a tenth of a step.
+_VAST = 128 << 20
 
 
 class Costs(NamedTuple):
@@ -15,6 +17,7 @@ class Costs(NamedTuple):
     break_even: int  # So many streams do better across the lanes than apart,
     crowd: int  # and so many do better together than each in frame groups.
     overflow: int  # With up to so many more than the lanes, all do better apart in one batch.
+    across: bool  # Whether streams ever go across the lanes.
 
     def apart(self, lanes: int) -> int:
         """The most streams that a batch holds apart."""
@@ -45,5 +48,5 @@ def estimate(graph: Graph, target: Target) -> Costs:
     counts = range(2, target.lanes)
     worth = next((n for n in counts if batch < max(fetching, n * apart)), target.lanes)
     crowd = min(worth, 4) if fetching > 2 * apart else worth
-    overflow = target.lanes // 2 if target.lanes * apart < batch + fetching / 2 else 0
-    return Costs(fetching + apart, worth, crowd, overflow)
+    near = weights >= _VAST or target.lanes * apart < batch + fetching / 2
+    return Costs(fetching + apart, worth, crowd, target.lanes // 2 * near, weights < _VAST)

@@ -61,7 +61,7 @@ class Program:
 
     def prepare(self, streams: int) -> None:
         if streams >= self.costs.break_even or self._stateless:  # then each row is a stream
-            self._add([Way.FEW, Way.MANY])
+            self._add([Way.FEW, *[Way.MANY] * self.costs.across])
         elif streams > 1:
             self._add([Way.FEW])
 
@@ -123,9 +123,10 @@ class Program:
     def _lowered(self, way: Way) -> Lowered:
         """A large model's tables and weights come from the cache, where processes share them."""
         earlier = [stored for each in self.ways.values() for stored in each.weights]
-        settings = self.target, way, self.costs.apart(self.target.lanes)
-        make = functools.partial(ways.lowered, self._schedule, *settings, earlier)
-        return cache.kept((self._key, settings), make) if self._key else make()
+        apart = self.costs.apart(self.target.lanes)
+        make = functools.partial(ways.lowered, self._schedule, self.target, way, apart, earlier)
+        key = self._key, repr(self.target), way, apart  # a target's pickle changes as it is used
+        return cache.kept(key, make) if self._key else make()
 
     def _compile(self, kernels: Iterable[Kernel]) -> None:
         if new := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._addresses]:
@@ -149,7 +150,7 @@ class Program:
                 calls=_Block(*map(self._calls, own)),
                 break_even=costs.break_even if Way.MANY in steps else most + 1,
                 room=min(most, lanes),
-                overflow=costs.overflow if Way.MANY in steps and not self._stateless else 0,
+                overflow=costs.overflow if Way.FEW in steps and not self._stateless else 0,
                 stride=own[Way.FEW].stride,
                 crowd=costs.crowd,
                 state_size=state_size,

@@ -11,7 +11,7 @@ import pytest
 
 from support.graphs import assert_same_bits, random_inputs, small_lstm
 from voxloom.engine import Engine, cache, load
-from voxloom.engine.codegen import ways
+from voxloom.engine.codegen import costs, ways
 from voxloom.engine.codegen.ways import Way
 from voxloom.engine.formats import vlm
 from voxloom.engine.graph.nodes import Affine
@@ -65,11 +65,29 @@ def test_a_second_start_prepares_nothing(expected, folder, path, monkeypatch):
     assert all(is_mapped(x) for _, _, x in model.native.ways[Way.MANY].weights)
 
 
+def test_a_second_process_uses_the_entries_of_the_first(folder, path):
+    script = (
+        "import sys; from voxloom.engine import *; from voxloom.engine import cache;"
+        "cache.LARGE = 1000; Engine(load(sys.argv[1]), 40)"
+    )
+    made = []
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", script, path], check=True)
+        made.append(entries(folder))
+    assert made[0] == made[1] != []
+
+
 def test_ways_are_made_only_for_as_many_streams_as_there_are():
     Engine(model := small_lstm())
     assert list(model.native.ways) == [Way.ONE]
     Engine(model, 100)
     assert list(model.native.ways) == [Way.ONE, Way.FEW, Way.MANY]
+
+
+def test_vast_weights_get_no_third_order(expected, monkeypatch):
+    monkeypatch.setattr(costs, "_VAST", 1000)
+    assert_same_bits(result(model := small_lstm()), expected)
+    assert list(model.native.ways) == [Way.ONE, Way.FEW]
 
 
 def test_int8_weights_stay_8_bits_wide():
