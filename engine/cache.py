@@ -52,6 +52,7 @@ def kept(key: object, make: Callable[[], T]) -> T:
     own source. Where the cache cannot be used, the value is simply made.
     """
     with ExitStack() as stack:
+        stack.callback(_give_back)
         try:
             path = home() / "mapped" / digest((_engine(), key))
             with suppress(FileNotFoundError):
@@ -184,12 +185,16 @@ def _sum(data: memoryview) -> int:
     return int(np.frombuffer(data, np.uint64).sum())
 
 
-def _tidy(folder: Path) -> None:
-    """Give back the memory that making an entry took, and keep the folder within its limit."""
+def _give_back() -> None:
+    """The memory that it took to make an entry, or its key."""
     for entry in list(_mapped.values()):
         entry.madvise(mmap.MADV_DONTNEED)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _tidy(folder: Path) -> None:
+    """Keep the folder within its limit."""
     entries = [(path.stat(), path) for path in folder.iterdir() if not path.suffix]
     room = MAX_BYTES
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):

@@ -353,7 +353,7 @@ class Function:
             self.line(f"br label %{label}\n{label}.unreached:")
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, over int64."""
         counter = self.variable(start)
         with self.repeat_while(lambda: counter.value < stop):

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from voxloom.engine import Model, ModelError, load
+from voxloom.engine.cache import mapped
 from voxloom.stream.audio import resample
 from voxloom.stream.build import weights
 from voxloom.stream.build.assembly import OUTPUT, Assembly
@@ -108,7 +109,7 @@ def make(manifest: Manifest, rate: int) -> Stage:
     companions = [path for network in networks for path in network.companions]
     digests = [weights.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
-    model, decoder = Model(graph), recipe.decoder
+    model, decoder = Model(mapped(graph)), recipe.decoder
     return Stage(
         rate,
         framing,
