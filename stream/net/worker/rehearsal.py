@@ -1,7 +1,8 @@
 """Timing made-up calls before a worker serves, so that it can judge a burst of real ones."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from voxloom.stream.net.protocol import CHUNK, Open
 from voxloom.stream.net.worker.admission import Costs
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.runtime import ragged
 from voxloom.stream.runtime.chain import state_size
 
 _PACKET = 0.02  # seconds
@@ -18,13 +18,17 @@ _RATES = 8000, 16_000, 48_000  # telephones, speech models and browsers; others 
 _MOST = 256  # calls: a larger batch is no cheaper for each
 _MEMORY = 128 << 20  # bytes of state
 _SPANS = 3  # that are timed, of which the middle one counts
+_SEARCHES, _SPREAD = 4, 0.2  # calls, and seconds of scores after which a search is in full flow
+_SOUND, _BANDS, _PITCH = 4, 12, 64  # a made-up vowel's packets, bands, and samples in a period
 
 
 def rehearse(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
     """Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke."""
     gated = [Pipeline(x.name, [x]) for x in pipeline.parts if x.when == "speech"]
     costs, *more = (_costs(each, slots, clock) for each in (pipeline, *gated))
-    shares = (sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
+    worded = [x for x in pipeline.parts if x.decoder.subject == "words" and x.when != "keyword"]
+    search = sum(_search_share(Pipeline(x.name, [x]), clock) for x in worded)
+    shares = (search + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
     return Costs(_RATES, (*shares,), costs.batches, costs.wastes)
 
 
@@ -50,26 +54,58 @@ def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
     )
 
 
-def _step_time(streams: ServedStreams, calls: int, rate: int, frame: float) -> float:
-    """For a packet of each call, from its bytes to those of the reply."""
+def _search_share(pipeline: Pipeline, clock: Callable[[], float]) -> float:
+    """What a call takes beyond a new one: its search begins late, and no batch shares it."""
+    streams, frame = ServedStreams(pipeline, _SEARCHES, 0, clock), pipeline.frame_seconds
+    early, late = (
+        _step_time(streams, _SEARCHES, _RATES[0], frame, after, _babble)
+        for after in (0, pipeline.latency + _SPREAD)
+    )
+    return max(late - early, 0) / _SEARCHES / _PACKET
+
+
+def _noise(calls: int, size: int) -> Iterator[Array]:
+    """Packets of so many samples, a row a call."""
+    return itertools.cycle(np.random.default_rng(0).integers(-5000, 5000, (4, calls, size), "i2"))
+
+
+def _babble(calls: int, size: int) -> Iterator[Array]:
+    """A buzz that changes colour, as vowels do. A search soon dismisses noise, at little cost."""
+    random, pulses = np.random.default_rng(0), np.arange(_SOUND * size) % _PITCH == 0
+    while True:
+        spectra = np.fft.rfft(pulses + random.normal(0, 0.005, (calls, len(pulses))))
+        places = np.linspace(0, _BANDS - 1, spectra.shape[1])
+        gains = [np.interp(places, range(_BANDS), x) for x in random.normal(size=(calls, _BANDS))]
+        sounds = np.fft.irfft(spectra * np.exp(gains))
+        sounds *= random.uniform(1500, 15_000, (calls, 1)) / abs(sounds).max(1, keepdims=True)
+        yield from np.hsplit(sounds.astype("i2"), _SOUND)
+
+
+def _step_time(
+    streams: ServedStreams,
+    calls: int,
+    rate: int,
+    frame: float,
+    after: float = 0,
+    sound: Callable[[int, int], Iterator[Array]] = _noise,
+) -> float:
+    """For a packet of each call, from its bytes to those of the reply, `after` so many seconds."""
     chunks, size = np.zeros(calls, CHUNK), 2 * round(rate * _PACKET)
     requests = (Open(0, "", None, rate, "s16le", live=True) for _ in range(calls))
     chunks["slot"] = [streams.open(1, request, None, True, True).slot for request in requests]
-    steps = math.ceil(max(frame, 0.08) / _PACKET)
-    random = np.random.default_rng(0)
-    noise = random.integers(-5000, 5000, (calls + steps) * size // 2, np.int16).view(np.uint8)
+    steps, packets = math.ceil(max(frame, 0.08) / _PACKET), sound(calls, size // 2)
 
     def step(sizes: Array) -> None:
         chunks["size"] = sizes
-        streams.feed(chunks, ragged.starts(sizes), noise[random.integers(steps) * size :], False)
+        streams.feed(chunks, np.arange(calls) * size, next(packets).ravel().view(np.uint8), False)
         chunks["offset"] += chunks["size"]
         while streams.busy:
             for news in streams.run_first()[0] or streams.run_rest(1.0, calls)[0]:
                 streams.report(news)
 
     # Calls' frames do not end together. This also warms the caches.
-    for n in range(steps):
-        step(np.where(np.arange(calls) % steps >= n, size, 0))
+    for n in range(steps + round(after / _PACKET)):
+        step(np.where(np.arange(calls) % steps <= n, size, 0))
     spans = []
     for _ in range(_SPANS):
         started = streams.clock()

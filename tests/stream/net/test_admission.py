@@ -6,6 +6,8 @@ import pytest
 
 from support.network import Peer, audio_message
 from support.pipelines import tiny
+from voxloom.stream import Pipeline
+from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.placement import Placement
 from voxloom.stream.net.client.stream_state import StreamState
@@ -87,6 +89,21 @@ def test_three_times_the_capacity(pause):
     assert world.worst < 0.1
     assert world.notices == []
     assert world.listing().used == pytest.approx(1, abs=0.1)
+
+
+def test_a_burst_is_judged_by_a_search_that_has_begun(monkeypatch):
+    def search(world, scores, start, end):
+        world.now += world.frame * (1 if start >= 0.5 else 0.1)
+
+    monkeypatch.setattr(World, "step", search)
+    monkeypatch.setattr(Plugged, "subject", "words")
+    monkeypatch.setattr(Pipeline, "latency", 0.5)
+    world = World()
+    for _ in range(3 * CAPACITY):
+        world.open()
+    world.run(2)
+    assert 0.7 * CAPACITY <= len(world.calls) <= 0.85 * CAPACITY
+    assert world.worst < 0.1
 
 
 @pytest.mark.parametrize("factor", [0.5, 3])
