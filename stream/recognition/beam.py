@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.recognition.compiling import kernel, part
+from voxloom.stream.recognition.compiling import kernel, part, prefetch
 from voxloom.stream.recognition.graphs import Grammar, Graph
 
 MAX_TOKENS = 1 << 20  # in one frame; more are dropped
@@ -106,6 +106,19 @@ class Work(NamedTuple):
         )
 
 
+def with_aheads(graph: Graph, grammar: Grammar) -> Grammar:
+    """Its widest state is the dearest to look ahead from, and every word's end leads there."""
+    widest = int(np.diff(grammar.states["first"]).argmax())
+    _weigh_all(graph, grammar, widest, aheads := np.empty(len(graph.reaches) - 1, np.float32))
+    return grammar._replace(widest=widest, aheads=aheads)
+
+
+@kernel
+def _weigh_all(graph: Graph, grammar: Grammar, history: int, aheads: Array) -> None:
+    for reach in range(len(aheads)):
+        aheads[reach] = _weigh(graph, grammar, reach, history)
+
+
 @kernel
 def advance(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Array) -> int:
     """Search rows of scores until an utterance ends, and return how many that took."""
@@ -163,6 +176,7 @@ def _emit(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Arra
     limit, best, scale = _INF, _best(work), np.float32(rules.acoustic_scale)
     for turn in range(work.tally[0]["tokens"]):
         # The best goes first, so that the limit is tight from the start.
+        _fetch_ahead(graph, work.tokens, turn, work.tally[0]["tokens"])
         token = work.tokens[best if turn == 0 else 0 if turn == best else turn]
         if token["cost"] > cutoff:
             continue
@@ -180,6 +194,13 @@ def _emit(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Arra
                 )
                 limit = min(limit, cost + beam)
     return limit
+
+
+@part
+def _fetch_ahead(graph: Graph, tokens: Array, turn: int, count: int) -> None:
+    if turn + 8 < count:
+        prefetch(graph.states, tokens[turn + 8]["state"])
+        prefetch(graph.arcs, graph.states[tokens[turn + 4]["state"]]["middle"])
 
 
 @part
@@ -215,21 +236,22 @@ def _follow(
 ) -> Any:
     """Take a token along an arc, at this cost but for the grammar's. Returns the lowest in all."""
     history, ahead, state = token["history"], token["ahead"], arc["next"]
-    if len(graph.reaches) and arc["word"]:
+    if len(graph.reaches) and arc["word"] > 0:
         lowest, end = _INF, grammar.states[history + 1]["first"]
-        a = _find(grammar.labels, arc["word"], grammar.states[history]["middle"], end)
+        a = _find_label(grammar.labels, arc["word"], grammar.states[history]["middle"], end)
         while a < end and grammar.labels[a] == arc["word"] and work.tally[0]["effort"] > 0:
             match = grammar.arcs[a]
-            step = _note(work, _note(work, token["step"], mark), match["word"])
-            known = cost - ahead + match["weight"]
-            known = _back_off(graph, grammar, work, state, match["next"], known, step, past, limit)
-            lowest, a = min(lowest, known), a + 1
+            known, history, a = cost - ahead + match["weight"], match["next"], a + 1
+            if known < limit:
+                step = _note(work, _note(work, token["step"], mark), match["word"])
+                known = _back_off(graph, grammar, work, state, history, known, step, past, limit)
+                lowest = min(lowest, known)
         return lowest
-    if len(graph.reaches) and graph.states[state]["reach"] != graph.states[token["state"]]["reach"]:
-        narrower = _look_ahead(graph, grammar, work, state, history)
+    if arc["word"] < 0:
+        narrower = _look_ahead(graph, grammar, work, ~arc["word"], history)
         cost, ahead = cost + (narrower - ahead), narrower
     if cost < limit:
-        step = _note(work, _note(work, token["step"], mark), arc["word"])
+        step = _note(work, _note(work, token["step"], mark), max(arc["word"], 0))
         _put(graph, work, state, history, cost, ahead, step, past)
     return cost
 
@@ -249,7 +271,7 @@ def _back_off(
     """Make tokens for a history, and for all that it backs off to. Returns the lowest cost."""
     lowest, count, tally = _INF, 0, work.tally[0]
     while True:
-        ahead = _look_ahead(graph, grammar, work, state, history)
+        ahead = _look_ahead(graph, grammar, work, graph.states[state]["reach"], history)
         if cost + ahead < limit:
             _put(graph, work, state, history, cost + ahead, ahead, step, past)
             lowest = min(lowest, cost + ahead)
@@ -370,11 +392,12 @@ def _cutoff(rules: Rules, work: Work) -> tuple[Any, Any]:
 
 
 @part
-def _look_ahead(graph: Graph, grammar: Grammar, work: Work, state: int, history: int) -> Any:
-    """The cost, after a history, of all the words that a state can reach. Infinite for none."""
-    reach = graph.states[state]["reach"]
+def _look_ahead(graph: Graph, grammar: Grammar, work: Work, reach: int, history: int) -> Any:
+    """The cost, after a history, of all the words of a reach. Infinite for none."""
+    if history == grammar.widest:
+        return grammar.aheads[reach]
     key = np.int64(reach) << 31 | history
-    cached = work.cache[(key * _MIX >> 36) & ((1 << _CACHE_BITS) - 1)]
+    cached = work.cache[((history * _MIX >> 36) + reach) & ((1 << _CACHE_BITS) - 1)]
     if cached["key"] != key or cached["grammar"] != work.tally[0]["grammar"]:
         cached["key"], cached["grammar"] = key, work.tally[0]["grammar"]
         cached["ahead"] = _weigh(graph, grammar, reach, history)
@@ -400,6 +423,17 @@ def _weigh(graph: Graph, grammar: Grammar, reach: int, history: int) -> float:
         else:
             r = _find(graph.ranges[:, 1], grammar.labels[a] + 1, r + 1, ranges)
     return -math.log(max(mass, 1e-11)) if some else math.inf
+
+
+@part
+def _find_label(labels: Array, wanted: int, begin: Any, end: Any) -> Any:
+    """As `_find`, but a state that has nearly every word needs hardly any search."""
+    if end - begin > 64:
+        low = max(end - 1 - (labels[end - 1] - wanted), begin + 1)
+        high = min(begin + (wanted - labels[begin]), end - 1)
+        if low <= high and labels[low - 1] < wanted <= labels[high]:
+            begin, end = low, high
+    return _find(labels, wanted, begin, end)
 
 
 @part

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
 
 with needing("recognition"):
     import numba
+    from numba.core import cgutils
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,3 +32,19 @@ def part(function: Function) -> Function:
     return cast(
         Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
     )
+
+
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    """In a kernel: start to bring an element into the processor's cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        values = [address, *map(cgutils.int32_t, (0, 3, 1))]  # to read, and to keep, data
+        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [x.type for x in values])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), values)
+
+    return numba.void(array, numba.int64), emit
+
+
+prefetch: Callable[[Array, int], None] = numba.extending.intrinsic(_prefetch)

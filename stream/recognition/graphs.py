@@ -24,7 +24,7 @@ REACH = np.dtype([("first", "<i4"), ("can_end", "<i4")])
 
 class Graph(NamedTuple):
     states: Array
-    arcs: Array
+    arcs: Array  # one that has no word, and enters another reach, has `~reach` in place of a word
     reaches: Array  # empty for a whole HCLG
     ranges: Array
 
@@ -34,6 +34,8 @@ class Grammar(NamedTuple):
     arcs: Array  # each state's are sorted by label
     labels: Array  # of the arcs, close together for searching
     mass: Array  # the sum of the probabilities of all earlier arcs
+    widest: int = -1  # the state with the most arcs, to which all others back off,
+    aheads: Array = np.zeros(0, np.float32)  # and its look-ahead for each reach, if that is kept
 
 
 def graph(fst: Fst, transitions: int, disambiguation: Sequence[int], composed: bool) -> Graph:
@@ -50,7 +52,10 @@ def graph(fst: Fst, transitions: int, disambiguation: Sequence[int], composed: b
         return Graph(states, arcs, np.zeros(0, REACH), np.zeros((0, 2), np.int32))
     if fst.reach is None:
         raise ModelError("to take a grammar, it must be an FST of type 'olabel_lookahead'")
-    states["reach"][:-1], reaches, ranges = _shared(fst.reach)
+    states["reach"][:-1], reaches, ranges = _shared(fst.reach, arcs["next"])
+    entered = states["reach"][arcs["next"]]
+    narrows = (entered != states["reach"][:-1].repeat(fst.counts)) & (arcs["word"] == 0)
+    arcs["word"][narrows] = ~entered[narrows]
     return Graph(states, arcs, reaches, ranges)
 
 
@@ -103,14 +108,21 @@ def _sorts(states: Array, arcs: Array, count_words: bool, entering: Array, order
     return count == len(order)
 
 
-def _shared(reach: Reach) -> tuple[Array, Array, Array]:
-    """Each state's reach, the reaches, and their ranges. A 64-bit hash tells equal ones."""
+def _shared(reach: Reach, entered: Array) -> tuple[Array, Array, Array]:
+    """Each state's reach, the reaches, and their ranges. A 64-bit hash tells equal ones.
+
+    They are numbered as the arcs enter them, so that a state finds its next ones side by side.
+    """
     mixed = reach.ranges.view(np.uint64)[:, 0].copy()
     for factor in 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 1:
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(factor)
     starts, ends = ragged.starts(reach.counts), reach.counts.cumsum()
     sums = np.append(np.uint64(0), mixed.cumsum())
     _, chosen, numbers = np.unique(sums[ends] - sums[starts], True, True)
+    firsts = np.full(len(chosen), len(entered))
+    np.minimum.at(firsts, numbers[entered], np.arange(len(entered)))
+    order = firsts.argsort(kind="stable")
+    chosen, numbers = chosen[order], order.argsort()[numbers]
     counts = reach.counts[chosen]
     ranges = reach.ranges[ragged.ramps(starts[chosen], counts)]
     reaches = np.zeros(len(chosen) + 1, REACH)

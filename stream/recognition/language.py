@@ -102,6 +102,7 @@ def _derived(files: Files) -> tuple[transitions.Transitions, Graph, Grammar, Voc
     if "grammar" in files:
         with blame(path := files["grammar"]):
             grammar = graphs.grammar(fst := openfst.read(path))
+        grammar = beam.with_aheads(sealed(graph), sealed(grammar))
 
     # As in Vosk, the graph's own words come first: a look-ahead graph has renumbered them.
     if not fst.symbols and "words" not in files:
