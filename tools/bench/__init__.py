@@ -10,6 +10,7 @@ BENCHMARKS = [
     "live",
     "wake",
     "deepfilternet",
+    "recognition",
     "gates",
     "adapters",
     "network",
