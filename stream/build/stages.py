@@ -42,7 +42,7 @@ class Stage:
         framing = self.framing
         waited = framing.size - framing.lead + self.model.lookahead * framing.hop
         if self.layout.network:
-            waited += self.layout.network.lookahead * self.layout.step
+            waited += (self.layout.network.lookahead + self.decoder.held()) * self.layout.step
         return (waited + (self.skip or 0)) / self.rate
 
     # These count the samples of a stream at `rate`.

@@ -142,6 +142,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """The labels that its "keyword" events can have, as far as they are known."""
         return []
 
+    def held(self) -> int:
+        """The most rows that it waits for, before it looks at one."""
+        return 0
+
     def memories(self) -> dict[str, float]:
         """The settings that live in a stream's state: memories of the graph, and their values."""
         return {}

@@ -29,6 +29,9 @@ class Kaldi(Search, frozen=True, kw_only=True):
 
         return Recogniser(self, self.loaded(layout), layout, slots)
 
+    def held(self) -> int:
+        return self.ivector.period - 1 if self.ivector else 0
+
     def loaded(self, layout: Layout) -> "Recognition":
         from voxloom.stream.recognition.recogniser import Recognition
 

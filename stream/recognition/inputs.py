@@ -1,7 +1,6 @@
 """From features to the inputs of an acoustic model: its own normalisation, and i-vectors."""
 
 import math
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,10 +14,16 @@ from voxloom.stream.recognition.normalising import Normaliser
 from voxloom.stream.recognition.settings import Search
 
 _VOICED = 64  # the rows of which a search can tell whether they are silence
+_MOST = 96  # frames of a stream in one run of the network, which bounds memory
+
+Ports = dict[str, Array]  # the network's inputs, by name
 
 
 class Inputs:
-    """What the network is given for a stream's features. Raises ValueError on a misfit."""
+    """What the network is given for a stream's features. Raises ValueError on a misfit.
+
+    As in Kaldi's online decoders, frames are held until an i-vector has been made that knows them.
+    """
 
     def __init__(
         self, settings: Search, network: Model, width: int, locate: Callable[[str], Path]
@@ -38,6 +43,7 @@ class Inputs:
             fields += [
                 ("ivector_cmvn", cmvn.state()),
                 ("ivector", ivectors.state(width, revisable)),
+                ("held", np.dtype(("<f4", (max(ivectors.period, ivectors.right + 1), width)))),
             ]
             made[IVECTOR] = ivectors.size
         elif IVECTOR in ports:
@@ -50,28 +56,50 @@ class Inputs:
         """A new stream's state."""
         return np.zeros(1, self._state)
 
+    def due(self, frame: int) -> int:
+        """The number of the frame whose coming releases this one."""
+        return frame + self._ivectors[1].until_due(frame) - 1 if self._ivectors else frame
+
     def room(self, frames: int) -> int:
-        """How many more a stream may take after so many, before it must `adapt`."""
-        return self._ivectors[1].until_due(frames) if self._ivectors else sys.maxsize
+        """How many more a stream may `take` at once, after so many."""
+        return self.due(frames) + 1 - frames if self._ivectors else _MOST
 
-    def adapt(self, state: Array, frames: int, rows: int, voiced: int) -> None:
-        """Renew the i-vector. `voiced` has a bit for each of the latest of the `rows` searched."""
+    def take(self, state: Array, first: int, features: Array, rows: int, voiced: int) -> Ports:
+        """The inputs that these features release, after `first` earlier ones.
+
+        `voiced` has a bit for each of the latest of the `rows` that have been searched.
+        """
+        own, end = state[0], first + len(features)
+        given = self._cmvn.apply(own["cmvn"], first, features) if self._cmvn else features
         if not self._ivectors:
-            return
-        weights = np.ones(len(self._ages), np.float32)
-        if self._skips_silence:  # frames that the search has yet to see are like its latest
-            back = np.maximum(rows - 1 - (frames - 1 - self._ages) // self._stride, 0)
-            weights = (voiced >> back[back < _VOICED] & 1).astype(np.float32)
-        self._ivectors[1].estimate(state[0]["ivector"], frames, weights)
+            return self._shaped({self._port: given})
+        cmvn, ivectors = self._ivectors
+        normalised = cmvn.apply(own["ivector_cmvn"], first, features)
+        ivectors.observe(own["ivector"], first, features, normalised)
+        held = self._held(first)
+        own["held"][held : held + len(given)] = given
+        if self._held(end):
+            return {}
+        ivectors.estimate(own["ivector"], end, self._weights(end, rows, voiced))
+        return self._released(own, held + len(given))
 
-    def of(self, state: Array, first: int, features: Array) -> dict[str, Array]:
-        """`first` counts the stream's earlier frames."""
-        own, inputs = state[0], {self._port: features}
-        if self._cmvn:
-            inputs[self._port] = self._cmvn.apply(own["cmvn"], first, features)
-        if self._ivectors:
-            normalised = self._ivectors[0].apply(own["ivector_cmvn"], first, features)
-            self._ivectors[1].observe(own["ivector"], first, features, normalised)
-            inputs[IVECTOR] = np.empty((len(features), self._ivectors[1].size), np.float32)
-            inputs[IVECTOR][:] = own["ivector"]["ivector"]
+    def rest(self, state: Array, frames: int) -> Ports:
+        """What is still held when a stream ends after so many frames."""
+        return self._released(state[0], held) if (held := self._held(frames)) else {}
+
+    def _held(self, frames: int) -> int:
+        return self._ivectors[1].since_due(frames) if self._ivectors else 0
+
+    def _weights(self, frames: int, rows: int, voiced: int) -> Array:
+        """Frames that the search has yet to see are like its latest."""
+        if not self._skips_silence:
+            return np.ones(len(self._ages), np.float32)
+        back = np.maximum(rows - 1 - (frames - 1 - self._ages) // self._stride, 0)
+        return np.asarray(voiced >> back[back < _VOICED] & 1, np.float32)
+
+    def _released(self, own: np.void, count: int) -> Ports:
+        ivectors = own["ivector"]["ivector"][None].astype(np.float32).repeat(count, axis=0)
+        return self._shaped({self._port: own["held"][:count], IVECTOR: ivectors})
+
+    def _shaped(self, inputs: Ports) -> Ports:
         return {name: x.reshape(len(x), *self._shapes[name]) for name, x in inputs.items()}

@@ -52,6 +52,10 @@ class Extractor(NamedTuple):
         """How many more a stream needs before its next estimate."""
         return max(self.right - frames, (self.right - frames) % self.period) + 1
 
+    def since_due(self, frames: int) -> int:
+        """How many it has had since its last."""
+        return frames if frames <= self.right else (frames - self.right - 1) % self.period
+
     def observe(self, state: Any, first: int, raw: Array, normalised: Array) -> None:
         """`first` counts the stream's earlier frames."""
         _observe(self, _State(*state.item()), first, raw, normalised, self._scratch())

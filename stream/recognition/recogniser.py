@@ -11,14 +11,13 @@ from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, STEPS
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
 from voxloom.stream.recognition import beam
-from voxloom.stream.recognition.inputs import Inputs
+from voxloom.stream.recognition.inputs import Inputs, Ports
 from voxloom.stream.recognition.language import Language
 from voxloom.stream.recognition.search import Searcher, Utterance
 from voxloom.stream.recognition.settings import Search
 from voxloom.stream.results import Event
 from voxloom.stream.runtime import snapshots
 
-_ROUND = 96  # the most frames of a stream in one run of the network, which bounds memory
 _BAD_VALUE = "the acoustic model's input or state held NaN, infinity or a value above 1e30"
 
 
@@ -100,7 +99,7 @@ class Recogniser(Decoder):
             stream.unknown = []
         while waiting:
             taken = {
-                slot: (first, features[: min(inputs.room(first), _ROUND)])
+                slot: (first, features[: inputs.room(first)])
                 for slot, (first, features) in waiting.items()
             }
             self._round(rows, taken)
@@ -111,6 +110,9 @@ class Recogniser(Decoder):
             }
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
+        if rest := self._shared.inputs.rest(self._streams[slot].inputs, count):
+            (scores,) = self._engine.run_many(rest, [slot], [_count(rest)])[0].values()
+            rows.emit(slot, *(event for event, _ in self._search(slot, scores)))
         if count and slot not in self._engine.failed:
             (scores,) = self._engine.flush(slot).values()
             rows.emit(slot, *(event for event, _ in self._search(slot, scores)))
@@ -118,22 +120,22 @@ class Recogniser(Decoder):
 
     def _round(self, rows: Rows, taken: dict[int, tuple[int, Array]]) -> None:
         """Each slot has the number of its next frame, and some frames."""
-        inputs, network, streams = self._shared.inputs, self._shared.network, self._streams
-        each = [inputs.of(streams[slot].inputs, *own) for slot, own in taken.items()]
-        joined = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-        sizes = [len(features) for _, features in taken.values()]
-        outputs, counts = self._engine.run_many(joined, [*taken], sizes)
+        inputs, network, ready = self._shared.inputs, self._shared.network, dict[int, Ports]()
+        for slot, (first, features) in taken.items():
+            stream = self._streams[slot]
+            searched = stream.searcher.rows, stream.searcher.utterance.voiced
+            if ports := inputs.take(stream.inputs, first, features, *searched):
+                ready[slot] = ports
+        if not ready:
+            return
+        joined = {
+            name: np.concatenate([x[name] for x in ready.values()]) for name in network.inputs
+        }
+        outputs, counts = self._engine.run_many(joined, [*ready], [*map(_count, ready.values())])
         (scores,), at = outputs.values(), 0
-        for (slot, (first, _)), size, count in zip(
-            taken.items(), sizes, counts.tolist(), strict=True
-        ):
+        for slot, count in zip(ready, counts.tolist(), strict=True):
             for event, row in self._search(slot, scores[at : (at := at + count)]):
-                rows.emit(slot, event, row=row * network.stride + network.lookahead)
-            if size == inputs.room(first):
-                searcher = streams[slot].searcher
-                inputs.adapt(
-                    streams[slot].inputs, first + size, searcher.rows, searcher.utterance.voiced
-                )
+                rows.emit(slot, event, row=inputs.due(row * network.stride + network.lookahead))
         for slot in self._engine.failed.intersection(taken):
             rows.errors[slot] = f"the stream failed: {_BAD_VALUE}"
 
@@ -151,8 +153,7 @@ class Recogniser(Decoder):
         """Load the kernels now, and not while streams wait."""
         self.open(0, None)
         inputs, stream = self._shared.inputs, self._streams[0]
-        inputs.of(stream.inputs, 0, np.zeros((1, self._layout.width), np.float32))
-        inputs.adapt(stream.inputs, 0, 0, 0)
+        inputs.take(stream.inputs, 0, np.zeros((inputs.room(0), self._layout.width), "f"), 0, 0)
         self._search(0, np.zeros((1, *next(iter(self._shared.network.outputs.values()))), "f"))
         stream.searcher.finish()
         self.close(0)
@@ -177,3 +178,7 @@ class Recogniser(Decoder):
         stream.inputs = np.frombuffer(saved.inputs, np.uint8).copy().view(stream.inputs.dtype)
         stream.unknown = saved.unknown
         stream.searcher.resume(saved.utterance)
+
+
+def _count(ports: Ports) -> int:
+    return len(next(iter(ports.values())))
