@@ -10,6 +10,7 @@ from voxloom.stream.frontends.settings import MAX_SAMPLES
 
 Taper = Literal["rectangular", "hann", "sqrt-hann", "hamming", "blackman", "povey", "vorbis"]
 
+_PRIME, _ROOT = 4093, 209  # of a Lehmer generator, whose products are exact in float32
 INT16_SCALE = 32768.0
 _BAND = 8  # filters that share one run of bins
 
@@ -38,6 +39,18 @@ def product(x: Tensor, y: Tensor) -> Tensor:
     """Of complex numbers, whose two parts lie along the last axis."""
     a, b, c, d = x[..., 0], x[..., 1], y[..., 0], y[..., 1]
     return x.builder.stack([a * c - b * d, a * d + b * c], axis=-1)
+
+
+def noise(b: Builder, size: int) -> Tensor:
+    """White, of variance 1, and new in each frame. All streams get the same, so results repeat."""
+
+    def reduced(x: Tensor) -> Tensor:
+        return x - b.map("floor", x / _PRIME) * _PRIME
+
+    seed = b.memory("frontend/dither", np.ones(1))
+    b.write("frontend/dither", reduced(seed * _ROOT))
+    values = reduced(seed * np.random.RandomState(0).randint(1, _PRIME, size))
+    return (values - _PRIME / 2) * (12**0.5 / _PRIME)
 
 
 def floored_log(b: Builder, x: Tensor, floor: float) -> Tensor:

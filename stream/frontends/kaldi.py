@@ -30,7 +30,6 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
     frame_shift: Positive = 10.0
     snip_edges: bool = True
     dither: NonNegative = 0.0
-    noise_floor: NonNegative = 0.0  # adds the mean power of so much dither, with nothing random
     remove_dc_offset: bool = True
     preemphasis_coefficient: Fraction = 0.97
     window_type: Literal["povey", "hamming", "hanning", "sine", "blackman", "rectangular"] = "povey"
@@ -47,10 +46,6 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.dither:
-            raise ValueError(
-                "dither must be 0, so that the same audio gives the same features: use noise_floor"
-            )
         if not self.snip_edges and self.frame_shift > self.frame_length:
             raise ValueError("with snip_edges = false, frame_shift cannot exceed frame_length")
 
@@ -68,6 +63,8 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
     def _analyse(self, b: Builder, frame: Frame) -> tuple[Tensor, Tensor]:
         """The power spectrum, and the log energy."""
         x = raw = frame.samples
+        if self.dither:
+            x = raw = x + dsp.noise(b, x.size) * (self.dither / self.scale)
         if self.remove_dc_offset:
             raw = x - b.reduce("add", x) / x.size
         if self.preemphasis_coefficient:
@@ -80,11 +77,6 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
         measured = raw if self.raw_energy else x * window
         energy = b.reduce("add", measured * measured, keepdims=True) * self.scale**2
         power = dsp.power(rfft(b, x, self._points(x.size), window * self.scale))
-        if self.noise_floor:
-            turns = np.exp(-2j * np.pi * np.fft.rfftfreq(self._points(x.size)))
-            gains = np.abs(1 - self.preemphasis_coefficient * turns) ** 2 * np.sum(window**2)
-            power = power + gains * self.noise_floor**2
-            energy = energy + (x.size if self.raw_energy else gains.mean()) * self.noise_floor**2
         return power, dsp.floored_log(b, energy, max(_EPSILON, self.energy_floor))
 
     def _window(self, size: int) -> Array:

@@ -45,10 +45,10 @@ _RULE = {
     "max_relative_cost": "cost",
     "min_utterance_length": "length",
 }
-# Options that change no best path: those of lattices, of batching and of resampling.
+# Options that change no best path: those of lattices, of compiling and of resampling.
 _IDLE = (
     *("lattice_beam", "prune_", "determinize", "hash_ratio", "delta", "max_mem", "minimize"),
-    *("phone_determinize", "word_determinize", "frames_per_chunk", "debug_", "optimization."),
+    *("phone_determinize", "word_determinize", "debug_", "optimization."),
     *("computation.", "print_args", "verbose", "allow_", "max_feature_vectors"),
 )
 
@@ -156,6 +156,7 @@ def _table(root: Path, source: Path) -> dict[str, Any]:
         network["subsampling"] = options.pop("frame_subsampling_factor", 1)
         network["context"] = [options.pop("extra_left_context_initial", 0), 0]
         decoder |= _search(options)
+        chunk = options.pop("frames_per_chunk", 24)  # Vosk makes an i-vector for each
         _warn_of(options, path)
     with blame(root / model):
         if _has_priors(root / model):
@@ -174,14 +175,14 @@ def _table(root: Path, source: Path) -> dict[str, Any]:
     }
     decoder |= {key: has[name] for key, name in others.items() if name in has}
     if (root / "ivector/final.ie").exists():
-        decoder["ivector"] = {"folder": "ivector"}
+        decoder["ivector"] = {"folder": "ivector", "period": chunk}
     return {"rates": rate, "frontend": frontend, "network": network, "decoder": decoder}
 
 
 def _frontend(kind: str, path: Path) -> tuple[object, dict[str, Any]]:
     options = texts.options(path)
     rate = options.pop("sample_frequency", 16000)
-    table = {"type": kind, "noise_floor": options.pop("dither", 1.0)}
+    table = {"type": kind, "dither": 1.0}
     table |= {key: options.pop(key) for key in FRONT_ENDS[kind].__struct_fields__ if key in options}
     _warn_of(options, path)
     return rate, table

@@ -156,7 +156,6 @@ def test_any_chunking_gives_the_same_bits(kind, settings):
         ("mfcc", {"numcep": 40}, "cannot exceed nfilt"),
         ("fbank", {"highfreq": 9000}, "half the sample rate"),
         ("kaldi-fbank", {"frame_length": 0.025}, "frame_length comes to 0 samples"),
-        ("kaldi-fbank", {"dither": 1}, "dither must be 0"),
         ("kaldi-fbank", {"snip_edges": False, "frame_shift": 30}, "cannot exceed frame_length"),
         ("kaldi-mfcc", {"num_ceps": 40}, "cannot exceed num_mel_bins"),
         ("stft", {"fft_size": 256}, "at least size"),
