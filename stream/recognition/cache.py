@@ -1,6 +1,7 @@
 """What is derived from a model's files once, and then mapped by every process."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +19,20 @@ def kept(files: Mapping[str, Path], make: Callable[[], T]) -> T:
     if sum(path.stat().st_size for path in files.values()) < cache.LARGE:
         return sealed(make())
     key = _source(), {name: weights.digest(path) for name, path in files.items()}
-    return sealed(cache.kept(key, make))
+
+    def made() -> T:
+        announce()
+        return make()
+
+    return sealed(cache.kept(key, made))
+
+
+@functools.cache
+def announce() -> None:
+    """A first run would otherwise look hung."""
+    if sys.stderr:
+        note = "voxloom: preparing the recogniser, which may take a minute; later starts are quick"
+        print(note, file=sys.stderr, flush=True)
 
 
 def sealed(value: T) -> T:

@@ -5,15 +5,28 @@ from typing import Any, TypeVar, cast
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
+from voxloom.stream.recognition.cache import announce
 
 with needing("recognition"):
     import numba
-    from numba.core import cgutils
+    from numba.core import cgutils, event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they can do without reference counts, which cost more than the work.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+class _Compiling(event.Listener):  # type: ignore[misc]
+    def on_start(self, compiling: Any) -> None:
+        if compiling.data["dispatcher"].__module__.startswith(__package__):
+            announce()
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Compiling())
 
 
 def kernel(function: Function) -> Function:
@@ -42,7 +55,9 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
         address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
         values = [address, *map(cgutils.int32_t, (0, 3, 1))]  # to read, and to keep, data
         kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [x.type for x in values])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), values)
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), values
+        )
 
     return numba.void(array, numba.int64), emit
 
