@@ -180,6 +180,7 @@ def parse(
     """Check a manifest's content. `settings` win over it, and over its tables for single rates."""
     try:
         table, settings = validation.plain(table), validation.plain(settings or {})
+        settings = {_in_full(key): value for key, value in settings.items()}
         if "stage" in table:
             raise ValueError("it is a list of stages, and cannot be one of them")
         if isinstance(table.get("version"), int) and table["version"] != VERSION:
@@ -212,6 +213,11 @@ def parse(
         table,
         settings,
     )
+
+
+def _in_full(key: str) -> str:
+    """A plain key is the decoder's, unless it is one of a manifest's own."""
+    return key if "." in key or key in _Document.__struct_fields__ else f"decoder.{key}"
 
 
 def _recipe(rate: int, stages: _Stages) -> Recipe:
