@@ -56,8 +56,9 @@ class Pipeline:
     def with_decoder(self, factory: Callable[[], StreamDecoder]) -> Self:
         """This pipeline with your own decoder in its last stage: `factory` makes one a stream."""
         *earlier, last = self.parts
-        if last.makes_audio:
-            raise ManifestError(f"{last.name} makes audio, so it has no scores to decode")
+        if not last.gives_scores:
+            made = "makes audio" if last.makes_audio else "gives words"
+            raise ManifestError(f"{last.name} {made}, so it has no scores to decode")
         recipes = last.manifest.recipes
         plugged = {rate: replace(recipes[rate], decoder=Plugged(factory)) for rate in recipes}
         last = replace(last, manifest=replace(last.manifest, recipes=plugged))
@@ -165,7 +166,7 @@ class Pipeline:
 
     def stage_at(self, rate: int) -> Stage:
         """Internal: the stage whose scores a stream at this rate gets, or else its audio."""
-        return max(reversed(self.parts), key=lambda part: not part.makes_audio).at(rate)
+        return max(reversed(self.parts), key=lambda x: (x.gives_scores, not x.makes_audio)).at(rate)
 
     def network_inputs(
         self, part: Part, recordings: Iterable[Recording], rate: int, number: int

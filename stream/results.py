@@ -8,7 +8,8 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 
-Widths = dict[str, int]  # scores in a row of each stage, in order; 0 for one that makes audio
+Widths = dict[str, int]  # scores in a row of each stage, in order; 0 for one that makes audio,
+EVENTS_ONLY = -1  # and this for one that gives neither
 
 # Events that a later one makes needless. Only those who listen live have a use for them.
 PROVISIONAL = "speech_start", "partial"
@@ -84,13 +85,16 @@ class Result:
     def stages(self) -> dict[str, "Result"]:
         """Each stage's own scores, audio and events, if the pipeline has several."""
         widths, stages = self.widths or {}, {}
-        last = {bool(width): name for name, width in widths.items()}
+        last = {bool(width): name for name, width in widths.items() if width != EVENTS_ONLY}
         for name, width in widths.items():
+            events = [event for event in self.events if event.stage == name]
+            if width == EVENTS_ONLY:
+                stages[name] = Result(np.zeros((0, 0), "f"), events, None, self.error, self.final)
+                continue
             own = (self.others or {}).get(name, np.zeros((0, width) if width else 0, np.float32))
             if name == last[bool(width)]:
                 own = self.scores if width else own if self.audio is None else self.audio
             scores, audio = (own, None) if width else (np.zeros((0, 0), np.float32), own)
-            events = [event for event in self.events if event.stage == name]
             stages[name] = Result(scores, events, audio, self.error, self.final)
         return stages
 

@@ -69,8 +69,9 @@ class Model:
         return -1 if (place := vocabulary.find(word)) is None else int(vocabulary.ids[place])
 
     def _decoder(self, wanted: str) -> tuple[Kaldi, Layout]:
-        if isinstance(runs := self._host.runs, Pipeline):
-            stage = runs.stage_at(runs.rates[-1])
+        runs = self._host.runs
+        for part in runs.parts if isinstance(runs, Pipeline) else ():
+            stage = part.at(part.rates[-1])
             if isinstance(stage.decoder, Kaldi):
                 return stage.decoder, stage.layout
         _lacking(f"{wanted} for this model", "it needs a Vosk model that is not on a server")

@@ -44,6 +44,11 @@ class Part:
         return isinstance(self.decoder, Audio)
 
     @property
+    def gives_scores(self) -> bool:
+        """A decoder that runs the network keeps its scores, which are thousands a frame."""
+        return not (self.makes_audio or self.decoder.runs_network)
+
+    @property
     def gated(self) -> bool:
         return self.when != "always"
 

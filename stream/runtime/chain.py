@@ -17,7 +17,7 @@ from voxloom.stream.build.parts import Part, routed
 from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import ManifestError, StreamError
-from voxloom.stream.results import Widths
+from voxloom.stream.results import EVENTS_ONLY, Widths
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.following import Course, Following
 from voxloom.stream.runtime.news import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, News
@@ -62,7 +62,7 @@ class Chain(Slots):
 
     def width_at(self, rate: int) -> int:
         """Of the scores that a stream gets: those of the last stage that gives any."""
-        return next(filter(None, reversed(_widths(self.parts, rate).values())), 0)
+        return next((x for x in reversed(_widths(self.parts, rate).values()) if x > 0), 0)
 
     def prepare(self, rate: int) -> Stage:
         for pool in self._pools[1:]:
@@ -228,7 +228,10 @@ def state_size(parts: Sequence[Part], rate: int) -> int:
 
 
 def _widths(parts: Sequence[Part], rate: int) -> Widths:
-    return {part.name: part.at(rate).layout.width for part in parts}
+    return {
+        part.name: EVENTS_ONLY if part.decoder.runs_network else part.at(rate).layout.width
+        for part in parts
+    }
 
 
 def _resumed(blank: Course, more: _More | None) -> Course:

@@ -15,7 +15,7 @@ from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.build.parts import INPUT, Part
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
-from voxloom.stream.results import Event, Widths, retimed
+from voxloom.stream.results import EVENTS_ONLY, Event, Widths, retimed
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.gates import Found, Gate, History, Utterance, Window
 from voxloom.stream.runtime.news import News
@@ -74,7 +74,7 @@ class Following:
             part.pre_roll + part.at(part.rates[-1]).latency for part in parts
         )
         # The stages whose scores, and whose audio, are a stream's own
-        self._last = {part.makes_audio: number for number, part in enumerate(parts)}
+        self._last = {x.makes_audio: n for n, x in enumerate(parts) if not x.decoder.runs_network}
 
     def blank(self, position: int, utterances: bool) -> Course:
         course = Course()
@@ -317,6 +317,8 @@ class Following:
         others: dict[int, dict[str, Array]] = {}
         news.widths, news.others = widths, others
         for number, (name, width) in enumerate(widths.items()):
+            if width == EVENTS_ONLY:
+                continue
             made = outputs.get(number, {})
             if number != self._last[not width]:
                 for slot, values in made.items():

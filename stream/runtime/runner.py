@@ -81,9 +81,12 @@ class Runner:
     def decode(self, made: Made) -> News:
         """Finish a turn. The streams that end must then be closed."""
         streams, stirred, scores, audio, heard, flags, _ = made
-        if not flags and not len(stirred):
+        rows = Rows(stirred, scores) if flags or len(stirred) else None
+        if self.stage.decoder.runs_network:  # those were its features
+            scores = scores[:, :0]
+        if rows is None:
             return News(streams, scores, audio, heard, _NONE, _NONE, _NONE, _NONE)
-        rows, ended = Rows(stirred, scores), {}
+        ended = {}
         if len(stirred):
             self.decoding.decode(rows)
         if flags or rows.errors:

@@ -197,6 +197,8 @@ def _peer(folder: Path, rate: int, clip: str) -> list[str]:
 def _proportional(pid: int) -> int:
     """Bytes in memory, where a page that n processes share counts 1/n."""
     try:
-        return int(re.findall(r"Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[0]) << 10
+        return (
+            int(re.findall(r"Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[0]) << 10
+        )
     except FileNotFoundError:
         raise click.ClickException("measuring memory needs Linux") from None

@@ -138,6 +138,12 @@ def _check_uses(pipeline: Pipeline, where: Outputs, cutting: Cutting | None, dra
     name = printable(pipeline.name)
     if where.audio is not None and not pipeline.makes_audio:
         raise click.UsageError(f"{name} makes no audio: --audio needs a model like dtln")
+    if (
+        where.scores
+        and pipeline.subject == "words"
+        and not any(x.gives_scores for x in pipeline.parts)
+    ):
+        raise click.UsageError(f"{name} gives words, and no scores")
     if cutting and cutting.reshapes and pipeline.subject != "speech":
         raise click.UsageError(f"{name} finds no speech segments to split or join")
     if where.clips and not pipeline.subject:

@@ -45,7 +45,9 @@ class Scale:
     frame_seconds: float
     threshold: float | None
     labels: Sequence[str] | None
-    gated: bool  # Its rows then have no fixed times, so only its events are drawn.
+    blank: (
+        bool  # Only its events are drawn: it has no scores, or a gate leaves them no fixed times.
+    )
 
 
 def save(path: Path, drawing: Callable[[], Figure]) -> None:
@@ -71,7 +73,7 @@ def draw(model: str, sketches: Sequence[tuple[Sketch, Sequence[Scale]]]) -> Figu
             _waveform(top, sketch)
         alone = len(scales) == 1 and not sketch.spectra
         for axes, scale in zip(rest[len(rest) - len(scales) :], scales, strict=True):
-            if scale.gated:
+            if scale.blank:
                 axes.set_yticks([])
             else:
                 _scores(axes, sketch.scores[scale.stage], scale, legend_below=axes is rest[-1])

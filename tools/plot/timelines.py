@@ -110,7 +110,7 @@ class Drawing(Sink):
 
     def take(self, entry: Piece | Clip) -> None:
         if isinstance(entry, Piece) and entry.stream < len(self._new):
-            last = [part.name for part in self._pipeline.parts if not part.makes_audio][-1:]
+            last = [part.name for part in self._pipeline.parts if part.gives_scores][-1:]
             scores = {} if entry.scores is None else dict.fromkeys(last, entry.scores)
             self._new[entry.stream].take(entry.others | scores, entry.events)
 
@@ -163,5 +163,6 @@ def _scales(pipeline: Pipeline, rate: int) -> "list[Scale]":
         stage = part.at(rate)
         labels = read_labels(getattr(stage.decoder, "labels", None), stage.layout)
         threshold = getattr(stage.decoder, "threshold", None)
-        scales.append(Scale(part.name, stage.layout.seconds(1), threshold, labels, part.gated))
+        blank = part.gated or not part.gives_scores
+        scales.append(Scale(part.name, stage.layout.seconds(1), threshold, labels, blank))
     return scales

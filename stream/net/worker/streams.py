@@ -257,6 +257,6 @@ def offer_of(pipeline: Pipeline) -> Offer:
     for part in pipeline.parts:
         layout = part.at(pipeline.rates[-1]).layout
         offer.keywords += part.decoder.keywords(layout)
-        if not part.makes_audio:
+        if part.gives_scores:
             offer.stages.append(Scored(part.name, layout.width, layout.seconds(1), part.gated))
     return offer
