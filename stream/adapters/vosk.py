@@ -197,7 +197,7 @@ class KaldiRecognizer:
             elif event.type == "partial":
                 self._partial = words
                 self._at_endpoint &= not words
-            elif event.type == "unknown_word" and not self._model._host.local:  # or it has warned
+            elif event.type == "unknown_word":
                 warn(f"the model lacks {event.label!r}, so the grammar goes without it")
 
 

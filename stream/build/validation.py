@@ -91,6 +91,8 @@ def typed(table: Mapping[str, object], kinds: Mapping[str, type[T]], where: str)
 
 def _faults(value: Any, kind: inspect.Type, key: str) -> Iterator[str]:
     """What keeps a value from being of a type, innermost first."""
+    if isinstance(value, msgspec.Struct):  # it has been checked before
+        return
     options = kind.types if isinstance(kind, inspect.UnionType) else [kind]
     have = list if isinstance(value, tuple) else type(value)
     fitting = [t for t in options if _form(t) is have or (_form(t), have) == (float, int)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
 from voxloom.stream.decoders.base import Decoder, Layout
-from voxloom.stream.errors import warn
+from voxloom.stream.errors import collecting, warn
 from voxloom.stream.recognition.settings import Search
 
 if TYPE_CHECKING:
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 class Kaldi(Search, frozen=True, kw_only=True):
     def changed(self, keys: Mapping[str, object], layout: Layout) -> Self:
-        own = super().changed(keys, layout)
+        with collecting([]):  # a stream is told of missing words by events, and not in a log
+            own = super().changed(keys, layout)
         if own.max_active > self.max_active:  # or one client could take the time of all others
             raise ValueError(f"a stream cannot raise max_active above {self.max_active:,}")
         return own

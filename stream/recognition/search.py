@@ -25,7 +25,7 @@ class Utterance(msgspec.Struct):
 
     start: int = 0  # the stream's rows before it
     phrases: tuple[str, ...] = ()
-    voiced: Annotated[int, msgspec.Meta(ge=-(1 << 63), lt=1 << 63)] = 0  # as in a token
+    voiced: Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] = 0  # as in a token
     frames: int = 0
     offset: float = 0.0
     tokens: bytes = b""

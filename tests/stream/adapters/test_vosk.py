@@ -158,8 +158,9 @@ def test_a_program_gets_vosks_own_answers(korean, greetings):
 
 
 def test_the_grammar_and_the_endpointer_can_be_changed(korean, greetings):
+    recognizer = ours.KaldiRecognizer(ours.Model(korean), 16000, '["안녕하세요", "nonesuch"]')
     with pytest.warns(UserWarning, match="'nonesuch'"):
-        recognizer = ours.KaldiRecognizer(ours.Model(korean), 16000, '["안녕하세요", "nonesuch"]')
+        recognizer.AcceptWaveform(bytes(4000))
     recognizer.SetGrammar(GRAMMAR)
     recognizer.SetEndpointerDelays(10, 5, 30)
     assert texts(answers(recognizer, greetings)) == ["안녕하세요 감사합니다"]
