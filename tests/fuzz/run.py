@@ -6,7 +6,13 @@ from pathlib import Path
 import atheris
 
 name, folder, *options = sys.argv[1:]
-with atheris.instrument_imports(include=["voxloom"]):
+# Numba cannot compile instrumented code.
+KERNELS = [
+    f"voxloom.stream.recognition.{path.stem}"
+    for path in Path(__file__).parents[2].glob("stream/recognition/*.py")
+    if "@kernel" in path.read_text()
+]
+with atheris.instrument_imports(include=["voxloom"], exclude=KERNELS):
     from fuzz.targets import TARGETS
 
     target, seeds = TARGETS[name]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from fuzz import gateways
+from fuzz import gateways, recognition
 
 from support import pipelines
 from support.graphs import random_graph, random_inputs, small_lstm
@@ -163,4 +163,5 @@ TARGETS = {
     "snapshot": (snapshot, snapshot_seeds),
     "messages": (messages, message_seeds),
     **gateways.TARGETS,
+    **recognition.TARGETS,
 }

@@ -69,6 +69,18 @@ def test_cepstral_options():
     assert_close(features("kaldi-mfcc", samples, **settings), expected)
 
 
+def test_dither_has_the_power_of_kaldis_and_is_the_same_in_every_stream():
+    knf, silence = package("kaldi_native_fbank"), np.zeros(160_000, np.int16)
+    options = knf.FbankOptions()
+    options.frame_opts.dither = 2
+    (theirs := knf.OnlineFbank(options)).accept_waveform(16000, silence.astype(np.float32))
+    expected = np.array([theirs.get_frame(i) for i in range(theirs.num_frames_ready)])
+    found = features("kaldi-fbank", silence, dither=2)
+    np.testing.assert_allclose(found.mean(axis=0), expected.mean(axis=0), atol=0.25)
+    np.testing.assert_allclose(found.std(axis=0), expected.std(axis=0), rtol=0.25)
+    assert np.array_equal(found[:98], features("kaldi-fbank", silence[:16000], dither=2))
+
+
 def test_magnitudes_without_a_logarithm():
     samples, settings = noise(5000), {"use_power": False, "use_log_fbank": False}
     expected = kaldi_features("kaldi-fbank", samples, **settings)

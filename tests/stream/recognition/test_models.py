@@ -1,0 +1,146 @@
+"""Vosk's folders and Kaldi's files, as people have them."""
+
+import shutil
+import zipfile
+
+import pytest
+import soundfile
+
+from support import tones
+from support.commands import run
+from support.tones import CASES, RATE, transcripts
+from voxloom.engine import ModelError
+from voxloom.stream import ManifestError, Pipeline
+
+AUDIO, WORDS = tones.speak("eat a kite . tin net")
+TEXTS = ["eat a kite", "tin net"]
+
+
+def heard(model, **settings):
+    return transcripts(Pipeline.load(model, settings).score(AUDIO, RATE).events)
+
+
+def flattened(folder):
+    """The old layout, which has no model.conf."""
+    (folder / "conf/model.conf").unlink()
+    for path in [x for x in folder.rglob("*") if x.is_file() and x.parent.name != "ivector"]:
+        path.rename(folder / path.name)
+    return folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tones.copy(tmp_path / "vosk-model-tones")
+
+
+@pytest.fixture
+def talk(tmp_path):
+    soundfile.write(tmp_path / "talk.wav", AUDIO, RATE)
+    return tmp_path / "talk.wav"
+
+
+@pytest.mark.parametrize("kind", ["composed", "const", "nnet1"])
+def test_words_and_their_times(tmp_path, kind):
+    model = CASES / "nnet1.toml" if kind == "nnet1" else tones.copy(tmp_path / "m", kind)
+    events = Pipeline.load(model).score(AUDIO, RATE).events
+    assert transcripts(events) == TEXTS
+    words = [word for x in events if x.type == "transcript" for word in x.words]
+    for word, (_, *times) in zip(words, WORDS, strict=True):
+        assert [word.start, word.end] == pytest.approx(times, abs=0.061)
+
+
+def test_the_models_own_settings_are_used(folder):
+    decoder = tones.pipeline().stage_at(RATE).decoder
+    assert (decoder.beam, decoder.max_active, decoder.endpoints[1].silence) == (14, 3000, 0.6)
+    with (folder / "conf/model.conf").open("a") as file:
+        file.writelines(f"--endpoint.rule{n}.min-trailing-silence=9\r\n" for n in (2, 3, 4))
+    assert heard(folder) == ["eat a kite tin net"]
+
+
+def test_the_old_layout(folder):
+    assert " ".join(heard(f"vosk:{flattened(folder)}")) == "eat a kite tin net"
+
+
+def test_a_zip_loads_as_published_and_names_what_is_not_used(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "home"))
+    for name in "rescore", "rnnlm":
+        (folder / name).mkdir()
+        (folder / name / "large").write_text("unread")
+    shutil.make_archive(folder, "zip", tmp_path, folder.name)
+    with zipfile.ZipFile(f"{folder}.zip", "a") as archive:
+        archive.writestr("../../words.txt", "kept inside")
+    shutil.rmtree(folder)
+    for name in f"{folder}.zip", f"vosk:{folder}":
+        with pytest.warns(UserWarning, match="rescore/ and rnnlm/ will not be used"):
+            assert heard(name) == TEXTS
+    (unpacked,) = (tmp_path / "home/unpacked").iterdir()
+    assert [*tmp_path.rglob("words.txt")] == [unpacked / "words.txt"]
+    assert not [*unpacked.rglob("large")]
+
+
+def test_options_that_are_not_used_are_named(folder):
+    with (folder / "conf/mfcc.conf").open("a") as file:
+        file.write("--vtln-low=100\n--allow-downsample=true\n")
+    with pytest.warns(UserWarning, match="mfcc.conf: these options are not used: '--vtln-low'$"):
+        Pipeline.load(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("conf/mfcc.conf", "conf/model.conf", "graph/HCLr.fst", "graph/Gr.fst"),
+        *("graph/disambig_tid.int", "ivector/final.mat", "ivector/splice.conf"),
+    ],
+)
+def test_a_missing_file_is_named(folder, name):
+    (folder / name).unlink()
+    with pytest.raises((ManifestError, ModelError), match=name):
+        Pipeline.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("conf/pitch.conf", "", "needs pitch features"),
+        ("conf/model.conf", "beam=3", r"model\.conf: line 1 is not of the form"),
+        ("conf/model.conf", "--beam=wide", "beam: expected float"),
+        ("conf/mfcc.conf", "--sample-frequency=8000", "is for 8 features, but there are 13"),
+        ("graph/disambig_tid.int", "", r"HCLr\.fst: .* disambiguation symbols are not listed"),
+        ("graph/Gr.fst", "0 1 a a", r"Gr\.fst: not a graph in OpenFst's binary form"),
+    ],
+)
+def test_parts_that_do_not_fit_are_refused(folder, name, content, message):
+    (folder / name).write_text(content)
+    with pytest.raises((ManifestError, ModelError), match=message):
+        Pipeline.load(folder)
+
+
+def test_a_compiled_file_holds_the_whole_model(folder, talk):
+    run("compile", folder, "-o", compiled := folder.with_suffix(".vlm"))
+    shutil.rmtree(folder)
+    assert heard(compiled) == TEXTS
+
+
+def test_the_command(folder, talk):
+    def score(*arguments, status=0):
+        return run("score", talk, f"--model=vosk:{folder}", *arguments, status=status)
+
+    assert score("--format=text").stdout.splitlines() == TEXTS
+    assert "00:00:00,210 --> 00:00:01,590\neat a kite\n" in score("--format=srt").stdout
+    assert "kite" not in score("--set", 'phrases=["eat a", "[unk]"]').stdout
+    assert "did you mean 'phrases'" in score("--set", "phrase=1", status=2).stderr
+    assert "gives words, and no scores" in score("--scores", "ark:-", status=2).stderr
+    score("--plot", picture := talk.with_suffix(".svg"))
+    assert "eat a kite" in picture.read_text()
+
+
+def test_a_corpus_is_transcribed_and_evaluated(tmp_path):
+    texts = {"a": "ten ink", "b": "knit . at tea", "c": "in"}
+    for id, text in texts.items():
+        soundfile.write(tmp_path / f"{id}.wav", tones.speak(text)[0], RATE)
+    model, output = f"--model={CASES / 'model'}", tmp_path / "heard" / "text"
+    output.parent.mkdir()
+    run("score", tmp_path, model, "--jobs=2", "--resume", "--output", output)
+    assert output.read_text() == "a ten ink\nb knit at tea\nc in\n"
+    output.write_text("a ten ink\nb knit at net\nc in\n")
+    assert "16.67" in run("evaluate", tmp_path, model, "--reference", output).stdout
