@@ -24,12 +24,12 @@ class Model(Runnable):
         pwl_segments: int | None = None,
         pwl_max_error: float | None = None,
     ) -> "Model":
-        """A new model with "int16" or "int8" weights. Raises ModelError.
+        """A new model in "int16", "int8" or "int8x8". Raises ModelError.
 
         calibration: utterances, each `{input: (frames, ...)}`. Without it, scales come from the
             file's own statistics or from `input_scales`.
         input_scales: what each input is multiplied by to become int16.
-        layers: "float32", "int16" or "int8" for the layers that match a name or a `*` pattern.
+        layers: "float32" or one of those, for the layers that match a name or a `*` pattern.
         pwl_segments: tanh and sigmoid get this many equal segments on each side of 0.
         pwl_max_error: or else the fewest segments that keep tanh's error below this.
         """

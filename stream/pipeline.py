@@ -104,7 +104,7 @@ class Pipeline:
     def precision(self) -> str:
         """The narrowest in use."""
         used = {part.at(self.rates[-1]).precision for part in self.parts}
-        return min(used, key=["int8", "int16", "float32"].index)
+        return min(used, key=["int8x8", "int8", "int16", "float32"].index)
 
     @property
     def rates(self) -> tuple[int, ...]:

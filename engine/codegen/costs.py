@@ -31,7 +31,9 @@ def estimate(graph: Graph, target: Target) -> Costs:
     apart = across = 0.0  # for each stream
     for node in graph.nodes:
         if isinstance(node, Affine):
-            products = node.operations / (4 if isinstance(node, IntegerAffine) else 2)
+            products = (
+                node.operations / 2 / (node.per_cell if isinstance(node, IntegerAffine) else 1)
+            )
             across += (products / 2 + 3 * node.size) / target.width
             vectors_a_cycle = 1.8 if node.shape[1] == 1 else 1.3
             apart += products / vectors_a_cycle / min(node.shape[2], target.width)

@@ -196,5 +196,6 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "atan": atan,
     "to_int16": to_int16,
     "pair": lambda low, high: (low & 0xFFFF) | (high << 16),
+    "bytes": lambda low, high: (low & 0xFF) | (high << 24 >> 16),
     "piecewise": look_up,
 }

@@ -110,7 +110,7 @@ def _check_node(node: Node, types: list[str]) -> None:
         _require(values.dtype == node.dtype, "holds values of another type")
         _require(values.ndim == 1 or isinstance(node, Memory), "is not flat")
     elif isinstance(node, IntegerAffine):
-        _require((node.dtype, types) == (FLOAT, [INT]), "takes pairs of int16 and gives float32")
+        _require((node.dtype, types) == (FLOAT, [INT]), "takes packed integers and gives float32")
     else:
         _require({node.dtype, *types} == {FLOAT}, "takes and gives float32 only")
 
@@ -141,7 +141,7 @@ def _check_affine(node: Affine) -> None:
     _require(len(node.inputs) == 1 and node.inputs[0].ndim == weights.ndim == 3, "needs 3 axes")
     groups, _, taps = node.inputs[0].shape
     if isinstance(node, IntegerAffine):
-        taps *= 2
+        taps *= 4 if weights.dtype == np.int8 and weights.shape[2] == 4 * taps else 2
         _require(weights.dtype in (np.int8, np.int16), "needs int8 or int16 weights")
         _require(node.scales.shape == weights.shape[:2], "has misshapen scales")
         heaviest = np.abs(weights.astype(np.int32)).sum(axis=2).max(initial=0)

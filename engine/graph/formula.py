@@ -63,11 +63,12 @@ OPERATORS = {
     "sin": Operator(1, np.sin),
     "cos": Operator(1, np.cos),
     "atan": Operator(1, np.arctan),
-    # Fixed point. An int16 is held in an int32, alone or paired with another.
+    # Fixed point. An int16 is held in an int32, alone or paired with another, and may be two int8.
     "to_int16": Operator(
         1, lambda x: np.rint(np.fmin(np.fmax(x, -INT16_MAX), INT16_MAX)), result=INT
     ),
     "pair": Operator(2, lambda low, high: low % 2**16 + high.astype(np.int16) * 2.0**16, (INT,)),
+    "bytes": Operator(2, lambda low, high: low % 256 + high.astype(np.int8) * 256.0, (INT,)),
     "piecewise": Operator(1, piecewise.evaluate),
 }
 REDUCERS: dict[str, np.ufunc] = {

@@ -101,14 +101,18 @@ class Affine(Node):
 class IntegerAffine(Affine):
     """An affine whose sums are exact, in int32: `y = activation(sum * scales + bias)`.
 
-    Each cell of x is a pair of int16, so the weights, int8 or int16, have twice as many taps.
+    Each cell of x holds two int16 or four int8, so the weights have that many times its taps.
     """
 
     scales: Array
 
     @property
+    def per_cell(self) -> int:
+        return int(self.weights.shape[2] // self.inputs[0].shape[2])
+
+    @property
     def operations(self) -> int:
-        return 2 * super().operations
+        return self.per_cell * super().operations
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -84,9 +84,9 @@ def _affine_part(node: Affine, wanted: Array) -> Affine:
     taps[0] |= not taps.any()
     if groups.all() and outputs.all() and taps.all():  # weights may be shared: leave them so
         return node if rows.all() else replace(node, inputs=(x,))
-    paired = isinstance(node, IntegerAffine)
+    per_cell = node.weights.shape[2] // len(taps)
     if isinstance(node, IntegerAffine):
         node = replace(node, scales=node.scales[np.ix_(groups, outputs)])
-    weights = node.weights[np.ix_(groups, outputs, taps.repeat(2 if paired else 1))]
+    weights = node.weights[np.ix_(groups, outputs, taps.repeat(per_cell))]
     bias = node.bias[np.ix_(groups, outputs)]
     return replace(node, inputs=(x[..., taps],), weights=weights, bias=bias)

@@ -1,7 +1,7 @@
 """One float affine as integer blocks: runs of taps, each with its own scales and int32 sums."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,16 @@ from voxloom.engine.graph.nodes import SATURATIONS, Affine, IntegerAffine
 # A row's weights share MAX_ROW_SUM, so a shorter block leaves more bits for each.
 _MOST_TAPS = {"int16": 256, "int8": 512}
 _SPREAD = 4  # Taps whose scales differ by more than this go in different blocks.
+# Here the inputs have 8 bits too. That is too few for a fixed scale, so each step finds its own.
+BYTES = "int8x8"
+_LEAST_PEAK, _SIDE_BY_SIDE = 1e-20, 32
 
 
 class Block(NamedTuple):
     taps: Array
-    input_scale: float
-    weights: Array  # (groups, outputs, pairs * 2): tap k is paired with tap k + pairs
+    input_scale: float  # for bytes, of the inputs over their peak
+    per_cell: int
+    weights: Array  # (groups, outputs, cells * per_cell), in the order of `_in_cells`
     weight_scales: Array  # (groups, outputs): an integer weight is the real one times this
 
     @property
@@ -31,29 +35,31 @@ class Block(NamedTuple):
 
 def split(weights: Array, tap_scales: Array, precision: str) -> list[Block]:
     blocks, left = [], np.ones(len(tap_scales), np.bool_)
+    dtype, per_cell = ("int8", 4) if precision == BYTES else (precision, 2)
     while left.any():
         scale = float(tap_scales[left].min())
         taps = np.flatnonzero(left & (tap_scales <= scale * _SPREAD))
         left[taps] = False
-        for part in np.array_split(taps, math.ceil(len(taps) / _MOST_TAPS[precision])):
-            blocks.append(Block(part, scale, *_rounded(weights[..., part], precision)))
+        for part in np.array_split(taps, math.ceil(len(taps) / _MOST_TAPS[dtype])):
+            integers, scales = _rounded(weights[..., part], dtype)
+            integers = _in_cells(integers, per_cell).reshape(*scales.shape, -1)
+            blocks.append(Block(part, 127 if per_cell == 4 else scale, per_cell, integers, scales))
     return blocks
 
 
-def _rounded(weights: Array, precision: str) -> tuple[Array, Array]:
+def _rounded(weights: Array, dtype: str) -> tuple[Array, Array]:
     """Each row is scaled as far as its largest weight, and the sum of all, allow."""
     sizes = np.abs(weights, dtype=np.float64)
     room = MAX_ROW_SUM - weights.shape[2] / 2  # each may be rounded up by a half
-    unit = np.maximum(sizes.max(axis=2) / np.iinfo(precision).max, sizes.sum(axis=2) / room)
+    unit = np.maximum(sizes.max(axis=2) / np.iinfo(dtype).max, sizes.sum(axis=2) / room)
     scales = 1 / np.maximum(unit, 1e-20)
-    integers = _paired(np.rint(weights * scales[..., None]).astype(precision))
-    return integers.reshape(*scales.shape, -1), scales
+    return np.rint(weights * scales[..., None]).astype(dtype), scales
 
 
-def _paired(values: Array) -> Array:
-    """`(..., taps)` as `(..., pairs, 2)`. Pairing the two halves keeps the reads contiguous."""
-    even = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)])
-    return np.stack(np.split(even, 2, axis=-1), axis=-1)
+def _in_cells(values: Array, per_cell: int) -> Array:
+    """`(..., taps)` as `(..., cells, per_cell)`. One from each equal run keeps reads contiguous."""
+    whole = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % per_cell)])
+    return np.stack(np.split(whole, per_cell, axis=-1), axis=-1)
 
 
 def errors(node: Affine, blocks: Sequence[Block], x: Array) -> Array:
@@ -69,9 +75,12 @@ def errors(node: Affine, blocks: Sequence[Block], x: Array) -> Array:
     true = times(x, node.weights)
     made = np.zeros_like(true)
     for block in blocks:
-        integers = np.rint(x[..., block.taps] * block.input_scale).clip(-INT16_MAX, INT16_MAX)
-        pairs = _paired(integers).reshape(*x.shape[:-1], -1)
-        made += times(pairs, block.weights) * block.scales[:, None]
+        own = x[..., block.taps]
+        peaks = np.abs(own).max((1, 2, 3), keepdims=True, initial=_LEAST_PEAK)
+        unit = peaks if block.per_cell == 4 else 1
+        integers = np.rint(own / unit * block.input_scale).clip(-INT16_MAX, INT16_MAX)
+        cells = _in_cells(integers * unit, block.per_cell).reshape(*x.shape[:-1], -1)
+        made += times(cells, block.weights) * block.scales[:, None]
     return np.sqrt(energy(made - true) / np.maximum(energy(true + node.bias[:, None]), 1e-30))
 
 
@@ -83,26 +92,60 @@ def build(b: Builder, node: Affine, blocks: Sequence[Block]) -> tuple[Cells, Ten
         saturated = b.reduce("add", counts) if counts.size else b.tensor(0)
     total: Tensor | None = None
     for block, (pairs, _) in zip(blocks, packed, strict=True):
-        bias = node.bias if total is None else np.zeros_like(node.bias)
-        part = IntegerAffine(
-            layer=node.layer, inputs=(pairs,), weights=block.weights, scales=block.scales, bias=bias
-        )
-        y = Tensor(b, b.add(part))
+        y = _sums(b, node, block, pairs, node.bias if total is None else np.zeros_like(node.bias))
         total = y if total is None else total + y
     assert total is not None
     return total.cells, saturated
 
 
+def build_bytes(b: Builder, node: Affine, blocks: Sequence[Block]) -> Cells:
+    """Add the nodes of int8 inputs, which cannot saturate."""
+    total = b.tensor(node.bias[:, None])
+    for block in blocks:
+        x = node.inputs[0][..., block.taps]
+        peak = _peak(b, np.unique(x))
+        placed, parts = _distinct(b, _in_cells(x, 4))
+        scale = block.input_scale / peak
+        p, q, r, s = (b.map("to_int16", part * scale) for part in parts)
+        quads = placed(b.map("pair", b.map("bytes", p, q), b.map("bytes", r, s)))
+        y = _sums(b, node, block, quads, np.zeros_like(node.bias))
+        total = y.reshape(*node.shape) * peak + total
+    return total.cells.ravel()
+
+
+def _peak(b: Builder, x: Cells) -> Tensor:
+    """In two stages, so that one stream uses vectors too. A NaN lives on, as an infinite peak."""
+    sizes = b.map("min", b.map("abs", Tensor(b, x)), math.inf).cells
+    columns = np.resize(sizes, (math.ceil(len(x) / _SIDE_BY_SIDE), _SIDE_BY_SIDE))
+    return b.map("max", b.reduce("max", b.reduce("max", Tensor(b, columns.T))), _LEAST_PEAK)
+
+
+def _sums(b: Builder, node: Affine, block: Block, x: Cells, bias: Array) -> Tensor:
+    part = IntegerAffine(
+        layer=node.layer, inputs=(x,), weights=block.weights, scales=block.scales, bias=bias
+    )
+    return Tensor(b, b.add(part))
+
+
+def _distinct(b: Builder, x: Cells) -> tuple[Callable[[Tensor], Cells], list[Tensor]]:
+    """The parts of each distinct cell, and a function that puts their packed values in place."""
+    real = (x != ZERO).any(axis=-1)
+    real.flat[0] = True
+    distinct, places = np.unique(x[real], axis=0, return_inverse=True)
+
+    def placed(packed: Tensor) -> Cells:
+        cells = np.full(real.shape, ZERO)
+        cells[real] = packed.cells[places.ravel()]
+        return cells
+
+    return placed, [Tensor(b, part) for part in distinct.T]
+
+
 def _packed(b: Builder, node: Affine, block: Block) -> tuple[Cells, Tensor]:
     """Cells that hold a block's inputs as pairs of int16, and each distinct pair's saturations."""
-    pairs, scale = _paired(node.inputs[0][..., block.taps]), block.input_scale
-    real = (pairs != ZERO).any(axis=-1)
-    real.flat[0] = True
-    distinct, places = np.unique(pairs[real], axis=0, return_inverse=True)
-    halves = [Tensor(b, half) for half in distinct.T]
-    cells = np.full(real.shape, ZERO)
-    packed = b.map("pair", *(b.map("to_int16", half * scale) for half in halves))
-    cells[real] = packed.cells[places.ravel()]
+    placed, halves = _distinct(b, _in_cells(node.inputs[0][..., block.taps], 2))
+    scale = block.input_scale
+    cells = placed(b.map("pair", *(b.map("to_int16", half * scale) for half in halves)))
     # Rounding would hide a NaN, so it gets into the count, where it fails its stream.
     limit = (INT16_MAX + 0.5) / scale
     with b.layer(SATURATIONS + node.layer):

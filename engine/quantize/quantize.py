@@ -27,10 +27,10 @@ from voxloom.engine.quantize import blocks, calibration, flush
 from voxloom.engine.quantize.report import Layer, Quantization
 from voxloom.engine.runtime.runnable import Runnable
 
-PRECISIONS = ("int8", "int16", FLOAT)
+PRECISIONS = (blocks.BYTES, "int8", "int16", FLOAT)
 
 # The relative error that nine frames in ten must stay within, or the layer is made wider.
-_TOLERANCE = {"int8": 0.015, "int16": 0.004}
+_TOLERANCE = {blocks.BYTES: 0.015, "int8": 0.015, "int16": 0.004}
 _HEADROOM = 2  # over the calibrated peak, before the scale is rounded down to a power of two
 _FEWEST_TAPS, _FEWEST_OUTPUTS = 32, 8  # below which converting costs more than it saves
 
@@ -66,6 +66,8 @@ def quantize(
                 parts, layer = chooser.choose(number)
                 before = layers.setdefault(node.layer, layer)
                 layers[node.layer] = max(layer, before, key=lambda x: (x.scale > 0, x.error))
+                if layer.precision == blocks.BYTES:
+                    return blocks.build_bytes(b, node, parts)
                 if parts:
                     cells, saturated = blocks.build(b, node, parts)
                     with b.layer(name := SATURATIONS + node.layer):
@@ -216,7 +218,7 @@ def _check_request(
     if model.quantization:
         raise ModelError(f"the model is already {model.precision}: start from the float one")
     if precision not in _TOLERANCE:
-        raise ModelError(f"precision must be 'int16' or 'int8', not {precision!r}")
+        raise ModelError(f"precision must be 'int16', 'int8' or 'int8x8', not {precision!r}")
     for name, scale in input_scales.items():
         if name not in model.inputs:
             raise ModelError(f"there is no input {name!r}: the model has {list(model.inputs)}")

@@ -65,7 +65,7 @@ def _sums(node: Affine, x: Array) -> Array:
     weights = node.weights.astype(np.float64).swapaxes(1, 2)
     if not isinstance(node, IntegerAffine):
         return np.asarray(x @ weights)
-    exact = x.astype("<i4", order="C").view("<i2") @ weights
+    exact = x.astype("<i4", order="C").view(f"<i{4 // node.per_cell}") @ weights
     return formula.rounded(formula.rounded(exact, node.dtype) * node.scales[:, None], node.dtype)
 
 

@@ -34,7 +34,7 @@ class Stage:
     def precision(self) -> str:
         """The narrowest of its networks'."""
         used = {network.precision for network in self.networks}
-        return next((name for name in ("int8", "int16") if name in used), "float32")
+        return next((name for name in ("int8x8", "int8", "int16") if name in used), "float32")
 
     @property
     def latency(self) -> float:

@@ -9,8 +9,10 @@ _X86 = "x86_64-unknown-linux-gnu"
 SSE2 = Target(_X86, "x86-64", "")
 AVX2 = Target(_X86, "haswell", "+avx,+avx2,+fma")
 AVX512 = Target(_X86, "skylake-avx512", f"{AVX2.features},+avx512f")
-VNNI = Target(_X86, "icelake-server", f"{AVX512.features},+avx512bw,+avx512vnni")
+VNNI = Target(_X86, "icelake-server", f"{AVX512.features},+avx512bw,+avx512vl,+avx512vnni")
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+DOTPROD = replace(NEON, features="+neon,+dotprod")
+AVX_VNNI = Target(_X86, "alderlake", f"{AVX2.features},+avxvnni")
 
 
 def assembly(model, target):

@@ -43,7 +43,11 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
                     figures.append(file.figure(minutes=60))
                 if name == "lstm":
                     figures.append(network.run(title, each, seconds))
-                    figures += [network.step(title, each, n, seconds, "int8") for n in (256, 1)]
+                    figures += [
+                        network.step(title, each, n, seconds, precision)
+                        for precision in ("int8", "int8x8")
+                        for n in (256, 1)
+                    ]
                 tried = [network.step(title, each, count, seconds / 2) for count in _FEW]
                 few.append(min(tried, key=lambda figure: figure.ratio or 0))
         for title, each in network.chosen("transformer", {}):

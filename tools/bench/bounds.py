@@ -9,10 +9,10 @@ import numpy as np
 from voxloom.engine import Model
 from voxloom.engine.codegen import ir, jit
 from voxloom.engine.codegen.arena import LINE, aligned
-from voxloom.engine.codegen.kernels.arithmetic import Arithmetic, Pairs
+from voxloom.engine.codegen.kernels.arithmetic import Arithmetic, of
 from voxloom.engine.codegen.target import host
 from voxloom.engine.graph.cells import node_of
-from voxloom.engine.graph.nodes import Affine, Graph, Memory, weight_bytes
+from voxloom.engine.graph.nodes import Affine, Graph, IntegerAffine, Memory, weight_bytes
 from voxloom.engine.passes.grouping import group_frames
 from voxloom.tools.bench.timing import race
 
@@ -35,14 +35,15 @@ def of_file(model: Model) -> dict[str, float]:
     return {"arithmetic": _arithmetic(model), "memory": _reading(read // (lanes * len(graphs)))}
 
 
-def flops(pairs: bool = False) -> float:
-    """Operations a second, from multiply-adds of floats or of pairs of int16 in the registers."""
-    taken = _timed(_sums, (Pairs(ir.I32) if pairs else Arithmetic(),), LINE * (_SUMS + 1), _ROUNDS)
-    return _SUMS * host().width * (4 if pairs else 2) / taken
+def flops(like: IntegerAffine | None = None) -> float:
+    """Operations a second, from multiply-adds in the registers: of floats, or like a node's."""
+    taken = _timed(_sums, (of(like) if like else Arithmetic(),), LINE * (_SUMS + 1), _ROUNDS)
+    return _SUMS * host().width * 2 * (like.per_cell if like else 1) / taken
 
 
 def _arithmetic(model: Model) -> float:
-    return model.schedule.operations / flops(pairs=model.quantization is not None)
+    integer = (node for node in model.graph.nodes if isinstance(node, IntegerAffine))
+    return model.schedule.operations / flops(max(integer, key=lambda x: x.per_cell, default=None))
 
 
 def _state_read(graph: Graph) -> int:
@@ -62,7 +63,7 @@ def _sums(f: ir.Function, kind: Arithmetic) -> None:
     sums = [ir.Variable(start) for start in starts]
     with f.loop(0, rounds):
         for total in sums:
-            total.value = kind.add(total.value, total.value, factor)
+            total.value = kind.add(total.value, factor, total.value)
     for i, total in enumerate(sums):
         data.put(i * vector.lanes, total.value)
 

@@ -32,7 +32,7 @@ _UTTERANCE = 1024  # frames
 )
 @click.option(
     "--precision",
-    type=click.Choice(["float32", "int16", "int8"]),
+    type=click.Choice(["float32", "int16", "int8", "int8x8"]),
     default="float32",
     help="Quantise first, on noise. Errors are then shown, against float32.",
 )
@@ -83,7 +83,7 @@ def chosen(name: str, loading: Mapping[str, Any]) -> Iterator[tuple[str, Network
 def step(
     title: str, network: Network, count: int, seconds: float, precision: str = "float32"
 ) -> Figure:
-    model, others = network.model, rivals(network, count, int8=precision == "int8")
+    model, others = network.model, rivals(network, count, int8="int8" in precision)
     notes = {name: str(rival.batch) for name, rival in others.items() if count > 1}
     if precision != "float32":
         model = model.quantize(precision, [runtimes.noise(model, 200, seed=99)])

@@ -95,7 +95,7 @@ def frames(
 _OPTIONS = options(
     click.option(
         "--precision",
-        type=click.Choice(["float32", "int16", "int8"]),
+        type=click.Choice(["float32", "int16", "int8", "int8x8"]),
         help="The weights' type. Activations are int16 with both integer types.",
     ),
     click.option(
@@ -136,7 +136,7 @@ def precision_options(command: Callable[..., None]) -> Callable[..., None]:
     def gathered(**given: Any) -> None:
         name, *rest = values = [given.pop(each.name) for each in fields(Precision)]
         if name in (None, "float32") and any(rest):
-            raise click.UsageError("options for fixed point need --precision int16 or int8")
+            raise click.UsageError("options for fixed point need --precision int16, int8 or int8x8")
         command(precision=Precision(*values), **given)
 
     return _OPTIONS(gathered)

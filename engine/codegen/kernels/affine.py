@@ -8,6 +8,7 @@ Work is cut into tiles that fit the registers.
 """
 
 import itertools
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from voxloom.engine.codegen.layout import Call, Kernel, Layout, places, starts
 from voxloom.engine.codegen.maths import activated
 from voxloom.engine.graph.cells import ZERO, Array
 from voxloom.engine.graph.formula import Formula
-from voxloom.engine.graph.nodes import Affine, IntegerAffine
+from voxloom.engine.graph.nodes import Affine
 
 _TILE = 40  # bytes: the offsets of its taps, weights, bias and destination, and the taps' length
 _AHEAD = 4096  # bytes of weights to fetch early: enough for them to come from main memory
@@ -54,10 +55,11 @@ def many_streams(
                 widened.value = weights
             weights = scratch.at(spare)
 
-        def constant(i: int) -> Value:
-            return biases.at(4 * i).load(F32).splat(width)
+        def constant(o: int, which: int) -> Value:
+            return biases.item(which * outputs + o, F32).splat(width)
 
-        sums = [[Variable(kind.start(constant(o))) for _ in across] for o in range(outputs)]
+        constants = [partial(constant, o) for o in range(outputs)]
+        sums = [[Variable(kind.start(own)) for _ in across] for own in constants]
         with f.records(taps, length, 8) as tap:
             source, column = tap.fields(I32, I32)
             xs = scratch.at(source).fields(*across)
@@ -69,7 +71,7 @@ def many_streams(
                     total.value = kind.add(total.value, x, w)
         for o, row in enumerate(sums):
             for v, total in enumerate(row):
-                y = kind.finish(total.value, constant(o), constant(outputs + o))
+                y = kind.finish(total.value, constants[o])
                 scratch.at(destination + 4 * (o * lanes + v * width)).store(
                     activated(y, activation)
                 )
@@ -103,10 +105,10 @@ def few_streams(
         own = [scratch.at((first + s).min(count - 1) * stride) for s in range(streams)]
         lines = [(memory, r) for r in range(rows) for memory in own]
 
-        def constants(i: int) -> Value:
-            return biases.at(4 * i).load(F32.times(width))
+        def constant(o: int, which: int) -> Value:
+            return biases.at(4 * (which * outputs + o)).load(F32.times(width))
 
-        sums = [[Variable(kind.start(constants(o))) for o in firsts] for _ in lines]
+        sums = [[Variable(kind.start(partial(constant, o))) for o in firsts] for _ in lines]
         column = Variable(weights)
         with f.records(taps, length, 4 * rows) as tap:
             ws = [kind.weights(column.value.at(o * kind.weight_size), width) for o in firsts]
@@ -122,7 +124,7 @@ def few_streams(
                     total.value = kind.add(total.value, x, w)
         for (memory, r), line in zip(lines, sums, strict=True):
             for o, total in zip(firsts, line, strict=True):
-                y = kind.finish(total.value, constants(o), constants(outputs + o))
+                y = kind.finish(total.value, partial(constant, o))
                 memory.at(destination + row_size * r + 4 * o).store(activated(y, activation))
 
     sizes = sorted({1, (most + 1) // 2, most})
@@ -149,7 +151,7 @@ def _lower_many(layout: Layout, number: int, node: Affine) -> Call:
     most = (target.registers - 2) // vectors - 1  # the input and a weight need registers too
     height = -(-outputs // -(-outputs // most))
 
-    real = x != ZERO
+    real = (x != ZERO) | (not kind.skips_padding)
     columns = np.broadcast_to(np.arange(x.shape[2]) * height * 4, x.shape)
     taps = layout.table(np.stack([layout.address(x[real]), columns[real]], axis=1), np.int32)
     lengths = real.sum(axis=2).reshape(groups, 1, rows) * 8
@@ -222,7 +224,7 @@ def _tiles(
     """The table of tiles `[group][panel][row]`, and the weights and biases that it points to.
 
     A panel is the weights of `width` outputs, stored `[tap][output]`. It stays in the cache while
-    the rows pass by. An integer node's scales follow its biases.
+    the rows pass by. An integer node's other constants follow its biases.
     """
     groups, rows, outputs = node.shape
     first_outputs = starts(outputs, width)
@@ -233,8 +235,7 @@ def _tiles(
         return layout.table(by_tap[:, panels].swapaxes(2, 3), kind.stored_as)
 
     weights = layout.weights.in_order(node, width, in_panels)
-    constants = [node.bias, node.scales] if isinstance(node, IntegerAffine) else [node.bias]
-    bias = layout.table(np.stack([values[:, panels] for values in constants], axis=2), np.float32)
+    bias = layout.table(np.stack([x[:, panels] for x in kind.constants(node)], axis=2), np.float32)
 
     group, output, row = np.ix_(np.arange(groups), first_outputs, first_rows)
     firsts = (group * rows // node.across + row) * outputs + output

@@ -1,9 +1,13 @@
-"""The two kinds of sum that the affine kernels do: of floats, and of pairs of int16."""
+"""The kinds of sum that the affine kernels do: of floats, of int16 pairs, and of int8 quads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import Affine, IntegerAffine
+
+Constants = Callable[[int], Value]  # loads one of the `constants` of the outputs in hand
 
 
 @dataclass(frozen=True)
@@ -13,17 +17,21 @@ class Arithmetic:
     input: Type = F32
     stored_as: str = "float32"  # the weights
     weight_size: int = 4  # bytes for one output and one tap
+    skips_padding: bool = True
+
+    def constants(self, node: Affine) -> list[Array]:
+        return [node.bias, node.scales] if isinstance(node, IntegerAffine) else [node.bias]
 
     def weights(self, address: Value, count: int) -> Value:
         return address.load(self.input.times(count))
 
-    def start(self, bias: Value) -> Value:
-        return bias
+    def start(self, constant: Constants) -> Value:
+        return constant(0)
 
     def add(self, total: Value, x: Value, w: Value) -> Value:
         return x.multiply_add(w, total)
 
-    def finish(self, total: Value, bias: Value, scale: Value) -> Value:
+    def finish(self, total: Value, constant: Constants) -> Value:
         return total + 0.0  # Only one kernel skips padding, which can change the sign of a zero.
 
 
@@ -32,12 +40,12 @@ class Pairs(Arithmetic):
     """Each int32 lane holds two int16, and adds both products."""
 
     def weights(self, address: Value, count: int) -> Value:
-        if self.stored_as == "int16":
+        if self.weight_size == 4:
             return super().weights(address, count)
         return address.load(I8.times(2 * count)).convert("sext", I16).bits_as(I32.times(count))
 
-    def start(self, bias: Value) -> Value:
-        return bias.function.constant(I32.times(bias.type.lanes), 0)
+    def start(self, constant: Constants) -> Value:
+        return constant(0).bits_as(I32.times(constant(0).type.lanes)).like(0)
 
     def add(self, total: Value, x: Value, w: Value) -> Value:
         f, lanes = total.function, total.type.lanes
@@ -52,8 +60,40 @@ class Pairs(Arithmetic):
             total += a * b
         return total
 
-    def finish(self, total: Value, bias: Value, scale: Value) -> Value:
-        return total.convert("sitofp", F32) * scale + bias
+    def finish(self, total: Value, constant: Constants) -> Value:
+        return total.convert("sitofp", F32) * constant(1) + constant(0)
+
+
+@dataclass(frozen=True)
+class Quads(Pairs):
+    """Each int32 lane holds four int8.
+
+    VNNI takes its inputs unsigned. So each has 128 added, padding too, and the sum starts lower.
+    """
+
+    def constants(self, node: Affine) -> list[Array]:
+        return [*super().constants(node), -128 * node.weights.sum(axis=2, dtype=int)]
+
+    def start(self, constant: Constants) -> Value:
+        lower = constant(2).convert("fptosi", I32)
+        return lower if _has_vpdpbusd(lower) else lower.like(0)
+
+    def add(self, total: Value, x: Value, w: Value) -> Value:
+        f, lanes = total.function, total.type.lanes
+        if _has_vpdpbusd(total):
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+            return f.call(total.type, name, total, x ^ -0x7F7F7F80, w)
+        if lanes == 4 and f.target.has("dotprod"):
+            x, w = (quads.bits_as(I8.times(16)) for quads in (x, w))
+            return f.call(total.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, x, w)
+        for shift in 8, 0:  # the even bytes as int16, and then the odd ones
+            a, b = (quads.bits_as(I16.times(2 * lanes)) << shift >> 8 for quads in (x, w))
+            total = super().add(total, a.bits_as(total.type), b.bits_as(total.type))
+        return total
+
+
+def _has_vpdpbusd(x: Value) -> bool:
+    return x.type.lanes >= 4 and any(map(x.function.target.has, ("avx512vnni", "avxvnni")))
 
 
 _PMADDWD = {
@@ -66,4 +106,6 @@ _PMADDWD = {
 def of(node: Affine) -> Arithmetic:
     if not isinstance(node, IntegerAffine):
         return Arithmetic()
+    if node.per_cell == 4:
+        return Quads(I32, "int8", skips_padding=False)
     return Pairs(I32, node.weights.dtype.name, 2 * node.weights.itemsize)

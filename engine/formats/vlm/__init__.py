@@ -19,6 +19,7 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.formats.vlm import records
 from voxloom.engine.formats.vlm.arrays import ArrayReader, ArrayWriter, Stored
+from voxloom.engine.graph.nodes import Gather, IntegerAffine, Node, Product
 from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import atomic_write
 
@@ -53,10 +54,16 @@ def encode(bundle: Bundle) -> bytes:
     models = [records.to_record(model, arrays) for model in bundle.models]
     files = {name: arrays.put(np.frombuffer(data, np.uint8)) for name, data in bundle.files.items()}
     header = msgspec.json.encode(_Header(bundle.pipeline, models, files, bundle.main))
-    newer = (isinstance(n, records.Product | records.Gather) for x in models for n in x.nodes)
-    version = VERSION if any(newer) else 1
+    version = VERSION if any(_newer(n) for x in bundle.models for n in x.graph.nodes) else 1
     body = b"".join([_START.pack(MAGIC, version, len(header)), header, *arrays.chunks])
     return body + hashlib.sha256(body).digest()
+
+
+def _newer(node: Node) -> bool:
+    """Whether version 1 lacks its kind."""
+    return (
+        node.per_cell == 4 if isinstance(node, IntegerAffine) else type(node) in (Product, Gather)
+    )
 
 
 def decode(data: bytes) -> Bundle:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from support.graphs import assert_same_bits, random_inputs, small_lstm
-from support.targets import AVX2, NEON, SSE2, VNNI, assembly, runnable
-from voxloom.engine import Engine, Model, ModelError
+from support.targets import AVX2, AVX_VNNI, DOTPROD, NEON, SSE2, VNNI, assembly, runnable
+from voxloom.engine import Engine, Model, ModelError, load
 from voxloom.engine.codegen import program
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.checks import check
@@ -37,53 +37,84 @@ def dense(weights, rows=1):
         return Model(b.finish({"y": b.affine(x, weights, np.ones(weights.shape[:-1]))}))
 
 
-@precisions
+@pytest.mark.parametrize("precision", ["int16", "int8", "int8x8"])
 def test_an_lstm_is_bit_identical_to_the_reference_and_close_to_float(precision):
     model = LSTM.quantize(precision, DATA)
-    assert {node.weights.dtype.name for node in integer_nodes(model)} == {precision}
+    assert {node.weights.dtype.name for node in integer_nodes(model)} == {
+        precision.partition("x")[0]
+    }
     assert (model.inputs, model.outputs, model.states) == (LSTM.inputs, LSTM.outputs, LSTM.states)
     assert_exact(model)
     x = random_inputs(LSTM, 200, 9)
     error = np.abs(Engine(model).run(x)["y"] - Engine(LSTM).run(x)["y"]).max()
-    assert 0 < error < (1e-3 if precision == "int16" else 1e-2)
+    assert 0 < error < {"int16": 1e-3, "int8": 1e-2, "int8x8": 2e-2}[precision]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(15))
 def test_affines_of_any_size_are_bit_identical_to_the_reference(seed):
     rng = np.random.default_rng(seed)
     shape = rng.integers(1, 3), rng.choice([1, 3, 8, 17, 50, 130]), rng.choice([1, 2, 33, 257, 700])
     model, precision = (
         dense(rng.standard_normal(shape), rng.integers(1, 9)),
-        ["int16", "int8"][seed % 2],
+        ["int16", "int8", "int8x8"][seed % 3],
     )
     assert_exact(model.quantize(precision, [random_inputs(model, 9)], layers={"*": precision}))
 
 
-def test_a_padded_convolution():
+@pytest.mark.parametrize(("precision", "error"), [("int16", 0.01), ("int8x8", 0.3)])
+def test_a_padded_convolution(precision, error):
     b = Builder()
     weights = np.random.default_rng(0).standard_normal((9, 15, 3)).astype(np.float32)
     window = Window((3,), (1,), (1,), (2,), (1,))
     model = Model(b.finish({"y": convolve(b.input("x", (1, 15, 6)), weights, None, window)}))
-    quantised, x = model.quantize("int16", [random_inputs(model, 20)]), random_inputs(model, 2)
-    assert integer_nodes(quantised)
+    quantised, x = model.quantize(precision, [random_inputs(model, 20)]), random_inputs(model, 2)
+    assert [layer.precision for layer in quantised.quantization.layers.values()] == [precision]
     assert_exact(quantised)
-    np.testing.assert_allclose(Engine(quantised).run(x)["y"], Engine(model).run(x)["y"], atol=0.01)
+    np.testing.assert_allclose(Engine(quantised).run(x)["y"], Engine(model).run(x)["y"], atol=error)
 
 
-TARGETS = {"pmaddwd": SSE2, "vpmaddwd": AVX2, "vpdpwssd": VNNI, "smlal": NEON}
+INSTRUCTIONS = [
+    ("int8", "pmaddwd", SSE2),
+    ("int8", "vpmaddwd", AVX2),
+    ("int8", "vpdpwssd", VNNI),
+    ("int8", "smlal", NEON),
+    ("int8x8", "vpdpbusd", VNNI),
+    ("int8x8", "vpdpbusd", AVX_VNNI),
+    ("int8x8", "sdot", DOTPROD),
+]
 
 
-@pytest.mark.parametrize("instruction", TARGETS)
-def test_each_cpu_gets_its_integer_instructions(instruction):
-    model, target = LSTM.quantize("int8", DATA), TARGETS[instruction]
-    assert instruction in assembly(model, target)
+@pytest.mark.parametrize(("precision", "instruction", "target"), INSTRUCTIONS)
+def test_each_cpu_gets_its_integer_instructions(precision, instruction, target):
+    assert instruction in assembly(LSTM.quantize(precision, DATA), target)
 
 
-@pytest.mark.parametrize("target", runnable(*TARGETS.values()), ids=lambda target: target.cpu)
-def test_each_cpu_gets_exact_sums(target, monkeypatch):
-    model = LSTM.quantize("int8", DATA)
+@pytest.mark.parametrize("precision", ["int8", "int8x8"])
+@pytest.mark.parametrize(
+    "target", runnable(SSE2, AVX2, VNNI, NEON, DOTPROD), ids=lambda target: target.cpu
+)
+def test_each_cpu_gets_exact_sums(target, precision, monkeypatch):
+    model = LSTM.quantize(precision, DATA)
     monkeypatch.setattr(program, "host", lambda: target)
     assert_exact(model)
+
+
+@pytest.mark.parametrize("size", [0, 1e-12, 1, 1e12])
+def test_bytes_follow_the_size_of_each_frame(size):
+    b = Builder()
+    model = Model(b.finish({"y": b.affine(b.input("x", (64,)), np.eye(64))}))
+    x = random_inputs(model, 3)["x"]
+    engine = Engine(model.quantize("int8x8", [{"x": x}]), 3)
+    errors = abs(engine.step({"x": x * size})["y"] - x * size)
+    assert (errors <= abs(x * size).max(axis=1, keepdims=True) / 253).all()
+    assert engine.saturations() == {}
+
+
+def test_bytes_need_version_2_of_a_file(tmp_path):
+    for precision, version in ("int8", 1), ("int8x8", 2):
+        (model := LSTM.quantize(precision, DATA)).save(path := tmp_path / f"{precision}.vlm")
+        assert path.read_bytes()[8] == version
+        assert_same_bits(Engine(load(path)).run(DATA[0]), Engine(model).run(DATA[0]))
 
 
 @precisions
@@ -121,11 +152,12 @@ def test_saturation_is_counted_by_layer_and_slot():
     assert engine.saturations() == {}
 
 
-def test_rounding_does_not_hide_a_nan():
+@pytest.mark.parametrize("precision", ["int16", "int8x8"])
+def test_rounding_does_not_hide_a_nan(precision):
     b = Builder()
     model = Model(b.finish({"y": b.affine(b.map("log", b.input("x", (64,))), np.eye(64))}))
-    engine = Engine(model.quantize("int16", [{"x": np.full((2, 64), 2.0)}]))
-    engine.step({"x": -np.ones((1, 64))})
+    engine = Engine(model.quantize(precision, [{"x": np.full((2, 64), 2.0)}]))
+    engine.step({"x": np.where(np.arange(64) == 5, -1.0, 2.0)[None]})
     assert engine.failed == {0}
 
 
@@ -197,7 +229,7 @@ def test_a_cell_that_grows_far_past_its_calibration_loses_nothing():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        (("int4", DATA), {}, "must be 'int16' or 'int8'"),
+        (("int4", DATA), {}, "must be 'int16', 'int8' or 'int8x8'"),
         (("int8",), {}, "give calibration data, or its scale"),
         (("int8", []), {}, "has no frames"),
         (("int8", [DATA[0], {"x": np.ones((3, 5))}]), {}, "utterance 2: input 'x' has shape"),

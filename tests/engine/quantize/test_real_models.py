@@ -14,7 +14,9 @@ def archive(path):
     return [np.array(matrix) for _, matrix in reader]
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("int16", 0.002), ("int8", 0.006)])
+@pytest.mark.parametrize(
+    ("precision", "limit"), [("int16", 0.002), ("int8", 0.006), ("int8x8", 0.008)]
+)
 def test_the_large_lstm_is_close_to_kaldi(precision, limit, tmp_path):
     folder = data.shared("kaldi/nnet1_lstm_large")
     model = load(folder / "model.nnet", softmax=False)
@@ -29,7 +31,7 @@ def test_the_large_lstm_is_close_to_kaldi(precision, limit, tmp_path):
 
     quantised.save(tmp_path / "small.vlm")
     share = (tmp_path / "small.vlm").stat().st_size / (folder / "model.nnet").stat().st_size
-    assert share <= (0.3 if precision == "int8" else 0.55)
+    assert share <= (0.55 if precision == "int16" else 0.3)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def test_keyword_accuracy_stays_within_half_a_point(name, hop):
 
     calibration = [{"x": clip} for clip in features[~tested]]
     in_float = accuracy(model)
-    for precision in "int16", "int8":
+    for precision in "int16", "int8", "int8x8":
         assert abs(accuracy(model.quantize(precision, calibration)) - in_float) <= 0.005
 
 
@@ -69,7 +71,7 @@ def test_silero_decides_as_in_float():
         return np.concatenate([each.score(*audio).scores for audio in files]) > 0.5
 
     in_float = decisions(pipeline)
-    for precision, share in ("int16", 0.995), ("int8", 0.985):
+    for precision, share in ("int16", 0.995), ("int8", 0.985), ("int8x8", 0.985):
         assert (decisions(pipeline.quantize(precision, librivox())) == in_float).mean() >= share
 
 
