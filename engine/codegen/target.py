@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -44,4 +45,7 @@ def host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask on every system; the CPU's name then implies them
         features = ""
+    found = np.show_config("dicts").get("SIMD Extensions", {})
+    if "ASIMDDP" in (*found.get("baseline", ()), *found.get("found", ())):  # LLVM does not ask
+        features = f"{features},+dotprod".lstrip(",")
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -162,6 +162,11 @@ def test_bench_checks_both_peers_against_us():
     assert not result.stderr
 
 
+def test_bench_checks_a_subsampled_run_against_the_whole():
+    shown = run("bench", "large", "--subsampled", CASES / "tdnn_lstm.raw", "--seconds=0.01").stdout
+    assert re.search(r"streams in phase.*x.*streams out of phase.*x", shown, re.S)
+
+
 def test_bench_alone_runs_its_default_set(monkeypatch):
     data.package("onnxruntime"), data.package("openvino")
     place_weights("silero-vad")
