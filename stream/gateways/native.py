@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from voxloom.stream.audio.encodings import encode
+from voxloom.stream.build.validation import suggestion
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.containers import Upload
 from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id, parsed
@@ -123,6 +124,10 @@ class Native(Handler):
     def _begin(self, start: _Start) -> None:
         self._start, self._offer = start, self.sessions.offer(start.model)
         self._id = new_id(self) if start.id is None else checked_id(start.id)
+        scored = [stage.name for stage in self._offer.stages]
+        if stray := min((start.stages or set()) - {*scored}, default=None):
+            advice = suggestion(stray[:80], scored) if scored else "this model gives no scores"
+            raise malformed(f"no stage with scores is named {stray[:80]!r}: {advice}")
         if start.rate is not None:
             self._encoding = self._open(start.rate, start.encoding or "s16le").encoding
         elif start.encoding is not None:

@@ -69,6 +69,9 @@ class Routes:
         )
 
     def _answer(self, request: WSUpgradeRequest) -> Answer:
+        # Firefox says "keep-alive, Upgrade", as it may, but picows takes that word only alone.
+        if "upgrade" in request.headers.get("Connection", "").lower().replace(",", " ").split():
+            request.headers["Connection"] = "upgrade"
         try:
             return self._route(request.path.decode(), request.headers)
         except ValueError:

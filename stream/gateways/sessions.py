@@ -30,6 +30,8 @@ BUFFER = 10  # seconds of a stream's audio that may be on their way through the 
 _PACE = 0.005  # seconds between turns, each way: one costs as much as a hundred packets
 _PIECE = 1 << 14  # bytes fed at a time from a queue
 _STEP, _OPENING = 1 << 10, 1 << 16  # what a queue's steps count for, in bytes
+# For an odd rate above these, a worker would design a filter for up to half a second.
+_ANY_RATE, _HIGH_RATES = 48_000, (64_000, 88_200, 96_000, 176_400, 192_000, 352_800, 384_000)
 
 
 class Peer(Protocol):
@@ -126,7 +128,7 @@ class Session:
     ) -> None:
         """The arguments are those of a client's `open`."""
         self.handler, self.id = handler, protocol.checked_id(id)
-        self.rate, self.encoding = checked_rate(rate), named(encoding)
+        self.rate, self.encoding = _usable(rate), named(encoding)
         self.offset = 0  # bytes fed
         self.finished = False
         self.error: StreamError | None = None
@@ -358,6 +360,13 @@ def parsed(text: str | bytes | bytearray, decoder: msgspec.json.Decoder[T]) -> T
         return decoder.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise protocol.malformed(str(error)[:200]) from None
+
+
+def _usable(rate: int) -> int:
+    if checked_rate(rate) > _ANY_RATE and rate not in _HIGH_RATES:
+        usual = ", ".join(map(str, _HIGH_RATES))
+        raise StreamError("rate", f"a rate above {_ANY_RATE} Hz is one of {usual}, not {rate}")
+    return rate
 
 
 def new_id(handler: Handler) -> str:

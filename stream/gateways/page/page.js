@@ -16,7 +16,7 @@ let token = new URLSearchParams((location.hash || location.search).slice(1).repl
 let models = [];
 let timeline = new Timeline($("timeline"), []);
 let stop = null; // ends the stream that is running
-let offline = false, drawing = false, again = false;
+let offline = false, drawing = false, again = false, fading;
 
 function address(path) {
   const url = new URL(path, location.href);
@@ -24,7 +24,9 @@ function address(path) {
   return url;
 }
 
-function notify(text) {
+function notify(text, seconds) {
+  clearTimeout(fading);
+  if (seconds) fading = setTimeout(notify, 1000 * seconds, "");
   $("notice").textContent = text;
   $("notice").hidden = !text;
 }
@@ -70,8 +72,11 @@ async function recording(audio, file) {
   const buffer = await audio.decodeAudioData(await file.arrayBuffer()).catch(() => {
     throw new Error(`This browser cannot read ${file.name} as audio.`);
   });
-  const channels = Array.from({ length: buffer.numberOfChannels }, (_, n) => buffer.getChannelData(n));
-  const mixed = (at) => channels.reduce((sum, channel) => sum + channel[at], 0) / channels.length;
+  // A copy, since Firefox empties a buffer's own arrays once it plays.
+  const mixed = new Float32Array(buffer.length);
+  for (let n = 0; n < buffer.numberOfChannels; n++) {
+    buffer.getChannelData(n).forEach((sample, at) => (mixed[at] += sample / buffer.numberOfChannels));
+  }
   let timer, sent = 0;
   return {
     name: file.name,
@@ -82,7 +87,7 @@ async function recording(audio, file) {
       timer = setInterval(() => {
         const played = Math.floor(((performance.now() - began) / 1000) * buffer.sampleRate);
         const due = Math.min(played, sent + 2 * buffer.sampleRate, buffer.length);
-        take(Float32Array.from({ length: due - sent }, (_, at) => mixed(sent + at)));
+        take(mixed.subarray(sent, due));
         if ((sent = due) === buffer.length) end();
       }, 20);
     },
@@ -174,7 +179,7 @@ function prepare(model) {
 function receive(message) {
   const { type, text } = message;
   if (type === "error") return notify(`The stream ended: ${message.message}.`);
-  if (type === "behind") return notify(`The server fell ${message.seconds.toFixed(1)} s behind. Nothing is lost.`);
+  if (type === "behind") return notify(`The server is ${message.seconds.toFixed(1)} s behind. Nothing is lost.`, 3);
   if (type === "scores") return timeline.addScores(message);
   if (type === "partial" || type === "transcript") {
     $("partial").textContent = type === "partial" ? text : "";
@@ -189,7 +194,8 @@ function receive(message) {
   kind.textContent = type === "keyword" ? "wake word" : type;
   kind.dataset.kind = type;
   detail.textContent = text ?? (label ? [label, score?.toFixed(2)].filter(Boolean).join(" · ") : `${(end - start).toFixed(2)} s`);
-  $("events").prepend(item);
+  item.dataset.start = start; // a segment is told when it ends, so after a wake word within it
+  $("events").insertBefore(item, [...$("events").children].find((other) => other.dataset.start <= start) ?? null);
   $("events").children[MAX_EVENTS]?.remove();
 }
 

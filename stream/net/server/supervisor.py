@@ -3,7 +3,6 @@
 import json
 import os
 import selectors
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,12 +14,13 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Restarts
 from voxloom.stream.net.server import roles
-from voxloom.stream.processes import GRACE, Subprocess
+from voxloom.stream.processes import Subprocess
 
 FROZEN = 8.0  # seconds without a sign of life, after which a child is killed
 _FROZEN_AT_START = 120.0  # a library that reads a model may keep Python's lock for long
 _LONGEST_PAUSE = 30.0  # seconds before a restart
 _STEADY = 30.0  # seconds that a child must serve, for its earlier ends to be forgiven
+_GLANCE = 0.05  # seconds between looks at a gateway that drains
 _FAILING = 3  # ends in a row, from which it is reported
 
 
@@ -144,17 +144,25 @@ class Supervisor:
 
     def close(self) -> None:
         """Gateways drain first, and workers go next, so that all last words are passed on."""
-        for child in self.children:
+        for child in list(self.children):
             if isinstance(child.role, roles.GatewayRole):
-                child.process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(child.role.settings.drain_timeout + GRACE)
+                self._drain(child, child.role.settings.drain_timeout)
         workers = [child for child in self.children if isinstance(child.role, roles.WorkerRole)]
         for group in (workers, self.children):
             for child in group:
                 child.dismiss()
             for child in group:
                 child.reap()
+
+    def _drain(self, gateway: Child, seconds: float) -> None:
+        """Its calls go on for a while, so a worker that ends meanwhile is still replaced."""
+        self.children.remove(gateway)
+        gateway.process.terminate()
+        deadline = time.monotonic() + seconds
+        with suppress(KeyboardInterrupt, SystemExit):  # a second signal, which means at once
+            while gateway.process.poll() is None and time.monotonic() < deadline:
+                self.tend(_GLANCE)
+        gateway.reap()
 
     def __enter__(self) -> Self:
         return self

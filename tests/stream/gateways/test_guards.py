@@ -1,6 +1,7 @@
 """Who is let in, what a bad peer costs, and how a gateway stops."""
 
 import json
+import os
 import random
 import signal
 import socket
@@ -121,6 +122,17 @@ def test_paths_and_origins(served):
     assert served.get("/readyz") == (200, "ok\n")
 
 
+@pytest.mark.parametrize(("words", "status"), [("keep-alive, Upgrade", 101), ("keep-alive", 400)])
+def test_a_handshake_as_firefox_writes_it(served, words, status):
+    with served.tcp("http") as connection:
+        connection.sendall(
+            f"GET /stream HTTP/1.1\r\nHost: localhost\r\nConnection: {words}\r\n"
+            f"Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+            f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n".encode()
+        )
+        assert int(connection.recv(100).split()[1]) == status
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -144,6 +156,8 @@ def test_wrong_calls(arguments, cause):
         ("/stream", ['{"type": "start", "model": "tinny"}'], 1008, "tiny"),
         ("/stream", ['{"type": "start", "rate": 8000, "settings": {"x": 1}}'], 1008, "x"),
         ("/stream", ['{"type": "start", "rate": 8000}', b"OggS\0\2" * 9], 1011, "an Ogg file"),
+        ("/stream", ['{"type": "start", "rate": 767999}'], 1008, "192000"),
+        ("/stream", ['{"type": "start", "stages": ["tinny"]}'], 1008, "did you mean 'tiny'"),
         ("/stream", [bytes(100), '{"type": "end"}'], 1008, "need a rate"),
         ("/stream", [[bytes(1 << 19)] * 3], 1009, "1,048,576 bytes"),
         ("/stream", [bytes((1 << 20) + 1)], 1009, ""),
@@ -223,7 +237,7 @@ def test_bad_peers_cost_only_their_own_connections(served):
 
 
 def test_serve_drains_its_gateway_before_its_workers():
-    with Served({"tiny": TINY}, "--drain-timeout=2") as served:
+    with Served({"tiny": TINY}, "--drain-timeout=600") as served:
         with served.websocket("/stream") as short, served.websocket("/stream") as long:
             for call in short, long:
                 say(call, "start", rate=8000)
@@ -232,9 +246,12 @@ def test_serve_drains_its_gateway_before_its_workers():
             served.process.send_signal(signal.SIGTERM)
             wait_until(lambda: served.get("/readyz") == (503, "the gateway is stopping\n"))
             assert (served.get("/healthz")[0], admission(served, "/stream")) == (200, 503)
+            (worker,) = served.workers().values()
+            os.kill(worker.load.pid, signal.SIGKILL)
             short.send(AUDIO[4000:].tobytes())
             say(short, "end")
             assert rest(short) == [*served.events("tiny", AUDIO, 8000), {"type": "end"}]
+            served.process.send_signal(signal.SIGTERM)
             *events, last = rest(long)
             assert events == served.events("tiny", AUDIO[:4000], 8000) != []
             assert (last["code"], long.close_code) == ("draining", 1001)
