@@ -17,6 +17,7 @@ _PACKET = 0.02  # seconds
 _RATES = 8000, 16_000, 48_000  # telephones, speech models and browsers; others are interpolated
 _MOST = 256  # calls: a larger batch is no cheaper for each
 _MEMORY = 128 << 20  # bytes of state
+_UNSEEN = 1.5e-6  # seconds a packet: its way through sockets, and states that outgrow the cache
 _SPANS = 3  # that are timed, of which the middle one counts
 _SEARCHES, _SPREAD = 4, 0.2  # calls, and seconds of scores after which a search is in full flow
 _SOUND, _BANDS, _PITCH = 4, 12, 64  # a made-up vowel's packets, bands, and samples in a period
@@ -28,7 +29,8 @@ def rehearse(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Cost
     costs, *more = (_costs(each, slots, clock) for each in (pipeline, *gated))
     worded = [x for x in pipeline.parts if x.decoder.subject == "words" and x.when != "keyword"]
     search = sum(_search_share(Pipeline(x.name, [x]), clock) for x in worded)
-    shares = (search + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
+    extra = search + _UNSEEN / _PACKET
+    shares = (extra + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
     return Costs(_RATES, (*shares,), costs.batches, costs.wastes)
 
 
