@@ -196,6 +196,7 @@ def spellings(number):
         ("Every model", "engine/graph/limits.py engine/formats/vlm/__init__.py"),
         ("ONNX", "engine/formats/onnx/*.py engine/formats/onnx/operators/*.py"),
         ("Kaldi", "engine/formats/kaldi/**/*.py"),
+        ("Recognition", "stream/recognition/*.py"),
         ("OpenVINO IR", "engine/formats/openvino/**/*.py"),
         ("TFLite", "engine/formats/tflite/*.py"),
     ],

@@ -24,7 +24,7 @@ pipeline_options = options(
         metavar="NAME|FILE",
         default="silero-vad",
         show_default=True,
-        help="A name from `voxloom models`, or a manifest's path; or several, joined by +.",
+        help="A name from `voxloom models`, a manifest, or vosk:FOLDER; or several, joined by +.",
     ),
     *(
         click.option(

@@ -1,0 +1,17 @@
+"""`voxloom bench recognition`, on the model of tones, which Vosk itself can run."""
+
+import soundfile
+
+from support import data, tones
+from support.commands import run
+from voxloom.tools.bench import recognition
+
+
+def test_every_figure_is_shown(tmp_path, monkeypatch):
+    data.package("vosk")
+    monkeypatch.setattr(recognition, "_RUNS", 1)
+    monkeypatch.setattr(recognition, "_WORKERS", 1)
+    soundfile.write(talk := tmp_path / "talk.wav", tones.speak("eat a kite . tin")[0], tones.RATE)
+    shown = run("bench", "recognition", tones.CASES / "model", talk).stdout
+    for row in "16 streams", "0.0% of the characters", "second start", "opening", "MB":
+        assert row in shown
