@@ -25,11 +25,13 @@ from voxloom.stream.results import Result
 from voxloom.stream.runtime.slots import checked_rate
 
 T = TypeVar("T")
+_Packets = list[tuple[bytes, Callable[[], None]]]
 
 BUFFER = 10  # seconds of a stream's audio that may be on their way through the server
 _PACE = 0.005  # seconds between turns, each way: one costs as much as a hundred packets
 _PIECE = 1 << 14  # bytes fed at a time from a queue
-_STEP, _OPENING = 1 << 10, 1 << 16  # what a queue's steps count for, in bytes
+_PACKET, _STEP, _OPENING = 1 << 7, 1 << 10, 1 << 16  # what these count for in a queue, in bytes
+_TOGETHER = 0.5  # seconds of waiting packets in one run: too few to hold two ends of utterances
 # For an odd rate above these, a worker would design a filter for up to half a second.
 _ANY_RATE, _HIGH_RATES = 48_000, (64_000, 88_200, 96_000, 176_400, 192_000, 352_800, 384_000)
 
@@ -134,6 +136,7 @@ class Session:
         self.error: StreamError | None = None
         self.stream: AsyncStream | None = None  # once it is open
         self._steps = deque[tuple[int, Callable[[], Awaitable[object]]]]()
+        self._joinable: _Packets = []  # those of the last step, if it is a run
         self._ended = asyncio.Event()
         self._model = handler.sessions.model(model)
         self._unfed = self._model.unfed
@@ -160,9 +163,20 @@ class Session:
         self._queue(_STEP, partial(self._pad, size))
 
     def run(self, audio: bytes, then: Callable[[], None]) -> None:
-        """Feed, and call back once the handler has heard all that this audio gives."""
+        """Feed, and call back once the handler has heard all that this audio gives.
+
+        Packets that wait go together, or a call could never outrun a slow trip to the server.
+        """
         self.offset += len(audio)
-        self._queue(max(len(audio), _STEP), partial(self._run, audio, then))
+        size, most = len(audio) + _PACKET, _TOGETHER * self.rate * ENCODINGS[self.encoding].width
+        if self._joinable and len(self._steps) > 1 and self._steps[-1][0] + size <= most:
+            before, step = self._steps.pop()
+            self._steps.append((before + size, step))
+            self.handler.count(size)
+            self._joinable.append((audio, then))
+        else:
+            self._queue(size, partial(self._run, packets := [(audio, then)]))
+            self._joinable = packets
 
     def configure(self, settings: Mapping[str, object], then: Callable[[str | None], None]) -> None:
         """Call back with None, or with why the stream goes on as before."""
@@ -197,6 +211,7 @@ class Session:
         if not self._steps:
             self.handler.sessions.spawn(self._work())
         self._steps.append((size, step))
+        self._joinable = []
         self.handler.count(size)
 
     async def _work(self) -> None:
@@ -230,10 +245,10 @@ class Session:
         for left in range(size, 0, -_PIECE):
             await self._feed(silence[: min(left, _PIECE)])
 
-    async def _run(self, audio: bytes, then: Callable[[], None]) -> None:
+    async def _run(self, packets: _Packets) -> None:
         if self.stream and not self.error:
-            self.deliver(await self.stream.run(audio))
-        if not self.error:
+            self.deliver(await self.stream.run(b"".join(audio for audio, _ in packets)))
+        for _, then in [] if self.error else packets:
             then()
 
     async def _configure(

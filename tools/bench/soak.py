@@ -82,6 +82,9 @@ class Usage(NamedTuple):
     multiple=True,
     help="May be repeated.  [default: silero-vad, and a list of stages with a gate]",
 )
+@click.option(
+    "--also", metavar="NAME|FILE", multiple=True, help="One more, beside those. May be repeated."
+)
 @click.option("--seconds", type=click.FloatRange(1, 1e6), default=600, show_default=True)
 @click.option(
     "--streams", type=click.IntRange(1, 10_000), default=16, show_default=True, help="At a time."
@@ -96,7 +99,13 @@ class Usage(NamedTuple):
 @click.option("--seed", type=int, default=0, show_default=True)
 @speech_option
 def command(
-    models: Sequence[str], seconds: float, streams: int, gateway_calls: int, seed: int, speech: Path
+    models: Sequence[str],
+    also: Sequence[str],
+    seconds: float,
+    streams: int,
+    gateway_calls: int,
+    seed: int,
+    speech: Path,
 ) -> None:
     """Start a server on loopback, ill-treat it, and check every stream against `Pipeline.score`.
 
@@ -109,12 +118,15 @@ def command(
     Examples:
       voxloom bench soak
       voxloom bench soak --seconds 1800 --streams 500 --model silero-vad
+      voxloom bench soak --also openwakeword:hey_jarvis --also vosk:path/to/model
     """
     if sys.platform != "linux":
         raise click.ClickException("this needs Linux")
     logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
     with tempfile.TemporaryDirectory() as folder, Supervisor() as supervisor, Sockets() as sockets:
         models = list(models) or ["silero-vad", _write_stages(Path(folder))]
+        usual = len(models) - 1  # the gateway's
+        models += also
         # With two workers down, the third must take every call, however busy the machine is.
         limits = Limits(streams + gateway_calls + _SPARE, idle_timeout=3, by_load=False)
         server, callers = serve(supervisor, models, limits, workers=3), None
@@ -124,9 +136,11 @@ def command(
             if gateway_calls:
                 from voxloom.tools.bench.soak_gateways import Callers  # which needs an extra
 
-                settings = _start_gateway(supervisor, server, traffic.pipelines[-1].name)
+                settings = _start_gateway(supervisor, server, traffic.pipelines[usual].name)
                 callers = Callers(settings, traffic.pipelines, speech, gateway_calls, seed)
                 stack.callback(callers.close)
+            if seconds >= _WARM:
+                traffic.warm()
             idle = soak.usages()
             soak.run(traffic, callers, seconds, streams)
         faults = traffic.faults + (callers.faults if callers else [])
@@ -220,7 +234,9 @@ class _Soak:
         """With its clients gone, a server must soon hold no more than before they came."""
         deadline = time.monotonic() + PATIENCE
         kept = len(self._children[2].pipelines) * ("gateway" in idle)  # clients, one for each
-        spare = dict.fromkeys(idle, _DESCRIPTORS) | {"gateway": _DESCRIPTORS + _CLIENT * kept}
+        spare = dict.fromkeys(idle, _DESCRIPTORS + kept) | {
+            "gateway": _DESCRIPTORS + _CLIENT * kept
+        }
         while True:
             faults = [
                 f"{worker.address} still has {worker.slots - worker.free} streams, or a session"

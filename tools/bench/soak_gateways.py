@@ -114,9 +114,7 @@ def _vosk(call: _Call) -> Check:
     config = {"config": {"sample_rate": call.rate, "model": call.pipeline.name}}
     answers = call.websocket("/vosk", [config], call.packets(), [{"eof": 1}])
     words = [word for x in answers for word in x.get("text", "").split()]
-    return lambda result: (
-        words == " ".join(x.text or "" for x in result.events if x.type == "transcript").split()
-    )
+    return lambda result: words == _text(result).split()
 
 
 def _audiosocket(call: _Call) -> Check:
@@ -133,15 +131,19 @@ def _audiosocket(call: _Call) -> Check:
 
 def _wyoming(call: _Call) -> Check:
     def message(type: str, payload: bytes = b"") -> bytes:
-        format = {"rate": call.rate, "width": 2, "channels": 1}
-        head = {"type": type, "data": format, "payload_length": len(payload)}
+        data = {"name": call.pipeline.name, "rate": call.rate, "width": 2, "channels": 1}
+        head = {"type": type, "data": data, "payload_length": len(payload)}
         return json.dumps(head).encode() + b"\n" + payload
 
+    request = [message("transcribe")] if offer_of(call.pipeline).transcribes else []
     sound, said = (message("audio-chunk", packet) for packet in call.packets()), []
-    answers = call.tcp("wyoming", sound, [message("audio-stop")])
+    answers = call.tcp("wyoming", request, sound, [message("audio-stop")])
     while line := answers.readline():
         head = json.loads(line)
-        said.append((head["type"], json.loads(answers.read(head["data_length"])).get("timestamp")))
+        data = json.loads(answers.read(head["data_length"]))
+        said.append((head["type"], data.get("text", data.get("timestamp"))))
+    if request:
+        return lambda result: said == [("transcript", _text(result))]
     names = {"speech_start": "voice-started", "speech": "voice-stopped"}
     return lambda result: (
         said
@@ -151,6 +153,10 @@ def _wyoming(call: _Call) -> Check:
             if x.type in names
         ]
     )
+
+
+def _text(result: Result) -> str:
+    return " ".join(x.text for x in result.events if x.type == "transcript" and x.text)
 
 
 def _audio(result: Result, encoding: str) -> bytes:
@@ -173,15 +179,17 @@ class Callers:
             0,
         )
         self._threads = ThreadPoolExecutor(calls)
-        # AudioSocket and Wyoming cannot name a pipeline for these answers.
+        # AudioSocket cannot name a pipeline, and Wyoming only one that transcribes.
         usual = [each for each in pipelines if each.name == settings.model]
         offers = {each: offer_of(each) for each in pipelines}
+        worded = [each for each in pipelines if offers[each].transcribes]
+        plain = [each for each in usual if each not in worded and not offers[each].keywords]
         able = {
             _stream: list(pipelines),
             _twilio: [each for each in pipelines if each.makes_audio],
-            _vosk: [each for each in pipelines if offers[each].transcribes],
+            _vosk: worded,
             _audiosocket: [each for each in usual if each.makes_audio],
-            _wyoming: [x for x in usual if not (offers[x].keywords or offers[x].transcribes)],
+            _wyoming: plain + worded,
         }
         self._protocols = [(protocol, each) for protocol, each in able.items() if each]
         self._sounds = {(rate, "s16le"): encoded(speech, rate, "s16le") for rate in _AUDIOSOCKET}

@@ -68,6 +68,12 @@ class Traffic:
         }
         self._clients = {each: Client(str(server), each.name) for each in self.pipelines}
 
+    def warm(self) -> None:
+        """Compile all that checking needs now, since later it would look like growth."""
+        for pipeline, rate in itertools.product(self.pipelines, _RATES):
+            for seconds in 0.1, LONGEST:
+                pipeline.score(np.resize(self._sounds[rate, "f32le"], round(seconds * rate)), rate)
+
     def open(self, longest: float) -> None:
         """Most streams are of the first model."""
         chance, id = self._random, next(self._ids)

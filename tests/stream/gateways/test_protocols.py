@@ -7,6 +7,7 @@ import os
 import signal
 import uuid
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,10 +33,14 @@ from support.gateways import (
     twilio_media,
     twilio_start,
 )
+from support.handlers import converse
 from support.network import PATIENCE
 from support.pipelines import bursts
 from support.sound import wait_until
+from voxloom.stream import Stream
 from voxloom.stream.audio.encodings import ENCODINGS, as_int16, encode
+from voxloom.stream.gateways.vosk import Vosk
+from voxloom.stream.net.worker.streams import offer_of
 
 AUDIO = bursts(5)
 MULAW = encode(AUDIO / 32768, "mulaw")
@@ -196,6 +201,21 @@ def test_vosk_answers_each_message_once(served, path):
     assert [each["text"] for each in finals] == ["hello there", "bye now"]
     words = [(x["word"], x["start"], x["end"]) for each in finals for x in each["result"]]
     assert words == [tuple(x.values()) for each in transcripts(served) for x in each["words"]]
+
+
+def test_vosk_packets_that_wait_share_a_trip_to_the_server(served, monkeypatch):
+    packets, trips, run = pieces(WORDS.tobytes(), 320), [], Stream.run
+    monkeypatch.setattr(Stream, "run", lambda self, audio: trips.append(audio) or run(self, audio))
+    peer = converse(
+        pipeline := served.pipelines["tones"],
+        partial(Vosk, rate=8000),
+        lambda handler: [*map(handler.receive, [*packets, '{"eof" : 1}'])],
+        [offer_of(pipeline)],
+        slots=1,
+    )
+    answers = [*map(json.loads, peer.sent)]
+    assert len(answers) - 1 == len(packets) > 10 * len(trips) > 0
+    assert [each["text"] for each in answers if "text" in each] == ["hello there", "bye now"]
 
 
 def test_vosk_resets_and_has_other_forms_of_result(served):
