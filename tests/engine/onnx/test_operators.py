@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 
 from support.onnx_models import END, Net, assert_close, assert_same_step, save, session
 from voxloom.engine import Engine, load
+from voxloom.engine.graph import limits
 
 FLOAT, INT, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
 
@@ -360,3 +361,14 @@ def test_an_index_out_of_range_fails_its_stream(tmp_path):
     (rows,) = engine.step({"x": [[3.0], [4.0]]}).values()
     assert engine.failed == {1}
     assert_close(rows[0, 0], table[3])
+
+
+def test_rows_are_picked_from_a_table_that_is_larger_than_any_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr("voxloom.engine.formats.onnx.operators.movement._LARGEST_TABLE", 500)
+    monkeypatch.setattr(limits.check_size, "__defaults__", (1000,))
+    table = (net := Net()).normal(30, 40)
+    path = net.save(tmp_path, net.Gather(table, net.input("x", [2], INT)))
+    engine = Engine(load(path), slots=2)
+    (picked,) = engine.step({"x": np.float32([[3, -1], [3, 30]])}).values()
+    assert np.array_equal(picked[0], table[[3, -1]])
+    assert engine.failed == {1}

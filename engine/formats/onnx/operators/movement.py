@@ -12,6 +12,9 @@ from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.layers.convolution import pad
+from voxloom.engine.layers.linear import matmul
+
+_LARGEST_TABLE = 1 << 23  # elements. A gather has a cell for each, so more have to be weights.
 
 
 def _check_size(x: Value, shape: Any) -> None:
@@ -224,11 +227,14 @@ def _wrapped(indices: Tensor, length: int) -> Tensor:
     return indices.builder.where(indices < 0, indices + length, indices)
 
 
+def _one_hot(indices: Tensor, depth: int) -> Tensor:
+    limits.check_size((*indices.shape, depth))
+    return indices.builder.map("equal", _wrapped(indices, depth)[..., None], np.arange(depth))
+
+
 @lowers("OneHot")
 def _encode(call: Call) -> Value:
-    indices, depth = call.tensor(), int(call.constant(1).item())
-    limits.check_size((*indices.shape, depth))
-    hot = call.b.map("equal", _wrapped(indices, depth)[..., None], np.arange(depth))
+    hot = _one_hot(call.tensor(), int(call.constant(1).item()))
     values = call.tensor(2)
     return call.b.where(hot, values[1], values[0]).move(np.moveaxis, -1, call.attribute("axis", -1))
 
@@ -240,6 +246,11 @@ def _gather(call: Call) -> Value:
     _check_size(x, shape)
     if not isinstance(indices, Tensor):
         return move(x, np.take, indices, axis)
+    if not isinstance(x, Tensor) and x.size > _LARGEST_TABLE:
+        hot = _one_hot(indices.reshape(-1), x.shape[axis])
+        hot = hot / call.b.reduce("add", hot, keepdims=True)  # 0 / 0 for an index out of range
+        tables = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+        return matmul(call.b, hot, tables).reshape(*shape)
     rows = call.tensor().move(np.moveaxis, axis, 0)
     picked = call.b.gather(rows, _wrapped(indices, x.shape[axis]).reshape(-1))
     return picked.move(np.moveaxis, 0, axis).reshape(*shape)
