@@ -50,6 +50,11 @@ def is_registered(layer_type: str) -> bool:
     return layer_type.casefold() in _FUNCTIONS
 
 
+def any_offered() -> bool:
+    """Whether a layer might be registered, found without running the user's files."""
+    return bool(_FUNCTIONS or os.environ.get("VOXLOOM_LAYERS"))
+
+
 def unsupported(noun: str, kinds: Collection[str]) -> ModelError:
     """Importers refuse all the unknown types of a file at once."""
     return ModelError(f"unsupported {noun}{'s' * (len(kinds) > 1)}: {', '.join(kinds)}. {ADVICE}")

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine import cache
 from voxloom.engine.errors import ModelError, blame
+from voxloom.engine.formats import custom
 from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph.nodes import Graph
@@ -101,10 +102,15 @@ def _read(file: Path, options: Options) -> Runnable:
 
     def with_warnings() -> tuple[Runnable, list[Warning | str]]:
         with warnings.catch_warnings(record=True, action="always") as given:
-            return imported(), [each.message for each in given]
+            model = imported()
+        if file_digest(file) != digest:  # or else it would be kept as the file that it replaced
+            raise ModelError("it changed while it was being read")
+        return model, [each.message for each in given]
 
-    if file.stat().st_size >= cache.LARGE:
-        model, notes = cache.kept((str(file), file_digest(file), options), with_warnings)
+    # A Python layer may make weights during the import, and no key holds its code.
+    if file.stat().st_size >= cache.LARGE and not custom.any_offered():
+        digest = file_digest(file)
+        model, notes = cache.kept((str(file), digest, options), with_warnings)
         if not model.companions:  # whose content is no part of that key
             for note in notes:
                 warnings.warn(note, stacklevel=3)

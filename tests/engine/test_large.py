@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from support.graphs import assert_same_bits, random_inputs, small_lstm
-from voxloom.engine import Engine, cache, load
+from support.onnx_models import Net
+from voxloom.engine import Engine, ModelError, cache, load, register_layer
 from voxloom.engine.codegen import costs, ways
 from voxloom.engine.codegen.ways import Way
-from voxloom.engine.formats import vlm
+from voxloom.engine.formats import custom, vlm
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.runtime import runnable
 from voxloom.engine.storage import home
@@ -26,6 +27,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "home" / "code").symlink_to(home() / "code")
     monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(cache, "LARGE", 1000)
+    monkeypatch.setattr(custom, "_FUNCTIONS", {})
     return tmp_path / "home" / "mapped"
 
 
@@ -101,6 +103,29 @@ def test_a_changed_file_is_read_anew(folder, path):
     result(load(path))
     (other := small_lstm(seed=1)).save(path)
     assert_same_bits(result(load(path)), result(other))
+
+
+def test_a_file_that_changes_as_it_is_read_is_not_kept(expected, folder, path, monkeypatch):
+    def read(*arguments, original=vlm.read):
+        small_lstm(seed=1).save(path)
+        return original(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(vlm, "read", read)
+        with pytest.raises(ModelError, match="changed while it was being read"):
+            load(path)
+    small_lstm().save(path)
+    assert_same_bits(result(load(path)), expected)
+
+
+def test_weights_that_a_python_layer_makes_follow_its_code(folder, tmp_path):
+    net = Net()
+    path = net.save(tmp_path, net.MatMul(net.input("x", [20]), net.Unpack(net.normal(20, 20))))
+    made = []
+    for scale in 1, 2:
+        register_layer("Unpack")(lambda _, weights, scale=scale: scale * weights)
+        made += Engine(load(path)).step({"x": np.ones((1, 20))}).values()
+    assert np.array_equal(2 * made[0], made[1])
 
 
 DAMAGE = {
