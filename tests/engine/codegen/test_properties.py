@@ -65,7 +65,7 @@ def test_the_cost_model_changes_no_bit(break_even, overflow, monkeypatch):
     inputs = random_inputs(Model(graph), 70)
     inputs["x0"][34] = np.nan
     expected = Engine(Model(graph), 70).step(inputs)
-    monkeypatch.setattr(program, "estimate", lambda *_: Costs(1, break_even, 2, overflow))
+    monkeypatch.setattr(program, "estimate", lambda *_: Costs(1, break_even, 2, overflow, True))
     engine = Engine(Model(graph), 70)
     for size in range(1, 71):
         engine.reset()
