@@ -190,7 +190,10 @@ class Pipeline:
                 result = _score(slots, slots.take, name, blocks, own_rate)
             if result.error:
                 raise AudioError(f"{name}: {result.error}")
-            yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
+            if whole.decoder.runs_network:
+                yield whole.decoder.network_inputs(whole.layout, result.scores)
+            else:
+                yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
 
 
 def _has_network(part: Part) -> bool:

@@ -239,6 +239,10 @@ def _recipe(rate: int, stages: _Stages) -> Recipe:
         ),
         None if quiet is None else validation.checked(quiet, Quiet, "reset_when_quiet"),
     )
-    if recipe.decoder.runs_network and (len(chain) != 1 or quiet):
-        raise ValueError("this decoder takes one [network], and no [reset_when_quiet]")
+    if recipe.decoder.runs_network:
+        if len(chain) != 1 or quiet:
+            raise ValueError("this decoder takes one [network], and no [reset_when_quiet]")
+        loading = {"path", *inspect.getfullargspec(load).kwonlyargs}
+        if unused := [key for table in chain.values() for key in table if key not in loading]:
+            raise ValueError(f"with this decoder, [network] takes no {unused[0]!r}")
     return recipe

@@ -125,7 +125,12 @@ def make(manifest: Manifest, rate: int) -> Stage:
 
 
 def feeding(manifest: Manifest, whole: Stage, number: int) -> Stage:
-    """The start of a stage: its scores are the inputs of network `number`, side by side."""
+    """The start of a stage: its scores are the inputs of network `number`, side by side.
+
+    Where the decoder runs the network, they are the features that the decoder is given.
+    """
+    if whole.decoder.runs_network:
+        return replace(whole, decoder=Scores())
     recipe = manifest.recipes[whole.rate]
     assembly = Assembly(recipe, manifest.locate)
     for earlier in range(number):

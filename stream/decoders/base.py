@@ -146,6 +146,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """The most rows that it waits for, before it looks at one."""
         return 0
 
+    def network_inputs(self, layout: Layout, features: Array) -> dict[str, Array]:
+        """If it runs the network: what it gives that for a recording, to calibrate and verify."""
+        raise NotImplementedError
+
     def memories(self) -> dict[str, float]:
         """The settings that live in a stream's state: memories of the graph, and their values."""
         return {}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.decoders.base import Decoder, Layout
 from voxloom.stream.errors import collecting, warn
 from voxloom.stream.recognition.settings import Search
@@ -32,6 +33,9 @@ class Kaldi(Search, frozen=True, kw_only=True):
 
     def held(self) -> int:
         return self.ivector.period - 1 if self.ivector else 0
+
+    def network_inputs(self, layout: Layout, features: Array) -> dict[str, Array]:
+        return self.loaded(layout).inputs.of_recording(features)
 
     def loaded(self, layout: Layout) -> "Recognition":
         from voxloom.stream.recognition.recogniser import Recognition

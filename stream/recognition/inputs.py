@@ -87,6 +87,16 @@ class Inputs:
         """What is still held when a stream ends after so many frames."""
         return self._released(state[0], held) if (held := self._held(frames)) else {}
 
+    def of_recording(self, features: Array) -> Ports:
+        """All of them, with no search: every frame counts as speech."""
+        state, at = self.blank(), 0
+        parts = [{name: np.zeros((0, *shape), "f") for name, shape in self._shapes.items()}]
+        while len(some := features[at : at + self.room(at)]):
+            parts.append(self.take(state, at, some, rows=0, voiced=-1))
+            at += len(some)
+        parts.append(self.rest(state, at))
+        return {name: np.concatenate([x[name] for x in parts if x]) for name in self._shapes}
+
     def _held(self, frames: int) -> int:
         return self._ivectors[1].since_due(frames) if self._ivectors else 0
 

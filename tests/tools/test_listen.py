@@ -14,7 +14,7 @@ import pytest
 import scipy.signal
 import soundfile
 
-from support import ctc
+from support import ctc, tones
 from support.commands import SPEECH, run, start
 from support.data import package
 from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, sound_server
@@ -119,6 +119,15 @@ def test_a_48_khz_stereo_device_that_overruns_keeps_the_clock(monkeypatch):
     )
     assert "0.500 s of audio was lost, in 1 gap" in result.stderr
     assert "the device stopped after 5.5 s" in result.stderr
+
+
+def test_a_kaldi_model_gives_partial_text_and_then_a_transcript(monkeypatch):
+    sound = scipy.signal.resample_poly(tones.speak("eat a kite .")[0] / 32768, RATE // 8000, 1)
+    pretend_portaudio(monkeypatch)
+    monkeypatch.setattr(StereoOnly, "start", lambda x: x.capture(len(sound) // BLOCK, sound=sound))
+    result = run("listen", "-m", tones.CASES / "model", status=1)  # it runs dry
+    first, *_, last = ((x["type"], x["text"]) for x in map(json.loads, result.stdout.splitlines()))
+    assert (first[0], last) == ("partial", ("transcript", "eat a kite"))
 
 
 def test_the_words_so_far_are_shown_in_place(monkeypatch, tmp_path):

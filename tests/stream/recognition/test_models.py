@@ -115,10 +115,22 @@ def test_parts_that_do_not_fit_are_refused(folder, name, content, message):
         Pipeline.load(folder)
 
 
+def test_keys_that_the_search_would_ignore_are_refused(folder):
+    with pytest.raises(ManifestError, match="takes no 'activation'"):
+        Pipeline.load(folder, {"network.activation": "softmax"})
+
+
 def test_a_compiled_file_holds_the_whole_model(folder, talk):
     run("compile", folder, "-o", compiled := folder.with_suffix(".vlm"))
     shutil.rmtree(folder)
     assert heard(compiled) == TEXTS
+
+
+def test_the_network_can_be_verified_and_quantised(folder, talk):
+    assert "against the NumPy reference: ok" in run("verify", folder, talk).stdout
+    fixed = Pipeline.load(folder).quantize("int16", [talk])
+    assert fixed.precision == "int16"
+    assert transcripts(fixed.score(talk).events) == TEXTS
 
 
 def test_the_command(folder, talk):
