@@ -71,8 +71,10 @@ class Traffic:
     def warm(self) -> None:
         """Compile all that checking needs now, since later it would look like growth."""
         for pipeline, rate in itertools.product(self.pipelines, _RATES):
-            for seconds in 0.1, LONGEST:
-                pipeline.score(np.resize(self._sounds[rate, "f32le"], round(seconds * rate)), rate)
+            pipeline.score(self._sounds[rate, "f32le"], rate)
+        for part in (part for pipeline in self.pipelines for part in pipeline.parts):
+            for rate in part.rates:
+                part.at(rate).model.frame_groups.build()
 
     def open(self, longest: float) -> None:
         """Most streams are of the first model."""
@@ -94,6 +96,12 @@ class Traffic:
     def advance(self) -> None:
         """Send what is due, cut at any byte, and check the streams that have ended."""
         now = time.monotonic()
+        for client in self._clients.values():  # first, or a pause of our own would be a stall
+            news = client.poll()
+            for id in news.keys() & self.calls.keys():
+                self.calls[id].results.append(news[id])
+                if news[id].final:
+                    self._judge(self.calls.pop(id))
         for id, call in list(self.calls.items()):
             stream = call.stream
             if (worker := stream.worker) is not None:
@@ -109,12 +117,6 @@ class Traffic:
             elif now > call.finished + PATIENCE:
                 self.faults.append(f"{stream!r} stalled at {worker}")
                 del self.calls[id]
-        for client in self._clients.values():
-            news = client.poll()
-            for id in news.keys() & self.calls.keys():
-                self.calls[id].results.append(news[id])
-                if news[id].final:
-                    self._judge(self.calls.pop(id))
 
     def _judge(self, call: _Call) -> None:
         self.counts["streams"] += 1
