@@ -99,6 +99,11 @@ def test_int8_weights_stay_8_bits_wide():
     assert {x.dtype.name for x in stored} == {"int8"}
 
 
+def test_a_mapped_model_is_saved_as_the_same_bytes(folder, path):
+    load(path).save(copy := path.with_name("copy.vlm"))
+    assert copy.read_bytes() == path.read_bytes()
+
+
 def test_a_changed_file_is_read_anew(folder, path):
     result(load(path))
     (other := small_lstm(seed=1)).save(path)

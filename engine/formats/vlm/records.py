@@ -1,5 +1,6 @@
 """A model as the records of a `.vlm` header. These are the format: add to them, never change."""
 
+import sys
 from typing import Any
 
 import msgspec
@@ -117,7 +118,8 @@ def from_record(record: ModelRecord, arrays: ArrayReader) -> Runnable:
 
 def _record(node: nodes.Node, arrays: ArrayWriter) -> Record:
     put = arrays.put
-    common: dict[str, Any] = {"layer": node.layer, "dtype": node.dtype}
+    # msgspec omits a default only if it is the same object, and the cache's strings are copies.
+    common: dict[str, Any] = {"layer": node.layer, "dtype": sys.intern(node.dtype)}
     common["inputs"] = tuple(map(put, node.inputs))
     match node:
         case nodes.Constant():
