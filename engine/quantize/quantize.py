@@ -65,7 +65,7 @@ def quantize(
             if isinstance(node, Affine):
                 parts, layer = chooser.choose(number)
                 before = layers.setdefault(node.layer, layer)
-                layers[node.layer] = max(layer, before, key=lambda x: (x.scale > 0, x.error))
+                layers[node.layer] = max(layer, before, key=_severity)
                 if layer.precision == blocks.BYTES:
                     return blocks.build_bytes(b, node, parts)
                 if parts:
@@ -135,9 +135,8 @@ class _Chooser:
             errors = np.concatenate([blocks.errors(node, parts, frames) for frames in samples])
             error = float(f"{np.quantile(errors, 0.9):.3g}")
             if forced or error <= _TOLERANCE[precision]:
-                return parts, replace(
-                    layer, precision=precision, scale=float(scales.min()), error=error
-                )
+                scale = 0.0 if precision == blocks.BYTES else float(scales.min())
+                return parts, replace(layer, precision=precision, scale=scale, error=error)
             layer = replace(layer, reason=f"{precision} has an error of {error:.2%}")
         return [], layer
 
@@ -176,6 +175,11 @@ class _Chooser:
         layers = {self._graph.nodes[source].layer for source in sources(cells)}
         stated = [np.abs(x).max() for name in layers for x in self._stated.get(name, ())]
         return float(max([self._observed.peaks(cells).max(), *stated]))
+
+
+def _severity(layer: Layer) -> tuple[bool, float]:
+    """A layer of several affines is reported as the integer one with the largest error."""
+    return layer.precision != FLOAT, layer.error
 
 
 def _scale(peak: float) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Layer:
     precision: str
     range: float = 0.0  # the largest input in calibration
-    scale: float = 0.0  # an input times this is its int16; the least, if its inputs have several
+    scale: float = 0.0  # an input times this is its int16: the least of several, or 0 for none
     error: float = 0.0  # of its outputs in calibration, relative to their size
     reason: str = ""  # why it is not at the model's precision
 

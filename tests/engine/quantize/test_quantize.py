@@ -68,7 +68,8 @@ def test_a_padded_convolution(precision, error):
     window = Window((3,), (1,), (1,), (2,), (1,))
     model = Model(b.finish({"y": convolve(b.input("x", (1, 15, 6)), weights, None, window)}))
     quantised, x = model.quantize(precision, [random_inputs(model, 20)]), random_inputs(model, 2)
-    assert [layer.precision for layer in quantised.quantization.layers.values()] == [precision]
+    (layer,) = quantised.quantization.layers.values()
+    assert (layer.precision, layer.scale > 0) == (precision, precision == "int16")
     assert_exact(quantised)
     np.testing.assert_allclose(Engine(quantised).run(x)["y"], Engine(model).run(x)["y"], atol=error)
 
