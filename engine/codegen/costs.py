@@ -31,9 +31,8 @@ def estimate(graph: Graph, target: Target) -> Costs:
     apart = across = 0.0  # for each stream
     for node in graph.nodes:
         if isinstance(node, Affine):
-            products = (
-                node.operations / 2 / (node.per_cell if isinstance(node, IntegerAffine) else 1)
-            )
+            per_cell = node.per_cell if isinstance(node, IntegerAffine) else 1
+            products = node.operations / 2 / per_cell
             across += (products / 2 + 3 * node.size) / target.width
             vectors_a_cycle = 1.8 if node.shape[1] == 1 else 1.3
             apart += products / vectors_a_cycle / min(node.shape[2], target.width)
@@ -51,4 +50,5 @@ def estimate(graph: Graph, target: Target) -> Costs:
     worth = next((n for n in counts if batch < max(fetching, n * apart)), target.lanes)
     crowd = min(worth, 4) if fetching > 2 * apart else worth
     near = weights >= _VAST or target.lanes * apart < batch + fetching / 2
-    return Costs(fetching + apart, worth, crowd, target.lanes // 2 * near, weights < _VAST)
+    overflow = target.lanes // 2 if near else 0
+    return Costs(fetching + apart, worth, crowd, overflow, across=weights < _VAST)

@@ -60,9 +60,10 @@ class Program:
         self._add([Way.ONE])
 
     def prepare(self, streams: int) -> None:
-        if streams >= self.costs.break_even or self._stateless:  # then each row is a stream
-            self._add([Way.FEW, *[Way.MANY] * self.costs.across])
-        elif streams > 1:
+        many = streams >= self.costs.break_even or self._stateless  # then each row is a stream
+        if many and self.costs.across:
+            self._add([Way.FEW, Way.MANY])
+        elif many or streams > 1:
             self._add([Way.FEW])
 
     def add_groups(self) -> None:

@@ -82,8 +82,9 @@ class Records:
             read[cells] = True
         self.loads: dict[int, list[Runs]] = {}
         for number, node in memories.items():
-            order = rings[node.name].order if node.name in rings else np.arange(node.size)
-            self.loads[number] = self._runs(number, read.of(number)[order], order + (number << 32))
+            order = rings[node.name].order if node.name in rings else slice(None)
+            cells = cells_of(number, node.size)[order]
+            self.loads[number] = self._runs(number, read[cells], cells)
 
     @property
     def loaded(self) -> dict[int, Cells]:

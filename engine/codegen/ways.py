@@ -36,7 +36,8 @@ def lowered(
         graphs, steps = [group_frames(phases, target.lanes)], target.lanes * len(phases)
     else:
         graphs, steps = [schedule.whole, *schedule.phases], 1
-    lanes, streams = target.lanes if way is Way.MANY else 1, apart if way is Way.FEW else 1
+    lanes = target.lanes if way is Way.MANY else 1
+    streams = apart if way is Way.FEW else 1
     records = (Records(graph, schedule.rings, steps) for graph in graphs)
     layouts = (Layout(each, target, weights, lanes, streams) for each in records)
     unwanted = PASSING if way is Way.GROUPS else None

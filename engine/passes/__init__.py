@@ -77,10 +77,6 @@ def simplify(graph: Graph) -> Graph:
     return functools.reduce(checked, SIMPLIFYING, graph)
 
 
-def optimise(graph: Graph) -> Graph:
-    return _fused(simplify(graph))
-
-
 def _fused(graph: Graph) -> Graph:
     return functools.reduce(checked, FUSING, graph)
 

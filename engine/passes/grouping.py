@@ -96,7 +96,8 @@ def _in_turn(phases: Sequence[Graph]) -> Graph:
                 new.of(number)[:] = inputs[node.name][phase]
             elif isinstance(node, Memory):
                 new.of(number)[:] = held[node.name].ravel()
-                passing += [new.of(number)] * (phase and node.dtype == FLOAT)
+                if phase and node.dtype == FLOAT:
+                    passing.append(new.of(number))
             else:
                 new.of(number)[:] = b.add(replace(node, inputs=tuple(new[x] for x in node.inputs)))
         held = {name: new[cells] for name, cells in graph.writes.items()}

@@ -9,7 +9,7 @@ from voxloom.engine.codegen.records import Records
 from voxloom.engine.graph.builder import Builder, constant_values
 from voxloom.engine.graph.cells import sources
 from voxloom.engine.graph.nodes import Map
-from voxloom.engine.passes import optimise
+from voxloom.engine.passes import schedule
 
 
 def plan(graph, alignment=1):
@@ -29,7 +29,7 @@ def readers_of(graph):
 @pytest.mark.parametrize("seed", range(40))
 def test_live_buffers_never_overlap(seed):
     graph = random_graph(seed, operations=40)
-    graph = optimise(graph) if seed % 2 else graph
+    graph = schedule(graph).whole if seed % 2 else graph
     alignment = 64 if seed % 4 < 2 else 1
     records = Records(graph, {}, 1)
     made, readers = plan(graph, alignment), readers_of(records.graph)
@@ -59,7 +59,7 @@ def test_dead_buffers_are_reused_in_a_long_chain():
     x = b.input("x", (10,))
     for _ in range(3000):  # also deeper than recursion could go
         x = b.affine(x, np.eye(10))
-    assert plan(optimise(b.finish({"y": x}))).size == 2 * 10 * 4
+    assert plan(schedule(b.finish({"y": x})).whole).size == 2 * 10 * 4
 
 
 def test_only_a_value_with_one_reader_is_overwritten_in_place():

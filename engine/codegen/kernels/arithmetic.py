@@ -8,6 +8,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
 Constants = Callable[[int], Value]  # loads one of the `constants` of the outputs in hand
+_TOP_BITS = 0x80808080 - (1 << 32)  # of four bytes, as an int32. Flipping them adds 128 to each.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Pairs(Arithmetic):
         return address.load(I8.times(2 * count)).convert("sext", I16).bits_as(I32.times(count))
 
     def start(self, constant: Constants) -> Value:
-        return constant(0).bits_as(I32.times(constant(0).type.lanes)).like(0)
+        bias = constant(0)
+        return bias.function.constant(I32.times(bias.type.lanes), 0)
 
     def add(self, total: Value, x: Value, w: Value) -> Value:
         f, lanes = total.function, total.type.lanes
@@ -82,7 +84,7 @@ class Quads(Pairs):
         f, lanes = total.function, total.type.lanes
         if _has_vpdpbusd(total):
             name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-            return f.call(total.type, name, total, x ^ -0x7F7F7F80, w)
+            return f.call(total.type, name, total, x ^ _TOP_BITS, w)
         if lanes == 4 and f.target.has("dotprod"):
             x, w = (quads.bits_as(I8.times(16)) for quads in (x, w))
             return f.call(total.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, x, w)

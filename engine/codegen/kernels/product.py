@@ -18,7 +18,7 @@ from voxloom.engine.graph.nodes import Product
 from voxloom.engine.runtime.structs import Struct
 
 # `xs` is `[group][tile of rows][tap][row]`. `lines` lists the second operand's rows: where each is
-# (a span's number, or one of the two below), and its offset there. The last four are in scratch.
+# (a span's number, or one of the two below), and its offset there. The last five are in scratch.
 _ARGUMENTS = Struct(
     "groups rows outputs taps xs* lines* spans* span_count scattered* stride "
     "result moves addresses copies panel"

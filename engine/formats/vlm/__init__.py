@@ -61,9 +61,9 @@ def encode(bundle: Bundle) -> bytes:
 
 def _newer(node: Node) -> bool:
     """Whether version 1 lacks its kind."""
-    return (
-        node.per_cell == 4 if isinstance(node, IntegerAffine) else type(node) in (Product, Gather)
-    )
+    if isinstance(node, IntegerAffine):
+        return node.per_cell == 4
+    return isinstance(node, Product | Gather)
 
 
 def decode(data: bytes) -> Bundle:

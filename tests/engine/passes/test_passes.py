@@ -7,7 +7,7 @@ from support.graphs import assert_close, assert_same_bits, random_graph, random_
 from voxloom.engine import Engine, Model, ModelError
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.nodes import Affine, Map
-from voxloom.engine.passes import FUSING, SIMPLIFYING, checked, fold_constants, optimise
+from voxloom.engine.passes import FUSING, SIMPLIFYING, checked, fold_constants, schedule
 
 WEIGHTS = np.arange(12).reshape(4, 3) / 10
 
@@ -20,7 +20,7 @@ def results(graph):
 def optimised(make, shape=(3,)):
     b = Builder()
     graph = b.finish(make(b, b.input("x", shape)))
-    better = optimise(graph)
+    better = schedule(graph).whole
     assert_close(results(better), results(graph))
     return [node for node in better.nodes if isinstance(node, Affine | Map)]
 

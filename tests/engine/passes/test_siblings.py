@@ -34,7 +34,7 @@ def test_recurrences_side_by_side_become_one_and_keep_every_bit(monkeypatch):
 
 
 def test_a_chain_has_no_siblings():
-    graph = passes.optimise(recurrences(1))
+    graph = Model(recurrences(1)).optimised
     assert join_siblings(graph) is graph
 
 
