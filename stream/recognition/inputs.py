@@ -109,7 +109,7 @@ class Inputs:
 
     def _released(self, own: np.void, count: int) -> Ports:
         ivectors = own["ivector"]["ivector"][None].astype(np.float32).repeat(count, axis=0)
-        return self._shaped({self._port: own["held"][:count], IVECTOR: ivectors})
+        return self._shaped({self._port: own["held"][:count].copy(), IVECTOR: ivectors})
 
     def _shaped(self, inputs: Ports) -> Ports:
         return {name: x.reshape(len(x), *self._shapes[name]) for name, x in inputs.items()}

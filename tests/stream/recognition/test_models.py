@@ -3,11 +3,13 @@
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
 import soundfile
 
 from support import tones
 from support.commands import run
+from support.features import features
 from support.tones import CASES, RATE, transcripts
 from voxloom.engine import ModelError
 from voxloom.stream import ManifestError, Pipeline
@@ -124,6 +126,13 @@ def test_a_compiled_file_holds_the_whole_model(folder, talk):
     run("compile", folder, "-o", compiled := folder.with_suffix(".vlm"))
     shutil.rmtree(folder)
     assert heard(compiled) == TEXTS
+
+
+def test_the_network_is_calibrated_on_the_recordings_own_features(talk):
+    pipeline, frontend = tones.pipeline(), {"use_energy": False, "num_ceps": 8, "dither": 1}
+    (inputs,) = pipeline.network_inputs(pipeline.parts[0], [talk], RATE, 0)
+    assert np.array_equal(inputs["input"], features("kaldi-mfcc", AUDIO, RATE, **frontend))
+    assert len(np.unique(inputs["ivector"], axis=0)) == len(inputs["input"]) // 24 + 1
 
 
 def test_the_network_can_be_verified_and_quantised(folder, talk):
