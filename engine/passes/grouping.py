@@ -14,8 +14,18 @@ import numpy as np
 
 from voxloom.engine.graph.builder import Builder, Tensor, constant_values
 from voxloom.engine.graph.cells import ZERO, Cells, CellTable, cells_of, node_of, sources
-from voxloom.engine.graph.formula import FLOAT, Term
-from voxloom.engine.graph.nodes import Affine, Constant, Graph, Input, Map, Memory, Node, Reduce
+from voxloom.engine.graph.formula import FLOAT, INT, Term
+from voxloom.engine.graph.nodes import (
+    Affine,
+    Constant,
+    Graph,
+    Input,
+    IntegerAffine,
+    Map,
+    Memory,
+    Node,
+    Reduce,
+)
 
 PASSING = "@passing"  # an output: the states between frames, so that they are checked too
 
@@ -172,6 +182,8 @@ def _contiguous(b: Builder, x: Cells, reader: Node) -> Cells:
     vectors = x.reshape(-1, x.shape[-1]).copy()
     padding = (vectors == ZERO).all(axis=1) & isinstance(reader, Affine | Map)
     scattered = ~padding & (np.diff(vectors) != 1).any(axis=1)
+    if padding.any() and isinstance(reader, IntegerAffine) and reader.per_cell == 4:
+        vectors[padding] = b.tensor(np.zeros(x.shape[-1]), INT).cells  # it reads its padding too
     if scattered.any():
         keys = np.ascontiguousarray(vectors[scattered]).view(f"V{vectors[0].nbytes}").ravel()
         _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)

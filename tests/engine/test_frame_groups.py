@@ -10,6 +10,7 @@ from voxloom.engine import Engine, Model, load
 from voxloom.engine.codegen.ways import Way
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.nodes import Affine
+from voxloom.engine.layers.convolution import Window, convolve
 from voxloom.engine.passes.grouping import PASSING, group_frames
 
 
@@ -38,6 +39,18 @@ def assert_groups_change_nothing(model):
 @pytest.mark.parametrize("seed", range(300, 316))
 def test_random_graphs(seed):
     assert_groups_change_nothing(Model(random_graph(seed)))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8x8"])
+def test_a_padded_convolution_in_integers(precision):
+    b = Builder()
+    x, last = b.input("x", (1, 16, 4)), b.memory("last", np.zeros((1, 16, 4)))
+    b.write("last", x)
+    weights = np.random.default_rng(0).standard_normal((9, 16, 3)).astype(np.float32)
+    window = Window((3,), (1,), (1,), (2,), (2,))
+    model = Model(b.finish({"y": convolve(x + last, weights, None, window)}))
+    model = model.quantize(precision, [random_inputs(model, 9)], layers={"*": precision})
+    assert_groups_change_nothing(model)
 
 
 @pytest.mark.parametrize("seed", range(320, 350))
