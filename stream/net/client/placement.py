@@ -20,6 +20,7 @@ class Placement:
         self.requested = self.answered = 0  # the numbers of the latest request and answer
         self.settled = False
         self._lost: dict[str, float] = {}
+        self._turns: dict[str, float] = {}  # when each was last chosen: a list may not show it yet
 
     def update(self, directory: Directory) -> None:
         self.listed = directory.workers
@@ -27,7 +28,10 @@ class Placement:
         # A coordinator that has just started may not have heard from them all.
         self.workers = listed if directory.settled else self.workers | listed
         self.answered, self.settled = directory.request, directory.settled
-        self._lost = {address: time for address, time in self._lost.items() if address in listed}
+        self._lost, self._turns = (
+            {address: time for address, time in times.items() if address in listed}
+            for times in (self._lost, self._turns)
+        )
 
     def lose(self, address: str, now: float) -> None:
         self._lost[address] = now
@@ -52,13 +56,14 @@ class Placement:
         if not workers:
             return None
 
-        def merit(worker: Listing) -> tuple[bool, float, int, float]:
+        def merit(worker: Listing) -> tuple[bool, float, int, float, float]:
             trusted = now >= self._lost.get(worker.address, -_GRUDGE) + _GRUDGE
             files = min(worker.files * offers[worker.address].cost, _FILES)
             load = worker.used + files + 1 - worker.free / max(worker.slots, 1)
-            return trusted, -load, worker.free, random.random()
+            return trusted, -load, worker.free, -self._turns.get(worker.address, 0), random.random()
 
         best = max(workers, key=merit)
+        self._turns[best.address] = now
         best.free -= 1  # until the next list says so
         if stream.request.live is False:
             best.files += 1

@@ -195,3 +195,13 @@ def test_a_burst_is_placed_by_load_and_not_by_slots():
     chosen = [placement.choose(stream, 0).address for _ in range(60)]
     assert set(chosen[:25]) == {"fast"}
     assert chosen.count("slow") in (3, 4)
+
+
+def test_calls_are_spread_even_by_lists_that_do_not_show_them_yet():
+    offers = [Offer("m", [8000], False, cost=0.1)]
+    stale = protocol.Directory(1, True, [Listing(name, None, offers, 8, 8) for name in "abcdefgh"])
+    placement, stream, chosen = Placement("m"), StreamState(0, Open(0, "0"), b"", None, 0), set()
+    for now in range(1, 9):
+        placement.update(stale)
+        chosen.add(placement.choose(stream, now).address)
+    assert len(chosen) == 8
