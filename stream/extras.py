@@ -9,7 +9,7 @@ from contextlib import contextmanager
 # was installed, and never sends pip to look for a project called voxloom.
 _PACKAGES = {
     "cluster": "distributed",
-    "gateway": "picows",
+    "gateway": "picows uvloop",
     "litert": "ai-edge-litert",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",

@@ -39,8 +39,15 @@ class Gateway:
         self._trouble: StreamError | None = None  # with the server
         self._hurry = False
 
-    async def run(self, ready: Callable[[], None]) -> bool:
+    def run(self, ready: Callable[[], None]) -> bool:
         """Serve until SIGTERM or Ctrl-C. Returns whether every stream gave its last results."""
+        if not self._settings.http:  # which alone needs the extra
+            return asyncio.run(self._serve(ready))
+        with needing("gateway"):
+            import uvloop  # under hundreds of calls, it takes a third off the slowest answers
+        return uvloop.run(self._serve(ready))
+
+    async def _serve(self, ready: Callable[[], None]) -> bool:
         stop, sessions = asyncio.Event(), self._sessions
 
         def on_signal(number: int) -> None:

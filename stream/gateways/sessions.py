@@ -29,6 +29,7 @@ _Packets = list[tuple[bytes, Callable[[], None]]]
 
 BUFFER = 10  # seconds of a stream's audio that may be on their way through the server
 _PACE = 0.005  # seconds between turns, each way: one costs as much as a hundred packets
+_CROWD = 250  # streams, beyond which turns come half as often, to leave time for reading
 _PIECE = 1 << 14  # bytes fed at a time from a queue
 _PACKET, _STEP, _OPENING = 1 << 7, 1 << 10, 1 << 16  # what these count for in a queue, in bytes
 _TOGETHER = 0.5  # seconds of waiting packets in one run: too few to hold two ends of utterances
@@ -304,7 +305,7 @@ class SharedClient:
                 self.unfed.clear()
             except StreamError:  # somebody's buffer is full
                 await self._send_singly()
-            await asyncio.sleep(_PACE)
+            await self._rest()
 
     async def _send_singly(self) -> None:
         for session, audio in list(self.unfed.items()):
@@ -320,7 +321,10 @@ class SharedClient:
             for batch in await self.client.poll_batches(None):
                 for id, result in batch.results():
                     self.open[str(id)].deliver(result)
-            await asyncio.sleep(_PACE)
+            await self._rest()
+
+    async def _rest(self) -> None:
+        await asyncio.sleep(2 * _PACE if len(self.open) > _CROWD else _PACE)
 
 
 class Sessions:

@@ -101,13 +101,11 @@ class GatewayRole(Role, kw_only=True):
     settings: Settings
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
-        import asyncio  # which the other roles can start without
-
-        from voxloom.stream.gateways.gateway import Gateway
+        from voxloom.stream.gateways.gateway import Gateway  # the others start without asyncio
         from voxloom.stream.net.client.asynchronous import AsyncClient
 
         connect = partial(AsyncClient, str(self.server), keys=self.keys, insecure=self.insecure)
-        if not asyncio.run(Gateway(self.settings, connect).run(lambda: ready(self.server, []))):
+        if not Gateway(self.settings, connect).run(lambda: ready(self.server, [])):
             sys.exit(1)
 
 
