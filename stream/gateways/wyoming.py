@@ -11,7 +11,7 @@ from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
 from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id, parsed
-from voxloom.stream.net.protocol import Offer, malformed
+from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
 
 MAX_LINE = 1 << 16  # bytes
@@ -54,6 +54,7 @@ class _Request:
     task: str  # "detect", "transcribe", or else "speech"
     asked: _Asked
     origin: float  # milliseconds, on the peer's clock
+    words: dict[Session, set[str]] = field(default_factory=dict)  # that each is to detect
     found: list[str] = field(default_factory=list)
 
 
@@ -70,7 +71,7 @@ class Wyoming(Handler):
         self._task: str | None = None
         self._asked = _Asked()
         self._origin: float | None = None
-        self._session: Session | None = None
+        self._listening: list[Session] = []  # one for each model that the request needs
         self._requests = dict[Session, _Request]()
         self._started = False  # whether an `audio-start` awaits its stop
 
@@ -113,11 +114,10 @@ class Wyoming(Handler):
 
     def heard(self, session: Session, result: Result) -> None:
         request = self._requests[session]
-        names = request.asked.names
         for event in result.events:
             now = round(request.origin + 1000 * (event.start if event.end is None else event.end))
             match request.task, event.type:
-                case "detect", "keyword" if not names or event.label in names:
+                case "detect", "keyword" if event.label in request.words[session]:
                     request.found = [str(event.label)]
                     context = request.asked.context
                     self._say("detection", name=event.label, timestamp=now, context=context)
@@ -130,7 +130,7 @@ class Wyoming(Handler):
 
     def ended(self, session: Session) -> None:
         request = self._requests.pop(session)
-        if session.error:
+        if any(each.error or each in self._requests for each in request.words):
             return
         if request.task == "transcribe":
             self._say("transcript", text=" ".join(request.found), context=request.asked.context)
@@ -142,46 +142,57 @@ class Wyoming(Handler):
             self._say("error", text=str(self.error), code=self.error.code)
 
     def _take(self, format: _Format, audio: bytes) -> None:
-        if self._session is None:
+        if not self._listening:
             self._format = format
             self._origin = self._origin if format.timestamp is None else format.timestamp
-            self._session = self._open()
+            self._listening = self._open()
         elif format.layout != self._format.layout:
             raise malformed("the audio's format changed with no audio-start")
-        if self._session.encoding == "f32le":
+        if self._listening[0].encoding == "f32le":
             if len(audio) % (format.width * format.channels):
                 raise malformed("a chunk ends in the middle of a sample")
             samples = integers(audio, format.width, "<").reshape(-1, format.channels)
             audio = samples.mean(axis=1, dtype=np.float64).astype("<f4").tobytes()
-        self._session.feed(audio)
+        for session in self._listening:
+            session.feed(audio)
 
     def _stop(self) -> None:
-        if self._session or self._started:  # a request with no audio gets its answer too
-            (self._session or self._open()).finish()
-        self._session, self._origin, self._started = None, None, False
+        if self._listening or self._started:  # a request with no audio gets its answer too
+            for session in self._listening or self._open():
+                session.finish()
+        self._listening, self._origin, self._started = [], None, False
 
-    def _open(self) -> Session:
-        task, offer = self._choose()
+    def _open(self) -> list[Session]:
+        task, models = self._choose()
         encoding = "s16le" if self._format.layout[1:] == (2, 1) else "f32le"
-        session = Session(self, self._id, offer.name, self._format.rate, encoding, want=["events"])
-        self._requests[session] = _Request(task, self._asked, self._origin or 0)
-        return session
+        request = _Request(task, self._asked, self._origin or 0)
+        for model, words in models.items():
+            session = Session(self, self._id, model, self._format.rate, encoding, want=["events"])
+            self._requests[session], request.words[session] = request, words
+        return list(request.words)
 
-    def _choose(self) -> tuple[str, Offer]:
-        """What is asked for, or else what the default model does, and the model for it."""
+    def _choose(self) -> tuple[str, dict[str, set[str]]]:
+        """What is asked for, or else what the default model does; the models, and their words."""
         first, offers, asked = self.sessions.offer(), self.sessions.offers, self._asked
         usual = "detect" if first.keywords else "transcribe" if first.transcribes else "speech"
         task = self._task or usual
+        if task == "speech":
+            return task, {first.name: set()}
+        models: dict[str, set[str]] = {}
         if task == "detect":
-            able = [x for x in offers if set(x.keywords) & set(asked.names or x.keywords)]
+            for offer in offers:
+                words = set(offer.keywords).intersection(asked.names or offer.keywords)
+                if words := words.difference(*models.values()):
+                    models[offer.name] = words
             lack = f"detects {', '.join(asked.names or ['wake words'])[:200]}"
         else:
             able = [x for x in offers if x.transcribes and asked.name in (None, x.name)]
             able.sort(key=lambda offer: bool(offer.keywords))  # such a one waits for its word
+            models = {offer.name: set() for offer in able[:1]}
             lack = f"transcribes{f' and is named {asked.name[:200]}' if asked.name else ''}"
-        if task != "speech" and not able:
+        if not models:
             raise StreamError("model", f"the server has no model that {lack}")
-        return task, first if task == "speech" else able[0]
+        return task, models
 
     def _info(self) -> dict[str, Any]:
         def item(name: str, description: str, **more: object) -> dict[str, object]:

@@ -60,10 +60,16 @@ class Recorder:
 
 
 def converse(pipeline, make, talk, offers=(), **hub):
-    """Give `talk` the handler that `make(sessions, peer)` gives, then hang up. Returns the peer."""
+    """Give `talk` the handler that `make(sessions, peer)` gives, then hang up. Returns the peer.
+
+    `pipeline` runs every model, unless it is a dictionary of them by name.
+    """
+
+    def connect(name, **_):
+        return _Client((pipeline[name] if isinstance(pipeline, dict) else pipeline).hub(**hub))
 
     async def run():
-        async with Sessions(lambda *_, **__: _Client(pipeline.hub(**hub))) as sessions:
+        async with Sessions(connect) as sessions:
             sessions.offers, peer = list(offers), Recorder()
             talk(handler := make(sessions, peer))
             handler.leave()

@@ -9,6 +9,7 @@ import uuid
 from contextlib import ExitStack
 from functools import partial
 
+import msgspec
 import numpy as np
 import pytest
 import soundfile
@@ -40,6 +41,7 @@ from support.sound import wait_until
 from voxloom.stream import Stream
 from voxloom.stream.audio.encodings import ENCODINGS, as_int16, encode
 from voxloom.stream.gateways.vosk import Vosk
+from voxloom.stream.gateways.wyoming import Wyoming
 from voxloom.stream.net.worker.streams import offer_of
 
 AUDIO = bursts(5)
@@ -271,6 +273,32 @@ def test_wyoming_serves_one_request_after_another(served):
         assert peer.expect(Transcript).text == ""
         peer.send(Detect(["alexa"]), *chunks(AUDIO[:100]))
         assert peer.expect(Error) == Error("the server has no model that detects alexa", "model")
+
+
+@pytest.mark.parametrize(
+    ("names", "audio", "answers"),
+    [
+        (["10", "20"], WHISTLES[:8000], ["detection"]),
+        (None, WHISTLES[:8000], ["detection"]),
+        (None, WHISTLES[:800], ["not-detected"]),
+    ],
+)
+def test_wyoming_listens_for_the_words_of_several_models(names, audio, answers):
+    """Each word is heard once, though two models have it."""
+    pipelines = {
+        name: stages.alone("whistle", ignore=[str(n) for n in range(81) if n not in columns])
+        for name, columns in {"a": [10], "b": [20], "c": [20, 30]}.items()
+    }
+    offers = [msgspec.structs.replace(offer_of(x), name=name) for name, x in pipelines.items()]
+    events = [each.event() for each in (Detect(names), *chunks(audio), AudioStop())]
+    peer = converse(
+        pipelines,
+        partial(Wyoming, languages=["en"]),
+        lambda handler: [handler.receive((x.type, x.data, x.payload)) for x in events],
+        offers,
+        slots=1,
+    )
+    assert [json.loads(each.split(b"\n")[0])["type"] for each in peer.sent] == answers
 
 
 def test_a_call_through_each_gateway_outlives_its_worker(served):
