@@ -129,8 +129,9 @@ class Gateway:
             return refusal
         if not self._workers:
             return StreamError("unavailable", "the server has no workers")
-        if not any(worker.free > 0 and worker.has_time for worker in self._workers):
-            return StreamError("full", "every worker is full")
+        model = self._settings.model or self._sessions.offers[0].name
+        if not any(worker.free > 0 and worker.has_time(model) for worker in self._workers):
+            return StreamError("full", f"no worker has room for a call of {model}")
         return None
 
     def _status(self) -> object:

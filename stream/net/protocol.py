@@ -244,11 +244,10 @@ class Listing(msgspec.Struct):
     used: float = 0.0  # the share that live streams take of the load that it admits
     files: int = 0  # streams that come faster than real time
 
-    @property
-    def has_time(self) -> bool:
-        """For one more call of its cheapest pipeline. A lone call is always admitted."""
-        cost = min(offer.cost for offer in self.models)
-        return not (self.used and cost and self.used + cost > 1)
+    def has_time(self, model: str | None) -> bool:
+        """For one more call of that pipeline, if it runs it. A lone call is always admitted."""
+        costs = (offer.cost for offer in self.models if offer.name == model)
+        return any(not (self.used and cost and self.used + cost > 1) for cost in costs)
 
 
 class Restarts(msgspec.Struct):

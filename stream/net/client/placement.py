@@ -52,7 +52,8 @@ class Placement:
         offers = self.offers()
         workers = [self.workers[each] for each in offers if each not in stream.refusals]
         if stream.opened is not None:  # a crowd of snapshots must not go knocking at full workers
-            workers = [x for x in workers if x.free > 0 and (x.has_time or not stream.request.live)]
+            live = stream.request.live
+            workers = [x for x in workers if x.free > 0 and (x.has_time(self.model) or not live)]
         if not workers:
             return None
 
@@ -72,7 +73,7 @@ class Placement:
         return best
 
     def overloaded(self) -> bool:
-        return not any(self.workers[each].has_time for each in self.offers())
+        return not any(self.workers[each].has_time(self.model) for each in self.offers())
 
     def obstacle(self, stream: StreamState | None = None) -> StreamError:
         """Why there is no worker to choose."""

@@ -32,7 +32,10 @@ from support.gateways import (
 from support.network import PATIENCE
 from support.pipelines import TINY, bursts
 from support.sound import wait_until
+from voxloom.stream.gateways import gateway as gateways
 from voxloom.stream.gateways.access import Access
+from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.net.protocol import Listing, Offer
 
 AUDIO = bursts(2)
 
@@ -234,6 +237,16 @@ def test_bad_peers_cost_only_their_own_connections(served):
         assert sorted(peer.expect(Error).code for peer in crowd) == ["full", *["idle"] * 4]
         for peer in crowd:
             peer.__exit__()
+
+
+@pytest.mark.parametrize(
+    ("model", "ready"), [(None, False), ("costly", False), ("cheap", True), ("absent", False)]
+)
+def test_readiness_is_for_the_default_model(model, ready):
+    offers = [Offer("costly", [8000], False, cost=0.3), Offer("cheap", [8000], False, cost=0.01)]
+    own = gateways.Gateway(Settings(model=model, max_connections=1), None)
+    own._sessions.offers, own._workers = offers, [Listing("a", None, offers, 8, 5, used=0.9)]
+    assert (own._obstacle() is None) == ready
 
 
 def test_serve_drains_its_gateway_before_its_workers():
