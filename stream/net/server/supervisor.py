@@ -83,6 +83,7 @@ class Supervisor:
                 if child in starting:
                     raise cause
                 self._mourn(child, cause)
+            self._revive()  # a worker is never ready without its coordinator
 
     def run(self) -> None:
         """Never returns."""
@@ -95,6 +96,10 @@ class Supervisor:
         ended = self._listen(min([timeout, *dues]))
         for child, cause in ended:
             self._mourn(child, cause)
+        self._revive()
+        return [child for child, _ in ended]
+
+    def _revive(self) -> None:
         now = time.monotonic()
         for child in self.children:
             if child.due is not None and now >= child.due:
@@ -102,7 +107,6 @@ class Supervisor:
             elif child.streak and child.ready and now > child.ready + _STEADY:
                 child.streak = 0
                 self._report()
-        return [child for child, _ in ended]
 
     def _listen(self, timeout: float) -> list[tuple[Child, Exception]]:
         running = [child for child in self.children if child.due is None]

@@ -70,6 +70,13 @@ def test_a_worker_that_keeps_dying_waits_ever_longer_and_is_reported(tmp_path, c
         assert "tiny.vlm" in said
 
 
+def test_a_coordinator_that_ends_while_workers_start_is_restarted():
+    with supervised() as (tender, server):
+        tender.children[0].process.kill()
+        tender.start([WorkerRole(server=server, bind=ANYWHERE, models=[str(pipelines.TINY)])])
+        assert [child.ends for child in tender.children] == [1, 0]
+
+
 class Slow:
     def step(self, scores, start, end):
         time.sleep(2.5 * (start == 0.1))
