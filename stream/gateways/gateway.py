@@ -148,7 +148,8 @@ class Gateway:
             self._settings.drain_timeout,
         )
         for connection in list(connections):
-            connection.handler.leave(connections.refusal())
+            if not connection.handler.leaving:  # or it has sent all, and is not cut short
+                connection.handler.leave(connections.refusal())
         await _until(lambda: not connections, FAREWELL)
         lost = [session.id for each in connections for session in each.handler.live]
         if lost:

@@ -271,6 +271,24 @@ def test_serve_drains_its_gateway_before_its_workers():
         assert served.process.wait(PATIENCE) == 0
 
 
+def test_a_stream_that_has_sent_its_end_is_not_cut_short_by_a_drain(served):
+    (worker,) = served.workers().values()
+    with Gateway(served.address, "--drain-timeout=0") as gateway:
+        with gateway.websocket("/stream") as whole, gateway.websocket("/stream") as silent:
+            say(whole, "start", rate=8000)
+            whole.recv(PATIENCE)
+            os.kill(worker.load.pid, signal.SIGSTOP)
+            try:
+                say(whole, "end")
+                assert whole.ping().wait(PATIENCE)
+                gateway.process.terminate()
+                assert rest(silent)[-1]["code"] == "draining"
+            finally:
+                os.kill(worker.load.pid, signal.SIGCONT)
+            assert rest(whole) == [{"type": "end"}]
+        assert gateway.process.wait(PATIENCE) == 0
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_damaged_conversations_meet_no_bug(name):
     target, seeds = TARGETS[name]
