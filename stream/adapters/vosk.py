@@ -2,8 +2,10 @@
 
 import enum
 import json
+import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -16,6 +18,7 @@ from voxloom.stream.errors import warn
 from voxloom.stream.outputs import cue_times
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recognition.decoder import Kaldi
+from voxloom.stream.recognition.settings import ENDPOINTS
 from voxloom.stream.results import Event, Word, retimed
 
 __all__ = [
@@ -87,6 +90,10 @@ class KaldiRecognizer:
         self._partial: tuple[Word, ...] = ()
         self._at_endpoint = False
         self._fed = self._began = 0  # bytes: in all, and before the stream that is open
+        self._answered = 0  # bytes before the last result
+        self._patience = ENDPOINTS[0].silence  # seconds with no word that end an utterance
+        with suppress(NotImplementedError):
+            self._patience = _patience(self._rules())
         self._line.prepare()
         if grammar is not None:
             self.SetGrammar(grammar)
@@ -97,6 +104,8 @@ class KaldiRecognizer:
         events = self._line.run(audio).events
         self._fed, self._running = self._fed + len(audio), True
         self._take(events)
+        waited = (self._fed - self._answered) / 2 / self._line.rate
+        self._at_endpoint |= not self._partial and waited >= self._patience  # which has no event
         return int(self._at_endpoint)
 
     def PartialResult(self) -> str:
@@ -105,12 +114,11 @@ class KaldiRecognizer:
 
     def Result(self) -> str:
         """All the words since the last result. Within an utterance, it ends that."""
-        if not self._running:
-            return _NOTHING
-        if not self._at_endpoint:
+        if self._running and not self._at_endpoint:
             self._flush()
-        words, self._final, self._running, self._at_endpoint = self._final, [], False, False
-        return vosk_json(words, True, self._timed)
+        result = vosk_json(self._final, True, self._timed) if self._running else _NOTHING
+        self._next_utterance()
+        return result
 
     def FinalResult(self) -> str:
         self._flush()
@@ -120,8 +128,8 @@ class KaldiRecognizer:
     def Reset(self) -> None:
         """Forget the words since the last result. The clock goes on."""
         self._line.reset()
-        self._final, self._partial, self._began = [], (), self._fed
-        self._running = self._at_endpoint = False
+        self._partial, self._began = (), self._fed
+        self._next_utterance()
 
     def SrtResult(self, stream: BinaryIO, words_per_line: int = 7) -> str:
         """Subtitles for all the samples in a file. As with Vosk, it needs `SetWords(True)`."""
@@ -158,14 +166,14 @@ class KaldiRecognizer:
         rules = self._rules()
         for rule in rules[1:4]:
             rule["silence"] *= scale
-        self._line.configure({"endpoints": rules})
+        self._follow(rules)
 
     def SetEndpointerDelays(self, t_start_max: float, t_end: float, t_max: float) -> None:
         rules = self._rules()
         for rule, silence in zip(rules, (t_start_max, t_end, t_end + 0.5, t_end + 1), strict=False):
             rule["silence"] = silence
         rules[-1]["length"] = t_max
-        self._line.configure({"endpoints": rules})
+        self._follow(rules)
 
     def SetMaxAlternatives(self, max_alternatives: int) -> None:
         if max_alternatives:
@@ -182,6 +190,14 @@ class KaldiRecognizer:
         """A copy of the model's own five rules for the end of an utterance."""
         decoder, _ = self._model._decoder("rules for endpoints")
         return [msgspec.structs.asdict(rule) for rule in decoder.endpoints]
+
+    def _follow(self, rules: list[dict[str, Any]]) -> None:
+        self._line.configure({"endpoints": rules})
+        self._patience = _patience(rules)
+
+    def _next_utterance(self) -> None:
+        self._final, self._answered = [], self._fed
+        self._running = self._at_endpoint = False
 
     def _flush(self) -> None:
         self._take(self._line.finish())
@@ -233,6 +249,12 @@ def list_models() -> None:
 
 def list_languages() -> None:
     list_models()
+
+
+def _patience(rules: list[dict[str, Any]]) -> float:
+    """The seconds of silence after which one of these rules holds."""
+    waits = (max(rule["silence"], rule["length"]) for rule in rules if not rule["speech"])
+    return float(min(waits, default=math.inf))
 
 
 def _lacking(feature: str, advice: str) -> NoReturn:

@@ -8,7 +8,7 @@ import re
 import pytest
 import soundfile
 
-from support import ctc, data
+from support import ctc, data, tones
 from support.manual import MANUAL, executed
 from support.network import Server
 from support.pipelines import TINY
@@ -82,6 +82,23 @@ def test_the_clock_goes_on_after_a_reset_and_a_final_result(recognizer):
     recognizer.Reset()
     assert words(*answers(recognizer, pcm("a...."))) == [("a", 0.5)]
     assert words(*answers(recognizer, pcm(".b"))) == [("b", 1.1)]
+
+
+def test_a_final_result_leaves_no_endpoint_behind(recognizer):
+    recognizer.FinalResult()
+    assert not recognizer.AcceptWaveform(pcm("."))
+
+
+def test_silence_alone_ends_an_utterance():
+    recognizer = ours.KaldiRecognizer(ours.Model(tones.CASES / "model"), tones.RATE)
+    second = tones.sound(" ", 1).tobytes()
+
+    def ends():
+        return {n: recognizer.Result() for n in range(1, 11) if recognizer.AcceptWaveform(second)}
+
+    assert ends() == dict.fromkeys([5, 10], '{\n  "text" : ""\n}')
+    recognizer.SetEndpointerDelays(3, 1, 30)
+    assert [*ends()] == [3, 6, 9]
 
 
 def test_subtitles(recognizer):
