@@ -1,5 +1,6 @@
 """Kaldi's small text files: options, and lists of numbers."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,9 @@ from voxloom.engine import ModelError
 from voxloom.engine.formats.kaldi.reader import shown
 
 MAX_BYTES = 1 << 28
+
+# The options that are true or false, which Kaldi also lets one write as 1 or 0.
+_SWITCH = re.compile(r"(use|norm|snip|raw|remove|round|htk)_.*|.*_nonsilence")
 
 
 def lines_of(path: Path) -> list[str]:
@@ -27,7 +31,9 @@ def options(path: Path) -> dict[str, Any]:
         if not line.startswith("--"):
             raise ModelError(f"line {number} is not of the form --name=value: {shown(line)}")
         name, equals, value = line[2:].partition("=")
-        found[name.strip().lower().replace("-", "_")] = _value(value.strip()) if equals else True
+        name = name.strip().lower().replace("-", "_")
+        parsed = _value(value.strip()) if equals else True
+        found[name] = bool(parsed) if parsed in (0, 1) and _SWITCH.fullmatch(name) else parsed
     return found
 
 

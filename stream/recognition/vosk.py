@@ -112,6 +112,7 @@ def _unpacked(path: Path) -> Path:
                     raise OSError(f"it holds more than {MAX_UNPACKED >> 30} GiB")
                 partial.mkdir(parents=True)
                 for each in archive.infolist():
+                    each.filename = each.filename.replace("\\", "/")  # as PowerShell writes them
                     parts = Path(each.filename).parts
                     if unused := [n for n, part in enumerate(parts[:2]) if part in _UNUSED]:
                         each = zipfile.ZipInfo("/".join([*parts[: unused[0] + 1], ""]))

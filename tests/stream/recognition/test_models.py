@@ -80,6 +80,25 @@ def test_a_zip_loads_as_published_and_names_what_is_not_used(folder, tmp_path, m
     assert not [*unpacked.rglob("large")]
 
 
+def test_a_zip_from_windows(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "home"))
+    with zipfile.ZipFile(f"{folder}.zip", "w") as archive:
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            archive.write(path, "\\".join(path.relative_to(tmp_path).parts))
+    assert heard(f"{folder}.zip") == TEXTS
+
+
+def test_a_switch_may_be_a_digit(folder):
+    for name, line in [
+        ("conf/mfcc.conf", "--use-energy=0"),
+        ("conf/model.conf", "--endpoint.rule1.must-contain-nonsilence=1"),
+        ("ivector/online_cmvn.conf", "--norm-vars=0"),
+    ]:
+        with (folder / name).open("a") as file:
+            file.write(line)
+    assert Pipeline.load(folder).stage_at(RATE).decoder.endpoints[0].speech is True
+
+
 def test_options_that_are_not_used_are_named(folder):
     with (folder / "conf/mfcc.conf").open("a") as file:
         file.write("--vtln-low=100\n--allow-downsample=true\n")
