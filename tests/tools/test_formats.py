@@ -172,6 +172,15 @@ def test_words_have_their_times_in_ctm_jsonl_and_textgrids(tones):
     assert "21 words in 10.50 s" in run("score", "a.wav", *tones).stdout
 
 
+@pytest.mark.parametrize("style", ["ctm", "text", "srt", "vtt", "textgrid"])
+def test_a_word_keeps_its_joiners(style):
+    word, printer = "می\u200cروم", FORMATS[style]("words", False, file := io.BytesIO())
+    printer.begin("a", ["a"])
+    printer.event("a", said("transcript", [Word(word, 0, 1)], 1))
+    printer.end(1, whole=True)
+    assert word in file.getvalue().decode()
+
+
 def test_the_clips_of_transcripts_are_listed_with_their_text(tones):
     run("score", "a.wav", *tones, "--clips", "clips")
     (index,) = Path("clips").glob("*.jsonl")

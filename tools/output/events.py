@@ -149,7 +149,9 @@ class Ctm(_Spoken):
     def event(self, id: str, event: Event) -> None:
         for word in self._words(event):
             start, end = round(word.start, 3), round(word.end, 3)
-            self._write(f"{token(id)} 1 {start:.3f} {end - start:.3f} {token(word.text)}")
+            # Persian and Indic scripts spell words with these two joiners.
+            text = "".join(c if c in "\u200c\u200d" else token(c) for c in word.text)
+            self._write(f"{token(id)} 1 {start:.3f} {end - start:.3f} {text}")
 
 
 class Text(_Spoken):
