@@ -11,6 +11,7 @@ from voxloom.stream.decoders.base import Layout
 _SPACES = {" ", "|", "<space>", "▁"}
 _MUTE = {"<s>", "</s>", "<pad>", "<eps>", "<sos/eos>", "[pad]", "[cls]", "[sep]"}
 _BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's, for characters that it lacks
+_DISAMBIGUATION = re.compile(r"#[0-9]+")  # icefall lists them last, and they have no scores
 _NUMBERED = re.compile(r"(.*?)[ \t]([0-9]{1,9})[ \t]*")
 
 
@@ -23,6 +24,8 @@ class Vocabulary:
     def __init__(self, labels: list[str] | str, blank: int, layout: Layout) -> None:
         """The labels may leave the blank out, as NeMo's do."""
         names = _read(labels, layout) if isinstance(labels, str) else list(labels)
+        if all(map(_DISAMBIGUATION.fullmatch, names[layout.width :])):
+            del names[layout.width :]
         if len(names) == layout.width - 1:
             names.insert(blank, "")
         if len(names) != layout.width:
@@ -65,7 +68,9 @@ def _read(name: str, layout: Layout) -> list[str]:
             lines = [line for line in lines if line]
             numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
             if len(numbered) < len(lines):  # SentencePiece puts a score after a tab
-                return [line.split("\t")[0].strip() or " " for line in lines]
+                names = [line.split("\t")[0].strip() or " " for line in lines]
+                ends_in_space = text.rstrip("\n").endswith("\n ") and _SPACES.isdisjoint(names)
+                return names + [" "] * ends_in_space
             columns = [(match[1].strip() or " ", int(match[2])) for match in numbered]
         labels = {column: label for label, column in columns}
         return [labels[column] for column in range(len(columns))]

@@ -101,7 +101,9 @@ def test_pieces_join_into_words(path, text):
     [
         ("vocab.json", json.dumps({"b": 2, "a": 0, "|": 1, "<pad>": 3})),
         ("tokens.txt", "\ufeffa 0\r\n  1\r\n<blk> 3\r\nb 2\r\n\r\n"),
+        ("tokens.txt", "a 0\n▁ 1\nb 2\n<blk> 3\n#0 4\n#1 5\n"),
         ("vocab.txt", "a\n \nb\n"),
+        ("vocab.txt", "a\n|\nb\n \n"),
         ("spm.vocab", "a\t0\n▁\t-1.5\nb\t-2\n"),
     ],
 )
@@ -109,6 +111,11 @@ def test_labels_are_read_as_toolkits_write_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     scores = np.eye(4)[[0, 2, 3, 2, 1, 0]]
     assert text_of(search(scores, labels=name, blank=-1, locate=tmp_path.joinpath)) == "abb a"
+
+
+def test_the_last_label_may_be_a_space(tmp_path):
+    (tmp_path / "v.txt").write_text("_\na\nb\n \n")
+    assert text_of(search(np.eye(4)[[1, 3, 2]], labels="v.txt", locate=tmp_path.joinpath)) == "a b"
 
 
 @pytest.mark.parametrize(
