@@ -86,7 +86,7 @@ class Connection:
             self._connections.discard(self)
 
     def check(self, now: float) -> None:
-        timeout = self._connections.timeout
+        timeout = min(self._connections.timeout, self.handler.patience)
         self._allowance = min(self._allowance, 0) + MAX_RATE * TICK
         if self._paused:
             self._regulate()

@@ -54,6 +54,7 @@ class Handler:
 
     name = ""
     room = 1 << 18  # bytes that its sessions may have queued before the peer is held
+    patience = float("inf")  # seconds that the peer may be silent, if less than others may
 
     def __init__(self, sessions: "Sessions", peer: Peer) -> None:
         self.sessions, self.peer = sessions, peer

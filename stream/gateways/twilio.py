@@ -16,6 +16,7 @@ from voxloom.stream.results import Result
 
 RATE = 8000
 MAX_LEAD = 60  # seconds by which a track's gaps may add up to more than its call has lasted
+_FOR_TOKEN = 5  # seconds for each message until the token, since a stranger takes a call's place
 _JITTER = 160  # bytes: a timestamp that is off by less than a packet shows no gap
 
 _Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)]
@@ -82,6 +83,8 @@ class Twilio(Handler):
         self._return_audio, self._access = return_audio, access
         self._id, self._greeted = "", False
         self._tracks: dict[str, _Track] = {}
+        if access:
+            self.patience = _FOR_TOKEN
 
     def receive(self, message: str | bytes) -> None:
         head = parsed(message, _MESSAGE)
@@ -115,6 +118,7 @@ class Twilio(Handler):
         own = start.custom_parameters
         if self._access and not self._access.admits(own.token):
             raise StreamError("denied", "the <Parameter> named token is missing or wrong")
+        self.patience = Handler.patience
         if self._id or not stream:
             raise malformed("a call has one start, with a streamSid")
         if start.media_format != _Format():

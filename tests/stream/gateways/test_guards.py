@@ -7,7 +7,9 @@ import signal
 import socket
 import ssl
 import threading
+import time
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 import trustme
@@ -34,7 +36,10 @@ from support.pipelines import TINY, bursts
 from support.sound import wait_until
 from voxloom.stream.gateways import gateway as gateways
 from voxloom.stream.gateways.access import Access
+from voxloom.stream.gateways.connections import Connections, TcpConnection
+from voxloom.stream.gateways.sessions import Sessions
 from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.net.protocol import Listing, Offer
 
 AUDIO = bursts(2)
@@ -237,6 +242,19 @@ def test_bad_peers_cost_only_their_own_connections(served):
         assert sorted(peer.expect(Error).code for peer in crowd) == ["full", *["idle"] * 4]
         for peer in crowd:
             peer.__exit__()
+
+
+@pytest.mark.parametrize("messages", [0, 1, 2])
+def test_a_call_has_little_time_to_give_its_token(messages):
+    sessions = Sessions(None)
+    sessions.offers = [Offer("m", [8000], False)]
+    call = TcpConnection(Connections(1, 60), lambda x: Twilio(sessions, x, False, Access("t")))
+    call.connection_made(Mock(is_closing=lambda: False))
+    for message in twilio_start("CA", token="t")[:messages]:
+        call.take(message)
+    for seconds in 0, 6:
+        call.check(time.monotonic() + seconds)
+    assert call.handler.leaving == (messages < 2)
 
 
 @pytest.mark.parametrize(
