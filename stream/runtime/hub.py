@@ -132,12 +132,16 @@ class Hub:
         *,
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
+        wait: bool = True,
+        live: bool | None = None,
     ) -> Stream:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If the hub is full, wait `timeout` for a slot. A refusal is a `StreamError`.
         `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
+        Without `wait`, a full hub refuses at once. `live` matters only to a server.
         """
+        timeout = timeout if wait else 0
         if rate is None and snapshot is None:
             rate = self._default_rate
 

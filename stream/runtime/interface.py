@@ -61,11 +61,15 @@ class HubLike(Protocol):
         *,
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
+        wait: bool = True,
+        live: bool | None = None,
     ) -> StreamLike:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If no slot is free, wait `timeout` for one. A refusal is a `StreamError`.
         `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
+        Without `wait`, it returns at once, and a server's refusal comes later as `Result.error`.
+        `live` tells a server whether it is a call or a file.
         """
 
     def feed_many(

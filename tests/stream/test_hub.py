@@ -212,6 +212,7 @@ def test_refusals_have_codes():
         stream = hub.open("a")
         assert refusal(hub.open, "a") == "duplicate"
         assert refusal(hub.open, "b") == refusal(hub.open, "b", timeout=0.01) == "full"
+        assert refusal(hub.open, "b", timeout=None, wait=False, live=True) == "full"
         stream.feed(bursts(2))  # an empty buffer takes a packet of any length
         assert refusal(stream.feed, b"ab", timeout=0) == "overflow"
         assert_same(stream.finish(), tiny().score(bursts(2), 8000))

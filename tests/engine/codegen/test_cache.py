@@ -12,6 +12,7 @@ from voxloom.engine.codegen import jit
 
 @pytest.fixture
 def code(tmp_path, monkeypatch):
+    result()  # loads the driver that all models share, so each adds just one entry
     monkeypatch.setenv("VOXLOOM_HOME", str(tmp_path / "home"))
     return tmp_path / "home" / "code"
 
@@ -55,7 +56,7 @@ def test_an_unusable_cache_folder_is_no_error(code):
     assert_same_bits(result(), result())
 
 
-def test_concurrent_starts_leave_one_whole_entry(code):
+def test_concurrent_starts_leave_whole_entries(code):
     script = (
         "from support.graphs import *; from voxloom.engine import *;"
         "m = Model(random_graph(0, operations=6));"
@@ -67,5 +68,5 @@ def test_concurrent_starts_leave_one_whole_entry(code):
         for _ in range(4)
     ]
     printed = {process.communicate(timeout=120)[0].decode().strip() for process in processes}
-    assert len(list(code.iterdir())) == 1
+    assert len(list(code.iterdir())) == 2  # the driver, and the model's kernels
     assert printed == {result()["last"].tobytes().hex()}
