@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -13,6 +14,8 @@ MAX_MESSAGE = 1 << 20  # bytes
 MAX_RATE = 5000  # messages a second, beyond which a peer is read more slowly
 MAX_UNREAD = 1 << 20  # bytes that a peer may leave unread before we stop reading from it
 TICK = 0.1  # seconds between looks at every connection
+_LATE = 0.025  # seconds. If half a second's looks all come so late, reading cannot keep up
+_CROWD = 100  # connections. Fewer are not what makes it late
 _LINGER = 2.0  # seconds for a peer to read our last words: closing at once would reset them
 _READ = 1 << 14  # bytes, so that a flood of tiny messages makes no long turn
 
@@ -26,18 +29,22 @@ class Connections(set["Connection"]):
         super().__init__()
         self.most, self.timeout = most, timeout
         self.draining = False
+        self._delays = deque([0.0], maxlen=5)  # of the latest looks
 
     def refusal(self) -> StreamError | None:
         if self.draining:
             return StreamError("draining", "the gateway is stopping")
         if len(self) >= self.most:
             return StreamError("full", f"the gateway has {self.most:,} connections, the most")
+        if len(self) >= _CROWD and min(self._delays) > _LATE:
+            return StreamError("full", "the gateway has no time for another connection")
         return None
 
     async def watch(self) -> None:
         while True:
+            due = time.monotonic() + TICK
             await asyncio.sleep(TICK)
-            now = time.monotonic()
+            self._delays.append((now := time.monotonic()) - due)
             for connection in list(self):
                 connection.check(now)
 
