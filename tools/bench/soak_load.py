@@ -40,12 +40,15 @@ class _Call:
     finished: float | None = None
 
     def right(self) -> bool:
-        """A poisoned stream must fail, having given only what the clean one would have."""
+        """A poisoned stream must fail, having given only what the clean one would have.
+
+        If no frame covers the bad sample, as at the end of Kaldi's features, it must give it all.
+        """
         got, stream = joined(self.results), self.stream
         expected = self.pipeline.score(ENCODINGS[stream.encoding].decode(self.clean), stream.rate)
         ours, theirs = _outputs(got), _outputs(expected)
-        if self.kind == "poisoned":  # at a failure, a later stage ends as if its audio had
-            return got.error is not None and theirs[0].startswith(ours[0])
+        if self.kind == "poisoned" and got.error:  # a later stage ends as if its audio had
+            return theirs[0].startswith(ours[0])
         return (ours, got.events, got.error) == (theirs, expected.events, None)
 
 

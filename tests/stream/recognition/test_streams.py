@@ -174,3 +174,19 @@ def test_gated_by_a_keyword(tmp_path):
     before, after = tones.speak("eat a kite .")[0], tones.speak("tin net . tea")[0]
     audio = np.concatenate([before, np.tile(whistle, 2), after])
     assert transcripts(pipeline.score(audio, RATE).events) == ["tin net"]
+
+
+def test_nan_fails_a_stream_unless_no_frame_covers_it(hub):
+    rate = tones.pipeline().rates[0]
+    clean = np.resize(AUDIO, 3 * rate).astype(np.float32) / 32768
+    results = []
+    for back in 1, rate // 100:
+        audio = clean.copy()
+        audio[-back] = np.nan
+        (stream := hub.open(back, rate, "f32le")).feed(audio)
+        results.append(stream.finish())
+    assert (results[0].error, results[0].events) == (
+        None,
+        tones.pipeline().score(clean, rate).events,
+    )
+    assert "NaN" in results[1].error
