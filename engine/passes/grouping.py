@@ -181,7 +181,9 @@ def _contiguous(b: Builder, x: Cells, reader: Node) -> Cells:
         return x
     vectors = x.reshape(-1, x.shape[-1]).copy()
     padding = (vectors == ZERO).all(axis=1) & isinstance(reader, Affine | Map)
-    scattered = ~padding & (np.diff(vectors) != 1).any(axis=1)
+    # A memory may be kept as a ring, so its cells do not show how its elements lie.
+    held = np.array([isinstance(node, Memory) for node in b.nodes])[node_of(vectors[:, 0])]
+    scattered = ~padding & (held | (np.diff(vectors) != 1).any(axis=1))
     if padding.any() and isinstance(reader, IntegerAffine) and reader.per_cell == 4:
         vectors[padding] = b.tensor(np.zeros(x.shape[-1]), INT).cells  # it reads its padding too
     if scattered.any():

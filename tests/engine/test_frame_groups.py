@@ -8,7 +8,7 @@ from support import data
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.codegen.ways import Way
-from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.layers.convolution import Window, convolve
 from voxloom.engine.passes.grouping import PASSING, group_frames
@@ -128,3 +128,15 @@ def test_frames_of_a_model_with_no_memory_share_a_batch_but_fail_in_order():
     for backend in "native", "reference":
         _, counts = Engine(model, 2, backend=backend).run_many({"x": x}, [0, 1], [45, 55])
         assert counts.tolist() == [40, 55]
+
+
+def test_a_delay_line_that_is_longer_than_a_group_and_has_time_last():
+    b = Builder()
+    line = b.memory("line", np.zeros((64, 40)))
+    whole = b.concat([line, b.input("x", (64, 1))], 1)
+    b.write("line", whole[:, 1:])
+    weights = np.random.default_rng(0).standard_normal((64, 1, 41)).astype(np.float32)
+    node = Affine(layer="y", inputs=(whole.cells[:, None],), weights=weights, bias=weights[..., 0])
+    model = Model(b.finish({"y": Tensor(b, b.add(node))}))
+    assert model.schedule.rings
+    assert_groups_change_nothing(model)
