@@ -34,8 +34,10 @@ class Subprocess:
         self._lifeline, self.voice = self.process.stdin, self.process.stdout
 
     def tell(self, line: str) -> None:
+        """If it has ended, or has been dismissed, nothing is said."""
         with suppress(BrokenPipeError):  # its death is seen on `voice`, which ends
-            print(line, file=self._lifeline, flush=True)
+            if not self._lifeline.closed:
+                print(line, file=self._lifeline, flush=True)
 
     def dismiss(self) -> None:
         """Tell it to stop, without waiting."""

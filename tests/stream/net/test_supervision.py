@@ -13,7 +13,8 @@ from support.sound import wait_until
 from voxloom.stream import Client
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.server import supervisor
-from voxloom.stream.net.server.roles import CoordinatorRole, WorkerRole
+from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
+from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker import pulse
 from voxloom.stream.net.worker.loop import Worker
@@ -113,3 +114,16 @@ def test_work_that_never_ends_ends_the_process(monkeypatch):
         wait_until(lambda: exits)
     heart.stop()
     assert exits[0] == 1
+
+
+def test_a_proxy_and_a_coordinator_that_end_together_are_both_replaced():
+    server = Address("127.0.0.1", 0).with_free_ports()
+    with Supervisor() as supervisor:
+        supervisor.start(
+            [x(server=server, log_level="error") for x in (ProxyRole, CoordinatorRole)]
+        )
+        for child in supervisor.children:
+            child.process.kill()
+            child.process.wait()
+        assert supervisor.tend(1) == supervisor.children
+        wait_until(lambda: not supervisor.tend(0.1) and all(x.ready for x in supervisor.children))
