@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.quantize.report import PRECISIONS
 from voxloom.engine.runtime.structs import FLOATS
 from voxloom.engine.storage import atomic_write
 from voxloom.stream.audio.given import Given, opened
@@ -104,7 +105,7 @@ class Pipeline:
     def precision(self) -> str:
         """The narrowest in use."""
         used = {part.at(self.rates[-1]).precision for part in self.parts}
-        return min(used, key=["int8x8", "int8", "int16", "float32"].index)
+        return min(used, key=PRECISIONS.index)
 
     @property
     def rates(self) -> tuple[int, ...]:

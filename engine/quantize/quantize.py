@@ -24,10 +24,8 @@ from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Inpu
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import readers, rewrite
 from voxloom.engine.quantize import blocks, calibration, flush
-from voxloom.engine.quantize.report import Layer, Quantization
+from voxloom.engine.quantize.report import PRECISIONS, Layer, Quantization
 from voxloom.engine.runtime.runnable import Runnable
-
-PRECISIONS = (blocks.BYTES, "int8", "int16", FLOAT)
 
 # The relative error that nine frames in ten must stay within, or the layer is made wider.
 _TOLERANCE = {blocks.BYTES: 0.015, "int8": 0.015, "int16": 0.004}

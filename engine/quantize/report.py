@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PRECISIONS = "int8x8", "int8", "int16", "float32"  # from the narrowest
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -8,6 +8,7 @@ import msgspec
 
 from voxloom.engine import Model, ModelError, load
 from voxloom.engine.cache import mapped
+from voxloom.engine.quantize.report import PRECISIONS
 from voxloom.stream.audio import resample
 from voxloom.stream.build import weights
 from voxloom.stream.build.assembly import OUTPUT, Assembly
@@ -34,7 +35,7 @@ class Stage:
     def precision(self) -> str:
         """The narrowest of its networks'."""
         used = {network.precision for network in self.networks}
-        return next((name for name in ("int8x8", "int8", "int16") if name in used), "float32")
+        return next((name for name in PRECISIONS if name in used), "float32")
 
     @property
     def latency(self) -> float:

@@ -111,7 +111,10 @@ def _workers(folder: Path) -> float:
 
 def proportional(pid: int) -> float:
     """A process's megabytes, with each shared page divided among those that share it."""
-    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    try:
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    except FileNotFoundError:
+        raise click.ClickException("measuring memory needs Linux") from None
     return int(rollup.partition("\nPss:")[2].split()[0]) * 1024 / 1e6
 
 

@@ -10,6 +10,7 @@ import click
 
 from voxloom.engine import Engine, load
 from voxloom.engine.debug.probe import largest_error
+from voxloom.engine.quantize.report import PRECISIONS
 from voxloom.tools.bench import bounds, seeded
 from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.rivals import checked, rivals
@@ -32,7 +33,7 @@ _UTTERANCE = 1024  # frames
 )
 @click.option(
     "--precision",
-    type=click.Choice(["float32", "int16", "int8", "int8x8"]),
+    type=click.Choice(PRECISIONS[::-1]),
     default="float32",
     help="Quantise first, on noise. Errors are then shown, against float32.",
 )

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from voxloom.stream.net.worker.service import Limits
 from voxloom.tools.bench.calls import serve
 from voxloom.tools.bench.calls_load import encoded
 from voxloom.tools.bench.figures import OURS, Figure, show
+from voxloom.tools.bench.large import proportional
 from voxloom.tools.bench.timing import one_core, race
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers.signals import packets_of
@@ -175,7 +175,7 @@ def _memory(folder: Path, rate: int, samples: Array) -> list[str]:
                 stream.feed(samples.tobytes())
             for stream in streams:
                 stream.finish()
-        ours = sum(_proportional(child.process.pid) for child in supervisor.children[-_WORKERS:])
+        ours = sum(proportional(child.process.pid) for child in supervisor.children[-_WORKERS:])
     with tempfile.NamedTemporaryFile(suffix=".wav") as clip, ExitStack() as stack:
         soundfile.write(clip.name, samples, rate)
         command, pipe = _peer(folder, rate, clip.name), subprocess.PIPE
@@ -185,20 +185,10 @@ def _memory(folder: Path, rate: int, samples: Array) -> list[str]:
         ]
         if not all(peer.stdout and peer.stdout.readline() for peer in peers):
             raise click.ClickException(f"{_PEER} failed")
-        theirs = sum(_proportional(peer.pid) for peer in peers)
+        theirs = sum(proportional(peer.pid) for peer in peers)
     work = f"{_WORKERS} workers, and {_PEERS} of {_PEER}'s processes, MB"
-    return [work, f"{ours / 1e6:.0f}", f"{theirs / 1e6:.0f}", f"under {_PEER}"]
+    return [work, f"{ours:.0f}", f"{theirs:.0f}", f"under {_PEER}"]
 
 
 def _peer(folder: Path, rate: int, clip: str) -> list[str]:
     return [sys.executable, "-c", _PROGRAM, str(folder), str(rate), clip]
-
-
-def _proportional(pid: int) -> int:
-    """Bytes in memory, where a page that n processes share counts 1/n."""
-    try:
-        return (
-            int(re.findall(r"Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[0]) << 10
-        )
-    except FileNotFoundError:
-        raise click.ClickException("measuring memory needs Linux") from None

@@ -10,6 +10,7 @@ import click
 
 from voxloom.engine import Model, ModelError
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.quantize.report import PRECISIONS
 from voxloom.stream import AudioError, Pipeline
 from voxloom.stream.corpus.features import inputs_of
 from voxloom.stream.corpus.matrices import MatrixError
@@ -95,8 +96,8 @@ def frames(
 _OPTIONS = options(
     click.option(
         "--precision",
-        type=click.Choice(["float32", "int16", "int8", "int8x8"]),
-        help="The weights' type. Activations are int16 with both integer types.",
+        type=click.Choice(PRECISIONS[::-1]),
+        help="The weights' type. Activations are int16, or int8 with int8x8.",
     ),
     click.option(
         "--calibrate",

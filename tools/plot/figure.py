@@ -45,9 +45,7 @@ class Scale:
     frame_seconds: float
     threshold: float | None
     labels: Sequence[str] | None
-    blank: (
-        bool  # Only its events are drawn: it has no scores, or a gate leaves them no fixed times.
-    )
+    blank: bool  # Only its events are drawn: it has no scores, or a gate leaves them no times.
 
 
 def save(path: Path, drawing: Callable[[], Figure]) -> None:
