@@ -1,6 +1,7 @@
 """Keeps a server's processes running, and takes them along when it ends."""
 
 import json
+import math
 import os
 import selectors
 import time
@@ -74,15 +75,18 @@ class Supervisor:
 
     def start(self, group: Sequence[roles.Role]) -> None:
         """Start these together, and wait until all are ready."""
-        known = len(self.children)
+        known, failed = len(self.children), dict[Child, Exception]()
         for role in group:
             number = 1 + sum(child.role.name == role.name for child in self.children)
             self.children.append(Child(role, f"{role.name} {number}"))
         while starting := [child for child in self.children[known:] if not child.ready]:
+            if starting[0] in failed:  # the first in order, whichever was the first to say so
+                raise failed[starting[0]]
             for child, cause in self._listen(HEARTBEAT):
                 if child in starting:
-                    raise cause
-                self._mourn(child, cause)
+                    failed[child], child.due = cause, math.inf
+                else:
+                    self._mourn(child, cause)
             self._revive()  # a worker is never ready without its coordinator
 
     def run(self) -> None:
