@@ -27,6 +27,7 @@ MAX_BYTES = 1 << 20
 MAX_NETWORKS = 64
 
 Rate = Annotated[int, msgspec.Meta(ge=MIN_RATE, le=MAX_RATE)]
+Language = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z]{2,3}(-[A-Za-z0-9]{1,8}){0,8}\Z")]
 
 
 class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -96,6 +97,7 @@ class _Document(_Stages, frozen=True, kw_only=True):
     name: str | None = None
     description: str = ""
     licence: str = ""
+    language: Language | None = None
     rates: Rate | Annotated[list[Rate], msgspec.Meta(min_length=1, max_length=16)] = 16000
     at: dict[str, dict[str, Any]] = {}
     files: dict[str, Download] = {}
@@ -128,6 +130,7 @@ class Manifest:
     folder: Path
     description: str
     licence: str
+    language: str | None  # a BCP 47 tag, such as "de" or "en-US"
     files: Mapping[str, Download]
     recipes: Mapping[int, Recipe]  # from the lowest rate up
     table: Mapping[str, object]  # as written, and the settings laid over it
@@ -202,7 +205,7 @@ def parse(
             recipes[rate] = _recipe(rate, validation.checked(own, _Document))
     except (ValueError, RecursionError) as error:
         raise ManifestError(f"{source}: {error}") from None
-    about = document.description, document.licence
+    about = document.description, document.licence, document.language
     return Manifest(
         document.name or name,
         source,

@@ -17,7 +17,7 @@ from voxloom.engine.errors import blame
 from voxloom.stream.build import manifest, weights
 from voxloom.stream.errors import ManifestError, warn
 from voxloom.stream.frontends import FRONT_ENDS
-from voxloom.stream.recognition import texts
+from voxloom.stream.recognition import locales, texts
 from voxloom.stream.recognition.settings import ENDPOINTS, MAX_ACTIVE
 
 PREFIX = "vosk:"
@@ -68,7 +68,12 @@ def manifest_of(
     if unused := [f"{name}/" for name in _UNUSED if (root / name).is_dir()]:
         warn(f"{path}: {' and '.join(unused)} will not be used, so Vosk may be more accurate")
     name = PREFIX + path.resolve().name.removesuffix(".zip")
-    return manifest.parse(_table(root, path), root, str(path), name, settings)
+    table = _table(root, path)
+    if language := locales.language_of(
+        [root.name, path.name, path.resolve().name], root / "README"
+    ):
+        table["language"] = language
+    return manifest.parse(table, root, str(path), name, settings)
 
 
 def _found(text: str, folder: Path) -> Path:
@@ -116,7 +121,7 @@ def _unpacked(path: Path) -> Path:
                     parts = Path(each.filename).parts
                     if unused := [n for n, part in enumerate(parts[:2]) if part in _UNUSED]:
                         each = zipfile.ZipInfo("/".join([*parts[: unused[0] + 1], ""]))
-                    elif not ("ivector" in parts or (parts and parts[-1] in _FOLDERS)):
+                    elif not ("ivector" in parts or (parts and parts[-1] in (*_FOLDERS, "README"))):
                         continue
                     archive.extract(each, partial)  # which keeps a name from leaving the folder
             partial.rename(top)

@@ -1,0 +1,45 @@
+"""The language of a Vosk model, which only its name and its README tell."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+_LANGUAGES = {  # those in which Vosk's models are published
+    **{"ar": "Arabic", "bn": "Bengali", "br": "Breton", "ca": "Catalan", "cs": "Czech"},
+    **{"de": "German", "el": "Greek", "en": "English", "eo": "Esperanto", "es": "Spanish"},
+    **{"fa": "Persian|Farsi", "fr": "French", "gu": "Gujarati", "hi": "Hindi", "it": "Italian"},
+    **{"ja": "Japanese", "ka": "Georgian", "kk": "Kazakh", "ko": "Korean", "ky": "Kyrgyz"},
+    **{"nl": "Dutch", "pl": "Polish", "pt": "Portuguese", "ru": "Russian", "sv": "Swedish"},
+    **{"te": "Telugu", "tg": "Tajik", "tl": "Filipino|Tagalog", "tr": "Turkish", "uz": "Uzbek"},
+    **{"uk": "Ukrainian", "vi": "Vietnamese", "zh": "Chinese|Mandarin"},
+}
+_COUNTRY_CODES = {"cn": "zh", "kz": "kk", "ua": "uk", "vn": "vi"}  # where Vosk names the country
+_REGIONS = {"US": "US|American", "GB": "UK|British", "IN": "Indian"}  # of English
+
+# Not every pair of letters after a language is a region: in "pt-fb" it is the maker.
+_NAME = re.compile(
+    r"vosk-model-(?:[a-z]{3,}-)*(?P<language>[a-z]{2})(?:-(?P<region>br|gb|gr|in|ph|tn|us))?\b"
+)
+
+
+def language_of(names: Iterable[str], readme: Path) -> str | None:
+    """A BCP 47 tag, from the first name that is a published one, or else from the README."""
+    for name in names:
+        if match := _NAME.match(name.lower().replace("_", "-")):
+            language = _COUNTRY_CODES.get(match["language"], match["language"])
+            if language in _LANGUAGES:
+                return f"{language}-{match['region'].upper()}" if match["region"] else language
+    return _in_title(readme) if readme.is_file() else None
+
+
+def _in_title(readme: Path) -> str | None:
+    """Only a first line that names one language counts, such as "US English model for Vosk"."""
+    with readme.open(encoding="utf-8-sig", errors="replace") as file:
+        title = file.read(1000).strip().partition("\n")[0]
+    found = [tag for tag, name in _LANGUAGES.items() if re.search(rf"\b({name})\b", title, re.I)]
+    if len(found) != 1:
+        return None
+    for region, adjective in _REGIONS.items():
+        if re.search(rf"\b({adjective}) English\b", title, re.I):
+            return f"en-{region}"
+    return found[0]
