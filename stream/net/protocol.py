@@ -26,7 +26,7 @@ MAX_STATE = 256 << 20  # bytes of one stream's memories, in all its stages
 MAX_SNAPSHOT = 2 * MAX_STATE  # which leaves room for decoders and utterances
 PIECE = 1 << 18  # bytes of a snapshot that travels in pieces
 MAX_ID = 256  # bytes of UTF-8
-MAX_SETTINGS = 1 << 16  # bytes of JSON, in one change
+MAX_SETTINGS = 1_000_000  # bytes of JSON in one change, which leaves room for the rest of a head
 MIN_TOKEN = 16  # bytes
 HEARTBEAT = 1.0  # seconds
 PACE = 1.25  # times real time: audio that comes no faster is live
@@ -226,6 +226,7 @@ class Offer(msgspec.Struct):
     keywords: list[str] = []  # the labels of its "keyword" events
     stages: list[Scored] = []
     cost: float = 0.0  # what one more call would add to the worker's `used`
+    language: str | None = None  # of its words, as a code like "en" or "pt-BR"
 
     @property
     def transcribes(self) -> bool:
@@ -391,8 +392,9 @@ def checked_settings(settings: Mapping[str, object]) -> dict[str, Any]:
     """As JSON can carry them, which has no infinity."""
     try:
         plain = {k: 1e300 if x == math.inf else x for k, x in validation.plain(settings).items()}
-        if len(msgspec.json.encode(plain)) > MAX_SETTINGS:
-            raise ValueError(f"settings may take {MAX_SETTINGS:,} bytes")
+        if (size := len(msgspec.json.encode(plain))) > MAX_SETTINGS:
+            limit = f"a server takes {MAX_SETTINGS:,}"
+            raise ValueError(f"the settings are {size:,} bytes of JSON, and {limit}")
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise StreamError("settings", str(error)) from None
     return plain

@@ -51,7 +51,8 @@ def command(
 
 
 def _row(worker: Listing) -> list[str]:
-    names = [printable(worker.address), printable(", ".join(each.name for each in worker.models))]
+    models = (f"{x.name} ({x.language})" if x.language else x.name for x in worker.models)
+    names = [printable(worker.address), printable(", ".join(models))]
     if (load := worker.load) is None:
         return names + ["-"] * (len(_HEADINGS) - len(names))
     counts = load.clients, worker.slots - worker.free, worker.slots

@@ -446,7 +446,9 @@ class IoThread:
         request.settings = None if later else stream.settings  # a later snapshot holds them
         if stream.row:
             _, request.frames, request.events = self.table.snapshot(stream.row)
-        request.size = len(snapshot) if len(snapshot) > protocol.MAX_INLINE else 0
+        request.size, beside = 0, len(protocol.encode(request)) if request.settings else 0
+        if len(snapshot) > protocol.MAX_INLINE - beside:
+            request.size = len(snapshot)
         message = protocol.encode(request, snapshot[: pieces.FIRST] if request.size else snapshot)
         del self._homeless[stream]
         stream.worker, session.streams[request.epoch] = session.worker, stream

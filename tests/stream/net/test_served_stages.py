@@ -76,6 +76,26 @@ def test_a_stream_fails_over_in_an_utterance_too_long_for_one_message(server, pa
         assert_same(talk(client, lambda stream: kill(server, stream)), talk(hub, id))
 
 
+def test_settings_as_long_as_ten_thousand_phrases_travel_alone_and_beside_a_snapshot(server, path):
+    def labels(size):
+        return {"whistle.labels": [str(n).ljust(size // 81, "x") for n in range(81)]}
+
+    def talk(hub):
+        first = hub.open("first", 8000, settings=labels(990_000))
+        first.configure(labels(500_000))
+        first.run(AUDIO[:8000])
+        second = hub.open("second", snapshot=first.snapshot(), settings=labels(990_000))
+        second.feed(AUDIO[8000:])
+        return second.finish()
+
+    with Pipeline.load(path).hub() as hub, server.client() as client:
+        assert_same(talk(client), talk(hub))
+        assert protocol.checked_settings({"phrases": ["nineteen" * 12] * 10_000})
+        with pytest.raises(StreamError, match=r"are 1,000,\d+ bytes .* takes 1,000,000") as caught:
+            client.open("more", settings=labels(1_000_000))
+    assert caught.value.code == "settings"
+
+
 @pytest.mark.parametrize("ending", ["abort", "finish"])
 def test_a_stream_can_be_ended_while_another_thread_waits_in_run(server, ending):
     with ThreadPoolExecutor() as pool, server.client(worker_timeout=PATIENCE) as client:
