@@ -35,8 +35,8 @@ class Event:
     score: float | None = None
     stage: str | None = None  # its name, if the pipeline has several
     audio: Array | None = field(default=None, compare=False, repr=False)  # of an utterance
-    text: str | None = None  # of a "partial" or a "transcript", as are the words
-    words: tuple[Word, ...] | None = None
+    text: str | None = None  # of a "partial", a "transcript" or a "warning"
+    words: tuple[Word, ...] | None = None  # of a "partial" or a "transcript"
 
     def as_dict(self) -> dict[str, Any]:
         """The fields that apply to this event, apart from its audio."""

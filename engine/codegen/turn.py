@@ -8,11 +8,13 @@ them there, and no frame is ever copied out.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 from voxloom.engine.codegen import driver, ir, jit, python, resampling
-from voxloom.engine.codegen.ir import F32, F64, I8, I16, I64, POINTER, Fields, Function, Value
+from voxloom.engine.codegen.ir import F32, F64, I8, I16, I32, I64, POINTER, Fields, Function, Value
 from voxloom.engine.codegen.target import Target, host
+from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.runtime import structs
 from voxloom.engine.runtime.structs import FILTER, NEWS, PIECE, STIRRED, STREAM, TAP, TURN
 
@@ -113,7 +115,7 @@ class _Turn:
                     s.bytes += piece.used
                 with f.when(kind.equals(structs.FLOATS)):
                     piece.used = size.min(room // s.width * 4)
-                    s.bytes += piece.used // 4 * s.width
+                    s.bytes, s.floats = s.bytes + piece.used // 4 * s.width, 1
                 with f.when(kind.equals(structs.END) & s.blocked.equals(0) & (to_stop > 0)):
                     piece.used, s.ending, s.frames = size, 1, self.audio.at(start.value).load(I64)
                 with f.when(piece.used < size):
@@ -242,6 +244,8 @@ class _Turn:
         self._decode_pieces(slot, s, decoded)
         with f.when(s.tapped * s.count > 0):
             self._tap(slot, s, decoded)
+        with f.when(s.width.equals(4) | (s.floats > 0)):  # Later stages judge what they hear.
+            self._check_level(s, decoded)
         with f.when(s.inward.differs(0)):
             made = f.call(POINTER, self.resample, s.inward, slot, turn.work, s.count, s.ending)
             new.copy_from(made, (s.heard - s.seen) * 4)
@@ -257,6 +261,18 @@ class _Turn:
             with f.loop(0, s.frames) as frame:
                 filled = (heard - begin - frame * turn.hop).min(turn.size).max(0)
                 turn.filled.put(s.row + frame, filled.convert("sitofp", F32))
+
+    def _check_level(self, s: Fields, samples: Value) -> None:
+        f, count, width = self.f, s.count, self.f.target.width
+        whole = count - count % width
+        for first, end, lanes in (0, whole, width), (whole, count, 0):
+            found = ir.Variable(f.constant(I32.times(lanes), 0))
+            with f.loop(first, end, max(lanes, 1)) as i:
+                x = samples.item(i, F32.times(lanes))
+                loud = (abs(x) > structs.MAX_LEVEL) & (abs(x) < MAX_INPUT)
+                samples.put(i, loud.select(math.nan, x))
+                found.value = loud.select(1, found.value)
+            s.loud |= (found.value.reduce("or") if lanes else found.value).convert("zext", I64)
 
     def _tap(self, slot: Value, s: Fields, samples: Value) -> None:
         turn, count = self.turn, s.count

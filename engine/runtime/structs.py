@@ -28,6 +28,10 @@ class Struct:
 PIECE = Struct("slot size kind used start next")
 ENCODED, FLOATS, END = range(3)  # Its kinds. An end's eight bytes count the stream's frames.
 
+# No decoder's or filter's overshoot reaches 30 dB over full scale, so floats beyond this are at
+# another scale. The turn makes NaN of them, which fails their stream, and marks it as `loud`.
+MAX_LEVEL = 32
+
 # The part of a slot's record that follows the network's state. The last `history` samples at the
 # native rate follow this.
 STREAM = Struct(
@@ -35,6 +39,7 @@ STREAM = Struct(
     "inward* outward* "  # the filters to and from the native rate, or null
     "tapped kept* room "  # whether to give out its decoded samples too: at `kept`, if so many fit
     "partial "  # the bytes of a sample whose rest has not come
+    "floats loud "  # whether it has been fed any floats, and any beyond `MAX_LEVEL`
     "seen rows given "  # samples at the native rate; rows made; samples made at the stream's rate
     "head tail bytes blocked ending count heard first frames row"  # its part in the current turn
 )

@@ -3,13 +3,15 @@
 import re
 import struct
 
+from voxloom.engine.runtime.structs import MAX_LEVEL
 from voxloom.stream.errors import AudioError
 
 HEAD = 1024  # bytes at the start of a stream that `check_start` may ask for
-INT16_SCALE = (
-    "its floats go far beyond the full scale of 1, so results will be wrong; "
-    "if they are at int16 scale, divide them by 32768"
+WRONG_SCALE = (
+    f"its floats go beyond {MAX_LEVEL}, where full scale is 1: divide them by 32768 if they are "
+    "at int16 scale, or by 2147483648 if at int32 scale"
 )
+INT16_SCALE = WRONG_SCALE
 
 _SIGNATURE = 12  # bytes, at most
 _CONTAINERS = {
@@ -26,8 +28,6 @@ _CONTAINERS = {
 }
 _WAV_FORMATS = {(1, 16): "s16le", (3, 32): "f32le", (6, 8): "alaw", (7, 8): "mulaw"}
 _EXTENSIBLE = 0xFFFE  # the real format then comes later
-# The high bytes of floats below 32, which no filter's overshoot reaches, and of NaN and infinity
-_USUAL = bytes(high for high in range(256) if not 0x42 <= high & 0x7F < 0x7F)
 
 
 def check_start(head: bytes, rate: int, encoding: str) -> bool:
@@ -42,15 +42,11 @@ def check_start(head: bytes, rate: int, encoding: str) -> bool:
         return len(head) >= HEAD
     tag, channels, own_rate, bits, later_tag = struct.unpack("<HHI6xH8xH", found[1])
     kind = _WAV_FORMATS.get((later_tag if tag == _EXTENSIBLE else tag, bits), "another encoding")
-    if (channels, own_rate, kind) != (1, rate, encoding):
+    # Read as floats, even a header that fits would be far beyond full scale.
+    if (channels, own_rate, kind) != (1, rate, encoding) or kind == "f32le":
         layout = "mono" if channels == 1 else f"{channels} channels"
         raise AudioError(
             f"it was fed a WAV file ({kind}, {own_rate} Hz, {layout}), "
             f"not raw {encoding} samples at {rate} Hz: {advice}"
         )
     return True
-
-
-def too_loud(floats: bytes, offset: int = 0) -> bool:
-    """Whether float32 look as if at int16 scale. They begin at this byte of their stream."""
-    return bool(floats[3 - offset % 4 :: 4].translate(None, _USUAL))

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.structs import ENCODED, FLOATS
-from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import Bytes, as_packet, as_packets
-from voxloom.stream.errors import AudioError, StreamError, warn
+from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.inbox import piece
@@ -46,13 +45,11 @@ class Stream:
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         """
         kind, width = ENCODED, self._width
-        if type(audio) is not bytes or width == 4:
+        if type(audio) is not bytes:
             packet = as_packet(audio, width)
             audio, kind = (
                 (packet, kind) if isinstance(packet, bytes) else (packet.tobytes(), FLOATS)
             )
-            if kind or width == 4:
-                self._hub._check_scale(f"stream {self.id!r}", audio, 0 if kind else self.offset)
         inbox, fed, size = self._inbox, self._fed, len(audio)
         with inbox.lock:  # This is `Inbox.put` written out: a call costs a twentieth of a step.
             offset = fed[0] + (size // 4 * width if kind else size)
@@ -120,7 +117,7 @@ class Hub:
         self._open: dict[Hashable, int] = {}  # the slots of the streams that may be fed
         self._unchecked = np.full(self.slots, -1)  # the offset up to which feeding needs no check
         self._waiting = 0  # calls
-        self._closed = self._warned = False
+        self._closed = False
 
     def open(
         self,
@@ -192,10 +189,7 @@ class Hub:
 
         with self._mail:
             slots = slots_of_ids()
-            fed = sources.fed[slots]
-            if floats or ((sources.widths[slots] == 4).all() and not ((fed | lengths) % 4).any()):
-                self._check_scale("the audio fed", data, 0)
-            if floats or (fed + lengths > self._unchecked[slots]).any():
+            if floats or (sources.fed[slots] + lengths > self._unchecked[slots]).any():
                 slots = self._admit(slots_of_ids, data, lengths, floats, timeout)
             self._slots.inbox.put_many(slots, data, lengths, FLOATS if floats else ENCODED)
             if self._waiting:
@@ -427,11 +421,6 @@ class Hub:
             raise StreamError("interrupted", "the hub was interrupted at work: make a new one")
         if stream is not None and stream._finished:
             raise StreamError("finished", f"stream {stream.id!r} has finished")
-
-    def _check_scale(self, name: str, floats: bytes, offset: int) -> None:
-        if not self._warned and mistakes.too_loud(floats, offset):
-            self._warned = True
-            warn(f"{name}: {mistakes.INT16_SCALE}")
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.graph.nodes import DRAINED
-from voxloom.engine.runtime.structs import ENCODED, END, ENDED, FAILED, FLOATS, PIECE
+from voxloom.engine.runtime.structs import ENCODED, END, ENDED, FAILED, FLOATS, MAX_LEVEL, PIECE
 from voxloom.engine.runtime.turn import Made
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
@@ -37,6 +38,9 @@ class ReferenceTurn:
                 continue
             if self._records.streams["tapped"][slot] and len(samples):
                 heard[slot] = samples
+            loud = (abs(samples) > MAX_LEVEL) & (abs(samples) < MAX_INPUT)
+            self._records.streams["loud"][slot] |= loud.any()
+            samples = np.where(loud, np.float32(np.nan), samples)
             filters = self._records.filters[self._sources.rates[slot]]
             samples = _resampled(filters.get(INWARD), slot, samples, total is not None)
             rows = self._step(slot, *self._frames(slot, samples, total), total is not None)

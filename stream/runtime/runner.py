@@ -12,6 +12,7 @@ from voxloom.engine.runtime.backend import Turning
 from voxloom.engine.runtime.structs import ENDED, FAILED
 from voxloom.engine.runtime.turn import Made, Turn
 from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Rows, Settings
 from voxloom.stream.errors import StreamError
@@ -132,7 +133,8 @@ class Runner:
         stream, layout, sources = self.records.streams[slot], self.stage.layout, self._sources
         count, length = int(stream["rows"]), int(stream["seen"])
         if flags & FAILED:
-            failure = f"the stream failed at {layout.seconds(count):.3f} s: {_BAD_VALUE}"
+            cause = WRONG_SCALE if stream["loud"] else _BAD_VALUE
+            failure = f"the stream failed at {layout.seconds(count):.3f} s: {cause}"
             rows.errors.setdefault(slot, failure)
         if slot in rows.errors:
             length = min(length, count * layout.step)

@@ -60,14 +60,34 @@ def test_a_wav_header_that_agrees_with_its_stream_is_taken(kind, size):
         assert_same(streamed(hub, data, [size]), tiny().score(np.frombuffer(data, "<i2"), 8000))
 
 
-@pytest.mark.parametrize("sizes", [[4000], [3, 6]])
-@pytest.mark.parametrize("as_bytes", [False, True])
-def test_floats_at_int16_scale_give_one_warning(as_bytes, sizes, recwarn):
-    for scale, warnings in (1 / 32768, 0), (1, 1):
-        audio = (AUDIO[1500:2500] * scale).astype("<f4")
-        with tiny().hub(1) as hub:
-            streamed(hub, audio.tobytes() if as_bytes else audio, sizes, encoding="f32le")
-        assert ["int16 scale" in str(each.message) for each in recwarn] == [True] * warnings
+def test_a_wav_of_floats_is_refused_since_its_header_is_no_audio():
+    with tiny().hub(1) as hub, pytest.raises(AudioError, match=r"it was fed a WAV file \(f32le"):
+        streamed(hub, wav(subtype="FLOAT"), [320], encoding="f32le")
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("rate", [8000, 11025])
+@pytest.mark.parametrize("scale", [2**15, 2**31])
+def test_floats_at_an_integer_scale_fail_their_stream_at_one_place(scale, rate, backend):
+    audio = (AUDIO[:4000] / 32768).astype("<f4")
+    audio[2000:] *= scale
+    with tiny().hub(1, backend=backend) as hub:
+        results = [
+            streamed(hub, data, sizes, rate=rate, encoding=encoding)
+            for data, encoding in [(audio, "s16le"), (audio.tobytes(), "f32le")]
+            for sizes in ([1 << 20], [13, 160])
+        ]
+        assert streamed(hub, audio[:2000], [160], rate=rate).error is None  # in the same slot
+    assert "int16 scale" in results[0].error
+    assert "int32 scale" in results[0].error
+    for result in results:
+        assert_same(result, results[0])
+        assert result.error == results[0].error
+
+
+def test_floats_somewhat_over_full_scale_are_audio():
+    with tiny().hub(1) as hub:
+        assert streamed(hub, np.float32([32, -32, 4, 0] * 1000), [160]).error is None
 
 
 def test_encodings_go_by_their_usual_names():

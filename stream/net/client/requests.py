@@ -15,9 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_int16, as_packet, as_packets, named
-from voxloom.stream.errors import AudioError, StreamError, warn
+from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.client.io_thread import IoThread, Limits, too_old
 from voxloom.stream.net.client.stream_state import Change, StreamState
@@ -70,7 +69,7 @@ class ClientBase:
         self._streams: dict[Hashable, StreamState] = {}  # until the final result is delivered
         self._rows: dict[Hashable, int] = {}  # of those that can be fed
         self._names: set[str] = set()  # their ids as they travel: any two may meet at a worker
-        self._closed = self._warned = False
+        self._closed = False
         weakref.finalize(self, self._io.stop)  # or its heartbeats would hold slots for ever
 
     def _check_process(self) -> None:
@@ -83,11 +82,6 @@ class ClientBase:
             raise StreamError("closed", "the client is closed")
         if stream is not None and stream.finished:
             raise StreamError("finished", f"stream {stream.id!r} has finished")
-
-    def _check_scale(self, name: str, floats: bytes, offset: int) -> None:
-        if not self._warned and mistakes.too_loud(floats, offset):
-            self._warned = True
-            warn(f"{name}: {mistakes.INT16_SCALE}")
 
     def _until(self, condition: Callable[[], object], timeout: float | None) -> Request[bool]:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -198,8 +192,6 @@ class ClientBase:
             if fed % width:
                 raise _split_sample(stream.id)
             scale = 4 // width
-        if floats or width == 4:
-            self._check_scale(f"stream {stream.id!r}", data, 0 if floats else fed)
         waiting = fed - table.polled.item(row)
         fits = waiting <= SLACK * width or waiting + len(data) // scale <= table.limit.item(row)
         if fits or force:
@@ -219,8 +211,6 @@ class ClientBase:
         fed, widths, scales = table.audio.fed[rows], table.audio.width[rows], np.ones_like(rows)
         if kind != "bytes" and (split := fed % widths).any():
             raise _split_sample(ids[int(split.argmax())])
-        if kind == "floats" or ((widths == 4) & (fed % 4 == 0)).all():
-            self._check_scale("the audio fed", data, 0)
         if kind == "int16" and (widths == 2).all():  # half as much to keep and send
             data, sizes = as_int16(np.frombuffer(data, np.float32)).tobytes(), sizes // 2
         elif kind != "bytes":
