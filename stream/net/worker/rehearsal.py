@@ -61,7 +61,7 @@ def _search_share(pipeline: Pipeline, clock: Callable[[], float]) -> float:
     streams, frame = ServedStreams(pipeline, _SEARCHES, 0, clock), pipeline.frame_seconds
     early, late = (
         _step_time(streams, _SEARCHES, _RATES[0], frame, after, _babble)
-        for after in (0, pipeline.latency + _SPREAD)
+        for after in (0, pipeline.stage_at(pipeline.rates[-1]).latency + _SPREAD)
     )
     return max(late - early, 0) / _SEARCHES / _PACKET
 

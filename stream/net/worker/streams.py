@@ -256,6 +256,8 @@ def offer_of(pipeline: Pipeline) -> Offer:
     offer = Offer(pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject)
     for part in pipeline.parts:
         layout = part.at(pipeline.rates[-1]).layout
+        if part.decoder.subject == "words":
+            offer.language = offer.language or part.manifest.language
         offer.keywords += part.decoder.keywords(layout)
         if part.gives_scores:
             offer.stages.append(Scored(part.name, layout.width, layout.seconds(1), part.gated))

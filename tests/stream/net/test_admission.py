@@ -6,7 +6,7 @@ import pytest
 
 from support.network import Peer, audio_message
 from support.pipelines import tiny
-from voxloom.stream import Pipeline
+from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.placement import Placement
@@ -97,7 +97,7 @@ def test_a_burst_is_judged_by_a_search_that_has_begun(monkeypatch):
 
     monkeypatch.setattr(World, "step", search)
     monkeypatch.setattr(Plugged, "subject", "words")
-    monkeypatch.setattr(Pipeline, "latency", 0.5)
+    monkeypatch.setattr(Stage, "latency", 0.5)
     world = World()
     for _ in range(3 * CAPACITY):
         world.open()
