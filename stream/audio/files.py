@@ -17,6 +17,7 @@ from voxloom.stream.audio.sources import (
     ByteSource,
     Decoder,
     Part,
+    SampleFormat,
     Samples,
     UnreadableError,
     is_known,
@@ -50,6 +51,7 @@ _RAW_SUFFIXES = {
     **{f".sln{kHz}": RawFormat(kHz * 1000) for kHz in (12, 16, 24, 32, 48, 96, 192)},
     ".sln44": RawFormat(44100),
 }
+_RAW_SAMPLES = {"s16le": SampleFormat("integer", 16), "f32le": SampleFormat("float", 32)}
 _CODEC_SUFFIXES = {".g722": "g722", ".g729": "g729", ".gsm": "gsm"}
 # From a pipe, libsndfile's formats go to FFmpeg only in the codecs on which the two agree.
 _SHARED = ("aiff", "au", "caf", "nistsphere", "wav")
@@ -89,6 +91,10 @@ class AudioFile:
     @property
     def length(self) -> int | None:
         return self.decoder.length
+
+    @property
+    def sample_format(self) -> SampleFormat:
+        return self.decoder.sample_format
 
     def blocks(self, size: int = 1 << 15) -> Iterator[Samples]:
         """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
@@ -161,7 +167,8 @@ def _uncompressed(
         raw = raw or usual
     if raw and not is_known(head) and suffix not in (*_CODEC_SUFFIXES, *_STREAM_SUFFIXES):
         encoding = ENCODINGS[raw.encoding]
-        layout = wav.Layout(raw.rate, raw.channels, encoding.width, encoding.decode)
+        stored = _RAW_SAMPLES.get(raw.encoding, SampleFormat())
+        layout = wav.Layout(raw.rate, raw.channels, encoding.width, encoding.decode, stored)
         return wav.Plain(source, layout, name)
     if not head:
         raise AudioError(f"{name}: it is empty")

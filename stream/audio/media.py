@@ -1,6 +1,7 @@
 """Containers and compressed audio, which FFmpeg's libraries decode through PyAV."""
 
 import os
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -12,7 +13,14 @@ import numpy as np
 from av.container import InputContainer
 
 from voxloom.stream.audio.resample import Resampler
-from voxloom.stream.audio.sources import ByteSource, Decoder, Part, Samples, UnreadableError
+from voxloom.stream.audio.sources import (
+    ByteSource,
+    Decoder,
+    Part,
+    SampleFormat,
+    Samples,
+    UnreadableError,
+)
 from voxloom.stream.audio.tracks import Account, Sound, Track
 from voxloom.stream.errors import AudioError, warn
 
@@ -100,6 +108,7 @@ class Media(Decoder):
                 if not self.rate:
                     self.rate = _own_rate(stream, sound)
                     self.format, self.codec = track.format, stream.codec_context.name
+                    self.sample_format = _sample_format(stream)
                     self.length = round(track.announced * self.rate) or None
                 yield sound
         if not self.rate:
@@ -174,6 +183,21 @@ def _own_rate(stream: av.AudioStream, first: Sound) -> int:
         return first.rate
     recorded = int.from_bytes(header[12:16], "little") or first.rate
     return next((rate for rate in _OPUS_RATES if rate >= recorded), first.rate)
+
+
+def _sample_format(stream: av.AudioStream) -> SampleFormat:
+    context = stream.codec_context
+    name, decoded, header = context.name, context.format, context.extradata or b""
+    if pcm := re.match(r"pcm_([suf])(\d+)", name):
+        return SampleFormat("float" if pcm[1] == "f" else "integer", int(pcm[2]))
+    if not context.codec.lossless or name in ("dca", "dts"):  # DTS is seldom lossless.
+        return SampleFormat()
+    if decoded.name.startswith(("flt", "dbl")):
+        return SampleFormat("float", decoded.bits)
+    # FFmpeg widens 24 bits to 32, and PyAV does not say when. More than 24 is rare.
+    if name == "flac" and len(header) == 34:
+        return SampleFormat("integer", (int.from_bytes(header[12:14]) >> 4 & 31) + 1)
+    return SampleFormat("integer", min(decoded.bits, 24))
 
 
 def _resampled(sounds: Iterable[Sound], rate: int, target: int, channels: int) -> Iterator[Samples]:

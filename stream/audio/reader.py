@@ -8,6 +8,7 @@ import numpy as np
 
 from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.mistakes import INT16_SCALE
+from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.errors import AudioError, warn
 
@@ -33,9 +34,11 @@ class Reader:
         blocks = _at_full_scale(audio.blocks(block), audio.name)
         if channel == "split":
             self._blocks = (np.ascontiguousarray(each.T) for each in blocks)
+        elif channel is None or channel == "mix":
+            mixer = Mixer(audio.rate, audio.channels)
+            self._blocks = (each[None] for each in _mixed(blocks, mixer) if len(each))
         else:
-            picked = None if channel == "mix" else channel
-            self._blocks = (each[None] for each in _mono(blocks, audio.name, picked))
+            self._blocks = (each[None] for each in _picked(blocks, audio.name, channel))
 
     def take(self, size: int) -> Samples:
         """The next turn, as (streams, up to `size` frames)."""
@@ -83,33 +86,17 @@ def _at_full_scale(blocks: Iterator[Samples], name: str) -> Iterator[Samples]:
             yield from blocks
 
 
-def _mono(blocks: Iterable[Samples], name: str, channel: int | None) -> Iterator[Samples]:
-    """One channel, counted from 0, or else the mean of them all. Warns if they cancel."""
-    apart = together = 0.0  # energies: equal for unrelated channels, whatever their levels
-    frames, warned = 0, False
-
-    def warn_if_cancelled() -> bool:
-        if cancelled := together < apart / 10:
-            advice = "pick one channel, or split them"
-            warn(f"{name}: its channels cancel when mixed; {advice}")
-        return cancelled
-
+def _picked(blocks: Iterable[Samples], name: str, channel: int) -> Iterator[Samples]:
     for block in blocks:
-        count = block.shape[1]
-        if channel is not None and not 0 <= channel < count:
+        if not 0 <= channel < (count := block.shape[1]):
             raise AudioError(f"{name}: no channel {channel}: it has {count}, counted from 0")
-        if channel is not None or count == 1:
-            yield np.ascontiguousarray(block[:, channel or 0])
-            continue
-        with np.errstate(over="ignore", invalid="ignore"):
-            total = block[:, 0].astype(np.float64)
-            for column in block.T[1:]:  # in one order, so that the bits do not depend on blocks
-                total += column
-            apart += float(np.square(block, dtype=np.float64).sum())
-            together += float(np.square(total).sum())
-        frames += len(block)
-        if frames >= 1 << 16:  # a live source may never end
-            warned = warned or warn_if_cancelled()
-        yield (total / count).astype(np.float32)
-    if not warned:
-        warn_if_cancelled()
+        yield np.ascontiguousarray(block[:, channel])
+
+
+def _mixed(blocks: Iterable[Samples], mixer: Mixer) -> Iterator[Samples]:
+    try:
+        yield from map(mixer.mix, blocks)
+    except AudioError:
+        yield mixer.flush()
+        raise
+    yield mixer.flush()

@@ -8,7 +8,14 @@ from contextlib import ExitStack
 import soundfile
 
 from voxloom.stream.audio import wav
-from voxloom.stream.audio.sources import BLOCK_BYTES, Decoder, Samples, UnreadableError, stands_in
+from voxloom.stream.audio.sources import (
+    BLOCK_BYTES,
+    Decoder,
+    SampleFormat,
+    Samples,
+    UnreadableError,
+    stands_in,
+)
 from voxloom.stream.errors import AudioError
 
 # libsndfile mends the length of a file that is cut short, and admits it only in its log.
@@ -34,6 +41,7 @@ class SoundFile(Decoder):
             undo.pop_all()
         self._sound, self._name, self._count = sound, name, 0
         self.rate, self.channels = int(sound.samplerate), int(sound.channels)
+        self.sample_format = _sample_format(sound.subtype)
         # libsndfile ignores the length in a SPHERE header.
         sphere = head.startswith(b"NIST") and re.search(rb"sample_count -i (\d+)", head)
         self.length: int = int(sphere[1] if sphere else sound.frames)
@@ -69,3 +77,10 @@ class SoundFile(Decoder):
 
     def close(self) -> None:
         self._sound.close()
+
+
+def _sample_format(subtype: str) -> SampleFormat:
+    if lossless := re.fullmatch(r"(?:D?PCM|ALAC|DWVW)_[SU]?(\d+)", subtype):
+        return SampleFormat("integer", int(lossless[1]))
+    bits = {"FLOAT": 32, "DOUBLE": 64}.get(subtype)
+    return SampleFormat("float", bits) if bits else SampleFormat()

@@ -11,7 +11,7 @@ import termios
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,12 +51,20 @@ _LONGEST_START = 48
 _SHORTEST_PART = 512  # Each track of an Ogg file has a first page of its own.
 
 
+class SampleFormat(NamedTuple):
+    """What it takes to store a recording's samples as finely as the recording does."""
+
+    kind: Literal["integer", "float", "lossy"] = "lossy"
+    bits: int = 16  # A lossy codec, such as MP3, ADPCM or G.711, counts as 16.
+
+
 class Decoder(ABC):
     """Turns the bytes of one family of formats into samples."""
 
     rate: int
     channels: int
     length: int | None = None  # frames, as far as can be told without reading them
+    sample_format = SampleFormat()
     has_tracks = False
 
     @abstractmethod

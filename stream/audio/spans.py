@@ -31,6 +31,7 @@ class _Decoded:
 
     def __init__(self, audio: AudioFile) -> None:
         self.rate, self.channels = audio.rate, audio.channels
+        self.sample_format = audio.sample_format
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
         remarks: list[str] = []
@@ -47,6 +48,7 @@ class _Decoded:
 class _Replay(Decoder):
     def __init__(self, decoded: _Decoded, name: str, start: float) -> None:
         self.rate, self.channels = decoded.rate, decoded.channels
+        self.sample_format = decoded.sample_format
         self._decoded, self._name, self._first = decoded, name, round(start * self.rate)
 
     def blocks(self, frames: int) -> Iterator[Samples]:
@@ -64,6 +66,7 @@ class _Within(Decoder):
     def __init__(self, whole: Decoder, span: Span, name: str) -> None:
         self._whole, self._span, self._name = whole, span, name
         self.rate, self.channels = whole.rate, whole.channels if span.channel is None else 1
+        self.sample_format = whole.sample_format
         if span.end is not None:
             self.length = round(span.end * self.rate) - round(span.start * self.rate)
 

@@ -14,7 +14,14 @@ from functools import partial
 import numpy as np
 
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.sources import BLOCK_BYTES, ByteSource, Decoder, Samples, stands_in
+from voxloom.stream.audio.sources import (
+    BLOCK_BYTES,
+    ByteSource,
+    Decoder,
+    SampleFormat,
+    Samples,
+    stands_in,
+)
 from voxloom.stream.errors import AudioError, warn
 
 MAX_CHANNELS = 1024
@@ -33,6 +40,7 @@ class Layout:
     channels: int
     width: int  # bytes a sample
     decode: Callable[[bytes], Samples]
+    sample_format: SampleFormat
     size: int | None = None  # bytes of samples; None for all that come
 
 
@@ -105,13 +113,16 @@ def _layout(fmt: bytes, order: str, size: int | None, name: str) -> Layout | Non
     decode: Callable[[bytes], Samples]
     if tag == _PCM and 1 <= width <= 8:
         decode = partial(integers, width=width, order=order)
+        stored = SampleFormat("integer", 8 * width)
     elif tag == _FLOAT and width in (4, 8):
         decode = partial(_floats, width=width, order=order)
+        stored = SampleFormat("float", 8 * width)
     elif tag in (_ALAW, _MULAW) and width == 1:
         decode = ENCODINGS["alaw" if tag == _ALAW else "mulaw"].decode
+        stored = SampleFormat()
     else:
         raise AudioError(f"{name}: WAV format {tag} with {bits} bits a sample is not supported")
-    return Layout(rate, channels, width, decode, size)
+    return Layout(rate, channels, width, decode, stored, size)
 
 
 def integers(data: bytes, width: int, order: str) -> Samples:
@@ -138,6 +149,7 @@ class Plain(Decoder):
     def __init__(self, source: ByteSource, layout: Layout, name: str) -> None:
         self._source, self._layout, self._name = source, layout, name
         self.rate, self.channels = layout.rate, layout.channels
+        self.sample_format = layout.sample_format
         self._frame = layout.width * layout.channels
         self._count = 0  # bytes
         if (end := source.size()) is not None:

@@ -311,15 +311,17 @@ def test_channels_are_mixed_or_picked():
         joined(1, 2)
 
 
-@pytest.mark.parametrize("frames", [100, len(CLIP)])
-def test_a_mix_that_cancels_warns_once(frames):
-    opposed = CLIP[:frames, :1] * np.float32([1, -0.9])
-    with pytest.warns(UserWarning, match="clip: its channels cancel") as caught:
-        list(mono(np.array_split(opposed, 20), "clip"))
-    assert len(caught) == 1
-
-
-def test_silent_channels_do_not_count_as_cancelling():
-    one_of_many = np.pad(CLIP[:1000, :1], ((0, 0), (0, 31)))
-    assert next(iter(mono([one_of_many], "clip"))).any()
-    assert not np.concatenate(list(mono([0 * one_of_many], "clip"))).any()
+@pytest.mark.parametrize(
+    ("kind", "subtype", "expected"),
+    [
+        *((kind, "PCM_24", ("integer", 24)) for kind in ("WAV", "FLAC", "AIFF", "W64")),
+        *((kind, "PCM_16", ("integer", 16)) for kind in ("WAV", "FLAC", "AU")),
+        *((kind, "FLOAT", ("float", 32)) for kind in ("WAV", "AU")),
+        *((kind, "ULAW", ("lossy", 16)) for kind in ("WAV", "AU")),
+        ("CAF", "ALAC_24", ("integer", 24)),
+        ("OGG", None, ("lossy", 16)),
+    ],
+)
+def test_the_sample_format_is_known(source, kind, subtype, expected):
+    with open_audio(source(encoded(kind, subtype, CLIP[:9000]))) as audio:
+        assert audio.sample_format == expected

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from support import media
 from support.commands import SPEECH, run, start
 from support.corpus import ECHO
 from support.data import ROOT
@@ -121,10 +122,15 @@ def test_channels(expected, segments):
     assert "no channel 2" in run("score", "two.wav", "--channel", "2", status=1).stderr
 
 
-def test_a_warning_is_one_plain_line():
+def test_an_inverted_channel_cancels_nothing(segments):
     soundfile.write("two.wav", np.stack([PCM, -PCM], axis=1), RATE)
-    (line,) = run("score", "two.wav").stderr.splitlines()
-    assert line.startswith("voxloom: warning: two.wav: its channels cancel")
+    assert found("two.wav") == {"two": segments}
+
+
+def test_a_warning_is_one_plain_line():
+    Path("muted.webm").write_bytes(media.encode("webm", "libopus", hole=(2, 4)))
+    (line,) = run("score", "muted.webm").stderr.splitlines()
+    assert line.startswith("voxloom: warning: muted.webm: has no audio for")
 
 
 def test_decoder_settings(segments):
