@@ -3,6 +3,7 @@
 import base64
 import hmac
 import ipaddress
+import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
@@ -37,13 +38,17 @@ class Access(msgspec.Struct, frozen=True):
         )
 
     def _spellings(self, host: str, path: str) -> Iterator[str]:
-        """A request does not show how its address was written, which is what was signed."""
+        """A request does not show how its address was written, which is what was signed.
+
+        Twilio may sign it with its port or without, so its own validator tries both.
+        """
         if self.public_url:
             public = urlsplit(self.public_url)
             host, path = public.netloc, public.path.rstrip("/") + path
-        bare = host.removesuffix(":443")
+        bare = re.sub(r":\d+$", "", host)
+        ported = [host] if host != bare else [f"{bare}:443", f"{bare}:80"]
         for scheme in "wss", "ws", "https":
-            for place in bare, f"{bare}:443":
+            for place in bare, *ported:
                 yield from (f"{scheme}://{place}{path}{slash}" for slash in ("", "/"))
 
 

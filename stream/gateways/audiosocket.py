@@ -1,17 +1,20 @@
 """Asterisk's AudioSocket. A message is a kind, a length of two bytes, and a payload."""
 
 import struct
+import time
 import uuid
 
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.cadence import Cadence
 from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions
 from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
 
 _HEAD = struct.Struct(">BH")
-_HANGUP, _ID, _ERROR = 0x00, 0x01, 0xFF  # other kinds, such as a keypad's digit, are passed over
-_RATES = dict(enumerate((8000, 12000, 16000, 24000, 32000, 44100, 48000, 96000, 192000), 0x10))
+# Other kinds, such as a keypad's digit, are passed over.
+_HANGUP, _ID, _AUDIO, _ERROR = 0x00, 0x01, 0x10, 0xFF
+_RATES = dict(enumerate((8000, 12000, 16000, 24000, 32000, 44100, 48000, 96000, 192000), _AUDIO))
 _CALLER_HUNG_UP = b"\x01"  # an error's code
 
 
@@ -20,8 +23,8 @@ class AudioSocket(Handler):
 
     def __init__(self, sessions: Sessions, peer: Peer, return_audio: bool) -> None:
         super().__init__(sessions, peer)
-        self._want = ("events", "audio") if return_audio else ("events",)
-        self._id = ""
+        self._returns = return_audio
+        self._id, self._kind = "", _AUDIO
         self._session: Session | None = None
         self._cleaned = bytearray()  # less than a packet
 
@@ -45,6 +48,7 @@ class AudioSocket(Handler):
             if self._id or len(payload) != 16:
                 raise malformed("a call has one UUID, of 16 bytes")
             self._id = str(uuid.UUID(bytes=payload))
+            self.may_rest = True  # A caller on hold sends nothing.
         elif kind == _HANGUP or message == (_ERROR, _CALLER_HUNG_UP):
             self.leave()
         elif kind == _ERROR:
@@ -54,22 +58,53 @@ class AudioSocket(Handler):
         """Asterisk plays each message as one frame, as it comes, so each holds the usual 20 ms."""
         if result.audio is not None:
             self._cleaned += encode(result.audio, "s16le")
-        size = session.rate // 50 * 2
+        size = _packet_size(self._kind)
         while len(self._cleaned) >= (1 if result.final else size):
             packet = self._cleaned[:size]
             del self._cleaned[:size]
             self.peer.send(_HEAD.pack(self._kind, len(packet)) + packet)
 
+    def rest(self) -> None:
+        """Asterisk hangs up after 2 s of no traffic, and takes an empty frame for an error."""
+        if self._id:
+            size = _packet_size(self._kind)
+            self.peer.send(_HEAD.pack(self._kind, size) + bytes(size))
+
+    def probe(self) -> None:
+        if not self._returns:  # Else the cleaned audio serves, and silence would spoil it.
+            self.rest()
+
     def farewell(self) -> None:
+        """An error stops Asterisk's dialplan, so a call that is merely refused gets none."""
+        if self.error and self.error.code == "encoding":
+            self.peer.send(_HEAD.pack(_ERROR, 0))
         self.peer.send(_HEAD.pack(_HANGUP, 0))
 
     def _take(self, kind: int, audio: bytes) -> None:
         if self._session is None:
-            model, self._kind = self.sessions.offer().name, kind
-            self._session = Session(
-                self, self._id, model, _RATES[kind], "s16le", want=self._want, live=True
-            )
+            self._session = self._open(kind)
         elif kind != self._kind:
             change = f"from {self._session.rate} to {_RATES[kind]} Hz"
             raise StreamError("rate", f"call {self._id} changed {change}")
-        self._session.feed(audio)
+        if true := self._cadence.contradiction(len(audio), time.monotonic()):
+            rate = self._session.rate
+            cause = (
+                f"call {self._id} sends {true:,.0f} bytes a second, but its kind 0x{kind:02x} "
+                f"means 16-bit samples at {rate} Hz, which take {2 * rate:,}: "
+                "name the codec, as in Dial(AudioSocket/HOST:PORT/UUID/c(slin))"
+            )
+            self.abandon(StreamError("encoding", cause))
+        else:
+            self._session.feed(audio)
+
+    def _open(self, kind: int) -> Session:
+        offer, rate, self._kind = self.sessions.offer(), _RATES[kind], kind
+        self._cadence = Cadence(2 * rate, [2 * other for other in _RATES.values()])
+        self._returns &= offer.audio
+        want = ("events", "audio") if self._returns else ("events",)
+        return Session(self, self._id, offer.name, rate, "s16le", want=want, live=True)
+
+
+def _packet_size(kind: int) -> int:
+    """The bytes of 20 ms."""
+    return _RATES[kind] // 50 * 2

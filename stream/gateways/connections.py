@@ -7,13 +7,16 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.sessions import Handler, Peer, blame
+from voxloom.stream.gateways.messages import blame
+from voxloom.stream.gateways.sessions import Handler, Peer
 from voxloom.stream.net.logs import log
 
 MAX_MESSAGE = 1 << 20  # bytes
 MAX_RATE = 5000  # messages a second, beyond which a peer is read more slowly
 MAX_UNREAD = 1 << 20  # bytes that a peer may leave unread before we stop reading from it
 TICK = 0.1  # seconds between looks at every connection
+GRACE = 2.0  # seconds for which a file is still run once its sender has gone
+_QUIET = 1.0  # seconds without a write, after which a peer may be probed
 _LATE = 0.025  # seconds. If half a second's looks all come so late, reading cannot keep up
 _CROWD = 100  # connections. Fewer are not what makes it late
 _LINGER = 2.0  # seconds for a peer to read our last words: closing at once would reset them
@@ -56,10 +59,12 @@ class Connection:
         self._connections = connections
         self.handler = protocol(self)
         self._allowance = MAX_RATE * TICK  # messages
-        self._held = self._unread = self._paused = self._gone = False
-        self._spoke = False  # since the last check
-        self._active = time.monotonic()
-        self._closed: float | None = None  # when
+        self._held = self._unread = self._paused = False
+        self._spoke = self._wrote = False  # since the last check
+        self._ahead = False  # whether it has ever sent faster than a call can
+        self._active = self._written = time.monotonic()
+        self._closed: float | None = None  # when we ended it
+        self._gone: float | None = None  # when the socket was lost
 
     def begin(self, transport: asyncio.Transport) -> None:
         self._transport = transport
@@ -87,8 +92,9 @@ class Connection:
             self._regulate()
 
     def lose(self) -> None:
-        self._gone = True
-        self.handler.leave()
+        self._gone = time.monotonic()
+        cut = StreamError("gone", "the peer went before all that it sent had been read")
+        self.handler.leave(cut if self._paused and not self.handler.leaving else None)
         if self._closed is not None:
             self._connections.discard(self)
 
@@ -98,16 +104,34 @@ class Connection:
         if self._paused:
             self._regulate()
         if self._closed is not None:
-            unsent = not self._gone and self._transport.get_write_buffer_size()
+            unsent = self._gone is None and self._transport.get_write_buffer_size()
             if now > self._closed + (timeout if unsent else _LINGER):
                 self.abort()
-        elif (self._spoke or self._held or self.handler.leaving) and not self._unread:
+            return
+        if (self._spoke or self._held or self.handler.leaving) and not self._unread:
             self._spoke, self._active = False, now
-        elif now > self._active + timeout:
+        elif now > self._active + timeout and (self._unread or not self.handler.may_rest):
             cause = "read nothing" if self._unread else "sent nothing"
             self.handler.leave(StreamError("idle", f"the peer has {cause} for {timeout:g} s"))
             if self._unread:
                 self.abort()
+        self._check_presence(now)
+
+    def _check_presence(self, now: float) -> None:
+        """A call that has gone is finished however long that takes, but a file is not."""
+        self._ahead = self._ahead or self.handler.is_ahead(self._gone or now)
+        if self._gone is not None:
+            if self._ahead and now > self._gone + GRACE:
+                cause = f"the peer has gone, and what had not run {GRACE:g} s later was dropped"
+                self.handler.abandon(StreamError("gone", cause))
+        elif not self._wrote and now >= self._written + _QUIET:
+            if now >= self._active + _QUIET:
+                self.handler.rest()
+            elif self._ahead or self._paused:
+                # Its close may lie behind what we have not read, so only a write would show it.
+                self._probe()
+        if self._wrote:
+            self._wrote, self._written = False, now
 
     def abort(self) -> None:
         self._transport.abort()
@@ -116,6 +140,7 @@ class Connection:
 
     def send(self, message: bytes, text: bool = False) -> None:
         if self._closed is None and not self._transport.is_closing():
+            self._wrote = True
             self._write(message, text)
 
     def hold(self, held: bool) -> None:
@@ -130,7 +155,7 @@ class Connection:
         if error:
             fields = {"protocol": self.handler.name, "code": error.code, "cause": str(error)}
             log("connection ended", "warning", **fields)
-        if self._gone:
+        if self._gone is not None:
             self._connections.discard(self)
         elif not self._transport.is_closing():
             self._end(error)
@@ -153,6 +178,9 @@ class Connection:
 
     def _write(self, message: bytes, text: bool) -> None:
         raise NotImplementedError
+
+    def _probe(self) -> None:
+        self.handler.probe()
 
     def _end(self, error: StreamError | None) -> None:
         """Tell the peer that nothing more will come."""

@@ -11,13 +11,14 @@ from typing import IO, Any, cast
 from voxloom.stream.audio.files import open_audio
 from voxloom.stream.audio.reader import Reader
 from voxloom.stream.errors import AudioError, StreamError, collecting
-from voxloom.stream.gateways.sessions import Session, blame
+from voxloom.stream.gateways.messages import blame
+from voxloom.stream.gateways.sessions import Session
 
-MAX_UPLOADS = 256  # at once, since each has a thread
+MAX_STARTING = 256  # files that have a thread but no stream yet. The server's slots limit the rest.
 MAX_SOUNDLESS = 1 << 26  # bytes in a row that give no sound, as when an MP4's index comes last
 _TURN = 1 << 14  # samples
 
-_threads = threading.BoundedSemaphore(MAX_UPLOADS)
+_starting: dict["Upload", None] = {}  # the oldest first
 
 
 class Upload:
@@ -30,25 +31,40 @@ class Upload:
         done: Callable[[StreamError | None], None],
     ) -> None:
         """`open` is told the rate, and `count` the bytes that join or leave the pipe."""
-        if not _threads.acquire(blocking=False):
-            raise StreamError("full", f"the gateway is decoding {MAX_UPLOADS} files, the most")
         self._open, self._count, self._done = open, count, done
         self._loop = asyncio.get_running_loop()
         self._pieces = queue.SimpleQueue[bytes]()
         self._piece, self._soundless, self._ended = b"", 0, False
-        self._abandoned = False
+        self._session: Session | None = None
+        self._abandoned: StreamError | None = None  # why
         self._room = threading.Semaphore(0)
-        threading.Thread(target=self._run, name="voxloom-upload", daemon=True).start()
+        self._thread: threading.Thread | None = None
 
     def write(self, piece: bytes) -> None:
         if piece:
             self._count(len(piece))
-            self._pieces.put(piece)
+            self._put(piece)
 
-    def end(self, abandon: bool = False) -> None:
-        """What has come is still decoded, unless it is abandoned."""
-        self._abandoned |= abandon
-        self._pieces.put(b"")
+    def end(self) -> None:
+        """What has come is still decoded."""
+        self._put(b"")
+
+    def abandon(self, error: StreamError) -> None:
+        """Nothing more is decoded."""
+        self._abandoned = self._abandoned or error
+        self._put(b"")
+        _starting.pop(self, None)
+
+    def _put(self, piece: bytes) -> None:
+        self._pieces.put(piece)
+        if self._thread:
+            return
+        if len(_starting) >= MAX_STARTING:  # Refusing the newest would let idlers keep all out.
+            cause = f"the audio has given no sound, and {MAX_STARTING} newer files are waiting"
+            next(iter(_starting)).abandon(StreamError("full", cause))
+        thread = threading.Thread(target=self._run, name="voxloom-upload", daemon=True)
+        thread.start()
+        self._thread, _starting[self] = thread, None
 
     # The thread.
 
@@ -57,6 +73,8 @@ class Upload:
             self._piece = self._pieces.get()
             self._ended = not self._piece
             self._call(self._count, -len(self._piece))
+        if self._abandoned:
+            raise OSError(errno.ECANCELED, str(self._abandoned))
         data, self._piece = self._piece[:size], self._piece[size:]
         self._soundless += len(data)
         if self._soundless > MAX_SOUNDLESS:
@@ -65,12 +83,14 @@ class Upload:
         return data
 
     def _run(self) -> None:
-        error = None
+        error, warnings = None, list[str]()
         try:
-            with collecting([]), open_audio(cast(IO[bytes], self), name="the audio") as audio:
+            with collecting(warnings), open_audio(cast(IO[bytes], self), name="the audio") as audio:
+                self._call(self._begin, audio.rate)
                 for (samples,) in Reader(audio, "mix", live=True).turns(_TURN):
                     self._soundless = 0
-                    self._call(self._feed, samples.astype("<f4").tobytes(), audio.rate)
+                    self._pass_on(warnings)
+                    self._call(self._feed, samples.astype("<f4").tobytes())
                     self._room.acquire()
                     if self._abandoned:
                         break
@@ -78,8 +98,12 @@ class Upload:
             error = StreamError("audio", str(cause))
         except Exception as cause:
             error = blame(cause)
-        _threads.release()
+        self._pass_on(warnings)
         self._call(self._finish, error)
+
+    def _pass_on(self, warnings: list[str]) -> None:
+        while warnings:
+            self._call(self._warn, warnings.pop(0))
 
     def _call(self, function: Callable[..., None], *arguments: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -87,19 +111,26 @@ class Upload:
 
     # On the loop again.
 
-    _session: Session | None = None
-    _refusal: StreamError | None = None
-
-    def _feed(self, audio: bytes, rate: int) -> None:
-        """The thread goes on once this has been taken, since a small file can hold hours."""
+    def _begin(self, rate: int) -> None:
+        _starting.pop(self, None)
         try:
-            self._session = self._session or self._open(rate)
+            self._session = None if self._abandoned else self._open(rate)
         except StreamError as error:
-            self._refusal, self._abandoned = error, True
-            return self._room.release()
-        self._session.feed(audio, then=self._room.release)
+            self.abandon(error)
+
+    def _feed(self, audio: bytes) -> None:
+        """The thread goes on once this has been taken, since a small file can hold hours."""
+        if self._session and not self._abandoned:
+            self._session.feed(audio, then=self._room.release)
+        else:
+            self._room.release()
+
+    def _warn(self, text: str) -> None:
+        if self._session and not self._abandoned:
+            self._session.warn(text)
 
     def _finish(self, error: StreamError | None) -> None:
+        _starting.pop(self, None)
         while not self._pieces.empty():
             self._count(-len(self._pieces.get()))
-        self._done(self._refusal or error)
+        self._done(self._abandoned or error)

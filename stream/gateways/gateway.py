@@ -78,12 +78,10 @@ class Gateway:
         if settings.http:
             with needing("gateway"):
                 from voxloom.stream.gateways.routes import Routes
-            vosk = partial(Vosk, sessions, rate=settings.vosk_rate)
             paths: dict[str, Protocol] = {
                 "/stream": partial(Native, sessions),
                 "/twilio": partial(Twilio, sessions, return_audio=settings.return_audio),
-                "/vosk": vosk,
-                "/": vosk,
+                "/vosk": partial(Vosk, sessions, rate=settings.vosk_rate),
             }
             routes = Routes(self._connections, settings.access, paths, self._status, self._obstacle)
             servers.append(

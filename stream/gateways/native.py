@@ -8,7 +8,8 @@ from voxloom.stream.audio.encodings import encode
 from voxloom.stream.build.validation import suggestion
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.containers import Upload
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id, parsed
+from voxloom.stream.gateways.messages import parsed
+from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id
 from voxloom.stream.net.protocol import checked_id, malformed
 from voxloom.stream.results import Result
 
@@ -102,8 +103,13 @@ class Native(Handler):
 
     def failed(self, session: Session, error: StreamError) -> None:
         if self._upload:
-            self._upload.end(abandon=True)
+            self._upload.abandon(error)
         self.leave(error)
+
+    def abandon(self, error: StreamError) -> None:
+        if self._upload:
+            self._upload.abandon(error)
+        super().abandon(error)
 
     def flush(self) -> None:
         if self._upload:

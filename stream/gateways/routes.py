@@ -50,7 +50,10 @@ class Routes:
         status: Callable[[], object],
         obstacle: Callable[[], StreamError | None],
     ) -> None:
-        """`protocols` are by path. `obstacle` says why a new call would be refused."""
+        """`protocols` are by path, and any other WebSocket is Vosk's, as on vosk-server.
+
+        `obstacle` says why a new call would be refused.
+        """
         self._connections, self._access, self._protocols = connections, access, protocols
         self._status, self._obstacle = status, obstacle
 
@@ -93,7 +96,7 @@ class Routes:
         if path in _FILES and not upgrade:
             name, kind = _FILES[path]
             return _body(kind, (resources.files(__package__) / "page" / name).read_bytes())
-        if path != "/status" and path not in self._protocols:
+        if not upgrade and path != "/status" and path not in self._protocols:
             return _text(HTTPStatus.NOT_FOUND, f"the paths are {', '.join(self._protocols)}")
 
         # A page names its origin when it opens a WebSocket, but not when it reads from its own.
@@ -114,7 +117,7 @@ class Routes:
             return _text(HTTPStatus.UPGRADE_REQUIRED, "this path is for a WebSocket")
         if refusal := self._connections.refusal():
             return _denied(HTTPStatus.SERVICE_UNAVAILABLE, f"{refusal.code}: {refusal}")
-        protocol = self._protocols[path]
+        protocol = self._protocols.get(path) or partial(self._protocols["/vosk"], path=path)
         protocol = protocol if admitted else partial(protocol, access=self._access)
         socket = WebSocket(self._connections, protocol)
         return Answer(WSUpgradeResponse.create_101_response(), socket)

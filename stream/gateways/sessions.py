@@ -7,24 +7,24 @@ queue, so it holds up nobody else. All other audio goes to the server in one cal
 
 import asyncio
 import secrets
-import traceback
+import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
-import msgspec
+import numpy as np
 
 from voxloom.stream.audio.encodings import ENCODINGS, named
 from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.messages import blame, warnings_in
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.asynchronous import AsyncClient, AsyncStream
 from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
-from voxloom.stream.results import Result
+from voxloom.stream.results import Event, Result
 from voxloom.stream.runtime.slots import checked_rate
 
-T = TypeVar("T")
 _Packets = list[tuple[bytes, Callable[[], None]]]
 
 BUFFER = 10  # seconds of a stream's audio that may be on their way through the server
@@ -33,6 +33,8 @@ _CROWD = 250  # streams, beyond which turns come half as often, to leave time fo
 _PIECE = 1 << 14  # bytes fed at a time from a queue
 _PACKET, _STEP, _OPENING = 1 << 7, 1 << 10, 1 << 16  # what these count for in a queue, in bytes
 _TOGETHER = 0.5  # seconds of waiting packets in one run: too few to hold two ends of utterances
+_LEAD = 5  # seconds of audio ahead of the clock, beyond which a stream is no call
+_MANY = 16  # streams of one peer, beyond which it is no call either
 # For an odd rate above these, a worker would design a filter for up to half a second.
 _ANY_RATE, _HIGH_RATES = 48_000, (64_000, 88_200, 96_000, 176_400, 192_000, 352_800, 384_000)
 
@@ -55,6 +57,7 @@ class Handler:
     name = ""
     room = 1 << 18  # bytes that its sessions may have queued before the peer is held
     patience = float("inf")  # seconds that the peer may be silent, if less than others may
+    may_rest = False  # whether the peer may be silent for any time
 
     def __init__(self, sessions: "Sessions", peer: Peer) -> None:
         self.sessions, self.peer = sessions, peer
@@ -80,6 +83,22 @@ class Handler:
             self.leaving = True
             self.flush()
             self.close_if_done()
+
+    def abandon(self, error: StreamError) -> None:
+        """End every stream at once, with whatever audio it has left, and then close."""
+        for session in self.live:
+            session.abandon(error)
+        self.leave(error)
+
+    def is_ahead(self, now: float) -> bool:
+        """Whether the peer has asked for more work than a call could have by this time."""
+        return len(self.live) > _MANY or any(each.lead(now) > _LEAD for each in self.live)
+
+    def probe(self) -> None:
+        """Over plain TCP: send something that means nothing, which fails if the peer has gone."""
+
+    def rest(self) -> None:
+        """Nothing has passed either way for a second."""
 
     # From its sessions.
 
@@ -134,7 +153,8 @@ class Session:
         self.handler, self.id = handler, protocol.checked_id(id)
         self.rate, self.encoding = _usable(rate), named(encoding)
         self.offset = 0  # bytes fed
-        self.finished = False
+        self.finished = self._abandoned = False
+        self._began = time.monotonic()
         self.error: StreamError | None = None
         self.stream: AsyncStream | None = None  # once it is open
         self._steps = deque[tuple[int, Callable[[], Awaitable[object]]]]()
@@ -142,12 +162,21 @@ class Session:
         self._ended = asyncio.Event()
         self._model = handler.sessions.model(model)
         self._unfed = self._model.unfed
-        before = self._model.latest.get(id)
-        if before and not before.finished:
+        if self._model.is_taken(id):
             raise StreamError("duplicate", f"there is already a stream {id!r}")
+        before = self._model.latest.get(id)
         self._model.latest[id] = self
         handler.live.add(self)
         self._queue(_OPENING, partial(self._open, before, settings=settings, want=want, live=live))
+
+    @property
+    def seconds(self) -> float:
+        """The length of the audio fed."""
+        return self.offset // ENCODINGS[self.encoding].width / self.rate
+
+    def lead(self, now: float) -> float:
+        """The seconds of audio fed beyond what a call could have sent by this time."""
+        return self.seconds - protocol.PACE * max(now - self._began, 0)
 
     def feed(self, audio: bytes, then: Callable[[], None] | None = None) -> None:
         """Any `then` is called once the audio has left the queue."""
@@ -182,12 +211,25 @@ class Session:
 
     def configure(self, settings: Mapping[str, object], then: Callable[[str | None], None]) -> None:
         """Call back with None, or with why the stream goes on as before."""
-        self._queue(protocol.MAX_SETTINGS, partial(self._configure, settings, then))
+        self._queue(_OPENING, partial(self._configure, settings, then))
+
+    def warn(self, text: str) -> None:
+        """Give the handler a `warning` event, as the server might have."""
+        self._queue(_STEP, partial(self._warn, Event("warning", self.seconds, text=text)))
 
     def finish(self) -> None:
         if not self.finished:
             self.finished = True
             self._queue(_STEP, self._finish)
+
+    def abandon(self, error: StreamError) -> None:
+        """Unlike the others, this does not wait its turn. Subscribers see the stream "closed"."""
+        if not self._abandoned:
+            self.finished = self._abandoned = True
+            self.error = self.error or error
+            if self.stream:  # which wakes a step that is waiting for the server
+                self.handler.sessions.spawn(self.stream.abort())
+            self._queue(_STEP, self._abort)
 
     # For its model.
 
@@ -197,6 +239,8 @@ class Session:
             self._queue(len(audio), partial(self._feed, bytes(audio)))
 
     def deliver(self, result: Result) -> None:
+        for text in warnings_in(result.events) if result.events else ():
+            log("stream warning", "warning", id=self.id, text=text)
         try:
             self.handler.heard(self, result)
         except Exception as error:
@@ -230,8 +274,10 @@ class Session:
         if before:
             await before._ended.wait()
         self._model.open[self.id] = self
-        self.stream = await self._model.client.open(self.id, self.rate, self.encoding, **options)
-        self.handler.opened(self)
+        if not self._abandoned:
+            client = self._model.client
+            self.stream = await client.open(self.id, self.rate, self.encoding, **options)
+            self.handler.opened(self)
 
     async def _feed(self, audio: bytes, then: Callable[[], None] | None = None) -> None:
         try:
@@ -263,10 +309,19 @@ class Session:
             except StreamError as error:
                 then(str(error))
 
+    async def _warn(self, event: Event) -> None:
+        self.deliver(Result(np.zeros((0, 0), np.float32), [event]))
+
     async def _finish(self) -> None:
-        if self.stream:
+        if not self.stream:
+            self._end()
+        elif not self._abandoned:
             await self.stream.finish(wait=False)
-        else:
+
+    async def _abort(self) -> None:
+        if self.stream:
+            await self.stream.abort()
+        if not self._ended.is_set():
             self._end()
 
     def _fail(self, error: StreamError) -> None:
@@ -296,6 +351,9 @@ class SharedClient:
         self.latest: dict[str, Session] = {}  # which may be waiting for its id to be free
         self.unfed = defaultdict[Session, bytearray](bytearray)
         self.due = asyncio.Event()
+
+    def is_taken(self, id: str) -> bool:
+        return id in self.latest and not self.latest[id].finished
 
     async def send(self) -> None:
         while await self.due.wait():
@@ -375,13 +433,6 @@ class Sessions:
                 await model.client.close()
 
 
-def parsed(text: str | bytes | bytearray, decoder: msgspec.json.Decoder[T]) -> T:
-    try:
-        return decoder.decode(text)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise protocol.malformed(str(error)[:200]) from None
-
-
 def _usable(rate: int) -> int:
     if checked_rate(rate) > _ANY_RATE and rate not in _HIGH_RATES:
         usual = ", ".join(map(str, _HIGH_RATES))
@@ -392,11 +443,3 @@ def _usable(rate: int) -> int:
 def new_id(handler: Handler) -> str:
     """For a stream whose peer gives it no name."""
     return f"{handler.name}-{secrets.token_hex(6)}"
-
-
-def blame(error: Exception) -> StreamError:
-    """What a peer is told. A bug of ours is logged, and costs only the connection that met it."""
-    if isinstance(error, StreamError):
-        return error
-    log("internal error", "error", trace="".join(traceback.format_exception(error)))
-    return StreamError("internal", "an internal error, which the gateway has logged")

@@ -9,7 +9,8 @@ import msgspec
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.access import Access
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, parsed
+from voxloom.stream.gateways.messages import parsed
+from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
@@ -41,6 +42,7 @@ class _Parameters(msgspec.Struct, frozen=True):
 class _Start(msgspec.Struct, rename="camel"):
     stream_sid: str = ""
     call_sid: str = ""
+    tracks: tuple[str, ...] = ()
     media_format: _Format = _Format()
     custom_parameters: _Parameters = _Parameters()
 
@@ -132,11 +134,16 @@ class Twilio(Handler):
         )
         if own.return_audio is not None:
             self._return_audio = own.return_audio
+        # Only <Connect> can take audio back, and it never has an outbound track.
+        self._return_audio &= "outbound" not in start.tracks
+        self._named = bool(own.id)
 
     def _open(self, name: str) -> _Track:
         if not self._id:
             raise malformed("audio came before the start")
         id = self._id if name == "inbound" else f"{self._id}/{name}"
+        if not self._named and self.sessions.model(self._model).is_taken(id):
+            id += f"/{self._stream}"  # A call may have several streams.
         want = ("events", "audio") if self._return_audio and name == "inbound" else ("events",)
         self._tracks[name] = _Track(
             Session(self, id, self._model, RATE, "mulaw", self._settings, want, live=True)

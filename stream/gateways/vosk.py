@@ -8,9 +8,11 @@ import msgspec
 
 from voxloom.stream.adapters.vosk_json import vosk_json
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id, parsed
-from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import malformed
+from voxloom.stream.gateways.languages import speaking
+from voxloom.stream.gateways.messages import parsed, warnings_in
+from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id
+from voxloom.stream.net.protocol import Offer, malformed
+from voxloom.stream.recognition.settings import ENDPOINTS
 from voxloom.stream.results import Result, Word, retimed
 
 
@@ -29,6 +31,7 @@ class _Message(msgspec.Struct):
 
 
 _MESSAGE = msgspec.json.Decoder(_Message, strict=False)  # clients write 0, 1 and "8000"
+_PATIENCE = ENDPOINTS[0].silence  # seconds with no word, after which Vosk gives an empty result
 
 
 @dataclass
@@ -38,28 +41,36 @@ class _Heard:
     origin: float  # seconds of the connection's audio before it
     final: list[Word] | None = None
     partial: list[Word] = field(default_factory=list)
+    answered: int = 0  # the session's bytes before its last whole result
 
 
 class Vosk(Handler):
     name = "vosk"
 
-    def __init__(self, sessions: Sessions, peer: Peer, rate: int) -> None:
+    def __init__(self, sessions: Sessions, peer: Peer, rate: int, path: str = "") -> None:
         super().__init__(sessions, peer)
         self._config = _Config(rate, None, True, 0)
-        self._id, self._seconds = new_id(self), 0.0
+        self._id, self._path, self._seconds = new_id(self), path, 0.0
+        self._warnings: list[str] = []  # for the next answer
         self._session: Session | None = None
         self._heard = dict[Session, _Heard]()  # they run in turn, since they have one id
 
     def receive(self, message: str | bytes) -> None:
         if isinstance(message, bytes):
             session = self._session or self._open()
+            if (rate := round(self._config.sample_rate or 0)) != session.rate:
+                change = f"from {session.rate} to {rate} Hz"
+                raise StreamError("rate", f"the sample_rate changed {change} with no reset")
             self._seconds += len(message) / (2 * session.rate)
-            return session.run(message, partial(self._answer, self._heard[session]))
+            answer = partial(self._answer, session, session.offset + len(message))
+            return session.run(message, answer)
         head = parsed(message, _MESSAGE)
         if head.config:
             given = msgspec.structs.asdict(head.config).items()
             changes = {key: value for key, value in given if value is not None}
             self._config = msgspec.structs.replace(self._config, **changes)
+            if self._session and head.config.phrase_list is not None:
+                self._session.configure({"phrases": head.config.phrase_list}, self._configured)
         elif head.eof or head.reset:
             (self._session or self._open()).finish()
             self._session = None
@@ -70,6 +81,7 @@ class Vosk(Handler):
 
     def heard(self, session: Session, result: Result) -> None:
         heard = self._heard[session]
+        self._warnings += warnings_in(result.events)
         for event in result.events:
             words = list(retimed(event, lambda time: heard.origin + time).words or ())
             if event.type == "transcript":
@@ -83,31 +95,49 @@ class Vosk(Handler):
             self._send(heard.final or [], final=True)
 
     def _open(self) -> Session:
-        config = self._config
-        able = [offer for offer in self.sessions.offers if offer.transcribes]
-        # There, `model` is a folder on the server's disk. Here it only chooses among those served.
-        named = [offer for offer in able if offer.name in str(config.model).split("/")]
-        offer = next(iter(named or able), None) or self.sessions.offer()
-        if not offer.transcribes:
-            raise StreamError("model", "the server has no model that transcribes")
+        config, offer = self._config, self._choose()
         rate = round(config.sample_rate or 0)
-        self._session = Session(self, self._id, offer.name, rate, "s16le", want=["events"])
-        if config.phrase_list:
-            self._session.configure({"phrases": config.phrase_list}, self._configured)
+        settings = {"phrases": config.phrase_list} if config.phrase_list else None
+        self._session = Session(self, self._id, offer.name, rate, "s16le", settings, ["events"])
         self._heard[self._session] = _Heard(self._seconds)
         return self._session
 
-    def _configured(self, refusal: str | None) -> None:
-        if refusal:  # Vosk too goes on without them
-            log("phrases ignored", "warning", id=self._id, cause=refusal)
+    def _choose(self) -> Offer:
+        """On vosk-server, `model` is a folder. Here it only chooses among the models served."""
+        self.sessions.offer()  # which fails if the server has no workers
+        able = [offer for offer in self.sessions.offers if offer.transcribes]
+        if not able:
+            raise StreamError("model", "the server has no model that transcribes")
+        names = (self._config.model or self._path).split("/")
+        chosen = [offer for offer in able if offer.name in names]
+        chosen += [offer for name in names if name for offer in speaking(name, able)]
+        if self._config.model and not chosen:
+            served = ", ".join(offer.name for offer in able)
+            if len(able) > 1:
+                raise StreamError("model", f"the config's model is none of these: {served}")
+            self._warnings.append(f"the config's model is not served, so {served} is used")
+        return (chosen or able)[0]
 
-    def _answer(self, heard: _Heard) -> None:
-        self._send(heard.partial if heard.final is None else heard.final, heard.final is not None)
-        heard.final = None
+    def _configured(self, refusal: str | None) -> None:
+        if refusal:
+            self.abandon(StreamError("settings", refusal))
+
+    def _answer(self, session: Session, offset: int) -> None:
+        """Answer the message whose audio ends at this byte."""
+        heard = self._heard[session]
+        silent = not heard.partial and offset - heard.answered >= 2 * _PATIENCE * session.rate
+        if heard.final is None and not silent:
+            self._send(heard.partial, final=False)
+        else:
+            self._send(heard.final or [], final=True)
+            heard.final, heard.answered = None, offset
 
     def _send(self, words: list[Word], final: bool) -> None:
-        text = vosk_json(words, final, timed=final and bool(self._config.words))
+        text = vosk_json(words, final, timed=final and bool(self._config.words)).encode()
         if final and self._config.max_alternatives:  # the search keeps only its best
             best = {"confidence": 1.0} | msgspec.json.decode(text)
-            text = msgspec.json.encode({"alternatives": [best]}).decode()
-        self.peer.send(text.encode(), text=True)
+            text = msgspec.json.encode({"alternatives": [best]})
+        if self._warnings:  # A message of their own would be taken for the next one's answer.
+            member = b',\n  "warnings" : ' + msgspec.json.encode(self._warnings)
+            text, self._warnings = text.removesuffix(b"}").rstrip() + member + b"\n}", []
+        self.peer.send(text, text=True)

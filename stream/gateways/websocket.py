@@ -33,6 +33,7 @@ class WebSocket(Connection, WSListener):
         elif kind == WSMsgType.CLOSE:
             transport.send_close(WSCloseCode.OK)
             transport.disconnect()
+            self.handler.leave()
         elif kind in (WSMsgType.PING, WSMsgType.PONG):
             self.charge()
             if kind == WSMsgType.PING:
@@ -69,6 +70,10 @@ class WebSocket(Connection, WSListener):
 
     def _write(self, message: bytes, text: bool) -> None:
         self._socket.send(_TEXT if text else _BINARY, message)
+
+    def _probe(self) -> None:
+        self._wrote = True
+        self._socket.send_pong()  # A pong that was not asked for needs no answer.
 
     def _end(self, error: StreamError | None) -> None:
         code = _CODES.get(error.code, WSCloseCode.POLICY_VIOLATION) if error else WSCloseCode.OK

@@ -10,8 +10,10 @@ import numpy as np
 from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id, parsed
-from voxloom.stream.net.protocol import malformed
+from voxloom.stream.gateways.languages import languages_of, speaking
+from voxloom.stream.gateways.messages import parsed
+from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id
+from voxloom.stream.net.protocol import Offer, malformed
 from voxloom.stream.results import Result
 
 MAX_LINE = 1 << 16  # bytes
@@ -44,6 +46,7 @@ class _Asked(msgspec.Struct):
 
     names: list[str] | None = None
     name: str | None = None
+    language: str | None = None
     context: dict[str, Any] | None = None
 
 
@@ -137,6 +140,9 @@ class Wyoming(Handler):
         elif request.task == "detect" and not request.found:
             self._say("not-detected", context=request.asked.context)
 
+    def probe(self) -> None:
+        self.peer.send(b" ")  # The next message's JSON may begin with spaces.
+
     def farewell(self) -> None:
         if self.error:
             self._say("error", text=str(self.error), code=self.error.code)
@@ -178,38 +184,54 @@ class Wyoming(Handler):
         task = self._task or usual
         if task == "speech":
             return task, {first.name: set()}
+        if task == "transcribe":
+            return task, {self._transcriber().name: set()}
         models: dict[str, set[str]] = {}
-        if task == "detect":
-            for offer in offers:
-                words = set(offer.keywords).intersection(asked.names or offer.keywords)
-                if words := words.difference(*models.values()):
-                    models[offer.name] = words
-            lack = f"detects {', '.join(asked.names or ['wake words'])[:200]}"
-        else:
-            able = [x for x in offers if x.transcribes and asked.name in (None, x.name)]
-            able.sort(key=lambda offer: bool(offer.keywords))  # such a one waits for its word
-            models = {offer.name: set() for offer in able[:1]}
-            lack = f"transcribes{f' and is named {asked.name[:200]}' if asked.name else ''}"
+        for offer in offers:
+            words = set(offer.keywords).intersection(asked.names or offer.keywords)
+            if words := words.difference(*models.values()):
+                models[offer.name] = words
         if not models:
-            raise StreamError("model", f"the server has no model that {lack}")
+            raise _no_model(f"detects {', '.join(asked.names or ['wake words'])[:200]}")
         return task, models
+
+    def _transcriber(self) -> Offer:
+        name, language = self._asked.name, self._asked.language
+        able = [x for x in self.sessions.offers if x.transcribes and name in (None, x.name)]
+        named = f" and is named {name[:200]}" if name else ""
+        if not able:
+            raise _no_model(f"transcribes{named}")
+        chosen = speaking(language, able, self._languages) if language else able
+        if language and not chosen:
+            known = sorted({code for x in able for code in languages_of(x, self._languages)})
+            unstated = not all(offer.language for offer in able)
+            advice = "; --language gives that of a model which states none" if unstated else ""
+            raise _no_model(f"transcribes {language[:40]}{named}, only {', '.join(known)}{advice}")
+        return min(chosen, key=lambda offer: bool(offer.keywords))  # such a one waits for its word
 
     def _info(self) -> dict[str, Any]:
         def item(name: str, description: str, **more: object) -> dict[str, object]:
             common = {"attribution": _CREDIT, "installed": True, "version": None}
             return {"name": name, "description": description, **common, **more}
 
-        offers, languages = self.sessions.offers, self._languages
-        words = {word: word.replace("_", " ") for offer in offers for word in offer.keywords}
-        models = {
-            "asr": [item(x.name, x.name, languages=languages) for x in offers if x.transcribes],
-            "wake": [item(k, x, languages=languages, phrase=x) for k, x in words.items()],
-        }
+        asr, wake = [], dict[str, dict[str, object]]()
+        for offer in self.sessions.offers:
+            languages = languages_of(offer, self._languages)
+            if offer.transcribes:
+                asr.append(item(offer.name, offer.name, languages=languages))
+            for word in offer.keywords:
+                phrase = word.replace("_", " ")
+                wake.setdefault(word, item(word, phrase, languages=languages, phrase=phrase))
+        models = {"asr": asr, "wake": list(wake.values())}
         return {k: [item("voxloom", "Voxloom", models=x)] if x else [] for k, x in models.items()}
 
     def _say(self, type: str, **fields: object) -> None:
         data = msgspec.json.encode({key: x for key, x in fields.items() if x is not None})
         self.peer.send(msgspec.json.encode({"type": type, "data_length": len(data)}) + b"\n" + data)
+
+
+def _no_model(lack: str) -> StreamError:
+    return StreamError("model", f"the server has no model that {lack}")
 
 
 def _converted(data: dict[str, Any], kind: type[T]) -> T:

@@ -139,12 +139,12 @@ def rest(connection):
     return messages
 
 
-def twilio_start(call, **parameters):
+def twilio_start(call, tracks=("inbound",), stream=None, **parameters):
     start = {
         "accountSid": "AC0",
-        "streamSid": f"MZ-{call}",
+        "streamSid": stream or f"MZ-{call}",
         "callSid": call,
-        "tracks": ["inbound", "outbound"],
+        "tracks": tracks,
         "mediaFormat": {"encoding": "audio/x-mulaw", "sampleRate": 8000, "channels": 1},
         "customParameters": parameters,
     }

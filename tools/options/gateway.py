@@ -75,7 +75,7 @@ gateway_options = options(
         multiple=True,
         default=_USUAL.languages,
         show_default=True,
-        help="What Wyoming says that the models understand. May be repeated.",
+        help="For Wyoming, the language of models that state none. May be repeated.",
     ),
     click.option(
         "--vosk-rate",

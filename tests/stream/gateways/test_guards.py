@@ -71,7 +71,7 @@ def test_tls_a_token_and_twilios_signature(served, tmp_path):
     with Gateway(served.address, *options) as gateway:
         bearer = {"Authorization": "Bearer a+b/c"}
         assert call_works(served, gateway, ssl=tls, additional_headers=bearer)
-        for path in "/", "/vosk", "/stream":
+        for path in "/", "/vosk", "/stream", "/asr/en/", "/twilio/x", "/page.js":
             assert admission(gateway, path, ssl=tls) == 401
             assert admission(gateway, path + "?token=%C3%A9", ssl=tls) == 401
             assert admission(gateway, path + "?token=a+b/c", ssl=tls) == 101
@@ -126,7 +126,8 @@ def test_paths_and_origins(served):
     assert admission(served, "/stream", origin=served.url) == 101
     assert admission(served, "/stream", origin="https://example.com") == 403
     assert admission(served, "/stream", origin="http://[") == 400
-    assert admission(served, "/streams") == 404
+    assert admission(served, "/asr/en/") == 101
+    assert admission(served, "/asr/en/", origin="https://example.com") == 403
     assert served.get("/status", Host="example.com")[0] == 403
     assert [served.get(path)[0] for path in ("/stream", "/../page.js")] == [426, 404]
     assert served.get("/readyz") == (200, "ok\n")

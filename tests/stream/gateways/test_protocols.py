@@ -135,7 +135,8 @@ def test_twilio_has_two_tracks_with_gaps_jitter_and_repeats(served):
     heard[60 * 160 : 110 * 160] = 0
     others = [json.dumps({"event": kind, kind: {}, "streamSid": "MZ"}) for kind in ("dtmf", "mark")]
     with served.following("CA1", "CA1/outbound") as published, served.websocket("/twilio") as call:
-        for message in *twilio_start("CA1", other="x"), *outbound, *others, *inbound, TWILIO_STOP:
+        start = twilio_start("CA1", ["inbound", "outbound"], other="x")
+        for message in *start, *outbound, *others, *inbound, TWILIO_STOP:
             call.send(message)
         assert (rest(call), call.close_code) == ([], 1000)
         assert published() == {
