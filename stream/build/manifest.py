@@ -46,6 +46,7 @@ class Network(_Table, frozen=True, kw_only=True):
     counts: str | None = None
     context: tuple[int, int] = (0, 0)
     subsampling: int = 1
+    separate_windows: bool = False
     takes: str | dict[str, str] | None = None  # a signal, or one for each input; None: the latest
     gives: str | dict[str, str] = "features"  # a signal for all outputs, or one for each in use
     activation: Literal["none", "sigmoid", "softmax"] = "none"
