@@ -58,10 +58,15 @@ def open_as(name: Path, path: Path, mode: str) -> BinaryIO:
     return io.BufferedWriter(raw)
 
 
+def partial_of(path: Path) -> Path:
+    """A new hidden name beside a file, by which `remove_partials` knows it."""
+    return path.with_name(f"{_mark(path)}-{secrets.token_hex(8)}.part")
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends, whole or not at all."""
-    partial = path.with_name(f"{_mark(path)}-{secrets.token_hex(8)}.part")
+    partial = partial_of(path)
     file = open_as(path, partial, "x")
     try:
         with writing_to(path), file:
