@@ -12,10 +12,15 @@ from voxloom.engine.runtime.turn import filtered
 from voxloom.stream.runtime import ragged
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
+USUAL_RATES = frozenset(
+    base << octave
+    for base, octaves in [(8_000, 4), (11_025, 6), (12_000, 6)]
+    for octave in range(octaves)
+)
 
 _REJECTION = 88  # dB that the filter is designed for; short filters fall a little below it
 _REACH = 48  # samples of the lower rate on each side of an output, unless that is over 10 ms
-_PHASES = 640  # A ratio with more phases than this interpolates between them.
+_PHASES = 640  # in a sample of the lower rate; a ratio with more interpolates between them
 _LONGEST_PERIOD = 1280  # input samples; with `_PHASES`, this covers all the usual rates
 _MOST_GROUPS = 64  # in a block, before its last group is left part empty
 _BLOCK = 1 << 15  # products at a time, to stay in the cache
@@ -30,18 +35,20 @@ class Resampler:
     def __init__(self, source: int, target: int, slots: int = 1) -> None:
         common = math.gcd(source, target)
         self._up, self._down = target // common, source // common
-        self._filters = _design(source, target, min(self._up, _PHASES))
+        short = self._up <= _PHASES and self._down <= _LONGEST_PERIOD
+        most = math.ceil(_PHASES * min(target / source, 1))
+        self._phases = self._up if short else min(self._up, most)
+        self._filters = _design(source, target, self._phases)
         self._taps = self._filters.shape[1]
         self.held = self._taps // 2  # input samples that an output waits for
         self.history = ragged.History(slots, self._taps - 1)
-        short = self._up <= _PHASES and self._down <= _LONGEST_PERIOD
         self._bands = _bands(source, target) if short else (0, np.zeros(0), np.zeros((0, 0)))
         outputs, starts, bands = self._bands
         words = FILTER.words(
             up=self._up,
             down=self._down,
             taps=self._taps,
-            phases=len(self._filters) - 1,
+            phases=self._phases,
             rows=self._filters.ctypes.data,
             recent=self.history.recent.ctypes.data,
             seen=self.history.seen.ctypes.data,
@@ -91,9 +98,9 @@ class Resampler:
         return np.asarray(-(-np.maximum(seen - self.held, 0) * self._up // self._down))
 
     def _filter(self, phases: Array) -> Array:
-        if self._up <= _PHASES:
+        if self._phases == self._up:
             return self._filters.take(phases, axis=0)
-        row, rest = np.divmod(phases * _PHASES, self._up)
+        row, rest = np.divmod(phases * self._phases, self._up)
         below, above = self._filters[row], self._filters[row + 1]
         return np.asarray(below + (above - below) * (rest / self._up).astype(np.float32)[:, None])
 

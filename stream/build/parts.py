@@ -69,6 +69,12 @@ class Part:
                 self._stages[native] = stages.make(self.manifest, native)
             return self._stages[native]
 
+    def alone(self) -> "Part":
+        """This stage as a pipeline's only one, with no gate. What is loaded is shared."""
+        alone = Part(self.name, self.manifest)
+        alone._stages.update(self._stages)
+        return alone
+
 
 def linked(parts: Sequence[Part], source: str) -> tuple[Part, ...]:
     """Raises a ManifestError, which names the stage, if the list makes no sense."""
@@ -110,12 +116,16 @@ def routed(parts: Sequence[Part], settings: Mapping[str, object]) -> list[dict[s
             rest = key.removeprefix(f"{parts[number].name}.")
         else:
             number, rest = _owner(parts, str(key)), key
-        own[number][rest if "." in rest or rest == "rates" else f"decoder.{rest}"] = value
+        own[number][rest if "." in rest or rest in ("rates", "language") else f"decoder.{rest}"] = (
+            value
+        )
     return own
 
 
 def _owner(parts: Sequence[Part], key: str) -> int:
-    keys = [part.decoder.__struct_fields__ for part in parts]
+    keys = [list(part.decoder.__struct_fields__) for part in parts]
+    for own, part in zip(keys, parts, strict=True):
+        own += ["language"] if part.decoder.subject == "words" else []
     plain = key.removeprefix("decoder.")
     owners = [n for n, own in enumerate(keys) if plain in own]
     if len(owners) > 1:

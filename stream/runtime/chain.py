@@ -17,8 +17,8 @@ from voxloom.stream.build.parts import Part, routed
 from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import ManifestError, StreamError
-from voxloom.stream.results import EVENTS_ONLY, Widths
-from voxloom.stream.runtime import snapshots
+from voxloom.stream.results import EVENTS_ONLY, Event, Widths
+from voxloom.stream.runtime import snapshots, warnings
 from voxloom.stream.runtime.following import Course, Following
 from voxloom.stream.runtime.news import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, News
 from voxloom.stream.runtime.records import NEVER
@@ -59,6 +59,8 @@ class Chain(Slots):
         self.choosy = False  # whether any stream has left something out: see `News.wanted`
         self._own: dict[int, Own] = {}
         self._changes: dict[int, deque[tuple[int, Own]]] = {}  # with the offsets that they wait for
+        self._denoisers = [number for number, part in enumerate(parts) if part.makes_audio]
+        self._unstarted: set[int] = set()  # streams that want a denoiser's audio, and have had none
 
     def width_at(self, rate: int) -> int:
         """Of the scores that a stream gets: those of the last stage that gives any."""
@@ -92,6 +94,8 @@ class Chain(Slots):
         try:
             self.wants[slot] = wants
             self.choosy |= wants & _USUAL != _USUAL
+            if self._denoisers and wants & (AUDIO | UTTERANCES) and not self.sources.taken[slot]:
+                self._unstarted.add(slot)
             if any(own):
                 self._own[slot] = own
             if self.widths or wants & UTTERANCES:
@@ -127,13 +131,16 @@ class Chain(Slots):
 
     def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[News]:
         news = super().step(turn, held)
-        if self._following.courses or self._own or self._changes or self.widths:
-            for each in news:
+        for each in news:
+            if self._following.courses or self.widths:
                 self._following.follow(each, self.widths)
-                for slot in each.ended:
-                    self._forget(slot)
-            for slot in list(self._changes):
-                self._apply_changes(slot)
+            if self._unstarted:
+                self._warn_at_start(each)
+            for slot in each.ended:
+                self._warn_at_end(each, slot)
+                self._forget(slot)
+        for slot in list(self._changes) if self._changes else ():
+            self._apply_changes(slot)
         return news
 
     def close(self, slot: int) -> None:
@@ -196,7 +203,28 @@ class Chain(Slots):
         if not waiting:
             del self._changes[slot]
 
+    def _warn_at_start(self, news: News) -> None:
+        """The first audio brings these, so that a stream which is resumed does not repeat them."""
+        for slot in self._unstarted.intersection(news.slots.tolist()):
+            if not self.sources.taken[slot]:
+                continue
+            self._unstarted.remove(slot)
+            rate, events = self.sources.rates.item(slot), list[Event]()
+            for number in self._denoisers:
+                part, own = self.parts[number], self._decoder_of(slot, number)
+                stage, name = part.at(rate), part.name if self.widths else None
+                events += warnings.narrowed(own or stage.decoder, stage.rate, rate, name)
+            if events:
+                news.events = {**news.events, slot: [*events, *news.events.get(slot, ())]}
+
+    def _warn_at_end(self, news: News, slot: int) -> None:
+        samples, spare = divmod(self.sources.taken.item(slot), self.sources.widths.item(slot))
+        seconds = samples / self.sources.rates.item(slot)
+        if events := [*warnings.at_end(seconds, spare > 0, news.ended[slot])]:
+            news.events = {**news.events, slot: [*news.events.get(slot, ()), *events]}
+
     def _forget(self, slot: int) -> None:
+        self._unstarted.discard(slot)
         self._following.close(slot)
         self._own.pop(slot, None)
         self._changes.pop(slot, None)
@@ -250,4 +278,4 @@ def _resumed(blank: Course, more: _More | None) -> Course:
         raise snapshots.refusal("it is damaged")
     histories = {n: saved.histories.get(n, each) for n, each in blank.histories.items()}
     utterances = {n: saved.utterances.get(n, each) for n, each in blank.utterances.items()}
-    return Course(histories, utterances, saved.gates)
+    return Course(histories, utterances, saved.gates, saved.saturations)

@@ -17,7 +17,7 @@ from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths, retimed
 from voxloom.stream.runtime import snapshots
-from voxloom.stream.runtime.gates import Found, Gate, History, Utterance, Window
+from voxloom.stream.runtime.gates import Found, Gate, History, Position, Utterance, Window
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.slots import Slots
 
@@ -30,11 +30,12 @@ def _nothing(width: int) -> Array:
 
 
 class Course(msgspec.Struct):
-    """How far one stream has got. All is by the number of a stage, and goes into snapshots."""
+    """How far one stream has got, by the numbers of its stages. It goes into snapshots."""
 
     histories: dict[int, History] = {}  # of the audio that it makes
     utterances: dict[int, Utterance] = {}
     gates: dict[int, Gate] = {}
+    saturations: Position = 0  # of the later stages' runs that have ended
 
 
 @dataclass
@@ -65,7 +66,6 @@ class Following:
         ]  # a stream's slot in each later pool
         self._owners: list[dict[int, int]] = [{} for _ in parts]  # and the other way round
         self._active: set[int] = set()  # streams with an utterance or a window under way
-        self._saturations = defaultdict[int, int](int)
         self._rates = pools[0].sources.rates
         self._always = any(not part.gated for part in parts[1:])  # whether every turn has work
         self._passes_input = any(x.hears == INPUT and not x.gated for x in parts[1:])
@@ -104,7 +104,6 @@ class Following:
     def close(self, slot: int) -> None:
         self.courses.pop(slot, None)
         self._active.discard(slot)
-        self._saturations.pop(slot, None)
         for pool, places, owners in zip(self._pools, self.places, self._owners, strict=True):
             if slot in places:
                 del owners[places[slot]]
@@ -115,7 +114,7 @@ class Following:
             return Course()
         self._trim(slot)
         histories = {number: each.saved() for number, each in course.histories.items()}
-        return Course(histories, course.utterances, course.gates)
+        return Course(histories, course.utterances, course.gates, course.saturations)
 
     def follow(self, news: News, widths: Widths | None) -> None:
         """Run all that the first stage's turn makes possible, and add it to the news."""
@@ -146,9 +145,8 @@ class Following:
                 news.events[slot] = own
         for slot in turn.errors.keys() - news.errors.keys() - news.ended.keys():
             self._pools[0].fail(slot, turn.errors[slot])
-        news.ended = {
-            slot: own + self._saturations.get(slot, 0) for slot, own in news.ended.items()
-        }
+        for slot in news.ended.keys() & self.courses.keys():
+            news.ended[slot] += self.courses[slot].saturations
         news.errors = turn.errors
         for slot in ending | turn.errors.keys():
             self.close(slot)
@@ -272,7 +270,7 @@ class Following:
                 for place, error in news.errors.items():
                     turn.errors.setdefault(owners[place], f"{self._parts[number].name}: {error}")
                 for place, saturations in news.ended.items():
-                    self._saturations[owners[place]] += saturations
+                    self.courses[owners[place]].saturations += saturations
                     del self.places[number][owners.pop(place)]
 
     def _note(self, turn: _Turn, slot: int, number: int, news: News, place: int) -> None:

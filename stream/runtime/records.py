@@ -45,6 +45,7 @@ class Records:
         self.streams = own[:, : STREAM.size].view(STREAM.dtype)[:, 0]
         self.history = own[:, STREAM.size : size].view(np.float32)
         self.filters: dict[int, Filters] = {}  # for each rate in use
+        self.resumed_saturations = np.zeros(slots, np.int64)  # counted before a snapshot
         self._users = Counter[int]()
 
     def description(self) -> dict[str, int | Array]:
@@ -78,6 +79,7 @@ class Records:
             self.filters[rate] = filters
         self._users[rate] += 1
         self.state.reset(slot)
+        self.resumed_saturations[slot] = 0
         stream = self.streams[slot]
         stream["width"] = encoding.width
         stream["levels"] = 0 if encoding.levels is None else encoding.levels.ctypes.data
@@ -97,9 +99,12 @@ class Records:
         native = inward.coming(slot, coming, True) if inward else coming
         return self._stage.framing.count(int(self.streams["seen"][slot]) + native)
 
-    def saturations(self, slot: int) -> int:
-        counts = (x[slot] for name, x in self.state.memories.items() if SATURATIONS in name)
-        return sum(int(np.nansum(x, dtype=float)) for x in counts)
+    def saturations(self, slots: Array) -> Array:
+        """For each of these streams, the values that have not fitted fixed point."""
+        total = self.resumed_saturations[slots]
+        for counts in (x[slots] for name, x in self.state.memories.items() if SATURATIONS in name):
+            total += np.nansum(counts.reshape(len(slots), -1), 1, float).astype(np.int64)
+        return total
 
     def arrays(self, rate: int) -> dict[str, Array | Turning]:
         """Views with a row for each slot, by their names in a snapshot of a stream at this rate."""

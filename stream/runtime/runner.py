@@ -14,11 +14,12 @@ from voxloom.engine.runtime.turn import Made, Turn
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.build.stages import Stage
-from voxloom.stream.decoders.base import Rows, Settings
+from voxloom.stream.decoders.base import DRY, Rows, Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import retimed
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.decoding import Decoding
+from voxloom.stream.runtime.dry import DrySignal
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Records, Sources
 from voxloom.stream.runtime.reference import ReferenceTurn
@@ -35,6 +36,7 @@ class Runner:
         self.records = records = Records(stage, slots, stage.model.backend(backend))
         self.decoding = decoding = Decoding(stage, slots, threads, backend)
         self._errors: dict[int, str] = {}
+        self._dry: dict[int, DrySignal] = {}
         shared = {"natives": sources.natives, "taken": sources.taken, "stops": sources.stops}
         description = (
             records.description() | shared | {"calm": decoding.calm, "column": decoding.column}
@@ -60,7 +62,7 @@ class Runner:
             self.decoding.clear(slot, settings)
             offset = 0 if saved is None else self._restore(slot, saved)
             self.decoding.open(slot, None if saved is None else saved.decoder)
-            self._write(slot, settings)
+            self._set_limit(slot, rate, settings or self.stage.decoder, saved.dry if saved else b"")
         except BaseException:
             self.close(slot, rate)
             raise
@@ -70,11 +72,18 @@ class Runner:
         self.records.close(slot, rate)
         self.decoding.close(slot)
         self._errors.pop(slot, None)
+        self._dry.pop(slot, None)
 
     def configure(self, slot: int, settings: Settings) -> None:
         if slot not in self._errors:
             self.decoding.configure(slot, settings, int(self.records.streams["rows"][slot]))
-            self._write(slot, settings)
+            self._set_limit(slot, self._sources.rates.item(slot), settings)
+
+    def tap(self, slot: int, into: Array | None) -> None:
+        stream = self.records.streams[slot]
+        stream["tapped"], stream["kept"], stream["room"] = 1, 0, 0
+        if into is not None and slot not in self._dry:  # A dry signal is taken from `News.heard`.
+            stream["kept"], stream["room"] = into.ctypes.data, len(into)
 
     def fail(self, slot: int, error: str) -> None:
         self._errors[slot], self.records.state.failed[slot] = error, True
@@ -82,6 +91,8 @@ class Runner:
     def decode(self, made: Made) -> News:
         """Finish a turn. The streams that end must then be closed."""
         streams, stirred, scores, audio, heard, flags, _ = made
+        if self._dry and audio is not None:
+            self._mix(streams, audio, heard)
         rows = Rows(stirred, scores) if flags or len(stirred) else None
         if self.stage.decoder.runs_network:  # those were its features
             scores = scores[:, :0]
@@ -95,7 +106,7 @@ class Runner:
             for slot, own in marked.items():
                 self._finish(rows, slot, own)
                 if own & ENDED:
-                    ended[slot] = self.records.saturations(slot)
+                    ended[slot] = self.records.saturations(np.array([slot])).item()
         return News(streams, scores, audio, heard, rows.events, rows.moments, rows.errors, ended)
 
     def save(self, slots: Array, rate: int) -> Iterator[bytes]:
@@ -104,12 +115,15 @@ class Runner:
             raise StreamError("failed", self._errors[slot])
         sources = self._sources
         offsets, widths = sources.taken[slots], sources.widths[slots]
+        saturations = self.records.saturations(slots)
         arrays = {name: _rows(array, slots) for name, array in self.records.arrays(rate).items()}
         arrays["taken"] = _row_bytes(offsets // widths)
         arrays["partial"] = _row_bytes(self.records.streams["partial"][slots])
-        columns = slots.tolist(), offsets.tolist(), (offsets % widths).tolist()
+        columns = (x.tolist() for x in (slots, offsets, offsets % widths, saturations))
         pipeline, precision = self.stage.fingerprint, self.stage.precision
-        for slot, offset, held, *row, partial in zip(*columns, *arrays.values(), strict=True):
+        for slot, offset, held, count, *row, partial in zip(
+            *columns, *arrays.values(), strict=True
+        ):
             decoder, place = self.decoding.of(slot)
             own = {name: x.tobytes() for name, x in self.decoding.arrays(slot).items()}
             yield snapshots.encode(
@@ -122,6 +136,8 @@ class Runner:
                     partial=partial[:held],
                     arrays=dict(zip(arrays, row, strict=False)) | own,
                     decoder=decoder.save(place),
+                    dry=self._dry[slot].waiting.tobytes() if slot in self._dry else b"",
+                    saturations=count,
                 )
             )
 
@@ -148,9 +164,25 @@ class Runner:
         if slot in rows.errors:
             self.fail(slot, rows.errors[slot])
 
-    def _write(self, slot: int, settings: Settings | None) -> None:
-        for name, value in settings.memories().items() if settings else ():
-            self.records.state.memories[name][slot] = value
+    def _set_limit(self, slot: int, rate: int, settings: Settings, waiting: bytes = b"") -> None:
+        """Give the input its share of a denoiser's audio: in the graph, or past the resamplers."""
+        if (share := settings.memories().get(DRY)) is None:
+            return
+        resampled = rate != self.stage.rate
+        self.records.state.memories[DRY][slot] = 0 if resampled else share
+        earlier = self._dry.pop(slot, None)
+        if resampled and share:
+            samples = earlier.waiting if earlier else np.frombuffer(waiting, np.float32)
+            self._dry[slot] = DrySignal(share, samples)
+            self.tap(slot, None)
+
+    def _mix(self, streams: Array, audio: Array, heard: dict[int, Array]) -> None:
+        sources, given, at = self._sources, self.records.streams["given"], 0
+        for slot, _, count, _ in streams.tolist():
+            if dry := self._dry.get(slot):
+                pending = sources.taken.item(slot) // sources.widths.item(slot) - given.item(slot)
+                dry.mix(heard.get(slot), audio[at : at + count], pending)
+            at += count
 
     def _restore(self, slot: int, saved: snapshots.Snapshot) -> int:
         width, taken = ENCODINGS[saved.encoding].width, np.zeros(1, np.int64)
@@ -169,10 +201,11 @@ class Runner:
                 raise snapshots.refusal("its state holds NaN or infinity")
             if row.dtype == np.int64 and not 0 <= row.item() < _LONGEST:
                 raise snapshots.refusal("its clocks are out of range")
-        if rows["given"] > taken:
+        if len(saved.dry) % 4 or rows["given"] + len(saved.dry) // 4 > taken:
             raise snapshots.refusal("its clocks disagree")
         for name, array in held.items():
             array[slot] = rows[name][0]
+        self.records.resumed_saturations[slot] = saved.saturations
         self.records.streams["partial"][slot] = int.from_bytes(saved.partial, "little")
         return int(taken[0]) * width + len(saved.partial)
 

@@ -17,7 +17,7 @@ from voxloom.engine.runtime.threads import Helpers
 from voxloom.engine.runtime.turn import Made
 from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
-from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
+from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE, USUAL_RATES
 from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
@@ -29,7 +29,7 @@ from voxloom.stream.runtime.runner import Runner
 
 TURN = 1 << 16  # samples of one stream in one step
 MAX_SLOTS = 1 << 17
-MAX_FOREIGN_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
+MAX_ODD_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
 _BUDGET = 1 << 21  # samples that streams with a backlog share in a step, which bounds memory,
 LIVE = 2048  # though each may have so many: a live stream seldom has more
 _SLOW = 1 << 13, 1 << 15, 512  # for a slow decoder: a stream's most, the budget, and its least
@@ -108,9 +108,8 @@ class Slots:
         if not self._free:
             raise StreamError("full", f"all {self.slots} slots are in use")
         native = self.prepare(rate).rate
-        foreign = {x for own, r in self._runners.items() for x in r.records.filters if x != own}
-        if len(foreign) >= MAX_FOREIGN_RATES and rate != native and rate not in foreign:
-            raise StreamError("rate", f"{len(foreign)} other rates are in use, the most at once")
+        if rate != native and rate not in USUAL_RATES:
+            self._check_room_for(rate)
         offset = self._runners[native].open(self._free[-1], rate, encoding, saved, decoder)
         slot, sources = self._free.pop(), self.sources
         sources.natives[slot], sources.rates[slot] = native, rate
@@ -125,9 +124,7 @@ class Slots:
 
     def tap(self, slot: int, into: Array | None = None) -> None:
         """Give out a stream's decoded samples too: in `into` while they fit, or in `News.heard`."""
-        stream = self._runner(slot).records.streams[slot]
-        stream["tapped"] = 1
-        stream["kept"], stream["room"] = (0, 0) if into is None else (into.ctypes.data, len(into))
+        self._runner(slot).tap(slot, into)
 
     def fail(self, slot: int, error: str) -> None:
         """Drop a stream's later audio, and give this error at its end."""
@@ -224,6 +221,12 @@ class Slots:
             taken = self._runner(own.item(0)).save(own, rate)
             saved.update(zip(own.tolist(), taken, strict=True))
         return [saved[slot] for slot in slots.tolist()]
+
+    def _check_room_for(self, odd_rate: int) -> None:
+        used = {x for own, r in self._runners.items() for x in r.records.filters if x != own}
+        if odd_rate not in used and len(used - USUAL_RATES) >= MAX_ODD_RATES:
+            cause = f"{MAX_ODD_RATES} unusual rates are in use, the most at once"
+            raise StreamError("rate", f"{cause}: send a usual one, such as 16,000 or 44,100 Hz")
 
     def _share_out(
         self, runner: Runner, pieces: bytearray, audio: bytearray, share: int

@@ -5,6 +5,7 @@ Version 2 adds `more`. A stream that needs none is written as version 1, which o
 """
 
 import zlib
+from typing import Annotated
 
 import msgspec
 
@@ -24,6 +25,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     arrays: dict[str, bytes]  # the stream's row of each, little-endian
     decoder: bytes
     more: bytes | None = None  # the stream's own settings, later stages and utterances
+    dry: bytes = b""  # float32 input that waits to be mixed into a denoiser's audio
+    saturations: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
 
 
 def encode(snapshot: Snapshot) -> bytes:

@@ -100,3 +100,19 @@ def test_a_later_networks_look_ahead_saturates_nothing_in_an_earlier_one(tmp_pat
     assert pipeline.score(audio, 8000).saturations == 0
     audio[-1] = 1
     assert pipeline.score(audio, 8000).saturations == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*did not fit fixed point")
+def test_saturation_is_told_at_the_end_and_outlasts_a_snapshot(tmp_path):
+    b = Builder()
+    Model(b.finish({"y": b.affine(b.input("x", (80,)), np.eye(80))})).save(tmp_path / "1.vlm")
+    table = {"frontend": {"type": "window", "size": 80, "hop": 80}, "network": {"path": "1.vlm"}}
+    pipeline = Pipeline.from_settings(table, tmp_path).quantize("int16", input_scales={"x": 2**16})
+    audio = np.repeat(np.float32([0.9, 0]), 800)
+    (told,) = pipeline.score(audio, 16000).events
+    assert (told.type, told.start) == ("warning", 0.1)
+    assert told.text.startswith("800 values did not fit fixed point")
+    with pipeline.hub() as hub:
+        (stream := hub.open("a")).feed(audio[:1000])
+        (stream := hub.open("b", snapshot=stream.snapshot())).feed(audio[1000:])
+        assert stream.finish().events == [told]

@@ -117,7 +117,6 @@ def test_arrays_and_bytes_can_be_mixed_and_are_copied():
 
 @pytest.mark.parametrize("rate", [8000, 11025])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e38])
-@pytest.mark.filterwarnings("ignore:.*int16 scale")
 def test_a_bad_value_fails_only_its_stream(bad, rate):
     clips = [bursts(1, rate, seed) / np.float32(32768) for seed in range(8)]
     clips[3][int(0.6 * rate)] = bad

@@ -13,6 +13,7 @@ from voxloom.stream import (
     AsyncClient,
     AudioError,
     Client,
+    Event,
     Hub,
     HubLike,
     Stream,
@@ -114,14 +115,29 @@ def test_arrays_and_bytes_mix_and_are_copied(make, encoding):
 
 @pytest.mark.parametrize("many", [False, True])
 @pytest.mark.parametrize(("encoding", "form"), [("s16le", np.array), ("f32le", bytes)])
-def test_floats_at_int16_scale_get_one_warning(make, many, encoding, form):
+def test_floats_at_int16_scale_fail_their_stream(make, many, encoding, form):
     loud = form(bursts(1).astype(np.float32))
     with make() as hub:
         stream = hub.open("a", encoding=encoding)
-        with pytest.warns(UserWarning, match="int16 scale") as caught:
-            hub.feed_many(["a"], loud) if many else stream.feed(loud)
-        stream.feed(loud)  # a second warning would be an error here
-    assert len(caught) == 1
+        hub.feed_many(["a"], loud) if many else stream.feed(loud)
+        assert "int16 scale" in stream.finish().error
+
+
+def test_half_a_sample_at_the_end_gives_a_warning_event(make):
+    with make() as hub:
+        *events, last = streamed(hub, bursts(1).tobytes() + b"\0", [999]).events
+    assert events == tiny().score(bursts(1), 8000).events
+    assert last == Event("warning", 1.0, text="the audio ends in the middle of a sample")
+
+
+def test_the_usual_rates_are_free_whatever_odd_ones_are_held():
+    with tiny().hub() as hub:
+        for rate in range(8001, 8065):
+            hub.open(rate, rate)
+        with pytest.raises(StreamError, match="64 unusual rates are in use"):
+            hub.open("odd", 9001)
+        for rate in 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 96000, 192000, 8064:
+            assert streamed(hub, bursts(0.1, rate), [1000], rate=rate).error is None
 
 
 def test_an_array_cannot_follow_part_of_a_sample(make):

@@ -9,6 +9,7 @@ from voxloom.stream.audio.resample import Resampler
 
 PAIRS = [
     *[(rate, 16000) for rate in (1234, 8000, 11025, 22050, 44100, 44101, 48000, 192000)],
+    (191_975, 16000),
     *[(16000, rate) for rate in (1000, 8000, 15999, 44100)],
 ]
 
