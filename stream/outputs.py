@@ -1,12 +1,97 @@
-"""Files that the user asked for, which appear whole or not at all, and times in them."""
+"""Files that the user asked for. Each appears whole or not at all, and by one rule."""
 
+import errno
+import hashlib
 import os
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from voxloom.engine.storage import atomic_write, open_as, remove_partials
+from voxloom.engine.storage import file_digest, open_as, remove_partials, writing_to
+from voxloom.stream.audio.files import SUFFIXES, open_audio
+from voxloom.stream.audio.sources import is_known
+from voxloom.stream.errors import AudioError, collecting
+from voxloom.stream.ledger import Ledger
+
+
+class ProtectedError(FileExistsError):
+    """A file may not be replaced."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        advice = "write somewhere else, or add --overwrite"
+        super().__init__(errno.EEXIST, f"{cause}, so it is left alone: {advice}", str(path))
+
+
+@dataclass
+class Rule:
+    """Whether a file may be replaced.
+
+    It may if Voxloom wrote it and it is unchanged, or if the user named it and it is no recording.
+    Inputs are not its concern: no command lets one be an output.
+    """
+
+    overwrite: bool = False
+    named: list[str] = field(default_factory=list)  # the real paths of those that the user named
+    trial: bool = False  # whether outputs are only compared with the files that they would replace
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def allows(self, path: Path) -> bool:
+        if self.overwrite or is_vacant(path) or self.owns(path):
+            return True
+        return os.path.realpath(path) in self.named and not _is_recording(path)
+
+    def owns(self, path: Path) -> bool:
+        """Whether Voxloom wrote this file, and it is unchanged."""
+        known = self.ledger.digests(os.path.realpath(path))
+        return bool(known) and _digest(path) in known
+
+    def wrote(self, path: Path) -> bool:
+        """Whether Voxloom has ever written a file here."""
+        return bool(self.ledger.digests(os.path.realpath(path)))
+
+    def refusal(self, path: Path) -> ProtectedError:
+        if self.wrote(path):
+            return ProtectedError(path, "it has been changed since Voxloom wrote it")
+        kind = "a recording" if os.path.realpath(path) in self.named else "a file"
+        return ProtectedError(path, f"it is {kind} that Voxloom has no record of writing")
+
+    def place(self, draft: Path, path: Path, done: bool) -> None:
+        """Put a finished draft in the place of `path`, or refuse to."""
+        real, digest = os.path.realpath(path), file_digest(draft)
+        if not self.allows(path):
+            # One with the very same bytes is left too, and stays the user's.
+            if not done and _digest(path) != digest:
+                raise self.refusal(path)
+        elif not self.trial:
+            self.ledger.note(real, digest, _digest(path))
+            with suppress(OSError):  # there is none, or its file system has no modes
+                shutil.copymode(real, draft)
+            draft.replace(real)
+
+
+_rule = ContextVar[Rule | None]("rule", default=None)
+
+
+def rule() -> Rule:
+    """The one that this thread's outputs follow."""
+    if not (own := _rule.get()):
+        _rule.set(own := Rule())
+    return own
+
+
+@contextmanager
+def following(new: Rule) -> Iterator[None]:
+    token = _rule.set(new)
+    try:
+        with closing(new.ledger):
+            yield
+    finally:
+        _rule.reset(token)
 
 
 def is_special(path: Path) -> bool:
@@ -14,13 +99,77 @@ def is_special(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def open_output(path: Path) -> AbstractContextManager[BinaryIO]:
-    """An atomic write, through any link, except to a special file."""
-    return open_as(path, path, "w") if is_special(path) else atomic_write(_real(path))
+def is_vacant(path: Path) -> bool:
+    """Whether writing here loses nothing."""
+    return not (path.is_file() and path.stat().st_size)
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        return file_digest(path)
+    except OSError:
+        return None
+
+
+def _is_recording(path: Path) -> bool:
+    """One that is damaged or has no header counts, and so does a file that cannot be read."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(1024)
+        is_text = head.isascii() and "".join(head.decode().split()).isprintable()
+        if is_known(head) or (path.name.lower().endswith(SUFFIXES) and not is_text):
+            return True
+        with collecting([]), open_audio(path):
+            return True
+    except AudioError:
+        return False
+    except OSError:
+        return True
+
+
+@contextmanager
+def drafting(path: Path, done: bool = False) -> Iterator[Path]:
+    """A hidden file that takes the place of `path`, through any link, if the block ends well.
+
+    If the work was `done` before, a file that may not be replaced is the user's correction of it.
+    """
+    draft = partial_of(_real(path))
+    try:
+        with writing_to(path):
+            yield draft
+            rule().place(draft, path, done)
+    except OSError as error:
+        if str(error.filename) == str(draft):
+            error.filename = str(path)
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def open_output(path: Path, done: bool = False, parents: bool = False) -> Iterator[BinaryIO]:
+    """A draft of `path`, or a special file itself. With `parents`, its folder is made."""
+    if rule().trial and is_vacant(path):
+        path = Path(os.devnull)
+    if is_special(path):
+        with open_as(path, path, "w") as file:
+            yield file
+        return
+    if parents:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(path, done) as draft, open_as(path, draft, "x+") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def partial_of(path: Path) -> Path:
+    mark = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+    return path.with_name(f".{mark}-{secrets.token_hex(8)}.part")
 
 
 def clean_up(paths: Iterable[Path]) -> None:
-    """Remove the temporary files of outputs whose writer was killed."""
+    """Remove the drafts of outputs whose writer was killed."""
     remove_partials(map(_real, paths))
 
 

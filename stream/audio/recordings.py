@@ -47,9 +47,8 @@ def open_recording(path: Path, rate: int, channels: int, bits: int = 16) -> Iter
     """A file that appears if the block ends well."""
     import soundfile
 
-    path.parent.mkdir(parents=True, exist_ok=True)
     kind = FORMATS[path.suffix.lower()]
-    with open_output(path) as file:
+    with open_output(path, parents=True) as file:
         # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
         with _explaining(file):
             sound = soundfile.SoundFile(

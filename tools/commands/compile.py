@@ -8,12 +8,13 @@ import click
 
 from voxloom.engine import Model
 from voxloom.engine.formats import vlm
-from voxloom.stream import Pipeline
+from voxloom.stream import Pipeline, outputs
 from voxloom.tools.common import printable, set_option
 from voxloom.tools.inputs.matrices import Source
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.utterances import input_options
 from voxloom.tools.options.networks import files_of, load_options, open_model
+from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.precision import Precision, precision_options
 
 
@@ -26,6 +27,7 @@ from voxloom.tools.options.precision import Precision, precision_options
     type=click.Path(dir_okay=False, path_type=Path),
     help="The file to write. By default, the model's name with .vlm, in this folder.",
 )
+@overwrite_option
 @precision_options
 @input_options
 @load_options
@@ -54,25 +56,32 @@ def command(
     if more and not precision.calibrate:
         raise click.UsageError(f"{more[0]} follows no --calibrate; to name the result, use -o")
     precision = replace(precision, calibrate=(*precision.calibrate, *more))
-    output = output or Path(f"{Path(model).stem.replace(':', '-')}.vlm")
+    path = output or Path(f"{Path(model).stem.replace(':', '-')}.vlm")
+    if outputs.is_special(path):
+        raise click.UsageError(f"{printable(str(path))} is not a regular file")
     source = open_model(model, loading, settings)
-    Inputs(lists=[*files_of(model, source, loading), *precision.files]).protect([output])
-    _check_replaceable(output)
+    inputs = Inputs(lists=[*files_of(model, source, loading), *precision.files])
+    if not _is_vlm(path):  # A slip of the hand must not cost a model, so naming it is not enough.
+        inputs.protect([], [path])
+    elif output:
+        inputs.protect([path])
+    else:  # It is judged at the end, since it may have the very bytes that are made.
+        inputs.claim([], [path])
 
     result: Model | Pipeline
     if isinstance(source, Pipeline):
         result = precision.of_pipeline(source)
     else:
         result = precision.of_model(source, others, period)
-    result.save(output)
+    with outputs.drafting(path) as draft:
+        result.save(draft)
     kind = "pipeline" if isinstance(result, Pipeline) else "network"
-    about = f"{result.precision} {kind}, {output.stat().st_size / 1e6:.2f} MB"
-    click.echo(f"Wrote {printable(str(output))}: {about}", err=True)
+    about = f"{result.precision} {kind}, {path.stat().st_size / 1e6:.2f} MB"
+    click.echo(f"Wrote {printable(str(path))}: {about}", err=True)
 
 
-def _check_replaceable(output: Path) -> None:
-    """A slip of the hand must not cost another model."""
-    if output.is_file():
-        with output.open("rb") as file:
-            if not vlm.MAGIC.startswith(file.read(len(vlm.MAGIC))):
-                raise click.UsageError(f"{output} exists and is no .vlm file, so it is left alone")
+def _is_vlm(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return vlm.MAGIC.startswith(file.read(len(vlm.MAGIC)))

@@ -15,6 +15,7 @@ from voxloom.stream.corpus.job import FrontEnds, Settings
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.common import set_option
 from voxloom.tools.options.audio import Reading, audio_options
+from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output.archives import Target, target_callback
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job, sharing_options
@@ -33,6 +34,7 @@ from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job, sh
     callback=target_callback,
     help="FILE.npz, ark:FILE, ark,t:FILE or ark,scp:FILE,INDEX.",
 )
+@overwrite_option
 @set_option
 @click.option(
     "--resample",

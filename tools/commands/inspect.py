@@ -14,7 +14,9 @@ from voxloom.engine.graph.nodes import SATURATIONS, Affine, Host
 from voxloom.engine.passes import Schedule
 from voxloom.stream import Pipeline
 from voxloom.tools.common import printable
-from voxloom.tools.options.networks import load_options, networks_of, open_model
+from voxloom.tools.inputs.recordings import Inputs
+from voxloom.tools.options.networks import files_of, load_options, networks_of, open_model
+from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output.table import print_table
 from voxloom.tools.plot import graphs
 
@@ -36,6 +38,7 @@ from voxloom.tools.plot import graphs
     type=click.Path(dir_okay=False, path_type=Path),
     help="Draw the layers to FILE.dot or, with Graphviz installed, to .svg, .png or .pdf.",
 )
+@overwrite_option
 @load_options
 def command(
     name: str,
@@ -57,6 +60,8 @@ def command(
     if graph:
         graphs.check_suffix(graph)
     source = open_model(name, loading)
+    if graph:
+        Inputs(lists=files_of(name, source, loading)).protect([graph])
     if isinstance(source, Pipeline):
         _describe_pipeline(source)
     networks = networks_of(name, source, loading)

@@ -14,6 +14,7 @@ from voxloom.stream.corpus.job import Cutting, Settings
 from voxloom.tools.common import printable, report
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
+from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.archives import Target
@@ -52,6 +53,7 @@ _OTHER_OUTPUTS = {
 @saving_options
 @clip_options
 @timelines.option
+@overwrite_option
 @pipeline_options
 @precision_options
 @audio_options

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from voxloom.stream import outputs
 from voxloom.stream.audio.files import SUFFIXES
 from voxloom.stream.corpus.job import Input
 from voxloom.tools.common import describe, printable, report
@@ -35,12 +36,20 @@ class Inputs:
         report("error", printable(describe(error)))
         self.failures += 1
 
-    def protect(self, outputs: Iterable[Path]) -> None:
-        """Refuse outputs that are an input under any name, or each other."""
+    def protect(self, named: Sequence[Path], derived: Sequence[Path] = ()) -> None:
+        """Refuse outputs that may not be written: those that the user `named`, and the others."""
+        self.claim(named, derived)
+        rule = outputs.rule()
+        for path in (*named, *derived):
+            if not rule.allows(path):
+                raise click.UsageError(printable(describe(rule.refusal(path))))
+
+    def claim(self, named: Sequence[Path], derived: Sequence[Path] = ()) -> None:
+        """Refuse only the outputs that are an input under any name, or each other."""
         sources = [0 if item.source == "-" else Path(item.source) for item in self.found]
         read = {_identity(source) for source in [*sources, *self.lists]}
         written = self.written
-        for path in outputs:
+        for path in (*named, *derived):
             if path.is_char_device():
                 continue
             identity = _identity(Path(os.path.realpath(path)))
@@ -48,6 +57,7 @@ class Inputs:
                 role = "an input" if identity in read else "another output"
                 raise click.UsageError(f"{printable(str(path))} is {role}: write somewhere else")
             written.add(identity)
+        outputs.rule().named += map(os.path.realpath, named)
 
     def guard(self, *paths: Path) -> None:
         """The same for inputs that come to light later."""

@@ -29,6 +29,7 @@ _STYLE = {
     "axes.spines.top": False,
     "font.size": 9,
     "svg.fonttype": "none",
+    "svg.hashsalt": "voxloom",  # which is otherwise random, as are a file's bytes then
     "text.parse_math": False,  # names and labels are the user's text
     **dict.fromkeys(["axes.labelcolor", "text.color", "xtick.color", "ytick.color"], INK),
 }
@@ -48,13 +49,14 @@ class Scale:
     blank: bool  # Only its events are drawn: it has no scores, or a gate leaves them no times.
 
 
-def save(path: Path, drawing: Callable[[], Figure]) -> None:
+def save(path: Path, drawing: Callable[[], Figure], done: bool = False) -> None:
     """The figure is made here, since it takes on the style that is in force."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the picture shows a box for it
-        with open_output(path) as file:
-            drawing().savefig(file, format=path.suffix[1:].lower(), dpi=140)
+        with open_output(path, done, parents=True) as file:
+            kind = path.suffix[1:].lower()
+            undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+            drawing().savefig(file, format=kind, dpi=140, metadata=undated)
 
 
 def draw(model: str, sketches: Sequence[tuple[Sketch, Sequence[Scale]]]) -> Figure:

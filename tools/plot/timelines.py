@@ -56,7 +56,7 @@ def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[st
         pictures = {each.id: path for each in chosen}
     if any(each.live for each in chosen):
         raise click.UsageError("--plot reads its input again, so save the pipe to a file first")
-    inputs.protect(dict.fromkeys(pictures.values()))
+    inputs.protect([*dict.fromkeys(pictures.values())])
     for picture in dict.fromkeys(pictures.values()):
         check(picture)
     return pictures

@@ -42,6 +42,7 @@ _COMMON_OPTIONS = [
     "model",
     "scores",
     "style",
+    "overwrite",
     *(each.name for each in (*fields(Precision), *fields(Sharing))),
 ]
 

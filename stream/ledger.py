@@ -1,0 +1,139 @@
+"""What Voxloom has written for this user, in one SQLite file of the cache.
+
+It may be lost, damaged or read-only. It then knows of nothing, so no file is taken for ours.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from voxloom.engine.storage import home
+
+if TYPE_CHECKING:
+    import sqlite3
+
+NAME = "ledger.sqlite"
+
+_SCHEMA = """
+PRAGMA synchronous = OFF;
+PRAGMA secure_delete = ON;
+CREATE TABLE IF NOT EXISTS files (path, digest, seen, UNIQUE (path, digest));
+CREATE TABLE IF NOT EXISTS results (path, job, id, key, listed, record, seen, UNIQUE (job, id));
+CREATE INDEX IF NOT EXISTS files_by_age ON files (seen);
+CREATE INDEX IF NOT EXISTS results_by_age ON results (seen);
+CREATE INDEX IF NOT EXISTS results_by_key ON results (key);
+"""
+_WAITING = 60  # seconds for another process's transaction
+_UNSEEN = 30 * 86400  # seconds after which a row goes if its file has: a disk may come back sooner
+
+Statement = tuple[str, Iterable[Sequence[object]]]  # SQL, and the values of each time it is run
+
+
+class Finished(NamedTuple):
+    """What a job that ended did with one input."""
+
+    id: str
+    key: str  # names everything that the result rests on
+    record: bytes
+
+
+class Ledger:
+    """Paths are real ones. One thread may use it."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path or home().absolute() / "outputs" / NAME
+        self._connection: sqlite3.Connection | None = None
+
+    def digests(self, path: str) -> set[str]:
+        """Of the contents that Voxloom has given this file."""
+        found = self._run("SELECT digest FROM files WHERE path = ?", os.fsencode(path))
+        return {digest for (digest,) in found}
+
+    def note(self, path: str, digest: str, replaced: str | None) -> None:
+        """Call this before the file is put in place. If a kill comes between, both are known."""
+        name = os.fsencode(path)
+        self._change(
+            ("DELETE FROM files WHERE path = ? AND digest IS NOT ?", [(name, replaced)]),
+            ("REPLACE INTO files VALUES (?, ?, ?)", [(name, digest, time.time())]),
+            *self._sweep("files", 2),
+        )
+
+    def learn(self, other: "Ledger", folders: Iterable[str]) -> None:
+        """Take over what another ledger knows of the files below these folders."""
+        for folder in folders:
+            first = os.fsencode(folder.rstrip(os.sep) + os.sep)
+            query = "SELECT * FROM files WHERE path BETWEEN ? AND ?"
+            rows = other._run(query, first, first + b"\xff" * 4)
+            self._change(("REPLACE INTO files VALUES (?, ?, ?)", rows))
+
+    def record(self, key: str) -> bytes | None:
+        query = "SELECT record FROM results WHERE key = ? ORDER BY seen DESC LIMIT 1"
+        return next((record for (record,) in self._run(query, key)), None)
+
+    def listed(self, job: str) -> dict[str, str]:
+        """The keys, by id, of the inputs that are in a job's files."""
+        found = self._run("SELECT id, key FROM results WHERE job = ? AND listed", os.fsencode(job))
+        return {id.decode(errors="surrogatepass"): key for id, key in found}
+
+    def finish(self, job: str, output: str, inputs: Iterable[Finished], anew: bool) -> None:
+        """A job has ended. If its files were written `anew`, they list no other inputs."""
+        name, path, now = os.fsencode(job), os.fsencode(output), time.time()
+        rows = (
+            (path, name, x.id.encode(errors="surrogatepass"), x.key, x.record, now) for x in inputs
+        )
+        self._change(
+            *self._sweep("results", 100_000),
+            ("UPDATE results SET listed = 0 WHERE job = ?", [(name,)] * anew),
+            ("REPLACE INTO results VALUES (?, ?, ?, ?, 1, ?, ?)", rows),
+        )
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def _sweep(self, table: str, count: int) -> list[Statement]:
+        """Forget some old rows whose files have gone, so that the ledger stays in proportion."""
+        now = time.time()
+        query = f"SELECT rowid, path FROM {table} WHERE seen < ? LIMIT ?"
+        old = self._run(query, now - _UNSEEN, count)
+        gone = {path for path in {path for _, path in old} if not os.path.lexists(path)}
+        return [
+            (f"DELETE FROM {table} WHERE rowid = ?", [(n,) for n, path in old if path in gone]),
+            (f"UPDATE {table} SET seen = ? WHERE rowid = ?", [(now, n) for n, _ in old]),
+        ]
+
+    def _run(self, query: str, *values: object) -> list[Any]:
+        with self._tolerating():
+            return self._open().execute(query, values).fetchall()
+        return []
+
+    def _change(self, *statements: Statement) -> None:
+        with self._tolerating(), self._open() as transaction:
+            for statement, values in statements:
+                transaction.executemany(statement, values)
+
+    def _open(self) -> "sqlite3.Connection":
+        import sqlite3
+
+        if not self._connection:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(self.path, _WAITING, isolation_level="IMMEDIATE")
+            self._connection.executescript(_SCHEMA)
+        return self._connection
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        """A damaged file is removed, and the next use starts another."""
+        import sqlite3  # late, as most runs write no file
+
+        try:
+            yield
+        except (OSError, sqlite3.DatabaseError) as error:
+            self.close()
+            if type(error) is sqlite3.DatabaseError:  # its subclasses are locks, full disks, etc.
+                with suppress(OSError):
+                    self.path.unlink()
