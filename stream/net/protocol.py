@@ -92,7 +92,7 @@ class Open(Message):
 
     epoch: U32
     id: str
-    model: Word | None = None
+    model: str | None = None
     rate: int | None = None
     encoding: Word | None = None
     snapshots: bool = False  # whether to send one every few seconds of audio

@@ -92,6 +92,7 @@ def _step_time(
     sound: Callable[[int, int], Iterator[Array]] = _noise,
 ) -> float:
     """For a packet of each call, from its bytes to those of the reply, `after` so many seconds."""
+    rate = rate if streams.runs_at(rate) else streams.offer.rates[-1]
     chunks, size = np.zeros(calls, CHUNK), 2 * round(rate * _PACKET)
     requests = (Open(0, "", None, rate, "s16le", live=True) for _ in range(calls))
     chunks["slot"] = [streams.open(1, request, None, True, True).slot for request in requests]

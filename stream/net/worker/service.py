@@ -251,7 +251,7 @@ class Service:
             raise StreamError("duplicate", f"there is already a stream {request.id!r}")
         name = next(iter(self.served)) if request.model is None else request.model
         if name not in self.served:
-            raise unknown_model(name, list(self.served))
+            raise unknown_model(name[:256], list(self.served))
         if self._draining:
             raise StreamError("draining", "the worker is stopping")
         if not self.free:

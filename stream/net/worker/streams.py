@@ -47,9 +47,9 @@ class ServedStreams:
             raise ManifestError(f"{pipeline.name}: a stream's state takes {sizes}")
         self._slots = Chain(pipeline.parts, slots)
         self._sources = self._slots.sources
-        for rate in pipeline.rates:  # now, since compiling later would stall every stream
-            self._slots.prepare(rate)
         self.offer = offer_of(pipeline)
+        # Each rate is compiled now, since doing that later would stall every stream.
+        self.offer.rates = [rate for rate in pipeline.rates if self.runs_at(rate)]
         self.owners = np.zeros(slots, np.int64)  # each slot's session; 0 while it is free
         self.epochs = np.zeros(slots, np.int64)
         self._credit = np.zeros(slots, np.int64)  # offsets, in bytes
@@ -67,6 +67,14 @@ class ServedStreams:
     def queued_seconds(self) -> float:
         return float((self._queued() / self._sources.rates).sum())
 
+    def runs_at(self, rate: int) -> bool:
+        """The stages of a list may fit together at only some of their rates."""
+        try:
+            self._slots.prepare(rate)
+        except ManifestError:
+            return False
+        return True
+
     def cost(self, rate: int | None = None) -> float:
         """The share of a core that a call takes, as rehearsed."""
         return self.costs.of_call(min(abs(rate or self.offer.rates[-1]), MAX_RATE))
@@ -76,7 +84,14 @@ class ServedStreams:
     ) -> Opened:
         """With `pieces`, its client can take a snapshot in pieces."""
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
-        slot = self._slots.open(rate, request.encoding, snapshot, request.settings, request.want)
+        try:
+            slot = self._slots.open(
+                rate, request.encoding, snapshot, request.settings, request.want
+            )
+        except ManifestError as error:
+            raise StreamError(
+                "rate", f"{self.offer.name} cannot run at this rate: {error}"
+            ) from None
         sources, parts = self._sources, self._slots.parts
         mark = fingerprint(parts, sources.rates.item(slot)).hex()
         if request.fingerprint not in (None, mark):

@@ -1,0 +1,96 @@
+"""Whatever `score` runs, a worker runs: it rehearses it, and gives a client the same bits."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+import tomli_w
+
+from support import ctc, stages, tones
+from support.network import Peer, Server, audio_message
+from support.pipelines import assert_same, tiny
+from voxloom.stream import ManifestError, Pipeline, StreamError
+from voxloom.stream.build.parts import Part, linked
+from voxloom.stream.net.protocol import END
+from voxloom.stream.net.worker import rehearsal
+from voxloom.stream.net.worker.service import Limits, Service
+
+RATE = 8000
+WHISTLE = stages.scene(RATE, ("-", 0.2), ("w", 0.3))
+AUDIO = np.concatenate([WHISTLE, tones.speak("eat")[0] / np.float32(32768), WHISTLE])
+
+
+def every_order(manifests):
+    """All the lists of these stages that make sense, with each gate that they can have."""
+    for count in range(1, len(manifests) + 1):
+        orders = itertools.permutations(manifests, count)
+        gates = itertools.product(["always", "speech", "keyword"], repeat=count)
+        for names, whens in itertools.product(orders, gates):
+            parts = [Part(x, manifests[x], when) for x, when in zip(names, whens, strict=True)]
+            name = "+".join(f"{part.name}@{part.when}" for part in parts)
+            with contextlib.suppress(ManifestError):
+                yield Pipeline(name, linked(parts, name))
+
+
+def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monkeypatch):
+    kinds = {name: stages.alone(name).parts[0] for name in ("filter", "vad", "whistle")}
+    kinds["words"] = tones.pipeline().parts[0]
+    # Each model is loaded once, and the rehearsal takes fewer and longer steps.
+    loaded = {id(part.manifest): part for part in kinds.values()}
+    monkeypatch.setattr(
+        "voxloom.stream.build.stages.make", lambda manifest, rate: loaded[id(manifest)].at(rate)
+    )
+    for name, value in {"_PACKET": 0.25, "_SPANS": 1, "_RATES": (RATE,), "_SEARCHES": 1}.items():
+        monkeypatch.setattr(rehearsal, name, value)
+    pipelines, seen = list(every_order({name: x.manifest for name, x in kinds.items()})), set()
+    for pipeline in pipelines:
+        service, expected = Service([pipeline], Limits(slots=1)), pipeline.score(AUDIO, RATE)
+        service.rehearse()
+        peer = Peer(service, "a")
+        opened = peer.open(rate=RATE, encoding="f32le", snapshots=True)
+        assert peer.say(audio_message((opened, 0, AUDIO.tobytes(), END))) == [], pipeline.name
+        assert peer.events.get(1, []) == expected.events, pipeline.name
+        assert (peer.scores[1], peer.ended) == (expected.scores.tobytes(), [1]), pipeline.name
+        whens = {part.name: part.when for part in pipeline.parts}
+        seen |= {(event.type, whens.get(event.stage)) for event in expected.events}
+    assert len(pipelines) == 171
+    assert seen >= {("transcript", "speech"), ("transcript", "keyword"), ("keyword", "speech")}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Paths of other decoders, and of pipelines that are quantised and compiled."""
+    folder = tmp_path_factory.mktemp("models")
+    stages.write(folder)
+    beam, words = ctc.write_model(folder).name, f"vosk:{tones.CASES / 'model'}"
+    spectra = {"rates": [8000, 16000], "frontend": {"type": "stft", "size": 16, "hop": 16}}
+    tables = {"spectra": spectra | {"at": {"16000": {"frontend": {"size": 32, "hop": 32}}}}}
+    for name, entries in {
+        "cleaned words": [{"model": "filter.toml"}, {"model": words}],
+        "gated beam": [{"model": "vad.toml"}, {"model": beam, "when": "speech"}],
+        "uneven": [{"model": "vad.toml"}, {"model": "spectra.toml"}],
+        "long " * 60: [{"model": "frames.toml"}, {"model": "runs.toml"}],
+    }.items():
+        tables[name[:20]] = {"version": 2, "name": name, "stage": entries}
+    for name, table in tables.items():
+        (folder / f"{name}.toml").write_text(tomli_w.dumps(table))
+    tiny().quantize("int8", [(AUDIO, RATE)]).save(folder / "fixed.vlm")
+    stages.listed(folder, *stages.LISTS["gated"]).save(folder / "whole.vlm")
+    names = [*tables, "frames", "runs", "tones"]
+    return [*(folder / f"{name}.toml" for name in names), *folder.glob("*.vlm")]
+
+
+def test_other_decoders_and_compiled_pipelines_through_the_command(models):
+    audio = np.concatenate([AUDIO, ctc.spoken("hi you")])
+    with Server("--workers=1", "--slots=2", models=[*map(str, models)]) as server:
+        for pipeline in map(Pipeline.load, models):
+            with server.client(pipeline.name) as client:
+                stream = client.open("call", RATE)
+                stream.feed(audio)
+                found, expected = stream.finish(), pipeline.score(audio, RATE)
+            assert_same(found, expected)
+            for name, own in expected.stages.items():
+                assert_same(found.stages[name], own)
+        with server.client("uneven") as client, pytest.raises(StreamError, match="as many scores"):
+            client.open("call", 16_000)
