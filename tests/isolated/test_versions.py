@@ -38,6 +38,13 @@ def test_compressed_audio(name, tmp_path):
     assert starts(found) == pytest.approx(STARTS, abs=0.1)
 
 
+@pytest.mark.parametrize(("kind", "codec"), [("ipod", "aac"), ("opus", "libopus")])
+def test_eight_channels(kind, codec, tmp_path):
+    (tmp_path / "a").write_bytes(media.encode(kind, codec, layout="7.1"))
+    found = run("score", tmp_path / "a", "--format", "jsonl").stdout
+    assert starts(found) == pytest.approx(STARTS, abs=0.1)
+
+
 def test_an_encrypted_server_gives_the_bits_of_a_file(tmp_path):
     run("keys", tmp_path, "--client", "me")
     with (
