@@ -43,17 +43,19 @@ class _InMemory(Decoder):
 
 @contextmanager
 def opened(
-    given: Given, rate: int | None, channel: int | None
+    given: Given, rate: int | None, channel: int | None, track: int | None = None
 ) -> Iterator[tuple[str, Iterator[Array], int]]:
     """A name for messages, mono blocks, and their rate."""
     if isinstance(given, bytes | bytearray) or (
         isinstance(given, memoryview) and given.itemsize == 1
     ):
-        audio = open_audio(io.BytesIO(given), name="the bytes")
+        audio = open_audio(io.BytesIO(given), name="the bytes", track=track)
     elif isinstance(given, str | os.PathLike) or hasattr(given, "read"):
-        audio = open_audio(cast(File, given))
+        audio = open_audio(cast(File, given), track=track)
     elif rate is None:
         raise TypeError("samples need their sample rate: pass rate=")
+    elif track:
+        raise TypeError("only a file has tracks")
     else:
         audio = AudioFile("the samples", _InMemory(given, rate))
     with audio:
