@@ -80,6 +80,10 @@ def test_the_table():
         ("r.csv", {"r.csv": f'File_name;Text\ntalks/a1.wav;"{A}"\n;\nyes.wav;{YES}\n'}),
         ("r.tsv", {"r.tsv": f'client\tpath\tsentence\n"x\ta1.mp3\t{A}\ny\tyes.mp3\t{YES}\n'}),
         ("r.tsv", {"r.tsv": f"a1\t{A}\nyes\t{YES}\n"}),
+        ("r.csv", {"r.csv": f"Calls, week 2\n,\nFilename,Text\nC:\\x\\a1.wav,{A}\nyes.wav,{YES}"}),
+        ("r.csv", {"r.csv": f"sep=;\r\nFile name;Channel;Text\r\na1;0;{A}\r\nyes;0;{YES}\r\n"}),
+        ("r.txt", {"r.txt": f'ID\tText\r\na1\t"{A}"\r\nyes\t"yes\nis"\r\n'.encode("utf-16")}),
+        ("r.tsv", {"r.tsv": f'Week 2\n"id"\t"text"\n"a1"\t"{A}"\n"yes"\t"{YES}"\n'}),
         (
             "r",
             {
@@ -92,6 +96,49 @@ def test_the_table():
 def test_references_as_people_have_them(reference, files):
     write(files)
     assert references(reference) == SAID
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a1.txt", "Agent: the cat sat\nCustomer: on the\nred mat"),
+        ("a1.txt", "[00:01] Dr. Li: the cat sat\n\nspeaker 2 (0:03):\non the red mat"),
+        ("text", "a1 AGENT: the cat sat CUSTOMER: on the red mat"),
+        ("r.csv", "id,text\na1,agent: the cat sat\na1,customer:on the red mat"),
+        ("a1.srt", "0:0:1,0 --> 0:0:2,0\n- Al: the cat sat\n- Bo: on the red mat"),
+    ],
+)
+def test_speakers_before_each_turn_are_named_and_not_counted(name, text):
+    write({name: text})
+    assert references(name, inputs="talks/a1.wav") == {"a1": A}
+    assert "taken for speakers" in evaluate(name, inputs="talks/a1.wav").stderr
+
+
+def test_a_colon_outside_a_dialogue_loses_no_word():
+    for text in "Note: yes", "he said: yes\nshe said: no", "at 10:30\nsee http://a.b":
+        write({"yes.txt": text})
+        assert references("yes.txt", inputs="talks/yes.wav") == {"yes": " ".join(text.split())}
+        told = evaluate("yes.txt", inputs="talks/yes.wav").stderr
+        assert ("counted as words: 'Note:'" in told) == text.startswith("Note")
+    write({"yes.txt": "Al: it is: yes\nBo: no"})
+    assert references("yes.txt", inputs="talks/yes.wav") == {"yes": "it is: yes no"}
+
+
+@pytest.mark.parametrize("names", ["0 1", "1 2", "A B", "left Right"])
+def test_a_column_of_channels_tells_them_apart(names):
+    soundfile.write("call.wav", np.zeros((800, 2)), ctc.RATE)
+    left, right = names.split()
+    rows = f"call.wav,{right},1,b\ncall.wav,{left},2,c\ncall.wav,{left},0.5,a"
+    write({"r.csv": f"file,channel,start,text\n{rows}"})
+    write({"r.ctm": f"call {left} 0 1 a\ncall {left} 2 1 c\ncall {right} 1 1 b"})
+    for name in "r.csv", "r.ctm":
+        assert references(name, inputs="call.wav") == {"call": "a b c"}
+        assert references(name, "--channel=1", inputs="call.wav") == {"call": "b"}
+        split = references(name, "--channel=split", inputs="call.wav")
+        assert split == {"call-ch0": "a c", "call-ch1": "b"}
+    write({"r.csv": "file,channel,text\ncall,agent,a\ncall,customer,b"})
+    refused = evaluate("r.csv", "--channel=split", inputs="call.wav", status=1).stderr
+    assert "r.csv: it names the channels 'agent', 'customer'" in refused
 
 
 @pytest.mark.parametrize("style", ["text", "jsonl", "csv", "ctm", "srt", "vtt", "textgrid"])
@@ -121,6 +168,8 @@ def test_case_and_punctuation_count_unless_normalised():
     assert (
         references("truth.txt", "--ignore=[NOISE]", inputs="talks/yes.wav")["yes"] == "Yes, it is."
     )
+    write({"truth.txt": "cafe\u0301"})
+    assert references("truth.txt", inputs="talks/yes.wav") == {"yes": "caf\xe9"}
     assert normalized(["'It\u2019s", "ill-made,'", "cafe\u0301"]) == ["it's", "ill", "made", "café"]
 
 

@@ -124,11 +124,12 @@ def command(
     labels = {label.casefold() for label in ignored or (() if words else SILENCES)}
     try:
         if words:
-            counts = Counting(Transcripts(truth, inputs, tiers), labels, normalize)
+            counts = Counting(Transcripts(truth, inputs, reading.channel, tiers), labels, normalize)
             score(counts.references, counts)
             counts.show(jsonl=style == "jsonl")
         else:
-            results = _Comparing(pipeline, Speech(truth, inputs, tiers, labels), collar or 0)
+            speech = Speech(truth, inputs, reading.channel, tiers, labels)
+            results = _Comparing(pipeline, speech, collar or 0)
             score(results.references, results)
             _report(results, style == "jsonl", sweep, picture)
     except AnnotationError as error:

@@ -26,6 +26,7 @@ class Interval(NamedTuple):
     end: float
     label: str
     tier: str | None = None
+    channel: str | None = None  # as the file spells it
 
 
 def text_of(path: Path, errors: str) -> str:
@@ -74,7 +75,8 @@ def _rttm(line: str) -> tuple[str | None, list[Interval]]:
     if re.fullmatch(r"[0-9.,]+", "".join(fields[4:5])):  # so every field has moved along
         raise ValueError("an id cannot hold a space: write _ for it")
     start = _seconds(fields[2])
-    return fields[0], [_interval(start, start + _seconds(fields[3]), "".join(fields[6:7]))]
+    interval = _interval(start, start + _seconds(fields[3]), "".join(fields[6:7]))
+    return fields[0], [interval._replace(channel=fields[1])]
 
 
 def _label(line: str) -> tuple[str | None, list[Interval]]:

@@ -2,20 +2,30 @@
 
 import functools
 import re
+import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from voxloom.stream.audio.reader import Channel
 from voxloom.stream.corpus.job import Input
 from voxloom.tools.common import describe, printable, report
 from voxloom.tools.inputs import annotations, transcripts
 from voxloom.tools.inputs.annotations import AnnotationError, Interval
 from voxloom.tools.inputs.ids import as_text, token
 from voxloom.tools.inputs.recordings import Inputs
+from voxloom.tools.inputs.speakers import Speakers
 
 SILENCES = ("sil", "<sil>", "sp", "silence", "silent", "non-speech", "nonspeech")
 _PAUSES = ("sil", "<sil>", "sp", "<eps>")  # as aligners put them among a TextGrid's words
+_CHANNELS = (  # Numbers are taken to start from 1 unless there is a 0.
+    [str(number) for number in range(1, 1025)],
+    [str(number) for number in range(1024)],
+    ["left", "right"],
+    ["l", "r"],
+    list(string.ascii_lowercase),
+)
 
 T = TypeVar("T")
 
@@ -29,10 +39,12 @@ class References(Generic[T]):
         self,
         arguments: Sequence[Path],
         inputs: Inputs,
+        channel: Channel,
         tiers: Collection[str],
         read: Callable[[Path], dict[str | None, list[Interval]]],
     ) -> None:
         self._tiers, self._read, self._fail = set(tiers), functools.cache(read), inputs.fail
+        self._channel, self._numbering = channel, functools.cache(self._number_channels)
         self._places = defaultdict[str, dict[Path, None]](dict)  # files, by the ids in them
         self._named = defaultdict[str, dict[Path, None]](dict)  # and by their own names
         self._short = Counter(each.id.rpartition("/")[2] for each in inputs.found)
@@ -82,7 +94,15 @@ class References(Generic[T]):
             self._named[full if full in self._ids else stem][path] = None
 
     def _intervals(self, each: Input, id: str) -> tuple[Path, list[Interval]]:
-        path, key = self._find(each, id)
+        place, channel = self._find(each, id), self._channel
+        if place is None and id != each.id:  # Its channels may be told apart under one id.
+            place, channel = self._find(each, each.id), int(id.rpartition("-ch")[2])
+            place = place if place and self._numbering(place[0]) else None
+        if place is None:
+            known = ", ".join(map(repr, [*(self._places or self._named)][:3])) or "none"
+            cause = f"no reference has the id {token(id)!r}; the first ids there are {known}"
+            raise AnnotationError(f"{each.name}: {cause}")
+        path, key = place
         found = self._read(path)
         intervals = found[key] if key in found else next(iter(found.values()))
         if None in found and not intervals:
@@ -94,9 +114,24 @@ class References(Generic[T]):
                 listed = ", ".join(map(repr, tiers))
                 raise AnnotationError(f"{path}: no tier has that name: it has {listed}")
             intervals = [interval for interval in intervals if interval.tier in self._tiers]
+        if isinstance(channel, int) and (numbers := self._numbering(path)):
+            intervals = [x for x in intervals if numbers.get(x.channel, channel) == channel]
         return path, intervals
 
-    def _find(self, each: Input, id: str) -> tuple[Path, str]:
+    def _number_channels(self, path: Path) -> dict[str | None, int]:
+        """Each channel that a file names, counted from 0. It is empty unless there are several."""
+        names = {x.channel for own in self._read(path).values() for x in own if x.channel}
+        if len(names) < 2:
+            return {}
+        for known in _CHANNELS:
+            if {name.lower() for name in names} <= set(known):
+                return {name: known.index(name.lower()) for name in names}
+        raise AnnotationError(
+            f"{path}: it names the channels {', '.join(map(repr, sorted(names)[:5]))}: "
+            "write 0 and 1, 1 and 2, A and B, or left and right"
+        )
+
+    def _find(self, each: Input, id: str) -> tuple[Path, str] | None:
         keys = [id]
         if self._short[each.id.rpartition("/")[2]] == 1:  # its folders are not needed to tell it
             keys.append(id.rpartition("/")[2])
@@ -107,12 +142,7 @@ class References(Generic[T]):
                 raise AnnotationError(f"{each.name}: both {paths[0]} and {paths[1]} have {key!r}")
             if paths:
                 return paths[0], key
-        if self._lone and id == each.id:
-            return self.files[0], id
-        known = ", ".join(map(repr, [*(self._places or self._named)][:3])) or "none"
-        raise AnnotationError(
-            f"{each.name}: no reference has the id {token(id)!r}; the first ids there are {known}"
-        )
+        return (self.files[0], id) if self._lone and id == each.id else None
 
 
 class Speech(References[list[tuple[float, float]]]):
@@ -124,10 +154,11 @@ class Speech(References[list[tuple[float, float]]]):
         self,
         arguments: Sequence[Path],
         inputs: Inputs,
+        channel: Channel,
         tiers: Collection[str],
         ignored: Collection[str],
     ) -> None:
-        super().__init__(arguments, inputs, tiers, annotations.read)
+        super().__init__(arguments, inputs, channel, tiers, annotations.read)
         self._ignored = ignored
         self.left_out = Counter[str]()  # intervals, by their label
 
@@ -153,8 +184,13 @@ class Transcripts(References[str]):
 
     _content = "words"
 
-    def __init__(self, arguments: Sequence[Path], inputs: Inputs, tiers: Collection[str]) -> None:
-        super().__init__(arguments, inputs, tiers, transcripts.TranscriptReader(inputs.found))
+    def __init__(
+        self, arguments: Sequence[Path], inputs: Inputs, channel: Channel, tiers: Collection[str]
+    ) -> None:
+        read = transcripts.TranscriptReader(inputs.found)
+        super().__init__(arguments, inputs, channel, tiers, read)
+        self._speakers: dict[Path, Speakers] = {}
+        self.names_left_out, self.names_counted = Counter[str](), Counter[str]()
 
     def _search(self, folder: Path) -> list[Path]:
         if (folder / "wav.scp").exists() and (folder / "text").is_file():
@@ -186,4 +222,10 @@ class Transcripts(References[str]):
                 raise AnnotationError(f"{path}: say with --tier which of {listed} has the words")
             intervals = [interval for interval in intervals if interval.tier in chosen]
         intervals = sorted(intervals, key=lambda interval: interval.start)
-        return " ".join(x.label for x in intervals if x.tier is None or x.label not in _PAUSES)
+        text = "\n".join(x.label for x in intervals if x.tier is None or x.label not in _PAUSES)
+        if path not in self._speakers:
+            texts = (x.label for own in self._read(path).values() for x in own)
+            self._speakers[path] = Speakers(texts)
+        names, words = (speakers := self._speakers[path]).split(text)
+        (self.names_left_out if speakers.is_dialogue else self.names_counted).update(names)
+        return words if speakers.is_dialogue else text

@@ -1,17 +1,16 @@
 """What a file says was said, in the forms that corpora and our own formats have."""
 
-import csv
 import html
-import io
 import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from voxloom.stream.corpus.job import Input
-from voxloom.tools.inputs import annotations, nemo
+from voxloom.tools.inputs import annotations, nemo, tables
 from voxloom.tools.inputs.annotations import AnnotationError, Interval
 from voxloom.tools.inputs.ids import as_text, token
 from voxloom.tools.inputs.lists import seconds
@@ -20,13 +19,16 @@ SUFFIXES = {".txt", ".lab", ".trn", ".ctm", ".srt", ".vtt", ".textgrid", ".csv",
 SUFFIXES.update(nemo.SUFFIXES)
 NAMES = "text", "transcription"  # as Kaldi and Sphinx call theirs
 
-_ID_COLUMNS = "id", "file_name", "path", "audio_filepath", "wav_filename", "file", "audio"
-_TEXT_COLUMNS = "text", "sentence", "transcription", "transcript", "label"
 _SPHINX = re.compile(r"(?:<s>)?(.*?)(?:</s>)? ?\((\S+)\)")
 _AUDACITY = re.compile(r"[0-9]+[.,][0-9]+\t[0-9]+[.,][0-9]+(\t|$)")
 _MARKUP = re.compile(r"</?(?:[biucv]|font|lang|[0-9:.]+)(?:[ .][^<>]*)?>|\{\\[^{}]*\}")
 
-Part = tuple[str | None, float, str]  # a recording's id if the file has ids, a start, a text
+
+class Part(NamedTuple):
+    id: str | None  # of a recording, if the file has ids
+    start: float
+    text: str
+    channel: str | None = None
 
 
 class TranscriptReader:
@@ -49,13 +51,13 @@ class TranscriptReader:
                 or _AUDACITY.match(first)
             ):
                 return annotations.read(path)
-            for id, start, words in self._parts(path, re.sub(r"\r\n?", "\n", text)):
-                found[id and token(id)].append(Interval(start, start, words))
+            for id, start, words, channel in self._parts(path, re.sub(r"\r\n?", "\n", text)):
+                found[id and token(id)].append(Interval(start, start, words, channel=channel))
         except AnnotationError:
             raise
         except UnicodeDecodeError:
             raise AnnotationError(f"{path}: it is not UTF-8 text: save it as UTF-8") from None
-        except (ValueError, csv.Error) as error:
+        except ValueError as error:
             raise AnnotationError(f"{path}: {error}") from None
         return dict(found) or {None: []}
 
@@ -65,19 +67,22 @@ class TranscriptReader:
             raise ValueError("an RTTM has no words, and this model gives words")
         if suffix in (".srt", ".vtt"):
             return _subtitles(text, escaped=suffix == ".vtt")
-        if suffix in (".csv", ".tsv") and (table := self._table(text, suffix)) is not None:
-            return iter(table)
         if suffix in nemo.SUFFIXES:
             return _each_line(lines, lambda line: self._record(line, path))
         if suffix == ".ctm":
             return _each_line(lines, _ctm)
+        # Common Voice leaves the quotes in its sentences as they are.
+        if (rows := tables.read(text, quoted=suffix != ".tsv")) is not None:
+            return map(self._row, rows)
+        if suffix == ".csv":
+            raise ValueError("a line above its rows must name the columns, such as file_name,text")
         filled = [" ".join(line.split()) for line in lines if line.strip()]
         sphinx = [match[2] for line in filled if (match := _SPHINX.fullmatch(line))]
         if suffix == ".trn" or not self._keys.isdisjoint(sphinx):
             return _each_line(lines, _sphinx, once=True)
         if self._has_ids(path, [line.split()[0] for line in filled]):
             return _each_line(lines, _kaldi, once=True)
-        return ((None, 0, line) for line in filled)
+        return (Part(None, 0, line) for line in filled)
 
     def _has_ids(self, path: Path, firsts: list[str]) -> bool:
         """In `yes.txt`, beside `yes.wav`, "yes" is a word. In `7-1.txt`, "7-1" is an id."""
@@ -98,45 +103,27 @@ class TranscriptReader:
         if not isinstance(fields, dict):
             raise ValueError("expected one JSON object on each line")
         if "audio_filepath" not in fields and fields.get("type", "transcript") != "transcript":
-            return (str(fields["id"]), 0, "") if "id" in fields else None
+            return Part(str(fields["id"]), 0, "") if "id" in fields else None
         if not isinstance(text := fields.get("text"), str):
             raise ValueError('expected the words in "text"')
         if "audio_filepath" not in fields:
-            return str(fields["id"]) if "id" in fields else None, 0, text
+            return Part(str(fields["id"]) if "id" in fields else None, 0, text)
         each = nemo.input_of(fields, path)
         (file, start), places = _place(each), self._places
         # An input that is a whole file has the words of all its spans.
         id = places.get((file, start or 0.0)) or places.get((file, None))
         named = nemo.span_id(each.id, each.span) if each.span and start else each.id
-        return id or named, start or 0, text
+        return Part(id or named, start or 0, text)
 
-    def _table(self, text: str, suffix: str) -> list[Part] | None:
-        """None if it has no heading, which for tabs leaves an id and its words on each line."""
-        heading = text.lstrip().partition("\n")[0]
-        delimiter = "\t" if suffix == ".tsv" else max(",;\t", key=heading.count)
-        # Common Voice leaves the quotes in its sentences as they are.
-        quote = None if suffix == ".tsv" else '"'
-        reader = csv.reader(io.StringIO(text.lstrip()), delimiter=delimiter, quotechar=quote)
-        names = [name.strip().lower() for name in next(reader, [])]
-        ids = [names.index(name) for name in _ID_COLUMNS if name in names]
-        texts = [names.index(name) for name in _TEXT_COLUMNS if name in names]
-        if not (ids and texts):
-            if suffix == ".tsv":
-                return None
-            raise ValueError("its first line must name the columns, such as file_name,text")
-        parts: list[Part] = []
-        for row in filter(lambda row: "".join(row).strip(), reader):
-            if len(row) <= max(ids[0], texts[0]) or "".join(row[len(names) :]).strip():
-                raise ValueError(f"line {reader.line_num}: expected {len(names)} columns")
-            ours = "type" in names and names[texts[0]] == "label"
-            cells = [cell.strip().removeprefix("'" * ours) for cell in row]
-            spoken = not ours or cells[names.index("type")] == "transcript"
-            parts.append((self._id_of(cells[ids[0]]), 0, cells[texts[0]] * spoken))
-        return parts
+    def _row(self, row: tables.Row) -> Part:
+        """A start that is no number of seconds leaves the rows in their order."""
+        timed = re.fullmatch(r"[0-9]+([.,][0-9]+)?", row.start or "")
+        start = float(timed[0].replace(",", ".")) if timed else 0
+        return Part(self._id_of(row.id), start, row.text, row.channel)
 
     def _id_of(self, cell: str) -> str:
         """A cell may hold an id or a path."""
-        stem = os.path.splitext(cell)[0]  # noqa: PTH122
+        stem = os.path.splitext(cell.replace("\\", "/"))[0]  # noqa: PTH122
         spellings = cell, stem, stem.rpartition("/")[2]
         return next((each for each in spellings if token(each) in self._keys), cell)
 
@@ -152,9 +139,9 @@ def _each_line(
     for number, line in enumerate(map(str.strip, lines), 1):
         try:
             if line and not line.startswith((";;", "#")) and (part := parse(line)):
-                if once and part[0] in seen:
-                    raise ValueError(f"the id {part[0]!r} is given again")
-                seen.add(part[0])
+                if once and part.id in seen:
+                    raise ValueError(f"the id {part.id!r} is given again")
+                seen.add(part.id)
                 yield part
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
@@ -162,19 +149,19 @@ def _each_line(
 
 def _kaldi(line: str) -> Part:
     id, *words = line.split()
-    return id, 0, " ".join(words)
+    return Part(id, 0, " ".join(words))
 
 
 def _sphinx(line: str) -> Part:
     if not (match := _SPHINX.fullmatch(" ".join(line.split()))):
         raise ValueError("expected the words, and then an id in parentheses")
-    return match[2], 0, match[1]
+    return Part(match[2], 0, match[1])
 
 
 def _ctm(line: str) -> Part:
     if len(fields := line.split()) < 5:
         raise ValueError("expected an id, a channel, a start, a length and a word")
-    return fields[0], seconds(fields[2].replace(",", "."), "start"), fields[4]
+    return Part(fields[0], seconds(fields[2].replace(",", "."), "start"), fields[4], fields[1])
 
 
 def _subtitles(text: str, escaped: bool) -> Iterator[Part]:
@@ -183,4 +170,4 @@ def _subtitles(text: str, escaped: bool) -> Iterator[Part]:
         raise ValueError("it has no cue with a line of times")
     for cue in cues:
         words = _MARKUP.sub("", cue).replace("\u2060", "")
-        yield None, 0, html.unescape(words) if escaped else words
+        yield Part(None, 0, html.unescape(words) if escaped else words)

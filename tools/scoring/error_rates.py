@@ -10,7 +10,7 @@ from dataclasses import asdict, astuple, dataclass, field
 import click
 
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.tools.common import report
+from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.references import Transcripts
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.output.table import print_table
@@ -76,7 +76,9 @@ class Counting(Sink):
 
     def take(self, entry: Piece | Clip) -> None:
         if isinstance(entry, Piece):
-            self._heard[entry.stream] += [event.text for event in entry.events if event.text]
+            self._heard[entry.stream] += [
+                x.text or "" for x in entry.events if x.type == "transcript"
+            ]
 
     def end(self, end: End) -> None:
         for id, heard in zip(self._started.ids, self._heard, strict=True):
@@ -92,7 +94,9 @@ class Counting(Sink):
                 self._lenient += own if plain == [truth, found] else edits(*plain)
 
     def _words(self, text: str) -> list[str]:
-        return [word for word in text.split() if word.casefold() not in self.ignored]
+        """An accent is the same whether it was saved in its letter or after it."""
+        words = unicodedata.normalize("NFC", text).split()
+        return [word for word in words if word.casefold() not in self.ignored]
 
     def show(self, jsonl: bool) -> None:
         if not self.files:
@@ -114,9 +118,19 @@ class Counting(Sink):
             print_table([heading, *cells], "<>")
             rates = f"{total.wer:.2%}, and the character error rate is {total.cer:.2%}"
             click.echo(f"\nThe word error rate is {rates}.")
+        if names := self.references.names_left_out:
+            report("note", f"these are taken for speakers, and are not counted: {_listed(names)}")
+        if names := self.references.names_counted:
+            advice = "if they are speakers, give each to --ignore"
+            report("note", f"these are counted as words: {_listed(names)}; {advice}")
         if self._lenient.wer < total.wer:
             lower = f"with --normalize, the word error rate is {self._lenient.wer:.2%}"
             report("note", f"case and punctuation count as errors: {lower}")
+
+
+def _listed(names: Counter[str]) -> str:
+    listed = ", ".join(repr(f"{name}:") for name, _ in names.most_common(10))
+    return printable(listed) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
 def _figures(own: Edits) -> dict[str, float]:
