@@ -3,7 +3,6 @@
 import importlib
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -66,6 +65,7 @@ def load(
     counts: str | os.PathLike[str] | None = None,
     context: Sequence[int] = (0, 0),
     subsampling: int = 1,
+    separate_windows: bool = False,
 ) -> Model:
     """Read a model, whose format is told by its content. Raises ModelError.
 
@@ -79,10 +79,11 @@ def load(
     counts: Kaldi's class counts, or a .mdl file with priors. The scores become log-likelihoods.
     context: how many more times to feed the first and last frames; as many outputs are dropped.
     subsampling: keep one output row in this many.
+    separate_windows: each step is a window of its own, so recurrences and padding start afresh.
     """
     file = Path(path)
     with blame(file):
-        options = Options.checked(shapes, constants, states, time, outputs)
+        options = Options.checked(shapes, constants, states, time, outputs, separate_windows)
         model = _read(file, options)
         transform, companions = None, model.companions
         if feature_transform is not None:
@@ -100,20 +101,17 @@ def _read(file: Path, options: Options) -> Runnable:
         read: Graph | Runnable = importlib.import_module(importer).read(file, options)
         return read if isinstance(read, Runnable) else Runnable(read)
 
-    def with_warnings() -> tuple[Runnable, list[Warning | str]]:
-        with warnings.catch_warnings(record=True, action="always") as given:
-            model = imported()
+    def unchanged() -> Runnable:
+        model = imported()
         if file_digest(file) != digest:  # or else it would be kept as the file that it replaced
             raise ModelError("it changed while it was being read")
-        return model, [each.message for each in given]
+        return model
 
     # A Python layer may make weights during the import, and no key holds its code.
     if file.stat().st_size >= cache.LARGE and not custom.any_offered():
         digest = file_digest(file)
-        model, notes = cache.kept((str(file), digest, options), with_warnings)
+        model = cache.kept((str(file), digest, options), unchanged)
         if not model.companions:  # whose content is no part of that key
-            for note in notes:
-                warnings.warn(note, stacklevel=3)
             return model
     model = imported()
     return Runnable(cache.mapped(model.graph), model.ranges, model.quantization, model.companions)

@@ -21,22 +21,32 @@ class Options:
     states: dict[str, str] | None  # None: infer them
     time: dict[str, int]
     outputs: tuple[str, ...] | None  # None: the file's own
+    separate_windows: bool = False
 
     @classmethod
     def checked(
-        cls, shapes: Any, constants: Any, states: Any, time: Any, outputs: Any
+        cls,
+        shapes: Any,
+        constants: Any,
+        states: Any,
+        time: Any,
+        outputs: Any,
+        separate_windows: Any,
     ) -> "Options":
         if isinstance(outputs, str):
             outputs = [outputs]
         listed = isinstance(outputs, Sequence) and all(isinstance(name, str) for name in outputs)
         if outputs is not None and not (listed and outputs):
             raise ModelError(f"outputs must be a list of one or more names, not {outputs!r}")
+        if not isinstance(separate_windows, bool):
+            raise ModelError(f"separate_windows must be True or False, not {separate_windows!r}")
         return cls(
             _table("shapes", shapes, _shape, "a shape of positive whole numbers"),
             _table("constants", constants, _numbers, "a number or an array of numbers"),
             None if states is None else _table("states", states, _name, "an output's name"),
             _table("time", time, operator.index, "an axis's number"),
             None if outputs is None else tuple(dict.fromkeys(outputs)),
+            separate_windows,
         )
 
 

@@ -87,8 +87,9 @@ def make(manifest: Manifest, rate: int) -> Stage:
             if compiled:
                 networks.append(compiled.models[rate][number])
             else:
-                path = locate_weights(network.path)
-                model = load(path, **network.options(locate_weights))
+                path, options = locate_weights(network.path), network.options(locate_weights)
+                options["separate_windows"] |= network.window_axis is not None
+                model = load(path, **options)
                 networks.append(assembly.sliding(network, model))
             if not recipe.decoder.runs_network:
                 assembly.add(number, network, networks[-1])
@@ -151,8 +152,10 @@ def _overlapping(framing: Framing, block: int, delay: int) -> tuple[Framing, int
 
 
 def _fingerprint(recipe: Recipe, digests: list[str]) -> bytes:
-    networks = [
-        msgspec.structs.replace(network, **dict.fromkeys(["path", *network.other_files], ""))
+    networks = [  # Where files lie, and what only permits loading them, changes no result.
+        msgspec.structs.replace(
+            network, separate_windows=False, **dict.fromkeys(["path", *network.other_files], "")
+        )
         for network in recipe.networks
     ]
     parts = [recipe.frontend, *networks, recipe.decoder, recipe.quiet]

@@ -4,7 +4,6 @@ import mmap
 import os
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -158,17 +157,6 @@ def test_a_damaged_entry_is_made_again(expected, folder, path, damage):
 def test_an_unusable_cache_is_no_error(expected, folder, path):
     folder.write_text("a file in the way")
     assert_same_bits(result(load(path)), expected)
-
-
-def test_an_importers_warnings_come_each_time(folder, path, monkeypatch):
-    def read(*arguments, original=vlm.read):
-        warnings.warn("a doubt", stacklevel=1)
-        return original(*arguments)
-
-    monkeypatch.setattr(vlm, "read", read)
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="a doubt"):
-            load(path)
 
 
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):

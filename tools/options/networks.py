@@ -89,10 +89,17 @@ load_options = options(
         help="Feed the first and last frames so many more times.",
     ),
     click.option("--subsampling", type=click.IntRange(1), metavar="N", help="Keep one row in N."),
+    click.option(
+        "--separate-windows",
+        is_flag=True,
+        callback=lambda _, __, given: given or None,
+        help="Each step is a window of its own, so recurrences and padding start afresh.",
+    ),
 )
 LOAD_OPTIONS = [
     *(flag[1] for flag in _FLAGS),
     *("outputs", "feature_transform", "softmax", "counts", "context", "subsampling"),
+    "separate_windows",
 ]
 
 
@@ -121,6 +128,7 @@ def open_model(
     except ModelError as error:  # it speaks of Python's keywords
         flags = [f"{flag} {form}" for flag, key, form, *_ in _FLAGS if f"{key}=" in str(error)]
         hint = f"\nOn the command line, write {' and '.join(flags)}" if flags else ""
+        hint += ", or --separate-windows" * ("separate_windows=" in str(error))
         raise ModelError(f"{error}{hint}") from None
 
 

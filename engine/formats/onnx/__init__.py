@@ -1,9 +1,8 @@
 """The ONNX importer."""
 
-import warnings
 from pathlib import Path
 
-from voxloom.engine.formats.onnx import shrunk, stepwise, streaming
+from voxloom.engine.formats.onnx import restarts, shrunk, stepwise, streaming
 from voxloom.engine.formats.onnx.file import ParsedModel, parse
 from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
@@ -14,10 +13,10 @@ from voxloom.engine.model import Model
 
 def read(path: Path, options: Options) -> Model:
     source = shrunk.restore(parse(path), options)
-    return Model(build(path, source, options), companions=source.companions)
+    return Model(build(source, options), companions=source.companions)
 
 
-def build(path: Path, source: ParsedModel, options: Options) -> Graph:
+def build(source: ParsedModel, options: Options) -> Graph:
     """The graph of an ONNX model, or of another format's that has been put in the same form."""
     body = source.body
     check_names("outputs", options.outputs or (), "output or inner tensor", body.names)
@@ -28,7 +27,7 @@ def build(path: Path, source: ParsedModel, options: Options) -> Graph:
     inputs = settle_inputs(body, ops, wanted, options)
     if inputs.time:
         return streaming.build(source, inputs, options)
-    graph = stepwise.build(source, inputs, options)
-    for doubt in streaming.doubts(source, inputs, list(graph.outputs)):
-        warnings.warn(f"{path}: {doubt}", stacklevel=6)
+    graph = stepwise.build(walk := restarts.MeasuringWalk(source), inputs, options)
+    if not options.separate_windows:
+        restarts.check(walk, graph, inputs, options.shapes)
     return graph

@@ -6,7 +6,7 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.onnx.call import Whole
-from voxloom.engine.formats.onnx.file import Body, ParsedModel
+from voxloom.engine.formats.onnx.file import Body
 from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.walk import Walk
 from voxloom.engine.formats.options import Options
@@ -16,8 +16,8 @@ from voxloom.engine.graph.cells import Shape, sources
 from voxloom.engine.graph.nodes import Graph, Memory
 
 
-def build(source: ParsedModel, inputs: Inputs, options: Options) -> Graph:
-    walk, body = Walk(source), source.body
+def build(walk: Walk, inputs: Inputs, options: Options) -> Graph:
+    body = walk.source.body
     b, fed = walk.b, declare(walk, inputs.shapes)
     wanted = [*(options.outputs or body.outputs), *(options.states or {}).values()]
     if options.states is None and len(fed) > 1:

@@ -1,6 +1,6 @@
 """Lowering a body op by op, folding whatever is constant."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -43,6 +43,7 @@ class Walk:
     def __init__(self, source: ParsedModel) -> None:
         self.b = Builder()
         self.source = source
+        self.rounds = Counter[str]()  # how often each op has run a body
         self._ops = 0
         self._bytes = 0
         self._depth = 0
@@ -108,6 +109,7 @@ class Walk:
 
         def run(body: Body, values: Sequence[Any]) -> list[Any]:
             self._count()
+            self.rounds[str(op)] += 1
             return self._enter(body, values, scope, given)
 
         call = Call(self.b, op, self.source.opset, inputs, run)

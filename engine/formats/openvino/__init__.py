@@ -35,7 +35,7 @@ def read(path: Path, options: Options) -> Model:
     check_support(net.needed(wanted.values(), pair_variables(net)))
     assembly = Assembly(reader.weights)
     body = assembly.main(net, inputs, outputs | asked, list(outputs), means)
-    graph = onnx.build(path, ParsedModel(body, OPSET, {}), options)
+    graph = onnx.build(ParsedModel(body, OPSET, {}), options)
     return Model(graph, ranges, companions=[beside] if beside.is_file() else [])
 
 

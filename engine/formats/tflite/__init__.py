@@ -13,4 +13,4 @@ from voxloom.engine.graph.nodes import Graph
 
 def read(path: Path, options: Options) -> Graph:
     body = Assembly(parse(path)).main(options)
-    return onnx.build(path, ParsedModel(body, OPSET, {}), options)
+    return onnx.build(ParsedModel(body, OPSET, {}), options)

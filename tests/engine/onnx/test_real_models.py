@@ -120,7 +120,7 @@ def assert_same_sequence(path, name, rows):
     assert (model.lookahead, model.stride) == (0, 1)
     (expected,) = session(path).run([output], {name: rows[None]})
     assert_close(streamed(model, {name: rows})[output][:, 0, 0], expected[0])
-    with pytest.warns(UserWarning, match=f'pass time={{"{name}": 1}}'):
+    with pytest.raises(ModelError, match=f'pass time={{"{name}": 1}}'):
         load(path, shapes={name: (1, 1, rows.shape[1])})
 
 

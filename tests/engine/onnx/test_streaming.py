@@ -1,13 +1,12 @@
 """`time=`: run and flush equal ONNX Runtime on the whole sequence, or the model is refused."""
 
-import warnings
-
 import numpy as np
 import pytest
 from onnx import TensorProto
 
+from support.commands import run
 from support.onnx_models import END, Net, assert_close, session, streamed
-from voxloom.engine import ModelError, load
+from voxloom.engine import Engine, ModelError, load
 from voxloom.stream import Pipeline
 
 C = 4  # Every layer takes and gives (1, C, time).
@@ -340,13 +339,54 @@ def test_refusals(tmp_path, layer, cause):
         load(chain(tmp_path, layer), time={"x": 2})
 
 
-@pytest.mark.parametrize("layer", [causal, joined_to_zeros, recurrent, scanned])
-def test_pinning_time_warns(tmp_path, layer):
-    with pytest.warns(UserWarning, match=r'model.onnx: node .* pass time=\{"x": 2\}'):
-        load(chain(tmp_path, layer), shapes={"x": (1, C, 5)})
+def centred_on_its_mean(n, x):
+    """This cannot stream, so the time axis cannot be followed through it."""
+    return n.Sub(x, n.ReduceMean(x, [2]))
 
 
-def test_pinning_is_quiet_where_nothing_is_forgotten(tmp_path):
-    with warnings.catch_warnings(action="error"):
-        load(chain(tmp_path, across_frequency, frame_by_frame), shapes={"x": (1, C, 1)})
-        load(stacked_state(tmp_path), shapes={"x": (1, 1, C)})
+def looped(n, x):
+    body = Net()
+    turn = body.input("turn", [], TensorProto.INT64)
+    going = body.Identity(body.input("going", [], TensorProto.BOOL))
+    state = body.Tanh(body.Add(body.input("state", [1, C]), body.Gather(x, turn, axis=2)))
+    return n.Loop(n.Squeeze(length(n, x)), "", n.normal(1, C), body=body.graph([going, state]))
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        *([layer] for layer in (causal, joined_to_zeros, recurrent, scanned, looped)),
+        *([centred_on_its_mean, x] for x in (causal, padded_with_a_number, gated, scanned)),
+    ],
+)
+def test_pinning_time_is_refused_unless_windows_are_separate(tmp_path, layers):
+    path, shapes = chain(tmp_path, *layers), {"x": (1, C, 5)}
+    cures = r'model.onnx: node .* pass time=\{"x": 2\}\. .* pass separate_windows=True'
+    with pytest.raises(ModelError, match=cures):
+        load(path, shapes=shapes)
+    windows = Net().normal(2, 1, C, 5)
+    (ours,) = Engine(load(path, shapes=shapes, separate_windows=True)).run({"x": windows}).values()
+    assert_close(ours[1], session(path).run(None, {"x": windows[1]})[0])
+
+
+def test_a_manifest_and_a_command_can_say_that_windows_are_separate(tmp_path):
+    path = chain(tmp_path, recurrent)
+    shown = run("inspect", path, "--shape", f"x=1,{C},5", status=1).stderr
+    assert "--time INPUT=AXIS, or --separate-windows" in shown
+    run("inspect", path, "--shape", f"x=1,{C},5", "--separate-windows")
+
+    def pipeline(size, **keys):
+        network = {"path": path, "shapes": {"x": [1, C, 5]}} | keys
+        frontend = {"type": "window", "size": size, "hop": size}
+        return Pipeline.from_settings({"frontend": frontend, "network": network})
+
+    with pytest.raises(ModelError, match="separate_windows"):
+        pipeline(5 * C)
+    pipeline(5 * C, separate_windows=True)
+    pipeline(C, window_axis=2)
+
+
+def test_pinning_is_allowed_where_nothing_is_forgotten(tmp_path):
+    load(chain(tmp_path, across_frequency, frame_by_frame), shapes={"x": (1, C, 1)})
+    load(chain(tmp_path, centred_on_its_mean, across_frequency), shapes={"x": (1, C, 3)})
+    load(stacked_state(tmp_path), shapes={"x": (1, 1, C)})

@@ -88,10 +88,25 @@ def test_time_streams_a_whole_sequence_model(tmp_path, name, signal, width, half
     assert_close(ours[:, 0, 0], request(path).infer({signal: x[None]})[0][0])
 
 
-def test_pinning_the_time_axis_warns(tmp_path):
+def test_pinning_the_axis_of_a_tensor_iterator_is_refused(tmp_path):
+    ov, ops = data.package("openvino"), data.package("openvino.opset13")
+    x, frame, state = ops.parameter([1, -1, 4], name="x"), *map(ops.parameter, [[1, 1, 4]] * 2)
+    new, node = ops.tanh(frame + state), ops.tensor_iterator()
+    node.set_body(ov.Model([new], [frame, state]))
+    node.set_sliced_input(frame, x.output(0), 0, 1, 1, -1, 1)
+    node.set_merged_input(state, ops.constant(noise(1, 1, 4)).output(0), new.output(0))
+    path = save(ov.Model([node.get_iter_value(new.output(0), -1)], [x]), tmp_path)
+    with pytest.raises(ModelError, match=r"TensorIterator.*start afresh"):
+        load(path, shapes={"x": (1, 3, 4)})
+    model = load(path, shapes={"x": (1, 3, 4)}, separate_windows=True)
+    assert_same_stream(path, model, {"x": noise(2, 1, 3, 4)})
+
+
+def test_pinning_the_time_axis_is_refused(tmp_path):
     path = save(read("nsnet2"), tmp_path)
-    with pytest.warns(UserWarning, match=r'starts afresh.*time=\{"input": 1\}'):
-        model = load(path, shapes={"input": (1, 3, 161)})
+    with pytest.raises(ModelError, match=r'start afresh.*time=\{"input": 1\}'):
+        load(path, shapes={"input": (1, 3, 161)})
+    model = load(path, shapes={"input": (1, 3, 161)}, separate_windows=True)
     assert_same_stream(path, model, {"input": noise(2, 1, 3, 161)})
 
 

@@ -3,19 +3,15 @@
 The walk follows the time axis from op to op. Whatever it cannot show to be exact, it refuses.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Macro
-from voxloom.engine.formats.onnx.file import ParsedModel, every_op
-from voxloom.engine.formats.onnx.operators.recurrent import CELLS
+from voxloom.engine.formats.onnx.file import ParsedModel
 from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.stepwise import declare
-from voxloom.engine.formats.onnx.streaming import sliding
 from voxloom.engine.formats.onnx.streaming.lengths import Length, symbolic
 from voxloom.engine.formats.onnx.streaming.values import Ending, Latest, Stream, Timed
 from voxloom.engine.formats.onnx.streaming.walk import StreamingWalk
@@ -25,8 +21,6 @@ from voxloom.engine.graph.cells import Cells
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.graph.timing import EVERY_STEP
 
-MAX_DOUBTS = 8  # open axes that are followed through a model, to see if they are time
-
 
 def build(source: ParsedModel, inputs: Inputs, options: Options) -> Graph:
     # Only a graph whose flush takes steps pays for watching for the end.
@@ -34,28 +28,7 @@ def build(source: ParsedModel, inputs: Inputs, options: Options) -> Graph:
     return _build(StreamingWalk(source, flushed=True), inputs, options) if graph.tail else graph
 
 
-def doubts(source: ParsedModel, inputs: Inputs, outputs: Sequence[str]) -> Iterator[str]:
-    """A warning for each pinned axis that a stateless recurrence or a padded convolution spans."""
-    bodies = [source.body, *(function.body for function in source.functions.values())]
-    ops = [op for body in bodies for op in every_op(body.ops)]
-    if not any(isinstance(op, Macro) or op.type in {*CELLS, *sliding.TYPES, "Scan"} for op in ops):
-        return
-    for time in inputs.pinned[:MAX_DOUBTS]:
-        shapes = dict(inputs.shapes)
-        for name, axis in time.items():
-            shapes[name] = (*shapes[name][:axis], 1, *shapes[name][axis + 1 :])
-        walk = StreamingWalk(source)
-        with contextlib.suppress(ModelError):
-            _follow(walk, inputs._replace(shapes=shapes, time=time), outputs)
-        if walk.forgetful:
-            listed = ", ".join(f'"{name}": {axis}' for name, axis in time.items())
-            yield (
-                f"{walk.forgetful[0]} runs along an open axis that has been given a fixed length, "
-                f"so it starts afresh at every step. If that axis is time, pass time={{{listed}}}"
-            )
-
-
-def _follow(
+def follow(
     walk: StreamingWalk, inputs: Inputs, outputs: Sequence[str]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The inputs that have no time axis, and the values of the outputs."""
@@ -70,7 +43,7 @@ def _follow(
 def _build(walk: StreamingWalk, inputs: Inputs, options: Options) -> Graph:
     names, history = options.outputs or walk.source.body.outputs, walk.history
     wanted = dict.fromkeys([*names, *(options.states or {}).values()])
-    others, values = _follow(walk, inputs, list(wanted))
+    others, values = follow(walk, inputs, list(wanted))
     states = walk.recurrences.adopt(others)
     if options.states is not None:
         _check_states(options.states, states, values)

@@ -8,6 +8,7 @@ import pytest
 
 from support.data import ROOT
 from support.tflite_models import Graph, error, weights
+from voxloom.engine import ModelError, load
 from voxloom.engine.formats.tflite.operators import TRANSLATIONS
 
 
@@ -182,6 +183,28 @@ def test_a_loop_over_frames(tmp_path):
     links = {"condSubgraphIndex": 1, "bodySubgraphIndex": 2}
     g.op("WHILE", 0, weights(4), g.input([3, 4]), to=outputs, options="While", **links)
     assert error(g.gives(*outputs[:2]).save(tmp_path)) < 1e-5
+
+
+def test_a_loop_along_an_open_axis_is_refused_unless_windows_are_separate(tmp_path):
+    g = Graph()
+    test, body = g.inner(), g.inner()
+    (count, limit, *_), (n, length, h, x) = (
+        [each.input([], "int32"), each.input([], "int32"), each.input([4]), each.input([1, 4])]
+        for each in (test, body)
+    )
+    test.gives(test.op("LESS", count, limit, to=[test.tensor([], "bool")]))
+    new = body.op("TANH", body.op("SUB", body.op("GATHER", x, n, options="Gather"), h))
+    body.gives(body.op("ADD", n, 1, to=[body.tensor([], "int32")]), length, new, x)
+    frames = g.input([1, 4], name="x", shapeSignature=[-1, 4])
+    shape = g.op("SHAPE", frames, to=[g.tensor([2], "int32")])
+    rows = g.op("GATHER", shape, 0, options="Gather", to=[g.tensor([], "int32")])
+    outputs = [g.tensor([], "int32"), g.tensor([], "int32"), g.tensor(), g.tensor()]
+    links = {"condSubgraphIndex": 1, "bodySubgraphIndex": 2}
+    g.op("WHILE", 0, rows, weights(4), frames, to=outputs, options="While", **links)
+    path = g.gives(outputs[2]).save(tmp_path)
+    with pytest.raises(ModelError, match=r"WHILE.*start afresh"):
+        load(path, shapes={"x": (3, 4)})
+    assert load(path, shapes={"x": (3, 4)}, separate_windows=True).inputs == {"x": (3, 4)}
 
 
 def test_the_manual_lists_every_operator():
