@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Self
 
+import numpy as np
+
 from voxloom.stream.audio import wav
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.sources import (
@@ -96,19 +98,27 @@ class AudioFile:
     def sample_format(self) -> SampleFormat:
         return self.decoder.sample_format
 
-    def blocks(self, size: int = 1 << 15) -> Iterator[Samples]:
+    def blocks(self, size: int = 1 << 15, exact: bool = False) -> Iterator[Samples]:
         """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
 
+        They are float32, unless they must be `exact` and the recording's samples need float64.
         A source that is cut short or damaged gives what it has, and then raises AudioError.
         """
+        dtype = self.sample_format.dtype if exact else np.float32
         with naming(self.name):
-            yield from self.decoder.blocks(max(size // self.channels, 1))
+            for block in self.decoder.blocks(max(size // self.channels, 1)):
+                yield block if block.dtype == dtype else _cast(block, dtype)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.resources.close()
+
+
+def _cast(block: Samples, dtype: type) -> Samples:
+    with np.errstate(over="ignore", invalid="ignore"):  # The stream fails on such values later.
+        return block.astype(dtype)
 
 
 @contextmanager

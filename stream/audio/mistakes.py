@@ -11,7 +11,6 @@ WRONG_SCALE = (
     f"its floats go beyond {MAX_LEVEL}, where full scale is 1: divide them by 32768 if they are "
     "at int16 scale, or by 2147483648 if at int32 scale"
 )
-INT16_SCALE = WRONG_SCALE
 
 _SIGNATURE = 12  # bytes, at most
 _CONTAINERS = {

@@ -6,15 +6,15 @@ from typing import Literal
 
 import numpy as np
 
+from voxloom.engine.graph.limits import MAX_INPUT
+from voxloom.engine.runtime.structs import MAX_LEVEL
 from voxloom.stream.audio.files import AudioFile
-from voxloom.stream.audio.mistakes import INT16_SCALE
+from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.audio.sources import Samples
-from voxloom.stream.errors import AudioError, warn
+from voxloom.stream.errors import AudioError
 
 Channel = int | Literal["mix", "split"]
-
-_LOUDEST = 32  # 30 dB over full scale, which no decoder's overshoot reaches
 
 
 class Reader:
@@ -77,13 +77,14 @@ class Reader:
 
 
 def _at_full_scale(blocks: Iterator[Samples], name: str) -> Iterator[Samples]:
+    """Stops before the first frame that is too loud. A mix could hide it from the stream."""
     for block in blocks:
-        loud = _LOUDEST < max(block.max(initial=0), -block.min(initial=0)) < np.inf
-        if loud:
-            warn(f"{name}: {INT16_SCALE}")
+        if not (block.max(initial=0) <= MAX_LEVEL and block.min(initial=0) >= -MAX_LEVEL):
+            loud = ((abs(block) > MAX_LEVEL) & (abs(block) < MAX_INPUT)).any(axis=1)
+            if loud.any():  # If not, the stream will name a value that fits no scale.
+                yield block[: loud.argmax()]
+                raise AudioError(f"{name}: {WRONG_SCALE}")
         yield block
-        if loud:
-            yield from blocks
 
 
 def _picked(blocks: Iterable[Samples], name: str, channel: int) -> Iterator[Samples]:

@@ -57,6 +57,11 @@ class SampleFormat(NamedTuple):
     kind: Literal["integer", "float", "lossy"] = "lossy"
     bits: int = 16  # A lossy codec, such as MP3, ADPCM or G.711, counts as 16.
 
+    @property
+    def dtype(self) -> type:
+        """The narrowest float that holds such samples exactly."""
+        return np.float64 if self.bits > (32 if self.kind == "float" else 24) else np.float32
+
 
 class Decoder(ABC):
     """Turns the bytes of one family of formats into samples."""

@@ -35,7 +35,7 @@ def encode(
         for stream, samples in zip(streams, tracks, strict=True):
             if quality:  # a variable rate
                 stream.options = {"flags": "+qscale", "global_quality": "236"}
-            stream.codec_context.bit_rate = 4 * rate
+            stream.codec_context.bit_rate = 4 * rate * max(len(stream.layout.channels) // 2, 1)
             samples = np.float32(scipy.signal.resample_poly(samples, rate, RATE))
             rows = np.tile(samples, (len(stream.layout.channels), 1))
             frame = av.AudioFrame.from_ndarray(rows, "fltp", layout)

@@ -69,10 +69,10 @@ def test_send_saves_a_denoisers_audio(server, tmp_path):
     assert "dtln" in run("send", SPEECH, "--model=dtlm", "-s", server.address, status=2).stderr
 
 
-def test_send_warns_once_of_floats_at_int16_scale(server, tmp_path):
+def test_send_fails_on_floats_at_int16_scale(server, tmp_path):
     audio, rate = soundfile.read(SPEECH, 16_000)
     soundfile.write(loud := tmp_path / "loud.wav", audio * 32768, rate, "FLOAT")
-    assert run("send", loud, "-s", server.address).stderr.count("32768") == 1
+    assert run("send", loud, "-s", server.address, status=1).stderr.count("32768") == 1
 
 
 def test_send_in_real_time(server):

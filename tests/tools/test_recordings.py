@@ -131,15 +131,20 @@ def test_options_override_a_suffix_and_a_bare_raw_file_still_asks():
         assert not scored(name, said="need a rate and encoding", status=1)
 
 
-def test_floats_at_int16_scale_get_one_warning(vad):
-    loud = np.tile(VOICE, 7) * 32768
+@pytest.mark.parametrize("scale", [2**15, 2**31])
+def test_floats_at_an_integer_scale_fail(vad, scale):
+    loud = VOICE * scale
     soundfile.write("loud.wav", loud, RATE, "FLOAT")
     Path("loud.raw").write_bytes(loud.tobytes())
     for arguments in ["loud.wav"], ["loud.raw", "--rate", RATE, "--encoding", "f32le"]:
-        assert run("score", *arguments).stderr.count("32768") == 1
-    with pytest.warns(UserWarning, match="int16 scale, divide them by 32768") as caught:
-        vad.score(loud, RATE)
-    assert len(caught) == 1
+        assert run("score", *arguments, status=1).stderr.count(str(scale)) == 1
+    assert str(scale) in run("features", "loud.wav", "-o", "a.npz", status=1).stderr
+    for samples in loud, np.stack([loud, -loud]), loud.tolist():
+        with pytest.raises(AudioError, match=str(scale)):
+            vad.score(samples, RATE)
+    for integers in loud.astype(np.int32), loud.astype(int).tolist():
+        with pytest.raises(AudioError, match="whose scale is unknown"):
+            vad.score(integers, RATE)
 
 
 @pytest.mark.parametrize("name", ["s.wav", "a.m4a", "a.flac"])
