@@ -138,7 +138,7 @@ def test_floats_at_an_integer_scale_fail(vad, scale):
     Path("loud.raw").write_bytes(loud.tobytes())
     for arguments in ["loud.wav"], ["loud.raw", "--rate", RATE, "--encoding", "f32le"]:
         assert run("score", *arguments, status=1).stderr.count(str(scale)) == 1
-    assert str(scale) in run("features", "loud.wav", "-o", "a.npz", status=1).stderr
+    assert str(scale) in run("features", "loud.wav", "--frontend=mfcc", "-oa.npz", status=1).stderr
     for samples in loud, np.stack([loud, -loud]), loud.tolist():
         with pytest.raises(AudioError, match=str(scale)):
             vad.score(samples, RATE)
