@@ -2,8 +2,11 @@
 
 Every party's folder has `own.key_secret` and `server.key`. The server's also has an allow-list for
 each role: a folder of public keys.
+
+A server that has a token and no folder uses its user's own key, which only that user can read.
 """
 
+import fcntl
 import os
 import re
 import shutil
@@ -13,6 +16,7 @@ from pathlib import Path
 import zmq
 from zmq.auth.certs import create_certificates, load_certificate
 
+from voxloom.engine.storage import home
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.logs import log
 
@@ -51,6 +55,67 @@ class Keys:
                         log("key ignored", "warning", cause=str(error))
             self._lists[role] = time.monotonic() + _FRESH, keys
         return self._lists[role][1]
+
+
+class UserKeys(Keys):
+    """One key pair for a server and all its peers, which is the only one that it admits."""
+
+    def __init__(self, secret: str) -> None:
+        self.secret = secret
+        self.public = self.server = zmq.curve_public(secret.encode()).decode()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UserKeys) and other.secret == self.secret
+
+    def admitted(self, role: str) -> set[str]:
+        return {self.public}
+
+
+def secure(socket: zmq.Socket[bytes], keys: Keys | None) -> None:
+    """Give a socket these keys, or none, for its next `bind` or `connect`."""
+    socket.curve_server = False  # which also leaves CURVE
+    if keys:
+        socket.curve_publickey, socket.curve_secretkey = keys.public.encode(), keys.secret.encode()
+
+
+def user_key_path() -> Path:
+    return home() / f"user-{os.geteuid()}.key_secret"
+
+
+def user_keys() -> UserKeys | None:
+    """This user's, if a server has made them."""
+    try:
+        return _parsed(user_key_path().read_bytes())
+    except OSError:
+        return None
+
+
+def stored(keys: UserKeys) -> UserKeys:
+    """This user's keys. These take their place if they are missing, damaged or were exposed."""
+    (path := user_key_path()).parent.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # two servers may start together
+        if _is_private(file.fileno()) and (found := _parsed(file.read())):
+            return found
+        os.fchmod(file.fileno(), 0o600)
+        if not _is_private(file.fileno()):
+            raise PermissionError(f"{path} cannot be kept from other users")
+        file.seek(0)
+        file.write(keys.secret.encode())
+        file.truncate()
+    return keys
+
+
+def _is_private(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def _parsed(secret: bytes) -> UserKeys | None:
+    try:
+        return UserKeys(secret.decode()) if _Z85_KEY.fullmatch(secret) else None
+    except zmq.ZMQError:  # not every such text is Z85
+        return None
 
 
 def _read(path: Path) -> tuple[str, str]:

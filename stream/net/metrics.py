@@ -1,7 +1,10 @@
 """What workers count, and the Prometheus page that the coordinator makes of it."""
 
+import hmac
+import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -22,17 +25,30 @@ def observe(histogram: Histogram, value: float) -> None:
     histogram.total += value
 
 
-def serve(address: Address, directory: Callable[[], Directory]) -> None:
+def serve(address: Address, directory: Callable[[], Directory], token: str | None) -> None:
     """Answer HTTP requests from a thread, for as long as the process lives."""
     from prometheus_client import CollectorRegistry, start_http_server
 
     registry = CollectorRegistry()
-    registry.register(_Collector(directory))
     try:
-        start_http_server(address.port, address.host, registry)
+        server, _ = start_http_server(address.port, address.host, registry)
     except OSError as error:
         cause = f"cannot serve metrics on {address.host}:{address.port}: {error.strerror}"
         raise StreamError("address", cause) from None
+    if token is not None:
+        server.set_app(partial(_guarded, server.get_app(), token))
+    registry.register(_Collector(directory))  # last, so that until now there was nothing to read
+
+
+def _guarded(page: Any, token: str, request: dict[str, Any], respond: Any) -> Any:
+    """A WSGI application that gives the page only to a bearer of the token."""
+    scheme, _, given = request.get("HTTP_AUTHORIZATION", "").partition(" ")
+    if scheme.lower() == "bearer" and hmac.compare_digest(
+        given.strip().encode("latin-1"), os.fsencode(token)
+    ):
+        return page(request, respond)
+    respond("401 Unauthorized", [("WWW-Authenticate", "Bearer"), ("Content-Type", "text/plain")])
+    return [b"Send the server's token, as `Authorization: Bearer TOKEN`.\n"]
 
 
 class _Collector:

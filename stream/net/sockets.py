@@ -4,6 +4,7 @@ import math
 import os
 import socket
 import struct
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any, Self
@@ -12,17 +13,16 @@ import zmq
 
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.keys import Keys
-from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import MAX_MESSAGE
+from voxloom.stream.net.keys import Keys, UserKeys, secure, user_keys
+from voxloom.stream.net.listener import Listener
+from voxloom.stream.net.protocol import HEARTBEAT, MAX_MESSAGE
 
 Socket = zmq.Socket[bytes]
-Folder = str | os.PathLike[str]
+Credentials = str | os.PathLike[str] | Keys  # a folder from `voxloom keys`, or keys already read
 
 _DENIED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _LOST = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _ADMITTED, _HUNG_UP = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-_CURVE_OVERHEAD = 33  # bytes that encryption adds to a message before its size is checked
 _NO_WAIT = int(zmq.DONTWAIT)
 
 
@@ -38,34 +38,35 @@ def guard(address: Address, secured: bool, insecure: bool) -> None:
 class Sockets:
     """A ZeroMQ context and one party's keys."""
 
-    def __init__(self, keys: Folder | None = None, insecure: bool = False) -> None:
-        self.keys = None if keys is None else Keys(keys)
+    def __init__(self, keys: Credentials | None = None, insecure: bool = False) -> None:
+        self.keys = keys if keys is None or isinstance(keys, Keys) else Keys(keys)
         self._insecure = insecure
         self._context = zmq.Context()
-        self._listeners: list[Socket] = []
+        self._listeners: list[Listener] = []
         self._connections: list[Connection] = []
         self._authenticator: Any = None
 
     def listen(
         self, kind: int, address: Address, admitted: Callable[[], Collection[str]], **options: Any
-    ) -> Socket:
+    ) -> Listener:
         """Bind. With keys, only a peer whose key is `admitted` at the time can connect."""
-        limit = MAX_MESSAGE + _CURVE_OVERHEAD * (self.keys is not None)
-        made = self._make(kind, address, {"maxmsgsize": limit} | options)
-        self._listeners.append(made)
-        if self.keys:
-            made.zap_domain = self._admit(address, admitted)
-            made.curve_server = True
-        try:
-            made.bind(str(address))
-        except zmq.ZMQError as error:
-            cause = os.strerror(error.errno or 0)
-            raise StreamError("address", f"cannot listen on {address}: {cause}") from None
-        return made
+        made = self._make(kind, address, {"maxmsgsize": MAX_MESSAGE} | options)
+        listener = Listener(made, address, admitted, self._started_authenticator)
+        self._listeners.append(listener)
+        listener.bind(self.keys)
+        return listener
 
     def listen_for(self, roles: list[str], kind: int, address: Address, **options: Any) -> Socket:
         """Bind for those on the allow-lists of our own folder."""
-        return self.listen(kind, address, lambda: self.admitted(*roles), **options)
+        return self.listen(kind, address, lambda: self.admitted(*roles), **options).socket
+
+    def outdated(self) -> list[Listener]:
+        """Those that have let in a key which has since been removed. Any thread may ask."""
+        return [listener for listener in self._listeners if listener.outdated]
+
+    def shut_out_removed(self) -> None:
+        for listener in self.outdated():
+            listener.rebind(self.keys)
 
     def admitted(self, *roles: str) -> set[str]:
         return {key for role in roles for key in self.keys.admitted(role)} if self.keys else set()
@@ -73,24 +74,23 @@ class Sockets:
     def dial(
         self, kind: int, address: Address, key: str | None = None, **options: Any
     ) -> "Connection":
-        """Connect to the server, or to the holder of `key`."""
-        made = self._make(kind, address, options)
-        connection = Connection(made, address)
-        self._connections = [x for x in self._connections if not x.socket.closed] + [connection]
-        try:
-            if self.keys:
-                made.curve_serverkey = (key or self.keys.server).encode()
-            made.connect(str(address))
-        except zmq.ZMQError as error:
-            connection.close()
-            raise StreamError("address", f"cannot connect to {address}: {error}") from None
-        return connection
+        """Connect to the holder of `key`, or else to the server that our keys name."""
+        keys = self.keys or (user_keys() if key else None)
+        return self._dial(kind, address, options, lambda: [keys], key)
+
+    def dial_server(self, kind: int, address: Address, **options: Any) -> "Connection":
+        """Connect to a server's port. With no keys, we have our user's to try if it refuses us."""
+
+        def choices() -> list[Keys | None]:
+            return [self.keys] if self.keys else [None, user_keys()]
+
+        return self._dial(kind, address, options, choices)
 
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
         for listener in self._listeners:  # first: with no authenticator, it would admit any key
-            listener.close()
+            listener.socket.close()
         if self._authenticator:
             self._authenticator.stop()
         self._context.term()
@@ -108,57 +108,106 @@ class Sockets:
         defaults = {"linger": 0, "ipv6": address.ipv6, "tcp_keepalive": 1, "tcp_keepalive_idle": 10}
         for name, value in (defaults | {"tcp_keepalive_intvl": 2} | options).items():
             setattr(made, name, value)
-        if self.keys:
-            made.curve_publickey = self.keys.public.encode()
-            made.curve_secretkey = self.keys.secret.encode()
         return made
 
-    def _admit(self, address: Address, admitted: Callable[[], Collection[str]]) -> bytes:
+    def _dial(
+        self,
+        kind: int,
+        address: Address,
+        options: dict[str, Any],
+        choices: Callable[[], list[Keys | None]],
+        key: str | None = None,
+    ) -> "Connection":
+        connection = Connection(self._make(kind, address, options), address, choices, key)
+        self._connections = [x for x in self._connections if not x.socket.closed] + [connection]
+        return connection
+
+    def _started_authenticator(self) -> Any:
         if self._authenticator is None:
             from zmq.auth.thread import ThreadAuthenticator  # slow to import
 
             self._authenticator = ThreadAuthenticator(self._context)
             self._authenticator.start()
-        domain = str(len(self._authenticator.credentials_providers))
-        self._authenticator.configure_curve_callback(domain, _KeyCheck(address, admitted))
-        return domain.encode()
-
-
-class _KeyCheck:
-    def __init__(self, address: Address, admitted: Callable[[], Collection[str]]) -> None:
-        self._address, self._admitted = address, admitted
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        listed = key.decode() in self._admitted()
-        if not listed:
-            log("key refused", "warning", socket=str(self._address), key=key.decode())
-        return listed
+        return self._authenticator
 
 
 class Connection:
     """A socket that connects, and a monitor that tells what becomes of the connection."""
 
-    def __init__(self, made: Socket, address: Address) -> None:
-        self.socket, self.address = made, address
+    def __init__(
+        self,
+        made: Socket,
+        address: Address,
+        choices: Callable[[], list[Keys | None]],
+        key: str | None,
+    ) -> None:
+        """It tries each of the `choices` of keys in turn, as long as it is refused."""
+        self.socket, self.address, self._choices, self._key = made, address, choices, key
         self.monitor: Socket = made.get_monitor_socket(_DENIED | _LOST | _ADMITTED | _HUNG_UP)
-        self._admitted, self._hang_ups = False, 0
+        self._admitted = False  # ever, whereas `accepted` is about the present `keys`
+        self._retry = math.inf  # when to start again, after all the choices were refused
+        self._refused: set[str | None] = set()  # public keys, since it was last admitted
+        try:
+            self._connect(choices()[0])
+        except zmq.ZMQError as error:
+            self.close()
+            raise StreamError("address", f"cannot connect to {address}: {error}") from None
 
     def send(self, message: bytes) -> None:
         """Never waits. A connection too dead to take a message is found by its silence."""
+        if time.monotonic() > self._retry:  # ZeroMQ gives up after a refusal
+            self._reconnect(self._choices()[0])
         with suppress(zmq.Again):
             self.socket.send(message, _NO_WAIT)
 
     def trouble(self) -> StreamError | None:
         """The worst that has happened since the last call."""
         events = [struct.unpack_from("=H", parts[0])[0] for parts in waiting(self.monitor)]
-        self._admitted |= _ADMITTED in events
-        self._hang_ups += events.count(_HUNG_UP)
+        denied = False
+        for event in events:
+            if event == _ADMITTED:
+                self.accepted = self._admitted = True
+                self._hang_ups, self._retry = 0, math.inf
+                self._refused.clear()
+            self._hang_ups += event == _HUNG_UP
+            denied |= bool(event & _DENIED)
         # A server whose keys do not fit ours just hangs up, as one that is dying does once.
-        if any(x & _DENIED for x in events) or (self._hang_ups >= 3 and not self._admitted):
-            cause = "the key is not on its list, or is for another server, or one side has no keys"
-            return StreamError("denied", f"{self.address} refused the connection: {cause}")
+        if (denied or self._hang_ups >= 3) and not self._try_other_keys():
+            self._retry = min(self._retry, time.monotonic() + HEARTBEAT)
+            self._refused.clear()
+            if denied or not self._admitted:
+                return self._denial()
         lost = any(event != _ADMITTED for event in events)
         return StreamError("unreachable", f"lost {self.address}") if lost else None
+
+    def _try_other_keys(self) -> bool:
+        self._refused.add(self.keys and self.keys.public)
+        others = [x for x in self._choices() if (x and x.public) not in self._refused]
+        if others:
+            self._reconnect(others[0])
+        return bool(others)
+
+    def _denial(self) -> StreamError:
+        cause = "the key is not on its list, or is for another server, or the server has no keys"
+        if self.keys is None or isinstance(self.keys, UserKeys):
+            cause = (
+                "we have no keys for it. A server with a token admits its own user, with the same "
+                "VOXLOOM_HOME, and one with --keys admits the folders that `voxloom keys` made"
+            )
+        return StreamError("denied", f"{self.address} refused the connection: {cause}")
+
+    def _reconnect(self, keys: Keys | None) -> None:
+        with suppress(zmq.ZMQError):  # a refusal may have ended it already
+            self.socket.disconnect(str(self.address))
+        self._retry = math.inf
+        self._connect(keys)
+
+    def _connect(self, keys: Keys | None) -> None:
+        self.keys, self.accepted, self._hang_ups = keys, False, 0
+        secure(self.socket, keys)
+        if keys:
+            self.socket.curve_serverkey = (self._key or keys.server).encode()
+        self.socket.connect(str(self.address))
 
     def watch(self, poller: zmq.Poller, flags: int = zmq.POLLIN) -> None:
         poller.register(self.socket, flags)

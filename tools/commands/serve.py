@@ -7,10 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import click
+import zmq
 
 from voxloom.stream.net import addresses, logs
 from voxloom.stream.net.addresses import Address, Port
-from voxloom.stream.net.keys import Keys
+from voxloom.stream.net.arguments import hide_arguments
+from voxloom.stream.net.keys import Keys, UserKeys, stored
+from voxloom.stream.net.protocol import HEARTBEAT
 from voxloom.stream.net.server.roles import CoordinatorRole, GatewayRole, ProxyRole
 from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import guard
@@ -57,7 +60,8 @@ def command(
 ) -> None:
     """Serve live streams over ZeroMQ, until Ctrl-C or SIGTERM.
 
-    With --http, --wyoming or --audiosocket, it runs a gateway too.
+    With --http, --wyoming or --audiosocket, it runs a gateway too. With --token or
+    --twilio-secret, only this user's programs can connect over ZeroMQ, unless --keys says who may.
 
     \b
     Examples:
@@ -70,6 +74,7 @@ def command(
     shared = {name: values[name] for name in ("keys", "insecure", "log_level")}
     with wrong_calls():
         gateway = gateway_settings(values)
+        hide_arguments(gateway.access.token, gateway.access.twilio_secret)
         guard(bind, values["keys"] is not None, values["insecure"])
         if values["keys"] is not None:
             Keys(values["keys"]).require_server()
@@ -81,14 +86,18 @@ def command(
         binds = [first.above(number if worker_port else 0) for number in range(count)]
     if metrics and not (metrics.loopback or values["insecure"]):
         raise click.UsageError("metrics are plain HTTP: beyond loopback, they need --insecure")
+    logs.to_standard_error("supervisor", values["log_level"])
+    token, own = gateway.access.token or gateway.access.twilio_secret, None
+    if token and values["keys"] is None:
+        own = _user_keys()
+        shared["secret"] = values["secret"] = own.secret
     roles = [worker_role(server=bind.local(), bind=each, **values) for each in binds]
 
-    logs.to_standard_error("supervisor", values["log_level"])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with suppress(KeyboardInterrupt), Supervisor() as supervisor:
         supervisor.start(
             [
-                CoordinatorRole(server=bind, metrics=metrics, **shared),
+                CoordinatorRole(server=bind, metrics=metrics, token=token, **shared),
                 ProxyRole(server=bind, **shared),
             ]
         )
@@ -101,4 +110,19 @@ def command(
         click.echo(f"Ready at {bind}: {count} worker{'s' * (count != 1)}{running * bool(count)}")
         if gateway.addresses():
             click.echo(f"Gateway at {', '.join(gateway.addresses())}")
-        supervisor.run()
+        while True:
+            supervisor.tend(HEARTBEAT)
+            if own:
+                with suppress(OSError):
+                    stored(own)  # again, since a cache may be cleared at any time
+
+
+def _user_keys() -> UserKeys:
+    """Those of an earlier server if there are any, so that its clients can go on."""
+    new = UserKeys(zmq.curve_keypair()[1].decode())
+    try:
+        return stored(new)
+    except OSError as error:
+        effect = "only the gateway can connect: set VOXLOOM_HOME to a folder that can be written"
+        logs.log("key not stored", "warning", cause=str(error), effect=effect)
+        return new

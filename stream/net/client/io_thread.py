@@ -88,7 +88,7 @@ class IoThread:
         self._epochs, self._numbers = itertools.count(1), itertools.count(1)
         self._notes: list[tuple[Session, protocol.Message]] = []  # to send before any more audio
         self._poller = zmq.Poller()
-        self._front = sockets.dial(zmq.DEALER, address, sndhwm=2)
+        self._front = sockets.dial_server(zmq.DEALER, address, sndhwm=2)
         self._front.watch(self._poller)
         self._bell = Bell(self._poller)
         self._listed = self._flushed = -HEARTBEAT  # when we last asked for workers, and sent audio

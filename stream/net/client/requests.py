@@ -21,7 +21,7 @@ from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.client.io_thread import IoThread, Limits, too_old
 from voxloom.stream.net.client.stream_state import Change, StreamState
 from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Listing, Offer
-from voxloom.stream.net.sockets import Folder, Sockets
+from voxloom.stream.net.sockets import Credentials, Sockets
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.chain import wants_of
@@ -40,7 +40,7 @@ class ClientBase:
         address: str = addresses.DEFAULT,
         model: str | None = None,
         *,
-        keys: Folder | None = None,
+        keys: Credentials | None = None,
         insecure: bool = False,
         publish: bool = True,
         buffer_seconds: float = 600,

@@ -61,7 +61,9 @@ class Subscriber:
     ) -> None:
         """Follow the streams with these ids, or all."""
         self._sockets, self._server = sockets, server
-        self._connection = sockets.dial(zmq.SUB, server.above(Port.SUBSCRIBERS), rcvhwm=10_000)
+        self._connection = sockets.dial_server(
+            zmq.SUB, server.above(Port.SUBSCRIBERS), rcvhwm=10_000
+        )
         self._poller = zmq.Poller()
         self._connection.watch(self._poller)
         for kind in ("events", "scores")[: 1 + scores]:

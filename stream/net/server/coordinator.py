@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 import zmq
@@ -17,23 +18,30 @@ MAX_WORKERS = 4096
 _SILENCE = 5 * HEARTBEAT  # after which a worker is struck off
 _SETTLING = 2.5 * HEARTBEAT
 _QUEUE = 16  # messages to or from one peer
+_SWEEP = HEARTBEAT / 2
+
+
+class _Member(NamedTuple):
+    peer: bytes  # its routing id
+    heard: float
+    listing: Listing
 
 
 class Coordinator:
     def __init__(self, sockets: Sockets, address: Address, restarts: list[Restarts]) -> None:
         """The caller keeps `restarts` up to date."""
         self._sockets, self._restarts = sockets, restarts
-        limits = {"sndhwm": _QUEUE, "rcvhwm": _QUEUE}
+        limits = {"sndhwm": _QUEUE, "rcvhwm": _QUEUE, "router_mandatory": True}
         self._front = sockets.listen_for(["clients", "subscribers"], zmq.ROUTER, address, **limits)
         self._back = sockets.listen_for(
             ["workers"], zmq.ROUTER, address.above(Port.WORKERS), **limits
         )
-        self._workers: dict[str, tuple[float, Listing]] = {}  # and when each was last heard
-        self._started = time.monotonic()
+        self._workers: dict[str, _Member] = {}
+        self._started = self._swept = time.monotonic()
 
     def directory(self, request: int = 0) -> Directory:
         """Any thread may ask."""
-        workers = [listing for _, listing in list(self._workers.values())]
+        workers = [member.listing for member in list(self._workers.values())]
         settled = time.monotonic() - self._started > _SETTLING
         return Directory(request, settled, workers, list(self._restarts))
 
@@ -42,15 +50,29 @@ class Coordinator:
         poller.register(self._front, zmq.POLLIN)
         poller.register(self._back, zmq.POLLIN)
         while True:
-            wait(poller, HEARTBEAT)
+            wait(poller, _SWEEP)
             _answer(self._back, self._announced)
-            for address, (heard, _) in list(self._workers.items()):
-                if time.monotonic() - heard > _SILENCE:
-                    del self._workers[address]
-                    log("worker lost", "warning", worker=address)
+            if time.monotonic() > self._swept + _SWEEP:
+                self._sweep()
             _answer(self._front, self._listed)
 
-    def _announced(self, data: bytes) -> Admit:
+    def _sweep(self) -> None:
+        """Strike off the workers that have fallen silent, or whose connections have closed."""
+        self._sockets.shut_out_removed()
+        self._swept = time.monotonic()
+        for address, member in list(self._workers.items()):
+            if self._swept - member.heard > _SILENCE or not self._is_connected(member):
+                del self._workers[address]
+                log("worker lost", "warning", worker=address)
+
+    def _is_connected(self, member: _Member) -> bool:
+        """ZeroMQ tells of a closed connection only by refusing a message for it."""
+        return _send(self._back, member.peer, protocol.encode(self._admission()))
+
+    def _admission(self) -> Admit:
+        return Admit(sorted(self._sockets.admitted("clients")))
+
+    def _announced(self, peer: bytes, data: bytes) -> Admit:
         message, _ = protocol.decode(data, protocol.FROM_MEMBER)
         address = message.worker.address
         Address.parse(address)
@@ -59,12 +81,12 @@ class Coordinator:
                 if len(self._workers) >= MAX_WORKERS:
                     raise StreamError("full", f"there are {MAX_WORKERS} workers, the most")
                 log("worker joined", worker=address, slots=message.worker.slots)
-            self._workers[address] = time.monotonic(), message.worker
+            self._workers[address] = _Member(peer, time.monotonic(), message.worker)
         elif self._workers.pop(address, None):
             log("worker left", worker=address)
-        return Admit(sorted(self._sockets.admitted("clients")))
+        return self._admission()
 
-    def _listed(self, data: bytes) -> Directory:
+    def _listed(self, peer: bytes, data: bytes) -> Directory:
         message, _ = protocol.decode(data, protocol.FROM_CLIENT)
         answer = self.directory(message.request)
         if not message.loads:
@@ -73,18 +95,27 @@ class Coordinator:
         return answer
 
 
-def _answer(socket: Socket, reply: Callable[[bytes], protocol.Message]) -> None:
+def _answer(socket: Socket, reply: Callable[[bytes, bytes], protocol.Message]) -> None:
     for peer, *parts in waiting(socket):
         try:
-            answer = protocol.encode(reply(protocol.only(parts)))
+            answer = protocol.encode(reply(peer, protocol.only(parts)))
         except StreamError as error:
             answer = protocol.refusal(error)
-        socket.send_multipart([peer, answer])  # dropped if the peer does not read
+        _send(socket, peer, answer)
+
+
+def _send(socket: Socket, peer: bytes, message: bytes) -> bool:
+    """Says whether the peer is still there. The message is dropped if it does not read."""
+    try:
+        socket.send_multipart([peer, message], zmq.DONTWAIT)
+    except zmq.ZMQError as error:
+        return isinstance(error, zmq.Again)
+    return True
 
 
 def ask(sockets: Sockets, address: Address, timeout: float) -> Directory:
     """A coordinator's list, with each worker's load."""
-    line, poller = sockets.dial(zmq.DEALER, address), zmq.Poller()
+    line, poller = sockets.dial_server(zmq.DEALER, address), zmq.Poller()
     line.watch(poller)
     deadline = time.monotonic() + timeout
     try:

@@ -15,15 +15,17 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import zmq
 
 from voxloom.engine.errors import ModelError
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.gateways.settings import Settings
 from voxloom.stream.net import logs, metrics
-from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.arguments import hide_arguments
+from voxloom.stream.net.keys import UserKeys
 from voxloom.stream.net.protocol import HEARTBEAT, Restarts
 from voxloom.stream.net.server.coordinator import Coordinator
+from voxloom.stream.net.server.proxy import Proxy
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.loop import Worker
 from voxloom.stream.net.worker.service import Limits
@@ -38,6 +40,7 @@ Ready = Callable[[Address, list[str]], None]  # told where it is, and which pipe
 class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Role").lower()):
     server: Address
     keys: str | None = None
+    secret: str | None = None  # the user's own key, which stands in for a folder of them
     insecure: bool = False
     log_level: str = "info"
 
@@ -47,7 +50,7 @@ class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Rol
 
     def run(self, ready: Ready) -> None:
         logs.to_standard_error(self.name, self.log_level)
-        with Sockets(self.keys, self.insecure) as sockets:
+        with Sockets(UserKeys(self.secret) if self.secret else self.keys, self.insecure) as sockets:
             self._serve(sockets, ready)
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
@@ -56,30 +59,22 @@ class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Rol
 
 class CoordinatorRole(Role, kw_only=True):
     metrics: Address | None = None
+    token: str | None = None  # that readers of the metrics must give
     restarts: list[Restarts] = []  # which a supervisor tells it anew, a line for each change
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
         coordinator = Coordinator(sockets, self.server, self.restarts)
         if self.metrics:
-            metrics.serve(self.metrics, coordinator.directory)
+            metrics.serve(self.metrics, coordinator.directory, self.token)
         ready(self.server, [])
         coordinator.run()
 
 
 class ProxyRole(Role, kw_only=True):
-    """Passes the workers' publications on to subscribers."""
-
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
-        inward = sockets.listen_for(
-            ["workers"], zmq.XSUB, self.server.above(Port.PUBLISHERS), maxmsgsize=-1
-        )
-        outward = sockets.listen_for(
-            *(["subscribers"], zmq.XPUB, self.server.above(Port.SUBSCRIBERS)),
-            maxmsgsize=1024,
-            sndhwm=10_000,
-        )
+        proxy = Proxy(sockets, self.server)
         ready(self.server, [])
-        zmq.proxy(inward, outward)
+        proxy.run()
 
 
 class WorkerRole(Role, kw_only=True):
@@ -104,7 +99,9 @@ class GatewayRole(Role, kw_only=True):
         from voxloom.stream.gateways.gateway import Gateway  # the others start without asyncio
         from voxloom.stream.net.client.asynchronous import AsyncClient
 
-        connect = partial(AsyncClient, str(self.server), keys=self.keys, insecure=self.insecure)
+        access = self.settings.access
+        hide_arguments(access.token, access.twilio_secret)
+        connect = partial(AsyncClient, str(self.server), keys=sockets.keys, insecure=self.insecure)
         if not Gateway(self.settings, connect).run(lambda: ready(self.server, [])):
             sys.exit(1)
 

@@ -89,11 +89,6 @@ class Supervisor:
                     self._mourn(child, cause)
             self._revive()  # a worker is never ready without its coordinator
 
-    def run(self) -> None:
-        """Never returns."""
-        while True:
-            self.tend(HEARTBEAT)
-
     def tend(self, timeout: float) -> list[Child]:
         """Restart whatever ends or freezes, ever more slowly if it keeps on. Returns what ended."""
         dues = [child.due - time.monotonic() for child in self.children if child.due is not None]

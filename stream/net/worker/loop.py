@@ -62,25 +62,23 @@ class Worker:
         public = advertised(bind, advertise, server)
         self._admitted: set[str] = set()  # the coordinator keeps the list
         self._joined = self._stopping = self._behind = False
-        self._clients = sockets.listen(
+        self._listener = sockets.listen(
             *(zmq.ROUTER, bind, lambda: self._admitted),
             router_mandatory=True,
             sndhwm=MAX_UNREAD_MESSAGES,
             rcvhwm=_INBOUND,
             backlog=1024,
         )
-        port = Address.parse(self._clients.getsockopt_string(zmq.LAST_ENDPOINT)).port
-        self.address = replace(public, port=port)
+        self._clients = self._listener.socket
+        self.address = replace(public, port=self._listener.address.port)
         self._service = Service(pipelines, limits, str(self.address))
         if limits.by_load:
             self._service.rehearse()
         offers = [streams.offer for streams in self._service.served.values()]
-        key = sockets.keys.public if sockets.keys else None
-        self._listing = Listing(str(self.address), key, offers, limits.slots, limits.slots)
-        self._coordinator = sockets.dial(zmq.DEALER, server.above(Port.WORKERS), sndhwm=2)
-        self._proxy = sockets.dial(zmq.XPUB, server.above(Port.PUBLISHERS), sndhwm=10_000)
+        self._listing = Listing(str(self.address), None, offers, limits.slots, limits.slots)
+        self._coordinator = sockets.dial_server(zmq.DEALER, server.above(Port.WORKERS), sndhwm=2)
+        self._proxy = sockets.dial_server(zmq.XPUB, server.above(Port.PUBLISHERS), sndhwm=10_000)
         self._poller = zmq.Poller()
-        self._poller.register(self._clients, zmq.POLLIN)
         self._coordinator.watch(self._poller)
         self._proxy.watch(self._poller)
         self._bell = Bell(self._poller)
@@ -131,7 +129,7 @@ class Worker:
             self._sweep(now)
         self._write()
         if now >= self._next_announcement():
-            self._announce(self._joined and not self._stopping)
+            self._announce(self._joined and self._matches_server())
 
     def _next_step(self) -> float:
         """Steps keep a distance, so batches grow with the load and a lone stream never waits."""
@@ -176,12 +174,28 @@ class Worker:
                 cause = getattr(message, "message", "it is no coordinator")
                 raise StreamError("address", f"{self._coordinator.address} refused: {cause}")
             self._admitted, self._heard = set(message.clients), time.monotonic()
+            if not self._coordinator.accepted:  # it is an answer to an earlier connection
+                continue
+            if self._listener.outdated or not self._matches_server():
+                self._shut_out()
             if not self._joined:  # only now can clients get in
                 self._joined = True
+                self._poller.register(self._clients, zmq.POLLIN)
                 self._announce(True)
             elif self._ready:
                 self._ready()
                 self._ready = None
+
+    def _matches_server(self) -> bool:
+        """Whether we listen with the keys that we give the server, which may change with it."""
+        return self._listener.keys == self._coordinator.keys
+
+    def _shut_out(self) -> None:
+        """Close every session. The clients that are still admitted come back, as in a failover."""
+        self._listener.rebind(self._coordinator.keys)
+        self._joined = False
+        for token in self._service.tokens:
+            self._service.dismiss(token, None)
 
     def _sweep(self, now: float) -> None:
         # After a stall of our own, what clients sent meanwhile has not all been read yet.
@@ -237,6 +251,8 @@ class Worker:
 
     def _announce(self, serving: bool) -> None:
         self._service.describe(self._listing)
+        self._listing.key = keys.public if (keys := self._listener.keys) else None
+        serving &= not self._stopping
         self._announcement = protocol.encode(Announce(self._listing, serving))
         self._coordinator.send(self._announcement)
         self._announced = time.monotonic()

@@ -25,10 +25,10 @@ _SOUND, _BANDS, _PITCH = 4, 12, 64  # a made-up vowel's packets, bands, and samp
 
 def rehearse(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
     """Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke."""
-    gated = [Pipeline(x.name, [x]) for x in pipeline.parts if x.when == "speech"]
+    gated = [Pipeline(x.name, [x.alone()]) for x in pipeline.parts if x.when == "speech"]
     costs, *more = (_costs(each, slots, clock) for each in (pipeline, *gated))
     worded = [x for x in pipeline.parts if x.decoder.subject == "words" and x.when != "keyword"]
-    search = sum(_search_share(Pipeline(x.name, [x]), clock) for x in worded)
+    search = sum(_search_share(Pipeline(x.name, [x.alone()]), clock) for x in worded)
     extra = search + _UNSEEN / _PACKET
     shares = (extra + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
     return Costs(_RATES, (*shares,), costs.batches, costs.wastes)
@@ -61,7 +61,7 @@ def _search_share(pipeline: Pipeline, clock: Callable[[], float]) -> float:
     streams, frame = ServedStreams(pipeline, _SEARCHES, 0, clock), pipeline.frame_seconds
     early, late = (
         _step_time(streams, _SEARCHES, _RATES[0], frame, after, _babble)
-        for after in (0, pipeline.stage_at(pipeline.rates[-1]).latency + _SPREAD)
+        for after in (0, pipeline.latency + _SPREAD)
     )
     return max(late - early, 0) / _SEARCHES / _PACKET
 

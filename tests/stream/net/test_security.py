@@ -16,12 +16,14 @@ from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.keys import Keys
 from voxloom.stream.net.sockets import Sockets
+from voxloom.stream.results import joined
 
 
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
     top = tmp_path_factory.mktemp("keys")
     run("keys", top, "--client=pbx", "--client=stranger", "--worker=node", "--subscriber=board")
+    run("keys", top, "--client=leaver", "--subscriber=reader")
     (top / "server" / "clients" / "stranger.key").unlink()
     (top / "server" / "clients" / "broken.key").write_text("public-key = what")
     return top
@@ -90,6 +92,24 @@ def test_a_client_added_later_gets_in_without_a_restart(server, keys):
                 return raw.expect(protocol.Pong)  # encryption does not eat into the limit
 
     wait_until(admitted)
+
+
+def test_a_party_that_is_removed_is_shut_out_and_the_others_go_on(server, keys):
+    (worker,), address, audio = server.workers().values(), Address.parse(server.address), bursts(2)
+    with Sockets(keys / "reader") as sockets, server.client(keys=keys / "pbx") as client:
+        stream = client.open("call")
+        first = stream.run(audio[:8000])
+        subscriber = Subscriber(sockets, address)
+        assert not subscriber.confirm(PATIENCE)
+        with Raw(worker.address, keys / "leaver", worker.key) as raw:
+            raw.expect(protocol.Pong)
+            (keys / "server" / "clients" / "leaver.key").unlink()
+            (keys / "server" / "subscribers" / "reader.key").unlink()
+            assert raw.lost() == "unreachable"
+        with pytest.raises(StreamError, match="not on its list"):
+            wait_until(lambda: subscriber.receive(0.1) and False)
+        stream.feed(audio[8000:])
+        assert_same(joined([first, stream.finish()]), tiny().score(audio, 8000))
 
 
 @pytest.mark.parametrize(
