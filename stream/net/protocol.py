@@ -227,6 +227,7 @@ class Offer(msgspec.Struct):
     stages: list[Scored] = []
     cost: float = 0.0  # what one more call would add to the worker's `used`
     language: str | None = None  # of its words, as a code like "en" or "pt-BR"
+    subjects: dict[str, str | None] = {}  # what each stage finds, by its name and in order
 
     @property
     def transcribes(self) -> bool:

@@ -271,6 +271,7 @@ def offer_of(pipeline: Pipeline) -> Offer:
     offer = Offer(pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject)
     for part in pipeline.parts:
         layout = part.at(pipeline.rates[-1]).layout
+        offer.subjects[part.name] = part.decoder.subject
         if part.decoder.subject == "words":
             offer.language = offer.language or part.manifest.language
         offer.keywords += part.decoder.keywords(layout)

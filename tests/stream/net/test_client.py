@@ -160,8 +160,11 @@ def test_a_message_at_the_size_limit_and_one_byte_over(server):
         for stream, size in zip(streams, itertools.cycle([MAX_MESSAGE, MAX_MESSAGE + 1])):
             stream.feed(audio[:size])
         expected = tiny().score(bursts(33)[: MAX_MESSAGE // 4], 8000)
-        for stream in streams:
-            assert_same(stream.finish(), expected)
+        for number, stream in enumerate(streams):
+            result = stream.finish()
+            if number % 2:
+                assert "middle of a sample" in result.events.pop().text
+            assert_same(result, expected)
         assert client._io.sessions[worker].streams == {}
         assert client._io.placement._lost == {}
 
