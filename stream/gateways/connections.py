@@ -39,7 +39,8 @@ class Connections(set["Connection"]):
             return StreamError("draining", "the gateway is stopping")
         if len(self) >= self.most:
             return StreamError("full", f"the gateway has {self.most:,} connections, the most")
-        if len(self) >= _CROWD and min(self._delays) > _LATE:
+        # Files take whatever time is left, so they must not keep calls out.
+        if min(self._delays) > _LATE and sum(not each.ahead for each in self) >= _CROWD:
             return StreamError("full", "the gateway has no time for another connection")
         return None
 
@@ -61,7 +62,7 @@ class Connection:
         self._allowance = MAX_RATE * TICK  # messages
         self._held = self._unread = self._paused = False
         self._spoke = self._wrote = False  # since the last check
-        self._ahead = False  # whether it has ever sent faster than a call can
+        self.ahead = False  # whether it has ever sent faster than a call can
         self._active = self._written = time.monotonic()
         self._closed: float | None = None  # when we ended it
         self._gone: float | None = None  # when the socket was lost
@@ -119,15 +120,15 @@ class Connection:
 
     def _check_presence(self, now: float) -> None:
         """A call that has gone is finished however long that takes, but a file is not."""
-        self._ahead = self._ahead or self.handler.is_ahead(self._gone or now)
+        self.ahead = self.ahead or self.handler.is_ahead(self._gone or now)
         if self._gone is not None:
-            if self._ahead and now > self._gone + GRACE:
+            if self.ahead and now > self._gone + GRACE:
                 cause = f"the peer has gone, and what had not run {GRACE:g} s later was dropped"
                 self.handler.abandon(StreamError("gone", cause))
         elif not self._wrote and now >= self._written + _QUIET:
             if now >= self._active + _QUIET:
                 self.handler.rest()
-            elif self._ahead or self._paused:
+            elif self.ahead or self._paused:
                 # Its close may lie behind what we have not read, so only a write would show it.
                 self._probe()
         if self._wrote:

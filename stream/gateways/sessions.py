@@ -282,6 +282,8 @@ class Session:
     async def _feed(self, audio: bytes, then: Callable[[], None] | None = None) -> None:
         try:
             for at in range(0, len(audio), _PIECE):
+                if not self.error and self.lead(time.monotonic()) > _LEAD:
+                    await self.handler.sessions.give_way()
                 if self.stream and not self.error:
                     await self.stream.feed(audio[at : at + _PIECE], timeout=None)
         finally:
@@ -397,6 +399,7 @@ class Sessions:
         self._models: dict[str | None, SharedClient] = {}
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._files = asyncio.Lock()
 
     def offer(self, name: str | None = None) -> protocol.Offer:
         """One of the server's models. No peer can make a client for any other."""
@@ -414,6 +417,11 @@ class Sessions:
             self.spawn(model.send())
             self.spawn(model.receive())
         return self._models[name]
+
+    async def give_way(self) -> None:
+        """Files go on one at a time, in order, with all that is due for calls done in between."""
+        async with self._files:
+            await asyncio.sleep(0)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := self._group.create_task(work))

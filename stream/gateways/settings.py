@@ -35,15 +35,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def guard(self, insecure: bool) -> None:
         """Refuse to let strangers in, unless that is asked for."""
-        secured = self.tls_cert and self.access.token
-        for option, address, remedy in (
-            ("http", None if secured else self.http, "give --tls-cert and --token, or"),
-            ("wyoming", self.wyoming, "the protocol has no authentication, so it needs"),
-            ("audiosocket", self.audiosocket, "the protocol has no authentication, so it needs"),
-        ):
-            if address and not (address.loopback or insecure):
-                cause = f"--{option} {address.host} is not a loopback address: {remedy} --insecure"
-                raise StreamError("insecure", cause)
+        if insecure:
+            return
+        token = self.access.token
+        if self.http and not (self.http.loopback or (self.tls_cert and token)):
+            cause = f"--http {self.http.host} is not a loopback address"
+            raise StreamError("insecure", f"{cause}: give --tls-cert and --token, or --insecure")
+        for option, address in ("wyoming", self.wyoming), ("audiosocket", self.audiosocket):
+            if address and (token or not address.loopback):
+                beyond = f"{address.host} is not a loopback address"
+                cause = "would admit peers that lack the token" if address.loopback else beyond
+                remedy = "the protocol has no authentication, so it needs --insecure"
+                raise StreamError("insecure", f"--{option} {cause}: {remedy}")
 
     def tls(self) -> ssl.SSLContext | None:
         if self.tls_cert is None:

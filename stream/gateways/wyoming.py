@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-import numpy as np
 
+from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
@@ -76,6 +76,7 @@ class Wyoming(Handler):
         self._origin: float | None = None
         self._listening: list[Session] = []  # one for each model that the request needs
         self._requests = dict[Session, _Request]()
+        self._mixer: Mixer | None = None  # unless their audio is 16-bit mono
         self._started = False  # whether an `audio-start` awaits its stop
 
     def split(self, buffer: bytearray) -> tuple[str, dict[str, Any], bytes] | None:
@@ -143,6 +144,10 @@ class Wyoming(Handler):
     def probe(self) -> None:
         self.peer.send(b" ")  # The next message's JSON may begin with spaces.
 
+    def flush(self) -> None:
+        self._flush_mixer()
+        super().flush()
+
     def farewell(self) -> None:
         if self.error:
             self._say("error", text=str(self.error), code=self.error.code)
@@ -152,17 +157,28 @@ class Wyoming(Handler):
             self._format = format
             self._origin = self._origin if format.timestamp is None else format.timestamp
             self._listening = self._open()
+            if self._listening[0].encoding == "f32le":
+                self._mixer = Mixer(format.rate, format.channels)
         elif format.layout != self._format.layout:
             raise malformed("the audio's format changed with no audio-start")
-        if self._listening[0].encoding == "f32le":
+        if self._mixer:
             if len(audio) % (format.width * format.channels):
                 raise malformed("a chunk ends in the middle of a sample")
             samples = integers(audio, format.width, "<").reshape(-1, format.channels)
-            audio = samples.mean(axis=1, dtype=np.float64).astype("<f4").tobytes()
+            audio = self._mixer.mix(samples).astype("<f4").tobytes()
+        self._feed(audio)
+
+    def _feed(self, audio: bytes) -> None:
         for session in self._listening:
             session.feed(audio)
 
+    def _flush_mixer(self) -> None:
+        if self._mixer:
+            self._feed(self._mixer.flush().astype("<f4").tobytes())
+            self._mixer = None
+
     def _stop(self) -> None:
+        self._flush_mixer()
         if self._listening or self._started:  # a request with no audio gets its answer too
             for session in self._listening or self._open():
                 session.finish()

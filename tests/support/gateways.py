@@ -25,7 +25,11 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.sockets import Sockets
 
-PORTS = "--http=0", "--wyoming=0", "--audiosocket=0"
+
+def with_ports(arguments):
+    """A token allows the protocols that cannot carry it only with --insecure."""
+    guarded = any(x.startswith("--token") for x in arguments) and "--insecure" not in arguments
+    return "--http=0", *(() if guarded else ("--wyoming=0", "--audiosocket=0")), *arguments
 
 
 def write_models(folder):
@@ -76,7 +80,7 @@ class Served(Server, Ports):
 
     def __init__(self, models, *arguments):
         self.pipelines = {name: Pipeline.load(path) for name, path in models.items()}
-        super().__init__("--workers=1", *PORTS, *arguments, models=[*map(str, models.values())])
+        super().__init__("--workers=1", *with_ports(arguments), models=[*map(str, models.values())])
 
     def __enter__(self):
         super().__enter__()
@@ -111,7 +115,7 @@ class Served(Server, Ports):
 
 class Gateway(Process, Ports):
     def __init__(self, server, *arguments):
-        super().__init__("gateway", "--server", server, *PORTS, *arguments)
+        super().__init__("gateway", "--server", server, *with_ports(arguments))
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:

@@ -180,6 +180,7 @@ function receive(message) {
   const { type, text } = message;
   if (type === "error") return notify(`The stream ended: ${message.message}.`);
   if (type === "behind") return notify(`The server is ${message.seconds.toFixed(1)} s behind. Nothing is lost.`, 3);
+  if (type === "warning") notify(`Warning: ${text}`); // It stays in the list of events too.
   if (type === "scores") return timeline.addScores(message);
   if (type === "partial" || type === "transcript") {
     $("partial").textContent = type === "partial" ? text : "";

@@ -150,6 +150,8 @@ def test_a_handshake_as_firefox_writes_it(served, words, status):
         ([], "give --http, --wyoming or --audiosocket"),
         (["--http=0.0.0.0:8080", "--token=x"], "give --tls-cert and --token, or --insecure"),
         (["--wyoming=0.0.0.0:8080"], "no authentication"),
+        (["--wyoming=0", "--token=x"], "--wyoming would admit peers that lack the token"),
+        (["--audiosocket=0", "--token=x"], "no authentication, so it needs --insecure"),
         (["--http=0", f"--tls-cert={TINY}"], "tiny.toml: TLS needs a certificate"),
         (["--http=0", "--token= "], "it is empty"),
         (["--http=0", "--allow-origin=example.com"], "not an address like https://example.com"),
@@ -202,7 +204,7 @@ def test_an_id_is_taken_once_and_fragments_are_joined(served):
 
 
 def test_bad_peers_cost_only_their_own_connections(served):
-    options = "--peer-timeout=1", "--max-connections=4", "--token=t"
+    options = "--peer-timeout=1", "--max-connections=4", "--token=t", "--insecure"
     bearer = {"additional_headers": {"Authorization": "Bearer t"}}
     with Gateway(served.address, *options) as gateway:
         for token, code in ("t", 1000), ("u", 1008):
@@ -326,7 +328,7 @@ def test_damaged_conversations_meet_no_bug(name):
 
 def test_a_gateway_that_runs_late_takes_no_more_until_it_has_caught_up(monkeypatch):
     crowd, codes, now = connections.Connections(4096, 60), [], [0.0]
-    crowd.update(Mock() for _ in range(100))
+    crowd.update(Mock(ahead=False) for _ in range(100))
     delays = [0, 1, 0, 0.05, 0.05, 0.05, 0.05, 0.05, 0]
 
     async def sleep(seconds):
