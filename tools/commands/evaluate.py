@@ -21,6 +21,8 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.annotations import AnnotationError
 from voxloom.tools.inputs.references import SILENCES, References, Speech, Transcripts
 from voxloom.tools.options.audio import Reading, audio_options
+from voxloom.tools.options.networks import files_of
+from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.clips import seconds_option
@@ -67,6 +69,7 @@ _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a w
 @precision_options
 @audio_options
 @jobs_option
+@overwrite_option
 def command(
     arguments: tuple[str, ...],
     truth: tuple[Path, ...],
@@ -110,7 +113,7 @@ def command(
         raise click.UsageError(f"{name} gives no words to --normalize")
 
     def score(references: References[Any], sink: Sink) -> None:
-        inputs.lists += references.files
+        inputs.lists += [*references.files, *files_of(model, pipeline, {})]
         inputs.protect([Path(picture)] if picture else [])
         known = [  # one that is not there is left for scoring to report
             each
