@@ -156,9 +156,11 @@ class Peer:
 
     def hear(self):
         """Run the worker dry. Results are recorded, and the other answers returned."""
-        self.service.step()
-        while self.service.behind:
+        while True:
+            self.service.attend()
             self.service.step()
+            if not (self.service.behind or self.service.requests.waiting):
+                break
         return self.read()
 
     def read(self):

@@ -124,7 +124,9 @@ class Worker:
             self._stepped = now
             with self._pulse:
                 self._service.step()
-            self._behind = self._service.behind
+        with self._pulse:
+            self._service.attend()
+        self._behind = self._service.behind
         if now >= self._swept + HEARTBEAT:
             self._sweep(now)
         self._write()
@@ -141,7 +143,7 @@ class Worker:
         return self._announced + (HEARTBEAT if self._listing.free == self._service.free else _NEWS)
 
     def _next_duty(self) -> float:
-        return min(self._next_step(), self._next_announcement())
+        return min(self._next_step(), self._next_announcement(), self._service.requests.due)
 
     def _read(self) -> None:
         started = time.monotonic()
@@ -150,7 +152,8 @@ class Worker:
                 self._service.receive(token, parts, now := time.monotonic())
             if now > started + _READING:
                 break
-        self._service.overhead += time.monotonic() - started
+        # Requests yield to calls, so their time must not count against the room for calls.
+        self._service.overhead += time.monotonic() - started - self._service.requests.spent
 
     def _beat(self) -> None:
         """In the pulse's thread, while the service is at work."""
@@ -162,8 +165,7 @@ class Worker:
             self._coordinator.send(self._announcement)
 
     def _read_server(self) -> None:
-        for parts in waiting(self._proxy.socket):
-            self._service.publisher.subscription(parts[0])
+        self._service.publisher.subscribe(parts[0] for parts in waiting(self._proxy.socket))
         for line in (self._coordinator, self._proxy):
             if (trouble := line.trouble()) and trouble.code == "denied":
                 self._drain()

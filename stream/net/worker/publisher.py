@@ -1,5 +1,6 @@
 """A worker's publications, made only for topics that somebody has subscribed to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,16 +30,19 @@ class Publisher:
         self._frames = np.zeros(slots, np.int64)
         self._wanted = {kind: np.zeros(slots, np.bool_) for kind in _KINDS}
 
-    def subscription(self, message: bytes) -> None:
-        """Take what an XPUB socket received: 1 or 0, then a topic."""
-        action, topic = message[:1], message[1:]
-        kind, _, rest = topic.partition(b"/")
-        if action == b"\1" and kind == b"ready" and rest.find(b"\0") == len(rest) - 1 >= 0:
-            self.outbox.append(topic + protocol.encode(Subscribed(self._worker)))
-        elif action in (b"\0", b"\1") and kind != b"ready":
-            (self._topics.add if action == b"\1" else self._topics.discard)(topic)
-            one = rest[:-1].decode(errors="replace") if rest.endswith(b"\0") else None
-            for slot in self._streams if one is None else self._slots.get(one, ()):
+    def subscribe(self, messages: Iterable[bytes]) -> None:
+        """Take what an XPUB socket received: each is 1 or 0, and then a topic."""
+        ids: set[str | None] = set()  # whose topics have changed; None stands for any
+        for message in messages:
+            action, topic = message[:1], message[1:]
+            kind, _, rest = topic.partition(b"/")
+            if action == b"\1" and kind == b"ready" and rest.find(b"\0") == len(rest) - 1 >= 0:
+                self.outbox.append(topic + protocol.encode(Subscribed(self._worker)))
+            elif action in (b"\0", b"\1") and kind != b"ready":
+                (self._topics.add if action == b"\1" else self._topics.discard)(topic)
+                ids.add(rest[:-1].decode(errors="replace") if rest.endswith(b"\0") else None)
+        for id in self._slots.keys() if None in ids else self._slots.keys() & ids:
+            for slot in self._slots[id]:
                 self._match(slot)
 
     def open(self, slot: int, request: Open) -> None:

@@ -14,10 +14,11 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, MIN_TOKEN, Audio, Listing, Load, Open
+from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, Audio, Configure, Listing, Load, Open
 from voxloom.stream.net.worker.dispatch import Dispatcher
 from voxloom.stream.net.worker.publisher import Publisher
 from voxloom.stream.net.worker.rehearsal import rehearse
+from voxloom.stream.net.worker.request_queue import RequestQueue
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.net.worker.transfers import Transfers
 from voxloom.stream.pipeline import Pipeline
@@ -70,6 +71,7 @@ class Service:
         self.publisher = Publisher(len(pipelines) * limits.slots, name)
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
+        self.requests = RequestQueue(clock)
         self._transfers, self._draining = Transfers(), False
         self._sessions: dict[bytes, _Session] = {}
         self._numbered: dict[int, _Session] = {}
@@ -124,26 +126,25 @@ class Service:
             match message:
                 case Audio():
                     self._post(session, message, body, now)
-                case Open():
+                case Open() if message.size:
                     epoch = message.epoch
-                    self._open(session, message, body)
+                    self._expect(session, message, body)
+                case Open():
+                    self._submit(session, message, bytes(body), len(parts[0]))
                 case protocol.Fetch():
                     self._send(self._transfers.answer(session.number, message, now))
                     if (session.number, message.epoch) not in self._transfers.leaving:
                         self._send_large(now)
                 case protocol.Piece():
                     if whole := self._transfers.add(session.number, message, body, now):
-                        epoch = message.epoch
-                        self._start(session, *whole)
-                case protocol.Configure() if message.epoch in session.slots:
-                    slot = session.slots[message.epoch]
-                    streams = self._streams[slot][2]
-                    answer = streams.configure(slot - streams.base, message)
-                    self.outbox.append((token, protocol.encode(answer)))
+                        self._submit(session, *whole, whole[0].size)
+                case Configure():
+                    self._submit(session, message, b"", len(parts[0]))
                 case protocol.Close() if message.epoch in session.slots:
                     self._close(session.slots[message.epoch], "closed")
                 case protocol.Close():
                     self._transfers.drop(session.number, message.epoch)
+                    self.requests.drop(session.number, message.epoch)
                 case protocol.Hello() | protocol.Ping():
                     pong = protocol.Pong(self.limits.idle_timeout)
                     self.outbox.append((token, protocol.encode(pong)))
@@ -157,6 +158,7 @@ class Service:
     def step(self) -> None:
         started = self.clock()
         self._take_mail()
+        self._hold_waiting()
         self._review()
         self._dispatcher.run(self._deliver, self.overhead + self.clock() - started)
         for streams in self.served.values():
@@ -166,6 +168,11 @@ class Service:
         if self.waiting_since is not None:
             metrics.observe(self._lags, self.clock() - self.waiting_since)
             self.waiting_since = None
+
+    def attend(self) -> None:
+        """Give their share of this round to the opens and changes of settings that wait."""
+        self.requests.attend()
+        self._hold_waiting()
 
     def expire(self, now: float) -> None:
         """End the sessions of clients that have fallen silent."""
@@ -208,21 +215,50 @@ class Service:
         if session := self._sessions.pop(token, None):
             del self._numbered[session.number]
             self._transfers.drop(session.number)
+            self.requests.forget(session.number)
             for slot in list(session.slots.values()):
                 self._close(slot, reason)
 
     def _greet(self, token: bytes, hello: protocol.Hello, now: float) -> None:
-        if len(token) < MIN_TOKEN:
-            raise protocol.malformed(f"set the routing id to {MIN_TOKEN} or more random bytes")
+        if len(token) < protocol.MIN_TOKEN:
+            cure = f"set the routing id to {protocol.MIN_TOKEN} or more random bytes"
+            raise protocol.malformed(cure)
         self.dismiss(token, "closed")
         if len(self._sessions) >= MAX_SESSIONS:
             raise StreamError("full", f"the worker has {MAX_SESSIONS} clients, the most")
         session = _Session(next(self._numbers), token, now, hello.knows)
         self._sessions[token] = self._numbered[session.number] = session
 
-    def _open(self, session: _Session, request: Open, body: memoryview) -> None:
-        if not request.size:
-            return self._start(session, request, bytes(body))
+    def _submit(self, session: _Session, request: Open | Configure, body: bytes, size: int) -> None:
+        def run() -> None:
+            try:
+                if isinstance(request, Open):
+                    self._start(session, request, body)
+                elif (slot := session.slots.get(request.epoch)) is not None:
+                    streams = self._streams[slot][2]
+                    answer = streams.configure(slot - streams.base, request, size)
+                    self.outbox.append((session.token, protocol.encode(answer)))
+            except StreamError as error:
+                self._refuse(session.token, error, request.epoch)
+
+        try:
+            self.requests.submit((session.number, request.epoch), size, run)
+        except StreamError as error:
+            self.requests.drop(session.number, request.epoch)
+            if request.epoch in session.slots:
+                self._close(session.slots[request.epoch], "failed")
+            self._refuse(session.token, error, request.epoch)
+
+    def _hold_waiting(self) -> None:
+        """A stream must not run past a change of its settings that has yet to be made."""
+        for streams in self.served.values():
+            streams.held.clear()
+        for number, epoch in self.requests.waiting:
+            if (slot := self._numbered[number].slots.get(epoch)) is not None:
+                streams = self._streams[slot][2]
+                streams.held.add(slot - streams.base)
+
+    def _expect(self, session: _Session, request: Open, body: memoryview) -> None:
         self._check(session, request)  # now, and not only after all those pieces
         if request.size > protocol.MAX_SNAPSHOT:
             raise snapshots.refusal(protocol.too_large(request.size))
@@ -295,6 +331,7 @@ class Service:
         session.ids.remove(request.id)
         streams.close(slot - streams.base)
         self._transfers.drop(session.number, request.epoch)
+        self.requests.drop(session.number, request.epoch)
         self.publisher.close(slot, reason)
         log("stream closed", "debug", id=request.id, reason=reason or "moved")
 

@@ -34,6 +34,8 @@ from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.slots import LIVE, TURN
 
 _SHORTEST_TURN = 512  # samples
+_CHANGES = 16 << 20  # bytes of one stream's settings that wait for their audio
+_SAVING, _SAVED_TOGETHER = 0.005, 32  # seconds of a step for the snapshots asked for, and streams
 
 
 class ServedStreams:
@@ -57,11 +59,16 @@ class ServedStreams:
         self._awaited = np.zeros(slots, np.bool_)  # for a row once its audio has run, news or none
         self.schedule, self.costs = Schedule(slots), Costs()
         self.fell_behind = 0
+        self.held: set[int] = set()  # slots that may not run for now
+        self._changes: dict[int, list[tuple[int, int]]] = {}  # each one's offset and bytes
+        self._next_saved: int | None = None  # the slot whose snapshot the last step left over
         self._done, self._took = 1.0, 1 / TURN  # samples and seconds of late, in time left over
 
     @property
     def busy(self) -> bool:
-        return self._slots.busy
+        inbox = self._slots.inbox
+        left = inbox.pieces or not inbox.backlogs.keys() <= self.held
+        return bool(left) or self._next_saved is not None
 
     @property
     def queued_seconds(self) -> float:
@@ -110,11 +117,17 @@ class ServedStreams:
             stages=self._slots.widths,
         )
 
-    def configure(self, slot: int, request: Configure) -> Configured:
+    def configure(self, slot: int, request: Configure, size: int) -> Configured:
+        """The request took `size` bytes, which count until its audio has been run."""
+        taken = self._sources.taken.item(slot)
+        changes = self._changes[slot] = [x for x in self._changes.get(slot, ()) if x[0] > taken]
+        if sum(each for _, each in changes) > _CHANGES:
+            return Configured(request.epoch, f"{_CHANGES >> 20} MiB of changes wait already")
         try:
             self._slots.configure(slot, request.settings, request.offset)
         except StreamError as error:
             return Configured(request.epoch, str(error))
+        changes.append((request.offset, size))
         return Configured(request.epoch)
 
     def close(self, slot: int) -> None:
@@ -124,6 +137,7 @@ class ServedStreams:
         self._saving.close(slot)
         self.schedule.close(slot)
         self._awaited[slot] = False
+        self._changes.pop(slot, None)
 
     def feed(
         self, chunks: Array, at: Array, data: Array, floats: bool, stall: float = 0.0
@@ -162,11 +176,11 @@ class ServedStreams:
         slots, first = self._waiting()
         held, slots = set(slots[~first].tolist()), slots[first]
         if not len(slots):
-            return [] if held or not self.busy else self._slots.step(LIVE), 0, 0.0
+            return [] if held or not self.busy else self._slots.step(LIVE, self.held), 0, 0.0
         samples = np.minimum(self._queued(slots), LIVE)
         seconds = samples / self._sources.rates[slots]
         expected = float(seconds @ self.schedule.costs[slots]) + self.costs.waste(seconds.sum())
-        return self._slots.step(LIVE, held), int(samples.sum()), expected
+        return self._slots.step(LIVE, held | self.held), int(samples.sum()), expected
 
     def run_rest(self, seconds: float, least: int) -> tuple[list[News], int]:
         """Run the others for about so long, in turns, and at least so many of them."""
@@ -180,7 +194,7 @@ class ServedStreams:
         turn = min(max(budget // count, _SHORTEST_TURN), TURN)
         slots = self.schedule.queue(slots, count, started)
         samples = int(np.minimum(self._queued(slots[:count]), turn).sum())
-        news = self._slots.step(turn, set(slots[count:].tolist()))
+        news = self._slots.step(turn, {*slots[count:].tolist(), *self.held})
         self._done = 0.75 * self._done + max(samples, 1)
         self._took = 0.75 * self._took + max(self.clock() - started, 1e-6)
         return news, samples
@@ -214,8 +228,14 @@ class ServedStreams:
         """The messages that carry the snapshots that were asked for, and the answers still owed."""
         slots = np.flatnonzero(self.owners) if everyone else self._caught_up(self._saving.asked)
         slots = slots[~self._saving.apart[slots]]
-        for at in range(0, len(slots), 256):
-            yield from self.report(replies.empty(slots[at : at + 256]), save=True)
+        slots = np.roll(slots, -slots.searchsorted(self._next_saved or 0))
+        self._next_saved, deadline = None, self.clock() + _SAVING
+        for at in range(0, len(slots), _SAVED_TOGETHER):
+            if at and not everyone and self.clock() > deadline:
+                self._next_saved = slots.item(at)
+                break
+            group = np.sort(slots[at : at + _SAVED_TOGETHER])
+            yield from self.report(replies.empty(group), save=True)
         if len(slots := self._caught_up(self._awaited)):
             yield from self.report(replies.empty(slots))
 
@@ -259,7 +279,9 @@ class ServedStreams:
 
     def _waiting(self) -> tuple[Array, Array]:
         """The streams that have audio to run, and whether each goes first."""
-        slots = np.flatnonzero(self._slots.queued())
+        queued = self._slots.queued()
+        queued[list(self.held)] = 0
+        slots = np.flatnonzero(queued)
         return slots, self.schedule.first(slots)
 
     def _queued(self, slots: Array | slice = slice(None)) -> Array:

@@ -11,8 +11,10 @@ from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.placement import Placement
 from voxloom.stream.net.client.stream_state import StreamState
-from voxloom.stream.net.protocol import WINDOW, Behind, Listing, Offer, Open, Opened
+from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Listing, Offer, Open, Opened
+from voxloom.stream.net.worker import request_queue
 from voxloom.stream.net.worker.service import Limits, Service
+from voxloom.stream.runtime.chain import Chain
 
 SECOND = 16_000  # bytes
 CAPACITY = 25  # calls
@@ -64,6 +66,7 @@ class World:
         while (began := self.now) < end:
             self.send(self.streams)
             self.service.step()
+            self.service.attend()
             self.notices += self.peer.read()
             for epoch, since in self.calls.items():
                 self.worst = max(self.worst, self.now - since - self.done(epoch) - 0.02)
@@ -175,6 +178,79 @@ def test_calls_that_fall_behind_are_told_and_counted_until_they_catch_up():
     assert dict(pair for x in world.notices for pair in x.streams) == dict.fromkeys(calls, 0)
     load = world.listing().load
     assert (load.behind, load.fell_behind, load.calls) == (0, len(calls), len(calls))
+
+
+@pytest.fixture
+def costly(monkeypatch):
+    """A world with ten calls, in which settings take as many seconds as their "cost" says."""
+    world = World()
+
+    def configure(chain, slot, settings, offset):
+        world.now += settings["cost"]
+
+    monkeypatch.setattr(Chain, "configure", configure)
+    for _ in range(10):
+        world.open()
+    return world
+
+
+LONG = {"phrases": ["a phrase"] * 200}
+
+
+@pytest.mark.parametrize("settings", [{"cost": 0.1} | LONG, {"cost": 0.1}, {"cost": 0.002}])
+@pytest.mark.parametrize("kind", ["open", "configure"])
+def test_a_flood_of_costly_settings_delays_only_its_sender(costly, kind, settings):
+    flooder, count = Peer(costly.service, "b"), round(0.6 / settings["cost"])
+    flooder.open(0, live=False)
+    for n in range(1, count + 1):
+        opening = Open(n, str(n), live=False, settings=settings)
+        flooder.post(opening if kind == "open" else Configure(0, 0, settings), now=costly.now)
+    costly.run(0.3)
+    assert costly.open(settings={"cost": 0}) is not None  # at once, and there is still room
+    costly.run(3)
+    assert costly.worst < 0.15
+    assert costly.notices == []
+    answers = flooder.read()
+    assert [getattr(answer, "code", None) for answer in answers[:250]] == [None] * min(count, 250)
+    assert len(answers) == count
+
+
+def test_streams_that_fail_over_do_not_take_turns_with_a_flood(costly):
+    flooder, mover = Peer(costly.service, "b"), Peer(costly.service, "c")
+    for n in range(100):
+        flooder.post(Open(n, str(n), live=False, settings={"cost": 0.1} | LONG))
+        mover.post(Open(n, str(n), live=False, settings={"cost": 0.0005} | LONG))
+    costly.run(0.8)
+    assert (len(flooder.read()), len(mover.read())) == (2, 100)
+
+
+def test_a_client_cannot_leave_requests_without_end(costly, monkeypatch):
+    monkeypatch.setattr(request_queue, "MAX_WAITING", 10_000)
+    flooder = Peer(costly.service, "b")
+    flooder.open(0, live=False)
+    for _ in range(6):
+        flooder.post(Configure(0, 0, {"cost": 0.1} | LONG))
+    assert [(x.code, x.epoch) for x in flooder.read()] == [("full", 0)]
+    assert not costly.service.requests.waiting
+
+
+def test_snapshots_that_are_asked_for_share_a_little_of_each_step(monkeypatch):
+    world = World()
+
+    def slowly(chain, slots):
+        world.now += 0.001 * len(slots)
+        return [b"state"] * len(slots)
+
+    monkeypatch.setattr(Chain, "snapshots", slowly)
+    world.open()
+    asker = Peer(world.service, "b")
+    streams = [asker.open(n, str(n), live=False) for n in range(250)]
+    for _ in range(10):
+        asker.post(audio_message(*[(x, 0, b"", protocol.SNAPSHOT) for x in streams]))
+        world.run(0.001)
+    asker.read()
+    assert world.worst < 0.1
+    assert len(asker.saved) == len(streams)
 
 
 def test_a_call_on_the_move_says_so_until_it_has_waited_long_and_a_file_does_not():

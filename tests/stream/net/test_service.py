@@ -277,9 +277,9 @@ def published(service):
 def test_only_what_is_subscribed_to_is_published():
     service = serve()
     peer = Peer(service, "a")
-    service.publisher.subscription(b"\1" + protocol.topic("events", "call-1"))
+    service.publisher.subscribe([b"\1" + protocol.topic("events", "call-1")])
     streams = [peer.open(n, f"call-{n}", opening="x") for n in (1, 10)] + [peer.open(2, "private")]
-    service.publisher.subscription(b"\1" + protocol.topic("scores"))
+    service.publisher.subscribe([b"\1" + protocol.topic("scores")])
     peer.say(audio_message(*((opened, 0, BYTES, END) for opened in streams)))
     notices = list(published(service))
     assert not any(notice.missed for notice in notices)
@@ -350,7 +350,7 @@ def test_no_malformed_message_stops_the_worker_or_touches_another_stream(seed):
     victim, noisy = Peer(service, "victim"), Peer(service, "noisy")
     theirs, seen = victim.open(), set()
     known = [theirs]
-    service.publisher.subscription(b"\1")
+    service.publisher.subscribe([b"\1"])
     for at in range(0, len(BYTES), 80):
         victim.post(audio_message((theirs, at, BYTES[at : at + 80], 0)))
         chunks = [
@@ -425,3 +425,30 @@ def test_no_forged_snapshot_stops_the_worker_or_touches_another_stream(model, ra
     assert victim.say(audio_message((theirs, len(BYTES), b"", END))) == []
     victim.check()
     assert kinds == {Opened, Error}
+
+
+def test_audio_waits_for_a_change_of_settings_that_waits_its_turn():
+    service, settings = serve(), {"speech_pad_ms": 100}
+    peer, other = Peer(service, "a"), Peer(service, "b")
+    ours, theirs = peer.open(), other.open()
+    peer.post(protocol.Configure(1, 0, settings), bytes(2000))  # a large one is not run at once
+    peer.post(audio_message((ours, 0, BYTES, END)))
+    other.post(audio_message((theirs, 0, BYTES, END)))
+    service.step()
+    while service.behind:
+        service.step()
+    assert peer.read() == other.read() == []
+    other.check()
+    assert peer.scores == {}
+    assert peer.hear() == [protocol.Configured(1)]
+    expected = Pipeline.load(pipelines.TINY, {"decoder.speech_pad_ms": 100}).score(AUDIO, 8000)
+    assert peer.events[1] == expected.events != other.events[1]
+
+
+def test_changes_that_wait_for_their_audio_have_a_bound():
+    peer, change = Peer(serve(), "a"), protocol.Configure(1, 100, {"speech_pad_ms": 100})
+    opened = peer.open()
+    answers = [peer.say(change, bytes(1_000_000))[0].refusal for _ in range(18)]
+    assert answers == [None] * 17 + ["16 MiB of changes wait already"]
+    peer.say(audio_message((opened, 0, BYTES[:100], 0)))
+    assert peer.say(change, bytes(1_000_000)) == [protocol.Configured(1)]
