@@ -1,10 +1,10 @@
 """Files that the user asked for. Each appears whole or not at all, and by one rule."""
 
 import errno
-import hashlib
+import json
 import os
-import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from voxloom.engine.storage import file_digest, open_as, remove_partials, writing_to
+from voxloom.engine.storage import file_digest, open_as, partial_of, remove_partials, writing_to
 from voxloom.stream.audio.files import SUFFIXES, open_audio
 from voxloom.stream.audio.sources import is_known
 from voxloom.stream.errors import AudioError, collecting
@@ -22,9 +22,10 @@ from voxloom.stream.ledger import Ledger
 class ProtectedError(FileExistsError):
     """A file may not be replaced."""
 
-    def __init__(self, path: Path, cause: str) -> None:
+    @classmethod
+    def of(cls, path: Path, cause: str) -> "ProtectedError":
         advice = "write somewhere else, or add --overwrite"
-        super().__init__(errno.EEXIST, f"{cause}, so it is left alone: {advice}", str(path))
+        return cls(errno.EEXIST, f"{cause}, so it is left alone: {advice}", str(path))
 
 
 @dataclass
@@ -38,7 +39,17 @@ class Rule:
     overwrite: bool = False
     named: list[str] = field(default_factory=list)  # the real paths of those that the user named
     trial: bool = False  # whether outputs are only compared with the files that they would replace
+    scratch: str | None = None  # a folder of Voxloom's own, to which the rule does not apply
     ledger: Ledger = field(default_factory=Ledger)
+
+    def as_json(self, ledger: Path) -> str:
+        """For another process, which is to use this ledger."""
+        return json.dumps(vars(self) | {"ledger": str(ledger)})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Rule":
+        fields = json.loads(text)
+        return cls(**fields | {"ledger": Ledger(Path(fields["ledger"]))})
 
     def allows(self, path: Path) -> bool:
         if self.overwrite or is_vacant(path) or self.owns(path):
@@ -56,9 +67,9 @@ class Rule:
 
     def refusal(self, path: Path) -> ProtectedError:
         if self.wrote(path):
-            return ProtectedError(path, "it has been changed since Voxloom wrote it")
+            return ProtectedError.of(path, "it has been changed since Voxloom wrote it")
         kind = "a recording" if os.path.realpath(path) in self.named else "a file"
-        return ProtectedError(path, f"it is {kind} that Voxloom has no record of writing")
+        return ProtectedError.of(path, f"it is {kind} that Voxloom has no record of writing")
 
     def place(self, draft: Path, path: Path, done: bool) -> None:
         """Put a finished draft in the place of `path`, or refuse to."""
@@ -149,10 +160,11 @@ def drafting(path: Path, done: bool = False) -> Iterator[Path]:
 @contextmanager
 def open_output(path: Path, done: bool = False, parents: bool = False) -> Iterator[BinaryIO]:
     """A draft of `path`, or a special file itself. With `parents`, its folder is made."""
-    if rule().trial and is_vacant(path):
+    scratch = str(path.parent) == rule().scratch
+    if rule().trial and is_vacant(path) and not scratch:
         path = Path(os.devnull)
-    if is_special(path):
-        with open_as(path, path, "w") as file:
+    if scratch or is_special(path):
+        with writing_to(path), open_as(path, path, "w") as file:
             yield file
         return
     if parents:
@@ -163,9 +175,17 @@ def open_output(path: Path, done: bool = False, parents: bool = False) -> Iterat
         os.fsync(file.fileno())
 
 
-def partial_of(path: Path) -> Path:
-    mark = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
-    return path.with_name(f".{mark}-{secrets.token_hex(8)}.part")
+@contextmanager
+def open_addition(path: Path) -> Iterator[BinaryIO]:
+    """Lines that are added to the end of a file if the block ends well, which loses none of it."""
+    with writing_to(path), tempfile.TemporaryFile(dir=_real(path).parent) as lines:
+        yield lines
+        if lines.tell() and not rule().trial:
+            lines.seek(0)
+            with path.open("a+b") as file:
+                file.seek(max(file.tell() - 1, 0))
+                file.write(b"" if file.read() in b"\n" else b"\n")
+                shutil.copyfileobj(lines, file)
 
 
 def clean_up(paths: Iterable[Path]) -> None:

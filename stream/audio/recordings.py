@@ -1,68 +1,192 @@
-"""The audio that a model makes, written to files."""
+"""Audio written to WAV, RF64 and FLAC files, with any number of channels and at any depth."""
 
 import errno
 import os
 import stat
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.storage import writing_to
-from voxloom.stream.audio.encodings import as_int16
-from voxloom.stream.errors import warn
+from voxloom.stream.audio.sources import SampleFormat
+from voxloom.stream.errors import AudioError, warn
 from voxloom.stream.outputs import open_output
 
-FORMATS = {".wav": "WAV", ".flac": "FLAC", ".rf64": "RF64"}
-_MAX_WAV = (1 << 31) - (1 << 20)  # 16-bit samples; a WAV counts its bytes in 32 bits
+FORMATS = ".wav", ".flac", ".rf64"
+
+_UNKNOWN = 0xFFFFFFFF  # a size that is too large for its field, or cannot be filled in later
+_MAX_WAV = _UNKNOWN - (1 << 20)  # bytes of samples
+_CHUNK = 1 << 22
+_FLAC_BITS = {8: "PCM_S8", 16: "PCM_16", 24: "PCM_24"}
+_FLAC_CHANNELS, _FLAC_RATE = 8, 655_350
+
+Writer = Callable[[Array], object]  # of (frames, channels), as `Depth.stored` gives them
+
+
+class Depth(NamedTuple):
+    """How a file stores a sample."""
+
+    bits: int = 16
+    floats: bool = False
+
+    @classmethod
+    def chosen(cls, asked: str | None, own: SampleFormat) -> "Depth":
+        """As asked for, in bits or as "float"; or else the least that holds the input's samples."""
+        if asked:
+            return cls(32, True) if asked == "float" else cls(int(asked))
+        if own.kind == "float" or own.bits > 32:
+            return cls(32 if own.bits <= 32 else 64, True)
+        return cls(-(-own.bits // 8) * 8)
+
+    def stored(self, samples: Array) -> Array:
+        """Floats as they are. Integers are rounded, clipped, and put in the top bits of int32."""
+        if self.floats:
+            return samples.astype(f"<f{self.bits // 8}")
+        scale = 1 << (self.bits - 1)
+        exact = samples.astype(np.float64) if self.bits > 24 else samples
+        whole = np.rint(exact * scale).clip(-scale, scale - 1).astype("<i4")
+        return np.asarray(whole << (32 - self.bits))
 
 
 class Recording:
     """Interleaves channels that arrive each at its own pace."""
 
-    def __init__(self, sound: Any, file: BinaryIO, path: Path) -> None:
-        self._sound, self._file, self._path = sound, file, path
-        self._held: list[Array] = [np.empty(0, np.float32)] * sound.channels
-        self._written = self.clipped = 0
+    def __init__(self, write: Writer, channels: int, depth: Depth) -> None:
+        self._write, self._depth = write, depth
+        self._held: list[Array] = [np.empty(0, np.float32)] * channels
+        self.clipped = 0
 
     def append(self, channel: int, samples: Array) -> None:
         self._held[channel] = np.concatenate([self._held[channel], samples])
-        if not (ready := min(map(len, self._held))):
-            return
-        block = np.stack([held[:ready] for held in self._held], axis=1)
-        self._held = [held[ready:] for held in self._held]
-        self._written += block.size
-        if self._written > _MAX_WAV and self._sound.format == "WAV":
-            raise OSError(errno.EFBIG, "a WAV holds 4 GB at most: write .rf64 or .flac", self._path)
-        self.clipped += int(np.count_nonzero(abs(block) > 1))
-        with _explaining(self._file):
-            self._sound.write(as_int16(block) if self._sound.subtype == "PCM_16" else block)
+        if ready := min(map(len, self._held)):
+            self.write(np.stack([held[:ready] for held in self._held], axis=1))
+            self._held = [held[ready:] for held in self._held]
+
+    def write(self, block: Array) -> None:
+        """Add (frames, channels)."""
+        if not self._depth.floats:
+            self.clipped += int(np.count_nonzero(abs(block) > 1))
+        self._write(self._depth.stored(block))
 
 
 @contextmanager
-def open_recording(path: Path, rate: int, channels: int, bits: int = 16) -> Iterator[Recording]:
-    """A file that appears if the block ends well."""
+def open_recording(
+    path: Path,
+    rate: int,
+    channels: int,
+    depth: Depth = Depth(),  # noqa: B008 (it is immutable)
+    done: bool = False,
+) -> Iterator[Recording]:
+    """A file that appears if the block ends well. Raises AudioError if its format will not do."""
+    suffix = path.suffix.lower()
+    if suffix == ".flac":
+        _check_flac(path, rate, channels, depth)
+    with (
+        open_output(path, done, parents=True) as file,
+        _flac(file, rate, channels, depth)
+        if suffix == ".flac"
+        else _Wav(file, rate, channels, depth, large=suffix == ".rf64") as write,
+    ):
+        yield (recording := Recording(write, channels, depth))
+    if recording.clipped:
+        warn(f"{path}: {recording.clipped:,} samples were clipped, which --bits float avoids")
+
+
+class _Wav:
+    """It becomes an RF64 file when it outgrows the 4 GB that a WAV can count.
+
+    libsndfile cannot do that, and would date a file of floats, so that no two runs agree.
+    """
+
+    def __init__(self, file: BinaryIO, rate: int, channels: int, depth: Depth, large: bool) -> None:
+        self._file, self._depth, self._large = file, depth, large
+        self._regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        self._frame, self._size = channels * depth.bits // 8, 0
+        speed, tag = min(rate * self._frame, _UNKNOWN), 3 if depth.floats else 1
+        self._format = struct.pack("<HHIIHH", tag, channels, rate, speed, self._frame, depth.bits)
+
+    def __enter__(self) -> Writer:
+        self._file.write(self._header(None))
+        return self._write
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._regular and not failure:
+            self._file.write(b"\0" * (self._size % 2))
+            self._file.seek(0)
+            self._file.write(self._header(self._size))
+
+    def _write(self, block: Array) -> None:
+        if not self._depth.floats:
+            block = block.reshape(-1, 1).view(np.uint8)[:, 4 - self._depth.bits // 8 :]
+            block = block ^ 0x80 if self._depth.bits == 8 else block  # which WAV has unsigned
+        self._file.write(block.tobytes())
+        self._size += block.nbytes
+        if self._size > _MAX_WAV and self._regular and not self._large:
+            self._enlarge()
+
+    def _enlarge(self) -> None:
+        """Move the samples up, to make room for the longer header."""
+        old, self._large = len(self._header(None)), True
+        new = len(self._header(None))
+        for at in reversed(range(0, self._size, _CHUNK)):
+            self._file.seek(old + at)
+            data = os.read(self._file.fileno(), min(_CHUNK, self._size - at))
+            self._file.seek(new + at)
+            self._file.write(data)
+        self._file.seek(new + self._size)
+
+    def _header(self, size: int | None) -> bytes:
+        def chunk(name: bytes, body: bytes) -> bytes:
+            return name + struct.pack("<I", len(body)) + body
+
+        def short(count: int) -> bytes:
+            return struct.pack("<I", _UNKNOWN if size is None or self._large else count)
+
+        data = size or 0
+        frames, chunks = data // self._frame, chunk(b"fmt ", self._format)
+        if self._depth.floats:
+            chunks = chunk(b"fmt ", self._format + bytes(2)) + chunk(b"fact", short(frames))
+        chunks += b"data" + short(data)
+        whole = 4 + len(chunks) + data + data % 2
+        if not (self._large and self._regular):
+            return b"RIFF" + short(whole) + b"WAVE" + chunks
+        sizes = chunk(b"ds64", struct.pack("<QQQI", whole + 36, data, frames, 0))
+        return b"RF64" + short(whole) + b"WAVE" + sizes + chunks
+
+
+def _check_flac(path: Path, rate: int, channels: int, depth: Depth) -> None:
+    if depth.floats or depth.bits not in _FLAC_BITS:
+        samples = f"{depth.bits}-bit {'floats' if depth.floats else 'samples'}"
+        raise AudioError(f"{path} cannot hold {samples}: write a .wav, or give --bits 24")
+    if channels > _FLAC_CHANNELS or rate > _FLAC_RATE:
+        raise AudioError(f"{path} cannot hold {channels} channels at {rate} Hz: write a .wav")
+
+
+@contextmanager
+def _flac(file: BinaryIO, rate: int, channels: int, depth: Depth) -> Iterator[Writer]:
     import soundfile
 
-    kind = FORMATS[path.suffix.lower()]
-    with open_output(path, parents=True) as file:
-        # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
+    def write(block: Array) -> None:
         with _explaining(file):
-            sound = soundfile.SoundFile(
-                os.dup(file.fileno()), "w", rate, channels, f"PCM_{bits}", format=kind
-            )
-        try:
-            recording = Recording(sound, file, path)
-            yield recording
-        finally:
-            with _explaining(file):
-                sound.close()
-        _check_room(file)  # libsndfile says nothing if a FLAC's last frame did not fit
-    if recording.clipped:
-        warn(f"{path}: {recording.clipped:,} samples were clipped")
+            sound.write(block)
+
+    # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
+    with _explaining(file):
+        subtype = _FLAC_BITS[depth.bits]
+        sound = soundfile.SoundFile(
+            os.dup(file.fileno()), "w", rate, channels, subtype, format="FLAC"
+        )
+    try:
+        yield write
+    finally:
+        with _explaining(file):
+            sound.close()
+    _check_room(file)  # libsndfile says nothing if the last frame did not fit
 
 
 @contextmanager

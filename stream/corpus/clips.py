@@ -11,8 +11,9 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.files import AudioFile
-from voxloom.stream.audio.recordings import Recording, open_recording
+from voxloom.stream.audio.recordings import Depth, Recording, open_recording
 from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Piece
+from voxloom.stream.corpus.findings import Findings
 from voxloom.stream.corpus.job import Cutting, Item, Settings, segment_name, stream_ids
 from voxloom.stream.corpus.scorer import News, Scorer
 from voxloom.stream.errors import AudioError, collecting
@@ -110,10 +111,10 @@ class Cutter:
             notices: list[str] = []
             try:
                 with collecting(notices), item.open(self._settings.raw) as audio:
-                    clips = self._cut(audio, self._clips(item.clips, found))
+                    clips = self._cut(item, audio, self._clips(item.clips, found))
                 yield from clips
             except AudioError as error:
-                end = End(end.seconds, str(error))
+                end = replace(end, error=str(error))
             yield from (Notice(text) for text in notices if text not in found.notices)
         yield end
 
@@ -133,37 +134,36 @@ class Cutter:
         """In order of time. Of events with the same times, the first gives the label."""
         stems = stream_ids(stem, found.begin.streams, self._settings.channel)
         clips: dict[str, Clip] = {}
-        worded = self._pipeline.subject == "words"  # then only its transcripts are cut out
+        findings = Findings.of(self._pipeline)
         for stream, events in found.events.items():
             for event in events:
-                if event.end and event.end > event.start and (event.words or not worded):
+                if event.end and event.end > event.start and findings.is_result(event):
                     path = segment_name(stems[stream], event.start, event.end) + ".wav"
                     clip = Clip(stream, path, event.start, event.end, event.label, event.text)
                     clips.setdefault(path, clip)
         return sorted(clips.values(), key=lambda clip: (clip.start, clip.stream))
 
-    def _cut(self, audio: AudioFile, clips: list[Clip]) -> list[Clip]:
+    def _cut(self, item: Item, audio: AudioFile, clips: list[Clip]) -> list[Clip]:
         """Write the clips in one pass over the audio. Returns those that it reaches."""
         waiting, at, rate = deque(clips), 0, audio.rate
         begun: dict[Clip, tuple[ExitStack, Recording]] = {}
-        channel = self._settings.channel
+        channel, depth = self._settings.channel, Depth.chosen(item.bits, audio.sample_format)
         with ExitStack() as files:  # so a clip that is cut short by an error never appears
-            for block in audio.blocks():
+            for block in audio.blocks(exact=True):
                 due = list(begun)
                 while waiting and round(waiting[0].start * rate) < at + len(block):
                     due.append(waiting.popleft())
                 for clip in due:
                     first, last = (round(time * rate) - at for time in (clip.start, clip.end))
                     own = clip.stream if channel == "split" else channel
-                    part = block[max(first, 0) : last, slice(None) if own == "mix" else [own]].T
+                    part = block[max(first, 0) : last, slice(None) if own == "mix" else [own]]
                     if clip not in begun:
                         file = files.enter_context(ExitStack())
                         opened = open_recording(
-                            Path(clip.path), rate, len(part), self._cutting.bits
+                            Path(clip.path), rate, part.shape[1], depth, item.done
                         )
                         begun[clip] = file, file.enter_context(opened)
-                    for number, samples in enumerate(part):
-                        begun[clip][1].append(number, samples)
+                    begun[clip][1].write(part)
                     if last <= len(block):
                         begun.pop(clip)[0].close()
                 at += len(block)

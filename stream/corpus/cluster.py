@@ -1,15 +1,20 @@
 """A Dask cluster as a pool. Dask hands a lost worker's tasks to the others."""
 
 import logging
+import os
 import time
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
-from voxloom.stream import extras
+from voxloom.stream import extras, outputs
 from voxloom.stream.corpus import tasks
 from voxloom.stream.corpus.job import Item
 from voxloom.stream.corpus.pools import Ended
 from voxloom.stream.errors import StreamError, warn
+from voxloom.stream.ledger import NAME, Ledger
 
 _CONNECTING = 10  # seconds
 _COUNTING = 2  # seconds between counts of the workers, which may come and go
@@ -24,6 +29,20 @@ def require() -> Any:
             "extra", f"a cluster needs Dask, here and on its workers; {fix}"
         ) from None
     return distributed
+
+
+def lend_ledger(folder: Path, written: Iterable[Path]) -> Path:
+    """Workers may have caches of their own, so they share a ledger in the job's folder."""
+    with closing(Ledger(folder.absolute() / NAME)) as shared:
+        shared.learn(outputs.rule().ledger, {os.path.realpath(path.parent) for path in written})
+    return shared.path
+
+
+def learn_from(folder: Path | None) -> None:
+    """Take over what the workers of a job have written, though it may have been killed."""
+    if folder and os.path.lexists(folder / NAME):
+        with closing(Ledger(folder / NAME)) as shared:
+            outputs.rule().ledger.learn(shared, [os.sep])
 
 
 class Cluster:

@@ -27,6 +27,7 @@ class Piece:
     events: list[Event]
     scores: Array | None
     others: dict[str, Array] = field(default_factory=dict)  # earlier stages' scores
+    horizon: float | None = None  # of live channels: no event is to come that starts before it
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Notice:
 class End:
     seconds: float
     error: str | None = None
+    checksum: int | None = None  # of the audio that a command wrote, which has no stamp
 
 
 Entry = Begin | Piece | Clip | Notice | End

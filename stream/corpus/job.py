@@ -68,6 +68,11 @@ class Item:
     command: str | None = None
     clips: str | None = None  # how the paths of its clips begin
     matrices: tuple[Matrix, ...] = ()
+    bits: str | None = None  # of the samples that are written; None keeps the input's
+    mono: bool = False  # whether its audio is that of the mix
+    done: bool = (
+        False  # whether an earlier run did it, so that the user's changes to its files stay
+    )
 
     def open(self, raw: RawFormat | None = None) -> AudioFile:
         return _open(self.path, self, raw)
@@ -100,7 +105,6 @@ class Cutting:
     split: float | None = None  # those longer than this
     join: float | None = None  # neighbours, up to this length
     gap: float | None = None  # the longest that joining bridges
-    bits: int = 16  # of a clip's samples
 
     @property
     def reshapes(self) -> bool:

@@ -105,7 +105,14 @@ class Journal:
         """The name of a record that rests on these facts, and on the job's settings."""
         return hashlib.sha256(json.dumps([self._salt, *facts]).encode()).hexdigest()[:32]
 
-    def forget_unless(self, key: str, mark: Callable[[Iterator[entries.Entry]], int]) -> None:
+    def peek(self, key: str) -> Iterator[entries.Entry]:
+        """A record's entries, if there is one."""
+        if place := self._places.get(bytes.fromhex(key)):
+            yield from _read(place[0].path, place[1])
+
+    def forget_unless(
+        self, key: str, mark: Callable[[Iterator[entries.Entry]], int | None]
+    ) -> None:
         """Drop a record unless its mark is what `mark` makes of its entries now."""
         place = self._places.get(bytes.fromhex(key))
         if place and place[2] != mark(_read(place[0].path, place[1])):
@@ -198,6 +205,13 @@ def open_journal(
         folder.rmdir()  # NFS keeps it for as long as the lock is open
 
 
+def stopped_journal(folder: Path, made_with: dict[str, object]) -> Journal | None:
+    """What a stopped run of this job has left, for reading."""
+    if (folder / SETTINGS).exists() and not _obstacle(folder, {"version": VERSION, **made_with}):
+        return Journal(folder, durable=True)
+    return None
+
+
 def _prepare(folder: Path, wanted: dict[str, object], resume: bool) -> None:
     """Records that could be resumed stay until the job ends, in case --resume was forgotten."""
     packs = list(folder.glob("*.pack"))
@@ -224,7 +238,10 @@ def _obstacle(folder: Path, wanted: dict[str, object]) -> str | None:
     except (ValueError, TypeError, RecursionError):
         return f"its {SETTINGS} is damaged"
     for name, value in wanted.items():
-        if json.dumps(found.get(name), sort_keys=True) != json.dumps(value, sort_keys=True):
+        own = found.get(name)
+        if isinstance(own, dict) and isinstance(value, dict):  # It may hold more than matters here.
+            own = {key: own.get(key) for key in value}
+        if json.dumps(own, sort_keys=True) != json.dumps(value, sort_keys=True):
             return f"it differs in its {name}"
     return None
 

@@ -1,6 +1,7 @@
 """Reading many files side by side, a round at a time. A file that ends makes room for the next."""
 
 import os
+import zlib
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -10,7 +11,8 @@ from itertools import chain
 import numpy as np
 
 from voxloom.stream.audio.reader import Reader
-from voxloom.stream.audio.sources import Samples
+from voxloom.stream.audio.sources import SampleFormat, Samples
+from voxloom.stream.audio.tap import Tap
 from voxloom.stream.corpus.job import Item, Settings
 from voxloom.stream.errors import AudioError, collecting
 
@@ -18,7 +20,7 @@ SLOTS = 64
 _DESCRIPTORS = 8  # that a file in progress may take, with its outputs
 _ROUND = 1 << 20  # samples that the streams share: the fewer they are, the longer their turns
 _LONGEST_TURN = 1 << 18
-# The events of split channels are listed turn by turn, so their turns cannot depend on the company.
+# Split channels all end with the turn in which one fails, so that cannot depend on the company.
 _SPLIT_TURN = 1 << 15
 
 
@@ -27,6 +29,7 @@ class Turn:
     source: "OpenInput"
     samples: Sequence[Samples]  # for each stream
     last: bool
+    channels: Sequence[Samples] = ()  # that make up the mix, if they are wanted too
 
 
 class OpenInput:
@@ -35,18 +38,26 @@ class OpenInput:
     def __init__(self, item: Item, settings: Settings) -> None:
         self.item = item
         self.rate, self.streams = 0, 1  # The rate stays 0 if it cannot be opened.
+        self.channels = 0  # that are read besides the mix, so that the audio keeps them
         self.length: int | None = None
+        self.sample_format = SampleFormat()
+        self.checksum = 0 if item.command else None
         self.error: str | None = None
         self.notices: list[str] = []
         self.abandoned = False  # set by the scorer, when the rest is of no use
         self._resources = ExitStack()
         self._reader: Reader | None = None
+        self._tap: Tap | None = None
         try:
             with collecting(self.notices):
                 audio = self._resources.enter_context(item.open(settings.raw))
         except AudioError as error:
             self.error = str(error)
             return
+        self.sample_format = audio.sample_format
+        if item.audio and settings.channel == "mix" and audio.channels > 1 and not item.mono:
+            self._tap, self.channels = Tap(audio), audio.channels
+            audio = self._tap.audio
         self._reader = Reader(audio, settings.channel, item.live)
         self.rate, self.length, self.streams = audio.rate, audio.length, self._reader.streams
 
@@ -57,7 +68,9 @@ class OpenInput:
             samples = reader.take(size)
         if reader.error:
             self.error = str(reader.error)
-        return Turn(self, list(samples), reader.ended)
+        if self.checksum is not None:
+            self.checksum = zlib.crc32(samples.T.tobytes(), self.checksum)
+        return Turn(self, list(samples), reader.ended, list(self._tap.take()) if self._tap else ())
 
     def close(self) -> None:
         self._resources.close()
@@ -73,10 +86,10 @@ def rounds(items: Iterable[Item], settings: Settings) -> Generator[list[Turn]]:
     waiting, sources = chain.from_iterable(recordings.values()), list[OpenInput]()
     try:
         while True:
-            streams = sum(source.streams for source in sources)
+            streams = sum(source.streams + source.channels for source in sources)
             while streams < slots and (item := next(waiting, None)):
                 sources.append(OpenInput(item, settings))
-                streams += sources[-1].streams
+                streams += sources[-1].streams + sources[-1].channels
             if not sources:
                 return
             share = min(_ROUND // streams, _LONGEST_TURN)
@@ -102,3 +115,11 @@ def ahead(coming: Generator[list[Turn]]) -> Generator[list[Turn]]:
         while turns := following.result():
             following = thread.submit(next, coming, None)
             yield turns
+
+
+def checksum(item: Item, settings: Settings) -> int | None:
+    """The one that scoring this input now would end with."""
+    with closing(OpenInput(item, settings)) as source:
+        while not source.take(_LONGEST_TURN).last:
+            pass
+        return None if source.error else source.checksum

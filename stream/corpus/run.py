@@ -1,13 +1,11 @@
 """Running a job: sharing out its inputs, and giving their entries back in order."""
 
 import os
-import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -17,10 +15,11 @@ from voxloom.stream.corpus import cluster, entries, tasks
 from voxloom.stream.corpus.entries import End, Entry
 from voxloom.stream.corpus.features import FeatureScorer
 from voxloom.stream.corpus.job import AnyModel, Cutting, Input, Item, Settings, identity, stamp
-from voxloom.stream.corpus.journal import Journal, open_journal
+from voxloom.stream.corpus.journal import Journal, open_journal, stopped_journal
 from voxloom.stream.corpus.matrices import Place
 from voxloom.stream.corpus.pools import Inline, Pool, Processes
-from voxloom.stream.corpus.reading import SLOTS
+from voxloom.stream.corpus.reading import SLOTS, checksum
+from voxloom.stream.corpus.scratch import scratch_folder
 from voxloom.stream.errors import warn
 from voxloom.stream.resources import cores
 
@@ -49,12 +48,18 @@ class Job:
     clips: Mapping[str, Path] = field(default_factory=dict)  # by id: how their paths begin
     drawn: bool = False  # whether a picture needs the scores, even if they are not to be saved
     passing: Iterable[Input] = ()  # features to score in this process as they come, with no folder
+    bits: str | None = None  # as in `Item`, like the next
+    mono: bool = False
+    done: Set[str] = frozenset()  # the ids that an earlier run did, and that have not changed
 
     def scoring(self) -> tasks.Scoring:
         return tasks.scoring(self.model, self._wanted, self.cutting)
 
-    def brief(self, folder: Path) -> tasks.Brief:
-        return tasks.brief(folder, self.model, self._wanted, self.cutting)
+    def brief(self, folder: Path, ledger: Path) -> tasks.Brief:
+        return tasks.brief(folder, self.model, self._wanted, self.cutting, ledger)
+
+    def checksum(self, each: Input) -> int | None:
+        return checksum(replace(_item(self, each), audio=None), self.settings)
 
     @property
     def _wanted(self) -> Settings:
@@ -93,10 +98,10 @@ def open_run(
             yield stack.enter_context(closing(_in_passing(job, files) if job.passing else coming))
             return
         if job.folder:
-            opened = open_journal(job.folder, _made_with(job), job.resume)
+            opened = open_journal(job.folder, made_with(job), job.resume)
         else:
-            shared = "." if job.scheduler else None  # other hosts have their own temporary folders
-            opened = open_journal(Path(tempfile.mkdtemp(".voxloom-job", ".", shared)), None, False)
+            scratch = stack.enter_context(scratch_folder(shared=bool(job.scheduler)))
+            opened = open_journal(scratch / "job", None, False)
         journal = stack.enter_context(opened)
         if stopped:
             outputs.clean_up(files)
@@ -104,7 +109,27 @@ def open_run(
         yield _Run(job, journal, watch, stack).entries()
 
 
-def _made_with(job: Job) -> dict[str, object]:
+def stopped_work(job: Job) -> dict[str, End]:
+    """By id, the ends of the inputs that a stopped run did, and that have not changed since."""
+    journal = job.folder and stopped_journal(job.folder, made_with(job))
+    if not journal:
+        return {}
+    found = ((x.id, journal.peek(journal.key(*facts(job, x)))) for x in job.inputs if not x.live)
+    return {id: end for id, record in found for end in record if isinstance(end, End)}
+
+
+def facts(job: Job, each: Input) -> list[object]:
+    """What an input's results rest on, besides what the job is made with."""
+    item = _item(job, each, key="unknown")
+    # Only those that are set, so that a whole file has the key that older job folders gave it.
+    drawn = "drawn" if job.drawn and not job.settings.scores else None
+    own = each.span, each.track, each.command, item.clips, drawn, job.bits, job.mono or None
+    stamps = [(x, stamp(x.path)) for x in each.matrices if isinstance(x, Place)]
+    parts = [part for part in own if part is not None]
+    return [each.id, item.name, item.path, stamp(item.path), item.audio, *parts, *stamps]
+
+
+def made_with(job: Job) -> dict[str, object]:
     from importlib.metadata import version
 
     return {
@@ -121,7 +146,8 @@ def _item(job: Job, each: Input, key: str = "", weight: int = 0) -> Item:
     path = "-" if each.source == "-" else os.path.join(os.getcwd(), each.source)  # noqa: PTH109, PTH118
     live = not key and each.live
     parts = each.span, each.track, each.command
-    return Item(each.name, path, audio, live, key, weight, *parts, clips, each.matrices)
+    writing = job.bits, job.mono, each.id in job.done
+    return Item(each.name, path, audio, live, key, weight, *parts, clips, each.matrices, *writing)
 
 
 def _directly(job: Job, each: Input, watch: Watcher) -> Iterator[tuple[Input, Entry]]:
@@ -166,7 +192,7 @@ class _Run:
                 self._waiting.append((number, weight))
         self._left = self._weight = sum(weight for _, weight in self._waiting)
         self._skipped = len(job.inputs) - len(self._waiting)
-        self._pool = stack.enter_context(closing(self._choose_pool()))
+        self._pool = stack.enter_context(closing(self._choose_pool(stack)))
 
     def entries(self) -> Iterator[tuple[Input, Entry]]:
         for self._head, (each, key) in enumerate(zip(self._job.inputs, self._keys, strict=True)):  # noqa: B020
@@ -185,15 +211,10 @@ class _Run:
     def _assess(self, each: Input) -> tuple[str, int]:
         """An input's key, which no record of a changed file has, and its weight."""
         item = _item(self._job, each, key="unknown")
-        status = stamp(item.path)
-        # Only those that are set, so that a whole file has the key that older job folders gave it.
-        drawn = "drawn" if self._job.drawn and not self._job.settings.scores else None
-        facts = each.span, each.track, each.command, item.clips, drawn
-        parts = [part for part in facts if part is not None]
+        key, status = self._journal.key(*facts(self._job, each)), stamp(item.path)
+        changed = each.command and not item.done  # as only running it could show
+        self._journal.forget_unless(key, lambda found: None if changed else tasks.mark(item, found))
         places = [matrix for matrix in each.matrices if isinstance(matrix, Place)]
-        stamps = [(place, stamp(place.path)) for place in places]
-        key = self._journal.key(each.id, item.name, item.path, status, item.audio, *parts, *stamps)
-        self._journal.forget_unless(key, partial(tasks.mark, item))
         if places:  # A list does not give their sizes.
             return key, _PER_FILE + (2 * places[0].size or 5 * _PER_SECOND)
         if each.span and each.span.end is not None:
@@ -201,14 +222,16 @@ class _Run:
         factor = _COMPRESSION.get(Path(each.source).suffix.lower(), 1)
         return key, _PER_FILE + (status[0] * factor if status else 0)
 
-    def _choose_pool(self) -> Pool:
+    def _choose_pool(self, stack: ExitStack) -> Pool:
         job, folder = self._job, self._journal.folder
         if job.scheduler and self._waiting:
-            return cluster.Cluster(job.brief(folder), job.scheduler)
+            ledger = cluster.lend_ledger(folder, [*job.sounds.values(), *job.clips.values()])
+            stack.callback(cluster.learn_from, folder)
+            return cluster.Cluster(job.brief(folder, ledger), job.scheduler)
         size = min(job.jobs or min(cores(), self._weight // _WORTH_A_PROCESS), len(self._waiting))
         if size > 1:
             try:
-                return Processes(job.brief(folder), size)
+                return Processes(job.brief(folder, outputs.rule().ledger.path), size)
             except ModelError as error:
                 warn(f"one core is used, since the model cannot be sent to others: {error}")
         return Inline(job.scoring(), folder)

@@ -1,15 +1,21 @@
 """Scoring files on the array layer."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
-from voxloom.stream.audio.recordings import Recording, open_recording
+from voxloom.stream.audio.recordings import Depth, Recording, open_recording
+from voxloom.stream.audio.sources import Samples
+from voxloom.stream.build.parts import linked
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
+from voxloom.stream.corpus.findings import Warnings
+from voxloom.stream.corpus.horizon import Horizon
 from voxloom.stream.corpus.job import Item, Model, Settings
 from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
@@ -23,14 +29,31 @@ _WHOLE_TURN = 1 << 18  # The reader has sized the turns, so a step may take all 
 
 
 @dataclass
-class _File:
+class _Streams:
+    """Some of a file's streams, and where they run."""
+
     pool: Chain
     slots: list[int]
+
+
+@dataclass
+class _File:
+    scored: _Streams | None = None  # whose events and scores are the file's
+    denoised: _Streams | None = None  # whose audio is written; they may be the same
     outputs: ExitStack = field(default_factory=ExitStack)
     recording: Recording | None = None
+    horizon: Horizon | None = None
+    warnings: Warnings = field(default_factory=Warnings)
     frames: int = 0
     rows: int = 0
-    saturations: int = 0
+
+    @property
+    def streams(self) -> list[_Streams]:
+        both = self.scored, None if self.denoised is self.scored else self.denoised
+        return [each for each in both if each]
+
+
+Results = dict[Chain, dict[int, list[Result]]]  # of a round, by pool and slot
 
 
 class Scorer:
@@ -64,79 +87,88 @@ class Scorer:
         return weight, seconds
 
     def _round(self, turns: list[Turn]) -> Iterator[tuple[Item, Entry]]:
-        by_pool = defaultdict[Chain, list[Turn]](list)
+        feeds = defaultdict[Chain, list[tuple[int, Samples, bool]]](list)
         for turn in turns:
             source = turn.source
             if source not in self._files and not source.abandoned:
                 yield source.item, self._begin(source)
             if file := self._files.get(source):
                 file.frames += len(turn.samples[0])
-                by_pool[file.pool].append(turn)
-        for pool, own in by_pool.items():
-            results = self._step(pool, own)
-            for turn in own:
+                for own in file.streams:
+                    parts = turn.samples if own is file.scored else turn.channels
+                    pairs = zip(own.slots, parts, strict=True)
+                    feeds[own.pool] += ((slot, part, turn.last) for slot, part in pairs)
+        results = {pool: _step(pool, *zip(*fed, strict=True)) for pool, fed in feeds.items()}
+        for turn in turns:
+            if turn.source in self._files:
                 yield from ((turn.source.item, entry) for entry in self._entries(turn, results))
 
     def _begin(self, source: OpenInput) -> Begin | End:
         item = source.item
         try:
             if source.rate:
-                pool = self._pool(source)
-                file = _File(pool, [pool.open(source.rate) for _ in range(source.streams)])
-                self._files[source] = file
-                if item.audio:
-                    opened = open_recording(Path(item.audio), source.rate, source.streams)
-                    file.recording = file.outputs.enter_context(opened)
+                self._files[source] = _File()
+                self._open(source, self._files[source])
                 return Begin(item.name, source.rate, source.streams)
             error = source.error
         except (AudioError, StreamError) as refusal:
             error = f"{item.name}: {refusal}"
+            self._drop(source)
         source.abandoned = True
         return End(0.0, error)
+
+    def _open(self, source: OpenInput, file: _File) -> None:
+        item, pipeline = source.item, self._pipeline(source)
+        if item.audio:
+            count = source.channels or source.streams
+            if count > 1 and [x for x in pipeline.parts if x.makes_audio][-1].gated:
+                cause = "a gated denoiser would keep other stretches of each channel"
+                raise AudioError(f"{cause}: give --mono, or pick one with --channel")
+            depth = Depth.chosen(item.bits, source.sample_format)
+            opened = open_recording(Path(item.audio), source.rate, count, depth, item.done)
+            file.recording = file.outputs.enter_context(opened)
+        if source.channels:
+            file.denoised = self._streams(self._denoisers, source.rate, source.channels, None)
+        if not source.channels or self._denoisers is not pipeline or self._settings.scores:
+            # A stream that wants no audio is not warned of what its audio lacks.
+            unheard = pipeline.makes_audio and (source.channels or not item.audio)
+            want = ["scores", "events"] if unheard else None
+            file.scored = self._streams(pipeline, source.rate, source.streams, want)
+            file.denoised = file.denoised or file.scored
+        if item.live and source.streams > 1:
+            file.horizon = Horizon(pipeline)
 
     def _pipeline(self, source: OpenInput) -> Pipeline:
         model = self._model
         return model if isinstance(model, Pipeline) else model.pipeline(source.rate)
 
-    def _pool(self, source: OpenInput) -> Chain:
-        pipeline = self._pipeline(source)
-        # The last file to be opened may bring many channels.
-        key = pipeline, 2 * SLOTS if source.streams <= SLOTS else source.streams
+    @functools.cached_property
+    def _denoisers(self) -> Pipeline:
+        """The stages that make the audio, without those that only listen to it."""
+        whole = self._model
+        assert isinstance(whole, Pipeline)
+        parts = [part for part in whole.parts if part.makes_audio]
+        same = len(parts) == len(whole.parts)
+        return whole if same else Pipeline(whole.name, linked(parts, whole.name))
+
+    def _streams(
+        self, pipeline: Pipeline, rate: int, count: int, want: list[str] | None
+    ) -> _Streams:
+        # The last file to be opened may bring many channels, and their mix.
+        key = pipeline, 2 * SLOTS if count <= SLOTS else SLOTS + count
         if key not in self._pools:
             self._pools[key] = Chain(pipeline.parts, key[1], live=False)
-        return self._pools[key]
+        pool = self._pools[key]
+        return _Streams(pool, [pool.open(rate, want=want) for _ in range(count)])
 
-    def _step(self, pool: Chain, turns: list[Turn]) -> dict[int, list[Result]]:
-        slots = [slot for turn in turns for slot in self._files[turn.source].slots]
-        parts = [samples for turn in turns for samples in turn.samples]
-        samples = np.concatenate(parts, dtype=np.float32)
-        pool.feed(slots, samples.data, [4 * len(part) for part in parts], floats=True)
-        pool.end([slot for turn in turns if turn.last for slot in self._files[turn.source].slots])
-        results = defaultdict[int, list[Result]](list)
-        while pool.busy:
-            for news in pool.step(_WHOLE_TURN):
-                for slot, result in news.results(range(pool.slots)).items():
-                    results[slot].append(result)
-        return results
-
-    def _entries(self, turn: Turn, results: dict[int, list[Result]]) -> Iterator[Entry]:
+    def _entries(self, turn: Turn, results: Results) -> Iterator[Entry]:
         source, file = turn.source, self._files[turn.source]
         failure = None
-        for stream, slot in enumerate(file.slots):
-            if not results[slot]:
-                continue
-            result = joined(results[slot])
-            failure = failure or next((each.error for each in results[slot] if each.error), None)
-            file.saturations += result.saturations
-            file.rows += 0 if stream else len(result.scores)
-            if file.recording and result.audio is not None:
-                file.recording.append(stream, result.audio)
-            events = [event for event in result.events if event.type not in PROVISIONAL]
-            if self._settings.scores:
-                others = {name: x for name, x in (result.others or {}).items() if x.ndim > 1}
-                yield Piece(stream, events, result.scores, others)
-            elif events:
-                yield Piece(stream, events, None)
+        for own in file.streams:
+            for stream, slot in enumerate(own.slots):
+                if found := results[own.pool].get(slot):
+                    failure = failure or next((each.error for each in found if each.error), None)
+                    yield from self._take(source, own, stream, joined(found))
 
         seconds = file.frames / source.rate
         if failure:  # How far the file was read depends on the turns, so that goes unsaid.
@@ -144,30 +176,60 @@ class Scorer:
             self._drop(source)
             yield End(scored, f"{source.item.name}: {failure}")
             return
+        if file.horizon:
+            yield Piece(0, [], None, horizon=file.horizon.at(seconds))
         if turn.last:
-            self._finish(source, file)
+            if not source.error:
+                with collecting(source.notices):
+                    file.outputs.close()
+            self._drop(source)
         if turn.last or source.item.live:
             yield from map(Notice, source.notices)
             source.notices.clear()
         if turn.last:
-            yield End(seconds, source.error)
+            yield End(seconds, source.error, source.checksum)
 
-    def _finish(self, source: OpenInput, file: _File) -> None:
-        if file.saturations:
-            source.notices.append(
-                f"{source.item.name}: {file.saturations:,} values did not fit fixed point, "
-                "so its results may be wrong: calibrate on louder audio"
-            )
-        if not source.error:
-            with collecting(source.notices):
-                file.outputs.close()
-        self._drop(source)
+    def _take(
+        self, source: OpenInput, own: _Streams, stream: int, result: Result
+    ) -> Iterator[Entry]:
+        file = self._files[source]
+        for event in result.events:
+            if event.type == "warning" and file.warnings.is_new(event):
+                yield Notice(f"{source.item.name}: {event.text}")
+        if file.recording and own is file.denoised and result.audio is not None:
+            file.recording.append(stream, result.audio)
+        if own is file.streams[0] and not stream:
+            file.rows += len(result.scores)
+        if own is not file.scored:
+            return
+        if file.horizon:
+            file.horizon.take(stream, result.events)
+        events = [event for event in result.events if event.type not in (*PROVISIONAL, "warning")]
+        if self._settings.scores:
+            others = {name: x for name, x in (result.others or {}).items() if x.ndim > 1}
+            yield Piece(stream, events, result.scores, others)
+        elif events:
+            yield Piece(stream, events, None)
 
     def _drop(self, source: OpenInput) -> None:
         """Free a file's slots, and discard any audio that has not been stored."""
         file = self._files.pop(source)
         source.abandoned = True
-        for slot in file.slots:
-            if file.pool.is_open(slot):
-                file.pool.close(slot)
+        for own in file.streams:
+            for slot in filter(own.pool.is_open, own.slots):
+                own.pool.close(slot)
         file.outputs.__exit__(AudioError, AudioError(), None)
+
+
+def _step(
+    pool: Chain, slots: Sequence[int], parts: Sequence[Samples], last: Sequence[bool]
+) -> dict[int, list[Result]]:
+    samples = np.concatenate(parts, dtype=np.float32)
+    pool.feed(list(slots), samples.data, [4 * len(part) for part in parts], floats=True)
+    pool.end(list(compress(slots, last)))
+    results = defaultdict[int, list[Result]](list)
+    while pool.busy:
+        for news in pool.step(_WHOLE_TURN):
+            for slot, result in news.results(range(pool.slots)).items():
+                results[slot].append(result)
+    return results

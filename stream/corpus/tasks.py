@@ -12,6 +12,7 @@ from typing import IO, Protocol
 
 from voxloom.engine import ModelError, load
 from voxloom.engine.storage import writing_to
+from voxloom.stream import outputs
 from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus import entries
 from voxloom.stream.corpus.clips import Cutter
@@ -107,13 +108,16 @@ class Brief:
     model: str  # JSON: a saved model's path and stamp, or the arguments of `FrontEnds`
     settings: Settings
     cutting: Cutting | None
+    rule: str  # JSON
 
     def request(self, items: Sequence[Item]) -> str:
         """One line, for `answer`."""
         return json.dumps({**asdict(self), "items": [vars(item) for item in items]})
 
 
-def brief(folder: Path, model: AnyModel, settings: Settings, cutting: Cutting | None) -> Brief:
+def brief(
+    folder: Path, model: AnyModel, settings: Settings, cutting: Cutting | None, ledger: Path
+) -> Brief:
     folder = folder.absolute()
     described: dict[str, object]
     if isinstance(model, FrontEnds):
@@ -124,7 +128,9 @@ def brief(folder: Path, model: AnyModel, settings: Settings, cutting: Cutting | 
     else:
         model.save(path := folder / "pipeline.vlm")
         described = {"path": str(path), "stamp": stamp(path)}
-    return Brief(str(folder), json.dumps(described), settings, cutting)
+    return Brief(
+        str(folder), json.dumps(described), settings, cutting, outputs.rule().as_json(ledger)
+    )
 
 
 def answer(request: str) -> str:
@@ -139,8 +145,11 @@ def answer(request: str) -> str:
         pack = Pack(folder)
         cutting = fields["cutting"] and Cutting(**fields["cutting"])
         scorer = scoring(_model(fields["model"]), settings, cutting)
-        for _ in work(scorer, [Item(**item) for item in fields["items"]], pack):
-            pass
+        with outputs.following(outputs.Rule.from_json(fields["rule"])):
+            for _ in work(scorer, [Item(**item) for item in fields["items"]], pack):
+                pass
+    except outputs.ProtectedError as error:
+        return json.dumps({"refusal": [error.errno, error.strerror, error.filename]})
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         return json.dumps({"error": cause})
@@ -151,6 +160,8 @@ def answer(request: str) -> str:
 
 def pack_of(reply: str) -> str:
     fields = json.loads(reply)
+    if "refusal" in fields:
+        raise outputs.ProtectedError(*fields["refusal"])
     if "error" in fields:
         raise StreamError("worker", fields["error"])
     return str(fields["pack"])

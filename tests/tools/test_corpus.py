@@ -178,7 +178,7 @@ def test_resuming_after_a_kill_redoes_only_what_has_changed(paths, opened):
         refusal = run(*arguments, "--rate", 8000, "--resume", *other, status=2)
         assert "cannot be resumed" in refusal.stderr
     shutil.copy(paths[0], paths[3])
-    Path("out/a/005.wav").write_text("overwritten")
+    Path("out/a/005.wav").unlink()
     resumed = written(*arguments, "--rate", 8000, "--resume")
     assert sorted(opened) == ["in/003.wav", "in/005.wav"]
     assert resumed == written(*arguments, "--rate", 8000)
@@ -219,7 +219,8 @@ def test_a_resume_takes_none_of_its_own_audio_for_input(opened):
     run(*arguments, "--rate", 8000, "--resume")
     assert not opened
     assert len(contents("in/clean")) == 30
-    assert "is an input" in run(*arguments, "--resume", status=2).stderr  # the job has ended
+    run(*arguments)  # nor does the next job
+    assert len(contents("in/clean")) == 30
 
 
 def test_a_resume_scores_a_new_input_below_the_audio_folder(paths, opened):

@@ -29,9 +29,11 @@ from voxloom.tools.output.clips import seconds_option
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.output.table import print_table
 from voxloom.tools.plot import timelines
-from voxloom.tools.scoring.corpus import Outputs, jobs_option, run_job
+from voxloom.tools.scoring.corpus import run_job
 from voxloom.tools.scoring.detection import Errors, Segments, compare, decode
 from voxloom.tools.scoring.error_rates import Counting
+from voxloom.tools.scoring.outputs import Outputs
+from voxloom.tools.scoring.sharing import jobs_option
 
 THRESHOLDS = (0.01, 0.02, *(step / 20 for step in range(1, 20)), 0.98, 0.99)
 _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a warning

@@ -18,7 +18,9 @@ from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output.archives import Target, target_callback
 from voxloom.tools.output.sinks import Sink, Started
-from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job, sharing_options
+from voxloom.tools.scoring.corpus import plan_job, run_job
+from voxloom.tools.scoring.outputs import Outputs
+from voxloom.tools.scoring.sharing import Sharing, sharing_options
 
 
 @click.command()

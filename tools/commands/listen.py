@@ -14,6 +14,7 @@ from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.reader import Reader
 from voxloom.stream.audio.sources import Samples
+from voxloom.stream.corpus.findings import Findings
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
 from voxloom.stream.results import PROVISIONAL
@@ -21,6 +22,7 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.options import remote
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
+from voxloom.tools.output.listing import Listing
 from voxloom.tools.output.terminal import Bar, StatusLine, Styled, Tail, clock
 
 _UNSET = click.core.ParameterSource.DEFAULT
@@ -89,7 +91,8 @@ def command(
             runs = load_pipeline(model, settings, decoder)
             hub = stack.enter_context(runs.hub(slots=1))
         microphone = Microphone(chosen, sorted(runs.rates, reverse=True), channels)
-        printer = FORMATS[style](runs.subject, several=False)
+        stages = Findings.of(runs).stages if isinstance(runs, Pipeline) else {}
+        printer = FORMATS[style](runs.subject, several=False, stages=stages)
         listen(hub, microphone, printer, channel, duration or math.inf)
 
 
@@ -109,7 +112,7 @@ def listen(
 ) -> None:
     """Feed the microphone to one stream of `hub`, through `open`, `feed`, `poll` and `finish`."""
     id, rate = "microphone", microphone.rate
-    call = hub.open(id, rate=rate, encoding="f32le")
+    call = hub.open(id, rate=rate, encoding="f32le", want=["scores", "events"])
     meter = _Meter(rate, scored=printer.subject != "words")
     failure = None
 
@@ -118,12 +121,12 @@ def listen(
         for event in result.events:
             if event.type not in PROVISIONAL or isinstance(printer, Jsonl):
                 meter.line.clear()
-                printer.event(id, event)
+                listing.take(0, event)
 
     with _stopped_by_signals(microphone), microphone:
         name = printable(microphone.name)
         click.echo(f"Listening to {name} at {rate} Hz. Ctrl-C stops.", err=True)
-        printer.begin(id, [id])
+        listing = Listing(printer, id, [id])
         try:
             reader = Reader(AudioFile(microphone.name, microphone), channel, live=True)
             for (samples,) in reader.turns(rate):
@@ -145,14 +148,16 @@ def listen(
         deliver(result)
     if result.error:
         failure = AudioError(f"{microphone.name}: {result.error}")
-    printer.end(meter.frames / rate, whole=failure is None)
+    listing.end(meter.frames / rate, whole=failure is None)
     if microphone.gaps:
         gaps = f"{microphone.gaps} gap{'s' * (microphone.gaps > 1)}"
-        report("warning", f"{microphone.lost / rate:.3f} s of audio was lost, in {gaps}")
+        report("error", f"{microphone.lost / rate:.3f} s of audio was lost, in {gaps}")
     if meter.frames and not meter.heard_any:
         report("warning", "the microphone gave only zeros: is it muted, or is recording denied?")
     if failure:
         raise failure
+    if microphone.gaps:
+        sys.exit(1)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from voxloom.stream import Pipeline
+from voxloom.stream.corpus.findings import Findings
 from voxloom.stream.corpus.job import Cutting, Settings
 from voxloom.tools.common import printable, report
 from voxloom.tools.options.audio import Reading, audio_options
@@ -20,16 +21,18 @@ from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.archives import Target
 from voxloom.tools.output.clips import Indexing, clip_options, take_cutting
 from voxloom.tools.output.events import FORMATS, Printer, format_option, printer_for
-from voxloom.tools.output.recordings import saving_options
+from voxloom.tools.output.recordings import format_options, saving_options
 from voxloom.tools.output.sinks import Printing, Sink
 from voxloom.tools.plot import timelines
-from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job, sharing_options
+from voxloom.tools.scoring.corpus import plan_job, run_job
+from voxloom.tools.scoring.outputs import Outputs
 from voxloom.tools.scoring.score_features import (
     FEATURE_OPTIONS,
     feature_options,
     score_features,
     wants_features,
 )
+from voxloom.tools.scoring.sharing import Sharing, sharing_options
 
 # What a name with one of these suffixes was meant for.
 _OTHER_OUTPUTS = {
@@ -51,6 +54,7 @@ _OTHER_OUTPUTS = {
     "file for each input in a folder/.",
 )
 @saving_options
+@format_options
 @clip_options
 @timelines.option
 @overwrite_option
@@ -65,6 +69,8 @@ def command(
     output: str | None,
     scores: Target | None,
     audio: str | None,
+    bits: str | None,
+    mono: bool,
     picture: str | None,
     model: str,
     settings: dict[str, object],
@@ -104,32 +110,40 @@ def command(
     cutting, clips = take_cutting(rest, sharing.shard)
     if output == "":
         raise click.UsageError("--output needs the name of a file or folder")
+    if (bits and audio is None and not clips) or (mono and audio is None):
+        raise click.UsageError(
+            "--mono needs --audio, and --bits needs that or --clips with the name of a folder"
+        )
     folder = output if output and (output.endswith("/") or Path(output).is_dir()) else None
-    where = Outputs(Path(output) if output and not folder else None, scores, audio, folder, clips)
-    inputs = reading.inputs(arguments, where.made_before(sharing))
+    events = Path(output) if output and not folder else None
+    where = Outputs(events, scores, audio, folder, clips, picture)
+    inputs = reading.inputs(arguments, where.without_own(sharing))
+    inputs.lists += precision.files
     where.check(inputs, sharing, FORMATS[style or "table"].suffix)
     sources = 1 if folder else len(inputs.found)
     kind = printer_for(style or _style_of(where.events), sources, "give --output a folder/")
     stems = clips.plan(inputs) if clips else {}
-    pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))
+    where.pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = load_pipeline(model, settings, rest)
-    if any(map(Path.is_file, where.paths)):  # asked first, as every rate's networks must load
-        inputs.guard(*files_of(model, pipeline, {}), *precision.files)
+    if inputs.replacing or clips:  # asked first, as every rate's networks must load
+        inputs.guard(*files_of(model, pipeline, {}))
     pipeline = precision.of_pipeline(pipeline)
     _check_uses(pipeline, where, cutting, bool(picture))
     if pipeline.subject == "words" and not style and (folder or _is_text(where.events)):
         kind = FORMATS["text"]
 
     job = plan_job(pipeline, Settings(reading.raw, reading.channel), inputs.found, sharing, where)
-    job = replace(job, cutting=cutting, clips=stems)
+    job = replace(job, cutting=cutting, clips=stems, bits=bits, mono=mono)
     several = reading.channel == "split" or (len(inputs.found) > 1 and not folder)
-    printer = partial(Printer if piped_scores else kind, pipeline.subject, several)
-    sinks: list[Sink] = [Printing(printer, where.events, where.documents)]
-    sinks += [Indexing(clips)] if clips else []
+    stages = Findings.of(pipeline).stages
+    printer = partial(Printer if piped_scores else kind, pipeline.subject, several, stages=stages)
+    where.style = [kind.__name__, several] if output else None
+    sinks: list[Sink] = [Printing(printer, where.events, where.documents, where.edited)]
+    sinks += [Indexing(clips, where.edited)] if clips else []
     with ExitStack() as stack:
-        if pictures:
+        if where.pictures:
             job = timelines.prepare(job, pipeline, stack)
-            sinks.append(timelines.Drawing(pictures, pipeline, job))
+            sinks.append(timelines.Drawing(where.pictures, pipeline, job, inputs))
         run_job(job, inputs, where, sinks)
     if inputs.failures:
         sys.exit(1)

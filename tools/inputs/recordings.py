@@ -20,7 +20,7 @@ from voxloom.tools.inputs.lists import list_lines, places
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 _MOST_KINDS = 10  # of files left out of a folder, that are counted by suffix
 
-Skip = Callable[[Path, Path], bool]  # whether the search of a folder is to pass over a file
+Sift = Callable[[Path, list[Path]], list[Path]]  # which of the files in a folder are inputs
 
 
 @dataclass
@@ -30,7 +30,13 @@ class Inputs:
     found: list[Input] = field(default_factory=list)
     lists: list[Path] = field(default_factory=list)
     failures: int = 0
-    written: set[object] = field(default_factory=set)
+    written: set[object] = field(default_factory=set)  # the identities of outputs
+    later: set[object] = field(default_factory=set)  # and of inputs that came to light later
+
+    @property
+    def replacing(self) -> bool:
+        """Whether an output exists."""
+        return not all(isinstance(each, Path) for each in self.written)
 
     def fail(self, error: object) -> None:
         report("error", printable(describe(error)))
@@ -46,8 +52,10 @@ class Inputs:
 
     def claim(self, named: Sequence[Path], derived: Sequence[Path] = ()) -> None:
         """Refuse only the outputs that are an input under any name, or each other."""
+        if not (named or derived):
+            return
         sources = [0 if item.source == "-" else Path(item.source) for item in self.found]
-        read = {_identity(source) for source in [*sources, *self.lists]}
+        read = {_identity(source) for source in [*sources, *self.lists]} | self.later
         written = self.written
         for path in (*named, *derived):
             if path.is_char_device():
@@ -61,6 +69,7 @@ class Inputs:
 
     def guard(self, *paths: Path) -> None:
         """The same for inputs that come to light later."""
+        self.later.update(map(_identity, paths))
         for path in paths:
             if _identity(path) in self.written:
                 raise click.UsageError(f"{printable(str(path))} is an input: write somewhere else")
@@ -76,7 +85,7 @@ def _identity(file: Path | int) -> object:
 
 def expand(
     arguments: Sequence[str],
-    skip: Skip | None = None,
+    sift: Sift | None = None,
     track: int | None = None,
     allow_commands: bool = False,
 ) -> Inputs:
@@ -90,7 +99,7 @@ def expand(
             if (listed := _kaldi(argument, keys, inputs, allow_commands)) is not None:
                 found += ((each, "") for each in listed)
                 continue
-            for each in _sources(argument, inputs, skip):
+            for each in _sources(argument, inputs, sift):
                 if (place := _place(each)) in shorts:
                     warnings.warn(f"{each.name}: given again, and read once", stacklevel=2)
                     continue
@@ -159,7 +168,7 @@ def _exists(path: str | Path) -> bool:
     return os.path.lexists(path)
 
 
-def _sources(argument: str, inputs: Inputs, skip: Skip | None) -> Iterator[Input]:
+def _sources(argument: str, inputs: Inputs, sift: Sift | None) -> Iterator[Input]:
     if argument == "-":
         yield Input("stdin", "-")
     elif not argument:
@@ -177,9 +186,9 @@ def _sources(argument: str, inputs: Inputs, skip: Skip | None) -> Iterator[Input
             paths = _listed(Path(argument), inputs)
         for path in paths:
             if _is_folder(path):
-                for file in _walk(path, inputs):
-                    if not (skip and skip(path, file)):
-                        yield Input(str(file.relative_to(path).with_suffix("")), file)
+                files = _walk(path, inputs)
+                for file in sift(path, files) if sift else files:
+                    yield Input(str(file.relative_to(path).with_suffix("")), file)
             else:
                 yield Input(path.stem, path)
 

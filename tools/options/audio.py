@@ -13,7 +13,7 @@ from voxloom.stream.audio.reader import Channel
 from voxloom.stream.audio.wav import MAX_CHANNELS
 from voxloom.stream.errors import StreamError
 from voxloom.tools.common import options
-from voxloom.tools.inputs.recordings import Inputs, Skip, expand
+from voxloom.tools.inputs.recordings import Inputs, Sift, expand
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Reading:
     track: int | None
     allow_commands: bool
 
-    def inputs(self, arguments: Sequence[str], skip: Skip | None = None) -> Inputs:
-        return expand(arguments, skip, self.track, self.allow_commands)
+    def inputs(self, arguments: Sequence[str], sift: Sift | None = None) -> Inputs:
+        return expand(arguments, sift, self.track, self.allow_commands)
 
 
 def _parse_channel(context: click.Context, parameter: click.Parameter, text: str) -> Channel:

@@ -33,6 +33,12 @@ class Target:
     def paths(self) -> list[Path]:
         return [path for path in (self.path, self.index) if path]
 
+    def key(self, id: str) -> str:
+        """An id as this archive spells it."""
+        if self.kind != "npz":
+            return token(id)
+        return id.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
 
 def parse_target(text: str) -> Target:
     """Read `FILE.npz`, `ark:FILE`, `ark,t:FILE` or `ark,scp:FILE,INDEX`."""
@@ -103,10 +109,11 @@ class Archive:
             matrix = Matrix(spool)
             yield matrix
             spool.seek(0)
+            key = self._target.key(id)
             if self._zip:
-                _write_npy(self._zip, id, matrix)
+                _write_npy(self._zip, key, matrix)
             else:
-                self._write_kaldi(token(id).encode(errors="surrogateescape"), matrix)
+                self._write_kaldi(key.encode(errors="surrogateescape"), matrix)
             self.count += 1
 
     def _write_kaldi(self, key: bytes, matrix: Matrix) -> None:
@@ -128,9 +135,8 @@ class Archive:
         file.flush()
 
 
-def _write_npy(archive: zipfile.ZipFile, id: str, matrix: Matrix) -> None:
+def _write_npy(archive: zipfile.ZipFile, name: str, matrix: Matrix) -> None:
     header = {"descr": "<f4", "fortran_order": False, "shape": (matrix.rows, matrix.width)}
-    name = id.encode(errors="surrogateescape").decode(errors="backslashreplace")
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, header)
         shutil.copyfileobj(matrix.spool, member)

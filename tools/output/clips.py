@@ -4,17 +4,18 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
 from voxloom.stream.corpus.entries import Clip, Piece
-from voxloom.stream.corpus.job import Cutting
-from voxloom.stream.outputs import clean_up, open_output
+from voxloom.stream.corpus.job import Channel, Cutting
+from voxloom.stream.outputs import clean_up, open_addition, open_output
 from voxloom.tools.common import options, printable
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
@@ -36,11 +37,6 @@ clip_options = options(
     click.option(
         "--clips", metavar="FOLDER", help="Cut each segment out of the original, as a WAV file."
     ),
-    click.option(
-        "--clip-bits",
-        type=click.Choice(["16", "24"]),
-        help="Bits of a clip's samples.  [default: 16]",
-    ),
     seconds_option(
         "--split", 0.5, "Split segments that are longer than this, at their best pauses."
     ),
@@ -58,6 +54,16 @@ class ClipFolder:
         """Whether a file has the place and the name of a clip."""
         return bool(_NAME.fullmatch(file.name)) and self.path.resolve() in file.resolve().parents
 
+    def existing(self, stems: Mapping[str, Path], channel: Channel) -> dict[str, list[Path]]:
+        """By id, the files that are named like its clips."""
+        ids, found = {str(stem): id for id, stem in stems.items()}, defaultdict(list)
+        for path in self.path.rglob("*.wav"):
+            if name := _NAME.fullmatch(str(path)):
+                stem = name[1].rpartition("-ch")[0] if channel == "split" else name[1]
+                if stem in ids:
+                    found[ids[stem]].append(path)
+        return found
+
     def plan(self, inputs: Inputs) -> dict[str, Path]:
         """How the paths of each id's clips begin. A wrong call is refused here."""
         for each in inputs.found:
@@ -73,16 +79,16 @@ def take_cutting(
     values: dict[str, Any], shard: tuple[int, int] | None
 ) -> tuple[Cutting | None, ClipFolder | None]:
     """What the values of `clip_options` ask for."""
-    names = "clips", "clip_bits", "split", "join", "max_gap"
-    folder, bits, split, join, gap = map(values.pop, names)
+    names = "clips", "split", "join", "max_gap"
+    folder, split, join, gap = map(values.pop, names)
     if gap is not None and not join:
         raise click.UsageError("--max-gap needs --join")
-    if folder in ("", "-") or (bits and not folder):
+    if folder in ("", "-"):
         raise click.UsageError("--clips needs the name of a folder")
     # Shards may share the folder, and their indexes sort in order.
     part = f"-{shard[0]:0{len(str(shard[1]))}}-of-{shard[1]}" if shard else ""
     return (
-        Cutting(split, join, gap, int(bits or 16)) if folder or split or join else None,
+        Cutting(split, join, gap) if folder or split or join else None,
         ClipFolder(Path(folder), Path(folder, f"index{part}.jsonl")) if folder else None,
     )
 
@@ -92,11 +98,13 @@ class Indexing(Sink):
     """A line for each clip, with the keys of a NeMo manifest."""
 
     folder: ClipFolder
-    _written: set[str] = field(default_factory=set)  # by their paths in the folder
-    _ids: set[str] = field(default_factory=set)
+    edited: Mapping[Path, set[str]]  # as for `Printing`
 
     def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
-        self._file = stack.enter_context(open_output(self.folder.index))
+        index = self.folder.index
+        self._written, self._ids = set[str](), set[str]()  # Clips go by their paths in the folder.
+        opened = open_addition(index) if index in self.edited else open_output(index)
+        self._file, self._listed = stack.enter_context(opened), self.edited.get(index, set())
         stack.push(lambda failure, *_: None if failure else self._tidy())
 
     def begin(self, started: Started) -> None:
@@ -117,7 +125,8 @@ class Indexing(Sink):
                 "end": round(offset + entry.end, 6),
             }
             said = {key: x for key, x in (("label", entry.label), ("text", entry.text)) if x}
-            self._file.write(json.dumps(fields | said).encode() + b"\n")
+            if each.id not in self._listed:
+                self._file.write(json.dumps(fields | said).encode() + b"\n")
             self._written.add(name)
 
     def _tidy(self) -> None:

@@ -7,13 +7,15 @@ import json
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import BinaryIO
 
 import click
 
 from voxloom.engine.storage import writing_to
 from voxloom.stream import Event, Word
+from voxloom.stream.corpus.findings import Findings
 from voxloom.stream.corpus.job import segment_name
 from voxloom.stream.outputs import cue_times
 from voxloom.tools.common import Command, printable
@@ -28,14 +30,31 @@ class Printer:
     alone = False  # whether a file can hold only one source
     in_turn = False  # whether a source must end before the next begins
 
-    def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
+    def __init__(
+        self,
+        subject: str | None,
+        several: bool,
+        file: BinaryIO | None = None,
+        stages: Mapping[str, str | None] | None = None,
+    ) -> None:
         self._file = file  # None is standard output
         self.on_terminal = file is None and sys.stdout.isatty()
-        self.subject = subject  # what the model finds, such as "speech"; None if it has no events
+        self.subject, self._findings = subject, Findings(subject, stages or {})
         self.several = several  # whether there is more than one stream
+        self._channels: dict[str, int] = {}  # by id, counted from 0
+        self._start()
+
+    def _start(self) -> None:
+        """Before the first source."""
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         """A source is open, with these streams."""
+        if len(ids) > 1:
+            self._channels |= {id: channel for channel, id in enumerate(ids)}
+
+    def parts(self, event: Event) -> Iterable[Event]:
+        """The event, in pieces that each have a line and a start of their own."""
+        return [event]
 
     def event(self, id: str, event: Event) -> None:
         pass
@@ -45,9 +64,17 @@ class Printer:
 
     def _words(self, event: Event) -> Sequence[Word]:
         """Where a model recognises words, only they count. Any other model's labels serve."""
-        if event.words is not None or self.subject == "words":
-            return event.words or ()
-        return [Word(_label(event), *_span(event))]
+        if not self._findings.is_result(event):
+            return ()
+        return [Word(_label(event), *_span(event))] if event.words is None else event.words
+
+    def _is_shown(self, event: Event) -> bool:
+        """Transcripts show where the speech is, so they stand for its segments."""
+        return self.subject != "words" or bool(event.words or event.label)
+
+    def _stream(self, id: str) -> str:
+        """The fields of RTTM and CTM that name a stream. They count channels from 1."""
+        return f"{token(id)} {self._channels.get(id, 0) + 1}"
 
     def _write(self, line: str) -> None:
         """In UTF-8 whatever the locale, and at once if a reader may be waiting on live audio."""
@@ -92,8 +119,7 @@ class Jsonl(Printer):
 class Csv(Printer):
     suffix = ".csv"
 
-    def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
-        super().__init__(subject, several, file)
+    def _start(self) -> None:
         self._row("id", "type", "start", "end", "label", "score")
 
     def event(self, id: str, event: Event) -> None:
@@ -117,15 +143,20 @@ class Rttm(Printer):
         start, end = (round(time, 3) for time in _span(event))
         score = "<NA>" if event.score is None else f"{event.score:.3f}"
         times = f"{start:.3f} {end - start:.3f}"
-        speaker = token(event.label or event.type)
-        self._write(f"SPEAKER {token(id)} 1 {times} <NA> <NA> {speaker} {score} <NA>")
+        name = token(event.label or event.type)
+        if self._findings.is_turn(event):
+            self._write(f"SPEAKER {self._stream(id)} {times} <NA> <NA> {name} {score} <NA>")
+        elif event.label and event.end is not None:  # It is no second speaker.
+            kind = "lex" if event.type == "keyword" else "other"
+            self._write(f"LEXEME {self._stream(id)} {times} {name} {kind} <NA> {score} <NA>")
 
 
 class Audacity(Printer):
     def event(self, id: str, event: Event) -> None:
         start, end = _span(event)
         label = f"{id}: {_label(event)}" if self.several else _label(event)
-        self._write(f"{start:.6f}\t{end:.6f}\t{printable(label)}")
+        if self._is_shown(event):
+            self._write(f"{start:.6f}\t{end:.6f}\t{printable(label)}")
 
 
 class Segments(Printer):
@@ -133,25 +164,28 @@ class Segments(Printer):
 
     def event(self, id: str, event: Event) -> None:
         start, end = _span(event)
-        self._write(f"{segment_name(token(id), start, end)} {token(id)} {start:.3f} {end:.3f}")
+        if self._findings.is_result(event):
+            self._write(f"{segment_name(token(id), start, end)} {token(id)} {start:.3f} {end:.3f}")
 
 
 class _Spoken(Printer):
-    def __init__(self, subject: str | None, several: bool, file: BinaryIO | None = None) -> None:
-        if subject in (None, "speech"):
+    def _start(self) -> None:
+        if self.subject in (None, "speech"):
             raise click.UsageError("this format is for words: give a --model like vosk:FOLDER")
-        super().__init__(subject, several, file)
 
 
 class Ctm(_Spoken):
     suffix = ".ctm"
+
+    def parts(self, event: Event) -> Iterable[Event]:
+        return [replace(event, start=x.start, end=x.end, words=(x,)) for x in self._words(event)]
 
     def event(self, id: str, event: Event) -> None:
         for word in self._words(event):
             start, end = round(word.start, 3), round(word.end, 3)
             # Persian and Indic scripts spell words with these two joiners.
             text = "".join(c if c in "\u200c\u200d" else token(c) for c in word.text)
-            self._write(f"{token(id)} 1 {start:.3f} {end - start:.3f} {text}")
+            self._write(f"{self._stream(id)} {start:.3f} {end - start:.3f} {text}")
 
 
 class Text(_Spoken):
@@ -282,8 +316,8 @@ class Table(Printer):
         self._show(printable(title), bold=True)
 
     def event(self, id: str, event: Event) -> None:
-        if self.subject == "words" and not event.words and not event.label:
-            return  # the transcripts show where the speech is
+        if not self._is_shown(event):
+            return
         blank = " " * bool(event.stage and self.subject != "speech")  # others may have scores
         score = blank if event.score is None else f"{event.score:.3f}"
         last, score = ("text", "") if self.subject == "words" else ("event", score)
@@ -292,8 +326,10 @@ class Table(Printer):
             self._show(heading, dim=True)
         start, end = _span(event)
         times = (f"{seconds:.3f}" for seconds in (start, end, end - start))
-        words = self._words(event)
-        label = printable(_label(event) if words else f"({_label(event)})")
+        words = event.words or ()
+        label = printable(
+            f"({_label(event)})" if self.subject == "words" and not words else _label(event)
+        )
         self._show(self._row(str(self._channels[id]), *times, score, label))
         self._counts[id] += len(words) if self.subject == "words" else 1
         self._spoken[id] += end - start

@@ -22,6 +22,17 @@ saving_options = options(
     ),
 )
 
+# These say how audio is written, where it is not to be as the input is.
+format_options = options(
+    click.option(
+        "--bits",
+        "--clip-bits",
+        type=click.Choice(["16", "24", "32", "float"]),
+        help="Write audio and clips at this depth.  [default: each input's own]",
+    ),
+    click.option("--mono", is_flag=True, help="Save the audio of the mix, not of each channel."),
+)
+
 
 def is_folder(output: str) -> bool:
     return output.endswith("/") or Path(output).is_dir() or not Path(output).suffix

@@ -8,9 +8,10 @@ from typing import BinaryIO
 
 from voxloom.stream.corpus.entries import Clip, End, Piece
 from voxloom.stream.corpus.job import Input
-from voxloom.stream.outputs import open_output
+from voxloom.stream.outputs import open_addition, open_output
 from voxloom.tools.output.archives import Target, open_archive
 from voxloom.tools.output.events import Printer
+from voxloom.tools.output.listing import Listing
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Started:
     rate: int
     ids: list[str]  # of its streams
     files: ExitStack  # which closes after its end, with an exception if it failed
+    done: bool = (
+        False  # whether an earlier run did it, so that the user's changes to its files stay
+    )
+    recalled: bool = False  # whether its own files are all there, and it was not scored again
 
 
 class Sink:
@@ -44,32 +49,45 @@ class Printing(Sink):
     printer: Callable[[BinaryIO | None], Printer]
     path: Path | None
     documents: Mapping[str, Path]
+    edited: Mapping[Path, set[str]]  # files that are only added to, and the ids that they have
 
     def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
-        self._clear = make_room
-        if not self.documents:
+        self._clear, self._listed = make_room, set[str]()
+        if self.path and self.path in self.edited:
+            self._listed, added = self.edited[self.path], open_addition(self.path)
+            self._out = self.printer(lines := stack.enter_context(added))
+            lines.truncate(lines.seek(0))  # The file has its heading.
+        elif not self.documents:
             file = stack.enter_context(open_output(self.path)) if self.path else None
             self._out = self.printer(file)
 
     def begin(self, started: Started) -> None:
-        if path := self.documents.get(started.input.id):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._out = self.printer(started.files.enter_context(open_output(path)))
-        self._ids = started.ids
-        self._ready().begin(started.input.name, started.ids)
+        self._listing, path = None, self.documents.get(started.input.id)
+        if started.input.id in self._listed or (path and started.recalled):
+            return
+        if path:
+            opened = open_output(path, started.done, parents=True)
+            self._out = self.printer(started.files.enter_context(opened))
+        self._make_room()
+        self._listing = Listing(self._out, started.input.name, started.ids)
 
     def take(self, entry: Piece | Clip) -> None:
-        if isinstance(entry, Piece):
+        if self._listing and isinstance(entry, Piece):
             for event in entry.events:
-                self._ready().event(self._ids[entry.stream], event)
+                self._make_room()
+                self._listing.take(entry.stream, event)
+            if entry.horizon is not None and self._listing.holds(entry.horizon):
+                self._make_room()
+                self._listing.release(entry.horizon)
 
     def end(self, end: End) -> None:
-        self._ready().end(end.seconds, whole=not end.error)
+        if self._listing:
+            self._make_room()
+            self._listing.end(end.seconds, whole=not end.error)
 
-    def _ready(self) -> Printer:
+    def _make_room(self) -> None:
         if self._out.on_terminal:
             self._clear()
-        return self._out
 
 
 @dataclass

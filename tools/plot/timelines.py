@@ -1,7 +1,6 @@
 """`voxloom score --plot`: which pictures to make, and gathering them from a job's results."""
 
 import importlib
-import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from voxloom.stream import AudioError, Pipeline
+from voxloom.stream import AudioError, Pipeline, outputs
 from voxloom.stream.audio.reader import Reader
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import Input
+from voxloom.stream.corpus.job import Channel, Input
 from voxloom.stream.corpus.run import Job
+from voxloom.stream.corpus.scratch import scratch_folder
 from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.errors import collecting
 from voxloom.stream.extras import MissingExtraError
-from voxloom.stream.outputs import clean_up
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
 from voxloom.tools.output.sinks import Sink, Started
@@ -56,7 +55,10 @@ def plan(output: str | None, inputs: Inputs, chosen: Sequence[Input]) -> dict[st
         pictures = {each.id: path for each in chosen}
     if any(each.live for each in chosen):
         raise click.UsageError("--plot reads its input again, so save the pipe to a file first")
-    inputs.protect([*dict.fromkeys(pictures.values())])
+    if recordings.is_folder(output):
+        inputs.claim([], [*pictures.values()])
+    else:
+        inputs.protect([path])
     for picture in dict.fromkeys(pictures.values()):
         check(picture)
     return pictures
@@ -77,24 +79,28 @@ def prepare(job: Job, pipeline: Pipeline, stack: ExitStack) -> Job:
     job = replace(job, drawn=not all(part.makes_audio for part in pipeline.parts))
     if job.sounds or not pipeline.makes_audio:
         return job
-    shared = "." if job.scheduler else None  # other hosts have their own temporary folders
-    folder = stack.enter_context(tempfile.TemporaryDirectory(".voxloom-plot", ".", shared))
-    return replace(job, sounds={x.id: Path(folder, f"{n}.rf64") for n, x in enumerate(job.inputs)})
+    folder = stack.enter_context(scratch_folder(shared=bool(job.scheduler)))
+    sounds = {x.id: folder / f"{n}.rf64" for n, x in enumerate(job.inputs)}
+    outputs.rule().scratch = str(folder)
+    return replace(job, sounds=sounds, mono=True)
 
 
 class Drawing(Sink):
     """Sketches the results as they pass, and adds the audio of each input that ends well."""
 
-    def __init__(self, pictures: dict[str, Path], pipeline: Pipeline, job: Job) -> None:
+    def __init__(
+        self, pictures: dict[str, Path], pipeline: Pipeline, job: Job, inputs: Inputs
+    ) -> None:
+        self._inputs = inputs
         self._pictures, self._pipeline, self._job = pictures, pipeline, job
-        self._undrawn = dict.fromkeys(pictures.values())
+
+    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
+        self._undrawn = dict.fromkeys(self._pictures.values())
         self._path: Path | None = None  # the picture being gathered
         self._panels: list[Sketch] = []
         self._streams = 0  # of that picture, shown or not
-
-    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
         if self._job.resume:
-            clean_up(self._undrawn)
+            outputs.clean_up(self._undrawn)
         stack.push(lambda failure, *_: None if failure else self._finish())
 
     def begin(self, started: Started) -> None:
@@ -105,7 +111,7 @@ class Drawing(Sink):
         if channel != "mix":
             numbers = range(len(started.ids)) if channel == "split" else [channel]
             names = [f"{names[0]}, channel {number}" for number in numbers]
-        shown = names[: MAX_STREAMS - len(self._panels)]
+        shown = [] if started.recalled else names[: MAX_STREAMS - len(self._panels)]
         self._new = [Sketch(name, started.rate, self._pipeline.makes_audio) for name in shown]
 
     def take(self, entry: Piece | Clip) -> None:
@@ -115,7 +121,9 @@ class Drawing(Sink):
             self._new[entry.stream].take(entry.others | scores, entry.events)
 
     def end(self, end: End) -> None:
-        if end.error:
+        if self._started.recalled:
+            del self._undrawn[self._pictures[self._started.input.id]]
+        if end.error or self._started.recalled:
             return
         each, settings = self._started.input, self._job.settings
         try:
@@ -128,11 +136,12 @@ class Drawing(Sink):
                             sketch.hear(samples)
                 if self._pipeline.makes_audio:
                     with Input(each.id, self._job.sounds[each.id]).open() as audio:
-                        for block in Reader(audio, "split").turns(1 << 15):
+                        heard: Channel = "split" if settings.channel == "split" else "mix"
+                        for block in Reader(audio, heard).turns(1 << 15):
                             for sketch, samples in zip(self._new, block, strict=False):
                                 sketch.hear_output(samples)
         except AudioError as error:
-            warnings.warn(f"{self._path} leaves out {error}", stacklevel=2)
+            self._inputs.fail(f"{self._path} leaves out {error}")
             return
         self._panels += self._new
         self._streams += len(self._started.ids)
@@ -145,7 +154,7 @@ class Drawing(Sink):
                 shown = f"shows the first {MAX_STREAMS} of {self._streams} streams"
                 warnings.warn(f"{path} {shown}", stacklevel=2)
             scaled = [(sketch, _scales(self._pipeline, sketch.rate)) for sketch in self._panels]
-            figure.save(path, lambda: figure.draw(self._pipeline.name, scaled))
+            figure.save(path, lambda: figure.draw(self._pipeline.name, scaled), self._started.done)
             del self._undrawn[path]
         self._panels, self._streams = [], 0
 

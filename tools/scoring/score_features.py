@@ -34,7 +34,9 @@ from voxloom.tools.options.precision import Precision
 from voxloom.tools.output.archives import Target
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.peers.deviation import Deviation
-from voxloom.tools.scoring.corpus import Outputs, Sharing, plan_job, run_job
+from voxloom.tools.scoring.corpus import plan_job, run_job
+from voxloom.tools.scoring.outputs import Outputs
+from voxloom.tools.scoring.sharing import Sharing
 
 FEATURE_OPTIONS = ["others", "period", "reference", "tolerance", *LOAD_OPTIONS]
 _COMMON_OPTIONS = [
