@@ -7,6 +7,8 @@ import click
 from voxloom.tools.bench import file, live, network, wake
 from voxloom.tools.bench.figures import Figure, show
 from voxloom.tools.bench.timing import one_core, seconds_option
+from voxloom.tools.inputs.recordings import Inputs
+from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output.terminal import StatusLine
 
 _FEW = (2, 3, 5, 8, 17, 33)
@@ -20,6 +22,7 @@ _FEW = (2, 3, 5, 8, 17, 33)
     type=click.Path(dir_okay=False, path_type=Path),
     help="Also draw the ratios, to a .png or .svg file.",
 )
+@overwrite_option
 def command(seconds: float, markdown: bool, chart: Path | None) -> None:
     """Time every model at every size, and the live path. This takes some minutes.
 
@@ -30,6 +33,7 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
       voxloom bench all --markdown --chart speed.png
     """
     if chart:
+        Inputs().protect([chart])
         from voxloom.tools.bench.chart import draw  # now, in case its extra is missing
     figures, few, status = list[Figure](), list[Figure](), StatusLine()
     with one_core():

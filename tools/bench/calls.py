@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+import soundfile
 
 from voxloom.engine import Engine
 from voxloom.stream import Client, Pipeline
@@ -27,18 +29,28 @@ from voxloom.tools.bench.timing import one_core, race
 from voxloom.tools.common import report
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers import runtimes
-from voxloom.tools.peers.signals import SPEECH
+from voxloom.tools.peers.signals import SPEECH, babble
 
 _BATCH = 1000  # streams, for timing the network alone
 _PRECISION = 1.06  # a search ends when what holds and what does not are this close
 SECONDS = click.FloatRange(0.5, 3600)
 
+
+def _recording(context: click.Context, _: click.Parameter, given: Path | None) -> Path:
+    """An installed package has no sample, so its callers babble."""
+    if given or SPEECH.exists():
+        return given or SPEECH
+    path = Path(context.with_resource(tempfile.TemporaryDirectory()), "babble.wav")
+    soundfile.write(path, babble(RATE, 10), RATE)
+    click.echo("The callers say a made-up babble. Give --speech for real words.", err=True)
+    return path
+
+
 speech_option = click.option(
     "--speech",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    default=SPEECH if SPEECH.exists() else None,
-    required=True,
-    help="What the callers say.  [default: the sample, in a source tree]",
+    callback=_recording,
+    help="What the callers say.  [default: the sample in a source tree, and otherwise babble]",
 )
 
 
