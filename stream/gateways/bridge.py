@@ -100,7 +100,8 @@ class Bridge(Handler):
 
     def heard(self, session: Session, result: Result) -> None:
         for event in result.events:
-            self._found(session.id, event)
+            if event.type != "warning":  # Those are in the log.
+                self._found(session.id, event)
 
     def failed(self, session: Session, error: StreamError) -> None:
         if session.stream:

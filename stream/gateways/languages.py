@@ -13,14 +13,14 @@ def languages_of(offer: Offer, assumed: Sequence[str] = ()) -> Sequence[str]:
 def speaking(language: str, offers: Sequence[Offer], assumed: Sequence[str] = ()) -> list[Offer]:
     """The models of a language, which `de`, `de-DE` and `de_DE` all name.
 
-    Those of the very region come first, and then those that state their language.
+    Those that state their language come first, and among them those of the very region.
     """
     wanted = _subtags(language)
 
     def matches(offer: Offer) -> list[list[str]]:
         return [own for own in map(_subtags, languages_of(offer, assumed)) if own[0] == wanted[0]]
 
-    return sorted(filter(matches, offers), key=lambda x: (wanted not in matches(x), not x.language))
+    return sorted(filter(matches, offers), key=lambda x: (not x.language, wanted not in matches(x)))
 
 
 def _subtags(code: str) -> list[str]:

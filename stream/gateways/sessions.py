@@ -16,6 +16,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from voxloom.stream.audio.encodings import ENCODINGS, named
+from voxloom.stream.audio.resample import USUAL_RATES
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.messages import blame, warnings_in
 from voxloom.stream.net import protocol
@@ -35,8 +36,7 @@ _PACKET, _STEP, _OPENING = 1 << 7, 1 << 10, 1 << 16  # what these count for in a
 _TOGETHER = 0.5  # seconds of waiting packets in one run: too few to hold two ends of utterances
 _LEAD = 5  # seconds of audio ahead of the clock, beyond which a stream is no call
 _MANY = 16  # streams of one peer, beyond which it is no call either
-# For an odd rate above these, a worker would design a filter for up to half a second.
-_ANY_RATE, _HIGH_RATES = 48_000, (64_000, 88_200, 96_000, 176_400, 192_000, 352_800, 384_000)
+_ANY_RATE = 48_000  # Hz, above which the filter for an odd rate would cost a worker too much
 
 
 class Peer(Protocol):
@@ -442,8 +442,8 @@ class Sessions:
 
 
 def _usable(rate: int) -> int:
-    if checked_rate(rate) > _ANY_RATE and rate not in _HIGH_RATES:
-        usual = ", ".join(map(str, _HIGH_RATES))
+    if checked_rate(rate) > _ANY_RATE and rate not in USUAL_RATES:
+        usual = ", ".join(str(each) for each in sorted(USUAL_RATES) if each > _ANY_RATE)
         raise StreamError("rate", f"a rate above {_ANY_RATE} Hz is one of {usual}, not {rate}")
     return rate
 

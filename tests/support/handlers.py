@@ -20,6 +20,19 @@ class _Awaited:
 
 
 class _Stream(_Awaited):
+    def __init__(self, inner, client):
+        super().__init__(inner)
+        self._client, self._aborted = client, False
+
+    async def abort(self):
+        self._aborted = True
+        self._inner.abort()
+
+    async def run(self, audio):
+        while self._client.stalled and not self._aborted:
+            await asyncio.sleep(0)
+        return self._inner.run(audio)
+
     async def feed(self, audio, timeout):
         while True:
             try:
@@ -30,15 +43,19 @@ class _Stream(_Awaited):
             await asyncio.sleep(0)
 
 
-class _Client(_Awaited):
+class HubClient(_Awaited):
+    """A hub in place of a server."""
+
+    stalled = False
+
     async def open(self, *arguments, live, **options):
         stream = self._inner.open(*arguments, **options)
         await asyncio.sleep(0)  # as a server's answer takes time
-        return _Stream(stream)
+        return _Stream(stream, self)
 
     async def poll_batches(self, timeout):
         await asyncio.sleep(0)
-        return self._inner.poll_batches()
+        return [] if self.stalled else self._inner.poll_batches()
 
 
 class Recorder:
@@ -66,7 +83,7 @@ def converse(pipeline, make, talk, offers=(), **hub):
     """
 
     def connect(name, **_):
-        return _Client((pipeline[name] if isinstance(pipeline, dict) else pipeline).hub(**hub))
+        return HubClient((pipeline[name] if isinstance(pipeline, dict) else pipeline).hub(**hub))
 
     async def run():
         async with Sessions(connect) as sessions:

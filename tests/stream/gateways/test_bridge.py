@@ -63,6 +63,12 @@ def test_a_stream_ends_when_idle_and_its_topic_can_begin_again():
     assert found == {"a": tiny().score(AUDIO[:6000], 8000).events * 2}
 
 
+def test_a_warning_is_logged_and_not_printed_as_an_event(caplog):
+    assert bridged([[b"a", BYTES + b"."]]) == {"a": tiny().score(AUDIO, 8000).events}
+    text = "the audio ends in the middle of a sample"
+    assert logged(caplog) == [("stream warning", {"id": "a", "text": text})]
+
+
 def test_what_cannot_be_run_is_reported(caplog):
     messages = [b"nan", np.full(800, np.nan, np.float32).tobytes()], [b"late", bytes(8), b"8" * 19]
     bridged(

@@ -101,6 +101,17 @@ def test_a_signature_behind_a_proxy():
     assert not access.signed(sign("wss://localhost:8080/twilio", {}), "localhost:8080", "/twilio")
 
 
+@pytest.mark.parametrize("host", ["a.example", "a.example:443", "a.example:8443"])
+@pytest.mark.parametrize("port", ["", ":80", ":443", ":8443", ":9000"])
+def test_a_signatures_port_is_judged_as_twilios_validator_does(host, port):
+    validator = RequestValidator("hush")
+    signature = validator.compute_signature(f"wss://a.example{port}/twilio", {})
+    # A request leaves the usual port out, even if the address had it.
+    written = [host] if ":" in host else [host, f"{host}:443"]
+    valid = any(validator.validate(f"wss://{each}/twilio", {}, signature) for each in written)
+    assert Access(twilio_secret="hush").signed(signature, host, "/twilio") == valid
+
+
 @pytest.mark.parametrize(
     ("access", "origin", "host", "allowed"),
     [

@@ -1,5 +1,6 @@
 """The page and the documented examples, in a real browser."""
 
+import json
 import re
 
 import numpy as np
@@ -71,6 +72,27 @@ def test_a_file_gives_text_and_wake_words_as_text(browser, served, tmp_path):
         page.set_input_files("#file", tmp_path / "notes.wav")
         expect(page.locator("#notice")).to_have_text("This browser cannot read notes.wav as audio.")
         expect(page.locator("#microphone")).to_be_visible()
+
+
+def test_warnings_and_errors_are_shown(browser, served):
+    def gateway(socket):
+        def answer(message):
+            if isinstance(message, str) and json.loads(message)["type"] == "start":
+                socket.send(json.dumps({"type": "warning", "start": 0, "text": "<b>odd"}))
+            elif isinstance(message, str):
+                socket.send(json.dumps({"type": "error", "code": "failed", "message": "bad"}))
+
+        socket.on_message(answer)
+
+    with visiting(browser, served.url) as page:
+        page.route_web_socket("**/stream", gateway)
+        page.reload()
+        page.click("#microphone")
+        expect(page.locator("#notice")).to_have_text("Warning: <b>odd")
+        page.click("#stop")
+        expect(page.locator("#notice")).to_have_text("The stream ended: bad.")
+        expect(page.locator("#events")).to_contain_text("warning<b>odd")
+        expect(page.locator("#said")).to_be_empty()
 
 
 def test_a_workers_load_is_shown(browser, served):

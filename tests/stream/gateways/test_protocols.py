@@ -40,6 +40,7 @@ from support.pipelines import bursts
 from support.sound import wait_until
 from voxloom.stream import Stream
 from voxloom.stream.audio.encodings import ENCODINGS, as_int16, encode
+from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.gateways.vosk import Vosk
 from voxloom.stream.gateways.wyoming import Wyoming
 from voxloom.stream.net.worker.streams import offer_of
@@ -156,6 +157,36 @@ def test_twilio_gets_cleaned_audio_if_it_asks(served):
     assert cleaned == encode(served.pipelines["list"].score(DECODED, 8000).audio, "mulaw")
 
 
+@pytest.mark.parametrize("tracks", [["inbound"], ["inbound", "outbound"]])
+def test_twilio_gets_no_audio_on_a_one_way_stream(served, tracks):
+    messages = *twilio_start("CA", tracks), *twilio_media(MULAW[:1600])
+    peer = converse(
+        pipeline := served.pipelines["list"],
+        partial(Twilio, return_audio=True),
+        lambda handler: [*map(handler.receive, messages)],
+        [offer_of(pipeline)],
+        slots=1,
+    )
+    assert (bool(peer.sent), peer.error) == (tracks == ["inbound"], None)
+
+
+def test_two_streams_of_one_twilio_call_both_run(served):
+    with (
+        served.following("CA5", "CA5/MZb") as published,
+        served.websocket("/twilio") as first,
+        served.websocket("/twilio") as second,
+    ):
+        for call, stream in (first, "MZa"), (second, "MZb"):
+            for message in *twilio_start("CA5", stream=stream), *twilio_media(MULAW):
+                call.send(message)
+            assert call.ping().wait(PATIENCE)
+        for call in first, second:
+            call.send(TWILIO_STOP)
+            assert (rest(call), call.close_code) == ([], 1000)
+        events = served.events("tiny", DECODED, 8000)
+        assert published() == {"CA5": events, "CA5/MZb": events}
+
+
 def test_speech_that_is_going_on_when_a_call_drops_is_published(served):
     with served.following("CA3") as published:
         with served.websocket("/twilio") as call:
@@ -191,7 +222,7 @@ def transcripts(served, audio=WORDS):
     return [each for each in served.events("tones", audio, 8000) if each["type"] == "transcript"]
 
 
-@pytest.mark.parametrize("path", ["", "/vosk"])
+@pytest.mark.parametrize("path", ["", "/vosk", "/asr/en/"])
 def test_vosk_answers_each_message_once(served, path):
     with served.websocket(path) as connection:
         connection.send('{ "config" : { "sample_rate" : 8000.0 } }')

@@ -1,0 +1,162 @@
+"""What becomes of the audio of a peer that has gone, and of uploads that never begin."""
+
+import asyncio
+import io
+import json
+import os
+import signal
+import socket
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pytest
+import soundfile
+from websockets.client import ClientProtocol
+from websockets.uri import parse_uri
+
+from support.gateways import audiosocket, twilio_media, twilio_start
+from support.handlers import HubClient, Recorder
+from support.network import PATIENCE
+from support.pipelines import bursts, tiny
+from voxloom.stream import AsyncClient, StreamError
+from voxloom.stream.gateways import connections, containers
+from voxloom.stream.gateways.gateway import Gateway
+from voxloom.stream.gateways.native import Native
+from voxloom.stream.gateways.sessions import Handler, Session, Sessions
+from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.protocol import Offer
+from voxloom.stream.net.worker.streams import offer_of
+
+SECOND = bytes(16000)
+
+
+def encoded(samples, format):
+    soundfile.write(file := io.BytesIO(), samples, 8000, format=format)
+    return file.getvalue()
+
+
+def wyoming_chunk(audio):
+    format = {"rate": 8000, "width": 2, "channels": 1}
+    head = {"type": "audio-chunk", "data": format, "payload_length": len(audio)}
+    return json.dumps(head).encode() + b"\n" + audio
+
+
+# The port, a WebSocket's path, and the messages of so many seconds.
+PEERS = {
+    "raw": ("http", "/stream", lambda n: ['{"type": "start", "rate": 8000}', *[SECOND] * n]),
+    "file": ("http", "/stream", lambda n: [encoded(np.zeros(8000 * n), "FLAC")]),
+    "twilio": ("http", "/twilio", lambda n: twilio_start("CA") + twilio_media(bytes(8000 * n))),
+    "vosk": ("http", "/vosk", lambda n: [SECOND] * n),
+    "wyoming": ("wyoming", None, lambda n: [wyoming_chunk(SECOND)] * n),
+    "audiosocket": (
+        *("audiosocket", None),
+        lambda n: [audiosocket(1, bytes(16)), *[audiosocket(0x10, SECOND)] * n],
+    ),
+}
+
+
+def send_and_go(address, path, messages):
+    """Send as much as is taken, and close the socket with no farewell."""
+    with socket.create_connection((address.host, address.port), PATIENCE) as line:
+        if path:
+            client = ClientProtocol(parse_uri(f"ws://localhost{path}"))
+            client.send_request(client.connect())
+            line.sendall(*client.data_to_send())
+            client.receive_data(line.recv(4096))
+            for each in messages:
+                if isinstance(each, str):
+                    client.send_text(each.encode())
+                else:
+                    client.send_binary(each)
+            messages = client.data_to_send()
+        line.settimeout(0.2)
+        with suppress(TimeoutError):
+            line.sendall(b"".join(messages))
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize("name", PEERS)
+@pytest.mark.parametrize("seconds", [2, 100])
+def test_a_dropped_call_waits_for_a_stalled_server_but_a_file_does_not(monkeypatch, name, seconds):
+    """The longer audio is more than the gateway reads, so it never reads the peer's close."""
+    for constant in "GRACE", "_QUIET", "TICK":
+        monkeypatch.setattr(connections, constant, 0.03)
+    (port, path, messages), ends, end = PEERS[name], [], Session._end
+    monkeypatch.setattr(Session, "_end", lambda self: (ends.append(self), end(self)))
+    server = HubClient(tiny().hub(slots=1, buffer_seconds=10))
+    server.stalled = True
+
+    async def run():
+        address = Address.parse("127.0.0.1:0").with_free_ports()
+        gateway = Gateway(Settings(**{port: address}, max_connections=8), lambda *_, **__: server)
+        async with gateway._sessions as sessions:
+            sessions.offers, peers = [Offer("m", [8000], False, "words")], gateway._connections
+            sessions.spawn(peers.watch())
+            (listener,) = await gateway._listen()
+            await asyncio.to_thread(send_and_go, address, path, messages(seconds))
+            if seconds == 2:
+                await asyncio.sleep(0.15)
+                server.stalled = False
+            await until(lambda: ends and not peers)
+            listener.close()
+
+    asyncio.run(run())
+    (session,) = ends
+    if seconds == 2:
+        assert (session.error, session.seconds) == (None, 2)
+    else:
+        assert session.error.code == "gone"
+
+
+def test_an_abandoned_stream_frees_its_slot_on_a_server(served):
+    """The worker is stopped, so one stream waits for room, one for its end, and one for its id."""
+    (worker,) = served.workers().values()
+
+    async def run():
+        async with Sessions(partial(AsyncClient, served.address)) as sessions:
+            handler = Handler(sessions, peer := Recorder())
+            full, ending = (Session(handler, id, "tiny", 8000, "s16le") for id in "ab")
+            await until(lambda: full.stream and ending.stream)
+            os.kill(worker.load.pid, signal.SIGSTOP)
+            try:
+                full.feed(SECOND * 30)
+                ending.finish()
+                Session(handler, "b", "tiny", 8000, "s16le").feed(SECOND)
+                await until(lambda: full.stream.offset > 9 * len(SECOND))
+                handler.abandon(StreamError("gone", ""))
+                await until(peer.closed.is_set)
+            finally:
+                os.kill(worker.load.pid, signal.SIGCONT)
+            await until(lambda: not served.streams())
+            assert handler.queued == 0
+
+    asyncio.run(run())
+
+
+def test_files_that_give_no_sound_make_way_for_newer_ones(monkeypatch):
+    monkeypatch.setattr(containers, "MAX_STARTING", 2)
+    data, peers = encoded(bursts(2), "WAV"), [Recorder() for _ in range(7)]
+
+    async def run():
+        async with Sessions(lambda *_, **__: HubClient(tiny().hub(slots=8))) as sessions:
+            sessions.offers = [offer_of(tiny())]
+            handlers = [Native(sessions, peer) for peer in peers]
+            for idle in handlers[:3]:
+                idle.receive(data[:3])
+            for handler, peer in zip(handlers[3:], peers[3:], strict=True):
+                handler.receive(data)
+                await until(lambda peer=peer: peer.sent)
+            for handler, peer in zip(handlers, peers, strict=True):
+                handler.leave()
+                await until(peer.closed.is_set)
+
+    asyncio.run(run())
+    codes = [peer.error and peer.error.code for peer in peers]
+    assert codes == ["full", "full", "audio", *[None] * 4]
