@@ -20,7 +20,7 @@ LEFTOVERS = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "dist")
 
 def run(*command, status=0, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == status, done.stdout + done.stderr
+    assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 
 
@@ -78,6 +78,17 @@ def test_installing_the_wheel(user, wheel):
     assert all(f"  {name} " in listed for name in voxloom.list_commands(None))
     refusal = user.run("voxloom", "score", "call.flac", "--plot", "call.png", status=2).stderr
     assert refusal.endswith(" -m pip install matplotlib\n")
+
+
+def test_benchmarks_run_or_say_what_they_need(user, wheel):
+    user.run("pip", "install", "--no-compile", wheel)
+    calls = "voxloom", "bench", "calls", "--calls=2", "--seconds=0.5", "--no-search"
+    done = user.run(*calls, "--runs=1", status=None)  # whether it keeps time is up to the machine
+    assert done.stdout.splitlines()[1].split()[6:8] == ["0", "0"], done.stderr  # lost and wrong
+    for name, extra in ("wake", "peers"), ("gateway", "gateway"), ("soak", "gateway"):
+        refusal = user.run("voxloom", "bench", name, status=None).stderr
+        assert f"the `{extra}` extra" in refusal.splitlines()[-1]
+        assert "Traceback" not in refusal
 
 
 def test_installing_from_git(user, source):

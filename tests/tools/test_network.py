@@ -69,6 +69,49 @@ def test_send_saves_a_denoisers_audio(server, tmp_path):
     assert "dtln" in run("send", SPEECH, "--model=dtlm", "-s", server.address, status=2).stderr
 
 
+def both(server, *arguments, status=0):
+    """What `score` and `send` print, with "{}" in an argument standing for the command."""
+    printed = []
+    for command in ["score"], ["send", "--server", server.address]:
+        result = run(*command, *(str(x).format(command[0]) for x in arguments), status=status)
+        printed.append((result.stdout, result.stderr))
+    assert printed[0] == printed[1]
+    return printed[0]
+
+
+@pytest.mark.parametrize("options", [[], ["--mono", "--bits=float"], ["--channel=split"]])
+def test_send_keeps_channels_and_depth_and_states_the_band_once(server, tmp_path, options):
+    audio = soundfile.read(SPEECH, 12_000, 8000)[0]
+    soundfile.write(path := tmp_path / "wide.wav", np.c_[audio, -audio / 2], 48_000, "PCM_24")
+    _, errors = both(server, path, "--model=dtln", "--audio", tmp_path / "{}.wav", *options)
+    assert errors.count(f"warning: {path}: the denoiser runs at 16 kHz") == 1
+    assert (tmp_path / "send.wav").read_bytes() == (tmp_path / "score.wav").read_bytes()
+    assert soundfile.info(tmp_path / "send.wav").channels == 2 - ("--mono" in options)
+    assert "warning" not in both(server, path, "--model=dtln")[1]  # as no audio is written
+
+
+def test_send_lists_split_channels_in_order_and_fails_as_score_does(server, tmp_path):
+    audio, rate = soundfile.read(SPEECH)
+    soundfile.write(path := tmp_path / "two.flac", np.c_[audio, np.roll(audio, 30_000)], rate)
+    lines = both(server, path, "--channel=split", "--format=rttm")[0].splitlines()
+    assert len({line.split()[2] for line in lines}) == 2
+    path.write_bytes(path.read_bytes()[:100_000])
+    assert "two.flac" in both(server, path, "--format=csv", status=1)[1]
+
+
+def test_send_replaces_only_what_score_would(server, tmp_path):
+    soundfile.write(clip := tmp_path / "clip.flac", *soundfile.read(SPEECH, 4000, 12_000))
+    soundfile.write(master := tmp_path / "clip.wav", np.zeros((100, 2)), 48_000, "PCM_24")
+    before = master.read_bytes()
+    options = "send", clip, "--model=dtln", "-s", server.address, "--audio"
+    for output in master, f"{tmp_path}/":
+        assert "--overwrite" in run(*options, output, status=2).stderr
+    assert master.read_bytes() == before
+    run(*options, master, "--overwrite")
+    run(*options, f"{tmp_path}/")  # which is our own by now
+    assert master.read_bytes() != before
+
+
 def test_send_fails_on_floats_at_int16_scale(server, tmp_path):
     audio, rate = soundfile.read(SPEECH, 16_000)
     soundfile.write(loud := tmp_path / "loud.wav", audio * 32768, rate, "FLOAT")
@@ -125,6 +168,18 @@ def test_subscribe(server):
     common = {"id": "speech", "opening": end["opening"]}
     assert events == [common | e.as_dict() | {"sequence": n} for n, e in enumerate(expected.events)]
     assert end == common | {"type": "end", "reason": "finished", "sequence": len(events)}
+
+
+def test_subscribe_shows_warnings(server):
+    with Process("subscribe", "wide", "--streams=1", "-s", server.address) as reader:
+        wait_until(lambda: "Subscribed" in reader.errors())
+        with server.client("dtln") as client:
+            stream = client.open("wide", 48_000)
+            stream.feed(bytes(9601))
+            texts = [event.text for event in stream.finish().events]
+        *lines, _ = map(json.loads, reader.process.stdout.read().splitlines())
+    assert [(line["type"], line["text"]) for line in lines] == [("warning", x) for x in texts]
+    assert len(texts) == 2
 
 
 def test_bridge(server):

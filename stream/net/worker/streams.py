@@ -294,6 +294,8 @@ def offer_of(pipeline: Pipeline) -> Offer:
     for part in pipeline.parts:
         layout = part.at(pipeline.rates[-1]).layout
         offer.subjects[part.name] = part.decoder.subject
+        if part.makes_audio:
+            offer.gated_audio = part.gated
         if part.decoder.subject == "words":
             offer.language = offer.language or part.manifest.language
         offer.keywords += part.decoder.keywords(layout)

@@ -73,7 +73,8 @@ def test_a_stream_fails_over_in_an_utterance_too_long_for_one_message(server, pa
         return stream.finish()
 
     with Pipeline.load(path).hub() as hub, server.client() as client:
-        assert_same(talk(client, lambda stream: kill(server, stream)), talk(hub, id))
+        assert_same(found := talk(client, lambda stream: kill(server, stream)), talk(hub, id))
+    assert [event.type for event in found.events].count("warning") == 1  # of the denoiser's band
 
 
 def test_settings_as_long_as_ten_thousand_phrases_travel_alone_and_beside_a_snapshot(server, path):
