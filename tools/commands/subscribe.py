@@ -5,11 +5,11 @@ import sys
 import click
 import msgspec
 
-from voxloom.stream.net.addresses import Address
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.client.subscriber import Notice, Subscriber
 from voxloom.stream.net.protocol import End, Found
 from voxloom.stream.net.sockets import Sockets
-from voxloom.tools.common import report
 from voxloom.tools.options.remote import server_options, timeout_option, wrong_calls
 
 
@@ -39,8 +39,9 @@ def command(
     """
     with wrong_calls(), Sockets(keys, insecure) as sockets:
         subscriber = Subscriber(sockets, server, ids, scores)
-        for worker in subscriber.confirm(timeout):
-            report("warning", f"the worker at {worker} has not confirmed the subscription")
+        if silent := ", ".join(sorted(subscriber.confirm(timeout))):
+            cure = f"can it reach {server.above(Port.PUBLISHERS)}?"
+            raise StreamError("unreachable", f"nothing is published by {silent}: {cure}")
         click.echo(f"Subscribed to {server}. Ctrl-C stops.", err=True)
         ended = 0
         while True:

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from voxloom.engine.errors import ModelError
-from voxloom.stream.errors import ManifestError, StreamError
+from voxloom.stream.errors import ManifestError, StreamError, collecting
 from voxloom.stream.gateways.settings import Settings
 from voxloom.stream.net import logs, metrics
 from voxloom.stream.net.addresses import Address
@@ -85,7 +85,10 @@ class WorkerRole(Role, kw_only=True):
     limits: Limits = Limits()
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
-        pipelines = [Pipeline.load(model, self.settings) for model in self.models]
+        with collecting(warnings := list[str]()):
+            pipelines = [Pipeline.load(model, self.settings) for model in self.models]
+        for text in warnings:
+            logs.log("model warning", "warning", text=text)
         worker = Worker(sockets, pipelines, self.limits, self.server, self.bind, self.advertise)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: worker.stop())
