@@ -7,7 +7,6 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from voxloom.engine.debug.profiling import LayerCost, profile
-from voxloom.engine.graph import piecewise
 from voxloom.engine.runtime.runnable import Runnable
 
 
@@ -26,6 +25,8 @@ class Model(Runnable):
     ) -> "Model":
         """A new model in "int16", "int8" or "int8x8". Raises ModelError.
 
+        Layers are made wider until its outputs are near to those of float.
+
         calibration: utterances, each `{input: (frames, ...)}`. Without it, scales come from the
             file's own statistics or from `input_scales`.
         input_scales: what each input is multiplied by to become int16.
@@ -33,13 +34,19 @@ class Model(Runnable):
         pwl_segments: tanh and sigmoid get this many equal segments on each side of 0.
         pwl_max_error: or else the fewest segments that keep tanh's error below this.
         """
-        from voxloom.engine.quantize.quantize import quantize  # most programs never need it
+        from voxloom.engine.quantize import search  # most programs never need these
+        from voxloom.engine.quantize.quantize import Quantizer
 
-        table = piecewise.design(pwl_segments, pwl_max_error)
-        graph, report = quantize(
-            self, precision, calibration, input_scales or {}, layers or {}, table
+        quantizer = Quantizer(
+            self,
+            precision,
+            calibration,
+            input_scales=input_scales,
+            layers=layers,
+            pwl_segments=pwl_segments,
+            pwl_max_error=pwl_max_error,
         )
-        return Model(graph, quantization=report)
+        return search.alone(self, quantizer)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vlm` file, which `load` reads on any CPU."""

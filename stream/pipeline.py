@@ -1,32 +1,26 @@
 """A pipeline: audio in, and scores, events or audio out."""
 
-import functools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.quantize.report import PRECISIONS
-from voxloom.engine.runtime.structs import FLOATS
 from voxloom.engine.storage import atomic_write
 from voxloom.stream.audio.given import Given, opened
 from voxloom.stream.build import bundles, loading
 from voxloom.stream.build.parts import INPUT, Part
-from voxloom.stream.build.stages import Stage, feeding
+from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
-from voxloom.stream.errors import AudioError, ManifestError, StreamError
-from voxloom.stream.results import Result, joined
+from voxloom.stream.errors import ManifestError, warn
+from voxloom.stream.fixed_point import running
+from voxloom.stream.fixed_point.running import Recording
+from voxloom.stream.results import Result
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.hub import Hub
-from voxloom.stream.runtime.slots import TURN, Slots
-
-Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
+from voxloom.stream.runtime.offline import score_blocks
 
 
 class Pipeline:
@@ -71,17 +65,13 @@ class Pipeline:
         """This pipeline with its networks in fixed point; the options are `Model.quantize`'s.
 
         Each recording, a file or `(samples, rate)`, calibrates every network at every rate.
+        Layers are made wider until each stage's result is near to that of float, at any level.
         """
+        from voxloom.stream.fixed_point.quantizing import quantized  # most programs never need it
+
         given = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
-        recordings, parts = list(given or ()), []
-        for part in self.parts:
-            if _has_network(part) or not any(map(_has_network, self.parts)):
-                data = functools.partial(self.network_inputs, part, recordings)
-                each, fed = [*map(part.at, part.rates)], None if given is None else data
-                fixed = bundles.quantized(part.manifest, each, precision, fed, options)
-                part = replace(part, manifest=fixed)
-            parts.append(part)
-        return type(self)(self.name, parts)
+        recordings = None if given is None else list(given)
+        return type(self)(self.name, quantized(self.parts, precision, recordings, options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole pipeline as one `.vlm` file, which `Pipeline.load` reads."""
@@ -156,11 +146,19 @@ class Pipeline:
         *,
         channel: int | None = None,
         backend: str = "native",
+        track: int | None = None,
     ) -> Result:
-        """Run a whole file, or samples and their rate. Channels are mixed unless one is picked."""
+        """Run a whole file, or samples and their rate. Channels are mixed unless one is picked.
+
+        `track` picks a file's audio track, counted from 0.
+        """
         chain = Chain(self.parts, 1, 1, backend, live=False)
-        with opened(audio, rate, channel) as (name, blocks, own_rate):
-            return _score(chain, chain.open, name, blocks, own_rate)
+        with opened(audio, rate, channel, track) as (name, blocks, own_rate):
+            result = score_blocks(chain, chain.open, name, blocks, own_rate)
+        for event in result.events:
+            if event.type == "warning":  # for a caller who takes only the audio or the scores
+                warn(f"{name}: {event.text}")
+        return result
 
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, rates={self.rates})"
@@ -173,52 +171,5 @@ class Pipeline:
         self, part: Part, recordings: Iterable[Recording], rate: int, number: int
     ) -> Iterator[dict[str, Array]]:
         """Internal: for each recording, what a stage's network is given at a native rate."""
-        whole = part.at(rate)
-        start, inputs = feeding(part.manifest, whole, number), whole.networks[number].inputs
-        ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
-        before = (
-            type(self)(self.name, self.parts[: part.hears + 1]) if part.hears != INPUT else None
-        )
-        for recording in recordings:
-            audio, given = recording if isinstance(recording, tuple) else (recording, None)
-            with opened(audio, given, None) as (name, blocks, own_rate):
-                if before:
-                    heard = before.score(
-                        np.concatenate([np.zeros(0, "f"), *blocks]), own_rate
-                    ).audio
-                    blocks = iter([np.asarray(heard)])
-                slots = Slots(lambda _: start, 1, live=False)
-                result = _score(slots, slots.take, name, blocks, own_rate)
-            if result.error:
-                raise AudioError(f"{name}: {result.error}")
-            if whole.decoder.runs_network:
-                yield whole.decoder.network_inputs(whole.layout, result.scores)
-            else:
-                yield dict(zip(inputs, np.split(result.scores, ends[:-1], axis=1), strict=True))
-
-
-def _has_network(part: Part) -> bool:
-    return any(recipe.networks for recipe in part.manifest.recipes.values())
-
-
-def _score(
-    slots: Slots, take: Callable[[int], int], name: str, blocks: Iterable[Array], rate: int
-) -> Result:
-    try:
-        slot = take(rate)
-    except StreamError as error:
-        raise AudioError(f"{name}: {error}") from None
-    results: list[Result] = []
-
-    def run() -> None:
-        while slots.busy:
-            results.extend(each for news in slots.step() for each in news.results([0]).values())
-
-    for block in blocks:
-        for at in range(0, len(block), TURN):
-            part = np.ascontiguousarray(block[at : at + TURN], np.float32).data.cast("B")
-            slots.inbox.put(slot, part, FLOATS, len(part) // 2)
-            run()
-    slots.end([slot])
-    run()
-    return joined(results)
+        clips = (running.heard(self.parts, part, running.read(each)) for each in recordings)
+        return running.network_inputs(part.at(rate), number, clips)

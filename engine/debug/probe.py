@@ -22,7 +22,7 @@ class Probe:
 
     def __init__(self, graph: Graph, cells: Mapping[str, Cells], backend: str = "native") -> None:
         probed = replace(graph, outputs=dict(cells), lookahead=0, stride=1, surplus=0)
-        self._tail = graph.tail
+        self.tail = graph.tail
         if drained := graph.memories.get(DRAINED):
             nodes = (replace(drained, name=_ENDED) if n is drained else n for n in graph.nodes)
             writes = {_ENDED if name == DRAINED else name: x for name, x in graph.writes.items()}
@@ -34,9 +34,9 @@ class Probe:
         """The values over an utterance and its flush, some steps at a time. NaN if it fails."""
         self._engine.reset()
         yield from self._blocks(utterance)
-        if self._tail:  # The last frame is the filler, since zeros may lie far outside the data.
+        if self.tail:  # The last frame is the filler, since zeros may lie far outside the data.
             self._engine.set_state(0, {_ENDED: np.ones(())})
-            yield from self._blocks({k: x[-1:].repeat(self._tail, 0) for k, x in utterance.items()})
+            yield from self._blocks({k: x[-1:].repeat(self.tail, 0) for k, x in utterance.items()})
 
     def _blocks(self, utterance: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
         for first in range(0, len(next(iter(utterance.values()))), self._frames):

@@ -23,11 +23,10 @@ _SAMPLE_VALUES = 1 << 25
 class Observed:
     """The peak of each watched cell over all frames, and its values in some of them."""
 
-    def __init__(self, graph: Graph, watched: Sequence[Cells], utterances: list[Utterance]) -> None:
-        self._cells = np.unique(np.concatenate([[ZERO], *(x.ravel() for x in watched)]))
-        probe = Probe(graph, {"watched": self._cells})
-        lengths = [len(next(iter(each.values()))) + graph.tail for each in utterances]
-        every = math.ceil(sum(lengths) / min(_SAMPLES, max(_SAMPLE_VALUES // len(self._cells), 1)))
+    def __init__(self, probe: Probe, cells: Cells, utterances: list[Utterance], kept: int) -> None:
+        self._cells = cells
+        lengths = [len(next(iter(each.values()))) + probe.tail for each in utterances]
+        every = math.ceil(sum(lengths) / max(kept, 1))
         self._peaks, samples = np.zeros(len(self._cells), np.float32), []
         for number, (utterance, length) in enumerate(zip(utterances, lengths, strict=True)):
             left = length  # counted from the end, where the memories have had longest to grow
@@ -48,6 +47,15 @@ class Observed:
         places, count = np.searchsorted(self._cells, cells), max(most // cells.size, 1)
         for first in range(0, len(self._samples), count):
             yield self._samples[first : first + count].take(places, axis=1)
+
+
+def observe(
+    graph: Graph, watched: Sequence[Cells], levels: Sequence[list[Utterance]]
+) -> list[Observed]:
+    """For the calibration data, and then for each copy of it, of which fewer frames are kept."""
+    cells = np.unique(np.concatenate([[ZERO], *(x.ravel() for x in watched)]))
+    probe, kept = Probe(graph, {"watched": cells}), min(_SAMPLES, _SAMPLE_VALUES // len(cells))
+    return [Observed(probe, cells, x, kept // 4 if n else kept) for n, x in enumerate(levels)]
 
 
 def checked(model: Runnable, calibration: Iterable[Mapping[str, ArrayLike]]) -> list[Utterance]:

@@ -1,7 +1,7 @@
 """Pipelines that carry their own networks: quantised ones, and those kept in a `.vlm` file."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,11 @@ import msgspec
 from voxloom.engine import Model, ModelError
 from voxloom.engine.cache import mapped
 from voxloom.engine.formats import vlm
-from voxloom.engine.graph.cells import Array
 from voxloom.stream.build import manifest, validation, weights
 from voxloom.stream.build.manifest import Embedded, Manifest
 from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.errors import ManifestError
-
-Utterances = Callable[[int, int], Iterable[Mapping[str, Array]]]  # by rate and network
 
 
 class _Stored(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,37 +36,10 @@ def is_pipeline(path: Path) -> bool:
     return path.is_file() and vlm.has_pipeline(path)
 
 
-def quantized(
-    source: Manifest,
-    stages: Sequence[Stage],
-    precision: str,
-    utterances: Utterances | None,
-    options: Mapping[str, Any],
+def embedding(
+    source: Manifest, stages: Sequence[Stage], models: Mapping[int, Sequence[Model]]
 ) -> Manifest:
-    networks = [model for stage in stages for model in stage.networks]
-    if not networks:
-        raise ManifestError(f"{source.source}: it has no network to quantise")
-
-    def own_options(model: Model) -> dict[str, Any]:
-        """The options, less the layers and inputs that belong to the other networks."""
-        own = dict(options)
-        for key, has in ("layers", _has_layer), ("input_scales", _has_input):
-            own[key] = {
-                name: value
-                for name, value in (options.get(key) or {}).items()
-                if has(model, name) or not any(has(other, name) for other in networks)
-            }
-        return own
-
-    models = {
-        stage.rate: [
-            model.quantize(
-                precision, utterances(stage.rate, n) if utterances else None, **own_options(model)
-            )
-            for n, model in enumerate(stage.networks)
-        ]
-        for stage in stages
-    }
+    """The manifest of these stages, with other networks for each rate."""
     files = {name: path for stage in stages for name, path in stage.files.items()}
     return replace(
         source, compiled=Embedded(models, files, _digest(_bundle(source, models, files)))
@@ -135,13 +105,3 @@ def _bundle(
 def _digest(bundle: vlm.Bundle) -> str:
     """The checksum that its file would have."""
     return vlm.encode(bundle)[-32:].hex()
-
-
-def _has_layer(model: Model, pattern: str) -> bool:
-    from voxloom.engine.quantize.quantize import matches
-
-    return any(matches(node.layer, pattern) for node in model.graph.nodes)
-
-
-def _has_input(model: Model, name: str) -> bool:
-    return name in model.inputs

@@ -76,12 +76,13 @@ def test_a_quantised_pipeline_streams_saves_and_keeps_its_snapshots_apart(tmp_pa
             other.open("moved", snapshot=snapshot)
 
 
-def test_audio_30_db_louder_than_the_calibration_reports_saturation():
-    audio = data.speech()[:80_000]
-    quiet = audio / np.float32(10 ** (30 / 20))
-    pipeline = from_catalogue("dtln").quantize("int16", [(quiet, 16000)])
-    assert pipeline.score(quiet, 16000).saturations == 0
-    assert pipeline.score(audio, 16000).saturations > 100
+def test_calibration_on_quiet_audio_holds_up_to_full_scale():
+    audio = data.speech()[:48_000]
+    plain, loud = from_catalogue("dtln"), audio / abs(audio).max()
+    pipeline = plain.quantize("int16", [(loud / 100, 16000)])
+    ours, truth = pipeline.score(loud, 16000), plain.score(loud, 16000)
+    assert ours.saturations == 0
+    assert abs(ours.audio - truth.audio).max() < 0.01
 
 
 def test_a_later_networks_look_ahead_saturates_nothing_in_an_earlier_one(tmp_path):
@@ -98,8 +99,9 @@ def test_a_later_networks_look_ahead_saturates_nothing_in_an_earlier_one(tmp_pat
     audio = np.random.default_rng(0).normal(0.5, 0.01, 800)
     pipeline = Pipeline.from_settings(table, tmp_path).quantize("int16", [(audio, 8000)])
     assert pipeline.score(audio, 8000).saturations == 0
-    audio[-1] = 1
-    assert pipeline.score(audio, 8000).saturations == 1
+    audio[-1] = 30
+    with pytest.warns(UserWarning, match="1 values did not fit"):
+        assert pipeline.score(audio, 8000).saturations == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*did not fit fixed point")

@@ -89,7 +89,7 @@ def test_compile_inspect_verify_and_score_in_fixed_point(files):
     assert re.search(r"int8 +±[\d.]+ +4096 +0\.\d+% +gates", shown)
     assert re.search(r"int16 .* scores +\(asked for\)", shown)
     shown = run("verify", "q.vlm", "train.npz", "--against", "lstm.vlm").stdout
-    assert re.search(r"no verdict.*0 values saturated.*%  gates.*%  cell.*%  scores", shown, re.S)
+    assert re.search(r"0 values saturated.*%  gates.*%  cell.*%  scores.*float32: ok", shown, re.S)
     run("verify", "q.vlm", "train.npz", "--against", "lstm.vlm", "--tolerance", "1e-5", status=1)
     assert "already int8" in run("verify", "q.vlm", "--precision", "float32", status=1).stderr
 

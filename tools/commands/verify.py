@@ -2,6 +2,7 @@
 
 import math
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,7 +12,11 @@ from voxloom.engine import Engine, Model
 from voxloom.engine.debug.probe import LayerError, largest_error, layer_errors
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.passes import simplify
+from voxloom.engine.quantize import fidelity
+from voxloom.engine.quantize.fidelity import Difference
 from voxloom.stream import Pipeline
+from voxloom.stream.fixed_point import running
+from voxloom.stream.fixed_point.comparison import Comparison
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.matrices import Source
 from voxloom.tools.inputs.utterances import input_options
@@ -34,7 +39,7 @@ _NOISE_FRAMES = 100
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
-    help="The largest error that passes. By default 1e-4 for float, and any for fixed point.",
+    help="The largest error that passes. By default 1e-4, in float models alone.",
 )
 @click.option("--against", metavar="MODEL", help="The float model that a quantised one came from.")
 @click.option(
@@ -56,9 +61,10 @@ def command(
 ) -> None:
     """Run MODEL compiled, and compare it with ONNX Runtime, LiteRT or else the NumPy reference.
 
-    Fixed point is compared with float, layer by layer. INPUTs are audio for a pipeline, and
-    archives of features for a model file; without any, a made-up signal is used. An error is
-    absolute up to 1, and relative above. The exit status is 1 if one is past the tolerance.
+    Fixed point is compared with float, layer by layer and in its final result. INPUTs are audio
+    for a pipeline, and archives of features for a model file; without any, a made-up signal is
+    used. An error is absolute up to 1, and relative above. The exit status is 1 if one is past the
+    tolerance, or if the result is worse than that of float.
 
     \b
     Examples:
@@ -76,7 +82,7 @@ def command(
         networks_of(against or name, source, loading),
         networks_of(name, tried, {}),
     )
-    if [_ports(n.model) for n in originals] != [_ports(n.model) for n in networks]:
+    if _outline(source, originals) != _outline(tried, networks):
         raise click.UsageError(
             f"{name} and {against} have different inputs, outputs or subsampling: "
             "give the options that it was compiled with"
@@ -84,15 +90,14 @@ def command(
     if not networks:
         raise click.UsageError(f"{name} has no network")
 
-    passed = True
+    passed, files = (
+        True,
+        recordings(arguments) if arguments and isinstance(source, Pipeline) else [],
+    )
     for original, network in zip(originals, networks, strict=True):
         if isinstance(source, Pipeline):
             assert original.part
-            audio = (
-                [*recordings(arguments)]
-                if arguments
-                else [(babble(original.rate, 3), original.rate)]
-            )
+            audio = _audio(files, original.rate)
             data = list(source.network_inputs(original.part, audio, original.rate, original.number))
         else:
             data = frames(arguments, source, others, period) if arguments else _noise(source)
@@ -101,7 +106,31 @@ def command(
             raise click.ClickException("the inputs have no frames")
         click.secho(printable(network.title), bold=True)
         passed &= _verify(original, network.model, data, tolerance, by_layer)
+    if tried.precision != "float32" == source.precision:
+        if isinstance(source, Pipeline) and isinstance(tried, Pipeline):
+            clips = [*map(running.read, _audio(files, source.rates[-1]))]
+            found = Comparison(source.parts, clips).differences(tried.parts)
+            passed &= _judge([difference for _, _, difference in found])
+        elif isinstance(source, Model) and isinstance(tried, Model) and arguments:
+            ours, truth = fidelity.outputs(tried, data), fidelity.outputs(source, data)
+            passed &= _judge(fidelity.of_outputs(ours, truth))
+        else:
+            click.echo("Noise says little about the result: for a verdict on it, give INPUTs.")
     sys.exit(0 if passed else 1)
+
+
+def _audio(files: list[str | Path], rate: int) -> list[running.Recording]:
+    return [*files] or [(babble(rate, 3), rate)]
+
+
+def _judge(differences: list[Difference]) -> bool:
+    """Print the verdict on the final result, by the measure that quantising uses."""
+    passed = all(each.share <= 1 for each in differences)
+    verdict = click.style("ok", fg="green") if passed else click.style("WORSE", fg="red")
+    click.echo(f"{click.style('The result against float32:', bold=True)} {verdict}")
+    for each in differences:
+        click.echo(f"  {printable(str(each))}{': FAILED' * (each.share > 1)}")
+    return passed
 
 
 def _verify(
@@ -131,15 +160,15 @@ def _verify(
     passed = error <= tolerance and math.isfinite(error)
     verdict = click.style("ok", fg="green") if passed else click.style("FAILED", fg="red")
     if passed and math.isinf(tolerance):
-        verdict = "no verdict without --tolerance"
-    click.echo(f"  {deviation.rows:,} frames against {oracle}: {verdict}")
+        verdict = "" if two_models else "no verdict without --tolerance"
+    click.echo(f"  {deviation.rows:,} frames against {oracle}" + f": {verdict}" * bool(verdict))
     click.echo(
         f"  largest error {error:.1e}, average RMS {deviation.figures()['avg rms error']:.1e}"
     )
     if model.quantization:
         click.echo(f"  {saturated:,} values saturated")
         if not two_models:
-            click.echo("  For the error against float, give the float model with --against.")
+            click.echo("  For a verdict against float, give the float model with --against.")
 
     if two_models or layers or not passed:
         graph = model.graph if model.quantization else simplify(model.graph)
@@ -185,8 +214,12 @@ def _joined(outputs: dict[str, Array]) -> Array:
     return np.hstack([y.reshape(len(y), math.prod(y.shape[1:])) for y in outputs.values()])
 
 
-def _ports(model: Model) -> object:
-    return model.inputs, model.outputs, model.stride, model.graph.surplus
+def _outline(source: Model | Pipeline, networks: list[Network]) -> object:
+    """What two models must share to be compared."""
+    models = (network.model for network in networks)
+    ports = [(x.inputs, x.outputs, x.stride, x.graph.surplus) for x in models]
+    parts = source.parts if isinstance(source, Pipeline) else ()
+    return ports, [(part.rates, type(part.decoder)) for part in parts if len(parts) > 1]
 
 
 def _noise(model: Model) -> Utterances:

@@ -7,6 +7,7 @@ Integers are little-endian, and the checksum covers all that comes before it.
 
 import hashlib
 import struct
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,7 +25,7 @@ from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import atomic_write
 
 MAGIC = b"VOXLOOM\0"
-VERSION = 2  # written only where it is needed, so that earlier releases read the rest
+VERSION = 3  # A file gets the lowest that it can, so that earlier releases read the rest
 MAX_HEADER = 1 << 27  # bytes
 
 _START = struct.Struct("<8sII")
@@ -42,11 +43,12 @@ class Bundle:
     main: int | None = 0  # the model that stands for the whole in `load`, if one does
 
 
-class _Header(msgspec.Struct, forbid_unknown_fields=True):
+class _Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     pipeline: dict[str, Any] | None
     models: list[records.ModelRecord]
     files: dict[str, Stored]
     main: int | None
+    deflated: Stored | None = None  # since version 3: the JSON of `models`, in their place
 
 
 def encode(bundle: Bundle) -> bytes:
@@ -54,9 +56,22 @@ def encode(bundle: Bundle) -> bytes:
     models = [records.to_record(model, arrays) for model in bundle.models]
     files = {name: arrays.put(np.frombuffer(data, np.uint8)) for name, data in bundle.files.items()}
     header = msgspec.json.encode(_Header(bundle.pipeline, models, files, bundle.main))
-    version = VERSION if any(_newer(n) for x in bundle.models for n in x.graph.nodes) else 1
+    version = 2 if any(_newer(n) for x in bundle.models for n in x.graph.nodes) else 1
+    # Tables and conversions lengthen a header, which must not cost more than the weights save.
+    if any(x.quantization for x in bundle.models) and len(header) > sum(
+        map(_saving, bundle.models)
+    ):
+        deflated = arrays.put(np.frombuffer(zlib.compress(msgspec.json.encode(models)), np.uint8))
+        header = msgspec.json.encode(_Header(bundle.pipeline, [], files, bundle.main, deflated))
+        version = 3
     body = b"".join([_START.pack(MAGIC, version, len(header)), header, *arrays.chunks])
     return body + hashlib.sha256(body).digest()
+
+
+def _saving(model: Runnable) -> int:
+    """The bytes by which its integer weights and their scales are smaller than floats."""
+    integer = {x.weights_id: x for x in model.graph.nodes if isinstance(x, IntegerAffine)}.values()
+    return sum(4 * x.weights.size - x.weights.nbytes - 2 * x.scales.nbytes for x in integer)
 
 
 def _newer(node: Node) -> bool:
@@ -74,18 +89,22 @@ def decode(data: bytes) -> Bundle:
         raise ModelError("it is cut short")
     _, version, length = _START.unpack_from(body)
     if not 1 <= version <= VERSION:
-        raise ModelError(f"its format is version {version}, and this Voxloom reads 1 and 2")
+        raise ModelError(f"its format is version {version}, and this Voxloom reads 1 to {VERSION}")
     if hashlib.sha256(body).digest() != data[-_CHECKSUM:]:
         raise ModelError("it is damaged or cut short: its checksum does not match")
     if length > MAX_HEADER:
         raise ModelError(f"its header is too large: the limit is {MAX_HEADER:,} bytes")
+    arrays = ArrayReader(body[_START.size + length :])
     try:
         header = msgspec.json.decode(body[_START.size :][:length], type=_Header)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        if header.deflated:
+            packed = arrays.get(header.deflated, "uint8").tobytes()
+            text = zlib.decompressobj().decompress(packed, MAX_HEADER)
+            header.models = msgspec.json.decode(text, type=list[records.ModelRecord])
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, zlib.error) as error:
         raise ModelError(f"its header is malformed: {error}") from None
     if header.main is not None and header.main not in range(len(header.models)):
         raise ModelError("its header names a model that it does not have")
-    arrays = ArrayReader(body[_START.size + length :])
     models = [records.from_record(record, arrays) for record in header.models]
     files = {name: arrays.get(stored, "uint8").tobytes() for name, stored in header.files.items()}
     return Bundle(models, header.pipeline, files, header.main)

@@ -213,7 +213,8 @@ def test_a_layer_that_fixed_point_would_harm_stays_wider_unless_told():
     assert chosen(x).precision == "int16"
     assert chosen(x).reason.startswith("int8 has an error of")
     assert chosen(np.concatenate([x, x[:1] * 1e5]) * 100).precision == "float32"
-    assert chosen(x, layers={"d*": "int8"}).precision == "int8"
+    with pytest.warns(UserWarning, match="asked for make the result worse than float"):
+        assert chosen(x, layers={"d*": "int8"}).precision == "int8"
     assert chosen(x, layers={"*": "int8", "dense": "float32"}).precision == "float32"
 
 

@@ -82,7 +82,7 @@ def test_more_channels_than_slots(tmp_path):
 def test_saturation_is_a_notice_that_names_the_input(tmp_path):
     quiet, loud = tmp_path / "quiet.wav", tmp_path / "loud.wav"
     soundfile.write(quiet, bursts(1, 16000) // 300, 16000)
-    soundfile.write(loud, bursts(1, 16000), 16000)
+    soundfile.write(loud, bursts(1, 16000) / 1500, 16000, "FLOAT")  # far past full scale
     found = scored([quiet, loud], pipeline=from_catalogue("silero-vad").quantize("int16", [quiet]))
     (notice,) = (entry for own in found.values() for entry in own if isinstance(entry, Notice))
     assert notice.text.startswith("loud.wav: ")

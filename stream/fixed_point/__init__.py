@@ -1,0 +1,1 @@
+"""Quantising a pipeline, and comparing its results with those of float."""

@@ -1,0 +1,93 @@
+"""Calibrating every network of a pipeline, and widening layers until its results are right."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from voxloom.engine import Model, ModelError
+from voxloom.engine.quantize import search
+from voxloom.engine.quantize.choice import matches
+from voxloom.engine.quantize.quantize import Quantizer
+from voxloom.stream.build import bundles
+from voxloom.stream.build.parts import INPUT, Part
+from voxloom.stream.errors import ManifestError
+from voxloom.stream.fixed_point import comparison, running
+from voxloom.stream.fixed_point.running import Recording
+
+
+def quantized(
+    parts: Sequence[Part],
+    precision: str,
+    recordings: Sequence[Recording] | None,
+    options: Mapping[str, Any],
+) -> list[Part]:
+    networks = [model for part in parts for rate in part.rates for model in part.at(rate).networks]
+    if not networks:
+        raise ManifestError(f"{parts[0].manifest.source}: it has no network to quantise")
+    own = functools.partial(_own_options, options, networks)
+    if recordings is None:  # With no audio to run, each network can only be judged alone.
+        return _with_networks(parts, lambda model: model.quantize(precision, **own(model)))
+
+    clips = [*map(running.read, recordings)]
+    if not any(clip.samples.any() for clip in clips):
+        raise ModelError("the calibration data has no frames, or only silence")
+    truth = comparison.Comparison(parts, comparison.excerpt(clips))
+    quantizers: dict[Model, Quantizer] = {}
+    for part in parts:
+        levels = clips, *truth.copies.values()
+        heard = [[running.heard(parts, part, clip) for clip in level] for level in levels]
+        for stage in map(part.at, part.rates):
+            logged = False  # whether the next network takes the logarithm of what this one gives
+            for number, model in reversed(list(enumerate(stage.networks))):
+                inputs = running.network_inputs(stage, number, itertools.chain(*heard))
+                data, *copies = ([next(inputs) for _ in level] for level in heard)
+                quantizers[model] = Quantizer(model, precision, data, copies, logged, **own(model))
+                logged = quantizers[model].structure.takes_logarithm
+
+    def build(pinned: bool) -> list[Part]:
+        return _with_networks(parts, lambda model: quantizers[model].build(Model, pinned))
+
+    def behind(part: Part, rates: Sequence[int]) -> search.Group:
+        """The networks of a stage, and of the denoisers that it hears."""
+        group = tuple(quantizers[model] for rate in rates for model in part.at(rate).networks)
+        if part.hears == INPUT:
+            return group
+        return group + behind(parts[part.hears], parts[part.hears].rates)
+
+    def judge(built: list[Part]) -> search.Findings:
+        return [(x, behind(parts[number], [rate])) for number, rate, x in truth.differences(built)]
+
+    return search.search(list(quantizers.values()), build, judge)
+
+
+def _with_networks(parts: Sequence[Part], change: Callable[[Model], Model]) -> list[Part]:
+    changed = []
+    for part in parts:
+        stages = [*map(part.at, part.rates)]
+        models = {stage.rate: [*map(change, stage.networks)] for stage in stages}
+        if any(models.values()):
+            part = replace(part, manifest=bundles.embedding(part.manifest, stages, models))
+        changed.append(part)
+    return changed
+
+
+def _own_options(options: Mapping[str, Any], networks: list[Model], model: Model) -> dict[str, Any]:
+    """The options, less the layers and inputs that belong to the other networks."""
+    own = dict(options)
+    for key, has in ("layers", _has_layer), ("input_scales", _has_input):
+        own[key] = {
+            name: value
+            for name, value in (options.get(key) or {}).items()
+            if has(model, name) or not any(has(other, name) for other in networks)
+        }
+    return own
+
+
+def _has_layer(model: Model, pattern: str) -> bool:
+    return any(matches(node.layer, pattern) for node in model.graph.nodes)
+
+
+def _has_input(model: Model, name: str) -> bool:
+    return name in model.inputs
