@@ -25,8 +25,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
+from voxloom.engine import folders
 from voxloom.engine.graph.nodes import Graph, Host, weight_bytes
-from voxloom.engine.storage import atomic_write, home, remove_partials
 
 T = TypeVar("T")
 
@@ -54,12 +54,12 @@ def kept(key: object, make: Callable[[], T]) -> T:
     with ExitStack() as stack:
         stack.callback(_give_back)
         try:
-            path = home() / "mapped" / digest((_engine(), key))
-            with suppress(FileNotFoundError):
+            path = folders.folder("mapped") / digest((_engine(), key))
+            with suppress(OSError):
                 return _read(path)  # type: ignore[no-any-return]
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
-            with suppress(FileNotFoundError):  # the process that we waited for has made it
+            with suppress(OSError):  # the process that we waited for has made it
                 return _read(path)  # type: ignore[no-any-return]
         except (OSError, pickle.PicklingError):
             return make()
@@ -67,7 +67,7 @@ def kept(key: object, make: Callable[[], T]) -> T:
         with suppress(OSError, pickle.PicklingError):
             _write(path, value)
             value = _read(path)
-            _tidy(path.parent)
+            _evict(path.parent)
         return value
 
 
@@ -138,9 +138,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _write(path: Path, value: object) -> None:
-    remove_partials([path])
-    with atomic_write(path) as file:
-        total = 0
+    with folders.writing(path, path.parent) as file:
+        total = _seed(path)
 
         def put(array: np.ndarray) -> int:
             nonlocal total
@@ -158,7 +157,7 @@ def _write(path: Path, value: object) -> None:
 
 
 def _read(path: Path) -> Any:
-    """Raises FileNotFoundError unless the entry and those that it refers to are whole."""
+    """Raises OSError unless the entry and those that it refers to are whole."""
     return _Unpickler(_opened(path), path.parent).load()
 
 
@@ -172,12 +171,18 @@ def _opened(path: Path) -> _Entry:
     start, length, entry.checksum = _END.unpack(entry[-_END.size :])
     entry.name, size = path.name, start + length + -length % _LINE + _END.size
     entry.address = np.frombuffer(entry, np.uint8).ctypes.data
-    if not length or size != len(entry) or _sum(memoryview(entry)[:-8]) != entry.checksum:
+    total = (_seed(path) + _sum(memoryview(entry)[:-8])) % 2**64
+    if not length or size != len(entry) or total != entry.checksum:
         raise FileNotFoundError(path)
     entry.madvise(mmap.MADV_DONTNEED)  # only what is read from now on counts as our memory
     with suppress(OSError):
         os.utime(path)
     return _mapped.setdefault(str(path), entry)
+
+
+def _seed(path: Path) -> int:
+    """A checksum starts from the key, so that no entry passes for another."""
+    return int(path.name[:16], 16)
 
 
 def _sum(data: memoryview) -> int:
@@ -193,9 +198,9 @@ def _give_back() -> None:
         trim(0)
 
 
-def _tidy(folder: Path) -> None:
+def _evict(folder: Path) -> None:
     """Keep the folder within its limit."""
-    entries = [(path.stat(), path) for path in folder.iterdir() if not path.suffix]
+    entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 40)]
     room = MAX_BYTES
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         if (room := room - status.st_size) < 0:

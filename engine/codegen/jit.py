@@ -1,18 +1,16 @@
 """From LLVM IR to callable machine code, through a cache on disk."""
 
-import contextlib
 import functools
-import hashlib
 import threading
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from voxloom.engine import folders
 from voxloom.engine.codegen import python
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.storage import atomic_write, home
 
-_ENTRY_VERSION = 1  # of an entry's layout, and of the way in which `_optimised` compiles
+_ENTRY_VERSION = 2  # of the way in which `_optimised` compiles
 _lock = threading.RLock()  # LLVM's global context is not thread-safe
 
 
@@ -42,18 +40,11 @@ def assembly(source: str, target: Target) -> str:
 def _cached(source: str, target: Target) -> bytes:
     """The object file. The key covers all that decides it; weights are no part of the code."""
     made_by = (_ENTRY_VERSION, llvmlite.__version__, llvm.llvm_version_info, target)
-    key = hashlib.sha256(f"{made_by}\n{source}".encode()).digest()
-    path = home() / "code" / key.hex()[:40]
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:32] == hashlib.sha256(key + entry[32:]).digest():
-            return entry[32:]
-    machine = _machine(target)
-    code: bytes = machine.emit_object(_optimised(source, target, machine))
-    with contextlib.suppress(OSError):  # without a cache, the next start is only slower
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(hashlib.sha256(key + code).digest() + code)
+    key = f"{made_by}\n{source}"
+    if (code := folders.read_code(key)) is None:
+        machine = _machine(target)
+        code = machine.emit_object(_optimised(source, target, machine))
+        folders.write_code(key, code)
     return code
 
 

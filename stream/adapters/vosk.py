@@ -69,7 +69,8 @@ class Model:
         """Its number in the model's vocabulary, or -1."""
         decoder, layout = self._decoder("list of words")
         vocabulary = decoder.loaded(layout).language.vocabulary
-        return -1 if (place := vocabulary.find(word)) is None else int(vocabulary.ids[place])
+        place = -1 if " " in word else vocabulary.find([word])[0]
+        return -1 if place < 0 else int(vocabulary.ids[place])
 
     def _decoder(self, wanted: str) -> tuple[Kaldi, Layout]:
         runs = self._host.runs
@@ -215,6 +216,8 @@ class KaldiRecognizer:
                 self._at_endpoint &= not words
             elif event.type == "unknown_word":
                 warn(f"the model lacks {event.label!r}, so the grammar goes without it")
+            elif event.type == "warning":
+                warn(event.text or "")
 
 
 def SetLogLevel(level: int) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from voxloom.engine import ModelError
 from voxloom.engine.storage import expanded
 from voxloom.stream import catalogue
-from voxloom.stream.build import bundles, manifest, validation
+from voxloom.stream.build import bundles, manifest, names, validation
 from voxloom.stream.build.manifest import Manifest
 from voxloom.stream.build.parts import MAX_STAGES, Part, When, linked, routed
 from voxloom.stream.errors import ManifestError
@@ -44,8 +44,8 @@ class _List(msgspec.Struct, forbid_unknown_fields=True):
 
 def load(model: str | os.PathLike[str], settings: Settings) -> Loaded:
     text, path = os.fspath(model), Path(model)
-    if "+" in text and not Path(text.removeprefix(vosk.PREFIX)).exists():
-        if not all(models := [each.strip() for each in text.split("+")]):
+    if "+" in text and len(models := names.split(text, "+", _exists)) > 1:
+        if not all(models):
             raise ManifestError(f"{text!r}: a stage is missing beside a '+'")
         return parse(
             {"version": 2, "stage": [{"model": x} for x in models]}, Path(), text, "", settings
@@ -84,6 +84,10 @@ def parse(table: Settings, folder: Path, source: str, name: str, settings: Setti
     return _several(table, source, name, settings, read)
 
 
+def _exists(model: str) -> bool:
+    return catalogue.exists(model) if catalogue.has(model) else names.is_path(model)
+
+
 def _single(source: Manifest) -> Loaded:
     return source.name, (Part(source.name.partition(":")[0], source),)
 
@@ -116,11 +120,11 @@ def _several(
 
 def _names(entries: Sequence[_Entry], manifests: Sequence[Manifest]) -> list[str]:
     """A stage is named after its model, with a number if that comes again."""
-    names, seen = [], Counter[str]()
+    given, seen = [], Counter[str]()
     for entry, own in zip(entries, manifests, strict=True):
         seen[name := entry.name or own.name.partition(":")[0]] += 1
-        names.append(name if entry.name or seen[name] == 1 else f"{name}-{seen[name]}")
-    return names
+        given.append(name if entry.name or seen[name] == 1 else f"{name}-{seen[name]}")
+    return given
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,7 +13,8 @@ from voxloom.engine import Model, load
 from voxloom.engine.storage import expanded
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.build import validation
-from voxloom.stream.build.weights import Download, extract, fetch
+from voxloom.stream.build.archives import untarred
+from voxloom.stream.build.weights import Download, fetch
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.decoders.base import Count, Settings
 from voxloom.stream.errors import ManifestError
@@ -143,10 +144,10 @@ class Manifest:
         if self.compiled and name in self.compiled.files:
             return self.compiled.files[name]
         if name in self.files:
-            return fetch(name, self.files[name])
+            return fetch(name, self.files[name], self.files)
         archive, _, member = name.partition("/")
         if archive in self.files:
-            return extract(fetch(archive, self.files[archive]), member)
+            return untarred(fetch(archive, self.files[archive]), member)
         path = self.folder / expanded(name)
         if not path.is_file():
             raise ManifestError(f"{self.source}: it names {name!r}, but {path} is not a file")

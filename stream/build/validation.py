@@ -89,6 +89,17 @@ def typed(table: Mapping[str, object], kinds: Mapping[str, type[T]], where: str)
     return checked(rest, kinds[name], where)
 
 
+def check_limits(own: object, most: Mapping[str, float], least: Mapping[str, float]) -> None:
+    """Raises ValueError if a stream's own settings would take the time of other streams."""
+    beyond = [f"raise {key} above {x:,g}" for key, x in most.items() if getattr(own, key) > x]
+    beyond += [f"lower {key} below {x:,g}" for key, x in least.items() if getattr(own, key) < x]
+    if beyond:
+        raise ValueError(
+            f"a stream cannot {' or '.join(beyond)}, since that would slow the other streams: "
+            "set it when loading the pipeline"
+        )
+
+
 def _faults(value: Any, kind: inspect.Type, key: str) -> Iterator[str]:
     """What keeps a value from being of a type, innermost first."""
     if isinstance(value, msgspec.Struct):  # it has been checked before

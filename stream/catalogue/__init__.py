@@ -28,7 +28,7 @@ class Entry:
 
     def fetch(self) -> list[Path]:
         """Fetch what the cache lacks, and return where the files are."""
-        return [weights.fetch(*file) for file in self._files.items()]
+        return [weights.fetch(*file, self._files) for file in self._files.items()]
 
 
 def names() -> list[str]:
@@ -46,6 +46,14 @@ def entry(name: str) -> Entry:
 def has(text: str) -> bool:
     """Whether a model's text is the catalogue's: "name", "name:arguments" or "vosk:path"."""
     return text.partition(":")[0] in names() or text.startswith(vosk.PREFIX)
+
+
+def exists(text: str) -> bool:
+    """Whether all that a text of the catalogue's names is there."""
+    _, colon, listed = text.partition(":")
+    if text.startswith(vosk.PREFIX):
+        return vosk.found(listed, Path()) is not None
+    return not colon or heads.exist(manifest.read(_path(text)), listed)
 
 
 def manifest_of(

@@ -6,12 +6,13 @@ or comes before the slash in each of its labels if it has several.
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from voxloom.engine import load
 from voxloom.engine.storage import expanded
-from voxloom.stream.build import manifest
+from voxloom.stream.build import manifest, names
 from voxloom.stream.errors import ManifestError
 
 
@@ -21,20 +22,19 @@ def chosen(
     """The manifest with only these heads, and only their files: its own by name, others by path."""
     source = f"{whole.name}:{listed}"
     table: dict[str, Any] = dict(whole.table)
-    networks = table["network"] if isinstance(table["network"], list) else []
-    stock = {Path(each["path"]).stem: each for each in networks if each.get("gives") == "scores"}
-    if not stock:
+    networks = table["network"]
+    if not (stock := _stock(whole)):
         raise ManifestError(f"{source}: {whole.name} takes nothing after its name")
 
     decoder, heads = table["decoder"], dict[str, dict[str, Any]]()
     labels, ignored = list[str](), list[str]()
-    for word in map(str.strip, listed.split(",")):
+    for word in names.split(listed, ",", partial(_exists, stock, folder)):
         path = expanded(word)
         if word in stock:
             head = stock[word]
             labels += (label for label in decoder["labels"] if label.partition("/")[0] == word)
             ignored += (label for label in decoder["ignore"] if label.partition("/")[0] == word)
-        elif (folder / path).is_file():
+        elif _exists(stock, folder, word):
             # Written with its folder, so that it is never taken for a name under [files].
             head = {**next(iter(stock.values())), "path": f"{path.parent}/{path.name}"}
             own = _labels(folder / path)
@@ -54,6 +54,20 @@ def chosen(
     table["files"] = {name: file for name, file in table["files"].items() if name not in unused}
     table["decoder"] = {**decoder, "labels": labels, "ignore": ignored}
     return manifest.parse(table, folder, source, f"{whole.name}:{','.join(heads)}", settings)
+
+
+def exist(whole: manifest.Manifest, listed: str) -> bool:
+    exists = partial(_exists, _stock(whole), Path())
+    return all(map(exists, names.split(listed, ",", exists)))
+
+
+def _stock(whole: manifest.Manifest) -> dict[str, dict[str, Any]]:
+    networks = table if isinstance(table := whole.table["network"], list) else []
+    return {Path(each["path"]).stem: each for each in networks if each.get("gives") == "scores"}
+
+
+def _exists(stock: Mapping[str, object], folder: Path, word: str) -> bool:
+    return word in stock or (names.is_path(word, folder) and (folder / expanded(word)).is_file())
 
 
 def _labels(path: Path) -> list[str]:

@@ -1,19 +1,21 @@
 """CTC's prefix beam search, which sums over all the alignments of each sequence of labels."""
 
 import math
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Self
 
 import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.build import validation
 from voxloom.stream.decoders.base import Count, Decoder, Layout, Milliseconds, Rows, Settings
 from voxloom.stream.decoders.pieces import Vocabulary
 from voxloom.stream.results import Event, Word, said
 from voxloom.stream.runtime import snapshots
 
 MAX_BEAM = 128
+_NARROW = 8  # A beam up to this is cheap even when it is full.
 _NEVER = -math.inf
 
 Choices = list[tuple[int, float]]  # a row's likely labels, and their log scores
@@ -28,6 +30,15 @@ class CtcBeam(Settings, frozen=True):
     margin: Annotated[float, msgspec.Meta(gt=0, le=1000)] = 10
     endpoint_ms: Milliseconds = 800
     max_utterance_s: Annotated[float, msgspec.Meta(ge=1, le=120)] = 20
+
+    def changed(self, keys: Mapping[str, object], layout: Layout) -> Self:
+        """A row costs up to the square of the beam, times the length of the utterance."""
+        own = super().changed(keys, layout)
+        most = {"max_utterance_s": max(self.max_utterance_s, 60)}
+        if self.beam > _NARROW:
+            most["margin"] = 1.25 * self.margin
+        validation.check_limits(own, most, {})
+        return own
 
     def create(self, layout: Layout, slots: int) -> Decoder:
         if not -layout.width <= self.blank < layout.width:
@@ -55,7 +66,9 @@ class _Utterance(msgspec.Struct):
 class _Search(Decoder):
     def __init__(self, settings: CtcBeam, layout: Layout) -> None:
         self._layout, self._blank = layout, settings.blank % layout.width
-        self._vocabulary = Vocabulary(settings.labels, self._blank, layout)
+        if "vocabulary" not in layout.shared:  # Each stream with its own settings has a decoder.
+            layout.shared["vocabulary"] = Vocabulary(settings.labels, self._blank, layout)
+        self._vocabulary: Vocabulary = layout.shared["vocabulary"]
         self._width, self._margin = settings.beam, settings.margin
         self._pause = max(layout.rows(settings.endpoint_ms), 1)
         self._longest = layout.rows(1000 * settings.max_utterance_s)

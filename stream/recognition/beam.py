@@ -18,7 +18,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.recognition.compiling import kernel, part, prefetch
 from voxloom.stream.recognition.graphs import Grammar, Graph
 
-MAX_TOKENS = 1 << 20  # in one frame; more are dropped
+MAX_TOKENS = 1 << 20  # in one frame
 MAX_STEPS = 1 << 22  # in the trail
 
 TOKEN = np.dtype(
@@ -49,6 +49,7 @@ _TALLY = np.dtype(
         ("offset", "<f8"),  # the cost that has been taken off all tokens
         ("voiced", "<i8"),  # the best token's
         ("ended", "<i8"),
+        ("overflowed", "<i8"),  # whether a frame has had more paths than there is room for
         ("grammar", "<i8"),  # a number that no other grammar has
         ("fresh", "<i8"),  # the count of the next frame's tokens
         ("mask", "<i8"),  # of the hash table in use
@@ -123,7 +124,7 @@ def _weigh_all(graph: Graph, grammar: Grammar, history: int, aheads: Array) -> N
 def advance(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Array) -> int:
     """Search rows of scores until an utterance ends, and return how many that took."""
     tally = work.tally[0]
-    tally["ended"] = 0
+    tally["ended"], tally["overflowed"] = 0, 0
     for row in range(-1 if tally["frames"] == 0 else 0, len(scores)):
         tally["fresh"], tally["waiting"] = 0, 0
         tally["effort"], tally["mask"] = MAX_STEPS, (1 << 13) - 1
@@ -143,6 +144,8 @@ def advance(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Ar
             limit = _emit(graph, grammar, rules, work, scores[row])
             tally["frames"] += 1
         _close(graph, grammar, work, limit)
+        full = tally["fresh"] == MAX_TOKENS or max(tally["steps"], tally["waiting"]) == MAX_STEPS
+        tally["overflowed"] |= full or tally["effort"] <= 0
         if not tally["fresh"]:  # every path has died, so the last frame's are the result
             tally["ended"] = 1
             return max(row + 1, min(len(scores), 1))

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from voxloom.engine import cache
+from voxloom.engine import cache, folders
+from voxloom.engine.storage import home
 from voxloom.stream.build import weights
 
 T = TypeVar("T")
@@ -30,8 +31,13 @@ def kept(files: Mapping[str, Path], make: Callable[[], T]) -> T:
 @functools.cache
 def announce() -> None:
     """A first run would otherwise look hung."""
+    try:
+        with folders.scratch(folders.folder("code")):
+            outlook = "later starts are quick"
+    except OSError as error:
+        outlook = f"so will every start, until {home()} can be written ({error.strerror})"
     if sys.stderr:
-        note = "voxloom: preparing the recogniser, which may take a minute; later starts are quick"
+        note = f"voxloom: preparing the recogniser, which may take a minute; {outlook}"
         print(note, file=sys.stderr, flush=True)
 
 

@@ -1,15 +1,21 @@
 """Numba, for loops with too many branches to be a graph."""
 
+import hashlib
+import inspect
+import pickle
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from voxloom.engine import folders
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
 from voxloom.stream.recognition.cache import announce
 
 with needing("recognition"):
     import numba
-    from numba.core import cgutils, event
+    from numba.core import caching, cgutils, registry, serialize
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,27 +23,41 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-class _Compiling(event.Listener):  # type: ignore[misc]
-    def on_start(self, compiling: Any) -> None:
-        if compiling.data["dispatcher"].__module__.startswith(__package__):
-            announce()
+class _Cache(caching.NullCache, caching.CompileResultCacheImpl):  # type: ignore[misc]
+    """A kernel's code lies with the engine's. Numba's own cache would run a damaged file."""
 
-    def on_end(self, compiling: Any) -> None:
-        pass
+    def __init__(self, function: Callable[..., Any]) -> None:
+        source = hashlib.sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()
+        compiler = sys.version, numba.__version__, _OPTIONS, numba.config.BOUNDSCHECK
+        self._identity = function.__qualname__, source, compiler
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        if code := folders.read_code(self._key(signature, context.codegen())):
+            return self.rebuild(context, pickle.loads(code))
+        announce()
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        code = serialize.dumps(self.reduce(result))
+        folders.write_code(self._key(signature, result.codegen), code)
+
+    def _key(self, signature: Any, codegen: Any) -> str:
+        return str((self._identity, [*map(str, signature)], codegen.magic_tuple()))
 
 
-event.register("numba:compile", _Compiling())
+class _Kernel(registry.CPUDispatcher):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, {}, {"nopython": True, **_OPTIONS})
+        self._cache = _Cache(function)
 
 
 def kernel(function: Function) -> Function:
     """Compiled at its first call, and cached. It checks no index.
 
-    Numba renews its cache only when the kernel's own file changes, so keep its parts there too.
+    It is compiled again only when its own file changes, so keep its parts there too.
     """
-    try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # no folder can be written
-        return cast(Function, numba.njit(**_OPTIONS)(function))
+    return cast(Function, _Kernel(function))
 
 
 def part(function: Function) -> Function:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.build import validation
 from voxloom.stream.decoders.base import Decoder, Layout
 from voxloom.stream.errors import collecting, warn
 from voxloom.stream.recognition.settings import Search
@@ -16,8 +17,13 @@ class Kaldi(Search, frozen=True, kw_only=True):
     def changed(self, keys: Mapping[str, object], layout: Layout) -> Self:
         with collecting([]):  # a stream is told of missing words by events, and not in a log
             own = super().changed(keys, layout)
-        if own.max_active > self.max_active:  # or one client could take the time of all others
-            raise ValueError(f"a stream cannot raise max_active above {self.max_active:,}")
+        # `max_active` bounds the tokens that go on, and the others how many each of those makes.
+        most = {
+            "max_active": self.max_active,
+            "beam": 2 * self.beam,
+            "beam_delta": 4 * self.beam_delta,
+        }
+        validation.check_limits(own, most, {"acoustic_scale": self.acoustic_scale / 2})
         return own
 
     def check(self, layout: Layout) -> None:

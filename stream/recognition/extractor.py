@@ -47,7 +47,9 @@ def read(
     lda, gaussians, linear, quadratic, prior = kept(files, lambda: _derived(files))
     spliced = (splice.left_context + 1 + splice.right_context) * width
     if len(lda) - spliced not in (0, 1):
-        raise ModelError(f"{files['final.mat']} does not fit {spliced} spliced features")
+        raise ModelError(
+            f"{files['final.mat']} does not fit the {spliced} features of {file('splice.conf')}"
+        )
     return normaliser, Extractor(
         lda,
         gaussians,

@@ -44,10 +44,11 @@ def graph(fst: Fst, transitions: int, disambiguation: Sequence[int], composed: b
     if (highest := arcs["label"].max(initial=0)) >= transitions:
         raise ModelError(
             f"it uses transition {highest}, but the acoustic model has {transitions - 1}: "
-            "they are not of one model, or its disambiguation symbols are not listed"
+            "they are not of one model, or its disambiguation symbols are not listed "
+            "in disambig_tid.int"
         )
     states, arcs = _laid_out(fst, arcs, arcs["label"] != 0)
-    _refuse_loops(states, arcs, count_words=composed)
+    refuse_loops(states, arcs, count_words=composed)
     if not composed:
         return Graph(states, arcs, np.zeros(0, REACH), np.zeros((0, 2), np.int32))
     if fst.reach is None:
@@ -61,7 +62,6 @@ def graph(fst: Fst, transitions: int, disambiguation: Sequence[int], composed: b
 
 def grammar(fst: Fst) -> Grammar:
     states, arcs = _laid_out(fst, fst.arcs, fst.arcs["label"])
-    _refuse_loops(states, arcs, count_words=False)
     # The sums only guide pruning, so the limits just keep rounding from hiding an arc.
     probabilities = np.exp(-arcs["weight"].astype(np.float64).clip(-2, 25))
     return Grammar(states, arcs, arcs["label"].copy(), np.append(0, probabilities.cumsum()))
@@ -79,7 +79,7 @@ def _laid_out(fst: Fst, arcs: Array, keys: Array) -> tuple[Array, Array]:
     return states, arcs.take(owners.argsort(kind="stable"))
 
 
-def _refuse_loops(states: Array, arcs: Array, count_words: bool) -> None:
+def refuse_loops(states: Array, arcs: Array, count_words: bool) -> None:
     """A search could go round them for ever, between two frames."""
     work = np.zeros((2, len(states) - 1), np.int32)
     if not _sorts(states, arcs, count_words, work[0], work[1]):

@@ -32,6 +32,11 @@ class Inputs:
         self._port, fields = next(iter(ports)), list[tuple[str, np.dtype]]()
         self._cmvn = self._ivectors = None
         made = {self._port: width}
+        if ports[self._port] != width:
+            raise ValueError(
+                f"the network takes {ports[self._port]} features, but the front end gives {width}: "
+                "in a Vosk model, mfcc.conf or fbank.conf sets that"
+            )
         if settings.online_cmvn:
             self._cmvn = Normaliser.read(locate(settings.online_cmvn), normalising.Options(), width)
             fields += [("cmvn", self._cmvn.state())]
@@ -47,7 +52,10 @@ class Inputs:
             ]
             made[IVECTOR] = ivectors.size
         elif IVECTOR in ports:
-            raise ValueError("the network takes i-vectors, but there is no extractor for them")
+            raise ValueError(
+                "the network takes i-vectors, but there is no extractor for them: "
+                "in a Vosk model, that is ivector/final.ie"
+            )
         if ports != made:
             raise ValueError(f"the network takes inputs of sizes {ports}, but is given {made}")
         self._shapes, self._state = network.inputs, np.dtype(fields, align=True)

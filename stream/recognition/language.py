@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from voxloom.engine import ModelError
 from voxloom.engine.errors import blame
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.errors import ManifestError
 from voxloom.stream.recognition import (
     beam,
     graphs,
@@ -22,10 +23,12 @@ from voxloom.stream.recognition import (
 )
 from voxloom.stream.recognition.cache import kept, sealed
 from voxloom.stream.recognition.graphs import Grammar, Graph
-from voxloom.stream.recognition.settings import Search
+from voxloom.stream.recognition.settings import MAX_PHRASE_TEXT, MAX_PHRASE_WORDS, Search
 from voxloom.stream.recognition.vocabulary import Vocabulary
 
 Files = dict[str, Path]  # by the keys that name them
+
+UNKNOWN = "[unk]", "<unk>", "<UNK>", "[UNK]"  # In phrases, each means the model's unknown word.
 
 _FILES = "graph", "transitions", "grammar", "disambiguation", "words"
 _NUMBERS = itertools.count(1)
@@ -37,6 +40,7 @@ class Choice(NamedTuple):
     grammar: Grammar
     number: int  # tells it from all others, in the search's cache
     missing: tuple[str, ...] = ()  # words of the phrases that the model lacks
+    spellings: Mapping[int, str] = {}  # by id, where the phrases spell a word in their own way
 
 
 class Language:
@@ -47,11 +51,12 @@ class Language:
         derived = kept(files, lambda: _derived(files))
         known, self.graph, self._grammar, self.vocabulary, self._labels = derived
         self.choice = functools.lru_cache(64)(self._choice)
+        self._unknown = next((x for x in self._places(UNKNOWN).tolist() if x >= 0), -1)
 
         begin, outside = list[int](), list(settings.silence_phones or ())
         if settings.word_boundaries:
-            with blame(path := locate(settings.word_boundaries)):
-                begin, outside = transitions.word_boundaries(path)
+            with blame(path := _boundaries(settings.word_boundaries, locate)):
+                begin, outside = transitions.word_boundaries(path, known.phones[1:])
         silent = outside if settings.silence_phones is None else settings.silence_phones
         self.marks_words = bool(begin)
         self.transitions = np.zeros(len(known.columns), beam.TRANSITION)
@@ -68,19 +73,48 @@ class Language:
             raise ValueError(
                 "phrases need a model with HCLr.fst and Gr.fst: this one's grammar is fixed in HCLG"
             )
-        split = [phrase.split() for phrase in listed]
-        labels = {word: self._label(word) for word in dict.fromkeys(itertools.chain(*split))}
-        missing = tuple(word for word, label in labels.items() if label is None)
-        if len(missing) == len(labels):
-            raise ValueError(f"the model has no word of the phrases: {named(missing)}")
-        known = [[label for word in words if (label := labels[word])] for words in split]
-        return Choice(sealed(phrases.grammar(known)), next(_NUMBERS), missing)
+        counts = _counted(listed)
+        places = self._places(words := " ".join(listed).split())
+        missing = dict.fromkeys(itertools.compress(words, (places < 0).tolist()))
+        spellings = {}
+        if self._unknown >= 0 and (aliases := [word for word in UNKNOWN if word in missing]):
+            if self._unknown not in places:
+                spellings[int(self.vocabulary.ids[self._unknown])] = aliases[0]
+            places[np.fromiter(map(aliases.__contains__, words), np.bool_)] = self._unknown
+            for word in aliases:
+                del missing[word]
+        known = places[places >= 0]
+        if not len(known) or (missing and (known == self._unknown).all()):
+            raise ValueError(f"the model has no word of the phrases: {named(tuple(missing))}")
+        ends = np.append(0, (places >= 0).cumsum())[np.cumsum(counts)]
+        grammar = phrases.grammar(known, ends, self._labels, self.vocabulary.ids)
+        return Choice(sealed(grammar), next(_NUMBERS), tuple(missing), spellings)
 
-    def _label(self, word: str) -> phrases.Label | None:
-        place = self.vocabulary.find(word)
-        if place is None or not self._labels[place]:
-            return None
-        return int(self._labels[place]), int(self.vocabulary.ids[place])
+    def _places(self, words: Sequence[str]) -> Array:
+        """In the vocabulary, or -1 for a word that the graph cannot give."""
+        places = self.vocabulary.find(words)
+        known = np.flatnonzero(places >= 0)
+        places[known[self._labels[places[known]] == 0]] = -1
+        return places
+
+
+def _counted(listed: tuple[str, ...]) -> list[int]:
+    """The words of each phrase. Other streams wait for a list to be compiled, so it has limits."""
+    if (size := sum(map(len, listed))) > MAX_PHRASE_TEXT:
+        raise ValueError(f"the phrases have {size:,} characters: the limit is {MAX_PHRASE_TEXT:,}")
+    if (size := sum(counts := [len(phrase.split()) for phrase in listed])) > MAX_PHRASE_WORDS:
+        raise ValueError(f"the phrases have {size:,} words: the limit is {MAX_PHRASE_WORDS:,}")
+    return counts
+
+
+def _boundaries(name: str, locate: Callable[[str], Path]) -> Path:
+    try:
+        return locate(name)
+    except ManifestError as error:
+        advice = (
+            'If the model has none, set word_boundaries to "": the times of words are then rough'
+        )
+        raise ManifestError(f"{error}. {advice}") from None
 
 
 def named(words: tuple[str, ...]) -> str:
@@ -95,13 +129,16 @@ def _derived(files: Files) -> tuple[transitions.Transitions, Graph, Grammar, Voc
     if path := files.get("disambiguation"):
         with blame(path):
             disambiguation = texts.integers(" ".join(texts.lines_of(path)))
+            if 0 < min(disambiguation, default=0) < len(known.columns):
+                raise ModelError(f"it lists {min(disambiguation)}, which is a transition's id")
     with blame(path := files["graph"]):
         fst = openfst.read(path)
         graph = graphs.graph(fst, len(known.columns), disambiguation, "grammar" in files)
-    grammar = phrases.grammar([])
+    grammar = phrases.grammar(*np.zeros((4, 0), np.int64))
     if "grammar" in files:
         with blame(path := files["grammar"]):
             grammar = graphs.grammar(fst := openfst.read(path))
+            graphs.refuse_loops(grammar.states, grammar.arcs, count_words=False)
         grammar = beam.with_aheads(sealed(graph), sealed(grammar))
 
     # As in Vosk, the graph's own words come first: a look-ahead graph has renumbered them.

@@ -12,11 +12,12 @@ from voxloom.stream.frontends import cmvn
 from voxloom.stream.recognition.compiling import kernel
 
 
-class Options(msgspec.Struct, frozen=True):
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """An `online_cmvn.conf`."""
 
     cmn_window: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 600
     global_frames: Annotated[int, msgspec.Meta(ge=0, le=10_000)] = 200
+    speaker_frames: int = 600  # A stream has no earlier utterances of its speaker to borrow from.
     norm_means: bool = True
     norm_vars: bool = False
     skip_dims: str | int = ""

@@ -1,38 +1,42 @@
 """The grammar of a list of phrases. It has the weights that Vosk gives one."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
-
 import numpy as np
 
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.recognition import graphs
 from voxloom.stream.recognition.openfst import ARC, Fst
 
-Label = tuple[int, int]  # a word's label in the graph, and its id in the vocabulary
-_EDGE = 0, 0  # before and after a phrase
 _BACK_OFF = 0.5
 
 
-def grammar(phrases: Iterable[Sequence[Label]]) -> graphs.Grammar:
-    """A bigram model: the words can come in any order, but those of the phrases are preferred."""
-    following = defaultdict[Label, Counter[Label]](Counter, {_EDGE: Counter()})
-    for phrase in phrases:
-        for word, after in pairwise([_EDGE, *phrase, _EDGE]):
-            following[_EDGE][after] += 1
-            if word != _EDGE:
-                following[word][after] += 1
-    states = {word: number for number, word in enumerate(following)}
-    finals, counts, arcs = np.full(len(states), np.inf), [], []
-    for word, counted in following.items():
-        own, total = [] if word == _EDGE else [(0, 0, -math.log(_BACK_OFF), 0)], counted.total()
-        for after, count in counted.items():
-            weight = -math.log((1 - _BACK_OFF) * count / total)
-            if after == _EDGE:
-                finals[states[word]] = weight
-            else:
-                own.append((*after, weight, states[after]))
-        arcs += own
-        counts.append(len(own))
-    return graphs.grammar(Fst(0, finals, np.array(counts), np.array(arcs, ARC)))
+def grammar(places: Array, ends: Array, labels: Array, ids: Array) -> graphs.Grammar:
+    """A bigram model: the words can come in any order, but those of the phrases are preferred.
+
+    `places` has the phrases' words in turn, as indices into their `labels` in the graph and their
+    `ids` in the vocabulary. `ends` says where in `places` each phrase ends.
+    """
+    # State 0 lies between phrases. The others are the words, in the order in which they first come,
+    # which snapshots rely on.
+    words, firsts, ranks = np.unique(
+        np.insert(places, np.append(0, ends), -1), return_index=True, return_inverse=True
+    )
+    order = firsts.argsort()
+    words, path, size = words[order], order.argsort()[ranks], len(words)
+    before, after = path[:-1], path[1:]
+    keys = np.append(after, (before * size + after)[before != 0])  # the unigrams, and the bigrams
+    pairs, counts = np.unique(keys, return_counts=True)
+    sources, targets = np.divmod(pairs, size)
+    weights = -np.log((1 - _BACK_OFF) * counts / np.bincount(sources, counts)[sources])
+
+    finals, last = np.full(size, np.inf), targets == 0
+    finals[sources[last]] = weights[last]
+    sources, targets, weights = sources[~last], targets[~last], weights[~last]
+    arcs = np.zeros(len(targets), ARC)
+    arcs["label"], arcs["word"] = labels[words[targets]], ids[words[targets]]
+    arcs["weight"], arcs["next"] = weights, targets
+
+    back_off, others = np.array((0, 0, -np.log(_BACK_OFF), 0), ARC), np.arange(1, size)
+    arcs = np.insert(arcs.view("V16"), sources.searchsorted(others), back_off.view("V16")).view(ARC)
+    return graphs.grammar(
+        Fst(0, finals, np.bincount(np.append(sources, others), minlength=1), arcs)
+    )

@@ -18,7 +18,9 @@ from voxloom.stream.recognition.settings import Search
 from voxloom.stream.results import Event
 from voxloom.stream.runtime import snapshots
 
+_MAX_UNKNOWN = 1000  # events for one list of phrases, since each takes time from other streams
 _BAD_VALUE = "the acoustic model's input or state held NaN, infinity or a value above 1e30"
+_OVERFLOW = "its search had more paths than it can hold: lower beam, beam_delta or max_active"
 
 
 class Recognition:
@@ -93,10 +95,9 @@ class Recogniser(Decoder):
         inputs, waiting = self._shared.inputs, {}
         for slot, count, first, _, at in rows.streams[rows.counts > 0].tolist():
             waiting[slot], stream = (first, rows.scores[at : at + count]), self._streams[slot]
-            for word in stream.unknown:
-                event = Event("unknown_word", self._layout.seconds(first), label=word)
-                rows.emit(slot, event, row=first)
-            stream.unknown = []
+            if stream.unknown:
+                rows.emit(slot, *_lacked(stream.unknown, self._layout.seconds(first)), row=first)
+                stream.unknown = []
         while waiting:
             taken = {
                 slot: (first, features[: inputs.room(first)])
@@ -117,6 +118,7 @@ class Recogniser(Decoder):
             (scores,) = self._engine.flush(slot).values()
             rows.emit(slot, *(event for event, _ in self._search(slot, scores)))
         rows.emit(slot, *self._streams[slot].searcher.finish())
+        self._report_overflow(rows, slot)
 
     def _round(self, rows: Rows, taken: dict[int, tuple[int, Array]]) -> None:
         """Each slot has the number of its next frame, and some frames."""
@@ -136,8 +138,13 @@ class Recogniser(Decoder):
         for slot, count in zip(ready, counts.tolist(), strict=True):
             for event, row in self._search(slot, scores[at : (at := at + count)]):
                 rows.emit(slot, event, row=inputs.due(row * network.stride + network.lookahead))
+            self._report_overflow(rows, slot)
         for slot in self._engine.failed.intersection(taken):
             rows.errors[slot] = f"the stream failed: {_BAD_VALUE}"
+
+    def _report_overflow(self, rows: Rows, slot: int) -> None:
+        if self._streams[slot].searcher.overflowed:
+            rows.errors.setdefault(slot, f"the stream failed: {_OVERFLOW}")
 
     def _search(self, slot: int, scores: Array) -> list[tuple[Event, int]]:
         if not len(scores):
@@ -178,6 +185,14 @@ class Recogniser(Decoder):
         stream.inputs = np.frombuffer(saved.inputs, np.uint8).copy().view(stream.inputs.dtype)
         stream.unknown = saved.unknown
         stream.searcher.resume(saved.utterance)
+
+
+def _lacked(words: list[str], time: float) -> list[Event]:
+    events = [Event("unknown_word", time, label=word) for word in words[:_MAX_UNKNOWN]]
+    if more := len(words) - len(events):
+        text = f"the model lacks {more:,} more words of the phrases, so it cannot hear them"
+        events.append(Event("warning", time, text=text))
+    return events
 
 
 def _count(ports: Ports) -> int:

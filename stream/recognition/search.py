@@ -16,6 +16,9 @@ from voxloom.stream.results import Event, Word, said
 from voxloom.stream.runtime import snapshots
 
 _LONGEST = 1 << 40  # rows of a stream
+# A look at the best path costs as much as the path is long. So looks get rarer, in proportion, once
+# an utterance is longer than this many seconds.
+_USUAL = 20
 
 Path = list[tuple[int, int]]  # words and marks, each with its frame
 
@@ -40,6 +43,8 @@ class Searcher:
         self, language: Language, seconds: float, work: beam.Work, settings: Search
     ) -> None:
         self._language, self._seconds, self._work = language, seconds, work
+        self._usual = math.ceil(_USUAL / seconds)
+        self.overflowed = False  # whether paths have been lost for lack of room
         self.tune(settings)
         self._begin(0, 0)
 
@@ -68,13 +73,16 @@ class Searcher:
         while len(scores):
             now, every = self.utterance, self._every
             rows = scores[: every - now.frames % every] if every else scores
-            taken = beam.advance(self._language.graph, self._grammar, self._rules, self._work, rows)
+            grammar = self._choice.grammar
+            taken = beam.advance(self._language.graph, grammar, self._rules, self._work, rows)
             scores, now.frames = scores[taken:], now.frames + taken
             now.voiced = int(tally["voiced"])
+            if tally["overflowed"]:
+                self.overflowed = True
             if tally["ended"]:
                 yield from ((event, self.rows - 1) for event in self._conclude())
                 self._load()
-            elif every and not now.frames % every:
+            elif every and not now.frames % (every * (1 + now.frames // self._usual)):
                 path = self._trace(final=False)[0]
                 if (heard := [what for what, _ in path if what > 0]) != now.shown:
                     now.shown = heard
@@ -100,7 +108,7 @@ class Searcher:
     def resume(self, saved: Utterance) -> None:
         """Snapshots may come from the network, and the search checks no index."""
         try:
-            grammar = self._language.choice(saved.phrases)
+            choice = self._language.choice(saved.phrases)
             tokens = np.frombuffer(saved.tokens, beam.TOKEN)
             trail = np.frombuffer(saved.trail, beam.STEP)
         except ValueError:
@@ -112,7 +120,7 @@ class Searcher:
             (np.array([len(tokens)]), saved.frames > 0, beam.MAX_TOKENS + 1),
             (np.array([len(trail)]), 0, beam.MAX_STEPS + 1),
             (tokens["state"], 0, len(self._language.graph.states) - 1),
-            (tokens["history"], 0, len(grammar.grammar.states) - 1),
+            (tokens["history"], 0, len(choice.grammar.states) - 1),
             (tokens["step"], -1, len(trail)),
             (trail["before"], -1, np.arange(len(trail))),
             (trail["frame"], 0, saved.frames + 1),
@@ -120,11 +128,11 @@ class Searcher:
         ]
         if not all(((low <= values) & (values < high)).all() for values, low, high in ranges):
             raise snapshots.refusal("it is damaged")
-        self.utterance, (self._grammar, self._number, _) = saved, grammar
+        self.utterance, self._choice = saved, choice
 
     def _begin(self, start: int, voiced: int) -> None:
         self.utterance = Utterance(start, self._phrases, voiced)
-        self._grammar, self._number, _ = self._wanted
+        self._choice = self._wanted
 
     def _load(self) -> None:
         now, work, tally = self.utterance, self._work, self._work.tally[0]
@@ -132,8 +140,8 @@ class Searcher:
         work.trail.view(np.uint8).data[: len(now.trail)] = now.trail
         tally["tokens"] = len(now.tokens) // beam.TOKEN.itemsize
         tally["steps"] = len(now.trail) // beam.STEP.itemsize
-        tally["frames"], tally["offset"], tally["grammar"] = now.frames, now.offset, self._number
-        tally["voiced"] = now.voiced
+        tally["frames"], tally["offset"], tally["voiced"] = now.frames, now.offset, now.voiced
+        tally["grammar"] = self._choice.number
 
     def _conclude(self) -> list[Event]:
         """An utterance with no words has a transcript only if that withdraws a `partial`."""
@@ -142,7 +150,7 @@ class Searcher:
         return [event] if event.words or shown else []
 
     def _trace(self, final: bool) -> tuple[Path, float]:
-        count, cost = beam.trace(self._language.graph, self._grammar, self._work, final)
+        count, cost = beam.trace(self._language.graph, self._choice.grammar, self._work, final)
         steps = self._work.trail.take(self._work.scratch[:count][::-1]).tolist()
         return [(what, frame) for _, what, frame in steps], cost
 
@@ -160,10 +168,11 @@ class Searcher:
         def time(frame: int) -> float:
             return round((now.start + frame) * self._seconds, 9)
 
+        def spelling(id: int) -> str:
+            return self._choice.spellings.get(id) or self._language.vocabulary.spelling(id)
+
         words = [
-            Word(
-                self._language.vocabulary.spelling(what), *map(time, next(spans, [now.frames] * 2))
-            )
+            Word(spelling(what), *map(time, next(spans, [now.frames] * 2)))
             for what, _ in path
             if what > 0
         ]

@@ -9,6 +9,7 @@ from voxloom.stream.decoders.base import Count, Milliseconds, Settings
 MAX_ACTIVE = 1 << 18
 MAX_UTTERANCE = 300.0  # seconds, whatever the endpoint rules say
 MAX_PHRASES, MAX_PHRASE = 10_000, 1_000  # the second counts characters
+MAX_PHRASE_TEXT, MAX_PHRASE_WORDS = 1_000_000, 100_000  # in all the phrases together
 
 Seconds = Annotated[float, Meta(ge=0)]
 Phrase = Annotated[str, Meta(max_length=MAX_PHRASE)]

@@ -51,8 +51,11 @@ def read(path: Path) -> Transitions:
     return Transitions(*np.array(rows, np.int32).T.copy())
 
 
-def word_boundaries(path: Path) -> tuple[list[int], list[int]]:
-    """From a `word_boundary.int`: the phones that begin a word, and those outside any."""
+def word_boundaries(path: Path, used: Array) -> tuple[list[int], list[int]]:
+    """From a `word_boundary.int`: the phones that begin a word, and those outside any.
+
+    It must place all the phones that the model uses.
+    """
     phones: dict[str, list[int]] = {place: [] for place in _PLACES}
     for number, line in enumerate(lines_of(path), 1):
         match line.split():
@@ -60,6 +63,8 @@ def word_boundaries(path: Path) -> tuple[list[int], list[int]]:
                 phones[place] += integers(phone)
             case [_, *_]:
                 raise KaldiError(f"line {number} is not a phone and one of {', '.join(_PLACES)}")
+    if len(absent := np.setdiff1d(used, [x for own in phones.values() for x in own])):
+        raise KaldiError(f"it lacks the model's phone {absent[0]}, so it is empty or cut short")
     return phones["begin"] + phones["singleton"], phones["nonword"]
 
 

@@ -1,6 +1,6 @@
 """A model's words, in arrays that processes can share."""
 
-import bisect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,6 +9,8 @@ import numpy as np
 from voxloom.engine import ModelError
 from voxloom.engine.formats.kaldi.reader import shown
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.recognition.cache import sealed
+from voxloom.stream.recognition.compiling import kernel, part
 from voxloom.stream.recognition.openfst import MAX_COUNT, Symbols
 from voxloom.stream.recognition.texts import lines_of
 
@@ -17,39 +19,75 @@ class Vocabulary(NamedTuple):
     ids: Array  # rising
     bounds: Array  # of each one's spelling in `letters`
     letters: Array
-    alphabetical: Array  # places in `ids`
+    buckets: Array  # a hash table of places in `ids`, with -1 for none
 
     @classmethod
     def of(cls, symbols: Symbols) -> Self:
         ids = sorted(id for id in symbols if 0 < id <= MAX_COUNT)
         spelt = [symbols[id] for id in ids]
-        return cls(
-            np.array(ids, np.int64),
-            np.cumsum([0, *map(len, spelt)]),
-            np.frombuffer(b"".join(spelt), np.uint8),
-            np.array(sorted(range(len(ids)), key=spelt.__getitem__), np.int32),
-        )
+        bounds, letters = np.cumsum([0, *map(len, spelt)]), np.frombuffer(b"".join(spelt), np.uint8)
+        buckets = np.full(2 << len(ids).bit_length(), -1, np.int32)
+        _fill(bounds, letters, buckets)
+        return sealed(cls(np.array(ids, np.int64), bounds, letters, buckets))
 
     def spelling(self, id: int) -> str:
-        return self._bytes(int(self.ids.searchsorted(id))).decode(errors="replace")
+        place = self.ids.searchsorted(id)
+        spelt = self.letters[self.bounds[place] : self.bounds[place + 1]]
+        return spelt.tobytes().decode(errors="replace")
 
-    def find(self, word: str) -> int | None:
-        """Its place in `ids`."""
-        wanted, order = word.encode(errors="replace"), self.alphabetical
-        at = bisect.bisect_left(order, wanted, key=self._bytes)
-        return int(order[at]) if at < len(order) and self._bytes(order[at]) == wanted else None
+    def find(self, words: Sequence[str]) -> Array:
+        """Their places in `ids`, or -1 for those that it lacks. None may hold a space."""
+        text = np.frombuffer(" ".join([*words, ""]).encode(errors="surrogatepass"), np.uint8)
+        places = np.empty(len(ends := np.flatnonzero(text == ord(" "))), np.int64)
+        _find(self, text, ends, places)
+        return places
 
-    def _bytes(self, place: int) -> bytes:
-        return self.letters[self.bounds[place] : self.bounds[place + 1]].tobytes()
+
+@kernel
+def _fill(bounds: Array, letters: Array, buckets: Array) -> None:
+    for place in range(len(bounds) - 1):
+        at = _bucket(bounds, letters, buckets, letters[bounds[place] : bounds[place + 1]])
+        if buckets[at] < 0:
+            buckets[at] = place
+
+
+@kernel
+def _find(known: Vocabulary, text: Array, ends: Array, places: Array) -> None:
+    for n in range(len(ends)):
+        word = text[ends[n - 1] + 1 if n else 0 : ends[n]]
+        places[n] = known.buckets[_bucket(known.bounds, known.letters, known.buckets, word)]
+
+
+@part
+def _bucket(bounds: Array, letters: Array, buckets: Array, word: Array) -> int:
+    """The one that holds a word, or else the empty one where it belongs. The hash is FNV-1a."""
+    at = 0x811C9DC5
+    for letter in word:
+        at = ((at ^ int(letter)) * 0x01000193) & 0xFFFFFFFF
+    while True:
+        at &= len(buckets) - 1
+        place = buckets[at]
+        if place < 0 or _equal(letters[bounds[place] : bounds[place + 1]], word):
+            return at
+        at += 1
+
+
+@part
+def _equal(a: Array, b: Array) -> bool:
+    same = 0
+    while same < min(len(a), len(b)) and a[same] == b[same]:
+        same += 1
+    return same == len(a) == len(b)
 
 
 def read(path: Path) -> Symbols:
     """A `words.txt`: each line has a word and its number."""
-    symbols = {}
+    symbols: Symbols = {}
     for number, line in enumerate(lines_of(path), 1):
         match line.encode().split():  # as bytes, since a word may hold a no-break space
             case [word, id] if id.isdigit() and len(id) <= 10:
-                symbols[int(id)] = word
+                if symbols.setdefault(int(id), word) != word:
+                    raise ModelError(f"line {number} has an earlier word's number: {shown(line)}")
             case [_, *_]:
                 raise ModelError(f"line {number} is not a word and its number: {shown(line)}")
     return symbols

@@ -184,3 +184,14 @@ def test_a_stream_gives_the_same_words_in_packets_and_after_a_move(tones):
 def test_a_damaged_search_is_refused(beam):
     with pytest.raises(StreamError, match="damaged"):
         decoder_of(2, labels=["a"]).open(0, msgspec.msgpack.encode({"beam": beam}))
+
+
+def test_a_stream_cannot_make_the_search_much_costlier(tones):
+    wide = Pipeline.from_settings(ctc.TABLE | {"decoder": ctc.TABLE["decoder"] | {"beam": 64}})
+    with tones.hub(2) as narrow, wide.hub(2) as hub:
+        narrow.open(0, settings={"margin": 1000, "max_utterance_s": 60})
+        hub.open(0, settings={"margin": 12})
+        with pytest.raises(StreamError, match=r"cannot raise margin above 12\.5"):
+            hub.open(1, settings={"margin": 1000})
+        with pytest.raises(StreamError, match="cannot raise max_utterance_s above 60"):
+            narrow.open(1, settings={"max_utterance_s": 120})

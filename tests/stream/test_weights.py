@@ -13,7 +13,7 @@ import pytest
 
 from support.pipelines import TINY, assert_same, bursts, place_weights, tiny
 from voxloom.stream import ManifestError, Pipeline, WeightsError, catalogue
-from voxloom.stream.build import weights
+from voxloom.stream.build import downloads, weights
 
 MODEL = TINY.with_suffix(".onnx").read_bytes()
 PINNED = {"sha256": hashlib.sha256(MODEL).hexdigest(), "size": len(MODEL)}
@@ -65,9 +65,9 @@ def test_a_path_may_lead_into_a_fetched_archive(url, tmp_path):
 
 
 def test_a_download_is_announced_before_it_starts(url, capsys, monkeypatch):
-    said, original = [], weights._from_url
+    said, original = [], downloads._opened
     monkeypatch.setattr(
-        weights, "_from_url", lambda *a: said.append(capsys.readouterr()) or original(*a)
+        downloads, "_opened", lambda *a: said.append(capsys.readouterr()) or original(*a)
     )
     for _ in range(2):
         weights.fetch("tiny.onnx", weights.Download(url=url, **PINNED))
@@ -87,7 +87,7 @@ def test_racing_fetches_repair_a_damaged_cache(url):
 
 @pytest.mark.parametrize(
     ("served", "cause"),
-    [(MODEL[:-1], "wrong SHA-256"), (MODEL * 2, "larger than"), (None, "not found")],
+    [(MODEL[:-1], "wrong SHA-256"), (MODEL * 2, "larger than"), (None, "404 File not found")],
     ids=["short", "long", "missing"],
 )
 def test_a_failure_says_where_to_put_the_file(url, tmp_path, served, cause):

@@ -59,6 +59,12 @@ def test_a_graph_that_cannot_be_searched_is_refused(tmp_path, states, claimed, m
     assert "HCLG.fst" in str(error.value)
 
 
+def test_a_search_with_no_room_for_its_paths_fails(tmp_path):
+    states = [(1, 0, 0, 1)], [(0, 0, -n / 1e4, 2) for n in range(2100)], [(0, 0, 0, 0)] * 2100
+    with Pipeline.load(with_graph(tmp_path / "m", *states)).hub(1) as hub:
+        assert "more paths than it can hold" in hub.open(0).run(AUDIO).error
+
+
 def test_a_graph_whose_paths_all_die_still_ends(tmp_path):
     result = Pipeline.load(with_graph(tmp_path / "m", [(1, 1, 0, 1)], [])).score(AUDIO, RATE)
     assert result.error is None

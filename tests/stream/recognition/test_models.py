@@ -1,7 +1,9 @@
 """Vosk's folders and Kaldi's files, as people have them."""
 
+import re
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,24 +101,77 @@ def test_a_switch_may_be_a_digit(folder):
     assert Pipeline.load(folder).stage_at(RATE).decoder.endpoints[0].speech is True
 
 
-def test_options_that_are_not_used_are_named(folder):
+def test_options_that_change_no_result_are_passed_over(folder):
     with (folder / "conf/mfcc.conf").open("a") as file:
         file.write("--vtln-low=100\n--allow-downsample=true\n")
-    with pytest.warns(UserWarning, match="mfcc.conf: these options are not used: '--vtln-low'$"):
-        Pipeline.load(folder)
+    assert heard(folder) == TEXTS
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "line", "message"),
     [
-        *("conf/mfcc.conf", "conf/model.conf", "graph/HCLr.fst", "graph/Gr.fst"),
-        *("graph/disambig_tid.int", "ivector/final.mat", "ivector/splice.conf"),
+        ("conf/model.conf", "--beam=wide", "--beam: expected float, got text"),
+        ("conf/model.conf", "--beam=nan", "--beam: expected float > 0"),
+        ("conf/model.conf", "--baem=13", "unknown option '--baem': did you mean '--beam'"),
+        ("conf/model.conf", "--max-active=1", "--max-active: expected int >= 2"),
+        ("conf/model.conf", "--frame-subsampling-factor=0", "--frame-subsampling-factor: exp"),
+        ("conf/model.conf", "--frames-per-chunk", "--frames-per-chunk: expected int, got bool"),
+        ("conf/model.conf", "--endpoint.silence-phones=1:", "--endpoint.silence-phones: exp"),
+        ("conf/model.conf", "--endpoint.rule2.min-trailing-silence=", "--endpoint.rule2.min-"),
+        ("conf/mfcc.conf", "--sample-frequency=8", "--sample-frequency: expected int >="),
+        ("conf/mfcc.conf", "--window-type=square", "--window-type cannot be 'square'"),
+        ("conf/mfcc.conf", "--num-ceps=99", "frontend: num_ceps .99. cannot exceed"),
+        ("conf/mfcc.conf", "--high-freq=7600", ".*high_freq"),
+        ("conf/mfcc.conf", "--high-freq=360", "20 to 360 Hz is too narrow"),
+        ("conf/model.conf", "--endpoint.rule3.min-trailing-silence=0.", "--endpoint.rule3 waits"),
+        ("ivector/online_cmvn.conf", "--cmn-win", "unknown key 'cmn_win'"),
+        ("graph/disambig_tid.int", "52", "it lists 52, which is a transition's id"),
     ],
 )
-def test_a_missing_file_is_named(folder, name):
-    (folder / name).unlink()
-    with pytest.raises((ManifestError, ModelError), match=name):
+def test_a_bad_value_is_reported_with_its_file(folder, name, line, message):
+    with (folder / name).open("a") as file:
+        file.write(line)
+    with pytest.raises(ModelError, match=f"{name}: {message}"):
         Pipeline.load(folder)
+
+
+HARM = {
+    "missing": lambda path: path.unlink(),
+    "empty": lambda path: path.write_bytes(b""),
+    "comments": lambda path: path.write_text("# nothing\n\n"),
+    "halved": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
+}
+
+
+@pytest.mark.parametrize("harm", HARM)
+@pytest.mark.parametrize(("graph", "layout"), [("composed", Path), ("const", flattened)])
+def test_every_damaged_file_is_refused_by_name(tmp_path, graph, layout, harm):
+    folder = layout(tones.copy(tmp_path / "m", graph))
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        if path.name == "online_cmvn.conf" and harm in ("empty", "comments"):
+            continue  # Kaldi's recipes write just that.
+        if (graph, path.name) == ("const", "disambig_tid.int"):
+            continue  # A whole graph has no use for it.
+        sound = path.read_bytes()
+        HARM[harm](path)
+        with pytest.raises((ManifestError, ModelError), match=re.escape(path.name)):
+            Pipeline.load(folder)
+        path.write_bytes(sound)
+
+
+def test_a_cut_table_of_words_cannot_rename_a_word(tmp_path):
+    with (tones.copy(tmp_path / "m", "const") / "graph/words.txt").open("a") as file:
+        file.write("#0 1")
+    with pytest.raises(ModelError, match=r"words\.txt: line \d+ has an earlier word's number"):
+        Pipeline.load(tmp_path / "m")
+
+
+def test_a_model_without_word_boundaries_runs_on_request(folder):
+    (folder / "graph/phones/word_boundary.int").unlink()
+    with pytest.raises(ManifestError, match='set word_boundaries to ""'):
+        Pipeline.load(folder)
+    assert heard(folder, word_boundaries="") == TEXTS
+    assert heard(f"silero-vad+{folder}", word_boundaries="") == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -124,8 +179,8 @@ def test_a_missing_file_is_named(folder, name):
     [
         ("conf/pitch.conf", "", "needs pitch features"),
         ("conf/model.conf", "beam=3", r"model\.conf: line 1 is not of the form"),
-        ("conf/model.conf", "--beam=wide", "beam: expected float"),
-        ("conf/mfcc.conf", "--sample-frequency=8000", "is for 8 features, but there are 13"),
+        ("conf/model.conf", "--beam=10", "does not set --acoustic-scale, --frame-subsampling-f"),
+        ("conf/mfcc.conf", "--sample-frequency=8000", "takes 8 features, .* gives 13"),
         ("graph/disambig_tid.int", "", r"HCLr\.fst: .* disambiguation symbols are not listed"),
         ("graph/Gr.fst", "0 1 a a", r"Gr\.fst: not a graph in OpenFst's binary form"),
     ],

@@ -126,12 +126,35 @@ def test_phrases_choose_between_words_that_sound_alike_and_can_change(hub):
         ({"phrases": [" "]}, "they are blank"),
         ({"phrases": ["a"] * 10_001}, "phrases"),
         ({"max_active": 3001}, "cannot raise max_active"),
+        (
+            {"beam": 1e6, "beam_delta": 1e6},
+            "cannot raise beam above 28 or raise beam_delta above 2",
+        ),
+        ({"acoustic_scale": 0.01}, "cannot lower acoustic_scale below 0.5"),
+        ({"phrases": ["zebra", "[unk]"]}, "no word of the phrases: 'zebra'"),
+        ({"phrases": ["a " * 11] * 10_000}, "110,000 words: the limit is 100,000"),
+        ({"phrases": ["a" * 101] * 10_000}, "1,010,000 characters: the limit is 1,000,000"),
         ({"graph": "other.fst"}, "graph"),
     ],
 )
 def test_what_a_stream_cannot_ask_for(hub, settings, message):
     with pytest.raises(StreamError, match=message):
         hub.open(0, settings=settings)
+
+
+def test_a_stream_can_widen_its_search(hub):
+    wider = {"beam": 28, "beam_delta": 2, "min_active": 3000, "acoustic_scale": 0.5}
+    assert transcripts(streamed(hub, AUDIO, [4000], settings=wider).events) == TEXTS
+
+
+def test_partial_text_gets_rarer_as_an_utterance_grows(hub):
+    speech = tones.speak(" ".join(np.random.default_rng(0).choice(tones.WORDS, 150)))[0]
+    settings = {"endpoints": [], "partial_ms": 300}
+    result = streamed(hub, speech, [len(speech)], settings=settings)
+    assert_same(streamed(hub, speech, [7001], settings=settings), result)
+    assert len(transcripts(result.events)[0].split()) == 150
+    looks = np.array([x.end for x in result.events if x.type == "partial"])
+    assert (looks > 60).sum() <= (len(speech) / RATE - 60) / 1.2 + 2 < (looks < 20).sum()
 
 
 def test_a_static_graph_takes_no_phrases():
