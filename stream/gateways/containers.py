@@ -17,6 +17,7 @@ from voxloom.stream.gateways.sessions import Session
 MAX_STARTING = 256  # files that have a thread but no stream yet. The server's slots limit the rest.
 MAX_SOUNDLESS = 1 << 26  # bytes in a row that give no sound, as when an MP4's index comes last
 _TURN = 1 << 14  # samples
+_NAME = "the audio"  # in messages
 
 _starting: dict["Upload", None] = {}  # the oldest first
 
@@ -29,9 +30,10 @@ class Upload:
         open: Callable[[int], Session],
         count: Callable[[int], None],
         done: Callable[[StreamError | None], None],
+        track: int | None,
     ) -> None:
         """`open` is told the rate, and `count` the bytes that join or leave the pipe."""
-        self._open, self._count, self._done = open, count, done
+        self._open, self._count, self._done, self._track = open, count, done, track
         self._loop = asyncio.get_running_loop()
         self._pieces = queue.SimpleQueue[bytes]()
         self._piece, self._soundless, self._ended = b"", 0, False
@@ -83,9 +85,9 @@ class Upload:
         return data
 
     def _run(self) -> None:
-        error, warnings = None, list[str]()
+        error, warnings, pipe = None, list[str](), cast(IO[bytes], self)
         try:
-            with collecting(warnings), open_audio(cast(IO[bytes], self), name="the audio") as audio:
+            with collecting(warnings), open_audio(pipe, name=_NAME, track=self._track) as audio:
                 self._call(self._begin, audio.rate)
                 for (samples,) in Reader(audio, "mix", live=True).turns(_TURN):
                     self._soundless = 0

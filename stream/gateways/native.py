@@ -1,6 +1,6 @@
 """Our own WebSocket protocol: audio in binary messages, and all else in JSON."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -26,6 +26,7 @@ class _Start(_Message):
     model: str | None = None
     rate: int | None = None  # without which the audio is a file
     encoding: str | None = None
+    track: Annotated[int, msgspec.Meta(ge=0)] | None = None  # of a file
     settings: dict[str, Any] | None = None
     want: tuple[str, ...] = ("events", "audio")
     live: bool | None = None  # whether it is a call or a file; None: judge by its pace
@@ -140,7 +141,7 @@ class Native(Handler):
             raise StreamError("rate", "raw samples need a rate, and a file needs no encoding")
         else:
             self._encoding = "s16le"
-            self._upload = Upload(self._open, self.count, self._decoded)
+            self._upload = Upload(self._open, self.count, self._decoded, start.track)
 
     def _open(self, rate: int, encoding: str = "f32le") -> Session:
         assert self._start

@@ -66,6 +66,18 @@ def test_a_file_gets_the_readers_warnings_and_error(name, tmp_path):
     assert all("start" in each for each in events)
 
 
+def test_a_files_track_can_be_chosen():
+    sound = bursts(3, media.RATE) / 32768
+    data = media.encode("matroska", "flac", [0 * sound, sound])
+    _, *events, end = map(
+        json.loads, exchange(tiny(), Native, [{"type": "start", "track": 1}, data]).sent
+    )
+    assert ([each["type"] for each in events], end) == (
+        ["speech_start", "speech"] * 3,
+        {"type": "end"},
+    )
+
+
 def test_a_streams_own_warning_is_passed_on():
     *_, warning, end = exchange(tiny(), Native, [{"type": "start", "rate": 8000}, bytes(801)]).sent
     text = "the audio ends in the middle of a sample"
