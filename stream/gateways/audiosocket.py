@@ -20,6 +20,7 @@ _CALLER_HUNG_UP = b"\x01"  # an error's code
 
 class AudioSocket(Handler):
     name = "audiosocket"
+    telephone = True
 
     def __init__(self, sessions: Sessions, peer: Peer, return_audio: bool) -> None:
         super().__init__(sessions, peer)

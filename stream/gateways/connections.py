@@ -128,8 +128,9 @@ class Connection:
         elif not self._wrote and now >= self._written + _QUIET:
             if now >= self._active + _QUIET:
                 self.handler.rest()
-            elif self.ahead or self._paused:
+            elif self.ahead or (self._paused and not self.handler.telephone):
                 # Its close may lie behind what we have not read, so only a write would show it.
+                # The reset that answers the write discards all that, so a phone call is spared.
                 self._probe()
         if self._wrote:
             self._wrote, self._written = False, now

@@ -57,6 +57,7 @@ class Handler:
     name = ""
     room = 1 << 18  # bytes that its sessions may have queued before the peer is held
     patience = float("inf")  # seconds that the peer may be silent, if less than others may
+    telephone = False  # whether the protocol is made for calls alone
     may_rest = False  # whether the peer may be silent for any time
 
     def __init__(self, sessions: "Sessions", peer: Peer) -> None:

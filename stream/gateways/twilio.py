@@ -76,6 +76,7 @@ class _Track:
 
 class Twilio(Handler):
     name = "twilio"
+    telephone = True
 
     def __init__(
         self, sessions: Sessions, peer: Peer, return_audio: bool, access: Access | None = None

@@ -86,6 +86,23 @@ async def until(condition):
 @pytest.mark.parametrize("seconds", [2, 100])
 def test_a_dropped_call_waits_for_a_stalled_server_but_a_file_does_not(monkeypatch, name, seconds):
     """The longer audio is more than the gateway reads, so it never reads the peer's close."""
+    session = dropped(monkeypatch, name, seconds, recovers=seconds == 2)
+    if seconds == 2:
+        assert (session.error, session.seconds) == (None, 2)
+    else:
+        assert session.error.code == "gone"
+
+
+@pytest.mark.parametrize("name", ["twilio", "audiosocket"])
+def test_a_phone_call_that_drops_while_it_is_not_read_loses_nothing(monkeypatch, name):
+    monkeypatch.setattr(Session, "lead", lambda *_: 0)  # as if it had come in real time
+    monkeypatch.setattr(Handler, "room", 1 << 12)
+    session = dropped(monkeypatch, name, 14, recovers=True)
+    assert (session.error, session.seconds) == (None, 14)
+
+
+def dropped(monkeypatch, name, seconds, recovers):
+    """The session of a peer that goes while the server is stalled, once it has ended."""
     for constant in "GRACE", "_QUIET", "TICK":
         monkeypatch.setattr(connections, constant, 0.03)
     (port, path, messages), ends, end = PEERS[name], [], Session._end
@@ -101,7 +118,7 @@ def test_a_dropped_call_waits_for_a_stalled_server_but_a_file_does_not(monkeypat
             sessions.spawn(peers.watch())
             (listener,) = await gateway._listen()
             await asyncio.to_thread(send_and_go, address, path, messages(seconds))
-            if seconds == 2:
+            if recovers:
                 await asyncio.sleep(0.15)
                 server.stalled = False
             await until(lambda: ends and not peers)
@@ -109,10 +126,7 @@ def test_a_dropped_call_waits_for_a_stalled_server_but_a_file_does_not(monkeypat
 
     asyncio.run(run())
     (session,) = ends
-    if seconds == 2:
-        assert (session.error, session.seconds) == (None, 2)
-    else:
-        assert session.error.code == "gone"
+    return session
 
 
 def test_an_abandoned_stream_frees_its_slot_on_a_server(served):
