@@ -76,7 +76,7 @@ class Rule:
         real, digest = os.path.realpath(path), file_digest(draft)
         if not self.allows(path):
             # One with the very same bytes is left too, and stays the user's.
-            if not done and _digest(path) != digest:
+            if not (done and self.wrote(path)) and _digest(path) != digest:
                 raise self.refusal(path)
         elif not self.trial:
             self.ledger.note(real, digest, _digest(path))
@@ -142,7 +142,7 @@ def _is_recording(path: Path) -> bool:
 def drafting(path: Path, done: bool = False) -> Iterator[Path]:
     """A hidden file that takes the place of `path`, through any link, if the block ends well.
 
-    If the work was `done` before, a file that may not be replaced is the user's correction of it.
+    If the work was `done` before, a file that the user has changed since is left in silence.
     """
     draft = partial_of(_real(path))
     try:

@@ -22,7 +22,7 @@ class Findings:
         """Words, if the model has any; else keywords and labels; else speech."""
         if self.subject == "words":
             return bool(event.words)
-        if event.type == "speech":
+        if event.stage and self.stages.get(event.stage) == "speech":
             return "events" not in self.stages.values() and self.is_turn(event)
         return True
 
