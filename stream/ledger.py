@@ -19,6 +19,7 @@ NAME = "ledger.sqlite"
 
 _SCHEMA = """
 PRAGMA synchronous = OFF;
+PRAGMA journal_mode = TRUNCATE;
 PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS files (path, digest, seen, UNIQUE (path, digest));
 CREATE TABLE IF NOT EXISTS results (path, job, id, key, listed, record, seen, UNIQUE (job, id));

@@ -14,8 +14,8 @@ _REVISION = 3.0  # seconds by which a recogniser may put a word before those tha
 
 
 class Horizon:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._lag = pipeline.latency + _MARGIN + sum(map(_lag, pipeline.parts))
+    def __init__(self, lag: float) -> None:
+        self._lag = lag
         self._open: dict[tuple[int, str | None], float] = {}  # starts, by stream and stage
 
     def take(self, stream: int, events: Iterable[Event]) -> None:
@@ -30,8 +30,12 @@ class Horizon:
         return min([seconds, *self._open.values()]) - self._lag
 
 
+def lag_of(pipeline: Pipeline) -> float:
+    """The most seconds from an event's start until something tells of it, which may be infinite."""
+    return pipeline.latency + _MARGIN + sum(map(_lag, pipeline.parts))
+
+
 def _lag(part: Part) -> float:
-    """The longest that an event of this stage can have lasted before anything tells of it."""
     match decoder := part.decoder:
         case Speech():
             unsure = decoder.min_speech_duration_ms + decoder.min_silence_duration_ms

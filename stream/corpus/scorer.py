@@ -15,7 +15,7 @@ from voxloom.stream.audio.sources import Samples
 from voxloom.stream.build.parts import linked
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.findings import Warnings
-from voxloom.stream.corpus.horizon import Horizon
+from voxloom.stream.corpus.horizon import Horizon, lag_of
 from voxloom.stream.corpus.job import Item, Model, Settings
 from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
@@ -136,7 +136,7 @@ class Scorer:
             file.scored = self._streams(pipeline, source.rate, source.streams, want)
             file.denoised = file.denoised or file.scored
         if item.live and source.streams > 1:
-            file.horizon = Horizon(pipeline)
+            file.horizon = Horizon(lag_of(pipeline))
 
     def _pipeline(self, source: OpenInput) -> Pipeline:
         model = self._model

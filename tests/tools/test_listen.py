@@ -121,6 +121,16 @@ def test_a_48_khz_stereo_device_that_overruns_keeps_the_clock(monkeypatch):
     assert "the device stopped after 5.5 s" in result.stderr
 
 
+def test_lost_audio_alone_is_a_failure(monkeypatch):
+    def record(stream):
+        stream.capture(RATE // BLOCK, sound=(hum := np.full(3 * RATE, 0.01)))
+        stream.capture(RATE // BLOCK, skipped=RATE // 2, sound=hum)
+
+    pretend_portaudio(monkeypatch)
+    monkeypatch.setattr(StereoOnly, "start", record)
+    assert "error: 0.500 s of audio was lost" in run("listen", "--duration", 2, status=1).stderr
+
+
 def test_a_kaldi_model_gives_partial_text_and_then_a_transcript(monkeypatch):
     sound = scipy.signal.resample_poly(tones.speak("eat a kite .")[0] / 32768, RATE // 8000, 1)
     pretend_portaudio(monkeypatch)

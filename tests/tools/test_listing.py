@@ -16,7 +16,7 @@ from support.data import package
 from support.pipelines import TINY
 from support.stages import scene
 from voxloom.stream import Event
-from voxloom.stream.corpus.horizon import Horizon
+from voxloom.stream.corpus.horizon import Horizon, lag_of
 from voxloom.stream.results import PROVISIONAL
 from voxloom.tools.output.events import FORMATS
 from voxloom.tools.output.listing import Listing
@@ -81,7 +81,7 @@ def test_no_event_starts_before_the_horizon(tmp_path, seed):
     sound = scene(
         8000, *zip(random.choice([*"-ttw"], 30), random.uniform(0.05, 2, 30), strict=True)
     )
-    horizon, reached, count = Horizon(pipeline), -np.inf, 0
+    horizon, reached, count = Horizon(lag_of(pipeline)), -np.inf, 0
     with pipeline.hub(1) as hub:
         stream = hub.open("a", 8000)
         for at in range(0, len(sound), 800):

@@ -91,7 +91,7 @@ def command(
             runs = load_pipeline(model, settings, decoder)
             hub = stack.enter_context(runs.hub(slots=1))
         microphone = Microphone(chosen, sorted(runs.rates, reverse=True), channels)
-        stages = Findings.of(runs).stages if isinstance(runs, Pipeline) else {}
+        stages = Findings.of(runs).stages if isinstance(runs, Pipeline) else runs.subjects
         printer = FORMATS[style](runs.subject, several=False, stages=stages)
         listen(hub, microphone, printer, channel, duration or math.inf)
 

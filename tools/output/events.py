@@ -1,7 +1,6 @@
 """Events on standard output or in a file, in the formats that people and other programs read."""
 
 import csv
-import html
 import io
 import json
 import math
@@ -243,6 +242,8 @@ class Vtt(Srt):
         self._write("WEBVTT\n")
 
     def _escaped(self, text: str) -> str:
+        import html  # late, as most runs write no subtitles
+
         return html.escape(text, quote=False)
 
 
