@@ -186,7 +186,7 @@ def spellings(number):
     ("heading", "sources"),
     [
         ("Audio files and the microphone", "stream/audio/wav.py"),
-        ("Corpora", "tools/scoring/corpus.py"),
+        ("Corpora", "tools/scoring/sharing.py"),
         ("Pictures", "tools/plot/timelines.py"),
         ("Pipelines and hubs", "stream/runtime/slots.py"),
         ("The server", "stream/net/*.py"),
