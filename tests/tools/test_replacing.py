@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import soundfile
 
+from support import tones
 from support.commands import run, start
 from support.corpus import ECHO, contents, until, write_corpus
 from support.data import package
@@ -168,6 +169,13 @@ def test_no_option_replaces_an_input():
     for call in [*DENOISE, "--audio", "in"], [*SCORE, "--clips", "clips"]:
         assert "is an input" in run(*call, "--overwrite", status=2).stderr
     assert contents("in") == before
+
+
+def test_no_file_of_a_models_folder_is_replaced():
+    call = ["score", "in/003.wav", "-m", shutil.copytree(tones.CASES / "model", "model"), "-o"]
+    assert "is an input" in run(*call, "model/conf/mfcc.conf", "--overwrite", status=2).stderr
+    for _ in range(2):
+        run(*call, "model/heard.txt")
 
 
 def test_audio_beside_its_source_is_not_the_next_runs_input():

@@ -55,7 +55,7 @@ class Inputs:
         if not (named or derived):
             return
         sources = [0 if item.source == "-" else Path(item.source) for item in self.found]
-        read = {_identity(source) for source in [*sources, *self.lists]} | self.later
+        read = {_identity(source) for source in [*sources, *_files(self.lists)]} | self.later
         written = self.written
         for path in (*named, *derived):
             if path.is_char_device():
@@ -69,10 +69,19 @@ class Inputs:
 
     def guard(self, *paths: Path) -> None:
         """The same for inputs that come to light later."""
-        self.later.update(map(_identity, paths))
-        for path in paths:
+        for path in _files(paths):
+            self.later.add(_identity(path))
             if _identity(path) in self.written:
                 raise click.UsageError(f"{printable(str(path))} is an input: write somewhere else")
+
+
+def _files(paths: Iterable[Path]) -> Iterator[Path]:
+    """A model's folder stands for all that it holds, apart from Voxloom's outputs."""
+    for path in paths:
+        if _is_folder(path):
+            yield from (each for each in path.rglob("*") if not outputs.rule().wrote(each))
+        else:
+            yield path
 
 
 def _identity(file: Path | int) -> object:
