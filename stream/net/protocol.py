@@ -228,6 +228,7 @@ class Offer(msgspec.Struct):
     cost: float = 0.0  # what one more call would add to the worker's `used`
     language: str | None = None  # of its words, as a code like "en" or "pt-BR"
     subjects: dict[str, str | None] = {}  # what each stage finds, by its name and in order
+    lag: float | None = None  # the most seconds that an event lasts before anything tells of it
     gated_audio: bool = False  # whether its audio is only the stretches that a gate lets through
 
     @property

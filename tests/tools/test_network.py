@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import pipelines
-from support.commands import SPEECH, run
+from support.commands import SPEECH, run, start
 from support.data import ROOT
 from support.network import PATIENCE, Process, Server, alive
 from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, wait_until
@@ -97,6 +98,21 @@ def test_send_lists_split_channels_in_order_and_fails_as_score_does(server, tmp_
     assert len({line.split()[2] for line in lines}) == 2
     path.write_bytes(path.read_bytes()[:100_000])
     assert "two.flac" in both(server, path, "--format=csv", status=1)[1]
+
+
+def test_send_lists_the_channels_of_a_live_input_in_order_before_it_ends(server):
+    audio = soundfile.read(SPEECH, dtype="int16")[0]
+    raw = np.c_[audio, np.roll(audio, 30_000)].tobytes() + bytes(64_000)
+    options = "-", "--rate=16000", "--raw-channels=2", "--channel=split", "--format=rttm"
+    expected = run("score", *options, input=raw).stdout_bytes
+    with start("send", "-s", server.address, *options, bufsize=0) as sender:
+
+        def has_output():
+            return select.select([sender.stdout], [], [], 0)[0]
+
+        sender.stdin.write(raw)
+        wait_until(lambda: sender.stdin.write(bytes(400)) and has_output())
+        assert sender.communicate(timeout=PATIENCE)[0] == expected != b""
 
 
 def test_send_replaces_only_what_score_would(server, tmp_path):

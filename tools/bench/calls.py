@@ -18,6 +18,7 @@ import soundfile
 
 from voxloom.engine import Engine
 from voxloom.stream import Client, Pipeline
+from voxloom.stream.extras import needing
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
 from voxloom.stream.net.server.supervisor import Supervisor
@@ -210,6 +211,13 @@ def serve(supervisor: Supervisor, models: list[str], limits: Limits, workers: in
 def require_two_cores() -> None:
     if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
         raise click.ClickException("this needs Linux and two cores")
+
+
+def require_gateway() -> None:
+    """A child that lacked the extra would end in a traceback."""
+    with needing("gateway"):
+        import picows  # noqa: F401
+        import uvloop  # noqa: F401
 
 
 def other_core() -> AbstractContextManager[None]:

@@ -53,6 +53,7 @@ def command(calls: int, seconds: float, runs: int, speech: Path) -> None:
       voxloom bench gateway --calls 500 --seconds 10 --runs 1
     """
     frame.require_two_cores()
+    frame.require_gateway()
     open_files(calls + 256)
     pipeline = Pipeline.load(MODEL)
     scripts = Scripts(pipeline, speech, seconds)

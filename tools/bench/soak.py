@@ -26,7 +26,7 @@ from voxloom.stream.net.server.roles import GatewayRole
 from voxloom.stream.net.server.supervisor import Child, Supervisor
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.service import Limits
-from voxloom.tools.bench.calls import serve, speech_option
+from voxloom.tools.bench.calls import require_gateway, serve, speech_option
 from voxloom.tools.bench.soak_load import PATIENCE, Traffic
 from voxloom.tools.common import report
 
@@ -122,6 +122,9 @@ def command(
     """
     if sys.platform != "linux":
         raise click.ClickException("this needs Linux")
+    if gateway_calls:  # now, in case an extra is missing
+        require_gateway()
+        from voxloom.tools.bench.soak_gateways import Callers
     logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
     with tempfile.TemporaryDirectory() as folder, Supervisor() as supervisor, Sockets() as sockets:
         models = list(models) or ["silero-vad", _write_stages(Path(folder))]
@@ -134,8 +137,6 @@ def command(
         with ExitStack() as stack:
             traffic = stack.enter_context(closing(Traffic(server, models, speech, seed)))
             if gateway_calls:
-                from voxloom.tools.bench.soak_gateways import Callers  # which needs an extra
-
                 settings = _start_gateway(supervisor, server, traffic.pipelines[usual].name)
                 callers = Callers(settings, traffic.pipelines, speech, gateway_calls, seed)
                 stack.callback(callers.close)

@@ -19,6 +19,7 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.stream.net.sockets import Sockets, waiting
 from voxloom.stream.results import joined
+from voxloom.stream.runtime import warnings
 from voxloom.tools.bench.calls_load import encoded
 
 PATIENCE = 30.0  # seconds without the result that is due, after which something has stalled
@@ -49,7 +50,11 @@ class _Call:
         ours, theirs = _outputs(got), _outputs(expected)
         if self.kind == "poisoned" and got.error:  # a later stage ends as if its audio had
             return theirs[0].startswith(ours[0])
-        return (ours, got.events, got.error) == (theirs, expected.events, None)
+        seconds = len(self.clean) // ENCODINGS[stream.encoding].width / stream.rate
+        cut = list(warnings.at_end(seconds, len(self.sent) > len(self.clean), 0))
+        events = [event for event in got.events if event not in cut]
+        told = len(events) + len(cut) == len(got.events)
+        return told and (ours, events, got.error) == (theirs, expected.events, None)
 
 
 def _outputs(result: Result) -> list[bytes]:

@@ -12,6 +12,7 @@ from voxloom.stream.audio.reader import Reader
 from voxloom.stream.audio.recordings import Depth, Recording, open_recording
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.audio.tap import Tap
+from voxloom.stream.corpus.horizon import Horizon
 from voxloom.stream.corpus.job import Input, stream_ids
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.client.blocking import Client, RemoteStream
@@ -48,6 +49,7 @@ class _Source:
     matrices: dict[str, Matrix]
     recording: Recording | None
     feeding: Iterator[bool] = field(default_factory=lambda: iter(()))
+    horizon: Horizon | None = None  # of a live input's channels, which cannot wait for its end
     frames: int = 0
     ended: int = 0  # of its streams
     late: bool = False  # whether that has been reported
@@ -92,6 +94,10 @@ class Sender:
             for id, result in self.client.poll(0 if any(eager) else _PACKET / 4).items():
                 self._deliver(str(id), result)
                 full &= not result.final
+            for source in self.active:
+                if source.horizon:
+                    done = min(call.polled_seconds() for call in source.scored.values())
+                    source.listing.release(source.horizon.at(done))
 
     def abort(self) -> None:
         """Leave no output of an input that was not run to its end."""
@@ -122,6 +128,8 @@ class Sender:
                 matrices,
                 recording,
             )
+        if len(ids) > 1 and (item.live or self.realtime) and not wait and self.offer.lag:
+            source.horizon = Horizon(self.offer.lag)
         reader = Reader(tap.audio if tap else audio, self.reading.channel, item.live)
         source.feeding = self._feed(source, reader, tap)
         self.active.append(source)
@@ -173,6 +181,8 @@ class Sender:
                 source.listing.take(0, event)
             elif id in source.scored and event.type not in PROVISIONAL:
                 source.listing.take(list(source.scored).index(id), event)
+        if source.horizon:
+            source.horizon.take(list(source.calls).index(id), result.events)
         if id in source.matrices:
             source.matrices[id].append(result.scores)
         if source.recording and id in source.denoised and result.audio is not None:

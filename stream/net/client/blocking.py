@@ -59,6 +59,16 @@ class RemoteStream(StreamBase):
         """The stream after all the audio fed so far, whose results still come through `poll`."""
         return self._client._run(self._client._snapshot(self._state))
 
+    def polled_seconds(self) -> float:
+        """Internal: how much of the audio has had all its results taken by `poll`."""
+        state = self._state
+        with self._io.lock:
+            if state.opened is None:
+                return 0.0
+            return state.seconds(
+                self._io.table.polled.item(state.row) if state.row else self.offset
+            )
+
 
 class Client(ClientBase):
     """Runs many streams on a server, and moves them when a worker is lost. It is thread-safe."""

@@ -1,11 +1,13 @@
 """A worker's streams of one pipeline: the array layer, plus offsets, credit and snapshots."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.resample import MAX_RATE
+from voxloom.stream.corpus.horizon import lag_of
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.protocol import (
     ANSWER,
@@ -291,6 +293,7 @@ class ServedStreams:
 
 def offer_of(pipeline: Pipeline) -> Offer:
     offer = Offer(pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject)
+    offer.lag = lag if math.isfinite(lag := lag_of(pipeline)) else None
     for part in pipeline.parts:
         layout = part.at(pipeline.rates[-1]).layout
         offer.subjects[part.name] = part.decoder.subject
