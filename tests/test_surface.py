@@ -31,6 +31,7 @@ INTERNAL = {
     *(f"Model.{name}" for name in ("backend", "frame_groups", "native", "optimised", "schedule")),
     *("Batch.__init__", "HubLike.__init__", "StreamLike.__init__"),
     "Batch.of",
+    "RemoteStream.polled_seconds",
 }
 
 

@@ -146,7 +146,7 @@ class Connection:
         self.monitor: Socket = made.get_monitor_socket(_DENIED | _LOST | _ADMITTED | _HUNG_UP)
         self._admitted = False  # ever, whereas `accepted` is about the present `keys`
         self._retry = math.inf  # when to start again, after all the choices were refused
-        self._refused: set[str | None] = set()  # public keys, since it was last admitted
+        self._refused: list[Keys | None] = []  # since it was last admitted
         try:
             self._connect(choices()[0])
         except zmq.ZMQError as error:
@@ -181,8 +181,8 @@ class Connection:
         return StreamError("unreachable", f"lost {self.address}") if lost else None
 
     def _try_other_keys(self) -> bool:
-        self._refused.add(self.keys and self.keys.public)
-        others = [x for x in self._choices() if (x and x.public) not in self._refused]
+        self._refused.append(self.keys)
+        others = [x for x in self._choices() if x not in self._refused]
         if others:
             self._reconnect(others[0])
         return bool(others)
