@@ -171,9 +171,12 @@ def _failure_of(module: str, log: str) -> DownloadError:
     url, cause = skipped[0] if skipped else ("", errors[-1] if errors else "it failed")
     if inner := re.search(r"Tunnel connection failed: [^'\"]*|too many \d+ error responses", cause):
         cause = f"{inner[0]}, for {url}" if url else inner[0]
-    # After "too many", pip has done the retries itself.
-    status = re.search(r"\b(\d{3}) (Client|Server) Error", cause)
-    return DownloadError(f"{module}: {cause}{_proxy_for(url)}", int(status[1]) if status else 0)
+    if cause == "Exception:":  # The rest of a traceback may quote a part of a password.
+        cause = "it crashed; check the addresses of the index and the proxy"
+    refusal = re.search(r"\b(\d{3}) (Client|Server) Error", cause)
+    # Pip makes its own retries for some statuses, and for any with a Retry-After.
+    status = int(refusal[1]) if refusal and "Incremented Retry" not in log else 0
+    return DownloadError(f"{module}: {cause}{_proxy_for(url)}", status)
 
 
 def _proxy_for(url: str) -> str:

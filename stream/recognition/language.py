@@ -111,9 +111,7 @@ def _boundaries(name: str, locate: Callable[[str], Path]) -> Path:
     try:
         return locate(name)
     except ManifestError as error:
-        advice = (
-            'If the model has none, set word_boundaries to "": the times of words are then rough'
-        )
+        advice = 'If the model has none, set word_boundaries to "", which makes its times rough'
         raise ManifestError(f"{error}. {advice}") from None
 
 

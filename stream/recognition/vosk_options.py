@@ -52,7 +52,7 @@ def frontend(kind: str, options: Options) -> tuple[int, dict[str, Any]]:
     if not options:
         raise ModelError("it has no options, so it is empty or cut short")
     types = {"sample_frequency": Rate} | _types(FRONT_ENDS[kind])
-    table = {"type": kind, "dither": 1.0} | _checked(options, types)
+    table: Options = {"type": kind, "dither": 1.0} | _checked(options, types)
     rate = table.pop("sample_frequency", 16000)
     try:
         _check_filters(validation.typed(table, FRONT_ENDS, "frontend"), rate)
