@@ -1,12 +1,11 @@
-"""Audio files and pipes, of any length, as blocks of samples. This picks the decoder."""
+"""Audio files and pipes, of any length, as blocks of samples."""
 
-import functools
 import io
 import os
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Self
@@ -15,15 +14,13 @@ import numpy as np
 
 from voxloom.stream.audio import wav
 from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.formats import Opener
+from voxloom.stream.audio.signatures import HEAD, is_known
 from voxloom.stream.audio.sources import (
     ByteSource,
     Decoder,
-    Part,
     SampleFormat,
     Samples,
-    UnreadableError,
-    is_known,
-    kind_of,
 )
 from voxloom.stream.errors import AudioError
 
@@ -53,11 +50,7 @@ _RAW_SUFFIXES = {
     **{f".sln{kHz}": RawFormat(kHz * 1000) for kHz in (12, 16, 24, 32, 48, 96, 192)},
     ".sln44": RawFormat(44100),
 }
-_RAW_SAMPLES = {"s16le": SampleFormat("integer", 16), "f32le": SampleFormat("float", 32)}
 _CODEC_SUFFIXES = {".g722": "g722", ".g729": "g729", ".gsm": "gsm"}
-# From a pipe, libsndfile's formats go to FFmpeg only in the codecs on which the two agree.
-_SHARED = ("aiff", "au", "caf", "nistsphere", "wav")
-_AGREED = ("pcm", "adpcm_ima_wav", "mp3")
 # These may begin with no signature, but are never raw samples.
 _STREAM_SUFFIXES = (
     *(".mp3", ".mp2", ".aac", ".ac3", ".eac3"),
@@ -157,82 +150,28 @@ def open_audio(
             file, seekable, on_disk = given, getattr(given, "seekable", bool)(), False
         source = resources.enter_context(closing(ByteSource(file, seekable)))
         suffix = path.suffix.lower()
-        decoder = _uncompressed(source, name, suffix, raw)
-        decoder = decoder or _encoded(source, name, suffix, path if on_disk else None, track)
+        if raw := _raw_format(source, suffix, raw):
+            decoder: Decoder = wav.Plain(
+                source, wav.encoded(raw.rate, raw.channels, raw.encoding), name
+            )
+        elif not source.head(1):
+            raise AudioError(f"{name}: it is empty")
+        else:
+            codec = _CODEC_SUFFIXES.get(suffix)
+            opener = Opener(source, path if on_disk else None, track, codec)
+            resources.enter_context(opener.resources)
+            decoder = opener.open(name)
         resources.callback(decoder.close)
         if track and not decoder.has_tracks:
             raise AudioError(f"{name}: no audio track {track}: it has 1, counted from 0")
         return AudioFile(name, decoder, resources.pop_all())
 
 
-def _uncompressed(
-    source: ByteSource, name: str, suffix: str, raw: RawFormat | None
-) -> Decoder | None:
-    head = source.head(16)
-    if wav.is_wav(head):
-        layout = wav.read_header(source, name)
-        return wav.Plain(source, layout, name) if layout else None
+def _raw_format(source: ByteSource, suffix: str, raw: RawFormat | None) -> RawFormat | None:
+    """How to read a source that has no header. None if it has one, or nothing says how."""
     if usual := _RAW_SUFFIXES.get(suffix):  # s16le is what `raw` has when none was asked for
         raw = replace(raw, encoding=usual.encoding) if raw and raw.encoding == "s16le" else raw
         raw = raw or usual
-    if raw and not is_known(head) and suffix not in (*_CODEC_SUFFIXES, *_STREAM_SUFFIXES):
-        encoding = ENCODINGS[raw.encoding]
-        stored = _RAW_SAMPLES.get(raw.encoding, SampleFormat())
-        layout = wav.Layout(raw.rate, raw.channels, encoding.width, encoding.decode, stored)
-        return wav.Plain(source, layout, name)
-    if not head:
-        raise AudioError(f"{name}: it is empty")
-    return None
-
-
-def _encoded(
-    source: ByteSource, name: str, suffix: str, path: Path | None, track: int | None
-) -> Decoder:
-    """Each library is imported when it is needed: PyAV takes a tenth of a second."""
-    head = source.head(48)
-    kind, format = kind_of(head), None if is_known(head) else _CODEC_SUFFIXES.get(suffix)
-    plain = not kind and not head.startswith(b"ID3") and suffix not in _STREAM_SUFFIXES
-    if source.seekable and (plain or kind in (*_SHARED, "flac")) and not _is_joined(source, path):
-        with suppress(UnreadableError):
-            return _sndfile(source, path, name)
-
-    from voxloom.stream.audio.media import Media
-
-    # An MP4 in fragments is read in order: seeking, FFmpeg would drop another that is joined to it.
-    indexed = source.seekable and kind == "mov" and b"mvex" not in source.head(4096)
-    try:
-        media = Media(source, name, track, format, seeking=indexed)
-        disputed = media.format in _SHARED and not media.codec.startswith(_AGREED)
-        if source.seekable or not (disputed or media.format == "w64"):  # or a cut would not show
-            return media
-        media.close()
-    except UnreadableError:
-        if source.seekable:
-            return Media(source, name, track, format, seeking=True)
-        if not is_known(head):  # raw audio from a live source has no end to wait for
-            raise
-    source.on_disk()  # what cannot be read as it arrives is read once it has ended
-    return _encoded(source, name, suffix, None, track)
-
-
-def _is_joined(source: ByteSource, path: Path | None) -> bool:
-    """libsndfile would read only the first part."""
-    if path:
-        return _file_is_joined(path.absolute(), path.stat().st_ctime_ns)
-    return Part(source).is_followed()
-
-
-@functools.lru_cache(maxsize=8)  # since each span of a file asks again
-def _file_is_joined(path: Path, changed: int) -> bool:
-    with path.open("rb") as file, closing(ByteSource(file, True)) as source:
-        return Part(source).is_followed()
-
-
-def _sndfile(source: ByteSource, path: Path | None, name: str) -> Decoder:
-    from voxloom.stream.audio.sndfile import SoundFile
-
-    head = source.head(1024)
-    # A few formats are told by the name alone. For one name, soundfile would insist on a rate.
-    if path and path.suffix.lower() != ".raw":
-        return SoundFile(os.fsencode(path), head, name)
-    return SoundFile(source.on_disk(), head, name)
+    if not raw or suffix in (*_CODEC_SUFFIXES, *_STREAM_SUFFIXES) or is_known(source.head(HEAD)):
+        return None
+    return raw

@@ -1,42 +1,44 @@
 """Containers and compressed audio, which FFmpeg's libraries decode through PyAV."""
 
-import os
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import partial
-from itertools import chain, groupby
+from itertools import chain
 from types import SimpleNamespace
 
 import av
-import numpy as np
 from av.container import InputContainer
 
-from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.audio.joined import Sound, conformed
+from voxloom.stream.audio.others import OtherTracks
+from voxloom.stream.audio.parts import Part
+from voxloom.stream.audio.signatures import is_known
 from voxloom.stream.audio.sources import (
     ByteSource,
+    DamageError,
     Decoder,
-    Part,
     SampleFormat,
     Samples,
     UnreadableError,
 )
-from voxloom.stream.audio.tracks import Account, Sound, Track
+from voxloom.stream.audio.tracks import Account, Track
 from voxloom.stream.errors import AudioError, warn
 
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
+# These kinds are not the names of demuxers. FFmpeg tells AC-3 from E-AC-3 by itself.
+_DEMUXERS: dict[str | None, str | None] = {"m2ts": "mpegts", "ac3": None, "ircam": None}
 # Only formats that hold their own audio, and no protocol by which to open anything else.
 _OPTIONS = {
     "format_whitelist": "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dss,dts,dv,eac3,flac,flv,g722,g729,"
     "gsm,ilbc,loas,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,"
-    "tta,w64,wav,wtv,wv",
+    "tta,voc,w64,wav,wtv,wv",
     "protocol_whitelist": "none",
     "formatprobesize": "32768",  # Raw audio from a live source is soon refused.
 }
 
 
 class Media(Decoder):
-    """One track of every part of a source, at the rate and with the channels that it starts with.
+    """One track of one file, at the rate and with the channels that it starts with.
 
     Unless `seeking`, it is read in order, so that a file and a pipe give the same samples.
     """
@@ -46,86 +48,71 @@ class Media(Decoder):
     def __init__(
         self,
         source: ByteSource,
+        part: Part,
+        head: bytes,
         name: str,
         track: int | None,
-        format: str | None = None,
-        seeking: bool = False,
+        format: str | None,
+        seeking: bool,
     ) -> None:
-        self._source, self._name, self._track = source, name, track
-        self._forced, self._seeking = format, seeking
+        """`source` has the bytes of `part`, which start with `head`."""
+        self._source, self._part, self._head, self._name = source, part, head, name
+        self._track, self._seeking = track, seeking
+        self._format = format or _DEMUXERS.get(part.kind, part.kind)
         self._account = Account()
         self._interrupts: list[BaseException] = []
-        self.rate, self.format, self.codec = 0, "", ""  # until the first sound
-        self._sounds = self._parts()
+        self.rate = 0  # until the first sound
+        self._sounds = self._reported()
         self._first = next(self._sounds)
-        self.channels = len(self._first.samples)
+        self.channels = self._first.samples.shape[1]
 
     def blocks(self, frames: int) -> Iterator[Samples]:
         self._source.forget()
-        for rate, sounds in groupby(self._conformed(), key=lambda sound: sound.rate):
-            for samples in _resampled(sounds, rate, self.rate, self.channels):
-                yield from (samples.T[at : at + frames] for at in range(0, len(samples.T), frames))
+        yield from conformed(chain([self._first], self._sounds), self, frames, self._name)
+        if self._account.fault:
+            raise DamageError(f"{self._name}: {self._account.fault}", self._account.intact)
         for warning in self._account.warnings.values():
             warn(f"{self._name}: {warning}")
-        if self._account.fault:
-            raise AudioError(f"{self._name}: {self._account.fault}")
 
     def close(self) -> None:
         self._sounds.close()
 
-    def _conformed(self) -> Iterator[Sound]:
-        for rate, samples in chain([self._first], self._sounds):
-            if len(samples) != self.channels:
-                if len(samples) > 1:
-                    change = f"its channels change from {self.channels} to {len(samples)}"
-                    self._account.warnings["channels"] = f"{change}, and those are mixed"
-                samples = np.tile(sum(samples) / np.float32(len(samples)), (self.channels, 1))
-            yield Sound(rate, samples)
+    def _reported(self) -> Generator[Sound]:
+        """A fault before the first sound is raised. A later one goes into the account."""
+        try:
+            yield from self._decode()
+        except (av.FFmpegError, AudioError) as error:
+            if not self.rate:
+                kind = type(error) if isinstance(error, AudioError) else UnreadableError
+                raise kind(f"{self._name}: {_cause(error)}") from None
+            self._account.fail(f"after {self._account.seconds:.3f} s: {_cause(error)}")
+        finally:
+            if self._interrupts:
+                raise self._interrupts.pop()
 
-    def _parts(self) -> Generator[Sound]:
-        """A fault before the first sound is raised. After that, it spoils only its own part."""
-        account = self._account
-        part: Part | None = Part(self._source)
-        while part:
-            try:
-                if part.head or not self.rate:  # else a tag came last
-                    yield from self._decode(part)
-            except (av.FFmpegError, AudioError) as error:
-                if not self.rate:
-                    kind = type(error) if isinstance(error, AudioError) else UnreadableError
-                    raise kind(f"{self._name}: {_cause(error)}") from None
-                account.fail(f"after {account.seconds:.3f} s: {_cause(error)}")
-            finally:
-                if self._interrupts:
-                    raise self._interrupts.pop()
-            part = part.following()
-
-    def _decode(self, part: Part) -> Iterator[Sound]:
-        with closing(self._open(part)) as container:
+    def _decode(self) -> Iterator[Sound]:
+        with closing(self._open()) as container:
             stream = self._choose(container)
-            track = Track(part, container, stream, self._account)
+            others = OtherTracks(container, stream) if self._track is None else None
+            track = Track(self._part, self._head, container, stream, others, self._account)
             for sound in track.sounds():
                 if not self.rate:
-                    self.rate = _own_rate(stream, sound)
-                    self.format, self.codec = track.format, stream.codec_context.name
-                    self.sample_format = _sample_format(stream)
+                    self.rate, self.sample_format = _own_rate(stream, sound), _sample_format(stream)
                     self.length = round(track.announced * self.rate) or None
                 yield sound
         if not self.rate:
             raise UnreadableError(self._account.fault or "no audio in it can be decoded")
-        if self._seeking:
-            self._source.seek(track.position)
 
-    def _open(self, part: Part) -> InputContainer:
-        file = SimpleNamespace(read=self._guarded(part.read))
+    def _open(self) -> InputContainer:
+        file = SimpleNamespace(read=self._guarded(self._source.read1))
         if self._seeking:
-            file.read, file.seek = self._guarded(self._source.read1), self._seek
-            file.tell = partial(self._seek, 0, os.SEEK_CUR)
-        format = self._forced or (part.kind if part.is_known else None)
+            file.seek, file.tell = self._seek, self._source.tell
         try:
-            return av.open(file, "r", format, container_options=_OPTIONS, metadata_errors="ignore")
+            return av.open(
+                file, "r", self._format, container_options=_OPTIONS, metadata_errors="ignore"
+            )
         except av.FFmpegError:
-            if part.is_known:
+            if self._part.kind or is_known(self._head):
                 raise
             raise UnreadableError(
                 "not in a known audio format (samples with no header need a rate and encoding, "
@@ -144,9 +131,6 @@ class Media(Decoder):
             raise AudioError(f"no audio track {number}: it has {len(tracks)}, counted from 0")
         if not tracks[number].codec_context:
             raise UnreadableError("its audio is in a codec that FFmpeg cannot decode")
-        if self._track is None and len(tracks) > 1:
-            warning = f"of its {len(tracks)} audio tracks, only track {number} was read"
-            self._account.warnings["tracks"] = warning
         return tracks[number]
 
     def _seek(self, offset: int, whence: int) -> int:
@@ -190,7 +174,10 @@ def _sample_format(stream: av.AudioStream) -> SampleFormat:
     name, decoded, header = context.name, context.format, context.extradata or b""
     if pcm := re.match(r"pcm_([suf])(\d+)", name):
         return SampleFormat("float" if pcm[1] == "f" else "integer", int(pcm[2]))
-    if not context.codec.lossless or name in ("dca", "dts"):  # DTS is seldom lossless.
+    if not (decoded and context.codec.lossless) or name in (
+        "dca",
+        "dts",
+    ):  # DTS is seldom lossless.
         return SampleFormat()
     if decoded.name.startswith(("flt", "dbl")):
         return SampleFormat("float", decoded.bits)
@@ -198,17 +185,3 @@ def _sample_format(stream: av.AudioStream) -> SampleFormat:
     if name == "flac" and len(header) == 34:
         return SampleFormat("integer", (int.from_bytes(header[12:14]) >> 4 & 31) + 1)
     return SampleFormat("integer", min(decoded.bits, 24))
-
-
-def _resampled(sounds: Iterable[Sound], rate: int, target: int, channels: int) -> Iterator[Samples]:
-    if rate == target:
-        yield from (sound.samples for sound in sounds)
-        return
-    resampler, slots = Resampler(rate, target, channels), np.arange(channels)
-    for _, samples in chain(
-        (sound for sound in sounds if sound.samples.size),
-        [(rate, np.empty((channels, 0), np.float32))],
-    ):
-        counts = np.full(channels, samples.shape[1])
-        made, _ = resampler.push(slots, samples.ravel(), counts, counts == 0)
-        yield made.reshape(channels, -1)

@@ -1,10 +1,12 @@
 """Several channels as one, without letting a channel of inverted polarity cancel another."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.errors import AudioError
 
 _WINDOW_SECONDS = 0.032
 _BINS = 128  # of a window's spectrum, which reach 4 kHz
@@ -46,6 +48,15 @@ class Mixer:
         padding = (0, -len(rest) % self._window), (0, 0)
         with np.errstate(all="ignore"):
             return self._mixed(np.pad(rest, padding, "mean") if len(rest) else rest)[: len(rest)]
+
+    def mix_all(self, blocks: Iterable[Array]) -> Iterator[Array]:
+        """Mixes all of a recording. If its blocks end in a fault, that is raised last."""
+        try:
+            yield from map(self.mix, blocks)
+        except AudioError:
+            yield self.flush()
+            raise
+        yield self.flush()
 
     def _mixed(self, frames: Array) -> Array:
         channels = frames.shape[1]

@@ -36,7 +36,7 @@ class Reader:
             self._blocks = (np.ascontiguousarray(each.T) for each in blocks)
         elif channel is None or channel == "mix":
             mixer = Mixer(audio.rate, audio.channels)
-            self._blocks = (each[None] for each in _mixed(blocks, mixer) if len(each))
+            self._blocks = (each[None] for each in mixer.mix_all(blocks) if len(each))
         else:
             self._blocks = (each[None] for each in _picked(blocks, audio.name, channel))
 
@@ -92,12 +92,3 @@ def _picked(blocks: Iterable[Samples], name: str, channel: int) -> Iterator[Samp
         if not 0 <= channel < (count := block.shape[1]):
             raise AudioError(f"{name}: no channel {channel}: it has {count}, counted from 0")
         yield np.ascontiguousarray(block[:, channel])
-
-
-def _mixed(blocks: Iterable[Samples], mixer: Mixer) -> Iterator[Samples]:
-    try:
-        yield from map(mixer.mix, blocks)
-    except AudioError:
-        yield mixer.flush()
-        raise
-    yield mixer.flush()

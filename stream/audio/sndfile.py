@@ -1,29 +1,37 @@
-"""The files that libsndfile reads exactly, and can seek in: FLAC, AIFF, SPHERE and the like."""
+"""The files that libsndfile reads exactly, and can seek in: FLAC, ADPCM, ALAC and the like."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+import numpy as np
 import soundfile
 
 from voxloom.stream.audio import wav
+from voxloom.stream.audio.headers import Header
 from voxloom.stream.audio.sources import (
     BLOCK_BYTES,
+    DamageError,
     Decoder,
     SampleFormat,
     Samples,
     UnreadableError,
+    cut_short,
     stands_in,
 )
 from voxloom.stream.errors import AudioError
 
 # libsndfile mends the length of a file that is cut short, and admits it only in its log.
-_LOGGED_CUT = re.compile(r"^\s*(?:data|SSND|Data Size|riff)\s*: (\d+) \(should be (\d+)\)", re.M)
+_LOGGED_FRAMES = re.compile(r"(?:Frames|Cols)\s*: (\d+)")
+_LOGGED_BYTES = re.compile(r"(?:BODY :|Data length) (\d+) \(?should be (\d+)")
+_RARE = ("AVR", "MAT4", "MAT5", "MPC2K")  # the formats whose log has such a count
+_PROBE = 4096  # bytes of silence, which make a header a file
 
 
 class SoundFile(Decoder):
-    def __init__(self, file: bytes | int, head: bytes, name: str) -> None:
+    def __init__(self, file: bytes | int, name: str) -> None:
         """`file` is a path or a descriptor, which is left where it stood unless it is taken."""
         with ExitStack() as undo:
             if isinstance(file, int):
@@ -36,15 +44,11 @@ class SoundFile(Decoder):
                 raise UnreadableError from error
             if sound.format == "OGG" or sound.subtype.startswith("MPEG"):  # it may stop half way
                 raise UnreadableError
-            if sound.format == "WAV" and not sound.frames:  # its size may have been left at 0
-                raise UnreadableError
             undo.pop_all()
         self._sound, self._name, self._count = sound, name, 0
         self.rate, self.channels = int(sound.samplerate), int(sound.channels)
         self.sample_format = _sample_format(sound.subtype)
-        # libsndfile ignores the length in a SPHERE header.
-        sphere = head.startswith(b"NIST") and re.search(rb"sample_count -i (\d+)", head)
-        self.length: int = int(sphere[1] if sphere else sound.frames)
+        self.length: int = int(sound.frames)
         self._seekable = sound.seekable()
         sound.seekable = lambda: False  # or soundfile would seek after each read
 
@@ -58,25 +62,53 @@ class SoundFile(Decoder):
         return True
 
     def blocks(self, frames: int) -> Iterator[Samples]:
-        name, rate = self._name, self.rate
+        rate = self.rate
         frames = min(frames, BLOCK_BYTES // (4 * self.channels))  # a read that fails is lost whole
+        dtype = np.dtype(self.sample_format.dtype).name
         try:
-            while len(block := self._sound.read(frames, "float32", always_2d=True)):
+            while len(block := self._sound.read(frames, dtype, always_2d=True)):
                 self._count += len(block)
                 yield block
         except soundfile.LibsndfileError as error:
             cause = str(error.error_string).removeprefix("Error : ").rstrip(".")
-            raise AudioError(
-                f"{name}: cut short or damaged after {self._count / rate:.3f} s: {cause}"
+            raise self._damage(
+                f"cut short or damaged after {self._count / rate:.3f} s: {cause}"
             ) from error
-        if self._count < self.length and not stands_in(self.length):
-            raise AudioError(f"{name}: {wav.cut_short(self._count / rate, self.length / rate)}")
-        for announced, held in _LOGGED_CUT.findall(self._sound.extra_info):
-            if int(announced) > int(held) and not stands_in(int(announced)):
-                raise AudioError(f"{name}: cut short after {self._count / rate:.3f} s")
+        log = self._sound.extra_info
+        counts = [
+            self.length,
+            *map(int, _LOGGED_FRAMES.findall(log) * (self._sound.format in _RARE)),
+        ]
+        if self._count < max(counts) and not stands_in(max(counts)):
+            raise self._damage(cut_short(self._count / rate, max(counts) / rate))
+        if any(int(announced) > int(held) for announced, held in _LOGGED_BYTES.findall(log)):
+            raise self._damage(f"cut short after {self._count / rate:.3f} s")
 
     def close(self) -> None:
         self._sound.close()
+
+    def _damage(self, cause: str) -> DamageError:
+        return DamageError(f"{self._name}: {cause}", self._count / self.rate)
+
+
+def layout_of(header: Header) -> wav.Layout | None:
+    """How to read the samples of AIFF, CAF, AU or SPHERE. None if they are compressed."""
+    try:
+        info = soundfile.info(io.BytesIO(header.rewritten(_PROBE) + bytes(_PROBE)))
+    except soundfile.LibsndfileError:
+        return None
+    rate, channels, stored = info.samplerate, info.channels, _sample_format(info.subtype)
+    if encoding := {"ULAW": "mulaw", "ALAW": "alaw"}.get(info.subtype):
+        return wav.encoded(rate, channels, encoding)
+    if info.subtype == "PCM_S8":
+        return wav.Layout(rate, channels, 1, _signed_bytes, stored)
+    if info.subtype.startswith(("PCM", "FLOAT", "DOUBLE")):
+        return wav.linear(rate, channels, stored, "<" if info.endian == "LITTLE" else ">")
+    return None
+
+
+def _signed_bytes(data: bytes) -> Samples:
+    return np.frombuffer(data, np.int8).astype(np.float32) / np.float32(128)
 
 
 def _sample_format(subtype: str) -> SampleFormat:

@@ -1,5 +1,6 @@
 """A span of a recording, read without going through all that comes before it."""
 
+import math
 import os
 import tempfile
 import threading
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from voxloom.stream.audio.files import AudioFile, naming
-from voxloom.stream.audio.sources import Decoder, Samples
+from voxloom.stream.audio.sources import DamageError, Decoder, Samples
 from voxloom.stream.errors import AudioError, collecting, warn
 
 _KEPT = 4  # decoded recordings, so spans are best read recording by recording
@@ -35,13 +36,16 @@ class _Decoded:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
         remarks: list[str] = []
+        self.fault, self.intact = "", math.inf  # what is wrong after so many seconds
         try:
             with collecting(remarks):
-                self.file.writelines(block.tobytes() for block in audio.blocks())
+                self.file.writelines(block.tobytes() for block in audio.blocks(exact=True))
         except AudioError as error:
-            remarks.append(str(error))
+            self.fault = str(error).removeprefix(f"{audio.name}: ")
+            self.intact = error.intact if isinstance(error, DamageError) else 0.0
         self.file.flush()
-        self.length = self.file.tell() // (4 * self.channels)
+        self.frame_bytes = np.dtype(self.sample_format.dtype).itemsize * self.channels
+        self.length = self.file.tell() // self.frame_bytes
         self.remarks = [remark.removeprefix(f"{audio.name}: ") for remark in remarks]
 
 
@@ -54,10 +58,10 @@ class _Replay(Decoder):
     def blocks(self, frames: int) -> Iterator[Samples]:
         for remark in self._decoded.remarks:
             warn(f"{self._name}: in the whole recording: {remark}")
-        size = 4 * self.channels
+        size = self._decoded.frame_bytes
         for at in range(self._first, self._decoded.length, frames):
             data = os.pread(self._decoded.file.fileno(), frames * size, at * size)
-            yield np.frombuffer(data, np.float32).reshape(-1, self.channels)
+            yield np.frombuffer(data, self.sample_format.dtype).reshape(-1, self.channels)
 
 
 class _Within(Decoder):
@@ -106,5 +110,8 @@ def open_span(
             if len(_latest) == _KEPT:
                 del _latest[next(iter(_latest))]
             _latest[key] = _Decoded(audio)
-        replay = _Replay(_latest[key], name, span.start)
+        decoded = _latest[key]
+        if decoded.fault and (span.end is None or span.end > decoded.intact):
+            raise AudioError(f"{name}: in the whole recording: {decoded.fault}")
+        replay = _Replay(decoded, name, span.start)
         return AudioFile(name, _Within(replay, span, name))

@@ -4,20 +4,24 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
 
+from voxloom.stream.audio import flac
+from voxloom.stream.audio.joined import Sound
+from voxloom.stream.audio.others import OtherTracks, samples_of
+from voxloom.stream.audio.parts import Part
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.audio.sources import Part, Samples, stands_in
-from voxloom.stream.audio.wav import cut_short
+from voxloom.stream.audio.sources import cut_short, stands_in
 from voxloom.stream.errors import AudioError
 
 MAX_GAP = 3600  # seconds of silence that a jump in the timestamps may stand for
 _MAX_BROADCAST_GAP = 10  # A broadcast's clock starts afresh at every splice.
 _JITTER = 0.1  # seconds by which the timestamps of an undamaged file may be off
+_TICK = 0.002  # seconds by which a timestamp may be rounded
 _MAX_PADDING = 2304  # frames that an encoder adds to fill its last packets
 _BATCH = (
     1 << 15
@@ -25,46 +29,51 @@ _BATCH = (
 _AMR_PAUSE = 7  # bytes, at most, in a packet that stands for a pause
 
 # Formats by how their length is known: from a count of samples, or as that of the longest track.
-_COUNTED = {"aiff", "au", "caf", "flac", "nistsphere", "w64", "wav", "wv"}
-_LONGEST = {"asf", "avi", "flv", "matroska"}
-
-
-class Sound(NamedTuple):
-    rate: int
-    samples: Samples  # (channels, frames)
+_COUNTED = {"aiff", "au", "caf", "flac", "nistsphere", "tta", "w64", "wav", "wv"}
+_LONGEST = {"asf", "avi", "flv", "matroska", "rm"}
+_CHECKSUMMED = {"ac3", "eac3", "flac", "tta", "wavpack"}  # codecs
 
 
 @dataclass
 class Account:
-    """What has been decoded of a whole source, and what was wrong with it."""
+    """What has been decoded of a file, and what was wrong with it."""
 
     seconds: float = 0.0
     gaps: int = 0
     missing: float = 0.0  # seconds, in the gaps
     fault: str | None = None  # the first
+    intact: float = 0.0  # the seconds before it
     warnings: dict[str, str] = field(default_factory=dict)  # one for each subject
 
     def fail(self, fault: str | None = None) -> None:
-        self.fault = self.fault or fault or f"cut short or damaged at {self.seconds:.3f} s"
+        if not self.fault:
+            self.fault = fault or f"cut short or damaged at {self.seconds:.3f} s"
+            self.intact = self.seconds
 
 
 class Track:
     def __init__(
-        self, part: Part, container: InputContainer, stream: av.AudioStream, account: Account
+        self,
+        part: Part,
+        head: bytes,
+        container: InputContainer,
+        stream: av.AudioStream,
+        others: OtherTracks | None,
+        account: Account,
     ) -> None:
         self._part, self._container, self._stream, self._account = part, container, stream, account
         self.format = container.format.name.partition(",")[0]
         self._codec = stream.codec_context
-        if self._codec.name == "flac":
+        if self._codec.name in _CHECKSUMMED:
             self._codec.options = {"err_detect": "crccheck+explode"}
-        self._began = account.seconds
+        self._head, self._others = head, others if others and others.count else None
         self._zero: float | None = None  # the timestamp at which the account's seconds would be 0
+        self._after_loss = False  # whether the next frame is the first since a packet was lost
         self._furthest = 0.0  # the latest end of a packet of any track
         self.announced = self._announced()
-        self.position = 0  # in bytes, of the latest packet
 
     def sounds(self) -> Iterator[Sound]:
-        account, source, end = self._account, self._part.source, self._padded_end()
+        account, source, end = self._account, self._part.cursor.source, self._padded_end()
         fifo, form, padding, timed = av.AudioFifo(), None, 0, True
         for frame in self._frames():
             now = rate, _, _ = frame.sample_rate, frame.layout.name, frame.format.name
@@ -77,8 +86,10 @@ class Track:
                 if not MIN_RATE <= rate <= MAX_RATE:
                     raise AudioError(f"its rate is {rate} Hz, outside {MIN_RATE} to {MAX_RATE}")
                 for left in range(gap, 0, -_BATCH):
-                    yield Sound(rate, np.zeros((channels, min(left, _BATCH)), np.float32))
+                    yield Sound(rate, np.zeros((min(left, _BATCH), channels), np.float32))
             account.seconds += (gap + frame.samples) / rate
+            if self._others:
+                self._others.hear(self._stream, frame)
             frame.pts = None
             fifo.write(frame)
             if account.seconds > end:  # a little past the end is dropped, unless more comes
@@ -89,19 +100,23 @@ class Track:
         yield from _taken(fifo, fifo.samples - padding)
         account.seconds -= fifo.samples / fifo.sample_rate if fifo.samples else 0
         self._check_length()
-        if not (account.seconds or account.fault) and self._codec.sample_rate:  # whole, but empty
-            yield Sound(self._codec.sample_rate, np.empty((self._codec.channels, 0), np.float32))
+        if self._others:
+            self._check_others(self._others)
+        rate, channels = self._codec.sample_rate, self._codec.channels
+        if rate and channels and not (account.seconds or account.fault):  # It is whole, but empty.
+            yield Sound(rate, np.empty((0, channels), np.float32))
 
     def _padded_end(self) -> float:
         """When the encoder's padding begins, in the formats where FFmpeg leaves it in."""
         # An MP4 in fragments counts no frames, and in a pipe its length is not known.
         padded = self.format == "mp3" or (self.format == "mov" and self._stream.frames)
-        return self._began + self.announced if padded and self.announced else math.inf
+        return self.announced if padded and self.announced else math.inf
 
     def _packets(self) -> "Iterator[av.Packet[Any]]":
         streams, every = self._container.streams, self.format in _LONGEST
+        compared = self._others.compared if self._others else ()
         for other in streams:
-            if other is not self._stream and not every:
+            if other is not self._stream and not (every or other.index in compared):
                 other.discard = av.stream.Discard.all
         ticks = [float(each.time_base or 0) for each in streams]
         try:
@@ -109,8 +124,12 @@ class Track:
                 if every and packet.pts is not None:
                     end = (packet.pts + (packet.duration or 0)) * ticks[packet.stream_index]
                     self._furthest = max(self._furthest, end)
+                if self._others and packet.stream.index in compared:
+                    self._others.decode(packet)
                 if packet.stream is self._stream:
-                    self.position = packet.pos or self.position
+                    if (damage := self._part.damage) is not None and (packet.pos or 0) >= damage:
+                        self._after_loss |= not self._account.fault
+                        self._account.fail()
                     yield packet
                     if not packet.size and packet.pos is None:
                         return  # PyAV fails as it goes on to flush a track that began in mid-file
@@ -123,23 +142,21 @@ class Track:
         codec, account, amr = self._codec, self._account, self._codec.name.startswith("amr")
         damaged = False
         for number, packet in enumerate(self._packets()):
-            if self.format == "mp3" and packet.size and (data := bytes(packet))[0] != 0xFF:
-                # FFmpeg puts whatever lies between two frames in front of the second.
-                damaged |= not data.startswith(b"TAG")
-                packet = av.Packet(data[128:]) if data[:3] + data[128:129] == b"TAG\xff" else packet
+            if self.format == "flac" and (header := flac.frame_at(bytes(packet)[:16])):
+                packet.pts = header.start(codec.extradata or b"")  # FFmpeg's is off after damage.
             if amr and 0 < packet.size <= _AMR_PAUSE:
                 yield _pause(codec.sample_rate)  # which FFmpeg's decoder refuses
                 continue
             try:
                 frames = codec.decode(packet)
             except av.FFmpegError:
-                damaged = bool(number)  # a capture may begin inside a packet
+                # A capture of a stream may begin inside a packet.
+                damaged = self._after_loss = bool(number) or codec.codec.lossless
                 continue
             if frames and (damaged or (packet.is_corrupt and self.format not in _COUNTED)):
                 account.fail()
             yield from frames
-        tagged = self.format == "mp3" and account.seconds > self._began  # with tags of many kinds
-        if damaged and not tagged:
+        if damaged:
             account.fail()
 
     def _gap_before(self, frame: av.AudioFrame) -> int:
@@ -147,18 +164,26 @@ class Track:
         account, time, first = self._account, frame.time, self._zero is None
         if time is None:
             return 0
+        # Where a loss is known or the clock counts samples, the shortest gap is real.
+        exact, self._after_loss = self._after_loss or self.format == "flac", False
+        if first and exact and self.format != "mp3" and (self.announced or self.format == "ogg"):
+            self._zero, first = 0.0, False  # What is missing may be the very start.
         if self._zero is None:  # the clock starts with the earliest track
             start = (self._container.start_time or 0) / av.time_base
             own = (self._stream.start_time or 0) * float(self._stream.time_base or 0)
             late = len(self._container.streams) > 1 and own - start > 1e-3
             self._zero = (start if late else time) - account.seconds
         gap = time - self._zero - account.seconds
-        if abs(gap) <= _JITTER and not first:
+        if -_JITTER <= gap <= (_TICK if exact else _JITTER) and not first:
             return 0
         if not 0 <= gap <= (_MAX_BROADCAST_GAP if self.format.startswith("mpeg") else MAX_GAP):
             self._zero += gap
             if gap > 0:
-                account.warnings["clock"] = f"its clock jumps by {gap:.0f} s, which is left out"
+                jump = f"its clock jumps by {gap:.0f} s at {account.seconds:.3f} s"
+                if self.format.startswith("mpeg"):
+                    account.warnings["clock"] = f"{jump}, which is taken for a splice"
+                else:
+                    account.fail(f"{jump}, which is too long to fill, so later times are early")
             return 0
         if not first:
             account.gaps += 1
@@ -173,7 +198,7 @@ class Track:
         """The seconds that its header gives, or 0."""
         seconds = (self._stream.duration or 0) * float(self._stream.time_base or 0)
         if self.format == "mp3":
-            return _mp3_seconds(self._part.head, self._codec.sample_rate)
+            return _mp3_seconds(self._head, self._codec.sample_rate)
         if self.format in _LONGEST:
             seconds = (
                 (self._container.duration or 0) / av.time_base if self.format != "asf" else seconds
@@ -185,16 +210,18 @@ class Track:
         return 0 if seconds > 1e6 or stands_in(size) else seconds
 
     def _check_length(self) -> None:
-        held = self._account.seconds - self._began
+        held = self._account.seconds
         exact = self.format in _COUNTED and self._codec.name.startswith(("pcm", "flac"))
         slack = 1e-6 if exact else 3 * _JITTER if self.format in _LONGEST else _JITTER
         if self.announced - max(held, self._furthest) > slack:
-            if self.format == "mp3":  # Tools that cut an MP3 leave its header as it was.
-                self._account.warnings["cut"] = cut_short(held, self.announced)
-            else:
-                self._account.fail(cut_short(held, self.announced))
-        elif self._part.is_cut():
-            self._account.fail(f"cut short after {self._account.seconds:.3f} s")
+            self._account.fail(cut_short(held, self.announced))
+
+    def _check_others(self, others: OtherTracks) -> None:
+        account = self._account
+        if not account.fault and (fault := others.fault()):
+            account.fault, account.intact = fault, 0
+        elif warning := others.warning():
+            account.warnings["tracks"] = warning
 
 
 def _mp3_seconds(head: bytes, rate: int) -> float:
@@ -214,10 +241,4 @@ def _pause(rate: int) -> av.AudioFrame:
 
 def _taken(fifo: av.AudioFifo, count: int) -> Iterator[Sound]:
     if count > 0 and (frame := fifo.read(count)):
-        values = frame.to_ndarray()
-        if not frame.format.is_planar:
-            values = values.reshape(count, -1).T
-        if values.dtype.kind != "f":
-            scale = 2.0 ** (1 - 8 * values.itemsize)
-            values = np.multiply(values, scale, dtype=np.float32) - (values.dtype.kind == "u")
-        yield Sound(frame.sample_rate, values.astype(np.float32, copy=False))
+        yield Sound(frame.sample_rate, samples_of(frame))

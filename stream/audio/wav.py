@@ -4,10 +4,9 @@ libsndfile is not given these because it reads nothing from a WAV whose sizes we
 and waits for whole blocks on a pipe.
 """
 
-import os
 import re
 import struct
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,17 +14,15 @@ import numpy as np
 
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.sources import (
-    BLOCK_BYTES,
     ByteSource,
+    DamageError,
     Decoder,
     SampleFormat,
     Samples,
-    stands_in,
 )
-from voxloom.stream.errors import AudioError, warn
+from voxloom.stream.errors import AudioError
 
 MAX_CHANNELS = 1024
-MAX_CHUNKS = 1000  # before the samples
 
 _START = re.compile(rb"(?s)(?:RIFF|RIFX|RF64|BW64)....WAVE")
 _PCM, _FLOAT, _ALAW, _MULAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
@@ -41,61 +38,18 @@ class Layout:
     width: int  # bytes a sample
     decode: Callable[[bytes], Samples]
     sample_format: SampleFormat
-    size: int | None = None  # bytes of samples; None for all that come
 
 
 def is_wav(magic: bytes) -> bool:
     return bool(_START.match(magic))
 
 
-def read_header(source: ByteSource, name: str) -> Layout | None:
-    """Read up to the first sample. None if the samples are compressed."""
-    magic = source.read(12)
-    order = ">" if magic.startswith(b"RIFX") else "<"
-    end = struct.unpack(order + "I", magic[4:8])[0] + 8
-    position = len(magic)
-    chunks: dict[bytes, bytes] = {}
-
-    def take(count: int) -> bytes:
-        nonlocal position
-        data = source.read(count)
-        if len(data) < count:
-            raise AudioError(f"{name}: cut short in its WAV header, before any samples")
-        position += count
-        return data
-
-    for _ in range(MAX_CHUNKS):
-        kind, size = struct.unpack(order + "4sI", take(8))
-        if kind == b"data":
-            break
-        size += size % 2
-        body = take(min(size, 40))
-        if kind in (b"fmt ", b"ds64"):
-            chunks[kind] = body
-        for left in range(size - len(body), 0, -BLOCK_BYTES):
-            take(min(left, BLOCK_BYTES))
-    else:
-        raise AudioError(f"{name}: no samples in the first {MAX_CHUNKS:,} chunks of this WAV")
-
-    if size == 0xFFFFFFFF and len(chunks.get(b"ds64", b"")) >= 16:
-        end, size = struct.unpack_from("<QQ", chunks[b"ds64"])
-        end += 8
-    if size == 0:  # truly empty only if the writer went on to count chunks after the samples
-        known = end > position and not stands_in(end)
-    else:
-        known = not stands_in(size) or (end == source.size() and position + size <= end)
-    layout = _layout(chunks.get(b"fmt ", b""), order, size if known else None, name)
-    if not layout and known and size < (source.size() or 0):  # other decoders stop there unawares
-        source.seek(position + size)
-        _look_past(source, name, f"{size:,} bytes")
-    return layout
-
-
-def _layout(fmt: bytes, order: str, size: int | None, name: str) -> Layout | None:
+def layout_of(fmt: bytes, order: str, name: str) -> Layout | None:
+    """From a WAV's format chunk. None if the samples are compressed."""
     if len(fmt) < 16:
         raise AudioError(f"{name}: its WAV header gives no format before the samples")
     tag, channels, rate, byte_rate, frame, bits = struct.unpack_from(order + "HHIIHH", fmt)
-    if tag == _EXTENSIBLE and fmt[32:] == _GUID_TAIL:
+    if tag == _EXTENSIBLE and fmt[32:40] == _GUID_TAIL:
         (tag,) = struct.unpack_from(order + "I", fmt, 24)
     if tag not in (_PCM, _FLOAT, _ALAW, _MULAW):
         return None
@@ -110,22 +64,31 @@ def _layout(fmt: bytes, order: str, size: int | None, name: str) -> Layout | Non
             f"{name}: its WAV header contradicts itself: "
             f"{channels} channels of {bits} bits in frames of {frame} bytes"
         )
-    decode: Callable[[bytes], Samples]
     if tag == _PCM and 1 <= width <= 8:
-        decode = partial(integers, width=width, order=order)
-        stored = SampleFormat("integer", 8 * width)
-    elif tag == _FLOAT and width in (4, 8):
-        decode = partial(_floats, width=width, order=order)
-        stored = SampleFormat("float", 8 * width)
-    elif tag in (_ALAW, _MULAW) and width == 1:
-        decode = ENCODINGS["alaw" if tag == _ALAW else "mulaw"].decode
-        stored = SampleFormat()
-    else:
-        raise AudioError(f"{name}: WAV format {tag} with {bits} bits a sample is not supported")
-    return Layout(rate, channels, width, decode, stored, size)
+        return linear(rate, channels, SampleFormat("integer", 8 * width), order)
+    if tag == _FLOAT and width in (4, 8):
+        return linear(rate, channels, SampleFormat("float", 8 * width), order)
+    if tag in (_ALAW, _MULAW) and width == 1:
+        return encoded(rate, channels, "alaw" if tag == _ALAW else "mulaw")
+    raise AudioError(f"{name}: WAV format {tag} with {bits} bits a sample is not supported")
 
 
-def integers(data: bytes, width: int, order: str) -> Samples:
+def linear(rate: int, channels: int, stored: SampleFormat, order: str) -> Layout:
+    width = stored.bits // 8
+    decode = integers if stored.kind == "integer" else _floats
+    return Layout(
+        rate, channels, width, partial(decode, width=width, order=order, dtype=stored.dtype), stored
+    )
+
+
+def encoded(rate: int, channels: int, encoding: str) -> Layout:
+    """Samples in one of the encodings of raw audio."""
+    width, decode = ENCODINGS[encoding].width, ENCODINGS[encoding].decode
+    stored = {"s16le": SampleFormat("integer", 16), "f32le": SampleFormat("float", 32)}
+    return Layout(rate, channels, width, decode, stored.get(encoding, SampleFormat()))
+
+
+def integers(data: bytes, width: int, order: str, dtype: type = np.float32) -> Samples:
     if width == 1:  # the only unsigned width
         return (np.frombuffer(data, np.uint8).astype(np.float32) - 128) / np.float32(128)
     if width in (2, 4, 8):
@@ -135,96 +98,38 @@ def integers(data: bytes, width: int, order: str) -> Samples:
         wide = np.zeros((len(cells), 8), np.uint8)
         wide[:, 8 - width :] = cells if order == "<" else cells[:, ::-1]
         values = wide.view("<i8").ravel()
-    return np.asarray(np.multiply(values, 2.0 ** (1 - 8 * values.itemsize), dtype=np.float32))
+    return np.asarray(np.multiply(values, 2.0 ** (1 - 8 * values.itemsize), dtype=dtype))
 
 
-def _floats(data: bytes, width: int, order: str) -> Samples:
-    with np.errstate(over="ignore", invalid="ignore"):  # the stream fails on such values later
-        return np.frombuffer(data, f"{order}f{width}").astype(np.float32)
+def _floats(data: bytes, width: int, order: str, dtype: type) -> Samples:
+    return np.frombuffer(data, f"{order}f{width}").astype(dtype)
 
 
 class Plain(Decoder):
-    """The frames from where a source stands. If some are missing, it raises after the last."""
+    """A source that holds nothing but frames."""
 
     def __init__(self, source: ByteSource, layout: Layout, name: str) -> None:
         self._source, self._layout, self._name = source, layout, name
         self.rate, self.channels = layout.rate, layout.channels
         self.sample_format = layout.sample_format
         self._frame = layout.width * layout.channels
-        self._count = 0  # bytes
-        if (end := source.size()) is not None:
-            start = source.seek(0, os.SEEK_CUR)
-            size = end - start if layout.size is None else min(end - start, layout.size)
-            source.seek(start + size)
-            if not _from_next_wav(source.read(BLOCK_BYTES)):
-                self.length = size // self._frame
-            source.seek(start)
+        self.byte_rate = self._frame * self.rate
+        if (size := source.size()) is not None:
+            self.length = size // self._frame
         source.forget()
 
     def seek(self, frame: int) -> bool:
         if self.length is not None:
-            self._count = min(frame, self.length) * self._frame
-            self._source.seek(self._count, os.SEEK_CUR)
+            self._source.seek(min(frame, self.length) * self._frame)
         return self.length is not None
 
     def blocks(self, frames: int) -> Iterator[Samples]:
-        source, total = self._source, 0
-        while following := (yield from self._part(frames)):
-            total += self._count // self._frame
-            source.restart(following)
-            layout = read_header(source, self._name)
-            source.forget()
-            if not layout or (layout.rate, layout.channels) != (self.rate, self.channels):
-                raise AudioError(
-                    f"{self._name}: a WAV of another rate, codec or number of channels is joined "
-                    f"to it at {total / self.rate:.3f} s; join the originals with `sox`"
-                )
-            self._layout, self._frame, self._count = layout, layout.width * layout.channels, 0
-
-    def _part(self, frames: int) -> Generator[Samples, None, bytes]:
-        """Returns what has been read of another WAV that is joined to this one."""
-        name, frame, size, held = self._name, self._frame, self._layout.size, b""
-        most = frames * frame
-        while more := self._source.read1(most if size is None else min(most, size - self._count)):
+        frame, held, count = self._frame, b"", 0
+        while more := self._source.read1(frames * frame):
             held += more
-            self._count += len(more)
             if whole := len(held) - len(held) % frame:
                 yield self._layout.decode(held[:whole]).reshape(-1, self.channels)
-                held = held[whole:]
-        if size is None:
-            if held.strip(b"\0"):  # a zero may pad an odd length
-                warn(f"{name}: ends in the middle of a sample")
-            return b""
-        announced = size // frame / self.rate
-        if self._count < size:
-            raise AudioError(f"{name}: {cut_short(self._count // frame / self.rate, announced)}")
-        return _look_past(self._source, name, f"{announced:.3f} s")
-
-
-def _look_past(source: ByteSource, name: str, announced: str) -> bytes:
-    """Warn of stray data after the samples. Returns what was read of a WAV that follows."""
-    rest = source.read(BLOCK_BYTES)
-    following = _from_next_wav(rest)
-    if _is_stray(rest.removesuffix(following)):
-        warn(
-            f"{name}: the data after the {announced} that its header announces "
-            "was not read; if it is audio, `sox --ignore-length` mends the file"
-        )
-    return following
-
-
-def _from_next_wav(rest: bytes) -> bytes:
-    found = _START.search(rest)
-    return rest[found.start() :] if found else b""
-
-
-def _is_stray(rest: bytes) -> bool:
-    """Whether what follows the samples is something other than a chunk or a tag."""
-    rest = rest.removeprefix(b"\0")
-    if len(rest) < 8 or rest.startswith((b"ID3", b"TAG")):
-        return False
-    return not all(32 <= byte < 127 for byte in rest[:4])
-
-
-def cut_short(held: float, announced: float) -> str:
-    return f"cut short: it holds {held:.3f} s of the {announced:.3f} s that its header announces"
+                held, count = held[whole:], count + whole // frame
+        if held.strip(b"\0"):  # A zero may pad an odd length.
+            cause = "cut short in the middle of a sample, or its encoding or channels are others"
+            raise DamageError(f"{self._name}: {cause}", count / self.rate)

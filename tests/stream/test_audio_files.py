@@ -122,12 +122,6 @@ def test_joined_wavs_are_read_one_after_another(source, tail):
         assert not audio.decoder.seek(len(CLIP) + 5)  # or a span would stop at the first's end
 
 
-@pytest.mark.parametrize("other", [{"clip": CLIP[:, 0]}, {"subtype": "IMA_ADPCM"}])
-def test_a_joined_wav_of_another_form_is_not_passed_over(source, other):
-    with pytest.raises(AudioError, match=r"is joined to it at 6\.250 s"):
-        read(source(encoded() + encoded(**other)))
-
-
 @pytest.mark.parametrize(
     ("kind", "subtype"),
     [
@@ -173,16 +167,6 @@ def test_an_empty_compressed_wav_is_not_damaged(source, subtype):
     assert not len(read(source(encoded("WAV", subtype, CLIP[:0, 0])))[0])
 
 
-def test_compressed_audio_past_a_stale_size_is_reported():
-    with pytest.warns(UserWarning, match="after the 1,024 bytes that its header announces"):
-        read(io.BytesIO(resized(encoded("WAV", "IMA_ADPCM"), 1024)))
-
-
-def test_audio_past_a_stale_size_is_reported(source):
-    with pytest.warns(UserWarning, match=r"after the 0\.100 s that its header announces"):
-        assert len(read(source(wav(PCM, 6400, 6436)))[0]) == 1600
-
-
 @pytest.mark.parametrize("kind", ["WAV", "RF64", "FLAC", "OGG", "AIFF", "AU", "W64", "NIST"])
 @pytest.mark.parametrize("lost", [5, 20_001])
 def test_a_file_cut_short_gives_its_start_and_then_fails(source, kind, lost):
@@ -200,9 +184,11 @@ def test_large_blocks_lose_no_more_of_a_damaged_file(source):
     assert sum(map(len, blocks)) > 5 * RATE
 
 
-def test_an_mp3_cut_short_warns(source):
-    with pytest.warns(UserWarning, match="cut short"):
-        read(source(encoded("MP3")[:-5000]))
+@pytest.mark.parametrize("kind", ["MP3", "VOC", "AVR", "MAT5", "SVX"])
+def test_other_formats_cut_short_fail_too(kind):
+    data = encoded(kind, clip=CLIP[:, 0])
+    with pytest.raises(AudioError, match="cut short"):
+        read(io.BytesIO(data[: len(data) // 2]))
 
 
 @pytest.mark.parametrize("kind", ["flac", "au", "aiff", "wav"])
@@ -269,8 +255,8 @@ def test_raw_samples(source):
     samples, rate = read(source(PCM.tobytes()), RawFormat(8000, "s16le", 2))
     assert rate == 8000
     np.testing.assert_array_equal(samples, CLIP)
-    with pytest.warns(UserWarning, match="middle of a sample"):
-        assert len(read(source(b"\1\2\3"), RawFormat(8000))[0]) == 1
+    with pytest.raises(AudioError, match="middle of a sample"):
+        read(source(b"\1\2\3"), RawFormat(8000))
     assert read(source(encoded()), RawFormat(8000))[1] == RATE  # a header knows better
 
 
@@ -325,3 +311,12 @@ def test_channels_are_mixed_or_picked():
 def test_the_sample_format_is_known(source, kind, subtype, expected):
     with open_audio(source(encoded(kind, subtype, CLIP[:9000]))) as audio:
         assert audio.sample_format == expected
+
+
+@pytest.mark.parametrize("kind", ["WAV", "W64", "AIFF", "CAF"])
+@pytest.mark.parametrize("subtype", ["PCM_32", "DOUBLE"])
+def test_wide_samples_can_be_read_exactly(source, kind, subtype):
+    data = encoded(kind, subtype, np.random.default_rng(0).uniform(-1, 1, (500, 2)))
+    with open_audio(source(data)) as audio:
+        found = np.concatenate(list(audio.blocks(exact=True)))
+    np.testing.assert_array_equal(found, soundfile.read(io.BytesIO(data))[0])

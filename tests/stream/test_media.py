@@ -161,16 +161,48 @@ def test_a_broadcast_clock_that_jumps_adds_no_silence():
     assert len(samples) / rate == pytest.approx(2 * SECONDS, abs=0.3)
 
 
+def test_a_gap_too_long_to_fill_is_a_failure(monkeypatch):
+    monkeypatch.setattr("voxloom.stream.audio.tracks.MAX_GAP", 1)
+    with pytest.raises(AudioError, match="clock jumps by 2 s"):
+        read(encode("webm", "libopus", hole=(2, 4)))
+
+
 def test_a_track_can_be_chosen():
     tracks = VOICE, VOICE[::-1]
     data = encode("matroska", "flac", tracks, default=1)
     for number, expected in enumerate(tracks):
         np.testing.assert_allclose(read(data, track=number)[0][:, 0], expected, atol=1e-7)
-    with pytest.warns(UserWarning, match="of its 2 audio tracks, only track 1 was read"):
-        np.testing.assert_allclose(read(data)[0][:, 0], tracks[1], atol=1e-7)
     for source, has in (data, 2), (usual("a.flac"), 1):
         with pytest.raises(AudioError, match=f"no audio track 2: it has {has}"):
             read(source, track=2)
+
+
+SHORT = VOICE[: 3 * RATE]
+HISS = np.random.default_rng(0).normal(0, 0.002, len(SHORT))
+TONE = 0.3 * np.sin(np.arange(len(SHORT)) / 8)
+
+
+@pytest.mark.parametrize("default", [0 * SHORT, HISS, TONE, SHORT[::-1]])
+@pytest.mark.parametrize("kind", ["mp4", "matroska", "mpegts"])
+def test_sound_that_only_another_track_has_is_a_failure(kind, default):
+    data = encode(kind, "aac", (default, SHORT), video=3)
+    for source in data, pipe(data):
+        with pytest.raises(AudioError, match=r"track 1 .* track 0, the default.* --track"):
+            read(source)
+    assert len(read(data, track=0)[0]) >= len(SHORT)
+
+
+@pytest.mark.parametrize("other", [0 * SHORT, HISS, SHORT, SHORT / 4 + HISS])
+def test_a_track_that_adds_nothing_is_passed_over(other):
+    samples = read(encode("matroska", "flac", (other, SHORT), default=1))[0]
+    np.testing.assert_allclose(samples[:, 0], SHORT, atol=1e-7)
+
+
+def test_a_translation_is_passed_over_unless_the_default_is_silent():
+    with pytest.warns(UserWarning, match="only the default, track 0, was read"):
+        read(encode("matroska", "aac", (SHORT, SHORT[::-1]), languages=("eng", "deu")))
+    with pytest.raises(AudioError, match="--track"):
+        read(encode("matroska", "aac", (HISS, SHORT), languages=("eng", "deu")))
 
 
 def test_the_pauses_of_an_amr_recording_keep_their_length():
@@ -203,6 +235,39 @@ def test_damage_is_reported_and_what_follows_it_is_read(name):
     samples, rate = read_damaged(io.BytesIO(data))
     slack = 0.7 if name in ("a.mp3", "a.aac") else 0.002  # these have no timestamps
     assert place_of(VOICE[7 * RATE :], samples, rate, 7) == pytest.approx(7, abs=slack)
+
+
+@pytest.mark.parametrize("name", ["a.flac", "a.webm", "browser.webm", "a.mkv", "a.opus", "a.ogg"])
+@pytest.mark.parametrize("source", [io.BytesIO, pipe])
+def test_zeroed_bytes_are_reported_and_later_times_are_right(name, source):
+    data = bytearray(usual(name))
+    size = 200 if name == "a.flac" else 1000
+    data[len(data) // 3 : len(data) // 3 + size] = bytes(size)
+    samples, rate = read_damaged(source(bytes(data)))
+    whole = read(usual(name))[0]
+    assert len(samples) == pytest.approx(len(whole), abs=0.01 * rate)
+    np.testing.assert_array_equal(samples[: 2 * rate], whole[: 2 * rate])
+    expected = place_of(VOICE[7 * RATE :], whole, rate, 7)
+    assert place_of(VOICE[7 * RATE :], samples, rate, 7) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("place", [0.02, 0.5, 0.9])
+def test_one_short_frame_lost_from_a_flac_shifts_nothing(tmp_path, place):
+    soundfile.write(path := tmp_path / "a.flac", VOICE, 96_000)
+    data = bytearray(path.read_bytes())
+    data[round(place * len(data)) : round(place * len(data)) + 200] = bytes(200)
+    path.write_bytes(data)
+    for source in path, pipe(bytes(data)):
+        samples = read_damaged(source)[0][:, 0]
+        assert len(samples) == len(VOICE)
+        assert not samples[samples != VOICE].any()
+        assert np.count_nonzero(samples != VOICE) <= 2 * 4096
+
+
+def test_a_stream_may_be_joined_in_the_middle_of_a_frame():
+    for name in "a.mp3", "a.aac":
+        samples, rate = read(pipe(usual(name)[1001:]))
+        assert len(samples) / rate == pytest.approx(SECONDS, abs=0.2)
 
 
 def test_damage_at_the_very_start_is_reported():

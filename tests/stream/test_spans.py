@@ -54,11 +54,14 @@ def test_a_file_that_has_changed_is_decoded_again(tmp_path):
         np.testing.assert_array_equal(samples_of(path, Span(0, 1)), read(path)[0][:RATE])
 
 
-def test_each_span_hears_of_damage_to_its_recording(tmp_path):
-    (path := tmp_path / "a.opus").write_bytes(usual("a.opus")[:-5000])
-    for start in (0, 1):
-        with pytest.warns(UserWarning, match="in the whole recording: cut short"):
-            assert len(samples_of(path, Span(start, start + 1))) == RATE
+@pytest.mark.parametrize("name", ["a.opus", "a.flac", "a.mp3"])
+def test_only_the_spans_that_damage_may_touch_fail(tmp_path, name):
+    data = bytearray(usual(name))
+    data[len(data) // 2 : len(data) // 2 + 1000] = bytes(1000)
+    (path := tmp_path / name).write_bytes(data)
+    np.testing.assert_array_equal(samples_of(path, Span(1, 2)), read(usual(name))[0][RATE:][:RATE])
+    with pytest.raises(AudioError, match="damaged"):
+        samples_of(path, Span(3, 8))
 
 
 def test_a_command_runs_once_for_all_its_spans(tmp_path):

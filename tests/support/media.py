@@ -19,7 +19,7 @@ SECONDS = len(VOICE) / RATE
 
 def encode(
     format, codec, tracks=(VOICE,), *, rate=RATE, layout="mono", start=0, hole=None, video=0,
-    default=None, piped=False, quality=False, **options,
+    default=None, piped=False, quality=False, languages=(), **options,
 ):  # fmt: skip
     """A file's bytes. Its audio begins at `start`, and lacks the packets within `hole`.
 
@@ -31,6 +31,8 @@ def encode(
         streams = [container.add_stream(codec, rate, layout=layout) for _ in tracks]
         if default is not None:
             streams[default].disposition = av.stream.Disposition.default
+        for stream, language in zip(streams, languages, strict=False):
+            stream.metadata["language"] = language
         packets = _pictures(container, video) if video else []
         for stream, samples in zip(streams, tracks, strict=True):
             if quality:  # a variable rate

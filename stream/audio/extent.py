@@ -1,0 +1,111 @@
+"""Where the samples after a header really end.
+
+A recorder that crashes leaves a size that is too small, and so does a WAV of over 4 GiB. So the
+samples go on past the announced size, unless metadata, another file or the end comes there.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from voxloom.stream.audio.cursor import ENDLESS, Cursor, silence
+from voxloom.stream.audio.headers import Header
+from voxloom.stream.audio.parts import Part
+from voxloom.stream.audio.signatures import HEAD
+
+_WRAP = 1 << 32
+_LANES = 24  # A multiple of every usual width of a sample.
+_SAMPLED = 170 * _LANES  # bytes, by which samples are told from other data
+_RANDOM, _ORDERLY = 3.8, 3.5  # bits of entropy in the top four bits of a byte
+# These are WAV's tags for MPEG audio, AAC, AC-3 and DTS, whose frames are no sign of another file.
+_FRAMED_TAGS = (0x50, 0x55, 0xFF, 0x1600, 0x1602, 0x1610, 0x2000, 0x2001)
+
+
+def is_whole(cursor: Cursor, header: Header) -> bool:
+    """Whether a file that can seek has just the samples that it announces, and then metadata."""
+    if not header.size or cursor.skip(header.size) < header.size:
+        return False
+    if cursor.peek(1):
+        sum(map(len, _trailer(cursor, header)))
+    return not cursor.peek(1) or cursor.at_end()
+
+
+def walk(header: Header, compressed: bool, part: Part) -> Iterator[bytes]:
+    """The samples, from a cursor at the first. Chunks follow if the decoder needs them."""
+    cursor, start, latest = part.cursor, part.cursor.position, b""
+    tag = int.from_bytes(header.chunks.get(b"fmt ", b"")[:2], "little")
+    framed = tag in _FRAMED_TAGS or header.chunks.get(b"desc", b"")[8:11] == b".mp"
+
+    def stops(offset: int) -> bool:
+        if framed:
+            return cursor.kind(offset, ()) not in (None, "mp3", "dts") or cursor.at_tag(offset)
+        return cursor.at_start(offset)
+
+    size = ENDLESS if header.is_open else header.size
+    if not header.size and _at_chunk(cursor, header):
+        size = 0
+    while True:
+        end = cursor.position + size
+        for piece in cursor.until(stops, size):
+            latest = (latest + piece if len(piece) < _SAMPLED else piece)[-_SAMPLED:]
+            yield piece
+        if cursor.position < end or not header.is_complete:
+            part.is_cut = not header.is_open and cursor.position - start < header.size
+            break
+        if _at_chunk(cursor, header, _padding(header, cursor.position - start)):
+            break
+        zeros = 0 if _at_chunk(cursor, header) else cursor.skip_zeros()
+        if cursor.at_end() or _at_chunk(cursor, header) or cursor.at_start():
+            break
+        if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), latest, compressed):
+            break
+        yield from silence(zeros)
+        size = -zeros % _WRAP or _WRAP
+    trailer = _trailer(cursor, header, cursor.position - start)
+    yield from (piece for piece in trailer if not header.is_complete)
+
+
+def _padding(header: Header, size: int) -> int:
+    return -size % header.layout.alignment if header.layout else 0
+
+
+def _at_chunk(cursor: Cursor, header: Header, offset: int = 0) -> bool:
+    layout = header.layout
+    if not (layout and layout.is_metadata(cursor.peek(layout.header_bytes, offset))):
+        return False
+    return not cursor.kind(offset, ())
+
+
+def _trailer(cursor: Cursor, header: Header, size: int | None = None) -> Iterator[bytes]:
+    """Passes the metadata after `size` bytes of samples, and yields the chunks among it."""
+    size = header.size if size is None else size
+    while True:
+        if _at_chunk(cursor, header, padding := _padding(header, size)):
+            yield cursor.take(padding)
+        if header.layout and _at_chunk(cursor, header):
+            size = header.layout.size(cursor.peek(HEAD))
+            yield from cursor.pieces(header.layout.header_bytes + size)
+        elif not (cursor.skip_zeros() or cursor.skip_tags()):
+            return
+
+
+def _is_foreign(after: bytes, before: bytes, compressed: bool) -> bool:
+    """Whether text or random data follows samples that do not look so."""
+    earlier, later = _texture(before), _texture(after)
+    return later == "text" != earlier or (
+        not compressed and (earlier, later) == ("samples", "random")
+    )
+
+
+def _texture(data: bytes) -> Literal["text", "random", "samples"] | None:
+    if re.fullmatch(rb"[\t\n\r -~\x80-\xf4]+", data) and re.search(rb"[a-z]{2}[ \n]", data):
+        return "text" if len(data.decode(errors="ignore")) > 0.9 * len(data) else None
+    rows = np.frombuffer(data, np.uint8, len(data) - len(data) % _LANES).reshape(-1, _LANES) >> 4
+    if len(rows) < _LANES:
+        return None
+    # The top byte of a sample takes few of its values, whichever lane it is in.
+    shares = (rows[:, :, None] == np.arange(16)).mean(axis=0)
+    entropy = (-shares * np.log2(np.maximum(shares, 1e-9))).sum(axis=1).min()
+    return "random" if entropy > _RANDOM else "samples" if entropy < _ORDERLY else None

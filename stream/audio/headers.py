@@ -1,0 +1,157 @@
+"""The headers that state how many bytes of samples follow: WAV, Wave64, AIFF, CAF, AU, SPHERE."""
+
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from voxloom.stream.audio.cursor import Cursor
+from voxloom.stream.audio.sources import stands_in
+from voxloom.stream.errors import AudioError
+
+MAX_CHUNKS = 1000  # before the samples
+MAX_BYTES = 1 << 26  # of the chunks that describe the samples
+
+_NAMES = {"wav": "WAV", "w64": "Wave64", "aiff": "AIFF", "caf": "CAF", "au": "AU"}
+KINDS = (*_NAMES, "nistsphere")
+_NEEDED = (b"fmt ", b"fact", b"ds64", b"COMM", b"FVER", b"desc", b"kuki", b"pakt", b"chan")
+_LARGE = (*_NEEDED, b"LIST", b"id3 ", b"ID3 ", b"JUNK", b"junk", b"free", b"axml")
+
+
+class Chunks(NamedTuple):
+    """How a format lays out its chunks."""
+
+    start: int  # the offset of the first
+    order: Literal["little", "big"]
+    id_bytes: int = 4
+    size_bytes: int = 4
+    alignment: int = 2
+    counts_header: bool = False
+
+    @property
+    def header_bytes(self) -> int:
+        return self.id_bytes + self.size_bytes
+
+    def size(self, header: bytes) -> int:
+        """The bytes in the body of the chunk that starts so."""
+        size = int.from_bytes(header[self.id_bytes : self.header_bytes], self.order)
+        return max(size - self.header_bytes * self.counts_header, 0)
+
+    def field(self, size: int) -> bytes:
+        size += self.header_bytes * self.counts_header
+        return min(size, 256**self.size_bytes - 1).to_bytes(self.size_bytes, self.order)
+
+    def is_metadata(self, head: bytes) -> bool:
+        """Whether a chunk starts so. Loud samples can spell a name, but not then a small size."""
+        if len(head) < self.header_bytes or not re.match(rb"[\w(][\w ()]{3}", head):
+            return False
+        return head[:4] != b"data" and self.size(head) < (
+            1 << 31 if head[:4] in _LARGE else 1 << 24
+        )
+
+
+_CHUNKS = {
+    "wav": Chunks(12, "little"),
+    "w64": Chunks(40, "little", id_bytes=16, size_bytes=8, alignment=8, counts_header=True),
+    "aiff": Chunks(12, "big"),
+    "caf": Chunks(8, "big", size_bytes=8, alignment=1),
+}
+
+
+@dataclass
+class Header:
+    kind: str
+    size: int  # the bytes of samples that it announces, which may be a stand-in or out of date
+    rewritten: Callable[[int], bytes]  # gives a header that announces so many bytes
+    layout: Chunks | None = None
+    chunks: dict[bytes, bytes] = field(default_factory=dict)  # the bodies of those that are needed
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its writer did not know the size."""
+        return not self.size or stands_in(self.size)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the samples can be decoded without the chunks that follow them."""
+        if self.kind == "caf":  # Packets that vary in size have a table.
+            return any(self.chunks.get(b"desc", b"")[16:20])
+        return self.kind != "aiff" or b"COMM" in self.chunks
+
+
+def read_header(cursor: Cursor, kind: str, name: str) -> Header:
+    """Moves the cursor to the first sample."""
+    title = _NAMES.get(kind, "SPHERE")
+
+    def take(size: int) -> bytes:
+        if size > MAX_BYTES:
+            raise AudioError(
+                f"{name}: its {title} header is damaged, or over {MAX_BYTES >> 20} MiB"
+            )
+        if len(data := cursor.take(size)) < size:
+            raise AudioError(f"{name}: cut short in its {title} header, before any samples")
+        return data
+
+    if kind == "au":
+        return _au(take(max(int.from_bytes(cursor.peek(4, 4)), 24)))
+    if kind == "nistsphere":
+        stated = re.match(rb" *(\d+)\n", cursor.peek(8, 8))
+        return _sphere(take(max(int(stated[1]) if stated else 0, 16)))
+    layout = _CHUNKS[kind]._replace(order="big") if cursor.peek(4) == b"RIFX" else _CHUNKS[kind]
+    opening, needed = take(layout.start), dict[bytes, tuple[bytes, bytes]]()
+    for _ in range(MAX_CHUNKS):
+        head = take(layout.header_bytes)
+        size = layout.size(head)
+        if head[:4] in (b"data", b"SSND"):
+            # These begin with a count of edits, or with the offset of the samples.
+            lead = take({"caf": 4, "aiff": 8}.get(kind, 0))
+            lead += take(int.from_bytes(lead[:4]) if kind == "aiff" else 0)
+            return _chunked(kind, layout, opening, needed, head, lead)
+        size += -size % layout.alignment
+        if head[:4] in _NEEDED:
+            needed[head[:4]] = head, take(size)
+        else:
+            cursor.skip(size)
+    raise AudioError(f"{name}: no samples in the first {MAX_CHUNKS:,} chunks of this {title}")
+
+
+def _chunked(
+    kind: str,
+    layout: Chunks,
+    opening: bytes,
+    needed: dict[bytes, tuple[bytes, bytes]],
+    head: bytes,
+    lead: bytes,
+) -> Header:
+    size, large = layout.size(head), needed.pop(b"ds64", (b"", b""))[1]
+    if size == 0xFFFFFFFF and len(large) >= 16:
+        size = int.from_bytes(large[8:16], "little")
+
+    def rewritten(size: int) -> bytes:
+        rest = b"".join(b"".join(chunk) for chunk in needed.values())
+        rest += head[: layout.id_bytes] + layout.field(len(lead) + size) + lead
+        if kind == "caf":
+            return opening + rest
+        magic = re.sub(rb"^(RF|BW)64", b"RIFF", opening[: layout.id_bytes])
+        rest = opening[layout.header_bytes :] + rest
+        return magic + layout.field(len(rest) + size) + rest
+
+    bodies = {id: body for id, (_, body) in needed.items()}
+    return Header(kind, max(size - len(lead), 0), rewritten, layout, bodies)
+
+
+def _au(data: bytes) -> Header:
+    def rewritten(size: int) -> bytes:
+        return data[:8] + struct.pack(">I", min(size, 0xFFFFFFFF)) + data[12:]
+
+    return Header("au", int.from_bytes(data[8:12]), rewritten)
+
+
+def _sphere(data: bytes) -> Header:
+    """libsndfile ignores its count, so it is never rewritten."""
+    size = 0 if re.search(rb"embedded-|shortpack", data) else 1
+    for key, usual in (b"sample_count", 0), (b"channel_count", 1), (b"sample_n_bytes", 1):
+        found = re.search(key + rb" -(?:i|s\d) (\d{1,18})", data)
+        size *= int(found[1]) if found else usual
+    return Header("nistsphere", size, lambda _: data)
