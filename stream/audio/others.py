@@ -49,23 +49,16 @@ class OtherTracks:
     def fault(self) -> str | None:
         """Call it once all packets have been heard."""
         steps = sorted({step for each in self._energies.values() for step in each})
-        own, read = self._powers(self._chosen, steps), self._numbers[self._chosen]
+        own = self._powers(self._chosen, steps)
+        default = f"track {self._numbers[self._chosen]}, the default"
+        advice = "choose one with --track, or with track= in Python"
         for index, number in self._numbers.items():
             if index in self.compared:
                 powers = self._powers(index, steps)
-                missed = _has_sound(powers) and not _are_alike(powers, own)
-            else:
-                missed = index != self._chosen and not _has_sound(own)
-            if missed:
-                has = (
-                    "has other sound than"
-                    if _has_sound(own)
-                    else "was not read, and all is silent in"
-                )
-                return (
-                    f"its audio track {number} {has} track {read}, the default: "
-                    "choose one with --track, or with track= in Python"
-                )
+                if _has_sound(powers) and not _are_alike(powers, own):
+                    return f"its audio track {number} has sound that {default}, lacks: {advice}"
+            elif index != self._chosen and not _has_sound(own):
+                return f"its audio track {number} was not read, and {default}, is silent: {advice}"
         return None
 
     def warning(self) -> str | None:

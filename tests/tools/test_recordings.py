@@ -197,7 +197,7 @@ def test_commands_in_a_wav_scp_run_only_when_allowed(four):
 
 def test_a_track_is_chosen_by_its_number():
     Path("v.mkv").write_bytes(encode("matroska", "aac", [0 * VOICE, VOICE], video=1))
-    assert not scored("v.mkv", said="only track 0 was read")
+    assert not scored("v.mkv", said="choose one with --track", status=1)
     assert len(scored("v.mkv", "--track", 1)["v"]) == 4
 
 
