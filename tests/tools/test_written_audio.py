@@ -15,7 +15,7 @@ from support.pipelines import TINY, bursts
 from voxloom.stream.audio import recordings
 from voxloom.stream.audio.recordings import Depth, open_recording
 
-DEPTHS = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 2, "FLOAT": 2}  # channels
+DEPTHS = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 2, "PCM_32": 6, "FLOAT": 2, "DOUBLE": 3}  # channels
 
 
 @pytest.fixture(autouse=True)
