@@ -117,17 +117,22 @@ class Chooser:
         return np.asarray(np.where(np.isinf(by_tap), by_tap.min(), by_tap))
 
     def _scale(self, cells: Cells) -> float:
-        """A power of two, so that scaling is exact. A value that was always 0 is taken to be 1."""
-        usual, *extremes = self._peaks(cells)  # The loudest copy needs no room above it.
-        largest = max([usual * _HEADROOM, *extremes]) or _HEADROOM
-        exponent = math.floor(math.log2(INT16_MAX / largest))
-        return 2.0 ** min(max(exponent, -60), 60)
+        """A power of two with headroom, or else the largest short number that fits the copies."""
+        usual, *extremes = self._peaks(cells)
+        roomy = _HEADROOM * (usual or max(extremes, default=0) or 1)  # 1, if it was always 0
+        return min([_fitting_scale(roomy, 1), *(_fitting_scale(x, 5) for x in extremes if x)])
 
     def _peaks(self, cells: Cells) -> list[float]:
         """One for each level."""
         layers = {self._graph.nodes[source].layer for source in sources(cells)}
         stated = [np.abs(x).max() for name in layers for x in self._stated.get(name, ())]
         return [float(max([level.peaks(cells).max(), *stated])) for level in self._observed]
+
+
+def _fitting_scale(peak: float, bits: int) -> float:
+    """The largest scale with so many significant bits at which this peak fits int16."""
+    fraction, exponent = math.frexp(min(max(INT16_MAX / peak, 2.0**-60), 2.0**60))
+    return math.ldexp(math.floor(fraction * 2**bits), exponent - bits)
 
 
 def override(overrides: Mapping[str, str], node: Node) -> str | None:

@@ -11,8 +11,9 @@ from voxloom.stream.build.parts import INPUT, Part
 from voxloom.stream.fixed_point.running import Clip, run
 from voxloom.stream.results import PROVISIONAL, Result
 
-# RMS levels in dB of full scale: speech that is driven into clipping, quiet, and very quiet.
-_LEVELS = -15, -35, -55
+_QUIET = -35, -55  # RMS levels, in dB of full scale
+_LOUD = -18  # that of speech whose peaks reach full scale, so that a click does not pass for it
+_SILENT = 1e-12  # stands for the level of zeros
 _PIECE, _EXCERPT, _SILENCE = 15, 30, 3  # seconds
 # Of the words or labels, so many and then such a share may differ. A close call flips on any error.
 _FREE_EDITS, _EDIT_SHARE = 4, 0.05
@@ -37,16 +38,25 @@ def excerpt(clips: Iterable[Clip]) -> list[Clip]:
 def _copies(clips: Sequence[Clip]) -> Trials:
     """The clips at other levels, and with the digital silence of a muted microphone."""
 
-    def at(clip: Clip, level: int) -> Clip:
-        gain = 10 ** (level / 20) / max(fidelity.rms(clip.samples), 1e-12)
-        return clip._replace(samples=np.clip(clip.samples * np.float32(gain), -1, 1))
+    def gain(clip: Clip, level: int) -> float:
+        return float(10 ** (level / 20) / max(fidelity.rms(clip.samples), _SILENT))
+
+    def scaled(clip: Clip, by: float) -> Clip:
+        return clip._replace(samples=np.clip(clip.samples * np.float32(by), -1, 1))
+
+    def loud(clip: Clip) -> Clip:
+        peak = np.abs(clip.samples).max(initial=_SILENT)
+        return scaled(clip, max(1 / peak, gain(clip, _LOUD)))
 
     def between_silences(clip: Clip) -> Clip:
         length = _SILENCE * clip.rate
         return clip._replace(samples=np.pad(clip.samples[:length], length))
 
-    levels = {f"at {level} dBFS": [at(clip, level) for clip in clips] for level in _LEVELS}
-    return levels | {"between silences": [*map(between_silences, clips[:1])]}
+    return {
+        "at full scale": [*map(loud, clips)],
+        **{f"at {level} dBFS": [scaled(x, gain(x, level)) for x in clips] for level in _QUIET},
+        "between silences": [*map(between_silences, clips[:1])],
+    }
 
 
 class Comparison:

@@ -92,7 +92,7 @@ def test_verify_fails_a_pipeline_that_is_wrong_only_at_another_level(tmp_path, m
     shown = run("verify", "narrow.vlm", "quiet.wav", "--against", "float.vlm", status=1).stdout
     failed = [line for line in shown.splitlines() if line.endswith("FAILED")]
     assert "WORSE" in shown
-    assert any("at -15 dBFS" in line for line in failed)
+    assert any("at full scale" in line for line in failed)
     assert not any("as given" in line for line in failed)
     assert (
         "float32: ok" in run("verify", "default.vlm", "quiet.wav", "--against", "float.vlm").stdout
