@@ -10,8 +10,9 @@ from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.engine import Engine
 from voxloom.engine.runtime.runnable import Runnable
 
-# The RMS errors that pass: of a probability's logit, and of other values relative to their RMS.
+# The RMS errors that pass: of a probability's logit, and of other values relative to their spread.
 _LOGIT_LIMIT, _RELATIVE_LIMIT = 0.4, 0.05
+_MASKED = 1e18
 
 Outputs = dict[str, Array]
 
@@ -36,11 +37,14 @@ def of_scores(subject: str, ours: Array, truth: Array) -> Difference:
     if ours.shape != truth.shape:  # one of them failed on the way
         return Difference(subject, "error", math.inf, _RELATIVE_LIMIT)
     if truth.size and all(0 <= x.min() <= x.max() <= 1 for x in (ours, truth)):
-        # Scores that reach 0 were clipped or rounded, so their smallest values mean nothing.
-        floor = np.where(truth.min(axis=0) > 0, 1e-12, 1e-3)
+        # Scores that reach 0 were clipped or came from a table, so the smallest mean nothing.
+        floor = np.where(np.minimum(ours, truth).min(axis=0) > 0, 1e-12, 1e-4)
         by_column = np.sqrt(np.square(_logit(ours, floor) - _logit(truth, floor)).mean(axis=0))
         return Difference(subject, "RMS error of logits", float(by_column.max()), _LOGIT_LIMIT)
-    return of_signal(subject, ours, truth, rms(truth))
+    # An offset, as log-likelihoods have, or the huge score of a masked class would hide any error.
+    ours, truth = (x[np.abs(truth) < _MASKED] for x in (ours, truth))
+    spread = rms(truth - truth.sum() / max(truth.size, 1))
+    return of_signal(subject, ours, truth, max(spread, rms(truth) / 10))
 
 
 def of_signal(subject: str, ours: Array, truth: Array, level: float) -> Difference:

@@ -90,10 +90,8 @@ def command(
     if not networks:
         raise click.UsageError(f"{name} has no network")
 
-    passed, files = (
-        True,
-        recordings(arguments) if arguments and isinstance(source, Pipeline) else [],
-    )
+    files = recordings(arguments) if arguments and isinstance(source, Pipeline) else []
+    passed = True
     for original, network in zip(originals, networks, strict=True):
         if isinstance(source, Pipeline):
             assert original.part
@@ -111,8 +109,8 @@ def command(
             clips = [*map(running.read, _audio(files, source.rates[-1]))]
             found = Comparison(source.parts, clips).differences(tried.parts)
             passed &= _judge([difference for _, _, difference in found])
-        elif isinstance(source, Model) and isinstance(tried, Model) and arguments:
-            ours, truth = fidelity.outputs(tried, data), fidelity.outputs(source, data)
+        elif arguments:  # One of them is a model file, so there is one network.
+            ours, truth = (fidelity.outputs(each.model, data) for each in (network, original))
             passed &= _judge(fidelity.of_outputs(ours, truth))
         else:
             click.echo("Noise says little about the result: for a verdict on it, give INPUTs.")

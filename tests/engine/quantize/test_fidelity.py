@@ -7,7 +7,7 @@ from support.commands import run
 from support.graphs import assert_same_bits, random_inputs
 from support.onnx_models import Net
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.graph.builder import Builder
+from voxloom.engine.graph.builder import Builder, Tensor
 
 NOISE = np.random.default_rng(0).standard_normal((200, 64)).astype(np.float32)
 
@@ -48,6 +48,14 @@ def test_harm_shows_in_probabilities_that_stay_near_zero():
     ours, truth = (Engine(each).run({"x": NOISE})["y"] for each in (fixed, model))
     assert truth.max() < 1e-4
     assert np.log(ours / truth).std() < 0.1
+
+
+def test_neither_an_offset_nor_a_masked_class_hides_harm():
+    b = Builder()
+    b.nodes = list((graph := cancelling().graph).nodes)
+    y = Tensor(b, graph.outputs["y"]) - np.r_[1.8e19, np.full(15, 15)]
+    fixed = Model(b.finish({"y": y})).quantize("int8", [{"x": NOISE}])
+    assert precisions(fixed)["fragile"] == "int16"
 
 
 def test_a_harmful_override_is_kept_and_told_and_verify_fails_it(tmp_path, monkeypatch):
