@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from voxloom.engine.storage import file_digest, open_as, partial_of, remove_partials, writing_to
 from voxloom.stream.audio.files import SUFFIXES, open_audio
-from voxloom.stream.audio.sources import is_known
+from voxloom.stream.audio.signatures import is_known
 from voxloom.stream.errors import AudioError, collecting
 from voxloom.stream.ledger import Ledger
 

@@ -14,7 +14,6 @@ from typing import IO, Literal, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from voxloom.stream.audio.signatures import is_known as is_known
 from voxloom.stream.errors import AudioError
 
 Samples = NDArray[np.float32]
