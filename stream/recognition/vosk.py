@@ -112,7 +112,11 @@ def _table(root: Path, source: Path) -> dict[str, Any]:
             has[need("Gr.fst")],
             has[need("disambig_tid.int")],
         )
-    decoder["word_boundaries"] = layout["word_boundary.int"]
+    # Some models are published without the file, but one that has its folder has lost it.
+    if "word_boundary.int" in has or (new and (root / _FOLDERS["word_boundary.int"]).is_dir()):
+        decoder["word_boundaries"] = layout["word_boundary.int"]
+    else:
+        warn(f"{source}: it has no word_boundary.int, so words have rough times, as in Vosk")
     optional = {"words": "words.txt", "online_cmvn": "global_cmvn.stats"}
     decoder |= {key: has[name] for key, name in optional.items() if name in has}
     if (root / "ivector/final.ie").exists():

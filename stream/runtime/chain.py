@@ -127,7 +127,7 @@ class Chain(Slots):
             self._decoder(own, number, rate)
         waiting.append((offset - offset % self.sources.widths.item(slot), own))
         self._changes[slot] = waiting
-        self._apply_changes(slot)
+        self._apply_change(slot)
 
     def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[News]:
         news = super().step(turn, held)
@@ -140,7 +140,7 @@ class Chain(Slots):
                 self._warn_at_end(each, slot)
                 self._forget(slot)
         for slot in list(self._changes) if self._changes else ():
-            self._apply_changes(slot)
+            self._apply_change(slot)
         return news
 
     def close(self, slot: int) -> None:
@@ -148,6 +148,9 @@ class Chain(Slots):
         self._forget(slot)
 
     def snapshots(self, slots: Array) -> list[bytes]:
+        for slot in self._changes.keys() & slots.tolist():
+            while self._apply_change(slot):
+                pass
         saved, following = super().snapshots(slots), self._following
         for i, slot in enumerate(slots.tolist() if following.courses or self._own else ()):
             if slot not in following.courses and slot not in self._own:
@@ -190,18 +193,23 @@ class Chain(Slots):
         own = self._own.get(slot)
         return self._decoder(own, number, self.sources.rates.item(slot)) if own else None
 
-    def _apply_changes(self, slot: int) -> None:
-        """All stages change at one moment: when the input has been run up to the offset."""
-        waiting = self._changes[slot]
-        while waiting and waiting[0][0] <= self.sources.taken[slot]:
+    def _apply_change(self, slot: int) -> bool:
+        """Make a stream's next change in all stages, if its input has been run up to the offset.
+
+        A step makes only one for each stream, so that a pile of costly ones delays no other.
+        Says whether the next may be due too.
+        """
+        waiting, taken = self._changes[slot], self.sources.taken.item(slot)
+        if due := waiting[0][0] <= taken:
             self._own[slot] = waiting.popleft()[1]
             for number, pool in enumerate(self._pools):
                 place = self._following.places[number].get(slot) if number else slot
                 if place is not None and (settings := self._decoder_of(slot, number)):
                     pool.set_decoder(place, settings)
-        self.sources.stops[slot] = waiting[0][0] if waiting else NEVER
+        self.sources.stops[slot] = max(waiting[0][0], taken) if waiting else NEVER
         if not waiting:
             del self._changes[slot]
+        return bool(due and waiting)
 
     def _warn_at_start(self, news: News) -> None:
         """The first audio brings these, so that a stream which is resumed does not repeat them."""

@@ -22,5 +22,5 @@ def at_end(seconds: float, split_sample: bool, saturations: int) -> Iterator[Eve
     if split_sample:
         yield Event("warning", seconds, text="the audio ends in the middle of a sample")
     if saturations:
-        text = f"{saturations:,} values did not fit fixed point: calibrate on louder audio"
+        text = f"{saturations:,} values did not fit fixed point: calibrate on audio like this"
         yield Event("warning", seconds, text=text)

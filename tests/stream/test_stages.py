@@ -180,6 +180,26 @@ def test_a_change_holds_from_the_next_sample_fed_however_much_waits(tmp_path, ba
     assert starts == pytest.approx([0.47, 2.27], abs=0.03)
 
 
+def test_changes_that_wait_at_one_place_all_hold_also_in_a_snapshot(tmp_path):
+    audio, pipeline = scene(8000, *TALK), listed(tmp_path, "runs", "vad")
+    changes = {"vad.threshold": 1}, {"speech_pad_ms": 0}, {"vad.threshold": 0.5}
+    with pipeline.hub() as hub:
+        results = []
+        for moves in False, True:
+            stream = hub.open("a", 8000, settings={"vad.threshold": 1})
+            stream.feed(audio[:9000])
+            for change in changes:
+                stream.configure(change)
+            if moves:
+                saved = stream.snapshot()
+                stream.abort()
+                stream = hub.open("a", snapshot=saved)
+            stream.feed(audio[9000:])
+            results.append([event for event in stream.finish().events if event.type == "speech"])
+    assert results[0] == results[1]
+    assert [event.start for event in results[0]] == pytest.approx([1.3, 2.3], abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("at", "change"), [(4, {"speech_pad_ms": 3000}), (8.5, {"max_speech_duration_s": 4.5})]
 )

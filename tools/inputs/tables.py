@@ -48,10 +48,13 @@ def _rows(text: str, title: int, names: list[str], delimiter: str, quoted: bool)
     columns, body = _columns(names), "".join(text.split("\n", title + 1)[title + 1 :])
     # `voxloom score` lists events of all types, and puts an apostrophe before a risky cell.
     ours = "type" in columns and names[columns["text"]] == "label"
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     lines = (line.rstrip(" ") + "\n" for line in body.split("\n"))
     reader = csv.reader(
-        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+        lines,
+        delimiter=delimiter,
+        quotechar='"' if quoted else None,
+        skipinitialspace=True,
+        strict=True,
     )
     try:
         for row in filter(lambda row: "".join(row).strip(), reader):

@@ -172,6 +172,9 @@ def test_a_model_without_word_boundaries_runs_on_request(folder):
         Pipeline.load(folder)
     assert heard(folder, word_boundaries="") == TEXTS
     assert heard(f"silero-vad+{folder}", word_boundaries="") == TEXTS
+    (folder / "graph/phones").rmdir()  # as if it had been published without them
+    with pytest.warns(UserWarning, match="rough times"):
+        assert heard(folder) == TEXTS
 
 
 @pytest.mark.parametrize(
