@@ -1,11 +1,10 @@
 """What is public stays compatible, so a change to it has to show as a change to surface.txt.
 
-The listing only grows: a call or option that gains something keeps its earlier line too. Running
-this file adds what is new.
+Running this file writes the listing anew. A line that goes, or changes other than by gaining an
+argument or a choice, needs an upgrade step in CHANGELOG.md.
 """
 
 import ast
-import difflib
 import importlib
 import inspect
 import re
@@ -103,26 +102,9 @@ def listing():
     return "\n".join([*python(), *commands()]).lstrip() + "\n"
 
 
-def compared():
-    """Each line of the listing or of the code, after "-" or "+" if only in that one."""
-    lines = difflib.ndiff(LISTING.read_text().splitlines(), listing().splitlines())
-    return [(line[0], line[2:]) for line in lines if line[0] != "?"]
-
-
-def extends(new, old):
-    if "|" in old:
-        (name, choices), (own, more) = (text.rsplit(" ", 1) for text in (old, new or " "))
-        return name == own and set(choices.split("|")) <= set(more.split("|"))
-    return old.endswith(")") and new.startswith(old[:-1] + ", ")
-
-
 def test_the_public_surface_is_as_listed():
-    lines = compared()
-    assert [line for sign, line in lines if sign == "+"] == []
-    for at, (sign, line) in enumerate(lines):
-        if sign == "-":
-            assert extends(next(text for mark, text in lines[at:] if mark == " "), line), line
+    assert listing().splitlines() == LISTING.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    LISTING.write_text("".join(f"{line}\n" for _, line in compared()))
+    LISTING.write_text(listing())
