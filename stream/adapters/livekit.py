@@ -9,7 +9,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, host_of
+from voxloom.stream.audio.encodings import as_int16, as_samples
+from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.extras import needing
 
 with needing("livekit"):
@@ -22,6 +25,7 @@ T = TypeVar("T")
 
 _SMOOTHING = 0.35  # the previous probability's share of the next, as in LiveKit's Silero plugin
 _FULL_SCALE = np.float32(32767)  # likewise
+_LONGEST_SPEECH = 60.0  # seconds in one event, after which the speech goes on in another
 _log = logging.getLogger(__name__)
 
 
@@ -32,7 +36,7 @@ class _Options:
     min_speech_duration: float = 0.05
     min_silence_duration: float = 0.55
     prefix_padding_duration: float = 0.5
-    max_buffered_speech: float = 60.0
+    max_buffered_speech: float | None = None  # Unless it is given, no speech is left out.
     activation_threshold: float = 0.5
     deactivation_threshold: float = 0.0  # 0: not given
 
@@ -107,9 +111,6 @@ class _Stream(vad.VADStream):
                     await self._call(line.reset)
                     continue
                 rate = rate or frame.sample_rate
-                if frame.sample_rate != rate:
-                    _log.error("dropped a frame at %d Hz from %d Hz audio", frame.sample_rate, rate)
-                    continue
                 windows = windows or _Windows(rate, line)
                 turns = turns or _Turns(self._options, rate, line.window)
                 for window, heard in windows.cut(frame):
@@ -131,15 +132,41 @@ class _Stream(vad.VADStream):
         return await asyncio.to_thread(function, *arguments)
 
 
+class _Input:
+    """Gives frames of any rate and channels as mono, at the rate that the stream began with."""
+
+    def __init__(self, rate: int) -> None:
+        self._rate = rate
+        self._start(rate, 1)
+
+    def convert(self, frame: rtc.AudioFrame) -> Iterator[rtc.AudioFrame]:
+        if (format := (frame.sample_rate, frame.num_channels)) != self._format:
+            yield from self._resampled(self._mixer.flush())
+            yield from self._resampler.flush() if self._resampler else ()
+            self._start(*format)
+        if format == (self._rate, 1):
+            yield frame
+        else:
+            samples = as_samples(np.frombuffer(frame.data, np.int16))
+            yield from self._resampled(self._mixer.mix(samples.reshape(-1, frame.num_channels)))
+
+    def _start(self, rate: int, channels: int) -> None:
+        self._format = rate, channels
+        self._mixer, self._resampler = Mixer(rate, channels), _resampler(rate, self._rate)
+
+    def _resampled(self, samples: Array) -> list[rtc.AudioFrame]:
+        if not len(samples):
+            return []
+        frame = _frame(as_int16(samples).tobytes(), self._format[0])
+        return self._resampler.push(frame) if self._resampler else [frame]
+
+
 class _Windows:
     """Cuts frames into the model's windows, each with the input that it stands for."""
 
     def __init__(self, rate: int, line: Line) -> None:
         self._size, self._ratio = line.window, rate / line.rate
-        # LiveKit's own resampler, since any other would change the probabilities.
-        quick = rtc.AudioResamplerQuality.QUICK
-        same = rate == line.rate
-        self._resampler = None if same else rtc.AudioResampler(rate, line.rate, quality=quick)
+        self._input, self._resampler = _Input(rate), _resampler(rate, line.rate)
         self._heard, self._resampled = bytearray(), bytearray()
         self._owed = 0.0  # the part of an input sample that the previous window left
 
@@ -148,12 +175,10 @@ class _Windows:
         return len(self._resampled) >= 2 * self._size
 
     def cut(self, frame: rtc.AudioFrame) -> Iterator[tuple[bytes, bytes]]:
-        if frame.num_channels > 1:
-            channels = np.frombuffer(frame.data, np.int16).reshape(-1, frame.num_channels)
-            frame = _frame(channels.mean(axis=1).astype(np.int16).tobytes(), frame.sample_rate)
-        self._heard += frame.data
-        for part in self._resampler.push(frame) if self._resampler else [frame]:
-            self._resampled += part.data
+        for mono in self._input.convert(frame):
+            self._heard += mono.data
+            for part in self._resampler.push(mono) if self._resampler else [mono]:
+                self._resampled += part.data
         while self.ready:
             count, self._owed = divmod(self._size * self._ratio + self._owed, 1)
             window = np.frombuffer(_take(self._resampled, self._size), np.int16)
@@ -199,6 +224,11 @@ class _Turns:
         if not self._speaking and self._voiced >= self._options.min_speech_duration:
             self._speaking, self._speech, self._silence = True, self._voiced, 0.0
             yield self._event(vad.VADEventType.START_OF_SPEECH, bytes(self._kept))
+        elif self._speech >= _LONGEST_SPEECH and self._options.max_buffered_speech is None:
+            self._speaking = False
+            yield self._event(vad.VADEventType.END_OF_SPEECH, bytes(self._kept))
+            self._speaking, self._speech, self._kept = True, 0.0, bytearray()
+            yield self._event(vad.VADEventType.START_OF_SPEECH, b"")
 
     def _on_silence(self) -> Iterator[vad.VADEvent]:
         self._voiced, self._unvoiced = 0.0, self._unvoiced + WINDOW_SECONDS
@@ -213,9 +243,10 @@ class _Turns:
             self._warned = False
 
     def _keep(self, heard: bytes) -> None:
-        longest = self._options.max_buffered_speech
-        limit = self._bytes(longest) + self._bytes(self._options.prefix_padding_duration)
         self._kept += heard
+        if (longest := self._options.max_buffered_speech) is None:
+            return
+        limit = self._bytes(longest) + self._bytes(self._options.prefix_padding_duration)
         if len(self._kept) > limit and not self._warned:
             _log.warning("speech past max_buffered_speech (%g s) is left out of its event", longest)
             self._warned = True
@@ -235,6 +266,12 @@ class _Turns:
             speaking=self._speaking,
             **details,
         )
+
+
+def _resampler(source: int, target: int) -> "rtc.AudioResampler | None":
+    """LiveKit's own, since any other would change the probabilities."""
+    quick = rtc.AudioResamplerQuality.QUICK
+    return None if source == target else rtc.AudioResampler(source, target, quality=quick)
 
 
 def _take(audio: bytearray, samples: int) -> bytes:

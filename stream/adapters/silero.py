@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,6 +49,7 @@ class _Model:
     def __call__(self, x: ArrayLike, sr: int) -> Array:
         """The probability of speech in the next window of each row, as (rows, 1)."""
         rows, rate = _rows(x, sr)
+        rows = rows[:, :: sr // rate]  # A filter would delay the window, and Silero has none.
         if len(self._lines) != len(rows) or (self._lines and self._lines[0].rate != rate):
             self.reset_states()
             self._lines = [Line(self._host, rate, "f32le") for _ in rows]
@@ -60,7 +60,7 @@ class _Model:
 
     def audio_forward(self, x: ArrayLike, sr: int) -> Array:
         """The probabilities of whole recordings, as (rows, windows)."""
-        rows, rate = _rows(x, sr)
+        rows, rate = _filtered(x, sr)
         return np.array([list(self._scan(row, rate)) for row in rows], np.float32)
 
     def _scan(self, samples: Array, rate: int) -> Iterator[float]:
@@ -112,9 +112,7 @@ def get_speech_timestamps(
     samples = np.asarray(audio, np.float32)
     if math.prod(samples.shape[:-1]) != 1:
         raise ValueError(f"give one channel of audio, not an array of shape {samples.shape}")
-    (samples,), rate = _rows(samples.ravel(), sampling_rate)
-    if rate != sampling_rate:
-        warnings.warn(f"{sampling_rate} Hz is thinned to {rate} Hz, with no filter", stacklevel=2)
+    (samples,), rate = _filtered(samples.ravel(), sampling_rate)
     scores = []
     for score in model._scan(samples, rate):
         scores.append(score)
@@ -280,16 +278,28 @@ def _joined(audio: ArrayLike, edges: Sequence[int | None]) -> Array:
 
 
 def _rows(audio: ArrayLike, rate: int) -> tuple[Array, int]:
-    """Rows at a native rate. Like Silero, this thins a multiple of 16 kHz without a filter."""
+    """The audio as (rows, samples), and the rate at which the model will hear it."""
     rows = np.asarray(audio, np.float32)
     if rows.ndim > 2:
         raise ValueError(f"give (samples,) or (rows, samples), not {rows.shape}")
     if rows.ndim < 2:
         rows = rows.reshape(1, -1)
     if rate > 16000 and not rate % 16000:
-        return rows[:, :: rate // 16000], 16000
+        return rows, 16000
     _window(rate)
     return rows, rate
+
+
+def _filtered(audio: ArrayLike, rate: int) -> tuple[Array, int]:
+    """Whole recordings as rows at a native rate, with no high frequencies folded into them."""
+    rows, native = _rows(audio, rate)
+    if (step := rate // native) > 1:
+        from scipy import signal
+
+        # A sharp filter leaves audio with nothing to fold as Silero's thinning would.
+        taps = signal.firwin(256 * step + 1, 1 / step, window=("kaiser", 8))
+        rows = signal.resample_poly(rows, 1, step, axis=1, window=taps).astype(np.float32)
+    return rows, native
 
 
 @functools.cache

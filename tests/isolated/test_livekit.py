@@ -89,7 +89,6 @@ def test_events_equal_the_plugins(rate, size, options):
     async def main():
         inputs = frames(spoken(rate), rate, size)
         inputs.insert(len(inputs) * 2 // 5, FLUSH)  # in mid-speech
-        inputs.insert(5, rtc.AudioFrame.create(22050, 1, 2205))  # at another rate: dropped
         given = {name: value for name, value in options.items() if value is not NOT_GIVEN}
         plugin = silero.VAD.load(onnx_file_path=data.silero(), **given)
         detector = VAD.load(**options)
@@ -126,6 +125,31 @@ def test_options_reach_open_streams_and_metrics_come():
 def test_channels_are_mixed():
     mono, stereo = (frames(spoken(16000), 16000, 160, channels) for channels in (1, 2))
     assert_same(*(asyncio.run(events(VAD(), inputs)) for inputs in (stereo, mono)), tolerance=0)
+
+
+def ends(inputs, **options):
+    found = asyncio.run(events(VAD(**options), inputs))
+    return [event for event in found if event.type == VADEventType.END_OF_SPEECH]
+
+
+def test_an_inverted_channel_and_a_change_of_rate_lose_nothing():
+    voice, wide = spoken(16000), spoken(48000)
+    expected = [event.timestamp for event in ends(frames(voice, 16000, 160))]
+    pair = np.stack([voice, -voice], axis=1).ravel()
+    inverted = [rtc.AudioFrame(x, 16000, 2, len(x) // 4) for x in packets(pair, 320)]
+    changing = frames(voice[:16000], 16000, 160) + frames(wide[48000:], 48000, 480, 2)
+    for inputs in inverted, changing:
+        assert [event.timestamp for event in ends(inputs)] == pytest.approx(expected, abs=0.04)
+
+
+def test_long_speech_goes_on_in_another_event(monkeypatch):
+    inputs = frames(spoken(16000), 16000, 160)
+    whole = ends(inputs)
+    monkeypatch.setattr("voxloom.stream.adapters.livekit._LONGEST_SPEECH", 1.0)
+    pieces = ends(inputs)
+    assert len(pieces) > len(whole)
+    audio = [b"".join(event.frames[0].data for event in each) for each in (pieces, whole)]
+    assert audio[0] == audio[1]
 
 
 @pytest.mark.parametrize("size", [512, 100 * 512])

@@ -10,7 +10,7 @@ import soundfile
 from support import data
 from support.commands import SPEECH
 from support.pipelines import place_weights
-from voxloom.stream import StreamError
+from voxloom.stream import AudioError, StreamError
 from voxloom.stream.adapters import silero as ours
 from voxloom.tools.peers import silero
 from voxloom.tools.peers.silero import Tensor
@@ -152,6 +152,25 @@ def test_audio_is_saved_mixed_and_resampled(tmp_path):
     read = ours.read_audio(tmp_path / "a.wav")
     assert (read.shape, read.dtype) == ((48000,), np.float32)
     np.testing.assert_allclose(read[100:-100], 0.4 * tone(16000)[100:-100], atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_sound_above_the_models_band_is_not_folded_into_it(model):
+    audio = ours.read_audio(SPEECH, 48000)
+    whistling = audio + np.float32(0.5 * np.sin(np.arange(len(audio)) * 2 * np.pi * 15 / 48))
+    found = [ours.get_speech_timestamps(x, model, sampling_rate=48000) for x in (audio, whistling)]
+    assert len(found[0]) == len(found[1]) == 4
+    for clean, other in zip(*found, strict=True):
+        assert other == pytest.approx(clean, abs=1536)
+
+
+def test_samples_at_an_integer_scale_are_refused(model, tmp_path):
+    loud = data.speech()[:32000] * 32768
+    soundfile.write(tmp_path / "a.wav", loud, 16000, "FLOAT")
+    with pytest.raises(AudioError, match="int16 scale"):
+        ours.read_audio(tmp_path / "a.wav")
+    with pytest.raises(StreamError, match="int16 scale"):
+        ours.get_speech_timestamps(loud.astype(np.int16), model)
 
 
 def test_probabilities_can_be_drawn(model):
