@@ -21,6 +21,8 @@ ENDLESS = 1 << 63
 SHORTEST = 8  # Fewer stray bytes than this, such as a last newline, are taken for padding.
 
 _ROW = 6  # frames, one after another, that show a stream with no header
+# A search starts small, or a file that is damaged all over would be searched again and again.
+_FIRST_WINDOW, _LAST_WINDOW = 1 << 10, 1 << 20  # bytes
 _ID3V1, _ENHANCED_ID3V1, _APE_FOOTER = 128, 227, 32  # bytes
 _APE_ITEM = rb"(?s)...\0[\0-\x07]\0\0\0[ -~]{2,55}\0"
 _LONGEST_LYRICS = 1 << 20
@@ -32,14 +34,14 @@ class Cursor:
     def __init__(self, source: ByteSource, skimming: bool = False) -> None:
         """One that is `skimming` reads little ahead, and seeks past what `pieces` would give."""
         self.source, self.position, self.skimming = source, 0, skimming
-        self._data, self._at, self._may_read = b"", 0, True
+        self._data, self._at, self._may_read = bytearray(), 0, True
 
     def peek(self, size: int, offset: int = 0) -> bytes:
         """Fewer bytes are returned only at the end."""
         while (lacking := self._at + offset + size - len(self._data)) > 0:
             if not self._fill(lacking if self.skimming else max(lacking, BLOCK_BYTES)):
                 break
-        return self._data[self._at + offset : self._at + offset + size]
+        return bytes(self._data[self._at + offset : self._at + offset + size])
 
     def match(self, pattern: re.Pattern[bytes], offset: int) -> int:
         """How many of the bytes that have been read match at an offset."""
@@ -59,7 +61,7 @@ class Cursor:
             while (left := start + size - self.position) and self.take(min(left, self._arrived())):
                 pass
         else:
-            self._data, self._at, self.position = b"", 0, max(min(start + size, end), start)
+            self._data, self._at, self.position = bytearray(), 0, max(min(start + size, end), start)
         return self.position - start
 
     def pieces(self, size: int) -> Iterator[bytes]:
@@ -79,10 +81,10 @@ class Cursor:
 
         That is asked where a signature may start, and where the pattern `also` matches.
         """
-        end = self.position + size
-        while self.position < end and (
-            data := self.peek(min(end - self.position, self._arrived()))
-        ):
+        end, window = self.position + size, _FIRST_WINDOW
+        while self.position < end and self._arrived():
+            data = self.peek(min(end - self.position, self._arrived(), window))
+            window = min(4 * window, _LAST_WINDOW)
             start, places = self.position, candidates(data)
             if also:
                 places = sorted({*places, *(x.start() for x in re.finditer(also, data, re.S))})
@@ -202,7 +204,9 @@ class Cursor:
         if self.source.seekable:  # A decoder may have moved it.
             self.source.seek(self.position + len(self._data) - self._at)
         more = self.source.read1(size)
-        self._data, self._at = self._data[self._at :] + more, 0
+        del self._data[: self._at]
+        self._data += more
+        self._at = 0
         return bool(more)
 
 

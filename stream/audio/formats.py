@@ -27,6 +27,8 @@ from voxloom.stream.audio.sources import (
 
 # FFmpeg decodes these codecs of WAV as they arrive, and as libsndfile would: IMA ADPCM and MP3.
 _STREAMED_TAGS = (b"\x11\0", b"\x55\0")
+_BARE_BOX = rb"(?s)....(?:moov|mdat|wide|pnot|free|skip)"  # Old QuickTime files have no signature.
+_HEAD = 256  # bytes, which hold an MP3's Xing header
 _SEARCHED = 1 << 15  # bytes at the start, for the first frame of a stream with no header
 _PARTIAL_FRAME = 4096  # bytes before it, since a capture may begin anywhere
 
@@ -45,6 +47,7 @@ class Opener:
         return (self.source.seekable and self._whole(name)) or self.walked(name)
 
     def walked(self, name: str) -> Decoder:
+        """Reads the input in order, file by file, whatever is wrong with it."""
         self.source.seek(0)
         self.source.forget()
         cursor = Cursor(self.source)
@@ -80,12 +83,12 @@ class Opener:
     def _part(self, cursor: Cursor, name: str) -> Opened:
         """Opens the file that starts at the cursor."""
         self.resources.close()
-        kind, lost = cursor.kind(), 0
+        kind, lost = "mov" if re.match(_BARE_BOX, cursor.peek(8)) else cursor.kind(), 0
         if not (kind or self.codec or is_known(cursor.peek(HEAD))):
             kind, lost = _find_frames(cursor)
         if kind in headers.KINDS:
             return self._sized(cursor, headers.read_header(cursor, kind, name), name)
-        head = cursor.peek(256)
+        head = cursor.peek(_HEAD)
         # An MP4 in fragments is read in order, so that a file gives what a pipe gives.
         indexed = kind == "mov" and self.source.seekable and b"mvex" not in cursor.peek(4096)
         part = Part(cursor, kind, framing.walk)
@@ -97,31 +100,39 @@ class Opener:
             cursor.skimming = False
             source = self._window(part.start, cursor.position - part.start)
         else:
-            source = self.resources.enter_context(closing(ByteSource(part, False)))
+            source = self._piped(part)
         return Opened(part, self._decoder(source, part, head, name))
 
     def _sized(self, cursor: Cursor, header: Header, name: str) -> Opened:
-        layout, announced = _layout(header, name), header.size or 1
+        """Opens the samples that follow a header."""
+        layout = _layout(header, name)
         part = Part(cursor, header.kind, functools.partial(extent.walk, header, not layout))
+        samples = iter(lambda: part.read(BLOCK_BYTES), b"")
         if layout:
-            source = self.resources.enter_context(closing(ByteSource(part, False)))
-            return Opened(part, wav.Plain(source, layout, name), announced)
-        if header.kind == "wav" and header.chunks[b"fmt "].startswith(_STREAMED_TAGS):
+            decoder: Decoder = wav.Plain(self._piped(part), layout, name)
+        elif header.kind == "wav" and header.chunks[b"fmt "].startswith(_STREAMED_TAGS):
             endless = header.rewritten(0xFFFFFFFF)
-            pieces = chain([endless], iter(lambda: part.read(BLOCK_BYTES), b""))
-            headed = Part(cursor, header.kind, lambda _: pieces)
-            source = self.resources.enter_context(closing(ByteSource(headed, False)))
-            return Opened(part, self._decoder(source, headed, endless, name), announced)
+            headed = Part(cursor, header.kind, lambda _: chain([endless], samples))
+            decoder = self._decoder(self._piped(headed), headed, endless, name)
+        else:
+            copy = self._mended(header, samples)
+            decoder = self._decoder(copy, part, copy.head(_HEAD), name)
+        return Opened(part, decoder, header.size)
+
+    def _mended(self, header: Header, samples: Iterator[bytes]) -> ByteSource:
+        """A temporary file that holds the samples, and whose header has their true size."""
         copy = self.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         copy.write(header.rewritten(header.size))
-        copy.writelines(iter(lambda: part.read(BLOCK_BYTES), b""))
-        copy.write(bytes(part.given % 2 * (header.kind == "wav")))
+        size = sum(map(copy.write, samples))
+        copy.write(bytes(size % 2 if header.kind == "wav" else 0))
         copy.seek(0)
         if header.is_complete or header.is_open:
-            copy.write(header.rewritten(part.given))
+            copy.write(header.rewritten(size))
             copy.seek(0)
-        source = self.resources.enter_context(closing(ByteSource(copy, True)))
-        return Opened(part, self._decoder(source, part, source.head(256), name), announced)
+        return self.resources.enter_context(closing(ByteSource(copy, True)))
+
+    def _piped(self, part: Part) -> ByteSource:
+        return self.resources.enter_context(closing(ByteSource(part, False)))
 
     def _decoder(self, source: ByteSource, part: Part, head: bytes, name: str) -> Decoder:
         """What cannot be decoded as it arrives is decoded once it has ended."""

@@ -62,13 +62,16 @@ def _units(part: Part, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator
             return 0
         return size_of(cursor, offset)
 
+    def starts_another() -> bool:
+        return _is_another(cursor.kind(0, ()), part) or bool(cursor.kind() and not resumes(0))
+
     while True:
         if size := unit(0):
             while more := cursor.at_once(unit, size):  # A piece for each unit would be slow.
                 size += more
             yield from part.exactly(size)
             continue
-        if _is_another(cursor.kind(0, ()), part) or (bare and resumes(0)):
+        if starts_another() or (bare and resumes(0)):  # `size_of` may refuse another stream.
             return
         start, given = cursor.position, part.given
         zeros = cursor.skip_zeros()
@@ -76,11 +79,7 @@ def _units(part: Part, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator
             if bare and resumes(0):  # Streams carry tags between their frames.
                 continue
             return
-        if (
-            cursor.at_end()
-            or (cursor.kind() and not resumes(0))
-            or (zeros and _is_another(cursor.kind(0, ()), part))
-        ):
+        if cursor.at_end() or starts_another():
             return
         junk = chain(silence(zeros), cursor.pieces(not zeros), cursor.until(stops, also=sync))
         yield from (piece for piece in junk if part.kind not in _UNINDEXED)
@@ -103,6 +102,17 @@ def _walk(size_of: UnitSize, sync: bytes, part: Part) -> Iterator[bytes]:
 def _frame(kind: str, cursor: Cursor, offset: int) -> int:
     head = cursor.peek(FRAME_HEAD, offset)
     return FRAMES[kind](head) if len(head) == FRAME_HEAD else 0
+
+
+def _mpeg_audio(part: Part) -> Iterator[bytes]:
+    """It ends where its version or layer changes, which would confuse FFmpeg's clock."""
+    form = part.cursor.peek(2)[1] | 1
+
+    def size_of(cursor: Cursor, offset: int) -> int:
+        size = _frame("mp3", cursor, offset)
+        return size if size and cursor.peek(2, offset)[1] | 1 == form else 0
+
+    return _walk(size_of, b"\xff", part)
 
 
 def _transport_stream(kind: str, part: Part) -> Iterator[bytes]:
@@ -290,7 +300,7 @@ def _unwalked(part: Part) -> Iterator[bytes]:
     yield from cursor.until(lambda at: _is_another(cursor.kind(at), part) or cursor.at_tag(at))
 
 
-_FRAME_SYNCS = {"mp3": b"\xff", "aac": b"\xff", "ac3": b"\x0b\x77", "loas": b"V"}
+_FRAME_SYNCS = {"aac": b"\xff", "ac3": b"\x0b\x77", "loas": b"V"}
 WALKS: dict[str | None, Callable[[Part], Iterator[bytes]]] = {
     **{x: partial(_walk, partial(_frame, x), sync) for x, sync in _FRAME_SYNCS.items()},
     **{x: partial(_transport_stream, x) for x in ("mpegts", "m2ts")},
@@ -301,6 +311,7 @@ WALKS: dict[str | None, Callable[[Part], Iterator[bytes]]] = {
     "flv": partial(_walk, _flv_tag, rb"[\x08\x09]\0.{6}\0\0\0"),
     "matroska": _matroska,
     "mov": partial(_walk, _box, rb"(?=....(?:moof|moov|mdat))"),
+    "mp3": _mpeg_audio,
     "mpeg": partial(_walk, _program_packet, rb"\0\0\x01\xba"),
     "ogg": _ogg,
     "wv": partial(_walk, _wavpack_block, b"wvpk"),

@@ -27,7 +27,7 @@ class Sound(NamedTuple):
 class Opened(NamedTuple):
     part: Part
     decoder: Decoder
-    announced: int = 0  # bytes of samples, if the header states them
+    announced: int | None = None  # bytes of samples, in a format whose header states them
 
 
 class Joined(Decoder):
@@ -82,7 +82,7 @@ class Joined(Decoder):
         self._seconds += seconds
         left = part.finish()
         # An index may follow a container's audio, but all that follows a header is samples.
-        lost = part.lost + left * bool(announced)
+        lost = part.lost + (0 if announced is None else left)
         if part.is_cut and announced and part.given:
             byte_rate = decoder.byte_rate or (seconds and part.given / seconds)
             fault = f"{name}: {cut_short(seconds, announced / byte_rate)}" if byte_rate else fault

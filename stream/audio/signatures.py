@@ -41,7 +41,7 @@ _FILES = (
     _Signature("matroska", b"\x1aE", rb"\xdf\xa3.{1,8}B[\x82\x86]"),
     _Signature("mov", b"ft", rb"yp", before=rb"\0\0\0."),
     _Signature("mpeg", b"\x01\xba", rb"[\x21-\x7f].{7,9}\0\0\x01", before=rb"\0\0"),
-    _Signature("mxf", b"\x06\x0e", rb"\+4\x02\x05\x01\x01\r\x01\x02\x01\x01\x02"),
+    _Signature("mxf", b"+4", rb"\x02\x05\x01\x01\r\x01\x02\x01\x01\x02", before=rb"\x06\x0e"),
     _Signature("nut", b"nu", rb"t/multimedia"),
     _Signature("ogg", b"Og", rb"gS\0\x02\0{8}"),
     _Signature("rm", b".R", rb"MF\0\0\0"),
@@ -129,8 +129,8 @@ _FRAME_ANCHORS = (
 _ANCHORS = {*_FRAME_ANCHORS, *(each.anchor for each in (*_FILES, *_TAGS) if each.anchor)}
 _FAR = range(0x1A, 0xE3)
 _NEAR_ANCHORS = [x for x in _ANCHORS if x[0] != 0xFF and not (x[0] in _FAR and x[1] in _FAR)]
-_LEADS = {b"ft": [4], b"\x01\xba": [2], b"G@": [0, 4]}  # bytes that may come before an anchor
-_UNFINISHED = rb"(?s)(?:\0\0\0.?f?|\0\0?\x01?|\xff[\xe2-\xfd]|[%s])\Z" % re.escape(
+_LEADS = {b"ft": [4], b"\x01\xba": [2], b"+4": [2], b"G@": [0, 4]}  # bytes before an anchor
+_UNFINISHED = rb"(?s)(?:\0\0\0.?f?|\0\0?\x01?|\x06\x0e?\+?|\xff[\xe2-\xfd]|[%s])\Z" % re.escape(
     bytes({anchor[0] for anchor in _ANCHORS})
 )
 
@@ -179,24 +179,29 @@ def candidates(data: bytes) -> list[int]:
         hits |= (first == anchor[0]) & (second == anchor[1])
     found = hits.nonzero()[0]
     found = found[_anchor_table()[np.ndarray(len(data), "<u2", values, strides=1)[found]]]
+    anchors = [(at, data[at : at + 2]) for at in found.tolist()]
     places = {
         at - lead
-        for at in found.tolist()
-        if data[at] != 0xFF or _may_start_a_row(data, at)
-        for lead in _LEADS.get(data[at : at + 2], [0])
+        for at, anchor in anchors
+        for lead in _LEADS.get(anchor, [0])
+        if at >= lead and _may_start(data, at - lead, anchor)
     }
     if unfinished := re.search(_UNFINISHED, data[-8:]):
         places.update(range(len(data) - len(unfinished[0]), len(data)))
-    return sorted(place for place in places if place >= 0)
+    return sorted(places)
 
 
-def _may_start_a_row(data: bytes, at: int) -> bool:
-    """Dismisses most samples that look like the header of an MP3's or an ADTS stream's frame."""
-    if len(head := data[at : at + FRAME_HEAD]) < FRAME_HEAD:
+def _may_start(data: bytes, at: int, anchor: bytes) -> bool:
+    """Dismisses most of the anchors that samples hold by chance."""
+    if len(head := data[at : at + HEAD]) < HEAD:
+        return True
+    if anchor not in _FRAME_ANCHORS:
+        return bool(file_kind(head) or tag_kind(head))
+    if anchor[0] != 0xFF:
         return True
     # A first frame of ADTS is short. A long one would keep a live source waiting for its end.
     size = _mpeg_frame(head) or (0 if head[3] & 0x0F else _adts_frame(head))
-    following = data[at + size : at + size + 2]
-    return bool(size) and (
-        len(following) < 2 or (following[0], following[1] | 1) == (0xFF, head[1] | 1)
+    following = data[at + size : at + size + 2]  # It may differ in its flag for a checksum.
+    return size > 0 and (
+        len(following) < 2 or int.from_bytes(following) | 1 == int.from_bytes(anchor) | 1
     )

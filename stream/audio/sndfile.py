@@ -1,8 +1,8 @@
 """The files that libsndfile reads exactly, and can seek in: FLAC, ADPCM, ALAC and the like."""
 
-import io
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -93,10 +93,13 @@ class SoundFile(Decoder):
 
 def layout_of(header: Header) -> wav.Layout | None:
     """How to read the samples of AIFF, CAF, AU or SPHERE. None if they are compressed."""
-    try:
-        info = soundfile.info(io.BytesIO(header.rewritten(_PROBE) + bytes(_PROBE)))
-    except soundfile.LibsndfileError:
-        return None
+    with tempfile.TemporaryFile() as file:  # In memory, a damaged header would print tracebacks.
+        file.write(header.rewritten(_PROBE) + bytes(_PROBE))
+        file.seek(0)
+        try:
+            info = soundfile.info(os.dup(file.fileno()))
+        except soundfile.LibsndfileError:
+            return None
     rate, channels, stored = info.samplerate, info.channels, _sample_format(info.subtype)
     if encoding := {"ULAW": "mulaw", "ALAW": "alaw"}.get(info.subtype):
         return wav.encoded(rate, channels, encoding)

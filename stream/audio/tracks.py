@@ -23,9 +23,7 @@ _MAX_BROADCAST_GAP = 10  # A broadcast's clock starts afresh at every splice.
 _JITTER = 0.1  # seconds by which the timestamps of an undamaged file may be off
 _TICK = 0.002  # seconds by which a timestamp may be rounded
 _MAX_PADDING = 2304  # frames that an encoder adds to fill its last packets
-_BATCH = (
-    1 << 15
-)  # frames converted together: Python's work on a packet costs as much as decoding it
+_BATCH = 1 << 15  # frames converted together, since Python's work on a packet is costly
 _AMR_PAUSE = 7  # bytes, at most, in a packet that stands for a pause
 
 # Formats by how their length is known: from a count of samples, or as that of the longest track.

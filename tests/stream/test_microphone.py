@@ -7,7 +7,9 @@ import pytest
 
 from support.sound import BLOCK, RATE, pretend_portaudio
 from voxloom.stream.audio import microphone
+from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
+from voxloom.stream.audio.reader import Reader
 from voxloom.stream.errors import AudioError
 
 
@@ -27,6 +29,17 @@ def test_a_stall_of_half_a_second_loses_nothing(portaudio):
         portaudio.stream.capture(25)
         np.testing.assert_array_equal(rest(mic), np.arange(RATE // 2) + 1)
     assert (mic.lost, mic.gaps) == (0, 0)
+
+
+def test_an_inverted_channel_of_a_device_cancels_nothing(portaudio):
+    sound = np.random.default_rng(0).normal(0, 0.1, 25 * BLOCK).astype(np.float32)
+    with Microphone(find_device(), [16000]) as mic:
+        capture = portaudio.stream.callback
+        portaudio.stream.callback = lambda x, *rest: capture(x * np.float32([1, -1]), *rest)
+        portaudio.stream.capture(25, sound=sound)
+        mic.stop()
+        turns = Reader(AudioFile(mic.name, mic), None, live=True).turns(RATE)
+        np.testing.assert_array_equal(np.concatenate(list(turns), axis=1)[0], sound)
 
 
 def test_a_long_stall_is_bounded_and_counted_and_keeps_the_clock(portaudio, monkeypatch):
