@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -33,15 +32,15 @@ _SEARCHED = 1 << 15  # bytes at the start, for the first frame of a stream with 
 _PARTIAL_FRAME = 4096  # bytes before it, since a capture may begin anywhere
 
 
-@dataclass
 class Opener:
     """Opens an input that has a header, or is a stream of frames."""
 
-    source: ByteSource
-    path: Path | None  # if the source is all of a regular file
-    track: int | None
-    codec: str | None  # as the suffix has it, of a file that has no signature
-    resources: ExitStack = field(default_factory=ExitStack)  # of the file being decoded
+    def __init__(
+        self, source: ByteSource, path: Path | None, track: int | None, codec: str | None
+    ) -> None:
+        """`path` is that of a regular file. `codec` is from the suffix of one with no signature."""
+        self.source, self.path, self.track, self.codec = source, path, track, codec
+        self.resources = ExitStack()  # of the file being decoded
 
     def open(self, name: str) -> Decoder:
         return (self.source.seekable and self._whole(name)) or self.walked(name)

@@ -3,7 +3,6 @@
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from voxloom.stream.audio.cursor import Cursor
@@ -59,13 +58,12 @@ _CHUNKS = {
 }
 
 
-@dataclass
-class Header:
+class Header(NamedTuple):
     kind: str
     size: int  # the bytes of samples that it announces, which may be a stand-in or out of date
     rewritten: Callable[[int], bytes]  # gives a header that announces so many bytes
-    layout: Chunks | None = None
-    chunks: dict[bytes, bytes] = field(default_factory=dict)  # the bodies of those that are needed
+    layout: Chunks | None
+    chunks: dict[bytes, bytes]  # the bodies of those that are needed
 
     @property
     def is_open(self) -> bool:
@@ -145,7 +143,7 @@ def _au(data: bytes) -> Header:
     def rewritten(size: int) -> bytes:
         return data[:8] + struct.pack(">I", min(size, 0xFFFFFFFF)) + data[12:]
 
-    return Header("au", int.from_bytes(data[8:12]), rewritten)
+    return Header("au", int.from_bytes(data[8:12]), rewritten, None, {})
 
 
 def _sphere(data: bytes) -> Header:
@@ -154,4 +152,4 @@ def _sphere(data: bytes) -> Header:
     for key, usual in (b"sample_count", 0), (b"channel_count", 1), (b"sample_n_bytes", 1):
         found = re.search(key + rb" -(?:i|s\d) (\d{1,18})", data)
         size *= int(found[1]) if found else usual
-    return Header("nistsphere", size, lambda _: data)
+    return Header("nistsphere", size, lambda _: data, None, {})

@@ -33,6 +33,8 @@ class Mixer:
     def __init__(self, rate: int, channels: int) -> None:
         self._window = max(round(rate * _WINDOW_SECONDS), 2 * _BINS) if channels > 1 else 1
         self._held = np.empty((0, channels), np.float32)
+        self._averaging = np.full(self._window, 1 / self._window, np.float32)
+        self._earlier = np.tri(channels, k=-1, dtype=np.float32)  # marks the channels before each
         self._inverted: dict[int, _Inversion] = {}
 
     def mix(self, block: Array) -> Array:
@@ -62,20 +64,24 @@ class Mixer:
         channels = frames.shape[1]
         if channels == 1 or not len(frames):
             return np.ascontiguousarray(frames[:, 0], np.float32)
-        rows = frames.T.astype(np.float64, order="C")
+        rows = frames.T.astype(np.float32, order="C")
         with np.errstate(all="ignore"):  # A stream fails later on values that are not finite.
             self._correct(rows.reshape(channels, -1, self._window).swapaxes(0, 1))
-            for row in rows[1:]:  # One order of addition keeps the bits the same for any blocks.
-                rows[0] += row
-            return np.asarray(rows[0] / channels, np.float32)
+            # One order of addition keeps the bits the same for any blocks. A pair rounds only once.
+            total = np.add(rows[0], rows[1], dtype=np.float32 if channels == 2 else np.float64)
+            for row in rows[2:]:
+                total += row
+            total /= channels
+            return np.asarray(total, np.float32)
 
     def _correct(self, windows: Array) -> None:
         """Negates the inverted channels of (windows, channels, samples) in place."""
-        means = windows.mean(axis=2, keepdims=True)
-        covariances = windows @ windows.swapaxes(1, 2) / self._window - means * means.swapaxes(1, 2)
+        means = windows @ self._averaging
+        products = (windows[:, :, None, None] @ windows[:, None, :, :, None])[..., 0, 0]
+        covariances = products / self._window - means[:, :, None] * means[:, None]
         own = covariances.diagonal(axis1=1, axis2=2)
         powers = (own[:, :, None] + own[:, None]) / 2
-        correlations = np.tril(covariances / np.maximum(powers, _FAINTEST), -1)
+        correlations = covariances / np.maximum(powers, _FAINTEST) * self._earlier
         suspects = correlations.min(axis=2) < _INVERTED
         if not (self._inverted or suspects.any()):
             return

@@ -34,11 +34,12 @@ class Reader:
         blocks = _at_full_scale(audio.blocks(block), audio.name)
         if channel == "split":
             self._blocks = (np.ascontiguousarray(each.T) for each in blocks)
-        elif channel is None or channel == "mix":
+        elif channel not in (None, "mix") or audio.channels == 1:
+            picked = 0 if channel is None or channel == "mix" else channel
+            self._blocks = (each[None] for each in _picked(blocks, audio.name, picked))
+        else:
             mixer = Mixer(audio.rate, audio.channels)
             self._blocks = (each[None] for each in mixer.mix_all(blocks) if len(each))
-        else:
-            self._blocks = (each[None] for each in _picked(blocks, audio.name, channel))
 
     def take(self, size: int) -> Samples:
         """The next turn, as (streams, up to `size` frames)."""
