@@ -34,7 +34,7 @@ class Cursor:
     def __init__(self, source: ByteSource, skimming: bool = False) -> None:
         """One that is `skimming` reads little ahead, and seeks past what `pieces` would give."""
         self.source, self.position, self.skimming = source, 0, skimming
-        self._data, self._at, self._may_read = bytearray(), 0, True
+        self._data, self._at, self._may_wait = bytearray(), 0, True
 
     def peek(self, size: int, offset: int = 0) -> bytes:
         """Fewer bytes are returned only at the end."""
@@ -99,14 +99,14 @@ class Cursor:
             yield self.take(start + len(data) - self.position)
 
     def at_once(self, question: Callable[[int], T], offset: int) -> T | None:
-        """The answer, if the bytes that have been read are enough for it."""
-        self._may_read = False
+        """The answer, if the bytes that have come are enough for it."""
+        self._may_wait = False
         try:
             return question(offset)
         except BlockingIOError:
             return None
         finally:
-            self._may_read = True
+            self._may_wait = True
 
     def kind(self, offset: int = 0, frames: Collection[str] = FRAMES) -> str | None:
         """The format of a file that starts here. Of those with no header, `frames` are tried."""
@@ -199,7 +199,7 @@ class Cursor:
         return len(self._data) - self._at
 
     def _fill(self, size: int) -> bool:
-        if not self._may_read:
+        if not self._may_wait and self.source.may_wait:
             raise BlockingIOError
         if self.source.seekable:  # A decoder may have moved it.
             self.source.seek(self.position + len(self._data) - self._at)
