@@ -292,8 +292,11 @@ def damage_structure(model, random):
     return model.SerializeToString()
 
 
+WINDOWS = {"shapes": {"x": (1, 2, 3)}, "separate_windows": True}
+
+
 @pytest.mark.parametrize("damage", [damage_bytes, damage_structure])
-@pytest.mark.parametrize("options", [{"shapes": {"x": (1, 2, 3)}}, {"time": {"x": 2}}])
+@pytest.mark.parametrize("options", [WINDOWS, {"time": {"x": 2}}])
 def test_a_damaged_model_loads_and_runs_or_is_refused(tmp_path, damage, options):
     path, runs, tries = save(tmp_path, varied()), 0, 200
     original = path.read_bytes()
@@ -304,6 +307,7 @@ def test_a_damaged_model_loads_and_runs_or_is_refused(tmp_path, damage, options)
             inputs = {name: np.ones((1, *shape), "f") for name, shape in model.inputs.items()}
             assert Engine(model, backend="reference").step(inputs).keys() == model.outputs.keys()
             runs += 1
+            load(path, **options | {"separate_windows": False})  # which looks for restarts
     assert 0 < runs < tries
 
 

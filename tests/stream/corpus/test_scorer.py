@@ -86,7 +86,7 @@ def test_saturation_is_a_notice_that_names_the_input(tmp_path):
     found = scored([quiet, loud], pipeline=from_catalogue("silero-vad").quantize("int16", [quiet]))
     (notice,) = (entry for own in found.values() for entry in own if isinstance(entry, Notice))
     assert notice.text.startswith("loud.wav: ")
-    assert notice.text.endswith("calibrate on louder audio")
+    assert notice.text.endswith("calibrate on audio like this")
 
 
 def test_memory_does_not_grow_with_length_or_number(tmp_path):
