@@ -4,7 +4,9 @@ It may be lost, damaged or read-only. It then knows of nothing, so no file is ta
 """
 
 import os
+import re
 import time
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,6 +31,8 @@ CREATE INDEX IF NOT EXISTS results_by_key ON results (key);
 """
 _WAITING = 60  # seconds for another process's transaction
 _UNSEEN = 30 * 86400  # seconds after which a row goes if its file has: a disk may come back sooner
+# The errors that come from the file's surroundings. Any other is a sign of damage.
+_HINDRANCES = re.compile("SQLITE_(BUSY|CANTOPEN|FULL|IOERR|READONLY|TOOBIG)")
 
 Statement = tuple[str, Iterable[Sequence[object]]]  # SQL, and the values of each time it is run
 
@@ -38,6 +42,7 @@ class Finished(NamedTuple):
 
     id: str
     key: str  # names everything that the result rests on
+    path: str  # of a file that holds the result, which the record does not long outlive
     record: bytes
 
 
@@ -50,7 +55,7 @@ class Ledger:
 
     def digests(self, path: str) -> set[str]:
         """Of the contents that Voxloom has given this file."""
-        found = self._run("SELECT digest FROM files WHERE path = ?", os.fsencode(path))
+        found = self._rows("SELECT digest FROM files WHERE path = ?", [str], os.fsencode(path))
         return {digest for (digest,) in found}
 
     def note(self, path: str, digest: str, replaced: str | None) -> None:
@@ -67,26 +72,37 @@ class Ledger:
         for folder in folders:
             first = os.fsencode(folder.rstrip(os.sep) + os.sep)
             query = "SELECT * FROM files WHERE path BETWEEN ? AND ?"
-            rows = other._run(query, first, first + b"\xff" * 4)
+            rows = other._rows(query, [bytes, str, float], first, first + b"\xff" * 4)
             self._change(("REPLACE INTO files VALUES (?, ?, ?)", rows))
 
     def record(self, key: str) -> bytes | None:
         query = "SELECT record FROM results WHERE key = ? ORDER BY seen DESC LIMIT 1"
-        return next((record for (record,) in self._run(query, key)), None)
+        for (sealed,) in self._rows(query, [bytes], key):
+            if sealed == _seal(key, record := sealed[4:]):
+                return bytes(record)
+        return None
 
     def listed(self, job: str) -> dict[str, str]:
         """The keys, by id, of the inputs that are in a job's files."""
-        found = self._run("SELECT id, key FROM results WHERE job = ? AND listed", os.fsencode(job))
-        return {id.decode(errors="surrogatepass"): key for id, key in found}
+        query = "SELECT id, key FROM results WHERE job = ? AND listed"
+        with self._tolerating():
+            found = self._rows(query, [bytes, str], os.fsencode(job))
+            return {id.decode(errors="surrogatepass"): key for id, key in found}
+        return {}
 
     def finish(self, job: str, output: str, inputs: Iterable[Finished], anew: bool) -> None:
-        """A job has ended. If its files were written `anew`, they list no other inputs."""
-        name, path, now = os.fsencode(job), os.fsencode(output), time.time()
+        """A job has ended. If its `output` was written `anew`, that holds no other inputs."""
+        name, shared, now = os.fsencode(job), os.fsencode(output), time.time()
         rows = (
-            (path, name, x.id.encode(errors="surrogatepass"), x.key, x.record, now) for x in inputs
+            (os.fsencode(path), name, id.encode(errors="surrogatepass"), key, _seal(key, data), now)
+            for id, key, path, data in inputs
         )
         self._change(
             *self._sweep("results", 100_000),
+            (
+                "DELETE FROM results WHERE job = ? AND path = ?",
+                [(name, shared)] * anew,
+            ),
             ("UPDATE results SET listed = 0 WHERE job = ?", [(name,)] * anew),
             ("REPLACE INTO results VALUES (?, ?, ?, ?, 1, ?, ?)", rows),
         )
@@ -100,16 +116,18 @@ class Ledger:
         """Forget some old rows whose files have gone, so that the ledger stays in proportion."""
         now = time.time()
         query = f"SELECT rowid, path FROM {table} WHERE seen < ? LIMIT ?"
-        old = self._run(query, now - _UNSEEN, count)
+        old = self._rows(query, [int, bytes], now - _UNSEEN, count)
         gone = {path for path in {path for _, path in old} if not os.path.lexists(path)}
         return [
             (f"DELETE FROM {table} WHERE rowid = ?", [(n,) for n, path in old if path in gone]),
             (f"UPDATE {table} SET seen = ? WHERE rowid = ?", [(now, n) for n, _ in old]),
         ]
 
-    def _run(self, query: str, *values: object) -> list[Any]:
+    def _rows(self, query: str, types: list[type], *values: object) -> list[Any]:
+        """SQLite has no checksums, so damage may show only in a row's types."""
         with self._tolerating():
-            return self._open().execute(query, values).fetchall()
+            found = self._open().execute(query, values).fetchall()
+            return [row for row in found if [*map(type, row)] == types]
         return []
 
     def _change(self, *statements: Statement) -> None:
@@ -122,6 +140,8 @@ class Ledger:
 
         if not self._connection:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):  # SQLite would let others read it, and it holds words.
+                self.path.touch(0o600, exist_ok=False)
             self._connection = sqlite3.connect(self.path, _WAITING, isolation_level="IMMEDIATE")
             self._connection.executescript(_SCHEMA)
         return self._connection
@@ -133,8 +153,14 @@ class Ledger:
 
         try:
             yield
-        except (OSError, sqlite3.DatabaseError) as error:
+        except OSError:
             self.close()
-            if type(error) is sqlite3.DatabaseError:  # its subclasses are locks, full disks, etc.
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # A message may quote damage.
+            self.close()
+            if not _HINDRANCES.match(getattr(error, "sqlite_errorname", "")):
                 with suppress(OSError):
                     self.path.unlink()
+
+
+def _seal(key: str, record: bytes) -> bytes:
+    return zlib.crc32(key.encode() + record).to_bytes(4) + record

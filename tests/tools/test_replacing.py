@@ -1,6 +1,7 @@
 """One rule decides whether a file may be replaced."""
 
 import os
+import random
 import shutil
 import sqlite3
 import tempfile
@@ -218,11 +219,55 @@ def test_a_ledger_that_is_damaged_or_cannot_be_written_stops_nothing(book):
     run(*call, "-f", "audacity")
 
 
+def test_damage_anywhere_in_the_ledger_gives_no_error_and_no_wrong_record(book):
+    def use(own):
+        own.note("gone", "digest", None)
+        own.finish("job", "gone", [Finished("id", "key", "gone", b"record")], anew=True)
+
+    with closing(Ledger()) as own:
+        use(own)
+    whole, rng = book.read_bytes(), random.Random(0)
+    for place in rng.sample([at for at, byte in enumerate(whole) if byte], 300):
+        book.write_bytes(whole[:place] + rng.randbytes(1) + whole[place + 1 :])
+        with closing(Ledger()) as own:
+            assert own.record("key") in (b"record", None)
+            own.listed("job")
+            own.digests("gone")
+            use(own)
+
+
+def test_a_ledger_with_other_tables_is_started_again(book):
+    book.parent.mkdir()
+    with closing(sqlite3.connect(book)) as other:
+        other.execute("CREATE TABLE files (name)")
+    run(*SCORE, "--output", "out/")
+    run(*SCORE, "--output", "out/", "-f", "audacity")
+
+
+def test_the_ledger_is_private_in_a_folder_that_is_not(book):
+    book.parent.mkdir(0o755)
+    run(*SCORE, "--output", "all.csv")
+    assert {path.stat().st_mode & 0o777 for path in book.parent.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("output", ["all.csv", "out/"])
+def test_the_records_of_a_job_whose_inputs_come_and_go_do_not_pile_up(book, monkeypatch, output):
+    monkeypatch.setattr(ledger, "_UNSEEN", -1)
+    for day in range(3):
+        for path in Path("in").iterdir():
+            path.rename(path.with_stem(f"{path.stem}-{day}"))
+        for path in Path("out").glob("*"):
+            path.unlink()
+        run(*SCORE, "--output", output)
+    with closing(sqlite3.connect(book)) as tables:
+        assert len(list(tables.execute("SELECT id FROM results"))) == 4
+
+
 def test_the_ledger_forgets_files_that_have_long_been_gone(book, monkeypatch):
     with closing(Ledger()) as own:
         for name in "gone", "echo.toml":
             own.note(name, "digest", None)
-            own.finish(name, name, [Finished("id", name, b"record")], anew=True)
+            own.finish(name, name, [Finished("id", name, name, b"record")], anew=True)
         monkeypatch.setattr(ledger, "_UNSEEN", -1)
         own.note("in", "digest", None)
         own.finish("job", "in", [], anew=True)

@@ -127,6 +127,13 @@ def test_an_edited_file_of_all_inputs_gains_the_lines_of_new_ones(opened, option
     assert contents("out") == before
 
 
+def test_inputs_that_a_later_run_left_out_of_a_file_are_not_taken_to_be_in_it():
+    run(*SCORE, "-o", "out/a.csv")
+    run("score", "in/000.wav", "-m", TINY, "-o", "out/a.csv")
+    edit("out/a.csv")
+    assert "edited" in run(*SCORE, "-o", "out/a.csv", "--resume", status=2).stderr
+
+
 def test_what_another_job_wrote_over_is_not_taken_for_done(opened):
     call = [*SCORE, "-o", "out/", "--scores", "out/a.npz"]
     run(*call)

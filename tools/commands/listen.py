@@ -22,7 +22,7 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.options import remote
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
-from voxloom.tools.output.listing import Listing
+from voxloom.tools.output.ordering import EventOrder
 from voxloom.tools.output.terminal import Bar, StatusLine, Styled, Tail, clock
 
 _UNSET = click.core.ParameterSource.DEFAULT
@@ -121,12 +121,12 @@ def listen(
         for event in result.events:
             if event.type not in PROVISIONAL or isinstance(printer, Jsonl):
                 meter.line.clear()
-                listing.take(0, event)
+                order.take(0, event)
 
     with _stopped_by_signals(microphone), microphone:
         name = printable(microphone.name)
         click.echo(f"Listening to {name} at {rate} Hz. Ctrl-C stops.", err=True)
-        listing = Listing(printer, id, [id])
+        order = EventOrder(printer, id, [id])
         try:
             reader = Reader(AudioFile(microphone.name, microphone), channel, live=True)
             for (samples,) in reader.turns(rate):
@@ -148,7 +148,7 @@ def listen(
         deliver(result)
     if result.error:
         failure = AudioError(f"{microphone.name}: {result.error}")
-    listing.end(meter.frames / rate, whole=failure is None)
+    order.end(meter.frames / rate, whole=failure is None)
     if microphone.gaps:
         gaps = f"{microphone.gaps} gap{'s' * (microphone.gaps > 1)}"
         report("error", f"{microphone.lost / rate:.3f} s of audio was lost, in {gaps}")

@@ -11,7 +11,7 @@ from voxloom.stream.corpus.job import Input
 from voxloom.stream.outputs import open_addition, open_output
 from voxloom.tools.output.archives import Target, open_archive
 from voxloom.tools.output.events import Printer
-from voxloom.tools.output.listing import Listing
+from voxloom.tools.output.ordering import EventOrder
 
 
 @dataclass(frozen=True)
@@ -62,28 +62,28 @@ class Printing(Sink):
             self._out = self.printer(file)
 
     def begin(self, started: Started) -> None:
-        self._listing, path = None, self.documents.get(started.input.id)
+        self._order, path = None, self.documents.get(started.input.id)
         if started.input.id in self._listed or (path and started.recalled):
             return
         if path:
             opened = open_output(path, started.done, parents=True)
             self._out = self.printer(started.files.enter_context(opened))
         self._make_room()
-        self._listing = Listing(self._out, started.input.name, started.ids)
+        self._order = EventOrder(self._out, started.input.name, started.ids)
 
     def take(self, entry: Piece | Clip) -> None:
-        if self._listing and isinstance(entry, Piece):
+        if self._order and isinstance(entry, Piece):
             for event in entry.events:
                 self._make_room()
-                self._listing.take(entry.stream, event)
-            if entry.horizon is not None and self._listing.holds(entry.horizon):
+                self._order.take(entry.stream, event)
+            if entry.horizon is not None and self._order.holds(entry.horizon):
                 self._make_room()
-                self._listing.release(entry.horizon)
+                self._order.release(entry.horizon)
 
     def end(self, end: End) -> None:
-        if self._listing:
+        if self._order:
             self._make_room()
-            self._listing.end(end.seconds, whole=not end.error)
+            self._order.end(end.seconds, whole=not end.error)
 
     def _make_room(self) -> None:
         if self._out.on_terminal:

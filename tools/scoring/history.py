@@ -42,9 +42,9 @@ class History:
         self._table: Table | None = None
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._spooled: list[tuple[str, str, int]] = []  # ids, keys and sizes
+        self._name = os.path.realpath(job.folder) if job.folder else ""
         # One input and its one file are not worth the time that this takes.
         if job.folder and (job.resume or where.folders or len(job.inputs) > 1):
-            self._name = os.path.realpath(job.folder)
             self._keys = self._make_keys()
 
     def remaining(self) -> run.Job:
@@ -113,10 +113,10 @@ class History:
 
     def save(self) -> None:
         """The job has ended, and all its files are in place."""
-        if self._keys:
+        if self._name:
             where = self._where
             output = os.path.realpath(next(iter([*where.files, *where.folders])))
-            self._rule.ledger.finish(self._name, output, self._records(), anew=not where.edited)
+            self._rule.ledger.finish(self._name, output, self._records(output), not where.edited)
 
     def close(self) -> None:
         with suppress(OSError):  # closing writes, and a full disk has been reported
@@ -172,7 +172,7 @@ class History:
             if len(rows := self._table.take(target.key(id)).read()):
                 yield Piece(stream, [], rows)
 
-    def _records(self) -> Iterator[Finished]:
+    def _records(self, output: str) -> Iterator[Finished]:
         where = self._where
         shared = where.picture and not is_folder(where.picture)
         # Scores that went to a pipe or into a shared picture cannot be had again.
@@ -182,9 +182,11 @@ class History:
             data = self._spool.read(size)
             found = entries.read(io.BytesIO(zlib.decompress(data))) if where.clips else ()
             paths = [*where.of(id), *(Path(x.path) for x in found if isinstance(x, Clip))]
+            holder = os.path.abspath(paths[0]) if paths else output  # noqa: PTH100
             paths += [self._archive] if self._archive else []
             times = {str(x.absolute()): (stamp(x) or (0, 0))[1] for x in paths}
-            yield Finished(id, key, json.dumps(None if lost else times).encode() + b"\n" + data)
+            record = json.dumps(None if lost else times).encode() + b"\n" + data
+            yield Finished(id, key, holder, record)
 
 
 def _unpack(record: bytes) -> tuple[dict[str, int] | None, Iterator[Entry]]:

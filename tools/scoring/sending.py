@@ -23,7 +23,7 @@ from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options.audio import Reading
 from voxloom.tools.output.archives import Archive, Matrix
 from voxloom.tools.output.events import Printer
-from voxloom.tools.output.listing import Listing
+from voxloom.tools.output.ordering import EventOrder
 
 _PACKET = 0.02  # seconds, in real time
 
@@ -43,7 +43,7 @@ class _Source:
 
     audio: AudioFile
     resources: ExitStack
-    listing: Listing
+    order: EventOrder
     scored: dict[str, RemoteStream]  # whose events and scores are the input's
     denoised: dict[str, RemoteStream]  # whose audio is written; they may be the same
     matrices: dict[str, Matrix]
@@ -97,7 +97,7 @@ class Sender:
             for source in self.active:
                 if source.horizon:
                     done = min(call.polled_seconds() for call in source.scored.values())
-                    source.listing.release(source.horizon.at(done))
+                    source.order.release(source.horizon.at(done))
 
     def abort(self) -> None:
         """Leave no output of an input that was not run to its end."""
@@ -122,7 +122,7 @@ class Sender:
             source = _Source(
                 audio,
                 stack.pop_all(),
-                Listing(self.printer, audio.name, ids, wait),
+                EventOrder(self.printer, audio.name, ids, wait),
                 {id: calls[id] for id in ids},
                 {id: calls[id] for id in written if path},
                 matrices,
@@ -178,9 +178,9 @@ class Sender:
         source = self.by_id[id]
         for event in result.events:
             if event.type == "warning":
-                source.listing.take(0, event)
+                source.order.take(0, event)
             elif id in source.scored and event.type not in PROVISIONAL:
-                source.listing.take(list(source.scored).index(id), event)
+                source.order.take(list(source.scored).index(id), event)
         if source.horizon:
             source.horizon.take(list(source.calls).index(id), result.events)
         if id in source.matrices:
@@ -202,7 +202,7 @@ class Sender:
     def _end(self, source: _Source) -> None:
         self.active.remove(source)
         failure = source.failure or source.read_error  # The stream's came earlier in the audio.
-        source.listing.end(source.frames / source.audio.rate, whole=failure is None)
+        source.order.end(source.frames / source.audio.rate, whole=failure is None)
         try:
             with source.resources:
                 if failure:

@@ -11,7 +11,7 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.output.events import Printer
 
 
-class Listing:
+class EventOrder:
     """Warnings go to standard error. The events of several channels are put in order of start.
 
     One that must `wait`, as the printer is another input's, prints all when it ends.

@@ -19,7 +19,7 @@ from voxloom.stream import Event
 from voxloom.stream.corpus.horizon import Horizon, lag_of
 from voxloom.stream.results import PROVISIONAL
 from voxloom.tools.output.events import FORMATS
-from voxloom.tools.output.listing import Listing
+from voxloom.tools.output.ordering import EventOrder
 
 SPLIT = ["-m", TINY, "--channel", "split"]
 # The second speaker starts and ends twice while the first goes on.
@@ -151,9 +151,9 @@ def test_a_warning_is_printed_once_for_an_input_and_is_in_no_format(tmp_path, jo
 
 @pytest.mark.parametrize("style", FORMATS)
 def test_a_listing_puts_a_live_streams_warnings_on_standard_error(style, capsys):
-    listing = Listing(FORMATS[style]("events", True, file := io.BytesIO()), "call", ["a", "b"])
+    order = EventOrder(FORMATS[style]("events", True, file := io.BytesIO()), "call", ["a", "b"])
     for stream in range(2):
-        listing.take(stream, Event("warning", 1, text=f"{stream},000 values were odd"))
-    listing.end(2, whole=True)
+        order.take(stream, Event("warning", 1, text=f"{stream},000 values were odd"))
+    order.end(2, whole=True)
     assert b"odd" not in file.getvalue()
     assert capsys.readouterr().err == "voxloom: warning: call: 0,000 values were odd\n"
