@@ -3,6 +3,7 @@
 It may be lost, damaged or read-only. It then knows of nothing, so no file is taken for ours.
 """
 
+import itertools
 import os
 import re
 import time
@@ -31,6 +32,7 @@ CREATE INDEX IF NOT EXISTS results_by_key ON results (key);
 """
 _WAITING = 60  # seconds for another process's transaction
 _UNSEEN = 30 * 86400  # seconds after which a row goes if its file has: a disk may come back sooner
+_SWEEP_EVERY = 100  # files that are noted
 # The errors that come from the file's surroundings. Any other is a sign of damage.
 _HINDRANCES = re.compile("SQLITE_(BUSY|CANTOPEN|FULL|IOERR|READONLY|TOOBIG)")
 
@@ -52,6 +54,7 @@ class Ledger:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or home().absolute() / "outputs" / NAME
         self._connection: sqlite3.Connection | None = None
+        self._notes = itertools.count()
 
     def digests(self, path: str) -> set[str]:
         """Of the contents that Voxloom has given this file."""
@@ -60,11 +63,11 @@ class Ledger:
 
     def note(self, path: str, digest: str, replaced: str | None) -> None:
         """Call this before the file is put in place. If a kill comes between, both are known."""
-        name = os.fsencode(path)
+        name, due = os.fsencode(path), next(self._notes) % _SWEEP_EVERY == 0
         self._change(
             ("DELETE FROM files WHERE path = ? AND digest IS NOT ?", [(name, replaced)]),
             ("REPLACE INTO files VALUES (?, ?, ?)", [(name, digest, time.time())]),
-            *self._sweep("files", 2),
+            *(self._sweep("files", 2 * _SWEEP_EVERY) if due else ()),
         )
 
     def learn(self, other: "Ledger", folders: Iterable[str]) -> None:

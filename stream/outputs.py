@@ -52,9 +52,7 @@ class Rule:
         return cls(**fields | {"ledger": Ledger(Path(fields["ledger"]))})
 
     def allows(self, path: Path) -> bool:
-        if self.overwrite or is_vacant(path) or self.owns(path):
-            return True
-        return os.path.realpath(path) in self.named and not _is_recording(path)
+        return self._gives_way(path) or self.owns(path)
 
     def owns(self, path: Path) -> bool:
         """Whether Voxloom wrote this file, and it is unchanged."""
@@ -73,16 +71,24 @@ class Rule:
 
     def place(self, draft: Path, path: Path, done: bool) -> None:
         """Put a finished draft in the place of `path`, or refuse to."""
-        real, digest = os.path.realpath(path), file_digest(draft)
-        if not self.allows(path):
+        real, new, old = os.path.realpath(path), file_digest(draft), _digest(path)
+        known = self.ledger.digests(real) if old else set()
+        if old not in known and not self._gives_way(path):
             # One with the very same bytes is left too, and stays the user's.
-            if not (done and self.wrote(path)) and _digest(path) != digest:
+            if not (done and known) and old != new:
                 raise self.refusal(path)
         elif not self.trial:
-            self.ledger.note(real, digest, _digest(path))
-            with suppress(OSError):  # there is none, or its file system has no modes
+            if new not in known:
+                self.ledger.note(real, new, old)
+            with suppress(OSError):  # There is none, or its file system has no modes.
                 shutil.copymode(real, draft)
             draft.replace(real)
+
+    def _gives_way(self, path: Path) -> bool:
+        """Whether it may be replaced, whoever wrote it."""
+        if self.overwrite or is_vacant(path):
+            return True
+        return os.path.realpath(path) in self.named and not _is_recording(path)
 
 
 _rule = ContextVar[Rule | None]("rule", default=None)

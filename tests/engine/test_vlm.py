@@ -57,6 +57,13 @@ def test_version_1_still_loads():
     assert_close(whole(model), json.loads((STORED / "outputs.json").read_text()), 1e-6)
 
 
+def test_version_3_still_loads():
+    folder = STORED.with_name("version3")
+    assert (folder / "model.vlm").read_bytes()[8] == 3
+    model = load(folder / "model.vlm")
+    assert_close(whole(model), json.loads((folder / "outputs.json").read_text()), 1e-6)
+
+
 def test_a_custom_layer_is_stored_as_data(tmp_path, monkeypatch):
     monkeypatch.setattr(custom, "_FUNCTIONS", {})
     register_layer("Scale")(lambda layer, x: x * layer.weights["by"] + layer.attributes["plus"])

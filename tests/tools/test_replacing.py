@@ -268,7 +268,8 @@ def test_the_ledger_forgets_files_that_have_long_been_gone(book, monkeypatch):
         for name in "gone", "echo.toml":
             own.note(name, "digest", None)
             own.finish(name, name, [Finished("id", name, name, b"record")], anew=True)
-        monkeypatch.setattr(ledger, "_UNSEEN", -1)
+    monkeypatch.setattr(ledger, "_UNSEEN", -1)
+    with closing(Ledger()) as own:
         own.note("in", "digest", None)
         own.finish("job", "in", [], anew=True)
     with closing(sqlite3.connect(book)) as tables:
