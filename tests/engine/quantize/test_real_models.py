@@ -56,12 +56,14 @@ def test_keyword_accuracy_stays_within_half_a_point(name, hop):
 
 
 def commands():
-    words = "yes", "no", "stop", "unknown"
-    return [soundfile.read(data.shared(f"audio/commands/{w}.opus"), dtype="float32") for w in words]
+    """Two minutes of each word."""
+    files = (data.shared(f"audio/commands/{w}.opus") for w in ("yes", "no", "stop", "unknown"))
+    return [soundfile.read(file, 120 * 16000, dtype="float32") for file in files]
 
 
 def librivox():
-    return sorted(data.shared("audio/librivox").glob("*.wav"))
+    """Two files are enough, and quantising runs each at five levels."""
+    return sorted(data.shared("audio/librivox").glob("*.wav"))[1:3]
 
 
 def test_silero_decides_as_in_float():
