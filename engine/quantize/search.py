@@ -15,7 +15,7 @@ from voxloom.engine.quantize.quantize import M, Quantizer
 
 T = TypeVar("T")
 Group = tuple[Quantizer, ...]  # the networks that one result rests on
-Findings = list[tuple[Difference, Group]]
+Verdicts = list[tuple[Difference, Group]]
 Step = dict[Quantizer, set[Choice]]  # layers that were widened together
 
 _AIM = 0.625  # of a limit, which leaves the rest for data that calibration has not seen
@@ -23,7 +23,7 @@ _FRAMES = 6000  # on which a lone model is judged
 
 
 def search(
-    quantizers: Sequence[Quantizer], build: Callable[[bool], T], judge: Callable[[T], Findings]
+    quantizers: Sequence[Quantizer], build: Callable[[bool], T], judge: Callable[[T], Verdicts]
 ) -> T:
     """What `build` gives once `judge` finds it near enough to float.
 
@@ -76,7 +76,7 @@ def alone(model: M, quantizer: Quantizer) -> M:
     trial = _sample(quantizer.utterances)
     truth = fidelity.outputs(model, trial)
 
-    def judge(result: M) -> Findings:
+    def judge(result: M) -> Verdicts:
         ours = fidelity.outputs(result, trial)
         return [(each, (quantizer,)) for each in fidelity.of_outputs(ours, truth)]
 

@@ -8,7 +8,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.engine.quantize import fidelity
 from voxloom.engine.quantize.fidelity import Difference
 from voxloom.stream.build.parts import INPUT, Part
-from voxloom.stream.fixed_point.running import Clip, run
+from voxloom.stream.fixed_point.running import Waveform, run
 from voxloom.stream.results import PROVISIONAL, Result
 
 _QUIET = -35, -55  # RMS levels, in dB of full scale
@@ -19,13 +19,13 @@ _PIECE, _EXCERPT, _SILENCE = 15, 30, 3  # seconds
 _FREE_EDITS, _EDIT_SHARE = 4, 0.05
 _AS_GIVEN = "as given"
 
-Trials = dict[str, list[Clip]]  # by a description of their level
+Trials = dict[str, list[Waveform]]  # by a description of their level
 Results = dict[tuple[int, int], list[Result]]  # by a stage's number and its rate
 
 
-def excerpt(clips: Iterable[Clip]) -> list[Clip]:
+def excerpt(clips: Iterable[Waveform]) -> list[Waveform]:
     """The pieces with the most energy, whatever the order of the clips."""
-    kept: list[Clip] = []
+    kept: list[Waveform] = []
     for clip in clips:
         pieces = np.array_split(clip.samples, len(clip.samples) // (_PIECE * clip.rate) or 1)
         kept += (clip._replace(samples=piece) for piece in pieces)
@@ -35,20 +35,20 @@ def excerpt(clips: Iterable[Clip]) -> list[Clip]:
     return kept
 
 
-def _copies(clips: Sequence[Clip]) -> Trials:
+def _copies(clips: Sequence[Waveform]) -> Trials:
     """The clips at other levels, and with the digital silence of a muted microphone."""
 
-    def gain(clip: Clip, level: int) -> float:
+    def gain(clip: Waveform, level: int) -> float:
         return float(10 ** (level / 20) / max(fidelity.rms(clip.samples), _SILENT))
 
-    def scaled(clip: Clip, by: float) -> Clip:
+    def scaled(clip: Waveform, by: float) -> Waveform:
         return clip._replace(samples=np.clip(clip.samples * np.float32(by), -1, 1))
 
-    def loud(clip: Clip) -> Clip:
+    def loud(clip: Waveform) -> Waveform:
         peak = np.abs(clip.samples).max(initial=_SILENT)
         return scaled(clip, max(1 / peak, gain(clip, _LOUD)))
 
-    def between_silences(clip: Clip) -> Clip:
+    def between_silences(clip: Waveform) -> Waveform:
         length = _SILENCE * clip.rate
         return clip._replace(samples=np.pad(clip.samples[:length], length))
 
@@ -60,7 +60,7 @@ def _copies(clips: Sequence[Clip]) -> Trials:
 
 
 class Comparison:
-    def __init__(self, parts: Sequence[Part], clips: list[Clip]) -> None:
+    def __init__(self, parts: Sequence[Part], clips: list[Waveform]) -> None:
         """Run the float stages. Gates stay open, since the clips may hold nothing to open them."""
         copies = _copies(excerpt(clips))
         truth = {level: _results(parts, own) for level, own in copies.items()}
@@ -80,7 +80,7 @@ class Comparison:
                     yield number, rate, each
 
 
-def _results(parts: Sequence[Part], clips: list[Clip]) -> Results:
+def _results(parts: Sequence[Part], clips: list[Waveform]) -> Results:
     results: Results = {}
     for clip in clips:
         heard = {INPUT: clip}

@@ -56,7 +56,7 @@ def quantized(
             return group
         return group + behind(parts[part.hears], parts[part.hears].rates)
 
-    def judge(built: list[Part]) -> search.Findings:
+    def judge(built: list[Part]) -> search.Verdicts:
         return [(x, behind(parts[number], [rate])) for number, rate, x in truth.differences(built)]
 
     return search.search(list(quantizers.values()), build, judge)

@@ -20,25 +20,25 @@ from voxloom.stream.runtime.slots import Slots
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
 
-class Clip(NamedTuple):
+class Waveform(NamedTuple):
     name: str
     samples: Array
     rate: int
 
 
-def read(recording: Recording) -> Clip:
+def read(recording: Recording) -> Waveform:
     audio, given = recording if isinstance(recording, tuple) else (recording, None)
     with opened(audio, given, None) as (name, blocks, rate):
-        return Clip(name, np.concatenate([np.zeros(0, np.float32), *blocks]), rate)
+        return Waveform(name, np.concatenate([np.zeros(0, np.float32), *blocks]), rate)
 
 
-def run(stage: Stage, clip: Clip) -> Result:
+def run(stage: Stage, clip: Waveform) -> Result:
     """At the stage's own rate, whatever the clip's is."""
     slots = Slots(lambda _: stage, 1, live=False)
     return score_blocks(slots, slots.take, clip.name, [clip.samples], clip.rate)
 
 
-def heard(parts: Sequence[Part], part: Part, clip: Clip) -> Clip:
+def heard(parts: Sequence[Part], part: Part, clip: Waveform) -> Waveform:
     """The clip as it reaches a stage, after any denoisers before it."""
     if part.hears == INPUT:
         return clip
@@ -47,7 +47,9 @@ def heard(parts: Sequence[Part], part: Part, clip: Clip) -> Clip:
     return clip._replace(samples=np.asarray(result.audio))
 
 
-def network_inputs(stage: Stage, number: int, clips: Iterable[Clip]) -> Iterator[dict[str, Array]]:
+def network_inputs(
+    stage: Stage, number: int, clips: Iterable[Waveform]
+) -> Iterator[dict[str, Array]]:
     """For each clip that the stage hears, what one of its networks is given."""
     start, inputs = feeding(stage.manifest, stage, number), stage.networks[number].inputs
     ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
@@ -59,7 +61,7 @@ def network_inputs(stage: Stage, number: int, clips: Iterable[Clip]) -> Iterator
             yield dict(zip(inputs, np.split(rows, ends[:-1], axis=1), strict=True))
 
 
-def _whole(stage: Stage, clip: Clip) -> Result:
+def _whole(stage: Stage, clip: Waveform) -> Result:
     result = run(stage, clip)
     if result.error:
         raise AudioError(f"{clip.name}: {result.error}")

@@ -78,7 +78,7 @@ def test_a_file_that_only_had_the_same_bytes_stays_the_users(book):
     run(*DENOISE, "--audio", "out")
     run(*DENOISE, "--audio", "out", *DEEPER)
     shutil.copytree("out", "masters")
-    run(*DENOISE, "--audio", "masters", *DEEPER)
+    assert "compares them first" in run(*DENOISE, "--audio", "masters", *DEEPER).stderr
     refused(*DENOISE, "--audio", "masters", name="masters/000.wav")
 
 

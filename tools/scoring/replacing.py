@@ -7,6 +7,7 @@ from pathlib import Path
 from voxloom.stream import outputs
 from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.run import Job
+from voxloom.tools.common import report
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.scoring.outputs import Outputs
 
@@ -28,6 +29,9 @@ def check(job: Job, inputs: Inputs, where: Outputs, run: Callable[[Job], None]) 
         return bool(unknown)
 
     def trial(some: Sequence[Input]) -> None:
+        if len(some) > 1:  # This shows no progress, and may take as long as the job.
+            why = "some outputs exist, and Voxloom has no record of writing them"
+            report("note", f"{why}: it compares them first, which --overwrite skips")
         if some:
             with outputs.following(replace(rule, trial=True)):
                 run(replace(job, inputs=some, folder=None, resume=False))
