@@ -9,11 +9,10 @@ import msgspec
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import malformed
+from voxloom.stream.recognition import missing
 from voxloom.stream.results import Event
 
 T = TypeVar("T")
-
-_NAMED = 20  # unknown words in one warning
 
 
 def parsed(text: str | bytes | bytearray, decoder: msgspec.json.Decoder[T]) -> T:
@@ -33,11 +32,6 @@ def blame(error: Exception) -> StreamError:
 
 def warnings_in(events: Sequence[Event]) -> list[str]:
     """The sentences that the command line would print on standard error for these events."""
+    words = [event.label or "" for event in events if event.type == "unknown_word"]
     texts = [event.text or "" for event in events if event.type == "warning"]
-    if words := [event.label or "" for event in events if event.type == "unknown_word"]:
-        named = ", ".join(repr(word[:40]) for word in words[:_NAMED])
-        more = f" and {len(words) - _NAMED:,} more" if len(words) > _NAMED else ""
-        texts.append(
-            f"the model lacks these words of the phrases, so it cannot hear: {named}{more}"
-        )
-    return texts
+    return [missing.warning(words), *texts] if words else texts

@@ -7,6 +7,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.build import validation
 from voxloom.stream.decoders.base import Decoder, Layout
 from voxloom.stream.errors import collecting, warn
+from voxloom.stream.recognition import missing
 from voxloom.stream.recognition.settings import Search
 
 if TYPE_CHECKING:
@@ -27,10 +28,8 @@ class Kaldi(Search, frozen=True, kw_only=True):
         return own
 
     def check(self, layout: Layout) -> None:
-        if missing := self.loaded(layout).language.choice(self.phrases).missing:
-            from voxloom.stream.recognition.language import named
-
-            warn(f"the model lacks these words of the phrases, so it cannot hear: {named(missing)}")
+        if words := self.loaded(layout).language.choice(self.phrases).missing:
+            warn(missing.warning(words))
 
     def create(self, layout: Layout, slots: int) -> Decoder:
         from voxloom.stream.recognition.recogniser import Recogniser

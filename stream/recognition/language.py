@@ -23,6 +23,7 @@ from voxloom.stream.recognition import (
 )
 from voxloom.stream.recognition.cache import kept, sealed
 from voxloom.stream.recognition.graphs import Grammar, Graph
+from voxloom.stream.recognition.missing import named
 from voxloom.stream.recognition.settings import MAX_PHRASE_TEXT, MAX_PHRASE_WORDS, Search
 from voxloom.stream.recognition.vocabulary import Vocabulary
 
@@ -85,7 +86,8 @@ class Language:
                 del missing[word]
         known = places[places >= 0]
         if not len(known) or (missing and (known == self._unknown).all()):
-            raise ValueError(f"the model has no word of the phrases: {named(tuple(missing))}")
+            cause = named([*missing]) or "they are blank"
+            raise ValueError(f"the model has no word of the phrases: {cause}")
         ends = np.append(0, (places >= 0).cumsum())[np.cumsum(counts)]
         grammar = phrases.grammar(known, ends, self._labels, self.vocabulary.ids)
         return Choice(sealed(grammar), next(_NUMBERS), tuple(missing), spellings)
@@ -113,11 +115,6 @@ def _boundaries(name: str, locate: Callable[[str], Path]) -> Path:
     except ManifestError as error:
         advice = 'If the model has none, set word_boundaries to "", which makes its times rough'
         raise ManifestError(f"{error}. {advice}") from None
-
-
-def named(words: tuple[str, ...]) -> str:
-    more = f" and {len(words) - 20} more" * (len(words) > 20)
-    return ", ".join(repr(word[:40]) for word in words[:20]) + more if words else "they are blank"
 
 
 def _derived(files: Files) -> tuple[transitions.Transitions, Graph, Grammar, Vocabulary, Array]:

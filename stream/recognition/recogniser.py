@@ -190,7 +190,7 @@ class Recogniser(Decoder):
 def _lacked(words: list[str], time: float) -> list[Event]:
     events = [Event("unknown_word", time, label=word) for word in words[:_MAX_UNKNOWN]]
     if more := len(words) - len(events):
-        text = f"the model lacks {more:,} more words of the phrases, so it cannot hear them"
+        text = f"the model lacks {more:,} words of the phrases beyond those {len(events):,}"
         events.append(Event("warning", time, text=text))
     return events
 

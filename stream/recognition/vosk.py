@@ -112,8 +112,7 @@ def _table(root: Path, source: Path) -> dict[str, Any]:
             has[need("Gr.fst")],
             has[need("disambig_tid.int")],
         )
-    # Some models are published without the file, but one that has its folder has lost it.
-    if "word_boundary.int" in has or (new and (root / _FOLDERS["word_boundary.int"]).is_dir()):
+    if "word_boundary.int" in has or _has_lost(root / layout["word_boundary.int"]):
         decoder["word_boundaries"] = layout["word_boundary.int"]
     else:
         warn(f"{source}: it has no word_boundary.int, so words have rough times, as in Vosk")
@@ -122,6 +121,14 @@ def _table(root: Path, source: Path) -> dict[str, Any]:
     if (root / "ivector/final.ie").exists():
         decoder["ivector"] = {"folder": "ivector", "period": period}
     return {"rates": rate, "frontend": frontend, "network": network, "decoder": decoder}
+
+
+def _has_lost(boundaries: Path) -> bool:
+    """Some models never had the file. One that had it keeps its text form or its empty folder."""
+    folder = boundaries.parent
+    return boundaries.with_suffix(".txt").exists() or (
+        folder.is_dir() and not any(folder.iterdir())
+    )
 
 
 def _has_priors(path: Path) -> bool:

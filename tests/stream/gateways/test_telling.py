@@ -127,9 +127,9 @@ def test_vosk_uses_the_longest_list_of_phrases_and_names_the_words_it_lacks(reco
     answers, error = vosk(recogniser, *[b""] * late, config, *audio, rate=tones.RATE)
     assert (error, len(answers)) == (None, late + len(audio) + 1)
     assert "".join(each.get("text", "") for each in answers) == "nee"
-    (warning,) = [text for each in answers for text in each.get("warnings", [])]
-    assert "'unknown0'" in warning
-    assert warning.endswith("and 9,979 more")
+    named, counted = [text for each in answers for text in each.get("warnings", [])]
+    assert named.endswith("'unknown19' and 980 more")
+    assert counted == "the model lacks 8,999 words of the phrases beyond those 1,000"
 
 
 @pytest.mark.parametrize("late", [False, True])

@@ -152,6 +152,8 @@ def test_every_damaged_file_is_refused_by_name(tmp_path, graph, layout, harm):
             continue  # Kaldi's recipes write just that.
         if (graph, path.name) == ("const", "disambig_tid.int"):
             continue  # A whole graph has no use for it.
+        if (layout, harm, path.name) == (flattened, "missing", "word_boundary.int"):
+            continue  # This layout cannot tell that from a model which was published without it.
         sound = path.read_bytes()
         HARM[harm](path)
         with pytest.raises((ManifestError, ModelError), match=re.escape(path.name)):
@@ -172,9 +174,21 @@ def test_a_model_without_word_boundaries_runs_on_request(folder):
         Pipeline.load(folder)
     assert heard(folder, word_boundaries="") == TEXTS
     assert heard(f"silero-vad+{folder}", word_boundaries="") == TEXTS
-    (folder / "graph/phones").rmdir()  # as if it had been published without them
+
+
+@pytest.mark.parametrize("beside", [[], ["silence.csl", "align_lexicon.int"]])
+def test_a_model_that_never_had_word_boundaries_runs_with_a_warning(folder, beside):
+    """Kaldi makes none where phones do not depend on their place in a word, as for Mandarin."""
+    shutil.rmtree(phones := folder / "graph/phones")
+    for name in beside:
+        phones.mkdir(exist_ok=True)
+        (phones / name).write_text("1\n")
     with pytest.warns(UserWarning, match="rough times"):
         assert heard(folder) == TEXTS
+    phones.mkdir(exist_ok=True)
+    (phones / "word_boundary.txt").touch()
+    with pytest.raises(ManifestError, match=r"word_boundary\.int"):
+        Pipeline.load(folder)
 
 
 @pytest.mark.parametrize(

@@ -78,4 +78,4 @@ def test_a_flood_of_unknown_words_is_summed_up():
     with tones.pipeline().hub(1) as hub:
         result = streamed(hub, AUDIO, [4000], settings={"phrases": ["a", *map(str, range(1200))]})
     assert sum(x.type == "unknown_word" for x in result.events) == 1000
-    assert ["200 more words" in x.text for x in result.events if x.type == "warning"] == [True]
+    assert ["lacks 200 words" in x.text for x in result.events if x.type == "warning"] == [True]
