@@ -26,6 +26,8 @@ _FIRST_WINDOW, _LAST_WINDOW = 1 << 10, 1 << 20  # bytes
 _ID3V1, _ENHANCED_ID3V1, _APE_FOOTER = 128, 227, 32  # bytes
 _APE_ITEM = rb"(?s)...\0[\0-\x07]\0\0\0[ -~]{2,55}\0"
 _LONGEST_LYRICS = 1 << 20
+# A transport stream starts with its table of programs, which may be padded, or that of services.
+_TRANSPORT_TABLE = rb"(?s)(?:....)?G@(?:\0[\x10-\x1f]\0\0|\0[0-?].\0\xff|\x11[\x10-\x1f]\0B)"
 
 
 class Cursor:
@@ -83,7 +85,7 @@ class Cursor:
         """
         end, window = self.position + size, _FIRST_WINDOW
         while self.position < end and self._arrived():
-            data = self.peek(min(end - self.position, self._arrived(), window))
+            data = self._ready(min(end - self.position, window))
             window = min(4 * window, _LAST_WINDOW)
             start, places = self.position, candidates(data)
             if also:
@@ -119,8 +121,11 @@ class Cursor:
         return len(self.peek(SHORTEST, offset)) < SHORTEST
 
     def at_start(self, offset: int = 0) -> bool:
-        """Whether a file or a tag starts here."""
-        return bool(self.kind(offset)) or self.at_tag(offset)
+        """Whether a file or a tag starts here, even if this is in the middle of samples."""
+        kind = self.kind(offset)
+        if kind in ("mpegts", "m2ts"):  # A tone of 1 kHz in 48 kHz stereo has a packet's period.
+            return bool(re.match(_TRANSPORT_TABLE, self.peek(HEAD, offset)))
+        return bool(kind) or self.at_tag(offset)
 
     def at_tag(self, offset: int = 0) -> bool:
         """Whether metadata surely starts here, even if this is in the middle of samples."""
@@ -142,8 +147,9 @@ class Cursor:
         """Leaves those that begin a file or a tag."""
         start = self.position
         while self.peek(1) == b"\0":
-            data = self.peek(self._arrived())
-            if (zeros := len(data) - len(data.lstrip(b"\0"))) > SHORTEST:
+            data = self._ready(BLOCK_BYTES)
+            rest = b"" if data == bytes(len(data)) else data.lstrip(b"\0")  # This is far quicker.
+            if (zeros := len(data) - len(rest)) > SHORTEST:
                 self.skip(zeros - SHORTEST)
             elif self.kind(frames=()) or self._tag_size():
                 break
@@ -191,6 +197,10 @@ class Cursor:
                 return False  # The samples of a steady tone repeat too, but sooner.
             offset += size
         return True
+
+    def _ready(self, size: int) -> bytes:
+        """Up to `size` bytes from here, with no wait for more once there are any."""
+        return self.peek(size if self.source.seekable else min(size, self._arrived()))
 
     def _arrived(self) -> int:
         """The bytes that can be taken without waiting, once there are any."""

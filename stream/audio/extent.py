@@ -14,11 +14,13 @@ from voxloom.stream.audio.cursor import ENDLESS, Cursor, silence
 from voxloom.stream.audio.headers import Header
 from voxloom.stream.audio.parts import Part
 from voxloom.stream.audio.signatures import HEAD
+from voxloom.stream.audio.wav import Layout
 
 _WRAP = 1 << 32
 _LANES = 24  # A multiple of every usual width of a sample.
 _SAMPLED = 170 * _LANES  # bytes, by which samples are told from other data
 _RANDOM, _ORDERLY = 3.8, 3.5  # bits of entropy in the top four bits of a byte
+_LOUD, _LOUDER = 0.1, 4  # Other data, read as samples, passes this level and this ratio of levels.
 # These are WAV's tags for MPEG audio, AAC, AC-3 and DTS, whose frames are no sign of another file.
 _FRAMED_TAGS = (0x50, 0x55, 0xFF, 0x1600, 0x1602, 0x1610, 0x2000, 0x2001)
 
@@ -27,13 +29,18 @@ def is_whole(cursor: Cursor, header: Header) -> bool:
     """Whether a file that can seek has just the samples that it announces, and then metadata."""
     if not header.size or cursor.skip(header.size) < header.size:
         return False
+    if (cursor.source.size() or 0) - cursor.position >= _WRAP:
+        return False
     if cursor.peek(1):
         sum(map(len, _trailer(cursor, header)))
     return not cursor.peek(1) or cursor.at_end()
 
 
-def walk(header: Header, compressed: bool, part: Part) -> Iterator[bytes]:
-    """The samples, from a cursor at the first. Chunks follow if the decoder needs them."""
+def walk(header: Header, layout: Layout | None, part: Part) -> Iterator[bytes]:
+    """The samples, from a cursor at the first. Chunks follow if the decoder needs them.
+
+    Samples that are compressed have no `layout`.
+    """
     cursor, start, latest = part.cursor, part.cursor.position, b""
     tag = int.from_bytes(header.chunks.get(b"fmt ", b"")[:2], "little")
     framed = tag in _FRAMED_TAGS or header.chunks.get(b"desc", b"")[8:11] == b".mp"
@@ -58,8 +65,12 @@ def walk(header: Header, compressed: bool, part: Part) -> Iterator[bytes]:
             break
         zeros = 0 if _at_chunk(cursor, header) else cursor.skip_zeros()
         if cursor.at_end() or _at_chunk(cursor, header) or cursor.at_start():
+            yield from silence(zeros - zeros % _WRAP)  # So much is no padding.
             break
-        if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), latest, compressed):
+        before = (latest + bytes(min(zeros, _SAMPLED)))[-_SAMPLED:]
+        if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), latest, not layout):
+            break
+        if layout and _is_stray(cursor.peek(_SAMPLED), before, cursor.position - start, layout):
             break
         yield from silence(zeros)
         size = -zeros % _WRAP or _WRAP
@@ -73,7 +84,7 @@ def _padding(header: Header, size: int) -> int:
 
 def _at_chunk(cursor: Cursor, header: Header, offset: int = 0) -> bool:
     layout = header.layout
-    if not (layout and layout.is_metadata(cursor.peek(layout.header_bytes, offset))):
+    if not (layout and layout.is_metadata(cursor.peek(layout.header_bytes, offset), header.room)):
         return False
     return not cursor.kind(offset, ())
 
@@ -97,6 +108,21 @@ def _is_foreign(after: bytes, before: bytes, compressed: bool) -> bool:
     return later == "text" != earlier or (
         not compressed and (earlier, later) == ("samples", "random")
     )
+
+
+def _is_stray(after: bytes, before: bytes, offset: int, layout: Layout) -> bool:
+    """Whether bytes at an offset among the samples are all letters, or are a last loud burst."""
+    width = layout.width
+    if len(after) == _SAMPLED:
+        return width > 1 and bool(re.fullmatch(rb"[\t\n\r -~]+", after))
+
+    def level(data: bytes, offset: int) -> float:
+        data = data[-offset % width :]
+        with np.errstate(all="ignore"):
+            sizes = np.fmin(abs(layout.decode(data[: len(data) - len(data) % width])), 1)
+        return float(sizes.sum()) / max(len(sizes), 1)
+
+    return level(after, offset) > max(_LOUD, _LOUDER * level(before, offset - len(before)))
 
 
 def _texture(data: bytes) -> Literal["text", "random", "samples"] | None:

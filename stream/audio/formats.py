@@ -105,7 +105,7 @@ class Opener:
     def _sized(self, cursor: Cursor, header: Header, name: str) -> Opened:
         """Opens the samples that follow a header."""
         layout = _layout(header, name)
-        part = Part(cursor, header.kind, functools.partial(extent.walk, header, not layout))
+        part = Part(cursor, header.kind, functools.partial(extent.walk, header, layout))
         samples = iter(lambda: part.read(BLOCK_BYTES), b"")
         if layout:
             decoder: Decoder = wav.Plain(self._piped(part), layout, name)

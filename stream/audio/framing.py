@@ -14,6 +14,7 @@ from voxloom.stream.audio import flac
 from voxloom.stream.audio.cursor import ENDLESS, SHORTEST, Cursor, silence
 from voxloom.stream.audio.parts import Part
 from voxloom.stream.audio.signatures import FRAME_HEAD, FRAMES, HEAD, file_kind, tag_kind
+from voxloom.stream.audio.sources import BLOCK_BYTES
 
 # This gives the size of the unit at an offset from the cursor, or 0 if none starts there.
 UnitSize = Callable[[Cursor, int], int]
@@ -27,6 +28,7 @@ _AMR_FRAMES = {
     b"#!AMR\n": (13, 14, 16, 18, 20, 21, 27, 32, 6, 7, 6, 6, 0, 0, 0, 1),
     b"#!AMR-WB\n": (18, 24, 33, 37, 41, 47, 51, 59, 61, 6, 0, 0, 0, 0, 1, 1),
 }
+_LARGE_BOXES = b"mdat", b"moov", b"moof", b"free", b"skip", b"uuid", b"meta", b"udta", b"sefd"
 _SEGMENT, _CLUSTER = b"\x18S\x80g", b"\x1fC\xb6u"
 # These are Matroska's elements at the top, in a segment and in a cluster.
 _ELEMENT = re.compile(
@@ -67,7 +69,8 @@ def _units(part: Part, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator
 
     while True:
         if size := unit(0):
-            while more := cursor.at_once(unit, size):  # A piece for each unit would be slow.
+            # A piece for each unit would be slow, and all that is looked past is held in memory.
+            while size < BLOCK_BYTES and 0 < (more := cursor.at_once(unit, size) or 0) < ENDLESS:
                 size += more
             yield from part.exactly(size)
             continue
@@ -151,12 +154,11 @@ def _box(cursor: Cursor, offset: int) -> int:
     head = cursor.peek(16, offset)
     if not re.match(rb"(?s)....[\w \xa9]{4}", head):
         return 0
-    if head[:8] == b"\0\0\0\0mdat":  # It goes on to the end.
+    size, large = int.from_bytes(head[:4]), head[4:8] in _LARGE_BOXES
+    if large and not size:  # It goes on to the end.
         return ENDLESS
-    size = int.from_bytes(head[:4])
     size = int.from_bytes(head[8:]) if size == 1 else size
-    known = head[4:8] in (b"mdat", b"moov", b"moof", b"free", b"skip", b"uuid")
-    return size if 8 <= size < (ENDLESS if known else 1 << 24) else 0
+    return size if 8 <= size < (ENDLESS if large else 1 << 24) else 0
 
 
 def _element(cursor: Cursor, offset: int) -> int:
@@ -282,6 +284,8 @@ def _flac(part: Part) -> Iterator[bytes]:
         head = cursor.peek(4) or b"\x80"
         last = head[0] >= 0x80
         yield from part.exactly(4 + int.from_bytes(head[1:]))
+    if not cursor.at_end() and not flac.frame_at(cursor.peek(16)):
+        part.damage = 0
     for piece in cursor.until(cursor.at_start):
         tail += piece
         del tail[: -flac.LONGEST_FRAME]

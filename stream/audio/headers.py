@@ -41,13 +41,17 @@ class Chunks(NamedTuple):
         size += self.header_bytes * self.counts_header
         return min(size, 256**self.size_bytes - 1).to_bytes(self.size_bytes, self.order)
 
-    def is_metadata(self, head: bytes) -> bool:
-        """Whether a chunk starts so. Loud samples can spell a name, but not then a small size."""
-        if len(head) < self.header_bytes or not re.match(rb"[\w(][\w ()]{3}", head):
+    def is_metadata(self, head: bytes, room: int) -> bool:
+        """Whether a chunk starts so. Loud samples can spell a name, but not then a small size.
+
+        One that fits the `room` which the file's own size leaves may have any name and size.
+        """
+        if len(head) < self.header_bytes or head[:4] == b"data":
             return False
-        return head[:4] != b"data" and self.size(head) < (
-            1 << 31 if head[:4] in _LARGE else 1 << 24
-        )
+        if self.size(head) < room and re.match(rb"[ -~\xa9][ -~]{3}", head):
+            return True
+        largest = 1 << 31 if head[:4] in _LARGE else 1 << 24
+        return self.size(head) < largest and bool(re.match(rb"[\w(][\w ()]{3}", head))
 
 
 _CHUNKS = {
@@ -64,6 +68,7 @@ class Header(NamedTuple):
     rewritten: Callable[[int], bytes]  # gives a header that announces so many bytes
     layout: Chunks | None
     chunks: dict[bytes, bytes]  # the bodies of those that are needed
+    room: int = 0  # the bytes that the size of the whole file leaves after the samples
 
     @property
     def is_open(self) -> bool:
@@ -97,7 +102,10 @@ def read_header(cursor: Cursor, kind: str, name: str) -> Header:
         stated = re.match(rb" *(\d+)\n", cursor.peek(8, 8))
         return _sphere(take(max(int(stated[1]) if stated else 0, 16)))
     layout = _CHUNKS[kind]._replace(order="big") if cursor.peek(4) == b"RIFX" else _CHUNKS[kind]
-    opening, needed = take(layout.start), dict[bytes, tuple[bytes, bytes]]()
+    start, opening = cursor.position, take(layout.start)
+    whole = layout.size(opening) if kind in ("wav", "aiff") else 0
+    end = start if stands_in(whole) else start + layout.header_bytes + whole
+    needed: dict[bytes, tuple[bytes, bytes]] = {}
     for _ in range(MAX_CHUNKS):
         head = take(layout.header_bytes)
         size = layout.size(head)
@@ -105,7 +113,8 @@ def read_header(cursor: Cursor, kind: str, name: str) -> Header:
             # These begin with a count of edits, or with the offset of the samples.
             lead = take({"caf": 4, "aiff": 8}.get(kind, 0))
             lead += take(int.from_bytes(lead[:4]) if kind == "aiff" else 0)
-            return _chunked(kind, layout, opening, needed, head, lead)
+            header = _chunked(kind, layout, opening, needed, head, lead)
+            return header._replace(room=end - cursor.position - header.size)
         size += -size % layout.alignment
         if head[:4] in _NEEDED:
             needed[head[:4]] = head, take(size)

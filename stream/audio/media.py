@@ -174,10 +174,8 @@ def _sample_format(stream: av.AudioStream) -> SampleFormat:
     name, decoded, header = context.name, context.format, context.extradata or b""
     if pcm := re.match(r"pcm_([suf])(\d+)", name):
         return SampleFormat("float" if pcm[1] == "f" else "integer", int(pcm[2]))
-    if not (decoded and context.codec.lossless) or name in (
-        "dca",
-        "dts",
-    ):  # DTS is seldom lossless.
+    # DTS is seldom lossless, though it can be.
+    if not (decoded and context.codec.lossless) or name in ("dca", "dts"):
         return SampleFormat()
     if decoded.name.startswith(("flt", "dbl")):
         return SampleFormat("float", decoded.bits)

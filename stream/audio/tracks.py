@@ -163,8 +163,9 @@ class Track:
         if time is None:
             return 0
         # Where a loss is known or the clock counts samples, the shortest gap is real.
-        exact, self._after_loss = self._after_loss or self.format == "flac", False
-        if first and exact and self.format != "mp3" and (self.announced or self.format == "ogg"):
+        lost, self._after_loss = self._after_loss, False
+        exact = lost or self.format == "flac"
+        if first and lost and self.format != "mp3" and (self.announced or self.format == "ogg"):
             self._zero, first = 0.0, False  # What is missing may be the very start.
         if self._zero is None:  # the clock starts with the earliest track
             start = (self._container.start_time or 0) / av.time_base
@@ -205,7 +206,8 @@ class Track:
             return 0
         # A writer that could not seek back has left a stand-in.
         size = round(seconds * (self._codec.bit_rate or 0) / 8)
-        return 0 if seconds > 1e6 or stands_in(size) else seconds
+        unknown = seconds > 1e6 or stands_in(size) or (self.format, seconds) == ("rm", 3600)
+        return 0 if unknown else seconds
 
     def _check_length(self) -> None:
         held = self._account.seconds

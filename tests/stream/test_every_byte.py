@@ -179,6 +179,24 @@ def test_a_size_that_has_wrapped_is_followed_round_to_the_chunks(source, monkeyp
     np.testing.assert_array_equal(read(source(data))[0][:, 0] * 32768, samples)
 
 
+def test_a_size_that_has_wrapped_counts_silence_at_the_end(monkeypatch):
+    monkeypatch.setattr(extent, "_WRAP", 4096)
+    assert len(read(wav(np.pad([5] * 100, (0, 4096)), 200))[0]) == 4196
+
+
+def test_a_long_silence_past_the_size_is_read_in_large_blocks():
+    class Counting(io.BytesIO):
+        reads = 0
+
+        def read1(self, size):
+            self.reads += 1
+            return super().read1(size)
+
+    file = Counting(wav(np.pad([5], 500_000), 200))
+    assert len(read(file)[0]) == 1_000_001
+    assert file.reads < 500
+
+
 def test_samples_are_not_taken_for_another_file():
     """Steady tones and quiet sound in narrow samples hold the most rows of would-be frames."""
     random, times = np.random.default_rng(0), np.arange(20_000)
@@ -192,6 +210,44 @@ def test_samples_are_not_taken_for_another_file():
         np.testing.assert_array_equal(read(pipe(data, 60_001))[0], read(data)[0])
     header = wav(np.tile([-1025, 148], 5000), 0)  # Each frame reads as the header of an MP3's.
     assert len(read(header)[0]) == 10_000
+
+
+@pytest.mark.parametrize("size", [0, 4 * 96 + 192])
+def test_a_tone_with_the_period_of_a_transport_packet_is_samples(size):
+    """That of 1 kHz in 48 kHz stereo has, and one of its samples may spell a packet's start."""
+    period = np.rint(20_000 * np.sin(np.arange(96) * np.pi / 48 + 1))
+    period[2] = int.from_bytes(b"G@", "little")
+    samples = np.tile(period, 100)
+    np.testing.assert_array_equal(read(wav(samples, size))[0][:, 0] * 32768, samples)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("chunk", [b"\xa9nam", b"ID-3"])
+def test_a_chunk_that_the_riff_size_counts_may_have_any_name(chunk, source):
+    data = made("wav")[8:] + chunk + struct.pack("<I", 16) + bytes(range(16))
+    data = b"RIFF" + struct.pack("<I", len(data)) + data
+    np.testing.assert_array_equal(read(source(data))[0], alone("wav")[0])
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_last_box_of_an_mp4_may_have_no_size(source):
+    data = made("m4a") + b"\0\0\0\0free" + b"x" * 100
+    np.testing.assert_array_equal(read(source(data))[0], alone("m4a")[0])
+
+
+def test_a_walk_reads_little_ahead():
+    file = io.BytesIO(made("bare.mp3") * 1000)
+    with open_audio(file) as audio:
+        next(audio.blocks())
+        assert file.tell() < len(file.getvalue()) // 4
+
+
+def test_a_flac_file_cut_from_another_starts_at_once():
+    data = made("flac")
+    first, second = [found.start() for found in re.finditer(rb"\xff\xf8\xc5\x08", data)][:2]
+    for source in SOURCES:
+        samples = read_failing(source(data[:first] + data[second:]), "cut short: it holds")
+        np.testing.assert_array_equal(samples, alone("flac")[0][4096:])
 
 
 def ape_tag(header):
@@ -226,6 +282,16 @@ def test_other_data_after_a_file_is_counted_and_not_played(name):
         samples = read_failing(
             source(made(name) + tail), r"(5,000|4,99\d) bytes of it were not read"
         )
+        np.testing.assert_array_equal(samples, alone(name)[0])
+
+
+@pytest.mark.parametrize("name", ["wav", "float.wav", "rf64", "aiff", "caf"])
+def test_a_little_junk_after_samples_is_not_played(name):
+    random = np.random.default_rng(0)
+    tails = [*map(random.bytes, (40, 301, 2000)), b"garbage!" * 9, b"x" * 9000 * (name != "aiff")]
+    for number, tail in enumerate(filter(None, tails)):
+        source = SOURCES[number % 2](made(name) + tail)
+        samples = read_failing(source, f"{len(tail):,} bytes of it were not read")
         np.testing.assert_array_equal(samples, alone(name)[0])
 
 

@@ -198,6 +198,21 @@ def test_a_track_that_adds_nothing_is_passed_over(other):
     np.testing.assert_allclose(samples[:, 0], SHORT, atol=1e-7)
 
 
+@pytest.mark.parametrize("kind", ["mp4", "matroska"])
+def test_the_sources_of_a_mix_are_passed_over(kind):
+    sources = SHORT, SHORT[::-1] / 2
+    data = encode(kind, "aac", (sum(sources), *sources), rate=48000)
+    np.testing.assert_array_equal(read(data)[0], read(data, track=0)[0])
+
+
+def test_a_track_with_like_levels_may_still_add_sound():
+    voice = np.concatenate([VOICE, np.zeros(2 * RATE)])
+    word = np.concatenate([np.zeros(len(VOICE) + RATE), VOICE[:RATE] / 2])
+    for tracks in (voice, voice + word), (voice / 3000, voice):
+        with pytest.raises(AudioError, match="--track"):
+            read(encode("matroska", "flac", tracks))
+
+
 def test_a_translation_is_passed_over_unless_the_default_is_silent():
     with pytest.warns(UserWarning, match="only the default, track 0, was read"):
         read(encode("matroska", "aac", (SHORT, SHORT[::-1]), languages=("eng", "deu")))
