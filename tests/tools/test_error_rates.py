@@ -105,6 +105,8 @@ def test_references_as_people_have_them(reference, files):
         ("a1.txt", "[00:01] Dr. Li: the cat sat\n\nspeaker 2 (0:03):\non the red mat"),
         ("text", "a1 AGENT: the cat sat CUSTOMER: on the red mat"),
         ("r.csv", "id,text\na1,agent: the cat sat\na1,customer:on the red mat"),
+        ("a1.txt", "[Agent]: the cat sat\n**Customer:** on the red mat"),
+        ("a1.txt", "1. Agent (Bob): the cat Speaker Two: sat\n2. Speaker Two: on the red mat"),
         ("a1.srt", "0:0:1,0 --> 0:0:2,0\n- Al: the cat sat\n- Bo: on the red mat"),
     ],
 )
@@ -115,13 +117,18 @@ def test_speakers_before_each_turn_are_named_and_not_counted(name, text):
 
 
 def test_a_colon_outside_a_dialogue_loses_no_word():
-    for text in "Note: yes", "he said: yes\nshe said: no", "at 10:30\nsee http://a.b":
+    for text, named in {
+        "Note: yes": "'Note:'",
+        "he said: yes\nshe said: no": "'said:'",
+        "hello there. Agent: yes Customer: no": "'Agent:', 'Customer:'",
+        "at 10:30\nsee http://a.b for one thing: this": "",
+    }.items():
         write({"yes.txt": text})
         assert references("yes.txt", inputs="talks/yes.wav") == {"yes": " ".join(text.split())}
         told = evaluate("yes.txt", inputs="talks/yes.wav").stderr
-        assert ("counted as words: 'Note:'" in told) == text.startswith("Note")
-    write({"yes.txt": "Al: it is: yes\nBo: no"})
-    assert references("yes.txt", inputs="talks/yes.wav") == {"yes": "it is: yes no"}
+        assert (f"counted as words: {named}" in told) == bool(named)
+    write({"yes.txt": "Al: it is: yes\nBo: tell Mary: no"})
+    assert references("yes.txt", inputs="talks/yes.wav") == {"yes": "it is: yes tell Mary: no"}
 
 
 @pytest.mark.parametrize("names", ["0 1", "1 2", "A B", "left Right"])

@@ -15,7 +15,7 @@ from voxloom.tools.inputs import annotations, transcripts
 from voxloom.tools.inputs.annotations import AnnotationError, Interval
 from voxloom.tools.inputs.ids import as_text, token
 from voxloom.tools.inputs.recordings import Inputs
-from voxloom.tools.inputs.speakers import Speakers
+from voxloom.tools.inputs.speakers import Speakers, possible_names
 
 SILENCES = ("sil", "<sil>", "sp", "silence", "silent", "non-speech", "nonspeech")
 _PAUSES = ("sil", "<sil>", "sp", "<eps>")  # as aligners put them among a TextGrid's words
@@ -226,6 +226,8 @@ class Transcripts(References[str]):
         if path not in self._speakers:
             texts = (x.label for own in self._read(path).values() for x in own)
             self._speakers[path] = Speakers(texts)
-        names, words = (speakers := self._speakers[path]).split(text)
-        (self.names_left_out if speakers.is_dialogue else self.names_counted).update(names)
-        return words if speakers.is_dialogue else text
+        if self._speakers[path].is_dialogue:
+            names, text = self._speakers[path].split(text)
+            self.names_left_out.update(names)
+        self.names_counted.update(possible_names(text))
+        return text

@@ -1,13 +1,22 @@
 """The names that a transcript of a dialogue has before each turn, such as `Agent:`."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 
-# A name is one word, or a few that each begin with a capital or a digit. A time may come with it.
-_TIME = r"(?:[\[(]?\d+:\d\d[\d:.,]*[\])]?)"
+# A name is one word, or a few that each begin with a capital or a digit. Brackets, emphasis, a time
+# or a remark may come with it.
+_TIME = r"[\[(]?\d+:\d\d[\d:.,]*[\])]?"
 _NAME = r"[^\W\d_][\w.'-]{0,30}(?: (?![a-z])\w[\w.'-]{0,30}){0,2}"
-_TURN = re.compile(rf"^[ \t>-]*(?:{_TIME} *)?({_NAME})(?: {_TIME})? ?[:\uff1a](?!\d|//)", re.M)
-_WITHIN_A_LINE = re.compile(r"(?<=\s)([^\W\d_][\w'-]{0,30}(?: \d+)?):(?=\s)")
+_COLON = r"(?!(?<=\d):\d|://)[:\uff1a]"
+_TURN = re.compile(
+    rf"^[ \t>*-]*(?:{_TIME} *|\d+[.)] )?[\[(<*]*({_NAME})[\])>*]*"
+    rf"(?: {_TIME}| \([^()\n]{{1,40}}\))? ?{_COLON}\**",
+    re.M,
+)
+_WITHIN_A_LINE = r"(?<=\s)({}):(?=\s)"
+_ANY_NAME = r"[^\W\d_][\w'-]{0,30}(?: \d+)?"
+_LABEL = re.compile(rf"(?<!\S)(\S{{0,40}}[^\W\d_][^\s:]{{0,3}}){_COLON}")
 
 
 class Speakers:
@@ -16,22 +25,32 @@ class Speakers:
     def __init__(self, texts: Iterable[str]) -> None:
         lines = [line for text in texts for line in text.split("\n") if line.strip()]
         turns = [line for line in lines if _TURN.match(line)]
-        self._cases = {self._case(name) for line in turns for name in _TURN.findall(line)}
+        self._names = {name for line in turns for name in _TURN.findall(line)}
         named = sum(len(self.split(line)[0]) for line in turns)
         self.is_dialogue = named > 1 and len(turns) * 5 >= len(lines)
 
     def split(self, text: str) -> tuple[list[str], str]:
-        """The names in a text, and the text without them."""
-        names = _TURN.findall(text)
+        """The names in a text, and the text without them.
+
+        In mid-line, a name is one that starts a line elsewhere, unless the text is all one line.
+        """
+        if not (names := _TURN.findall(text)):
+            return names, text
+        cases, one_line = {name[0].islower() for name in names}, "\n" not in text.strip()
+        known = "|".join([*map(re.escape, self._names.intersection(names)), _ANY_NAME])
 
         def take(match: re.Match[str]) -> str:
-            if self._case(match[1]) not in self._cases:  # as in "Agent: my number is: five"
-                return match[0]
+            if not (match[1] in self._names or (one_line and match[1][0].islower() in cases)):
+                return match[0]  # as in "Agent: my number is: five"
             names.append(match[1])
             return ""
 
-        return names, _WITHIN_A_LINE.sub(take, _TURN.sub("", text)) if names else text
+        return names, re.sub(_WITHIN_A_LINE.format(known), take, _TURN.sub("", text))
 
-    @staticmethod
-    def _case(name: str) -> bool:
-        return name[0].islower()
+
+def possible_names(text: str) -> list[str]:
+    """The words before a colon that have a capital, come again, or are near the start of a line."""
+    found = _LABEL.findall(text)
+    starts = "\n".join(" ".join(line.split()[:3]) for line in text.split("\n"))
+    early, counts = set(_LABEL.findall(starts)), Counter(found)
+    return [word for word in found if word in early or counts[word] > 1 or not word.islower()]

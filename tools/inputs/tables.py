@@ -9,9 +9,9 @@ MAX_TITLE = 20  # lines above the heading
 
 # The names that a column goes by, in lower case and with letters alone, the best first.
 _COLUMNS = {
-    "id": "id uttid utteranceid filename path filepath audiofilepath audiopath wavfilename "
-    "wavpath file audiofile audio wav recording",
-    "text": "text sentence transcription transcript reference words label",
+    "id": "id filename path audiofilepath wavfilename file audio filepath audiopath wavpath "
+    "audiofile audiofilename wav uttid utteranceid recordingid callid recording name",
+    "text": "text sentence transcription transcript label transcripttext reference words",
     "channel": "channel",
     "start": "start",
     "type": "type",
