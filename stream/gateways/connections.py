@@ -15,7 +15,8 @@ MAX_MESSAGE = 1 << 20  # bytes
 MAX_RATE = 5000  # messages a second, beyond which a peer is read more slowly
 MAX_UNREAD = 1 << 20  # bytes that a peer may leave unread before we stop reading from it
 TICK = 0.1  # seconds between looks at every connection
-GRACE = 2.0  # seconds for which a file is still run once its sender has gone
+SHORT = 120.0  # seconds of audio, in all files whose senders have gone, that are run to their end
+GRACE = 2.0  # seconds for which such files are still run, if they hold more
 _QUIET = 1.0  # seconds without a write, after which a peer may be probed
 _LATE = 0.025  # seconds. If half a second's looks all come so late, reading cannot keep up
 _CROWD = 100  # connections. Fewer are not what makes it late
@@ -32,6 +33,7 @@ class Connections(set["Connection"]):
         super().__init__()
         self.most, self.timeout = most, timeout
         self.draining = False
+        self.lead = self.gone_lead = 0.0  # summed over all files, and those whose senders have gone
         self._delays = deque([0.0], maxlen=5)  # of the latest looks
 
     def refusal(self) -> StreamError | None:
@@ -49,6 +51,9 @@ class Connections(set["Connection"]):
             due = time.monotonic() + TICK
             await asyncio.sleep(TICK)
             self._delays.append((now := time.monotonic()) - due)
+            files = [each for each in self if each.ahead]
+            self.lead = sum(each.lead(now) for each in files)
+            self.gone_lead = sum(each.lead(now) for each in files if each.is_gone)
             for connection in list(self):
                 connection.check(now)
 
@@ -66,6 +71,13 @@ class Connection:
         self._active = self._written = time.monotonic()
         self._closed: float | None = None  # when we ended it
         self._gone: float | None = None  # when the socket was lost
+
+    @property
+    def is_gone(self) -> bool:
+        return self._gone is not None
+
+    def lead(self, now: float) -> float:
+        return self.handler.lead(self._gone or now)
 
     def begin(self, transport: asyncio.Transport) -> None:
         self._transport = transport
@@ -119,16 +131,17 @@ class Connection:
         self._check_presence(now)
 
     def _check_presence(self, now: float) -> None:
-        """A call that has gone is finished however long that takes, but a file is not."""
+        """A call that has gone is finished however long that takes, but a long file is not."""
         self.ahead = self.ahead or self.handler.is_ahead(self._gone or now)
         if self._gone is not None:
-            if self.ahead and now > self._gone + GRACE:
+            if self.ahead and now > self._gone + GRACE and self._connections.gone_lead > SHORT:
                 cause = f"the peer has gone, and what had not run {GRACE:g} s later was dropped"
                 self.handler.abandon(StreamError("gone", cause))
         elif not self._wrote and now >= self._written + _QUIET:
+            costly = self.ahead and self._connections.lead > SHORT
             if now >= self._active + _QUIET:
                 self.handler.rest()
-            elif self.ahead or (self._paused and not self.handler.telephone):
+            elif costly or (self._paused and not self.handler.telephone):
                 # Its close may lie behind what we have not read, so only a write would show it.
                 # The reset that answers the write discards all that, so a phone call is spared.
                 self._probe()

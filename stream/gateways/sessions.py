@@ -95,6 +95,10 @@ class Handler:
         """Whether the peer has asked for more work than a call could have by this time."""
         return len(self.live) > _MANY or any(each.lead(now) > _LEAD for each in self.live)
 
+    def lead(self, now: float) -> float:
+        """The seconds of audio by which it is ahead. Each stream counts, however little it has."""
+        return sum(max(each.lead(now), _LEAD) for each in self.live)
+
     def probe(self) -> None:
         """Over plain TCP: send something that means nothing, which fails if the peer has gone."""
 

@@ -110,6 +110,7 @@ class Vosk(Handler):
             raise StreamError("model", "the server has no model that transcribes")
         names = (self._config.model or self._path).split("/")
         chosen = [offer for offer in able if offer.name in names]
+        chosen += [offer for offer in able if offer.name.partition(":")[2] in filter(None, names)]
         chosen += [offer for name in names if name for offer in speaking(name, able)]
         if self._config.model and not chosen:
             served = ", ".join(offer.name for offer in able)

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import zmq
 
+from voxloom.engine.storage import home
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.keys import Keys, UserKeys, secure, user_keys
@@ -191,8 +192,9 @@ class Connection:
         cause = "the key is not on its list, or is for another server, or the server has no keys"
         if self.keys is None or isinstance(self.keys, UserKeys):
             cause = (
-                "we have no keys for it. A server with a token admits its own user, with the same "
-                "VOXLOOM_HOME, and one with --keys admits the folders that `voxloom keys` made"
+                "we have no keys for it. If it has a token, which opens only its gateway, run as "
+                f"its user and set VOXLOOM_HOME to its own (ours is {home()}). "
+                "If it has --keys, give --keys a folder that `voxloom keys` made"
             )
         return StreamError("denied", f"{self.address} refused the connection: {cause}")
 

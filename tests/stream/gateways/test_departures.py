@@ -86,6 +86,7 @@ async def until(condition):
 @pytest.mark.parametrize("seconds", [2, 100])
 def test_a_dropped_call_waits_for_a_stalled_server_but_a_file_does_not(monkeypatch, name, seconds):
     """The longer audio is more than the gateway reads, so it never reads the peer's close."""
+    monkeypatch.setattr(connections, "SHORT", 1)
     session = dropped(monkeypatch, name, seconds, recovers=seconds == 2)
     if seconds == 2:
         assert (session.error, session.seconds) == (None, 2)
@@ -93,9 +94,14 @@ def test_a_dropped_call_waits_for_a_stalled_server_but_a_file_does_not(monkeypat
         assert session.error.code == "gone"
 
 
+@pytest.mark.parametrize("name", PEERS)
+def test_a_short_file_is_finished_however_slow_the_server(monkeypatch, name):
+    session = dropped(monkeypatch, name, 8, recovers=True)
+    assert (session.error, session.seconds) == (None, 8)
+
+
 @pytest.mark.parametrize("name", ["twilio", "audiosocket"])
 def test_a_phone_call_that_drops_while_it_is_not_read_loses_nothing(monkeypatch, name):
-    monkeypatch.setattr(Session, "lead", lambda *_: 0)  # as if it had come in real time
     monkeypatch.setattr(Handler, "room", 1 << 12)
     session = dropped(monkeypatch, name, 14, recovers=True)
     assert (session.error, session.seconds) == (None, 14)

@@ -200,3 +200,9 @@ def test_wyoming_chooses_a_model_by_its_language(models, request_, model):
 def test_vosk_chooses_a_model_by_its_config_or_path(models, path, name, model):
     _, error = vosk(models, {"config": {"model": name}}, HI, offers=models.offers, path=path)
     assert (list(models), error and error.code) == (([model], None) if model else ([], "model"))
+
+
+def test_vosk_knows_a_served_model_by_the_folder_that_vosk_server_would_load(served):
+    models = Used(served.pipelines["tones"], **{"vosk:small": None, "vosk:large": None})
+    _, error = vosk(models, {"config": {"model": "/opt/large/"}}, HI, offers=models.offers)
+    assert (list(models), error) == (["vosk:large"], None)

@@ -57,7 +57,7 @@ def test_every_socket_refuses_another_user(server, has_a_key, tmp_path, monkeypa
         for line in [*lines, sockets.dial_server(zmq.DEALER, Address.parse(worker))]:
             wait_until(lambda line=line: getattr(line.trouble(), "code", None) == "denied")
     for command in ["status"], ["subscribe"], ["send", SPEECH]:
-        assert "admits its own user" in run(*command, "--server", address, status=1).stderr
+        assert "set VOXLOOM_HOME" in run(*command, "--server", address, status=1).stderr
 
 
 def test_knowing_its_public_key_is_not_enough(server):
