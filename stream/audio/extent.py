@@ -20,7 +20,8 @@ _WRAP = 1 << 32
 _LANES = 24  # A multiple of every usual width of a sample.
 _SAMPLED = 170 * _LANES  # bytes, by which samples are told from other data
 _RANDOM, _ORDERLY = 3.8, 3.5  # bits of entropy in the top four bits of a byte
-_LOUD, _LOUDER = 0.1, 4  # Other data, read as samples, passes this level and this ratio of levels.
+# Random bytes, read as samples, take mean steps above this, and so many times those of sound.
+_ROUGH, _ROUGHER = 0.3, 3
 # These are WAV's tags for MPEG audio, AAC, AC-3 and DTS, whose frames are no sign of another file.
 _FRAMED_TAGS = (0x50, 0x55, 0xFF, 0x1600, 0x1602, 0x1610, 0x2000, 0x2001)
 
@@ -68,9 +69,8 @@ def walk(header: Header, layout: Layout | None, part: Part) -> Iterator[bytes]:
             yield from silence(zeros - zeros % _WRAP)  # So much is no padding.
             break
         before = (latest + bytes(min(zeros, _SAMPLED)))[-_SAMPLED:]
-        if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), latest, not layout):
-            break
-        if layout and _is_stray(cursor.peek(_SAMPLED), before, cursor.position - start, layout):
+        offset = cursor.position - start
+        if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), before, offset, layout):
             break
         yield from silence(zeros)
         size = -zeros % _WRAP or _WRAP
@@ -102,27 +102,30 @@ def _trailer(cursor: Cursor, header: Header, size: int | None = None) -> Iterato
             return
 
 
-def _is_foreign(after: bytes, before: bytes, compressed: bool) -> bool:
-    """Whether text or random data follows samples that do not look so."""
+def _is_foreign(after: bytes, before: bytes, offset: int, layout: Layout | None) -> bool:
+    """Whether text or random data, at an offset among the samples, follows what is neither."""
     earlier, later = _texture(before), _texture(after)
-    return later == "text" != earlier or (
-        not compressed and (earlier, later) == ("samples", "random")
-    )
+    if later == "text" != earlier:
+        return True
+    if not layout:
+        return False
+    is_random = (earlier, later) == ("samples", "random")
+    if layout.width == 1:  # Any byte is a likely sample, and G.711 makes most of them quiet.
+        return is_random and _roughness(after, offset, layout) > _ROUGH / 2
+    if re.fullmatch(rb"[\t\n\r -~]+", after):
+        return True
+    roughness = _roughness(after, offset, layout)
+    usual = _roughness(before, offset - len(before), layout)
+    is_burst = len(after) < _SAMPLED and roughness > _ROUGHER * usual
+    return roughness > _ROUGH and (is_random or is_burst)
 
 
-def _is_stray(after: bytes, before: bytes, offset: int, layout: Layout) -> bool:
-    """Whether bytes at an offset among the samples are all letters, or are a last loud burst."""
-    width = layout.width
-    if len(after) == _SAMPLED:
-        return width > 1 and bool(re.fullmatch(rb"[\t\n\r -~]+", after))
-
-    def level(data: bytes, offset: int) -> float:
-        data = data[-offset % width :]
-        with np.errstate(all="ignore"):
-            sizes = np.fmin(abs(layout.decode(data[: len(data) - len(data) % width])), 1)
-        return float(sizes.sum()) / max(len(sizes), 1)
-
-    return level(after, offset) > max(_LOUD, _LOUDER * level(before, offset - len(before)))
+def _roughness(data: bytes, offset: int, layout: Layout) -> float:
+    """The mean step from one sample to the next."""
+    data = data[-offset % layout.width :]
+    with np.errstate(all="ignore"):
+        steps = abs(np.diff(layout.decode(data[: len(data) - len(data) % layout.width])))
+    return float(np.fmin(steps, 1).sum()) / max(len(steps), 1)
 
 
 def _texture(data: bytes) -> Literal["text", "random", "samples"] | None:

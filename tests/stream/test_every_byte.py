@@ -285,11 +285,11 @@ def test_other_data_after_a_file_is_counted_and_not_played(name):
         np.testing.assert_array_equal(samples, alone(name)[0])
 
 
-@pytest.mark.parametrize("name", ["wav", "float.wav", "rf64", "aiff", "caf"])
+@pytest.mark.parametrize("name", ["wav", "float.wav", "rf64", "w64", "caf"])
 def test_a_little_junk_after_samples_is_not_played(name):
     random = np.random.default_rng(0)
-    tails = [*map(random.bytes, (40, 301, 2000)), b"garbage!" * 9, b"x" * 9000 * (name != "aiff")]
-    for number, tail in enumerate(filter(None, tails)):
+    tails = [*map(random.bytes, (40, 301, 2000)), b"garbage!" * 9, b"x" * 9000]
+    for number, tail in enumerate(tails):
         source = SOURCES[number % 2](made(name) + tail)
         samples = read_failing(source, f"{len(tail):,} bytes of it were not read")
         np.testing.assert_array_equal(samples, alone(name)[0])
