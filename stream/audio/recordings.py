@@ -17,6 +17,10 @@ from voxloom.stream.audio.sources import SampleFormat
 from voxloom.stream.errors import AudioError, warn
 from voxloom.stream.outputs import open_output
 
+GATED_CHANNELS = (
+    "a gated denoiser would keep other stretches of each channel: "
+    "give --mono, or pick one with --channel"
+)
 FORMATS = ".wav", ".flac", ".rf64"
 
 _UNKNOWN = 0xFFFFFFFF  # a size that is too large for its field, or cannot be filled in later

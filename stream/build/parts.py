@@ -116,9 +116,8 @@ def routed(parts: Sequence[Part], settings: Mapping[str, object]) -> list[dict[s
             rest = key.removeprefix(f"{parts[number].name}.")
         else:
             number, rest = _owner(parts, str(key)), key
-        own[number][rest if "." in rest or rest in ("rates", "language") else f"decoder.{rest}"] = (
-            value
-        )
+        is_whole = "." in rest or rest in ("rates", "language")
+        own[number][rest if is_whole else f"decoder.{rest}"] = value
     return own
 
 

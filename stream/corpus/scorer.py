@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxloom.stream.audio.recordings import Depth, Recording, open_recording
+from voxloom.stream.audio.recordings import GATED_CHANNELS, Depth, Recording, open_recording
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.build.parts import linked
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
@@ -122,8 +122,7 @@ class Scorer:
         if item.audio:
             count = source.channels or source.streams
             if count > 1 and [x for x in pipeline.parts if x.makes_audio][-1].gated:
-                cause = "a gated denoiser would keep other stretches of each channel"
-                raise AudioError(f"{cause}: give --mono, or pick one with --channel")
+                raise AudioError(GATED_CHANNELS)
             depth = Depth.chosen(item.bits, source.sample_format)
             opened = open_recording(Path(item.audio), source.rate, count, depth, item.done)
             file.recording = file.outputs.enter_context(opened)

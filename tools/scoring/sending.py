@@ -9,7 +9,7 @@ from pathlib import Path
 
 from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.reader import Reader
-from voxloom.stream.audio.recordings import Depth, Recording, open_recording
+from voxloom.stream.audio.recordings import GATED_CHANNELS, Depth, Recording, open_recording
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.audio.tap import Tap
 from voxloom.stream.corpus.horizon import Horizon
@@ -139,8 +139,7 @@ class Sender:
         self, path: Path, audio: AudioFile, ids: list[str]
     ) -> AbstractContextManager[Recording]:
         if len(ids) > 1 and self.offer.gated_audio:
-            cause = "a gated denoiser would keep other stretches of each channel"
-            raise AudioError(f"{audio.name}: {cause}: give --mono, or pick one with --channel")
+            raise AudioError(f"{audio.name}: {GATED_CHANNELS}")
         depth = Depth.chosen(self.sounds.bits, audio.sample_format)
         return open_recording(path, audio.rate, len(ids), depth)
 
