@@ -52,6 +52,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.tls_cert is None:
             return None
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        # A client that reads and writes in two threads can lose its request as a ticket arrives.
+        context.num_tickets = 0
         try:
             context.load_cert_chain(self.tls_cert, self.tls_key, password="")  # or it would prompt
         except OSError as error:

@@ -90,6 +90,10 @@ def test_tls_a_token_and_twilios_signature(served, tmp_path):
             plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
             with suppress(ConnectionResetError):
                 assert b"HTTP" not in plain.recv(100)
+        with tls.wrap_socket(gateway.tcp("https"), server_hostname="127.0.0.1") as secure:
+            secure.sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert secure.recv(12) == b"HTTP/1.1 200"
+            assert not secure.session.has_ticket  # One would race with a threaded client's request.
         assert "a+b/c" not in gateway.errors()
 
 
