@@ -9,10 +9,8 @@ from typing import Any, Self
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.quantize.report import PRECISIONS
 from voxloom.engine.storage import atomic_write
+from voxloom.stream import loading
 from voxloom.stream.audio.given import Given, opened
-from voxloom.stream.build import bundles, loading
-from voxloom.stream.build.parts import INPUT, Part
-from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.custom import Plugged, StreamDecoder
 from voxloom.stream.errors import ManifestError, warn
 from voxloom.stream.fixed_point import running
@@ -21,6 +19,9 @@ from voxloom.stream.results import Result
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.hub import Hub
 from voxloom.stream.runtime.offline import score_blocks
+from voxloom.stream.stages import bundles
+from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.stage import INPUT, Part
 
 
 class Pipeline:

@@ -23,9 +23,9 @@ from voxloom.engine import Engine, Model, load
 from voxloom.engine.formats import custom
 from voxloom.engine.formats.onnx.call import LOWERINGS
 from voxloom.stream import Pipeline
-from voxloom.stream.build import manifest
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.frontends import FRONT_ENDS
+from voxloom.stream.stages import manifest
 from voxloom.tools.main import COMMANDS, voxloom
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("samples/*/README.md")]
@@ -191,7 +191,7 @@ def spellings(number):
         ("Pipelines and hubs", "stream/runtime/slots.py"),
         ("The server", "stream/net/*.py"),
         ("Gateways", "stream/gateways/[ctw]*.py"),
-        ("Manifests", "stream/build/manifest.py stream/build/weights.py"),
+        ("Manifests", "stream/stages/manifest.py stream/stages/weights.py"),
         ("Front ends", "stream/frontends/*.py"),
         ("Every model", "engine/graph/limits.py engine/formats/vlm/__init__.py"),
         ("ONNX", "engine/formats/onnx/*.py engine/formats/onnx/operators/*.py"),

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from voxloom.stream.build import manifest, validation, weights
+from voxloom.stream import validation
 from voxloom.stream.catalogue import heads
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.recognition import vosk
+from voxloom.stream.stages import manifest, weights
 
 __all__ = ["Entry", "entry", "names"]
 

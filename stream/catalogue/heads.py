@@ -12,8 +12,8 @@ from typing import Any
 
 from voxloom.engine import load
 from voxloom.engine.storage import expanded
-from voxloom.stream.build import manifest, names
 from voxloom.stream.errors import ManifestError
+from voxloom.stream.stages import manifest, names
 
 
 def chosen(

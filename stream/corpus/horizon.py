@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 
-from voxloom.stream.build.parts import Part
 from voxloom.stream.decoders.keywords import Keywords
 from voxloom.stream.decoders.speech import Speech
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import PROVISIONAL, Event
+from voxloom.stream.stages.stage import Part
 
 _MARGIN = 0.25  # seconds, for a resampler's delay and a frame that is not complete
 _REVISION = 3.0  # seconds by which a recogniser may put a word before those that it has shown

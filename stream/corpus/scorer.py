@@ -12,7 +12,6 @@ import numpy as np
 
 from voxloom.stream.audio.recordings import GATED_CHANNELS, Depth, Recording, open_recording
 from voxloom.stream.audio.sources import Samples
-from voxloom.stream.build.parts import linked
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.findings import Warnings
 from voxloom.stream.corpus.horizon import Horizon, lag_of
@@ -22,6 +21,7 @@ from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import PROVISIONAL, Result, joined
 from voxloom.stream.runtime.chain import Chain
+from voxloom.stream.stages.stage import linked
 
 News = list[tuple[Item, Entry]]
 

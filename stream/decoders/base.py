@@ -10,7 +10,7 @@ import numpy as np
 
 from voxloom.engine import Model
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build import validation
+from voxloom.stream import validation
 from voxloom.stream.results import Event
 from voxloom.stream.runtime import ragged
 

@@ -6,10 +6,10 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build.validation import suggestion
 from voxloom.stream.decoders.base import Decoder, Layout, Milliseconds, Rows, Settings, read_labels
 from voxloom.stream.results import Event
 from voxloom.stream.runtime import ragged
+from voxloom.stream.validation import suggestion
 
 
 class Keywords(Settings, frozen=True):

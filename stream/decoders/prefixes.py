@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build import validation
+from voxloom.stream import validation
 from voxloom.stream.decoders.base import Count, Decoder, Layout, Milliseconds, Rows, Settings
 from voxloom.stream.decoders.pieces import Vocabulary
 from voxloom.stream.results import Event, Word, said

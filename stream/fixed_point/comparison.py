@@ -7,9 +7,9 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.quantize import fidelity
 from voxloom.engine.quantize.fidelity import Difference
-from voxloom.stream.build.parts import INPUT, Part
 from voxloom.stream.fixed_point.running import Waveform, run
 from voxloom.stream.results import PROVISIONAL, Result
+from voxloom.stream.stages.stage import INPUT, Part
 
 _QUIET = -35, -55  # RMS levels, in dB of full scale
 _LOUD = -18  # that of speech whose peaks reach full scale, so that a click does not pass for it

@@ -10,11 +10,11 @@ from voxloom.engine import Model, ModelError
 from voxloom.engine.quantize import search
 from voxloom.engine.quantize.choice import matches
 from voxloom.engine.quantize.quantize import Quantizer
-from voxloom.stream.build import bundles
-from voxloom.stream.build.parts import INPUT, Part
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.fixed_point import comparison, running
 from voxloom.stream.fixed_point.running import Recording
+from voxloom.stream.stages import bundles
+from voxloom.stream.stages.stage import INPUT, Part
 
 
 def quantized(

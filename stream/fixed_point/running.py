@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.given import opened
-from voxloom.stream.build.parts import INPUT, Part
-from voxloom.stream.build.stages import Stage, feeding
 from voxloom.stream.errors import AudioError
 from voxloom.stream.results import Result
 from voxloom.stream.runtime.offline import score_blocks
 from voxloom.stream.runtime.slots import Slots
+from voxloom.stream.stages.loaded import Stage, feeding
+from voxloom.stream.stages.stage import INPUT, Part
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 import msgspec
 
 from voxloom.stream.audio.encodings import encode
-from voxloom.stream.build.validation import suggestion
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.containers import Upload
 from voxloom.stream.gateways.messages import parsed
 from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id
 from voxloom.stream.net.protocol import checked_id, malformed
 from voxloom.stream.results import Result
+from voxloom.stream.validation import suggestion
 
 _SCORES = 1 << 14  # in one message, which so stays below the 1 MiB that many clients allow
 _SAMPLES = 1 << 16  # likewise

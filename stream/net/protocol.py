@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import validation
 from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.build import validation
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event, Widths
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from voxloom.engine import cache, folders
 from voxloom.engine.storage import home
-from voxloom.stream.build import weights
+from voxloom.stream.stages import weights
 
 T = TypeVar("T")
 

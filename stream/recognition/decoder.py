@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build import validation
+from voxloom.stream import validation
 from voxloom.stream.decoders.base import Decoder, Layout
 from voxloom.stream.errors import collecting, warn
 from voxloom.stream.recognition import missing

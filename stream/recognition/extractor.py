@@ -12,7 +12,7 @@ from voxloom.engine import ModelError
 from voxloom.engine.errors import blame
 from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build import validation
+from voxloom.stream import validation
 from voxloom.stream.recognition import normalising, texts
 from voxloom.stream.recognition.cache import kept
 from voxloom.stream.recognition.ivectors import Extractor

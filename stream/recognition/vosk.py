@@ -8,9 +8,9 @@ from typing import Any
 
 from voxloom.engine import ModelError, storage
 from voxloom.engine.errors import blame
-from voxloom.stream.build import archives, manifest, names
 from voxloom.stream.errors import ManifestError, warn
 from voxloom.stream.recognition import locales, texts, vosk_options
+from voxloom.stream.stages import archives, manifest, names
 
 PREFIX = "vosk:"
 

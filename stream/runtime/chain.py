@@ -12,9 +12,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.backend import offsets
-from voxloom.stream.build import validation
-from voxloom.stream.build.parts import Part, routed
-from voxloom.stream.build.stages import Stage
+from voxloom.stream import validation
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths
@@ -23,6 +21,8 @@ from voxloom.stream.runtime.following import Course, Following
 from voxloom.stream.runtime.news import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, News
 from voxloom.stream.runtime.records import NEVER
 from voxloom.stream.runtime.slots import TURN, Slots
+from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.stage import Part, routed
 
 MAX_CHANGES = 1024  # of one stream's settings, that wait for their audio
 _USUAL = SCORES | EVENTS | AUDIO

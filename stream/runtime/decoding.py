@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Decoder, Rows, Settings
 from voxloom.stream.runtime import ragged
+from voxloom.stream.stages.loaded import Stage
 
 
 class Decoding:

@@ -12,7 +12,6 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.structs import FLOATS
 from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.build.parts import INPUT, Part
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths, retimed
@@ -20,6 +19,7 @@ from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.gates import Found, Gate, History, Position, Utterance, Window
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.slots import Slots
+from voxloom.stream.stages.stage import INPUT, Part
 
 _MARGIN = 0.25  # seconds of history beyond what is known to be needed
 

@@ -10,8 +10,8 @@ from voxloom.engine.runtime.backend import Backend, State, Turning, offsets
 from voxloom.engine.runtime.structs import MIRROR, REFLECT, STREAM, ZERO
 from voxloom.stream.audio.encodings import Encoding
 from voxloom.stream.audio.resample import Resampler
-from voxloom.stream.build.assembly import OUTPUT
-from voxloom.stream.build.stages import Stage
+from voxloom.stream.stages.assembly import OUTPUT
+from voxloom.stream.stages.loaded import Stage
 
 Filters = dict[str, Resampler]  # by their names in a snapshot
 INWARD, OUTWARD = "resampler", "back"

@@ -9,9 +9,9 @@ from voxloom.engine.runtime.structs import ENCODED, END, ENDED, FAILED, FLOATS, 
 from voxloom.engine.runtime.turn import Made
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
-from voxloom.stream.build.assembly import OUTPUT
-from voxloom.stream.build.stages import Stage
 from voxloom.stream.runtime.records import INWARD, OUTWARD, Records, Sources
+from voxloom.stream.stages.assembly import OUTPUT
+from voxloom.stream.stages.loaded import Stage
 
 _NONE = np.zeros(0, np.float32)
 

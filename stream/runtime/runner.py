@@ -13,7 +13,6 @@ from voxloom.engine.runtime.structs import ENDED, FAILED
 from voxloom.engine.runtime.turn import Made, Turn
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.mistakes import WRONG_SCALE
-from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import DRY, Rows, Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import retimed
@@ -23,6 +22,7 @@ from voxloom.stream.runtime.dry import DrySignal
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Records, Sources
 from voxloom.stream.runtime.reference import ReferenceTurn
+from voxloom.stream.stages.loaded import Stage
 
 _NONE: Any = MappingProxyType({})  # quicker than making empty dicts in every turn
 _BAD_VALUE = "its audio or the model's state held NaN, infinity or a value above 1e30"

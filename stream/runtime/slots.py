@@ -18,7 +18,6 @@ from voxloom.engine.runtime.turn import Made
 from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE, USUAL_RATES
-from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.runtime import snapshots
@@ -26,6 +25,7 @@ from voxloom.stream.runtime.inbox import Inbox
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Sources
 from voxloom.stream.runtime.runner import Runner
+from voxloom.stream.stages.loaded import Stage
 
 TURN = 1 << 16  # samples of one stream in one step
 MAX_SLOTS = 1 << 17

@@ -20,9 +20,9 @@ from voxloom.engine import Engine, Model, ModelError, load
 from voxloom.engine.formats import vlm
 from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.stream import ManifestError, Pipeline, StreamError
-from voxloom.stream.build import bundles
 from voxloom.stream.net import protocol
 from voxloom.stream.net.worker.service import Limits, Service
+from voxloom.stream.stages import bundles
 
 _SCRATCH = tempfile.TemporaryDirectory()
 FOLDER = Path(_SCRATCH.name)

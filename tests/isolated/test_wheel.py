@@ -27,7 +27,7 @@ def run(*command, status=0, **options):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     copy = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "voxloom", ignore=LEFTOVERS)
-    shutil.rmtree(copy / "build", ignore_errors=True)  # not by pattern: `stream/build` is source
+    shutil.rmtree(copy / "build", ignore_errors=True)  # not by pattern: `stream/stages` is source
     return copy
 
 

@@ -13,8 +13,8 @@ import pytest
 from support import tones
 from voxloom.engine import cache, folders
 from voxloom.stream import Pipeline, WeightsError
-from voxloom.stream.build import weights
 from voxloom.stream.recognition import compiling
+from voxloom.stream.stages import weights
 
 AUDIO = tones.speak("eat a")[0]
 DAMAGE = {

@@ -13,7 +13,7 @@ import zipfile
 import pytest
 
 from voxloom.stream import WeightsError
-from voxloom.stream.build import downloads, weights
+from voxloom.stream.stages import downloads, weights
 
 CONTENTS = {"a": b"weights", "b": b"more weights"}
 WHEEL = "tiny-1.0-py3-none-any.whl"

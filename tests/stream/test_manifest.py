@@ -5,7 +5,7 @@ import pytest
 
 from support.pipelines import TINY, assert_same, bursts, tiny, tiny_table, write_tiny_model
 from voxloom.stream import ManifestError, Pipeline, catalogue
-from voxloom.stream.build import manifest
+from voxloom.stream.stages import manifest
 
 
 @pytest.fixture

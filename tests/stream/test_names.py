@@ -7,8 +7,7 @@ import pytest
 from support import tones
 from support.onnx_models import Net, save
 from support.pipelines import TINY
-from voxloom.stream import ManifestError
-from voxloom.stream.build import loading
+from voxloom.stream import ManifestError, loading
 
 
 @pytest.fixture(autouse=True)

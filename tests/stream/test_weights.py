@@ -13,7 +13,7 @@ import pytest
 
 from support.pipelines import TINY, assert_same, bursts, place_weights, tiny
 from voxloom.stream import ManifestError, Pipeline, WeightsError, catalogue
-from voxloom.stream.build import downloads, weights
+from voxloom.stream.stages import downloads, weights
 
 MODEL = TINY.with_suffix(".onnx").read_bytes()
 PINNED = {"sha256": hashlib.sha256(MODEL).hexdigest(), "size": len(MODEL)}

@@ -9,8 +9,8 @@ import numpy as np
 from support import data
 from voxloom.engine import storage
 from voxloom.stream import Pipeline, catalogue
-from voxloom.stream.build import weights
 from voxloom.stream.results import joined
+from voxloom.stream.stages import weights
 
 TINY = data.ROOT / "tests" / "stream" / "version1" / "tiny.toml"
 _FOLDERS = {"firered-vad": "firered"}

@@ -9,10 +9,10 @@ from support.pipelines import tiny
 from voxloom.engine import Model
 from voxloom.engine.graph.builder import Builder
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.build.assembly import FILLED, OUTPUT, SAMPLES
 from voxloom.stream.decoders.base import Scores
 from voxloom.stream.frontends.base import Framing
 from voxloom.stream.results import joined
+from voxloom.stream.stages.assembly import FILLED, OUTPUT, SAMPLES
 
 NATIVE = 8000
 

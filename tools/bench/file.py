@@ -10,7 +10,7 @@ import soundfile
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
-from voxloom.stream.build import weights
+from voxloom.stream.stages import weights
 from voxloom.tools.bench import bounds
 from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.rivals import check, installed

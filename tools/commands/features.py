@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from voxloom.engine.storage import expanded
+from voxloom.stream import validation
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.build import validation
 from voxloom.stream.corpus.job import FrontEnds, Settings
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.common import set_option

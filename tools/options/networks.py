@@ -11,9 +11,9 @@ import msgspec
 
 from voxloom.engine import Model, ModelError, load
 from voxloom.stream import Pipeline, catalogue
-from voxloom.stream.build import bundles
-from voxloom.stream.build.parts import Part
 from voxloom.stream.recognition import vosk
+from voxloom.stream.stages import bundles
+from voxloom.stream.stages.stage import Part
 from voxloom.tools.common import options
 
 

@@ -3,7 +3,7 @@
 import copy
 import random
 
-from voxloom.stream.build import validation
+from voxloom.stream import validation
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import Directory, Listing, Offer

@@ -7,7 +7,6 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes
-from voxloom.stream.build.parts import MAX_STAGES
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.replay_buffer import ReplayBuffer
 from voxloom.stream.net.protocol import (
@@ -21,6 +20,7 @@ from voxloom.stream.net.protocol import (
 )
 from voxloom.stream.results import Batch, Event, Widths
 from voxloom.stream.runtime import ragged
+from voxloom.stream.stages.stage import MAX_STAGES
 
 NEVER = 1 << 62  # an offset or count that no stream reaches
 _ROOM = MAX_MESSAGE - 4 * protocol.WINDOW - 256  # a message this full still takes any one chunk

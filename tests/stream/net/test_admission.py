@@ -6,7 +6,6 @@ import pytest
 
 from support.network import Peer, audio_message
 from support.pipelines import tiny
-from voxloom.stream.build.stages import Stage
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.placement import Placement
@@ -15,6 +14,7 @@ from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Listing, Offe
 from voxloom.stream.net.worker import request_queue
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.runtime.chain import Chain
+from voxloom.stream.stages.loaded import Stage
 
 SECOND = 16_000  # bytes
 CAPACITY = 25  # calls

@@ -11,10 +11,10 @@ from support import ctc, stages, tones
 from support.network import Peer, Server, audio_message
 from support.pipelines import assert_same, tiny
 from voxloom.stream import ManifestError, Pipeline, StreamError
-from voxloom.stream.build.parts import Part, linked
 from voxloom.stream.net.protocol import END
 from voxloom.stream.net.worker import rehearsal
 from voxloom.stream.net.worker.service import Limits, Service
+from voxloom.stream.stages.stage import Part, linked
 
 RATE = 8000
 WHISTLE = stages.scene(RATE, ("-", 0.2), ("w", 0.3))
@@ -39,7 +39,7 @@ def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monke
     # Each model is loaded once, and the rehearsal takes fewer and longer steps.
     loaded = {id(part.manifest): part for part in kinds.values()}
     monkeypatch.setattr(
-        "voxloom.stream.build.stages.make", lambda manifest, rate: loaded[id(manifest)].at(rate)
+        "voxloom.stream.stages.loaded.make", lambda manifest, rate: loaded[id(manifest)].at(rate)
     )
     for name, value in {"_PACKET": 0.25, "_SPANS": 1, "_RATES": (RATE,), "_SEARCHES": 1}.items():
         monkeypatch.setattr(rehearsal, name, value)

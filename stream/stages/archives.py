@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, cast
 
 from voxloom.engine import folders
-from voxloom.stream.build import weights
 from voxloom.stream.errors import ManifestError, WeightsError
+from voxloom.stream.stages import weights
 
 MAX_UNZIPPED = 1 << 35  # bytes
 

@@ -11,12 +11,12 @@ import msgspec
 
 from voxloom.engine import ModelError
 from voxloom.engine.storage import expanded
-from voxloom.stream import catalogue
-from voxloom.stream.build import bundles, manifest, names, validation
-from voxloom.stream.build.manifest import Manifest
-from voxloom.stream.build.parts import MAX_STAGES, Part, When, linked, routed
+from voxloom.stream import catalogue, validation
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.recognition import vosk
+from voxloom.stream.stages import bundles, manifest, names
+from voxloom.stream.stages.manifest import Manifest
+from voxloom.stream.stages.stage import MAX_STAGES, Part, When, linked, routed
 
 Settings = Mapping[str, object]
 Loaded = tuple[str, tuple[Part, ...]]  # a pipeline's name and its stages

@@ -11,11 +11,12 @@ import msgspec
 from voxloom.engine import Model, ModelError
 from voxloom.engine.cache import mapped
 from voxloom.engine.formats import vlm
-from voxloom.stream.build import manifest, validation, weights
-from voxloom.stream.build.manifest import Embedded, Manifest
-from voxloom.stream.build.stages import Stage
+from voxloom.stream import validation
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.errors import ManifestError
+from voxloom.stream.stages import manifest, weights
+from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.manifest import Embedded, Manifest
 
 
 class _Stored(msgspec.Struct, forbid_unknown_fields=True):

@@ -10,12 +10,12 @@ from voxloom.engine import Model, ModelError, load
 from voxloom.engine.cache import mapped
 from voxloom.engine.quantize.report import PRECISIONS
 from voxloom.stream.audio import resample
-from voxloom.stream.build import weights
-from voxloom.stream.build.assembly import OUTPUT, Assembly
-from voxloom.stream.build.manifest import Manifest, Recipe
 from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.base import Framing
+from voxloom.stream.stages import weights
+from voxloom.stream.stages.assembly import OUTPUT, Assembly
+from voxloom.stream.stages.manifest import Manifest, Recipe
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from voxloom.stream.build import stages, validation
-from voxloom.stream.build.manifest import Manifest
+from voxloom.stream import validation
 from voxloom.stream.decoders.base import Audio, Settings
 from voxloom.stream.errors import ManifestError
+from voxloom.stream.stages import loaded as stages
+from voxloom.stream.stages.manifest import Manifest
 
 MAX_STAGES = 16
 INPUT = -1  # stands for a stage's number, where a stream's own audio is meant

@@ -11,10 +11,8 @@ import msgspec
 
 from voxloom.engine import Model, load
 from voxloom.engine.storage import expanded
+from voxloom.stream import validation
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.build import validation
-from voxloom.stream.build.archives import untarred
-from voxloom.stream.build.weights import Download, fetch
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.decoders.base import Count, Settings
 from voxloom.stream.errors import ManifestError
@@ -22,6 +20,8 @@ from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.frontends.base import FrontEnd
 from voxloom.stream.frontends.settings import Context, Frames
 from voxloom.stream.recognition.decoder import Kaldi
+from voxloom.stream.stages.archives import untarred
+from voxloom.stream.stages.weights import Download, fetch
 
 VERSION = 1
 MAX_BYTES = 1 << 20

@@ -15,13 +15,13 @@ from voxloom.engine.layers.norms import softmax
 from voxloom.engine.layers.recurrent import Activation
 from voxloom.engine.passes.partial_sums import keep_partial_sums
 from voxloom.engine.passes.sliding import slide
-from voxloom.stream.build.manifest import Network, Quiet, Recipe
-from voxloom.stream.build.validation import suggestion
 from voxloom.stream.decoders.base import DRY, Audio
 from voxloom.stream.frontends import dsp
 from voxloom.stream.frontends.base import Frame
 from voxloom.stream.frontends.erb import Erb
 from voxloom.stream.frontends.spectral import Spectral, Window
+from voxloom.stream.stages.manifest import Network, Quiet, Recipe
+from voxloom.stream.validation import suggestion
 
 SAMPLES, FILLED, OUTPUT = "samples", "filled", "output"  # the graph's ports
 _SPECTRAL = "mask", "filter", "spectrum"

@@ -13,8 +13,8 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from voxloom.engine import cache, folders, storage
-from voxloom.stream.build.downloads import DownloadError, Fetcher, without_credentials
 from voxloom.stream.errors import WeightsError
+from voxloom.stream.stages.downloads import DownloadError, Fetcher, without_credentials
 
 T = TypeVar("T")
 
