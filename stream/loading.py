@@ -12,8 +12,8 @@ import msgspec
 from voxloom.engine import ModelError
 from voxloom.engine.storage import expanded
 from voxloom.stream import catalogue, validation
+from voxloom.stream.catalogue import vosk
 from voxloom.stream.errors import ManifestError
-from voxloom.stream.recognition import vosk
 from voxloom.stream.stages import bundles, manifest, names
 from voxloom.stream.stages.manifest import Manifest
 from voxloom.stream.stages.stage import MAX_STAGES, Part, When, linked, routed

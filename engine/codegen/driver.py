@@ -7,7 +7,7 @@ from voxloom.engine.codegen import batch as field
 from voxloom.engine.codegen import python
 from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Fields, Function, Value, Variable
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.runtime.structs import Struct
+from voxloom.engine.structs import Struct
 
 # `calls` are the lists for one stream, a few and many, and `groups` is that for a frame group or
 # null. A list begins with its length in bytes. A group finds room to save a state at `spare`.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.runtime.structs import Struct
+from voxloom.engine.structs import Struct
 
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine import cache
+from voxloom.engine.backend import Job, offsets
 from voxloom.engine.codegen import driver, ir, jit, python, ways
 from voxloom.engine.codegen.arena import aligned
 from voxloom.engine.codegen.costs import estimate
@@ -23,7 +24,6 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import STEPS
 from voxloom.engine.passes import Schedule
-from voxloom.engine.runtime.backend import Job, offsets
 
 
 class Linked:

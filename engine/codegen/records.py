@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voxloom.engine.backend import offsets
 from voxloom.engine.graph.cells import (
     Array,
     Cells,
@@ -21,7 +22,6 @@ from voxloom.engine.graph.cells import (
 )
 from voxloom.engine.graph.nodes import Graph, Memory, Product
 from voxloom.engine.graph.rings import Rings, Span
-from voxloom.engine.runtime.backend import offsets
 
 _BLOCK = 16  # elements that are copied or left together
 

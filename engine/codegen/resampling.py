@@ -9,7 +9,7 @@ from voxloom.engine.codegen.driver import denormals_flushed
 from voxloom.engine.codegen.ir import F32, F64, I32, I64, POINTER, Fields, Function, Value, Variable
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph.limits import MAX_INPUT
-from voxloom.engine.runtime.structs import FILTER, GROUP
+from voxloom.engine.structs import FILTER, GROUP
 
 _VECTOR = F32.times(GROUP)
 _AT_ONCE = 4  # groups, so that no sum waits for its own last addition

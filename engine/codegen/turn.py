@@ -11,12 +11,12 @@ import functools
 import math
 from collections.abc import Callable
 
+from voxloom.engine import structs
 from voxloom.engine.codegen import driver, ir, jit, python, resampling
 from voxloom.engine.codegen.ir import F32, F64, I8, I16, I32, I64, POINTER, Fields, Function, Value
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.graph.limits import MAX_INPUT
-from voxloom.engine.runtime import structs
-from voxloom.engine.runtime.structs import FILTER, NEWS, PIECE, STIRRED, STREAM, TAP, TURN
+from voxloom.engine.structs import FILTER, NEWS, PIECE, STIRRED, STREAM, TAP, TURN
 
 _TOGETHER = 64  # streams between steps of the network: enough for its lanes, few for the cache
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from voxloom.engine.backend import State
 from voxloom.engine.graph.nodes import STEPS
 from voxloom.engine.passes import Schedule
 from voxloom.engine.runtime import arguments
-from voxloom.engine.runtime.backend import State
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from voxloom.engine.backend import Turning
 from voxloom.engine.graph.cells import Array, Shape
-from voxloom.engine.runtime.backend import Turning
 
 FLOAT32 = np.dtype(np.float32)
 

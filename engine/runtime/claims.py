@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from voxloom.engine.backend import State
 from voxloom.engine.errors import BusyError
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime import arguments
-from voxloom.engine.runtime.backend import State
 
 Slots = Sequence[int] | Array
 

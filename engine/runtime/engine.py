@@ -8,11 +8,11 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from voxloom.engine.backend import State
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, STEPS
 from voxloom.engine.runtime import arguments
 from voxloom.engine.runtime.arguments import FLOAT32
-from voxloom.engine.runtime.backend import State
 from voxloom.engine.runtime.claims import Claims, Slots
 from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.runtime.threads import SHARE, Background, Helpers

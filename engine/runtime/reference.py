@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from voxloom.engine.backend import Job
 from voxloom.engine.graph import formula
 from voxloom.engine.graph.cells import Array, Cells, element_of, node_of
 from voxloom.engine.graph.limits import MAX_INPUT
@@ -25,7 +26,6 @@ from voxloom.engine.graph.nodes import (
     Reduce,
 )
 from voxloom.engine.graph.rings import Rings
-from voxloom.engine.runtime.backend import Job
 
 _BATCH = 16  # rows at a time, since every node's result is kept until the step ends
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.runnable import Runnable
-from voxloom.engine.runtime.structs import GROUP, NEWS, ROOM, STIRRED, TAP, TURN
+from voxloom.engine.structs import GROUP, NEWS, ROOM, STIRRED, TAP, TURN
 
 # A `NEWS` for each stream, a `STIRRED` for some, their scores, their audio, the samples of those
 # that are tapped, all their flags, and whether any audio was left. It lasts until the next turn.

@@ -3,7 +3,7 @@
 import re
 import struct
 
-from voxloom.engine.runtime.structs import MAX_LEVEL
+from voxloom.engine.structs import MAX_LEVEL
 from voxloom.stream.errors import AudioError
 
 HEAD = 1024  # bytes at the start of a stream that `check_start` may ask for

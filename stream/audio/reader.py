@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from voxloom.engine.graph.limits import MAX_INPUT
-from voxloom.engine.runtime.structs import MAX_LEVEL
+from voxloom.engine.structs import MAX_LEVEL
 from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.audio.mixing import Mixer

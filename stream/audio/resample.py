@@ -7,9 +7,9 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.limits import MAX_INPUT
-from voxloom.engine.runtime.structs import FILTER, GROUP
 from voxloom.engine.runtime.turn import filtered
-from voxloom.stream.runtime import ragged
+from voxloom.engine.structs import FILTER, GROUP
+from voxloom.stream import ragged
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 USUAL_RATES = frozenset(

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from voxloom.stream import validation
-from voxloom.stream.catalogue import heads
+from voxloom.stream.catalogue import heads, vosk
 from voxloom.stream.errors import ManifestError
-from voxloom.stream.recognition import vosk
 from voxloom.stream.stages import manifest, weights
 
 __all__ = ["Entry", "entry", "names"]

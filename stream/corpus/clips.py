@@ -11,13 +11,13 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.files import AudioFile
-from voxloom.stream.audio.recordings import Depth, Recording, open_recording
 from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Piece
 from voxloom.stream.corpus.findings import Findings
 from voxloom.stream.corpus.job import Cutting, Item, Settings, segment_name, stream_ids
 from voxloom.stream.corpus.scorer import News, Scorer
 from voxloom.stream.errors import AudioError, collecting
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.recordings import Depth, Recording, open_recording
 from voxloom.stream.results import Event
 
 Segment = tuple[float, float]

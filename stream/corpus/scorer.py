@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from voxloom.stream.audio.recordings import GATED_CHANNELS, Depth, Recording, open_recording
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.findings import Warnings
@@ -19,6 +18,7 @@ from voxloom.stream.corpus.job import Item, Model, Settings
 from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.recordings import GATED_CHANNELS, Depth, Recording, open_recording
 from voxloom.stream.results import PROVISIONAL, Result, joined
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.stages.stage import linked

@@ -10,9 +10,8 @@ import numpy as np
 
 from voxloom.engine import Model
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import validation
+from voxloom.stream import ragged, validation
 from voxloom.stream.results import Event
-from voxloom.stream.runtime import ragged
 
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=3_600_000)]
 Count = Annotated[int, msgspec.Meta(ge=0)]

@@ -11,9 +11,9 @@ import numpy as np
 
 from voxloom.engine import ModelError
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.recognition.compiling import kernel
 from voxloom.stream.recognition.openfst import Fst, Reach
-from voxloom.stream.runtime import ragged
 
 # A state's arcs with no label lie from `first`, and the others from `middle` to the next state's
 # `first`. So one more state closes the list, and its `middle` holds the number of the start.

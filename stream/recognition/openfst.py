@@ -12,9 +12,9 @@ import numpy as np
 from voxloom.engine import ModelError
 from voxloom.engine.formats.kaldi.reader import shown
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.recognition import ngrams
 from voxloom.stream.recognition.compiling import kernel
-from voxloom.stream.runtime import ragged
 
 MAX_COUNT = (1 << 31) - 2  # of states, and of arcs
 ARC = np.dtype([("label", "<i4"), ("word", "<i4"), ("weight", "<f4"), ("next", "<i4")])

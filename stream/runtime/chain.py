@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from voxloom.engine.backend import offsets
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.runtime.backend import offsets
 from voxloom.stream import validation
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import ManifestError, StreamError

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.decoders.base import Decoder, Rows, Settings
-from voxloom.stream.runtime import ragged
 from voxloom.stream.stages.loaded import Stage
 
 

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.runtime.structs import FLOATS
+from voxloom.engine.structs import FLOATS
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.runtime.structs import ENCODED, FLOATS
+from voxloom.engine.structs import ENCODED, FLOATS
 from voxloom.stream.audio.encodings import Bytes, as_packet, as_packets
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Batch, Result, joined

@@ -8,7 +8,7 @@ from collections.abc import Set
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.runtime.structs import ENCODED, END, FLOATS, PIECE
+from voxloom.engine.structs import ENCODED, END, FLOATS, PIECE
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.runtime.records import Sources
 

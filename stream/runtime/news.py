@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.results import Batch, Event, Result, Widths
-from voxloom.stream.runtime import ragged
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

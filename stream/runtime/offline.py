@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.runtime.structs import FLOATS
+from voxloom.engine.structs import FLOATS
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Result, joined
 from voxloom.stream.runtime.slots import TURN, Slots

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from voxloom.engine.backend import Backend, State, Turning, offsets
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS
-from voxloom.engine.runtime.backend import Backend, State, Turning, offsets
-from voxloom.engine.runtime.structs import MIRROR, REFLECT, STREAM, ZERO
+from voxloom.engine.structs import MIRROR, REFLECT, STREAM, ZERO
 from voxloom.stream.audio.encodings import Encoding
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.stages.assembly import OUTPUT

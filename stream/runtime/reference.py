@@ -5,8 +5,8 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.graph.nodes import DRAINED
-from voxloom.engine.runtime.structs import ENCODED, END, ENDED, FAILED, FLOATS, MAX_LEVEL, PIECE
 from voxloom.engine.runtime.turn import Made
+from voxloom.engine.structs import ENCODED, END, ENDED, FAILED, FLOATS, MAX_LEVEL, PIECE
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.runtime.records import INWARD, OUTWARD, Records, Sources

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from voxloom.engine.backend import Turning
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.runtime.backend import Turning
-from voxloom.engine.runtime.structs import ENDED, FAILED
 from voxloom.engine.runtime.turn import Made, Turn
+from voxloom.engine.structs import ENDED, FAILED
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.decoders.base import DRY, Rows, Settings

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime import arguments
-from voxloom.engine.runtime.structs import ENCODED, END, FLOATS, PIECE
 from voxloom.engine.runtime.threads import Helpers
 from voxloom.engine.runtime.turn import Made
+from voxloom.engine.structs import ENCODED, END, FLOATS, PIECE
 from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE, USUAL_RATES

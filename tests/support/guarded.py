@@ -9,9 +9,9 @@ import numpy as np
 from support.turns import NATIVE, echoing, noise, passing, run_at_random
 from voxloom.engine.codegen import python
 from voxloom.engine.runtime import turn
+from voxloom.stream import ragged
 from voxloom.stream.audio import resample
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.runtime import ragged
 from voxloom.stream.runtime.slots import Slots
 
 RATES = 1000, 1234, NATIVE, NATIVE, NATIVE, 11025, 16000, 44100, 44101, 48000, 768000

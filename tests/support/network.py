@@ -17,9 +17,8 @@ import zmq
 from support import pipelines
 from support.sound import wait_until
 from voxloom.stream import Client, catalogue
-from voxloom.stream.net import protocol
+from voxloom.stream.net import coordinator, protocol
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.server import coordinator
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.results import joined
 

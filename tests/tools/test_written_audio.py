@@ -12,8 +12,8 @@ from support import stages
 from support.commands import run
 from support.corpus import ECHO
 from support.pipelines import TINY, bursts
-from voxloom.stream.audio import recordings
-from voxloom.stream.audio.recordings import Depth, open_recording
+from voxloom.stream import recordings
+from voxloom.stream.recordings import Depth, open_recording
 
 DEPTHS = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 2, "PCM_32": 6, "FLOAT": 2, "DOUBLE": 3}  # channels
 

@@ -20,10 +20,10 @@ from voxloom.engine import Engine
 from voxloom.stream import Client, Pipeline
 from voxloom.stream.extras import needing
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
-from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
+from voxloom.stream.server.roles import CoordinatorRole, ProxyRole, WorkerRole
+from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench import calls_load, calls_plain
 from voxloom.tools.bench.calls_load import RATE, Scripts, Trial
 from voxloom.tools.bench.timing import one_core, race

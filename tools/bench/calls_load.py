@@ -13,12 +13,11 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import Batch, Client, Event, Pipeline, Result
+from voxloom.stream import Batch, Client, Event, Pipeline, Result, ragged
 from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.net.client.result_queue import packed
-from voxloom.stream.runtime import ragged
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND = 50.0  # milliseconds, at the 99th percentile

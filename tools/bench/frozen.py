@@ -11,9 +11,9 @@ from pathlib import Path
 import click
 
 from voxloom.stream import Client, Pipeline, Result
-from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.results import joined
+from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench.calls import serve, speech_option
 from voxloom.tools.bench.calls_load import PACKET, PERIOD, RATE, encoded
 

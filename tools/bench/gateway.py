@@ -19,10 +19,10 @@ from voxloom.stream.gateways.settings import Settings
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.subscriber import Subscriber
-from voxloom.stream.net.server.roles import GatewayRole
-from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.resources import open_files
+from voxloom.stream.server.roles import GatewayRole
+from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench import calls as frame
 from voxloom.tools.bench.calls_load import BOUND, PERIOD, RATE, Scripts, cpu_seconds
 from voxloom.tools.bench.calls_plain import MODEL

@@ -15,8 +15,8 @@ import numpy as np
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.graph.nodes import weight_bytes
 from voxloom.stream import Client
-from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench import bounds, seeded
 from voxloom.tools.bench.calls import serve
 from voxloom.tools.bench.figures import OURS, Figure, show

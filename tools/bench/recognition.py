@@ -17,8 +17,8 @@ import soundfile
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Client, Pipeline, Result, extras
-from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench.calls import serve
 from voxloom.tools.bench.calls_load import encoded
 from voxloom.tools.bench.figures import OURS, Figure, show

@@ -19,13 +19,13 @@ import zmq
 
 from voxloom.stream import catalogue
 from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.net import coordinator
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import Listing
-from voxloom.stream.net.server import coordinator
-from voxloom.stream.net.server.roles import GatewayRole
-from voxloom.stream.net.server.supervisor import Child, Supervisor
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.server.roles import GatewayRole
+from voxloom.stream.server.supervisor import Child, Supervisor
 from voxloom.tools.bench.calls import require_gateway, serve, speech_option
 from voxloom.tools.bench.soak_load import PATIENCE, Traffic
 from voxloom.tools.common import report

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from voxloom.stream.net.server.roles import GatewayRole
+from voxloom.stream.server.roles import GatewayRole
 from voxloom.tools.options import remote
 from voxloom.tools.options.gateway import gateway_options, gateway_settings
 

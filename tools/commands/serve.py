@@ -14,11 +14,11 @@ from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.arguments import hide_arguments
 from voxloom.stream.net.keys import Keys, UserKeys, stored
 from voxloom.stream.net.protocol import HEARTBEAT
-from voxloom.stream.net.server.roles import CoordinatorRole, GatewayRole, ProxyRole
-from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import guard
 from voxloom.stream.net.worker.loop import advertised
 from voxloom.stream.resources import cores
+from voxloom.stream.server.roles import CoordinatorRole, GatewayRole, ProxyRole
+from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.commands.worker import worker_options, worker_role
 from voxloom.tools.options.gateway import gateway_options, gateway_settings
 from voxloom.tools.options.remote import parse_address, parse_port, security_options, wrong_calls

@@ -5,9 +5,9 @@ import sys
 import click
 import msgspec
 
+from voxloom.stream.net import coordinator
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Histogram, Listing
-from voxloom.stream.net.server import coordinator
 from voxloom.stream.net.sockets import Sockets
 from voxloom.tools.common import printable, report
 from voxloom.tools.options.remote import server_options, timeout_option, wrong_calls

@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.server.roles import WorkerRole
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
+from voxloom.stream.server.roles import WorkerRole
 from voxloom.tools.common import options, set_option
 from voxloom.tools.options.remote import log_option, parse_address, server_options, wrong_calls
 

@@ -11,7 +11,7 @@ import msgspec
 
 from voxloom.engine import Model, ModelError, load
 from voxloom.stream import Pipeline, catalogue
-from voxloom.stream.recognition import vosk
+from voxloom.stream.catalogue import vosk
 from voxloom.stream.stages import bundles
 from voxloom.stream.stages.stage import Part
 from voxloom.tools.common import options

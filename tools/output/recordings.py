@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from voxloom.stream.audio.recordings import FORMATS
+from voxloom.stream.recordings import FORMATS
 from voxloom.tools.common import options
 from voxloom.tools.inputs.ids import as_name
 from voxloom.tools.inputs.recordings import Inputs

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.reader import Reader
-from voxloom.stream.audio.recordings import GATED_CHANNELS, Depth, Recording, open_recording
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.audio.tap import Tap
 from voxloom.stream.corpus.horizon import Horizon
@@ -17,6 +16,7 @@ from voxloom.stream.corpus.job import Input, stream_ids
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.net.protocol import Offer
+from voxloom.stream.recordings import GATED_CHANNELS, Depth, Recording, open_recording
 from voxloom.stream.results import PROVISIONAL, Result
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.recordings import Inputs

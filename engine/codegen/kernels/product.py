@@ -15,7 +15,7 @@ from voxloom.engine.codegen.kernels.transfer import moved, record_of, wrapped
 from voxloom.engine.codegen.kernels.transpose import transposed
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, starts
 from voxloom.engine.graph.nodes import Product
-from voxloom.engine.runtime.structs import Struct
+from voxloom.engine.structs import Struct
 
 # `xs` is `[group][tile of rows][tap][row]`. `lines` lists the second operand's rows: where each is
 # (a span's number, or one of the two below), and its offset there. The last five are in scratch.

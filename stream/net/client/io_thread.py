@@ -13,7 +13,7 @@ from itertools import islice
 import zmq
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.net import pieces, protocol
+from voxloom.stream.net import coordinator, pieces, protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.placement import Placement
 from voxloom.stream.net.client.result_queue import ResultQueue, packed
@@ -22,7 +22,6 @@ from voxloom.stream.net.client.stream_state import Change, Download, StreamState
 from voxloom.stream.net.client.table import NEVER, StreamTable
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import ANSWER, END, HEARTBEAT, SNAPSHOT
-from voxloom.stream.net.server import coordinator
 from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
 from voxloom.stream.results import Batch
 

@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.runtime import ragged
+from voxloom.stream import ragged
 
 
 class ReplayBuffer:

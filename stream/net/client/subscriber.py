@@ -10,10 +10,9 @@ import numpy as np
 import zmq
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.net import protocol
+from voxloom.stream.net import coordinator, protocol
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import End, Found, Publication, Scores, Subscribed
-from voxloom.stream.net.server import coordinator
 from voxloom.stream.net.sockets import Sockets, wait, waiting
 
 _REMEMBERED = 200_000  # streams; the one heard from longest ago is forgotten first

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.replay_buffer import ReplayBuffer
@@ -19,7 +20,6 @@ from voxloom.stream.net.protocol import (
     Results,
 )
 from voxloom.stream.results import Batch, Event, Widths
-from voxloom.stream.runtime import ragged
 from voxloom.stream.stages.stage import MAX_STAGES
 
 NEVER = 1 << 62  # an offset or count that no stream reaches

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from voxloom.stream import ragged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import End, Found, Open, Scores, Subscribed
-from voxloom.stream.runtime import ragged
 from voxloom.stream.runtime.news import News
 
 _KINDS = "events", "scores"

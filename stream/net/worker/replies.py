@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ROW, Results
-from voxloom.stream.runtime import ragged
 from voxloom.stream.runtime.news import News
 
 

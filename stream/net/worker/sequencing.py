@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT
-from voxloom.stream.runtime import ragged
 
 _FAR = 1 << 32  # bytes: beyond any credit, and any chunk's size
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
@@ -17,12 +18,12 @@ from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, Audio, Configure, Listing, Load, Open
 from voxloom.stream.net.worker.dispatch import Dispatcher
 from voxloom.stream.net.worker.publisher import Publisher
-from voxloom.stream.net.worker.rehearsal import rehearse
 from voxloom.stream.net.worker.request_queue import RequestQueue
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.net.worker.transfers import Transfers
+from voxloom.stream.net.worker.warmup import rehearse
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.runtime import ragged, snapshots
+from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.news import News
 
 MAX_SESSIONS = 16_384

@@ -12,7 +12,7 @@ from support.network import Peer, Server, audio_message
 from support.pipelines import assert_same, tiny
 from voxloom.stream import ManifestError, Pipeline, StreamError
 from voxloom.stream.net.protocol import END
-from voxloom.stream.net.worker import rehearsal
+from voxloom.stream.net.worker import warmup as rehearsal
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.stages.stage import Part, linked
 

@@ -12,13 +12,13 @@ from support.pipelines import assert_same, bursts, tiny
 from support.sound import wait_until
 from voxloom.stream import Client
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.server import supervisor
-from voxloom.stream.net.server.roles import CoordinatorRole, ProxyRole, WorkerRole
-from voxloom.stream.net.server.supervisor import Supervisor
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker import pulse
 from voxloom.stream.net.worker.loop import Worker
 from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.server import supervisor
+from voxloom.stream.server.roles import CoordinatorRole, ProxyRole, WorkerRole
+from voxloom.stream.server.supervisor import Supervisor
 
 ANYWHERE = Address("127.0.0.1", 0)
 

@@ -6,7 +6,7 @@ import pytest
 
 from support import tones
 from voxloom.stream import ManifestError, Pipeline
-from voxloom.stream.recognition.locales import language_of
+from voxloom.stream.catalogue.locales import language_of
 
 
 def language(model, **settings):

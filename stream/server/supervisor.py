@@ -14,8 +14,8 @@ import msgspec
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Restarts
-from voxloom.stream.net.server import roles
 from voxloom.stream.processes import Subprocess
+from voxloom.stream.server import roles
 
 FROZEN = 8.0  # seconds without a sign of life, after which a child is killed
 _FROZEN_AT_START = 120.0  # a library that reads a model may keep Python's lock for long

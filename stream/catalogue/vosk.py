@@ -8,8 +8,9 @@ from typing import Any
 
 from voxloom.engine import ModelError, storage
 from voxloom.engine.errors import blame
+from voxloom.stream.catalogue import locales, vosk_options
 from voxloom.stream.errors import ManifestError, warn
-from voxloom.stream.recognition import locales, texts, vosk_options
+from voxloom.stream.recognition import texts
 from voxloom.stream.stages import archives, manifest, names
 
 PREFIX = "vosk:"

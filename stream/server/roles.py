@@ -22,10 +22,10 @@ from voxloom.stream.gateways.settings import Settings
 from voxloom.stream.net import logs, metrics
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.arguments import hide_arguments
+from voxloom.stream.net.coordinator import Coordinator
 from voxloom.stream.net.keys import UserKeys
 from voxloom.stream.net.protocol import HEARTBEAT, Restarts
-from voxloom.stream.net.server.coordinator import Coordinator
-from voxloom.stream.net.server.proxy import Proxy
+from voxloom.stream.net.proxy import Proxy
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.loop import Worker
 from voxloom.stream.net.worker.service import Limits
