@@ -16,10 +16,10 @@ from voxloom.stream.catalogue import vosk
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import bundles, manifest, names
 from voxloom.stream.stages.manifest import Manifest
-from voxloom.stream.stages.stage import MAX_STAGES, Part, When, linked, routed
+from voxloom.stream.stages.stage import MAX_STAGES, Stage, When, linked, routed
 
 Settings = Mapping[str, object]
-Loaded = tuple[str, tuple[Part, ...]]  # a pipeline's name and its stages
+Loaded = tuple[str, tuple[Stage, ...]]  # a pipeline's name and its stages
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
@@ -89,7 +89,7 @@ def _exists(model: str) -> bool:
 
 
 def _single(source: Manifest) -> Loaded:
-    return source.name, (Part(source.name.partition(":")[0], source),)
+    return source.name, (Stage(source.name.partition(":")[0], source),)
 
 
 def _several(
@@ -102,7 +102,7 @@ def _several(
     try:
         listed = validation.checked(validation.plain(table), _List)
         bare = [read(entry.model, {}) for entry in listed.stage]
-        parts = list(map(Part, _names(listed.stage, bare), bare))
+        parts = list(map(Stage, _names(listed.stage, bare), bare))
         given = routed(parts, settings)
         for n, entry in enumerate(listed.stage):
             written = {

@@ -20,15 +20,15 @@ from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.hub import Hub
 from voxloom.stream.runtime.offline import score_blocks
 from voxloom.stream.stages import bundles
-from voxloom.stream.stages.loaded import Stage
-from voxloom.stream.stages.stage import INPUT, Part
+from voxloom.stream.stages.loaded import LoadedStage
+from voxloom.stream.stages.stage import INPUT, Stage
 
 
 class Pipeline:
     """Stages, each a front end, networks and a decoder. Immutable, and shared by hubs."""
 
-    def __init__(self, name: str, parts: Sequence[Part]) -> None:
-        self.name, self.parts = name, tuple(parts)
+    def __init__(self, name: str, parts: Sequence[Stage]) -> None:
+        self.name, self.stage_list = name, tuple(parts)
         for part in parts:
             part.at(self.rates[-1])  # other rates are loaded by their first stream
 
@@ -51,7 +51,7 @@ class Pipeline:
 
     def with_decoder(self, factory: Callable[[], StreamDecoder]) -> Self:
         """This pipeline with your own decoder in its last stage: `factory` makes one a stream."""
-        *earlier, last = self.parts
+        *earlier, last = self.stage_list
         if not last.gives_scores:
             made = "makes audio" if last.makes_audio else "gives words"
             raise ManifestError(f"{last.name} {made}, so it has no scores to decode")
@@ -72,16 +72,16 @@ class Pipeline:
 
         given = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
         recordings = None if given is None else list(given)
-        return type(self)(self.name, quantized(self.parts, precision, recordings, options))
+        return type(self)(self.name, quantized(self.stage_list, precision, recordings, options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole pipeline as one `.vlm` file, which `Pipeline.load` reads."""
-        each = {x.name: bundles.encode(x.manifest, [*map(x.at, x.rates)]) for x in self.parts}
-        data = each[self.parts[0].name]
+        each = {x.name: bundles.encode(x.manifest, [*map(x.at, x.rates)]) for x in self.stage_list}
+        data = each[self.stage_list[0].name]
         if len(each) > 1:
             entries = [
                 {"model": x.name, "name": x.name, "when": x.when, "pre_roll_ms": x.pre_roll_ms}
-                for x in self.parts
+                for x in self.stage_list
             ]
             data = bundles.encode_list({"version": 2, "name": self.name, "stage": entries}, each)
         with atomic_write(Path(path)) as file:
@@ -90,24 +90,24 @@ class Pipeline:
     @property
     def stages(self) -> tuple[str, ...]:
         """Their names, in order."""
-        return tuple(part.name for part in self.parts)
+        return tuple(part.name for part in self.stage_list)
 
     @property
     def precision(self) -> str:
         """The narrowest in use."""
-        used = {part.at(self.rates[-1]).precision for part in self.parts}
+        used = {part.at(self.rates[-1]).precision for part in self.stage_list}
         return min(used, key=PRECISIONS.index)
 
     @property
     def rates(self) -> tuple[int, ...]:
         """The stages' native sample rates, rising. A stage resamples any other to its highest."""
-        return tuple(sorted({rate for part in self.parts for rate in part.rates}))
+        return tuple(sorted({rate for part in self.stage_list for rate in part.rates}))
 
     @property
     def latency(self) -> float:
         """The seconds of audio that a result waits for, at the highest rate, with look-ahead."""
         waits = {INPUT: 0.0}
-        for number, part in enumerate(self.parts):
+        for number, part in enumerate(self.stage_list):
             waits[number] = waits[part.hears] + part.at(self.rates[-1]).latency
         return max(waits.values())
 
@@ -118,12 +118,12 @@ class Pipeline:
 
     @property
     def makes_audio(self) -> bool:
-        return any(part.makes_audio for part in self.parts)
+        return any(part.makes_audio for part in self.stage_list)
 
     @property
     def subject(self) -> str | None:
         """What it finds: "words", "speech", or other "events". None if it gives no events."""
-        subjects = [part.decoder.subject for part in self.parts if part.decoder.subject]
+        subjects = [part.decoder.subject for part in self.stage_list if part.decoder.subject]
         if "words" in subjects:
             return "words"
         scored = self.stage_at(self.rates[-1]).decoder.subject  # speech must be what is scored
@@ -138,7 +138,7 @@ class Pipeline:
         buffer_seconds: float = 600,
     ) -> Hub:
         """A hub for up to `slots` live streams, each with up to `buffer_seconds` waiting."""
-        return Hub(Chain(self.parts, slots, threads, backend), self.rates[-1], buffer_seconds)
+        return Hub(Chain(self.stage_list, slots, threads, backend), self.rates[-1], buffer_seconds)
 
     def score(
         self,
@@ -153,7 +153,7 @@ class Pipeline:
 
         `track` picks a file's audio track, counted from 0.
         """
-        chain = Chain(self.parts, 1, 1, backend, live=False)
+        chain = Chain(self.stage_list, 1, 1, backend, live=False)
         with opened(audio, rate, channel, track) as (name, blocks, own_rate):
             result = score_blocks(chain, chain.open, name, blocks, own_rate)
         for event in result.events:
@@ -164,13 +164,15 @@ class Pipeline:
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, rates={self.rates})"
 
-    def stage_at(self, rate: int) -> Stage:
+    def stage_at(self, rate: int) -> LoadedStage:
         """Internal: the stage whose scores a stream at this rate gets, or else its audio."""
-        return max(reversed(self.parts), key=lambda x: (x.gives_scores, not x.makes_audio)).at(rate)
+        return max(reversed(self.stage_list), key=lambda x: (x.gives_scores, not x.makes_audio)).at(
+            rate
+        )
 
     def network_inputs(
-        self, part: Part, recordings: Iterable[Recording], rate: int, number: int
+        self, part: Stage, recordings: Iterable[Recording], rate: int, number: int
     ) -> Iterator[dict[str, Array]]:
         """Internal: for each recording, what a stage's network is given at a native rate."""
-        clips = (running.heard(self.parts, part, running.read(each)) for each in recordings)
+        clips = (running.heard(self.stage_list, part, running.read(each)) for each in recordings)
         return running.network_inputs(part.at(rate), number, clips)

@@ -13,7 +13,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.storage import writing_to
-from voxloom.stream.audio.sources import SampleFormat
+from voxloom.stream.audio.sources import Depth
 from voxloom.stream.errors import AudioError, warn
 from voxloom.stream.outputs import open_output
 
@@ -39,7 +39,7 @@ class Depth(NamedTuple):
     floats: bool = False
 
     @classmethod
-    def chosen(cls, asked: str | None, own: SampleFormat) -> "Depth":
+    def chosen(cls, asked: str | None, own: Depth) -> "Depth":
         """As asked for, in bits or as "float"; or else the least that holds the input's samples."""
         if asked:
             return cls(32, True) if asked == "float" else cls(int(asked))

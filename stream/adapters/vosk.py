@@ -74,7 +74,7 @@ class Model:
 
     def _decoder(self, wanted: str) -> tuple[Kaldi, Layout]:
         runs = self._host.runs
-        for part in runs.parts if isinstance(runs, Pipeline) else ():
+        for part in runs.stage_list if isinstance(runs, Pipeline) else ():
             stage = part.at(part.rates[-1])
             if isinstance(stage.decoder, Kaldi):
                 return stage.decoder, stage.layout

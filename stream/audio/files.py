@@ -19,7 +19,7 @@ from voxloom.stream.audio.signatures import HEAD, is_known
 from voxloom.stream.audio.sources import (
     ByteSource,
     Decoder,
-    SampleFormat,
+    Depth,
     Samples,
 )
 from voxloom.stream.errors import AudioError
@@ -88,8 +88,8 @@ class AudioFile:
         return self.decoder.length
 
     @property
-    def sample_format(self) -> SampleFormat:
-        return self.decoder.sample_format
+    def depth(self) -> Depth:
+        return self.decoder.depth
 
     def blocks(self, size: int = 1 << 15, exact: bool = False) -> Iterator[Samples]:
         """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
@@ -97,7 +97,7 @@ class AudioFile:
         They are float32, unless they must be `exact` and the recording's samples need float64.
         A source that is cut short or damaged gives what it has, and then raises AudioError.
         """
-        dtype = self.sample_format.dtype if exact else np.float32
+        dtype = self.depth.dtype if exact else np.float32
         with naming(self.name):
             for block in self.decoder.blocks(max(size // self.channels, 1)):
                 yield block if block.dtype == dtype else _cast(block, dtype)

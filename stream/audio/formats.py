@@ -174,7 +174,7 @@ class _Resuming(Decoder):
     def __init__(self, decoder: Decoder, opener: Opener, name: str) -> None:
         self._decoder, self._opener, self._name, self._sought = decoder, opener, name, False
         self.rate, self.channels, self.length = decoder.rate, decoder.channels, decoder.length
-        self.sample_format = decoder.sample_format
+        self.depth = decoder.depth
 
     def seek(self, frame: int) -> bool:
         self._sought = self._decoder.seek(frame)

@@ -39,7 +39,7 @@ class Joined(Decoder):
         self._opened = open(name)
         first = self._opened.decoder
         self.rate, self.channels, self.length = first.rate, first.channels, first.length
-        self.sample_format, self.has_tracks = first.sample_format, first.has_tracks
+        self.depth, self.has_tracks = first.depth, first.has_tracks
         self._seconds = 0.0
         self._fault: DamageError | None = None  # the first
         self._unread = 0  # bytes

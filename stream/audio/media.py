@@ -17,7 +17,7 @@ from voxloom.stream.audio.sources import (
     ByteSource,
     DamageError,
     Decoder,
-    SampleFormat,
+    Depth,
     Samples,
     UnreadableError,
 )
@@ -97,7 +97,7 @@ class Media(Decoder):
             track = Track(self._part, self._head, container, stream, others, self._account)
             for sound in track.sounds():
                 if not self.rate:
-                    self.rate, self.sample_format = _own_rate(stream, sound), _sample_format(stream)
+                    self.rate, self.depth = _own_rate(stream, sound), _sample_format(stream)
                     self.length = round(track.announced * self.rate) or None
                 yield sound
         if not self.rate:
@@ -169,17 +169,17 @@ def _own_rate(stream: av.AudioStream, first: Sound) -> int:
     return next((rate for rate in _OPUS_RATES if rate >= recorded), first.rate)
 
 
-def _sample_format(stream: av.AudioStream) -> SampleFormat:
+def _sample_format(stream: av.AudioStream) -> Depth:
     context = stream.codec_context
     name, decoded, header = context.name, context.format, context.extradata or b""
     if pcm := re.match(r"pcm_([suf])(\d+)", name):
-        return SampleFormat("float" if pcm[1] == "f" else "integer", int(pcm[2]))
+        return Depth("float" if pcm[1] == "f" else "integer", int(pcm[2]))
     # DTS is seldom lossless, though it can be.
     if not (decoded and context.codec.lossless) or name in ("dca", "dts"):
-        return SampleFormat()
+        return Depth()
     if decoded.name.startswith(("flt", "dbl")):
-        return SampleFormat("float", decoded.bits)
+        return Depth("float", decoded.bits)
     # FFmpeg widens 24 bits to 32, and PyAV does not say when. More than 24 is rare.
     if name == "flac" and len(header) == 34:
-        return SampleFormat("integer", (int.from_bytes(header[12:14]) >> 4 & 31) + 1)
-    return SampleFormat("integer", min(decoded.bits, 24))
+        return Depth("integer", (int.from_bytes(header[12:14]) >> 4 & 31) + 1)
+    return Depth("integer", min(decoded.bits, 24))

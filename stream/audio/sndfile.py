@@ -15,7 +15,7 @@ from voxloom.stream.audio.sources import (
     BLOCK_BYTES,
     DamageError,
     Decoder,
-    SampleFormat,
+    Depth,
     Samples,
     UnreadableError,
     cut_short,
@@ -47,7 +47,7 @@ class SoundFile(Decoder):
             undo.pop_all()
         self._sound, self._name, self._count = sound, name, 0
         self.rate, self.channels = int(sound.samplerate), int(sound.channels)
-        self.sample_format = _sample_format(sound.subtype)
+        self.depth = _sample_format(sound.subtype)
         self.length: int = int(sound.frames)
         self._seekable = sound.seekable()
         sound.seekable = lambda: False  # or soundfile would seek after each read
@@ -64,7 +64,7 @@ class SoundFile(Decoder):
     def blocks(self, frames: int) -> Iterator[Samples]:
         rate = self.rate
         frames = min(frames, BLOCK_BYTES // (4 * self.channels))  # a read that fails is lost whole
-        dtype = np.dtype(self.sample_format.dtype).name
+        dtype = np.dtype(self.depth.dtype).name
         try:
             while len(block := self._sound.read(frames, dtype, always_2d=True)):
                 self._count += len(block)
@@ -114,8 +114,8 @@ def _signed_bytes(data: bytes) -> Samples:
     return np.frombuffer(data, np.int8).astype(np.float32) / np.float32(128)
 
 
-def _sample_format(subtype: str) -> SampleFormat:
+def _sample_format(subtype: str) -> Depth:
     if lossless := re.fullmatch(r"(?:D?PCM|ALAC|DWVW)_[SU]?(\d+)", subtype):
-        return SampleFormat("integer", int(lossless[1]))
+        return Depth("integer", int(lossless[1]))
     bits = {"FLOAT": 32, "DOUBLE": 64}.get(subtype)
-    return SampleFormat("float", bits) if bits else SampleFormat()
+    return Depth("float", bits) if bits else Depth()

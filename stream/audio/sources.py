@@ -21,7 +21,7 @@ Samples = NDArray[np.float32]
 BLOCK_BYTES = 1 << 16
 
 
-class SampleFormat(NamedTuple):
+class Depth(NamedTuple):
     """What it takes to store a recording's samples as finely as the recording does."""
 
     kind: Literal["integer", "float", "lossy"] = "lossy"
@@ -39,7 +39,7 @@ class Decoder(ABC):
     rate: int
     channels: int
     length: int | None = None  # frames, as far as can be told without reading them
-    sample_format = SampleFormat()
+    depth = Depth()
     byte_rate: float | None = None  # if every second takes as many bytes
     has_tracks = False
 

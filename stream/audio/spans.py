@@ -32,7 +32,7 @@ class _Decoded:
 
     def __init__(self, audio: AudioFile) -> None:
         self.rate, self.channels = audio.rate, audio.channels
-        self.sample_format = audio.sample_format
+        self.depth = audio.depth
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self.file.close)
         remarks: list[str] = []
@@ -44,7 +44,7 @@ class _Decoded:
             self.fault = str(error).removeprefix(f"{audio.name}: ")
             self.intact = error.intact if isinstance(error, DamageError) else 0.0
         self.file.flush()
-        self.frame_bytes = np.dtype(self.sample_format.dtype).itemsize * self.channels
+        self.frame_bytes = np.dtype(self.depth.dtype).itemsize * self.channels
         self.length = self.file.tell() // self.frame_bytes
         self.remarks = [remark.removeprefix(f"{audio.name}: ") for remark in remarks]
 
@@ -52,7 +52,7 @@ class _Decoded:
 class _Replay(Decoder):
     def __init__(self, decoded: _Decoded, name: str, start: float) -> None:
         self.rate, self.channels = decoded.rate, decoded.channels
-        self.sample_format = decoded.sample_format
+        self.depth = decoded.depth
         self._decoded, self._name, self._first = decoded, name, round(start * self.rate)
 
     def blocks(self, frames: int) -> Iterator[Samples]:
@@ -61,7 +61,7 @@ class _Replay(Decoder):
         size = self._decoded.frame_bytes
         for at in range(self._first, self._decoded.length, frames):
             data = os.pread(self._decoded.file.fileno(), frames * size, at * size)
-            yield np.frombuffer(data, self.sample_format.dtype).reshape(-1, self.channels)
+            yield np.frombuffer(data, self.depth.dtype).reshape(-1, self.channels)
 
 
 class _Within(Decoder):
@@ -70,7 +70,7 @@ class _Within(Decoder):
     def __init__(self, whole: Decoder, span: Span, name: str) -> None:
         self._whole, self._span, self._name = whole, span, name
         self.rate, self.channels = whole.rate, whole.channels if span.channel is None else 1
-        self.sample_format = whole.sample_format
+        self.depth = whole.depth
         if span.end is not None:
             self.length = round(span.end * self.rate) - round(span.start * self.rate)
 

@@ -15,7 +15,7 @@ class Tap(Decoder):
     def __init__(self, file: AudioFile) -> None:
         self._whole, self._blocks = file.decoder, list[Samples]()
         self.rate, self.channels, self.length = file.rate, file.channels, file.length
-        self.sample_format = file.sample_format
+        self.depth = file.depth
         self.audio = replace(file, decoder=self)
 
     def blocks(self, frames: int) -> Iterator[Samples]:

@@ -17,7 +17,7 @@ from voxloom.stream.audio.sources import (
     ByteSource,
     DamageError,
     Decoder,
-    SampleFormat,
+    Depth,
     Samples,
 )
 from voxloom.stream.errors import AudioError
@@ -37,7 +37,7 @@ class Layout:
     channels: int
     width: int  # bytes a sample
     decode: Callable[[bytes], Samples]
-    sample_format: SampleFormat
+    depth: Depth
 
 
 def is_wav(magic: bytes) -> bool:
@@ -65,15 +65,15 @@ def layout_of(fmt: bytes, order: str, name: str) -> Layout | None:
             f"{channels} channels of {bits} bits in frames of {frame} bytes"
         )
     if tag == _PCM and 1 <= width <= 8:
-        return linear(rate, channels, SampleFormat("integer", 8 * width), order)
+        return linear(rate, channels, Depth("integer", 8 * width), order)
     if tag == _FLOAT and width in (4, 8):
-        return linear(rate, channels, SampleFormat("float", 8 * width), order)
+        return linear(rate, channels, Depth("float", 8 * width), order)
     if tag in (_ALAW, _MULAW) and width == 1:
         return encoded(rate, channels, "alaw" if tag == _ALAW else "mulaw")
     raise AudioError(f"{name}: WAV format {tag} with {bits} bits a sample is not supported")
 
 
-def linear(rate: int, channels: int, stored: SampleFormat, order: str) -> Layout:
+def linear(rate: int, channels: int, stored: Depth, order: str) -> Layout:
     width = stored.bits // 8
     decode = integers if stored.kind == "integer" else _floats
     return Layout(
@@ -84,8 +84,8 @@ def linear(rate: int, channels: int, stored: SampleFormat, order: str) -> Layout
 def encoded(rate: int, channels: int, encoding: str) -> Layout:
     """Samples in one of the encodings of raw audio."""
     width, decode = ENCODINGS[encoding].width, ENCODINGS[encoding].decode
-    stored = {"s16le": SampleFormat("integer", 16), "f32le": SampleFormat("float", 32)}
-    return Layout(rate, channels, width, decode, stored.get(encoding, SampleFormat()))
+    stored = {"s16le": Depth("integer", 16), "f32le": Depth("float", 32)}
+    return Layout(rate, channels, width, decode, stored.get(encoding, Depth()))
 
 
 def integers(data: bytes, width: int, order: str, dtype: type = np.float32) -> Samples:
@@ -111,7 +111,7 @@ class Plain(Decoder):
     def __init__(self, source: ByteSource, layout: Layout, name: str) -> None:
         self._source, self._layout, self._name = source, layout, name
         self.rate, self.channels = layout.rate, layout.channels
-        self.sample_format = layout.sample_format
+        self.depth = layout.depth
         self._frame = layout.width * layout.channels
         self.byte_rate = self._frame * self.rate
         if (size := source.size()) is not None:

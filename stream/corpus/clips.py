@@ -13,7 +13,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Piece
 from voxloom.stream.corpus.findings import Findings
-from voxloom.stream.corpus.job import Cutting, Item, Settings, segment_name, stream_ids
+from voxloom.stream.corpus.job import Cutting, Item, JobSettings, segment_name, stream_ids
 from voxloom.stream.corpus.scorer import News, Scorer
 from voxloom.stream.errors import AudioError, collecting
 from voxloom.stream.pipeline import Pipeline
@@ -69,7 +69,7 @@ class _Found:
 class Cutter:
     """A scorer, with more done as each input ends."""
 
-    def __init__(self, pipeline: Pipeline, settings: Settings, cutting: Cutting) -> None:
+    def __init__(self, pipeline: Pipeline, settings: JobSettings, cutting: Cutting) -> None:
         self._pipeline, self._settings, self._cutting = pipeline, settings, cutting
         scores = settings.scores or bool(cutting.split)
         self._scorer = Scorer(pipeline, replace(settings, scores=scores))
@@ -147,7 +147,7 @@ class Cutter:
         """Write the clips in one pass over the audio. Returns those that it reaches."""
         waiting, at, rate = deque(clips), 0, audio.rate
         begun: dict[Clip, tuple[ExitStack, Recording]] = {}
-        channel, depth = self._settings.channel, Depth.chosen(item.bits, audio.sample_format)
+        channel, depth = self._settings.channel, Depth.chosen(item.bits, audio.depth)
         with ExitStack() as files:  # so a clip that is cut short by an error never appears
             for block in audio.blocks(exact=True):
                 due = list(begun)

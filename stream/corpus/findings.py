@@ -16,7 +16,7 @@ class Findings:
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
-        return cls(pipeline.subject, {x.name: x.decoder.subject for x in pipeline.parts})
+        return cls(pipeline.subject, {x.name: x.decoder.subject for x in pipeline.stage_list})
 
     def is_result(self, event: Event) -> bool:
         """Words, if the model has any; else keywords and labels; else speech."""

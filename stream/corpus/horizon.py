@@ -7,7 +7,7 @@ from voxloom.stream.decoders.keywords import Keywords
 from voxloom.stream.decoders.speech import Speech
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import PROVISIONAL, Event
-from voxloom.stream.stages.stage import Part
+from voxloom.stream.stages.stage import Stage
 
 _MARGIN = 0.25  # seconds, for a resampler's delay and a frame that is not complete
 _REVISION = 3.0  # seconds by which a recogniser may put a word before those that it has shown
@@ -32,10 +32,10 @@ class Horizon:
 
 def lag_of(pipeline: Pipeline) -> float:
     """The most seconds from an event's start until something tells of it, which may be infinite."""
-    return pipeline.latency + _MARGIN + sum(map(_lag, pipeline.parts))
+    return pipeline.latency + _MARGIN + sum(map(_lag, pipeline.stage_list))
 
 
-def _lag(part: Part) -> float:
+def _lag(part: Stage) -> float:
     match decoder := part.decoder:
         case Speech():
             unsure = decoder.min_speech_duration_ms + decoder.min_silence_duration_ms

@@ -92,7 +92,7 @@ def _open(path: str | Path, each: Input | Item, raw: RawFormat | None) -> AudioF
 
 
 @dataclass(frozen=True)
-class Settings:
+class JobSettings:
     raw: RawFormat | None = None
     channel: Channel = "mix"
     scores: bool = False  # whether they are wanted, besides the events
@@ -163,7 +163,7 @@ def identity(model: AnyModel) -> object:
         digest = hashlib.sha256(vlm.encode(vlm.Bundle([model.model]))).hexdigest()
         return [digest, model.inputs, model.period]
     if isinstance(model, Pipeline):
-        return [fingerprint(model.parts, rate).hex() for rate in model.rates]
+        return [fingerprint(model.stage_list, rate).hex() for rate in model.rates]
     table = dict(model.table)
     if model.cmvn:
         table["cmvn"] = file_digest(model.cmvn)

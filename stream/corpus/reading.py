@@ -11,9 +11,9 @@ from itertools import chain
 import numpy as np
 
 from voxloom.stream.audio.reader import Reader
-from voxloom.stream.audio.sources import SampleFormat, Samples
+from voxloom.stream.audio.sources import Depth, Samples
 from voxloom.stream.audio.tap import Tap
-from voxloom.stream.corpus.job import Item, Settings
+from voxloom.stream.corpus.job import Item, JobSettings
 from voxloom.stream.errors import AudioError, collecting
 
 SLOTS = 64
@@ -35,12 +35,12 @@ class Turn:
 class OpenInput:
     """An input being read. If that fails, it ends early and has an `error`."""
 
-    def __init__(self, item: Item, settings: Settings) -> None:
+    def __init__(self, item: Item, settings: JobSettings) -> None:
         self.item = item
         self.rate, self.streams = 0, 1  # The rate stays 0 if it cannot be opened.
         self.channels = 0  # that are read besides the mix, so that the audio keeps them
         self.length: int | None = None
-        self.sample_format = SampleFormat()
+        self.depth = Depth()
         self.checksum = 0 if item.command else None
         self.error: str | None = None
         self.notices: list[str] = []
@@ -54,7 +54,7 @@ class OpenInput:
         except AudioError as error:
             self.error = str(error)
             return
-        self.sample_format = audio.sample_format
+        self.depth = audio.depth
         if item.audio and settings.channel == "mix" and audio.channels > 1 and not item.mono:
             self._tap, self.channels = Tap(audio), audio.channels
             audio = self._tap.audio
@@ -76,7 +76,7 @@ class OpenInput:
         self._resources.close()
 
 
-def rounds(items: Iterable[Item], settings: Settings) -> Generator[list[Turn]]:
+def rounds(items: Iterable[Item], settings: JobSettings) -> Generator[list[Turn]]:
     """A turn for each open file. Another is opened whenever under `SLOTS` streams are."""
     slots = max(min(SLOTS, os.sysconf("SC_OPEN_MAX") // _DESCRIPTORS), 1)
     # The spans of a recording go together, since they may share one decoding of it.
@@ -117,7 +117,7 @@ def ahead(coming: Generator[list[Turn]]) -> Generator[list[Turn]]:
             yield turns
 
 
-def checksum(item: Item, settings: Settings) -> int | None:
+def checksum(item: Item, settings: JobSettings) -> int | None:
     """The one that scoring this input now would end with."""
     with closing(OpenInput(item, settings)) as source:
         while not source.take(_LONGEST_TURN).last:

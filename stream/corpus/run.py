@@ -14,7 +14,7 @@ from voxloom.stream import outputs
 from voxloom.stream.corpus import cluster, entries, tasks
 from voxloom.stream.corpus.entries import End, Entry
 from voxloom.stream.corpus.features import FeatureScorer
-from voxloom.stream.corpus.job import AnyModel, Cutting, Input, Item, Settings, identity, stamp
+from voxloom.stream.corpus.job import AnyModel, Cutting, Input, Item, JobSettings, identity, stamp
 from voxloom.stream.corpus.journal import Journal, open_journal, stopped_journal
 from voxloom.stream.corpus.matrices import Place
 from voxloom.stream.corpus.pools import Inline, Pool, Processes
@@ -37,7 +37,7 @@ _TICK = 0.05  # seconds between looks at the workers
 @dataclass(frozen=True)
 class Job:
     model: AnyModel
-    settings: Settings
+    settings: JobSettings
     inputs: Sequence[Input]
     sounds: Mapping[str, Path] = field(default_factory=dict)  # by id: where its audio goes
     folder: Path | None = None  # for records that can be resumed; None: a temporary one
@@ -62,7 +62,7 @@ class Job:
         return checksum(replace(_item(self, each), audio=None), self.settings)
 
     @property
-    def _wanted(self) -> Settings:
+    def _wanted(self) -> JobSettings:
         return replace(self.settings, scores=self.settings.scores or self.drawn)
 
     @property

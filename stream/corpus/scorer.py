@@ -14,7 +14,7 @@ from voxloom.stream.audio.sources import Samples
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
 from voxloom.stream.corpus.findings import Warnings
 from voxloom.stream.corpus.horizon import Horizon, lag_of
-from voxloom.stream.corpus.job import Item, Model, Settings
+from voxloom.stream.corpus.job import Item, JobSettings, Model
 from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
@@ -59,7 +59,7 @@ Results = dict[Chain, dict[int, list[Result]]]  # of a round, by pool and slot
 class Scorer:
     """Keeps slots full of files. What a file gives does not depend on the others."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: JobSettings) -> None:
         self._model, self._settings = model, settings
         self._pools: dict[tuple[Pipeline, int], Chain] = {}
         self._files: dict[OpenInput, _File] = {}
@@ -121,9 +121,9 @@ class Scorer:
         item, pipeline = source.item, self._pipeline(source)
         if item.audio:
             count = source.channels or source.streams
-            if count > 1 and [x for x in pipeline.parts if x.makes_audio][-1].gated:
+            if count > 1 and [x for x in pipeline.stage_list if x.makes_audio][-1].gated:
                 raise AudioError(GATED_CHANNELS)
-            depth = Depth.chosen(item.bits, source.sample_format)
+            depth = Depth.chosen(item.bits, source.depth)
             opened = open_recording(Path(item.audio), source.rate, count, depth, item.done)
             file.recording = file.outputs.enter_context(opened)
         if source.channels:
@@ -146,8 +146,8 @@ class Scorer:
         """The stages that make the audio, without those that only listen to it."""
         whole = self._model
         assert isinstance(whole, Pipeline)
-        parts = [part for part in whole.parts if part.makes_audio]
-        same = len(parts) == len(whole.parts)
+        parts = [part for part in whole.stage_list if part.makes_audio]
+        same = len(parts) == len(whole.stage_list)
         return whole if same else Pipeline(whole.name, linked(parts, whole.name))
 
     def _streams(
@@ -156,7 +156,7 @@ class Scorer:
         # The last file to be opened may bring many channels, and their mix.
         key = pipeline, 2 * SLOTS if count <= SLOTS else SLOTS + count
         if key not in self._pools:
-            self._pools[key] = Chain(pipeline.parts, key[1], live=False)
+            self._pools[key] = Chain(pipeline.stage_list, key[1], live=False)
         pool = self._pools[key]
         return _Streams(pool, [pool.open(rate, want=want) for _ in range(count)])
 

@@ -9,7 +9,7 @@ from voxloom.engine.quantize import fidelity
 from voxloom.engine.quantize.fidelity import Difference
 from voxloom.stream.fixed_point.running import Waveform, run
 from voxloom.stream.results import PROVISIONAL, Result
-from voxloom.stream.stages.stage import INPUT, Part
+from voxloom.stream.stages.stage import INPUT, Stage
 
 _QUIET = -35, -55  # RMS levels, in dB of full scale
 _LOUD = -18  # that of speech whose peaks reach full scale, so that a click does not pass for it
@@ -60,7 +60,7 @@ def _copies(clips: Sequence[Waveform]) -> Trials:
 
 
 class Comparison:
-    def __init__(self, parts: Sequence[Part], clips: list[Waveform]) -> None:
+    def __init__(self, parts: Sequence[Stage], clips: list[Waveform]) -> None:
         """Run the float stages. Gates stay open, since the clips may hold nothing to open them."""
         copies = _copies(excerpt(clips))
         truth = {level: _results(parts, own) for level, own in copies.items()}
@@ -69,7 +69,7 @@ class Comparison:
         self._trials = {_AS_GIVEN: clips} | self.copies
         self._truth = truth | {_AS_GIVEN: _results(parts, clips)}
 
-    def differences(self, parts: Sequence[Part]) -> Iterator[tuple[int, int, Difference]]:
+    def differences(self, parts: Sequence[Stage]) -> Iterator[tuple[int, int, Difference]]:
         """For these quantised stages: a stage's number, a native rate, and a difference there."""
         for level, clips in self._trials.items():
             loudness = fidelity.rms(np.concatenate([clip.samples for clip in clips]))
@@ -80,7 +80,7 @@ class Comparison:
                     yield number, rate, each
 
 
-def _results(parts: Sequence[Part], clips: list[Waveform]) -> Results:
+def _results(parts: Sequence[Stage], clips: list[Waveform]) -> Results:
     results: Results = {}
     for clip in clips:
         heard = {INPUT: clip}
@@ -98,7 +98,7 @@ def _succeeded(results: Results) -> bool:
 
 
 def _differences(
-    subject: str, part: Part, ours: list[Result], truth: list[Result], loudness: float
+    subject: str, part: Stage, ours: list[Result], truth: list[Result], loudness: float
 ) -> Iterator[Difference]:
     if part.makes_audio:  # against the input's level, since noise alone leaves no output
         yield fidelity.of_signal(subject, _audio(ours), _audio(truth), loudness)

@@ -14,15 +14,15 @@ from voxloom.stream.errors import ManifestError
 from voxloom.stream.fixed_point import comparison, running
 from voxloom.stream.fixed_point.running import Recording
 from voxloom.stream.stages import bundles
-from voxloom.stream.stages.stage import INPUT, Part
+from voxloom.stream.stages.stage import INPUT, Stage
 
 
 def quantized(
-    parts: Sequence[Part],
+    parts: Sequence[Stage],
     precision: str,
     recordings: Sequence[Recording] | None,
     options: Mapping[str, Any],
-) -> list[Part]:
+) -> list[Stage]:
     networks = [model for part in parts for rate in part.rates for model in part.at(rate).networks]
     if not networks:
         raise ManifestError(f"{parts[0].manifest.source}: it has no network to quantise")
@@ -46,23 +46,23 @@ def quantized(
                 quantizers[model] = Quantizer(model, precision, data, copies, logged, **own(model))
                 logged = quantizers[model].structure.takes_logarithm
 
-    def build(pinned: bool) -> list[Part]:
+    def build(pinned: bool) -> list[Stage]:
         return _with_networks(parts, lambda model: quantizers[model].build(Model, pinned))
 
-    def behind(part: Part, rates: Sequence[int]) -> search.Group:
+    def behind(part: Stage, rates: Sequence[int]) -> search.Group:
         """The networks of a stage, and of the denoisers that it hears."""
         group = tuple(quantizers[model] for rate in rates for model in part.at(rate).networks)
         if part.hears == INPUT:
             return group
         return group + behind(parts[part.hears], parts[part.hears].rates)
 
-    def judge(built: list[Part]) -> search.Verdicts:
+    def judge(built: list[Stage]) -> search.Verdicts:
         return [(x, behind(parts[number], [rate])) for number, rate, x in truth.differences(built)]
 
     return search.search(list(quantizers.values()), build, judge)
 
 
-def _with_networks(parts: Sequence[Part], change: Callable[[Model], Model]) -> list[Part]:
+def _with_networks(parts: Sequence[Stage], change: Callable[[Model], Model]) -> list[Stage]:
     changed = []
     for part in parts:
         stages = [*map(part.at, part.rates)]

@@ -14,8 +14,8 @@ from voxloom.stream.errors import AudioError
 from voxloom.stream.results import Result
 from voxloom.stream.runtime.offline import score_blocks
 from voxloom.stream.runtime.slots import Slots
-from voxloom.stream.stages.loaded import Stage, feeding
-from voxloom.stream.stages.stage import INPUT, Part
+from voxloom.stream.stages.loaded import LoadedStage, feeding
+from voxloom.stream.stages.stage import INPUT, Stage
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
 
@@ -32,13 +32,13 @@ def read(recording: Recording) -> Waveform:
         return Waveform(name, np.concatenate([np.zeros(0, np.float32), *blocks]), rate)
 
 
-def run(stage: Stage, clip: Waveform) -> Result:
+def run(stage: LoadedStage, clip: Waveform) -> Result:
     """At the stage's own rate, whatever the clip's is."""
     slots = Slots(lambda _: stage, 1, live=False)
     return score_blocks(slots, slots.take, clip.name, [clip.samples], clip.rate)
 
 
-def heard(parts: Sequence[Part], part: Part, clip: Waveform) -> Waveform:
+def heard(parts: Sequence[Stage], part: Stage, clip: Waveform) -> Waveform:
     """The clip as it reaches a stage, after any denoisers before it."""
     if part.hears == INPUT:
         return clip
@@ -48,7 +48,7 @@ def heard(parts: Sequence[Part], part: Part, clip: Waveform) -> Waveform:
 
 
 def network_inputs(
-    stage: Stage, number: int, clips: Iterable[Waveform]
+    stage: LoadedStage, number: int, clips: Iterable[Waveform]
 ) -> Iterator[dict[str, Array]]:
     """For each clip that the stage hears, what one of its networks is given."""
     start, inputs = feeding(stage.manifest, stage, number), stage.networks[number].inputs
@@ -61,7 +61,7 @@ def network_inputs(
             yield dict(zip(inputs, np.split(rows, ends[:-1], axis=1), strict=True))
 
 
-def _whole(stage: Stage, clip: Waveform) -> Result:
+def _whole(stage: LoadedStage, clip: Waveform) -> Result:
     result = run(stage, clip)
     if result.error:
         raise AudioError(f"{clip.name}: {result.error}")

@@ -14,7 +14,7 @@ from voxloom.stream.gateways.audiosocket import AudioSocket
 from voxloom.stream.gateways.connections import TICK, Connections, Protocol, TcpConnection
 from voxloom.stream.gateways.native import Native
 from voxloom.stream.gateways.sessions import Sessions
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.gateways.vosk import Vosk
 from voxloom.stream.gateways.wyoming import Wyoming
@@ -29,7 +29,7 @@ _SPARE_FILES = 256  # descriptors, for the server's workers and for requests
 
 
 class Gateway:
-    def __init__(self, settings: Settings, connect: Callable[..., AsyncClient]) -> None:
+    def __init__(self, settings: GatewaySettings, connect: Callable[..., AsyncClient]) -> None:
         """`connect` takes the arguments of a client that follow its address."""
         self._settings, self._connect = settings, connect
         self._sessions = Sessions(connect)

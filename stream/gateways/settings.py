@@ -9,7 +9,7 @@ from voxloom.stream.gateways.access import Access
 from voxloom.stream.net.addresses import Address
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class GatewaySettings(msgspec.Struct, frozen=True, kw_only=True):
     http: Address | None = None
     wyoming: Address | None = None
     audiosocket: Address | None = None

@@ -21,8 +21,8 @@ from voxloom.stream.runtime.following import Course, Following
 from voxloom.stream.runtime.news import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, News
 from voxloom.stream.runtime.records import NEVER
 from voxloom.stream.runtime.slots import TURN, Slots
-from voxloom.stream.stages.loaded import Stage
-from voxloom.stream.stages.stage import Part, routed
+from voxloom.stream.stages.loaded import LoadedStage
+from voxloom.stream.stages.stage import Stage, routed
 
 MAX_CHANGES = 1024  # of one stream's settings, that wait for their audio
 _USUAL = SCORES | EVENTS | AUDIO
@@ -42,7 +42,7 @@ class _More(msgspec.Struct):
 class Chain(Slots):
     def __init__(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[Stage],
         slots: int,
         threads: int = 1,
         backend: str = "native",
@@ -66,7 +66,7 @@ class Chain(Slots):
         """Of the scores that a stream gets: those of the last stage that gives any."""
         return next((x for x in reversed(_widths(self.parts, rate).values()) if x > 0), 0)
 
-    def prepare(self, rate: int) -> Stage:
+    def prepare(self, rate: int) -> LoadedStage:
         for pool in self._pools[1:]:
             pool.prepare(rate)
         if self.widths and _widths(self.parts, rate) != self.widths:
@@ -250,7 +250,7 @@ def wants_of(want: Iterable[str] | None) -> int:
     return wants | EVENTS * bool(wants & UTTERANCES)  # they come with their events
 
 
-def fingerprint(parts: Sequence[Part], rate: int) -> bytes:
+def fingerprint(parts: Sequence[Stage], rate: int) -> bytes:
     """Of all that decides the results of a stream at this rate."""
     if len(parts) == 1:
         return parts[0].at(rate).fingerprint
@@ -258,12 +258,12 @@ def fingerprint(parts: Sequence[Part], rate: int) -> bytes:
     return hashlib.sha256(msgspec.json.encode(described)).digest()[:16]
 
 
-def state_size(parts: Sequence[Part], rate: int) -> int:
+def state_size(parts: Sequence[Stage], rate: int) -> int:
     """The bytes of a stream's memories, with every stage running."""
     return sum(offsets(part.at(rate).model.graph)[1] for part in parts)
 
 
-def _widths(parts: Sequence[Part], rate: int) -> Widths:
+def _widths(parts: Sequence[Stage], rate: int) -> Widths:
     return {
         part.name: EVENTS_ONLY if part.decoder.runs_network else part.at(rate).layout.width
         for part in parts

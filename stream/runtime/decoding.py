@@ -8,11 +8,11 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.decoders.base import Decoder, Rows, Settings
-from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.loaded import LoadedStage
 
 
 class Decoding:
-    def __init__(self, stage: Stage, slots: int, threads: int, backend: str) -> None:
+    def __init__(self, stage: LoadedStage, slots: int, threads: int, backend: str) -> None:
         layout = replace(stage.layout, threads=threads, backend=backend)
         self._stage, self._shared = stage, stage.decoder.create(layout, slots)
         self._own: dict[int, Decoder] = {}  # each has one slot

@@ -19,7 +19,7 @@ from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.gates import Found, Gate, History, Position, Utterance, Window
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.slots import Slots
-from voxloom.stream.stages.stage import INPUT, Part
+from voxloom.stream.stages.stage import INPUT, Stage
 
 _MARGIN = 0.25  # seconds of history beyond what is known to be needed
 
@@ -54,7 +54,7 @@ class _Turn:
 class Following:
     def __init__(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[Stage],
         pools: Sequence[Slots],
         settings: Callable[[int, int], Settings | None],
     ) -> None:

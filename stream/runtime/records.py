@@ -11,7 +11,7 @@ from voxloom.engine.structs import MIRROR, REFLECT, STREAM, ZERO
 from voxloom.stream.audio.encodings import Encoding
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.stages.assembly import OUTPUT
-from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.loaded import LoadedStage
 
 Filters = dict[str, Resampler]  # by their names in a snapshot
 INWARD, OUTWARD = "resampler", "back"
@@ -37,7 +37,7 @@ class Records:
     The history of a resampler, whose size depends on the stream's rate, lies in that resampler.
     """
 
-    def __init__(self, stage: Stage, slots: int, backend: Backend) -> None:
+    def __init__(self, stage: LoadedStage, slots: int, backend: Backend) -> None:
         self._stage, framing = stage, stage.framing
         size = STREAM.size + 4 * max(framing.size, framing.least)
         self.state = State(stage.model.graph, backend.rings, slots, size)

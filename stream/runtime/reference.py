@@ -11,14 +11,14 @@ from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.runtime.records import INWARD, OUTWARD, Records, Sources
 from voxloom.stream.stages.assembly import OUTPUT
-from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.loaded import LoadedStage
 
 _NONE = np.zeros(0, np.float32)
 
 
 class ReferenceTurn:
     def __init__(
-        self, stage: Stage, records: Records, sources: Sources, calm: Array, column: int
+        self, stage: LoadedStage, records: Records, sources: Sources, calm: Array, column: int
     ) -> None:
         self._stage, self._records, self._sources = stage, records, sources
         self._calm, self._column = calm, column

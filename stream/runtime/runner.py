@@ -22,7 +22,7 @@ from voxloom.stream.runtime.dry import DrySignal
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Records, Sources
 from voxloom.stream.runtime.reference import ReferenceTurn
-from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.loaded import LoadedStage
 
 _NONE: Any = MappingProxyType({})  # quicker than making empty dicts in every turn
 _BAD_VALUE = "its audio or the model's state held NaN, infinity or a value above 1e30"
@@ -31,7 +31,7 @@ _LONGEST = 1 << 43  # samples: 5 years at 48 kHz, and no overflow when multiplie
 
 
 class Runner:
-    def __init__(self, stage: Stage, sources: Sources, threads: int, backend: str) -> None:
+    def __init__(self, stage: LoadedStage, sources: Sources, threads: int, backend: str) -> None:
         self.stage, self._sources, slots = stage, sources, len(sources.rates)
         self.records = records = Records(stage, slots, stage.model.backend(backend))
         self.decoding = decoding = Decoding(stage, slots, threads, backend)

@@ -25,7 +25,7 @@ from voxloom.stream.runtime.inbox import Inbox
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Sources
 from voxloom.stream.runtime.runner import Runner
-from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.loaded import LoadedStage
 
 TURN = 1 << 16  # samples of one stream in one step
 MAX_SLOTS = 1 << 17
@@ -38,7 +38,7 @@ _SLOW = 1 << 13, 1 << 15, 512  # for a slow decoder: a stream's most, the budget
 class Slots:
     def __init__(
         self,
-        stage_at: Callable[[int], Stage],
+        stage_at: Callable[[int], LoadedStage],
         slots: int,
         threads: int = 1,
         backend: str = "native",
@@ -83,7 +83,7 @@ class Slots:
     def is_open(self, slot: int) -> bool:
         return bool(self.sources.natives[slot])
 
-    def prepare(self, rate: int) -> Stage:
+    def prepare(self, rate: int) -> LoadedStage:
         """Load and compile what streams of this rate need, which otherwise the first one does."""
         stage = self._stage_at(rate)
         if stage.rate not in self._runners:

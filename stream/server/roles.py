@@ -18,7 +18,7 @@ import msgspec
 
 from voxloom.engine.errors import ModelError
 from voxloom.stream.errors import ManifestError, StreamError, collecting
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import logs, metrics
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.arguments import hide_arguments
@@ -96,7 +96,7 @@ class WorkerRole(Role, kw_only=True):
 
 
 class GatewayRole(Role, kw_only=True):
-    settings: Settings
+    settings: GatewaySettings
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
         from voxloom.stream.gateways.gateway import Gateway  # the others start without asyncio

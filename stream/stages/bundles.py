@@ -15,7 +15,7 @@ from voxloom.stream import validation
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import manifest, weights
-from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.loaded import LoadedStage
 from voxloom.stream.stages.manifest import Embedded, Manifest
 
 
@@ -38,7 +38,7 @@ def is_pipeline(path: Path) -> bool:
 
 
 def embedding(
-    source: Manifest, stages: Sequence[Stage], models: Mapping[int, Sequence[Model]]
+    source: Manifest, stages: Sequence[LoadedStage], models: Mapping[int, Sequence[Model]]
 ) -> Manifest:
     """The manifest of these stages, with other networks for each rate."""
     files = {name: path for stage in stages for name, path in stage.files.items()}
@@ -47,7 +47,7 @@ def embedding(
     )
 
 
-def encode(source: Manifest, stages: Sequence[Stage]) -> bytes:
+def encode(source: Manifest, stages: Sequence[LoadedStage]) -> bytes:
     if any(isinstance(recipe.decoder, Plugged) for recipe in source.recipes.values()):
         raise ManifestError("a decoder written in Python cannot be saved: add it after loading")
     files = {name: file for stage in stages for name, file in stage.files.items()}

@@ -19,7 +19,7 @@ from voxloom.stream.stages.manifest import Manifest, Recipe
 
 
 @dataclass(frozen=True)
-class Stage:
+class LoadedStage:
     rate: int
     framing: Framing
     model: Model
@@ -67,7 +67,7 @@ class Stage:
         return -(-position * self.rate // (self.layout.step * rate)) - 1
 
 
-def make(manifest: Manifest, rate: int) -> Stage:
+def make(manifest: Manifest, rate: int) -> LoadedStage:
     recipe, compiled = manifest.recipes[rate], manifest.compiled
     files: dict[str, Path] = {}
     small_files: dict[str, Path] = {}
@@ -112,7 +112,7 @@ def make(manifest: Manifest, rate: int) -> Stage:
     digests = [weights.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     model, decoder = Model(mapped(graph)), recipe.decoder
-    return Stage(
+    return LoadedStage(
         rate,
         framing,
         model,
@@ -126,7 +126,7 @@ def make(manifest: Manifest, rate: int) -> Stage:
     )
 
 
-def feeding(manifest: Manifest, whole: Stage, number: int) -> Stage:
+def feeding(manifest: Manifest, whole: LoadedStage, number: int) -> LoadedStage:
     """The start of a stage: its scores are the inputs of network `number`, side by side.
 
     Where the decoder runs the network, they are the features that the decoder is given.

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from voxloom.stream import validation
 from voxloom.stream.decoders.base import Audio, Settings
 from voxloom.stream.errors import ManifestError
-from voxloom.stream.stages import loaded as stages
+from voxloom.stream.stages import loaded
 from voxloom.stream.stages.manifest import Manifest
 
 MAX_STAGES = 16
@@ -19,7 +19,7 @@ _PRE_ROLL = {"always": 0.0, "speech": 0.3, "keyword": 0.0}  # seconds
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Stage:
     """One stage at all its rates. `linked` fills in the numbers of the stages that it follows."""
 
     name: str
@@ -29,7 +29,7 @@ class Part:
     hears: int = INPUT
     speech: int = INPUT  # whose events open and close its gate
     keyword: int = INPUT
-    _stages: dict[int, stages.Stage] = field(default_factory=dict, init=False)
+    _stages: dict[int, loaded.LoadedStage] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     @property
@@ -62,26 +62,26 @@ class Part:
     def pre_roll(self) -> float:
         return _PRE_ROLL[self.when] if self.pre_roll_ms is None else self.pre_roll_ms / 1000
 
-    def at(self, rate: int) -> stages.Stage:
+    def at(self, rate: int) -> loaded.LoadedStage:
         """What a stream at this rate runs. It is loaded by the first one."""
         native = rate if rate in self.manifest.recipes else self.rates[-1]
         with self._lock:
             if native not in self._stages:
-                self._stages[native] = stages.make(self.manifest, native)
+                self._stages[native] = loaded.make(self.manifest, native)
             return self._stages[native]
 
-    def alone(self) -> "Part":
+    def alone(self) -> "Stage":
         """This stage as a pipeline's only one, with no gate. What is loaded is shared."""
-        alone = Part(self.name, self.manifest)
+        alone = Stage(self.name, self.manifest)
         alone._stages.update(self._stages)
         return alone
 
 
-def linked(parts: Sequence[Part], source: str) -> tuple[Part, ...]:
+def linked(parts: Sequence[Stage], source: str) -> tuple[Stage, ...]:
     """Raises a ManifestError, which names the stage, if the list makes no sense."""
     if not 1 <= len(parts) <= MAX_STAGES:
         raise ManifestError(f"{source}: it has {len(parts)} stages: give 1 to {MAX_STAGES}")
-    done: list[Part] = []
+    done: list[Stage] = []
     for part in parts:
         hears = _latest([each.makes_audio for each in done])
         speech = _latest([each.finds_speech for each in done])
@@ -104,7 +104,7 @@ def linked(parts: Sequence[Part], source: str) -> tuple[Part, ...]:
     return tuple(done)
 
 
-def routed(parts: Sequence[Part], settings: Mapping[str, object]) -> list[dict[str, Any]]:
+def routed(parts: Sequence[Stage], settings: Mapping[str, object]) -> list[dict[str, Any]]:
     """Each stage's own settings, with no stage's name in their keys. Raises ValueError.
 
     A key that names no stage is the decoder's, of the one stage whose decoder has it.
@@ -122,7 +122,7 @@ def routed(parts: Sequence[Part], settings: Mapping[str, object]) -> list[dict[s
     return own
 
 
-def _owner(parts: Sequence[Part], key: str) -> int:
+def _owner(parts: Sequence[Stage], key: str) -> int:
     keys = [list(part.decoder.__struct_fields__) for part in parts]
     for own, part in zip(keys, parts, strict=True):
         own += ["language"] if part.decoder.subject == "words" else []

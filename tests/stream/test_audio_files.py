@@ -310,7 +310,7 @@ def test_channels_are_mixed_or_picked():
 )
 def test_the_sample_format_is_known(source, kind, subtype, expected):
     with open_audio(source(encoded(kind, subtype, CLIP[:9000]))) as audio:
-        assert audio.sample_format == expected
+        assert audio.depth == expected
 
 
 @pytest.mark.parametrize("kind", ["WAV", "W64", "AIFF", "CAF"])

@@ -28,7 +28,7 @@ def rotated(b, x):
 
 
 def layers(pipeline, stage=0):
-    networks = pipeline.parts[stage].at(pipeline.rates[-1]).networks
+    networks = pipeline.stage_list[stage].at(pipeline.rates[-1]).networks
     return {name: x for model in networks for name, x in model.quantization.layers.items()}
 
 

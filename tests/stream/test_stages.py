@@ -315,7 +315,7 @@ def test_settings_find_their_stage(tmp_path):
         tmp_path, ("vad", {"settings": {"threshold": 0.9, "decoder": {"speech_pad_ms": 5}}}), "vad"
     )
     pipeline = Pipeline.load(path, {"vad-2.decoder.threshold": 0.2, "vad.speech_pad_ms": 7})
-    found = [(part.decoder.threshold, part.decoder.speech_pad_ms) for part in pipeline.parts]
+    found = [(part.decoder.threshold, part.decoder.speech_pad_ms) for part in pipeline.stage_list]
     assert found == [(0.9, 7), (0.2, 30)]
     (tmp_path / "vad.toml").rename(odd := tmp_path / "a+b.toml")
     assert Pipeline.load(str(odd)).stages == ("a+b",)

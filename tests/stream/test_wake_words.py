@@ -98,7 +98,7 @@ def test_a_list_in_another_folder_finds_the_head_beside_it(own, monkeypatch):
     folder = own[0].parent
     (folder / "list.toml").write_text('version = 2\n[[stage]]\nmodel = "openwakeword:weather.onnx"')
     monkeypatch.chdir(folder.parent)
-    (part,) = Pipeline.load(f"{folder.name}/list.toml").parts
+    (part,) = Pipeline.load(f"{folder.name}/list.toml").stage_list
     assert part.manifest.locate(part.manifest.recipes[16000].networks[-1].path) == own[0]
 
 

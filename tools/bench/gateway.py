@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from voxloom.stream import Event, Pipeline
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.subscriber import Subscriber
@@ -60,7 +60,7 @@ def command(calls: int, seconds: float, runs: int, speech: Path) -> None:
     http = Address("127.0.0.1", 0).with_free_ports()
     rows, held = list[tuple[object, ...]](), 0
     with frame.served(MODEL, calls) as (server, _), Supervisor() as supervisor:
-        settings = Settings(http=http, max_connections=2 * calls, drain_timeout=0)
+        settings = GatewaySettings(http=http, max_connections=2 * calls, drain_timeout=0)
         with frame.other_core():
             supervisor.start([GatewayRole(server=server, log_level="error", settings=settings)])
         pid = supervisor.children[0].process.pid

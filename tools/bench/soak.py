@@ -18,7 +18,7 @@ import click
 import zmq
 
 from voxloom.stream import catalogue
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import coordinator
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import Listing
@@ -166,9 +166,9 @@ def _write_stages(folder: Path) -> str:
     return str(folder / "stages.toml")
 
 
-def _start_gateway(supervisor: Supervisor, server: Address, model: str) -> Settings:
+def _start_gateway(supervisor: Supervisor, server: Address, model: str) -> GatewaySettings:
     http = Address("127.0.0.1", 0).with_free_ports()
-    settings = Settings(
+    settings = GatewaySettings(
         http=http, wyoming=http.above(1), audiosocket=http.above(2), model=model, return_audio=True
     )
     supervisor.start([GatewayRole(server=server, log_level="error", settings=settings)])

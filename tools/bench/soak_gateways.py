@@ -23,7 +23,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.extras import needing
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net.worker.streams import offer_of
 from voxloom.tools.bench.calls_load import PERIOD, encoded
 from voxloom.tools.bench.soak_load import LONGEST, PATIENCE
@@ -37,7 +37,7 @@ _AUDIOSOCKET = {8000: 0x10, 16_000: 0x12, 48_000: 0x16}  # each rate's kind of m
 @dataclass(frozen=True)
 class _Call:
     id: int
-    settings: Settings
+    settings: GatewaySettings
     pipeline: Pipeline
     rate: int
     encoding: str
@@ -167,7 +167,12 @@ class Callers:
     """They use each protocol for which one of the pipelines gives something to check."""
 
     def __init__(
-        self, settings: Settings, pipelines: Sequence[Pipeline], speech: Path, calls: int, seed: int
+        self,
+        settings: GatewaySettings,
+        pipelines: Sequence[Pipeline],
+        speech: Path,
+        calls: int,
+        seed: int,
     ) -> None:
         self.counts = Counter[str]()
         self.faults: list[str] = []

@@ -80,7 +80,7 @@ class Traffic:
         """Compile all that checking needs now, since later it would look like growth."""
         for pipeline, rate in itertools.product(self.pipelines, _RATES):
             pipeline.score(self._sounds[rate, "f32le"], rate)
-        for part in (part for pipeline in self.pipelines for part in pipeline.parts):
+        for part in (part for pipeline in self.pipelines for part in pipeline.stage_list):
             for rate in part.rates:
                 part.at(rate).model.frame_groups.build()
 

@@ -15,7 +15,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import Settings, stamp, stream_ids
+from voxloom.stream.corpus.job import JobSettings, stamp, stream_ids
 from voxloom.stream.corpus.run import Job
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.annotations import AnnotationError
@@ -123,7 +123,7 @@ def command(
             if not stamp(each.source)
             or references.truth(each, stream_ids(each.id, 1, reading.channel)[0]) is not None
         ]
-        wanted = Settings(reading.raw, reading.channel, scores=not words)
+        wanted = JobSettings(reading.raw, reading.channel, scores=not words)
         run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [sink])
 
     labels = {label.casefold() for label in ignored or (() if words else SILENCES)}

@@ -11,7 +11,7 @@ import click
 from voxloom.engine.storage import expanded
 from voxloom.stream import validation
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.corpus.job import FrontEnds, Settings
+from voxloom.stream.corpus.job import FrontEnds, JobSettings
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.common import set_option
 from voxloom.tools.options.audio import Reading, audio_options
@@ -69,7 +69,7 @@ def command(
     inputs = reading.inputs(arguments)
     inputs.lists += [model.cmvn] if model.cmvn else []
     where.check(inputs, sharing)
-    job = plan_job(model, Settings(reading.raw, reading.channel), inputs.found, sharing, where)
+    job = plan_job(model, JobSettings(reading.raw, reading.channel), inputs.found, sharing, where)
     run_job(job, inputs, where, [] if resample else [_OneRate()])
     if inputs.failures:
         sys.exit(1)

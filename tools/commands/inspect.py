@@ -87,10 +87,10 @@ def _facts(*pairs: tuple[str, object]) -> None:
 
 def _describe_pipeline(pipeline: Pipeline) -> None:
     click.secho(printable(pipeline.name), bold=True)
-    for part in pipeline.parts:
+    for part in pipeline.stage_list:
         recipe, after = part.manifest.recipes[part.rates[-1]], f", after {part.when}" * part.gated
         _facts(
-            *[("stage", part.name + after)] * (len(pipeline.parts) > 1),
+            *[("stage", part.name + after)] * (len(pipeline.stage_list) > 1),
             ("rates", ", ".join(f"{rate} Hz" for rate in part.rates)),
             ("front end", type(recipe.frontend).__name__),
             ("decoder", type(recipe.decoder).__name__),

@@ -11,7 +11,7 @@ import click
 
 from voxloom.stream import Pipeline
 from voxloom.stream.corpus.findings import Findings
-from voxloom.stream.corpus.job import Cutting, Settings
+from voxloom.stream.corpus.job import Cutting, JobSettings
 from voxloom.tools.common import printable, report
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
@@ -132,7 +132,9 @@ def command(
     if pipeline.subject == "words" and not style and (folder or _is_text(where.events)):
         kind = FORMATS["text"]
 
-    job = plan_job(pipeline, Settings(reading.raw, reading.channel), inputs.found, sharing, where)
+    job = plan_job(
+        pipeline, JobSettings(reading.raw, reading.channel), inputs.found, sharing, where
+    )
     job = replace(job, cutting=cutting, clips=stems, bits=bits, mono=mono)
     several = reading.channel == "split" or (len(inputs.found) > 1 and not folder)
     stages = Findings.of(pipeline).stages
@@ -157,7 +159,7 @@ def _check_uses(pipeline: Pipeline, where: Outputs, cutting: Cutting | None, dra
     if (
         where.scores
         and pipeline.subject == "words"
-        and not any(x.gives_scores for x in pipeline.parts)
+        and not any(x.gives_scores for x in pipeline.stage_list)
     ):
         raise click.UsageError(f"{name} gives words, and no scores")
     if cutting and cutting.reshapes and pipeline.subject != "speech":

@@ -107,7 +107,7 @@ def command(
     if tried.precision != "float32" == source.precision:
         if isinstance(source, Pipeline) and isinstance(tried, Pipeline):
             clips = [*map(running.read, _audio(files, source.rates[-1]))]
-            found = Comparison(source.parts, clips).differences(tried.parts)
+            found = Comparison(source.stage_list, clips).differences(tried.stage_list)
             passed &= _judge([difference for _, _, difference in found])
         elif arguments:  # One of them is a model file, so there is one network.
             ours, truth = (fidelity.outputs(each.model, data) for each in (network, original))
@@ -216,7 +216,7 @@ def _outline(source: Model | Pipeline, networks: list[Network]) -> object:
     """What two models must share to be compared."""
     models = (network.model for network in networks)
     ports = [(x.inputs, x.outputs, x.stride, x.graph.surplus) for x in models]
-    parts = source.parts if isinstance(source, Pipeline) else ()
+    parts = source.stage_list if isinstance(source, Pipeline) else ()
     return ports, [(part.rates, type(part.decoder)) for part in parts if len(parts) > 1]
 
 

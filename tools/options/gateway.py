@@ -8,11 +8,11 @@ import click
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.extras import needing
 from voxloom.stream.gateways.access import Access
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.tools.common import options
 from voxloom.tools.options.remote import parse_port
 
-_USUAL = Settings()
+_USUAL = GatewaySettings()
 _FILE = click.Path(exists=True, dir_okay=False)
 _PORTS = {
     "http": "Serve the page, health checks and WebSockets: ours, Twilio's and Vosk's.",
@@ -112,14 +112,14 @@ gateway_options = options(
 )
 
 
-def gateway_settings(values: dict[str, Any]) -> Settings:
+def gateway_settings(values: dict[str, Any]) -> GatewaySettings:
     """Takes the values of `gateway_options` out of a command's, and checks them."""
     access = Access(**{name: values.pop(name) for name in Access.__struct_fields__})
-    own = {name: values.pop(name) for name in Settings.__struct_fields__ if name in values}
+    own = {name: values.pop(name) for name in GatewaySettings.__struct_fields__ if name in values}
     for name in _PORTS:  # chosen here, so that a gateway that is restarted has the same
         if own[name] and not own[name].port:
             own[name] = own[name].with_free_ports()
-    settings = Settings(access=access, **own)
+    settings = GatewaySettings(access=access, **own)
     if settings.tls_key and not settings.tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert")
     if settings.tls_cert and not settings.http:

@@ -13,7 +13,7 @@ from voxloom.engine import Model, ModelError, load
 from voxloom.stream import Pipeline, catalogue
 from voxloom.stream.catalogue import vosk
 from voxloom.stream.stages import bundles
-from voxloom.stream.stages.stage import Part
+from voxloom.stream.stages.stage import Stage
 from voxloom.tools.common import options
 
 
@@ -26,7 +26,7 @@ class Network:
     rate: int = 0  # of the pipeline that it is part of, and its place there
     number: int = 0
     slides: bool = False  # the model takes frames, where the file takes a window of them
-    part: Part | None = None  # its stage
+    part: Stage | None = None  # its stage
 
 
 def pairs(convert: Callable[[str], object]) -> Callable[..., dict[str, object] | None]:
@@ -137,7 +137,7 @@ def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any])
     if isinstance(source, Model):
         return [Network(Path(name).name, Path(name), _chosen(loading), source)]
     found = []
-    for part, rate in ((x, own) for x in source.parts for own in reversed(x.rates)):
+    for part, rate in ((x, own) for x in source.stage_list for own in reversed(x.rates)):
         manifest, models = part.manifest, part.at(rate).networks
         for number, network in enumerate(manifest.recipes[rate].networks):
             title = Path(network.path).name + f" at {rate} Hz" * (len(part.rates) > 1)
@@ -155,9 +155,12 @@ def files_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) ->
         named = network.path, *map(network.options.get, ("feature_transform", "counts"))
         files += [*map(Path, filter(None, named)), *network.model.companions]
     if isinstance(source, Pipeline):
-        files += (Path(x.manifest.source) for x in source.parts)
+        files += (Path(x.manifest.source) for x in source.stage_list)
         files += (
-            path for x in source.parts for rate in x.rates for path in x.at(rate).files.values()
+            path
+            for x in source.stage_list
+            for rate in x.rates
+            for path in x.at(rate).files.values()
         )
     return files
 

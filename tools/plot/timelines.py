@@ -76,7 +76,7 @@ def check(path: Path) -> None:
 
 def prepare(job: Job, pipeline: Pipeline, stack: ExitStack) -> Job:
     """The job, made to keep what is drawn: the scores, and the audio that a denoiser makes."""
-    job = replace(job, drawn=not all(part.makes_audio for part in pipeline.parts))
+    job = replace(job, drawn=not all(part.makes_audio for part in pipeline.stage_list))
     if job.sounds or not pipeline.makes_audio:
         return job
     folder = stack.enter_context(scratch_folder(shared=bool(job.scheduler)))
@@ -116,7 +116,7 @@ class Drawing(Sink):
 
     def take(self, entry: Piece | Clip) -> None:
         if isinstance(entry, Piece) and entry.stream < len(self._new):
-            last = [part.name for part in self._pipeline.parts if part.gives_scores][-1:]
+            last = [part.name for part in self._pipeline.stage_list if part.gives_scores][-1:]
             scores = {} if entry.scores is None else dict.fromkeys(last, entry.scores)
             self._new[entry.stream].take(entry.others | scores, entry.events)
 
@@ -168,7 +168,7 @@ def _scales(pipeline: Pipeline, rate: int) -> "list[Scale]":
     from voxloom.tools.plot.figure import Scale
 
     scales = []
-    for part in (part for part in pipeline.parts if not part.makes_audio):
+    for part in (part for part in pipeline.stage_list if not part.makes_audio):
         stage = part.at(rate)
         labels = read_labels(getattr(stage.decoder, "labels", None), stage.layout)
         threshold = getattr(stage.decoder, "threshold", None)

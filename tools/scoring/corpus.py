@@ -20,7 +20,7 @@ import click
 from voxloom.stream import StreamError, outputs
 from voxloom.stream.corpus import cluster
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice
-from voxloom.stream.corpus.job import AnyModel, Input, Settings, stream_ids
+from voxloom.stream.corpus.job import AnyModel, Input, JobSettings, stream_ids
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.stream.resources import keep_freed_memory
 from voxloom.tools.common import describe, printable, report
@@ -34,7 +34,11 @@ from voxloom.tools.scoring.sharing import Sharing
 
 
 def plan_job(
-    model: AnyModel, settings: Settings, inputs: Sequence[Input], sharing: Sharing, where: Outputs
+    model: AnyModel,
+    settings: JobSettings,
+    inputs: Sequence[Input],
+    sharing: Sharing,
+    where: Outputs,
 ) -> Job:
     """This shard's job. Scores are kept if the settings or the outputs want them."""
     return Job(

@@ -17,7 +17,7 @@ from voxloom.engine.formats.loading import format_of
 from voxloom.engine.storage import writing_to
 from voxloom.stream.corpus.entries import Clip, End, Piece
 from voxloom.stream.corpus.features import FRAME_RATE
-from voxloom.stream.corpus.job import BareNetwork, Input, Settings
+from voxloom.stream.corpus.job import BareNetwork, Input, JobSettings
 from voxloom.stream.corpus.matrices import MatrixError
 from voxloom.tools.common import options, printable
 from voxloom.tools.inputs.matrices import Table, is_source, parse_source
@@ -141,7 +141,7 @@ def score_features(
     at_once = piped or not (shared or where.job_folder(sharing))
     coming = features.utterances(inputs, at_once)
     found = [] if at_once else list(coming)
-    job = plan_job(network, Settings(scores=bool(reference)), found, sharing, where)
+    job = plan_job(network, JobSettings(scores=bool(reference)), found, sharing, where)
     if at_once:
         job = replace(job, passing=coming, folder=None)
     report = _Report(

@@ -140,7 +140,7 @@ class Sender:
     ) -> AbstractContextManager[Recording]:
         if len(ids) > 1 and self.offer.gated_audio:
             raise AudioError(f"{audio.name}: {GATED_CHANNELS}")
-        depth = Depth.chosen(self.sounds.bits, audio.sample_format)
+        depth = Depth.chosen(self.sounds.bits, audio.depth)
         return open_recording(path, audio.rate, len(ids), depth)
 
     def _open(

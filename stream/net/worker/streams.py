@@ -46,10 +46,12 @@ class ServedStreams:
     ) -> None:
         """A client knows slot `s` here as `base + s`."""
         self.base, self.clock = base, clock
-        if (size := max(state_size(pipeline.parts, rate) for rate in pipeline.rates)) > MAX_STATE:
+        if (
+            size := max(state_size(pipeline.stage_list, rate) for rate in pipeline.rates)
+        ) > MAX_STATE:
             sizes = f"{size >> 20:,} MiB, and a server can move {MAX_STATE >> 20} MiB"
             raise ManifestError(f"{pipeline.name}: a stream's state takes {sizes}")
-        self._slots = Chain(pipeline.parts, slots)
+        self._slots = Chain(pipeline.stage_list, slots)
         self._sources = self._slots.sources
         self.offer = offer_of(pipeline)
         # Each rate is compiled now, since doing that later would stall every stream.
@@ -294,7 +296,7 @@ class ServedStreams:
 def offer_of(pipeline: Pipeline) -> Offer:
     offer = Offer(pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject)
     offer.lag = lag if math.isfinite(lag := lag_of(pipeline)) else None
-    for part in pipeline.parts:
+    for part in pipeline.stage_list:
         layout = part.at(pipeline.rates[-1]).layout
         offer.subjects[part.name] = part.decoder.subject
         if part.makes_audio:

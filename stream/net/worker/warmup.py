@@ -25,9 +25,11 @@ _SOUND, _BANDS, _PITCH = 4, 12, 64  # a made-up vowel's packets, bands, and samp
 
 def rehearse(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
     """Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke."""
-    gated = [Pipeline(x.name, [x.alone()]) for x in pipeline.parts if x.when == "speech"]
+    gated = [Pipeline(x.name, [x.alone()]) for x in pipeline.stage_list if x.when == "speech"]
     costs, *more = (_costs(each, slots, clock) for each in (pipeline, *gated))
-    worded = [x for x in pipeline.parts if x.decoder.subject == "words" and x.when != "keyword"]
+    worded = [
+        x for x in pipeline.stage_list if x.decoder.subject == "words" and x.when != "keyword"
+    ]
     search = sum(_search_share(Pipeline(x.name, [x.alone()]), clock) for x in worded)
     extra = search + _UNSEEN / _PACKET
     shares = (extra + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
@@ -35,7 +37,7 @@ def rehearse(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Cost
 
 
 def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
-    most = max(min(slots, _MOST, _MEMORY // state_size(pipeline.parts, pipeline.rates[-1])), 1)
+    most = max(min(slots, _MOST, _MEMORY // state_size(pipeline.stage_list, pipeline.rates[-1])), 1)
     streams, frame = ServedStreams(pipeline, most, 0, clock), pipeline.frame_seconds
     times = {(calls := 1): _step_time(streams, 1, _RATES[0], frame)}
     # Stop at a batch that fills half the core, unless it takes hardly longer than a lone call does.

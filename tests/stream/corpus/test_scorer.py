@@ -9,7 +9,7 @@ from support.corpus import write_corpus
 from support.pipelines import bursts, from_catalogue, tiny
 from voxloom.stream.corpus import reading
 from voxloom.stream.corpus.entries import Begin, End, Notice, Piece
-from voxloom.stream.corpus.job import Item, Settings
+from voxloom.stream.corpus.job import Item, JobSettings
 from voxloom.stream.corpus.scorer import Scorer
 
 
@@ -19,7 +19,7 @@ def items(paths):
 
 def scored(paths, channel="mix", pipeline=None):
     found = defaultdict(list)
-    for news in Scorer(pipeline or tiny(), Settings(None, channel, True)).run(items(paths)):
+    for news in Scorer(pipeline or tiny(), JobSettings(None, channel, True)).run(items(paths)):
         for item, entry in news:
             found[item.name].append(entry)
     return found
@@ -52,7 +52,7 @@ def test_the_slots_stay_full_until_the_files_run_out(tmp_path):
     paths = write_corpus(tmp_path / "in", 3 * reading.SLOTS)
     sizes = [
         len(turns)
-        for turns in reading.rounds(items(paths), Settings())
+        for turns in reading.rounds(items(paths), JobSettings())
         if all(turn.source.item.name < paths[-1].name for turn in turns)
     ]
     assert len(sizes) > 3
@@ -92,7 +92,7 @@ def test_saturation_is_a_notice_that_names_the_input(tmp_path):
 def test_memory_does_not_grow_with_length_or_number(tmp_path):
     def peak(count, seconds):
         soundfile.write(tmp_path / "a.wav", np.resize(bursts(1), seconds * 8000), 8000)
-        scorer = Scorer(tiny(), Settings(scores=True))
+        scorer = Scorer(tiny(), JobSettings(scores=True))
         tracemalloc.start()
         for _ in scorer.run(items([tmp_path / "a.wav"] * count)):
             pass

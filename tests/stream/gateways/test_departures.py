@@ -24,7 +24,7 @@ from voxloom.stream.gateways import connections, containers
 from voxloom.stream.gateways.gateway import Gateway
 from voxloom.stream.gateways.native import Native
 from voxloom.stream.gateways.sessions import Handler, Session, Sessions
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
 from voxloom.stream.net.worker.streams import offer_of
@@ -118,7 +118,9 @@ def dropped(monkeypatch, name, seconds, recovers):
 
     async def run():
         address = Address.parse("127.0.0.1:0").with_free_ports()
-        gateway = Gateway(Settings(**{port: address}, max_connections=8), lambda *_, **__: server)
+        gateway = Gateway(
+            GatewaySettings(**{port: address}, max_connections=8), lambda *_, **__: server
+        )
         async with gateway._sessions as sessions:
             sessions.offers, peers = [Offer("m", [8000], False, "words")], gateway._connections
             sessions.spawn(peers.watch())

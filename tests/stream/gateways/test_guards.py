@@ -40,7 +40,7 @@ from voxloom.stream.gateways import gateway as gateways
 from voxloom.stream.gateways.access import Access
 from voxloom.stream.gateways.connections import Connections, TcpConnection
 from voxloom.stream.gateways.sessions import Sessions
-from voxloom.stream.gateways.settings import Settings
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.net.protocol import Listing, Offer
 
@@ -282,7 +282,7 @@ def test_a_call_has_little_time_to_give_its_token(messages):
 )
 def test_readiness_is_for_the_default_model(model, ready):
     offers = [Offer("costly", [8000], False, cost=0.3), Offer("cheap", [8000], False, cost=0.01)]
-    own = gateways.Gateway(Settings(model=model, max_connections=1), None)
+    own = gateways.Gateway(GatewaySettings(model=model, max_connections=1), None)
     own._sessions.offers, own._workers = offers, [Listing("a", None, offers, 8, 5, used=0.9)]
     assert (own._obstacle() is None) == ready
 

@@ -12,9 +12,9 @@ from support.network import Peer, Server, audio_message
 from support.pipelines import assert_same, tiny
 from voxloom.stream import ManifestError, Pipeline, StreamError
 from voxloom.stream.net.protocol import END
-from voxloom.stream.net.worker import warmup as rehearsal
+from voxloom.stream.net.worker import warmup
 from voxloom.stream.net.worker.service import Limits, Service
-from voxloom.stream.stages.stage import Part, linked
+from voxloom.stream.stages.stage import Stage, linked
 
 RATE = 8000
 WHISTLE = stages.scene(RATE, ("-", 0.2), ("w", 0.3))
@@ -27,15 +27,15 @@ def every_order(manifests):
         orders = itertools.permutations(manifests, count)
         gates = itertools.product(["always", "speech", "keyword"], repeat=count)
         for names, whens in itertools.product(orders, gates):
-            parts = [Part(x, manifests[x], when) for x, when in zip(names, whens, strict=True)]
+            parts = [Stage(x, manifests[x], when) for x, when in zip(names, whens, strict=True)]
             name = "+".join(f"{part.name}@{part.when}" for part in parts)
             with contextlib.suppress(ManifestError):
                 yield Pipeline(name, linked(parts, name))
 
 
 def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monkeypatch):
-    kinds = {name: stages.alone(name).parts[0] for name in ("filter", "vad", "whistle")}
-    kinds["words"] = tones.pipeline().parts[0]
+    kinds = {name: stages.alone(name).stage_list[0] for name in ("filter", "vad", "whistle")}
+    kinds["words"] = tones.pipeline().stage_list[0]
     # Each model is loaded once, and the rehearsal takes fewer and longer steps.
     loaded = {id(part.manifest): part for part in kinds.values()}
     monkeypatch.setattr(
@@ -52,7 +52,7 @@ def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monke
         assert peer.say(audio_message((opened, 0, AUDIO.tobytes(), END))) == [], pipeline.name
         assert peer.events.get(1, []) == expected.events, pipeline.name
         assert (peer.scores[1], peer.ended) == (expected.scores.tobytes(), [1]), pipeline.name
-        whens = {part.name: part.when for part in pipeline.parts}
+        whens = {part.name: part.when for part in pipeline.stage_list}
         seen |= {(event.type, whens.get(event.stage)) for event in expected.events}
     assert len(pipelines) == 171
     assert seen >= {("transcript", "speech"), ("transcript", "keyword"), ("keyword", "speech")}

@@ -10,7 +10,7 @@ from voxloom.stream.catalogue.locales import language_of
 
 
 def language(model, **settings):
-    return Pipeline.load(model, settings).parts[-1].manifest.language
+    return Pipeline.load(model, settings).stage_list[-1].manifest.language
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_it_is_inferred_set_and_saved_and_does_not_change_the_fingerprint(tmp_pa
     swiss.save(tmp_path / "swiss.vlm")
     assert language(tmp_path / "swiss.vlm") == "de-CH"
     assert language(tmp_path / "swiss.vlm", language="gsw") == "gsw"
-    assert tones.pipeline().parts[0].manifest.language is None
+    assert tones.pipeline().stage_list[0].manifest.language is None
     assert swiss.stage_at(8000).fingerprint == tones.pipeline().stage_at(8000).fingerprint
     with pytest.raises(ManifestError, match="language: expected"):
         language(folder, language="in German")

@@ -221,7 +221,7 @@ def test_a_compiled_file_holds_the_whole_model(folder, talk):
 
 def test_the_network_is_calibrated_on_the_recordings_own_features(talk):
     pipeline, frontend = tones.pipeline(), {"use_energy": False, "num_ceps": 8, "dither": 1}
-    (inputs,) = pipeline.network_inputs(pipeline.parts[0], [talk], RATE, 0)
+    (inputs,) = pipeline.network_inputs(pipeline.stage_list[0], [talk], RATE, 0)
     assert np.array_equal(inputs["input"], features("kaldi-mfcc", AUDIO, RATE, **frontend))
     assert len(np.unique(inputs["ivector"], axis=0)) == len(inputs["input"]) // 24 + 1
 
