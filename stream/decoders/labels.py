@@ -6,10 +6,9 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged
+from voxloom.stream import ragged, snapshots
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings, read_labels
 from voxloom.stream.results import Event
-from voxloom.stream.runtime import snapshots
 
 
 class Ctc(Settings, frozen=True):

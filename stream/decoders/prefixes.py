@@ -8,11 +8,10 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import validation
+from voxloom.stream import snapshots, validation
 from voxloom.stream.decoders.base import Count, Decoder, Layout, Milliseconds, Rows, Settings
 from voxloom.stream.decoders.pieces import Vocabulary
 from voxloom.stream.results import Event, Word, said
-from voxloom.stream.runtime import snapshots
 
 MAX_BEAM = 128
 _NARROW = 8  # A beam up to this is cheap even when it is full.

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import snapshots
 from voxloom.stream.decoders.base import Count, Decoder, Layout, Milliseconds, Rows, Settings
 from voxloom.stream.results import Event
-from voxloom.stream.runtime import snapshots
 
 
 class Speech(Settings, frozen=True):

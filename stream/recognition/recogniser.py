@@ -9,6 +9,7 @@ import numpy as np
 from voxloom.engine import Engine, Model
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, STEPS
+from voxloom.stream import snapshots
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
 from voxloom.stream.recognition import beam
 from voxloom.stream.recognition.inputs import Inputs, Ports
@@ -16,7 +17,6 @@ from voxloom.stream.recognition.language import Language
 from voxloom.stream.recognition.search import Searcher, Utterance
 from voxloom.stream.recognition.settings import Search
 from voxloom.stream.results import Event
-from voxloom.stream.runtime import snapshots
 
 _MAX_UNKNOWN = 1000  # events for one list of phrases, since each takes time from other streams
 _BAD_VALUE = "the acoustic model's input or state held NaN, infinity or a value above 1e30"

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import snapshots
 from voxloom.stream.recognition import beam
 from voxloom.stream.recognition.language import Language
 from voxloom.stream.recognition.settings import MAX_UTTERANCE, Endpoint, Search
 from voxloom.stream.results import Event, Word, said
-from voxloom.stream.runtime import snapshots
 
 _LONGEST = 1 << 40  # rows of a stream
 # A look at the best path costs as much as the path is long. So looks get rarer, in proportion, once

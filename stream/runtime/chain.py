@@ -12,11 +12,11 @@ import numpy as np
 
 from voxloom.engine.backend import offsets
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import validation
+from voxloom.stream import snapshots, validation
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths
-from voxloom.stream.runtime import snapshots, warnings
+from voxloom.stream.runtime import warnings
 from voxloom.stream.runtime.following import Course, Following
 from voxloom.stream.runtime.news import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, News
 from voxloom.stream.runtime.records import NEVER

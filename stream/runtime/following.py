@@ -11,11 +11,11 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.structs import FLOATS
+from voxloom.stream import snapshots
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths, retimed
-from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.gates import Found, Gate, History, Position, Utterance, Window
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.slots import Slots

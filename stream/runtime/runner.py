@@ -11,12 +11,12 @@ from voxloom.engine.backend import Turning
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.turn import Made, Turn
 from voxloom.engine.structs import ENDED, FAILED
+from voxloom.stream import snapshots
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.decoders.base import DRY, Rows, Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import retimed
-from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.decoding import Decoding
 from voxloom.stream.runtime.dry import DrySignal
 from voxloom.stream.runtime.news import News

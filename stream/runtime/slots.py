@@ -15,12 +15,12 @@ from voxloom.engine.runtime import arguments
 from voxloom.engine.runtime.threads import Helpers
 from voxloom.engine.runtime.turn import Made
 from voxloom.engine.structs import ENCODED, END, FLOATS, PIECE
+from voxloom.stream import snapshots
 from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE, USUAL_RATES
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
-from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.inbox import Inbox
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.records import Sources

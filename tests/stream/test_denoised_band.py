@@ -8,9 +8,8 @@ import pytest
 
 from support.pipelines import assert_same, streamed
 from support.stages import EVERYTHING, ON_SPEECH, TALK, listed, scene
-from voxloom.stream import Pipeline
+from voxloom.stream import Pipeline, snapshots
 from voxloom.stream.results import joined
-from voxloom.stream.runtime import snapshots
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the denoiser runs at")
 

@@ -9,10 +9,9 @@ import pytest
 
 from support import data
 from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny, tiny_table
-from voxloom.stream import AudioError, Pipeline, StreamError
+from voxloom.stream import AudioError, Pipeline, StreamError, snapshots
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.results import joined
-from voxloom.stream.runtime import snapshots
 
 _SPECTRA = {"type": "stft", "size": 16, "hop": 8, "scale": 0.5}
 TABLES = {

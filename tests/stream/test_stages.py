@@ -19,9 +19,9 @@ from support.stages import (
     scene,
     write,
 )
-from voxloom.stream import ManifestError, Pipeline, StreamError
+from voxloom.stream import ManifestError, Pipeline, StreamError, snapshots
 from voxloom.stream.results import joined
-from voxloom.stream.runtime import gates, snapshots
+from voxloom.stream.runtime import gates
 
 
 def unnamed(result):

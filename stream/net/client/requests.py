@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import snapshots
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_int16, as_packet, as_packets, named
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
@@ -23,7 +24,6 @@ from voxloom.stream.net.client.stream_state import Change, StreamState
 from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Listing, Offer
 from voxloom.stream.net.sockets import Credentials, Sockets
 from voxloom.stream.results import Batch, Result, joined
-from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.chain import wants_of
 from voxloom.stream.runtime.news import WANTS
 from voxloom.stream.runtime.slots import checked_rate

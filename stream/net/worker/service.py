@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged
+from voxloom.stream import ragged, snapshots
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
@@ -23,7 +23,6 @@ from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.net.worker.transfers import Transfers
 from voxloom.stream.net.worker.warmup import rehearse
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.news import News
 
 MAX_SESSIONS = 16_384

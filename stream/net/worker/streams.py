@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import snapshots
 from voxloom.stream.audio.resample import MAX_RATE
 from voxloom.stream.corpus.horizon import lag_of
 from voxloom.stream.errors import ManifestError, StreamError
@@ -30,7 +31,6 @@ from voxloom.stream.net.worker.admission import Costs
 from voxloom.stream.net.worker.saving import Saving
 from voxloom.stream.net.worker.scheduling import Schedule
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.runtime import snapshots
 from voxloom.stream.runtime.chain import Chain, fingerprint, state_size
 from voxloom.stream.runtime.news import News
 from voxloom.stream.runtime.slots import LIVE, TURN

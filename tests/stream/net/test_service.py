@@ -12,12 +12,11 @@ import pytest
 from support import network, pipelines
 from support.network import audio_message
 from voxloom.engine.codegen import turn
-from voxloom.stream import Pipeline
+from voxloom.stream import Pipeline, snapshots
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.subscriber import Sequencer
 from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT, WINDOW, Error, Open, Opened
 from voxloom.stream.net.worker.service import Limits, Service
-from voxloom.stream.runtime import snapshots
 
 AUDIO = pipelines.bursts(3)
 BYTES = AUDIO.tobytes()
