@@ -29,17 +29,17 @@ _CHUNK = 1 << 22
 _FLAC_BITS = {8: "PCM_S8", 16: "PCM_16", 24: "PCM_24"}
 _FLAC_CHANNELS, _FLAC_RATE = 8, 655_350
 
-Writer = Callable[[Array], object]  # of (frames, channels), as `Depth.stored` gives them
+Writer = Callable[[Array], object]  # of (frames, channels), as `OutputDepth.stored` gives them
 
 
-class Depth(NamedTuple):
+class OutputDepth(NamedTuple):
     """How a file stores a sample."""
 
     bits: int = 16
     floats: bool = False
 
     @classmethod
-    def chosen(cls, asked: str | None, own: Depth) -> "Depth":
+    def chosen(cls, asked: str | None, own: Depth) -> "OutputDepth":
         """As asked for, in bits or as "float"; or else the least that holds the input's samples."""
         if asked:
             return cls(32, True) if asked == "float" else cls(int(asked))
@@ -60,7 +60,7 @@ class Depth(NamedTuple):
 class Recording:
     """Interleaves channels that arrive each at its own pace."""
 
-    def __init__(self, write: Writer, channels: int, depth: Depth) -> None:
+    def __init__(self, write: Writer, channels: int, depth: OutputDepth) -> None:
         self._write, self._depth = write, depth
         self._held: list[Array] = [np.empty(0, np.float32)] * channels
         self.clipped = 0
@@ -83,7 +83,7 @@ def open_recording(
     path: Path,
     rate: int,
     channels: int,
-    depth: Depth = Depth(),  # noqa: B008 (it is immutable)
+    depth: OutputDepth = OutputDepth(),  # noqa: B008 (it is immutable)
     done: bool = False,
 ) -> Iterator[Recording]:
     """A file that appears if the block ends well. Raises AudioError if its format will not do."""
@@ -107,7 +107,9 @@ class _Wav:
     libsndfile cannot do that, and would date a file of floats, so that no two runs agree.
     """
 
-    def __init__(self, file: BinaryIO, rate: int, channels: int, depth: Depth, large: bool) -> None:
+    def __init__(
+        self, file: BinaryIO, rate: int, channels: int, depth: OutputDepth, large: bool
+    ) -> None:
         self._file, self._depth, self._large = file, depth, large
         self._regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
         self._frame, self._size = channels * depth.bits // 8, 0
@@ -163,7 +165,7 @@ class _Wav:
         return b"RF64" + short(whole) + b"WAVE" + sizes + chunks
 
 
-def _check_flac(path: Path, rate: int, channels: int, depth: Depth) -> None:
+def _check_flac(path: Path, rate: int, channels: int, depth: OutputDepth) -> None:
     if depth.floats or depth.bits not in _FLAC_BITS:
         samples = f"{depth.bits}-bit {'floats' if depth.floats else 'samples'}"
         raise AudioError(f"{path} cannot hold {samples}: write a .wav, or give --bits 24")
@@ -172,7 +174,7 @@ def _check_flac(path: Path, rate: int, channels: int, depth: Depth) -> None:
 
 
 @contextmanager
-def _flac(file: BinaryIO, rate: int, channels: int, depth: Depth) -> Iterator[Writer]:
+def _flac(file: BinaryIO, rate: int, channels: int, depth: OutputDepth) -> Iterator[Writer]:
     import soundfile
 
     def write(block: Array) -> None:

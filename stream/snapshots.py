@@ -1,15 +1,17 @@
 """Snapshots: everything that a stream needs to go on elsewhere.
 
 One is the magic, a version byte, a MessagePack map, and the CRC-32 of all that, little-endian.
-Version 2 adds `more`. A stream that needs none is written as version 1, which older releases read.
+Version 1 has no `more`.
 """
 
 import zlib
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from voxloom.stream.errors import StreamError
+
+T = TypeVar("T")
 
 _MAGIC, _VERSION = b"VXLS", 2
 _ENCODER = msgspec.msgpack.Encoder()
@@ -30,7 +32,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    head, body = _MAGIC + bytes([_VERSION if snapshot.more else 1]), _ENCODER.encode(snapshot)
+    head, body = _MAGIC + bytes([_VERSION]), _ENCODER.encode(snapshot)
     return b"".join((head, body, zlib.crc32(body, zlib.crc32(head)).to_bytes(4, "little")))
 
 
@@ -46,8 +48,13 @@ def decode(data: bytes) -> Snapshot:
         raise refusal("it is damaged")
     if data[header - 1] not in (1, _VERSION):
         raise refusal(f"it has version {data[header - 1]}, and this Voxloom reads 1 and 2")
+    return unpack(view[header:-4], Snapshot)
+
+
+def unpack(data: bytes | memoryview, kind: type[T]) -> T:
+    """Decode any part of a snapshot that is MessagePack."""
     try:
-        return msgspec.msgpack.decode(view[header:-4], type=Snapshot)
+        return msgspec.msgpack.decode(data, type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise refusal("it is damaged") from None
 

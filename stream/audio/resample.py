@@ -10,6 +10,7 @@ from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.runtime.turn import filtered
 from voxloom.engine.structs import FILTER, GROUP
 from voxloom.stream import ragged
+from voxloom.stream.errors import StreamError
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 USUAL_RATES = frozenset(
@@ -146,3 +147,10 @@ def _design(source: int, target: int, phases: int) -> Array:
     distance = np.arange(1 - reach, reach + 1) - np.arange(phases + 1)[:, None] / phases
     filters = np.sinc(2 * cutoff * distance) * np.i0(beta * np.sqrt(1 - (distance / reach) ** 2))
     return np.asarray(filters / filters.sum(axis=1, keepdims=True), np.float32)
+
+
+def checked_rate(rate: int | None) -> int:
+    if not isinstance(rate, int | np.integer) or not MIN_RATE <= rate <= MAX_RATE:
+        limits = f"a whole number of hertz from {MIN_RATE:,} to {MAX_RATE:,}"
+        raise StreamError("rate", f"the sample rate must be {limits}, not {rate!r}")
+    return int(rate)

@@ -17,7 +17,7 @@ from voxloom.stream.corpus.job import Cutting, Item, JobSettings, segment_name, 
 from voxloom.stream.corpus.scorer import News, Scorer
 from voxloom.stream.errors import AudioError, collecting
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.recordings import Depth, Recording, open_recording
+from voxloom.stream.recordings import OutputDepth, Recording, open_recording
 from voxloom.stream.results import Event
 
 Segment = tuple[float, float]
@@ -147,7 +147,7 @@ class Cutter:
         """Write the clips in one pass over the audio. Returns those that it reaches."""
         waiting, at, rate = deque(clips), 0, audio.rate
         begun: dict[Clip, tuple[ExitStack, Recording]] = {}
-        channel, depth = self._settings.channel, Depth.chosen(item.bits, audio.depth)
+        channel, depth = self._settings.channel, OutputDepth.chosen(item.bits, audio.depth)
         with ExitStack() as files:  # so a clip that is cut short by an error never appears
             for block in audio.blocks(exact=True):
                 due = list(begun)

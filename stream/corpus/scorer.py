@@ -18,7 +18,7 @@ from voxloom.stream.corpus.job import Item, JobSettings, Model
 from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.recordings import GATED_CHANNELS, Depth, Recording, open_recording
+from voxloom.stream.recordings import GATED_CHANNELS, OutputDepth, Recording, open_recording
 from voxloom.stream.results import PROVISIONAL, Result, joined
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.stages.stage import linked
@@ -123,7 +123,7 @@ class Scorer:
             count = source.channels or source.streams
             if count > 1 and [x for x in pipeline.stage_list if x.makes_audio][-1].gated:
                 raise AudioError(GATED_CHANNELS)
-            depth = Depth.chosen(item.bits, source.depth)
+            depth = OutputDepth.chosen(item.bits, source.depth)
             opened = open_recording(Path(item.audio), source.rate, count, depth, item.done)
             file.recording = file.outputs.enter_context(opened)
         if source.channels:

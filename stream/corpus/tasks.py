@@ -24,7 +24,7 @@ from voxloom.stream.corpus.job import (
     Cutting,
     FrontEnds,
     Item,
-    Settings,
+    JobSettings,
     stamp,
 )
 from voxloom.stream.corpus.journal import SETTINGS, Kind, Pack
@@ -46,7 +46,7 @@ class Scoring(Protocol):
         """The weight and the seconds that are done, of the inputs that have not ended."""
 
 
-def scoring(model: AnyModel, settings: Settings, cutting: Cutting | None) -> Scoring:
+def scoring(model: AnyModel, settings: JobSettings, cutting: Cutting | None) -> Scoring:
     if isinstance(model, BareNetwork):
         return FeatureScorer(model, settings.scores)
     if cutting and isinstance(model, Pipeline):
@@ -106,7 +106,7 @@ class Brief:
 
     folder: str
     model: str  # JSON: a saved model's path and stamp, or the arguments of `FrontEnds`
-    settings: Settings
+    settings: JobSettings
     cutting: Cutting | None
     rule: str  # JSON
 
@@ -116,7 +116,7 @@ class Brief:
 
 
 def brief(
-    folder: Path, model: AnyModel, settings: Settings, cutting: Cutting | None, ledger: Path
+    folder: Path, model: AnyModel, settings: JobSettings, cutting: Cutting | None, ledger: Path
 ) -> Brief:
     folder = folder.absolute()
     described: dict[str, object]
@@ -140,7 +140,7 @@ def answer(request: str) -> str:
     if not (folder / SETTINGS).exists():
         cause = "a worker cannot see this folder; all must share the files, under the same names"
         return json.dumps({"error": f"{folder}: {cause}"})
-    settings = Settings(**given | {"raw": given["raw"] and RawFormat(**given["raw"])})
+    settings = JobSettings(**given | {"raw": given["raw"] and RawFormat(**given["raw"])})
     try:
         pack = Pack(folder)
         cutting = fields["cutting"] and Cutting(**fields["cutting"])

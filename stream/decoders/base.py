@@ -12,6 +12,7 @@ from voxloom.engine import Model
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged, validation
 from voxloom.stream.results import Event
+from voxloom.stream.texts import read_text
 
 Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=3_600_000)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -193,11 +194,7 @@ def read_labels(labels: list[str] | str | None, layout: Layout) -> list[str]:
     if labels is None:
         return [str(column) for column in range(layout.width)]
     if isinstance(labels, str):
-        path = layout.locate(labels)
-        try:
-            lines = path.read_text("utf-8-sig").split("\n")
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        lines = read_text(layout.locate(labels)).split("\n")
         labels = [line.strip() for line in lines if line.strip()]
     if len(labels) != layout.width:
         raise ValueError(

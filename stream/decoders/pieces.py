@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from voxloom.stream.decoders.base import Layout
+from voxloom.stream.texts import read_text
 
 _SPACES = {" ", "|", "<space>", "▁"}
 _MUTE = {"<s>", "</s>", "<pad>", "<eps>", "<sos/eos>", "[pad]", "[cls]", "[sep]"}
@@ -59,8 +60,8 @@ def _spelling(text: str) -> bytes:
 def _read(name: str, layout: Layout) -> list[str]:
     """A `vocab.json`, or lines that each have a label, and perhaps its column."""
     path = layout.locate(name)
+    text = read_text(path)
     try:
-        text = path.read_text("utf-8-sig")
         if path.suffix.lower() == ".json":
             columns = list(json.loads(text).items())
         else:
@@ -74,8 +75,6 @@ def _read(name: str, layout: Layout) -> list[str]:
             columns = [(match[1].strip() or " ", int(match[2])) for match in numbered]
         labels = {column: label for label, column in columns}
         return [labels[column] for column in range(len(columns))]
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except KeyError as missing:
         raise ValueError(f"{path} has no label for column {missing}") from None
     except (ValueError, AttributeError, TypeError, RecursionError):

@@ -16,7 +16,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from voxloom.stream.audio.encodings import ENCODINGS, named
-from voxloom.stream.audio.resample import USUAL_RATES
+from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.messages import blame, warnings_in
 from voxloom.stream.net import protocol
@@ -24,7 +24,6 @@ from voxloom.stream.net.client.asynchronous import AsyncClient, AsyncStream
 from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
 from voxloom.stream.results import Event, Result
-from voxloom.stream.runtime.slots import checked_rate
 
 _Packets = list[tuple[bytes, Callable[[], None]]]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from voxloom.engine import cache, folders
 from voxloom.engine.storage import home
-from voxloom.stream.stages import weights
+from voxloom.stream import checksums
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def kept(files: Mapping[str, Path], make: Callable[[], T]) -> T:
     """What `make` derives from these files: arrays, in tuples. Small files are just read again."""
     if sum(path.stat().st_size for path in files.values()) < cache.LARGE:
         return sealed(make())
-    key = _source(), {name: weights.digest(path) for name, path in files.items()}
+    key = _source(), {name: checksums.digest(path) for name, path in files.items()}
 
     def made() -> T:
         announce()

@@ -6,20 +6,17 @@ from typing import Any
 
 from voxloom.engine import ModelError
 from voxloom.engine.formats.kaldi.reader import shown
-
-MAX_BYTES = 1 << 28
+from voxloom.stream.texts import TextError, read_text
 
 # The options that are true or false, which Kaldi also lets one write as 1 or 0.
 _SWITCH = re.compile(r"(use|norm|snip|raw|remove|round|htk)_.*|.*_nonsilence")
 
 
 def lines_of(path: Path) -> list[str]:
-    if path.stat().st_size > MAX_BYTES:
-        raise ModelError(f"it is larger than {MAX_BYTES >> 20} MiB")
     try:
-        return path.read_text("utf-8-sig").split("\n")
-    except UnicodeDecodeError:
-        raise ModelError("it is not UTF-8 text: save it as UTF-8") from None
+        return read_text(path).split("\n")
+    except TextError as error:
+        raise ModelError(error.cause) from None
 
 
 def options(path: Path) -> dict[str, Any]:

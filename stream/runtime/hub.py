@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.structs import ENCODED, FLOATS
-from voxloom.stream.audio.encodings import Bytes, as_packet, as_packets
+from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.audio.packets import as_packet, as_packets
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime.chain import Chain
@@ -46,10 +48,8 @@ class Stream:
         """
         kind, width = ENCODED, self._width
         if type(audio) is not bytes:
-            packet = as_packet(audio, width)
-            audio, kind = (
-                (packet, kind) if isinstance(packet, bytes) else (packet.tobytes(), FLOATS)
-            )
+            audio, floats = as_packet(audio, SampleFormat.of(self.encoding))
+            kind = FLOATS if floats else ENCODED
         inbox, fed, size = self._inbox, self._fed, len(audio)
         with inbox.lock:  # This is `Inbox.put` written out: a call costs a twentieth of a step.
             offset = fed[0] + (size // 4 * width if kind else size)
@@ -174,10 +174,8 @@ class Hub:
         The packets follow one another in `audio`, or are the rows of an array. `sizes` counts
         each one's bytes, or an array's elements; without it, they are all of one size.
         """
-        data, floats, lengths = as_packets(audio, len(ids), sizes)
+        _, data, lengths, floats = as_packets(ids, audio, sizes)
         sources = self._slots.sources
-        if len(set(ids)) < len(ids):
-            raise ValueError("an id is given more than once")
 
         def slots_of_ids() -> Array:
             self._check()

@@ -18,7 +18,7 @@ from voxloom.engine.structs import ENCODED, END, FLOATS, PIECE
 from voxloom.stream import snapshots
 from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
-from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE, USUAL_RATES
+from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.runtime.inbox import Inbox
@@ -271,10 +271,3 @@ class Slots:
         if not known or not self.sources.natives[chosen].all() or self.ending[chosen].any():
             raise ValueError("a slot is not open, or its stream has ended")
         return chosen
-
-
-def checked_rate(rate: int | None) -> int:
-    if not isinstance(rate, int | np.integer) or not MIN_RATE <= rate <= MAX_RATE:
-        limits = f"a whole number of hertz from {MIN_RATE:,} to {MAX_RATE:,}"
-        raise StreamError("rate", f"the sample rate must be {limits}, not {rate!r}")
-    return int(rate)

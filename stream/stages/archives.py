@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from voxloom.engine import folders
+from voxloom.stream import checksums
 from voxloom.stream.errors import ManifestError, WeightsError
 from voxloom.stream.stages import weights
 
@@ -46,7 +47,7 @@ def unzipped(path: Path, wanted: Callable[[Name], bool]) -> tuple[Path, list[Nam
     with ExitStack() as stack:
         try:
             archive = stack.enter_context(zipfile.ZipFile(path))
-            top = folders.folder("unpacked") / f"zip-{weights.digest(path)[:32]}"
+            top = folders.folder("unpacked") / f"zip-{checksums.digest(path)[:32]}"
             members = {_name(each): each for each in archive.infolist()}
             files = {x: each for x, each in members.items() if not each.is_dir() and wanted(x)}
             if sum(each.file_size for each in files.values()) > MAX_UNZIPPED:
@@ -75,7 +76,7 @@ def _name(member: zipfile.ZipInfo) -> Name:
 def _is_copy(path: Path, member: zipfile.ZipInfo) -> bool:
     try:
         return (
-            path.stat().st_size == member.file_size and weights.checksum(path, _crc) == member.CRC
+            path.stat().st_size == member.file_size and checksums.checksum(path, _crc) == member.CRC
         )
     except OSError:
         return False

@@ -9,11 +9,11 @@ import msgspec
 from voxloom.engine import Model, ModelError, load
 from voxloom.engine.cache import mapped
 from voxloom.engine.quantize.report import PRECISIONS
+from voxloom.stream import checksums
 from voxloom.stream.audio import resample
 from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.base import Framing
-from voxloom.stream.stages import weights
 from voxloom.stream.stages.assembly import OUTPUT, Assembly
 from voxloom.stream.stages.manifest import Manifest, Recipe
 
@@ -109,7 +109,7 @@ def make(manifest: Manifest, rate: int) -> LoadedStage:
     except ValueError as error:
         raise ManifestError(f"{manifest.source}: {error}") from None
     companions = [path for network in networks for path in network.companions]
-    digests = [weights.digest(path) for path in (*files.values(), *companions)]
+    digests = [checksums.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     model, decoder = Model(mapped(graph)), recipe.decoder
     return LoadedStage(

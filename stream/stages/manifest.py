@@ -22,6 +22,7 @@ from voxloom.stream.frontends.settings import Context, Frames
 from voxloom.stream.recognition.decoder import Kaldi
 from voxloom.stream.stages.archives import untarred
 from voxloom.stream.stages.weights import Download, fetch
+from voxloom.stream.texts import TextError, read_text
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -160,15 +161,11 @@ def read(path: Path, settings: Mapping[str, object] | None = None) -> Manifest:
 
 def table_in(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ManifestError(f"{path}: not a manifest: those are TOML files of up to 1 MiB")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        return tomllib.loads(read_text(path, MAX_BYTES))
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ManifestError(f"{path}: not UTF-8 text: a manifest is TOML, saved as UTF-8") from None
+    except TextError as error:
+        raise ManifestError(f"{path}: not a manifest, which is TOML: {error.cause}") from None
     except tomllib.TOMLDecodeError as error:
         raise ManifestError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:

@@ -5,18 +5,16 @@ import functools
 import hashlib
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 
-from voxloom.engine import cache, folders, storage
+from voxloom.engine import folders, storage
 from voxloom.stream.errors import WeightsError
 from voxloom.stream.stages.downloads import DownloadError, Fetcher, without_credentials
-
-T = TypeVar("T")
 
 MAX_BYTES = 1 << 31
 
@@ -38,19 +36,6 @@ class Download(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def __post_init__(self) -> None:
         if (self.url is None) == (self.wheel is None) or (self.wheel is None) != (not self.member):
             raise ValueError("give either url, or wheel and member")
-
-
-def digest(path: Path) -> str:
-    return checksum(path, storage.file_digest)
-
-
-def checksum(path: Path, compute: Callable[[Path], T]) -> T:
-    """A large file's is remembered until the file is touched, as it would be most of a start."""
-    status = path.stat()
-    if status.st_size < cache.LARGE:
-        return compute(path)
-    identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return cache.kept((compute.__name__, str(path.resolve()), identity), lambda: compute(path))
 
 
 def place(name: str, download: Download) -> Path:

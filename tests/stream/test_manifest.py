@@ -54,7 +54,7 @@ def edited(tmp_path):
         ("[decoder]", "[at.8000.decodr]", "'at.8000.decodr': did you mean 'decoder'"),
         ("[decoder]", "[decoder", "not valid TOML.*line 15"),
         ("[8000]", "[" * 5000, "nested too deeply"),
-        ("# A", "#" * (1 << 20), "up to 1 MiB"),
+        ("# A", "#" * (1 << 20), "larger than 1 MiB"),
     ],
     ids=lambda text: text[:20],
 )
@@ -77,7 +77,7 @@ def test_windows_text_reads_the_same_and_paths_start_at_the_manifest(edited):
     pipeline = Pipeline.load(edited("\n", "\r\n", "utf-8-sig"))
     assert pipeline.name == "mine"
     assert_same(pipeline.score(bursts(1), 8000), tiny().score(bursts(1), 8000))
-    with pytest.raises(ManifestError, match="saved as UTF-8"):
+    with pytest.raises(ManifestError, match="save it as UTF-8"):
         Pipeline.load(edited(encoding="utf-16"))
 
 

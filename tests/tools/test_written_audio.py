@@ -13,7 +13,7 @@ from support.commands import run
 from support.corpus import ECHO
 from support.pipelines import TINY, bursts
 from voxloom.stream import recordings
-from voxloom.stream.recordings import Depth, open_recording
+from voxloom.stream.recordings import OutputDepth, open_recording
 
 DEPTHS = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 2, "PCM_32": 6, "FLOAT": 2, "DOUBLE": 3}  # channels
 
@@ -105,7 +105,7 @@ def test_a_gated_denoiser_writes_one_channel(tmp_path):
     run(*call, "--mono")
 
 
-@pytest.mark.parametrize("depth", [Depth(24), Depth(32, floats=True)])
+@pytest.mark.parametrize("depth", [OutputDepth(24), OutputDepth(32, floats=True)])
 def test_a_wav_that_outgrows_its_sizes_becomes_rf64(monkeypatch, depth):
     monkeypatch.setattr(recordings, "_MAX_WAV", 5000)
     monkeypatch.setattr(recordings, "_CHUNK", 999)

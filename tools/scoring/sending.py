@@ -16,7 +16,7 @@ from voxloom.stream.corpus.job import Input, stream_ids
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.net.protocol import Offer
-from voxloom.stream.recordings import GATED_CHANNELS, Depth, Recording, open_recording
+from voxloom.stream.recordings import GATED_CHANNELS, OutputDepth, Recording, open_recording
 from voxloom.stream.results import PROVISIONAL, Result
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.recordings import Inputs
@@ -140,7 +140,7 @@ class Sender:
     ) -> AbstractContextManager[Recording]:
         if len(ids) > 1 and self.offer.gated_audio:
             raise AudioError(f"{audio.name}: {GATED_CHANNELS}")
-        depth = Depth.chosen(self.sounds.bits, audio.depth)
+        depth = OutputDepth.chosen(self.sounds.bits, audio.depth)
         return open_recording(path, audio.rate, len(ids), depth)
 
     def _open(

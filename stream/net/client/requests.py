@@ -16,7 +16,10 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots
-from voxloom.stream.audio.encodings import ENCODINGS, Bytes, as_int16, as_packet, as_packets, named
+from voxloom.stream.audio.encodings import Bytes, as_int16, named
+from voxloom.stream.audio.packets import as_packet, as_packets
+from voxloom.stream.audio.resample import checked_rate
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.net import addresses, protocol
 from voxloom.stream.net.client.io_thread import IoThread, Limits, too_old
@@ -24,9 +27,7 @@ from voxloom.stream.net.client.stream_state import Change, StreamState
 from voxloom.stream.net.protocol import ANSWER, END, SLACK, SNAPSHOT, Listing, Offer
 from voxloom.stream.net.sockets import Credentials, Sockets
 from voxloom.stream.results import Batch, Result, joined
-from voxloom.stream.runtime.chain import wants_of
-from voxloom.stream.runtime.news import WANTS
-from voxloom.stream.runtime.slots import checked_rate
+from voxloom.stream.runtime.wants import wants_of
 
 T = TypeVar("T")
 Request = Generator[float | None, None, T]
@@ -145,8 +146,7 @@ class ClientBase:
         request = protocol.Open(0, protocol.checked_id(str(id)), None, rate, encoding, True)
         request.opening = secrets.token_hex(8) if self._publish else None
         if want is not None:
-            wants = wants_of(want)
-            request.want = [name for name, bit in WANTS.items() if wants & bit]
+            request.want = sorted(wants_of(want))
         own, now = protocol.checked_settings(settings or {}), time.monotonic()
         deadlines = now + self._io.limits.connect, math.inf if timeout is None else now + timeout
         stream = self._streams[id] = StreamState(id, request, bytes(snapshot or b""), *deadlines)
@@ -243,9 +243,7 @@ class ClientBase:
         sizes: ArrayLike | None,
         timeout: float | None,
     ) -> Request[None]:
-        data, floats, lengths = as_packets(audio, len(ids), sizes)
-        if len(set(ids)) < len(ids):
-            raise ValueError("an id is given more than once")
+        _, data, lengths, floats = as_packets(ids, audio, sizes)
         kind = "bytes" if not floats else "int16" if _is_int16(audio) else "floats"
         return self._feed(lambda: self._offer_many(ids, data, kind, lengths), "a stream", timeout)
 
@@ -391,12 +389,12 @@ class StreamBase:
 
     def _packet(self, audio: Bytes | ArrayLike) -> tuple[bytes, bool]:
         """What to send, and whether it is floats. An array is never squeezed into the encoding."""
-        packet = as_packet(audio, ENCODINGS[self.encoding].width)
-        if isinstance(packet, bytes):
+        packet, floats = as_packet(audio, SampleFormat.of(self.encoding))
+        if not floats:
             return packet, False
         if self.encoding == "s16le" and _is_int16(audio) and not self.offset % 2:
             return np.asarray(audio, "<i2").tobytes(), False
-        return packet.tobytes(), True
+        return packet, True
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r}, rate={self.rate}, encoding={self.encoding!r})"

@@ -42,7 +42,7 @@ def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monke
         "voxloom.stream.stages.loaded.make", lambda manifest, rate: loaded[id(manifest)].at(rate)
     )
     for name, value in {"_PACKET": 0.25, "_SPANS": 1, "_RATES": (RATE,), "_SEARCHES": 1}.items():
-        monkeypatch.setattr(rehearsal, name, value)
+        monkeypatch.setattr(warmup, name, value)
     pipelines, seen = list(every_order({name: x.manifest for name, x in kinds.items()})), set()
     for pipeline in pipelines:
         service, expected = Service([pipeline], Limits(slots=1)), pipeline.score(AUDIO, RATE)
