@@ -50,7 +50,7 @@ class Model(Runnable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vlm` file, which `load` reads on any CPU."""
-        from voxloom.engine.formats import vlm
+        from voxloom.engine import vlm
 
         vlm.write(Path(path), vlm.Bundle([self]))
 

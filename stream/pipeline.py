@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.quantize.report import PRECISIONS
+from voxloom.engine.precisions import PRECISIONS
 from voxloom.engine.storage import atomic_write
 from voxloom.stream import loading
 from voxloom.stream.audio.given import Given, opened

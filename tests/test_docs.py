@@ -193,7 +193,7 @@ def spellings(number):
         ("Gateways", "stream/gateways/[ctw]*.py"),
         ("Manifests", "stream/stages/manifest.py stream/stages/weights.py"),
         ("Front ends", "stream/frontends/*.py"),
-        ("Every model", "engine/graph/limits.py engine/formats/vlm/__init__.py"),
+        ("Every model", "engine/graph/limits.py engine/vlm/__init__.py"),
         ("ONNX", "engine/formats/onnx/*.py engine/formats/onnx/operators/*.py"),
         ("Kaldi", "engine/formats/kaldi/**/*.py"),
         ("Recognition", "stream/recognition/*.py"),

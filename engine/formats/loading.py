@@ -38,7 +38,7 @@ def _is_ir(head: bytes) -> bool:
 FORMATS = (
     Format("TFLite", lambda head: head[4:8] == b"TFL3", "voxloom.engine.formats.tflite"),
     Format("ONNX", lambda head: head[:1] == b"\x08", "voxloom.engine.formats.onnx"),
-    Format(".vlm", lambda head: head.startswith(b"VOXLOOM\0"), "voxloom.engine.formats.vlm"),
+    Format(".vlm", lambda head: head.startswith(b"VOXLOOM\0"), "voxloom.engine.vlm"),
     Format("OpenVINO IR", _is_ir, "voxloom.engine.formats.openvino"),
     Format("Kaldi", lambda head: bool(_KALDI.match(head)), "voxloom.engine.formats.kaldi.networks"),
 )

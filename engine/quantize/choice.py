@@ -10,8 +10,8 @@ import numpy as np
 from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph.nodes import Affine, Graph, Input, Node
+from voxloom.engine.precisions import PRECISIONS, Layer
 from voxloom.engine.quantize import blocks, calibration
-from voxloom.engine.quantize.report import PRECISIONS, Layer
 from voxloom.engine.quantize.structure import Structure
 
 # The relative error that nine frames in ten must stay within, or the layer is made wider.

@@ -21,9 +21,9 @@ from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Memory, Node
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import rewrite
+from voxloom.engine.precisions import PRECISIONS, Layer, Quantization
 from voxloom.engine.quantize import blocks, calibration, flush
 from voxloom.engine.quantize.choice import TOLERANCE, Chooser, matches, override
-from voxloom.engine.quantize.report import PRECISIONS, Layer, Quantization
 from voxloom.engine.quantize.structure import Structure, is_activation, operator
 from voxloom.engine.runtime.runnable import Runnable
 

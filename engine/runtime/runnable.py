@@ -10,7 +10,7 @@ from voxloom.engine.backend import Backend
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.graph.nodes import SATURATIONS, Graph
 from voxloom.engine.passes import Schedule, schedule
-from voxloom.engine.quantize.report import Quantization
+from voxloom.engine.precisions import Quantization
 from voxloom.engine.runtime.frame_groups import FrameGroups
 from voxloom.engine.runtime.reference import Reference
 

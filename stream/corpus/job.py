@@ -158,7 +158,7 @@ AnyModel = Model | BareNetwork
 def identity(model: AnyModel) -> object:
     """What decides a model's results, in a form for JSON."""
     if isinstance(model, BareNetwork):
-        from voxloom.engine.formats import vlm
+        from voxloom.engine import vlm
 
         digest = hashlib.sha256(vlm.encode(vlm.Bundle([model.model]))).hexdigest()
         return [digest, model.inputs, model.period]

@@ -8,9 +8,8 @@ from typing import Any
 
 import msgspec
 
-from voxloom.engine import Model, ModelError
+from voxloom.engine import Model, ModelError, vlm
 from voxloom.engine.cache import mapped
-from voxloom.engine.formats import vlm
 from voxloom.stream import validation
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.errors import ManifestError

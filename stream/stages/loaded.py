@@ -8,7 +8,7 @@ import msgspec
 
 from voxloom.engine import Model, ModelError, load
 from voxloom.engine.cache import mapped
-from voxloom.engine.quantize.report import PRECISIONS
+from voxloom.engine.precisions import PRECISIONS
 from voxloom.stream import checksums
 from voxloom.stream.audio import resample
 from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings

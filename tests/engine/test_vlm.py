@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
-from voxloom.engine import Engine, Model, ModelError, load, register_layer
-from voxloom.engine.formats import custom, vlm
+from voxloom.engine import Engine, Model, ModelError, load, register_layer, vlm
+from voxloom.engine.formats import custom
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.timing import Clock, Timeline
 

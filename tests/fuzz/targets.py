@@ -16,8 +16,7 @@ from support.graphs import random_graph, random_inputs, small_lstm
 from support.ir import Ir, noise
 from support.kaldi import CASES
 from support.network import audio_message
-from voxloom.engine import Engine, Model, ModelError, load
-from voxloom.engine.formats import vlm
+from voxloom.engine import Engine, Model, ModelError, load, vlm
 from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.stream import ManifestError, Pipeline, StreamError
 from voxloom.stream.net import protocol

@@ -10,7 +10,7 @@ import click
 
 from voxloom.engine import Engine, load
 from voxloom.engine.debug.probe import largest_error
-from voxloom.engine.quantize.report import PRECISIONS
+from voxloom.engine.precisions import PRECISIONS
 from voxloom.tools.bench import bounds, seeded
 from voxloom.tools.bench.figures import OURS, Figure, show
 from voxloom.tools.bench.rivals import checked, rivals

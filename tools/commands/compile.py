@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from voxloom.engine import Model
-from voxloom.engine.formats import vlm
+from voxloom.engine import Model, vlm
 from voxloom.stream import Pipeline, outputs
 from voxloom.tools.common import printable, set_option
 from voxloom.tools.inputs.matrices import Source

@@ -10,7 +10,7 @@ import click
 
 from voxloom.engine import Model, ModelError
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.quantize.report import PRECISIONS
+from voxloom.engine.precisions import PRECISIONS
 from voxloom.stream import AudioError, Pipeline
 from voxloom.stream.corpus.features import inputs_of
 from voxloom.stream.corpus.matrices import MatrixError

@@ -18,11 +18,11 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.options import Options, check_names
-from voxloom.engine.formats.vlm import records
-from voxloom.engine.formats.vlm.arrays import ArrayReader, ArrayWriter, Stored
 from voxloom.engine.graph.nodes import Gather, IntegerAffine, Node, Product
 from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import atomic_write
+from voxloom.engine.vlm import records
+from voxloom.engine.vlm.arrays import ArrayReader, ArrayWriter, Stored
 
 MAGIC = b"VOXLOOM\0"
 VERSION = 3  # A file gets the lowest that it can, so that earlier releases read the rest

@@ -7,13 +7,13 @@ import msgspec
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import CustomLayer
-from voxloom.engine.formats.vlm.arrays import ArrayReader, ArrayWriter, Dims, Size, Stored
 from voxloom.engine.graph import nodes
 from voxloom.engine.graph.checks import check
 from voxloom.engine.graph.formula import FLOAT, INT, Formula, Term
 from voxloom.engine.passes.dead_code import remove_dead_code
-from voxloom.engine.quantize.report import Quantization
+from voxloom.engine.precisions import Quantization
 from voxloom.engine.runtime.runnable import Runnable
+from voxloom.engine.vlm.arrays import ArrayReader, ArrayWriter, Dims, Size, Stored
 
 # A term: operator, type, arguments, value (in hex, since JSON has no infinity) and table.
 _Terms = list[tuple[str, str, tuple[int, ...], str, bytes]]
