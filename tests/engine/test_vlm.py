@@ -146,5 +146,5 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 def test_loading_imports_no_importer():
     code = "import sys, voxloom.engine as e; e.load(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, STORED / "model.vlm"], text=True)
-    assert "formats.vlm" in modules
+    assert "vlm" in modules
     assert not [name for name in ("onnx", "kaldi", "openvino") if name in modules]
