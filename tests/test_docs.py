@@ -21,7 +21,7 @@ from support.pipelines import place_weights
 from support.words import said
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.formats import custom
-from voxloom.engine.formats.onnx.call import LOWERINGS
+from voxloom.engine.operators.call import LOWERINGS
 from voxloom.stream import Pipeline
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.frontends import FRONT_ENDS
@@ -194,7 +194,7 @@ def spellings(number):
         ("Manifests", "stream/stages/manifest.py stream/stages/weights.py"),
         ("Front ends", "stream/frontends/*.py"),
         ("Every model", "engine/graph/limits.py engine/vlm/__init__.py"),
-        ("ONNX", "engine/formats/onnx/*.py engine/formats/onnx/operators/*.py"),
+        ("ONNX", "engine/formats/onnx/*.py engine/operators/*.py"),
         ("Kaldi", "engine/formats/kaldi/**/*.py"),
         ("Recognition", "stream/recognition/*.py"),
         ("OpenVINO IR", "engine/formats/openvino/**/*.py"),

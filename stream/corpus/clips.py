@@ -14,7 +14,7 @@ from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Piece
 from voxloom.stream.corpus.findings import Findings
 from voxloom.stream.corpus.job import Cutting, Item, JobSettings, segment_name, stream_ids
-from voxloom.stream.corpus.scorer import News, Scorer
+from voxloom.stream.corpus.scorer import Scorer, StepOutput
 from voxloom.stream.errors import AudioError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recordings import OutputDepth, Recording, open_recording
@@ -75,7 +75,7 @@ class Cutter:
         self._scorer = Scorer(pipeline, replace(settings, scores=scores))
         self.under_way = self._scorer.under_way
 
-    def run(self, items: Sequence[Item]) -> Generator[News]:
+    def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
         found: dict[int, _Found] = {}  # by the item's identity
         with closing(self._scorer.run(items)) as rounds:
             for news in rounds:

@@ -23,7 +23,7 @@ from voxloom.stream.results import PROVISIONAL, Result, joined
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.stages.stage import linked
 
-News = list[tuple[Item, Entry]]
+StepOutput = list[tuple[Item, Entry]]
 
 _WHOLE_TURN = 1 << 18  # The reader has sized the turns, so a step may take all of one.
 
@@ -64,7 +64,7 @@ class Scorer:
         self._pools: dict[tuple[Pipeline, int], Chain] = {}
         self._files: dict[OpenInput, _File] = {}
 
-    def run(self, items: Sequence[Item]) -> Generator[News]:
+    def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
         """The entries of each round. A live input is best given alone: the others wait for it."""
         coming = rounds(items, self._settings)
         # A thread that waits on a pipe could not be stopped.

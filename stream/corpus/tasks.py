@@ -28,7 +28,7 @@ from voxloom.stream.corpus.job import (
     stamp,
 )
 from voxloom.stream.corpus.journal import SETTINGS, Kind, Pack
-from voxloom.stream.corpus.scorer import News, Scorer
+from voxloom.stream.corpus.scorer import Scorer, StepOutput
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.pipeline import Pipeline
 
@@ -39,7 +39,7 @@ _REPORTING = 0.25  # seconds between words of progress
 
 
 class Scoring(Protocol):
-    def run(self, items: Sequence[Item]) -> Generator[News]:
+    def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
         """The entries of each round."""
 
     def under_way(self) -> tuple[float, float]:
@@ -61,7 +61,7 @@ def mark(item: Item, found: Iterable[Entry]) -> int:
     return sum(status[1] for status in stamps if status) % (1 << 63)
 
 
-def recorded(rounds: Generator[News], folder: str | None) -> Generator[list[Record]]:
+def recorded(rounds: Generator[StepOutput], folder: str | None) -> Generator[list[Record]]:
     """After each round, the records of the inputs that it ended. They last until the next."""
     files: dict[int, IO[bytes]] = {}  # by the item's identity
     try:

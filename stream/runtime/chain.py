@@ -18,7 +18,7 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths
 from voxloom.stream.runtime import warnings
 from voxloom.stream.runtime.following import Course, Following
-from voxloom.stream.runtime.news import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, News
+from voxloom.stream.runtime.output import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, StepOutput
 from voxloom.stream.runtime.records import NEVER
 from voxloom.stream.runtime.slots import TURN, Slots
 from voxloom.stream.stages.loaded import LoadedStage
@@ -56,7 +56,7 @@ class Chain(Slots):
         self._following = Following(parts, self._pools, lambda *place: weak._decoder_of(*place))
         self.widths = _widths(parts, parts[0].rates[-1]) if len(parts) > 1 else None
         self.wants = np.full(self.slots, _USUAL)
-        self.choosy = False  # whether any stream has left something out: see `News.wanted`
+        self.choosy = False  # whether any stream has left something out: see `StepOutput.wanted`
         self._own: dict[int, Own] = {}
         self._changes: dict[int, deque[tuple[int, Own]]] = {}  # with the offsets that they wait for
         self._denoisers = [number for number, part in enumerate(parts) if part.makes_audio]
@@ -129,7 +129,7 @@ class Chain(Slots):
         self._changes[slot] = waiting
         self._apply_change(slot)
 
-    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[News]:
+    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[StepOutput]:
         news = super().step(turn, held)
         for each in news:
             if self._following.courses or self.widths:
@@ -211,7 +211,7 @@ class Chain(Slots):
             del self._changes[slot]
         return bool(due and waiting)
 
-    def _warn_at_start(self, news: News) -> None:
+    def _warn_at_start(self, news: StepOutput) -> None:
         """The first audio brings these, so that a stream which is resumed does not repeat them."""
         for slot in self._unstarted.intersection(news.slots.tolist()):
             if not self.sources.taken[slot]:
@@ -225,7 +225,7 @@ class Chain(Slots):
             if events:
                 news.events = {**news.events, slot: [*events, *news.events.get(slot, ())]}
 
-    def _warn_at_end(self, news: News, slot: int) -> None:
+    def _warn_at_end(self, news: StepOutput, slot: int) -> None:
         samples, spare = divmod(self.sources.taken.item(slot), self.sources.widths.item(slot))
         seconds = samples / self.sources.rates.item(slot)
         if events := [*warnings.at_end(seconds, spare > 0, news.ended[slot])]:

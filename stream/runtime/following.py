@@ -17,7 +17,7 @@ from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths, retimed
 from voxloom.stream.runtime.gates import Found, Gate, History, Position, Utterance, Window
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import Slots
 from voxloom.stream.stages.stage import INPUT, Stage
 
@@ -116,7 +116,7 @@ class Following:
         histories = {number: each.saved() for number, each in course.histories.items()}
         return Course(histories, course.utterances, course.gates, course.saturations)
 
-    def follow(self, news: News, widths: Widths | None) -> None:
+    def follow(self, news: StepOutput, widths: Widths | None) -> None:
         """Run all that the first stage's turn makes possible, and add it to the news."""
         outputs = {INPUT: news.heard, 0: news.outputs() if widths else {}}
         full = self._remember(INPUT, news.heard) if news.heard else []
@@ -127,7 +127,7 @@ class Following:
         if widths:
             self._join(news, outputs, widths)
 
-    def _advance(self, news: News, outputs: dict[int, dict[int, Array]]) -> list[int]:
+    def _advance(self, news: StepOutput, outputs: dict[int, dict[int, Array]]) -> list[int]:
         """Returns the streams whose histories have grown long."""
         ending = (news.ended.keys() | news.errors.keys()) & self.courses.keys()
         turn, full = _Turn(outputs, dict(news.errors), ending), []
@@ -273,7 +273,7 @@ class Following:
                     self.courses[owners[place]].saturations += saturations
                     del self.places[number][owners.pop(place)]
 
-    def _note(self, turn: _Turn, slot: int, number: int, news: News, place: int) -> None:
+    def _note(self, turn: _Turn, slot: int, number: int, news: StepOutput, place: int) -> None:
         """Give a stage's events their moments, its name, and times on the stream's clock."""
         part, rate = self._parts[number], self._rates.item(slot)
         name = part.name if len(self._parts) > 1 else None
@@ -310,7 +310,7 @@ class Following:
         (self._active.add if speaking or waiting else self._active.discard)(slot)
         return events
 
-    def _join(self, news: News, outputs: dict[int, dict[int, Array]], widths: Widths) -> None:
+    def _join(self, news: StepOutput, outputs: dict[int, dict[int, Array]], widths: Widths) -> None:
         """The last scores and the last audio go in the arrays, and the rest beside them."""
         others: dict[int, dict[str, Array]] = {}
         news.widths, news.others = widths, others

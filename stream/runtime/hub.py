@@ -17,7 +17,7 @@ from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.inbox import piece
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import LIVE, TURN
 
 T = TypeVar("T")
@@ -349,7 +349,7 @@ class Hub:
         while taken.item(slot) < offset:
             self._step(stream)
 
-    def _turn(self, turn: int = TURN) -> list[News]:
+    def _turn(self, turn: int = TURN) -> list[StepOutput]:
         slots = self._slots
         return (
             [x.wanted(slots.wants) for x in slots.step(turn)] if slots.choosy else slots.step(turn)

@@ -19,7 +19,7 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.results import retimed
 from voxloom.stream.runtime.decoding import Decoding
 from voxloom.stream.runtime.dry import DrySignal
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.records import Records, Sources
 from voxloom.stream.runtime.reference import ReferenceTurn
 from voxloom.stream.stages.loaded import LoadedStage
@@ -82,13 +82,15 @@ class Runner:
     def tap(self, slot: int, into: Array | None) -> None:
         stream = self.records.streams[slot]
         stream["tapped"], stream["kept"], stream["room"] = 1, 0, 0
-        if into is not None and slot not in self._dry:  # A dry signal is taken from `News.heard`.
+        if (
+            into is not None and slot not in self._dry
+        ):  # A dry signal is taken from `StepOutput.heard`.
             stream["kept"], stream["room"] = into.ctypes.data, len(into)
 
     def fail(self, slot: int, error: str) -> None:
         self._errors[slot], self.records.state.failed[slot] = error, True
 
-    def decode(self, made: Made) -> News:
+    def decode(self, made: Made) -> StepOutput:
         """Finish a turn. The streams that end must then be closed."""
         streams, stirred, scores, audio, heard, flags, _ = made
         if self._dry and audio is not None:
@@ -97,7 +99,7 @@ class Runner:
         if self.stage.decoder.runs_network:  # those were its features
             scores = scores[:, :0]
         if rows is None:
-            return News(streams, scores, audio, heard, _NONE, _NONE, _NONE, _NONE)
+            return StepOutput(streams, scores, audio, heard, _NONE, _NONE, _NONE, _NONE)
         ended = {}
         if len(stirred):
             self.decoding.decode(rows)
@@ -107,7 +109,9 @@ class Runner:
                 self._finish(rows, slot, own)
                 if own & ENDED:
                     ended[slot] = self.records.saturations(np.array([slot])).item()
-        return News(streams, scores, audio, heard, rows.events, rows.moments, rows.errors, ended)
+        return StepOutput(
+            streams, scores, audio, heard, rows.events, rows.moments, rows.errors, ended
+        )
 
     def save(self, slots: Array, rate: int) -> Iterator[bytes]:
         """Of streams at one rate, as of their last turn."""

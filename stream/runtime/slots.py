@@ -22,7 +22,7 @@ from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.runtime.inbox import Inbox
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.records import Sources
 from voxloom.stream.runtime.runner import Runner
 from voxloom.stream.stages.loaded import LoadedStage
@@ -123,7 +123,7 @@ class Slots:
         self._runner(slot).configure(slot, settings)
 
     def tap(self, slot: int, into: Array | None = None) -> None:
-        """Give out a stream's decoded samples too: in `into` while they fit, or in `News.heard`."""
+        """Give out a stream's decoded samples too: in `into` while they fit, or in `StepOutput.heard`."""
         self._runner(slot).tap(slot, into)
 
     def fail(self, slot: int, error: str) -> None:
@@ -180,7 +180,7 @@ class Slots:
             self.inbox.put(slot, int(frames).to_bytes(8, "little"), END, 0)
             self.ending[slot] = True
 
-    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[News]:
+    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[StepOutput]:
         """Give a turn to every stream that has work, unless it is `held`."""
         most, budget, least = self._limits
         inbox, share = self.inbox, min(math.ceil(turn * self._shrink), most)

@@ -4,8 +4,8 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
-from voxloom.engine.formats.onnx.call import Call, Value
 from voxloom.engine.formats.onnx.file import Op
+from voxloom.engine.operators.call import Call, Value
 
 
 def registered_type(op: Op) -> str | None:

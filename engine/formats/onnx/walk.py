@@ -10,9 +10,9 @@ import numpy as np
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import unsupported
 from voxloom.engine.formats.onnx import fallback, operators
-from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Macro, Whole
 from voxloom.engine.formats.onnx.file import Body, Op, ParsedModel, Reference, every_op
 from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.operators.call import LOWERINGS, Call, Macro, Whole
 
 MAX_OPS = 200_000  # with loops unrolled
 MAX_DEPTH = 32  # of bodies and functions inside one another

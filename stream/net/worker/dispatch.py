@@ -7,7 +7,7 @@ from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Behind, Listing, Load
 from voxloom.stream.net.worker.admission import TARGET, Admission, Step
 from voxloom.stream.net.worker.streams import ServedStreams
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 
 _REVIEW = 0.05  # seconds between looks at every stream's pace
 _REST = 0.005  # seconds of each step for the streams that are not seated,
@@ -31,7 +31,9 @@ class Dispatcher:
         demand = self._demand()
         return demand < 1e-9 or demand + cost <= self._admission.limit
 
-    def run(self, deliver: Callable[[ServedStreams, list[News]], None], overhead: float) -> None:
+    def run(
+        self, deliver: Callable[[ServedStreams, list[StepOutput]], None], overhead: float
+    ) -> None:
         """Take a step: the seated streams, and then the others. Reading for it took `overhead`."""
         began, live, rest, expected = self._clock(), 0, 0, 0.0
         for streams in self._served:

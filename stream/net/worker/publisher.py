@@ -8,7 +8,7 @@ import numpy as np
 from voxloom.stream import ragged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import End, Found, Open, Scores, Subscribed
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 
 _KINDS = "events", "scores"
 
@@ -52,7 +52,7 @@ class Publisher:
             self._frames[slot] = request.frames
             self._match(slot)
 
-    def publish(self, news: News, base: int) -> None:
+    def publish(self, news: StepOutput, base: int) -> None:
         """`base` turns the turn's slots into the worker's."""
         for slot, events in news.events.items():
             if stream := self._streams.get(base + slot):

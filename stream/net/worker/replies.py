@@ -9,17 +9,22 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ROW, Results
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 
 
-def empty(slots: Array) -> News:
+def empty(slots: Array) -> StepOutput:
     """No results, to carry snapshots."""
     streams = np.pad(slots[:, None], ((0, 0), (0, 3)))
-    return News(streams, np.empty((0, 0), np.float32), None, {})
+    return StepOutput(streams, np.empty((0, 0), np.float32), None, {})
 
 
 def pack(
-    news: News, told: Array, owners: Array, epochs: Array, offsets: Array, saved: dict[int, bytes]
+    news: StepOutput,
+    told: Array,
+    owners: Array,
+    epochs: Array,
+    offsets: Array,
+    saved: dict[int, bytes],
 ) -> Iterator[tuple[int, bytes]]:
     """A message for each owner of a stream that is `told`.
 

@@ -23,7 +23,7 @@ from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.net.worker.transfers import Transfers
 from voxloom.stream.net.worker.warmup import rehearse
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 
 MAX_SESSIONS = 16_384
 _MAX_STRAYS = 16  # errors about streams that are not there, for one client in one step
@@ -312,7 +312,7 @@ class Service:
             if "behind" in self._numbered[number].knows:
                 self._send([(number, protocol.encode(notice))])
 
-    def _deliver(self, streams: ServedStreams, turn: list[News]) -> None:
+    def _deliver(self, streams: ServedStreams, turn: list[StepOutput]) -> None:
         for news in turn:
             self._send(streams.report(news))
             self.publisher.publish(news, streams.base)

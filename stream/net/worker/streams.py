@@ -32,7 +32,7 @@ from voxloom.stream.net.worker.saving import Saving
 from voxloom.stream.net.worker.scheduling import Schedule
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime.chain import Chain, fingerprint, state_size
-from voxloom.stream.runtime.news import News
+from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import LIVE, TURN
 
 _SHORTEST_TURN = 512  # samples
@@ -175,7 +175,7 @@ class ServedStreams:
             notice.streams.append((self.epochs.item(slot), delay))
         yield from notices.items()
 
-    def run_first(self) -> tuple[list[News], int, float]:
+    def run_first(self) -> tuple[list[StepOutput], int, float]:
         """Run the seated streams. Also gives their samples, and the time that rehearsal expects."""
         slots, first = self._waiting()
         held, slots = set(slots[~first].tolist()), slots[first]
@@ -186,7 +186,7 @@ class ServedStreams:
         expected = float(seconds @ self.schedule.costs[slots]) + self.costs.waste(seconds.sum())
         return self._slots.step(LIVE, held | self.held), int(samples.sum()), expected
 
-    def run_rest(self, seconds: float, least: int) -> tuple[list[News], int]:
+    def run_rest(self, seconds: float, least: int) -> tuple[list[StepOutput], int]:
         """Run the others for about so long, in turns, and at least so many of them."""
         if not self.busy:
             return [], 0
@@ -203,7 +203,7 @@ class ServedStreams:
         self._took = 0.75 * self._took + max(self.clock() - started, 1e-6)
         return news, samples
 
-    def report(self, news: News, save: bool = False) -> list[tuple[int, bytes]]:
+    def report(self, news: StepOutput, save: bool = False) -> list[tuple[int, bytes]]:
         """A turn's messages, by session. Its ended and failed streams must then be closed."""
         news = news.wanted(self._slots.wants) if self._slots.choosy else news
         slots = news.slots.copy()

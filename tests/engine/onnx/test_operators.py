@@ -364,7 +364,7 @@ def test_an_index_out_of_range_fails_its_stream(tmp_path):
 
 
 def test_rows_are_picked_from_a_table_that_is_larger_than_any_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr("voxloom.engine.formats.onnx.operators.movement._LARGEST_TABLE", 500)
+    monkeypatch.setattr("voxloom.engine.operators.movement._LARGEST_TABLE", 500)
     monkeypatch.setattr(limits.check_size, "__defaults__", (1000,))
     table = (net := Net()).normal(30, 40)
     path = net.save(tmp_path, net.Gather(table, net.input("x", [2], INT)))

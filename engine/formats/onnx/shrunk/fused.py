@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.operators.elementwise import FUNCTIONS
 from voxloom.engine.formats.onnx.shrunk.rewriter import MS, Site, expands
+from voxloom.engine.operators.elementwise import FUNCTIONS
 
 
 def _activated(site: Site, y: str, parameters: Sequence[float | None]) -> str:

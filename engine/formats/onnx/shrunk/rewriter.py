@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx.call import registrar
 from voxloom.engine.formats.onnx.file import Body, Op
-from voxloom.engine.formats.onnx.operators.quantised import integer_range
-from voxloom.engine.formats.onnx.operators.recurrent import CELLS
 from voxloom.engine.formats.onnx.walk import MISFITS
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.call import registrar
+from voxloom.engine.operators.quantised import integer_range
+from voxloom.engine.operators.recurrent import CELLS
 
 MS = "com.microsoft."  # the domain of ONNX Runtime's own operators
 

@@ -6,15 +6,15 @@ A rule returns the time axis of the result, or refuses. An operator without a ru
 from collections.abc import Callable
 from types import ModuleType
 
-from voxloom.engine.formats.onnx.call import LOWERINGS, Call, axis_of, registrar
-from voxloom.engine.formats.onnx.operators import (
+from voxloom.engine.formats.onnx.streaming.values import Stream, needs_future, unsupported
+from voxloom.engine.operators import (
     elementwise,
     networks,
     reductions,
     resize,
     spectral,
 )
-from voxloom.engine.formats.onnx.streaming.values import Stream, needs_future, unsupported
+from voxloom.engine.operators.call import LOWERINGS, Call, axis_of, registrar
 
 RULES: dict[str, Callable[[Call], int]] = {}
 _rule = registrar(RULES)

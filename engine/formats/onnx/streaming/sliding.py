@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.call import Call
-from voxloom.engine.formats.onnx.operators.networks import slide, window_of
 from voxloom.engine.formats.onnx.streaming.axes import only_stream
 from voxloom.engine.formats.onnx.streaming.history import History
 from voxloom.engine.formats.onnx.streaming.moves import check_unmerged
@@ -13,6 +11,8 @@ from voxloom.engine.formats.onnx.streaming.values import NO_PADDING, Padding, St
 from voxloom.engine.graph.cells import Shape
 from voxloom.engine.layers.convolution import transposed_window
 from voxloom.engine.layers.norms import mean
+from voxloom.engine.operators.call import Call
+from voxloom.engine.operators.networks import slide, window_of
 
 TYPES = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx.call import Value, axis_of
-from voxloom.engine.formats.onnx.operators.control import check_rounds
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.net import MAX_PORTS, Layer, Net, Port, position
 from voxloom.engine.formats.openvino.translation import MANY, Site, both, modern
+from voxloom.engine.operators.call import Value, axis_of
+from voxloom.engine.operators.control import check_rounds
 
 
 class Link(NamedTuple):

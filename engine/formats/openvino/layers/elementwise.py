@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Value, is_whole
 from voxloom.engine.formats.openvino.translation import (
     MANY,
     TRANSLATIONS,
@@ -16,6 +15,7 @@ from voxloom.engine.formats.openvino.translation import (
     modern,
 )
 from voxloom.engine.formats.openvino.weights import dtype_of
+from voxloom.engine.operators.call import Value, is_whole
 
 # Each operation's name as a layer type, in a legacy Eltwise, and in ONNX.
 _BINARY = [

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Value, axis_of
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.translation import Site, both, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
+from voxloom.engine.operators.call import Value, axis_of
 
 
 @both("Const", inputs=0)

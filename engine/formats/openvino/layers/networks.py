@@ -3,11 +3,11 @@
 from typing import Any
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Value
 from voxloom.engine.formats.openvino.layers.elementwise import scaled
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.translation import Site, legacy, modern
 from voxloom.engine.layers.convolution import Window
+from voxloom.engine.operators.call import Value
 
 _PADDING = {"explicit": "NOTSET", "notset": "NOTSET", "valid": "VALID"}
 _PADDING |= {"same_upper": "SAME_UPPER", "same_lower": "SAME_LOWER"}

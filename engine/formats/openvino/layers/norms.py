@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Value, axis_of
 from voxloom.engine.formats.openvino.layers.elementwise import per_channel
 from voxloom.engine.formats.openvino.translation import Site, both, legacy, modern
+from voxloom.engine.operators.call import Value, axis_of
 
 _REDUCTIONS = {
     **{f"reduce{op.lower()}": f"Reduce{op}" for op in ("L1", "L2", "Max", "Mean", "Min", "Prod")},

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Value
-from voxloom.engine.formats.onnx.operators.recurrent import CELLS
 from voxloom.engine.formats.openvino.markup import items
 from voxloom.engine.formats.openvino.translation import Site, legacy, modern
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers.recurrent import reorder
+from voxloom.engine.operators.call import Value
+from voxloom.engine.operators.recurrent import CELLS
 
 _GATES = {"LSTM": "fico", "GRU": "zrh", "RNN": "h"}
 _WAYS = {"forward": "forward", "backward": "reverse", "reverse": "reverse"}

@@ -3,12 +3,12 @@
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx.call import Value
 from voxloom.engine.formats.openvino.net import OPEN, Layer, Net
 from voxloom.engine.formats.openvino.translation import Site, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.operators.call import Value
 
 
 def pair_variables(net: Net) -> dict[Layer, Layer]:

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Value, axis_of
 from voxloom.engine.formats.onnx.file import Body
-from voxloom.engine.formats.onnx.operators.control import check_rounds
 from voxloom.engine.formats.tflite.translation import ACTIVATIONS, Site, translates
+from voxloom.engine.operators.call import Value, axis_of
+from voxloom.engine.operators.control import check_rounds
 
 # Those that ONNX has too: under the same name, as LogSoftmax is LOG_SOFTMAX, or under another.
 _SAME = (

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Value
-from voxloom.engine.formats.onnx.operators.control import check_rounds
 from voxloom.engine.formats.tflite.translation import Site, translates
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.call import Value
+from voxloom.engine.operators.control import check_rounds
 
 # Where an LSTM's inputs start. Each group has the gates i, f, c and o; peepholes lack c.
 _WEIGHTS, _RECURRENT, _PEEPHOLES, _BIASES, _PROJECTION, _STATES, _NORMS = 1, 5, 9, 12, 16, 18, 20

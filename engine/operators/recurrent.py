@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, lowers
-from voxloom.engine.formats.onnx.operators.elementwise import FUNCTIONS
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.layers.activations import tanh
 from voxloom.engine.layers.recurrent import Activation, Cell, Gru, Lstm, Rnn, unroll
+from voxloom.engine.operators.call import Call, Value, lowers
+from voxloom.engine.operators.elementwise import FUNCTIONS
 
 LENGTHS, INITIAL = 4, 5  # positions of inputs; an LSTM's initial cell state follows
 

@@ -18,7 +18,7 @@ WANTS = {"scores": SCORES, "events": EVENTS, "audio": AUDIO, "utterances": UTTER
 
 
 @dataclass(slots=True)
-class News:
+class StepOutput:
     """Of some streams, by rising slot. Its arrays last until the next turn."""
 
     streams: Array  # for each: its slot, its count of rows and of samples, and flags
@@ -86,7 +86,7 @@ class News:
                 found[stream[0]] = values[at : (at := at + count)].copy()
         return found
 
-    def wanted(self, wants: Array) -> "News":
+    def wanted(self, wants: Array) -> "StepOutput":
         """Less what streams do not want. `wants` has an entry for every slot."""
         own, streams, others = wants[self.slots], self.streams.copy(), {}
         streams[:, 1] *= own & SCORES > 0

@@ -1,7 +1,7 @@
 """The lowering of each ONNX operator. Importing this fills `call.LOWERINGS`."""
 
-from voxloom.engine.formats.onnx.call import LOWERINGS, Call, Whole, is_whole
-from voxloom.engine.formats.onnx.operators import (  # noqa: F401
+from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.operators import (  # noqa: F401
     control,
     elementwise,
     movement,
@@ -12,7 +12,7 @@ from voxloom.engine.formats.onnx.operators import (  # noqa: F401
     resize,
     spectral,
 )
-from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.operators.call import LOWERINGS, Call, Whole, is_whole
 
 # The input whose type the result has, where that is not the first. None: the lowering says.
 _TYPED_BY: dict[str, int | None] = {

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, lowers, move
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Shape
 from voxloom.engine.layers import convolution
 from voxloom.engine.layers.convolution import Window
 from voxloom.engine.layers.linear import einsum, matmul
+from voxloom.engine.operators.call import Call, Value, lowers, move
 
 
 @lowers("MatMul")

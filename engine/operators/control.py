@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, as_whole, is_whole, lowers, move
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.operators.call import Call, Value, as_whole, is_whole, lowers, move
 
 MAX_ROUNDS = 10_000
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, as_whole, axis_of, is_whole, lowers, move
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.layers import norms
 from voxloom.engine.layers.activations import truncate
+from voxloom.engine.operators.call import Call, Value, as_whole, axis_of, is_whole, lowers, move
 
 Axes = tuple[int, ...]
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, axis_of, is_whole, lowers, move
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.layers.convolution import pad
 from voxloom.engine.layers.linear import matmul
+from voxloom.engine.operators.call import Call, Value, axis_of, is_whole, lowers, move
 
 _LARGEST_TABLE = 1 << 23  # elements. A gather has a cell for each, so more have to be weights.
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, axis_of, lowers
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.layers import fourier
 from voxloom.engine.layers.convolution import Window, pad
+from voxloom.engine.operators.call import Call, Value, axis_of, lowers
 
 MAX_POINTS = 8192
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.call import Call, Value, axis_of, lowers
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.call import Call, Value, axis_of, lowers
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
