@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from benchmarks import adapters, timing
 from support.commands import run
 from voxloom.stream.adapters.lines import Line
-from voxloom.tools.bench import adapters, timing
 
 
 @pytest.fixture(autouse=True)

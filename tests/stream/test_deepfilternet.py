@@ -7,13 +7,13 @@ import pytest
 import soundfile
 from scipy.signal import resample_poly
 
+from benchmarks.peers.deepfilternet import DELAY, HOP, LibDf
 from support import data
 from support.commands import run
 from support.pipelines import assert_same, from_catalogue, streamed
 from voxloom.stream import ManifestError, Pipeline, catalogue
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.results import joined
-from voxloom.tools.peers.deepfilternet import DELAY, HOP, LibDf
 from voxloom.tools.peers.signals import packets_of
 
 NAME, RATE = "deepfilternet3", 48000
@@ -98,7 +98,7 @@ def test_bands_that_do_not_fit_are_refused(setting):
 
 def test_the_benchmark_runs_and_checks(monkeypatch):
     from_catalogue(NAME)
-    monkeypatch.setattr("voxloom.tools.bench.deepfilternet._TARGETS", {2: 8})
+    monkeypatch.setattr("benchmarks.deepfilternet._TARGETS", {2: 8})
     shown = run("bench", "deepfilternet", library(), "--seconds=0.001").stdout
     assert "2 streams" in shown
     assert "libDF" in shown

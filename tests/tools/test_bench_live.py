@@ -5,10 +5,11 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks.peers import loops
 from support import data
 from support.commands import run
 from support.pipelines import place_weights
-from voxloom.tools.peers import loops, runtimes
+from voxloom.tools.peers import runtimes
 
 
 @pytest.fixture(autouse=True)

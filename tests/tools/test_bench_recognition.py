@@ -2,9 +2,9 @@
 
 import soundfile
 
+from benchmarks import recognition
 from support import data, tones
 from support.commands import run
-from voxloom.tools.bench import recognition
 
 
 def test_every_figure_is_shown(tmp_path, monkeypatch):

@@ -3,10 +3,10 @@
 import functools
 import re
 
+from benchmarks import timing
 from support import data
 from support.commands import run
 from support.pipelines import place_weights
-from voxloom.tools.bench import timing
 
 
 def test_it_agrees_with_the_package(monkeypatch):

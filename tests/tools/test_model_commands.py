@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks.timing import race
 from support import data
 from support.commands import SPEECH, run
 from support.graphs import random_inputs, small_lstm
@@ -15,7 +16,6 @@ from voxloom.engine import Model, load, register_layer
 from voxloom.engine.codegen import maths
 from voxloom.engine.formats import custom
 from voxloom.engine.graph.builder import Builder
-from voxloom.tools.bench.timing import race
 from voxloom.tools.peers import runtimes
 
 
@@ -170,11 +170,11 @@ def test_bench_checks_a_subsampled_run_against_the_whole():
 def test_bench_alone_runs_its_default_set(monkeypatch):
     data.package("onnxruntime"), data.package("openvino")
     place_weights("silero-vad")
-    monkeypatch.setattr("voxloom.tools.bench.start._RUNS", 1)
+    monkeypatch.setattr("benchmarks.start._RUNS", 1)
     for name in "network", "features", "timing":
         target = f"voxloom.tools.bench.{name}.race"
         monkeypatch.setattr(target, lambda work, *_, **__: race(work, 0, 1))
-    monkeypatch.setattr("voxloom.tools.bench.live.ROWS", ["silero-vad"])
+    monkeypatch.setattr("benchmarks.live.ROWS", ["silero-vad"])
     result = run("bench")
     shown = result.stdout
     assert "Pipecat's SileroVADAnalyzer" in shown + result.stderr  # timed, or named as missing

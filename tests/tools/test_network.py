@@ -15,6 +15,7 @@ import soundfile
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.soak_load import Traffic
 from support import pipelines
 from support.commands import SPEECH, run, start
 from support.data import ROOT
@@ -23,7 +24,6 @@ from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, wait_until
 from voxloom.stream.net.addresses import Address
 from voxloom.tools.bench import calls_load
 from voxloom.tools.bench.calls import most
-from voxloom.tools.bench.soak_load import Traffic
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,8 @@ import click
 import numpy as np
 import soundfile
 
+from benchmarks import calls_plain
+from benchmarks.timing import one_core, race
 from voxloom.engine import Engine
 from voxloom.stream import Client, Pipeline
 from voxloom.stream.extras import needing
@@ -24,9 +26,8 @@ from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.stream.server.roles import CoordinatorRole, ProxyRole, WorkerRole
 from voxloom.stream.server.supervisor import Supervisor
-from voxloom.tools.bench import calls_load, calls_plain
+from voxloom.tools.bench import calls_load
 from voxloom.tools.bench.calls_load import RATE, Scripts, Trial
-from voxloom.tools.bench.timing import one_core, race
 from voxloom.tools.common import report
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers import runtimes

@@ -28,7 +28,7 @@ def optimise(path):
 
 def shrunk(source, folder, form, feeds):
     """`form` is a tool's name, and then words that vary it."""
-    kinds, tools = package("onnxruntime.quantization"), package("voxloom.tools.peers.shrinking")
+    kinds, tools = package("onnxruntime.quantization"), package("benchmarks.peers.shrinking")
     (tool, *words), target = form.split(), folder / "shrunk.onnx"
     settings = {
         "channels": {"per_channel": True},

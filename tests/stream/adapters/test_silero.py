@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import soundfile
 
+from benchmarks.peers import silero
+from benchmarks.peers.silero import Tensor
 from support import data
 from support.commands import SPEECH
 from support.pipelines import place_weights
 from voxloom.stream import AudioError, StreamError
 from voxloom.stream.adapters import silero as ours
-from voxloom.tools.peers import silero
-from voxloom.tools.peers.silero import Tensor
 
 
 @functools.cache

@@ -12,16 +12,16 @@ from unittest import mock
 import click
 import numpy as np
 
+from benchmarks import bounds, seeded
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.rivals import check
+from benchmarks.timing import Work, one_core, race, seconds_option
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.graph.nodes import weight_bytes
 from voxloom.stream import Client
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server.supervisor import Supervisor
-from voxloom.tools.bench import bounds, seeded
 from voxloom.tools.bench.calls import serve
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import check
-from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers.runtimes import noise
 

@@ -8,13 +8,13 @@ import click
 import numpy as np
 import soundfile
 
+from benchmarks import bounds
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.rivals import check, installed
+from benchmarks.timing import Work, fastest, one_core, race
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.stages import weights
-from voxloom.tools.bench import bounds
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import check, installed
-from voxloom.tools.bench.timing import Work, fastest, one_core, race
 from voxloom.tools.peers import runtimes
 from voxloom.tools.peers.signals import babble
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import click
 import numpy as np
 
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.network import chosen
+from benchmarks.timing import one_core, race, seconds_option
 from voxloom.engine import Engine, Model, load
 from voxloom.stream import extras
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.network import chosen
-from voxloom.tools.bench.timing import one_core, race, seconds_option
 from voxloom.tools.options.networks import Network
 from voxloom.tools.peers import runtimes
 
@@ -48,7 +48,7 @@ def command(models: tuple[str, ...], seconds: float) -> None:
 
 
 def _forms(network: Network) -> dict[str, Model]:
-    from voxloom.tools.peers import shrinking
+    from benchmarks.peers import shrinking
 
     if network.path is None or not runtimes.can_run(network) or network.options.get("constants"):
         raise click.ClickException(f"{network.title}: give an ONNX file that needs no constants")

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from benchmarks.network import chosen
+from benchmarks.timing import race, seconds_option
 from voxloom.engine import Engine, Model
-from voxloom.tools.bench.network import chosen
-from voxloom.tools.bench.timing import race, seconds_option
 from voxloom.tools.options.networks import load_options
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers import runtimes

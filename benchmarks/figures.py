@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import click
 
+from benchmarks.bounds import flops
 from voxloom.engine.codegen.target import host
-from voxloom.tools.bench.bounds import flops
 from voxloom.tools.output.table import print_table
 
 OURS = "Voxloom"

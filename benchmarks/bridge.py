@@ -11,11 +11,11 @@ from pathlib import Path
 import click
 import zmq
 
+from benchmarks.calls_plain import MODEL
+from benchmarks.timing import one_core
 from voxloom.stream import Pipeline
 from voxloom.tools.bench import calls as frame
 from voxloom.tools.bench.calls_load import PACKET, PERIOD, RATE, Scripts, cpu_seconds
-from voxloom.tools.bench.calls_plain import MODEL
-from voxloom.tools.bench.timing import one_core
 from voxloom.tools.output.table import print_table
 
 _MORE = int(zmq.SNDMORE)

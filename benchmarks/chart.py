@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.figures import Figure
 from voxloom.engine.codegen.target import host
 from voxloom.stream.extras import needing
 from voxloom.stream.outputs import open_output
-from voxloom.tools.bench.figures import Figure
 
 with needing("plot"):
     import matplotlib.figure

@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
+from benchmarks import bounds, seeded
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.rivals import checked, rivals
+from benchmarks.timing import Work, one_core, race, seconds_option
 from voxloom.engine import Engine, load
 from voxloom.engine.debug.probe import largest_error
 from voxloom.engine.precisions import PRECISIONS
-from voxloom.tools.bench import bounds, seeded
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import checked, rivals
-from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.peers import runtimes
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.soak_load import LONGEST, PATIENCE
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS, encode
@@ -26,7 +27,6 @@ from voxloom.stream.extras import needing
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net.worker.streams import offer_of
 from voxloom.tools.bench.calls_load import PERIOD, encoded
-from voxloom.tools.bench.soak_load import LONGEST, PATIENCE
 
 with needing("peers"):
     from websockets.sync.client import connect

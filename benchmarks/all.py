@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from voxloom.tools.bench import file, live, network, wake
-from voxloom.tools.bench.figures import Figure, show
-from voxloom.tools.bench.timing import one_core, seconds_option
+from benchmarks import file, live, network, wake
+from benchmarks.figures import Figure, show
+from benchmarks.timing import one_core, seconds_option
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output.terminal import StatusLine
@@ -34,7 +34,7 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
     """
     if chart:
         Inputs().protect([chart])
-        from voxloom.tools.bench.chart import draw  # now, in case its extra is missing
+        from benchmarks.chart import draw  # now, in case its extra is missing
     figures, few, status = list[Figure](), list[Figure](), StatusLine()
     with one_core():
         for name in "silero-vad", "lstm", "dtln", "gtcrn":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.timing import race
 from voxloom.engine import Model
 from voxloom.engine.codegen import ir, jit
 from voxloom.engine.codegen.arena import LINE, aligned
@@ -14,7 +15,6 @@ from voxloom.engine.codegen.target import host
 from voxloom.engine.graph.cells import node_of
 from voxloom.engine.graph.nodes import Affine, Graph, IntegerAffine, Memory, weight_bytes
 from voxloom.engine.passes.grouping import group_frames
-from voxloom.tools.bench.timing import race
 
 _SUMS, _ROUNDS = 12, 20_000  # enough independent sums to hide every CPU's latency
 _RUNS = 4  # places that are read side by side, which is quicker than one

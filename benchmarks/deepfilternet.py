@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 import numpy as np
 
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.peers.deepfilternet import DELAY, HOP, LibDf
+from benchmarks.rivals import check
+from benchmarks.timing import one_core, race_over, seconds_option
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result, catalogue
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import check
-from voxloom.tools.bench.timing import one_core, race_over, seconds_option
-from voxloom.tools.peers.deepfilternet import DELAY, HOP, LibDf
 from voxloom.tools.peers.signals import packets_of, speech
 
 _MODEL, _PEER, _RATE = "deepfilternet3", "libDF", 48000

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 import zmq
 
+from benchmarks.soak_load import PATIENCE, Traffic
 from voxloom.stream import catalogue
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import coordinator
@@ -27,11 +28,10 @@ from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server.roles import GatewayRole
 from voxloom.stream.server.supervisor import Child, Supervisor
 from voxloom.tools.bench.calls import require_gateway, serve, speech_option
-from voxloom.tools.bench.soak_load import PATIENCE, Traffic
 from voxloom.tools.common import report
 
 if TYPE_CHECKING:
-    from voxloom.tools.bench.soak_gateways import Callers
+    from benchmarks.soak_gateways import Callers
 
 _NAMES = "coordinator", "proxy", "spared", "victim 1", "victim 2", "gateway"  # as they are started
 _BLOWS = {signal.SIGKILL: "kills", signal.SIGTERM: "drains", signal.SIGSTOP: "freezes"}
@@ -124,7 +124,7 @@ def command(
         raise click.ClickException("this needs Linux")
     if gateway_calls:  # now, in case an extra is missing
         require_gateway()
-        from voxloom.tools.bench.soak_gateways import Callers
+        from benchmarks.soak_gateways import Callers
     logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
     with tempfile.TemporaryDirectory() as folder, Supervisor() as supervisor, Sockets() as sockets:
         models = list(models) or ["silero-vad", _write_stages(Path(folder))]

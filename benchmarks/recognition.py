@@ -15,15 +15,15 @@ import click
 import numpy as np
 import soundfile
 
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.large import proportional
+from benchmarks.timing import one_core, race
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Client, Pipeline, Result, extras
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench.calls import serve
 from voxloom.tools.bench.calls_load import encoded
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.large import proportional
-from voxloom.tools.bench.timing import one_core, race
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers.signals import packets_of
 from voxloom.tools.scoring.error_rates import edits

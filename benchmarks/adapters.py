@@ -11,13 +11,13 @@ from typing import Any
 import click
 import numpy as np
 
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.peers.silero import Tensor, original
+from benchmarks.rivals import check
+from benchmarks.timing import one_core, race, seconds_option
 from voxloom.stream.audio.encodings import as_samples
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import check
-from voxloom.tools.bench.timing import one_core, race, seconds_option
 from voxloom.tools.common import report
 from voxloom.tools.peers.signals import packets_of, speech
-from voxloom.tools.peers.silero import Tensor, original
 
 # Ours and the original. Each takes the whole recording, and returns what its user would see.
 Calls = tuple[Callable[[], list[float]], Callable[[], list[float]]]

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import click
 
+from benchmarks.timing import one_core, race_over, seconds_option
 from voxloom.stream import Pipeline
-from voxloom.tools.bench.timing import one_core, race_over, seconds_option
 from voxloom.tools.output.table import print_table
 
 _RATE, _PACKET = 16000, bytes(1024)  # a frame of Silero's

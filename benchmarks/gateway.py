@@ -14,6 +14,8 @@ import click
 import msgspec
 import numpy as np
 
+from benchmarks.calls_plain import MODEL
+from benchmarks.timing import one_core
 from voxloom.stream import Event, Pipeline
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import protocol
@@ -25,8 +27,6 @@ from voxloom.stream.server.roles import GatewayRole
 from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench import calls as frame
 from voxloom.tools.bench.calls_load import BOUND, PERIOD, RATE, Scripts, cpu_seconds
-from voxloom.tools.bench.calls_plain import MODEL
-from voxloom.tools.bench.timing import one_core
 from voxloom.tools.output.table import print_table
 
 _RAMP = 50  # packets: calls start over so many, so that their events do not come together

@@ -10,18 +10,19 @@ import numpy as np
 import soundfile
 from numpy.lib.stride_tricks import sliding_window_view
 
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.peers import loops
+from benchmarks.rivals import TOLERANCE, check, installed
+from benchmarks.timing import one_core, race_over, seconds_option
 from voxloom.engine import Engine
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result, extras
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import WeightsError
 from voxloom.stream.results import Batch
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import TOLERANCE, check, installed
-from voxloom.tools.bench.timing import one_core, race_over, seconds_option
 from voxloom.tools.common import report
 from voxloom.tools.options.networks import networks_of
-from voxloom.tools.peers import loops, runtimes
+from voxloom.tools.peers import runtimes
 from voxloom.tools.peers.signals import packets_of, speech
 
 

@@ -3,9 +3,9 @@
 import click
 import numpy as np
 
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.timing import Work, one_core, race, seconds_option
 from voxloom.stream import Pipeline
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.timing import Work, one_core, race, seconds_option
 
 _RATE = 16000
 _LENGTHS = (1, 3, 10, 60)  # seconds in a clip

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterable
 import click
 import numpy as np
 
+from benchmarks.figures import OURS, Figure, show
+from benchmarks.rivals import check
+from benchmarks.timing import one_core, race_over, seconds_option
 from voxloom.stream import Pipeline, Result, extras
-from voxloom.tools.bench.figures import OURS, Figure, show
-from voxloom.tools.bench.rivals import check
-from voxloom.tools.bench.timing import one_core, race_over, seconds_option
 from voxloom.tools.peers.signals import packets_of, speech
 
 _WORD, _PEER = "hey_jarvis", "openWakeWord"

@@ -11,9 +11,9 @@ import click
 import numpy as np
 import soundfile
 
+from benchmarks.timing import Work, one_core, race
 from voxloom.stream import Pipeline
 from voxloom.stream.audio.files import open_audio
-from voxloom.tools.bench.timing import Work, one_core, race
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers.signals import babble
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import click
 
+from benchmarks.timing import Work, fastest
 from voxloom.engine import Engine, Model
 from voxloom.engine.debug.probe import largest_error
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import extras
-from voxloom.tools.bench.timing import Work, fastest
 from voxloom.tools.common import report
 from voxloom.tools.options.networks import Network
 from voxloom.tools.peers import litert, runtimes

@@ -1,0 +1,1 @@
+"""Speed beside the peers, measured from a checkout with `python -m benchmarks`."""

@@ -1,0 +1,1 @@
+"""The peers that only benchmarks and tests run."""
