@@ -84,7 +84,7 @@ class Runner:
         stream["tapped"], stream["kept"], stream["room"] = 1, 0, 0
         if (
             into is not None and slot not in self._dry
-        ):  # A dry signal is taken from `StepOutput.heard`.
+        ):  # A dry signal comes in the output.
             stream["kept"], stream["room"] = into.ctypes.data, len(into)
 
     def fail(self, slot: int, error: str) -> None:

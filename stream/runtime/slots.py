@@ -123,7 +123,7 @@ class Slots:
         self._runner(slot).configure(slot, settings)
 
     def tap(self, slot: int, into: Array | None = None) -> None:
-        """Give out a stream's decoded samples too: in `into` while they fit, or in `StepOutput.heard`."""
+        """Give out a stream's decoded samples too: in `into` while they fit, or in the output."""
         self._runner(slot).tap(slot, into)
 
     def fail(self, slot: int, error: str) -> None:
