@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.graph import limits
+from voxloom.engine.graph import limits, semantics
 from voxloom.engine.graph.cells import (
     ZERO,
     Array,
@@ -36,7 +36,6 @@ from voxloom.engine.graph.nodes import (
     Product,
     Reduce,
 )
-from voxloom.engine.runtime import reference
 
 Operand: TypeAlias = "Tensor | Array | float"
 
@@ -128,7 +127,7 @@ class Builder:
             values = [self.known(cells) for cells in node.inputs]
             known = [value[None].astype(np.float64) for value in values if value is not None]
             if len(known) == len(values):
-                result = reference.evaluate(node, known)[0].astype(node.dtype)
+                result = semantics.evaluate(node, known)[0].astype(node.dtype)
                 node = Constant(layer=node.layer, dtype=node.dtype, values=result)
         self.nodes.append(node)
         return cells_of(len(self.nodes) - 1, node.size)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from voxloom.engine.graph import semantics
 from voxloom.engine.graph.cells import Array, sources
 from voxloom.engine.graph.formula import FLOAT, Term
 from voxloom.engine.graph.nodes import DRAINED, STEPS, Constant, Graph, Map, Memory, Node
 from voxloom.engine.graph.timing import WRAP
-from voxloom.engine.runtime import reference
 
 _MOST_STEPS = 1 << 18
 
@@ -60,7 +60,7 @@ def tests(graph: Graph) -> dict[int, Array]:
         for number, node in clock.items():
             if node.inputs:
                 operands = [values[sources(cells)[0]][:, None] for cells in node.inputs]
-                values[number] = reference.evaluate(node, operands)[:, 0]
+                values[number] = semantics.evaluate(node, operands)[:, 0]
         rises = {n: values[written[n]] - values[n] for n in memories}
         counted = {n: values[n][0] + rise.cumsum() - rise for n, rise in rises.items()}
         if all((counted[n] == values[n]).all() for n in memories):

@@ -16,9 +16,9 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array, Cells, CellTable, Shape, cells_of, element_of
 from voxloom.engine.graph.nodes import Affine, Constant, Graph, Input, Map, Node, Reduce
+from voxloom.engine.graph.semantics import Trace
 from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.rewrite import rewrite
-from voxloom.engine.runtime.reference import Trace
 
 _AGELESS = 1 << 40  # the age of what depends on no frame
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from voxloom.engine.graph import timekeeping
+from voxloom.engine.graph import semantics, timekeeping
 from voxloom.engine.graph.cells import Array, CellTable
 from voxloom.engine.graph.nodes import Constant, Graph, Input, Map, Memory, Node
-from voxloom.engine.runtime import reference
 
 _LATE = 1 << 22  # steps: past every delay, and exact as a float
 
@@ -54,7 +53,7 @@ def _tests(graph: Graph) -> dict[int, Array]:
                 values.of(number)[:] = _LATE + phase
             elif isinstance(node, Constant) or number in counters:
                 given = [values[cells][None] for cells in node.inputs]
-                values.of(number)[:] = reference.evaluate(node, given)[0]
+                values.of(number)[:] = semantics.evaluate(node, given)[0]
             if number in found:
                 found[number].append(values[node.inputs[0]] != 0)
     return {number: np.array(rows) for number, rows in found.items()}
