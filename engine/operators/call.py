@@ -10,9 +10,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import Body, Op
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.body import Body, Op
 
 Value: TypeAlias = Tensor | Array  # an array is a constant, with the arithmetic of its own type
 Lowering: TypeAlias = "Callable[[Call], Value | list[Value]]"

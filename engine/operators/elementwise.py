@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import dtype_of
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers import activations as act
+from voxloom.engine.operators.body import dtype_of
 from voxloom.engine.operators.call import Call, Value, as_whole, is_whole, lowers
 
 

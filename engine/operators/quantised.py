@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import Op, dtype_of
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers.activations import clip
+from voxloom.engine.operators.body import Op, dtype_of
 from voxloom.engine.operators.call import Call, Value, as_whole, lowers, move
 
 

@@ -140,7 +140,8 @@ def rounds(network: Network) -> bool:
     """Whether ONNX Runtime rounds this file's activations, which we do not."""
     from onnx import TensorProto
 
-    from voxloom.engine.formats.onnx.file import every_op, parse
+    from voxloom.engine.formats.onnx.file import parse
+    from voxloom.engine.operators.body import every_op
 
     assert network.path
     return any(

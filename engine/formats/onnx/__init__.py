@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from voxloom.engine.formats.onnx import restarts, shrunk, stepwise, streaming
-from voxloom.engine.formats.onnx.file import ParsedModel, parse
+from voxloom.engine.formats.onnx.file import parse
 from voxloom.engine.formats.onnx.ports import settle_inputs
 from voxloom.engine.formats.onnx.walk import check_support
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.model import Model
+from voxloom.engine.operators.body import ParsedModel
 
 
 def read(path: Path, options: Options) -> Model:

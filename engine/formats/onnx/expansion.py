@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.file import Op
 from voxloom.engine.formats.onnx.streaming.lengths import array_of
 from voxloom.engine.formats.onnx.streaming.values import is_plain, unsupported
 from voxloom.engine.graph import limits
+from voxloom.engine.operators.body import Op
 from voxloom.engine.operators.call import Call, Value
 
 OPSET = 23  # of the ONNX operators that translations use

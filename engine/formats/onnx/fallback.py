@@ -4,7 +4,7 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
-from voxloom.engine.formats.onnx.file import Op
+from voxloom.engine.operators.body import Op
 from voxloom.engine.operators.call import Call, Value
 
 

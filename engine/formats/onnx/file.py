@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import graphlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,85 +16,11 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.body import Body, Function, Op, ParsedModel, Port, Reference, dtype_of
 
 MIN_OPSET = 11
 MAX_BYTES = 1 << 31  # protobuf's own limit; it also bounds all external weights together
 _STANDARD = ("", "ai.onnx")
-
-
-class Port(NamedTuple):
-    name: str
-    dtype: np.dtype[Any] | None = None  # None: not a tensor of numbers
-    dims: tuple[int | str, ...] | None = None  # an open axis has its name, or ""; None: any rank
-
-
-class Reference(NamedTuple):
-    """In a function, an attribute whose value the caller gives."""
-
-    name: str
-
-
-@dataclass(frozen=True, eq=False)
-class Op:
-    name: str
-    type: str
-    inputs: tuple[str, ...]  # "" stands for one that is left out
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any]
-
-    def __str__(self) -> str:
-        return f"node {self.name!r} ({self.type})"
-
-    @property
-    def bodies(self) -> list[Body]:
-        return [value for value in self.attributes.values() if isinstance(value, Body)]
-
-    @cached_property
-    def reads(self) -> list[str]:
-        """Its inputs, and what its bodies take from around them."""
-        names = [*self.inputs, *(name for body in self.bodies for name in body.captures)]
-        return [name for name in names if name]
-
-
-@dataclass(frozen=True, eq=False)
-class Body:
-    """The main graph, a branch, a loop's body or a function."""
-
-    inputs: tuple[Port, ...]
-    outputs: tuple[str, ...]
-    weights: dict[str, Array]
-    ops: tuple[Op, ...]  # each after those that it reads
-
-    @cached_property
-    def names(self) -> set[str]:
-        made = (name for op in self.ops for name in op.outputs if name)
-        return {*(port.name for port in self.inputs), *self.weights, *made}
-
-    @cached_property
-    def captures(self) -> list[str]:
-        read = [*(name for op in self.ops for name in op.reads), *self.outputs]
-        return [name for name in dict.fromkeys(read) if name not in self.names]
-
-    def needed(self, outputs: Iterable[str]) -> list[Op]:
-        """The ops that these values depend on, in order."""
-        wanted, ops = set(outputs), []
-        for op in reversed(self.ops):
-            if not wanted.isdisjoint(op.outputs):
-                wanted.update(op.reads)
-                ops.append(op)
-        return ops[::-1]
-
-
-class Function(NamedTuple):
-    body: Body
-    defaults: dict[str, Any]
-
-
-class ParsedModel(NamedTuple):
-    body: Body
-    opset: int
-    functions: dict[str, Function]  # by the type of the ops that call them
-    companions: tuple[Path, ...] = ()  # the files of its external data
 
 
 def parse(path: Path) -> ParsedModel:
@@ -117,17 +41,6 @@ def parse(path: Path) -> ParsedModel:
     functions = {_type(f.domain, f.name): reader.function(f) for f in model.functions}
     body = reader.body(model.graph)
     return ParsedModel(body, opset, functions, tuple(reader.companions))
-
-
-def dtype_of(code: int) -> np.dtype[Any] | None:
-    """The type in which values of an ONNX type are held: all floats are float32."""
-    if code in (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16):
-        return np.dtype(np.float32)
-    try:
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
-    except KeyError:
-        return None
-    return dtype if dtype.kind in "biu" or "int" in dtype.name else None
 
 
 class _ProtoReader:
@@ -242,11 +155,3 @@ def _ordered(ops: Sequence[Op]) -> tuple[Op, ...]:
         raise ModelError(
             f"{ops[error.args[1][0]]}: it depends on its own output, in a cycle"
         ) from None
-
-
-def every_op(ops: Iterable[Op]) -> Iterator[Op]:
-    """These ops, and all those in their bodies."""
-    pending = list(ops)
-    for op in pending:
-        yield op
-        pending.extend(inner for body in op.bodies for inner in body.ops)

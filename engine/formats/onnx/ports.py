@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import Body, Op, Port
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array, Shape
+from voxloom.engine.operators.body import Body, Op, Port
 
 BATCH = re.compile(r"(?i).*batch.*|b|bs|n|(n|num)_?streams?")
 _UNNAMED = re.compile(r"(?i)|\?|none|unk_*\d*|[su]\d+|.*_(dim|dynamic_axes)_?\d+")

@@ -9,13 +9,13 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.onnx import streaming
-from voxloom.engine.formats.onnx.file import ParsedModel, every_op
 from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.stepwise import declare
 from voxloom.engine.formats.onnx.streaming import sliding
 from voxloom.engine.formats.onnx.streaming.walk import StreamingWalk
 from voxloom.engine.formats.onnx.walk import Walk
 from voxloom.engine.graph.nodes import Graph
+from voxloom.engine.operators.body import ParsedModel, every_op
 from voxloom.engine.operators.call import Call, Macro
 from voxloom.engine.operators.networks import window_of
 from voxloom.engine.operators.recurrent import CELLS, initial_states

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx.file import Body
 from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.walk import Walk
 from voxloom.engine.formats.options import Options
@@ -13,6 +12,7 @@ from voxloom.engine.formats.states import pair_states
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Shape, sources
 from voxloom.engine.graph.nodes import Graph, Memory
+from voxloom.engine.operators.body import Body
 from voxloom.engine.operators.call import Whole
 
 

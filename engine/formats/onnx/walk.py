@@ -11,8 +11,8 @@ from voxloom.engine import operators
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import unsupported
 from voxloom.engine.formats.onnx import fallback
-from voxloom.engine.formats.onnx.file import Body, Op, ParsedModel, Reference, every_op
 from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.operators.body import Body, Op, ParsedModel, Reference, every_op
 from voxloom.engine.operators.call import LOWERINGS, Call, Macro, Whole
 
 MAX_OPS = 200_000  # with loops unrolled

@@ -6,7 +6,6 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx import file as onnx
 from voxloom.engine.formats.openvino.markup import items
 from voxloom.engine.formats.openvino.net import (
     MAX_PORTS,
@@ -18,6 +17,7 @@ from voxloom.engine.formats.openvino.net import (
     tensor_names,
 )
 from voxloom.engine.formats.openvino.weights import dtype_of
+from voxloom.engine.operators import body as onnx
 
 
 def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[Port, onnx.Port]:

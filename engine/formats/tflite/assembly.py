@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import Body, Op, Port
 from voxloom.engine.formats.onnx.walk import MAX_DEPTH
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.formats.tflite.file import Buffer, File, Operator, Subgraph
 from voxloom.engine.formats.tflite.operators import TRANSLATIONS
 from voxloom.engine.formats.tflite.translation import translate
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.body import Body, Op, Port
 from voxloom.engine.operators.call import Call, Macro, Value, as_whole
 
 _RESOURCES = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")

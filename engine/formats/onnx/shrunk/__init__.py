@@ -4,10 +4,10 @@ The weights keep their rounding, but the activations lose theirs. That is faster
 original. It also lets the model stream: a range taken over a whole sequence would need the future.
 """
 
-from voxloom.engine.formats.onnx.file import ParsedModel
 from voxloom.engine.formats.onnx.shrunk import fused, integer  # noqa: F401
 from voxloom.engine.formats.onnx.shrunk.rewriter import Rewriter
 from voxloom.engine.formats.options import Options
+from voxloom.engine.operators.body import ParsedModel
 
 
 def restore(source: ParsedModel, options: Options) -> ParsedModel:

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx.file import Body, Op
 from voxloom.engine.formats.onnx.walk import MISFITS
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.body import Body, Op
 from voxloom.engine.operators.call import registrar
 from voxloom.engine.operators.quantised import integer_range
 from voxloom.engine.operators.recurrent import CELLS

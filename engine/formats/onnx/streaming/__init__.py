@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import ParsedModel
 from voxloom.engine.formats.onnx.ports import Inputs
 from voxloom.engine.formats.onnx.stepwise import declare
 from voxloom.engine.formats.onnx.streaming.lengths import Length, symbolic
@@ -20,6 +19,7 @@ from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Cells
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.graph.timing import EVERY_STEP
+from voxloom.engine.operators.body import ParsedModel
 
 
 def build(source: ParsedModel, inputs: Inputs, options: Options) -> Graph:

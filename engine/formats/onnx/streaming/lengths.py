@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import dtype_of
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.operators.body import dtype_of
 from voxloom.engine.operators.call import LOWERINGS, Call
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import Op
 from voxloom.engine.formats.onnx.stepwise import make_memory
 from voxloom.engine.formats.onnx.streaming.history import History
 from voxloom.engine.formats.onnx.streaming.lengths import NeedsLength, symbolic
@@ -21,6 +20,7 @@ from voxloom.engine.formats.onnx.streaming.values import (
 )
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Cells, element_of, node_of, sources
+from voxloom.engine.operators.body import Op
 from voxloom.engine.operators.call import Call, Value, as_whole, axis_of, is_whole
 from voxloom.engine.operators.control import scan_settings
 from voxloom.engine.operators.recurrent import INITIAL, LENGTHS, initial_states

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.file import Body, Op, ParsedModel
 from voxloom.engine.formats.onnx.streaming import axes, lengths, moves, sliding
 from voxloom.engine.formats.onnx.streaming.history import History
 from voxloom.engine.formats.onnx.streaming.lengths import NeedsLength, array_of, symbolic
@@ -24,6 +23,7 @@ from voxloom.engine.formats.onnx.streaming.values import (
     unsupported,
 )
 from voxloom.engine.formats.onnx.walk import Walk
+from voxloom.engine.operators.body import Body, Op, ParsedModel
 from voxloom.engine.operators.call import LOWERINGS, Call, Value, is_whole
 from voxloom.engine.operators.recurrent import CELLS, initial_states
 

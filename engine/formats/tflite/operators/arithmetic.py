@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.file import Body
 from voxloom.engine.formats.tflite.translation import ACTIVATIONS, Site, translates
+from voxloom.engine.operators.body import Body
 from voxloom.engine.operators.call import Value, axis_of
 from voxloom.engine.operators.control import check_rounds
 
