@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, host_of
+from voxloom.stream.adapters.calls import WINDOW_SECONDS, File, Line, Server, host_of
 from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.extras import needing

@@ -5,7 +5,7 @@ import logging
 
 import numpy as np
 
-from voxloom.stream.adapters.lines import File, Line, Server, host_of
+from voxloom.stream.adapters.calls import File, Line, Server, host_of
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.errors import StreamError
 from voxloom.stream.extras import needing

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.adapters.lines import WINDOW_SECONDS, File, Line, Server, host_of
+from voxloom.stream.adapters.calls import WINDOW_SECONDS, File, Line, Server, host_of
 from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import msgspec
 
-from voxloom.stream.adapters.lines import File, Line, Server, host_of
+from voxloom.stream.adapters.calls import File, Line, Server, host_of
 from voxloom.stream.adapters.vosk_json import vosk_json
 from voxloom.stream.decoders.base import Layout
 from voxloom.stream.errors import warn

@@ -6,7 +6,7 @@ import uuid
 
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.cadence import Cadence
+from voxloom.stream.gateways.byte_rate import Cadence
 from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions
 from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result

@@ -6,9 +6,9 @@ import msgspec
 
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.containers import Upload
 from voxloom.stream.gateways.messages import parsed
 from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id
+from voxloom.stream.gateways.uploads import Upload
 from voxloom.stream.net.protocol import checked_id, malformed
 from voxloom.stream.results import Result
 from voxloom.stream.validation import suggestion

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import adapters, timing
 from support.commands import run
-from voxloom.stream.adapters.lines import Line
+from voxloom.stream.adapters.calls import Line
 
 
 @pytest.fixture(autouse=True)

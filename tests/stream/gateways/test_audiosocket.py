@@ -13,7 +13,7 @@ from support.handlers import HubClient, converse
 from support.pipelines import tiny
 from voxloom.stream.gateways import audiosocket as module
 from voxloom.stream.gateways import connections
-from voxloom.stream.gateways.cadence import Cadence
+from voxloom.stream.gateways.byte_rate import Cadence
 from voxloom.stream.gateways.connections import Connections, TcpConnection
 from voxloom.stream.gateways.sessions import Sessions
 from voxloom.stream.net.worker.streams import offer_of

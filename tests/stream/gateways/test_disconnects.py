@@ -20,7 +20,7 @@ from support.handlers import HubClient, Recorder
 from support.network import PATIENCE
 from support.pipelines import bursts, tiny
 from voxloom.stream import AsyncClient, StreamError
-from voxloom.stream.gateways import connections, containers
+from voxloom.stream.gateways import connections, uploads
 from voxloom.stream.gateways.gateway import Gateway
 from voxloom.stream.gateways.native import Native
 from voxloom.stream.gateways.sessions import Handler, Session, Sessions
@@ -163,7 +163,7 @@ def test_an_abandoned_stream_frees_its_slot_on_a_server(served):
 
 
 def test_files_that_give_no_sound_make_way_for_newer_ones(monkeypatch):
-    monkeypatch.setattr(containers, "MAX_STARTING", 2)
+    monkeypatch.setattr(uploads, "MAX_STARTING", 2)
     data, peers = encoded(bursts(2), "WAV"), [Recorder() for _ in range(7)]
 
     async def run():

@@ -7,7 +7,7 @@ from support.network import Server
 from support.pipelines import TINY, bursts, tiny
 from support.sound import wait_until
 from voxloom.stream import StreamError
-from voxloom.stream.adapters.lines import Host, Line, host_of
+from voxloom.stream.adapters.calls import Host, Line, host_of
 
 SECOND = bursts(1).tobytes()
 
