@@ -1,5 +1,7 @@
 """What the commands share: how they fail, and the options that mean the same in each."""
 
+import functools
+import inspect
 import os
 import signal
 import sys
@@ -13,11 +15,11 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-ERASE_LINE = "\r\x1b[K"
+ERASE_LINE = "\r\x1b[2K"
 
 
-def expected_errors() -> tuple[type[Exception], ...]:
-    """The errors that bad input causes, as opposed to bugs."""
+def _expected_errors() -> tuple[type[Exception], ...]:
+    """Bad input causes these, and any other is a bug. They are imported late, for `--help`."""
     from voxloom.engine.errors import ModelError
     from voxloom.stream.errors import AudioError, ManifestError, StreamError
     from voxloom.stream.extras import MissingExtraError
@@ -26,7 +28,7 @@ def expected_errors() -> tuple[type[Exception], ...]:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with escapes for control characters and a file name's stray bytes."""
+    """Put `text` on one line, with escapes for control characters and a file name's stray bytes."""
     return "".join(c if c.isprintable() or c in "\u200c\u200d" else _escape(c) for c in text)
 
 
@@ -65,7 +67,7 @@ def plain_failures() -> Iterator[None]:
     except BrokenPipeError:
         _abandon_output()
         sys.exit(141)  # as a shell reports a death by SIGPIPE
-    except expected_errors() as error:
+    except _expected_errors() as error:
         from voxloom.stream.errors import ManifestError
 
         report("error", error)
@@ -84,12 +86,28 @@ def _abandon_output() -> None:
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    """Several click options as one decorator."""
+    """Make one decorator of several click options."""
 
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command
+
+    return decorate
+
+
+def option_group(
+    name: str, make: Callable[..., object], *decorators: Callable[[Any], Any]
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Pass these options' values to `make` by name, and give the command its result as `name`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def grouped(**values: object) -> None:
+            own = {key: values.pop(key) for key in inspect.signature(make).parameters}
+            command(**values, **{name: make(**own)})
+
+        return options(*decorators)(grouped)
 
     return decorate
 
