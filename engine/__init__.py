@@ -2,8 +2,7 @@
 
 from voxloom.engine.errors import BusyError, ModelError
 from voxloom.engine.formats.custom import register_layer
-from voxloom.engine.formats.loading import load
-from voxloom.engine.model import Model
+from voxloom.engine.model import Model, load
 from voxloom.engine.runtime.engine import Engine
 
 __all__ = ["BusyError", "Engine", "Model", "ModelError", "load", "register_layer"]

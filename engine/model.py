@@ -1,12 +1,16 @@
-"""A loaded model."""
+"""A model, and loading one from a file."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
 from voxloom.engine.debug.profiling import LayerCost, profile
+from voxloom.engine.errors import blame
+from voxloom.engine.formats.adapt import adapt, file_option
+from voxloom.engine.formats.loading import read_model
+from voxloom.engine.formats.options import Options
 from voxloom.engine.runtime.runnable import Runnable
 
 
@@ -60,3 +64,44 @@ class Model(Runnable):
 
     def __repr__(self) -> str:
         return f"Model(inputs={self.inputs}, outputs={self.outputs}, states={self.states})"
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    states: Mapping[str, str] | None = None,
+    time: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+    feature_transform: str | os.PathLike[str] | None = None,
+    softmax: bool = True,
+    counts: str | os.PathLike[str] | None = None,
+    context: Sequence[int] = (0, 0),
+    subsampling: int = 1,
+    separate_windows: bool = False,
+) -> Model:
+    """Read a model, whose format is told by its content. Raises ModelError.
+
+    shapes: one stream's input shapes, where the file leaves them open.
+    constants: inputs that are fixed now.
+    states: inputs that take an output's value from the step before. Inferred if not given.
+    time: the time axis of each input of a whole-sequence model, to run it frame by frame.
+    outputs: the outputs or inner tensors to compute, in place of the file's outputs.
+    feature_transform: another model, through which the first input passes.
+    softmax: False drops a final softmax or log-softmax.
+    counts: Kaldi's class counts, or a .mdl file with priors. The scores become log-likelihoods.
+    context: how many more times to feed the first and last frames; as many outputs are dropped.
+    subsampling: keep one output row in this many.
+    separate_windows: each step is a window of its own, so recurrences and padding start afresh.
+    """
+    file = Path(path)
+    with blame(file):
+        options = Options.checked(shapes, constants, states, time, outputs, separate_windows)
+        model = read_model(file, options)
+        transform, companions = None, model.companions
+        if feature_transform is not None:
+            before = load(file_option("feature_transform", feature_transform))
+            transform, companions = before.graph, companions + before.companions
+        graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
+    return Model(graph, model.ranges, model.quantization, companions)

@@ -91,11 +91,6 @@ def _retimed(graph: Graph, left: int, right: int, stride: int) -> Graph:
         inputs[name] = b.input(name, node.shape)
         if extra:
             with b.layer("context"):
-                inputs[name] = padded(time, f"context/{name}", inputs[name], left)[0]
+                inputs[name] = time.padded(f"context/{name}", inputs[name], left)[0]
     outputs, clock = time.inline("network", graph, inputs, padding=extra)
     return time.finish(outputs, Clock(clock.delay + extra, clock.stride * stride, clock.surplus))
-
-
-def padded(time: Timeline, name: str, x: Tensor, held: int) -> Tensor:
-    """An input's last `held` + 1 frames. Its first and last frames go on for ever, each way."""
-    return time.window(name, x, EVERY_STEP, 0, max(held, 1), "repeat")[0][-1 - held :]

@@ -1,21 +1,16 @@
 """Telling a file's format, and reading it."""
 
 import importlib
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from numpy.typing import ArrayLike
-
 from voxloom.engine import cache
-from voxloom.engine.errors import ModelError, blame
+from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
-from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph.nodes import Graph
-from voxloom.engine.model import Model
 from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import file_digest
 
@@ -52,49 +47,8 @@ _LOOKALIKES = {
 }
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    constants: Mapping[str, ArrayLike] | None = None,
-    states: Mapping[str, str] | None = None,
-    time: Mapping[str, int] | None = None,
-    outputs: Sequence[str] | None = None,
-    feature_transform: str | os.PathLike[str] | None = None,
-    softmax: bool = True,
-    counts: str | os.PathLike[str] | None = None,
-    context: Sequence[int] = (0, 0),
-    subsampling: int = 1,
-    separate_windows: bool = False,
-) -> Model:
-    """Read a model, whose format is told by its content. Raises ModelError.
-
-    shapes: one stream's input shapes, where the file leaves them open.
-    constants: inputs that are fixed now.
-    states: inputs that take an output's value from the step before. Inferred if not given.
-    time: the time axis of each input of a whole-sequence model, to run it frame by frame.
-    outputs: the outputs or inner tensors to compute, in place of the file's outputs.
-    feature_transform: another model, through which the first input passes.
-    softmax: False drops a final softmax or log-softmax.
-    counts: Kaldi's class counts, or a .mdl file with priors. The scores become log-likelihoods.
-    context: how many more times to feed the first and last frames; as many outputs are dropped.
-    subsampling: keep one output row in this many.
-    separate_windows: each step is a window of its own, so recurrences and padding start afresh.
-    """
-    file = Path(path)
-    with blame(file):
-        options = Options.checked(shapes, constants, states, time, outputs, separate_windows)
-        model = _read(file, options)
-        transform, companions = None, model.companions
-        if feature_transform is not None:
-            before = load(file_option("feature_transform", feature_transform))
-            transform, companions = before.graph, companions + before.companions
-        graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
-    return Model(graph, model.ranges, model.quantization, companions)
-
-
-def _read(file: Path, options: Options) -> Runnable:
-    """A large model is imported once, and from then on mapped from the cache."""
+def read_model(file: Path, options: Options) -> Runnable:
+    """Import a file. A large one is imported once, and from then on mapped from the cache."""
     importer = format_of(file).importer
 
     def imported() -> Runnable:

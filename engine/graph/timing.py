@@ -106,6 +106,10 @@ class Timeline:
         b.write(name, self.when(clock, frames[1:], stored))
         return frames, clock._replace(delay=clock.delay + right * clock.stride)
 
+    def padded(self, name: str, x: Tensor, held: int) -> Tensor:
+        """An input's last `held` + 1 frames. Its first and last frames go on for ever, each way."""
+        return self.window(name, x, EVERY_STEP, 0, max(held, 1), "repeat")[0][-1 - held :]
+
     def delay(self, name: str, x: Tensor, clock: Clock, to: Clock) -> Tensor:
         """x, held back so that it keeps time with a later clock."""
         frames, rest = divmod(to.delay - clock.delay, clock.stride)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.adapt import padded
 from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Part, Read, Sum
 from voxloom.engine.formats.kaldi.nnet3.file import parse
 from voxloom.engine.formats.kaldi.nnet3.nodes import Node, resolve
@@ -96,7 +95,7 @@ class _Step:
                 raise ModelError("its constant is not finite, or is too large")
             frames = self.b.tensor(constant.ravel()).move(np.broadcast_to, (held + 1, node.size))
         elif self.plan.lookahead:
-            frames = padded(self.time, node.name, self.b.input(node.name, [node.size]), held)
+            frames = self.time.padded(node.name, self.b.input(node.name, [node.size]), held)
         else:
             x = self.b.input(node.name, [node.size])
             frames = self.time.window(node.name, x, EVERY_STEP, held, 0, "repeat")[0]
