@@ -40,8 +40,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 bench: .venv/installed-dev .venv/frameworks/installed
-	$(BIN)/voxloom bench
-	.venv/frameworks/bin/voxloom bench adapters
+	$(BIN)/python -m benchmarks
+	.venv/frameworks/bin/python -m benchmarks adapters
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

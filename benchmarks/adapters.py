@@ -1,4 +1,4 @@
-"""`voxloom bench adapters`: each drop-in beside the class that it replaces, for one call."""
+"""`python -m benchmarks adapters`: each drop-in beside the class that it replaces, for one call."""
 
 import asyncio
 import importlib
@@ -14,10 +14,11 @@ import numpy as np
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.peers.silero import Tensor, original
 from benchmarks.rivals import check
-from benchmarks.timing import one_core, race, seconds_option
+from benchmarks.signals import packets_of, speech
+from benchmarks.timing import race, seconds_option
 from voxloom.stream.audio.encodings import as_samples
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.common import report
-from voxloom.tools.peers.signals import packets_of, speech
 
 # Ours and the original. Each takes the whole recording, and returns what its user would see.
 Calls = tuple[Callable[[], list[float]], Callable[[], list[float]]]
@@ -108,7 +109,7 @@ def command(rows: tuple[str, ...], seconds: float) -> None:
 
     \b
     Example:
-      voxloom bench adapters pipecat livekit
+      python -m benchmarks adapters pipecat livekit
     """
     figures, windows = [], len(speech(_RATE)) // _WINDOW
     with one_core(), asyncio.Runner() as loop:

@@ -1,4 +1,4 @@
-"""`voxloom bench all`: the tables of the performance page."""
+"""`python -m benchmarks all`: the tables of the performance page."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ import click
 
 from benchmarks import file, live, network, wake
 from benchmarks.figures import Figure, show
-from benchmarks.timing import one_core, seconds_option
+from benchmarks.timing import seconds_option
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output.terminal import StatusLine
@@ -30,7 +31,7 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
 
     \b
     Example:
-      voxloom bench all --markdown --chart speed.png
+      python -m benchmarks all --markdown --chart speed.png
     """
     if chart:
         Inputs().protect([chart])

@@ -1,4 +1,4 @@
-"""`voxloom bench bridge`: what live calls cost a bridge."""
+"""`python -m benchmarks bridge`: what live calls cost a bridge."""
 
 import json
 import subprocess
@@ -11,11 +11,11 @@ from pathlib import Path
 import click
 import zmq
 
-from benchmarks.calls_plain import MODEL
-from benchmarks.timing import one_core
+from benchmarks.peers.plain_server import MODEL
 from voxloom.stream import Pipeline
-from voxloom.tools.bench import calls as frame
-from voxloom.tools.bench.calls_load import PACKET, PERIOD, RATE, Scripts, cpu_seconds
+from voxloom.tools.bench import trials
+from voxloom.tools.bench.load import PACKET, PERIOD, RATE, Scripts, cpu_seconds
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.output.table import print_table
 
 _MORE = int(zmq.SNDMORE)
@@ -24,8 +24,8 @@ _PATIENCE = 60  # seconds
 
 @click.command()
 @click.option("--calls", type=click.IntRange(1, 10_000), default=500, show_default=True)
-@click.option("--seconds", type=frame.SECONDS, default=10, show_default=True)
-@frame.speech_option
+@click.option("--seconds", type=trials.SECONDS, default=10, show_default=True)
+@trials.speech_option
 def command(calls: int, seconds: float, speech: Path) -> None:
     """Publish real-time calls, a 20 ms packet a message, to a bridge that has a core to itself.
 
@@ -34,19 +34,19 @@ def command(calls: int, seconds: float, speech: Path) -> None:
 
     \b
     Example:
-      voxloom bench bridge --calls 500 --seconds 10
+      python -m benchmarks bridge --calls 500 --seconds 10
     """
-    frame.require_two_cores()
+    trials.require_two_cores()
     scripts = Scripts(Pipeline.load(MODEL), speech, seconds)
     events = [[event.as_dict() for event in result.events] for result in scripts.expected]
     expected = {str(call): events[call % len(events)] for call in range(calls)}
-    with frame.served(MODEL, calls) as (server, _), zmq.Context() as context:
+    with trials.served(MODEL, calls) as (server, _), zmq.Context() as context:
         with one_core():
             publisher = context.socket(zmq.XPUB)  # which starts ZeroMQ's thread
         publisher.sndhwm = publisher.linger = 0
         source = f"127.0.0.1:{publisher.bind_to_random_port('tcp://127.0.0.1')}"
         options = f"--server={server}", f"--rate={RATE}", "--encoding=mulaw", "--log-level=warning"
-        with frame.other_core():
+        with trials.other_core():
             arguments = [sys.executable, "-P", "-m", "voxloom.tools", "bridge", source, *options]
             bridge = subprocess.Popen(arguments, stdout=subprocess.PIPE)
         with publisher, bridge, one_core(), ThreadPoolExecutor() as pool:

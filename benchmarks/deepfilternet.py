@@ -1,4 +1,4 @@
-"""`voxloom bench deepfilternet`: DeepFilterNet3 beside its makers' runtime."""
+"""`python -m benchmarks deepfilternet`: DeepFilterNet3 beside its makers' runtime."""
 
 import functools
 from collections.abc import Hashable
@@ -10,10 +10,11 @@ import numpy as np
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.peers.deepfilternet import DELAY, HOP, LibDf
 from benchmarks.rivals import check
-from benchmarks.timing import one_core, race_over, seconds_option
+from benchmarks.signals import packets_of, speech
+from benchmarks.timing import race_over, seconds_option
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result, catalogue
-from voxloom.tools.peers.signals import packets_of, speech
+from voxloom.tools.bench.trials import one_core
 
 _MODEL, _PEER, _RATE = "deepfilternet3", "libDF", 48000
 _TARGETS = {1: 1.8, 256: 8}  # by the number of streams
@@ -32,7 +33,7 @@ def command(library: Path, seconds: float) -> None:
 
     \b
     Example:
-      voxloom bench deepfilternet libdf.so
+      python -m benchmarks deepfilternet libdf.so
     """
     pipeline, (archive,) = Pipeline.load(_MODEL), catalogue.entry(_MODEL).fetch()
     clean = speech(_RATE) // 2

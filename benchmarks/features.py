@@ -1,11 +1,12 @@
-"""`voxloom bench features`: MFCC against python_speech_features."""
+"""`python -m benchmarks features`: MFCC against python_speech_features."""
 
 import click
 import numpy as np
 
 from benchmarks.figures import OURS, Figure, show
-from benchmarks.timing import Work, one_core, race, seconds_option
+from benchmarks.timing import Work, race, seconds_option
 from voxloom.stream import Pipeline
+from voxloom.tools.bench.trials import one_core
 
 _RATE = 16000
 _LENGTHS = (1, 3, 10, 60)  # seconds in a clip
@@ -20,7 +21,7 @@ def command(seconds: float) -> None:
 
     \b
     Example:
-      voxloom bench features
+      python -m benchmarks features
     """
     import python_speech_features
 

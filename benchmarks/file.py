@@ -1,4 +1,4 @@
-"""`voxloom bench file`: one long recording, against Silero's own export for whole sequences."""
+"""`python -m benchmarks file`: one long recording, against Silero's export for sequences."""
 
 import functools
 import tempfile
@@ -10,12 +10,14 @@ import soundfile
 
 from benchmarks import bounds
 from benchmarks.figures import OURS, Figure, show
+from benchmarks.peers import runtimes
 from benchmarks.rivals import check, installed
-from benchmarks.timing import Work, fastest, one_core, race
+from benchmarks.timing import Work, fastest, race
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.stages import weights
-from voxloom.tools.peers import runtimes
+from voxloom.tools.bench.trials import one_core
+from voxloom.tools.peers.runtimes import specialised
 from voxloom.tools.peers.signals import babble
 
 _SEQUENCE = weights.Download(
@@ -38,7 +40,7 @@ def command(minutes: int) -> None:
 
     \b
     Example:
-      voxloom bench file --minutes 10
+      python -m benchmarks file --minutes 10
     """
     with one_core():
         show([figure(minutes)])
@@ -72,7 +74,7 @@ def figure(minutes: int) -> Figure:
 def _sequence(runtime: type[runtimes.Runtime], block: int) -> runtimes.Runtime:
     path = weights.fetch(Path(str(_SEQUENCE.member)).name, _SEQUENCE)
     shapes = {"input": (block, _CONTEXT + _HOP), "h": _STATE, "c": _STATE}
-    return runtime(runtimes.specialised(path, {}, shapes, ["speech_probs", "hn", "cn"]))
+    return runtime(specialised(path, {}, shapes, ["speech_probs", "hn", "cn"]))
 
 
 def _scores(peer: runtimes.Runtime, block: int, path: Path) -> Array:

@@ -1,4 +1,4 @@
-"""`voxloom bench frozen`: how soon a worker that stops without ending is replaced."""
+"""`python -m benchmarks frozen`: how soon a worker that stops without ending is replaced."""
 
 import logging
 import os
@@ -14,8 +14,8 @@ from voxloom.stream import Client, Pipeline, Result
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.results import joined
 from voxloom.stream.server.supervisor import Supervisor
-from voxloom.tools.bench.calls import serve, speech_option
-from voxloom.tools.bench.calls_load import PACKET, PERIOD, RATE, encoded
+from voxloom.tools.bench.load import PACKET, PERIOD, RATE, encoded
+from voxloom.tools.bench.trials import serve, speech_option
 
 _BOUND = 20.0  # seconds
 _BEFORE, _AFTER = 3.0, 2.0  # seconds of calls before the worker freezes, and after it is replaced
@@ -33,8 +33,8 @@ def command(model: str, calls: int, workers: int, speech: Path) -> None:
 
     \b
     Examples:
-      voxloom bench frozen
-      voxloom bench frozen --workers 1 --model dtln
+      python -m benchmarks frozen
+      python -m benchmarks frozen --workers 1 --model dtln
     """
     logging.getLogger("voxloom").setLevel(logging.CRITICAL)  # a worker is lost on purpose
     pipeline, sound = Pipeline.load(model), encoded(speech, RATE, "mulaw").tobytes()

@@ -1,12 +1,13 @@
-"""`voxloom bench gates`: what a stage costs while it waits for speech."""
+"""`python -m benchmarks gates`: what a stage costs while it waits for speech."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 
 import click
 
-from benchmarks.timing import one_core, race_over, seconds_option
+from benchmarks.timing import race_over, seconds_option
 from voxloom.stream import Pipeline
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.output.table import print_table
 
 _RATE, _PACKET = 16000, bytes(1024)  # a frame of Silero's

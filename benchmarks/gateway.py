@@ -1,4 +1,4 @@
-"""`voxloom bench gateway`: how many Twilio calls one gateway process holds."""
+"""`python -m benchmarks gateway`: how many Twilio calls one gateway process holds."""
 
 import base64
 import gc
@@ -14,9 +14,9 @@ import click
 import msgspec
 import numpy as np
 
-from benchmarks.calls_plain import MODEL
-from benchmarks.timing import one_core
+from benchmarks.peers.plain_server import MODEL
 from voxloom.stream import Event, Pipeline
+from voxloom.stream.extras import needing
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
@@ -25,8 +25,9 @@ from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.resources import open_files
 from voxloom.stream.server.roles import GatewayRole
 from voxloom.stream.server.supervisor import Supervisor
-from voxloom.tools.bench import calls as frame
-from voxloom.tools.bench.calls_load import BOUND, PERIOD, RATE, Scripts, cpu_seconds
+from voxloom.tools.bench import trials
+from voxloom.tools.bench.load import BOUND, PERIOD, RATE, Scripts, cpu_seconds
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.output.table import print_table
 
 _RAMP = 50  # packets: calls start over so many, so that their events do not come together
@@ -35,11 +36,18 @@ _PATIENCE = 30  # seconds
 _HEADINGS = "calls", "events", "p50 ms", "p99 ms", "max ms", "wrong", "gateway's CPU", "load's CPU"
 
 
+def require_gateway() -> None:
+    """A child that lacked the extra would end in a traceback."""
+    with needing("gateway"):
+        import picows  # noqa: F401
+        import uvloop  # noqa: F401
+
+
 @click.command()
 @click.option("--calls", type=click.IntRange(1, 10_000), default=500, show_default=True)
-@click.option("--seconds", type=frame.SECONDS, default=30, show_default=True, help="Of each run.")
+@click.option("--seconds", type=trials.SECONDS, default=30, show_default=True, help="Of each run.")
 @click.option("--runs", type=click.IntRange(1), default=3, show_default=True)
-@frame.speech_option
+@trials.speech_option
 def command(calls: int, seconds: float, runs: int, speech: Path) -> None:
     """Make real-time calls as Twilio does, to a gateway that has a core to itself.
 
@@ -50,18 +58,18 @@ def command(calls: int, seconds: float, runs: int, speech: Path) -> None:
 
     \b
     Example:
-      voxloom bench gateway --calls 500 --seconds 10 --runs 1
+      python -m benchmarks gateway --calls 500 --seconds 10 --runs 1
     """
-    frame.require_two_cores()
-    frame.require_gateway()
+    trials.require_two_cores()
+    require_gateway()
     open_files(calls + 256)
     pipeline = Pipeline.load(MODEL)
     scripts = Scripts(pipeline, speech, seconds)
     http = Address("127.0.0.1", 0).with_free_ports()
     rows, held = list[tuple[object, ...]](), 0
-    with frame.served(MODEL, calls) as (server, _), Supervisor() as supervisor:
+    with trials.served(MODEL, calls) as (server, _), Supervisor() as supervisor:
         settings = GatewaySettings(http=http, max_connections=2 * calls, drain_timeout=0)
-        with frame.other_core():
+        with trials.other_core():
             supervisor.start([GatewayRole(server=server, log_level="error", settings=settings)])
         pid = supervisor.children[0].process.pid
         for _ in range(runs):

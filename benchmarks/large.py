@@ -1,4 +1,4 @@
-"""`voxloom bench large`: what a model of many millions of weights costs."""
+"""`python -m benchmarks large`: what a model of many millions of weights costs."""
 
 import itertools
 import os
@@ -15,13 +15,13 @@ import numpy as np
 from benchmarks import bounds, seeded
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.rivals import check
-from benchmarks.timing import Work, one_core, race, seconds_option
+from benchmarks.timing import Work, race, seconds_option
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.graph.nodes import weight_bytes
 from voxloom.stream import Client
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server.supervisor import Supervisor
-from voxloom.tools.bench.calls import serve
+from voxloom.tools.bench.trials import one_core, serve
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers.runtimes import noise
 
@@ -58,8 +58,8 @@ def command(layers: int, subsampled: Path | None, seconds: float) -> None:
 
     \b
     Examples:
-      voxloom bench large
-      voxloom bench large --subsampled vosk-model-small-en-us-0.15/am/final.mdl
+      python -m benchmarks large
+      python -m benchmarks large --subsampled vosk-model-small-en-us-0.15/am/final.mdl
     """
     if subsampled:
         with one_core():

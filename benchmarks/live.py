@@ -1,4 +1,4 @@
-"""`voxloom bench live`: from packets of real speech to results, through the public calls."""
+"""`python -m benchmarks live`: from packets of real speech to results, through the public calls."""
 
 import io
 import itertools
@@ -11,19 +11,19 @@ import soundfile
 from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.figures import OURS, Figure, show
-from benchmarks.peers import loops
+from benchmarks.peers import loops, runtimes
 from benchmarks.rivals import TOLERANCE, check, installed
-from benchmarks.timing import one_core, race_over, seconds_option
+from benchmarks.signals import packets_of, speech
+from benchmarks.timing import race_over, seconds_option
 from voxloom.engine import Engine
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result, extras
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.errors import WeightsError
 from voxloom.stream.results import Batch
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.common import report
 from voxloom.tools.options.networks import networks_of
-from voxloom.tools.peers import runtimes
-from voxloom.tools.peers.signals import packets_of, speech
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def command(rows: tuple[str, ...], seconds: float) -> None:
 
     \b
     Examples:
-      voxloom bench live
-      voxloom bench live silero-vad 1000-calls --seconds 0.3
+      python -m benchmarks live
+      python -m benchmarks live silero-vad 1000-calls --seconds 0.3
     """
     with one_core():
         measure(rows or ROWS, seconds)

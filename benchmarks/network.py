@@ -1,4 +1,4 @@
-"""`voxloom bench network`: the engine against the peers."""
+"""`python -m benchmarks network`: the engine against the peers."""
 
 import functools
 import tempfile
@@ -10,13 +10,15 @@ import click
 
 from benchmarks import bounds, seeded
 from benchmarks.figures import OURS, Figure, show
+from benchmarks.peers import runtimes
 from benchmarks.rivals import checked, rivals
-from benchmarks.timing import Work, one_core, race, seconds_option
+from benchmarks.timing import Work, race, seconds_option
 from voxloom.engine import Engine, load
 from voxloom.engine.debug.probe import largest_error
 from voxloom.engine.precisions import PRECISIONS
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
-from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.runtimes import noise
 
 _UTTERANCE = 1024  # frames
 
@@ -56,8 +58,8 @@ def command(
 
     \b
     Examples:
-      voxloom bench network silero-vad dtln lstm --streams 1 --streams 256
-      voxloom bench network vad.onnx --shape input=1,576 --constant sr=16000
+      python -m benchmarks network silero-vad dtln lstm --streams 1 --streams 256
+      python -m benchmarks network vad.onnx --shape input=1,576 --constant sr=16000
     """
     with one_core():
         figures = []
@@ -87,13 +89,13 @@ def step(
     model, others = network.model, rivals(network, count, int8="int8" in precision)
     notes = {name: str(rival.batch) for name, rival in others.items() if count > 1}
     if precision != "float32":
-        model = model.quantize(precision, [runtimes.noise(model, 200, seed=99)])
+        model = model.quantize(precision, [noise(model, 200, seed=99)])
         (_, made), (_, true) = checked(model, count), checked(network.model, count)
         error = max(largest_error(made[name], true[name]) for name in true)
         title, notes[OURS] = f"{title}, {precision}", f"error {error:.0e}"
         if rival := others.get(name := runtimes.OnnxRuntimeInt8.name):
             notes[name] = f"error {rival.error:.0e}"
-    ours = functools.partial(Engine(model, count).step, runtimes.noise(model, count))
+    ours = functools.partial(Engine(model, count).step, noise(model, count))
     contenders: dict[str, Work] = {OURS: ours, **{name: r.step for name, r in others.items()}}
     times = {name: taken / count for name, taken in race(contenders, seconds).items()}
     work = f"{title}, {count:,} stream{'s' * (count > 1)}"
@@ -104,7 +106,7 @@ def run(title: str, network: Network, seconds: float) -> Figure:
     """The peers go frame by frame, since their models take one frame."""
     model, others = network.model, rivals(network, 1)
     model.frame_groups.build()  # as it would do by itself after some seconds of work
-    ours = functools.partial(Engine(model).run, runtimes.noise(model, _UTTERANCE))
+    ours = functools.partial(Engine(model).run, noise(model, _UTTERANCE))
     times = race({OURS: ours, **{name: rival.step for name, rival in others.items()}}, seconds)
     times[OURS] /= _UTTERANCE
     return Figure(f"{title}, one utterance", times, bounds.of_file(model))

@@ -1,23 +1,29 @@
-"""`voxloom bench overload`: what becomes of a worker that is offered far more than it holds."""
+"""`python -m benchmarks overload`: a worker that is offered far more than it holds."""
 
 import subprocess
 import sys
+import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import cast
 
 import click
+import numpy as np
 
-from voxloom.stream import Client, Pipeline
+from voxloom.engine.graph.cells import Array
+from voxloom.stream import Batch, Client, Pipeline
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.runtime.slots import MAX_SLOTS
-from voxloom.tools.bench import calls, calls_load
-from voxloom.tools.bench.calls_load import Scripts
+from voxloom.tools.bench import trials
+from voxloom.tools.bench.load import PERIOD, RATE, CallLoad, Scripts
 from voxloom.tools.output.table import print_table
 
 _OFFERED = 3  # times the worker's capacity
 _BOUND = 100.0  # milliseconds, at the 99th percentile
 _SHARE = 0.7  # of the capacity, that must be admitted
+_ANSWER = 0.2  # seconds from a call's arrival to its first word
 _FILES = """
 import sys
 from voxloom.stream import Client
@@ -39,16 +45,10 @@ with Client(sys.argv[1], buffer_seconds=30) as client:
     metavar="N",
     help="The calls that a worker holds.  [default: search for it]",
 )
-@click.option("--seconds", type=calls.SECONDS, default=20, show_default=True, help="Of each call.")
-@click.option(
-    "--trial-seconds",
-    type=calls.SECONDS,
-    default=8,
-    show_default=True,
-    help="Of each try of the search.",
-)
+@click.option("--seconds", type=trials.SECONDS, default=20, show_default=True, help="Of each call.")
+@trials.trial_seconds_option
 @click.option("--files", is_flag=True, help="Keep sending 64 files at full speed meanwhile.")
-@calls.speech_option
+@trials.speech_option
 def command(
     model: str,
     capacity: int | None,
@@ -65,32 +65,32 @@ def command(
 
     \b
     Examples:
-      voxloom bench overload
-      voxloom bench overload --model dtln --seconds 6 --trial-seconds 2
+      python -m benchmarks overload
+      python -m benchmarks overload --model dtln --seconds 6 --trial-seconds 2
     """
-    calls.require_two_cores()
-    pipeline, rows, good = Pipeline.load(model), [calls.HEADINGS], True
+    trials.require_two_cores()
+    pipeline, rows, good = Pipeline.load(model), [trials.HEADINGS], True
     if capacity is None:
-        short, guess = Scripts(pipeline, speech, trial_seconds), calls.network_alone(pipeline) // 2
-        found = calls.most(
-            lambda n: calls.shown("no admission", calls.trial_of(model, short, n, False)),
+        short, guess = Scripts(pipeline, speech, trial_seconds), trials.network_alone(pipeline) // 2
+        found = trials.most(
+            lambda n: trials.shown("no admission", trials.trial_of(model, short, n, False)),
             min(guess + 1, MAX_SLOTS // _OFFERED),
             lambda trial: trial.within(_BOUND),
         )
         if found is None:
             raise click.ClickException(f"a worker cannot hold one call of {pipeline.name}")
         capacity = min(found.calls, MAX_SLOTS // _OFFERED)
-        rows.append(calls.row_of(found, "capacity"))
+        rows.append(trials.row_of(found, "capacity"))
     scripts, offered, lines = Scripts(pipeline, speech, seconds), _OFFERED * capacity, []
     for name, over in ("gradually", seconds / 2), ("all at once", 0.0):
         with (
-            calls.served(model, offered + 64 * files, by_load=True) as (server, pid),
-            calls.other_core(),
+            trials.served(model, offered + 64 * files, by_load=True) as (server, pid),
+            trials.other_core(),
             _sending_files(server) if files else nullcontext(),
             Client(str(server)) as client,
         ):
-            trial = calls_load.run(client, pid, scripts, offered, False, over)
-        rows.append(calls.row_of(trial, name))
+            trial = _ArrivingLoad(client, scripts, offered, over).run(pid)
+        rows.append(trials.row_of(trial, name))
         good &= trial.within(_BOUND) and trial.calls >= _SHARE * capacity
         share = f"{trial.calls / capacity:.0%} of the capacity of {capacity:,}"
         lines.append(f"Of {offered:,} calls {name}, {trial.calls:,} were admitted: {share}.")
@@ -98,6 +98,47 @@ def command(
     click.echo("\n".join(lines))
     if not good:
         sys.exit(1)
+
+
+class _ArrivingLoad(CallLoad):
+    """Calls that arrive during `over` seconds, or with 0, before any speaks.
+
+    Those that are refused as `full` are left out of the trial.
+    """
+
+    def __init__(self, client: Client, scripts: Scripts, calls: int, over: float) -> None:
+        super().__init__(client, scripts, calls)
+        order, times = np.random.default_rng(0).permutation(calls), np.arange(calls) / calls * over
+        self._over, self._arrivals = over, deque(zip(times.tolist(), order.tolist(), strict=True))
+        self._admitted = np.ones(calls, np.bool_)
+        if over:
+            self.starts[order] += ((times + _ANSWER) / PERIOD).astype(np.int64)
+
+    def open(self) -> None:
+        self._arrive(0)
+        while not self._over and not all(stream.worker for stream in self.streams.values()):
+            self.poll(PERIOD)
+
+    def _arrive(self, until: float) -> None:
+        while self._arrivals and self._arrivals[0][0] <= until:
+            _, call = self._arrivals.popleft()
+            self.streams[call] = self.client.open(call, RATE, "mulaw", wait=False)
+
+    def feed(self, calls: Array, packets: Array) -> None:
+        admitted = self._admitted[calls]
+        super().feed(calls[admitted], packets[admitted])
+
+    def poll(self, timeout: float) -> None:
+        self._arrive(time.perf_counter() - self.started)
+        super().poll(timeout)
+
+    def record(self, batch: Batch) -> None:
+        for call in cast(dict[int, str], batch.errors):
+            if (error := self.streams[call].error) and error.code == "full":
+                self.streams.pop(call).abort()
+                self._admitted[call] = False
+                self.missing -= len(self.scripts.completing)
+        super().record(batch)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`voxloom bench reading`: what a compressed recording costs, beyond its decoding."""
+"""`python -m benchmarks reading`: what a compressed recording costs, beyond its decoding."""
 
 import functools
 import subprocess
@@ -11,9 +11,10 @@ import click
 import numpy as np
 import soundfile
 
-from benchmarks.timing import Work, one_core, race
+from benchmarks.timing import Work, race
 from voxloom.stream import Pipeline
 from voxloom.stream.audio.files import open_audio
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.output.table import print_table
 from voxloom.tools.peers.signals import babble
 
@@ -38,7 +39,7 @@ def command(minutes: int, memory: bool) -> None:
 
     \b
     Example:
-      voxloom bench reading --minutes 10
+      python -m benchmarks reading --minutes 10
     """
     pipeline = Pipeline.load("silero-vad")
     rows = [

@@ -1,4 +1,4 @@
-"""`voxloom bench recognition`: a Vosk model's speed, start and memory, beside Vosk's own."""
+"""`python -m benchmarks recognition`: a Vosk model's speed, start and memory, beside Vosk's own."""
 
 import itertools
 import json
@@ -17,15 +17,15 @@ import soundfile
 
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.large import proportional
-from benchmarks.timing import one_core, race
+from benchmarks.signals import packets_of
+from benchmarks.timing import race
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Client, Pipeline, Result, extras
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server.supervisor import Supervisor
-from voxloom.tools.bench.calls import serve
-from voxloom.tools.bench.calls_load import encoded
+from voxloom.tools.bench.load import encoded
+from voxloom.tools.bench.trials import one_core, serve
 from voxloom.tools.output.table import print_table
-from voxloom.tools.peers.signals import packets_of
 from voxloom.tools.scoring.error_rates import edits
 
 _PEER = "Vosk"
@@ -64,7 +64,7 @@ def command(folder: Path, speech: Path, only: tuple[str, ...]) -> None:
 
     \b
     Example:
-      voxloom bench recognition vosk-model-small-en-us-0.15 talk.wav
+      python -m benchmarks recognition vosk-model-small-en-us-0.15 talk.wav
     """
     with extras.needing("peers"):
         import vosk

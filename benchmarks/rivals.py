@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import click
 
+from benchmarks.peers import runtimes
 from benchmarks.timing import Work, fastest
 from voxloom.engine import Engine, Model
 from voxloom.engine.debug.probe import largest_error
@@ -12,7 +13,8 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream import extras
 from voxloom.tools.common import report
 from voxloom.tools.options.networks import Network
-from voxloom.tools.peers import litert, runtimes
+from voxloom.tools.peers import litert
+from voxloom.tools.peers.runtimes import Buffers, can_run, noise
 
 TOLERANCE = 1e-4
 _CHECKED_STEPS = 5
@@ -44,7 +46,7 @@ def check(name: str, made: Array, expected: Array, tolerance: float = TOLERANCE)
 def rivals(network: Network, streams: int, int8: bool = False) -> dict[str, Rival]:
     if network.options.get("time"):
         return {}
-    if not runtimes.can_run(network):
+    if not can_run(network):
         return {litert.NAME: _litert(network)} if streams == 1 and litert.serves(network) else {}
     found = {runtime.name: _best(runtime, network, streams) for runtime in installed(int8)}
     return {name: rival for name, rival in found.items() if rival}
@@ -92,9 +94,9 @@ def _best(runtime: type[runtimes.Runtime], network: Network, count: int) -> Riva
     return found[fastest(steps) if len(steps) > 1 else min(steps)]
 
 
-def checked(model: Model, count: int) -> tuple[list[runtimes.Buffers], runtimes.Buffers]:
+def checked(model: Model, count: int) -> tuple[list[Buffers], Buffers]:
     """The frames that every contender is checked on, and this model's results for the last."""
     engine = Engine(model, count)
-    frames = [runtimes.noise(model, count, seed) for seed in range(_CHECKED_STEPS)]
+    frames = [noise(model, count, seed) for seed in range(_CHECKED_STEPS)]
     *_, results = map(engine.step, frames)
     return frames, results

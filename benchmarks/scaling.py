@@ -1,4 +1,4 @@
-"""`voxloom bench scaling`: more slots, and more threads."""
+"""`python -m benchmarks scaling`: more slots, and more threads."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from benchmarks.timing import race, seconds_option
 from voxloom.engine import Engine, Model
 from voxloom.tools.options.networks import load_options
 from voxloom.tools.output.table import print_table
-from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.runtimes import noise
 
 _CASES = [(256, 1), (1_000, 1), (10_000, 1), (256, 2)]  # streams and threads
 
@@ -25,7 +25,7 @@ def command(models: tuple[str, ...], seconds: float, **loading: Any) -> None:
 
     \b
     Example:
-      voxloom bench scaling silero-vad lstm
+      python -m benchmarks scaling silero-vad lstm
     """
     if (os.cpu_count() or 1) < 2:
         raise click.ClickException("this needs two cores")
@@ -39,7 +39,6 @@ def command(models: tuple[str, ...], seconds: float, **loading: Any) -> None:
 
 def _times(model: Model, seconds: float) -> list[float]:
     steps = {
-        case: functools.partial(Engine(model, *case).step, runtimes.noise(model, case[0]))
-        for case in _CASES
+        case: functools.partial(Engine(model, *case).step, noise(model, case[0])) for case in _CASES
     }
     return [taken / streams for (streams, _), taken in race(steps, seconds).items()]

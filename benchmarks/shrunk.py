@@ -1,4 +1,4 @@
-"""`voxloom bench shrunk`: quantised and float16 ONNX files against their originals."""
+"""`python -m benchmarks shrunk`: quantised and float16 ONNX files against their originals."""
 
 import functools
 import logging
@@ -11,11 +11,13 @@ import numpy as np
 
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.network import chosen
-from benchmarks.timing import one_core, race, seconds_option
+from benchmarks.peers import runtimes
+from benchmarks.timing import race, seconds_option
 from voxloom.engine import Engine, Model, load
 from voxloom.stream import extras
+from voxloom.tools.bench.trials import one_core
 from voxloom.tools.options.networks import Network
-from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.runtimes import can_run, noise
 
 _ORIGINAL = "its float original"
 
@@ -26,7 +28,7 @@ _ORIGINAL = "its float original"
 def command(models: tuple[str, ...], seconds: float) -> None:
     """Shrink each network with ONNX Runtime's tools, and time our step on the result.
 
-    MODEL is as for `voxloom bench network`; by default, lstm.
+    MODEL is as for `python -m benchmarks network`; by default, lstm.
     """
     if not runtimes.OnnxRuntime.installed():
         raise click.ClickException(f"this needs ONNX Runtime; {extras.advice('peers')}")
@@ -37,7 +39,7 @@ def command(models: tuple[str, ...], seconds: float) -> None:
         for title, network in (each for name in models or ["lstm"] for each in chosen(name, {})):
             for form, model in _forms(network).items():
                 for count in 256, 1:
-                    frame = runtimes.noise(model, count)
+                    frame = noise(model, count)
                     steps = {
                         name: functools.partial(Engine(each, count).step, frame)
                         for name, each in {OURS: model, _ORIGINAL: network.model}.items()
@@ -50,7 +52,7 @@ def command(models: tuple[str, ...], seconds: float) -> None:
 def _forms(network: Network) -> dict[str, Model]:
     from benchmarks.peers import shrinking
 
-    if network.path is None or not runtimes.can_run(network) or network.options.get("constants"):
+    if network.path is None or not can_run(network) or network.options.get("constants"):
         raise click.ClickException(f"{network.title}: give an ONNX file that needs no constants")
     shapes = network.model.inputs | network.model.states
     random = np.random.default_rng(0)

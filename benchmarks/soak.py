@@ -1,4 +1,4 @@
-"""`voxloom bench soak`: does a server that is ill-treated grow, stall or give other results?"""
+"""`python -m benchmarks soak`: does an ill-treated server grow, stall or give other results?"""
 
 import ctypes
 import itertools
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 import zmq
 
+from benchmarks.gateway import require_gateway
 from benchmarks.soak_load import PATIENCE, Traffic
 from voxloom.stream import catalogue
 from voxloom.stream.gateways.settings import GatewaySettings
@@ -27,7 +28,7 @@ from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server.roles import GatewayRole
 from voxloom.stream.server.supervisor import Child, Supervisor
-from voxloom.tools.bench.calls import require_gateway, serve, speech_option
+from voxloom.tools.bench.trials import serve, speech_option
 from voxloom.tools.common import report
 
 if TYPE_CHECKING:
@@ -116,9 +117,9 @@ def command(
 
     \b
     Examples:
-      voxloom bench soak
-      voxloom bench soak --seconds 1800 --streams 500 --model silero-vad
-      voxloom bench soak --also openwakeword:hey_jarvis --also vosk:path/to/model
+      python -m benchmarks soak
+      python -m benchmarks soak --seconds 1800 --streams 500 --model silero-vad
+      python -m benchmarks soak --also openwakeword:hey_jarvis --also vosk:path/to/model
     """
     if sys.platform != "linux":
         raise click.ClickException("this needs Linux")

@@ -26,7 +26,7 @@ from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.extras import needing
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net.worker.streams import offer_of
-from voxloom.tools.bench.calls_load import PERIOD, encoded
+from voxloom.tools.bench.load import PERIOD, encoded
 
 with needing("peers"):
     from websockets.sync.client import connect

@@ -20,7 +20,7 @@ from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.stream.net.sockets import Sockets, waiting
 from voxloom.stream.results import joined
 from voxloom.stream.runtime import warnings
-from voxloom.tools.bench.calls_load import encoded
+from voxloom.tools.bench.load import encoded
 
 PATIENCE = 30.0  # seconds without the result that is due, after which something has stalled
 _RATES = 8000, 11025, 16000, 44100, 48000

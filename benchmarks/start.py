@@ -1,4 +1,4 @@
-"""`voxloom bench start`: how long a user waits for the first result."""
+"""`python -m benchmarks start`: how long a user waits for the first result."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ def command(name: str) -> None:
 
     \b
     Example:
-      voxloom bench start silero-vad
+      python -m benchmarks start silero-vad
     """
     pipeline = Pipeline.load(name)  # fetches the weights
     with tempfile.TemporaryDirectory() as folder:

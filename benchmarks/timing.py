@@ -1,11 +1,9 @@
 """Fair timing: contenders take turns on one core, so that all meet the same machine."""
 
 import itertools
-import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import click
@@ -24,20 +22,6 @@ seconds_option = click.option(
     show_default=True,
     help="How long each contender runs for each figure.",
 )
-
-
-@contextmanager
-def one_core(pick: Callable[[set[int]], int] = max) -> Iterator[None]:
-    """Keep this thread, and the threads that it starts, on one core where the system allows."""
-    if not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {pick(cores)})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
 
 
 def race(

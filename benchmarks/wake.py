@@ -1,4 +1,4 @@
-"""`voxloom bench wake`: openWakeWord through the public calls, beside its makers' package."""
+"""`python -m benchmarks wake`: openWakeWord through the public calls, beside its own package."""
 
 import warnings
 from collections.abc import Hashable, Iterable
@@ -8,9 +8,10 @@ import numpy as np
 
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.rivals import check
-from benchmarks.timing import one_core, race_over, seconds_option
+from benchmarks.signals import packets_of, speech
+from benchmarks.timing import race_over, seconds_option
 from voxloom.stream import Pipeline, Result, extras
-from voxloom.tools.peers.signals import packets_of, speech
+from voxloom.tools.bench.trials import one_core
 
 _WORD, _PEER = "hey_jarvis", "openWakeWord"
 _RATE, _PACKET = 16000, 1280
@@ -37,7 +38,7 @@ def command(streams: tuple[int, ...], seconds: float) -> None:
 
     \b
     Example:
-      voxloom bench wake --streams 8
+      python -m benchmarks wake --streams 8
     """
     with one_core():
         measure(streams, seconds)

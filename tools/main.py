@@ -27,7 +27,7 @@ COMMANDS = {
     "inspect": "Show a model's inputs, states and cost.",
     "compile": "Write a model or a pipeline as one file, in float or fixed point.",
     "verify": "Compare a compiled model with its own runtime.",
-    "bench": "Measure speed and memory on this machine.",
+    "bench": "Measure how many calls a worker holds on this machine.",
 }
 
 
@@ -38,8 +38,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = "bench" if cmd_name == "bench" else f"commands.{cmd_name}"
-        command: click.Command = importlib.import_module(f"voxloom.tools.{module}").command
+        module = importlib.import_module(f"voxloom.tools.commands.{cmd_name}")
+        command: click.Command = module.command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

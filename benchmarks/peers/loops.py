@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy import fft  # quicker than NumPy's
 
+from benchmarks.peers.runtimes import Bound
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.extras import needing
-from voxloom.tools.peers.runtimes import Bound
 
 Loop = Callable[[bytes], Array]
 

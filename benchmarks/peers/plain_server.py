@@ -13,11 +13,12 @@ from types import SimpleNamespace
 import numpy as np
 import zmq
 
+from benchmarks.peers import runtimes
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.tools.bench.calls_load import RATE
+from voxloom.tools.bench.load import RATE
 from voxloom.tools.options.networks import networks_of
-from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.runtimes import specialised
 
 MODEL = "silero-vad"
 _HOP, _WINDOW = 256, 288
@@ -30,7 +31,7 @@ def serve(calls: int) -> None:
     (network,) = (x for x in networks_of(MODEL, Pipeline.load(MODEL), {}) if x.rate == RATE)
     shapes = network.model.inputs | network.model.states
     runtime = runtimes.OnnxRuntime(
-        runtimes.specialised(network.path, network.options, shapes, ["output", "stateN"])
+        specialised(network.path, network.options, shapes, ["output", "stateN"])
     )
     window, score = np.zeros((1, _WINDOW), np.float32), np.zeros((1, 1), np.float32)
     levels = ENCODINGS["mulaw"].decode(bytes(range(256)))

@@ -82,9 +82,7 @@ class Runner:
     def tap(self, slot: int, into: Array | None) -> None:
         stream = self.records.streams[slot]
         stream["tapped"], stream["kept"], stream["room"] = 1, 0, 0
-        if (
-            into is not None and slot not in self._dry
-        ):  # A dry signal comes in the output.
+        if into is not None and slot not in self._dry:  # A dry signal comes in the output.
             stream["kept"], stream["room"] = into.ctypes.data, len(into)
 
     def fail(self, slot: int, error: str) -> None:

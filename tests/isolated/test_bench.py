@@ -1,4 +1,4 @@
-"""`voxloom bench adapters`: that it runs and that it checks, never how fast."""
+"""`python -m benchmarks adapters`: that it runs and that it checks, never how fast."""
 
 import functools
 import re
@@ -6,7 +6,7 @@ import re
 import pytest
 
 from benchmarks import adapters, timing
-from support.commands import run
+from support.benchmarks import bench
 from voxloom.stream.adapters.calls import Line
 
 
@@ -16,7 +16,7 @@ def one_turn(monkeypatch):
 
 
 def test_each_drop_in_agrees_with_its_original():
-    shown = run("bench", "adapters", "--seconds=0.001").stdout
+    shown = bench("adapters", "--seconds=0.001").stdout
     rows = re.findall(r"(\w+)'s \S+( +[\d.]+){3}x +2x\n", shown)
     assert [name for name, _ in rows] == ["Silero", "Pipecat", "LiveKit"]
 
@@ -24,4 +24,4 @@ def test_each_drop_in_agrees_with_its_original():
 @pytest.mark.parametrize("row", ["silero", "pipecat", "livekit"])
 def test_other_results_are_refused(monkeypatch, row):
     monkeypatch.setattr(Line, "score", lambda line, window: 0.0)
-    assert "results" in run("bench", "adapters", row, status=1).stderr
+    assert "results" in bench("adapters", row, status=1).stderr

@@ -1,5 +1,6 @@
 """Installing as a user would: in a new environment, away from the checkout, with no compiler."""
 
+import functools
 import json
 import os
 import shutil
@@ -51,7 +52,7 @@ def user(tmp_path_factory):
         (project / name).write_text("raise SystemExit('this belongs to the user')\n")
     shutil.copy(SPEECH, project / "call.flac")
     env = os.environ | {"PATH": str(programs), "PYTHONPATH": "", "VOXLOOM_HOME": str(home / "c")}
-    return SimpleNamespace(run=lambda *words, **more: run(*words, cwd=project, env=env, **more))
+    return SimpleNamespace(run=functools.partial(run, cwd=project, env=env))
 
 
 def check_the_main_job(user):
@@ -80,13 +81,13 @@ def test_installing_the_wheel(user, wheel):
     assert refusal.endswith(" -m pip install matplotlib\n")
 
 
-def test_benchmarks_run_or_say_what_they_need(user, wheel):
+def test_benchmarks_run_or_say_what_they_need(user, wheel, source):
     user.run("pip", "install", "--no-compile", wheel)
     calls = "voxloom", "bench", "calls", "--calls=2", "--seconds=0.5", "--no-search"
     done = user.run(*calls, "--runs=1", status=None)  # whether it keeps time is up to the machine
     assert done.stdout.splitlines()[1].split()[6:8] == ["0", "0"], done.stderr  # lost and wrong
     for name, extra in ("wake", "peers"), ("gateway", "gateway"), ("soak", "gateway"):
-        refusal = user.run("voxloom", "bench", name, status=None).stderr
+        refusal = user.run("python", "-m", "benchmarks", name, cwd=source, status=None).stderr
         assert f"the `{extra}` extra" in refusal.splitlines()[-1]
         assert "Traceback" not in refusal
 

@@ -1,20 +1,18 @@
 """The catalogue's DeepFilterNet3, against its makers' runtime."""
 
-import platform
-
 import numpy as np
 import pytest
 import soundfile
 from scipy.signal import resample_poly
 
 from benchmarks.peers.deepfilternet import DELAY, HOP, LibDf
+from benchmarks.signals import packets_of
 from support import data
-from support.commands import run
+from support.benchmarks import libdf
 from support.pipelines import assert_same, from_catalogue, streamed
 from voxloom.stream import ManifestError, Pipeline, catalogue
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.results import joined
-from voxloom.tools.peers.signals import packets_of
 
 NAME, RATE = "deepfilternet3", 48000
 
@@ -30,15 +28,8 @@ def recording(kind, name, seconds):
     return as_int16(resample_poly(samples, 3, 1))
 
 
-def library():
-    build = f"libdf_{platform.machine()}_{platform.system().lower()}.*"
-    if not (found := next((data.deepfilternet() / "lib").glob(build), None)):
-        pytest.skip(f"needs a build of libDF named {build}")
-    return found
-
-
 def makers(noisy, **limit):
-    peer = LibDf(library(), *catalogue.entry(NAME).fetch(), **limit)
+    peer = LibDf(libdf(), *catalogue.entry(NAME).fetch(), **limit)
     return np.concatenate([*map(peer, packets_of(np.pad(noisy, (0, DELAY)), HOP))])[DELAY:]
 
 
@@ -94,12 +85,3 @@ def test_silence_stays_silent_once_the_running_means_reach_zero():
 def test_bands_that_do_not_fit_are_refused(setting):
     with pytest.raises(ManifestError, match="more than the FFT's 257 bins"):
         Pipeline.from_settings({"frontend": {"type": "erb", **setting}})
-
-
-def test_the_benchmark_runs_and_checks(monkeypatch):
-    from_catalogue(NAME)
-    monkeypatch.setattr("benchmarks.deepfilternet._TARGETS", {2: 8})
-    shown = run("bench", "deepfilternet", library(), "--seconds=0.001").stdout
-    assert "2 streams" in shown
-    assert "libDF" in shown
-    assert "not a build of libDF" in run("bench", "deepfilternet", __file__, status=1).stderr

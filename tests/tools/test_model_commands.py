@@ -1,11 +1,10 @@
-"""inspect, verify, compile and bench."""
+"""inspect, verify and compile."""
 
 import re
 
 import numpy as np
 import pytest
 
-from benchmarks.timing import race
 from support import data
 from support.commands import SPEECH, run
 from support.graphs import random_inputs, small_lstm
@@ -150,32 +149,3 @@ def test_a_subsampled_network_is_verified_and_drawn_without_its_counters(files):
     assert "subsampling" in run("verify", "third.vlm", "--against", source, status=2).stderr
     run("inspect", "third.vlm", "--graph", "g.dot")
     assert "@steps" not in (files / "g.dot").read_text()
-
-
-def test_bench_checks_both_peers_against_us():
-    data.package("onnxruntime"), data.package("openvino")
-    model = data.shared("models/kws/GRU_S.onnx")
-    result = run("bench", "network", model, "--streams", "3", "--seconds", "0.01")
-    assert re.search(
-        r"GRU_S.onnx, 3 streams +[\d.]+ +[\d.]+ \(\d\) +[\d.]+ \(\d\) +[\d.]+x", result.stdout
-    )
-    assert not result.stderr
-
-
-def test_bench_checks_a_subsampled_run_against_the_whole():
-    shown = run("bench", "large", "--subsampled", CASES / "tdnn_lstm.raw", "--seconds=0.01").stdout
-    assert re.search(r"streams in phase.*x.*streams out of phase.*x", shown, re.S)
-
-
-def test_bench_alone_runs_its_default_set(monkeypatch):
-    data.package("onnxruntime"), data.package("openvino")
-    place_weights("silero-vad")
-    monkeypatch.setattr("benchmarks.start._RUNS", 1)
-    for name in "network", "features", "timing":
-        target = f"voxloom.tools.bench.{name}.race"
-        monkeypatch.setattr(target, lambda work, *_, **__: race(work, 0, 1))
-    monkeypatch.setattr("benchmarks.live.ROWS", ["silero-vad"])
-    result = run("bench")
-    shown = result.stdout
-    assert "Pipecat's SileroVADAnalyzer" in shown + result.stderr  # timed, or named as missing
-    assert re.search(r"poll.*x.*256 streams.*x.*1 stream.*x.*MFCC.*x.*cold +warm", shown, re.S)

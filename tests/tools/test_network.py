@@ -6,7 +6,6 @@ import select
 import subprocess
 import sys
 import time
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,15 +14,12 @@ import soundfile
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.soak_load import Traffic
 from support import pipelines
 from support.commands import SPEECH, run, start
 from support.data import ROOT
 from support.network import PATIENCE, Process, Server, alive
 from support.sound import BLOCK, RATE, StereoOnly, pretend_portaudio, wait_until
 from voxloom.stream.net.addresses import Address
-from voxloom.tools.bench import calls_load
-from voxloom.tools.bench.calls import most
 
 
 @pytest.fixture(scope="module")
@@ -275,61 +271,3 @@ def test_a_server_that_cannot_start_says_why(server):
         assert third.process.wait(PATIENCE) == 2
         assert "silero-vad" in third.errors()
         assert not any(alive(line["child"]) for line in third.logs("process started"))
-
-
-def test_the_benchmark_checks_its_results():
-    pipelines.place_weights("silero-vad")
-    with Process("bench", "calls", "--calls=20", "--seconds=1", "--runs=1", "--no-search") as bench:
-        heading, row = bench.line(), bench.line()
-        bench.process.wait(PATIENCE)
-    assert "lost  wrong" in heading
-    assert row.split()[:3] + row.split()[6:8] == ["run", "1", "20", "0", "0"]
-
-
-@pytest.mark.parametrize("singly", [False, True])
-def test_the_benchmark_sees_scores_and_events_that_differ(server, singly):
-    scripts = calls_load.Scripts(pipelines.from_catalogue("silero-vad"), SPEECH, 0.5)
-    scripts.expected[1].scores[3] += 1e-6
-    scripts.expected[3].events.append(None)
-    wait_until(lambda: server.streams() == 0)
-    with server.client() as client:
-        trial = calls_load.run(client, server.process.pid, scripts, 4, singly)
-    assert (trial.lost, trial.wrong, trial.holds) == (0, 2, False)
-
-
-def test_the_overload_benchmark_sees_calls_refused_and_the_rest_whole():
-    pipelines.place_weights("dtln")
-    with Process("bench", "overload", "-m", "dtln", "--capacity=400", "--seconds=0.5") as bench:
-        bench.line()
-        rows = [bench.line().replace(",", "").split() for _ in range(2)]
-        bench.process.wait(PATIENCE)
-    assert [row[0] for row in rows] == ["gradually", "all"]
-    assert all(0 < int(row[-10]) < 1200 and row[-5] == "0" for row in rows)
-
-
-def test_a_short_soak():
-    pipelines.place_weights("silero-vad")
-    with Process("bench", "soak", "--seconds=3", "--streams=6", "--gateway-calls=4") as soak:
-        assert soak.process.wait(2 * PATIENCE) == 0, soak.errors()
-        *_, calls, counts, verdict = soak.process.stdout.read().decode().splitlines()
-    assert all(name in calls for name in ("audiosocket", "stream", "twilio", "wyoming"))
-    assert "streams" in counts
-    assert verdict.endswith("stalled or differed.")
-
-
-def test_the_soak_sees_a_result_that_differs(server):
-    traffic = Traffic(Address.parse(server.address), ["silero-vad"], SPEECH, seed=0)
-    with closing(traffic):
-        for _ in range(2):
-            traffic.open(longest=0.5)
-        traffic.calls[1].clean = bytes(48_000)
-        wait_until(lambda: traffic.advance() or not traffic.calls)
-    assert [fault.split(",")[0] for fault in traffic.faults] == ["RemoteStream(1"]
-
-
-@pytest.mark.parametrize("capacity", [0, 1, 130, 1000, 2900])
-def test_the_benchmarks_search(capacity):
-    class Trial(int):
-        holds = property(lambda calls: calls <= capacity)
-
-    assert capacity / 1.06 <= (most(Trial, 1000) or 0) <= capacity

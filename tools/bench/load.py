@@ -4,11 +4,10 @@ import gc
 import math
 import os
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import cast
 
 import numpy as np
 
@@ -17,22 +16,15 @@ from voxloom.stream import Batch, Client, Event, Pipeline, Result, ragged
 from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.stream.net.client.result_queue import packed
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND = 50.0  # milliseconds, at the 99th percentile
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
 _CYCLE = 8  # packets: calls start over so many, so that their frames do not end together
-_ANSWER = 0.2  # seconds from a call's arrival to its first word
 _TICK = 0.004  # seconds between rounds of sending
 _HOPELESS = 2.0  # seconds of delay at which a run is given up
-
-
-class Server(Protocol):
-    """What the load needs of a hub."""
-
-    def open(self, id: int, rate: int, encoding: str) -> Any: ...
-    def poll(self, timeout: float) -> dict[Hashable, Result]: ...
 
 
 class Scripts:
@@ -95,139 +87,119 @@ def _clocks(pid: int) -> Array:
     return np.array([time.perf_counter(), cpu_seconds(pid), time.process_time(), stolen])
 
 
-def run(
-    server: Server, pid: int, scripts: Scripts, calls: int, singly: bool, over: float | None = None
-) -> Trial:
-    """Unless `singly`, a `Client` gets the array calls. Other servers need only be within 1e-3.
+class CallLoad:
+    """Calls that speak in real time through a client's array calls, with every result checked.
 
-    With `over`, calls arrive during so many seconds, and those that are refused as `full` are left
-    out of the trial. With 0, all arrive before any speaks.
+    Results are timed and checked in arrays, since that work shares the core that sends the audio.
     """
-    exact, order = isinstance(server, Client), np.random.default_rng(0).permutation(calls)
-    starts = np.arange(calls) % _CYCLE  # in packets
-    arrivals = deque(
-        zip((np.arange(calls) / calls * (over or 0)).tolist(), order.tolist(), strict=True)
-    )
-    if over:
-        starts[order] += ((np.arange(calls) / calls * over + _ANSWER) / PERIOD).astype(np.int64)
-    ledger, streams = _Ledger(scripts, starts, 0 if exact else 1e-3), dict[int, Any]()
 
-    def arrive(until: float) -> None:
-        while arrivals and arrivals[0][0] <= until:
-            call = arrivals.popleft()[1]
-            if isinstance(server, Client) and over is not None:
-                streams[call] = server.open(call, RATE, "mulaw", wait=False)
-            else:
-                streams[call] = server.open(call, RATE, "mulaw")
+    tolerance = 0.0
 
-    def feed(ids: Sequence[int], packets: Array) -> None:
-        if isinstance(server, Client) and not singly:
-            return server.feed_many(ids, packets)
-        for id, packet in zip(ids, packets.view(f"V{PACKET}").ravel().tolist(), strict=True):
-            streams[id].feed(packet)
-
-    def poll(timeout: float) -> None:
-        arrive(time.perf_counter() - ledger.started)
-        if isinstance(server, Client) and not singly:
-            for batch in server.poll_batches(timeout):
-                for call in cast(dict[int, str], batch.errors):
-                    if streams[call].error.code == "full":
-                        streams.pop(call).abort()
-                        ledger.refuse(call)
-                ledger.record(batch)
-        elif results := server.poll(timeout):
-            ledger.record(packed(results))
-
-    arrive(0)
-    while over == 0 and not all(stream.worker for stream in streams.values()):
-        poll(PERIOD)
-    gc.collect()
-    gc.disable()
-    try:
-        before, ledger.started = _clocks(pid), time.perf_counter()
-        deadline = _talk(feed, poll, scripts, ledger)
-        elapsed, theirs, ours, stolen = _clocks(pid) - before
-        while ledger.missing and time.perf_counter() < deadline:
-            poll(_TICK)
-    finally:
-        gc.enable()
-    lost, (p50, p99, longest) = ledger.missing, [math.inf] * 3
-    if not lost:
-        p50, p99, longest = np.percentile(np.concatenate(ledger.latencies), [50, 99, 100]) * 1000
-    if exact and not lost:
-        for stream in streams.values():
-            stream.finish(wait=False)
-        while ledger.open:
-            poll(_TICK)
-    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-    usage = theirs / elapsed, ours / elapsed, stolen, int(peak) * 1024 / 1e6
-    return Trial(len(streams), p50, p99, longest, lost, int(ledger.wrong.sum()), *usage)
-
-
-def _talk(
-    feed: Callable[[Sequence[int], Array], None],
-    poll: Callable[[float], None],
-    scripts: Scripts,
-    ledger: "_Ledger",
-) -> float:
-    """Send every packet when it is due, or give up. Returns until when to wait for the rest."""
-    calls, started = len(ledger.starts), ledger.started
-    sent, total = 0, (scripts.length + int(ledger.starts.max())) * calls
-    while sent < total:
-        now = time.perf_counter()
-        due = min(int((now - started) / PERIOD * calls) + 1, total)
-        if (due - sent) / calls * PERIOD > _HOPELESS:
-            return now
-        for first in range(sent, due, calls):
-            turns, ids = np.divmod(np.arange(first, min(first + calls, due)), calls)
-            turns -= ledger.starts[ids]
-            talking = (turns >= 0) & (turns < scripts.length) & ledger.admitted[ids]
-            feed(ids[talking].tolist(), scripts.packets[ids[talking] % _SCRIPTS, turns[talking]])
-        sent = due
-        while (left := now + _TICK - time.perf_counter()) > 0:
-            poll(left)
-        poll(0)
-    return time.perf_counter() + _HOPELESS
-
-
-class _Ledger:
-    """Times and checks results as they come, in arrays, since it shares the load's core."""
-
-    def __init__(self, scripts: Scripts, starts: Array, tolerance: float) -> None:
-        self._scripts, self._tolerance, calls = scripts, tolerance, len(starts)
-        self.starts, self.admitted = starts, np.ones(calls, np.bool_)
-        self._values = np.stack([_values(result) for result in scripts.expected])
+    def __init__(self, client: Client, scripts: Scripts, calls: int) -> None:
+        self.client, self.scripts, self.calls = client, scripts, calls
+        self.streams: dict[int, RemoteStream] = {}
+        self.starts = np.arange(calls) % _CYCLE  # the packets that go by before each call speaks
+        self.started = time.perf_counter()
+        self.missing = calls * len(scripts.completing)  # the frames that have no result yet
+        self._expected = np.stack([_values(result) for result in scripts.expected])
         self._frames, self._checked = np.zeros((2, calls), np.int64)
         self._events: dict[Hashable, list[Event]] = {call: [] for call in range(calls)}
-        self.missing, self.open = calls * len(scripts.completing), calls  # frames, and calls
-        self.wrong = np.zeros(calls, np.bool_)
-        self.latencies: list[Array] = []  # seconds
-        self.started = time.perf_counter()
+        self._wrong = np.zeros(calls, np.bool_)
+        self._latencies: list[Array] = []  # in seconds
+        self._ended = 0
 
-    def refuse(self, call: int) -> None:
-        self.admitted[call] = False
-        self.missing, self.open = self.missing - len(self._scripts.completing), self.open - 1
+    def open(self) -> None:
+        for call in np.random.default_rng(0).permutation(self.calls).tolist():
+            self.streams[call] = self.client.open(call, RATE, "mulaw")
+
+    def feed(self, calls: Array, packets: Array) -> None:
+        self.client.feed_many(calls.tolist(), packets)
+
+    def poll(self, timeout: float) -> None:
+        for batch in self.client.poll_batches(timeout):
+            self.record(batch)
+
+    def finish(self) -> None:
+        for stream in self.streams.values():
+            stream.finish(wait=False)
+        while self._ended < len(self.streams):
+            self.poll(_TICK)
+
+    def run(self, pid: int) -> Trial:
+        """Make the calls, and measure the server whose process this is."""
+        self.open()
+        gc.collect()
+        gc.disable()
+        try:
+            before, self.started = _clocks(pid), time.perf_counter()
+            deadline = self._talk()
+            elapsed, theirs, ours, stolen = _clocks(pid) - before
+            while self.missing and time.perf_counter() < deadline:
+                self.poll(_TICK)
+        finally:
+            gc.enable()
+        p50 = p99 = longest = math.inf
+        if not self.missing:
+            p50, p99, longest = np.percentile(np.concatenate(self._latencies), [50, 99, 100]) * 1000
+            self.finish()
+        peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+        usage = theirs / elapsed, ours / elapsed, stolen, int(peak) * 1024 / 1e6
+        wrong = int(self._wrong.sum())
+        return Trial(len(self.streams), p50, p99, longest, self.missing, wrong, *usage)
+
+    def _talk(self) -> float:
+        """Send every packet when it is due, or give up. Returns until when to wait for the rest."""
+        calls, scripts = self.calls, self.scripts
+        sent, total = 0, (scripts.length + int(self.starts.max())) * calls
+        while sent < total:
+            now = time.perf_counter()
+            due = min(int((now - self.started) / PERIOD * calls) + 1, total)
+            if (due - sent) / calls * PERIOD > _HOPELESS:
+                return now
+            for first in range(sent, due, calls):
+                turns, ids = np.divmod(np.arange(first, min(first + calls, due)), calls)
+                turns -= self.starts[ids]
+                talking = (turns >= 0) & (turns < scripts.length)
+                self.feed(ids[talking], scripts.packets[ids[talking] % _SCRIPTS, turns[talking]])
+            sent = due
+            while (left := now + _TICK - time.perf_counter()) > 0:
+                self.poll(left)
+            self.poll(0)
+        return time.perf_counter() + _HOPELESS
 
     def record(self, batch: Batch) -> None:
         now, calls = time.perf_counter() - self.started, np.array(batch.ids)
-        if self.missing:  # after that come only the frames that `finish` flushes
-            turns = self._scripts.completing[ragged.ramps(self._frames[calls], batch.frames)]
-            delays = (self.starts[calls] + calls / len(self._frames)).repeat(batch.frames)
-            self.latencies.append(np.asarray(now - (turns + delays) * PERIOD, np.float32))
+        if self.missing:  # After that come only the frames that `finish` flushes.
+            turns = self.scripts.completing[ragged.ramps(self._frames[calls], batch.frames)]
+            delays = (self.starts[calls] + calls / self.calls).repeat(batch.frames)
+            self._latencies.append(np.asarray(now - (turns + delays) * PERIOD, np.float32))
             self._frames[calls] += batch.frames
             self.missing -= len(turns)
         counts = batch.frames * batch.scores.shape[1] if batch.audio is None else batch.samples
         owners, places = calls.repeat(counts), ragged.ramps(self._checked[calls], counts)
-        errors = abs(_values(batch) - self._values[owners % _SCRIPTS, places])
-        self.wrong[owners[~(errors <= self._tolerance)]] = True
+        errors = abs(_values(batch) - self._expected[owners % _SCRIPTS, places])
+        self._wrong[owners[~(errors <= self.tolerance)]] = True
         self._checked[calls] += counts
         for call, events in batch.events.items():
             self._events[call] += events
         for call in cast(dict[int, int], batch.ended):
-            whole = self._checked[call] == self._values.shape[1]
-            right = whole and self._events[call] == self._scripts.expected[call % _SCRIPTS].events
-            self.wrong[call], self.open = self.wrong[call] or not right, self.open - 1
+            self._wrong[call] |= self._checked[call] != self._expected.shape[1]
+            self._wrong[call] |= self._events[call] != self.scripts.expected[call % _SCRIPTS].events
+            self._ended += 1
 
 
-def _values(news: Result | Batch) -> Array:
-    return news.scores.ravel() if news.audio is None else news.audio
+class SingleCallLoad(CallLoad):
+    """The same calls, with a `feed` for each packet and a `Result` for each stream."""
+
+    def feed(self, calls: Array, packets: Array) -> None:
+        each = packets.view(f"V{PACKET}").ravel().tolist()
+        for call, packet in zip(calls.tolist(), each, strict=True):
+            self.streams[call].feed(packet)
+
+    def poll(self, timeout: float) -> None:
+        if results := self.client.poll(timeout):
+            self.record(packed(results))
+
+
+def _values(results: Result | Batch) -> Array:
+    return results.scores.ravel() if results.audio is None else results.audio

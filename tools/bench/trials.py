@@ -1,13 +1,13 @@
-"""`voxloom bench calls`: how many live telephone calls one worker holds."""
+"""Trials of one worker on one core under a load of calls, and the search for the most it holds."""
 
 import math
 import os
-import subprocess
-import sys
+import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
@@ -16,23 +16,17 @@ import click
 import numpy as np
 import soundfile
 
-from benchmarks import calls_plain
-from benchmarks.timing import one_core, race
 from voxloom.engine import Engine
 from voxloom.stream import Client, Pipeline
-from voxloom.stream.extras import needing
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.stream.server.roles import CoordinatorRole, ProxyRole, WorkerRole
 from voxloom.stream.server.supervisor import Supervisor
-from voxloom.tools.bench import calls_load
-from voxloom.tools.bench.calls_load import RATE, Scripts, Trial
-from voxloom.tools.common import report
-from voxloom.tools.output.table import print_table
-from voxloom.tools.peers import runtimes
-from voxloom.tools.peers.signals import SPEECH, babble
+from voxloom.tools.bench.load import RATE, CallLoad, Scripts, SingleCallLoad, Trial
+from voxloom.tools.peers.signals import babble
 
+SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"  # in a checkout
 _BATCH = 1000  # streams, for timing the network alone
 _PRECISION = 1.06  # a search ends when what holds and what does not are this close
 SECONDS = click.FloatRange(0.5, 3600)
@@ -54,80 +48,13 @@ speech_option = click.option(
     callback=_recording,
     help="What the callers say.  [default: the sample in a source tree, and otherwise babble]",
 )
-
+trial_seconds_option = click.option(
+    "--trial-seconds", type=SECONDS, default=8, show_default=True, help="Of each try of a search."
+)
 
 HEADINGS = ["", "calls", "p50 ms", "p99 ms", "max ms", "lost", "wrong", "CPU", "load's CPU"]
 HEADINGS += ["stolen s", "MB"]
 _FORMATS = ",", ".1f", ".1f", ".1f", ",", ",", ".0%", ".0%", ".1f", ".0f"  # of a trial's fields
-
-
-@click.command()
-@click.option("-m", "--model", default="silero-vad", show_default=True, metavar="NAME|FILE")
-@click.option(
-    "--calls",
-    type=click.IntRange(1, MAX_SLOTS),
-    help="[default: half of what the network alone allows]",
-)
-@click.option("--singly", is_flag=True, help="Use `feed` and `poll`, not the array calls.")
-@click.option("--seconds", type=SECONDS, default=60, show_default=True, help="Of each run.")
-@click.option("--runs", type=click.IntRange(0), default=3, show_default=True)
-@click.option(
-    "--search/--no-search",
-    default=True,
-    show_default=True,
-    help="Then find the most calls that a worker holds, and that a plain server does.",
-)
-@click.option(
-    "--trial-seconds", type=SECONDS, default=8, show_default=True, help="Of each try of a search."
-)
-@speech_option
-def command(
-    model: str,
-    calls: int | None,
-    singly: bool,
-    seconds: float,
-    runs: int,
-    search: bool,
-    trial_seconds: float,
-    speech: Path,
-) -> None:
-    """Load one worker, on one core, with real-time calls from a `Client` on another.
-
-    Calls are 8 kHz mu-law in 20 ms packets, evenly spread. Latency runs from when the packet that
-    completes a frame is due to its result, and every result is checked. A server holds its calls
-    if none loses anything and the 99th percentile is under 50 ms. The exit status is 1 unless
-    every run does.
-
-    \b
-    Examples:
-      voxloom bench calls
-      voxloom bench calls --calls 2000 --seconds 10 --runs 1 --no-search
-    """
-    require_two_cores()
-    pipeline, rows = Pipeline.load(model), [HEADINGS]
-    allowed = network_alone(pipeline)
-    calls = calls or min(math.ceil(allowed / 2), MAX_SLOTS)
-    scripts = Scripts(pipeline, speech, seconds)
-    trials = [shown("run", trial_of(model, scripts, calls, singly)) for _ in range(runs)]
-    rows += [row_of(trial, f"run {number}") for number, trial in enumerate(trials, 1)]
-    ours = plain = None
-    if search:
-        short = Scripts(pipeline, speech, trial_seconds)
-        if ours := most(lambda n: shown("Voxloom", trial_of(model, short, n, singly)), calls):
-            rows.append(row_of(ours, "most: Voxloom"))
-        if model != calls_plain.MODEL or not runtimes.OnnxRuntime.installed():
-            report("warning", f"the plain server needs {calls_plain.MODEL} and the `peers` extra")
-        elif plain := most(lambda n: shown("plain server", _plain(short, n)), calls // 16 + 1):
-            rows.append(row_of(plain, "most: plain server"))
-    print_table(rows, "<>")
-    if ours and plain:
-        click.echo(f"A worker holds {ours.calls / plain.calls:.1f}x the plain server's calls.")
-    click.echo(f"The network's step alone would allow {allowed:,} calls on the worker's core.")
-    if trials:
-        held, share = sum(trial.holds for trial in trials), f"{calls / allowed:.0%} of that"
-        click.echo(f"{calls:,} calls, {share}, held in {held} of {runs} runs of {seconds:g} s.")
-        if held < runs:
-            sys.exit(1)
 
 
 def network_alone(pipeline: Pipeline) -> int:
@@ -138,7 +65,10 @@ def network_alone(pipeline: Pipeline) -> int:
         inputs = {name: random.random((_BATCH, *shape), np.float32) for name, shape in shapes}
         with one_core():
             step = partial(Engine(model, _BATCH).step, inputs)
-            seconds += race({0: step}, 1, clock=time.process_time)[0]
+            step()  # The first one compiles.
+            timer = timeit.Timer(step, timer=time.process_time)
+            steps, _ = timer.autorange()
+            seconds += statistics.median(timer.repeat(5, steps)) / steps
     if not seconds:
         raise click.ClickException(f"{pipeline.name} has no network")
     return math.ceil(_BATCH * stage.layout.seconds(1) / seconds)
@@ -172,21 +102,7 @@ def shown(name: str, trial: Trial) -> Trial:
 
 def trial_of(model: str, scripts: Scripts, calls: int, singly: bool) -> Trial:
     with served(model, calls) as (server, pid), other_core(), Client(str(server)) as client:
-        return calls_load.run(client, pid, scripts, calls, singly)
-
-
-def _plain(scripts: Scripts, calls: int) -> Trial:
-    with one_core():
-        arguments = [sys.executable, "-P", "-m", calls_plain.__name__, str(calls)]
-        server = subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True)
-    with server:
-        try:
-            if not (address := server.stdout and server.stdout.readline().strip()):
-                raise click.ClickException("the plain server did not start")
-            with other_core(), closing(calls_plain.PlainClient(address)) as client:
-                return calls_load.run(client, server.pid, scripts, calls, singly=True)
-        finally:
-            server.kill()
+        return (SingleCallLoad if singly else CallLoad)(client, scripts, calls).run(pid)
 
 
 @contextmanager
@@ -214,11 +130,18 @@ def require_two_cores() -> None:
         raise click.ClickException("this needs Linux and two cores")
 
 
-def require_gateway() -> None:
-    """A child that lacked the extra would end in a traceback."""
-    with needing("gateway"):
-        import picows  # noqa: F401
-        import uvloop  # noqa: F401
+@contextmanager
+def one_core(pick: Callable[[set[int]], int] = max) -> Iterator[None]:
+    """Keep this thread, and the threads that it starts, on one core where the system allows."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {pick(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def other_core() -> AbstractContextManager[None]:

@@ -1,1 +1,1 @@
-"""What `verify`, `bench` and `--reference` measure against."""
+"""What `verify` and `--reference` measure against."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.tools.options.networks import Network
-from voxloom.tools.peers.runtimes import Buffers, can_run, over_sequence
+from voxloom.tools.peers import runtimes
+from voxloom.tools.peers.runtimes import Buffers, can_run
 
 NAME = "LiteRT"
 
@@ -83,12 +84,5 @@ def _by_name(tensors: list[Details]) -> dict[str, Details]:
 
 
 def run(network: Network, frames: Buffers) -> Buffers:
-    """The outputs for one utterance, as flat rows."""
-    if network.options.get("time"):
-        return over_sequence(network, frames, lambda x, shapes: Stream(network, shapes).step(x))
-    stream = Stream(network, network.model.inputs)
-    rows = [
-        stream.step(dict(zip(frames, row, strict=True)))
-        for row in zip(*frames.values(), strict=True)
-    ]
-    return {name: np.stack([row[name].ravel() for row in rows]) for name in network.model.outputs}
+    """LiteRT's outputs for one utterance, as flat rows."""
+    return runtimes.run(network, frames, Stream)

@@ -220,7 +220,6 @@ def test_the_commands(tmp_path):
     source = save(tmp_path, typed(net, net.MatMul(net.input("x", (1, 8)), net.normal(8, 8))))
     assert "ONNX Runtime: ok" in run("verify", source).stdout
     assert "no verdict" in run("verify", shrunk(source, tmp_path, "dynamic", None)).stdout
-    assert run("bench", "shrunk", source, "--seconds=0.001").stdout.count("at once") == 6
 
 
 def fused(n, x):

@@ -55,7 +55,6 @@ def test_the_commands(tmp_path):
     assert "against LiteRT: no verdict without --tolerance" in run("verify", streaming).stdout
     assert "LiteRT: ok" in run("verify", head, "--output-layer", "PartitionedCall:0").stdout
     assert run("inspect", streaming).stdout.count("/states") == 6
-    assert "LiteRT" in run("bench", "network", streaming, "--streams", 1, "--seconds", 0.01).stdout
     run("compile", streaming, "-o", tmp_path / "word.vlm")
     assert run("inspect", tmp_path / "word.vlm").stdout.count("/states") == 6
     with pytest.raises(ManifestError, match="is a network: give a manifest"):
