@@ -25,7 +25,7 @@ from voxloom.engine.vlm import records
 from voxloom.engine.vlm.arrays import ArrayReader, ArrayWriter, Stored
 
 MAGIC = b"VOXLOOM\0"
-VERSION = 3  # A file gets the lowest that it can, so that earlier releases read the rest
+VERSION = 3
 MAX_HEADER = 1 << 27  # bytes
 
 _START = struct.Struct("<8sII")
@@ -52,15 +52,18 @@ class _Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 def encode(bundle: Bundle) -> bytes:
+    """The file, in the lowest version that has all it needs.
+
+    Job folders and snapshots know a model by a hash of these bytes, so they must not change.
+    """
     arrays = ArrayWriter()
     models = [records.to_record(model, arrays) for model in bundle.models]
     files = {name: arrays.put(np.frombuffer(data, np.uint8)) for name, data in bundle.files.items()}
     header = msgspec.json.encode(_Header(bundle.pipeline, models, files, bundle.main))
-    version = 2 if any(_newer(n) for x in bundle.models for n in x.graph.nodes) else 1
+    version = 2 if any(_needs_version_2(n) for x in bundle.models for n in x.graph.nodes) else 1
     # Tables and conversions lengthen a header, which must not cost more than the weights save.
-    if any(x.quantization for x in bundle.models) and len(header) > sum(
-        map(_saving, bundle.models)
-    ):
+    saved = sum(map(_saving, bundle.models))
+    if any(x.quantization for x in bundle.models) and len(header) > saved:
         deflated = arrays.put(np.frombuffer(zlib.compress(msgspec.json.encode(models)), np.uint8))
         header = msgspec.json.encode(_Header(bundle.pipeline, [], files, bundle.main, deflated))
         version = 3
@@ -74,8 +77,7 @@ def _saving(model: Runnable) -> int:
     return sum(4 * x.weights.size - x.weights.nbytes - 2 * x.scales.nbytes for x in integer)
 
 
-def _newer(node: Node) -> bool:
-    """Whether version 1 lacks its kind."""
+def _needs_version_2(node: Node) -> bool:
     if isinstance(node, IntegerAffine):
         return node.per_cell == 4
     return isinstance(node, Product | Gather)

@@ -1,9 +1,10 @@
 """A model as the records of a `.vlm` header. These are the format: add to them, never change."""
 
 import sys
-from typing import Any
+from typing import Any, Union
 
 import msgspec
+import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import CustomLayer
@@ -19,50 +20,13 @@ from voxloom.engine.vlm.arrays import ArrayReader, ArrayWriter, Dims, Size, Stor
 _Terms = list[tuple[str, str, tuple[int, ...], str, bytes]]
 
 
-class _Node(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, tag=True):
+class _NodeRecord(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     layer: str = ""
     inputs: tuple[Stored, ...] = ()
     dtype: str = FLOAT
 
 
-class Constant(_Node, kw_only=True):
-    values: Stored
-
-
-class Input(_Node, kw_only=True):
-    name: str
-    shape: Dims
-
-
-class Memory(_Node, kw_only=True):
-    name: str
-    initial: Stored
-
-
-class Affine(_Node, kw_only=True):
-    weights: Stored
-    bias: Stored
-    scales: Stored | None = None  # of an integer affine
-    activation: _Terms | None = None
-
-
-class Map(_Node, kw_only=True):
-    formula: _Terms
-
-
-class Reduce(_Node, kw_only=True):
-    op: str
-
-
-class Product(_Node, kw_only=True):
-    """Since version 2, as `Gather` is."""
-
-
-class Gather(_Node, kw_only=True):
-    pass
-
-
-class Custom(_Node, kw_only=True):
+class _CustomRecord(_NodeRecord, kw_only=True, tag="Custom"):
     kind: str
     name: str
     attributes: dict[str, Any]
@@ -72,11 +36,33 @@ class Custom(_Node, kw_only=True):
     width: Size
 
 
-Record = Constant | Input | Memory | Affine | Map | Reduce | Product | Gather | Custom
+# The other records bear the name of a node's class, and add these of its fields: each a name, a
+# type and any default. An affine that has scales is an integer one.
+_FIELDS: dict[str, list[Any]] = {
+    "Constant": [("values", Stored)],
+    "Input": [("name", str), ("shape", Dims)],
+    "Memory": [("name", str), ("initial", Stored)],
+    "Affine": [
+        ("weights", Stored),
+        ("bias", Stored),
+        ("scales", Stored | None, None),
+        ("activation", _Terms | None, None),
+    ],
+    "Map": [("formula", _Terms)],
+    "Reduce": [("op", str)],
+    "Product": [],
+    "Gather": [],
+}
+_FORMULAS = {"formula", "activation"}
+_DTYPES = {"values": (FLOAT, INT), "initial": (FLOAT, INT), "bias": (FLOAT,), "scales": (FLOAT,)}
+_RECORDS = {
+    name: msgspec.defstruct(name, own, bases=(_NodeRecord,), kw_only=True, tag=True)
+    for name, own in _FIELDS.items()
+}
 
 
 class ModelRecord(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    nodes: list[Record]
+    nodes: list[Union[_CustomRecord, *_RECORDS.values()]]  # type: ignore[valid-type]
     outputs: dict[str, Stored]
     writes: dict[str, Stored]
     lookahead: Size
@@ -116,88 +102,57 @@ def from_record(record: ModelRecord, arrays: ArrayReader) -> Runnable:
     return Runnable(graph, ranges, record.quantization)
 
 
-def _record(node: nodes.Node, arrays: ArrayWriter) -> Record:
-    put = arrays.put
+def _record(node: nodes.Node, arrays: ArrayWriter) -> msgspec.Struct:
     # msgspec omits a default only if it is the same object, and the cache's strings are copies.
-    common: dict[str, Any] = {"layer": node.layer, "dtype": sys.intern(node.dtype)}
-    common["inputs"] = tuple(map(put, node.inputs))
-    match node:
-        case nodes.Constant():
-            return Constant(**common, values=put(node.values))
-        case nodes.Input():
-            return Input(**common, name=node.name, shape=node.shape)
-        case nodes.Memory():
-            return Memory(**common, name=node.name, initial=put(node.initial))
-        case nodes.Affine():
-            return Affine(
-                **common,
-                weights=put(node.weights),
-                bias=put(node.bias),
-                scales=put(node.scales) if isinstance(node, nodes.IntegerAffine) else None,
-                activation=_terms(node.activation) if node.activation else None,
-            )
-        case nodes.Map():
-            return Map(**common, formula=_terms(node.formula))
-        case nodes.Reduce():
-            return Reduce(**common, op=node.op)
-        case nodes.Product():
-            return Product(**common)
-        case nodes.Gather():
-            return Gather(**common)
-        case nodes.Host(function=CustomLayer() as layer):
-            return Custom(
-                **common,
-                kind=layer.type,
-                name=layer.name,
-                attributes=dict(layer.attributes),
-                weights={name: put(array) for name, array in layer.weights.items()},
-                constants={place: put(array) for place, array in layer.constants.items()},
-                shapes=layer.shapes,
-                width=node.width,
-            )
-    raise ModelError(f"layer {node.layer!r} is a Python function with no registered type")
+    fields: dict[str, Any] = {"layer": node.layer, "dtype": sys.intern(node.dtype)}
+    fields["inputs"] = tuple(map(arrays.put, node.inputs))
+    if isinstance(node, nodes.Host):
+        if not isinstance(layer := node.function, CustomLayer):
+            raise ModelError(f"layer {node.layer!r} is a Python function with no registered type")
+        return _CustomRecord(
+            **fields,
+            kind=layer.type,
+            name=layer.name,
+            attributes=dict(layer.attributes),
+            weights={name: arrays.put(array) for name, array in layer.weights.items()},
+            constants={place: arrays.put(array) for place, array in layer.constants.items()},
+            shapes=layer.shapes,
+            width=node.width,
+        )
+    kind = "Affine" if isinstance(node, nodes.Affine) else type(node).__name__
+    for name, *_ in _FIELDS[kind]:
+        value = getattr(node, name, None)
+        if isinstance(value, np.ndarray):
+            value = arrays.put(value)
+        elif name in _FORMULAS and value:
+            value = [(t.op, t.dtype, t.args, float(t.value).hex(), t.table) for t in value]
+        fields[name] = value
+    return _RECORDS[kind](**fields)
 
 
-def _node(record: Record, arrays: ArrayReader) -> nodes.Node:
-    get = arrays.get
-    common: dict[str, Any] = {"layer": record.layer, "dtype": record.dtype}
-    common["inputs"] = tuple(get(cells, "int64") for cells in record.inputs)
-    match record:
-        case Constant():
-            return nodes.Constant(**common, values=get(record.values, FLOAT, INT))
-        case Input():
-            return nodes.Input(**common, name=record.name, shape=record.shape)
-        case Memory():
-            return nodes.Memory(**common, name=record.name, initial=get(record.initial, FLOAT, INT))
-        case Affine():
-            common |= {"weights": get(record.weights), "bias": get(record.bias, FLOAT)}
-            common["activation"] = _formula(record.activation) if record.activation else None
-            if record.scales is None:
-                return nodes.Affine(**common)
-            return nodes.IntegerAffine(**common, scales=get(record.scales, FLOAT))
-        case Map():
-            return nodes.Map(**common, formula=_formula(record.formula))
-        case Reduce():
-            return nodes.Reduce(**common, op=record.op)
-        case Product():
-            return nodes.Product(**common)
-        case Gather():
-            return nodes.Gather(**common)
-        case Custom():
-            layer = CustomLayer(
-                type=record.kind,
-                name=record.name,
-                attributes=record.attributes,
-                weights={name: get(stored) for name, stored in record.weights.items()},
-                constants={place: get(stored) for place, stored in record.constants.items()},
-                shapes=record.shapes,
-            )
-            layer.check_registered()
-            return nodes.Host(**common, function=layer, width=record.width)
-
-
-def _terms(formula: Formula) -> _Terms:
-    return [(t.op, t.dtype, t.args, float(t.value).hex(), t.table) for t in formula]
+def _node(record: _NodeRecord, arrays: ArrayReader) -> nodes.Node:
+    fields: dict[str, Any] = {"layer": record.layer, "dtype": record.dtype}
+    fields["inputs"] = tuple(arrays.get(cells, "int64") for cells in record.inputs)
+    if isinstance(record, _CustomRecord):
+        layer = CustomLayer(
+            type=record.kind,
+            name=record.name,
+            attributes=record.attributes,
+            weights={name: arrays.get(stored) for name, stored in record.weights.items()},
+            constants={place: arrays.get(stored) for place, stored in record.constants.items()},
+            shapes=record.shapes,
+        )
+        layer.check_registered()
+        return nodes.Host(**fields, function=layer, width=record.width)
+    kind = type(record).__name__
+    for name, *_ in _FIELDS[kind]:
+        value = getattr(record, name)
+        if isinstance(value, Stored):
+            fields[name] = arrays.get(value, *_DTYPES.get(name, ()))
+        elif value is not None:
+            fields[name] = _formula(value) if name in _FORMULAS else value
+    make: type[nodes.Node] = nodes.IntegerAffine if "scales" in fields else getattr(nodes, kind)
+    return make(**fields)
 
 
 def _formula(terms: _Terms) -> Formula:

@@ -64,6 +64,13 @@ def test_version_3_still_loads():
     assert_close(whole(model), json.loads((folder / "outputs.json").read_text()), 1e-6)
 
 
+@pytest.mark.parametrize("name", ["version2/attention.vlm", "version3/model.vlm"])
+def test_a_stored_model_is_written_with_the_same_bytes(name):
+    """Job folders and snapshots know a model by their hash."""
+    data = (STORED.parent / name).read_bytes()
+    assert vlm.encode(vlm.decode(data)) == data
+
+
 def test_a_custom_layer_is_stored_as_data(tmp_path, monkeypatch):
     monkeypatch.setattr(custom, "_FUNCTIONS", {})
     register_layer("Scale")(lambda layer, x: x * layer.weights["by"] + layer.attributes["plus"])
