@@ -76,7 +76,7 @@ def _operands(graph: Graph, cells: Cells, op: str) -> list[Cells]:
     operands: list[Cells] = []
     for number in sources(cells):
         node = graph.nodes[number]
-        if not isinstance(node, Map) or [t.op for t in node.formula if t.args] != [op]:
+        if not isinstance(node, Map) or node.operators != [op]:
             return []
         if len(node.inputs) < min(len(node.formula[-1].args), 2):
             return []

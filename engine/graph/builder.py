@@ -260,7 +260,7 @@ class Builder:
     def host(
         self, function: Callable[[Sequence[Array]], Array], inputs: Sequence[Tensor], width: int
     ) -> Tensor:
-        """Call Python in the middle of the step (see `graph.Host`)."""
+        """Call Python in the middle of the step (see `nodes.Host`)."""
         cells = tuple(x.cells for x in inputs)
         node = Host(layer=self._layer, inputs=cells, function=function, width=width)
         return self._result(node, (width,))
@@ -282,7 +282,7 @@ def constant_values(nodes: Sequence[Node], cells: Cells) -> Array | None:
     """The values of these cells, if they all belong to constants."""
     if not cells.size:
         return np.zeros(cells.shape, FLOAT)
-    first = nodes[int(cells.flat[0]) >> 32]
+    first = nodes[node_of(int(cells.flat[0]))]
     if not isinstance(first, Constant):
         return None
     values = np.empty(cells.shape, first.dtype)

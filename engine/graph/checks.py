@@ -39,13 +39,13 @@ def check(graph: Graph) -> None:
     def type_of(cells: Cells, reader: int) -> str:
         if not cells.size:
             return FLOAT
-        first, (last, element) = int(cells.min()) >> 32, divmod(int(cells.max()), 1 << 32)
+        first, last = node_of(int(cells.min())), node_of(largest := int(cells.max()))
         _require(0 <= first <= last < reader, "reads a value that comes later")
-        if first == last and element < sizes[last]:  # most operands, and far quicker
+        if first == last and element_of(largest) < sizes[last]:  # most operands, and far quicker
             return graph.nodes[last].dtype
-        nodes = node_of(cells)
-        _require((element_of(cells) < sizes[nodes]).all(), "reads past the end of a value")
-        kinds = integer[nodes[cells != ZERO]]  # zero has the same bits in both types
+        read = node_of(cells)
+        _require((element_of(cells) < sizes[read]).all(), "reads past the end of a value")
+        kinds = integer[read[cells != ZERO]]  # zero has the same bits in both types
         _require(kinds.all() or not kinds.any(), "mixes types in one operand")
         return INT if kinds.any() else FLOAT
 
@@ -116,10 +116,10 @@ def _check_node(node: Node, types: list[str]) -> None:
 
     if isinstance(node, Input | Constant | Memory):
         _require(not node.inputs, "takes no operand")
-    elif isinstance(node, Host):
-        _require(node.inputs, "has no operand")
     if isinstance(node, Input):
         limits.check_size(node.shape)
+    elif isinstance(node, Host):
+        _require(node.inputs, "has no operand")
     elif isinstance(node, Reduce):
         _require(node.op in REDUCERS, f"cannot reduce by {node.op!r}")
         _require(len(types) == 1 and node.inputs[0].ndim == 2, "needs one matrix")

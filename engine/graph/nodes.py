@@ -6,10 +6,11 @@ read it (see `cells`), so no node only moves data.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from voxloom.engine.graph.cells import Array, Cells, Shape
-from voxloom.engine.graph.formula import FLOAT, Formula
+from voxloom.engine.graph.cells import Array, Cells, CellTable, Shape, sources
+from voxloom.engine.graph.formula import FLOAT, Formula, Term
 
 # Memories that the runtime knows by name. A graph has them only if it needs them (see `timing`).
 STEPS = "@steps"  # steps taken since the reset
@@ -32,6 +33,15 @@ class Node:
     def operations(self) -> int:
         """Arithmetic operations for one stream; a multiply-add is two."""
         return 0
+
+    @property
+    def parents(self) -> set[int]:
+        """The numbers of the nodes that it reads."""
+        return {source for cells in self.inputs for source in sources(cells)}
+
+    def rewired(self, new: CellTable) -> Self:
+        """The node for another graph, in which each cell that it reads has become `new[cell]`."""
+        return replace(self, inputs=tuple(new[x] for x in self.inputs)) if self.inputs else self
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -153,7 +163,17 @@ class Map(Node):
 
     @property
     def operations(self) -> int:
-        return self.size * sum(1 for term in self.formula if term.args)
+        return self.size * len(self.operators)
+
+    @property
+    def operators(self) -> list[str]:
+        return [term.op for term in self.formula if term.args]
+
+    @property
+    def operands(self) -> list[Cells | Term]:
+        """What its last operator takes: the cells of an input, or else the term."""
+        terms = [self.formula[line] for line in self.formula[-1].args]
+        return [self.inputs[int(term.value)] if term.op == "input" else term for term in terms]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

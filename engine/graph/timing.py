@@ -6,7 +6,6 @@ A graph takes one input frame a step. A value that needs future frames is simply
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ WRAP = 1 << 30  # The step count stops growing here, but keeps its phase.
 
 
 class Clock(NamedTuple):
-    """A value holds its frame j on step `delay + j * stride`, and rubbish on other steps."""
+    """A value holds its frame j on step `delay + j * stride`, and nothing of use on other steps."""
 
     delay: int = 0
     stride: int = 1
@@ -45,7 +44,8 @@ class Timeline:
         self._counters: dict[str, Tensor] = {}
         self._period = 1
         self._names: set[str] = set()
-        self._counts: list[tuple[str, Tensor, Tensor, int]] = []  # old, new, and their graph's end
+        # Each count of saturations: its name, its old and new values, and when its graph ends.
+        self._counts: list[tuple[str, Tensor, Tensor, int]] = []
 
     @property
     def steps(self) -> Tensor:
@@ -151,7 +151,7 @@ class Timeline:
                 memories[node.name] = own, b.memory(own, node.initial, node.dtype)
                 cells = memories[node.name][1].cells
             else:
-                cells = b.add(replace(node, inputs=tuple(new[x] for x in node.inputs)))
+                cells = b.add(node.rewired(new))
             new.of(number)[:] = cells.ravel()
         for inner, (own, old) in memories.items():
             value = self.when(clock, Tensor(b, new[graph.writes[inner]], old.dtype), old)

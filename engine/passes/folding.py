@@ -12,7 +12,7 @@ import numpy as np
 
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.cells import Array, Cells, element_of, sources
-from voxloom.engine.graph.formula import FLOAT
+from voxloom.engine.graph.formula import FLOAT, Term
 from voxloom.engine.graph.nodes import Affine, Graph, Map, Node
 from voxloom.engine.passes.rewrite import only_source, readers, rewrite
 
@@ -56,17 +56,14 @@ def _as_linear(b: Builder, node: Node) -> tuple[Cells, Array, Array] | None:
     """x, scale and shift, if the node is one operation that amounts to `x * scale + shift`."""
     if not isinstance(node, Map) or node.dtype != FLOAT or len(node.formula) != 3:
         return None
-    *operands, last = node.formula
-    if last.args != (0, 1) or any(term.args for term in operands):
+    last, operands = node.formula[-1], node.operands
+    if last.args != (0, 1) or len(node.operators) > 1:
         return None
-    left, right = (
-        np.asarray(term.value) if term.op == "number" else b.known(node.inputs[int(term.value)])
-        for term in operands
-    )
+    left, right = (np.asarray(x.value) if isinstance(x, Term) else b.known(x) for x in operands)
     constant = left if right is None else right
     if constant is None or not (left is None or right is None) or not np.isfinite(constant).all():
         return None
-    x = node.inputs[int(operands[0 if left is None else 1].value)]
+    x = np.asarray(operands[0 if left is None else 1])
     one, zero = np.ones(1), np.zeros(1)
     match last.op:
         case "add":

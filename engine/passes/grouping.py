@@ -26,21 +26,21 @@ from voxloom.engine.graph.nodes import (
     Node,
     Reduce,
 )
+from voxloom.engine.passes.rewrite import first_equal
 
 PASSING = "@passing"  # an output: the states between frames, so that they are checked too
 
 
 def group_frames(phases: Sequence[Graph], frames: int) -> Graph:
-    """So many rounds of the phases. Inputs and outputs get a first axis, with a row for each step.
+    """The graph that runs through all the phases `frames` times in one step.
 
-    The memories stay as they are.
+    Inputs and outputs get a first axis, with a row for each of the old steps. Memories stay.
     """
     graph = _in_turn(phases) if len(phases) > 1 else phases[0]
     count, sizes = len(graph.nodes), graph.sizes
     inputs, outputs, writes = _unrolled(graph, frames)
     b, new = Builder(), CellTable(sizes * frames, np.int64)
-
-    merged: set[int] = set()
+    merged: set[int] = set()  # the nodes whose frames lie across the lanes
 
     def copies(number: int) -> Cells:
         return np.stack([cells_of(t * count + number, sizes[number]) for t in range(frames)])
@@ -109,7 +109,7 @@ def _in_turn(phases: Sequence[Graph]) -> Graph:
                 if phase and node.dtype == FLOAT:
                     passing.append(new.of(number))
             else:
-                new.of(number)[:] = b.add(replace(node, inputs=tuple(new[x] for x in node.inputs)))
+                new.of(number)[:] = b.add(node.rewired(new))
         held = {name: new[cells] for name, cells in graph.writes.items()}
         outputs.append({name: Tensor(b, new[cells]) for name, cells in graph.outputs.items()})
     for name, cells in held.items():
@@ -187,11 +187,9 @@ def _contiguous(b: Builder, x: Cells, reader: Node) -> Cells:
     if padding.any() and isinstance(reader, IntegerAffine) and reader.per_cell == 4:
         vectors[padding] = b.tensor(np.zeros(x.shape[-1]), INT).cells  # it reads its padding too
     if scattered.any():
-        keys = np.ascontiguousarray(vectors[scattered]).view(f"V{vectors[0].nbytes}").ravel()
-        _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
-        order = np.argsort(firsts)  # as they are read, not as their bytes sort
-        distinct = vectors[scattered][firsts[order]]
-        vectors[scattered] = _copy(b, distinct, reader)[np.argsort(order)[places]]
+        own = vectors[scattered]
+        distinct, places = np.unique(first_equal(own), return_inverse=True)
+        vectors[scattered] = _copy(b, own[distinct], reader)[places]
     return vectors.reshape(x.shape)
 
 

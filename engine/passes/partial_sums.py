@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.graph.builder import Builder, Tensor
-from voxloom.engine.graph.cells import ZERO, Array, Cells, element_of, node_of, sources
+from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, element_of, node_of, sources
 from voxloom.engine.graph.nodes import Affine, Graph, Memory, Node
 from voxloom.engine.passes.rewrite import readers, rewrite
 
@@ -54,7 +54,7 @@ def _taps(graph: Graph, number: int, memory: Memory, user: Node) -> Array | None
     held, cells = len(memory.initial), user.inputs[0]
     written = graph.writes[memory.name].reshape(held, -1)
     newest, width = written[-1], written.shape[1]
-    shifts = np.array_equal(written[:-1].ravel(), (number << 32) + np.arange(width, memory.size))
+    shifts = np.array_equal(written[:-1].ravel(), cells_of(number, memory.size)[width:])
     results = replace(graph, writes=graph.writes | {memory.name: newest}).results
     leaks = any(number in sources(each) for each in results)
     if not shifts or leaks or memory.initial.any() or user.size >= width:

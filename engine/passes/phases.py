@@ -15,7 +15,17 @@ import numpy as np
 from voxloom.engine.graph import timekeeping
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.cells import ZERO, Cells, CellTable, cells_of, sources
-from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, STEPS, Constant, Graph, Memory, Node
+from voxloom.engine.graph.formula import Term
+from voxloom.engine.graph.nodes import (
+    DRAINED,
+    SATURATIONS,
+    STEPS,
+    Constant,
+    Graph,
+    Map,
+    Memory,
+    Node,
+)
 from voxloom.engine.graph.rings import Rings
 from voxloom.engine.passes.dead_code import part_of
 from voxloom.engine.passes.rewrite import rewrite
@@ -23,7 +33,7 @@ from voxloom.engine.passes.rewrite import rewrite
 
 def settle(graph: Graph) -> tuple[int, list[Graph]]:
     """The step from which the gates only repeat, and each phase's graph without them."""
-    tests = timekeeping.tests(graph)
+    tests = timekeeping.early_tests(graph)
     stride, early, steady = graph.stride, 0, {}
     for number, truths in tests.items():
         changes = np.flatnonzero(truths[stride:] != truths[:-stride])
@@ -32,13 +42,11 @@ def settle(graph: Graph) -> tuple[int, list[Graph]]:
 
     def without_gates(phase: int) -> Graph:
         def visit(b: Builder, number: int, node: Node) -> Cells:
-            if number not in steady:
+            if number not in steady or not isinstance(node, Map):
                 return b.add(node)
-            formula = node.formula  # type: ignore[attr-defined]
-            arm = formula[formula[-1].args[1 if steady[number][phase] else 2]]
-            if arm.op == "input":
-                return node.inputs[int(arm.value)]
-            return b.tensor(arm.value, arm.dtype).cells
+            _, yes, no = node.operands
+            arm = yes if steady[number][phase] else no
+            return b.tensor(arm.value, arm.dtype).cells if isinstance(arm, Term) else arm
 
         return rewrite(graph, visit)
 
@@ -104,7 +112,7 @@ def _counting_live(graph: Graph, live: CellTable) -> tuple[Node, ...]:
     seen = CellTable(graph.sizes, np.bool_)
     timed = timekeeping.counters(graph)
     for number, node in enumerate(graph.nodes):
-        if SATURATIONS in node.layer or any(counts.intersection(sources(x)) for x in node.inputs):
+        if SATURATIONS in node.layer or counts & node.parents:
             counts.add(number)
             inputs = tuple(np.where(seen[cells], cells, ZERO) for cells in node.inputs)
             nodes[number] = replace(node, inputs=inputs)

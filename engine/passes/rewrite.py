@@ -1,12 +1,11 @@
 """What all passes share: one walk that builds a new graph from an old one."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from voxloom.engine.graph.builder import Builder, Tensor
-from voxloom.engine.graph.cells import Cells, CellTable, sources
+from voxloom.engine.graph.cells import Array, Cells, CellTable, sources
 from voxloom.engine.graph.nodes import Graph, Node
 
 Visit = Callable[[Builder, int, Node], Cells]
@@ -21,13 +20,16 @@ def rewrite(graph: Graph, visit: Visit) -> Graph:
     b = Builder()
     new = CellTable(graph.sizes, np.int64)
     for number, node in enumerate(graph.nodes[1:], 1):  # every builder starts with node 0
-        if node.inputs:
-            node = replace(node, inputs=tuple(new[cells] for cells in node.inputs))
-        new.of(number)[:] = visit(b, number, node)
-    for name, cells in graph.writes.items():
+        new.of(number)[:] = visit(b, number, node.rewired(new))
+    return finish(b, graph, new)
+
+
+def finish(b: Builder, old: Graph, new: CellTable) -> Graph:
+    """The builder's graph, with the results and timing of the one whose cells have become `new`."""
+    for name, cells in old.writes.items():
         b.write(name, Tensor(b, new[cells]))
-    outputs = {name: Tensor(b, new[cells]) for name, cells in graph.outputs.items()}
-    return b.finish(outputs, graph.lookahead, graph.stride, graph.surplus)
+    outputs = {name: Tensor(b, new[cells]) for name, cells in old.outputs.items()}
+    return b.finish(outputs, old.lookahead, old.stride, old.surplus)
 
 
 def readers(graph: Graph) -> list[set[int]]:
@@ -43,3 +45,10 @@ def only_source(cells: Cells) -> int | None:
     """The node that all these cells belong to, if there is one."""
     found = sources(cells)
     return found[0] if len(found) == 1 else None
+
+
+def first_equal(rows: Array) -> Array:
+    """For each row of a matrix, the number of the first row that has the same bytes."""
+    keys = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}").ravel()
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[kinds]

@@ -1,4 +1,4 @@
-"""Small nodes that do the same work on different values, and need not wait for each other, as one.
+"""Joins small nodes that do the same work on different values, and do not wait for each other.
 
 The directions and groups of a recurrence inside a frame are such siblings. Alone, each is too
 short to fill a vector or to hide the time that its operations take. No bit changes.
@@ -11,16 +11,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from voxloom.engine.graph.builder import Builder, Tensor, constant_values
-from voxloom.engine.graph.cells import Array, CellTable, sources
+from voxloom.engine.graph.builder import Builder, constant_values
+from voxloom.engine.graph.cells import Array, CellTable
 from voxloom.engine.graph.nodes import Affine, Graph, Input, Map, Memory, Node
+from voxloom.engine.passes.rewrite import finish
 
 _SMALL, _FEW_WEIGHTS = 48, 1024  # elements of a result, and of an affine's weights
 
 
 def join_siblings(graph: Graph) -> Graph:
     nodes, depths, stateful = graph.nodes, list[int](), list[bool]()
-    parents = [{source for cells in node.inputs for source in sources(cells)} for node in nodes]
+    parents = [node.parents for node in nodes]
     families = defaultdict[Hashable, list[int]](list)
     for number, node in enumerate(nodes):
         depths.append(1 + max((depths[parent] for parent in parents[number]), default=0))
@@ -54,10 +55,7 @@ def join_siblings(graph: Graph) -> Graph:
             for number, cells in zip(family, made, strict=True):
                 new.of(number)[:] = cells
             done.update(family)
-    for name, cells in graph.writes.items():
-        b.write(name, Tensor(b, new[cells]))
-    outputs = {name: Tensor(b, new[cells]) for name, cells in graph.outputs.items()}
-    return b.finish(outputs, graph.lookahead, graph.stride, graph.surplus)
+    return finish(b, graph, new)
 
 
 def _work(graph: Graph, node: Node) -> Hashable:

@@ -16,9 +16,9 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array, Cells, CellTable, Shape, cells_of, element_of
 from voxloom.engine.graph.nodes import Affine, Constant, Graph, Input, Map, Node, Reduce
-from voxloom.engine.graph.semantics import Trace
+from voxloom.engine.graph.semantics import trace
 from voxloom.engine.passes.dead_code import remove_dead_code
-from voxloom.engine.passes.rewrite import rewrite
+from voxloom.engine.passes.rewrite import first_equal, rewrite
 
 _AGELESS = 1 << 40  # the age of what depends on no frame
 
@@ -37,7 +37,7 @@ def slide(graph: Graph, name: str, axis: int, step: int, before: Array) -> Graph
 
     inputs = {key: np.zeros((1, node.size)) for key, node in graph.inputs.items()}
     inputs[name] = before.ravel()[None, places]
-    start = Trace(graph, inputs, {key: node.initial for key, node in graph.memories.items()})
+    start = trace(graph, inputs, {key: node.initial for key, node in graph.memories.items()})
 
     def visit(b: Builder, number: int, node: Node) -> Cells:
         now = b.input(name, frame).cells.ravel()[places] if node is window else b.add(node)
@@ -84,7 +84,8 @@ class _Kinds:
         for number, node in enumerate(graph.nodes):
             keys, age = (places[:, None], ages) if node is window else self._described(node)
             outputs = cells_of(number, node.size).reshape(len(keys), -1)
-            self.leader[outputs] = outputs[_youngest_equal(keys, age)]
+            by_age = np.argsort(age, kind="stable")
+            self.leader[outputs[by_age]] = outputs[by_age[first_equal(keys[by_age])]]
             self._age[outputs] = age[:, None]
 
     def delay(self, cells: Cells) -> Array:
@@ -113,16 +114,6 @@ def _operands(node: Node) -> Cells:
     if isinstance(node, Map):
         return np.stack(node.inputs, axis=1)
     return np.concatenate([cells.ravel() for cells in node.inputs])[None]
-
-
-def _youngest_equal(keys: Array, ages: Array) -> Array:
-    """For each row of keys, the youngest row that has the same bytes."""
-    order = np.argsort(ages, kind="stable")
-    rows = np.ascontiguousarray(keys[order]).view(f"V{keys[0].nbytes}").ravel()
-    _, firsts, kinds = np.unique(rows, return_index=True, return_inverse=True)
-    youngest = np.empty_like(order)
-    youngest[order] = order[firsts[kinds]]
-    return youngest
 
 
 def _depths(graph: Graph, kinds: _Kinds) -> CellTable:

@@ -5,6 +5,8 @@ values alone: every row must be one window times the cosine or sine of a bin. Wh
 and the sines are two convolutions of one signal, they share one FFT.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from voxloom.engine.graph.builder import Builder, Tensor
@@ -15,6 +17,13 @@ from voxloom.engine.passes.rewrite import rewrite
 
 _SHORTEST = 64
 _TOLERANCE = 3e-7  # of the largest weight: what rounding a true basis to float32 can leave
+
+
+class _Basis(NamedTuple):
+    points: int
+    window: Array
+    places: Array  # of each row in the spectrum, whose real and imaginary parts alternate
+    signs: Array
 
 
 def use_fft(graph: Graph) -> Graph:
@@ -32,12 +41,12 @@ def use_fft(graph: Graph) -> Graph:
     def visit(b: Builder, _: int, node: Node) -> Cells:
         if not isinstance(node, Affine) or node.activation or node.weights_id not in found:
             return b.add(node)
-        n, window, bins, parts, signs = found[node.weights_id]
+        n, window, places, signs = found[node.weights_id]
         with b.layer(node.layer):
             x = node.inputs[0][0]
             if (key := (n, window.tobytes(), x.tobytes())) not in spectra:
                 spectra[key] = rfft(b, Tensor(b, x), n, window)
-            y = spectra[key][:, bins, parts]
+            y = spectra[key].reshape(len(x), -1)[:, places]
             shifted: Tensor = y * signs + node.bias[0]  # folding drops a 1 and a 0
             return shifted.cells.ravel()
 
@@ -56,8 +65,7 @@ def _window(weights: Array) -> Array | None:
     return np.asarray(max(rows[is_window], key=lambda row: abs(row.sum())), np.float64)
 
 
-def _as_basis(weights: Array, window: Array) -> tuple[int, Array, Array, Array, Array] | None:
-    """The length and window; and each row's bin, part (0 real, 1 imaginary) and sign."""
+def _as_basis(weights: Array, window: Array) -> _Basis | None:
     groups, outputs, taps = weights.shape
     rows, slack = weights[0], _TOLERANCE * float(np.abs(window).max())
     if groups > 1 or outputs < _SHORTEST or taps != len(window) or not rows.any():
@@ -76,5 +84,5 @@ def _as_basis(weights: Array, window: Array) -> tuple[int, Array, Array, Array, 
         best[np.abs(rows).max(axis=1) <= slack] = 1  # the sine of bin 0, which is zero
         signs = np.where((strengths[np.arange(outputs), best] < 0) & (best != 1), -1, 1)
         if np.abs(basis[best] * signs[:, None] - rows).max() <= slack:
-            return n, window, best // 2, best % 2, signs
+            return _Basis(n, window, best, signs)
     return None

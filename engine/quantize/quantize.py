@@ -14,15 +14,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.graph import piecewise
+from voxloom.engine.graph import piecewise, timekeeping
 from voxloom.engine.graph.builder import Builder, Tensor
-from voxloom.engine.graph.cells import Cells, sources
+from voxloom.engine.graph.cells import Cells
 from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Memory, Node
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import rewrite
 from voxloom.engine.precisions import PRECISIONS, Layer, Quantization
-from voxloom.engine.quantize import blocks, calibration, flush
+from voxloom.engine.quantize import blocks, calibration
 from voxloom.engine.quantize.choice import TOLERANCE, Chooser, matches, override
 from voxloom.engine.quantize.structure import Structure, is_activation, operator
 from voxloom.engine.runtime.runnable import Runnable
@@ -62,7 +62,7 @@ class Quantizer:
         self.chooser = Chooser(
             graph, self.structure, precision, self._overrides, levels, scales, stated
         )
-        self._lags = flush.lags(graph)
+        self._lags = timekeeping.flush_lags(graph)
 
     @property
     def overridden(self) -> bool:
@@ -125,7 +125,7 @@ class Quantizer:
         fixed = {n for n, to in self.chooser.precisions(pinned).items() if to != FLOAT}
         tables = set()
         for number, node in enumerate(self._graph.nodes):
-            if not isinstance(node, Affine) and any(fixed & {*sources(x)} for x in node.inputs):
+            if not isinstance(node, Affine) and fixed & node.parents:
                 fixed.add(number)
             asked = override(self._overrides, node) if is_activation(node) else FLOAT
             between = number in fixed and self.structure.is_inner(number)

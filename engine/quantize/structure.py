@@ -23,7 +23,7 @@ class Structure:
             if operator(node) == "log" or (number in self._logged and _keeps_range(node)):
                 passing.add(number)
             if isinstance(node, Affine) or number in self._inner:
-                self._inner.update(source for cells in node.inputs for source in sources(cells))
+                self._inner |= node.parents
 
     @property
     def takes_logarithm(self) -> bool:

@@ -9,7 +9,7 @@ from voxloom.engine.graph.nodes import (
     Graph,
 )
 from voxloom.engine.graph.rings import Rings
-from voxloom.engine.graph.semantics import Trace
+from voxloom.engine.graph.semantics import trace
 
 _BATCH = 16  # rows at a time, since every node's result is kept until the step ends
 
@@ -40,15 +40,15 @@ class Reference:
     def _step(self, job: Job, rows: Array, slots: Array) -> None:
         graph, (state, given, outputs, *_) = self._graph, job
         inputs = {name: x[rows] for name, x in zip(graph.inputs, given, strict=True)}
-        trace = Trace(graph, inputs, {name: held[slots] for name, held in state.memories.items()})
+        step = trace(graph, inputs, {name: held[slots] for name, held in state.memories.items()})
 
         def within(values: Array, limit: np.float32) -> Array:
             return np.asarray((np.abs(values) <= limit).reshape(len(rows), -1).all(axis=1))
 
         good = [within(x, np.float32(MAX_INPUT)) for x in inputs.values()]
-        good += [within(trace[cells], np.finfo(np.float32).max) for cells in graph.results]
+        good += [within(step[cells], np.finfo(np.float32).max) for cells in graph.results]
         for output, cells in zip(outputs, graph.outputs.values(), strict=True):
-            output[rows] = trace[cells]
+            output[rows] = step[cells]
         for name, cells in graph.writes.items():
-            state.memories[name][slots] = trace[cells]
+            state.memories[name][slots] = step[cells]
         state.failed[slots] = ~np.all(good, axis=0)
