@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 
-class Access(msgspec.Struct, frozen=True):
+class AccessPolicy(msgspec.Struct, frozen=True):
     token: str | None = None
     origins: tuple[str, ...] = ()  # of other sites' pages; "*" is any
     twilio_secret: str | None = None

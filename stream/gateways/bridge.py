@@ -1,11 +1,12 @@
 """Streams from a plain publisher's `[topic, audio, optional offset]`, one topic a stream."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions
+from voxloom.stream.gateways.handlers import Handler, Peer
+from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net import protocol
 from voxloom.stream.net.logs import log
 from voxloom.stream.results import Event, Result
@@ -18,7 +19,7 @@ MAX_TOPICS = 100_000
 class _Topic:
     session: Session | None  # None if its name is no id
     offset: int  # of the next byte, as the publisher counts
-    heard: float
+    received_at: float
     fed: int = 0  # bytes
 
 
@@ -26,13 +27,12 @@ class Bridge(Handler):
     """Its one peer has many streams, so one that fails ends nothing else."""
 
     name = "bridge"
-    room = 1 << 26
+    max_queued = 1 << 26
 
     def __init__(
         self,
-        sessions: Sessions,
+        pool: ClientPool,
         peer: Peer,
-        found: Callable[[str, Event], None],
         model: str | None,
         rate: int,
         encoding: str,
@@ -40,12 +40,13 @@ class Bridge(Handler):
         prefixes: tuple[bytes, ...] = (b"",),
     ) -> None:
         """Take the topics that are among `names`, or start with one of `prefixes`."""
-        super().__init__(sessions, peer)
-        self._found, self._model, self._rate, self._encoding = found, model, rate, encoding
+        super().__init__(pool, peer)
+        self._model, self._rate, self._format = model, rate, SampleFormat.of(encoding)
         self._names, self._prefixes = names, prefixes
-        self._width = ENCODINGS[encoding].width
+        self._max_gap = self._format.offset(MAX_FILL * rate)
         self._topics: dict[bytes, _Topic] = {}  # the one heard from longest ago first
-        self.now = 0.0  # for its owner to set
+        self.now = 0.0  # Its owner keeps this up to date.
+        self.events: list[tuple[str, Event]] = []  # by stream id, until its owner takes them
         self.losses = 0  # how often audio was found missing, or could not be run
 
     def receive(self, message: list[bytes]) -> None:
@@ -55,23 +56,23 @@ class Bridge(Handler):
         try:
             audio, offset = _parse(message)
         except ValueError as error:
-            self._lose("message ignored", name, cause=str(error))
+            self._report_loss("message ignored", name, cause=str(error))
             return
         topic = self._topics.pop(name, None)
-        if topic and offset is not None and self._breaks(topic, offset, len(audio)):
-            self._lose("stream restarted", name, offset=offset, expected=topic.offset)
+        if topic and offset is not None and self._is_discontinuous(topic, offset, len(audio)):
+            self._report_loss("stream restarted", name, offset=offset, expected=topic.offset)
             self._end(name, topic)
             topic = None
         if topic is None:
             if not audio:
                 return
             if len(self._topics) >= MAX_TOPICS:
-                self._lose("message ignored", name, cause=f"{MAX_TOPICS} topics are in use")
+                self._report_loss("message ignored", name, cause=f"{MAX_TOPICS} topics are in use")
                 return
             topic = self._begin(name, offset or 0)
         ended, gap = not audio, 0 if offset is None else offset - topic.offset
         if gap > 0:
-            self._lose("gap", name, offset=topic.offset, bytes=gap)
+            self._report_loss("gap", name, offset=topic.offset, bytes=gap)
             topic.offset += gap
             if topic.session:
                 topic.session.pad(gap)
@@ -85,50 +86,49 @@ class Bridge(Handler):
         if ended:
             self._end(name, topic)
         else:
-            topic.heard, self._topics[name] = self.now, topic
+            topic.received_at, self._topics[name] = self.now, topic
 
     def expire(self, since: float) -> None:
         """End the streams that have not been heard from since then."""
         while self._topics:
             name, topic = next(iter(self._topics.items()))
-            if topic.heard >= since:
+            if topic.received_at >= since:
                 break
             self._end(name, self._topics.pop(name))
 
-    def flush(self) -> None:
+    def _finish_sessions(self) -> None:
         self.expire(float("inf"))
 
-    def heard(self, session: Session, result: Result) -> None:
+    def on_result(self, session: Session, result: Result) -> None:
         for event in result.events:
             if event.type != "warning":  # Those are in the log.
-                self._found(session.id, event)
+                self.events.append((session.id, event))
 
-    def failed(self, session: Session, error: StreamError) -> None:
+    def on_error(self, session: Session, error: StreamError) -> None:
+        name = session.id.encode()
         if session.stream:
-            self._lose("stream failed", session.id.encode(), cause=str(error))
+            self._report_loss("stream failed", name, cause=str(error))
         else:
-            self._lose("stream refused", session.id.encode(), code=error.code, cause=str(error))
+            self._report_loss("stream refused", name, code=error.code, cause=str(error))
 
-    def ended(self, session: Session) -> None:
+    def on_end(self, session: Session) -> None:
         if not session.stream:
             log("audio dropped", "warning", topic=session.id, bytes=session.offset)
 
-    def _breaks(self, topic: _Topic, offset: int, size: int) -> bool:
+    def _is_discontinuous(self, topic: _Topic, offset: int, size: int) -> bool:
         """Whether the publisher has started again, or has skipped too much to fill."""
-        return (offset == 0 and 0 < size < topic.offset) or self._far(offset - topic.offset)
-
-    def _far(self, gap: int) -> bool:
-        return gap > MAX_FILL * self._rate * self._width
+        return (offset == 0 and 0 < size < topic.offset) or offset - topic.offset > self._max_gap
 
     def _begin(self, name: bytes, offset: int) -> _Topic:
         topic = _Topic(None, 0, self.now)
-        if self._far(offset):
-            topic.offset = offset - offset % self._width
-            self._lose("joined late", name, offset=offset)
+        if offset > self._max_gap:
+            topic.offset = self._format.floor(offset)
+            self._report_loss("joined late", name, offset=offset)
         try:
-            topic.session = Session(self, _text(name), self._model, self._rate, self._encoding)
+            encoding = self._format.encoding
+            topic.session = Session(self, _text(name), self._model, self._rate, encoding)
         except StreamError as error:
-            self._lose("stream refused", name, code=error.code, cause=str(error))
+            self._report_loss("stream refused", name, code=error.code, cause=str(error))
         return topic
 
     def _end(self, name: bytes, topic: _Topic) -> None:
@@ -137,7 +137,7 @@ class Bridge(Handler):
         else:
             log("audio dropped", "warning", topic=_text(name)[: protocol.MAX_ID], bytes=topic.fed)
 
-    def _lose(self, what: str, name: bytes, **fields: object) -> None:
+    def _report_loss(self, what: str, name: bytes, **fields: object) -> None:
         self.losses += 1
         log(what, "warning", topic=_text(name)[: protocol.MAX_ID], **fields)
 

@@ -17,7 +17,7 @@ _PACKET_TIMES = 0.02, 0.03  # seconds, as telephones send them
 
 
 @dataclass
-class Cadence:
+class ByteRateCheck:
     expected: int  # bytes a second
     others: Collection[int]  # the rates for which it might be mistaken
     _times: list[float] = field(default_factory=list)  # of this window's packets
@@ -27,7 +27,7 @@ class Cadence:
     _verdicts: list[bool] = field(default_factory=list)  # whether each recent window was wrong
     _settled: bool = False
 
-    def contradiction(self, size: int, now: float) -> float | None:
+    def wrong_rate(self, size: int, now: float) -> float | None:
         """Count a packet. Returns the true bytes a second, once they are surely not as expected."""
         if self._settled:
             return None

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from http import HTTPStatus
 from importlib import resources
@@ -17,15 +16,18 @@ from picows import (
     ws_create_server,
 )
 
-from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.access import Access
-from voxloom.stream.gateways.connections import MAX_MESSAGE, Connections
-from voxloom.stream.gateways.sessions import Handler
+from voxloom.stream.gateways.connections import MAX_MESSAGE, Connections, HandlerFactory
+from voxloom.stream.gateways.native import Native
+from voxloom.stream.gateways.sessions import ClientPool
+from voxloom.stream.gateways.settings import GatewaySettings
+from voxloom.stream.gateways.twilio import Twilio
+from voxloom.stream.gateways.vosk import Vosk
 from voxloom.stream.gateways.websocket import WebSocket
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.logs import log
 
-HANDSHAKE = 5  # seconds for TLS, and as many for a request
+_HANDSHAKE = 5  # seconds for TLS, and as many for a request
+_PROTOCOLS = "/stream", "/twilio", "/vosk"
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -42,33 +44,22 @@ Answer = WSUpgradeResponseWithListener
 
 
 class Routes:
-    def __init__(
-        self,
-        connections: Connections,
-        access: Access,
-        protocols: Mapping[str, Callable[..., Handler]],
-        status: Callable[[], object],
-        obstacle: Callable[[], StreamError | None],
-    ) -> None:
-        """`protocols` are by path, and any other WebSocket is Vosk's, as on vosk-server.
+    def __init__(self, settings: GatewaySettings, pool: ClientPool, peers: Connections) -> None:
+        self._settings, self._pool, self._connections = settings, pool, peers
 
-        `obstacle` says why a new call would be refused.
-        """
-        self._connections, self._access, self._protocols = connections, access, protocols
-        self._status, self._obstacle = status, obstacle
-
-    async def listen(self, address: Address, tls: ssl.SSLContext | None) -> asyncio.Server:
+    async def listen(self, address: Address) -> asyncio.Server:
+        tls = self._settings.tls()
         return await ws_create_server(
             self._answer,
             address.host,
             address.port,
-            websocket_handshake_timeout=HANDSHAKE,
-            logger_name=logging.Logger("picows", logging.CRITICAL),  # it logs peers' mistakes
+            websocket_handshake_timeout=_HANDSHAKE,
+            logger_name=logging.Logger("picows", logging.CRITICAL),  # It logs peers' mistakes.
             enable_auto_pong=False,  # so that pings count as messages
             max_frame_size=MAX_MESSAGE,
-            backlog=self._connections.most,
+            backlog=self._connections.limit,
             ssl=tls,
-            ssl_handshake_timeout=HANDSHAKE if tls else None,
+            ssl_handshake_timeout=_HANDSHAKE if tls else None,
         )
 
     def _answer(self, request: WSUpgradeRequest) -> Answer:
@@ -86,41 +77,49 @@ class Routes:
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else _token_in(query)
         upgrade = headers.get("Upgrade", "").lower() == "websocket"
-        if path == "/healthz":
+        access, directory = self._settings.access, self._pool.directory
+        if path == "/readyz" and (refusal := self._connections.refusal() or directory.refusal()):
+            return _text(HTTPStatus.SERVICE_UNAVAILABLE, refusal)
+        if path in ("/healthz", "/readyz"):
             return _text(HTTPStatus.OK, "ok")
-        if path == "/readyz":
-            obstacle = self._obstacle()
-            return _text(
-                HTTPStatus.SERVICE_UNAVAILABLE if obstacle else HTTPStatus.OK, obstacle or "ok"
-            )
         if path in _FILES and not upgrade:
             name, kind = _FILES[path]
             return _body(kind, (resources.files(__package__) / "page" / name).read_bytes())
-        if not upgrade and path != "/status" and path not in self._protocols:
-            return _text(HTTPStatus.NOT_FOUND, f"the paths are {', '.join(self._protocols)}")
+        if not upgrade and path != "/status" and path not in _PROTOCOLS:
+            return _text(HTTPStatus.NOT_FOUND, f"the paths are {', '.join(_PROTOCOLS)}")
 
         # A page names its origin when it opens a WebSocket, but not when it reads from its own.
         origin = headers.get("Origin", None if upgrade else f"http://{host}")
-        if origin is not None and not self._access.allows(origin, host):
+        if origin is not None and not access.allows(origin, host):
             return _denied(HTTPStatus.FORBIDDEN, "this origin needs --allow-origin", origin=origin)
-        admitted = self._access.admits(token)
-        if path == "/twilio" and self._access.twilio_secret:
-            if not self._access.signed(headers.get("X-Twilio-Signature", ""), host, target):
+        admitted = access.admits(token)
+        if path == "/twilio" and access.twilio_secret:
+            if not access.signed(headers.get("X-Twilio-Signature", ""), host, target):
                 return _denied(HTTPStatus.FORBIDDEN, "Twilio's signature is wrong", host=host)
             admitted = True
-        if not admitted and path != "/twilio":  # which can give the token only in a message
+        if not admitted and path != "/twilio":  # Twilio can give the token only in a message.
             return _denied(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong")
 
         if path == "/status":
-            return _body("application/json", msgspec.json.encode(self._status()))
+            served = {"models": directory.offers, "workers": directory.workers}
+            status = {"connections": len(self._connections), **served}
+            return _body("application/json", msgspec.json.encode(status))
         if not upgrade:
             return _text(HTTPStatus.UPGRADE_REQUIRED, "this path is for a WebSocket")
         if refusal := self._connections.refusal():
             return _denied(HTTPStatus.SERVICE_UNAVAILABLE, f"{refusal.code}: {refusal}")
-        protocol = self._protocols.get(path) or partial(self._protocols["/vosk"], path=path)
-        protocol = protocol if admitted else partial(protocol, access=self._access)
-        socket = WebSocket(self._connections, protocol)
+        socket = WebSocket(self._connections, self._protocol(path, admitted))
         return Answer(WSUpgradeResponse.create_101_response(), socket)
+
+    def _protocol(self, path: str, admitted: bool) -> HandlerFactory:
+        """A WebSocket at an unknown path is Vosk's, as on vosk-server."""
+        settings, pool = self._settings, self._pool
+        if path == "/stream":
+            return partial(Native, pool)
+        if path == "/twilio":
+            access = None if admitted else settings.access
+            return partial(Twilio, pool, return_audio=settings.return_audio, access=access)
+        return partial(Vosk, pool, rate=settings.vosk_rate, path="" if path == "/vosk" else path)
 
 
 def _token_in(query: str) -> str:

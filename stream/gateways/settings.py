@@ -5,7 +5,7 @@ import ssl
 import msgspec
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.access import Access
+from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.net.addresses import Address
 
 
@@ -14,7 +14,7 @@ class GatewaySettings(msgspec.Struct, frozen=True, kw_only=True):
     wyoming: Address | None = None
     audiosocket: Address | None = None
     model: str | None = None  # for calls that name none
-    access: Access = Access()
+    access: AccessPolicy = AccessPolicy()
     tls_cert: str | None = None
     tls_key: str | None = None
     return_audio: bool = False

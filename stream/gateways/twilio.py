@@ -8,16 +8,16 @@ import msgspec
 
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.access import Access
-from voxloom.stream.gateways.messages import parsed
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions
+from voxloom.stream.gateways.access import AccessPolicy
+from voxloom.stream.gateways.handlers import Handler, Peer, parsed
+from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
 
 RATE = 8000
 MAX_LEAD = 60  # seconds by which a track's gaps may add up to more than its call has lasted
-_FOR_TOKEN = 5  # seconds for each message until the token, since a stranger takes a call's place
+_TOKEN_TIMEOUT = 5  # seconds for each message until the token, as a stranger takes a call's place
 _JITTER = 160  # bytes: a timestamp that is off by less than a packet shows no gap
 
 _Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)]
@@ -61,7 +61,7 @@ class _Message(msgspec.Struct, rename="camel", gc=False):
     media: _Media | None = None
 
 
-_MESSAGE = msgspec.json.Decoder(_Message, strict=False)  # its numbers come as strings
+_MESSAGE = msgspec.json.Decoder(_Message, strict=False)  # Its numbers come as strings.
 _SETTINGS = msgspec.json.Decoder(dict[str, Any])
 
 
@@ -69,25 +69,25 @@ _SETTINGS = msgspec.json.Decoder(dict[str, Any])
 class _Track:
     session: Session
     chunk: int = -1  # the latest
-    filled: int = 0  # bytes of silence
+    fill: int = 0  # bytes of silence
     gaps: int = 0  # after the first packet, which is seldom at 0
     repeats: int = 0
 
 
 class Twilio(Handler):
     name = "twilio"
-    telephone = True
+    is_telephony = True
 
     def __init__(
-        self, sessions: Sessions, peer: Peer, return_audio: bool, access: Access | None = None
+        self, pool: ClientPool, peer: Peer, return_audio: bool, access: AccessPolicy | None = None
     ) -> None:
         """With `access`, the call has yet to give the token."""
-        super().__init__(sessions, peer)
+        super().__init__(pool, peer)
         self._return_audio, self._access = return_audio, access
         self._id, self._greeted = "", False
         self._tracks: dict[str, _Track] = {}
         if access:
-            self.patience = _FOR_TOKEN
+            self.idle_timeout = _TOKEN_TIMEOUT
 
     def receive(self, message: str | bytes) -> None:
         head = parsed(message, _MESSAGE)
@@ -96,73 +96,66 @@ class Twilio(Handler):
         elif head.event == "start" and head.start:
             self._start(head.start, head.start.stream_sid or head.stream_sid)
         elif head.event == "stop":
-            self.leave()
+            self.close()
         elif head.event in ("media", "start"):
             raise malformed(f"a {head.event} message has no `{head.event}`")
         elif self._access and not self._id and self._greeted:
             raise StreamError("denied", "the token must come in the second message, the start")
         self._greeted = True
 
-    def heard(self, session: Session, result: Result) -> None:
+    def on_result(self, session: Session, result: Result) -> None:
         if result.audio is not None and len(result.audio):
             media = {"payload": encode(result.audio, "mulaw")}
             message = {"event": "media", "streamSid": self._stream, "media": media}
             self.peer.send(msgspec.json.encode(message), text=True)
 
-    def ended(self, session: Session) -> None:
+    def on_end(self, session: Session) -> None:
         for track in self._tracks.values():
             if track.session is session and (track.gaps or track.repeats):
                 counts = {"gaps": track.gaps, "repeats": track.repeats}
-                log(
-                    "packets astray", "warning", id=session.id, **counts, filled=track.filled / RATE
-                )
+                log("packets astray", "warning", id=session.id, **counts, filled=track.fill / RATE)
 
     def _start(self, start: _Start, stream: str) -> None:
         own = start.custom_parameters
         if self._access and not self._access.admits(own.token):
             raise StreamError("denied", "the <Parameter> named token is missing or wrong")
-        self.patience = Handler.patience
+        self.idle_timeout = Handler.idle_timeout
         if self._id or not stream:
             raise malformed("a call has one start, with a streamSid")
         if start.media_format != _Format():
             raise StreamError("encoding", "a call's audio must be mono mu-law at 8000 Hz")
-        self._model = self.sessions.offer(own.model).name
+        self._model = self.directory.offer(own.model).name
         self._settings = parsed(own.settings, _SETTINGS)
-        self._id, self._stream, self._began = (
-            own.id or start.call_sid or stream,
-            stream,
-            time.monotonic(),
-        )
+        self._id, self._is_named = own.id or start.call_sid or stream, bool(own.id)
+        self._stream, self._began = stream, time.monotonic()
         if own.return_audio is not None:
             self._return_audio = own.return_audio
         # Only <Connect> can take audio back, and it never has an outbound track.
         self._return_audio &= "outbound" not in start.tracks
-        self._named = bool(own.id)
 
     def _open(self, name: str) -> _Track:
         if not self._id:
             raise malformed("audio came before the start")
         id = self._id if name == "inbound" else f"{self._id}/{name}"
-        if not self._named and self.sessions.model(self._model).is_taken(id):
+        if not self._is_named and self.pool.model(self._model).is_taken(id):
             id += f"/{self._stream}"  # A call may have several streams.
         want = ("events", "audio") if self._return_audio and name == "inbound" else ("events",)
-        self._tracks[name] = _Track(
-            Session(self, id, self._model, RATE, "mulaw", self._settings, want, live=True)
-        )
+        options = {"settings": self._settings, "want": want, "live": True}
+        self._tracks[name] = _Track(Session(self, id, self._model, RATE, "mulaw", **options))
         return self._tracks[name]
 
     def _take(self, media: _Media) -> None:
         track = self._tracks.get(media.track) or self._open(media.track)
         session = track.session
-        gap = media.timestamp * (RATE // 1000) - session.offset
+        gap = media.timestamp * (RATE // 1000) - session.offset  # A sample is a byte.
         if media.chunk is not None:
             if media.chunk <= track.chunk and gap < 0:
                 track.repeats += 1
                 return
             track.chunk = media.chunk
         if gap >= _JITTER:
-            track.filled += gap
-            if track.filled > (time.monotonic() - self._began + MAX_LEAD) * RATE:
+            track.fill += gap
+            if track.fill > (time.monotonic() - self._began + MAX_LEAD) * RATE:
                 raise malformed("its timestamp is far beyond the length of the call")
             track.gaps += bool(session.offset)
             session.pad(gap)

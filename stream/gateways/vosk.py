@@ -8,9 +8,9 @@ import msgspec
 
 from voxloom.stream.adapters.vosk_json import vosk_json
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.languages import speaking
-from voxloom.stream.gateways.messages import parsed, warnings_in
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id
+from voxloom.stream.gateways.directory import speaking
+from voxloom.stream.gateways.handlers import Handler, Peer, parsed
+from voxloom.stream.gateways.sessions import ClientPool, Session, warnings_in
 from voxloom.stream.net.protocol import Offer, malformed
 from voxloom.stream.recognition.settings import ENDPOINTS
 from voxloom.stream.results import Result, Word, retimed
@@ -30,12 +30,12 @@ class _Message(msgspec.Struct):
     reset: int = 0
 
 
-_MESSAGE = msgspec.json.Decoder(_Message, strict=False)  # clients write 0, 1 and "8000"
-_PATIENCE = ENDPOINTS[0].silence  # seconds with no word, after which Vosk gives an empty result
+_MESSAGE = msgspec.json.Decoder(_Message, strict=False)  # Clients write 0, 1 and "8000".
+_MAX_SILENCE = ENDPOINTS[0].silence  # seconds with no word, after which Vosk gives an empty result
 
 
 @dataclass
-class _Heard:
+class _Words:
     """A session's words that have not been sent. A reset begins another session."""
 
     origin: float  # seconds of the connection's audio before it
@@ -47,13 +47,13 @@ class _Heard:
 class Vosk(Handler):
     name = "vosk"
 
-    def __init__(self, sessions: Sessions, peer: Peer, rate: int, path: str = "") -> None:
-        super().__init__(sessions, peer)
+    def __init__(self, pool: ClientPool, peer: Peer, rate: int, path: str = "") -> None:
+        super().__init__(pool, peer)
         self._config = _Config(rate, None, True, 0)
-        self._id, self._path, self._seconds = new_id(self), path, 0.0
+        self._id, self._path, self._seconds = self._new_id(), path, 0.0
         self._warnings: list[str] = []  # for the next answer
         self._session: Session | None = None
-        self._heard = dict[Session, _Heard]()  # they run in turn, since they have one id
+        self._words = dict[Session, _Words]()  # They run in turn, since they have one id.
 
     def receive(self, message: str | bytes) -> None:
         if isinstance(message, bytes):
@@ -61,7 +61,7 @@ class Vosk(Handler):
             if (rate := round(self._config.sample_rate or 0)) != session.rate:
                 change = f"from {session.rate} to {rate} Hz"
                 raise StreamError("rate", f"the sample_rate changed {change} with no reset")
-            self._seconds += len(message) / (2 * session.rate)
+            self._seconds += len(message) / session.format.offset(session.rate)
             answer = partial(self._answer, session, session.offset + len(message))
             return session.run(message, answer)
         head = parsed(message, _MESSAGE)
@@ -70,42 +70,42 @@ class Vosk(Handler):
             changes = {key: value for key, value in given if value is not None}
             self._config = msgspec.structs.replace(self._config, **changes)
             if self._session and head.config.phrase_list is not None:
-                self._session.configure({"phrases": head.config.phrase_list}, self._configured)
+                self._session.configure({"phrases": head.config.phrase_list}, self._on_configured)
         elif head.eof or head.reset:
             (self._session or self._open()).finish()
             self._session = None
             if head.eof:
-                self.leave()
+                self.close()
         else:
             raise malformed("a text message is a config, an eof or a reset")
 
-    def heard(self, session: Session, result: Result) -> None:
-        heard = self._heard[session]
+    def on_result(self, session: Session, result: Result) -> None:
+        unsent = self._words[session]
         self._warnings += warnings_in(result.events)
         for event in result.events:
-            words = list(retimed(event, lambda time: heard.origin + time).words or ())
+            words = list(retimed(event, lambda time: unsent.origin + time).words or ())
             if event.type == "transcript":
-                heard.final, heard.partial = (heard.final or []) + words, []
+                unsent.final, unsent.partial = (unsent.final or []) + words, []
             elif event.type == "partial":
-                heard.partial = words
+                unsent.partial = words
 
-    def ended(self, session: Session) -> None:
-        heard = self._heard.pop(session)
-        if heard.final or not session.error:
-            self._send(heard.final or [], final=True)
+    def on_end(self, session: Session) -> None:
+        unsent = self._words.pop(session)
+        if unsent.final or not session.error:
+            self._send(unsent.final or [], final=True)
 
     def _open(self) -> Session:
-        config, offer = self._config, self._choose()
+        config, model = self._config, self._choose().name
         rate = round(config.sample_rate or 0)
         settings = {"phrases": config.phrase_list} if config.phrase_list else None
-        self._session = Session(self, self._id, offer.name, rate, "s16le", settings, ["events"])
-        self._heard[self._session] = _Heard(self._seconds)
-        return self._session
+        session = Session(self, self._id, model, rate, "s16le", settings=settings, want=["events"])
+        self._session, self._words[session] = session, _Words(self._seconds)
+        return session
 
     def _choose(self) -> Offer:
         """On vosk-server, `model` is a folder. Here it only chooses among the models served."""
-        self.sessions.offer()  # which fails if the server has no workers
-        able = [offer for offer in self.sessions.offers if offer.transcribes]
+        self.directory.offer()  # This raises if the server has no workers.
+        able = [offer for offer in self.directory.offers if offer.transcribes]
         if not able:
             raise StreamError("model", "the server has no model that transcribes")
         names = (self._config.model or self._path).split("/")
@@ -119,23 +119,23 @@ class Vosk(Handler):
             self._warnings.append(f"the config's model is not served, so {served} is used")
         return (chosen or able)[0]
 
-    def _configured(self, refusal: str | None) -> None:
+    def _on_configured(self, refusal: str | None) -> None:
         if refusal:
-            self.abandon(StreamError("settings", refusal))
+            self.abort(StreamError("settings", refusal))
 
     def _answer(self, session: Session, offset: int) -> None:
         """Answer the message whose audio ends at this byte."""
-        heard = self._heard[session]
-        silent = not heard.partial and offset - heard.answered >= 2 * _PATIENCE * session.rate
-        if heard.final is None and not silent:
-            self._send(heard.partial, final=False)
+        unsent = self._words[session]
+        waited = session.format.seconds(offset - unsent.answered, session.rate)
+        if unsent.final is None and (unsent.partial or waited < _MAX_SILENCE):
+            self._send(unsent.partial, final=False)
         else:
-            self._send(heard.final or [], final=True)
-            heard.final, heard.answered = None, offset
+            self._send(unsent.final or [], final=True)
+            unsent.final, unsent.answered = None, offset
 
     def _send(self, words: list[Word], final: bool) -> None:
         text = vosk_json(words, final, timed=final and bool(self._config.words)).encode()
-        if final and self._config.max_alternatives:  # the search keeps only its best
+        if final and self._config.max_alternatives:  # The search keeps only its best path.
             best = {"confidence": 1.0} | msgspec.json.decode(text)
             text = msgspec.json.encode({"alternatives": [best]})
         if self._warnings:  # A message of their own would be taken for the next one's answer.

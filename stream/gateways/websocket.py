@@ -3,11 +3,11 @@
 from picows import WSCloseCode, WSFrame, WSListener, WSMsgType, WSTransport
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.connections import MAX_MESSAGE, Connection
+from voxloom.stream.gateways.connections import MAX_MESSAGE, PeerConnection
 
 _TEXT, _BINARY = WSMsgType.TEXT, WSMsgType.BINARY
 _MAX_REASON = 123  # bytes, as a control frame allows
-_CODES = {  # any other error is the peer's own
+_CODES = {  # Any other error is the peer's own.
     "draining": WSCloseCode.GOING_AWAY,
     "frame": WSCloseCode.PROTOCOL_ERROR,
     "text": WSCloseCode.INVALID_TEXT,
@@ -17,34 +17,34 @@ _CODES = {  # any other error is the peer's own
 }
 
 
-class WebSocket(Connection, WSListener):
+class WebSocket(PeerConnection, WSListener):
     def on_ws_connected(self, transport: WSTransport) -> None:
         self._socket = transport
         self._kind: WSMsgType | None = None  # of a message that is coming in fragments
         self._fragments = bytearray()
-        self.begin(transport.underlying_transport)
+        self._on_connect(transport.underlying_transport)
 
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
         kind = frame.msg_type
         if frame.rsv1 or frame.rsv2 or frame.rsv3:
             self._refuse("frame", "a frame uses an extension that was not agreed")
         elif kind in (_TEXT, _BINARY) and frame.fin and self._kind is None:
-            self._whole(kind, frame.get_payload_as_bytes())
+            self._take_message(kind, frame.get_payload_as_bytes())
         elif kind == WSMsgType.CLOSE:
             transport.send_close(WSCloseCode.OK)
             transport.disconnect()
-            self.handler.leave()
+            self.handler.close()
         elif kind in (WSMsgType.PING, WSMsgType.PONG):
-            self.charge()
+            self._charge()
             if kind == WSMsgType.PING:
                 transport.send_pong(frame.get_payload_as_bytes())
         else:
-            self._fragment(kind, frame)
+            self._take_fragment(kind, frame)
 
     def on_ws_disconnected(self, transport: WSTransport) -> None:
-        self.lose()
+        self._on_disconnect()
 
-    def _fragment(self, kind: WSMsgType, frame: WSFrame) -> None:
+    def _take_fragment(self, kind: WSMsgType, frame: WSFrame) -> None:
         if (kind == WSMsgType.CONTINUATION) == (self._kind is None):
             return self._refuse("frame", "a message's fragments are out of order")
         if len(self._fragments) + frame.payload_size > MAX_MESSAGE:
@@ -53,11 +53,11 @@ class WebSocket(Connection, WSListener):
         self._fragments += frame.get_payload_as_bytes()
         if frame.fin:
             data, self._kind, self._fragments = bytes(self._fragments), None, bytearray()
-            self._whole(kind, data)
+            self._take_message(kind, data)
         else:
-            self.charge()
+            self._charge()
 
-    def _whole(self, kind: WSMsgType, data: bytes) -> None:
+    def _take_message(self, kind: WSMsgType, data: bytes) -> None:
         try:
             message = data.decode() if kind == _TEXT else data
         except UnicodeDecodeError:
@@ -65,8 +65,8 @@ class WebSocket(Connection, WSListener):
         self.take(message)
 
     def _refuse(self, code: str, cause: str) -> None:
-        self.charge()
-        self.handler.leave(StreamError(code, cause))
+        self._charge()
+        self.handler.close(StreamError(code, cause))
 
     def _write(self, message: bytes, text: bool) -> None:
         self._socket.send(_TEXT if text else _BINARY, message)

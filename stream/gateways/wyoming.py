@@ -10,9 +10,9 @@ from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
-from voxloom.stream.gateways.languages import languages_of, speaking
-from voxloom.stream.gateways.messages import parsed
-from voxloom.stream.gateways.sessions import Handler, Peer, Session, Sessions, new_id
+from voxloom.stream.gateways.directory import languages_of, speaking
+from voxloom.stream.gateways.handlers import Handler, Peer, parsed
+from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net.protocol import Offer, malformed
 from voxloom.stream.results import Result
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _Length = Annotated[int, msgspec.Meta(ge=0)] | None
 
 
-class _Head(msgspec.Struct):
+class _Header(msgspec.Struct):
     type: str
     data: dict[str, Any] | None = None
     data_length: _Length = None
@@ -41,7 +41,7 @@ class _Format(msgspec.Struct):
         return self.rate, self.width, self.channels
 
 
-class _Asked(msgspec.Struct):
+class _Query(msgspec.Struct):
     """The data of `detect` or `transcribe`."""
 
     names: list[str] | None = None
@@ -52,51 +52,51 @@ class _Asked(msgspec.Struct):
 
 @dataclass
 class _Request:
-    """From an `audio-start` to an `audio-stop`."""
+    """What is asked and found between an `audio-start` and an `audio-stop`."""
 
     task: str  # "detect", "transcribe", or else "speech"
-    asked: _Asked
+    query: _Query
     origin: float  # milliseconds, on the peer's clock
     words: dict[Session, set[str]] = field(default_factory=dict)  # that each is to detect
     found: list[str] = field(default_factory=list)
 
 
-_HEAD, _DATA = msgspec.json.Decoder(_Head), msgspec.json.Decoder(dict[str, Any])
+_HEADER, _DATA = msgspec.json.Decoder(_Header), msgspec.json.Decoder(dict[str, Any])
 
 
 class Wyoming(Handler):
     name = "wyoming"
 
-    def __init__(self, sessions: Sessions, peer: Peer, languages: Sequence[str]) -> None:
-        super().__init__(sessions, peer)
-        self._languages, self._id = languages, new_id(self)
-        self._head: _Head | None = None  # of a message whose rest has not come
+    def __init__(self, pool: ClientPool, peer: Peer, languages: Sequence[str]) -> None:
+        super().__init__(pool, peer)
+        self._languages, self._id = languages, self._new_id()
+        self._header: _Header | None = None  # of a message whose rest has not come
         self._task: str | None = None
-        self._asked = _Asked()
+        self._query = _Query()
         self._origin: float | None = None
         self._listening: list[Session] = []  # one for each model that the request needs
         self._requests = dict[Session, _Request]()
-        self._mixer: Mixer | None = None  # unless their audio is 16-bit mono
+        self._mixer: Mixer | None = None  # None if the audio is 16-bit mono
         self._started = False  # whether an `audio-start` awaits its stop
 
-    def split(self, buffer: bytearray) -> tuple[str, dict[str, Any], bytes] | None:
-        if self._head is None:
+    def next_message(self, buffer: bytearray) -> tuple[str, dict[str, Any], bytes] | None:
+        if self._header is None:
             if (end := buffer.find(b"\n", 0, MAX_LINE)) < 0:
                 if len(buffer) >= MAX_LINE:
                     raise StreamError("size", f"a message's first line may take {MAX_LINE:,} bytes")
                 return None
-            self._head = parsed(buffer[:end], _HEAD)
+            self._header = parsed(buffer[:end], _HEADER)
             del buffer[: end + 1]
-        head = self._head
-        middle = head.data_length or 0
-        if (end := middle + (head.payload_length or 0)) > MAX_MESSAGE:
+        header = self._header
+        middle = header.data_length or 0
+        if (end := middle + (header.payload_length or 0)) > MAX_MESSAGE:
             raise StreamError("size", f"a message may take {MAX_MESSAGE:,} bytes")
         if len(buffer) < end:
             return None
-        data = (head.data or {}) | (parsed(buffer[:middle], _DATA) if middle else {})
-        payload, self._head = bytes(buffer[middle:end]), None
+        data = (header.data or {}) | (parsed(buffer[:middle], _DATA) if middle else {})
+        payload, self._header = bytes(buffer[middle:end]), None
         del buffer[:end]
-        return head.type, data, payload
+        return header.type, data, payload
 
     def receive(self, message: tuple[str, dict[str, Any], bytes]) -> None:
         """Messages of other types are for other services, and are passed over."""
@@ -110,54 +110,54 @@ class Wyoming(Handler):
         elif type == "audio-stop":
             self._stop()
         elif type in ("detect", "transcribe"):
-            self._task, self._asked = type, _converted(data, _Asked)
+            self._task, self._query = type, _converted(data, _Query)
         elif type == "describe":
-            self._say("info", **self._info())
+            self._send("info", **self._info())
         elif type == "ping":
-            self._say("pong", text=data.get("text"))
+            self._send("pong", text=data.get("text"))
 
-    def heard(self, session: Session, result: Result) -> None:
+    def on_result(self, session: Session, result: Result) -> None:
         request = self._requests[session]
         for event in result.events:
             now = round(request.origin + 1000 * (event.start if event.end is None else event.end))
             match request.task, event.type:
                 case "detect", "keyword" if event.label in request.words[session]:
                     request.found = [str(event.label)]
-                    context = request.asked.context
-                    self._say("detection", name=event.label, timestamp=now, context=context)
+                    context = request.query.context
+                    self._send("detection", name=event.label, timestamp=now, context=context)
                 case "transcribe", "transcript" if event.text:
                     request.found.append(event.text)
                 case "speech", "speech_start":
-                    self._say("voice-started", timestamp=now)
+                    self._send("voice-started", timestamp=now)
                 case "speech", "speech":
-                    self._say("voice-stopped", timestamp=now)
+                    self._send("voice-stopped", timestamp=now)
 
-    def ended(self, session: Session) -> None:
+    def on_end(self, session: Session) -> None:
         request = self._requests.pop(session)
         if any(each.error or each in self._requests for each in request.words):
             return
         if request.task == "transcribe":
-            self._say("transcript", text=" ".join(request.found), context=request.asked.context)
+            self._send("transcript", text=" ".join(request.found), context=request.query.context)
         elif request.task == "detect" and not request.found:
-            self._say("not-detected", context=request.asked.context)
+            self._send("not-detected", context=request.query.context)
 
     def probe(self) -> None:
         self.peer.send(b" ")  # The next message's JSON may begin with spaces.
 
-    def flush(self) -> None:
+    def _finish_sessions(self) -> None:
         self._flush_mixer()
-        super().flush()
+        super()._finish_sessions()
 
-    def farewell(self) -> None:
+    def _send_last(self) -> None:
         if self.error:
-            self._say("error", text=str(self.error), code=self.error.code)
+            self._send("error", text=str(self.error), code=self.error.code)
 
     def _take(self, format: _Format, audio: bytes) -> None:
         if not self._listening:
             self._format = format
             self._origin = self._origin if format.timestamp is None else format.timestamp
             self._listening = self._open()
-            if self._listening[0].encoding == "f32le":
+            if self._listening[0].format.encoding == "f32le":
                 self._mixer = Mixer(format.rate, format.channels)
         elif format.layout != self._format.layout:
             raise malformed("the audio's format changed with no audio-start")
@@ -179,7 +179,7 @@ class Wyoming(Handler):
 
     def _stop(self) -> None:
         self._flush_mixer()
-        if self._listening or self._started:  # a request with no audio gets its answer too
+        if self._listening or self._started:  # A request with no audio gets its answer too.
             for session in self._listening or self._open():
                 session.finish()
         self._listening, self._origin, self._started = [], None, False
@@ -187,33 +187,33 @@ class Wyoming(Handler):
     def _open(self) -> list[Session]:
         task, models = self._choose()
         encoding = "s16le" if self._format.layout[1:] == (2, 1) else "f32le"
-        request = _Request(task, self._asked, self._origin or 0)
+        request = _Request(task, self._query, self._origin or 0)
         for model, words in models.items():
             session = Session(self, self._id, model, self._format.rate, encoding, want=["events"])
             self._requests[session], request.words[session] = request, words
         return list(request.words)
 
     def _choose(self) -> tuple[str, dict[str, set[str]]]:
-        """What is asked for, or else what the default model does; the models, and their words."""
-        first, offers, asked = self.sessions.offer(), self.sessions.offers, self._asked
+        """The task, and the wake words of each model that it needs."""
+        first, offers, query = self.directory.offer(), self.directory.offers, self._query
         usual = "detect" if first.keywords else "transcribe" if first.transcribes else "speech"
-        task = self._task or usual
+        task = self._task or usual  # Unless it is told, it does what the default model does.
         if task == "speech":
             return task, {first.name: set()}
         if task == "transcribe":
             return task, {self._transcriber().name: set()}
         models: dict[str, set[str]] = {}
         for offer in offers:
-            words = set(offer.keywords).intersection(asked.names or offer.keywords)
+            words = set(offer.keywords).intersection(query.names or offer.keywords)
             if words := words.difference(*models.values()):
                 models[offer.name] = words
         if not models:
-            raise _no_model(f"detects {', '.join(asked.names or ['wake words'])[:200]}")
+            raise _no_model(f"detects {', '.join(query.names or ['wake words'])[:200]}")
         return task, models
 
     def _transcriber(self) -> Offer:
-        name, language = self._asked.name, self._asked.language
-        able = [x for x in self.sessions.offers if x.transcribes and name in (None, x.name)]
+        name, language = self._query.name, self._query.language
+        able = [x for x in self.directory.offers if x.transcribes and name in (None, x.name)]
         named = f" and is named {name[:200]}" if name else ""
         if not able:
             raise _no_model(f"transcribes{named}")
@@ -223,7 +223,8 @@ class Wyoming(Handler):
             unstated = not all(offer.language for offer in able)
             advice = "; --language gives that of a model which states none" if unstated else ""
             raise _no_model(f"transcribes {language[:40]}{named}, only {', '.join(known)}{advice}")
-        return min(chosen, key=lambda offer: bool(offer.keywords))  # such a one waits for its word
+        # A model with wake words transcribes only after one, so it is the last choice.
+        return min(chosen, key=lambda offer: bool(offer.keywords))
 
     def _info(self) -> dict[str, Any]:
         def item(name: str, description: str, **more: object) -> dict[str, object]:
@@ -231,7 +232,7 @@ class Wyoming(Handler):
             return {"name": name, "description": description, **common, **more}
 
         asr, wake = [], dict[str, dict[str, object]]()
-        for offer in self.sessions.offers:
+        for offer in self.directory.offers:
             languages = languages_of(offer, self._languages)
             if offer.transcribes:
                 asr.append(item(offer.name, offer.name, languages=languages))
@@ -241,7 +242,7 @@ class Wyoming(Handler):
         models = {"asr": asr, "wake": list(wake.values())}
         return {k: [item("voxloom", "Voxloom", models=x)] if x else [] for k, x in models.items()}
 
-    def _say(self, type: str, **fields: object) -> None:
+    def _send(self, type: str, **fields: object) -> None:
         data = msgspec.json.encode({key: x for key, x in fields.items() if x is not None})
         self.peer.send(msgspec.json.encode({"type": type, "data_length": len(data)}) + b"\n" + data)
 

@@ -30,7 +30,7 @@ def _run(protocol, talk):
         try:
             talk(handler)
         except StreamError as error:
-            handler.leave(error)
+            handler.close(error)
 
     offer = msgspec.structs.replace(offer_of(pipelines.tiny()), subject="words", keywords=["a"])
     peer = converse(pipelines.tiny(), protocol, guarded, [offer], slots=4, buffer_seconds=1)
@@ -41,7 +41,7 @@ def _run(protocol, talk):
 def over_websocket(protocol, data):
     def talk(handler):
         for message in data.split(BREAK):
-            if not handler.leaving:
+            if not handler.closing:
                 handler.receive(_TEXT(message) if message.startswith(b"{") else message)
 
     return _run(protocol, talk)
@@ -52,7 +52,7 @@ def over_tcp(protocol, data):
         buffer = bytearray()
         for at in range(0, len(data), 61):
             buffer += data[at : at + 61]
-            while not handler.leaving and (message := handler.split(buffer)) is not None:
+            while not handler.closing and (message := handler.next_message(buffer)) is not None:
                 handler.receive(message)
 
     return _run(protocol, talk)

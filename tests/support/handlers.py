@@ -3,7 +3,8 @@
 import asyncio
 
 from voxloom.stream import StreamError
-from voxloom.stream.gateways.sessions import Sessions
+from voxloom.stream.gateways.handlers import Peer
+from voxloom.stream.gateways.sessions import ClientPool
 
 
 class _Awaited:
@@ -48,7 +49,7 @@ class HubClient(_Awaited):
 
     stalled = False
 
-    async def open(self, *arguments, live, **options):
+    async def open(self, *arguments, live=None, **options):
         stream = self._inner.open(*arguments, **options)
         await asyncio.sleep(0)  # as a server's answer takes time
         return _Stream(stream, self)
@@ -58,17 +59,14 @@ class HubClient(_Awaited):
         return [] if self.stalled else self._inner.poll_batches()
 
 
-class Recorder:
+class Recorder(Peer):
     """A peer that keeps what it is sent."""
 
     def __init__(self):
-        self.sent, self.holds, self.error, self.closed = [], 0, None, asyncio.Event()
+        self.sent, self.error, self.closed = [], None, asyncio.Event()
 
     def send(self, message, text=False):
         self.sent.append(message)
-
-    def hold(self, held):
-        self.holds += held
 
     def close(self, error=None):
         assert not self.closed.is_set()
@@ -77,7 +75,7 @@ class Recorder:
 
 
 def converse(pipeline, make, talk, offers=(), **hub):
-    """Give `talk` the handler that `make(sessions, peer)` gives, then hang up. Returns the peer.
+    """Give `talk` the handler that `make(pool, peer)` gives, then hang up. Returns the peer.
 
     `pipeline` runs every model, unless it is a dictionary of them by name.
     """
@@ -86,10 +84,10 @@ def converse(pipeline, make, talk, offers=(), **hub):
         return HubClient((pipeline[name] if isinstance(pipeline, dict) else pipeline).hub(**hub))
 
     async def run():
-        async with Sessions(connect) as sessions:
-            sessions.offers, peer = list(offers), Recorder()
-            talk(handler := make(sessions, peer))
-            handler.leave()
+        async with ClientPool(connect) as pool:
+            pool.directory.offers, peer = list(offers), Recorder()
+            talk(handler := make(pool, peer))
+            handler.close()
             await asyncio.wait_for(peer.closed.wait(), 60)
             assert handler.queued <= 1024  # the step that closed it
             return peer

@@ -11,20 +11,19 @@ import click
 import zmq
 
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.bridge import Bridge
-from voxloom.stream.gateways.sessions import Sessions
+from voxloom.stream.gateways.handlers import Peer
+from voxloom.stream.gateways.sessions import ClientPool
 from voxloom.stream.net import logs
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.asynchronous import AsyncClient
 from voxloom.stream.net.sockets import Connection, Socket, Sockets, waiting
-from voxloom.stream.results import Event
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import encoding_option
 from voxloom.tools.output.events import Jsonl
 
 _QUEUE = 100_000  # messages that may wait for the bridge
-_PACE = 0.005  # seconds between looks at a quiet publisher
+_INTERVAL = 0.005  # seconds between looks at a quiet publisher
 
 
 @click.command()
@@ -82,64 +81,48 @@ def command(
     starts = tuple(map(os.fsencode, prefixes if topics or prefixes else [""]))
     connect = partial(AsyncClient, str(server), keys=keys, insecure=insecure)
     with remote.wrong_calls(), Sockets(source_keys, insecure) as sockets:
-        line = None if listen else sockets.dial(zmq.SUB, source, rcvhwm=_QUEUE)
-        socket = (
-            line.socket if line else sockets.listen_for(["clients"], zmq.SUB, source, rcvhwm=_QUEUE)
-        )
-        sessions, publisher = Sessions(connect), _Publisher(socket, line)
-        bridge = Bridge(sessions, publisher, publisher.found, model, rate, encoding, names, starts)
+        connection = None if listen else sockets.dial(zmq.SUB, source, rcvhwm=_QUEUE)
+        if connection:
+            socket = connection.socket
+        else:
+            socket = sockets.listen_for(["clients"], zmq.SUB, source, rcvhwm=_QUEUE)
+        bridge = Bridge(ClientPool(connect), Peer(), model, rate, encoding, names, starts)
 
         async def run() -> None:
-            async with sessions:
-                name = (await sessions.model(model).client.describe()).name
+            async with bridge.pool as pool:
+                name = (await pool.model(model).client.describe()).name
                 for start in (*names, *starts):
                     socket.subscribe(start)
                 logs.log("bridging", source=str(source), server=str(server), model=name)
-                await publisher.relay(bridge, idle_timeout)
+                await _relay(bridge, socket, connection, idle_timeout)
 
         asyncio.run(run())
     if bridge.losses:
         sys.exit(1)
 
 
-class _Publisher:
-    """The bridge's peer."""
+async def _relay(bridge: Bridge, socket: Socket, source: Connection | None, idle: float) -> None:
+    """Pass messages in and print events, until a signal has come and every stream has ended."""
 
-    def __init__(self, socket: Socket, line: Connection | None) -> None:
-        self._socket, self._line = socket, line
-        self._held = self._closed = False
-        self._events: list[tuple[str, Event]] = []
+    def is_reading() -> bool:
+        return not bridge.closing and bridge.queued <= bridge.max_queued
 
-    async def relay(self, bridge: Bridge, idle_timeout: float) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, bridge.leave)
-        printer, socket = Jsonl(None, several=True), self._socket
-        while not self._closed:
-            reading = not (self._held or bridge.leaving)
-            if reading and not bridge.live:
-                await asyncio.to_thread(socket.poll, 250)
-            else:
-                await asyncio.sleep(0 if reading and socket.poll(0) else _PACE)
-            if not (self._held or bridge.leaving):
-                bridge.now = time.monotonic()
-                for parts in waiting(socket):
-                    bridge.receive(parts)
-                if not socket.poll(0):  # a topic is not idle while its messages wait their turn
-                    bridge.expire(bridge.now - idle_timeout)
-            if self._line and (trouble := self._line.trouble()) and trouble.code == "denied":
-                raise trouble
-            for id, event in self._events:  # here, where a closed pipe ends the command
-                printer.event(id, event)
-            self._events.clear()
-
-    def found(self, id: str, event: Event) -> None:
-        self._events.append((id, event))
-
-    def send(self, message: bytes, text: bool = False) -> None:
-        raise NotImplementedError("a publisher cannot be answered")
-
-    def hold(self, held: bool) -> None:
-        self._held = held
-
-    def close(self, error: StreamError | None = None) -> None:
-        self._closed = True
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, bridge.close)
+    printer = Jsonl(None, several=True)
+    while bridge.sessions or not bridge.closing:
+        if is_reading() and not bridge.sessions:
+            await asyncio.to_thread(socket.poll, 250)
+        else:
+            await asyncio.sleep(0 if is_reading() and socket.poll(0) else _INTERVAL)
+        if is_reading():
+            bridge.now = time.monotonic()
+            for parts in waiting(socket):
+                bridge.receive(parts)
+            if not socket.poll(0):  # A topic is not idle while its messages wait their turn.
+                bridge.expire(bridge.now - idle)
+        if source and (trouble := source.trouble()) and trouble.code == "denied":
+            raise trouble
+        for id, event in bridge.events:  # Only here can a closed pipe end the command.
+            printer.event(id, event)
+        bridge.events.clear()

@@ -1,18 +1,19 @@
 """The options of a gateway, which `voxloom gateway` and `voxloom serve` share."""
 
 import re
+from functools import partial
 from typing import Any
 
 import click
 
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.extras import needing
-from voxloom.stream.gateways.access import Access
+from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.tools.common import options
 from voxloom.tools.options.remote import parse_port
 
-_USUAL = GatewaySettings()
+_DEFAULTS = GatewaySettings()
 _FILE = click.Path(exists=True, dir_okay=False)
 _PORTS = {
     "http": "Serve the page, health checks and WebSockets: ours, Twilio's and Vosk's.",
@@ -35,6 +36,9 @@ def _urls(_: click.Context, parameter: click.Parameter, given: Any) -> Any:
     return given
 
 
+_option = partial(click.option, show_default=True)
+_secret_option = partial(click.option, show_envvar=True, callback=_secret)
+
 gateway_options = options(
     *(
         click.option(f"--{name}", metavar="[HOST:]PORT", callback=parse_port, help=text)
@@ -42,12 +46,8 @@ gateway_options = options(
     ),
     click.option("--tls-cert", type=_FILE, help="Serve --http over TLS, with this PEM chain."),
     click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file."),
-    click.option(
-        "--token",
-        envvar="VOXLOOM_TOKEN",
-        show_envvar=True,
-        callback=_secret,
-        help="What a WebSocket must give to be admitted.",
+    _secret_option(
+        "--token", envvar="VOXLOOM_TOKEN", help="What a WebSocket must give to be admitted."
     ),
     click.option(
         "--allow-origin",
@@ -57,55 +57,48 @@ gateway_options = options(
         callback=_urls,
         help="Admit the pages of this site, or of any with '*'. May be repeated.",
     ),
-    click.option(
+    _secret_option(
         "--twilio-secret",
         envvar="VOXLOOM_TWILIO_SECRET",
-        show_envvar=True,
-        callback=_secret,
         help="The account's auth token: admit only the calls that Twilio has signed.",
     ),
     click.option(
         "--public-url", metavar="URL", callback=_urls, help="Where a proxy makes --http appear."
     ),
     click.option("--return-audio", is_flag=True, help="Send cleaned audio back to phone calls."),
-    click.option(
+    _option(
         "--language",
         "languages",
         metavar="CODE",
         multiple=True,
-        default=_USUAL.languages,
-        show_default=True,
+        default=_DEFAULTS.languages,
         help="For Wyoming, the language of models that state none. May be repeated.",
     ),
-    click.option(
+    _option(
         "--vosk-rate",
         type=click.IntRange(MIN_RATE, MAX_RATE),
-        default=_USUAL.vosk_rate,
-        show_default=True,
+        default=_DEFAULTS.vosk_rate,
         metavar="HZ",
         help="The sample rate of Vosk clients that name none.",
     ),
-    click.option(
+    _option(
         "--max-connections",
         type=click.IntRange(1, 1 << 20),
-        default=_USUAL.max_connections,
-        show_default=True,
+        default=_DEFAULTS.max_connections,
         metavar="N",
         help="Of the gateway, in all its protocols.",
     ),
-    click.option(
+    _option(
         "--peer-timeout",
         type=click.FloatRange(0.5, 86_400),
-        default=_USUAL.peer_timeout,
-        show_default=True,
+        default=_DEFAULTS.peer_timeout,
         metavar="S",
         help="End a connection that sends or reads nothing for so long.",
     ),
-    click.option(
+    _option(
         "--drain-timeout",
         type=click.FloatRange(0, 86_400),
-        default=_USUAL.drain_timeout,
-        show_default=True,
+        default=_DEFAULTS.drain_timeout,
         metavar="S",
         help="How long calls may go on after SIGTERM.",
     ),
@@ -114,9 +107,9 @@ gateway_options = options(
 
 def gateway_settings(values: dict[str, Any]) -> GatewaySettings:
     """Takes the values of `gateway_options` out of a command's, and checks them."""
-    access = Access(**{name: values.pop(name) for name in Access.__struct_fields__})
+    access = AccessPolicy(**{name: values.pop(name) for name in AccessPolicy.__struct_fields__})
     own = {name: values.pop(name) for name in GatewaySettings.__struct_fields__ if name in values}
-    for name in _PORTS:  # chosen here, so that a gateway that is restarted has the same
+    for name in _PORTS:  # Free ports are chosen here, so that a restarted gateway keeps them.
         if own[name] and not own[name].port:
             own[name] = own[name].with_free_ports()
     settings = GatewaySettings(access=access, **own)

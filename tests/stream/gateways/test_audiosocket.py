@@ -13,9 +13,9 @@ from support.handlers import HubClient, converse
 from support.pipelines import tiny
 from voxloom.stream.gateways import audiosocket as module
 from voxloom.stream.gateways import connections
-from voxloom.stream.gateways.byte_rate import Cadence
+from voxloom.stream.gateways.byte_rate import ByteRateCheck
 from voxloom.stream.gateways.connections import Connections, TcpConnection
-from voxloom.stream.gateways.sessions import Sessions
+from voxloom.stream.gateways.sessions import ClientPool
 from voxloom.stream.net.worker.streams import offer_of
 
 RATES = [2 * rate for rate in (8000, 12000, 16000, 24000, 32000, 44100, 48000, 96000, 192000)]
@@ -33,8 +33,8 @@ def arrivals(chance, interval, jitter=0.0, pause=0.0, held=False, loss=0.0, bunc
 
 
 def verdict(size, times, expected=16000):
-    cadence = Cadence(expected, RATES)
-    return next(((rate, now) for now in times if (rate := cadence.contradiction(size, now))), None)
+    check = ByteRateCheck(expected, RATES)
+    return next(((rate, now) for now in times if (rate := check.wrong_rate(size, now))), None)
 
 
 NETWORKS = [
@@ -79,11 +79,11 @@ def test_a_call_in_the_wrong_codec_is_ended_with_the_cure(monkeypatch, size, wro
 
     def talk(call):
         for message in (1, bytes(16)), *[(0x10, bytes(size))] * 200:
-            if not call.leaving:
+            if not call.closing:
                 call.receive(message)
 
-    def make(sessions, peer):
-        return module.AudioSocket(sessions, peer, return_audio=False)
+    def make(pool, peer):
+        return module.AudioSocket(pool, peer, return_audio=False)
 
     peer = converse(tiny(), make, talk, [offer_of(tiny())], slots=1)
     assert peer.sent == [audiosocket(0xFF)] * wrong + [audiosocket(0)]
@@ -97,10 +97,10 @@ def test_a_call_on_hold_gets_a_silent_frame_each_second(monkeypatch, kind, size)
     monkeypatch.setattr(connections, "time", Mock(monotonic=lambda: clock.now))
 
     async def run():
-        async with Sessions(lambda *_, **__: HubClient(tiny().hub(slots=1))) as sessions:
-            sessions.offers = [offer_of(tiny())]
+        async with ClientPool(lambda *_, **__: HubClient(tiny().hub(slots=1))) as pool:
+            pool.directory.offers = [offer_of(tiny())]
             call = TcpConnection(
-                Connections(1, 60), lambda peer: module.AudioSocket(sessions, peer, False)
+                Connections(1, 60), lambda peer: module.AudioSocket(pool, peer, False)
             )
             transport = Mock(is_closing=bool, write=lambda x: written.append((clock.now, x)))
             call.connection_made(transport)
@@ -111,7 +111,7 @@ def test_a_call_on_hold_gets_a_silent_frame_each_second(monkeypatch, kind, size)
                     call.take((kind, bytes(size * 6)))
                 call.check(clock.now)
                 await asyncio.sleep(0)
-            assert not call.handler.leaving
+            assert not call.handler.closing
 
     asyncio.run(run())
     times = range(4, 200) if kind else [second + 1 / 8 for second in range(1, 200)]

@@ -1,5 +1,7 @@
 """The bridge's rules, on a local hub."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -13,15 +15,10 @@ BYTES = AUDIO.tobytes()
 
 def bridged(messages, encoding="s16le", **topics):
     """The events by id. Among the messages, a number is the time, with 10 s allowed for idling."""
-    found = {}
-
-    def make(sessions, peer):
-        def keep(id, event):
-            found.setdefault(id, []).append(event)
-
-        return Bridge(sessions, peer, keep, None, 8000, encoding, **topics)
+    found, bridges = {}, []
 
     def talk(bridge):
+        bridges.append(bridge)
         for message in messages:
             if isinstance(message, list):
                 bridge.receive(message)
@@ -29,7 +26,10 @@ def bridged(messages, encoding="s16le", **topics):
                 bridge.now = message
                 bridge.expire(message - 10)
 
+    make = partial(Bridge, model=None, rate=8000, encoding=encoding, **topics)
     converse(tiny(), make, talk, slots=2, buffer_seconds=1)
+    for id, event in bridges[0].events:
+        found.setdefault(id, []).append(event)
     return found
 
 

@@ -22,8 +22,9 @@ from support.pipelines import bursts, tiny
 from voxloom.stream import AsyncClient, StreamError
 from voxloom.stream.gateways import connections, uploads
 from voxloom.stream.gateways.gateway import Gateway
+from voxloom.stream.gateways.handlers import Handler
 from voxloom.stream.gateways.native import Native
-from voxloom.stream.gateways.sessions import Handler, Session, Sessions
+from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
@@ -86,7 +87,7 @@ async def until(condition):
 @pytest.mark.parametrize("seconds", [2, 100])
 def test_a_dropped_call_waits_for_a_stalled_server_but_a_file_does_not(monkeypatch, name, seconds):
     """The longer audio is more than the gateway reads, so it never reads the peer's close."""
-    monkeypatch.setattr(connections, "SHORT", 1)
+    monkeypatch.setattr(connections, "MAX_LEAD", 1)
     session = dropped(monkeypatch, name, seconds, recovers=seconds == 2)
     if seconds == 2:
         assert (session.error, session.seconds) == (None, 2)
@@ -102,17 +103,17 @@ def test_a_short_file_is_finished_however_slow_the_server(monkeypatch, name):
 
 @pytest.mark.parametrize("name", ["twilio", "audiosocket"])
 def test_a_phone_call_that_drops_while_it_is_not_read_loses_nothing(monkeypatch, name):
-    monkeypatch.setattr(Handler, "room", 1 << 12)
+    monkeypatch.setattr(Handler, "max_queued", 1 << 12)
     session = dropped(monkeypatch, name, 14, recovers=True)
     assert (session.error, session.seconds) == (None, 14)
 
 
 def dropped(monkeypatch, name, seconds, recovers):
     """The session of a peer that goes while the server is stalled, once it has ended."""
-    for constant in "GRACE", "_QUIET", "TICK":
+    for constant in "GRACE", "_PROBE_AFTER", "TICK":
         monkeypatch.setattr(connections, constant, 0.03)
-    (port, path, messages), ends, end = PEERS[name], [], Session._end
-    monkeypatch.setattr(Session, "_end", lambda self: (ends.append(self), end(self)))
+    (port, path, messages), ends, remove = PEERS[name], [], Handler.remove
+    monkeypatch.setattr(Handler, "remove", lambda self, x: (ends.append(x), remove(self, x)))
     server = HubClient(tiny().hub(slots=1, buffer_seconds=10))
     server.stalled = True
 
@@ -121,10 +122,10 @@ def dropped(monkeypatch, name, seconds, recovers):
         gateway = Gateway(
             GatewaySettings(**{port: address}, max_connections=8), lambda *_, **__: server
         )
-        async with gateway._sessions as sessions:
-            sessions.offers, peers = [Offer("m", [8000], False, "words")], gateway._connections
-            sessions.spawn(peers.watch())
-            (listener,) = await gateway._listen()
+        async with gateway.pool as pool:
+            pool.directory.offers, peers = [Offer("m", [8000], False, "words")], gateway.connections
+            pool.spawn(peers.watch())
+            (listener,) = await gateway.listen()
             await asyncio.to_thread(send_and_go, address, path, messages(seconds))
             if recovers:
                 await asyncio.sleep(0.15)
@@ -142,8 +143,8 @@ def test_an_abandoned_stream_frees_its_slot_on_a_server(served):
     (worker,) = served.workers().values()
 
     async def run():
-        async with Sessions(partial(AsyncClient, served.address)) as sessions:
-            handler = Handler(sessions, peer := Recorder())
+        async with ClientPool(partial(AsyncClient, served.address)) as pool:
+            handler = Handler(pool, peer := Recorder())
             full, ending = (Session(handler, id, "tiny", 8000, "s16le") for id in "ab")
             await until(lambda: full.stream and ending.stream)
             os.kill(worker.load.pid, signal.SIGSTOP)
@@ -152,7 +153,7 @@ def test_an_abandoned_stream_frees_its_slot_on_a_server(served):
                 ending.finish()
                 Session(handler, "b", "tiny", 8000, "s16le").feed(SECOND)
                 await until(lambda: full.stream.offset > 9 * len(SECOND))
-                handler.abandon(StreamError("gone", ""))
+                handler.abort(StreamError("gone", ""))
                 await until(peer.closed.is_set)
             finally:
                 os.kill(worker.load.pid, signal.SIGCONT)
@@ -167,16 +168,16 @@ def test_files_that_give_no_sound_make_way_for_newer_ones(monkeypatch):
     data, peers = encoded(bursts(2), "WAV"), [Recorder() for _ in range(7)]
 
     async def run():
-        async with Sessions(lambda *_, **__: HubClient(tiny().hub(slots=8))) as sessions:
-            sessions.offers = [offer_of(tiny())]
-            handlers = [Native(sessions, peer) for peer in peers]
+        async with ClientPool(lambda *_, **__: HubClient(tiny().hub(slots=8))) as pool:
+            pool.directory.offers = [offer_of(tiny())]
+            handlers = [Native(pool, peer) for peer in peers]
             for idle in handlers[:3]:
                 idle.receive(data[:3])
             for handler, peer in zip(handlers[3:], peers[3:], strict=True):
                 handler.receive(data)
                 await until(lambda peer=peer: peer.sent)
             for handler, peer in zip(handlers, peers, strict=True):
-                handler.leave()
+                handler.close()
                 await until(peer.closed.is_set)
 
     asyncio.run(run())

@@ -36,11 +36,10 @@ from support.network import PATIENCE
 from support.pipelines import TINY, bursts
 from support.sound import wait_until
 from voxloom.stream.gateways import connections
-from voxloom.stream.gateways import gateway as gateways
-from voxloom.stream.gateways.access import Access
+from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.gateways.connections import Connections, TcpConnection
-from voxloom.stream.gateways.sessions import Sessions
-from voxloom.stream.gateways.settings import GatewaySettings
+from voxloom.stream.gateways.directory import Directory
+from voxloom.stream.gateways.sessions import ClientPool
 from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.net.protocol import Listing, Offer
 
@@ -98,7 +97,7 @@ def test_tls_a_token_and_twilios_signature(served, tmp_path):
 
 
 def test_a_signature_behind_a_proxy():
-    access = Access(twilio_secret="hush", public_url="https://example.com/calls/")
+    access = AccessPolicy(twilio_secret="hush", public_url="https://example.com/calls/")
     sign = RequestValidator("hush").compute_signature
     for url in "wss://example.com/calls/twilio", "wss://example.com:443/calls/twilio":
         assert access.signed(sign(url, {}), "localhost:8080", "/twilio")
@@ -113,24 +112,24 @@ def test_a_signatures_port_is_judged_as_twilios_validator_does(host, port):
     # A request leaves the usual port out, even if the address had it.
     written = [host] if ":" in host else [host, f"{host}:443"]
     valid = any(validator.validate(f"wss://{each}/twilio", {}, signature) for each in written)
-    assert Access(twilio_secret="hush").signed(signature, host, "/twilio") == valid
+    assert AccessPolicy(twilio_secret="hush").signed(signature, host, "/twilio") == valid
 
 
 @pytest.mark.parametrize(
     ("access", "origin", "host", "allowed"),
     [
-        (Access(), "http://localhost:80", "localhost:80", True),
-        (Access(), "http://[::1]:8080", "[::1]:8080", True),
-        (Access(), "http://127.0.0.1:3000", "127.0.0.1:8080", False),
-        (Access(), "null", "127.0.0.1:8080", False),
-        (Access(), "http://rebound.example:8080", "rebound.example:8080", False),
-        (Access("token"), "https://calls.example", "calls.example", True),
-        (Access("token"), "https://other.example", "calls.example", False),
-        (Access(origins=("https://App.example:443/",)), "https://app.example", "h", True),
-        (Access(origins=("https://app.example",)), "http://app.example", "h", False),
-        (Access(origins=("https://app.example",)), "https://app.example.com", "h", False),
-        (Access(origins=("*",)), "null", "h", True),
-        (Access(public_url="wss://calls.example"), "https://calls.example", "h", True),
+        (AccessPolicy(), "http://localhost:80", "localhost:80", True),
+        (AccessPolicy(), "http://[::1]:8080", "[::1]:8080", True),
+        (AccessPolicy(), "http://127.0.0.1:3000", "127.0.0.1:8080", False),
+        (AccessPolicy(), "null", "127.0.0.1:8080", False),
+        (AccessPolicy(), "http://rebound.example:8080", "rebound.example:8080", False),
+        (AccessPolicy("token"), "https://calls.example", "calls.example", True),
+        (AccessPolicy("token"), "https://other.example", "calls.example", False),
+        (AccessPolicy(origins=("https://App.example:443/",)), "https://app.example", "h", True),
+        (AccessPolicy(origins=("https://app.example",)), "http://app.example", "h", False),
+        (AccessPolicy(origins=("https://app.example",)), "https://app.example.com", "h", False),
+        (AccessPolicy(origins=("*",)), "null", "h", True),
+        (AccessPolicy(public_url="wss://calls.example"), "https://calls.example", "h", True),
     ],
 )
 def test_origins(access, origin, host, allowed):
@@ -266,15 +265,15 @@ def test_bad_peers_cost_only_their_own_connections(served):
 
 @pytest.mark.parametrize("messages", [0, 1, 2])
 def test_a_call_has_little_time_to_give_its_token(messages):
-    sessions = Sessions(None)
-    sessions.offers = [Offer("m", [8000], False)]
-    call = TcpConnection(Connections(1, 60), lambda x: Twilio(sessions, x, False, Access("t")))
+    pool = ClientPool(None)
+    pool.directory.offers = [Offer("m", [8000], False)]
+    call = TcpConnection(Connections(1, 60), lambda x: Twilio(pool, x, False, AccessPolicy("t")))
     call.connection_made(Mock(is_closing=lambda: False))
     for message in twilio_start("CA", token="t")[:messages]:
         call.take(message)
     for seconds in 0, 6:
         call.check(time.monotonic() + seconds)
-    assert call.handler.leaving == (messages < 2)
+    assert call.handler.closing == (messages < 2)
 
 
 @pytest.mark.parametrize(
@@ -282,9 +281,9 @@ def test_a_call_has_little_time_to_give_its_token(messages):
 )
 def test_readiness_is_for_the_default_model(model, ready):
     offers = [Offer("costly", [8000], False, cost=0.3), Offer("cheap", [8000], False, cost=0.01)]
-    own = gateways.Gateway(GatewaySettings(model=model, max_connections=1), None)
-    own._sessions.offers, own._workers = offers, [Listing("a", None, offers, 8, 5, used=0.9)]
-    assert (own._obstacle() is None) == ready
+    directory = Directory(model)
+    directory.offers, directory.workers = offers, [Listing("a", None, offers, 8, 5, used=0.9)]
+    assert (directory.refusal() is None) == ready
 
 
 def test_serve_drains_its_gateway_before_its_workers():

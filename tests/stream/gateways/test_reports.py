@@ -33,7 +33,7 @@ def exchange(pipeline, protocol, messages, offers=None):
             for each in messages:
                 handler.receive(json.dumps(each) if isinstance(each, dict) else each)
         except StreamError as error:
-            handler.leave(error)
+            handler.close(error)
 
     return converse(pipeline, protocol, talk, offers or [offer_of(pipeline)], slots=1)
 

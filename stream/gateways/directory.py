@@ -1,0 +1,73 @@
+"""What a gateway knows of its server: the workers, their models, and the models' languages."""
+
+from collections.abc import Sequence
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.net.client.asynchronous import AsyncClient
+from voxloom.stream.net.client.placement import unknown_model
+from voxloom.stream.net.logs import log
+from voxloom.stream.net.protocol import Listing, Offer
+
+_NO_WORKERS = "unavailable", "the server has no workers"
+
+
+class Directory:
+    def __init__(self, default: str | None = None) -> None:
+        """`default` is the model for calls that name none. Without it, they get the first."""
+        self._default = default
+        self.offers: list[Offer] = []  # the default comes first
+        self.workers: list[Listing] = []
+        self.error: StreamError | None = None  # why the latest refresh failed
+
+    async def refresh(self, client: AsyncClient) -> None:
+        try:
+            self.workers, self.error = await client.status(), None
+        except StreamError as error:
+            if not self.error:
+                log("server lost", "warning", code=error.code, cause=str(error))
+            self.workers, self.error = [], error
+        # A model is never forgotten: a call for one whose workers are restarting waits for them.
+        offers = {offer.name: offer for offer in self.offers}
+        offers |= {offer.name: offer for worker in self.workers for offer in worker.models}
+        self.offers = sorted(offers.values(), key=lambda offer: offer.name != self._default)
+
+    def offer(self, name: str | None = None) -> Offer:
+        """Look a model up, so that no peer can cause a client for one that is not served."""
+        name = name or self._default
+        if not self.offers:
+            raise StreamError(*_NO_WORKERS)
+        for offer in self.offers:
+            if name in (None, offer.name):
+                return offer
+        raise unknown_model(str(name)[:80], [offer.name for offer in self.offers])
+
+    def refusal(self) -> StreamError | None:
+        """Why the server would refuse a call that names no model, if it would."""
+        if not self.workers:
+            return self.error or StreamError(*_NO_WORKERS)
+        model = self._default or self.offers[0].name
+        if not any(worker.free > 0 and worker.has_time(model) for worker in self.workers):
+            return StreamError("full", f"no worker has room for a call of {model}")
+        return None
+
+
+def languages_of(offer: Offer, assumed: Sequence[str] = ()) -> Sequence[str]:
+    """The model's own language, or else those assumed of a model that states none."""
+    return [offer.language] if offer.language else assumed
+
+
+def speaking(language: str, offers: Sequence[Offer], assumed: Sequence[str] = ()) -> list[Offer]:
+    """The models of a language, which `de`, `de-DE` and `de_DE` all name.
+
+    Those that state their language come first, and among them those of the very region.
+    """
+    wanted = _subtags(language)
+
+    def matches(offer: Offer) -> list[list[str]]:
+        return [own for own in map(_subtags, languages_of(offer, assumed)) if own[0] == wanted[0]]
+
+    return sorted(filter(matches, offers), key=lambda x: (not x.language, wanted not in matches(x)))
+
+
+def _subtags(code: str) -> list[str]:
+    return code.lower().replace("_", "-").split("-")
