@@ -14,7 +14,7 @@ import numpy as np
 
 from voxloom.stream.audio import wav
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.formats import Opener
+from voxloom.stream.audio.opener import Opener
 from voxloom.stream.audio.signatures import HEAD, is_known
 from voxloom.stream.audio.sources import (
     ByteSource,

@@ -10,7 +10,7 @@ import av
 from av.container import InputContainer
 
 from voxloom.stream.audio.joined import Sound, conformed
-from voxloom.stream.audio.others import OtherTracks
+from voxloom.stream.audio.other_tracks import OtherTracks
 from voxloom.stream.audio.parts import Part
 from voxloom.stream.audio.signatures import is_known
 from voxloom.stream.audio.sources import (

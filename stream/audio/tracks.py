@@ -12,7 +12,7 @@ from av.container import InputContainer
 
 from voxloom.stream.audio import flac
 from voxloom.stream.audio.joined import Sound
-from voxloom.stream.audio.others import OtherTracks, samples_of
+from voxloom.stream.audio.other_tracks import OtherTracks, samples_of
 from voxloom.stream.audio.parts import Part
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.audio.sources import cut_short, stands_in
