@@ -3,8 +3,10 @@
 import subprocess
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 
-from voxloom.stream.audio.files import AudioFile, RawFormat, naming, open_audio
+from voxloom.stream.audio.files import RawFormat, open_audio
+from voxloom.stream.audio.sources import AudioFile, naming
 from voxloom.stream.errors import AudioError
 
 
@@ -16,4 +18,4 @@ def open_command(line: str, raw: RawFormat | None, name: str, *, track: int | No
             raise AudioError(f"{name}: the command failed with status {status}")
         output.seek(0)
         audio = resources.enter_context(open_audio(output, raw, name, track=track))
-        return AudioFile(name, audio.decoder, resources.pop_all())
+        return replace(audio, resources=resources.pop_all())

@@ -11,10 +11,10 @@ from typing import Literal
 import numpy as np
 
 from voxloom.stream.audio.cursor import ENDLESS, Cursor, silence
-from voxloom.stream.audio.headers import Header
-from voxloom.stream.audio.parts import Part
+from voxloom.stream.audio.headers import AudioHeader
+from voxloom.stream.audio.joined import Member
 from voxloom.stream.audio.signatures import HEAD
-from voxloom.stream.audio.wav import Layout
+from voxloom.stream.audio.wav import PcmFormat
 
 _WRAP = 1 << 32
 _LANES = 24  # A multiple of every usual width of a sample.
@@ -26,23 +26,23 @@ _ROUGH, _ROUGHER = 0.3, 3
 _FRAMED_TAGS = (0x50, 0x55, 0xFF, 0x1600, 0x1602, 0x1610, 0x2000, 0x2001)
 
 
-def is_whole(cursor: Cursor, header: Header) -> bool:
+def is_whole(cursor: Cursor, header: AudioHeader) -> bool:
     """Whether a file that can seek has just the samples that it announces, and then metadata."""
     if not header.size or cursor.skip(header.size) < header.size:
         return False
     if (cursor.source.size() or 0) - cursor.position >= _WRAP:
         return False
     if cursor.peek(1):
-        sum(map(len, _trailer(cursor, header)))
+        sum(map(len, _trailer(cursor, header, header.size)))
     return not cursor.peek(1) or cursor.at_end()
 
 
-def walk(header: Header, layout: Layout | None, part: Part) -> Iterator[bytes]:
+def walk(header: AudioHeader, pcm: PcmFormat | None, member: Member) -> Iterator[bytes]:
     """The samples, from a cursor at the first. Chunks follow if the decoder needs them.
 
-    Samples that are compressed have no `layout`.
+    Samples that are compressed have no `pcm`.
     """
-    cursor, start, latest = part.cursor, part.cursor.position, b""
+    cursor, start, latest = member.cursor, member.cursor.position, b""
     tag = int.from_bytes(header.chunks.get(b"fmt ", b"")[:2], "little")
     framed = tag in _FRAMED_TAGS or header.chunks.get(b"desc", b"")[8:11] == b".mp"
 
@@ -60,7 +60,7 @@ def walk(header: Header, layout: Layout | None, part: Part) -> Iterator[bytes]:
             latest = (latest + piece if len(piece) < _SAMPLED else piece)[-_SAMPLED:]
             yield piece
         if cursor.position < end or not header.is_complete:
-            part.is_cut = not header.is_open and cursor.position - start < header.size
+            member.is_cut = not header.is_open and cursor.position - start < header.size
             break
         if _at_chunk(cursor, header, _padding(header, cursor.position - start)):
             break
@@ -70,7 +70,7 @@ def walk(header: Header, layout: Layout | None, part: Part) -> Iterator[bytes]:
             break
         before = (latest + bytes(min(zeros, _SAMPLED)))[-_SAMPLED:]
         offset = cursor.position - start
-        if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), before, offset, layout):
+        if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), before, offset, pcm):
             break
         yield from silence(zeros)
         size = -zeros % _WRAP or _WRAP
@@ -78,53 +78,52 @@ def walk(header: Header, layout: Layout | None, part: Part) -> Iterator[bytes]:
     yield from (piece for piece in trailer if not header.is_complete)
 
 
-def _padding(header: Header, size: int) -> int:
-    return -size % header.layout.alignment if header.layout else 0
+def _padding(header: AudioHeader, size: int) -> int:
+    return -size % header.chunking.alignment if header.chunking else 0
 
 
-def _at_chunk(cursor: Cursor, header: Header, offset: int = 0) -> bool:
-    layout = header.layout
-    if not (layout and layout.is_metadata(cursor.peek(layout.header_bytes, offset), header.room)):
+def _at_chunk(cursor: Cursor, header: AudioHeader, offset: int = 0) -> bool:
+    if not (chunking := header.chunking):
         return False
-    return not cursor.kind(offset, ())
+    head = cursor.peek(chunking.header_bytes, offset)
+    return chunking.is_metadata(head, header.room) and not cursor.kind(offset, ())
 
 
-def _trailer(cursor: Cursor, header: Header, size: int | None = None) -> Iterator[bytes]:
+def _trailer(cursor: Cursor, header: AudioHeader, size: int) -> Iterator[bytes]:
     """Passes the metadata after `size` bytes of samples, and yields the chunks among it."""
-    size = header.size if size is None else size
     while True:
         if _at_chunk(cursor, header, padding := _padding(header, size)):
             yield cursor.take(padding)
-        if header.layout and _at_chunk(cursor, header):
-            size = header.layout.size(cursor.peek(HEAD))
-            yield from cursor.pieces(header.layout.header_bytes + size)
+        if header.chunking and _at_chunk(cursor, header):
+            size = header.chunking.size(cursor.peek(HEAD))
+            yield from cursor.pieces(header.chunking.header_bytes + size)
         elif not (cursor.skip_zeros() or cursor.skip_tags()):
             return
 
 
-def _is_foreign(after: bytes, before: bytes, offset: int, layout: Layout | None) -> bool:
+def _is_foreign(after: bytes, before: bytes, offset: int, pcm: PcmFormat | None) -> bool:
     """Whether text or random data, at an offset among the samples, follows what is neither."""
     earlier, later = _texture(before), _texture(after)
     if later == "text" != earlier:
         return True
-    if not layout:
+    if not pcm:
         return False
     is_random = (earlier, later) == ("samples", "random")
-    if layout.width == 1:  # Any byte is a likely sample, and G.711 makes most of them quiet.
-        return is_random and _roughness(after, offset, layout) > _ROUGH / 2
+    if pcm.width == 1:  # Any byte is a likely sample, and G.711 makes most of them quiet.
+        return is_random and _roughness(after, offset, pcm) > _ROUGH / 2
     if re.fullmatch(rb"[\t\n\r -~]+", after):
         return True
-    roughness = _roughness(after, offset, layout)
-    usual = _roughness(before, offset - len(before), layout)
+    roughness = _roughness(after, offset, pcm)
+    usual = _roughness(before, offset - len(before), pcm)
     is_burst = len(after) < _SAMPLED and roughness > _ROUGHER * usual
     return roughness > _ROUGH and (is_random or is_burst)
 
 
-def _roughness(data: bytes, offset: int, layout: Layout) -> float:
+def _roughness(data: bytes, offset: int, pcm: PcmFormat) -> float:
     """The mean step from one sample to the next."""
-    data = data[-offset % layout.width :]
+    data = data[-offset % pcm.width :]
     with np.errstate(all="ignore"):
-        steps = abs(np.diff(layout.decode(data[: len(data) - len(data) % layout.width])))
+        steps = abs(np.diff(pcm.decode(data[: len(data) - len(data) % pcm.width])))
     return float(np.fmin(steps, 1).sum()) / max(len(steps), 1)
 
 

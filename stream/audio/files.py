@@ -4,24 +4,17 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Self
-
-import numpy as np
+from typing import IO
 
 from voxloom.stream.audio import wav
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.opener import Opener
 from voxloom.stream.audio.signatures import HEAD, is_known
-from voxloom.stream.audio.sources import (
-    ByteSource,
-    Decoder,
-    Depth,
-    Samples,
-)
+from voxloom.stream.audio.sources import AudioFile as AudioFile
+from voxloom.stream.audio.sources import ByteSource, naming
 from voxloom.stream.errors import AudioError
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -67,62 +60,6 @@ SUFFIXES = (
 )
 
 
-@dataclass
-class AudioFile:
-    """An open source of audio, which can be read once."""
-
-    name: str
-    decoder: Decoder
-    resources: ExitStack = field(default_factory=ExitStack)
-
-    @property
-    def rate(self) -> int:
-        return self.decoder.rate
-
-    @property
-    def channels(self) -> int:
-        return self.decoder.channels
-
-    @property
-    def length(self) -> int | None:
-        return self.decoder.length
-
-    @property
-    def depth(self) -> Depth:
-        return self.decoder.depth
-
-    def blocks(self, size: int = 1 << 15, exact: bool = False) -> Iterator[Samples]:
-        """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
-
-        They are float32, unless they must be `exact` and the recording's samples need float64.
-        A source that is cut short or damaged gives what it has, and then raises AudioError.
-        """
-        dtype = self.depth.dtype if exact else np.float32
-        with naming(self.name):
-            for block in self.decoder.blocks(max(size // self.channels, 1)):
-                yield block if block.dtype == dtype else _cast(block, dtype)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.resources.close()
-
-
-def _cast(block: Samples, dtype: type) -> Samples:
-    with np.errstate(over="ignore", invalid="ignore"):  # The stream fails on such values later.
-        return block.astype(dtype)
-
-
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """The system's errors, as this input's."""
-    try:
-        yield
-    except OSError as error:
-        raise AudioError(f"{name}: {error.strerror or error}") from error
-
-
 def open_audio(
     given: File, raw: RawFormat | None = None, name: str | None = None, *, track: int | None = None
 ) -> AudioFile:
@@ -148,23 +85,18 @@ def open_audio(
             seekable = on_disk = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
         else:
             file, seekable, on_disk = given, getattr(given, "seekable", bool)(), False
-        source = resources.enter_context(closing(ByteSource(file, seekable)))
-        suffix = path.suffix.lower()
+        source, suffix = ByteSource(file, seekable, resources), path.suffix.lower()
         if raw := _raw_format(source, suffix, raw):
-            decoder: Decoder = wav.Plain(
-                source, wav.encoded(raw.rate, raw.channels, raw.encoding), name
-            )
-        elif not source.head(1):
+            audio = wav.open_pcm(source, wav.encoded(raw.rate, raw.channels, raw.encoding), name)
+        elif not source.read_at(0, 1):
             raise AudioError(f"{name}: it is empty")
         else:
-            codec = _CODEC_SUFFIXES.get(suffix)
-            opener = Opener(source, path if on_disk else None, track, codec)
+            opener = Opener(source, path if on_disk else None, track, _CODEC_SUFFIXES.get(suffix))
             resources.enter_context(opener.resources)
-            decoder = opener.open(name)
-        resources.callback(decoder.close)
-        if track and not decoder.has_tracks:
+            audio = opener.open(name)
+        if track and not audio.has_tracks:
             raise AudioError(f"{name}: no audio track {track}: it has 1, counted from 0")
-        return AudioFile(name, decoder, resources.pop_all())
+        return replace(audio, resources=resources.pop_all())
 
 
 def _raw_format(source: ByteSource, suffix: str, raw: RawFormat | None) -> RawFormat | None:
@@ -172,6 +104,6 @@ def _raw_format(source: ByteSource, suffix: str, raw: RawFormat | None) -> RawFo
     if usual := _RAW_SUFFIXES.get(suffix):  # s16le is what `raw` has when none was asked for
         raw = replace(raw, encoding=usual.encoding) if raw and raw.encoding == "s16le" else raw
         raw = raw or usual
-    if not raw or suffix in (*_CODEC_SUFFIXES, *_STREAM_SUFFIXES) or is_known(source.head(HEAD)):
+    if not raw or suffix in (*_CODEC_SUFFIXES, *_STREAM_SUFFIXES):
         return None
-    return raw
+    return None if is_known(source.read_at(0, HEAD)) else raw

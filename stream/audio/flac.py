@@ -12,7 +12,7 @@ LONGEST_FRAME = 1 << 21  # bytes
 _TRIED = 3  # headers from the end, since a frame's own bytes may look like one
 
 
-class Frame(NamedTuple):
+class FlacFrame(NamedTuple):
     number: int  # of the frame, or of its first sample if the frames vary in length
     varies: bool
     samples: int
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
         return self.number * (1 if self.varies else int.from_bytes(info[2:4]))
 
 
-def last_frame(tail: bytes) -> Frame | None:
+def last_frame(tail: bytes) -> FlacFrame | None:
     """The last frame that is whole, if one is near the end. Otherwise the last that starts."""
     syncs = reversed([found.start() for found in re.finditer(rb"\xff[\xf8\xf9]", tail)])
     headers = ((at, frame) for at in syncs if (frame := frame_at(tail[at : at + 16])))
@@ -42,10 +42,9 @@ def last_frame(tail: bytes) -> Frame | None:
 
 def is_whole(source: ByteSource) -> bool:
     """Whether a file that can seek ends with the last sample that it announces, and is one file."""
-    info, size = source.head(42)[8:], source.size() or 0
+    info, size = source.read_at(8, 34), source.size() or 0
     longest = int.from_bytes(info[7:10]) or LONGEST_FRAME
-    source.seek(max(size - longest, 0))
-    frame = last_frame(source.read(longest))
+    frame = last_frame(source.read_at(max(size - longest, 0), longest))
     if not (frame and frame.is_whole) or frame.stray:
         return False
     return frame.start(info) + frame.samples == int.from_bytes(info[13:18]) % (1 << 36)
@@ -61,7 +60,7 @@ def is_joined(source: ByteSource) -> bool:
     return False
 
 
-def frame_at(head: bytes) -> Frame | None:
+def frame_at(head: bytes) -> FlacFrame | None:
     """The frame whose header is in these 16 bytes."""
     head = head.ljust(16, b"\0")
     length, rate = head[2] >> 4, head[2] & 15
@@ -80,7 +79,7 @@ def frame_at(head: bytes) -> Frame | None:
     crc, table = 0, _crc_table(8, 0x07)
     for byte in head[: at + {12: 1, 13: 2, 14: 2}.get(rate, 0) + 1]:
         crc = table[crc ^ byte]
-    return None if crc else Frame(number, bool(head[1] & 1), samples)
+    return None if crc else FlacFrame(number, bool(head[1] & 1), samples)
 
 
 @functools.cache

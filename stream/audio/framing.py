@@ -12,7 +12,7 @@ from itertools import chain
 
 from voxloom.stream.audio import flac
 from voxloom.stream.audio.cursor import ENDLESS, SHORTEST, Cursor, silence
-from voxloom.stream.audio.parts import Part
+from voxloom.stream.audio.joined import Member, Walk
 from voxloom.stream.audio.signatures import FRAME_HEAD, FRAMES, HEAD, file_kind, tag_kind
 from voxloom.stream.audio.sources import BLOCK_BYTES
 
@@ -40,13 +40,13 @@ _ASF_INDEXES = (b"\x90\x08\x003", b"\xd3)\xe2\xd6", b"\xf8\x03\xb1\xfe", b"\xd0?
 _LONGEST_ASF_HEADER = 1 << 26
 
 
-def _units(part: Part, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator[bytes]:
+def _units(member: Member, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator[bytes]:
     """Up to the next file. After damage, it resumes where `sync` matches a `row` of units."""
-    cursor, bare = part.cursor, part.kind in FRAMES
+    cursor, bare = member.cursor, member.kind in FRAMES
 
     def resumes(offset: int) -> bool:
         if bare:
-            return bool(cursor.kind(offset, [part.kind or ""]))
+            return bool(cursor.kind(offset, [member.kind or ""]))
         for _ in range(row):
             if not (size := size_of(cursor, offset)):
                 return False
@@ -60,23 +60,23 @@ def _units(part: Part, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator
 
     def unit(offset: int) -> int:
         head = cursor.peek(HEAD, offset)
-        if _is_another(file_kind(head), part) or tag_kind(head) not in (None, "chunk"):
+        if _is_another(file_kind(head), member) or tag_kind(head) not in (None, "chunk"):
             return 0
         return size_of(cursor, offset)
 
     def starts_another() -> bool:
-        return _is_another(cursor.kind(0, ()), part) or bool(cursor.kind() and not resumes(0))
+        return _is_another(cursor.kind(0, ()), member) or bool(cursor.kind() and not resumes(0))
 
     while True:
         if size := unit(0):
             # A piece for each unit would be slow, and all that is looked past is held in memory.
             while size < BLOCK_BYTES and 0 < (more := cursor.at_once(unit, size) or 0) < ENDLESS:
                 size += more
-            yield from part.exactly(size)
+            yield from member.exactly(size)
             continue
         if starts_another() or (bare and resumes(0)):  # `size_of` may refuse another stream.
             return
-        start, given = cursor.position, part.given
+        start, given = cursor.position, member.given
         zeros = cursor.skip_zeros()
         if cursor.skip_tags():
             if bare and resumes(0):  # Streams carry tags between their frames.
@@ -85,21 +85,21 @@ def _units(part: Part, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator
         if cursor.at_end() or starts_another():
             return
         junk = chain(silence(zeros), cursor.pieces(not zeros), cursor.until(stops, also=sync))
-        yield from (piece for piece in junk if part.kind not in _UNINDEXED)
-        part.lost += cursor.position - start
-        if part.damage is None and not cursor.at_end() and resumes(0):
-            part.damage = given if part.kind in _UNINDEXED else start - part.start
+        yield from (piece for piece in junk if member.kind not in _UNINDEXED)
+        member.lost += cursor.position - start
+        if member.damage is None and not cursor.at_end() and resumes(0):
+            member.damage = given if member.kind in _UNINDEXED else start - member.start
 
 
-def _is_another(kind: str | None, part: Part) -> bool:
+def _is_another(kind: str | None, member: Member) -> bool:
     """Whether a signature of this kind starts another file."""
-    return bool(kind) and not (kind == part.kind and kind in _REPEATING)
+    return bool(kind) and not (kind == member.kind and kind in _REPEATING)
 
 
-def _walk(size_of: UnitSize, sync: bytes, part: Part) -> Iterator[bytes]:
+def _walk(size_of: UnitSize, sync: bytes, member: Member) -> Iterator[bytes]:
     """For formats whose signature is in an ordinary unit."""
-    yield from part.exactly(size_of(part.cursor, 0) or 1)
-    yield from _units(part, size_of, sync)
+    yield from member.exactly(size_of(member.cursor, 0) or 1)
+    yield from _units(member, size_of, sync)
 
 
 def _frame(kind: str, cursor: Cursor, offset: int) -> int:
@@ -107,18 +107,18 @@ def _frame(kind: str, cursor: Cursor, offset: int) -> int:
     return FRAMES[kind](head) if len(head) == FRAME_HEAD else 0
 
 
-def _mpeg_audio(part: Part) -> Iterator[bytes]:
+def _mpeg_audio(member: Member) -> Iterator[bytes]:
     """It ends where its version or layer changes, which would confuse FFmpeg's clock."""
-    form = part.cursor.peek(2)[1] | 1
+    form = member.cursor.peek(2)[1] | 1
 
     def size_of(cursor: Cursor, offset: int) -> int:
         size = _frame("mp3", cursor, offset)
         return size if size and cursor.peek(2, offset)[1] | 1 == form else 0
 
-    return _walk(size_of, b"\xff", part)
+    return _walk(size_of, b"\xff", member)
 
 
-def _transport_stream(kind: str, part: Part) -> Iterator[bytes]:
+def _transport_stream(kind: str, member: Member) -> Iterator[bytes]:
     """It ends where its tables list other tracks, since FFmpeg would go on with the first ones."""
     lead, known = 4 * (kind == "m2ts"), dict[bytes, object]()
     others = re.compile(rb"(?s)(?:.{%d}G(?!@\0).{187})*" % lead)  # than the table of programs
@@ -131,7 +131,7 @@ def _transport_stream(kind: str, part: Part) -> Iterator[bytes]:
         size = _frame(kind, cursor, offset)
         return size and size + cursor.match(others, offset + size)
 
-    return _walk(size_of, b"(?=.{%d}G)" % lead, part)
+    return _walk(size_of, b"(?=.{%d}G)" % lead, member)
 
 
 def _tables(first: bytes, second: bytes) -> Iterator[tuple[bytes, object]]:
@@ -174,13 +174,13 @@ def _element(cursor: Cursor, offset: int) -> int:
     return header if found[0] in (_SEGMENT, _CLUSTER) else header + size
 
 
-def _matroska(part: Part) -> Iterator[bytes]:
-    cursor = part.cursor
-    yield from part.exactly(_element(cursor, 0) or 1)
+def _matroska(member: Member) -> Iterator[bytes]:
+    cursor = member.cursor
+    yield from member.exactly(_element(cursor, 0) or 1)
     if cursor.peek(4) == _SEGMENT and (width := _element(cursor, 0) - 4) > 0:
         cursor.skip(4 + width)
         yield _SEGMENT + ((2 << 7 * width) - 1).to_bytes(width)  # This size means "unknown".
-    yield from _units(part, _element, re.escape(_CLUSTER))
+    yield from _units(member, _element, re.escape(_CLUSTER))
 
 
 def _page(cursor: Cursor, offset: int) -> bytes:
@@ -195,7 +195,7 @@ def _page(cursor: Cursor, offset: int) -> bytes:
     return page if crc == page[22:26] else b""
 
 
-def _ogg(part: Part) -> Iterator[bytes]:
+def _ogg(member: Member) -> Iterator[bytes]:
     ended = False
 
     def size_of(cursor: Cursor, offset: int) -> int:
@@ -204,10 +204,10 @@ def _ogg(part: Part) -> Iterator[bytes]:
         ended = bool(page[5] & 4) if page else ended
         return len(page)
 
-    while file_kind(part.cursor.peek(HEAD)) == "ogg":  # Each track has a first page of its own.
-        yield from part.exactly(size_of(part.cursor, 0) or 1)
-    yield from _units(part, size_of, b"OggS")
-    part.is_cut |= not ended
+    while file_kind(member.cursor.peek(HEAD)) == "ogg":  # Each track has a first page of its own.
+        yield from member.exactly(size_of(member.cursor, 0) or 1)
+    yield from _units(member, size_of, b"OggS")
+    member.is_cut |= not ended
 
 
 def _riff_chunk(cursor: Cursor, offset: int) -> int:
@@ -241,19 +241,19 @@ def _program_packet(cursor: Cursor, offset: int) -> int:
     return found.end() + int.from_bytes(found[3] or b"")
 
 
-def _amr(part: Part) -> Iterator[bytes]:
-    magic = next(each for each in _AMR_FRAMES if part.cursor.peek(len(each)) == each)
+def _amr(member: Member) -> Iterator[bytes]:
+    magic = next(each for each in _AMR_FRAMES if member.cursor.peek(len(each)) == each)
 
     def size_of(cursor: Cursor, offset: int) -> int:
         (first,) = cursor.peek(1, offset) or b"\0"
         return _AMR_FRAMES[magic][first >> 3] if first and not first & 0x83 else 0
 
-    yield part.cursor.take(len(magic))
-    yield from _units(part, size_of, rb"[\x04-\x7c]", row=8)
+    yield member.cursor.take(len(magic))
+    yield from _units(member, size_of, rb"[\x04-\x7c]", row=8)
 
 
-def _asf(part: Part) -> Iterator[bytes]:
-    cursor = part.cursor
+def _asf(member: Member) -> Iterator[bytes]:
+    cursor = member.cursor
     header = cursor.take(
         min(int.from_bytes(cursor.peek(8, 16), "little"), _LONGEST_ASF_HEADER) or 1
     )
@@ -273,39 +273,39 @@ def _asf(part: Part) -> Iterator[bytes]:
             return int.from_bytes(head[16:], "little")
         return packet_size if head and (head[:1] == flags or max(head[:1], flags) < b"\x80") else 0
 
-    yield from _units(part, size_of, rb"\x82\0\0")
+    yield from _units(member, size_of, rb"\x82\0\0")
 
 
-def _flac(part: Part) -> Iterator[bytes]:
+def _flac(member: Member) -> Iterator[bytes]:
     """Its frames do not state their sizes, but the last one's checksum shows where it ends."""
-    cursor, tail, last = part.cursor, bytearray(), False
+    cursor, tail, last = member.cursor, bytearray(), False
     yield cursor.take(4)
-    while not (last or part.is_cut):
+    while not (last or member.is_cut):
         head = cursor.peek(4) or b"\x80"
         last = head[0] >= 0x80
-        yield from part.exactly(4 + int.from_bytes(head[1:]))
+        yield from member.exactly(4 + int.from_bytes(head[1:]))
     if not cursor.at_end() and not flac.frame_at(cursor.peek(16)):
-        part.damage = 0
+        member.damage = 0
     for piece in cursor.until(cursor.at_start):
         tail += piece
         del tail[: -flac.LONGEST_FRAME]
         yield piece
     if frame := flac.last_frame(bytes(tail)):
-        part.lost += frame.stray * (frame.stray >= SHORTEST)
-        part.is_cut |= not frame.is_whole
+        member.lost += frame.stray * (frame.stray >= SHORTEST)
+        member.is_cut |= not frame.is_whole
     else:
-        part.lost += len(tail.strip(b"\0"))
+        member.lost += len(tail.strip(b"\0"))
 
 
-def _unwalked(part: Part) -> Iterator[bytes]:
+def unwalked(member: Member) -> Iterator[bytes]:
     """The rarer formats are taken to go on until another file or a tag starts."""
-    cursor = part.cursor
-    yield from cursor.pieces(_NESTED_HEADERS if part.kind in ("mxf", "nut", "rm", "wtv") else 1)
-    yield from cursor.until(lambda at: _is_another(cursor.kind(at), part) or cursor.at_tag(at))
+    cursor = member.cursor
+    yield from cursor.pieces(_NESTED_HEADERS if member.kind in ("mxf", "nut", "rm", "wtv") else 1)
+    yield from cursor.until(lambda at: _is_another(cursor.kind(at), member) or cursor.at_tag(at))
 
 
 _FRAME_SYNCS = {"aac": b"\xff", "ac3": b"\x0b\x77", "loas": b"V"}
-WALKS: dict[str | None, Callable[[Part], Iterator[bytes]]] = {
+WALKS: dict[str | None, Walk] = {
     **{x: partial(_walk, partial(_frame, x), sync) for x, sync in _FRAME_SYNCS.items()},
     **{x: partial(_transport_stream, x) for x in ("mpegts", "m2ts")},
     "amr": _amr,
@@ -320,7 +320,3 @@ WALKS: dict[str | None, Callable[[Part], Iterator[bytes]]] = {
     "ogg": _ogg,
     "wv": partial(_walk, _wavpack_block, b"wvpk"),
 }
-
-
-def walk(part: Part) -> Iterator[bytes]:
-    return WALKS.get(part.kind, _unwalked)(part)

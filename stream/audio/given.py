@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import as_samples
-from voxloom.stream.audio.files import AudioFile, File, open_audio
+from voxloom.stream.audio.files import File, open_audio
 from voxloom.stream.audio.reader import Reader
-from voxloom.stream.audio.sources import Decoder, Samples
+from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.errors import AudioError
 
 Given = File | bytes | ArrayLike
@@ -22,23 +22,22 @@ BULK = 1 << 20  # samples of a whole recording in one step, to spread the cost o
 _MAX_CHANNELS = 64  # An axis that is longer is time.
 
 
-class _InMemory(Decoder):
-    def __init__(self, given: ArrayLike, rate: int) -> None:
-        samples = np.asarray(given)
-        if samples.ndim == 1:
-            samples = samples[:, None]
-        elif samples.ndim == 2 and 0 < len(samples) <= _MAX_CHANNELS < samples.shape[1]:
-            samples = samples.T  # as PyTorch and librosa have them
-        if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
-            raise AudioError(
-                f"give (samples,), (samples, channels) or (channels, samples), with up to "
-                f"{_MAX_CHANNELS} channels, not {np.shape(given)}"
-            )
-        self._samples, self.rate, self.channels = samples, rate, samples.shape[1]
+def _open_array(given: ArrayLike, rate: int) -> AudioFile:
+    samples = np.asarray(given)
+    if samples.ndim == 1:
+        samples = samples[:, None]
+    elif samples.ndim == 2 and 0 < len(samples) <= _MAX_CHANNELS < samples.shape[1]:
+        samples = samples.T  # as PyTorch and librosa have them
+    if samples.ndim != 2 or not 1 <= samples.shape[1] <= _MAX_CHANNELS:
+        raise AudioError(
+            f"give (samples,), (samples, channels) or (channels, samples), with up to "
+            f"{_MAX_CHANNELS} channels, not {np.shape(given)}"
+        )
 
-    def blocks(self, frames: int) -> Iterator[Samples]:
-        for at in range(0, len(self._samples), frames):
-            yield as_samples(self._samples[at : at + frames])
+    def decode(frames: int) -> Iterator[Samples]:
+        return (as_samples(samples[at : at + frames]) for at in range(0, len(samples), frames))
+
+    return AudioFile("the samples", rate, samples.shape[1], decode)
 
 
 @contextmanager
@@ -46,9 +45,7 @@ def opened(
     given: Given, rate: int | None, channel: int | None, track: int | None = None
 ) -> Iterator[tuple[str, Iterator[Array], int]]:
     """A name for messages, mono blocks, and their rate."""
-    if isinstance(given, bytes | bytearray) or (
-        isinstance(given, memoryview) and given.itemsize == 1
-    ):
+    if isinstance(given, bytes | bytearray | memoryview) and memoryview(given).itemsize == 1:
         audio = open_audio(io.BytesIO(given), name="the bytes", track=track)
     elif isinstance(given, str | os.PathLike) or hasattr(given, "read"):
         audio = open_audio(cast(File, given), track=track)
@@ -57,7 +54,7 @@ def opened(
     elif track:
         raise TypeError("only a file has tracks")
     else:
-        audio = AudioFile("the samples", _InMemory(given, rate))
+        audio = _open_array(given, rate)
     with audio:
         if rate not in (None, audio.rate):
             raise AudioError(f"{audio.name}: its rate is {audio.rate} Hz, not {rate}")

@@ -18,7 +18,7 @@ _NEEDED = (b"fmt ", b"fact", b"ds64", b"COMM", b"FVER", b"desc", b"kuki", b"pakt
 _LARGE = (*_NEEDED, b"LIST", b"id3 ", b"ID3 ", b"JUNK", b"junk", b"free", b"axml")
 
 
-class Chunks(NamedTuple):
+class ChunkFormat(NamedTuple):
     """How a format lays out its chunks."""
 
     start: int  # the offset of the first
@@ -55,19 +55,19 @@ class Chunks(NamedTuple):
 
 
 _CHUNKS = {
-    "wav": Chunks(12, "little"),
-    "w64": Chunks(40, "little", id_bytes=16, size_bytes=8, alignment=8, counts_header=True),
-    "aiff": Chunks(12, "big"),
-    "caf": Chunks(8, "big", size_bytes=8, alignment=1),
+    "wav": ChunkFormat(12, "little"),
+    "w64": ChunkFormat(40, "little", id_bytes=16, size_bytes=8, alignment=8, counts_header=True),
+    "aiff": ChunkFormat(12, "big"),
+    "caf": ChunkFormat(8, "big", size_bytes=8, alignment=1),
 }
 
 
-class Header(NamedTuple):
+class AudioHeader(NamedTuple):
     kind: str
     size: int  # the bytes of samples that it announces, which may be a stand-in or out of date
     rewritten: Callable[[int], bytes]  # gives a header that announces so many bytes
-    layout: Chunks | None
     chunks: dict[bytes, bytes]  # the bodies of those that are needed
+    chunking: ChunkFormat | None = None
     room: int = 0  # the bytes that the size of the whole file leaves after the samples
 
     @property
@@ -83,7 +83,7 @@ class Header(NamedTuple):
         return self.kind != "aiff" or b"COMM" in self.chunks
 
 
-def read_header(cursor: Cursor, kind: str, name: str) -> Header:
+def read_header(cursor: Cursor, kind: str, name: str) -> AudioHeader:
     """Moves the cursor to the first sample."""
     title = _NAMES.get(kind, "SPHERE")
 
@@ -101,64 +101,60 @@ def read_header(cursor: Cursor, kind: str, name: str) -> Header:
     if kind == "nistsphere":
         stated = re.match(rb" *(\d+)\n", cursor.peek(8, 8))
         return _sphere(take(max(int(stated[1]) if stated else 0, 16)))
-    layout = _CHUNKS[kind]._replace(order="big") if cursor.peek(4) == b"RIFX" else _CHUNKS[kind]
-    start, opening = cursor.position, take(layout.start)
-    whole = layout.size(opening) if kind in ("wav", "aiff") else 0
-    end = start if stands_in(whole) else start + layout.header_bytes + whole
-    needed: dict[bytes, tuple[bytes, bytes]] = {}
-    for _ in range(MAX_CHUNKS):
-        head = take(layout.header_bytes)
-        size = layout.size(head)
-        if head[:4] in (b"data", b"SSND"):
-            # These begin with a count of edits, or with the offset of the samples.
-            lead = take({"caf": 4, "aiff": 8}.get(kind, 0))
-            lead += take(int.from_bytes(lead[:4]) if kind == "aiff" else 0)
-            header = _chunked(kind, layout, opening, needed, head, lead)
-            return header._replace(room=end - cursor.position - header.size)
-        size += -size % layout.alignment
-        if head[:4] in _NEEDED:
-            needed[head[:4]] = head, take(size)
-        else:
-            cursor.skip(size)
+    if header := _chunked(cursor, kind, take):
+        return header
     raise AudioError(f"{name}: no samples in the first {MAX_CHUNKS:,} chunks of this {title}")
 
 
-def _chunked(
-    kind: str,
-    layout: Chunks,
-    opening: bytes,
-    needed: dict[bytes, tuple[bytes, bytes]],
-    head: bytes,
-    lead: bytes,
-) -> Header:
-    size, large = layout.size(head), needed.pop(b"ds64", (b"", b""))[1]
+def _chunked(cursor: Cursor, kind: str, take: Callable[[int], bytes]) -> AudioHeader | None:
+    chunking = _CHUNKS[kind]._replace(order="big") if cursor.peek(4) == b"RIFX" else _CHUNKS[kind]
+    start, opening = cursor.position, take(chunking.start)
+    whole = chunking.size(opening) if kind in ("wav", "aiff") else 0
+    end = start if stands_in(whole) else start + chunking.header_bytes + whole
+    needed: dict[bytes, bytes] = {}  # whole chunks, by their names
+    for _ in range(MAX_CHUNKS):
+        head = take(chunking.header_bytes)
+        if head[:4] in (b"data", b"SSND"):
+            break
+        size = chunking.size(head) + -chunking.size(head) % chunking.alignment
+        if head[:4] in _NEEDED:
+            needed[head[:4]] = head + take(size)
+        else:
+            cursor.skip(size)
+    else:
+        return None
+    # Before its samples, CAF has a count of edits, and AIFF has their offset.
+    lead = take({"caf": 4, "aiff": 8}.get(kind, 0))
+    lead += take(int.from_bytes(lead[:4]) if kind == "aiff" else 0)
+    size, large = chunking.size(head), needed.pop(b"ds64", b"")[chunking.header_bytes :]
     if size == 0xFFFFFFFF and len(large) >= 16:
         size = int.from_bytes(large[8:16], "little")
+    size = max(size - len(lead), 0)
 
     def rewritten(size: int) -> bytes:
-        rest = b"".join(b"".join(chunk) for chunk in needed.values())
-        rest += head[: layout.id_bytes] + layout.field(len(lead) + size) + lead
+        rest = b"".join(needed.values())
+        rest += head[: chunking.id_bytes] + chunking.field(len(lead) + size) + lead
         if kind == "caf":
             return opening + rest
-        magic = re.sub(rb"^(RF|BW)64", b"RIFF", opening[: layout.id_bytes])
-        rest = opening[layout.header_bytes :] + rest
-        return magic + layout.field(len(rest) + size) + rest
+        magic = re.sub(rb"^(RF|BW)64", b"RIFF", opening[: chunking.id_bytes])
+        rest = opening[chunking.header_bytes :] + rest
+        return magic + chunking.field(len(rest) + size) + rest
 
-    bodies = {id: body for id, (_, body) in needed.items()}
-    return Header(kind, max(size - len(lead), 0), rewritten, layout, bodies)
+    bodies = {id: chunk[chunking.header_bytes :] for id, chunk in needed.items()}
+    return AudioHeader(kind, size, rewritten, bodies, chunking, end - cursor.position - size)
 
 
-def _au(data: bytes) -> Header:
+def _au(data: bytes) -> AudioHeader:
     def rewritten(size: int) -> bytes:
         return data[:8] + struct.pack(">I", min(size, 0xFFFFFFFF)) + data[12:]
 
-    return Header("au", int.from_bytes(data[8:12]), rewritten, None, {})
+    return AudioHeader("au", int.from_bytes(data[8:12]), rewritten, {})
 
 
-def _sphere(data: bytes) -> Header:
+def _sphere(data: bytes) -> AudioHeader:
     """libsndfile ignores its count, so it is never rewritten."""
     size = 0 if re.search(rb"embedded-|shortpack", data) else 1
     for key, usual in (b"sample_count", 0), (b"channel_count", 1), (b"sample_n_bytes", 1):
         found = re.search(key + rb" -(?:i|s\d) (\d{1,18})", data)
         size *= int(found[1]) if found else usual
-    return Header("nistsphere", size, lambda _: data, None, {})
+    return AudioHeader("nistsphere", size, lambda _: data, {})

@@ -1,27 +1,24 @@
 """Containers and compressed audio, which FFmpeg's libraries decode through PyAV."""
 
 import re
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from itertools import chain
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 
 import av
 from av.container import InputContainer
 
-from voxloom.stream.audio.joined import Sound, conformed
-from voxloom.stream.audio.other_tracks import OtherTracks
-from voxloom.stream.audio.parts import Part
+from voxloom.stream.audio.joined import Member, Sound, conformed
 from voxloom.stream.audio.signatures import is_known
 from voxloom.stream.audio.sources import (
+    AudioFile,
     ByteSource,
     DamageError,
-    Decoder,
     Depth,
     Samples,
     UnreadableError,
 )
-from voxloom.stream.audio.tracks import Account, Track
+from voxloom.stream.audio.tracks import AudioTrack
 from voxloom.stream.errors import AudioError, warn
 
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
@@ -37,123 +34,116 @@ _OPTIONS = {
 }
 
 
-class Media(Decoder):
-    """One track of one file, at the rate and with the channels that it starts with.
+def open_media(
+    source: ByteSource,
+    member: Member,
+    name: str,
+    number: int | None,
+    codec: str | None,
+    seeking: bool,
+) -> AudioFile:
+    """Opens track `number` of a member, at the rate and with the channels that it starts with.
 
-    Unless `seeking`, it is read in order, so that a file and a pipe give the same samples.
+    Unless `seeking`, the source is read in order, so that a file and a pipe give the same samples.
     """
-
-    has_tracks = True
-
-    def __init__(
-        self,
-        source: ByteSource,
-        part: Part,
-        head: bytes,
-        name: str,
-        track: int | None,
-        format: str | None,
-        seeking: bool,
-    ) -> None:
-        """`source` has the bytes of `part`, which start with `head`."""
-        self._source, self._part, self._head, self._name = source, part, head, name
-        self._track, self._seeking = track, seeking
-        self._format = format or _DEMUXERS.get(part.kind, part.kind)
-        self._account = Account()
-        self._interrupts: list[BaseException] = []
-        self.rate = 0  # until the first sound
-        self._sounds = self._reported()
-        self._first = next(self._sounds)
-        self.channels = self._first.samples.shape[1]
-
-    def blocks(self, frames: int) -> Iterator[Samples]:
-        self._source.forget()
-        yield from conformed(chain([self._first], self._sounds), self, frames, self._name)
-        if self._account.fault:
-            raise DamageError(f"{self._name}: {self._account.fault}", self._account.intact)
-        for warning in self._account.warnings.values():
-            warn(f"{self._name}: {warning}")
-
-    def close(self) -> None:
-        self._sounds.close()
-
-    def _reported(self) -> Generator[Sound]:
-        """A fault before the first sound is raised. A later one goes into the account."""
+    source.seek(0)
+    with ExitStack() as undo:
+        file = undo.enter_context(_file_object(source, seeking))
         try:
-            yield from self._decode()
+            container = undo.enter_context(closing(_open(file, member, codec)))
+            stream = _choose(container, number)
+            track = AudioTrack(container, stream, member, compare=number is None)
+            sounds = undo.enter_context(closing(track.sounds()))
+            if not (first := next(sounds, None)):
+                raise UnreadableError(track.fault or "no audio in it can be decoded")
         except (av.FFmpegError, AudioError) as error:
-            if not self.rate:
-                kind = type(error) if isinstance(error, AudioError) else UnreadableError
-                raise kind(f"{self._name}: {_cause(error)}") from None
-            self._account.fail(f"after {self._account.seconds:.3f} s: {_cause(error)}")
-        finally:
-            if self._interrupts:
-                raise self._interrupts.pop()
+            kind = type(error) if isinstance(error, AudioError) else UnreadableError
+            raise kind(f"{name}: {_cause(error)}") from None
+        resources = undo.pop_all()
+    rate, channels = _own_rate(stream, first), first.samples.shape[1]
 
-    def _decode(self) -> Iterator[Sound]:
-        with closing(self._open()) as container:
-            stream = self._choose(container)
-            others = OtherTracks(container, stream) if self._track is None else None
-            track = Track(self._part, self._head, container, stream, others, self._account)
-            for sound in track.sounds():
-                if not self.rate:
-                    self.rate, self.depth = _own_rate(stream, sound), _sample_format(stream)
-                    self.length = round(track.announced * self.rate) or None
-                yield sound
-        if not self.rate:
-            raise UnreadableError(self._account.fault or "no audio in it can be decoded")
+    def all_sounds() -> Iterator[Sound]:
+        with resources:
+            yield first
+            try:
+                yield from sounds
+            except (av.FFmpegError, AudioError) as error:
+                track.fail(f"after {track.seconds:.3f} s: {_cause(error)}")
 
-    def _open(self) -> InputContainer:
-        file = SimpleNamespace(read=self._guarded(self._source.read1))
-        if self._seeking:
-            file.seek, file.tell = self._seek, self._source.tell
+    def decode(frames: int) -> Iterator[Samples]:
+        source.forget()
+        yield from conformed(all_sounds(), rate, channels, frames, name)
+        if track.fault:
+            raise DamageError(f"{name}: {track.fault}", track.intact)
+        for warning in track.warnings.values():
+            warn(f"{name}: {warning}")
+
+    length, depth = round(track.announced * rate) or None, _depth(stream)
+    return AudioFile(
+        name, rate, channels, decode, length, depth, has_tracks=True, resources=resources
+    )
+
+
+@contextmanager
+def _file_object(source: ByteSource, seeking: bool) -> Iterator[SimpleNamespace]:
+    """A source as PyAV takes it. What interrupts a read ends the file, and is raised on exit."""
+    interrupts: list[BaseException] = []
+
+    # PyAV would swallow Ctrl-C in a callback. A generator is inside its `try` from the first step.
+    def reads() -> Generator[bytes, int]:
         try:
-            return av.open(
-                file, "r", self._format, container_options=_OPTIONS, metadata_errors="ignore"
-            )
-        except av.FFmpegError:
-            if self._part.kind or is_known(self._head):
-                raise
-            raise UnreadableError(
-                "not in a known audio format (samples with no header need a rate and encoding, "
-                "and a playlist is never followed)"
-            ) from None
+            size = yield b""
+            while True:
+                size = yield source.read1(size)
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            interrupts.append(error)
+        while True:
+            yield b""
 
-    def _choose(self, container: InputContainer) -> av.AudioStream:
-        tracks = container.streams.audio
-        if not tracks and container.streams.video:
-            raise AudioError("this video has no sound")
-        if not tracks:
-            raise UnreadableError("it holds no audio")
-        usual = (n for n, each in enumerate(tracks) if each.disposition & each.disposition.default)
-        number = next(usual, 0) if self._track is None else self._track
-        if number >= len(tracks):
-            raise AudioError(f"no audio track {number}: it has {len(tracks)}, counted from 0")
-        if not tracks[number].codec_context:
-            raise UnreadableError("its audio is in a codec that FFmpeg cannot decode")
-        return tracks[number]
-
-    def _seek(self, offset: int, whence: int) -> int:
+    def seek(offset: int, whence: int) -> int:
         try:
-            return self._source.seek(offset, whence)
-        except (OSError, OverflowError, ValueError):  # a damaged index can ask for any place
+            return source.seek(offset, whence)
+        except (OSError, OverflowError, ValueError):  # A damaged index can ask for any place.
             return -1
 
-    def _guarded(self, read: Callable[[int], bytes]) -> Callable[[int], bytes]:
-        """PyAV would swallow Ctrl-C in a callback. A generator is inside its `try` on entry."""
+    next(reader := reads())
+    file = SimpleNamespace(read=reader.send)
+    if seeking:
+        file.seek, file.tell = seek, source.tell
+    try:
+        yield file
+    finally:
+        if interrupts:
+            raise interrupts.pop()
 
-        def reads() -> Generator[bytes, int]:
-            try:
-                size = yield b""
-                while True:
-                    size = yield read(size)
-            except (Exception, KeyboardInterrupt, SystemExit) as error:
-                self._interrupts.append(error)
-            while True:
-                yield b""
 
-        next(generator := reads())
-        return generator.send
+def _open(file: object, member: Member, codec: str | None) -> InputContainer:
+    kind, has_header = member.kind, is_known(member.head)
+    demuxer = codec if codec and not has_header else _DEMUXERS.get(kind, kind)
+    try:
+        return av.open(file, "r", demuxer, container_options=_OPTIONS, metadata_errors="ignore")
+    except av.FFmpegError:
+        if kind or has_header:
+            raise
+        raise UnreadableError(
+            "not in a known audio format (samples with no header need a rate and encoding, "
+            "and a playlist is never followed)"
+        ) from None
+
+
+def _choose(container: InputContainer, number: int | None) -> av.AudioStream:
+    tracks = container.streams.audio
+    if not tracks and container.streams.video:
+        raise AudioError("this video has no sound")
+    if not tracks:
+        raise UnreadableError("it holds no audio")
+    if number is None:
+        number = next((n for n, x in enumerate(tracks) if x.disposition & x.disposition.default), 0)
+    if number >= len(tracks):
+        raise AudioError(f"no audio track {number}: it has {len(tracks)}, counted from 0")
+    if not tracks[number].codec_context:
+        raise UnreadableError("its audio is in a codec that FFmpeg cannot decode")
+    return tracks[number]
 
 
 def _cause(error: Exception) -> str:
@@ -169,7 +159,7 @@ def _own_rate(stream: av.AudioStream, first: Sound) -> int:
     return next((rate for rate in _OPUS_RATES if rate >= recorded), first.rate)
 
 
-def _sample_format(stream: av.AudioStream) -> Depth:
+def _depth(stream: av.AudioStream) -> Depth:
     context = stream.codec_context
     name, decoded, header = context.name, context.format, context.extradata or b""
     if pcm := re.match(r"pcm_([suf])(\d+)", name):

@@ -3,14 +3,13 @@
 import queue
 import time
 import warnings
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from voxloom.stream import extras
-from voxloom.stream.audio.sources import Decoder, Samples
+from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.errors import AudioError
 
 QUEUE_SECONDS = 10.0  # of audio that waits for a slow consumer; what comes after is lost
@@ -19,14 +18,19 @@ _BLOCK_SECONDS = 0.02
 _DEVICE_SECONDS = 0.2  # asked of the device's own buffer, which covers pauses of the interpreter
 
 
-@dataclass(frozen=True)
-class Device:
-    index: int
+class Device(NamedTuple):
+    number: int
     name: str
     system: str  # ALSA, Core Audio, ...
     channels: int
     rate: int
     default: bool
+
+
+class _Capture(NamedTuple):
+    start: int  # frames since the recording began, those that were lost included
+    samples: Samples
+    overran: bool  # whether the device lost audio just before these
 
 
 def _portaudio() -> Any:
@@ -74,17 +78,17 @@ def find_device(wanted: str | None = None) -> Device:
     known = devices()
     if wanted is None:
         return next((device for device in known if device.default), known[0])
-    matches = [device for device in known if wanted in (str(device.index), device.name)]
+    matches = [device for device in known if wanted in (str(device.number), device.name)]
     if not matches and not wanted.isdecimal():
         matches = [device for device in known if wanted.casefold() in device.name.casefold()]
     if len(matches) == 1:
         return matches[0]
-    choices = ", ".join(f"{device.index} ({device.name})" for device in matches or known)
+    choices = ", ".join(f"{device.number} ({device.name})" for device in matches or known)
     problem = "several microphones match" if matches else "no microphone matches"
     raise AudioError(f"{problem} {wanted!r}: choose from {choices}")
 
 
-class Microphone(Decoder):
+class Microphone:
     """Records from entering the context until `stop`.
 
     It takes the first of `rates` that the device offers, or else the device's own, and at least
@@ -96,13 +100,15 @@ class Microphone(Decoder):
         self.lost = 0  # frames
         self.gaps = 0
         self._portaudio = _portaudio()
-        # (position, samples, whether the device overran just before them)
-        self._queue: queue.SimpleQueue[tuple[int, Samples, bool]] = queue.SimpleQueue()
+        self._queue = queue.SimpleQueue[_Capture]()
         # Each counter has one writer, so the callback never waits for a lock.
         self._position = self._queued = self._taken = 0
         self._due: float | None = None  # when the next block should have been captured
-        self._stopped = False
+        self._stopped = self._gone = False
         self._stream, self.rate, self.channels = self._open(device, rates, channels)
+
+    def audio(self) -> AudioFile:
+        return AudioFile(self.name, self.rate, self.channels, lambda _: self.blocks())
 
     def _open(self, device: Device, rates: Sequence[int], least: int) -> tuple[Any, int, int]:
         cause: object = f"it has only {device.channels} channels"
@@ -111,7 +117,7 @@ class Microphone(Decoder):
             for channels in counts:
                 try:
                     stream = self._portaudio.InputStream(
-                        device=device.index,
+                        device=device.number,
                         samplerate=rate,
                         channels=channels,
                         dtype="float32",
@@ -139,35 +145,35 @@ class Microphone(Decoder):
         self._due = now + frames / self.rate
         if self._queued - self._taken + frames <= QUEUE_SECONDS * self.rate:
             self._queued += frames
-            self._queue.put((self._position, samples.copy(), overran))
+            self._queue.put(_Capture(self._position, samples.copy(), overran))
         self._position += frames
 
-    def blocks(self, frames: int = 0) -> Iterator[Samples]:
+    def blocks(self) -> Iterator[Samples]:
         """The device's own blocks. After `stop`, they end with what was already captured."""
-        position, waits = 0, 0
+        position = 0
+        for start, samples, overran in self._captures():
+            self._taken += len(samples)
+            if overran or start > position:
+                yield from self._fill(position, start)
+            yield samples
+            position = start + len(samples)
+        if self._position > position:
+            yield from self._fill(position, self._position)
+        if self._gone:
+            raise AudioError(f"{self.name}: the device stopped after {position / self.rate:.1f} s")
+
+    def _captures(self) -> Iterator[_Capture]:
+        waits = 0
         while not self._stopped and self._stream.active and waits < SILENT_SECONDS * 10:
             try:
-                position = yield from self._deliver(position, *self._queue.get(timeout=0.1))
+                yield self._queue.get(timeout=0.1)
                 waits = 0
             except queue.Empty:
                 waits += 1
-        asked = self._stopped
+        self._gone = not self._stopped
         self._stream.stop()
         while not self._queue.empty():
-            position = yield from self._deliver(position, *self._queue.get())
-        if self._position > position:
-            yield from self._fill(position, self._position)
-        if not asked:
-            raise AudioError(f"{self.name}: the device stopped after {position / self.rate:.1f} s")
-
-    def _deliver(
-        self, position: int, start: int, samples: Samples, overran: bool
-    ) -> Generator[Samples, None, int]:
-        self._taken += len(samples)
-        if overran or start > position:
-            yield from self._fill(position, start)
-        yield samples
-        return start + len(samples)
+            yield self._queue.get()
 
     def _fill(self, start: int, end: int) -> Iterator[Samples]:
         self.lost += end - start

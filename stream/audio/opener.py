@@ -5,21 +5,21 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from voxloom.stream.audio import extent, flac, framing, headers, wav
 from voxloom.stream.audio.cursor import Cursor
-from voxloom.stream.audio.headers import Header
-from voxloom.stream.audio.joined import Joined, Opened
-from voxloom.stream.audio.parts import Part
+from voxloom.stream.audio.headers import AudioHeader
+from voxloom.stream.audio.joined import Joined, Member
 from voxloom.stream.audio.signatures import FRAMES, HEAD, file_kind, is_known
 from voxloom.stream.audio.sources import (
     BLOCK_BYTES,
+    AudioFile,
     ByteSource,
     DamageError,
-    Decoder,
     Samples,
     UnreadableError,
 )
@@ -40,85 +40,100 @@ class Opener:
     ) -> None:
         """`path` is that of a regular file. `codec` is from the suffix of one with no signature."""
         self.source, self.path, self.track, self.codec = source, path, track, codec
-        self.resources = ExitStack()  # of the file being decoded
+        self.resources = ExitStack()  # of the member being decoded
 
-    def open(self, name: str) -> Decoder:
-        return (self.source.seekable and self._whole(name)) or self.walked(name)
+    def open(self, name: str) -> AudioFile:
+        return (self.source.seekable and self._open_whole(name)) or self._open_in_order(name)
 
-    def walked(self, name: str) -> Decoder:
-        """Reads the input in order, file by file, whatever is wrong with it."""
+    def _open_in_order(self, name: str) -> AudioFile:
+        """Reads the input member by member, whatever is wrong with it."""
         self.source.seek(0)
         self.source.forget()
         cursor = Cursor(self.source)
         cursor.skip_tags()
-        return Joined(cursor, name, functools.partial(self._part, cursor))
+        return Joined(cursor, name, functools.partial(self._open_member, cursor)).audio()
 
-    def _whole(self, name: str) -> Decoder | None:
+    def _open_whole(self, name: str) -> AudioFile | None:
         """A file that is just what its header says needs no walk, and can seek."""
         source = self.source
-        head = source.head(HEAD)
+        head = source.read_at(0, HEAD)
         kind = "wav" if wav.is_wav(head) else file_kind(head)
         if kind in headers.KINDS:
             cursor = Cursor(source, skimming=True)
             header, start = headers.read_header(cursor, kind, name), cursor.position
             if not extent.is_whole(cursor, header):
                 return None
-            if layout := _layout(header, name):
-                return wav.Plain(self._window(start, header.size), layout, name)
+            if pcm := _pcm_format(header, name):
+                return wav.open_pcm(source.window(start, header.size, self.resources), pcm, name)
             if kind == "w64" and start + header.size != source.size():
                 return None  # libsndfile would decode what follows the samples.
         elif kind != "flac" or not flac.is_whole(source) or self._is_joined_flac():
             return None
-        with suppress(UnreadableError):
-            decoder = self._sndfile(source, name)
-            return _Resuming(decoder, self, name) if kind == "flac" else decoder
-        return None
+        if (audio := self._open_sndfile(source, name)) and kind == "flac":
+            return replace(audio, decode=functools.partial(self._decode_flac, audio))
+        return audio
 
     def _is_joined_flac(self) -> bool:
         if self.path:
             return _is_joined_flac(self.path.absolute(), self.path.stat().st_ctime_ns)
         return flac.is_joined(self.source)
 
-    def _part(self, cursor: Cursor, name: str) -> Opened:
+    def _decode_flac(self, audio: AudioFile, frames: int) -> Iterator[Samples]:
+        """libsndfile stops at the first damage in a FLAC file, so FFmpeg takes over there."""
+        given = 0
+        try:
+            for block in audio.decode(frames):
+                given += len(block)
+                yield block
+        except DamageError:
+            for block in self._open_in_order(audio.name).decode(frames):
+                if len(block) > given:
+                    yield block[given:]
+                given = max(given - len(block), 0)
+            raise
+
+    def _open_member(self, cursor: Cursor, name: str) -> tuple[Member, AudioFile]:
         """Opens the file that starts at the cursor."""
         self.resources.close()
         kind, lost = "mov" if re.match(_BARE_BOX, cursor.peek(8)) else cursor.kind(), 0
         if not (kind or self.codec or is_known(cursor.peek(HEAD))):
             kind, lost = _find_frames(cursor)
         if kind in headers.KINDS:
-            return self._sized(cursor, headers.read_header(cursor, kind, name), name)
-        head = cursor.peek(_HEAD)
+            return self._open_samples(cursor, headers.read_header(cursor, kind, name), name)
         # An MP4 in fragments is read in order, so that a file gives what a pipe gives.
         indexed = kind == "mov" and self.source.seekable and b"mvex" not in cursor.peek(4096)
-        part = Part(cursor, kind, framing.walk)
+        member = Member(cursor, kind, cursor.peek(_HEAD), framing.WALKS.get(kind, framing.unwalked))
         if lost > _PARTIAL_FRAME:
-            part.lost, part.damage = lost, 0
+            member.lost, member.damage = lost, 0
         if indexed or (self.source.seekable and kind not in framing.WALKS):
             cursor.skimming = True
-            part.finish()
+            member.finish()
             cursor.skimming = False
-            source = self._window(part.start, cursor.position - part.start)
+            size = cursor.position - member.start
+            source = self.source.window(member.start, size, self.resources)
         else:
-            source = self._piped(part)
-        return Opened(part, self._decoder(source, part, head, name))
+            source = ByteSource(member, False, self.resources)
+        return member, self._open_compressed(source, member, name)
 
-    def _sized(self, cursor: Cursor, header: Header, name: str) -> Opened:
+    def _open_samples(
+        self, cursor: Cursor, header: AudioHeader, name: str
+    ) -> tuple[Member, AudioFile]:
         """Opens the samples that follow a header."""
-        layout = _layout(header, name)
-        part = Part(cursor, header.kind, functools.partial(extent.walk, header, layout))
-        samples = iter(lambda: part.read(BLOCK_BYTES), b"")
-        if layout:
-            decoder: Decoder = wav.Plain(self._piped(part), layout, name)
-        elif header.kind == "wav" and header.chunks[b"fmt "].startswith(_STREAMED_TAGS):
-            endless = header.rewritten(0xFFFFFFFF)
-            headed = Part(cursor, header.kind, lambda _: chain([endless], samples))
-            decoder = self._decoder(self._piped(headed), headed, endless, name)
+        pcm, head = _pcm_format(header, name), header.rewritten(0xFFFFFFFF)
+        member = Member(cursor, header.kind, head, functools.partial(extent.walk, header, pcm))
+        member.announced = header.size
+        if pcm:
+            member.byte_rate = pcm.frame_bytes * pcm.rate
+            return member, wav.open_pcm(ByteSource(member, False, self.resources), pcm, name)
+        samples = iter(lambda: member.read(BLOCK_BYTES), b"")
+        if header.kind == "wav" and header.chunks[b"fmt "].startswith(_STREAMED_TAGS):
+            endless = Member(cursor, "wav", head, lambda _: chain([head], samples))
+            source = ByteSource(endless, False, self.resources)
         else:
-            copy = self._mended(header, samples)
-            decoder = self._decoder(copy, part, copy.head(_HEAD), name)
-        return Opened(part, decoder, header.size)
+            source = self._mended(header, samples)
+        return member, self._open_compressed(source, member, name)
 
-    def _mended(self, header: Header, samples: Iterator[bytes]) -> ByteSource:
+    def _mended(self, header: AudioHeader, samples: Iterator[bytes]) -> ByteSource:
         """A temporary file that holds the samples, and whose header has their true size."""
         copy = self.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         copy.write(header.rewritten(header.size))
@@ -128,87 +143,47 @@ class Opener:
         if header.is_complete or header.is_open:
             copy.write(header.rewritten(size))
             copy.seek(0)
-        return self.resources.enter_context(closing(ByteSource(copy, True)))
+        return ByteSource(copy, True, self.resources)
 
-    def _piped(self, part: Part) -> ByteSource:
-        return self.resources.enter_context(closing(ByteSource(part, False)))
-
-    def _decoder(self, source: ByteSource, part: Part, head: bytes, name: str) -> Decoder:
+    def _open_compressed(self, source: ByteSource, member: Member, name: str) -> AudioFile:
         """What cannot be decoded as it arrives is decoded once it has ended."""
-        if source.seekable and part.kind in (*headers.KINDS, "ircam", None):
-            with suppress(UnreadableError):
-                return self._sndfile(source, name)
+        suits_sndfile = source.seekable and member.kind in (*headers.KINDS, "ircam", None)
+        if suits_sndfile and (audio := self._open_sndfile(source, name)):
+            return audio
 
-        from voxloom.stream.audio.media import Media
+        from voxloom.stream.audio.media import open_media
 
-        codec = None if is_known(head) else self.codec
-        media = functools.partial(Media, source, part, head, name, self.track, codec)
+        media = functools.partial(open_media, source, member, name, self.track, self.codec)
         try:
-            source.seek(0)
-            return media(seeking=source.seekable and part.kind == "mov")
+            return self.resources.enter_context(media(source.seekable and member.kind == "mov"))
         except UnreadableError:
             if source.seekable:
-                source.seek(0)
-                return media(seeking=True)
-            if not (self.source.seekable or is_known(head)):
+                return self.resources.enter_context(media(seeking=True))
+            if not (self.source.seekable or is_known(member.head)):
                 raise  # Raw audio from a live source has no end to wait for.
         source.on_disk()
-        return self._decoder(source, part, head, name)
+        return self._open_compressed(source, member, name)
 
-    def _window(self, start: int, size: int) -> ByteSource:
-        window = self.source.window(start, size)
-        return window if window is self.source else self.resources.enter_context(closing(window))
-
-    def _sndfile(self, source: ByteSource, name: str) -> Decoder:
-        from voxloom.stream.audio.sndfile import SoundFile
+    def _open_sndfile(self, source: ByteSource, name: str) -> AudioFile | None:
+        from voxloom.stream.audio.sndfile import open_sndfile
 
         # A few formats are told by the name alone. For one name, soundfile would insist on a rate.
-        if source is self.source and self.path and self.path.suffix.lower() != ".raw":
-            return SoundFile(os.fsencode(self.path), name)
-        return SoundFile(source.on_disk(), name)
+        path = self.path if source is self.source else None
+        file = os.fsencode(path) if path and path.suffix.lower() != ".raw" else source.on_disk()
+        with suppress(UnreadableError):
+            return self.resources.enter_context(open_sndfile(file, name))
+        return None
 
 
-class _Resuming(Decoder):
-    """libsndfile stops at the first damage in a FLAC file, so FFmpeg takes over there."""
-
-    def __init__(self, decoder: Decoder, opener: Opener, name: str) -> None:
-        self._decoder, self._opener, self._name, self._sought = decoder, opener, name, False
-        self.rate, self.channels, self.length = decoder.rate, decoder.channels, decoder.length
-        self.depth = decoder.depth
-
-    def seek(self, frame: int) -> bool:
-        self._sought = self._decoder.seek(frame)
-        return self._sought
-
-    def blocks(self, frames: int) -> Iterator[Samples]:
-        given = 0
-        try:
-            for block in self._decoder.blocks(frames):
-                given += len(block)
-                yield block
-        except DamageError:
-            if self._sought:  # A span would end before it heard of the damage.
-                raise
-            with closing(self._opener.walked(self._name)) as whole:
-                for block in whole.blocks(frames):
-                    if len(block) > given:
-                        yield block[given:]
-                    given = max(given - len(block), 0)
-            raise
-
-    def close(self) -> None:
-        self._decoder.close()
-
-
-def _layout(header: Header, name: str) -> wav.Layout | None:
+def _pcm_format(header: AudioHeader, name: str) -> wav.PcmFormat | None:
     """How to read the samples, if they are not compressed."""
-    if header.layout and header.kind in ("wav", "w64"):
-        order = "<" if header.layout.order == "little" else ">"
-        return wav.layout_of(header.chunks.get(b"fmt ", b""), order, name)
+    if header.chunking and header.kind in ("wav", "w64"):
+        order = "<" if header.chunking.order == "little" else ">"
+        return wav.pcm_format(header.chunks.get(b"fmt ", b""), order, name)
 
     from voxloom.stream.audio import sndfile
 
-    return sndfile.layout_of(header) if header.is_complete else None
+    return sndfile.pcm_format(header) if header.is_complete else None
 
 
 def _find_frames(cursor: Cursor) -> tuple[str | None, int]:
@@ -222,5 +197,5 @@ def _find_frames(cursor: Cursor) -> tuple[str | None, int]:
 
 @functools.lru_cache(maxsize=8)  # Each span of a file asks again.
 def _is_joined_flac(path: Path, changed: int) -> bool:
-    with path.open("rb") as file, closing(ByteSource(file, True)) as source:
-        return flac.is_joined(source)
+    with path.open("rb") as file, ExitStack() as resources:
+        return flac.is_joined(ByteSource(file, True, resources))

@@ -33,12 +33,16 @@ class OtherTracks:
     def __init__(self, container: InputContainer, chosen: av.AudioStream) -> None:
         tracks = container.streams.audio
         self._numbers = {track.index: number for number, track in enumerate(tracks)}
-        self._chosen, self.count = chosen.index, len(tracks) - 1
+        self._chosen = chosen.index
         self.compared = {
             track.index
             for track in tracks
             if track is not chosen and track.codec_context and not _is_alternative(track, chosen)
         }
+        self.warnings: dict[str, str] = {}
+        if len(self.compared) < len(tracks) - 1:
+            read = f"only the default, track {self._numbers[chosen.index]}, was read"
+            self.warnings["tracks"] = f"of its {len(tracks)} audio tracks, {read}"
         # For each track and each step in time, this has the energy, the count of samples, and the
         # sum of their products with those of the chosen track.
         self._sums = {x: defaultdict[int, Array](lambda: np.zeros(3)) for x in self._numbers}
@@ -76,12 +80,6 @@ class OtherTracks:
             elif index != self._chosen and not _has_sound(own):
                 return f"its audio track {number} was not read, and {default}, is silent: {advice}"
         return None
-
-    def warning(self) -> str | None:
-        if len(self.compared) == self.count:
-            return None
-        read = self._numbers[self._chosen]
-        return f"of its {self.count + 1} audio tracks, only the default, track {read}, was read"
 
     def _measured(self, index: int, steps: list[int]) -> tuple[Array, Array]:
         """A track's power in each step, and the gain with which the chosen track holds it."""

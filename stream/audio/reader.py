@@ -1,17 +1,15 @@
 """The one loop that reads audio: from a source's blocks to mono streams, a turn at a time."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
 
 from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.structs import MAX_LEVEL
-from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.audio.mixing import Mixer
-from voxloom.stream.audio.sources import Samples
+from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.errors import AudioError
 
 Channel = int | Literal["mix", "split"]
@@ -26,37 +24,29 @@ class Reader:
     def __init__(
         self, audio: AudioFile, channel: Channel | None, live: bool = False, block: int = 1 << 15
     ) -> None:
-        self.name, self.rate, self._live = audio.name, audio.rate, live
         self.streams = audio.channels if channel == "split" else 1
         self.ended = False
         self.error: AudioError | None = None
-        self._held = deque[Samples]()  # of (streams, frames)
-        blocks = _at_full_scale(audio.blocks(block), audio.name)
-        if channel == "split":
-            self._blocks = (np.ascontiguousarray(each.T) for each in blocks)
-        elif channel not in (None, "mix") or audio.channels == 1:
-            picked = 0 if channel is None or channel == "mix" else channel
-            self._blocks = (each[None] for each in _picked(blocks, audio.name, picked))
-        else:
-            mixer = Mixer(audio.rate, audio.channels)
-            self._blocks = (each[None] for each in mixer.mix_all(blocks) if len(each))
+        self._live, self._blocks = live, _as_streams(audio, channel, block)
+        self._rest: list[Samples] = []  # of a block that the last turn ended in
 
     def take(self, size: int) -> Samples:
         """The next turn, as (streams, up to `size` frames)."""
-        held, enough = sum(block.shape[1] for block in self._held), 1 if self._live else size
-        while held < enough and self._read():
-            held += self._held[-1].shape[1]
-        self.ended = held < enough
-        parts = []
-        while size and self._held:
-            block = self._held.popleft()
-            if block.shape[1] > size:
-                self._held.appendleft(block[:, size:])
-            parts.append(block[:, :size])
-            size -= parts[-1].shape[1]
-        if len(parts) == 1:  # a large block is not worth copying
-            return parts[0]
-        return np.concatenate(parts or [np.empty((self.streams, 0), np.float32)], axis=1)
+        blocks, self._rest = self._rest, []
+        count = sum(block.shape[1] for block in blocks)
+        try:
+            while count < (1 if self._live else size):
+                blocks.append(next(self._blocks))
+                count += blocks[-1].shape[1]
+        except StopIteration:
+            self.ended = True
+        except AudioError as error:
+            self.ended, self.error = True, error
+        if (excess := count - size) > 0:
+            blocks[-1], self._rest = blocks[-1][:, :-excess], [blocks[-1][:, -excess:]]
+        if len(blocks) == 1:  # A large block is not worth copying.
+            return blocks[0]
+        return np.concatenate(blocks or [np.empty((self.streams, 0), np.float32)], axis=1)
 
     def turns(self, size: int) -> Iterator[Samples]:
         """All the turns that hold audio. After the last, any error is raised."""
@@ -66,15 +56,19 @@ class Reader:
         if self.error:
             raise self.error
 
-    def _read(self) -> bool:
-        try:
-            self._held.append(next(self._blocks))
-        except StopIteration:
-            return False
-        except AudioError as error:
-            self.error = error
-            return False
-        return True
+
+def _as_streams(audio: AudioFile, channel: Channel | None, size: int) -> Iterator[Samples]:
+    """Blocks of (streams, frames): all the channels, one of them, or their mix."""
+    blocks = _at_full_scale(audio.blocks(size), audio.name)
+    if channel == "split" or (channel in (None, "mix") and audio.channels == 1):
+        yield from (np.ascontiguousarray(block.T) for block in blocks)
+    elif channel is None or channel == "mix":
+        mixer = Mixer(audio.rate, audio.channels)
+        yield from (block[None] for block in mixer.mix_all(blocks) if len(block))
+    else:
+        for block in blocks:
+            audio.check_channel(channel)
+            yield np.ascontiguousarray(block[:, channel])[None]
 
 
 def _at_full_scale(blocks: Iterator[Samples], name: str) -> Iterator[Samples]:
@@ -86,10 +80,3 @@ def _at_full_scale(blocks: Iterator[Samples], name: str) -> Iterator[Samples]:
                 yield block[: loud.argmax()]
                 raise AudioError(f"{name}: {WRONG_SCALE}")
         yield block
-
-
-def _picked(blocks: Iterable[Samples], name: str, channel: int) -> Iterator[Samples]:
-    for block in blocks:
-        if not 0 <= channel < (count := block.shape[1]):
-            raise AudioError(f"{name}: no channel {channel}: it has {count}, counted from 0")
-        yield np.ascontiguousarray(block[:, channel])

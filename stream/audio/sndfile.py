@@ -5,16 +5,18 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import soundfile
 
 from voxloom.stream.audio import wav
-from voxloom.stream.audio.headers import Header
+from voxloom.stream.audio.headers import AudioHeader
 from voxloom.stream.audio.sources import (
     BLOCK_BYTES,
+    AudioFile,
     DamageError,
-    Decoder,
+    Decode,
     Depth,
     Samples,
     UnreadableError,
@@ -30,68 +32,63 @@ _RARE = ("AVR", "MAT4", "MAT5", "MPC2K")  # the formats whose log has such a cou
 _PROBE = 4096  # bytes of silence, which make a header a file
 
 
-class SoundFile(Decoder):
-    def __init__(self, file: bytes | int, name: str) -> None:
-        """`file` is a path or a descriptor, which is left where it stood unless it is taken."""
-        with ExitStack() as undo:
-            if isinstance(file, int):
-                undo.callback(os.lseek, file, os.lseek(file, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.lseek(file, 0, os.SEEK_SET)
-                file = os.dup(file)  # libsndfile closes one that it cannot read
-            try:
-                sound = undo.enter_context(soundfile.SoundFile(file))
-            except soundfile.LibsndfileError as error:
-                raise UnreadableError from error
-            if sound.format == "OGG" or sound.subtype.startswith("MPEG"):  # it may stop half way
-                raise UnreadableError
-            undo.pop_all()
-        self._sound, self._name, self._count = sound, name, 0
-        self.rate, self.channels = int(sound.samplerate), int(sound.channels)
-        self.depth = _sample_format(sound.subtype)
-        self.length: int = int(sound.frames)
-        self._seekable = sound.seekable()
-        sound.seekable = lambda: False  # or soundfile would seek after each read
-
-    def seek(self, frame: int) -> bool:
-        if not self._seekable or stands_in(self.length):
-            return False
+def open_sndfile(file: bytes | int, name: str) -> AudioFile:
+    """`file` is a path, or a descriptor, which is left where it stood if it cannot be read."""
+    with ExitStack() as undo:
+        if isinstance(file, int):
+            undo.callback(os.lseek, file, os.lseek(file, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.lseek(file, 0, os.SEEK_SET)
+            file = os.dup(file)  # libsndfile closes one that it cannot read.
         try:
-            self._count = self._sound.seek(min(frame, self._sound.frames))
+            sound = undo.enter_context(soundfile.SoundFile(file))
         except soundfile.LibsndfileError as error:
-            raise AudioError(f"{self._name}: cut short before {frame / self.rate:.3f} s") from error
-        return True
-
-    def blocks(self, frames: int) -> Iterator[Samples]:
-        rate = self.rate
-        frames = min(frames, BLOCK_BYTES // (4 * self.channels))  # a read that fails is lost whole
-        dtype = np.dtype(self.depth.dtype).name
-        try:
-            while len(block := self._sound.read(frames, dtype, always_2d=True)):
-                self._count += len(block)
-                yield block
-        except soundfile.LibsndfileError as error:
-            cause = str(error.error_string).removeprefix("Error : ").rstrip(".")
-            raise self._damage(
-                f"cut short or damaged after {self._count / rate:.3f} s: {cause}"
-            ) from error
-        log = self._sound.extra_info
-        counts = [
-            self.length,
-            *map(int, _LOGGED_FRAMES.findall(log) * (self._sound.format in _RARE)),
-        ]
-        if self._count < max(counts) and not stands_in(max(counts)):
-            raise self._damage(cut_short(self._count / rate, max(counts) / rate))
-        if any(int(announced) > int(held) for announced, held in _LOGGED_BYTES.findall(log)):
-            raise self._damage(f"cut short after {self._count / rate:.3f} s")
-
-    def close(self) -> None:
-        self._sound.close()
-
-    def _damage(self, cause: str) -> DamageError:
-        return DamageError(f"{self._name}: {cause}", self._count / self.rate)
+            raise UnreadableError from error
+        if sound.format == "OGG" or sound.subtype.startswith("MPEG"):  # It may stop half way.
+            raise UnreadableError
+        undo.pop_all()
+    decode, depth = partial(_decode, sound, name, 0), _depth(sound.subtype)
+    audio = AudioFile(name, sound.samplerate, sound.channels, decode, sound.frames, depth)
+    audio.resources.enter_context(sound)
+    if sound.seekable() and not stands_in(sound.frames):
+        audio.seek = partial(_seek, sound, name)
+    sound.seekable = lambda: False  # Otherwise soundfile would seek after each read.
+    return audio
 
 
-def layout_of(header: Header) -> wav.Layout | None:
+def _seek(sound: soundfile.SoundFile, name: str, frame: int) -> Decode:
+    try:
+        return partial(_decode, sound, name, sound.seek(min(frame, sound.frames)))
+    except soundfile.LibsndfileError as error:
+        raise AudioError(f"{name}: cut short before {frame / sound.samplerate:.3f} s") from error
+
+
+def _decode(sound: soundfile.SoundFile, name: str, position: int, frames: int) -> Iterator[Samples]:
+    frames = min(frames, BLOCK_BYTES // (4 * sound.channels))  # A read that fails is lost whole.
+    dtype, fault = np.dtype(_depth(sound.subtype).dtype).name, None
+    try:
+        while len(block := sound.read(frames, dtype, always_2d=True)):
+            position += len(block)
+            yield block
+    except soundfile.LibsndfileError as error:
+        cause = str(error.error_string).removeprefix("Error : ").rstrip(".")
+        fault = f"cut short or damaged after {position / sound.samplerate:.3f} s: {cause}"
+    if fault := fault or _shortfall(sound, position):
+        raise DamageError(f"{name}: {fault}", position / sound.samplerate)
+
+
+def _shortfall(sound: soundfile.SoundFile, count: int) -> str | None:
+    """What is wrong, if a file that ended after `count` frames announces more."""
+    log, seconds = sound.extra_info, count / sound.samplerate
+    logged = _LOGGED_FRAMES.findall(log) if sound.format in _RARE else []
+    announced = max([sound.frames, *map(int, logged)])
+    if count < announced and not stands_in(announced):
+        return cut_short(seconds, announced / sound.samplerate)
+    if any(int(stated) > int(held) for stated, held in _LOGGED_BYTES.findall(log)):
+        return f"cut short after {seconds:.3f} s"
+    return None
+
+
+def pcm_format(header: AudioHeader) -> wav.PcmFormat | None:
     """How to read the samples of AIFF, CAF, AU or SPHERE. None if they are compressed."""
     with tempfile.TemporaryFile() as file:  # In memory, a damaged header would print tracebacks.
         file.write(header.rewritten(_PROBE) + bytes(_PROBE))
@@ -100,21 +97,16 @@ def layout_of(header: Header) -> wav.Layout | None:
             info = soundfile.info(os.dup(file.fileno()))
         except soundfile.LibsndfileError:
             return None
-    rate, channels, stored = info.samplerate, info.channels, _sample_format(info.subtype)
-    if encoding := {"ULAW": "mulaw", "ALAW": "alaw"}.get(info.subtype):
+    rate, channels, subtype = info.samplerate, info.channels, info.subtype
+    if encoding := {"ULAW": "mulaw", "ALAW": "alaw"}.get(subtype):
         return wav.encoded(rate, channels, encoding)
-    if info.subtype == "PCM_S8":
-        return wav.Layout(rate, channels, 1, _signed_bytes, stored)
-    if info.subtype.startswith(("PCM", "FLOAT", "DOUBLE")):
-        return wav.linear(rate, channels, stored, "<" if info.endian == "LITTLE" else ">")
+    if subtype.startswith(("PCM", "FLOAT", "DOUBLE")):
+        order = "<" if info.endian == "LITTLE" else ">"
+        return wav.linear(rate, channels, _depth(subtype), order, signed=subtype == "PCM_S8")
     return None
 
 
-def _signed_bytes(data: bytes) -> Samples:
-    return np.frombuffer(data, np.int8).astype(np.float32) / np.float32(128)
-
-
-def _sample_format(subtype: str) -> Depth:
+def _depth(subtype: str) -> Depth:
     if lossless := re.fullmatch(r"(?:D?PCM|ALAC|DWVW)_[SU]?(\d+)", subtype):
         return Depth("integer", int(lossless[1]))
     bits = {"FLOAT": 32, "DOUBLE": 64}.get(subtype)

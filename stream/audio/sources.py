@@ -1,4 +1,4 @@
-"""What every decoder reads from, and what it offers."""
+"""What every decoder reads from, a `ByteSource`, and what it gives, an `AudioFile`."""
 
 import fcntl
 import io
@@ -6,10 +6,10 @@ import os
 import sys
 import tempfile
 import termios
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO, Literal, NamedTuple, Protocol, cast
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import IO, Literal, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from voxloom.stream.errors import AudioError
 
 Samples = NDArray[np.float32]
+# Given a number of frames, it yields arrays of (up to so many, channels), then raises any fault.
+Decode = Callable[[int], Iterator[Samples]]
 
 BLOCK_BYTES = 1 << 16
 
@@ -33,26 +35,53 @@ class Depth(NamedTuple):
         return np.float64 if self.bits > (32 if self.kind == "float" else 24) else np.float32
 
 
-class Decoder(ABC):
-    """Turns the bytes of one family of formats into samples."""
+@dataclass
+class AudioFile:
+    """An open source of audio, which can be read once."""
 
+    name: str
     rate: int
     channels: int
+    decode: Decode
     length: int | None = None  # frames, as far as can be told without reading them
-    depth = Depth()
-    byte_rate: float | None = None  # if every second takes as many bytes
-    has_tracks = False
+    depth: Depth = field(default_factory=Depth)
+    seek: Callable[[int], Decode] | None = None  # if it can start at a frame, exactly and at once
+    has_tracks: bool = False
+    resources: ExitStack = field(default_factory=ExitStack)
 
-    @abstractmethod
-    def blocks(self, frames: int) -> Iterator[Samples]:
-        """Arrays of (up to `frames`, channels). After the last, a fault is raised."""
+    def blocks(self, size: int = 1 << 15, exact: bool = False) -> Iterator[Samples]:
+        """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
 
-    def seek(self, frame: int) -> bool:
-        """Make `blocks` start there, if that can be done exactly and at once."""
-        return False
+        They are float32, unless they must be `exact` and the recording's samples need float64.
+        A source that is cut short or damaged gives what it has, and then raises AudioError.
+        """
+        dtype = self.depth.dtype if exact else np.float32
+        with naming(self.name):
+            for block in self.decode(max(size // self.channels, 1)):
+                if block.dtype != dtype:
+                    with np.errstate(all="ignore"):  # A value that overflows fails its stream.
+                        block = block.astype(dtype)
+                yield block
 
-    def close(self) -> None:  # noqa: B027 (most hold nothing)
-        pass
+    def check_channel(self, channel: int) -> None:
+        if not 0 <= channel < self.channels:
+            has = f"it has {self.channels}, counted from 0"
+            raise AudioError(f"{self.name}: no channel {channel}: {has}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.resources.close()
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Turns the system's errors into an AudioError that names the input."""
+    try:
+        yield
+    except OSError as error:
+        raise AudioError(f"{name}: {error.strerror or error}") from error
 
 
 class UnreadableError(AudioError):
@@ -72,12 +101,14 @@ class Readable(Protocol):
 
 
 class ByteSource:
-    """Counts from where the file stood. A pipe keeps what it gives until it is told to `forget`."""
+    """A file or a pipe, from where it stands. A pipe keeps what it gives, so it can be rewound."""
 
-    def __init__(self, file: Readable, seekable: bool, size: int | None = None) -> None:
+    def __init__(
+        self, file: Readable, seekable: bool, resources: ExitStack, size: int | None = None
+    ) -> None:
         """A file that can seek may be made to end after `size` bytes."""
         self._file, self._read = cast(IO[bytes], file), getattr(file, "read1", file.read)
-        self._kept: IO[bytes] = tempfile.SpooledTemporaryFile(BLOCK_BYTES)  # noqa: SIM115
+        self._kept = resources.enter_context(tempfile.SpooledTemporaryFile(BLOCK_BYTES))  # noqa: SIM115
         self.seekable, self._keeping = seekable, not seekable
         self._origin, self._size = self._file.tell() if seekable else 0, size
 
@@ -92,16 +123,12 @@ class ByteSource:
             self._kept.write(data)
         return data
 
-    def read(self, size: int) -> bytes:
+    def read_at(self, offset: int, size: int) -> bytes:
+        """Waits for `size` bytes or for the end, and leaves the source at its start."""
+        self.seek(offset)
         data = b""
         while len(data) < size and (more := self.read1(size - len(data))):
             data += more
-        return data
-
-    def head(self, size: int) -> bytes:
-        """The first bytes, which are left to be read again."""
-        self.seek(0)
-        data = self.read(size)
         self.seek(0)
         return data
 
@@ -116,31 +143,32 @@ class ByteSource:
         return (self._file if self.seekable else self._kept).tell() - self._origin
 
     def size(self) -> int | None:
-        """Of the whole, unless it is a pipe."""
+        """The bytes in the whole source, or None for a pipe."""
         if not self.seekable:
             return None
         here, end = self.tell(), self.seek(0, os.SEEK_END)
         self.seek(here)
         return end
 
-    def window(self, start: int, size: int) -> "ByteSource":
+    def window(self, start: int, size: int, resources: ExitStack) -> "ByteSource":
         """A stretch of a source that can seek, as a source of its own."""
         self.seek(start)
-        return self if not start and size == self.size() else ByteSource(self._file, True, size)
+        is_all = not start and size == self.size()
+        return self if is_all else ByteSource(self._file, True, resources, size)
 
     def forget(self) -> None:
-        """Nothing will be read twice."""
+        """Stops keeping what a pipe gives, since nothing more will be read twice."""
         self._keeping = False
 
     def on_disk(self) -> int:
         """The descriptor of a file that holds just this: a temporary copy, unless it is one."""
         self.seek(0)
-        plain = isinstance(getattr(self._file, "raw", self._file), io.FileIO)
-        if not (plain and self.seekable and not self._origin and self._size is None):
+        is_file = isinstance(getattr(self._file, "raw", self._file), io.FileIO)
+        is_all = self.seekable and not self._origin and self._size is None
+        if not (is_file and is_all) and self._file is not self._kept:
+            self.forget()
             self._kept.seek(0, os.SEEK_END)
-            self._keeping = False
-            if self._file is not self._kept:
-                self._kept.writelines(iter(lambda: self.read1(BLOCK_BYTES), b""))
+            self._kept.writelines(iter(lambda: self.read1(BLOCK_BYTES), b""))
             self._kept.flush()
             self._file, self._read, self._origin = self._kept, self._kept.read, 0
             self.seekable, self._size = True, None
@@ -154,9 +182,6 @@ class ByteSource:
                 waiting = fcntl.ioctl(self._file.fileno(), termios.FIONREAD, bytes(4))
                 return int.from_bytes(waiting, sys.byteorder) < BLOCK_BYTES // 8
         return not self.seekable
-
-    def close(self) -> None:
-        self._kept.close()
 
 
 def stands_in(size: int) -> bool:

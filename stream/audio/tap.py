@@ -5,25 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.stream.audio.files import AudioFile
-from voxloom.stream.audio.sources import Decoder, Samples
+from voxloom.stream.audio.sources import AudioFile, Samples
 
 
-class Tap(Decoder):
+class Tap:
     """Read `audio` in place of the file. Its blocks are then kept here too."""
 
     def __init__(self, file: AudioFile) -> None:
-        self._whole, self._blocks = file.decoder, list[Samples]()
-        self.rate, self.channels, self.length = file.rate, file.channels, file.length
-        self.depth = file.depth
-        self.audio = replace(file, decoder=self)
+        self._file, self._blocks = file, list[Samples]()
+        self.audio = replace(file, decode=self._decode)
 
-    def blocks(self, frames: int) -> Iterator[Samples]:
-        for block in self._whole.blocks(frames):
+    def _decode(self, frames: int) -> Iterator[Samples]:
+        for block in self._file.decode(frames):
             self._blocks.append(block)
             yield block
 
     def take(self) -> Samples:
         """What has been read since the last call, as (channels, frames)."""
         blocks, self._blocks = self._blocks, []
-        return np.concatenate(blocks or [np.empty((0, self.channels), np.float32)]).T
+        return np.concatenate(blocks or [np.empty((0, self.audio.channels), np.float32)]).T

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import av
@@ -11,9 +10,8 @@ import numpy as np
 from av.container import InputContainer
 
 from voxloom.stream.audio import flac
-from voxloom.stream.audio.joined import Sound
+from voxloom.stream.audio.joined import Member, Sound
 from voxloom.stream.audio.other_tracks import OtherTracks, samples_of
-from voxloom.stream.audio.parts import Part
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.audio.sources import cut_short, stands_in
 from voxloom.stream.errors import AudioError
@@ -32,46 +30,35 @@ _LONGEST = {"asf", "avi", "flv", "matroska", "rm"}
 _CHECKSUMMED = {"ac3", "eac3", "flac", "tta", "wavpack"}  # codecs
 
 
-@dataclass
-class Account:
-    """What has been decoded of a file, and what was wrong with it."""
+class AudioTrack:
+    """It notes what is wrong with the file as it goes, and gives all the sound that it can."""
 
-    seconds: float = 0.0
-    gaps: int = 0
-    missing: float = 0.0  # seconds, in the gaps
-    fault: str | None = None  # the first
-    intact: float = 0.0  # the seconds before it
-    warnings: dict[str, str] = field(default_factory=dict)  # one for each subject
+    def __init__(
+        self, container: InputContainer, stream: av.AudioStream, member: Member, compare: bool
+    ) -> None:
+        """With `compare`, sound that only another track has is a fault."""
+        self._container, self._stream, self._member = container, stream, member
+        self._format, self._codec = container.format.name.partition(",")[0], stream.codec_context
+        if self._codec.name in _CHECKSUMMED:
+            self._codec.options = {"err_detect": "crccheck+explode"}
+        several = len(container.streams.audio) > 1
+        self._others = OtherTracks(container, stream) if compare and several else None
+        self._zero: float | None = None  # the timestamp at which `seconds` would be 0
+        self._after_loss = False  # whether the next frame is the first since a packet was lost
+        self._furthest = 0.0  # the latest end of a packet of any track
+        self._gaps, self._missing = 0, 0.0  # how many gaps were filled, and their seconds
+        self.seconds, self.announced = 0.0, self._announced()
+        self.fault: str | None = None  # the first
+        self.intact = 0.0  # the seconds before it
+        self.warnings: dict[str, str] = {}  # one for each subject
 
     def fail(self, fault: str | None = None) -> None:
         if not self.fault:
             self.fault = fault or f"cut short or damaged at {self.seconds:.3f} s"
             self.intact = self.seconds
 
-
-class Track:
-    def __init__(
-        self,
-        part: Part,
-        head: bytes,
-        container: InputContainer,
-        stream: av.AudioStream,
-        others: OtherTracks | None,
-        account: Account,
-    ) -> None:
-        self._part, self._container, self._stream, self._account = part, container, stream, account
-        self.format = container.format.name.partition(",")[0]
-        self._codec = stream.codec_context
-        if self._codec.name in _CHECKSUMMED:
-            self._codec.options = {"err_detect": "crccheck+explode"}
-        self._head, self._others = head, others if others and others.count else None
-        self._zero: float | None = None  # the timestamp at which the account's seconds would be 0
-        self._after_loss = False  # whether the next frame is the first since a packet was lost
-        self._furthest = 0.0  # the latest end of a packet of any track
-        self.announced = self._announced()
-
-    def sounds(self) -> Iterator[Sound]:
-        account, source, end = self._account, self._part.cursor.source, self._padded_end()
+    def sounds(self) -> Generator[Sound]:
+        source, end = self._member.cursor.source, self._padded_end()
         fifo, form, padding, timed = av.AudioFifo(), None, 0, True
         for frame in self._frames():
             now = rate, _, _ = frame.sample_rate, frame.layout.name, frame.format.name
@@ -85,33 +72,34 @@ class Track:
                     raise AudioError(f"its rate is {rate} Hz, outside {MIN_RATE} to {MAX_RATE}")
                 for left in range(gap, 0, -_BATCH):
                     yield Sound(rate, np.zeros((min(left, _BATCH), channels), np.float32))
-            account.seconds += (gap + frame.samples) / rate
+            self.seconds += (gap + frame.samples) / rate
             if self._others:
                 self._others.hear(self._stream, frame)
             frame.pts = None
             fifo.write(frame)
-            if account.seconds > end:  # a little past the end is dropped, unless more comes
-                over = round((account.seconds - end) * rate)
+            if self.seconds > end:  # a little past the end is dropped, unless more comes
+                over = round((self.seconds - end) * rate)
                 padding = over if over < _MAX_PADDING else 0
             if fifo.samples >= _BATCH or source.may_wait:
                 yield from _taken(fifo, fifo.samples - padding)
         yield from _taken(fifo, fifo.samples - padding)
-        account.seconds -= fifo.samples / fifo.sample_rate if fifo.samples else 0
+        self.seconds -= fifo.samples / fifo.sample_rate if fifo.samples else 0
         self._check_length()
         if self._others:
-            self._check_others(self._others)
+            self.fault = self.fault or self._others.fault()  # This leaves nothing intact.
+            self.warnings.update(self._others.warnings)
         rate, channels = self._codec.sample_rate, self._codec.channels
-        if rate and channels and not (account.seconds or account.fault):  # It is whole, but empty.
+        if rate and channels and not (self.seconds or self.fault):  # It is whole, but empty.
             yield Sound(rate, np.empty((0, channels), np.float32))
 
     def _padded_end(self) -> float:
         """When the encoder's padding begins, in the formats where FFmpeg leaves it in."""
         # An MP4 in fragments counts no frames, and in a pipe its length is not known.
-        padded = self.format == "mp3" or (self.format == "mov" and self._stream.frames)
+        padded = self._format == "mp3" or (self._format == "mov" and self._stream.frames)
         return self.announced if padded and self.announced else math.inf
 
     def _packets(self) -> "Iterator[av.Packet[Any]]":
-        streams, every = self._container.streams, self.format in _LONGEST
+        streams, every = self._container.streams, self._format in _LONGEST
         compared = self._others.compared if self._others else ()
         for other in streams:
             if other is not self._stream and not (every or other.index in compared):
@@ -125,22 +113,21 @@ class Track:
                 if self._others and packet.stream.index in compared:
                     self._others.decode(packet)
                 if packet.stream is self._stream:
-                    if (damage := self._part.damage) is not None and (packet.pos or 0) >= damage:
-                        self._after_loss |= not self._account.fault
-                        self._account.fail()
+                    if (damage := self._member.damage) is not None and (packet.pos or 0) >= damage:
+                        self._after_loss |= not self.fault
+                        self.fail()
                     yield packet
                     if not packet.size and packet.pos is None:
                         return  # PyAV fails as it goes on to flush a track that began in mid-file
         except av.FFmpegError:
             if not self.announced:  # else the length tells damage from a tag at the end
-                self._account.fail()
+                self.fail()
 
     def _frames(self) -> Iterator[av.AudioFrame]:
         """A packet that cannot be decoded is passed over, so that the rest is not lost too."""
-        codec, account, amr = self._codec, self._account, self._codec.name.startswith("amr")
-        damaged = False
+        codec, amr, damaged = self._codec, self._codec.name.startswith("amr"), False
         for number, packet in enumerate(self._packets()):
-            if self.format == "flac" and (header := flac.frame_at(bytes(packet)[:16])):
+            if self._format == "flac" and (header := flac.frame_at(bytes(packet)[:16])):
                 packet.pts = header.start(codec.extradata or b"")  # FFmpeg's is off after damage.
             if amr and 0 < packet.size <= _AMR_PAUSE:
                 yield _pause(codec.sample_rate)  # which FFmpeg's decoder refuses
@@ -151,77 +138,68 @@ class Track:
                 # A capture of a stream may begin inside a packet.
                 damaged = self._after_loss = bool(number) or codec.codec.lossless
                 continue
-            if frames and (damaged or (packet.is_corrupt and self.format not in _COUNTED)):
-                account.fail()
+            if frames and (damaged or (packet.is_corrupt and self._format not in _COUNTED)):
+                self.fail()
             yield from frames
         if damaged:
-            account.fail()
+            self.fail()
 
     def _gap_before(self, frame: av.AudioFrame) -> int:
         """The frames of silence that put this one at its time. No audio is dropped for that."""
-        account, time, first = self._account, frame.time, self._zero is None
+        time, first = frame.time, self._zero is None
         if time is None:
             return 0
         # Where a loss is known or the clock counts samples, the shortest gap is real.
         lost, self._after_loss = self._after_loss, False
-        exact = lost or self.format == "flac"
-        if first and lost and self.format != "mp3" and (self.announced or self.format == "ogg"):
+        exact = lost or self._format == "flac"
+        if first and lost and self._format != "mp3" and (self.announced or self._format == "ogg"):
             self._zero, first = 0.0, False  # What is missing may be the very start.
         if self._zero is None:  # the clock starts with the earliest track
             start = (self._container.start_time or 0) / av.time_base
             own = (self._stream.start_time or 0) * float(self._stream.time_base or 0)
             late = len(self._container.streams) > 1 and own - start > 1e-3
-            self._zero = (start if late else time) - account.seconds
-        gap = time - self._zero - account.seconds
+            self._zero = (start if late else time) - self.seconds
+        gap = time - self._zero - self.seconds
         if -_JITTER <= gap <= (_TICK if exact else _JITTER) and not first:
             return 0
-        if not 0 <= gap <= (_MAX_BROADCAST_GAP if self.format.startswith("mpeg") else MAX_GAP):
+        if not 0 <= gap <= (_MAX_BROADCAST_GAP if self._format.startswith("mpeg") else MAX_GAP):
             self._zero += gap
             if gap > 0:
-                jump = f"its clock jumps by {gap:.0f} s at {account.seconds:.3f} s"
-                if self.format.startswith("mpeg"):
-                    account.warnings["clock"] = f"{jump}, which is taken for a splice"
+                jump = f"its clock jumps by {gap:.0f} s at {self.seconds:.3f} s"
+                if self._format.startswith("mpeg"):
+                    self.warnings["clock"] = f"{jump}, which is taken for a splice"
                 else:
-                    account.fail(f"{jump}, which is too long to fill, so later times are early")
+                    self.fail(f"{jump}, which is too long to fill, so later times are early")
             return 0
         if not first:
-            account.gaps += 1
-            account.missing += gap
-            gaps = f"{account.missing:.3f} s, in {account.gaps} gap{'s' * (account.gaps > 1)}"
-            account.warnings["gaps"] = f"has no audio for {gaps}; silence takes its place"
-            if self.format in ("ogg", "flac"):  # which allow no gaps
-                account.fail()
+            self._gaps += 1
+            self._missing += gap
+            gaps = f"{self._missing:.3f} s, in {self._gaps} gap{'s' * (self._gaps > 1)}"
+            self.warnings["gaps"] = f"has no audio for {gaps}; silence takes its place"
+            if self._format in ("ogg", "flac"):  # which allow no gaps
+                self.fail()
         return round(gap * frame.sample_rate)
 
     def _announced(self) -> float:
         """The seconds that its header gives, or 0."""
         seconds = (self._stream.duration or 0) * float(self._stream.time_base or 0)
-        if self.format == "mp3":
-            return _mp3_seconds(self._head, self._codec.sample_rate)
-        if self.format in _LONGEST:
-            seconds = (
-                (self._container.duration or 0) / av.time_base if self.format != "asf" else seconds
-            )
-        elif self.format not in (*_COUNTED, "mov") or self.format == "caf":  # a guess, by its size
-            return 0
+        if self._format == "mp3":
+            return _mp3_seconds(self._member.head, self._codec.sample_rate)
+        if self._format not in (*_COUNTED, *_LONGEST, "mov") or self._format == "caf":
+            return 0  # FFmpeg has only guessed, from the size.
+        if self._format in _LONGEST and self._format != "asf":
+            seconds = (self._container.duration or 0) / av.time_base
         # A writer that could not seek back has left a stand-in.
         size = round(seconds * (self._codec.bit_rate or 0) / 8)
-        unknown = seconds > 1e6 or stands_in(size) or (self.format, seconds) == ("rm", 3600)
+        unknown = seconds > 1e6 or stands_in(size) or (self._format, seconds) == ("rm", 3600)
         return 0 if unknown else seconds
 
     def _check_length(self) -> None:
-        held = self._account.seconds
-        exact = self.format in _COUNTED and self._codec.name.startswith(("pcm", "flac"))
-        slack = 1e-6 if exact else 3 * _JITTER if self.format in _LONGEST else _JITTER
+        held = self.seconds
+        exact = self._format in _COUNTED and self._codec.name.startswith(("pcm", "flac"))
+        slack = 1e-6 if exact else 3 * _JITTER if self._format in _LONGEST else _JITTER
         if self.announced - max(held, self._furthest) > slack:
-            self._account.fail(cut_short(held, self.announced))
-
-    def _check_others(self, others: OtherTracks) -> None:
-        account = self._account
-        if not account.fault and (fault := others.fault()):
-            account.fault, account.intact = fault, 0
-        elif warning := others.warning():
-            account.warnings["tracks"] = warning
+            self.fail(cut_short(held, self.announced))
 
 
 def _mp3_seconds(head: bytes, rate: int) -> float:

@@ -7,19 +7,12 @@ and waits for whole blocks on a pipe.
 import re
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from voxloom.stream.audio.encodings import ENCODINGS
-from voxloom.stream.audio.sources import (
-    ByteSource,
-    DamageError,
-    Decoder,
-    Depth,
-    Samples,
-)
+from voxloom.stream.audio.sources import AudioFile, ByteSource, DamageError, Decode, Depth, Samples
 from voxloom.stream.errors import AudioError
 
 MAX_CHANNELS = 1024
@@ -29,8 +22,7 @@ _PCM, _FLOAT, _ALAW, _MULAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
 _GUID_TAIL = bytes.fromhex("800000aa00389b71")  # of the sub-formats that wrap a plain tag
 
 
-@dataclass(frozen=True)
-class Layout:
+class PcmFormat(NamedTuple):
     """How bytes become frames."""
 
     rate: int
@@ -39,13 +31,17 @@ class Layout:
     decode: Callable[[bytes], Samples]
     depth: Depth
 
+    @property
+    def frame_bytes(self) -> int:
+        return self.width * self.channels
+
 
 def is_wav(magic: bytes) -> bool:
     return bool(_START.match(magic))
 
 
-def layout_of(fmt: bytes, order: str, name: str) -> Layout | None:
-    """From a WAV's format chunk. None if the samples are compressed."""
+def pcm_format(fmt: bytes, order: str, name: str) -> PcmFormat | None:
+    """Reads a WAV's format chunk. Returns None if the samples are compressed."""
     if len(fmt) < 16:
         raise AudioError(f"{name}: its WAV header gives no format before the samples")
     tag, channels, rate, byte_rate, frame, bits = struct.unpack_from(order + "HHIIHH", fmt)
@@ -73,25 +69,31 @@ def layout_of(fmt: bytes, order: str, name: str) -> Layout | None:
     raise AudioError(f"{name}: WAV format {tag} with {bits} bits a sample is not supported")
 
 
-def linear(rate: int, channels: int, stored: Depth, order: str) -> Layout:
-    width = stored.bits // 8
-    decode = integers if stored.kind == "integer" else _floats
-    return Layout(
-        rate, channels, width, partial(decode, width=width, order=order, dtype=stored.dtype), stored
-    )
+def linear(rate: int, channels: int, depth: Depth, order: str, signed: bool = False) -> PcmFormat:
+    """Integers or floats. Samples of one byte are unsigned, unless they are said to be `signed`."""
+    width = depth.bits // 8
+
+    def decode(data: bytes) -> Samples:
+        if depth.kind == "float":
+            return np.frombuffer(data, f"{order}f{width}").astype(depth.dtype)
+        return integers(data, width, order, depth.dtype, signed)
+
+    return PcmFormat(rate, channels, width, decode, depth)
 
 
-def encoded(rate: int, channels: int, encoding: str) -> Layout:
+def encoded(rate: int, channels: int, encoding: str) -> PcmFormat:
     """Samples in one of the encodings of raw audio."""
     width, decode = ENCODINGS[encoding].width, ENCODINGS[encoding].decode
     stored = {"s16le": Depth("integer", 16), "f32le": Depth("float", 32)}
-    return Layout(rate, channels, width, decode, stored.get(encoding, Depth()))
+    return PcmFormat(rate, channels, width, decode, stored.get(encoding, Depth()))
 
 
-def integers(data: bytes, width: int, order: str, dtype: type = np.float32) -> Samples:
-    if width == 1:  # the only unsigned width
+def integers(
+    data: bytes, width: int, order: str, dtype: type = np.float32, signed: bool = False
+) -> Samples:
+    if width == 1 and not signed:
         return (np.frombuffer(data, np.uint8).astype(np.float32) - 128) / np.float32(128)
-    if width in (2, 4, 8):
+    if width in (1, 2, 4, 8):
         values = np.frombuffer(data, f"{order}i{width}")
     else:
         cells = np.frombuffer(data, np.uint8).reshape(-1, width)
@@ -101,35 +103,26 @@ def integers(data: bytes, width: int, order: str, dtype: type = np.float32) -> S
     return np.asarray(np.multiply(values, 2.0 ** (1 - 8 * values.itemsize), dtype=dtype))
 
 
-def _floats(data: bytes, width: int, order: str, dtype: type) -> Samples:
-    return np.frombuffer(data, f"{order}f{width}").astype(dtype)
+def open_pcm(source: ByteSource, pcm: PcmFormat, name: str) -> AudioFile:
+    """Opens a source that holds nothing but frames."""
+    size, frame_bytes = source.size(), pcm.frame_bytes
+    length = None if size is None else size // frame_bytes
+    source.forget()
 
-
-class Plain(Decoder):
-    """A source that holds nothing but frames."""
-
-    def __init__(self, source: ByteSource, layout: Layout, name: str) -> None:
-        self._source, self._layout, self._name = source, layout, name
-        self.rate, self.channels = layout.rate, layout.channels
-        self.depth = layout.depth
-        self._frame = layout.width * layout.channels
-        self.byte_rate = self._frame * self.rate
-        if (size := source.size()) is not None:
-            self.length = size // self._frame
-        source.forget()
-
-    def seek(self, frame: int) -> bool:
-        if self.length is not None:
-            self._source.seek(min(frame, self.length) * self._frame)
-        return self.length is not None
-
-    def blocks(self, frames: int) -> Iterator[Samples]:
-        frame, held, count = self._frame, b"", 0
-        while more := self._source.read1(frames * frame):
+    def decode(frames: int) -> Iterator[Samples]:
+        held, count = b"", 0
+        while more := source.read1(frames * frame_bytes):
             held += more
-            if whole := len(held) - len(held) % frame:
-                yield self._layout.decode(held[:whole]).reshape(-1, self.channels)
-                held, count = held[whole:], count + whole // frame
+            if whole := len(held) - len(held) % frame_bytes:
+                yield pcm.decode(held[:whole]).reshape(-1, pcm.channels)
+                held, count = held[whole:], count + whole // frame_bytes
         if held.strip(b"\0"):  # A zero may pad an odd length.
             cause = "cut short in the middle of a sample, or its encoding or channels are others"
-            raise DamageError(f"{self._name}: {cause}", count / self.rate)
+            raise DamageError(f"{name}: {cause}", count / pcm.rate)
+
+    def seek(frame: int) -> Decode:
+        source.seek(min(frame, length or 0) * frame_bytes)
+        return decode
+
+    seeking = seek if source.seekable else None
+    return AudioFile(name, pcm.rate, pcm.channels, decode, length, pcm.depth, seeking)

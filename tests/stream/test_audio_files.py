@@ -119,7 +119,7 @@ def test_joined_wavs_are_read_one_after_another(source, tail):
     expected = np.concatenate([CLIP, CLIP[:1], CLIP[:1], CLIP])
     np.testing.assert_array_equal(read(source(data))[0], expected)
     with open_audio(source(data)) as audio:
-        assert not audio.decoder.seek(len(CLIP) + 5)  # or a span would stop at the first's end
+        assert not audio.seek  # or a span would stop at the first's end
 
 
 @pytest.mark.parametrize(
@@ -282,8 +282,8 @@ def test_a_long_file_is_never_held_whole(tmp_path, name):
 
 
 def mono(blocks, name, channel=None):
-    decoder = SimpleNamespace(rate=RATE, channels=blocks[0].shape[1], blocks=lambda _: blocks)
-    return (samples for (samples,) in Reader(AudioFile(name, decoder), channel).turns(5000))
+    audio = AudioFile(name, RATE, blocks[0].shape[1], lambda _: blocks)
+    return (samples for (samples,) in Reader(audio, channel).turns(5000))
 
 
 def test_channels_are_mixed_or_picked():

@@ -7,7 +7,6 @@ import pytest
 
 from support.sound import BLOCK, RATE, pretend_portaudio
 from voxloom.stream.audio import microphone
-from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.reader import Reader
 from voxloom.stream.errors import AudioError
@@ -38,7 +37,7 @@ def test_an_inverted_channel_of_a_device_cancels_nothing(portaudio):
         portaudio.stream.callback = lambda x, *rest: capture(x * np.float32([1, -1]), *rest)
         portaudio.stream.capture(25, sound=sound)
         mic.stop()
-        turns = Reader(AudioFile(mic.name, mic), None, live=True).turns(RATE)
+        turns = Reader(mic.audio(), None, live=True).turns(RATE)
         np.testing.assert_array_equal(np.concatenate(list(turns), axis=1)[0], sound)
 
 
@@ -79,7 +78,7 @@ def test_a_device_that_goes_away_gives_its_audio_and_then_fails(portaudio):
 
 
 def test_choosing_a_device(portaudio):
-    assert [find_device(name).index for name in (None, "1", "HEADSET")] == [2, 1, 1]
+    assert [find_device(name).number for name in (None, "1", "HEADSET")] == [2, 1, 1]
     with pytest.raises(AudioError, match="several microphones match"):
         find_device("usb")
     with pytest.raises(AudioError, match=r"no microphone matches '0'.*1 \(USB headset\)"):

@@ -10,7 +10,6 @@ import click
 import numpy as np
 
 from voxloom.stream import AudioError, Client, Hub, Pipeline, Result
-from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.reader import Reader
 from voxloom.stream.audio.sources import Samples
@@ -100,7 +99,7 @@ def _list_devices() -> None:
     for device in devices():
         channels = f"{device.channels} channel{'s' * (device.channels > 1)}"
         details = f"{device.system}, {channels}, {device.rate} Hz{', default' * device.default}"
-        click.echo(f"{device.index:3}  {printable(device.name)}  ({details})")
+        click.echo(f"{device.number:3}  {printable(device.name)}  ({details})")
 
 
 def listen(
@@ -128,7 +127,7 @@ def listen(
         click.echo(f"Listening to {name} at {rate} Hz. Ctrl-C stops.", err=True)
         order = EventOrder(printer, id, [id])
         try:
-            reader = Reader(AudioFile(microphone.name, microphone), channel, live=True)
+            reader = Reader(microphone.audio(), channel, live=True)
             for (samples,) in reader.turns(rate):
                 if meter.frames + len(samples) >= duration * rate:
                     samples = samples[: round(duration * rate) - meter.frames]
