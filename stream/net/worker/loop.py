@@ -16,7 +16,7 @@ from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Announce, Listing
 from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
-from voxloom.stream.net.worker.pulse import Pulse
+from voxloom.stream.net.worker.heartbeat import Pulse
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.pipeline import Pipeline
 

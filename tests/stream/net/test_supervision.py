@@ -13,7 +13,7 @@ from support.sound import wait_until
 from voxloom.stream import Client
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.sockets import Sockets
-from voxloom.stream.net.worker import pulse
+from voxloom.stream.net.worker import heartbeat
 from voxloom.stream.net.worker.loop import Worker
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server import supervisor
@@ -108,9 +108,9 @@ def test_a_slow_step_loses_no_client_and_its_calls_are_told(caplog):
 
 def test_work_that_never_ends_ends_the_process(monkeypatch):
     exits = []
-    monkeypatch.setattr(pulse, "STUCK", 0.5)
+    monkeypatch.setattr(heartbeat, "STUCK", 0.5)
     monkeypatch.setattr(os, "_exit", exits.append)
-    with (heart := pulse.Pulse(lambda: None)):
+    with (heart := heartbeat.Pulse(lambda: None)):
         wait_until(lambda: exits)
     heart.stop()
     assert exits[0] == 1
