@@ -1,8 +1,8 @@
-"""How much live audio a worker can take: what a rehearsal found, corrected by what it measures.
+"""How much live audio a worker can take: what its warm-up found, corrected by what it measures.
 
 The share of its time that a worker is busy says little, because small batches cost more for each
 frame: it can be busy throughout with half the calls that it holds. So each step's time is compared
-with that of a rehearsed step of the same size, and the ratio scales the cost of a call.
+with that of a warm-up step of the same size, and the ratio scales the cost of a call.
 """
 
 import math
@@ -14,25 +14,23 @@ import numpy as np
 TARGET = 0.8  # of a core, for live streams. The rest is for jitter, catching up and files
 _OVERHEAD = 0.05  # of that rest, for sockets. Many connections take more
 _CYCLE = 0.02  # seconds from one step to the next, in a full worker
-_TELLING = 0.5  # of a core. With less to do, a step's time is mostly cold caches
+_INFORMATIVE = 0.5  # of a core. With less to do, a step's time is mostly cold caches
 
 
-class Step(NamedTuple):
-    """In seconds."""
-
-    spent: float  # on running its live audio
-    expected: float  # for that, by the rehearsal
-    overhead: float  # of reading that audio and writing the results
+class StepTimes(NamedTuple):
+    spent: float  # the seconds that running its live audio took
+    expected: float  # the seconds that the warm-up predicts for that
+    overhead: float  # the seconds that reading the audio and writing its results took
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Of one pipeline on this core."""
+    """What one pipeline's calls cost on this core, as the warm-up measured it."""
 
     rates: tuple[int, ...] = (0,)
     shares: tuple[float, ...] = (0.0,)  # of the core, for a call at each rate, in large batches
-    batches: tuple[float, ...] = (0.0,)  # seconds of audio in one step,
-    wastes: tuple[float, ...] = (0.0,)  # and the time that such a step takes beyond those shares
+    batches: tuple[float, ...] = (0.0,)  # seconds of audio in one step
+    wastes: tuple[float, ...] = (0.0,)  # the time that each such step takes beyond those shares
 
     def of_call(self, rate: int) -> float:
         return float(np.interp(rate, self.rates, self.shares))
@@ -42,24 +40,24 @@ class Costs:
 
 
 class Admission:
-    """Bad news counts at once, and good news when it has lasted, since a call cannot be put out."""
+    """Slow steps count at once and fast ones only if they last, as no call can be evicted."""
 
     def __init__(self) -> None:
         self._averages = _Average(0.5), _Average(3.0)
-        self.limit = TARGET  # the most that the rehearsed costs of the live streams may add up to
+        self.limit = TARGET  # the most that the live streams' costs may add up to
 
     @property
     def busy(self) -> float:
-        """The share of its time that the worker has lately spent on running seated streams."""
+        """The share of its time that the worker has lately spent on running admitted streams."""
         return min(self._averages[-1].spent, 1.0)
 
-    def observe(self, now: float, step: Step | None = None) -> None:
+    def observe(self, now: float, step: StepTimes | None = None) -> None:
         self.limit = min(average.limit_after(now, step) for average in self._averages)
 
 
 @dataclass
 class _Average:
-    """Of steps over about so many seconds, as amounts a second."""
+    """A moving average of the steps of about the last `seconds`, as amounts a second."""
 
     seconds: float
     updated: float = 0.0
@@ -68,7 +66,8 @@ class _Average:
     overhead: float = 0.0
     steps: float = 0.0
 
-    def limit_after(self, now: float, step: Step | None) -> float:
+    def limit_after(self, now: float, step: StepTimes | None) -> float:
+        """Add a step, or only the time that has passed. Returns the limit that follows."""
         kept, self.updated = math.exp(min(self.updated - now, 0) / self.seconds), now
         spent, expected, overhead = step or (0, 0, 0)
         self.spent = self.spent * kept + spent / self.seconds
@@ -77,7 +76,7 @@ class _Average:
         self.steps = self.steps * kept + bool(step) / self.seconds
         if self.expected < 1e-9:
             return TARGET
-        trust = min(max(self.spent + self.overhead, self.expected) / _TELLING, 1) ** 2
+        trust = min(max(self.spent + self.overhead, self.expected) / _INFORMATIVE, 1) ** 2
         ratio = 1 + (self.spent / self.expected - 1) * trust
         # A fuller worker takes fewer steps. What its sockets cost even then is not for calls.
         overhead = min(self.overhead / self.steps / _CYCLE, self.overhead)

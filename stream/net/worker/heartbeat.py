@@ -12,14 +12,14 @@ STUCK = 60.0  # seconds of one piece of work, after which it is taken never to e
 _PERIOD = HEARTBEAT / 4
 
 
-class Pulse:
-    """The loop's thread owns the sockets, and lends them to another for as long as a `with`."""
+class Heartbeat:
+    """Within a `with`, the loop lends its sockets to a thread that calls `beat` now and then."""
 
     def __init__(self, beat: Callable[[], None]) -> None:
         self._beat, self._since = beat, 0.0
         self._sockets, self._stopped = threading.Lock(), threading.Event()
         self._sockets.acquire()
-        threading.Thread(target=self._run, name="voxloom-pulse", daemon=True).start()
+        threading.Thread(target=self._run, name="voxloom-heartbeat", daemon=True).start()
 
     def __enter__(self) -> None:
         self._since = time.monotonic()
@@ -32,14 +32,14 @@ class Pulse:
         self._stopped.set()
 
     def _run(self) -> None:
-        work, beats = 0.0, 0  # counted, not timed, or a pause of the whole machine would count
+        work, beats = 0.0, 0  # Beats are counted, since a clock would include a suspended machine.
         while not self._stopped.wait(_PERIOD):
             if self._sockets.acquire(blocking=False):
                 try:
                     work, beats = self._since, beats + 1 if work == self._since else 0
                     if beats * _PERIOD >= STUCK:
                         log("worker stuck", "error", seconds=STUCK)
-                        os._exit(1)  # so its streams move at once, and it is started again
+                        os._exit(1)  # Its streams then move at once, and it is started again.
                     self._beat()
                 finally:
                     self._sockets.release()

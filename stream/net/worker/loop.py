@@ -14,20 +14,20 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import HEARTBEAT, Announce, Listing
+from voxloom.stream.net.protocol import HEARTBEAT, Announce
 from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
-from voxloom.stream.net.worker.heartbeat import Pulse
+from voxloom.stream.net.worker.heartbeat import Heartbeat
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.pipeline import Pipeline
 
-# What a client may leave unread. ZeroMQ counts only messages, so the bytes of large ones are ours.
+# What a client may leave unread. ZeroMQ counts messages, and we count the bytes of large ones.
 MAX_UNREAD_MESSAGES, MAX_UNREAD_BYTES = 4096, 64 << 20
 _LARGE = 1 << 15
 _INBOUND = 64  # messages from one client, beyond which TCP holds it back
 _READING = 0.01  # seconds that a flood of messages can put a step off by
-_NEWS = 0.05  # seconds between announcements while the number of streams changes
+_ANNOUNCING = 0.05  # seconds between announcements while the number of streams changes
 _HANDOVER = 3.0  # seconds for large snapshots, after which a client replays from an older one
-_FAREWELL = 5.0  # seconds for the last snapshots to leave
+_LINGER = 5.0  # seconds for the last snapshots to leave
 _MORE, _NO_WAIT = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
 
@@ -60,10 +60,10 @@ class Worker:
         advertise: str | None = None,
     ) -> None:
         public = advertised(bind, advertise, server)
-        self._admitted: set[str] = set()  # the coordinator keeps the list
+        self._allowed_keys: set[str] = set()  # The coordinator keeps the list.
         self._joined = self._stopping = self._behind = False
         self._listener = sockets.listen(
-            *(zmq.ROUTER, bind, lambda: self._admitted),
+            *(zmq.ROUTER, bind, lambda: self._allowed_keys),
             router_mandatory=True,
             sndhwm=MAX_UNREAD_MESSAGES,
             rcvhwm=_INBOUND,
@@ -73,9 +73,7 @@ class Worker:
         self.address = replace(public, port=self._listener.address.port)
         self._service = Service(pipelines, limits, str(self.address))
         if limits.by_load:
-            self._service.rehearse()
-        offers = [streams.offer for streams in self._service.served.values()]
-        self._listing = Listing(str(self.address), None, offers, limits.slots, limits.slots)
+            self._service.warm_up()
         self._coordinator = sockets.dial_server(zmq.DEALER, server.above(Port.WORKERS), sndhwm=2)
         self._proxy = sockets.dial_server(zmq.XPUB, server.above(Port.PUBLISHERS), sndhwm=10_000)
         self._poller = zmq.Poller()
@@ -85,11 +83,12 @@ class Worker:
         self._unread: dict[bytes, deque[tuple[zmq.MessageTracker, int]]] = {}
         self._announced = self._stepped = self._swept = self._heard = time.monotonic() - HEARTBEAT
         self._written = time.monotonic()
+        self._listing = self._service.listing()  # as it was last announced
         self._announcement = protocol.encode(Announce(self._listing, False))
         self._ready: Callable[[], None] | None = None
 
     def stop(self) -> None:
-        """Make `run` drain and return. For a signal handler, or another thread."""
+        """Make `run` drain and return. A signal handler or another thread may call this."""
         self._stopping = True
         self._bell.ring()
 
@@ -98,18 +97,18 @@ class Worker:
         gc.freeze()  # or a full collection would walk the models, with every stream waiting
         # Having freed a block this large, glibc keeps a step's arrays instead of mapping them anew.
         np.empty(30 << 20, np.uint8)
-        self._ready, service, self._pulse = ready, self._service, Pulse(self._beat)
+        self._ready, service, self._heartbeat = ready, self._service, Heartbeat(self._beat)
         try:
             while not self._stopping:
                 self._round()
             self._bell.clear()
             self._announce(False)
-            service.wind_down(now := time.monotonic())
+            service.begin_drain(now := time.monotonic())
             self._write()
-            while service.handing_over and time.monotonic() < now + _HANDOVER:
+            while service.transfers.leaving and time.monotonic() < now + _HANDOVER:
                 self._round()
         finally:
-            self._pulse.stop()
+            self._heartbeat.stop()
             self._bell.close()
         self._drain()
 
@@ -122,9 +121,9 @@ class Worker:
         now = time.monotonic()
         if self._behind or now >= self._next_step():
             self._stepped = now
-            with self._pulse:
+            with self._heartbeat:
                 self._service.step()
-        with self._pulse:
+        with self._heartbeat:
             self._service.attend()
         self._behind = self._service.behind
         if now >= self._swept + HEARTBEAT:
@@ -134,13 +133,15 @@ class Worker:
             self._announce(self._joined and self._matches_server())
 
     def _next_step(self) -> float:
-        """Steps keep a distance, so batches grow with the load and a lone stream never waits."""
+        """Steps are spaced, so batches grow with the load and a lone stream never waits."""
         if self._service.waiting_since is None:
             return float("inf")
         return self._stepped + self._service.limits.max_wait
 
     def _next_announcement(self) -> float:
-        return self._announced + (HEARTBEAT if self._listing.free == self._service.free else _NEWS)
+        return self._announced + (
+            HEARTBEAT if self._listing.free == self._service.free else _ANNOUNCING
+        )
 
     def _next_duty(self) -> float:
         return min(self._next_step(), self._next_announcement(), self._service.requests.due)
@@ -148,7 +149,7 @@ class Worker:
     def _read(self) -> None:
         started = time.monotonic()
         for token, *parts in waiting(self._clients, 10_000):
-            with self._pulse:
+            with self._heartbeat:
                 self._service.receive(token, parts, now := time.monotonic())
             if now > started + _READING:
                 break
@@ -156,11 +157,11 @@ class Worker:
         self._service.overhead += time.monotonic() - started - self._service.requests.spent
 
     def _beat(self) -> None:
-        """In the pulse's thread, while the service is at work."""
+        """Show that the worker lives. The heartbeat's thread calls this during long work."""
         if time.monotonic() > self._written + HEARTBEAT / 4:
             pong = protocol.encode(protocol.Pong(self._service.limits.idle_timeout))
             for token in self._service.tokens:
-                with suppress(zmq.ZMQError):  # the loop will find out
+                with suppress(zmq.ZMQError):  # The loop will find out.
                     self._clients.send_multipart([token, pong], _NO_WAIT)
             self._coordinator.send(self._announcement)
 
@@ -175,12 +176,12 @@ class Worker:
             if not isinstance(message, protocol.Admit):
                 cause = getattr(message, "message", "it is no coordinator")
                 raise StreamError("address", f"{self._coordinator.address} refused: {cause}")
-            self._admitted, self._heard = set(message.clients), time.monotonic()
-            if not self._coordinator.accepted:  # it is an answer to an earlier connection
+            self._allowed_keys, self._heard = set(message.clients), time.monotonic()
+            if not self._coordinator.accepted:  # This answers an earlier connection.
                 continue
             if self._listener.outdated or not self._matches_server():
-                self._shut_out()
-            if not self._joined:  # only now can clients get in
+                self._rebind()
+            if not self._joined:  # Only now can clients get in.
                 self._joined = True
                 self._poller.register(self._clients, zmq.POLLIN)
                 self._announce(True)
@@ -192,8 +193,8 @@ class Worker:
         """Whether we listen with the keys that we give the server, which may change with it."""
         return self._listener.keys == self._coordinator.keys
 
-    def _shut_out(self) -> None:
-        """Close every session. The clients that are still admitted come back, as in a failover."""
+    def _rebind(self) -> None:
+        """Close every session. The clients that are still allowed come back, as in a failover."""
         self._listener.rebind(self._coordinator.keys)
         self._joined = False
         for token in self._service.tokens:
@@ -226,7 +227,7 @@ class Worker:
         service.overhead += self._written - started
 
     def _send(self, token: bytes, message: bytes) -> str | None:
-        """Returns why it could not be sent."""
+        """Send a client a message. If that cannot be done, returns why."""
         large = len(message) >= _LARGE
         if large and self._unread_bytes(token) > MAX_UNREAD_BYTES:
             return "the client does not read its results"
@@ -252,8 +253,9 @@ class Worker:
         return sum(size for _, size in unread)
 
     def _announce(self, serving: bool) -> None:
-        self._service.describe(self._listing)
-        self._listing.key = keys.public if (keys := self._listener.keys) else None
+        self._listing = self._service.listing(
+            keys.public if (keys := self._listener.keys) else None
+        )
         serving &= not self._stopping
         self._announcement = protocol.encode(Announce(self._listing, serving))
         self._coordinator.send(self._announcement)
@@ -264,6 +266,6 @@ class Worker:
         self._announce(False)
         self._service.drain()
         self._write()
-        self._clients.close(round(_FAREWELL * 1000))
+        self._clients.close(round(_LINGER * 1000))
         self._coordinator.close(0.2)
         self._proxy.close(0.2)

@@ -11,6 +11,7 @@ from voxloom.stream.net.protocol import End, Found, Open, Scores, Subscribed
 from voxloom.stream.runtime.output import StepOutput
 
 _KINDS = "events", "scores"
+_UNSUBSCRIBE, _SUBSCRIBE = b"\0", b"\1"
 
 
 @dataclass(slots=True)
@@ -31,18 +32,19 @@ class Publisher:
         self._wanted = {kind: np.zeros(slots, np.bool_) for kind in _KINDS}
 
     def subscribe(self, messages: Iterable[bytes]) -> None:
-        """Take what an XPUB socket received: each is 1 or 0, and then a topic."""
+        """Take what an XPUB socket received: each message is an action and then a topic."""
         ids: set[str | None] = set()  # whose topics have changed; None stands for any
         for message in messages:
             action, topic = message[:1], message[1:]
             kind, _, rest = topic.partition(b"/")
-            if action == b"\1" and kind == b"ready" and rest.find(b"\0") == len(rest) - 1 >= 0:
+            id, terminated = rest[:-1], rest.endswith(b"\0")
+            if action == _SUBSCRIBE and kind == b"ready" and terminated and b"\0" not in id:
                 self.outbox.append(topic + protocol.encode(Subscribed(self._worker)))
-            elif action in (b"\0", b"\1") and kind != b"ready":
-                (self._topics.add if action == b"\1" else self._topics.discard)(topic)
-                ids.add(rest[:-1].decode(errors="replace") if rest.endswith(b"\0") else None)
-        for id in self._slots.keys() if None in ids else self._slots.keys() & ids:
-            for slot in self._slots[id]:
+            elif action in (_UNSUBSCRIBE, _SUBSCRIBE) and kind != b"ready":
+                (self._topics.add if action == _SUBSCRIBE else self._topics.discard)(topic)
+                ids.add(id.decode(errors="replace") if terminated else None)
+        for changed in self._slots.keys() if None in ids else self._slots.keys() & ids:
+            for slot in self._slots[changed]:
                 self._match(slot)
 
     def open(self, slot: int, request: Open) -> None:
@@ -52,26 +54,26 @@ class Publisher:
             self._frames[slot] = request.frames
             self._match(slot)
 
-    def publish(self, news: StepOutput, base: int) -> None:
-        """`base` turns the turn's slots into the worker's."""
-        for slot, events in news.events.items():
+    def publish(self, output: StepOutput, base: int) -> None:
+        """Publish a turn's events and scores. Its slots plus `base` are the worker's."""
+        for slot, events in output.events.items():
             if stream := self._streams.get(base + slot):
                 if self._wanted["events"][base + slot]:
                     for number, event in enumerate(events, stream.events):
                         silent = replace(event, audio=None)
                         self._send("events", Found(stream.id, stream.opening, number, silent))
                 stream.events += len(events)
-        slots, width = news.slots + base, news.scores.shape[1]
-        if len(wanted := np.flatnonzero(self._wanted["scores"][slots] & (news.frames > 0))):
-            columns = slots, self._frames[slots], ragged.starts(news.frames), news.frames
+        slots, width = output.slots + base, output.scores.shape[1]
+        if len(wanted := np.flatnonzero(self._wanted["scores"][slots] & (output.frames > 0))):
+            columns = slots, self._frames[slots], ragged.starts(output.frames), output.frames
             for slot, first, at, count in zip(*(x[wanted].tolist() for x in columns), strict=True):
                 stream = self._streams[slot]
                 head = Scores(stream.id, stream.opening, first, count, width)
-                self._send("scores", head, news.scores[at : at + count].tobytes())
-        self._frames[slots] += news.frames
+                self._send("scores", head, output.scores[at : at + count].tobytes())
+        self._frames[slots] += output.frames
 
     def close(self, slot: int, reason: str | None) -> None:
-        """With no reason, the stream goes on elsewhere and no end is published."""
+        """Publish a stream's end, unless it has no reason because it goes on elsewhere."""
         if (stream := self._streams.pop(slot, None)) is None:
             return
         for kind, count in zip(_KINDS, (stream.events, int(self._frames[slot])), strict=True):

@@ -1,4 +1,4 @@
-"""Cutting a turn's news into one message of results for each client."""
+"""Cutting a turn's output into one message of results for each client."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,13 +13,13 @@ from voxloom.stream.runtime.output import StepOutput
 
 
 def empty(slots: Array) -> StepOutput:
-    """No results, to carry snapshots."""
+    """An output with no results for these streams, whose rows can carry snapshots."""
     streams = np.pad(slots[:, None], ((0, 0), (0, 3)))
     return StepOutput(streams, np.empty((0, 0), np.float32), None, {})
 
 
 def pack(
-    news: StepOutput,
+    output: StepOutput,
     told: Array,
     owners: Array,
     epochs: Array,
@@ -28,7 +28,8 @@ def pack(
 ) -> Iterator[tuple[int, bytes]]:
     """A message for each owner of a stream that is `told`.
 
-    The arrays have an entry for each of the turn's slots, which rise. `saved` is keyed likewise.
+    The arrays have an entry for each of the turn's slots, which rise. The snapshots in `saved` are
+    keyed by their places in those arrays.
     """
     chosen = np.flatnonzero(told)
     if not len(chosen):
@@ -36,30 +37,30 @@ def pack(
     chosen = chosen[np.argsort(owners[chosen], kind="stable")]
     rows = np.zeros(len(told), ROW)
     rows["epoch"], rows["offset"] = epochs, offsets
-    rows["frames"], rows["samples"] = news.frames, news.samples
+    rows["frames"], rows["samples"] = output.frames, output.samples
     rows["saved"][list(saved)] = [len(snapshot) for snapshot in saved.values()]
     rows = rows[chosen]
 
-    width = news.scores.shape[1]
-    audio = np.empty(0, np.float32) if news.audio is None else news.audio
+    width = output.scores.shape[1]
+    audio = np.empty(0, np.float32) if output.audio is None else output.audio
     sections = [
         (rows.tobytes(), np.full(len(rows), ROW.itemsize)),
-        _reordered(news.scores.ravel(), news.frames * width, chosen),
-        _reordered(audio, news.samples, chosen),
+        _reordered(output.scores.ravel(), output.frames * width, chosen),
+        _reordered(audio, output.samples, chosen),
         (b"".join(saved[i] for i in chosen[rows["saved"] > 0].tolist()), rows["saved"]),
     ]
     ordered = owners[chosen]
     cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(chosen)]
     heads = {ordered.item(a): Results(b - a, width) for a, b in pairwise(cuts)}
-    for slot, events in news.events.items():
-        i = int(news.slots.searchsorted(slot))
+    for slot, events in output.events.items():
+        i = int(output.slots.searchsorted(slot))
         heads[owners.item(i)].events += [(epochs.item(i), event) for event in events]
-    for slot, others in (news.others or {}).items():
-        i = int(news.slots.searchsorted(slot))
+    for slot, others in (output.others or {}).items():
+        i = int(output.slots.searchsorted(slot))
         heads[owners.item(i)].others += [(epochs.item(i), *each) for each in others.items()]
-    for slot, saturations in news.ended.items():
-        if slot not in news.errors:
-            i = int(news.slots.searchsorted(slot))
+    for slot, saturations in output.ended.items():
+        if slot not in output.errors:
+            i = int(output.slots.searchsorted(slot))
             head, epoch = heads[owners.item(i)], epochs.item(i)
             head.ended.append(epoch)
             if saturations:
@@ -75,4 +76,4 @@ def _reordered(values: Array, counts: Array, chosen: Array) -> tuple[bytes, Arra
     """The chosen streams' floats as bytes, and how many bytes each has."""
     if len(values):
         values = ragged.take(values, ragged.starts(counts)[chosen], counts[chosen])
-    return values.tobytes(), counts[chosen] * 4
+    return values.tobytes(), counts[chosen] * values.itemsize

@@ -6,18 +6,18 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.net.protocol import PIECE
 from voxloom.stream.runtime.records import NEVER
 
-_SECONDS = 2  # of audio between snapshots,
-_FOR_EACH = 1 << 20  # and as many again for each so many bytes, so that their cost has a bound
-_GOLDEN = 0.618033988749895  # its multiples spread evenly over 0..1
+_PERIOD = 2  # seconds of audio between snapshots
+_FULL_SIZE = 1 << 20  # bytes, above which the period grows with the size, to bound their cost
+_GOLDEN = 0.618033988749895  # Its multiples spread evenly over 0..1.
 
 
 class Saving:
     def __init__(self, slots: int, usual: int) -> None:
         """`usual` is the size that a new stream's snapshot is taken to have."""
-        self.due = np.full(slots, NEVER)  # an offset
-        self.asked = np.zeros(slots, np.bool_)  # for one, once its audio has been run
+        self.due = np.full(slots, NEVER)  # the offset at which the next is taken
+        self.asked = np.zeros(slots, np.bool_)  # whether one is owed once its audio has been run
         self.apart = np.zeros(slots, np.bool_)  # whether its last was too large to go with results
-        self._pieces = np.zeros(slots, np.bool_)  # whether its client can take one that is
+        self._pieces = np.zeros(slots, np.bool_)  # whether its client can take one in pieces
         self._speeds = np.zeros(slots, np.int64)  # bytes a second; 0 if it wants none unasked
         self._usual = usual
 
@@ -42,4 +42,4 @@ class Saving:
 
 
 def _period(sizes: Array | int) -> Array:
-    return np.asarray(_SECONDS * np.maximum(sizes / _FOR_EACH, 1))
+    return np.asarray(_PERIOD * np.maximum(sizes / _FULL_SIZE, 1))

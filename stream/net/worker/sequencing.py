@@ -1,26 +1,30 @@
 """Checking many chunks of audio at once against where their streams have got to."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
+from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleSize
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT
 
 _FAR = 1 << 32  # bytes: beyond any credit, and any chunk's size
+_MAX_OFFSET = 1 << 62  # so that no sum of offsets overflows
+_KNOWN_FLAGS = END | SNAPSHOT | ANSWER
 
 
 @dataclass(frozen=True)
 class Position:
-    """Of every slot. Offsets are bytes of the stream's encoding."""
+    """Where every slot's stream has got to. Offsets are bytes of the stream's encoding."""
 
     received: Array
     credit: Array  # the offset that a client may send up to
-    widths: Array
-    ending: Array
+    widths: Array  # the bytes of a sample
+    ending: Array  # whether its end has come
 
 
 @dataclass(frozen=True)
@@ -38,37 +42,38 @@ def sift(chunks: Array, at: Array, data: Array, floats: bool, position: Position
     """Drop repeats, and refuse gaps. Chunk i, of an open stream, has its audio at `data[at[i]]`."""
     order = np.argsort(chunks["slot"], kind="stable")
     slots, sizes, flags = (chunks[key][order].astype(np.int64) for key in ("slot", "size", "flags"))
-    offsets = np.minimum(chunks["offset"][order], 1 << 62).astype(np.int64)
+    offsets = np.minimum(chunks["offset"][order], _MAX_OFFSET).astype(np.int64)
     first = np.ones(len(slots), np.bool_)
     first[1:] = slots[1:] != slots[:-1]
-    widths, received = position.widths[slots], position.received[slots]
-    covered = sizes // 4 * widths if floats else sizes
+    sample = SampleSize[Any](position.widths[slots], FLOAT_SIZE)
+    received, covered = position.received[slots], sample.advance(sizes, floats)
 
+    # These count from each stream's offset. A chunk is fresh unless it lies within earlier ones.
     begins = np.clip(offsets - received, -_FAR, _FAR)
     ends = begins + covered
     reached = _earlier_maximum(np.maximum(ends, 0), first)
     fresh = (begins >= reached) | (ends > reached)
-    ended = position.ending[slots] | (_earlier_maximum(flags & END & fresh, first) > 0)
-    unknown, late = flags > END | SNAPSHOT | ANSWER, fresh & ended & (sizes > 0)
-    uneven = (sizes % 4 > 0) | ((offsets % widths > 0) & (sizes > 0)) if floats else False
-    gap, greedy = fresh & (begins != reached), offsets + covered > position.credit[slots]
+    ended = position.ending[slots] | (_earlier_maximum((flags & END) * fresh, first) > 0)
+    unknown, late = flags > _KNOWN_FLAGS, fresh & ended & (sizes > 0)
+    split = floats and (sizes % FLOAT_SIZE > 0) | ((sample.spare(offsets) > 0) & (sizes > 0))
+    gap, overdrawn = fresh & (begins != reached), offsets + covered > position.credit[slots]
 
     faults: dict[int, StreamError] = {}
     keep = fresh & ~ended
-    if (broken := unknown | late | uneven | gap | greedy).any():
-        guilty, firsts = np.unique(slots[broken], return_index=True)
-        for slot, i in zip(guilty.tolist(), np.flatnonzero(broken)[firsts].tolist(), strict=True):
+    if (broken := unknown | late | split | gap | overdrawn).any():
+        faulty, firsts = np.unique(slots[broken], return_index=True)
+        for slot, i in zip(faulty.tolist(), np.flatnonzero(broken)[firsts].tolist(), strict=True):
             if gap[i]:
                 cause = f"a chunk is at offset {offsets[i]}, not {received[i] + reached[i]}"
                 faults[slot] = StreamError("gap", cause)
-            elif greedy[i]:
+            elif overdrawn[i]:
                 faults[slot] = StreamError("credit", "a chunk reaches beyond the stream's credit")
             elif late[i]:
                 faults[slot] = protocol.malformed("audio follows the end of its stream")
             else:
                 cause = "has unknown flags" if unknown[i] else "of floats splits a sample"
                 faults[slot] = protocol.malformed(f"a chunk {cause}")
-        keep &= ~np.isin(slots, guilty)
+        keep &= ~np.isin(slots, faulty)
 
     slots, firsts = np.unique(slots[keep], return_index=True)
     return Accepted(

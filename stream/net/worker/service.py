@@ -16,17 +16,17 @@ from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, Audio, Configure, Listing, Load, Open
+from voxloom.stream.net.worker import warmup
 from voxloom.stream.net.worker.dispatch import Dispatcher
 from voxloom.stream.net.worker.publisher import Publisher
 from voxloom.stream.net.worker.request_queue import RequestQueue
 from voxloom.stream.net.worker.streams import ServedStreams
-from voxloom.stream.net.worker.transfers import Transfers
-from voxloom.stream.net.worker.warmup import rehearse
+from voxloom.stream.net.worker.transfers import Reply, StreamKey, Transfers
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime.output import StepOutput
 
 MAX_SESSIONS = 16_384
-_MAX_STRAYS = 16  # errors about streams that are not there, for one client in one step
+_MAX_UNKNOWN = 16  # errors about streams that are not open, for one client in one step
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,21 @@ class Limits:
 
 
 @dataclass
-class _Session:
+class _ClientSession:
     number: int  # never used again, so nothing that is late can reach another client
     token: bytes
-    heard: float
-    knows: list[str]
-    slots: dict[int, int] = field(default_factory=dict)  # by epoch
+    heard: float  # when its last message came
+    knows: list[str]  # the optional messages that the client can read
+    streams: dict[int, "_OpenStream"] = field(default_factory=dict)  # by epoch
     ids: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class _OpenStream:
+    session: _ClientSession
+    request: Open
+    served: ServedStreams
+    slot: int  # among the streams of its pipeline. The worker's number for it adds `served.base`
 
 
 class Service:
@@ -53,33 +61,32 @@ class Service:
         self,
         pipelines: Sequence[Pipeline],
         limits: Limits,
-        name: str = "",
+        address: str = "",
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.limits, self.clock = limits, clock
-        self.served: dict[str, ServedStreams] = {}
+        self._pipelines, self._address = pipelines, address
+        self._served: dict[str, ServedStreams] = {}
         for number, pipeline in enumerate(pipelines):
-            if pipeline.name in self.served:
+            if pipeline.name in self._served:
                 raise ManifestError(f"two pipelines are named {pipeline.name!r}")
-            self.served[pipeline.name] = ServedStreams(
-                pipeline, limits.slots, number * limits.slots, clock
-            )
-        self._pipelines, self._dispatcher = pipelines, Dispatcher([*self.served.values()], clock)
-        self.overhead = 0.0  # seconds spent on sockets since the last step, for the caller to add
-        self._newcomers = False  # whether a stream has opened since room last ran out
-        self._stall = 0.0  # seconds that the last step took
-        self.publisher = Publisher(len(pipelines) * limits.slots, name)
+            base = number * limits.slots
+            self._served[pipeline.name] = ServedStreams(pipeline, limits.slots, base, clock)
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
+        self.publisher = Publisher(len(pipelines) * limits.slots, address)
+        self.requests, self.transfers = RequestQueue(clock), Transfers()
+        self.overhead = 0.0  # seconds spent on sockets since the last step, for the caller to add
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
-        self.requests = RequestQueue(clock)
-        self._transfers, self._draining = Transfers(), False
-        self._sessions: dict[bytes, _Session] = {}
-        self._numbered: dict[int, _Session] = {}
+        self._dispatcher = Dispatcher([*self._served.values()], clock)
+        self._last_step = 0.0  # the seconds that it took
+        self._opened_since_full = self._draining = False
+        self._by_token: dict[bytes, _ClientSession] = {}
+        self._by_number: dict[int, _ClientSession] = {}
         self._numbers = itertools.count(1)
-        self._streams: dict[int, tuple[_Session, Open, ServedStreams]] = {}  # by slot
+        self._streams: dict[int, _OpenStream] = {}  # by the worker's slot
         # Audio is checked a step's worth at a time, because NumPy's cost is by the call.
-        self._mail: list[tuple[int, Array, memoryview]] = []
-        self._mail_size, self._mail_floats = 0, False
+        self._inbox: list[tuple[int, Array, memoryview]] = []  # sessions, chunks and their audio
+        self._inbox_size, self._inbox_floats = 0, False
         self._opened = self._frames = 0
         self._batches = metrics.histogram(metrics.BATCH_BOUNDS)
         self._lags = metrics.histogram(metrics.LAG_BOUNDS)
@@ -87,32 +94,32 @@ class Service:
 
     @property
     def free(self) -> int:
-        return self.limits.slots - len(self._streams) - len(self._transfers.arriving)
+        return self.limits.slots - len(self._streams) - len(self.transfers.arriving)
 
     @property
     def behind(self) -> bool:
         """Whether the last step left audio over."""
-        return any(streams.busy for streams in self.served.values())
+        return any(served.busy for served in self._served.values())
 
     @property
     def tokens(self) -> list[bytes]:
-        """Any thread may ask."""
-        return list(self._sessions)
+        """Those of all the sessions. Any thread may ask for them."""
+        return list(self._by_token)
 
-    def rehearse(self) -> None:
-        """Find what calls cost. Until then they cost nothing, and only slots limit them."""
-        for pipeline in self._pipelines:
-            self.served[pipeline.name].costs = rehearse(pipeline, self.limits.slots, self.clock)
+    def warm_up(self) -> None:
+        """Measure what calls cost. Until then they cost nothing, and only slots limit them."""
+        for pipeline, served in zip(self._pipelines, self._served.values(), strict=True):
+            served.costs = warmup.measure(pipeline, self.limits.slots, self.clock)
 
-    def load(self) -> Load:
-        queued = sum(streams.queued_seconds for streams in self.served.values())
-        counts = os.getpid(), len(self._sessions), self._opened, self._frames
-        return Load(*counts, queued, self._batches, self._lags, dict(self._errors))
-
-    def describe(self, listing: Listing) -> None:
-        """Bring the worker's entry up to date."""
-        listing.free, listing.load = self.free, self.load()
-        self._dispatcher.describe(listing, listing.load)
+    def listing(self, key: str | None = None) -> Listing:
+        """The worker's entry in the directory, given the public key that it listens with."""
+        queued = sum(served.queued_seconds for served in self._served.values())
+        counts = os.getpid(), len(self._by_token), self._opened, self._frames
+        load = Load(*counts, queued, self._batches, self._lags, dict(self._errors))
+        offers = [served.offer for served in self._served.values()]
+        listing = Listing(self._address, key, offers, self.limits.slots, self.free, load)
+        self._dispatcher.describe(listing, load)
+        return listing
 
     def receive(self, token: bytes, parts: list[bytes], now: float) -> None:
         epoch = None
@@ -120,51 +127,52 @@ class Service:
             message, body = protocol.decode(protocol.only(parts), protocol.TO_WORKER)
             if isinstance(message, protocol.Hello):
                 self._greet(token, message, now)
-            if (session := self._sessions.get(token)) is None:
+            if (session := self._by_token.get(token)) is None:
                 raise StreamError("expired", "this connection has no session, or it has expired")
             session.heard = now
             match message:
                 case Audio():
-                    self._post(session, message, body, now)
+                    self._queue_audio(session, message, body, now)
                 case Open() if message.size:
                     epoch = message.epoch
-                    self._expect(session, message, body)
-                case Open():
+                    self._check(session, message)  # now, and not only after all the pieces
+                    if message.size > protocol.MAX_SNAPSHOT:
+                        raise snapshots.refusal(protocol.too_large(message.size))
+                    self.transfers.expect(StreamKey(session.number, epoch), message, body)
+                case Open() | Configure():
                     self._submit(session, message, bytes(body), len(parts[0]))
                 case protocol.Fetch():
-                    self._send(self._transfers.answer(session.number, message, now))
-                    if (session.number, message.epoch) not in self._transfers.leaving:
-                        self._send_large(now)
+                    key = StreamKey(session.number, message.epoch)
+                    self._send(self.transfers.answer(key, message, now))
+                    if key not in self.transfers.leaving:
+                        self._send_large_snapshots(now)
                 case protocol.Piece():
-                    if whole := self._transfers.add(session.number, message, body, now):
-                        self._submit(session, *whole, whole[0].size)
-                case Configure():
-                    self._submit(session, message, b"", len(parts[0]))
-                case protocol.Close() if message.epoch in session.slots:
-                    self._close(session.slots[message.epoch], "closed")
+                    key = StreamKey(session.number, message.epoch)
+                    if whole := self.transfers.add(key, message, body, now):
+                        request, snapshot = whole
+                        self._submit(session, request, snapshot, request.size)
                 case protocol.Close():
-                    self._transfers.drop(session.number, message.epoch)
-                    self.requests.drop(session.number, message.epoch)
+                    self._close(session, message.epoch, "closed")
                 case protocol.Hello() | protocol.Ping():
-                    pong = protocol.Pong(self.limits.idle_timeout)
-                    self.outbox.append((token, protocol.encode(pong)))
+                    self._reply(session, protocol.Pong(self.limits.idle_timeout))
                 case protocol.Bye():
                     self.dismiss(token, "closed")
         except StreamError as error:
             self._refuse(token, error, epoch)
-        if self._transfers.arriving:
-            self._send(self._transfers.requests(now))
+        if self.transfers.arriving:
+            self._send(self.transfers.requests(now))
 
     def step(self) -> None:
+        """Run the audio that has come, and send its results and the snapshots that are due."""
         started = self.clock()
-        self._take_mail()
+        self._feed_inbox()
         self._hold_waiting()
         self._review()
         self._dispatcher.run(self._deliver, self.overhead + self.clock() - started)
-        for streams in self.served.values():
-            self._send(streams.snapshots())
-        self._send_large(self.clock())
-        self.overhead, self._stall = 0.0, self.clock() - started
+        for served in self._served.values():
+            self._send(served.snapshots())
+        self._send_large_snapshots(self.clock())
+        self.overhead, self._last_step = 0.0, self.clock() - started
         if self.waiting_since is not None:
             metrics.observe(self._lags, self.clock() - self.waiting_since)
             self.waiting_since = None
@@ -177,234 +185,236 @@ class Service:
     def expire(self, now: float) -> None:
         """End the sessions of clients that have fallen silent."""
         timeout = self.limits.idle_timeout
-        for token in [s.token for s in self._sessions.values() if now - s.heard > timeout]:
+        for token in [s.token for s in self._by_token.values() if now - s.heard > timeout]:
             self.evict(token, f"nothing came from this client for {timeout:g} s")
-        for number in self._transfers.stalled(now - timeout):
-            self.evict(self._numbered[number].token, f"a snapshot has stalled for {timeout:g} s")
-        self._send(self._transfers.requests(now))
-        self._send_large(now)
+        for number in self.transfers.stalled(now - timeout):
+            self.evict(self._by_number[number].token, f"a snapshot has stalled for {timeout:g} s")
+        self._send(self.transfers.requests(now))
+        self._send_large_snapshots(now)
         self._review()
 
     def evict(self, token: bytes, cause: str) -> None:
-        if session := self._sessions.get(token):
-            log("session expired", "warning", streams=len(session.slots), cause=cause)
+        if session := self._by_token.get(token):
+            log("session expired", "warning", streams=len(session.streams), cause=cause)
             self.dismiss(token, "expired")
             self._refuse(token, StreamError("expired", f"the session has expired: {cause}"))
 
-    def wind_down(self, now: float) -> None:
+    def begin_drain(self, now: float) -> None:
         """Take no more streams, and begin to hand over the large snapshots, which takes time."""
         self._draining = True
-        for streams in self.served.values():
-            streams.hasten_large()
-        self._send_large(now)
-
-    @property
-    def handing_over(self) -> bool:
-        return bool(self._transfers.leaving)
+        for served in self._served.values():
+            served.hasten_large()
+        self._send_large_snapshots(now)
 
     def drain(self) -> None:
         """Hand every stream back to its client, as a snapshot."""
         self.step()
-        for streams in self.served.values():
-            self._send(streams.snapshots(everyone=True))
-        for token in list(self._sessions):
+        for served in self._served.values():
+            self._send(served.snapshots(everyone=True))
+        for token in self.tokens:
             self.dismiss(token, None)
             self._refuse(token, StreamError("draining", "the worker is stopping"))
 
     def dismiss(self, token: bytes, reason: str | None) -> None:
-        if session := self._sessions.pop(token, None):
-            del self._numbered[session.number]
-            self._transfers.drop(session.number)
+        """End a session. Subscribers are told the reason, or nothing if its streams move on."""
+        if session := self._by_token.pop(token, None):
+            del self._by_number[session.number]
+            self.transfers.forget(session.number)
             self.requests.forget(session.number)
-            for slot in list(session.slots.values()):
-                self._close(slot, reason)
+            for epoch in list(session.streams):
+                self._close(session, epoch, reason)
 
     def _greet(self, token: bytes, hello: protocol.Hello, now: float) -> None:
         if len(token) < protocol.MIN_TOKEN:
             cure = f"set the routing id to {protocol.MIN_TOKEN} or more random bytes"
             raise protocol.malformed(cure)
         self.dismiss(token, "closed")
-        if len(self._sessions) >= MAX_SESSIONS:
+        if len(self._by_token) >= MAX_SESSIONS:
             raise StreamError("full", f"the worker has {MAX_SESSIONS} clients, the most")
-        session = _Session(next(self._numbers), token, now, hello.knows)
-        self._sessions[token] = self._numbered[session.number] = session
+        session = _ClientSession(next(self._numbers), token, now, hello.knows)
+        self._by_token[token] = self._by_number[session.number] = session
 
-    def _submit(self, session: _Session, request: Open | Configure, body: bytes, size: int) -> None:
+    def _submit(
+        self, session: _ClientSession, request: Open | Configure, body: bytes, size: int
+    ) -> None:
+        """Put a request of `size` bytes in the queue, which may run it at once."""
+
         def run() -> None:
             try:
                 if isinstance(request, Open):
-                    self._start(session, request, body)
-                elif (slot := session.slots.get(request.epoch)) is not None:
-                    streams = self._streams[slot][2]
-                    answer = streams.configure(slot - streams.base, request, size)
-                    self.outbox.append((session.token, protocol.encode(answer)))
+                    self._open(session, request, body)
+                elif stream := session.streams.get(request.epoch):
+                    self._reply(session, stream.served.configure(stream.slot, request, size))
             except StreamError as error:
                 self._refuse(session.token, error, request.epoch)
 
         try:
-            self.requests.submit((session.number, request.epoch), size, run)
+            self.requests.submit(StreamKey(session.number, request.epoch), size, run)
         except StreamError as error:
-            self.requests.drop(session.number, request.epoch)
-            if request.epoch in session.slots:
-                self._close(session.slots[request.epoch], "failed")
+            self._close(session, request.epoch, "failed")
             self._refuse(session.token, error, request.epoch)
 
     def _hold_waiting(self) -> None:
-        """A stream must not run past a change of its settings that has yet to be made."""
-        for streams in self.served.values():
-            streams.held.clear()
+        """Keep streams from running past a change of their settings that has yet to be made."""
+        for served in self._served.values():
+            served.held.clear()
         for number, epoch in self.requests.waiting:
-            if (slot := self._numbered[number].slots.get(epoch)) is not None:
-                streams = self._streams[slot][2]
-                streams.held.add(slot - streams.base)
+            if stream := self._by_number[number].streams.get(epoch):
+                stream.served.held.add(stream.slot)
 
-    def _expect(self, session: _Session, request: Open, body: memoryview) -> None:
-        self._check(session, request)  # now, and not only after all those pieces
-        if request.size > protocol.MAX_SNAPSHOT:
-            raise snapshots.refusal(protocol.too_large(request.size))
-        self._transfers.expect(session.number, request, body)
-
-    def _start(self, session: _Session, request: Open, snapshot: bytes) -> None:
-        streams = self._check(session, request)
+    def _open(self, session: _ClientSession, request: Open, snapshot: bytes) -> None:
+        served = self._check(session, request)
         pieces = "saved" in session.knows
-        seated = request.live is not False and self._dispatcher.fits(streams.cost(request.rate))
-        opened = streams.open(session.number, request, snapshot or None, pieces, seated)
-        session.slots[request.epoch] = opened.slot
+        admitted = request.live is not False and self._dispatcher.fits(served.cost(request.rate))
+        opened = served.open(session.number, request, snapshot or None, pieces, admitted)
+        stream = _OpenStream(session, request, served, opened.slot - served.base)
+        self._streams[opened.slot] = session.streams[request.epoch] = stream
         session.ids.add(request.id)
-        self._streams[opened.slot] = session, request, streams
         self.publisher.open(opened.slot, request)
-        self._opened, self._newcomers = self._opened + 1, True
-        self.outbox.append((session.token, protocol.encode(opened)))
-        log("stream opened", "debug", id=request.id, model=streams.offer.name, offset=opened.offset)
+        self._opened, self._opened_since_full = self._opened + 1, True
+        self._reply(session, opened)
+        log("stream opened", "debug", id=request.id, model=served.offer.name, offset=opened.offset)
 
-    def _check(self, session: _Session, request: Open) -> ServedStreams:
-        """Raises the reason, if the stream cannot open here."""
-        self._transfers.drop(session.number, request.epoch)
-        if request.epoch in session.slots:  # the error will be taken for that stream's end
-            self._close(session.slots[request.epoch], "failed")
+    def _check(self, session: _ClientSession, request: Open) -> ServedStreams:
+        """The streams that a new one would join. Raises the reason if it cannot open here."""
+        self.transfers.drop(StreamKey(session.number, request.epoch))
+        if request.epoch in session.streams:  # The client takes the error for that stream's end.
+            self._close(session, request.epoch, "failed")
             raise protocol.malformed(f"epoch {request.epoch} is in use")
         if protocol.checked_id(request.id) in session.ids:
             raise StreamError("duplicate", f"there is already a stream {request.id!r}")
-        name = next(iter(self.served)) if request.model is None else request.model
-        if name not in self.served:
-            raise unknown_model(name[:256], list(self.served))
+        name = next(iter(self._served)) if request.model is None else request.model
+        if (served := self._served.get(name)) is None:
+            raise unknown_model(name[:256], list(self._served))
         if self._draining:
             raise StreamError("draining", "the worker is stopping")
         if not self.free:
             raise StreamError("full", f"all {self.limits.slots} slots are in use")
-        if len(session.slots) == self.limits.client_slots:
-            raise StreamError("full", f"a client may have {len(session.slots)} streams on a worker")
-        # A stream that is on the move and makes no claim to be a call is taken, and waits its turn.
-        judged = request.live or (request.live is None and request.fingerprint is None)
-        if judged and not self._has_time(self.served[name].cost(request.rate)):
+        if (count := len(session.streams)) == self.limits.client_slots:
+            raise StreamError("full", f"a client may have {count} streams on a worker")
+        # A stream that fails over and makes no claim to be a call is taken, and waits its turn.
+        may_be_call = request.live or (request.live is None and request.fingerprint is None)
+        if may_be_call and not self._has_time(served.cost(request.rate)):
             calls = self._dispatcher.calls
             raise StreamError("full", f"the worker has no time for more than its {calls:,} calls")
-        return self.served[name]
+        return served
 
     def _has_time(self, cost: float) -> bool:
-        if self._newcomers and not self._dispatcher.fits(cost):
-            self._take_mail()  # which may show that they are files
-            self._newcomers = False
+        if self._opened_since_full and not self._dispatcher.fits(cost):
+            self._feed_inbox()  # Their audio may show that the newest streams are files.
+            self._opened_since_full = False
         return self._dispatcher.fits(cost)
 
     def _review(self) -> None:
         for number, notice in self._dispatcher.review():
-            if "behind" in self._numbered[number].knows:
-                self._send([(number, protocol.encode(notice))])
+            if "behind" in (session := self._by_number[number]).knows:
+                self._reply(session, notice)
 
-    def _deliver(self, streams: ServedStreams, turn: list[StepOutput]) -> None:
-        for news in turn:
-            self._send(streams.report(news))
-            self.publisher.publish(news, streams.base)
-            for slot, cause in news.errors.items():
-                self._fail(streams.base + slot, StreamError("failed", cause))
-            for slot in news.ended:
-                if slot not in news.errors:
-                    self._close(streams.base + slot, "finished")
-            if frames := len(news.scores):
+    def _deliver(self, served: ServedStreams, outputs: list[StepOutput]) -> None:
+        for output in outputs:
+            self._send(served.report(output))
+            self.publisher.publish(output, served.base)
+            for slot, cause in output.errors.items():
+                self._fail(self._streams[served.base + slot], StreamError("failed", cause))
+            for slot in output.ended:
+                if slot not in output.errors:
+                    stream = self._streams[served.base + slot]
+                    self._close(stream.session, stream.request.epoch, "finished")
+            if frames := len(output.scores):
                 self._frames += frames
                 metrics.observe(self._batches, frames)
 
-    def _close(self, slot: int, reason: str | None) -> None:
-        session, request, streams = self._streams.pop(slot)
-        del session.slots[request.epoch]
-        session.ids.remove(request.id)
-        streams.close(slot - streams.base)
-        self._transfers.drop(session.number, request.epoch)
-        self.requests.drop(session.number, request.epoch)
-        self.publisher.close(slot, reason)
-        log("stream closed", "debug", id=request.id, reason=reason or "moved")
+    def _close(self, session: _ClientSession, epoch: int, reason: str | None) -> None:
+        """Close a stream, if it has opened, and drop whatever waits for it."""
+        key = StreamKey(session.number, epoch)
+        self.transfers.drop(key)
+        self.requests.drop(key)
+        if stream := session.streams.pop(epoch, None):
+            slot = stream.served.base + stream.slot
+            del self._streams[slot]
+            session.ids.remove(stream.request.id)
+            stream.served.close(stream.slot)
+            self.publisher.close(slot, reason)
+            log("stream closed", "debug", id=stream.request.id, reason=reason or "moved")
 
-    def _fail(self, slot: int, error: StreamError) -> None:
-        session, request, _ = self._streams[slot]
-        log("stream failed", "warning", id=request.id, code=error.code, cause=str(error))
-        self._close(slot, "failed")
-        self._refuse(session.token, error, request.epoch)
+    def _fail(self, stream: _OpenStream, error: StreamError) -> None:
+        log("stream failed", "warning", id=stream.request.id, code=error.code, cause=str(error))
+        self._close(stream.session, stream.request.epoch, "failed")
+        self._refuse(stream.session.token, error, stream.request.epoch)
 
-    def _send_large(self, now: float) -> None:
-        """Take the large snapshots that are due, as far as there is room for them."""
-        for streams in self.served.values():
-            for slot in streams.owed_large():
-                key = streams.owners.item(slot), streams.epochs.item(slot)
-                if not self._transfers.may_send(key):
+    def _send_large_snapshots(self, now: float) -> None:
+        """Take those that are due, as far as there is room for them."""
+        for served in self._served.values():
+            for slot in served.owed_large():
+                stream = self._streams[served.base + slot]
+                key = StreamKey(stream.session.number, stream.request.epoch)
+                if not self.transfers.may_send(key):
                     continue
-                offset, snapshot = streams.large_snapshot(slot)
+                offset, snapshot = served.large_snapshot(slot)
                 if len(snapshot) > protocol.MAX_SNAPSHOT:
                     cause = f"its snapshot cannot travel: {protocol.too_large(len(snapshot))}"
-                    self._fail(streams.base + slot, StreamError("snapshot", cause))
+                    self._fail(stream, StreamError("snapshot", cause))
                 else:
-                    self._send([self._transfers.send(key, offset, snapshot, now)])
+                    self.transfers.hold(key, snapshot, now)
+                    self._reply(stream.session, protocol.Saved(key.epoch, offset, len(snapshot)))
 
-    def _post(self, session: _Session, message: Audio, body: memoryview, now: float) -> None:
+    def _queue_audio(
+        self, session: _ClientSession, message: Audio, body: memoryview, now: float
+    ) -> None:
         chunks, audio = protocol.table(body, CHUNK, message.count)
         if sum(chunks["size"].tolist()) != len(audio):
             raise protocol.malformed("its chunks' sizes do not add up to its audio")
-        if message.floats != self._mail_floats or self._mail_size > MAX_MESSAGE:
-            self._take_mail()
-        self._mail.append((session.number, chunks, audio))
-        self._mail_size += len(body)
-        self._mail_floats = message.floats
+        if message.floats != self._inbox_floats or self._inbox_size > MAX_MESSAGE:
+            self._feed_inbox()
+        self._inbox.append((session.number, chunks, audio))
+        self._inbox_size += len(body)
+        self._inbox_floats = message.floats
         if self.waiting_since is None:
             self.waiting_since = now
 
-    def _take_mail(self) -> None:
-        if not self._mail:
+    def _feed_inbox(self) -> None:
+        """Give each pipeline the chunks that are for its streams, and from their owners."""
+        if not self._inbox:
             return
-        numbers, parts, audio = zip(*self._mail, strict=True)
-        self._mail, self._mail_size = [], 0
-        senders = np.repeat(numbers, [len(part) for part in parts])
-        chunks = np.frombuffer(b"".join([part.tobytes() for part in parts]), CHUNK)
+        numbers, tables, audio = zip(*self._inbox, strict=True)
+        self._inbox, self._inbox_size = [], 0
+        senders = np.repeat(numbers, [len(table) for table in tables])
+        chunks = np.frombuffer(b"".join([table.tobytes() for table in tables]), CHUNK)
         data = np.frombuffer(b"".join(audio), np.uint8)
         at = ragged.starts(chunks["size"].astype(np.int64))
         models, slots = np.divmod(chunks["slot"], self.limits.slots)
-        stray = np.ones(len(chunks), np.bool_)
-        for number, streams in enumerate(self.served.values()):
-            own = (models == number) & (streams.owners[slots] == senders)
-            own &= streams.epochs[slots] == chunks["epoch"]
+        unknown = np.ones(len(chunks), np.bool_)
+        for number, served in enumerate(self._served.values()):
+            own = (models == number) & (served.owners[slots] == senders)
+            own &= served.epochs[slots] == chunks["epoch"]
             if own.any():
-                stray &= ~own
+                unknown &= ~own
                 local = chunks.compress(own)
                 local["slot"] = slots[own]
-                faults = streams.feed(local, at[own], data, self._mail_floats, self._stall)
+                faults = served.feed(local, at[own], data, self._inbox_floats, self._last_step)
                 for slot, error in faults.items():
-                    self._fail(streams.base + slot, error)
-        if stray.any():
-            pairs = zip(senders[stray].tolist(), chunks["epoch"][stray].tolist(), strict=True)
-            self._answer_strays(dict.fromkeys(pairs))
+                    self._fail(self._streams[served.base + slot], error)
+        if unknown.any():
+            keys = map(StreamKey, senders[unknown].tolist(), chunks["epoch"][unknown].tolist())
+            self._refuse_unknown(dict.fromkeys(keys))
 
-    def _answer_strays(self, strays: Iterable[tuple[int, int]]) -> None:
+    def _refuse_unknown(self, keys: Iterable[StreamKey]) -> None:
+        """Answer the chunks whose slots hold no stream of their sender's with that epoch."""
         answered = Counter[int]()
-        for number, epoch in strays:
-            if (session := self._numbered.get(number)) is None:
+        for number, epoch in keys:
+            if (session := self._by_number.get(number)) is None:
                 continue
-            if epoch in session.slots:
-                self._fail(session.slots[epoch], protocol.malformed("a chunk has the wrong slot"))
-            elif answered[number] < _MAX_STRAYS:
+            if stream := session.streams.get(epoch):
+                self._fail(stream, protocol.malformed("a chunk has the wrong slot"))
+            elif answered[number] < _MAX_UNKNOWN:
                 answered[number] += 1
                 self._refuse(session.token, StreamError("unknown", "no such stream is open"), epoch)
 
-    def _send(self, messages: Iterable[tuple[int, bytes]]) -> None:
-        self.outbox += [(self._numbered[number].token, data) for number, data in messages]
+    def _send(self, replies: Iterable[Reply]) -> None:
+        self.outbox += [(self._by_number[number].token, data) for number, data in replies]
+
+    def _reply(self, session: _ClientSession, message: protocol.Message) -> None:
+        self.outbox.append((session.token, protocol.encode(message)))
 
     def _refuse(self, token: bytes, error: StreamError, epoch: int | None = None) -> None:
         self._errors[error.code] += 1

@@ -1,15 +1,22 @@
 """The large snapshots on their way to and from a worker, and the bound on their memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from voxloom.stream.net import pieces, protocol
 from voxloom.stream.net.protocol import PIECE, Fetch, Open, Piece
 
 _BUDGET = 64 << 20  # bytes each way, beyond which no other transfer begins
+_NOT_BEGUN = math.inf
 
-Key = tuple[int, int]  # a session's number, and an epoch
-Letter = tuple[int, bytes]  # a session's number, and a message for it
+Reply = tuple[int, bytes]  # a session's number, and a message for it
+
+
+class StreamKey(NamedTuple):
+    session: int
+    epoch: int
 
 
 @dataclass
@@ -23,71 +30,73 @@ class _Leaving:
 class _Arriving:
     request: Open
     incoming: pieces.Incoming
-    moved: float | None = None  # until its turn comes
+    moved: float = _NOT_BEGUN
 
 
 class Transfers:
     def __init__(self) -> None:
-        self.leaving: dict[Key, _Leaving] = {}
-        self.arriving: dict[Key, _Arriving] = {}
+        self.leaving: dict[StreamKey, _Leaving] = {}
+        self.arriving: dict[StreamKey, _Arriving] = {}
 
-    def may_send(self, key: Key) -> bool:
+    def may_send(self, key: StreamKey) -> bool:
         sizes = {each: len(x.snapshot) for each, x in self.leaving.items()}
-        return key not in sizes and _has_room(key[0], sizes)
+        return key not in sizes and _has_room(key.session, sizes)
 
-    def send(self, key: Key, offset: int, snapshot: bytes, now: float) -> Letter:
+    def hold(self, key: StreamKey, snapshot: bytes, now: float) -> None:
+        """Keep a snapshot until its client has fetched it."""
         self.leaving[key] = _Leaving(snapshot, now)
-        return key[0], protocol.encode(protocol.Saved(key[1], offset, len(snapshot)))
 
-    def answer(self, session: int, request: Fetch, now: float) -> list[Letter]:
-        """Nothing, if the stream has ended meanwhile."""
-        if (leaving := self.leaving.get(key := (session, request.epoch))) is None:
+    def answer(self, key: StreamKey, request: Fetch, now: float) -> list[Reply]:
+        """The piece that is asked for, or nothing if the stream has ended meanwhile."""
+        if (leaving := self.leaving.get(key)) is None:
             return []
         if request.start != leaving.sent:
             raise protocol.malformed("it asks for a piece out of order")
         leaving.sent, leaving.moved = leaving.sent + PIECE, now
         if leaving.sent >= len(leaving.snapshot):
             del self.leaving[key]
-        return [(session, pieces.answer(request, leaving.snapshot))]
+        return [(key.session, pieces.answer(request, leaving.snapshot))]
 
-    def expect(self, session: int, request: Open, start: memoryview) -> None:
+    def expect(self, key: StreamKey, request: Open, start: memoryview) -> None:
         incoming = pieces.Incoming(request.epoch, request.size, start[: pieces.FIRST])
-        self.arriving[session, request.epoch] = _Arriving(request, incoming)
+        self.arriving[key] = _Arriving(request, incoming)
 
-    def requests(self, now: float) -> Iterator[Letter]:
-        """For the pieces that there is room for, first come first served."""
-        sizes = {key: x.incoming.size for key, x in self.arriving.items() if x.moved is not None}
+    def requests(self, now: float) -> Iterator[Reply]:
+        """Ask for the pieces that there is room for, first come first served."""
+        begun = {key: x.incoming.size for key, x in self.arriving.items() if x.moved != _NOT_BEGUN}
         for key, each in self.arriving.items():
-            if each.moved is None and _has_room(key[0], sizes):
-                each.moved, sizes[key] = now, each.incoming.size
-            if each.moved is not None:
-                yield from ((key[0], protocol.encode(x)) for x in each.incoming.requests())
+            if key not in begun and _has_room(key.session, begun):
+                each.moved, begun[key] = now, each.incoming.size
+            if key in begun:
+                yield from ((key.session, protocol.encode(x)) for x in each.incoming.requests())
 
     def add(
-        self, session: int, piece: Piece, body: memoryview, now: float
+        self, key: StreamKey, piece: Piece, body: memoryview, now: float
     ) -> tuple[Open, bytes] | None:
-        """The `open` and its snapshot, if this piece was the last."""
-        if arriving := self.arriving.get(key := (session, piece.epoch)):
+        """Take a piece. If it was the last, returns the `open` and its whole snapshot."""
+        if arriving := self.arriving.get(key):
             arriving.incoming.add(piece, body)
             arriving.moved = now
             if arriving.incoming.whole:
                 return self.arriving.pop(key).request, bytes(arriving.incoming.data)
         return None
 
-    def drop(self, session: int, epoch: int | None = None) -> None:
-        """One stream's transfer, or all of a session's."""
-        for held in self.leaving, self.arriving:
-            for key in [key for key in held if key[0] == session and epoch in (None, key[1])]:
-                del held[key]
+    def drop(self, key: StreamKey) -> None:
+        self.leaving.pop(key, None)
+        self.arriving.pop(key, None)
+
+    def forget(self, session: int) -> None:
+        for key in [*self.leaving, *self.arriving]:
+            if key.session == session:
+                self.drop(key)
 
     def stalled(self, since: float) -> set[int]:
-        """The sessions that keep others waiting."""
-        moves = [(key, x.moved) for key, x in self.leaving.items()]
-        moves += [(key, x.moved) for key, x in self.arriving.items() if x.moved is not None]
-        return {key[0] for key, moved in moves if moved < since}
+        """The sessions with a transfer that has not moved since then, and keeps others waiting."""
+        held = self.leaving, self.arriving
+        return {key.session for each in held for key in each if each[key].moved < since}
 
 
-def _has_room(session: int, sizes: dict[Key, int]) -> bool:
+def _has_room(session: int, sizes: dict[StreamKey, int]) -> bool:
     """A session has little under way at a time, since its audio and results queue behind that."""
-    own = sum(size for key, size in sizes.items() if key[0] == session)
+    own = sum(size for key, size in sizes.items() if key.session == session)
     return own < pieces.AHEAD and sum(sizes.values()) < _BUDGET

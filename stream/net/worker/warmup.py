@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.net.protocol import CHUNK, Open
 from voxloom.stream.net.worker.admission import Costs
 from voxloom.stream.net.worker.streams import ServedStreams
@@ -17,21 +19,23 @@ _PACKET = 0.02  # seconds
 _RATES = 8000, 16_000, 48_000  # telephones, speech models and browsers; others are interpolated
 _MOST = 256  # calls: a larger batch is no cheaper for each
 _MEMORY = 128 << 20  # bytes of state
-_UNSEEN = 1.5e-6  # seconds a packet: its way through sockets, and states that outgrow the cache
-_SPANS = 3  # that are timed, of which the middle one counts
-_SEARCHES, _SPREAD = 4, 0.2  # calls, and seconds of scores after which a search is in full flow
+_UNMEASURED = 1.5e-6  # seconds a packet: its way through sockets, and states that outgrow the cache
+_SPANS = 3  # that are timed, of which the median counts
+_SEARCHES = 4  # calls with which a search for words is timed
+_SPREAD = 0.2  # seconds of scores after which a search has reached its usual cost
 _SOUND, _BANDS, _PITCH = 4, 12, 64  # a made-up vowel's packets, bands, and samples in a period
 
 
-def rehearse(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
-    """Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke."""
+def measure(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
+    """What a call of this pipeline costs, in a worker with so many slots."""
+    # Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke.
     gated = [Pipeline(x.name, [x.alone()]) for x in pipeline.stage_list if x.when == "speech"]
     costs, *more = (_costs(each, slots, clock) for each in (pipeline, *gated))
-    worded = [
+    searching = [
         x for x in pipeline.stage_list if x.decoder.subject == "words" and x.when != "keyword"
     ]
-    search = sum(_search_share(Pipeline(x.name, [x.alone()]), clock) for x in worded)
-    extra = search + _UNSEEN / _PACKET
+    search = sum(_search_share(Pipeline(x.name, [x.alone()]), clock) for x in searching)
+    extra = search + _UNMEASURED / _PACKET
     shares = (extra + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
     return Costs(_RATES, (*shares,), costs.batches, costs.wastes)
 
@@ -69,7 +73,7 @@ def _search_share(pipeline: Pipeline, clock: Callable[[], float]) -> float:
 
 
 def _noise(calls: int, size: int) -> Iterator[Array]:
-    """Packets of so many samples, a row a call."""
+    """Packets of `size` samples of noise, with a row for each call."""
     return itertools.cycle(np.random.default_rng(0).integers(-5000, 5000, (4, calls, size), "i2"))
 
 
@@ -93,20 +97,21 @@ def _step_time(
     after: float = 0,
     sound: Callable[[int, int], Iterator[Array]] = _noise,
 ) -> float:
-    """For a packet of each call, from its bytes to those of the reply, `after` so many seconds."""
+    """The time from a packet of each call to their replies, once `after` seconds have been run."""
     rate = rate if streams.runs_at(rate) else streams.offer.rates[-1]
-    chunks, size = np.zeros(calls, CHUNK), 2 * round(rate * _PACKET)
-    requests = (Open(0, "", None, rate, "s16le", live=True) for _ in range(calls))
+    format, samples = SampleFormat.of("s16le"), round(rate * _PACKET)
+    chunks, size = np.zeros(calls, CHUNK), format.offset(samples)
+    requests = (Open(0, "", None, rate, format.encoding, live=True) for _ in range(calls))
     chunks["slot"] = [streams.open(1, request, None, True, True).slot for request in requests]
-    steps, packets = math.ceil(max(frame, 0.08) / _PACKET), sound(calls, size // 2)
+    steps, packets = math.ceil(max(frame, 0.08) / _PACKET), sound(calls, samples)
 
     def step(sizes: Array) -> None:
         chunks["size"] = sizes
         streams.feed(chunks, np.arange(calls) * size, next(packets).ravel().view(np.uint8), False)
         chunks["offset"] += chunks["size"]
         while streams.busy:
-            for news in streams.run_first()[0] or streams.run_rest(1.0, calls)[0]:
-                streams.report(news)
+            for output in streams.run_first()[0] or streams.run_rest(1.0, calls)[0]:
+                streams.report(output)
 
     # Calls' frames do not end together. This also warms the caches.
     for n in range(steps + round(after / _PACKET)):
@@ -119,4 +124,4 @@ def _step_time(
         spans.append((streams.clock() - started) / steps)
     for slot in chunks["slot"].tolist():
         streams.close(slot)
-    return sorted(spans)[_SPANS // 2]
+    return statistics.median(spans)

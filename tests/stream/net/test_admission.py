@@ -28,7 +28,7 @@ class World:
         pipeline = tiny().with_decoder(lambda: self)
         self.service = Service([pipeline], Limits(300, by_load=by_load), clock=lambda: self.now)
         if by_load:
-            self.service.rehearse()
+            self.service.warm_up()
         self.peer = Peer(self.service, "a", ["behind"])
         self.streams, self.sent, self.calls = {}, Counter(), {}
         self.refusals, self.notices, self.worst = Counter(), [], 0.0
@@ -76,8 +76,7 @@ class World:
         return len(self.peer.scores.get(epoch, b"")) / 400
 
     def listing(self):
-        self.service.describe(listing := Listing("", None, [], 0, 0))
-        return listing
+        return self.service.listing()
 
 
 @pytest.mark.parametrize("pause", [0, 0.03], ids=["all at once", "gradually"])
@@ -110,7 +109,7 @@ def test_a_burst_is_judged_by_a_search_that_has_begun(monkeypatch):
 
 
 @pytest.mark.parametrize("factor", [0.5, 3])
-def test_what_is_measured_overrules_the_rehearsal(factor):
+def test_what_is_measured_overrules_the_warm_up(factor):
     world = World()
     world.frame *= factor
     for _ in range(round(1.5 * CAPACITY / factor)):

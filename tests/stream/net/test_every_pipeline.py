@@ -1,4 +1,4 @@
-"""Whatever `score` runs, a worker runs: it rehearses it, and gives a client the same bits."""
+"""Whatever `score` runs, a worker runs: it warms it up, and gives a client the same bits."""
 
 import contextlib
 import itertools
@@ -36,7 +36,7 @@ def every_order(manifests):
 def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monkeypatch):
     kinds = {name: stages.alone(name).stage_list[0] for name in ("filter", "vad", "whistle")}
     kinds["words"] = tones.pipeline().stage_list[0]
-    # Each model is loaded once, and the rehearsal takes fewer and longer steps.
+    # Each model is loaded once, and the warm-up takes fewer and longer steps.
     loaded = {id(part.manifest): part for part in kinds.values()}
     monkeypatch.setattr(
         "voxloom.stream.stages.loaded.make", lambda manifest, rate: loaded[id(manifest)].at(rate)
@@ -46,7 +46,7 @@ def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monke
     pipelines, seen = list(every_order({name: x.manifest for name, x in kinds.items()})), set()
     for pipeline in pipelines:
         service, expected = Service([pipeline], Limits(slots=1)), pipeline.score(AUDIO, RATE)
-        service.rehearse()
+        service.warm_up()
         peer = Peer(service, "a")
         opened = peer.open(rate=RATE, encoding="f32le", snapshots=True)
         assert peer.say(audio_message((opened, 0, AUDIO.tobytes(), END))) == [], pipeline.name

@@ -227,7 +227,7 @@ def test_a_backlog_does_not_starve_a_live_stream():
     live.post(audio_message((call, 0, BYTES[:320], 0)))
     service.step()
     assert live.token in dict(service.outbox)
-    assert service.load().queued > 60 * 2  # seconds: the files have had only a turn each
+    assert service.listing().load.queued > 60 * 2  # seconds: the files have had only a turn each
 
 
 def test_snapshots_are_staggered_and_a_drain_hands_them_over():

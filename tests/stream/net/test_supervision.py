@@ -110,7 +110,7 @@ def test_work_that_never_ends_ends_the_process(monkeypatch):
     exits = []
     monkeypatch.setattr(heartbeat, "STUCK", 0.5)
     monkeypatch.setattr(os, "_exit", exits.append)
-    with (heart := heartbeat.Pulse(lambda: None)):
+    with (heart := heartbeat.Heartbeat(lambda: None)):
         wait_until(lambda: exits)
     heart.stop()
     assert exits[0] == 1
