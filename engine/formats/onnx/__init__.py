@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from voxloom.engine.formats.onnx import restarts, shrunk, stepwise, streaming
+from voxloom.engine.formats.lowering import restarts, stepwise, streaming
+from voxloom.engine.formats.lowering.inputs import settle_inputs
+from voxloom.engine.formats.lowering.walk import check_support
+from voxloom.engine.formats.onnx import shrunk
 from voxloom.engine.formats.onnx.file import parse
-from voxloom.engine.formats.onnx.ports import settle_inputs
-from voxloom.engine.formats.onnx.walk import check_support
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.model import Model

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import onnx
-from voxloom.engine.formats.onnx.expansion import OPSET
 from voxloom.engine.formats.openvino import extras, markup, ports
 from voxloom.engine.formats.openvino.assembly import Assembly, check_support
 from voxloom.engine.formats.openvino.layers.state import pair_variables
@@ -14,6 +13,7 @@ from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.model import Model
 from voxloom.engine.operators.body import ParsedModel
+from voxloom.engine.operators.macros import OPSET
 
 
 def read(path: Path, options: Options) -> Model:

@@ -9,7 +9,6 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
-from voxloom.engine.formats.onnx.streaming.values import Ending, is_plain
 from voxloom.engine.formats.openvino.layers.state import pair_variables
 from voxloom.engine.formats.openvino.net import OPEN, Layer, Net, Port, every_layer
 from voxloom.engine.formats.openvino.translation import TRANSLATIONS, Context, Site
@@ -17,6 +16,7 @@ from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.operators import body as onnx
 from voxloom.engine.operators.call import Call, Macro, Value
+from voxloom.engine.operators.streaming.values import Ending, is_plain
 
 
 class Assembly:

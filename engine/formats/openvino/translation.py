@@ -10,13 +10,13 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.expansion import Expansion
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.net import Layer, Net, Port
 from voxloom.engine.formats.openvino.weights import Weights
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.operators.body import Body
 from voxloom.engine.operators.call import Value, axis_of
+from voxloom.engine.operators.macros import Expansion
 
 T = TypeVar("T")
 Translation: TypeAlias = "Callable[[Site], Value | list[Value]]"

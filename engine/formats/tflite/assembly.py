@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.walk import MAX_DEPTH
+from voxloom.engine.formats.lowering.walk import MAX_DEPTH
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.formats.tflite.file import Buffer, File, Operator, Subgraph
 from voxloom.engine.formats.tflite.operators import TRANSLATIONS

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.expansion import Expansion
 from voxloom.engine.formats.tflite.file import Buffer, Grid, Operator
 from voxloom.engine.operators.call import Call, Value
+from voxloom.engine.operators.macros import Expansion
 
 Translation: TypeAlias = "Callable[[Site], Value | list[Value]]"
 

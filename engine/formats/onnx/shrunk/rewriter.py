@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx.walk import MISFITS
+from voxloom.engine.formats.lowering.walk import MISFITS
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.operators.body import Body, Op
 from voxloom.engine.operators.call import registrar

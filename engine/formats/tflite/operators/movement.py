@@ -3,9 +3,9 @@
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.expansion import FAR
 from voxloom.engine.formats.tflite.translation import Site, translates
 from voxloom.engine.operators.call import Value, axis_of, move
+from voxloom.engine.operators.macros import FAR
 
 _TWINS = {
     "BROADCAST_TO": "Expand",

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.streaming.axes import only_stream
-from voxloom.engine.formats.onnx.streaming.history import History
-from voxloom.engine.formats.onnx.streaming.moves import check_unmerged
-from voxloom.engine.formats.onnx.streaming.values import NO_PADDING, Padding, Stream, unsupported
 from voxloom.engine.graph.cells import Shape
 from voxloom.engine.layers.convolution import transposed_window
 from voxloom.engine.layers.norms import mean
 from voxloom.engine.operators.call import Call
 from voxloom.engine.operators.networks import slide, window_of
+from voxloom.engine.operators.streaming.axes import only_stream
+from voxloom.engine.operators.streaming.history import History
+from voxloom.engine.operators.streaming.moves import check_unmerged
+from voxloom.engine.operators.streaming.values import NO_PADDING, Padding, Stream, unsupported
 
 TYPES = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 

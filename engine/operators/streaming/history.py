@@ -6,10 +6,10 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.streaming.values import NO_PADDING, Stream, Timed, unsupported
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.operators.call import Value, as_whole, is_whole
+from voxloom.engine.operators.streaming.values import NO_PADDING, Stream, Timed, unsupported
 
 T = TypeVar("T", bound=Timed)
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.ports import Inputs
-from voxloom.engine.formats.onnx.stepwise import declare
-from voxloom.engine.formats.onnx.streaming.lengths import Length, symbolic
-from voxloom.engine.formats.onnx.streaming.values import Ending, Latest, Stream, Timed
-from voxloom.engine.formats.onnx.streaming.walk import StreamingWalk
+from voxloom.engine.formats.lowering.inputs import Inputs
+from voxloom.engine.formats.lowering.stepwise import declare
+from voxloom.engine.formats.lowering.streaming_walk import StreamingWalk
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Cells
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.graph.timing import EVERY_STEP
 from voxloom.engine.operators.body import ParsedModel
+from voxloom.engine.operators.streaming.lengths import Length, symbolic
+from voxloom.engine.operators.streaming.values import Ending, Latest, Stream, Timed
 
 
 def build(source: ParsedModel, inputs: Inputs, options: Options) -> Graph:

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx import streaming
-from voxloom.engine.formats.onnx.ports import Inputs
-from voxloom.engine.formats.onnx.stepwise import declare
-from voxloom.engine.formats.onnx.streaming import sliding
-from voxloom.engine.formats.onnx.streaming.walk import StreamingWalk
-from voxloom.engine.formats.onnx.walk import Walk
+from voxloom.engine.formats.lowering import streaming
+from voxloom.engine.formats.lowering.inputs import Inputs
+from voxloom.engine.formats.lowering.stepwise import declare
+from voxloom.engine.formats.lowering.streaming_walk import StreamingWalk
+from voxloom.engine.formats.lowering.walk import Walk
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.operators.body import ParsedModel, every_op
 from voxloom.engine.operators.call import Call, Macro
 from voxloom.engine.operators.networks import window_of
 from voxloom.engine.operators.recurrent import CELLS, initial_states
+from voxloom.engine.operators.streaming import sliding
 
 MAX_AXES = 8  # open axes that are followed through a model, to see if they are time
 

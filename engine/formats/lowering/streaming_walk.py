@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.streaming import axes, lengths, moves, sliding
-from voxloom.engine.formats.onnx.streaming.history import History
-from voxloom.engine.formats.onnx.streaming.lengths import NeedsLength, array_of, symbolic
-from voxloom.engine.formats.onnx.streaming.recurrences import Recurrences
-from voxloom.engine.formats.onnx.streaming.values import (
+from voxloom.engine.formats.lowering.walk import Walk
+from voxloom.engine.operators.body import Body, Op, ParsedModel
+from voxloom.engine.operators.call import LOWERINGS, Call, Value, is_whole
+from voxloom.engine.operators.recurrent import CELLS, initial_states
+from voxloom.engine.operators.streaming import axes, lengths, moves, sliding
+from voxloom.engine.operators.streaming.history import History
+from voxloom.engine.operators.streaming.lengths import NeedsLength, array_of, symbolic
+from voxloom.engine.operators.streaming.recurrences import Recurrences
+from voxloom.engine.operators.streaming.values import (
     NO_PADDING,
     Ending,
     Latest,
@@ -22,10 +26,6 @@ from voxloom.engine.formats.onnx.streaming.values import (
     needs_future,
     unsupported,
 )
-from voxloom.engine.formats.onnx.walk import Walk
-from voxloom.engine.operators.body import Body, Op, ParsedModel
-from voxloom.engine.operators.call import LOWERINGS, Call, Value, is_whole
-from voxloom.engine.operators.recurrent import CELLS, initial_states
 
 _MOVES = {
     "Expand": moves.expand,

@@ -6,7 +6,6 @@ A rule returns the time axis of the result, or refuses. An operator without a ru
 from collections.abc import Callable
 from types import ModuleType
 
-from voxloom.engine.formats.onnx.streaming.values import Stream, needs_future, unsupported
 from voxloom.engine.operators import (
     elementwise,
     networks,
@@ -15,6 +14,7 @@ from voxloom.engine.operators import (
     spectral,
 )
 from voxloom.engine.operators.call import LOWERINGS, Call, axis_of, registrar
+from voxloom.engine.operators.streaming.values import Stream, needs_future, unsupported
 
 RULES: dict[str, Callable[[Call], int]] = {}
 _rule = registrar(RULES)

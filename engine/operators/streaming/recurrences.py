@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.stepwise import make_memory
-from voxloom.engine.formats.onnx.streaming.history import History
-from voxloom.engine.formats.onnx.streaming.lengths import NeedsLength, symbolic
-from voxloom.engine.formats.onnx.streaming.moves import check_unmerged
-from voxloom.engine.formats.onnx.streaming.values import (
-    Latest,
-    Stream,
-    framed,
-    needs_future,
-    unsupported,
-)
+from voxloom.engine.formats.lowering.stepwise import make_memory
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Cells, element_of, node_of, sources
 from voxloom.engine.operators.body import Op
 from voxloom.engine.operators.call import Call, Value, as_whole, axis_of, is_whole
 from voxloom.engine.operators.control import scan_settings
 from voxloom.engine.operators.recurrent import INITIAL, LENGTHS, initial_states
+from voxloom.engine.operators.streaming.history import History
+from voxloom.engine.operators.streaming.lengths import NeedsLength, symbolic
+from voxloom.engine.operators.streaming.moves import check_unmerged
+from voxloom.engine.operators.streaming.values import (
+    Latest,
+    Stream,
+    framed,
+    needs_future,
+    unsupported,
+)
 
 
 class _Carry(NamedTuple):

@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.streaming.axes import only_stream
-from voxloom.engine.formats.onnx.streaming.lengths import Length, NeedsLength, symbolic
-from voxloom.engine.formats.onnx.streaming.values import (
+from voxloom.engine.graph import limits
+from voxloom.engine.graph.timing import Clock
+from voxloom.engine.operators import movement
+from voxloom.engine.operators.call import Call, Value, move
+from voxloom.engine.operators.streaming.axes import only_stream
+from voxloom.engine.operators.streaming.lengths import Length, NeedsLength, symbolic
+from voxloom.engine.operators.streaming.values import (
     Ending,
     Latest,
     Padding,
@@ -18,10 +22,6 @@ from voxloom.engine.formats.onnx.streaming.values import (
     needs_future,
     unsupported,
 )
-from voxloom.engine.graph import limits
-from voxloom.engine.graph.timing import Clock
-from voxloom.engine.operators import movement
-from voxloom.engine.operators.call import Call, Value, move
 
 _NO_END = 10**9  # exporters write "to the end" as this or more
 

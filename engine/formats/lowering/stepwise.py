@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.onnx.ports import Inputs
-from voxloom.engine.formats.onnx.walk import Walk
+from voxloom.engine.formats.lowering.inputs import Inputs
+from voxloom.engine.formats.lowering.walk import Walk
 from voxloom.engine.formats.options import Options
 from voxloom.engine.formats.states import pair_states
 from voxloom.engine.graph.builder import Builder, Tensor

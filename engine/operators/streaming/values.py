@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.onnx.streaming.lengths import Length, symbolic
 from voxloom.engine.graph.cells import Shape
 from voxloom.engine.graph.timing import Clock
 from voxloom.engine.operators.call import Call, Value
+from voxloom.engine.operators.streaming.lengths import Length, symbolic
 
 
 class Padding(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from voxloom.engine import operators
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.custom import unsupported
-from voxloom.engine.formats.onnx import fallback
+from voxloom.engine.formats.lowering import fallback
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.operators.body import Body, Op, ParsedModel, Reference, every_op
 from voxloom.engine.operators.call import LOWERINGS, Call, Macro, Whole

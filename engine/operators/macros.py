@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.formats.onnx.streaming.lengths import array_of
-from voxloom.engine.formats.onnx.streaming.values import is_plain, unsupported
 from voxloom.engine.graph import limits
 from voxloom.engine.operators.body import Op
 from voxloom.engine.operators.call import Call, Value
+from voxloom.engine.operators.streaming.lengths import array_of
+from voxloom.engine.operators.streaming.values import is_plain, unsupported
 
 OPSET = 23  # of the ONNX operators that translations use
 FAR = 1 << 62  # an end of a slice that lies past any axis

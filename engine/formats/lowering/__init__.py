@@ -1,0 +1,1 @@
+"""From a body of ops to the graph of one step."""
