@@ -12,7 +12,7 @@ from voxloom.engine.graph.cells import ZERO, Array, Cells, Shape
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """How a kernel slides. Every field has one entry for each axis of space."""
 
     kernel: Shape
@@ -32,22 +32,22 @@ class Window:
     def spans(self) -> Shape:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
 
-    def padded_same(self, space: Shape, extra_first: bool = False) -> "Window":
-        """Padded so that an axis of n gives ceil(n / stride) results."""
+    def padded_same(self, space: Shape, extra_first: bool = False) -> "SlidingWindow":
+        """Pad the window so that an axis of n gives ceil(n / stride) results."""
         totals = [
             max((n - 1) // stride * stride + span - n, 0)
             for n, stride, span in zip(space, self.strides, self.spans, strict=True)
         ]
         return self.padded_by(totals, extra_first)
 
-    def padded_by(self, totals: list[int], extra_first: bool) -> "Window":
-        """With each axis's padding shared between its two ends."""
+    def padded_by(self, totals: list[int], extra_first: bool) -> "SlidingWindow":
+        """Share each axis's total padding between its two ends."""
         less, more = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
         before, after = (more, less) if extra_first else (less, more)
         return replace(self, before=before, after=after)
 
-    def rounded_up(self, space: Shape) -> "Window":
-        """With a last, partial window wherever one would start before the input ends."""
+    def rounded_up(self, space: Shape) -> "SlidingWindow":
+        """Add a last, partial window wherever one would start before the input ends."""
         after = []
         for n, stride, span, left, right in zip(
             space, self.strides, self.spans, self.before, self.after, strict=True
@@ -57,7 +57,7 @@ class Window:
         return replace(self, after=tuple(after))
 
     def patches(self, cells: Cells, fill: int = ZERO) -> Cells:
-        """From `(N, C, *space)` to `(N, C, *positions, taps)`."""
+        """Cut `(N, C, *space)` into `(N, C, *positions, taps)`."""
         if cells.ndim != len(self.kernel) + 2:
             raise ModelError(f"a kernel of {self.kernel} does not fit an input of {cells.shape}")
         padded = pad(cells, (0, 0, *self.before), (0, 0, *self.after), constant_values=fill)
@@ -72,12 +72,15 @@ class Window:
         return np.asarray(taken.reshape(*taken.shape[: cells.ndim], -1))
 
 
+Window = SlidingWindow
+
+
 def _every(*steps: int) -> tuple[slice, ...]:
     return tuple(slice(None, None, step) for step in steps)
 
 
 def pad(array: Array, before: Shape, after: Shape, **how: object) -> Array:
-    """`numpy.pad`, where a negative amount crops."""
+    """Pad as `numpy.pad` does, except that a negative amount crops."""
     ends = list(zip(array.shape, before, after, strict=True))
     limits.check_size([n + left + right for n, left, right in ends])
     if any(n + min(left, 0) + min(right, 0) < 0 for n, left, right in ends):
@@ -88,9 +91,9 @@ def pad(array: Array, before: Shape, after: Shape, **how: object) -> Array:
 
 
 def convolve(
-    x: Tensor, weights: Array, bias: Array | None, window: Window, groups: int = 1
+    x: Tensor, weights: Array, bias: Array | None, window: SlidingWindow, groups: int = 1
 ) -> Tensor:
-    """With weights `(O, C / groups, *kernel)` and bias `(O,)`."""
+    """Convolve x with weights `(O, C / groups, *kernel)`, and add a bias `(O,)`."""
     patches = window.patches(x.cells)
     batch, channels, *positions, taps = patches.shape
     if groups < 1 or weights.shape[1:] != (channels / groups, *window.kernel):
@@ -109,20 +112,19 @@ def convolve(
 
 
 def convolve_transposed(
-    x: Tensor, weights: Array, bias: Array | None, window: Window, groups: int = 1
+    x: Tensor, weights: Array, bias: Array | None, window: SlidingWindow, groups: int = 1
 ) -> Tensor:
-    """With weights `(C, O / groups, *kernel)`. The window's padding is cut from the result."""
+    """The weights are `(C, O / groups, *kernel)`. The window's padding is cut from the result."""
     space = [(n - 1) * s + 1 for n, s in zip(x.shape[2:], window.strides, strict=True)]
     limits.check_size((*x.shape[:2], *space))
     spread = np.full((*x.shape[:2], *space), ZERO)
     spread[_every(1, 1, *window.strides)] = x.cells
-    plain = transposed_window(window)
-    return convolve(
-        Tensor(x.builder, spread), transposed_weights(weights, groups), bias, plain, groups
-    )
+    grouped = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
+    flipped = np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, weights.ndim)))
+    return convolve(Tensor(x.builder, spread), flipped, bias, transposed_window(window), groups)
 
 
-def transposed_window(window: Window) -> Window:
+def transposed_window(window: SlidingWindow) -> SlidingWindow:
     """The window of the plain convolution that a transposed one is, once its input is spread."""
     return replace(
         window,
@@ -132,26 +134,19 @@ def transposed_window(window: Window) -> Window:
     )
 
 
-def transposed_weights(weights: Array, groups: int) -> Array:
-    """The weights that go with `transposed_window`."""
-    grouped = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
-    return np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, weights.ndim)))
-
-
-def max_pool(x: Tensor, window: Window) -> Tensor:
+def max_pool(x: Tensor, window: SlidingWindow) -> Tensor:
     b = x.builder
     lowest = int(b.tensor(float(np.finfo(np.float32).min)).cells)
     return b.reduce("max", Tensor(b, window.patches(x.cells, lowest)))
 
 
-def average_pool(x: Tensor, window: Window, counted: Window | None = None) -> Tensor:
+def average_pool(x: Tensor, window: SlidingWindow, counted: SlidingWindow | None = None) -> Tensor:
     """Padding is left out of each mean, except for as much of it as `counted` has."""
     total = x.builder.reduce("add", x.move(window.patches))
     present = np.ones((1, 1, *x.shape[2:]), np.int64)
     if counted is not None:
         present = pad(present, (0, 0, *counted.before), (0, 0, *counted.after), constant_values=1)
         before = tuple(np.subtract(window.before, counted.before))
-        window = replace(
-            window, before=before, after=tuple(np.subtract(window.after, counted.after))
-        )
+        after = tuple(np.subtract(window.after, counted.after))
+        window = replace(window, before=before, after=after)
     return x.builder.map("div", total, np.maximum(window.patches(present).sum(-1), 1))

@@ -14,7 +14,7 @@ _SHORTEST = 8  # outputs of a product that is worth a kernel
 
 
 def matmul(b: Builder, x: Tensor | Array, y: Tensor | Array) -> Tensor:
-    """`numpy.matmul`. An array on either side becomes the weights of one affine node."""
+    """Multiply as `numpy.matmul` does. An array on either side becomes an affine's weights."""
     if not x.ndim or not y.ndim or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
         raise ModelError(f"cannot multiply matrices of shapes {x.shape} and {y.shape}")
     if y.ndim == 1:
@@ -60,7 +60,7 @@ def _matrices(
 
 
 def _by_tensor(x: Tensor, y: Tensor) -> Tensor:
-    """From x `(..., R, K)` and y `(..., O, K)` to `(..., R, O)`."""
+    """Multiply x `(..., R, K)` by y `(..., O, K)`, giving `(..., R, O)`."""
     (rows, taps), outputs = x.shape[-2:], y.shape[-2]
     if max(rows, outputs) < _SHORTEST or taps < 2 or not x.size * y.size:
         return x.builder.reduce("add", x[..., :, None, :] * y[..., None, :, :])
@@ -74,7 +74,7 @@ def _by_tensor(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _by_weights(x: Tensor, weights: Array) -> Tensor:
-    """From x `(..., R, K)` and weights `(..., O, K)` to `(..., R, O)`."""
+    """Multiply x `(..., R, K)` by weights `(..., O, K)`, giving `(..., R, O)`."""
     batch = np.broadcast_shapes(x.shape[:-2], weights.shape[:-2])
     limits.check_size((*batch, *x.shape[-2:]))
     x = x.move(np.broadcast_to, (*batch, *x.shape[-2:]))

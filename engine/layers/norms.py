@@ -13,15 +13,6 @@ def mean(x: Tensor, axes: Axes = -1) -> Tensor:
     return total if total.size == x.size else total / (x.size // total.size)
 
 
-def standardise(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
-    """Zero mean and unit variance: the core of layer, instance and group normalisation."""
-    return unit_rms(x - mean(x, axes), axes, epsilon)
-
-
-def unit_rms(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
-    return x * inverse_rms(x, axes, epsilon)
-
-
 def inverse_rms(x: Tensor, axes: Axes, epsilon: float) -> Tensor:
     return 1 / x.builder.map("sqrt", mean(x * x, axes) + epsilon)
 
@@ -38,7 +29,7 @@ def log_softmax(x: Tensor, axes: Axes = -1) -> Tensor:
 
 
 def log_sum_exp(x: Tensor, axes: Axes = -1) -> Tensor:
-    """With the reduced axes kept."""
+    """The logarithm of the sum of exponentials, with the reduced axes kept."""
     peak = x.builder.reduce("max", x, axes, keepdims=True)
     return peak + _log_total(x - peak, axes)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +13,18 @@ from onnx import TensorProto, helper
 
 from voxloom.engine.graph.cells import Array
 
+OPSET = 23  # of the ONNX operators into which other formats are translated
 
-class Port(NamedTuple):
+
+class ValueInfo(NamedTuple):
+    """What a file says of one of its inputs."""
+
     name: str
     dtype: np.dtype[Any] | None = None  # None: not a tensor of numbers
     dims: tuple[int | str, ...] | None = None  # an open axis has its name, or ""; None: any rank
 
 
-class Reference(NamedTuple):
+class AttributeReference(NamedTuple):
     """In a function, an attribute whose value the caller gives."""
 
     name: str
@@ -43,7 +47,7 @@ class Op:
 
     @cached_property
     def reads(self) -> list[str]:
-        """Its inputs, and what its bodies take from around them."""
+        """The names of its inputs, and of the outer tensors that its bodies read."""
         names = [*self.inputs, *(name for body in self.bodies for name in body.captures)]
         return [name for name in names if name]
 
@@ -52,15 +56,16 @@ class Op:
 class Body:
     """The main graph, a branch, a loop's body or a function."""
 
-    inputs: tuple[Port, ...]
+    inputs: tuple[ValueInfo, ...]
     outputs: tuple[str, ...]
     weights: dict[str, Array]
     ops: tuple[Op, ...]  # each after those that it reads
 
     @cached_property
-    def names(self) -> set[str]:
+    def names(self) -> Collection[str]:
+        """The tensors that it holds, in order."""
         made = (name for op in self.ops for name in op.outputs if name)
-        return {*(port.name for port in self.inputs), *self.weights, *made}
+        return dict.fromkeys([*(port.name for port in self.inputs), *self.weights, *made])
 
     @cached_property
     def captures(self) -> list[str]:
@@ -68,7 +73,7 @@ class Body:
         return [name for name in dict.fromkeys(read) if name not in self.names]
 
     def needed(self, outputs: Iterable[str]) -> list[Op]:
-        """The ops that these values depend on, in order."""
+        """List the ops that these outputs depend on, in order."""
         wanted, ops = set(outputs), []
         for op in reversed(self.ops):
             if not wanted.isdisjoint(op.outputs):
@@ -77,15 +82,15 @@ class Body:
         return ops[::-1]
 
 
-class Function(NamedTuple):
+class LocalFunction(NamedTuple):
     body: Body
     defaults: dict[str, Any]
 
 
 class ParsedModel(NamedTuple):
     body: Body
-    opset: int
-    functions: dict[str, Function]  # by the type of the ops that call them
+    opset: int = OPSET
+    functions: Mapping[str, LocalFunction] = {}  # by the type of the ops that call them
     companions: tuple[Path, ...] = ()  # the files of its external data
 
 
@@ -101,7 +106,7 @@ def dtype_of(code: int) -> np.dtype[Any] | None:
 
 
 def every_op(ops: Iterable[Op]) -> Iterator[Op]:
-    """These ops, and all those in their bodies."""
+    """Yield these ops, and all those in their bodies."""
     pending = list(ops)
     for op in pending:
         yield op

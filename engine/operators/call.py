@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -34,7 +34,17 @@ def as_whole(value: Value) -> Value:
     return Whole(value.builder, value.cells) if isinstance(value, Tensor) else value
 
 
-def registrar(table: dict[str, F]) -> Callable[..., Callable[[F], F]]:
+def typed_like(model: object, value: Value) -> Value:
+    """Mark `value` as integers if `model` holds integers."""
+    return as_whole(value) if is_whole(model) else value
+
+
+def as_list(result: Any) -> list[Any]:
+    """A lowering with one output returns it bare."""
+    return result if isinstance(result, list) else [result]
+
+
+def registrar(table: MutableMapping[str, F]) -> Callable[..., Callable[[F], F]]:
     """A decorator that enters a function in the table, under each operator named."""
 
     def register(types: Sequence[str], function: F) -> F:
@@ -48,14 +58,14 @@ lowers = registrar(LOWERINGS)
 
 
 def move(x: Value, function: Callable[..., Any], *args: Any, **options: Any) -> Value:
-    """`Tensor.move`, for constants too."""
+    """Apply a NumPy function that only moves data, to a tensor or to a constant."""
     if isinstance(x, Tensor):
         return x.move(function, *args, **options)
     return np.asarray(function(x, *args, **options))
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """The axis counted from the front."""
+    """Check an axis, and count it from the front."""
     if not -rank <= axis < rank:
         raise ModelError(f"there is no axis {axis} in a tensor of {rank} axes")
     return axis % rank
@@ -63,9 +73,9 @@ def axis_of(axis: int, rank: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Macro(Op):
-    """Another format's layer. `expand` makes its results by handing ONNX ops to `Walk.lower`."""
+    """Another format's layer. `expand` makes its results by handing ONNX ops to `Call.lower`."""
 
-    expand: Callable[[Call, Callable[[Call], list[Any]]], list[Any]]
+    expand: Callable[[Call], list[Any]]
 
     def __str__(self) -> str:
         return f"layer {self.name!r} ({self.type})"
@@ -80,9 +90,18 @@ class Call:
     opset: int
     inputs: Sequence[Any]  # None for one that is left out
     run: Callable[[Body, Sequence[Value]], list[Value]]  # lowers one of the op's bodies
+    lower: Callable[[Call], list[Any]]  # lowers another op, in the same walk
+
+    @property
+    def type(self) -> str:
+        return self.op.type
+
+    def get(self, position: int) -> Any:
+        """The value of an input, or None if it is left out."""
+        return self.inputs[position] if position < len(self.inputs) else None
 
     def has(self, position: int) -> bool:
-        return position < len(self.inputs) and self.inputs[position] is not None
+        return self.get(position) is not None
 
     def __getitem__(self, position: int) -> Value:
         if not self.has(position):
@@ -115,8 +134,8 @@ class Call:
             raise ModelError(f"its attribute {name!r} is missing")
         return default if value is None else value
 
-    def integers(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
-        """A list that is an attribute in some opsets and an input in others."""
+    def setting(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
+        """Read a list of integers that is an attribute in some opsets and an input in others."""
         if self.has(position):
             return self.constant(position).ravel().tolist()
         return self.attribute(name, default)

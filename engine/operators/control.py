@@ -7,13 +7,9 @@ import numpy as np
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
-from voxloom.engine.operators.call import Call, Value, as_whole, is_whole, lowers, move
+from voxloom.engine.operators.call import Call, Value, lowers, move, typed_like
 
 MAX_ROUNDS = 10_000
-
-
-def _like(model: Value, value: Value) -> Value:
-    return as_whole(value) if is_whole(model) else value
 
 
 @lowers("If")
@@ -28,13 +24,13 @@ def _branch(call: Call) -> list[Value]:
                 f"its branches give shapes {yes.shape} and {no.shape}, so its condition must be "
                 "known when the model is loaded: fix the input behind it with constants="
             )
-        results.append(_like(yes, call.b.where(test.reshape(), yes, no)))
+        results.append(typed_like(yes, call.b.where(test.reshape(), yes, no)))
     return results
 
 
 def _stacked(call: Call, parts: Sequence[Value], axis: int = 0) -> Value:
     limits.check_size([sum(part.size for part in parts)])
-    return _like(parts[0], call.together(parts, lambda *arrays: np.stack(arrays, axis)))
+    return typed_like(parts[0], call.together(parts, lambda *arrays: np.stack(arrays, axis)))
 
 
 def check_rounds(count: int) -> None:
@@ -88,7 +84,7 @@ def _scan(call: Call) -> list[Value]:
     check_rounds(*lengths)
     rounds = []
     for frame in range(*lengths):
-        current = [_like(x, frames[frame, ...]) for x, frames in sequences]
+        current = [typed_like(x, frames[frame, ...]) for x, frames in sequences]
         results = call.run(call.attribute("body"), [*carried, *current])
         carried = results[: len(carried)]
         rounds.append(results[len(carried) :])

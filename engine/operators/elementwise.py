@@ -104,25 +104,25 @@ def _either(
 
 @lowers(*FUNCTIONS)
 def _function(call: Call) -> Value:
-    function, defaults = FUNCTIONS[call.op.type]
+    function, defaults = FUNCTIONS[call.type]
     return function(call.tensor(), *(call.attribute(*entry) for entry in defaults.items()))
 
 
 @lowers(*_ARITHMETIC)
 def _arithmetic(call: Call) -> Value:
-    return _either(call, call.values, *_ARITHMETIC[call.op.type])
+    return _either(call, call.values, *_ARITHMETIC[call.type])
 
 
 @lowers(*_FOLDS)
 def _fold(call: Call) -> Value:
-    forms = _FOLDS[call.op.type]
+    forms = _FOLDS[call.type]
     result = functools.reduce(lambda x, y: _either(call, [x, y], *forms), call.values)
-    return result / len(call.inputs) if call.op.type == "Mean" else result
+    return result / len(call.inputs) if call.type == "Mean" else result
 
 
 @lowers(*_TESTS)
 def _test(call: Call) -> Value:
-    return as_whole(_either(call, call.values, *_TESTS[call.op.type]))
+    return as_whole(_either(call, call.values, *_TESTS[call.type]))
 
 
 @lowers("Div")
@@ -183,7 +183,7 @@ def _dropout(call: Call) -> list[Value]:
 @lowers("Cast", "CastLike")
 def _cast(call: Call) -> Value:
     x = call[0]
-    if call.op.type == "Cast":
+    if call.type == "Cast":
         dtype = dtype_of(call.attribute("to"))
     elif isinstance(like := call[1], Tensor):
         dtype = np.dtype(np.int64 if is_whole(like) else np.float32)

@@ -4,80 +4,84 @@ So a translation can look at shapes and constants, and all formats share one low
 operation.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from voxloom.engine.graph import limits
 from voxloom.engine.operators.body import Op
-from voxloom.engine.operators.call import Call, Value
-from voxloom.engine.operators.streaming.lengths import array_of
-from voxloom.engine.operators.streaming.values import is_plain, unsupported
+from voxloom.engine.operators.call import Call, Macro, Value
+from voxloom.engine.operators.streaming.values import array_of, is_plain, unsupported
 
-OPSET = 23  # of the ONNX operators that translations use
 FAR = 1 << 62  # an end of a slice that lies past any axis
 
 
+def output_op(name: str, reads: Sequence[str]) -> Macro:
+    """Give the first of `reads` a name. The others are writes to variables, which must be done."""
+    return Macro(name, "output", tuple(reads), (name,), {}, lambda call: [call[0]])
+
+
 @dataclass(frozen=True)
-class Expansion:
-    """A macro, with the values of its inputs."""
+class MacroCall(Call):
+    """A macro with the values of its inputs, from which a translation emits ONNX ops."""
 
-    call: Call
-    lower: Callable[[Call], list[Any]]
-
-    def __getitem__(self, position: int) -> Value:
-        return self.call[position]
+    @classmethod
+    def of(cls, call: Call, *own_fields: Any) -> Self:
+        return cls(call.b, call.op, call.opset, call.inputs, call.run, call.lower, *own_fields)
 
     def integers(self, position: int) -> list[int]:
-        """A constant input. Some files keep even shapes as floats."""
-        values = self.call.constant(position).ravel().tolist()
+        """Read a constant input as a flat list. Some files keep even shapes as floats."""
+        values = self.constant(position).ravel().tolist()
         return [int(n) if isinstance(n, float) else n for n in values]
 
-    def ops(self, kind: str, count: int, /, *operands: Any, **attributes: Any) -> list[Value]:
-        """The `count` results of an ONNX operator. Operands may be numbers and lists."""
-        macro = self.call.op
-        names = {id(x): name for x, name in zip(self.call.inputs, macro.inputs, strict=True)}
+    def emit_many(self, kind: str, count: int, /, *operands: Any, **attributes: Any) -> list[Value]:
+        """Lower an ONNX operator that has `count` results. Operands may be numbers and lists."""
+        names = {id(x): name for x, name in zip(self.inputs, self.op.inputs, strict=True)}
         inputs = tuple(names.get(id(x), "") for x in operands)
-        op = Op(macro.name, kind, inputs, (macro.name,) * count, attributes)
-        return self.lower(replace(self.call, op=op, inputs=[*map(_operand, operands)]))[:count]
+        op = Op(self.op.name, kind, inputs, (self.op.name,) * count, attributes)
+        call = Call(self.b, op, self.opset, [*map(_operand, operands)], self.run, self.lower)
+        return self.lower(call)[:count]
 
-    def op(self, kind: str, /, *operands: Any, **attributes: Any) -> Value:
-        return self.ops(kind, 1, *operands, **attributes)[0]
+    def emit(self, kind: str, /, *operands: Any, **attributes: Any) -> Value:
+        return self.emit_many(kind, 1, *operands, **attributes)[0]
 
     def cast(self, x: Value, dtype: Any) -> Value:
-        return self.op("CastLike", x, np.zeros((), dtype))
+        return self.emit("CastLike", x, np.zeros((), dtype))
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        return self.op("Reshape", x, list(shape), allowzero=1)
+        return self.emit("Reshape", x, list(shape), allowzero=1)
+
+    def transpose_matrices(self, x: Value) -> Value:
+        return self.emit("Transpose", x, perm=[*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
     def refuse_time(self) -> None:
-        if not all(map(is_plain, self.call.inputs)):
+        if not all(map(is_plain, self.inputs)):
             raise unsupported("works on the sequence")
 
     def split(self, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
-        """A size of -1 stands for the rest."""
+        """Cut x into parts along an axis. A size of -1 stands for the rest."""
         sizes = [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
-        return self.ops("Split", len(sizes), x, sizes, axis=axis)
+        return self.emit_many("Split", len(sizes), x, sizes, axis=axis)
 
     def pad_symmetric(self, x: Value, before: Sequence[int], after: Sequence[int]) -> Value:
-        """A mirror that repeats the edge, which ONNX lacks."""
+        """Pad with a mirror image that repeats the edge, which ONNX lacks."""
         for axis, ends in enumerate(zip(before, after, strict=True)):
             if any(ends):
                 limits.check_size([x.shape[axis] + sum(ends)])
                 places = np.pad(np.arange(x.shape[axis]), ends, "symmetric")
-                x = self.op("Gather", x, places, axis=axis)
+                x = self.emit("Gather", x, places, axis=axis)
         return x
 
     def strided_slice(self, masks: Sequence[Collection[int]]) -> Value:
-        """TensorFlow's, of the inputs: a tensor, its starts, its ends and perhaps its steps.
+        """Slice as TensorFlow does. The inputs are a tensor, starts, ends and perhaps steps.
 
         The masks hold the entries with no start, with no end, that are an ellipsis, that add an
         axis, and that drop one.
         """
         x, starts, ends = self[0], self.integers(1), self.integers(2)
-        steps = self.integers(3) if self.call.has(3) else [1] * len(starts)
+        steps = self.integers(3) if self.has(3) else [1] * len(starts)
         no_start, no_end, ellipsis, new, shrunk = masks
         cuts, dropped, added = list[tuple[int, ...]](), list[int](), list[int]()
         axis = 0
@@ -96,9 +100,9 @@ class Expansion:
                 end = FAR if step > 0 else -FAR
             cuts.append((start, end, axis, step))
             axis += 1
-        x = self.op("Slice", x, *zip(*cuts, strict=True)) if cuts else x
-        x = self.op("Squeeze", x, dropped) if dropped else x
-        return self.op("Unsqueeze", x, added) if added else x
+        x = self.emit("Slice", x, *zip(*cuts, strict=True)) if cuts else x
+        x = self.emit("Squeeze", x, dropped) if dropped else x
+        return self.emit("Unsqueeze", x, added) if added else x
 
 
 def _operand(x: Any) -> Any:

@@ -74,12 +74,12 @@ def _flatten(call: Call) -> Value:
 
 @lowers("Squeeze")
 def _squeeze(call: Call) -> Value:
-    return move(call[0], np.squeeze, tuple(call.integers("axes", 1, ())) or None)
+    return move(call[0], np.squeeze, tuple(call.setting("axes", 1, ())) or None)
 
 
 @lowers("Unsqueeze")
 def _unsqueeze(call: Call) -> Value:
-    return move(call[0], np.expand_dims, tuple(call.integers("axes", 1)))
+    return move(call[0], np.expand_dims, tuple(call.setting("axes", 1)))
 
 
 @lowers("Transpose")
@@ -115,7 +115,7 @@ def _split(call: Call) -> list[Value]:
     axis, count = call.axis(0), len(call.op.outputs)
     total = call[0].shape[axis]
     share = -(-total // count)
-    sizes = call.integers("split", 1, None) or [*[share] * (count - 1), total - share * (count - 1)]
+    sizes = call.setting("split", 1, None) or [*[share] * (count - 1), total - share * (count - 1)]
     if sum(sizes) != total or min(sizes) < 0 or len(sizes) != count:
         raise ModelError(f"cannot split an axis of {total} into {count} parts of {sizes}")
     ends = np.cumsum(sizes).tolist()
@@ -127,7 +127,7 @@ def _split(call: Call) -> list[Value]:
 def _split_to_sequence(call: Call) -> Value:
     """A sequence of equal parts is held as one tensor, with the parts along a new first axis."""
     x, axis = call[0], call.axis(0)
-    size, *others = set(call.integers("split", 1, [1]))
+    size, *others = set(call.setting("split", 1, [1]))
     if others or size < 1 or x.shape[axis] % size:
         raise ModelError("only sequences of equal parts are supported")
     part = [size] if call.has(1) or call.attribute("keepdims", 1) else []
@@ -142,9 +142,9 @@ def _sequence_at(call: Call) -> Value:
 
 def slices(call: Call) -> dict[int, tuple[Any, Any, int]]:
     """A Slice's start, end and step on each axis that it names."""
-    starts, ends = call.integers("starts", 1), call.integers("ends", 2)
-    axes = [axis_of(axis, call[0].ndim) for axis in call.integers("axes", 3, range(len(starts)))]
-    steps = call.integers("steps", 4, [1] * len(starts))
+    starts, ends = call.setting("starts", 1), call.setting("ends", 2)
+    axes = [axis_of(axis, call[0].ndim) for axis in call.setting("axes", 3, range(len(starts)))]
+    steps = call.setting("steps", 4, [1] * len(starts))
     return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
 
 
@@ -162,8 +162,8 @@ def sliced(x: Value, bounds: dict[int, tuple[int, int, int]]) -> Value:
 
 def padding(call: Call) -> tuple[Shape, Shape]:
     """What a Pad adds before and after each axis."""
-    rank, amounts = call[0].ndim, call.integers("pads", 1)
-    axes = [axis_of(axis, rank) for axis in call.integers("axes", 3, range(rank))]
+    rank, amounts = call[0].ndim, call.setting("pads", 1)
+    axes = [axis_of(axis, rank) for axis in call.setting("axes", 3, range(rank))]
     ends = np.zeros((2, rank), np.int64)
     ends[:, axes] = np.reshape(amounts, (2, len(axes)))
     return tuple(ends[0].tolist()), tuple(ends[1].tolist())
@@ -286,7 +286,7 @@ def _gather_nd(call: Call) -> Value:
 @lowers("ScatterND", "ScatterElements")
 def _scatter(call: Call) -> Value:
     x, indices, updates = call[0], call.constant(1), call[2]
-    if call.op.type == "ScatterND":
+    if call.type == "ScatterND":
         index = tuple(np.moveaxis(indices, -1, 0))
         _check_size(x, (*indices.shape[:-1], *x.shape[len(index) :]))
     else:

@@ -8,9 +8,11 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.cells import Shape
 from voxloom.engine.layers import convolution
-from voxloom.engine.layers.convolution import Window
+from voxloom.engine.layers.convolution import SlidingWindow
 from voxloom.engine.layers.linear import einsum, matmul
 from voxloom.engine.operators.call import Call, Value, lowers, move
+
+SLIDING = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 
 
 @lowers("MatMul")
@@ -52,9 +54,9 @@ def _gemm(call: Call) -> Value:
     return product if bias is None else product + bias
 
 
-def window_of(call: Call) -> Window:
+def window_of(call: Call) -> SlidingWindow:
     """The window of a convolution or a pool, with its padding worked out."""
-    pools = call.op.type.endswith("Pool")
+    pools = call.type.endswith("Pool")
     kernel = tuple(call.attribute("kernel_shape") if pools else call[1].shape[2:])
     rank, space = len(kernel), call[0].shape[2:]
     if len(space) != rank:
@@ -66,13 +68,13 @@ def window_of(call: Call) -> Window:
     strides, dilations = (
         tuple(call.attribute(key, [1] * rank)) for key in ("strides", "dilations")
     )
-    window = Window(kernel, strides, dilations, pads[:rank], pads[rank:])
-    if call.op.type == "ConvTranspose":
+    window = SlidingWindow(kernel, strides, dilations, pads[:rank], pads[rank:])
+    if call.type == "ConvTranspose":
         return _cropping(call, window, space, mode)
     return window.padded_same(space, mode == "SAME_LOWER") if "SAME" in mode else window
 
 
-def _cropping(call: Call, window: Window, space: Shape, mode: str) -> Window:
+def _cropping(call: Call, window: SlidingWindow, space: Shape, mode: str) -> SlidingWindow:
     extra = call.attribute("output_padding", [0] * len(space))
     wanted = call.attribute("output_shape", None)
     if wanted is None and "SAME" in mode:
@@ -86,9 +88,9 @@ def _cropping(call: Call, window: Window, space: Shape, mode: str) -> Window:
     return replace(window, after=tuple(np.subtract(window.after, extra).tolist()))
 
 
-def slide(call: Call, x: Tensor, window: Window) -> Tensor:
+def slide(call: Call, x: Tensor, window: SlidingWindow) -> Tensor:
     """Apply the call's convolution or pool to x."""
-    kind = call.op.type
+    kind = call.type
     if kind.endswith("Pool"):
         wider = window.rounded_up(x.shape[2:]) if call.attribute("ceil_mode", 0) else window
         if kind == "MaxPool":
@@ -99,6 +101,6 @@ def slide(call: Call, x: Tensor, window: Window) -> Tensor:
     return layer(x, call.constant(1), call.optional(2), window, call.attribute("group", 1))
 
 
-@lowers("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+@lowers(*SLIDING)
 def _sliding(call: Call) -> Value:
     return slide(call, call.tensor(), window_of(call))

@@ -46,9 +46,9 @@ _SEARCHES = {"ArgMax": "max", "ArgMin": "min"}
 
 def spanned(call: Call) -> Axes:
     """The axes along which one of this module's operators combines elements."""
-    kind, rank = call.op.type, call[0].ndim
+    kind, rank = call.type, call[0].ndim
     if kind.startswith("Reduce"):
-        axes = tuple(axis_of(axis, rank) for axis in call.integers("axes", 1, ()))
+        axes = tuple(axis_of(axis, rank) for axis in call.setting("axes", 1, ()))
         return axes or tuple(range(0 if call.attribute("noop_with_empty_axes", 0) else rank))
     if kind in _SOFTMAXES and call.opset < 13:
         return tuple(range(call.axis(1), rank))
@@ -67,7 +67,7 @@ def _kept(call: Call, x: Value) -> Value:
 
 @lowers(*_REDUCTIONS)
 def _reduce(call: Call) -> Value:
-    x, kind, axes = call[0], call.op.type, spanned(call)
+    x, kind, axes = call[0], call.type, spanned(call)
     if isinstance(x, np.ndarray) and kind in _EXACT:
         return _kept(call, np.asarray(_EXACT[kind].reduce(x, axes, keepdims=True), x.dtype))
     result = _REDUCTIONS[kind](call.tensor(), axes)
@@ -77,7 +77,7 @@ def _reduce(call: Call) -> Value:
 @lowers(*_SEARCHES)
 def _search(call: Call) -> Value:
     b, x, (axis,) = call.b, call.tensor(), spanned(call)
-    best = b.map("equal", x, _by(_SEARCHES[call.op.type])(x, (axis,)))
+    best = b.map("equal", x, _by(_SEARCHES[call.type])(x, (axis,)))
     places = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
     op, nowhere = ("max", -1) if call.attribute("select_last_index", 0) else ("min", places.size)
     return as_whole(_kept(call, _by(op)(b.where(best, places, nowhere), (axis,))))
@@ -99,7 +99,7 @@ def _running_sum(call: Call) -> Value:
 
 @lowers(*_SOFTMAXES)
 def _softmax(call: Call) -> Value:
-    return _SOFTMAXES[call.op.type](call.tensor(), spanned(call))
+    return _SOFTMAXES[call.type](call.tensor(), spanned(call))
 
 
 @lowers("LpNormalization")
@@ -112,7 +112,7 @@ def _unit_length(call: Call) -> Value:
 @lowers(*_LAYER_NORMS)
 def _layer_norm(call: Call) -> list[Value]:
     x, axes, statistics = call.tensor(), spanned(call), list[Value]()
-    if call.op.type == "LayerNormalization":
+    if call.type == "LayerNormalization":
         statistics.append(norms.mean(x, axes))
         x = x - statistics[0]
     statistics.append(norms.inverse_rms(x, axes, call.attribute("epsilon", 1e-5)))
@@ -125,7 +125,8 @@ def _channel_norm(call: Call) -> Value:
     x = call.tensor()
     batch, channels = x.shape[:2]
     groups = x.reshape(batch, call.attribute("num_groups", channels), -1)
-    y = norms.standardise(groups, -1, call.attribute("epsilon", 1e-5))
+    centred = groups - norms.mean(groups)
+    y = centred * norms.inverse_rms(centred, -1, call.attribute("epsilon", 1e-5))
     # Opset 18 has a scale for each group, and the others one for each channel.
     y = y.reshape(batch, call[1].size, -1) * call[1][:, None] + call[2][:, None]
     return y.reshape(*x.shape)

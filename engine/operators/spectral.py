@@ -6,7 +6,7 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.layers import fourier
-from voxloom.engine.layers.convolution import Window, pad
+from voxloom.engine.layers.convolution import SlidingWindow, pad
 from voxloom.engine.operators.call import Call, Value, axis_of, lowers
 
 MAX_POINTS = 8192
@@ -23,8 +23,8 @@ def _window(call: Call) -> Value:
     size = call.constant(0).item()
     limits.check_size([size])
     angles = 2 * np.pi * np.arange(size) / (size if call.attribute("periodic", 1) else size - 1)
-    terms = _COSINES[call.op.type]
-    if call.op.type == "HammingWindow" and call.opset >= 29:
+    terms = _COSINES[call.type]
+    if call.type == "HammingWindow" and call.opset >= 29:
         terms = call.attribute("alpha", 0.54), -call.attribute("beta", 0.46)
     return np.asarray(sum(a * np.cos(k * angles) for k, a in enumerate(terms)))
 
@@ -57,7 +57,9 @@ def _stft(call: Call) -> Value:
     x, hop, taper = call.tensor(), call.constant(1).item(), call.optional(2)
     n = call.constant(3).item() if taper is None else taper.size
     channels = x.reshape(*x.shape[:2], -1).transpose(0, 2, 1)
-    frames = channels.move(Window((n,), (hop,), (1,), (0,), (0,)).patches).transpose(0, 2, 3, 1)
+    frames = channels.move(SlidingWindow((n,), (hop,), (1,), (0,), (0,)).patches).transpose(
+        0, 2, 3, 1
+    )
     frames = frames if taper is None else frames * taper[:, None]
     return _forward(frames, n, call.attribute("onesided", 1))
 
@@ -69,7 +71,7 @@ def _points(n: int) -> int:
 
 
 def _forward(x: Tensor, n: int, half: bool) -> Tensor:
-    """From `(..., samples, 1 or 2)` to `(..., bins, 2)`."""
+    """Transform `(..., samples, 1 or 2)` into `(..., bins, 2)`."""
     b = x.builder
     if x.shape[-1] not in (1, 2):
         raise ModelError(f"the last axis of shape {x.shape} is neither real nor complex")

@@ -10,20 +10,22 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array, Shape
-from voxloom.engine.operators.body import Body, Op, Port
+from voxloom.engine.operators.body import Body, Op, ValueInfo
 
 BATCH = re.compile(r"(?i).*batch.*|b|bs|n|(n|num)_?streams?")
 _UNNAMED = re.compile(r"(?i)|\?|none|unk_*\d*|[su]\d+|.*_(dim|dynamic_axes)_?\d+")
 
 
-class Inputs(NamedTuple):
+class SettledInputs(NamedTuple):
     shapes: dict[str, Shape]  # of those that are fed or are states; a time axis has length 1
     constants: dict[str, Array]
     time: dict[str, int]
     pinned: list[dict[str, int]]  # each open axis that could be time, as `time=` would name it
 
 
-def settle_inputs(body: Body, ops: Sequence[Op], wanted: Sequence[str], options: Options) -> Inputs:
+def settle_inputs(
+    body: Body, ops: Sequence[Op], wanted: Sequence[str], options: Options
+) -> SettledInputs:
     """Fix every input that is read, or say in one message all that the caller has to pass."""
     ports = {port.name: port for port in body.inputs}
     fed = {name: port for name, port in ports.items() if name not in body.weights}
@@ -66,16 +68,16 @@ def settle_inputs(body: Body, ops: Sequence[Op], wanted: Sequence[str], options:
     settings = [port.name for port in live if _is_setting(port) and port.name not in given]
     if open_shapes or settings:
         raise ModelError(_request(open_shapes, settings, bool(time)))
-    return Inputs(shapes, constants, time, list(pinned.values()))
+    return SettledInputs(shapes, constants, time, list(pinned.values()))
 
 
-def _is_setting(port: Port) -> bool:
+def _is_setting(port: ValueInfo) -> bool:
     """A lone integer, such as a sample rate, is a setting far more often than a signal."""
     return port.dtype is not None and port.dtype.kind != "f" and port.dims == ()
 
 
-def _guess(port: Port, first: bool, named: Mapping[int | str, int]) -> list[int | str]:
-    """The shape, with 1 for a batch axis and a name for any other that is open."""
+def _guess(port: ValueInfo, first: bool, named: Mapping[int | str, int]) -> list[int | str]:
+    """Guess the shape, with 1 for a batch axis and a name for any other that is open."""
     if port.dims is None:
         return ["..."]
     dims = [named.get(dim, dim) if isinstance(dim, str) else dim for dim in port.dims]
@@ -110,7 +112,7 @@ def _written(dims: Sequence[int | str]) -> str:
     return f"({', '.join(str(dim or '?') for dim in dims)}{',' * (len(dims) == 1)})"
 
 
-def _check_fit(option: str, port: Port, shape: Shape, free: int | None = None) -> None:
+def _check_fit(option: str, port: ValueInfo, shape: Shape, free: int | None = None) -> None:
     if port.dims is not None and (
         len(shape) != len(port.dims)
         or any(
@@ -118,14 +120,12 @@ def _check_fit(option: str, port: Port, shape: Shape, free: int | None = None) -
             for axis, (dim, n) in enumerate(zip(port.dims, shape, strict=True))
         )
     ):
-        says = _written(port.dims)
-        raise ModelError(
-            f"{option} gives {port.name!r} the shape {shape}, but the file says {says}"
-        )
+        given = f"{option} gives {port.name!r} the shape {shape}"
+        raise ModelError(f"{given}, but the file says {_written(port.dims)}")
 
 
-def _constant(port: Port, value: Array) -> Array:
-    """The value in the input's type. A single number fills the input's shape."""
+def _constant(port: ValueInfo, value: Array) -> Array:
+    """Convert a value to the input's type. A single number fills the input's shape."""
     typed = value.astype(port.dtype or value.dtype)
     if typed.dtype.kind != "f" and not np.array_equal(typed, value):
         raise ModelError(f"constants[{port.name!r}] does not fit the input's type, {typed.dtype}")
@@ -137,7 +137,7 @@ def _constant(port: Port, value: Array) -> Array:
     return typed
 
 
-def _time_axis(port: Port, axis: int, options: Options) -> int:
+def _time_axis(port: ValueInfo, axis: int, options: Options) -> int:
     dims = options.shapes.get(port.name, port.dims)
     if dims is None:
         raise ModelError(f"the file gives {port.name!r} no rank: pass shapes= as well as time=")

@@ -9,20 +9,17 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.lowering import streaming
-from voxloom.engine.formats.lowering.inputs import Inputs
-from voxloom.engine.formats.lowering.stepwise import declare
-from voxloom.engine.formats.lowering.streaming_walk import StreamingWalk
+from voxloom.engine.formats.lowering.inputs import SettledInputs
 from voxloom.engine.formats.lowering.walk import Walk
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.operators.body import ParsedModel, every_op
 from voxloom.engine.operators.call import Call, Macro
-from voxloom.engine.operators.networks import window_of
+from voxloom.engine.operators.networks import SLIDING, window_of
 from voxloom.engine.operators.recurrent import CELLS, initial_states
-from voxloom.engine.operators.streaming import sliding
 
 MAX_AXES = 8  # open axes that are followed through a model, to see if they are time
 
-_SPANNING = {*CELLS, *sliding.TYPES, "Loop", "Scan"}
+_SPANNING = {*CELLS, *SLIDING, "Loop", "Scan"}
 
 
 class MeasuringWalk(Walk):
@@ -34,10 +31,10 @@ class MeasuringWalk(Walk):
         self.padded = Counter[str]()  # lengths of the axes that are padded
 
     def lower(self, call: Call) -> list[Any]:
-        results, name, kind = super().lower(call), str(call.op), call.op.type
+        results, name, kind = super().lower(call), str(call.op), call.type
         if kind in CELLS and any(isinstance(x, np.ndarray) for x in initial_states(call)):
             self.stateless[name] += call[0].shape[call.attribute("layout", 0)]
-        elif kind in sliding.TYPES:
+        elif kind in SLIDING:
             window = window_of(call)
             axes = zip(call[0].shape[2:], window.before, window.after, strict=True)
             self.padded[name] += sum(length for length, before, after in axes if before or after)
@@ -47,7 +44,9 @@ class MeasuringWalk(Walk):
         return results
 
 
-def check(walk: MeasuringWalk, graph: Graph, inputs: Inputs, given: Mapping[str, object]) -> None:
+def check(
+    walk: MeasuringWalk, graph: Graph, inputs: SettledInputs, given: Mapping[str, object]
+) -> None:
     """Refuse the graph of this walk if an op restarts along an open axis. `given` is `shapes`."""
     source, outputs = walk.source, list(graph.outputs)
     bodies = [source.body, *(function.body for function in source.functions.values())]
@@ -59,7 +58,8 @@ def check(walk: MeasuringWalk, graph: Graph, inputs: Inputs, given: Mapping[str,
     for time in inputs.pinned[:MAX_AXES]:
         found, followed = _along(source, inputs, time, outputs)
         if not (found or followed) and suspects and given.keys() & time:
-            found = _growing(source, inputs, time, outputs, suspects)
+            longer = _spans_when_longer(source, inputs, time, outputs)
+            found = [name for name, span in suspects.items() if longer[name] > span]
         if found:
             listed = ", ".join(f'"{name}": {axis}' for name, axis in time.items())
             raise ModelError(
@@ -70,27 +70,23 @@ def check(walk: MeasuringWalk, graph: Graph, inputs: Inputs, given: Mapping[str,
 
 
 def _along(
-    source: ParsedModel, inputs: Inputs, time: dict[str, int], outputs: Sequence[str]
+    source: ParsedModel, inputs: SettledInputs, time: dict[str, int], outputs: Sequence[str]
 ) -> tuple[list[str], bool]:
-    """The ops that restart as far as the axis can be streamed, and whether that is to the end."""
+    """Stream the axis as far as possible. Return the ops that restart, and whether all streamed."""
     shapes = dict(inputs.shapes)
     for name, axis in time.items():
         shapes[name] = (*shapes[name][:axis], 1, *shapes[name][axis + 1 :])
-    walk, followed = StreamingWalk(source), False
+    walk, followed = streaming.StreamingWalk(source), False
     with contextlib.suppress(ModelError):
         streaming.follow(walk, inputs._replace(shapes=shapes, time=time), outputs)
         followed = True
     return [*map(str, walk.forgetful)], followed
 
 
-def _growing(
-    source: ParsedModel,
-    inputs: Inputs,
-    time: dict[str, int],
-    outputs: Sequence[str],
-    suspects: Counter[str],
-) -> list[str]:
-    """The suspects that span more when the axis is longer. This needs no op to be streamable."""
+def _spans_when_longer(
+    source: ParsedModel, inputs: SettledInputs, time: dict[str, int], outputs: Sequence[str]
+) -> Counter[str]:
+    """Measure each op with a longer axis. This needs no op to be streamable."""
     shapes = dict(inputs.shapes)
     for name, axis in time.items():
         length = shapes[name][axis]
@@ -98,8 +94,7 @@ def _growing(
         shapes[name] = (*shapes[name][:axis], longer, *shapes[name][axis + 1 :])
     walk = MeasuringWalk(source)
     try:
-        walk.main({**declare(walk, shapes), **inputs.constants}, outputs)
+        walk.main({**walk.declare(shapes), **inputs.constants}, outputs)
     except ModelError:  # The model takes no other length, so it was made for one window.
-        return []
-    spans = walk.stateless + walk.padded + walk.rounds
-    return [name for name, span in suspects.items() if spans[name] > span]
+        return Counter()
+    return walk.stateless + walk.padded + walk.rounds

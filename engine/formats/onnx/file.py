@@ -1,7 +1,5 @@
 """An ONNX file as plain data. Nothing outside this module knows of protobuf."""
 
-from __future__ import annotations
-
 import graphlib
 import math
 from collections.abc import Sequence
@@ -16,7 +14,15 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.operators.body import Body, Function, Op, ParsedModel, Port, Reference, dtype_of
+from voxloom.engine.operators.body import (
+    AttributeReference,
+    Body,
+    LocalFunction,
+    Op,
+    ParsedModel,
+    ValueInfo,
+    dtype_of,
+)
 
 MIN_OPSET = 11
 MAX_BYTES = 1 << 31  # protobuf's own limit; it also bounds all external weights together
@@ -53,14 +59,14 @@ class _ProtoReader:
         if graph.sparse_initializer:
             raise ModelError("sparse weights are not supported")
         weights = {_text(tensor.name): self._array(tensor) for tensor in graph.initializer}
-        inputs = tuple(map(_port, graph.input))
+        inputs = tuple(map(_value_info, graph.input))
         ops = _ordered([self._op(node) for node in graph.node])
         return Body(inputs, tuple(_text(value.name) for value in graph.output), weights, ops)
 
-    def function(self, function: onnx.FunctionProto) -> Function:
+    def function(self, function: onnx.FunctionProto) -> LocalFunction:
         ops = _ordered([self._op(node) for node in function.node])
-        body = Body(tuple(map(Port, function.input)), tuple(function.output), {}, ops)
-        return Function(body, {a.name: self._attribute(a) for a in function.attribute_proto})
+        body = Body(tuple(map(ValueInfo, function.input)), tuple(function.output), {}, ops)
+        return LocalFunction(body, {a.name: self._attribute(a) for a in function.attribute_proto})
 
     def _op(self, node: onnx.NodeProto) -> Op:
         inputs, outputs = tuple(map(_text, node.input)), tuple(map(_text, node.output))
@@ -70,7 +76,7 @@ class _ProtoReader:
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         if attribute.ref_attr_name:
-            return Reference(attribute.ref_attr_name)
+            return AttributeReference(attribute.ref_attr_name)
         match attribute.type:
             case AttributeProto.TENSOR:
                 return self._array(attribute.t)
@@ -131,16 +137,15 @@ def _type(domain: str, name: str) -> str:
     return _text(name) if domain in _STANDARD else f"{_text(domain)}.{_text(name)}"
 
 
-def _port(value: onnx.ValueInfoProto) -> Port:
+def _value_info(value: onnx.ValueInfoProto) -> ValueInfo:
     kind = value.type.tensor_type
     dims = tuple(d.dim_value if d.dim_value > 0 else _text(d.dim_param) for d in kind.shape.dim)
-    return Port(
-        _text(value.name), dtype_of(kind.elem_type), dims if kind.HasField("shape") else None
-    )
+    ranked = kind.HasField("shape")
+    return ValueInfo(_text(value.name), dtype_of(kind.elem_type), dims if ranked else None)
 
 
 def _ordered(ops: Sequence[Op]) -> tuple[Op, ...]:
-    """In the file's own order if that is a valid one, since it keeps related work together."""
+    """Sort the ops. The file's own order stays if it is valid: it keeps related work together."""
     makers: dict[str, int] = {}
     for number, op in enumerate(ops):
         for name in filter(None, op.outputs):
@@ -152,6 +157,5 @@ def _ordered(ops: Sequence[Op]) -> tuple[Op, ...]:
     try:
         return tuple(ops[number] for number in graphlib.TopologicalSorter(before).static_order())
     except graphlib.CycleError as error:
-        raise ModelError(
-            f"{ops[error.args[1][0]]}: it depends on its own output, in a cycle"
-        ) from None
+        culprit = ops[error.args[1][0]]
+        raise ModelError(f"{culprit}: it depends on its own output, in a cycle") from None

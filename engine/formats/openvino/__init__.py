@@ -1,25 +1,26 @@
 """The importer of OpenVINO IR, versions 1 to 7, 10 and 11."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats import onnx
+from voxloom.engine.formats import lowering
 from voxloom.engine.formats.openvino import extras, markup, ports
-from voxloom.engine.formats.openvino.assembly import Assembly, check_support
 from voxloom.engine.formats.openvino.layers.state import pair_variables
-from voxloom.engine.formats.openvino.net import LEGACY, Net, NetReader, Port
-from voxloom.engine.formats.openvino.weights import Weights
-from voxloom.engine.formats.options import Options, check_names
+from voxloom.engine.formats.openvino.net import LEGACY, Layer, Net, NetReader, Port
+from voxloom.engine.formats.openvino.translation import check_support, macros, write_key
+from voxloom.engine.formats.openvino.weights import WeightsFile
+from voxloom.engine.formats.options import Options
 from voxloom.engine.model import Model
-from voxloom.engine.operators.body import ParsedModel
-from voxloom.engine.operators.macros import OPSET
+from voxloom.engine.operators.body import Body, Op, ParsedModel
+from voxloom.engine.operators.macros import output_op
 
 
 def read(path: Path, options: Options) -> Model:
     root = markup.parse(path)
     beside = _weights_beside(path)
-    reader = NetReader.of(root, Weights(beside))
+    reader = NetReader.of(root, WeightsFile(beside))
     net = reader.net(root)
     inputs, outputs = ports.inputs_of(root, reader, net), ports.outputs_of(net)
     if reader.version in LEGACY:
@@ -27,15 +28,20 @@ def read(path: Path, options: Options) -> Model:
             raise ModelError("time= needs IR version 10 or later: older files fix every shape")
         options = replace(options, states=options.states or {})  # Memory layers hold their state
 
-    shapes = {given.name: port.dims for port, given in inputs.items()}
-    means = extras.means(root, shapes, reader.weights)
+    means = extras.means(root, {x.name: port.dims for port, x in inputs.items()}, reader.weights)
     ranges = extras.ranges(root)
-    asked = _asked(net, outputs, options)
-    wanted = asked if options.outputs else outputs | asked
-    check_support(net.needed(wanted.values(), pair_variables(net)))
-    assembly = Assembly(reader.weights)
-    body = assembly.main(net, inputs, outputs | asked, list(outputs), means)
-    graph = onnx.build(ParsedModel(body, OPSET, {}), options)
+    asked, writers = _asked(net, outputs, options), pair_variables(net)
+    check_support(net.needed((asked if options.outputs else outputs | asked).values(), writers))
+    ops, weights = [], {}
+    for port, x in inputs.items():
+        kind, reads = "Identity", [x.name]
+        if x.name in means:
+            kind, reads = "Sub", [x.name, f"the mean of {x.name}"]
+            weights[reads[1]] = means[x.name]
+        ops.append(Op(x.name, kind, tuple(reads), (net.key(port),), {}))
+    ops += _ops_behind(net, outputs | asked, writers)
+    body = Body(tuple(inputs.values()), tuple(outputs), weights, tuple(ops))
+    graph = lowering.build(ParsedModel(body), options)
     return Model(graph, ranges, companions=[beside] if beside.is_file() else [])
 
 
@@ -45,14 +51,22 @@ def _weights_beside(path: Path) -> Path:
 
 
 def _asked(net: Net, outputs: dict[str, Port], options: Options) -> dict[str, Port]:
-    """The tensors that the caller names."""
+    """Find the tensors that the caller names."""
     known = ports.tensors_of(net) | {name: {port} for name, port in outputs.items()}
     asked = {}
-    fed_back = (options.states or {}).values()
-    for option, names in ("outputs", options.outputs or ()), ("states", fed_back):
-        check_names(option, names, "output, layer or tensor", known)
-        for name in names:
-            if len(known[name]) > 1:
-                raise ModelError(f"{option} names {name!r}, but several layers have that name")
-            (asked[name],) = known[name]
+    for name, option in lowering.check_asked(options, "output, layer or tensor", known).items():
+        if len(known[name]) > 1:
+            raise ModelError(f"{option} names {name!r}, but several layers have that name")
+        (asked[name],) = known[name]
     return asked
+
+
+def _ops_behind(net: Net, tensors: Mapping[str, Port], writers: dict[Layer, Layer]) -> list[Op]:
+    """Make the ops that give these tensors their names, and write the variables that they read."""
+    ends = list(tensors.values())
+    ops = macros(net, net.needed(ends, writers), ends, writers)
+    for name, port in tensors.items():
+        behind = net.needed([port], writers) if writers else []
+        writes = [write_key(writers[layer]) for layer in behind if layer in writers]
+        ops.append(output_op(name, [net.key(port), *writes]))
+    return ops

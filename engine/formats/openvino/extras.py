@@ -8,12 +8,12 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.openvino.markup import Attributes
-from voxloom.engine.formats.openvino.weights import Weights
+from voxloom.engine.formats.openvino.weights import WeightsFile
 from voxloom.engine.formats.options import check_names
 from voxloom.engine.graph.cells import Array, Shape
 
 
-def means(root: Element, inputs: Mapping[str, Shape], weights: Weights) -> dict[str, Array]:
+def means(root: Element, inputs: Mapping[str, Shape], weights: WeightsFile) -> dict[str, Array]:
     """What `pre-process` subtracts from an input. Its scales are ignored, as by OpenVINO."""
     element = root.find("pre-process")
     if element is None or element.find("channel/mean") is None or not inputs:
@@ -35,7 +35,7 @@ def means(root: Element, inputs: Mapping[str, Shape], weights: Weights) -> dict[
             if "value" in mean:
                 found[number] = np.full([1] * len(plane), mean.number("value"))
             elif mean:
-                image = weights.read(weights.locate(mean, given.text("mean-precision", "FP32")))
+                image = weights.locate(mean, given.text("mean-precision", "FP32")).read()
                 if image.size != math.prod(plane):
                     raise ModelError(f"a mean of {image.size} values does not fit {plane}")
                 found[number] = image.reshape(plane)

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.openvino.markup import Attributes, integer
-from voxloom.engine.formats.openvino.weights import Blob, Weights
+from voxloom.engine.formats.openvino.weights import Blob, WeightsFile
 from voxloom.engine.graph.cells import Shape
 
 LEGACY, MODERN = range(1, 8), range(10, 12)
@@ -56,6 +56,7 @@ class Layer:
     outputs: tuple[Port, ...]
     blobs: dict[str, Blob]
     bodies: dict[str, Net] = field(default_factory=dict)
+    kept: dict[str, Any] = field(default_factory=dict)  # for `LayerCall.once`
 
     def __str__(self) -> str:
         return f"layer {self.name!r} ({self.type})"
@@ -101,7 +102,7 @@ class Net:
         ]
 
     def needed(self, ports: Iterable[Port], links: dict[Layer, Layer] | None = None) -> list[Layer]:
-        """The layers behind these ports, in order. A layer in `links` brings another after it."""
+        """List the layers behind these ports in order. One in `links` brings another after it."""
         before: dict[Layer, list[Layer]] = {}
         links = links or {}
         pending = [self.owners[port] for port in ports]
@@ -126,6 +127,11 @@ class Net:
             ports = layer.inputs if side == "input" else layer.outputs
             return ports[position(ports, place.integer(port_key), side)]
 
+    def key(self, port: Port) -> str:
+        """Name the value at a port in a body. Layers' own names may repeat."""
+        layer = self.owners[port]
+        return f"{layer.name} (id {layer.id}, {'in' if port in layer.inputs else 'out'} {port.id})"
+
     def layer(self, number: int) -> Layer:
         if number not in self.layers:
             raise ModelError(f"there is no layer with id {number}")
@@ -140,7 +146,7 @@ def position(ports: tuple[Port, ...], number: int, side: str) -> int:
 
 
 def every_layer(layers: Iterable[Layer]) -> Iterator[Layer]:
-    """These layers, and all those in their bodies."""
+    """Yield these layers, and all those in their bodies."""
     for layer in layers:
         yield layer
         for body in layer.bodies.values():
@@ -151,10 +157,10 @@ class NetReader(NamedTuple):
     version: int
     precision: str
     batch: Shape  # what version 1 leaves out before every shape
-    weights: Weights
+    weights: WeightsFile
 
     @classmethod
-    def of(cls, root: Element, weights: Weights) -> NetReader:
+    def of(cls, root: Element, weights: WeightsFile) -> NetReader:
         if root.find("layers") is None:
             raise ModelError(f"not OpenVINO IR: its root, <{root.tag}>, has no <layers>")
         given = Attributes.of(root)

@@ -17,11 +17,11 @@ from voxloom.engine.formats.openvino.net import (
     tensor_names,
 )
 from voxloom.engine.formats.openvino.weights import dtype_of
-from voxloom.engine.operators import body as onnx
+from voxloom.engine.operators.body import ValueInfo
 
 
-def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[Port, onnx.Port]:
-    inputs: dict[Port, onnx.Port] = {}
+def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[Port, ValueInfo]:
+    inputs: dict[Port, ValueInfo] = {}
     for port in net.entries:
         layer = net.owners[port]
         with blame(layer):
@@ -37,20 +37,20 @@ def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[Port, onnx.Por
     return inputs
 
 
-def _input(layer: Layer, port: Port) -> onnx.Port:
+def _input(layer: Layer, port: Port) -> ValueInfo:
     name = layer.tensor_name(port)
     if layer.legacy:
-        return onnx.Port(name, np.dtype(np.float32), port.dims)
+        return ValueInfo(name, np.dtype(np.float32), port.dims)
     dtype = dtype_of(layer.data.text("element_type", port.precision))
     text = layer.data.text("shape", ",".join(map(str, port.dims))).strip(" []")
     if text == "...":
-        return onnx.Port(name, dtype, None)
+        return ValueInfo(name, dtype, None)
     if not all(re.fullmatch(r"\?|-1|\d{1,18}|\d*\.\.\d*", dim) for dim in items(text)):
         raise ModelError(f"shape={text[:40]!r} must be lengths or ranges with commas between")
     shape = tuple(int(dim) if dim.isdecimal() else OPEN for dim in items(text))
     if not port.fits(shape):
         raise ModelError(f"its shape is {shape}, but its port has dims {port.dims}")
-    return onnx.Port(name, dtype, tuple("" if dim == OPEN else dim for dim in shape))
+    return ValueInfo(name, dtype, tuple("" if dim == OPEN else dim for dim in shape))
 
 
 def outputs_of(net: Net) -> dict[str, Port]:

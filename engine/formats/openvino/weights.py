@@ -26,12 +26,16 @@ def dtype_of(precision: str) -> np.dtype[Any]:
 
 
 class Blob(NamedTuple):
+    file: "WeightsFile"
     offset: int
     size: int  # in bytes
     precision: str
 
+    def read(self) -> Array:
+        return self.file.read(self)
 
-class Weights:
+
+class WeightsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._length = path.stat().st_size if path.is_file() else None
@@ -47,10 +51,10 @@ class Weights:
                 f"its weights lie at bytes {offset:,} to {offset + size:,} of {self._path.name}, "
                 f"which has {self._length:,}: is that file cut short, or another model's?"
             )
-        return Blob(offset if size else 0, size, precision.strip().lower())
+        return Blob(self, offset if size else 0, size, precision.strip().lower())
 
     def read(self, blob: Blob) -> Array:
-        """A flat, read-only array. Layers that point at the same bytes share it."""
+        """Return a flat, read-only array. Layers that point at the same bytes share it."""
         if blob not in self._arrays:
             self._arrays[blob] = self._decode(blob)
             self._arrays[blob].flags.writeable = False

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import tflite
@@ -13,8 +13,6 @@ import tflite
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array, Shape
-
-T = TypeVar("T")
 
 MAX_BYTES = 1 << 31  # of the file, and of all that is made of it: its parts can be shared
 MAX_TABLES = 200_000  # tensors, operators and the like
@@ -39,7 +37,7 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class TensorInfo:
     """One of the file's tensors. Those that are quantised count as the floats that they mean."""
 
     name: str
@@ -52,38 +50,38 @@ class Buffer:
     variable: bool
 
 
-class Operator(NamedTuple):
+class OperatorInfo(NamedTuple):
     type: str
-    inputs: list[Buffer | None]  # None: left out
-    outputs: list[Buffer]
+    inputs: list[TensorInfo | None]  # None: left out
+    outputs: list[TensorInfo]
     options: dict[str, Any]  # by the names in the schema, as in "StrideW"
 
 
 class Subgraph(NamedTuple):
-    tensors: list[Buffer]
-    inputs: list[Buffer]
-    outputs: list[Buffer]
-    operators: list[Operator]
+    tensors: list[TensorInfo]
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    operators: list[OperatorInfo]
 
 
-class File(NamedTuple):
+class ModelFile(NamedTuple):
     subgraphs: list[Subgraph]  # the first is the model
-    inputs: dict[str, Buffer]  # by their names in its signature, if it has one
-    outputs: dict[str, Buffer]
+    inputs: dict[str, TensorInfo]  # by their names in its signature, if it has one
+    outputs: dict[str, TensorInfo]
 
 
-def parse(path: Path) -> File:
+def parse(path: Path) -> ModelFile:
     if path.stat().st_size >= MAX_BYTES:
         raise ModelError("the file is too large: a TFLite file must hold less than 2 GiB")
     try:
-        return _Reader(path.read_bytes()).file()
+        return _FlatReader(path.read_bytes()).file()
     except ModelError:
         raise
     except (struct.error, TypeError, ValueError, LookupError, OverflowError):  # stray offsets
         raise ModelError("not a readable TFLite model: the file is truncated or damaged") from None
 
 
-class _Reader:
+class _FlatReader:
     def __init__(self, content: bytes) -> None:
         self._content = content
         self._model = tflite.Model.GetRootAs(content)
@@ -91,13 +89,13 @@ class _Reader:
         self._buffers = list(self._each(self._model, "Buffers"))
         self._types = [self._type(code) for code in self._each(self._model, "OperatorCodes")]
 
-    def file(self) -> File:
+    def file(self) -> ModelFile:
         tables = self._each(self._model, "Subgraphs")
         subgraphs = [self._subgraph(table, number) for number, table in enumerate(tables)]
         main = subgraphs[0]
         signatures = [x for x in self._each(self._model, "SignatureDefs") if not x.SubgraphIndex()]
 
-        def named(side: str, ports: Sequence[Buffer]) -> dict[str, Buffer]:
+        def named(side: str, ports: Sequence[TensorInfo]) -> dict[str, TensorInfo]:
             entries = self._each(signatures[0], side) if signatures else ()
             names = {main.tensors[x.TensorIndex()]: self._text(x.Name()) for x in entries}
             table = {names.get(x) or x.name or x.key: x for x in ports}
@@ -107,29 +105,30 @@ class _Reader:
 
         if not main.outputs:
             raise ModelError("the model has no output")
-        return File(subgraphs, named("Inputs", main.inputs), named("Outputs", main.outputs))
+        return ModelFile(subgraphs, named("Inputs", main.inputs), named("Outputs", main.outputs))
 
     def _subgraph(self, graph: Any, number: int) -> Subgraph:
         tables = enumerate(self._each(graph, "Tensors"))
-        tensors = [self._tensor(table, f"{number}.{n}") for n, table in tables]
+        tensors = {n: self._tensor(table, f"{number}.{n}") for n, table in tables}
 
-        def listed(table: Any, side: str) -> list[Buffer]:
-            return [_at(tensors, n) for n in self._vector(table, side)]
+        def listed(table: Any, side: str) -> list[TensorInfo]:
+            return [tensors[n] for n in self._vector(table, side)]
 
-        def operator(table: Any) -> Operator:
-            inputs = [None if n == -1 else _at(tensors, n) for n in self._vector(table, "Inputs")]
+        def operator(table: Any) -> OperatorInfo:
+            inputs = [None if n == -1 else tensors[n] for n in self._vector(table, "Inputs")]
             kind = self._types[table.OpcodeIndex()]
-            return Operator(kind, inputs, listed(table, "Outputs"), self._options(table))
+            return OperatorInfo(kind, inputs, listed(table, "Outputs"), self._options(table))
 
         operators = [*map(operator, self._each(graph, "Operators"))]
-        return Subgraph(tensors, listed(graph, "Inputs"), listed(graph, "Outputs"), operators)
+        inputs, outputs = listed(graph, "Inputs"), listed(graph, "Outputs")
+        return Subgraph([*tensors.values()], inputs, outputs, operators)
 
     def _type(self, code: Any) -> str:
         name = _OPERATORS.get(code.BuiltinCode(), f"number {code.BuiltinCode()}")
         return f"custom.{self._text(code.CustomCode())}" if name == "CUSTOM" else name
 
     def _options(self, operator: Any) -> dict[str, Any]:
-        """Each field of its options, which the schema's classes give as methods."""
+        """Read each field of an operator's options, which the schema's classes give as methods."""
         table, name = operator.BuiltinOptions(), _OPTIONS.get(operator.BuiltinOptionsType(), "NONE")
         if table is None or name == "NONE":
             return {}
@@ -144,7 +143,7 @@ class _Reader:
                 fields[field] = self._text(value) if isinstance(value, bytes) else value
         return fields
 
-    def _tensor(self, table: Any, place: str) -> Buffer:
+    def _tensor(self, table: Any, place: str) -> TensorInfo:
         name, kind = self._text(table.Name()), _TYPES.get(table.Type(), f"number {table.Type()}")
         key, shape = f"{name[:100]} (tensor {place})".lstrip(), tuple(self._vector(table, "Shape"))
         stored = np.dtype(kind.lower()) if kind.startswith(_NUMBERS) else None
@@ -167,7 +166,7 @@ class _Reader:
             with np.errstate(all="ignore"):
                 values = values.astype(dtype, copy=False)
         shape = tuple(self._vector(table, "ShapeSignature")) or shape
-        return Buffer(name, key, kind, dtype, shape, grid, values, bool(table.IsVariable()))
+        return TensorInfo(name, key, kind, dtype, shape, grid, values, bool(table.IsVariable()))
 
     def _values(self, table: Any, dtype: Any, shape: Shape, kind: str) -> Array | None:
         buffer = self._buffers[table.Buffer()]
@@ -187,7 +186,7 @@ class _Reader:
     def _dequantised(
         self, scaling: Any, values: Array | None, bounds: "np.iinfo[Any]"
     ) -> tuple[Array | None, Grid | None]:
-        """A constant's real values, or else the grid of what is computed."""
+        """Return a constant's real values, or else the grid of what is computed."""
         steps = np.array(self._vector(scaling, "Scale"))
         zeros = np.array(self._vector(scaling, "ZeroPoint") or [0])
         if values is None:
@@ -226,9 +225,3 @@ class _Reader:
         self._bytes += size
         if self._bytes > MAX_BYTES:
             raise ModelError("the model is too large: its tensors come to more than 2 GiB")
-
-
-def _at(items: Sequence[T], number: int) -> T:
-    if number < 0:
-        raise IndexError
-    return items[number]

@@ -1,20 +1,20 @@
 """What an operator's translation is given, and what is done for all of them."""
 
-from __future__ import annotations
-
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.tflite.file import Buffer, Grid, Operator
-from voxloom.engine.operators.call import Call, Value
-from voxloom.engine.operators.macros import Expansion
+from voxloom.engine.formats.tflite.file import Grid, OperatorInfo, TensorInfo
+from voxloom.engine.operators.call import Call, Value, as_list, registrar
+from voxloom.engine.operators.macros import MacroCall
 
-Translation: TypeAlias = "Callable[[Site], Value | list[Value]]"
+Translation: TypeAlias = "Callable[[OperatorCall], Value | list[Value]]"
 
-TRANSLATIONS: dict[str, Translation] = {}
-MOVES: set[str] = set()  # the operators whose results are elements of their inputs
+MOVES: dict[str, Translation] = {}  # of the operators whose results are elements of their inputs
+TRANSLATIONS = ChainMap[str, Translation]({}, MOVES)
+translates, moves = registrar(TRANSLATIONS), registrar(MOVES)
 
 # Each is an ONNX operator and its bounds. Operators name the first four by number, from 1.
 ACTIVATIONS: dict[str, tuple[Any, ...]] = {
@@ -26,34 +26,18 @@ ACTIVATIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def translates(*types: str, moves: bool = False) -> Callable[[Translation], Translation]:
-    def register(translation: Translation) -> Translation:
-        TRANSLATIONS.update(dict.fromkeys(types, translation))
-        MOVES.update(types if moves else ())
-        return translation
-
-    return register
-
-
 @dataclass(frozen=True)
-class Site(Expansion):
+class OperatorCall(MacroCall):
     """One operator, with the values of its inputs."""
 
-    operator: Operator
-
-    @property
-    def type(self) -> str:
-        return self.operator.type
+    operator: OperatorInfo
 
     def option(self, name: str) -> Any:
         """As in LiteRT, an operator without options has them all zero."""
-        return self.call.attribute(name, 0)
-
-    def optional(self, position: int) -> Value | None:
-        return self[position] if self.call.has(position) else None
+        return self.attribute(name, 0)
 
     def activation(self) -> str | None:
-        """The operator's own type, or the one that is fused to it."""
+        """Name the activation that the operator is, or else the one that is fused to it."""
         code: int = self.option("FusedActivationFunction")
         if not 0 <= code <= 4:
             raise ModelError(f"its activation, number {code}, is not supported")
@@ -63,40 +47,39 @@ class Site(Expansion):
         if (name := self.activation()) is None:
             return x
         kind, *bounds = ACTIVATIONS[name]
-        return self.op(kind, x, *bounds)
+        return self.emit(kind, x, *bounds)
 
 
-def translate(operator: Operator, call: Call, lower: Callable[[Call], list[Any]]) -> list[Value]:
-    site = Site(call, lower, operator)
-    if any(map(_is_complex, operator.inputs)) and site.type not in ("COMPLEX_ABS", "REAL", "IMAG"):
-        return [_move_complex(site)]
-    result = TRANSLATIONS[site.type](site)
-    results = result if isinstance(result, list) else [result]
+def translate(operator: OperatorInfo, plain: Call) -> list[Value]:
+    call = OperatorCall.of(plain, operator)
+    if any(map(_is_complex, operator.inputs)) and call.type not in ("COMPLEX_ABS", "REAL", "IMAG"):
+        return [_move_complex(call)]
+    results = as_list(TRANSLATIONS[call.type](call))
     grids = {x.grid for x in operator.inputs if x and x.grid}
     for n, x in enumerate(operator.outputs[: len(results)]):
-        if x.grid and not (site.type in MOVES and grids == {x.grid}):
-            results[n] = _rounded(site, results[n], x.grid)
+        if x.grid and not (call.type in MOVES and grids == {x.grid}):
+            results[n] = _rounded(call, results[n], x.grid)
     return results
 
 
-def _rounded(site: Site, x: Value, grid: Grid) -> Value:
+def _rounded(call: OperatorCall, x: Value, grid: Grid) -> Value:
     """A quantised model counts on this: the converter drops a ReLU that the range implies."""
-    steps = site.op("Round", site.op("Div", x, grid.step))
-    return site.op("Mul", site.op("Clip", steps, float(grid.low), float(grid.high)), grid.step)
+    steps = call.emit("Round", call.emit("Div", x, grid.step))
+    return call.emit("Mul", call.emit("Clip", steps, float(grid.low), float(grid.high)), grid.step)
 
 
-def _is_complex(x: Buffer | None) -> bool:
+def _is_complex(x: TensorInfo | None) -> bool:
     return x is not None and x.type.startswith("COMPLEX")
 
 
-def _move_complex(site: Site) -> Value:
+def _move_complex(call: OperatorCall) -> Value:
     """A complex tensor is held with a last axis of two, so each part moves by itself."""
-    others = site.operator.inputs[1:]
-    if site.type not in MOVES or len(site.operator.outputs) > 1 or any(map(_is_complex, others)):
+    others = call.operator.inputs[1:]
+    if call.type not in MOVES or len(call.operator.outputs) > 1 or any(map(_is_complex, others)):
         raise ModelError("it is not supported on complex numbers")
     parts = []
     for number in 0, 1:
-        inputs = [site.op("Gather", site[0], number, axis=-1), *site.call.inputs[1:]]
-        moved = TRANSLATIONS[site.type](replace(site, call=replace(site.call, inputs=inputs)))
-        parts.append(site.op("Unsqueeze", moved, [-1]))
-    return site.op("Concat", *parts, axis=-1)
+        inputs = [call.emit("Gather", call[0], number, axis=-1), *call.inputs[1:]]
+        moved = TRANSLATIONS[call.type](replace(call, inputs=inputs))
+        parts.append(call.emit("Unsqueeze", moved, [-1]))
+    return call.emit("Concat", *parts, axis=-1)

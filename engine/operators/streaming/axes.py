@@ -6,15 +6,9 @@ A rule returns the time axis of the result, or refuses. An operator without a ru
 from collections.abc import Callable
 from types import ModuleType
 
-from voxloom.engine.operators import (
-    elementwise,
-    networks,
-    reductions,
-    resize,
-    spectral,
-)
+from voxloom.engine.operators import elementwise, networks, reductions, resize, spectral
 from voxloom.engine.operators.call import LOWERINGS, Call, axis_of, registrar
-from voxloom.engine.operators.streaming.values import Stream, needs_future, unsupported
+from voxloom.engine.operators.streaming.values import Series, needs_future, only_series, unsupported
 
 RULES: dict[str, Callable[[Call], int]] = {}
 _rule = registrar(RULES)
@@ -24,23 +18,15 @@ def _lowered_by(module: ModuleType) -> set[str]:
     return {kind for kind, lowering in LOWERINGS.items() if lowering.__module__ == module.__name__}
 
 
-def only_stream(call: Call) -> Stream:
-    """The first input, which must be the only one with a time axis."""
-    first, *others = call.inputs
-    if not isinstance(first, Stream) or any(isinstance(x, Stream) for x in others):
-        raise unsupported("takes its weights or settings from the sequence")
-    return first
-
-
 @_rule(*_lowered_by(elementwise))
 def _broadcast(call: Call) -> int:
-    """Counted from the back. All streams have time on one axis, and nothing else varies on it."""
-    places = {(x.axis - x.ndim, x.rows) for x in call.inputs if isinstance(x, Stream)}
+    """All series must have time on one axis, counted from the back, and nothing else vary there."""
+    places = {(x.axis - x.ndim, x.rows) for x in call.inputs if isinstance(x, Series)}
     if len(places) > 1:
         raise needs_future("combines every frame with every other")
     axis, _ = places.pop()
     for x in call.inputs:
-        if x is not None and not isinstance(x, Stream) and x.ndim >= -axis and x.shape[axis] != 1:
+        if x is not None and not isinstance(x, Series) and x.ndim >= -axis and x.shape[axis] != 1:
             raise unsupported(f"has an operand of the fixed length {x.shape[axis]} along time")
     return axis
 
@@ -48,7 +34,7 @@ def _broadcast(call: Call) -> int:
 @_rule("MatMul")
 def _matmul(call: Call) -> int:
     x, y = call.inputs
-    x_axis, y_axis = (v.axis - v.ndim if isinstance(v, Stream) else None for v in (x, y))
+    x_axis, y_axis = (v.axis - v.ndim if isinstance(v, Series) else None for v in (x, y))
     if x_axis == -1 or y_axis == -min(y.ndim, 2):
         raise needs_future("sums over time")
     if (x_axis, y_axis) == (-2, None):
@@ -61,15 +47,14 @@ def _matmul(call: Call) -> int:
 @_rule("Gemm")
 def _gemm(call: Call) -> int:
     x, y = call.inputs[:2]
-    if isinstance(y, Stream) or not isinstance(x, Stream):
+    if isinstance(y, Series) or not isinstance(x, Series):
         raise unsupported("has time in its second matrix or its bias alone")
     axis = x.axis - x.ndim
     if call.attribute("transA", 0) and x.ndim > 1:
         axis = {-1: -2, -2: -1}.get(axis, axis)
     if axis == -1:
         raise needs_future("sums over time")
-    bias = call.inputs[2] if call.has(2) else None
-    if isinstance(bias, Stream):
+    if isinstance(bias := call.get(2), Series):
         fits = (bias.axis - bias.ndim, bias.rows) == (axis, x.rows)
     else:
         fits = bias is None or bias.ndim < -axis or bias.shape[axis] == 1
@@ -82,7 +67,7 @@ def _gemm(call: Call) -> int:
 def _einsum(call: Call) -> int:
     terms, result = networks.subscripts(call)
     named = list(zip(terms, call.inputs, strict=True))
-    letters = [term[x.axis] for term, x in named if isinstance(x, Stream)]
+    letters = [term[x.axis] for term, x in named if isinstance(x, Series)]
     if len(set(letters)) > 1 or letters[0] not in result:
         raise needs_future("combines frames from all over the sequence")
     if sum(letters[0] in term for term in terms) > len(letters):
@@ -92,20 +77,20 @@ def _einsum(call: Call) -> int:
 
 @_rule(*_lowered_by(reductions) - {"BatchNormalization"})
 def _reduce(call: Call) -> int:
-    x, axes = only_stream(call), reductions.spanned(call)
+    x, axes = only_series(call), reductions.spanned(call)
     if x.axis in axes:
-        if call.op.type == "CumSum":
+        if call.type == "CumSum":
             raise unsupported("accumulates over time")
         raise needs_future("combines all the frames of the sequence")
-    if call.op.type in ("LayerNormalization", "RMSNormalization"):
+    if call.type in ("LayerNormalization", "RMSNormalization"):
         return _broadcast(call)
-    if call.op.type == "InstanceNormalization" and x.axis == 1:
+    if call.type == "InstanceNormalization" and x.axis == 1:
         raise unsupported("has time on its channel axis")
     return x.axis if call.attribute("keepdims", 1) else x.axis - sum(n < x.axis for n in axes)
 
 
 def _apart_from(call: Call, axis: int, fault: str) -> int:
-    x = only_stream(call)
+    x = only_series(call)
     if x.axis == axis:
         raise unsupported(fault)
     return x.axis
@@ -118,7 +103,7 @@ def _batch_norm(call: Call) -> int:
 
 @_rule("QuantizeLinear", "DequantizeLinear")
 def _quantise(call: Call) -> int:
-    x = only_stream(call)
+    x = only_series(call)
     if call[1].size == 1:
         return x.axis
     return _apart_from(call, call.axis(1), "has a scale for each frame")
@@ -149,7 +134,7 @@ def _dft(call: Call) -> int:
 
 @_rule("Tile")
 def _tile(call: Call) -> int:
-    x = only_stream(call)
+    x = only_series(call)
     if call.constant(1)[x.axis] != 1:
         raise needs_future("repeats the sequence")
     return x.axis
@@ -157,7 +142,7 @@ def _tile(call: Call) -> int:
 
 @_rule("Resize")
 def _resize(call: Call) -> int:
-    x = only_stream(call)
+    x = only_series(call)
     if call.has(3) or resize.scales(call).get(x.axis, 1) != 1:
         raise unsupported("resizes time, or to a fixed shape")
     return x.axis
@@ -165,15 +150,15 @@ def _resize(call: Call) -> int:
 
 @_rule("Transpose")
 def _transpose(call: Call) -> int:
-    x = only_stream(call)
+    x = only_series(call)
     order = call.attribute("perm", range(x.ndim)[::-1])
     return [axis_of(axis, x.ndim) for axis in order].index(x.axis)
 
 
 @_rule("Squeeze")
 def _squeeze(call: Call) -> int:
-    x = only_stream(call)
-    axes = [axis_of(axis, x.ndim) for axis in call.integers("axes", 1)]
+    x = only_series(call)
+    axes = [axis_of(axis, x.ndim) for axis in call.setting("axes", 1)]
     if x.axis in axes:
         raise unsupported("drops the time axis, as a model made for one frame does")
     return x.axis - sum(axis < x.axis for axis in axes)
@@ -181,7 +166,7 @@ def _squeeze(call: Call) -> int:
 
 @_rule("Unsqueeze")
 def _unsqueeze(call: Call) -> int:
-    x, axes = only_stream(call), call.integers("axes", 1)
+    x, axes = only_series(call), call.setting("axes", 1)
     rank = x.ndim + len(axes)
     added = {axis_of(axis, rank) for axis in axes}
     return [axis for axis in range(rank) if axis not in added][x.axis]
@@ -189,7 +174,7 @@ def _unsqueeze(call: Call) -> int:
 
 @_rule("Concat")
 def _concat(call: Call) -> int:
-    if not all(isinstance(x, Stream) for x in call.inputs):
+    if not all(isinstance(x, Series) for x in call.inputs):
         raise unsupported("joins the sequence to a tensor of a fixed length")
     return _broadcast(call)
 
@@ -197,7 +182,7 @@ def _concat(call: Call) -> int:
 @_rule("Gather")
 def _gather(call: Call) -> int:
     (x, indices), axis = call.inputs, call.axis(0)
-    if not isinstance(x, Stream):
+    if not isinstance(x, Series):
         return int(axis + indices.axis)
     time = _apart_from(call, axis, "picks frames by their number")
     return time if time < axis else time + call[1].ndim - 1

@@ -11,30 +11,27 @@ from voxloom.engine.graph import limits
 from voxloom.engine.graph.timing import Clock
 from voxloom.engine.operators import movement
 from voxloom.engine.operators.call import Call, Value, move
-from voxloom.engine.operators.streaming.axes import only_stream
-from voxloom.engine.operators.streaming.lengths import Length, NeedsLength, symbolic
 from voxloom.engine.operators.streaming.values import (
     Ending,
     Latest,
+    Length,
+    NeedsLength,
     Padding,
-    Stream,
+    Series,
     framed,
     needs_future,
+    only_series,
+    symbolic,
     unsupported,
 )
 
 _NO_END = 10**9  # exporters write "to the end" as this or more
 
 
-def check_unmerged(x: Stream) -> None:
-    if x.rows != 1:
-        raise unsupported("works along an axis in which time is merged with another")
-
-
-def reshape(call: Call) -> Stream:
-    x = only_stream(call)
+def reshape(call: Call) -> Series:
+    x = only_series(call)
     shape: list[Any]
-    if call.op.type == "Flatten":
+    if call.type == "Flatten":
         split, full = call.attribute("axis", 1), x.full_shape
         shape = [math.prod(full[:split]), math.prod(full[split:])]
     else:
@@ -61,10 +58,10 @@ def _rows(total: Length, length: Length) -> int:
     return total.times
 
 
-def expand(call: Call) -> Stream:
-    """Expand or ConstantOfShape, which may bring a time axis into being."""
+def expand(call: Call) -> Series:
+    """Lower an Expand or a ConstantOfShape, which may bring a time axis into being."""
     source: Any
-    if call.op.type == "ConstantOfShape":
+    if call.type == "ConstantOfShape":
         source, dims = call.attribute("value", np.zeros(1, np.float32)).reshape(()), call[0]
     else:
         source, dims = call[0], call[1]
@@ -72,27 +69,27 @@ def expand(call: Call) -> Stream:
         raise NeedsLength
     shape = dims.tolist()
     places = {axis - len(shape) for axis, n in enumerate(shape) if isinstance(n, Length)}
-    places |= {source.axis - source.ndim} if isinstance(source, Stream) else set()
+    places |= {source.axis - source.ndim} if isinstance(source, Series) else set()
     if len(places) != 1:
         raise NeedsLength
     axis = places.pop()
     total: Any = shape[axis] if len(shape) >= -axis else 1
-    if isinstance(source, Stream):
+    if isinstance(source, Series):
         if total not in (1, source.length * source.rows):
             raise NeedsLength
         x = source
     else:
         if source.ndim >= -axis and source.shape[axis] != 1:
             raise NeedsLength
-        x = Stream(source, total // total.times, Clock(0, total.stride), 0)
+        x = Series(source, total // total.times, Clock(0, total.stride), 0)
     shape = [_rows(n, x.length) if isinstance(n, Length) else n for n in shape]
     full = np.broadcast_shapes(x.shape, tuple(shape))
     limits.check_size(full)
     return replace(x, frame=move(x.frame, np.broadcast_to, full), axis=axis % len(full))
 
 
-def cut(call: Call) -> Stream | Latest | Ending:
-    x, bounds = only_stream(call), movement.slices(call)
+def cut(call: Call) -> Series | Latest | Ending:
+    x, bounds = only_series(call), movement.slices(call)
     start, end, step = bounds.pop(x.axis, (0, _NO_END, 1))
     if any(isinstance(n, Length) for bound in bounds.values() for n in bound):
         raise NeedsLength
@@ -102,7 +99,7 @@ def cut(call: Call) -> Stream | Latest | Ending:
     start, end = (_place(n, x) if isinstance(n, Length) else n for n in (start, end))
     if (start, step) == (0, 1) and end >= _NO_END:
         return x
-    check_unmerged(x)
+    x.check_unmerged()
     if start == -1 and end >= _NO_END:
         return Latest(x.frame, x.length, x.clock)
     if start < 0:
@@ -112,8 +109,8 @@ def cut(call: Call) -> Stream | Latest | Ending:
     return _trimmed(x, start, max(-end, 0), step)
 
 
-def _place(place: Length, x: Stream) -> int:
-    """A bound that holds the length, as one that counts from the other end and does not."""
+def _place(place: Length, x: Series) -> int:
+    """Turn a bound that involves the length into a number that counts from the other end."""
     total = x.length * x.rows
     if isinstance(beyond := place - total, int):
         return beyond if beyond < 0 else _NO_END
@@ -122,14 +119,14 @@ def _place(place: Length, x: Stream) -> int:
     raise NeedsLength
 
 
-def _trimmed(x: Stream, first: int, last: int, step: int = 1) -> Stream:
+def _trimmed(x: Series, first: int, last: int, step: int = 1) -> Series:
     clock = Clock(x.clock.delay + first * x.clock.stride, x.clock.stride * step)
     return replace(x, length=(x.length - first - last + step - 1) // step, clock=clock)
 
 
-def last_frame(x: Stream, call: Call) -> Latest:
-    """A Gather along time."""
-    check_unmerged(x)
+def last_frame(x: Series, call: Call) -> Latest:
+    """Lower a Gather along time, which streams only if it picks the last frame."""
+    x.check_unmerged()
     indices = call.inputs[1]
     if not isinstance(indices, np.ndarray) or any(
         n not in (-1, x.length - 1) for n in indices.flat
@@ -138,15 +135,15 @@ def last_frame(x: Stream, call: Call) -> Latest:
     return Latest(move(x.frame, np.take, np.zeros(indices.shape, int), x.axis), x.length, x.clock)
 
 
-def pad(call: Call) -> Stream:
-    x, mode = only_stream(call), call.attribute("mode", "constant")
+def pad(call: Call) -> Series:
+    x, mode = only_series(call), call.attribute("mode", "constant")
     ends = [list(amounts) for amounts in movement.padding(call)]
     before, after = ends[0][x.axis], ends[1][x.axis]
     ends[0][x.axis] = ends[1][x.axis] = 0
     x = replace(x, frame=movement.padded(framed(call), *map(tuple, ends)))
     if not before and not after:
         return x
-    check_unmerged(x)
+    x.check_unmerged()
     if mode not in ("constant", "edge"):
         raise unsupported(f"pads time in the mode {mode!r}")
     fill = call.constant(2).item() if call.has(2) and call[2].size else 0
@@ -155,14 +152,14 @@ def pad(call: Call) -> Stream:
     return replace(x, padding=padding) if any(padding[:2]) else x
 
 
-def join(call: Call) -> Stream:
-    """A Concat along time, which streams if all that it adds is padding."""
-    places = [n for n, x in enumerate(call.inputs) if isinstance(x, Stream)]
+def join(call: Call) -> Series:
+    """Lower a Concat along time, which streams if all that it adds is padding."""
+    places = [n for n, x in enumerate(call.inputs) if isinstance(x, Series)]
     if len(places) > 1:
         raise needs_future("puts one sequence after another")
-    x: Stream = call.inputs[places[0]]
+    x: Series = call.inputs[places[0]]
     sides: list[list[Value]] = [call.values[: places[0]], call.values[places[0] + 1 :]]
-    check_unmerged(x)
+    x.check_unmerged()
     fills: set[float] = set()
     for part in sides[0] + sides[1]:
         if not isinstance(part, np.ndarray):

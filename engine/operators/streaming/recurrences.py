@@ -7,23 +7,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.lowering.stepwise import make_memory
-from voxloom.engine.graph.builder import Tensor
+from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Cells, element_of, node_of, sources
+from voxloom.engine.graph.nodes import Memory
 from voxloom.engine.operators.body import Op
-from voxloom.engine.operators.call import Call, Value, as_whole, axis_of, is_whole
+from voxloom.engine.operators.call import Call, Value, axis_of, typed_like
 from voxloom.engine.operators.control import scan_settings
-from voxloom.engine.operators.recurrent import INITIAL, LENGTHS, initial_states
-from voxloom.engine.operators.streaming.history import History
-from voxloom.engine.operators.streaming.lengths import NeedsLength, symbolic
-from voxloom.engine.operators.streaming.moves import check_unmerged
+from voxloom.engine.operators.recurrent import INITIAL, LENGTHS, PEEPHOLES, initial_states
+from voxloom.engine.operators.streaming.delays import DelayLines
 from voxloom.engine.operators.streaming.values import (
     Latest,
-    Stream,
+    NeedsLength,
+    Series,
     framed,
     needs_future,
+    symbolic,
     unsupported,
 )
+
+
+def make_memory(b: Builder, name: str, old: Tensor, new: Tensor, output: str = "") -> None:
+    """Turn the input node of `old` into a memory that starts at zero."""
+    memory = Memory(layer=name, name=name, initial=np.zeros(old.shape, np.float32), fed_by=output)
+    b.nodes[sources(old.cells)[0]] = memory
+    b.write(name, new)
 
 
 class _Carry(NamedTuple):
@@ -36,26 +43,26 @@ class _Carry(NamedTuple):
 
 
 class Recurrences:
-    def __init__(self, history: History, lower: Callable[[Call], list[Any]]) -> None:
-        self._history, self._lower = history, lower
+    def __init__(self, delays: DelayLines, lower: Callable[[Call], list[Any]]) -> None:
+        self._delays, self._lower = delays, lower
         self._carries: list[_Carry] = []
         self._own_nodes: set[int] = set()
         self.finals: list[Cells] = []
 
     def cell(self, call: Call) -> list[Any]:
-        """An LSTM, GRU or RNN."""
+        """Lower an LSTM, GRU or RNN that has a series among its inputs."""
         x, batch_first = call.inputs[0], call.attribute("layout", 0)
-        if not isinstance(x, Stream) or x.axis == 2:
+        if not isinstance(x, Series) or x.axis == 2:
             raise unsupported("has time in its features or in its state alone")
         if x.axis != batch_first:
             return self._across(call, x, batch_first)
         if call.attribute("direction", "forward") != "forward":
             raise needs_future("runs backwards in time")
-        lengths = call.inputs[LENGTHS] if call.has(LENGTHS) else None
+        lengths = call.get(LENGTHS)
         if lengths is not None and not (symbolic(lengths) and set(lengths.flat) == {x.length}):
             raise unsupported("is told the lengths of its sequences")
         initial = initial_states(call)
-        inputs = [*call.inputs, *[None] * (INITIAL + len(initial) - len(call.inputs))]
+        inputs = [call.get(position) for position in range(PEEPHOLES + 1)]
         inputs[LENGTHS] = None
 
         def turn(state: Sequence[Value]) -> list[Value]:
@@ -66,10 +73,10 @@ class Recurrences:
         *last, y = self._carry(call, x, dict(zip("hc", initial, strict=False)), turn)
         return [replace(x, frame=y), *last]
 
-    def _across(self, call: Call, x: Stream, batch_first: int) -> list[Any]:
+    def _across(self, call: Call, x: Series, batch_first: int) -> list[Any]:
         """Time is the batch axis, so the recurrence runs inside each frame."""
         for state in call.inputs[INITIAL : INITIAL + 2]:
-            if state is not None and not (isinstance(state, Stream) and state.axis == x.axis):
+            if state is not None and not (isinstance(state, Series) and state.axis == x.axis):
                 raise unsupported("has an initial state of a fixed length along time")
         if call.has(LENGTHS):
             raise unsupported("is told the lengths of its sequences")
@@ -82,9 +89,9 @@ class Recurrences:
         initial, scanned = call.inputs[:-count], call.inputs[-count:]
         outputs = scan_settings(call, "output", len(call.op.outputs) - len(initial))
         for x, (axis, _) in zip(scanned, scan_settings(call, "input", count), strict=True):
-            if not isinstance(x, Stream) or x.axis != axis_of(axis, x.ndim):
+            if not isinstance(x, Series) or x.axis != axis_of(axis, x.ndim):
                 raise unsupported("scans a sequence along another axis than time")
-            check_unmerged(x)
+            x.check_unmerged()
         if any(step < 0 for _, step in outputs + scan_settings(call, "input", count)):
             raise needs_future("runs backwards in time")
 
@@ -100,28 +107,26 @@ class Recurrences:
     def _carry(
         self,
         call: Call,
-        x: Stream,
+        x: Series,
         initial: Mapping[str, Any],
         turn: Callable[[Sequence[Value]], list[Value]],
     ) -> list[Any]:
         """`turn` maps the state to the next state and then any outputs, and so does this."""
-        b, timeline, first = call.b, self._history.timeline, len(call.b.nodes)
-        check_unmerged(x)
+        b, timeline, first = call.b, self._delays.timeline, len(call.b.nodes)
+        x.check_unmerged()
         names, state = [], list[Any]()
         for key, start in initial.items():
-            if isinstance(start, Stream) or symbolic(start):
+            if isinstance(start, Series) or symbolic(start):
                 raise NeedsLength
-            names.append(
-                "" if isinstance(start, Tensor) else timeline.unique(f"{call.op.name}/{key}")
-            )
-            old = b.memory(names[-1], start) if names[-1] else start
-            state.append(as_whole(old) if is_whole(start) else old)
+            name = "" if isinstance(start, Tensor) else timeline.unique(f"{call.op.name}/{key}")
+            names.append(name)
+            state.append(typed_like(start, b.memory(name, start)) if name else start)
         results = turn(state)
         finals = [Latest(new, x.length, x.clock) for new in results[: len(state)]]
         for name, old, final in zip(names, state, finals, strict=True):
             if final.shape != old.shape:
                 raise ModelError(f"its state changes shape, from {old.shape} to {final.shape}")
-            written = timeline.when(x.clock, self._history.until_end(final, old), old)
+            written = timeline.when(x.clock, self._delays.until_end(final, old), old)
             self.finals.append(b.tensor(final.frame).cells)
             if name:
                 b.write(name, written)
@@ -135,7 +140,7 @@ class Recurrences:
 
         That is right only if one recurrence, and nothing else, reads each element.
         """
-        b = self._history.b
+        b = self._delays.b
         names = {sources(x.cells)[0]: name for name, x in inputs.items()}
         new: dict[int, Cells] = {}
         written: dict[int, Cells] = {}

@@ -13,7 +13,7 @@ from onnx.backend.test.case import node as suite
 from support.data import ROOT
 from voxloom.engine import Engine, ModelError, load
 from voxloom.engine.formats.onnx.file import MIN_OPSET
-from voxloom.engine.formats.onnx.shrunk.rewriter import EXPANSIONS
+from voxloom.engine.formats.onnx.rewriter import EXPANSIONS
 from voxloom.engine.operators.call import LOWERINGS
 
 CLAIMED = {*LOWERINGS, *EXPANSIONS}

@@ -1,13 +1,16 @@
 """Branches and loops. A step has no control flow, so they are folded or unrolled."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
+from voxloom.engine.formats.openvino.layers.state import pair_variables
 from voxloom.engine.formats.openvino.markup import Attributes
 from voxloom.engine.formats.openvino.net import MAX_PORTS, Layer, Net, Port, position
-from voxloom.engine.formats.openvino.translation import MANY, Site, both, modern
+from voxloom.engine.formats.openvino.translation import MANY, LayerCall, both, macros, modern
+from voxloom.engine.operators.body import Body, ValueInfo
 from voxloom.engine.operators.call import Value, axis_of
 from voxloom.engine.operators.control import check_rounds
 
@@ -24,7 +27,7 @@ class Link(NamedTuple):
         return self.entry.integer("axis", -1) != -1
 
 
-class Inner:
+class InnerNet:
     """A layer's body, and how it is joined to the layer's ports."""
 
     def __init__(self, layer: Layer, prefix: str) -> None:
@@ -43,6 +46,9 @@ class Inner:
             for edge in map(Attributes.of, layer.element.iterfind("back_edges/edge")):
                 target = _end(self.net, edge, "to-layer", "to-port", "input")
                 self.back_edges[target] = _end(self.net, edge, "from-layer", "from-port", "output")
+        self.ends = [*(link.inner for link in self.outputs), *self.back_edges.values()]
+        if "execution_condition" in self.purposes:
+            self.ends.append(self.purposes["execution_condition"])
 
     def _links(self, tag: str, side: str, ports: tuple[Port, ...]) -> list[Link]:
         links = []
@@ -57,30 +63,33 @@ class Inner:
             if "purpose" in entry:
                 self.purposes[entry["purpose"]] = inner
             if number >= 0:
-                links.append(
-                    Link(number if counted else position(ports, number, side), inner, entry)
-                )
+                outer = number if counted else position(ports, number, side)
+                links.append(Link(outer, inner, entry))
         return links
 
-    def run(self, site: Site, values: dict[Port, Value]) -> dict[Port, Value]:
-        """One pass through the body."""
-        ends = [*(link.inner for link in self.outputs), *self.back_edges.values()]
-        if "execution_condition" in self.purposes:
-            ends.append(self.purposes["execution_condition"])
-        entries = self.net.entries
-        for port in entries:
+    @cached_property
+    def body(self) -> Body:
+        net = self.net
+        if pair_variables(net):
+            raise ModelError("variables inside a body are not supported")
+        inputs = tuple(ValueInfo(net.key(port)) for port in net.entries)
+        ops = macros(net, net.needed(self.ends), self.ends, {})
+        return Body(inputs, tuple(map(net.key, self.ends)), {}, tuple(ops))
+
+    def run(self, call: LayerCall, values: dict[Port, Value]) -> dict[Port, Value]:
+        """Take one pass through the body, from the values at its entries to those at its ends."""
+        for port in self.net.entries:
             place = f"port {port.id} of {self.net.owners[port]}"
             if port not in values:
                 raise ModelError(f"nothing feeds {place}")
             if self.layer.legacy and not port.fits(values[port].shape):
                 raise ModelError(f"{place} has dims {port.dims}, but gets {values[port].shape}")
-        body = site.context.body(self.net, ends)
-        results = site.call.run(body, [values[port] for port in entries])
-        return dict(zip(ends, results, strict=True))
+        results = call.run(self.body, [values[port] for port in self.net.entries])
+        return dict(zip(self.ends, results, strict=True))
 
 
-def _inner(site: Site, prefix: str = "") -> Inner:
-    return site.once(f"{prefix}body", lambda: Inner(site.layer, prefix))
+def _inner(call: LayerCall, prefix: str = "") -> InnerNet:
+    return call.once(f"{prefix}body", lambda: InnerNet(call.layer, prefix))
 
 
 def _end(net: Net, place: Attributes, layer_key: str, port_key: str, side: str) -> Port:
@@ -97,25 +106,25 @@ def _end(net: Net, place: Attributes, layer_key: str, port_key: str, side: str) 
 
 
 @modern("If", inputs=MANY)
-def _branch(site: Site) -> list[Value]:
+def _branch(call: LayerCall) -> list[Value]:
     def taken(prefix: str) -> list[Value]:
-        inner = _inner(site, prefix)
-        results = inner.run(site, {link.inner: site[link.outer] for link in inner.inputs})
+        inner = _inner(call, prefix)
+        results = inner.run(call, {link.inner: call[link.outer] for link in inner.inputs})
         return [results[link.inner] for link in inner.outputs]
 
-    test = site[0]
+    test = call[0]
     if isinstance(test, np.ndarray):
         return taken("then_" if test.item() else "else_")
-    site.refuse_time()
+    call.refuse_time()
     pairs = list(zip(taken("then_"), taken("else_"), strict=True))
     if any(yes.shape != no.shape for yes, no in pairs):
         raise ModelError("its branches differ in shape: fix its condition with constants=")
-    return [site.op("Where", site.reshape(test, []), *pair) for pair in pairs]
+    return [call.emit("Where", call.reshape(test, []), *pair) for pair in pairs]
 
 
-def _parts(site: Site, link: Link) -> list[Value]:
-    """An input, cut into what each round gets."""
-    x, entry = site[link.outer], link.entry
+def _parts(call: LayerCall, link: Link) -> list[Value]:
+    """Cut an input into what each round gets."""
+    x, entry = call[link.outer], link.entry
     axis = axis_of(entry.integer("axis"), x.ndim)
     length, stride = x.shape[axis], entry.integer("stride", 1)
     size = entry.integer("part_size", abs(stride))
@@ -124,20 +133,20 @@ def _parts(site: Site, link: Link) -> list[Value]:
     if not stride or size != abs(stride) or length % size or (low, high) != (0, length):
         raise ModelError("it must go over the whole of an axis, in parts as long as its stride")
     check_rounds(length // size)
-    parts = site.ops("Split", length // size, x, [size] * (length // size), axis=axis)
+    parts = call.emit_many("Split", length // size, x, [size] * (length // size), axis=axis)
     return parts if stride > 0 else parts[::-1]
 
 
 @both("TensorIterator", inputs=MANY)
 @modern("Loop", inputs=MANY[1:])
-def _loop(site: Site) -> list[Value]:
-    site.refuse_time()
-    inner = _inner(site)
-    values = {link.inner: site[link.outer] for link in inner.inputs}
-    parts = {link.inner: _parts(site, link) for link in inner.inputs if link.sliced}
+def _loop(call: LayerCall) -> list[Value]:
+    call.refuse_time()
+    inner = _inner(call)
+    values = {link.inner: call[link.outer] for link in inner.inputs}
+    parts = {link.inner: _parts(call, link) for link in inner.inputs if link.sliced}
     counts = {len(pieces) for pieces in parts.values()}
-    if site.layer.kind == "loop":
-        (most,), (going,) = site.integers(0), site.integers(1)
+    if call.layer.kind == "loop":
+        (most,), (going,) = call.integers(0), call.integers(1)
         counts |= set() if most < 0 else {most}
     elif len(counts) == 1:
         going = True
@@ -150,18 +159,18 @@ def _loop(site: Site) -> list[Value]:
         values |= {port: pieces[len(rounds)] for port, pieces in parts.items()}
         if counter := inner.purposes.get("current_iteration"):
             values[counter] = np.full([1] * len(counter.dims), len(rounds))
-        rounds.append(inner.run(site, values))
+        rounds.append(inner.run(call, values))
         values |= {target: rounds[-1][source] for target, source in inner.back_edges.items()}
         if condition := inner.purposes.get("execution_condition"):
             if not isinstance(test := rounds[-1][condition], np.ndarray):
                 raise ModelError("when it stops depends on the data; it needs a fixed count")
             going = test.item()
     check_rounds(len(rounds))
-    return [_gathered(site, link, [done[link.inner] for done in rounds]) for link in inner.outputs]
+    return [_gathered(call, link, [done[link.inner] for done in rounds]) for link in inner.outputs]
 
 
-def _gathered(site: Site, link: Link, pieces: list[Value]) -> Value:
+def _gathered(call: LayerCall, link: Link, pieces: list[Value]) -> Value:
     if not link.sliced:
         return pieces[-1]
     order = -1 if link.entry.integer("stride", 1) < 0 else 1
-    return site.op("Concat", *pieces[::order], axis=link.entry.integer("axis"))
+    return call.emit("Concat", *pieces[::order], axis=link.entry.integer("axis"))

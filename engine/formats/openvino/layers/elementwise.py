@@ -9,7 +9,7 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.openvino.translation import (
     MANY,
     TRANSLATIONS,
-    Site,
+    LayerCall,
     both,
     legacy,
     modern,
@@ -43,128 +43,130 @@ _OPERATORS = {kind: operator for kind, _, operator in _BINARY}
 _ELTWISE = {operation: kind for kind, operation, _ in _BINARY}
 
 
-def _combine(site: Site, kind: str, x: Value, y: Value) -> Value:
+def _combine(call: LayerCall, kind: str, x: Value, y: Value) -> Value:
     if kind.startswith("logical"):
-        x, y = site.cast(x, np.bool_), site.cast(y, np.bool_)
-    result = site.op(_OPERATORS[kind], x, y)
+        x, y = call.cast(x, np.bool_), call.cast(y, np.bool_)
+    result = call.emit(_OPERATORS[kind], x, y)
     if kind == "squareddifference":
-        return site.op("Mul", result, result)
-    return site.op("Not", result) if kind == "notequal" else result
+        return call.emit("Mul", result, result)
+    return call.emit("Not", result) if kind == "notequal" else result
 
 
-def _check_broadcast(site: Site) -> None:
-    site.data.choice("auto_broadcast", ("numpy", "none", "explicit"), "numpy")
+def _check_broadcast(call: LayerCall) -> None:
+    call.data.choice("auto_broadcast", ("numpy", "none", "explicit"), "numpy")
 
 
 @modern(*_OPERATORS, inputs=2)
-def _binary(site: Site) -> Value:
-    _check_broadcast(site)
-    x, y = site.inputs
-    if site.layer.kind == "divide" and is_whole(x) and site.data.flag("m_pythondiv", True):
-        x = site.op("Sub", x, site.op("Mod", x, y))  # so that the quotient is rounded down
-    return _combine(site, site.layer.kind, x, y)
+def _binary(call: LayerCall) -> Value:
+    _check_broadcast(call)
+    x, y = call.inputs
+    if call.layer.kind == "divide" and is_whole(x) and call.data.flag("m_pythondiv", True):
+        x = call.emit("Sub", x, call.emit("Mod", x, y))  # so that the quotient is rounded down
+    return _combine(call, call.layer.kind, x, y)
 
 
 @legacy("Eltwise", inputs=MANY[1:])
-def _eltwise(site: Site) -> Value:
-    kind, terms = site.data.pick("operation", _ELTWISE, "sum"), site.inputs
-    if factors := site.data.numbers("coeff", []):
+def _eltwise(call: LayerCall) -> Value:
+    kind, terms = call.data.pick("operation", _ELTWISE, "sum"), call.values
+    if factors := call.data.numbers("coeff", []):
         if kind != "add" or len(factors) != len(terms):
             raise ModelError("coeff must have one factor for each input, and only a sum takes it")
-        terms = [scaled(site, x, factor) for x, factor in zip(terms, factors, strict=True)]
-    return functools.reduce(lambda x, y: site.cast(_combine(site, kind, x, y), np.float32), terms)
+        terms = [scaled(call, x, factor) for x, factor in zip(terms, factors, strict=True)]
+    return functools.reduce(lambda x, y: call.cast(_combine(call, kind, x, y), np.float32), terms)
 
 
-def scaled(site: Site, x: Value, factor: float) -> Value:
-    return x if factor == 1 else site.op("Mul", x, factor)
+def scaled(call: LayerCall, x: Value, factor: float) -> Value:
+    return x if factor == 1 else call.emit("Mul", x, factor)
 
 
 @modern("Mod", inputs=2)
-def _remainder(site: Site) -> Value:
-    _check_broadcast(site)
-    return site.op("Mod", *site.inputs, fmod=1)
+def _remainder(call: LayerCall) -> Value:
+    _check_broadcast(call)
+    return call.emit("Mod", *call.inputs, fmod=1)
 
 
 @modern("Select", inputs=3)
-def _select(site: Site) -> Value:
-    _check_broadcast(site)
-    return site.op("Where", *site.inputs)
+def _select(call: LayerCall) -> Value:
+    _check_broadcast(call)
+    return call.emit("Where", *call.inputs)
 
 
 @modern("Convert")
-def _convert(site: Site) -> Value:
-    return site.cast(site[0], dtype_of(site.data.text("destination_type")))
+def _convert(call: LayerCall) -> Value:
+    return call.cast(call[0], dtype_of(call.data.text("destination_type")))
 
 
 @modern("Round")
-def _round(site: Site) -> Value:
-    mode = site.data.choice("mode", ("half_to_even", "half_away_from_zero"), "half_to_even")
+def _round(call: LayerCall) -> Value:
+    mode = call.data.choice("mode", ("half_to_even", "half_away_from_zero"), "half_to_even")
     if mode == "half_to_even":
-        return site.op("Round", site[0])
-    size = site.op("Floor", site.op("Add", site.op("Abs", site[0]), 0.5))
-    return site.op("Mul", size, site.op("Sign", site[0]))
+        return call.emit("Round", call[0])
+    size = call.emit("Floor", call.emit("Add", call.emit("Abs", call[0]), 0.5))
+    return call.emit("Mul", size, call.emit("Sign", call[0]))
 
 
 @legacy("Power")
-def _power(site: Site) -> Value:
-    power, scale, shift = map(site.data.number, ("power", "scale", "shift"))
-    x = scaled(site, site[0], scale)
-    return site.op("Pow", site.op("Add", x, shift) if shift else x, power)
+def _power(call: LayerCall) -> Value:
+    power, scale, shift = map(call.data.number, ("power", "scale", "shift"))
+    x = scaled(call, call[0], scale)
+    return call.emit("Pow", call.emit("Add", x, shift) if shift else x, power)
 
 
-def per_channel(site: Site, name: str, shared: bool = False) -> Value:
+def per_channel(call: LayerCall, name: str, shared: bool = False) -> Value:
     """A blob with a value for each index of axis 1 or, if it may be shared, with one for all."""
-    shape, blob = site[0].shape, site.layer.blobs.get(name)
-    if shared and blob and site.context.weights.read(blob).size == 1:
-        return site.blob(name)
-    return site.blob(name, *(shape[1:2] or shape), *[1] * (len(shape) - 2))
+    shape, blob = call[0].shape, call.layer.blobs.get(name)
+    if shared and blob and blob.read().size == 1:
+        return call.blob(name)
+    return call.blob(name, *(shape[1:2] or shape), *[1] * (len(shape) - 2))
 
 
 @legacy("ScaleShift")
-def _scale_shift(site: Site) -> Value:
-    shared = site.data.flag("broadcast")
-    y = site.op("Mul", site[0], per_channel(site, "weights", shared))
-    if "biases" not in site.layer.blobs:
+def _scale_shift(call: LayerCall) -> Value:
+    shared = call.data.flag("broadcast")
+    y = call.emit("Mul", call[0], per_channel(call, "weights", shared))
+    if "biases" not in call.layer.blobs:
         return y
-    return site.op("Add", y, per_channel(site, "biases", shared))
+    return call.emit("Add", y, per_channel(call, "biases", shared))
 
 
 @both("Clamp")
-def _clamp(site: Site) -> Value:
-    bounds = np.array([site.data.number("min"), site.data.number("max")])
-    if is_whole(site[0]):
+def _clamp(call: LayerCall) -> Value:
+    bounds = np.array([call.data.number("min"), call.data.number("max")])
+    if is_whole(call[0]):
         bounds = np.clip([np.ceil(bounds[0]), np.floor(bounds[1])], -(2**62), 2**62).astype(int)
-    return site.op("Clip", site[0], bounds[0, ...], bounds[1, ...])
+    return call.emit("Clip", call[0], bounds[0, ...], bounds[1, ...])
 
 
 @legacy("ReLU")
-def _relu(site: Site) -> Value:
-    slope = site.data.number("negative_slope", 0)
-    return site.op("LeakyRelu", site[0], alpha=slope) if slope else site.op("Relu", site[0])
+def _relu(call: LayerCall) -> Value:
+    slope = call.data.number("negative_slope", 0)
+    return call.emit("LeakyRelu", call[0], alpha=slope) if slope else call.emit("Relu", call[0])
 
 
 @legacy("ReLU6")
-def _relu6(site: Site) -> Value:
-    return site.op("Clip", site[0], 0.0, site.data.number("n", 6.0))
+def _relu6(call: LayerCall) -> Value:
+    return call.emit("Clip", call[0], 0.0, call.data.number("n", 6.0))
 
 
 @legacy("PReLU")
-def _legacy_prelu(site: Site) -> Value:
-    return site.op("PRelu", site[0], per_channel(site, "weights", site.data.flag("channel_shared")))
+def _legacy_prelu(call: LayerCall) -> Value:
+    return call.emit(
+        "PRelu", call[0], per_channel(call, "weights", call.data.flag("channel_shared"))
+    )
 
 
 @legacy("Activation")
-def _activation(site: Site) -> Value | list[Value]:
-    kind = site.data.choice("type", ("sigmoid", "tanh", "relu", "relu6", "prelu", "clamp", "elu"))
-    return TRANSLATIONS[True, kind][0](replace(site, layer=replace(site.layer, type=kind)))
+def _activation(call: LayerCall) -> Value | list[Value]:
+    kind = call.data.choice("type", ("sigmoid", "tanh", "relu", "relu6", "prelu", "clamp", "elu"))
+    return TRANSLATIONS[True, kind][0](replace(call, layer=replace(call.layer, type=kind)))
 
 
 @modern("PReLU", inputs=2)
-def _prelu(site: Site) -> Value:
-    x, slope = site.inputs
+def _prelu(call: LayerCall) -> Value:
+    x, slope = call.inputs
     if slope.ndim == 1 and x.ndim > 2 and slope.shape[0] == x.shape[1]:
-        slope = site.reshape(slope, [-1, *[1] * (x.ndim - 2)])
-    return site.op("PRelu", x, slope)
+        slope = call.reshape(slope, [-1, *[1] * (x.ndim - 2)])
+    return call.emit("PRelu", x, slope)
 
 
 # Functions whose parameters are inputs here and attributes in ONNX.
@@ -177,21 +179,23 @@ _PARAMETERS = {
 
 @modern("HardSigmoid", "Selu", inputs=3)
 @modern("Swish", inputs=(1, 2))
-def _with_parameters(site: Site) -> Value:
-    kind, *names = _PARAMETERS[site.layer.kind]
-    values = [site.call.constant(n).item() for n in range(1, len(site.inputs))]
-    return site.op(kind, site[0], **dict(zip(names, values, strict=False)))
+def _with_parameters(call: LayerCall) -> Value:
+    kind, *names = _PARAMETERS[call.layer.kind]
+    values = [call.constant(n).item() for n in range(1, len(call.inputs))]
+    return call.emit(kind, call[0], **dict(zip(names, values, strict=False)))
 
 
 @legacy("Quantize", inputs=5)
 @both("FakeQuantize", inputs=5)
-def _quantize(site: Site) -> Value:
-    _check_broadcast(site)
-    op, (x, low, high, out_low, out_high) = site.op, site.inputs
-    steps = float(site.data.integer("levels") - 1)
+def _quantize(call: LayerCall) -> Value:
+    _check_broadcast(call)
+    emit, (x, low, high, out_low, out_high) = call.emit, call.inputs
+    steps = float(call.data.integer("levels") - 1)
     if steps < 1:
         raise ModelError("it must have at least 2 levels")
-    step = op("Round", op("Mul", op("Div", op("Sub", x, low), op("Sub", high, low)), steps))
-    y = op("Add", op("Mul", step, op("Div", op("Sub", out_high, out_low), steps)), out_low)
-    y = op("Where", op("Greater", x, op("Max", low, high)), out_high, y)
-    return op("Where", op("LessOrEqual", x, op("Min", low, high)), out_low, y)
+    step = emit(
+        "Round", emit("Mul", emit("Div", emit("Sub", x, low), emit("Sub", high, low)), steps)
+    )
+    y = emit("Add", emit("Mul", step, emit("Div", emit("Sub", out_high, out_low), steps)), out_low)
+    y = emit("Where", emit("Greater", x, emit("Max", low, high)), out_high, y)
+    return emit("Where", emit("LessOrEqual", x, emit("Min", low, high)), out_low, y)

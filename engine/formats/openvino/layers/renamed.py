@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from voxloom.engine.formats.openvino.translation import (
     MANY,
-    Site,
+    LayerCall,
     Translation,
     both,
     legacy,
@@ -12,26 +12,26 @@ from voxloom.engine.formats.openvino.translation import (
 )
 
 
-def _as(operator: str, **attributes: Callable[[Site], object]) -> Translation:
-    return lambda site: site.op(
-        operator, *site.inputs, **{name: read(site) for name, read in attributes.items()}
+def _as(operator: str, **attributes: Callable[[LayerCall], object]) -> Translation:
+    return lambda call: call.emit(
+        operator, *call.inputs, **{name: read(call) for name, read in attributes.items()}
     )
 
 
-def _integer(name: str, *default: int) -> Callable[[Site], int]:
-    return lambda site: site.data.integer(name, *default)
+def _integer(name: str, *default: int) -> Callable[[LayerCall], int]:
+    return lambda call: call.data.integer(name, *default)
 
 
-def _number(name: str) -> Callable[[Site], float]:
-    return lambda site: site.data.number(name)
+def _number(name: str) -> Callable[[LayerCall], float]:
+    return lambda call: call.data.number(name)
 
 
-def _axis(default: int) -> Callable[[Site], int]:
-    return lambda site: site.axis("axis", default)
+def _axis(default: int) -> Callable[[LayerCall], int]:
+    return lambda call: call.axis(default)
 
 
-def _gelu_form(site: Site) -> str:
-    return site.data.pick("approximation_mode", {"erf": "none", "tanh": "tanh"}, "erf")
+def _gelu_form(call: LayerCall) -> str:
+    return call.data.pick("approximation_mode", {"erf": "none", "tanh": "tanh"}, "erf")
 
 
 _ALIKE = "Abs Atan Cos Cosh Erf Exp Floor Identity IsNaN Log Mish Relu Sigmoid Sign Sin Sinh"

@@ -4,7 +4,7 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.openvino.net import OPEN, Layer, Net
-from voxloom.engine.formats.openvino.translation import Site, legacy, modern
+from voxloom.engine.formats.openvino.translation import LayerCall, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
@@ -44,40 +44,40 @@ def _reads(layer: Layer) -> bool:
 
 
 @legacy("Memory", inputs=(0, 1))
-def _memory(site: Site) -> Value | list[Value]:
-    if not _reads(site.layer):
-        return _write(site)
-    if site.has(0):
+def _memory(call: LayerCall) -> Value | list[Value]:
+    if not _reads(call.layer):
+        return _write(call)
+    if call.has(0):
         raise ModelError('with index="1" it reads, and takes no input')
-    return _read(site)
+    return _read(call)
 
 
 @modern("ReadValue", inputs=(0, 1))
-def _read(site: Site) -> Value:
-    site.refuse_time()
-    b, name = site.call.b, _variable(site.layer)
-    shape = site[0].shape if site.has(0) else site.shape
+def _read(call: LayerCall) -> Value:
+    call.refuse_time()
+    b, name = call.b, _variable(call.layer)
+    shape = call[0].shape if call.has(0) else call.shape
     if OPEN in shape:
         raise ModelError("its variable has neither a fixed shape nor an initial value")
     limits.check_size(shape)
-    initial = site[0] if site.has(0) else np.zeros(shape)
+    initial = call[0] if call.has(0) else np.zeros(shape)
     if isinstance(initial, Tensor):
         started = b.memory(f"{name}/started", np.zeros(()))
         b.write(f"{name}/started", b.tensor(1))
         value = b.where(started, b.memory(name, np.zeros(shape)), initial)
     else:
         value = b.memory(name, initial)
-    if site.layer.legacy:
+    if call.layer.legacy:
         return value
-    return site.cast(value, dtype_of(site.layer.outputs[0].precision))
+    return call.cast(value, dtype_of(call.layer.outputs[0].precision))
 
 
 @modern("Assign")
-def _write(site: Site) -> list[Value]:
+def _write(call: LayerCall) -> list[Value]:
     """Its last input is what was read, and its last output stands for the writing."""
-    site.refuse_time()
-    new, old, name = site[0], site[1], _variable(site.layer)
+    call.refuse_time()
+    new, old, name = call[0], call[1], _variable(call.layer)
     if new.shape != old.shape:
         raise ModelError(f"it writes shape {new.shape} to {name!r}, which is read as {old.shape}")
-    site.call.b.write(name, site.call.b.tensor(new))
-    return [new] * (len(site.layer.outputs) + 1)
+    call.b.write(name, call.b.tensor(new))
+    return [new] * (len(call.layer.outputs) + 1)

@@ -9,7 +9,7 @@ import pytest
 from support.data import ROOT
 from support.tflite_models import Graph, error, weights
 from voxloom.engine import ModelError, load
-from voxloom.engine.formats.tflite.operators import TRANSLATIONS
+from voxloom.engine.formats.tflite.translation import TRANSLATIONS
 
 
 class Fed(NamedTuple):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.lowering.walk import MISFITS
+from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.lowering.walk import blame_op
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.operators.body import Body, Op
 from voxloom.engine.operators.call import registrar
@@ -26,7 +26,7 @@ from voxloom.engine.operators.recurrent import CELLS
 MS = "com.microsoft."  # the domain of ONNX Runtime's own operators
 
 # Each names what stands for the op's outputs, or nothing if the op is to stay.
-EXPANSIONS: dict[str, Callable[[Site], str | list[str]]] = {}
+EXPANSIONS: dict[str, Callable[[RewriteSite], str | list[str]]] = {}
 expands = registrar(EXPANSIONS)
 
 _MOVES = {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Pad"}
@@ -47,7 +47,7 @@ class Facts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
+class RewriteSite:
     """An op that is being replaced. A call adds another op in its place, and names the result."""
 
     rewriter: Rewriter
@@ -60,14 +60,14 @@ class Site:
         return self.op.attributes.get(attribute, default)
 
     def __call__(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a name, or else a constant."""
+        """Add an op, whose inputs are names or constants, and return the name of its result."""
         names = [x if isinstance(x, str) else self("Constant", value=np.array(x)) for x in inputs]
         output = self.rewriter.fresh(self.op.name)
         self.rewriter.add(Op(self.op.name, kind, tuple(names), (output,), attributes))
         return output
 
     def plus(self, x: str, position: int) -> str:
-        """x, with an optional input added."""
+        """Add an optional input to x, if the op has it."""
         return self("Add", x, self[position]) if self[position] else x
 
 
@@ -93,22 +93,16 @@ class Rewriter:
             for name in op.reads:
                 self.readers.setdefault(name, set()).add(op.type)
         for op in body.ops:
-            with blame(op):
-                try:
-                    self.add(op)
-                except ModelError:
-                    raise
-                except MISFITS as error:
-                    raise ModelError(f"its inputs and attributes do not fit: {error}") from error
+            with blame_op(op):
+                self.add(op)
         result = replace(body, ops=tuple(self._ops))
         self._ops, self._facts, self.readers = outer
         return result
 
     def add(self, op: Op) -> None:
-        site = Site(self, op)
-        if op.type.startswith(_CPU_LAYOUTS) or (
-            op.type in EXPANSIONS and site.get("channels_last")
-        ):
+        site = RewriteSite(self, op)
+        channels_last = op.type in EXPANSIONS and site.get("channels_last")
+        if channels_last or op.type.startswith(_CPU_LAYOUTS):
             raise ModelError(
                 "ONNX Runtime laid this file out for one kind of CPU. Use the original, "
                 "or save it again with graph_optimization_level = ORT_ENABLE_EXTENDED"
@@ -137,7 +131,7 @@ class Rewriter:
     def _of(self, name: str) -> Facts:
         return self._facts.get(name, Facts()) if name else Facts()
 
-    def _learn(self, site: Site) -> Iterable[Facts]:
+    def _learn(self, site: RewriteSite) -> Iterable[Facts]:
         """The facts about each of an op's outputs."""
         op = site.op
         if all(self._of(name).fixed for name in op.reads):
@@ -150,14 +144,14 @@ class Rewriter:
             return [Facts(), *[Facts(state=self._streams)] * 2]
         return self._moved(site) if op.type in _MOVES else []
 
-    def _grid(self, site: Site) -> tuple[float, int] | None:
+    def _grid(self, site: RewriteSite) -> tuple[float, int] | None:
         """The scale and the zero point, if there is just one of each and they are known."""
         scale, zero = self._of(site[1]).value, self._of(site[2]).value if site[2] else np.array(0)
         if scale is None or zero is None or scale.size != 1 or zero.size != 1:
             return None
         return (scale.item(), int(zero.item())) if 0 < scale.item() < np.inf else None
 
-    def _saturated(self, site: Site, scale: float, zero: int) -> str:
+    def _saturated(self, site: RewriteSite, scale: float, zero: int) -> str:
         """Saturation stays, since quantisers drop each Relu and Clip that it can stand for."""
         low, high = ((n - zero) * scale for n in integer_range(site.op, self._of(site[2]).value))
         x = self._of(site[0])
@@ -168,7 +162,7 @@ class Rewriter:
         self._facts[result] = Facts(low=low, high=high, state=x.state)
         return result
 
-    def _moved(self, site: Site) -> Iterable[Facts]:
+    def _moved(self, site: RewriteSite) -> Iterable[Facts]:
         op, inputs = site.op, list(site.op.inputs)
         places = range(len(inputs)) if op.type == "Concat" else [0]
         data = [self._of(site[place]) for place in places]
