@@ -6,9 +6,9 @@ from voxloom.engine.formats import lowering
 from voxloom.engine.formats.onnx.file import parse
 from voxloom.engine.formats.onnx.shrunk import restore
 from voxloom.engine.formats.options import Options
-from voxloom.engine.model import Model
+from voxloom.engine.runtime.runnable import Runnable
 
 
-def read(path: Path, options: Options) -> Model:
+def read(path: Path, options: Options) -> Runnable:
     source = restore(parse(path), options)
-    return Model(lowering.build(source, options), companions=source.companions)
+    return Runnable(lowering.build(source, options), companions=source.companions)

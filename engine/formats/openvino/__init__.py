@@ -12,12 +12,12 @@ from voxloom.engine.formats.openvino.net import LEGACY, Layer, Net, NetReader, P
 from voxloom.engine.formats.openvino.translation import check_support, macros, write_key
 from voxloom.engine.formats.openvino.weights import WeightsFile
 from voxloom.engine.formats.options import Options
-from voxloom.engine.model import Model
 from voxloom.engine.operators.body import Body, Op, ParsedModel
 from voxloom.engine.operators.macros import output_op
+from voxloom.engine.runtime.runnable import Runnable
 
 
-def read(path: Path, options: Options) -> Model:
+def read(path: Path, options: Options) -> Runnable:
     root = markup.parse(path)
     beside = _weights_beside(path)
     reader = NetReader.of(root, WeightsFile(beside))
@@ -42,7 +42,7 @@ def read(path: Path, options: Options) -> Model:
     ops += _ops_behind(net, outputs | asked, writers)
     body = Body(tuple(inputs.values()), tuple(outputs), weights, tuple(ops))
     graph = lowering.build(ParsedModel(body), options)
-    return Model(graph, ranges, companions=[beside] if beside.is_file() else [])
+    return Runnable(graph, ranges, companions=[beside] if beside.is_file() else [])
 
 
 def _weights_beside(path: Path) -> Path:

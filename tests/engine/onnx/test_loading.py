@@ -13,9 +13,9 @@ from onnx import TensorProto
 from support.data import ROOT
 from support.onnx_models import Net, assert_close, assert_same_step, save
 from voxloom.engine import Engine, ModelError, load
-from voxloom.engine.operators.call import LOWERINGS
 from voxloom.engine.formats.onnx.rewriter import EXPANSIONS, MS
 from voxloom.engine.formats.states import pair_states
+from voxloom.engine.operators.call import LOWERINGS
 
 
 def cell(shape=("batch", 3)):

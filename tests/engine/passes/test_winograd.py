@@ -5,7 +5,7 @@ from scipy.signal import correlate
 from support.graphs import assert_close, assert_same_bits, random_inputs
 from voxloom.engine import Engine, Model
 from voxloom.engine.graph.builder import Builder
-from voxloom.engine.layers.convolution import Window, convolve
+from voxloom.engine.layers.convolution import SlidingWindow, convolve
 from voxloom.engine.passes.winograd import use_winograd
 
 CHANNELS = 48
@@ -15,7 +15,9 @@ def convolution(space, kernel, stride=1, padding=0, channels=CHANNELS):
     rng, b, axes = np.random.default_rng(0), Builder(), len(kernel)
     weights = (rng.standard_normal((CHANNELS, channels, *kernel)) / 12).astype(np.float32)
     bias = rng.standard_normal(CHANNELS).astype(np.float32)
-    window = Window(kernel, (stride,) * axes, (1,) * axes, (padding,) * axes, (padding,) * axes)
+    window = SlidingWindow(
+        kernel, (stride,) * axes, (1,) * axes, (padding,) * axes, (padding,) * axes
+    )
     y = convolve(b.input("x", (1, channels, *space)), weights, bias, window)
     return b.finish({"y": y}), weights, bias
 

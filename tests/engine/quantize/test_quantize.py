@@ -10,7 +10,7 @@ from voxloom.engine.codegen import program
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.checks import check
 from voxloom.engine.graph.nodes import IntegerAffine
-from voxloom.engine.layers.convolution import Window, convolve
+from voxloom.engine.layers.convolution import SlidingWindow, convolve
 
 LSTM = small_lstm()
 DATA = [random_inputs(LSTM, frames, seed) for seed, frames in enumerate([30, 0, 50, 7])]
@@ -65,7 +65,7 @@ def test_affines_of_any_size_are_bit_identical_to_the_reference(seed):
 def test_a_padded_convolution(precision, error):
     b = Builder()
     weights = np.random.default_rng(0).standard_normal((9, 15, 3)).astype(np.float32)
-    window = Window((3,), (1,), (1,), (2,), (1,))
+    window = SlidingWindow((3,), (1,), (1,), (2,), (1,))
     model = Model(b.finish({"y": convolve(b.input("x", (1, 15, 6)), weights, None, window)}))
     quantised, x = model.quantize(precision, [random_inputs(model, 20)]), random_inputs(model, 2)
     (layer,) = quantised.quantization.layers.values()

@@ -11,7 +11,7 @@ from voxloom.engine.graph import limits
 from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.layers.activations import clip, sigmoid, tanh
-from voxloom.engine.layers.convolution import Window
+from voxloom.engine.layers.convolution import SlidingWindow
 from voxloom.engine.layers.norms import softmax
 
 
@@ -36,7 +36,7 @@ def _affine(record: Record, x: Tensor) -> Tensor:
 
 def _slide(rows: Tensor, size: int, step: int) -> Tensor:
     """From `(rows, n)` to `(rows, positions, size)`."""
-    window = Window((size,), (step,), (1,), (0,), (0,))
+    window = SlidingWindow((size,), (step,), (1,), (0,), (0,))
     return rows[None].move(window.patches)[0]
 
 
