@@ -45,7 +45,7 @@ def sift(chunks: Array, at: Array, data: Array, floats: bool, position: Position
     offsets = np.minimum(chunks["offset"][order], _MAX_OFFSET).astype(np.int64)
     first = np.ones(len(slots), np.bool_)
     first[1:] = slots[1:] != slots[:-1]
-    sample = SampleSize[Any](position.widths[slots], FLOAT_SIZE)
+    sample: SampleSize[Any] = SampleSize(position.widths[slots], FLOAT_SIZE)
     received, covered = position.received[slots], sample.advance(sizes, floats)
 
     # These count from each stream's offset. A chunk is fresh unless it lies within earlier ones.

@@ -14,7 +14,7 @@ from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Listing, Offe
 from voxloom.stream.net.worker import request_queue
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.runtime.chain import Chain
-from voxloom.stream.stages.loaded import Stage
+from voxloom.stream.stages.loaded import LoadedStage
 
 SECOND = 16_000  # bytes
 CAPACITY = 25  # calls
@@ -99,7 +99,7 @@ def test_a_burst_is_judged_by_a_search_that_has_begun(monkeypatch):
 
     monkeypatch.setattr(World, "step", search)
     monkeypatch.setattr(Plugged, "subject", "words")
-    monkeypatch.setattr(Stage, "latency", 0.5)
+    monkeypatch.setattr(LoadedStage, "latency", 0.5)
     world = World()
     for _ in range(3 * CAPACITY):
         world.open()
