@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen import abi as field
 from voxloom.engine.codegen import python
 from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Fields, Function, Value, Variable
 from voxloom.engine.codegen.target import Target

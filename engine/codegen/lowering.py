@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine.codegen import batch
+from voxloom.engine.codegen import abi as batch
 from voxloom.engine.codegen.kernels import (
     affine,
     elementwise,
     gather,
     host,
-    lone,
     product,
     reduce,
     transfer,
 )
+from voxloom.engine.codegen.kernels import gemv as lone
 from voxloom.engine.codegen.layout import Call, Kernel, Layout
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import nodes

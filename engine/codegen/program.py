@@ -11,15 +11,16 @@ import numpy as np
 
 from voxloom.engine import cache
 from voxloom.engine.backend import Job, offsets
-from voxloom.engine.codegen import driver, ir, jit, python, ways
+from voxloom.engine.codegen import driver, ir, jit, python
+from voxloom.engine.codegen import variants as ways
 from voxloom.engine.codegen.arena import aligned
 from voxloom.engine.codegen.costs import estimate
-from voxloom.engine.codegen.kernels import stamp
+from voxloom.engine.codegen.kernels import timer as stamp
 from voxloom.engine.codegen.kernels.host import raise_pending
 from voxloom.engine.codegen.layout import Kernel
 from voxloom.engine.codegen.lowering import Step
 from voxloom.engine.codegen.target import Target, host
-from voxloom.engine.codegen.ways import Lowered, Way
+from voxloom.engine.codegen.variants import Lowered, Way
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import STEPS

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import data
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.codegen.ways import Way
+from voxloom.engine.codegen.variants import Way
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.layers.convolution import Window, convolve

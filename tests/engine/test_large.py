@@ -11,8 +11,9 @@ import pytest
 from support.graphs import assert_same_bits, random_inputs, small_lstm
 from support.onnx_models import Net
 from voxloom.engine import Engine, ModelError, cache, load, register_layer, vlm
-from voxloom.engine.codegen import costs, ways
-from voxloom.engine.codegen.ways import Way
+from voxloom.engine.codegen import costs
+from voxloom.engine.codegen import variants as ways
+from voxloom.engine.codegen.variants import Way
 from voxloom.engine.formats import custom
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.runtime import runnable

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from voxloom.engine.codegen import driver, ir, jit, ways
+from voxloom.engine.codegen import driver, ir, jit
+from voxloom.engine.codegen import variants as ways
 from voxloom.engine.codegen.target import Target, host
 
 _X86 = "x86_64-unknown-linux-gnu"

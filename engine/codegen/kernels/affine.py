@@ -12,10 +12,11 @@ from functools import partial
 
 import numpy as np
 
-from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen import abi as field
 from voxloom.engine.codegen.arena import LINE
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function, Value, Variable
-from voxloom.engine.codegen.kernels import arithmetic, lone
+from voxloom.engine.codegen.kernels import arithmetic
+from voxloom.engine.codegen.kernels import gemv as lone
 from voxloom.engine.codegen.kernels.arithmetic import Arithmetic
 from voxloom.engine.codegen.layout import Call, Kernel, Layout, places, starts
 from voxloom.engine.codegen.maths import activated

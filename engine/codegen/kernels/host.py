@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen import abi as field
 from voxloom.engine.codegen.layout import Call, Layout
 from voxloom.engine.graph.nodes import Host
 

@@ -7,7 +7,7 @@ the taps, as keys do, are turned round a few at a time. Taps are added in order.
 
 import numpy as np
 
-from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen import abi as field
 from voxloom.engine.codegen.arena import LINE
 from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Fields, Function, Value, Variable
 from voxloom.engine.codegen.kernels.affine import best_tile

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine.codegen import batch as field
+from voxloom.engine.codegen import abi as field
 from voxloom.engine.codegen.driver import PORT
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.kernels.transpose import transposed

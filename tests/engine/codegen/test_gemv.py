@@ -6,8 +6,9 @@ import pytest
 from support import targets
 from support.graphs import assert_close, assert_same_bits
 from voxloom.engine import Engine, Model
-from voxloom.engine.codegen import layout, program, ways
-from voxloom.engine.codegen.kernels import lone
+from voxloom.engine.codegen import layout, program
+from voxloom.engine.codegen import variants as ways
+from voxloom.engine.codegen.kernels import gemv as lone
 from voxloom.engine.graph.builder import Builder
 
 RNG = np.random.default_rng(0)
