@@ -1,5 +1,9 @@
-"""From a graph to machine code for this CPU. Start at `program`."""
+"""This package compiles a graph to machine code for this CPU. Start at `program`.
 
-from voxloom.engine.codegen import interpreter
+A batch's scratch memory has one of two layouts. Many streams are *interleaved*, with one in each
+vector lane. A few are *separate*: each has scratch of its own, and its elements fill the lanes.
+"""
 
-interpreter.require()
+from voxloom.engine.codegen import python
+
+python.require_known_abi()

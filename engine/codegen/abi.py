@@ -1,24 +1,65 @@
-"""The batch: the record through which the driver tells kernels which streams are in the lanes."""
+"""How the driver calls a kernel: the function, its arguments, and the batch that it works on."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
-MOST_LANES = 48  # or streams that lie apart
+from voxloom.engine.codegen.ir import Fields, Function, Value
+from voxloom.engine.codegen.target import Target
+from voxloom.engine.graph.cells import Array
+from voxloom.engine.structs import Struct
 
-# Byte offsets. ROWS and SLOTS have an int64 for each lane, and BAD an int32.
-COUNT = 0  # lanes in use; the others repeat the last, and so store the same values again
-PORTS = 8  # the address of the job's ports: the slots' records, the inputs and the outputs
-LANE = 16  # the stream that a call is for, when streams lie apart
-ROWS = 24
-SLOTS = ROWS + 8 * MOST_LANES
-BAD = SLOTS + 8 * MOST_LANES
-SIZE = BAD + 4 * MOST_LANES
+# A port is one of the caller's arrays. Port 0 holds the slots' records, and the inputs and the
+# outputs follow it.
+PORT, RECORDS = Struct("address* pitch"), 0
+
+BATCH = Struct(
+    "count "  # streams in the batch; any further lanes repeat the last, and store the same values
+    "ports* "
+    "stream"  # the one that a call is for, unless the call is batched
+)
+MAX_STREAMS = 48
+# These are the offsets of three tables that follow a `BATCH`. Each stream has an int64 row number,
+# an int64 slot, and an int32 that is set if the stream met a bad value.
+ROWS, SLOTS, BAD = (BATCH.size + 8 * MAX_STREAMS * table for table in range(3))
+BATCH_SIZE = BAD + 4 * MAX_STREAMS
 
 
-class Port(NamedTuple):
-    """An array outside the step."""
+class KernelFunction(Function):
+    """The code of a kernel, which takes the scratch memory, its call's arguments and the batch."""
 
-    number: int
-    indexed_by: int  # ROWS or SLOTS
+    def __init__(self, name: str, target: Target) -> None:
+        super().__init__(name, target, 3)
+        self.scratch, self.arguments, self.batch_address = self.parameters
+
+    @property
+    def batch(self) -> Fields:
+        return self.batch_address.record(BATCH)
+
+    def record_of(self, stream: Value) -> Value:
+        """Give the address of the record of one of the batch's streams."""
+        address, pitch = self.batch.ports.record(PORT, RECORDS)
+        return address.at(self.batch_address.at(SLOTS).item(stream) * pitch)
 
 
-RECORDS = Port(0, SLOTS)
+class Kernel(NamedTuple):
+    """`write(function, *options)` emits the code. Nodes with equal kernels share one function."""
+
+    write: Callable[..., None]
+    options: tuple[Hashable, ...] = ()
+
+
+class KernelCall(NamedTuple):
+    """A call does one node's work. Each argument becomes an int64: a number or an address."""
+
+    code: Kernel | Any  # or a ctypes callback
+    arguments: tuple[int | Array, ...]
+    batched: bool = False  # one call serves all separate streams; otherwise each gets its own
+    layer: str | None = None  # None for the calls that store the outputs and the state
+
+
+def emit(kernels: Iterable[Kernel], target: Target) -> list[Function]:
+    functions: list[Function] = []
+    for number, (write, options) in enumerate(kernels):
+        functions.append(KernelFunction(f"{write.__name__}.{number}", target))
+        write(functions[-1], *options)
+    return functions

@@ -1,4 +1,4 @@
-"""Memory for weights, tables and scratch.
+"""Weights, tables and scratch get their memory here.
 
 Weights that only just fit a cache do not fit it when they lie on scattered 4 KiB pages, some of
 which compete for the same sets. On a huge page they are contiguous, and need one TLB entry.
@@ -17,14 +17,14 @@ _SMALL = 128 << 10  # less than this is not worth a huge page
 
 
 class Arena:
-    """Hands out zeroed bytes that start on a cache line, from as few pages as it can."""
+    """An arena hands out zeroed bytes that start on a cache line, from as few pages as it can."""
 
     def __init__(self) -> None:
         self._free = aligned(0)
         self._taken = 0
 
     def take(self, size: int) -> Array:
-        """A kernel may read up to a line past the end of them."""
+        """Take `size` bytes. A kernel may read up to a cache line past their end."""
         padded = size + -size % LINE
         self._taken += padded
         if (needed := padded + LINE) > len(self._free):
@@ -34,13 +34,13 @@ class Arena:
 
 
 def aligned(size: int) -> Array:
-    """At least `size` zeroed bytes."""
+    """Allocate zeroed bytes that start on a cache line, or on a huge page if they are many."""
     if size < _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
         memory = np.zeros(size + LINE, np.uint8)
         return memory[-memory.ctypes.data % LINE :][:size]
     size += -size % _HUGE_PAGE
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel may be built without them
+    with contextlib.suppress(OSError):  # Linux may be built without them
         pages.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(pages, np.uint8)
     return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]

@@ -1,4 +1,4 @@
-"""A thin layer over LLVM IR, so that a kernel reads like its equations.
+"""This thin layer over LLVM IR lets a kernel read like its equations.
 
 Operators on a `Value` append instructions. No instruction has fast-math flags, so LLVM may
 neither reorder nor contract arithmetic.
@@ -11,6 +11,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from voxloom.engine.codegen.target import Target
@@ -35,7 +36,7 @@ class Type(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """As in the names of intrinsics."""
+        """Spell the type as the names of intrinsics do."""
         scalar = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.scalar, self.scalar)
         return f"v{self.lanes}{scalar}" if self.lanes else scalar
 
@@ -85,14 +86,14 @@ class Value:
         return self.intrinsic("fabs")
 
     def like(self, other: Operand) -> Value:
-        """`other`, as a constant of this value's type if it is a number."""
+        """Make a number a constant of this value's type. A value is left as it is."""
         return other if isinstance(other, Value) else self.function.constant(self.type, other)
 
     def intrinsic(self, name: str, *others: Value) -> Value:
         return self.function.call(self.type, f"llvm.{name}.{self.type.suffix}", self, *others)
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Value:
-        """`self * factor + addend`: rounded once if the CPU can, and then in every kernel."""
+        """Give `self * factor + addend`. A CPU that has FMA rounds it once, in every kernel."""
         if self.function.target.fused_multiply_add:
             return self.intrinsic("fma", self.like(factor), self.like(addend))
         return self * factor + addend
@@ -101,7 +102,7 @@ class Value:
         return self.intrinsic("fshl", self, self.like(left))
 
     def select(self, yes: Operand, no: Operand) -> Value:
-        """Of a truth value. Two plain numbers are taken as floats."""
+        """Choose by this truth value. If both choices are numbers, they are taken as floats."""
         typed = [x for x in (yes, no) if isinstance(x, Value)]
         kind = typed[0] if typed else self.function.constant(F32.times(self.type.lanes), 0)
         return self.function.emit(kind.type, f"select {self}, {kind.like(yes)}, {kind.like(no)}")
@@ -113,7 +114,7 @@ class Value:
         return (self > other).select(self, other)
 
     def convert(self, instruction: str, to: Type) -> Value:
-        """To a vector type, or lane by lane to a scalar one."""
+        """Convert the whole value to a vector type, or each of its lanes to a scalar type."""
         result = to.times(to.lanes or self.type.lanes)
         return self.function.emit(result, f"{instruction} {self} to {result}")
 
@@ -131,7 +132,7 @@ class Value:
         return self.function.emit(result, f"shufflevector {self}, {other}, {mask}")
 
     def items(self) -> list[Value]:
-        """The value in each lane."""
+        """Extract the value of each lane."""
         kind, lanes = self.type.times(0), range(self.type.lanes)
         return [self.function.emit(kind, f"extractelement {self}, i32 {lane}") for lane in lanes]
 
@@ -139,33 +140,35 @@ class Value:
         name = f"llvm.vector.reduce.{op}.{self.type.suffix}"
         return self.function.call(Type(self.type.scalar), name, self)
 
-    # Pointers. A vector of them gathers and scatters.
+    # The other methods are for pointers. Loading through a vector of them is a gather.
 
     def at(self, offset: Value | int) -> Value:
-        """This address plus `offset` bytes."""
+        """Add `offset` bytes to this address."""
         index = offset if isinstance(offset, Value) else self.function.constant(I64, offset)
         result = POINTER.times(max(self.type.lanes, index.type.lanes))
         return self.function.emit(result, f"getelementptr i8, {self}, {index}")
 
     def load(self, kind: Type) -> Value:
+        f = self.function
         if not self.type.lanes:
-            return self.function.emit(kind, f"load {kind}, {self}, align 1")
+            return f.emit(kind, f"load {kind}, {self}, align 1")
+        alignment, mask = f.constant(I32, 4), f.constant(BOOL.times(self.type.lanes), 1)
         name = f"llvm.masked.gather.{kind.suffix}.{self.type.suffix}"
-        return self.function.call(kind, name, self, *self._all(), self.function.constant(kind, 0))
+        return f.call(kind, name, self, alignment, mask, f.constant(kind, 0))
 
     def item(self, index: Value | int, kind: Type = I64) -> Value:
-        """Of an array at this address. A vector holds the items from `index` on."""
+        """Load an item of the array at this address, or a vector of items from `index` on."""
         return self.at(index * kind.times(0).size).load(kind)
 
     def put(self, index: Value | int, value: Value) -> None:
         self.at(index * value.type.times(0).size).store(value)
 
     def record(self, struct: Struct, index: Value | int = 0) -> Fields:
-        """The record at this address, or one of a table of them."""
+        """View the record at this address, or one of a table of them."""
         return Fields(struct, self.at(index * struct.size))
 
     def copy_from(self, source: Value, size: Value) -> None:
-        """`size` bytes, which may overlap."""
+        """Copy `size` bytes to this address. They may overlap the source."""
         f = self.function
         f.call(None, "llvm.memmove.p0.p0.i64", self, source, size, f.constant(BOOL, 0))
 
@@ -174,7 +177,7 @@ class Value:
         f.call(None, "llvm.memset.p0.i64", self, f.constant(I8, 0), size, f.constant(BOOL, 0))
 
     def pick(self, offsets: Value, kind: Type) -> Value:
-        """A vector from this address plus each of the int32 at `offsets`.
+        """Gather a vector from this address plus each of the int32 at `offsets`.
 
         Loading them one by one takes half as long as a gather instruction, on many x86 CPUs.
         """
@@ -182,33 +185,21 @@ class Value:
         return self.function.joined([self.at(place).load(kind.times(0)) for place in places])
 
     def store(self, value: Value) -> None:
-        if not self.type.lanes:
-            self.function.line(f"store {value}, {self}, align 1")
-        else:
-            name = f"llvm.masked.scatter.{value.type.suffix}.{self.type.suffix}"
-            self.function.call(None, name, value, self, *self._all())
+        self.function.line(f"store {value}, {self}, align 1")
 
     def prefetch(self, cache: int = 1) -> None:
-        """Start reading this address into the first or second cache. It may be any address."""
+        """Start reading this address into the L1 or L2 cache. It need not be a valid one."""
         options = (self.function.constant(I32, n) for n in (0, 4 - cache, 1))
         self.function.call(None, "llvm.prefetch.p0", self, *options)
 
     def fields(self, *kinds: Type) -> list[Value]:
-        """The consecutive values that lie at this address."""
-        values, offset = [], 0
-        for kind in kinds:
-            values.append(self.at(offset).load(kind))
-            offset += kind.size
-        return values
-
-    def _all(self) -> tuple[Value, Value]:
-        """The alignment and the mask of a gather or scatter of every lane."""
-        f = self.function
-        return f.constant(I32, 4), f.constant(BOOL.times(self.type.lanes), 1)
+        """Load consecutive values of these types from this address."""
+        offsets = accumulate((kind.size for kind in kinds), initial=0)
+        return [self.at(offset).load(kind) for kind, offset in zip(kinds, offsets, strict=False)]
 
 
 class Variable:
-    """A value that changes in a loop. LLVM keeps it in a register."""
+    """A variable holds a value that changes in a loop. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
         self._type = initial.type
@@ -225,7 +216,7 @@ class Variable:
 
 
 class Fields:
-    """A record in memory. Reading an attribute loads that field, and setting one stores it."""
+    """This views a record in memory: reading an attribute loads a field, and setting one stores."""
 
     _struct: Struct
     _start: Value
@@ -251,7 +242,7 @@ class Fields:
 
 
 class Function:
-    """A function of these types, or of so many pointers. It returns `result`, if that is set."""
+    """A function takes the types given, or a number of pointers. It returns `result`, if set."""
 
     def __init__(self, name: str, target: Target, parameters: Sequence[Type] | int) -> None:
         self.name, self.target = name, target
@@ -292,7 +283,7 @@ class Function:
         return vector
 
     def table(self, kind: Type, numbers: Sequence[float]) -> Value:
-        """The address of constants that lie in the module."""
+        """Put constants in the module, and give their address."""
         vector = self.vector(kind, numbers)
         name = "@table." + hashlib.sha256(str(vector).encode()).hexdigest()[:16]
         self.declarations.add(f"{name} = private constant {vector}, align 64")
@@ -304,7 +295,7 @@ class Function:
         return Value(self, POINTER, name)
 
     def record(self, struct: Struct, *values: Value) -> Value:
-        """The address of a record on the stack."""
+        """Put a record on the stack, and give its address."""
         address = self.stack(I64.times(len(values)))
         address.record(struct).fill(*values)
         return address
@@ -315,12 +306,12 @@ class Function:
     def call(self, result: Type | None, callee: str | Value | Function, *arguments: Value) -> Value:
         """Call an outside function by its name, or else an address or a function of the module."""
         returns = result or "void"
-        if isinstance(callee, Function):
-            callee = Value(self, POINTER, f"@{callee.name}")
         if isinstance(callee, str):
             kinds = ", ".join(str(argument.type) for argument in arguments)
             self.declarations.add(f"declare {returns} @{callee}({kinds})")
-        name = f"@{callee}" if isinstance(callee, str) else callee.name
+            name = f"@{callee}"
+        else:
+            name = f"@{callee.name}" if isinstance(callee, Function) else callee.name
         instruction = f"call {returns} {name}({', '.join(map(str, arguments))})"
         if result:
             return self.emit(result, instruction)
@@ -335,7 +326,7 @@ class Function:
         self.line(f"br label %{label}.end\n{label}.end:")
 
     def either(self, condition: Value) -> Iterator[bool]:
-        """Both sides of a branch, for a `for` loop to write: first true, then false."""
+        """Let a `for` loop emit both sides of a branch: it is given true, and then false."""
         label = f"b{len(self._lines)}"
         self.line(f"br {condition}, label %{label}.True, label %{label}.False")
         for case in True, False:
@@ -354,7 +345,7 @@ class Function:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        """`for i in range(start, stop, step)`, over int64."""
+        """Emit `for i in range(start, stop, step)`, with an int64 counter."""
         counter = self.variable(start)
         with self.repeat_while(lambda: counter.value < stop):
             i = counter.value
@@ -363,7 +354,7 @@ class Function:
 
     @contextmanager
     def records(self, table: Value, length: Value, size: Value | int) -> Iterator[Value]:
-        """The address of each record of `size` bytes in a table of `length` bytes."""
+        """Loop over the addresses of the records of `size` bytes in a table of `length` bytes."""
         with self.loop(0, length, size) as offset:
             yield table.at(offset)
 

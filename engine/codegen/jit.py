@@ -1,4 +1,4 @@
-"""From LLVM IR to callable machine code, through a cache on disk."""
+"""This compiles LLVM IR to callable machine code, through a cache on disk."""
 
 import functools
 import threading
@@ -10,12 +10,12 @@ from voxloom.engine import folders
 from voxloom.engine.codegen import python
 from voxloom.engine.codegen.target import Target
 
-_ENTRY_VERSION = 2  # of the way in which `_optimised` compiles
+_ENTRY_VERSION = 2  # Raise this when `_optimised` changes, so that old entries are not used.
 _lock = threading.RLock()  # LLVM's global context is not thread-safe
 
 
 class Library:
-    """Machine code, loaded for as long as this object lives."""
+    """A library keeps its machine code loaded for as long as it lives."""
 
     def __init__(self, source: str, target: Target) -> None:
         with _lock:
@@ -31,14 +31,14 @@ class Library:
 
 
 def assembly(source: str, target: Target) -> str:
-    """What the code looks like, on any CPU that LLVM knows."""
+    """Compile to assembly text, for any CPU that LLVM knows."""
     with _lock:
         machine = _machine(target)
         return str(machine.emit_assembly(_optimised(source, target, machine)))
 
 
 def _cached(source: str, target: Target) -> bytes:
-    """The object file. The key covers all that decides it; weights are no part of the code."""
+    """Give the object file. Its key covers all that decides it, which weights do not."""
     made_by = (_ENTRY_VERSION, llvmlite.__version__, llvm.llvm_version_info, target)
     key = f"{made_by}\n{source}"
     if (code := folders.read_code(key)) is None:

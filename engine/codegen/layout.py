@@ -1,50 +1,30 @@
-"""What lowering a node needs to know, and what it gives."""
+"""A step's layout says where its values, tables and weights lie. Every node's lowering reads it."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from voxloom.engine.codegen.arena import LINE, Arena
-from voxloom.engine.codegen.costs import SECOND_CACHE
+from voxloom.engine.codegen.costs import L2_CACHE
 from voxloom.engine.codegen.planner import plan
-from voxloom.engine.codegen.records import Records
+from voxloom.engine.codegen.records import RecordPlan
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph.cells import Array, Cells
 from voxloom.engine.graph.nodes import Affine, weight_bytes
 
-
-class Kernel(NamedTuple):
-    """Code: `write(function, *options)` makes it. Nodes with equal kernels share one function.
-
-    The function takes three pointers: the scratch memory, its call's arguments, and the batch.
-    """
-
-    write: Callable[..., None]
-    options: tuple[Hashable, ...]
+OrderedWeights = tuple[Affine, Hashable, Any]  # a node, the name of an order, and the weights in it
 
 
-class Call(NamedTuple):
-    """One node's work. Each argument is an int64: a number, or the address of an array."""
+class WeightStore:
+    """A store holds a model's weights in the orders that kernels ask for, and makes each once."""
 
-    code: Kernel | Any  # or a ctypes callback
-    arguments: tuple[int | Array, ...]
-    takes_all: bool = False  # streams that lie apart; otherwise it is called for each
-
-
-Stored = tuple[Affine, Hashable, Any]
-
-
-class Weights:
-    """A model's weights in the orders that kernels have asked for. Each is made once."""
-
-    def __init__(self, earlier: Iterable[Stored] = ()) -> None:
+    def __init__(self, earlier: Iterable[OrderedWeights]) -> None:
         self._orders = {(node.weights_id, order): x for node, order, x in earlier}
-        self.made: list[Stored] = []
+        self.made: list[OrderedWeights] = []
         self.arena = Arena()
 
     def in_order(self, node: Affine, order: Hashable, make: Callable[[], Any]) -> Any:
@@ -54,34 +34,27 @@ class Weights:
         return self._orders[key]
 
 
-@dataclass
-class Layout:
-    """A batch's scratch memory: `[element][lane]`, or with one lane `[stream][element]`."""
+class StepLayout:
+    """Scratch is `[element][lane]`, or with one lane `[stream][element]` for separate streams."""
 
-    records: Records
-    target: Target
-    weights: Weights
-    lanes: int
-    streams: int = 1  # that lie apart
-
-    def __post_init__(self) -> None:
-        self.graph = self.records.graph
-        # A lone stream has its elements across the vector, and the last may overhang a buffer.
-        self.plan = plan(self.records, alignment=LINE if self.lanes == 1 else 1)
-        self.stride = _stride(self.plan.size * self.lanes)
+    def __init__(
+        self, records: RecordPlan, target: Target, weights: WeightStore, lanes: int, streams: int
+    ) -> None:
+        self.records, self.graph, self.target = records, records.graph, target
+        self.weights, self.lanes, self.streams = weights, lanes, streams
+        # A separate stream's elements fill vectors, and the last vector may overhang its buffer.
+        self.plan = plan(records, alignment=LINE if lanes == 1 else 1)
+        # An odd number of cache lines puts the streams' values in different sets of the cache.
+        self.stride = (self.plan.size * lanes // LINE + 1 | 1) * LINE
+        self.size = self.stride * streams
         self._uses = Counter[Hashable]()
-        self._spare = 0
         # A frame group fetches the weights of its other nodes only once for all its frames.
         each_frame = [x for x in self.graph.nodes if isinstance(x, Affine) and x.across == 1]
-        self.overflows_cache = weight_bytes(each_frame) > SECOND_CACHE
+        self.overflows_cache = weight_bytes(each_frame) > L2_CACHE
 
-    @property
-    def size(self) -> int:
-        return self.stride * self.streams + self._spare
-
-    def spare(self, size: int) -> int:
-        """Where a kernel may keep so many bytes, for as long as its call lasts."""
-        self._spare = max(self._spare, size)
+    def workspace(self, size: int) -> int:
+        """Give the offset of `size` bytes of scratch that a kernel may use while its call lasts."""
+        self.size = max(self.size, self.stride * self.streams + size)
         return self.stride * self.streams
 
     def start(self, node: int) -> int:
@@ -90,27 +63,22 @@ class Layout:
     def address(self, cells: Cells) -> Array:
         return (self.plan.address(cells) * self.lanes).astype(np.int32)
 
-    def table(self, values: ArrayLike, dtype: DTypeLike) -> Array:
-        """A contiguous copy, next to this layout's other tables."""
+    def table(self, values: ArrayLike, dtype: DTypeLike = np.int32) -> Array:
+        """Make a contiguous copy of these values, next to the step's other tables."""
         source = np.asarray(values)
         memory = self.weights.arena.take(source.size * np.dtype(dtype).itemsize)
         copy = memory.view(dtype).reshape(source.shape)
         copy[...] = source
         return copy
 
-    def to_and_fro(self, weights: Hashable, tiles: Array) -> Array:
-        """Each use of the same weights begins with those that the last one left in the cache."""
+    def tile_table(self, weights: Hashable, tiles: Array) -> Array:
+        """Reverse the tiles on every other use of their weights, to start on those in the cache."""
         self._uses[weights] += 1
-        return tiles if self._uses[weights] % 2 else tiles[::-1]
+        return self.table(tiles if self._uses[weights] % 2 else tiles[::-1], np.int64)
 
 
-def _stride(size: int) -> int:
-    """An odd number of cache lines, so that the streams' values fall in different sets."""
-    return (size // LINE + 1 | 1) * LINE
-
-
-def places(array: Array, axes: int) -> Array:
-    """The offset of each item along the first axes of a contiguous array.
+def item_offsets(array: Array, axes: int) -> Array:
+    """Give the byte offset of each item along the first axes of a contiguous array.
 
     Tables hold offsets and never addresses, so that they can be kept on disk.
     """
@@ -118,6 +86,6 @@ def places(array: Array, axes: int) -> Array:
     return np.asarray(items * array[(0,) * axes].nbytes)
 
 
-def starts(size: int, tile: int) -> Array:
-    """Where tiles begin. The last may overlap the one before, so no kernel has a remainder loop."""
-    return np.minimum(np.arange(0, size, tile), size - tile)
+def tiled(size: int, tile: int) -> Array:
+    """Give the indices of each tile. The last may overlap, so no kernel has a remainder loop."""
+    return np.minimum(np.arange(0, size, tile), size - tile)[:, None] + np.arange(tile)

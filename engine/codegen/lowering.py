@@ -1,22 +1,14 @@
-"""From a graph to the list of calls that makes one step."""
+"""Lowering turns a graph into the list of kernel calls that makes one step."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine.codegen import abi as batch
-from voxloom.engine.codegen.kernels import (
-    affine,
-    elementwise,
-    gather,
-    host,
-    product,
-    reduce,
-    transfer,
-)
-from voxloom.engine.codegen.kernels import gemv as lone
-from voxloom.engine.codegen.layout import Call, Kernel, Layout
+from voxloom.engine.codegen.abi import RECORDS, Kernel, KernelCall
+from voxloom.engine.codegen.kernels import affine, elementwise, gather, gemv, host, product, reduce
+from voxloom.engine.codegen.kernels.transfer import count_steps, lower_load, lower_store, whole_row
+from voxloom.engine.codegen.layout import StepLayout
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph import nodes
 from voxloom.engine.graph.cells import cells_of
@@ -26,36 +18,34 @@ from voxloom.engine.graph.limits import MAX_INPUT
 _FINITE = float(np.finfo(np.float32).max)
 
 
-class Step(NamedTuple):
-    calls: list[Call]
-    layers: list[str | None]  # for which each call works; None for the stores
-    stride: int  # bytes of scratch from one stream to the next, if they lie apart
+class LoweredStep(NamedTuple):
+    calls: list[KernelCall]
+    stride: int  # bytes of scratch from one separate stream to the next
     size: int  # bytes of scratch in all
 
 
-def lower(layout: Layout, unwanted: str | None = None) -> Step:
-    """The output named `unwanted` is checked, but not stored."""
+def lower(layout: StepLayout, unwanted: str | None = None) -> LoweredStep:
+    """Lower every node, and then the stores. The output named `unwanted` is only checked."""
     if layout.size >= 1 << 31:  # tables hold int32 offsets
         raise ModelError(f"the model is too large: a batch needs {layout.size:,} bytes at once")
-    graph = layout.graph
-    work = [(call, graph.nodes[n].layer) for n in layout.plan.buffers for call in _node(layout, n)]
-    stores = list(_stores(layout, unwanted))
-    calls = [*(call for call, _ in work), *stores]
-    layers = [*(layer for _, layer in work), *[None] * len(stores)]
-    return Step(calls, layers, layout.stride, layout.size)
+    calls = [
+        call._replace(layer=layout.graph.nodes[number].layer)
+        for number in layout.plan.buffers
+        for call in _lower_node(layout, number)
+    ]
+    return LoweredStep([*calls, *_lower_stores(layout, unwanted)], layout.stride, layout.size)
 
 
-def _node(layout: Layout, number: int) -> list[Call]:
+def _lower_node(layout: StepLayout, number: int) -> list[KernelCall]:
     match node := layout.graph.nodes[number]:
         case nodes.Input():
-            port = batch.Port(1 + list(layout.graph.inputs).index(node.name), batch.ROWS)
-            row = transfer.whole(cells_of(number, node.size // node.across))
-            return [transfer.lower_load(layout, row, port, MAX_INPUT, node.across)]
+            port = 1 + list(layout.graph.inputs).index(node.name)
+            row = whole_row(cells_of(number, node.size // node.across))
+            return [lower_load(layout, row, port, MAX_INPUT, node.across)]
         case nodes.Memory():
-            loads = layout.records.loads[number]
-            return [transfer.lower_load(layout, runs, batch.RECORDS, None) for runs in loads]
-        case nodes.Affine() if layout.lanes == layout.streams == 1 and lone.suits(layout, node):
-            return [lone.lower(layout, number, node)]
+            return [lower_load(layout, x, RECORDS, None) for x in layout.records.loads[number]]
+        case nodes.Affine() if layout.lanes == layout.streams == 1 and gemv.suits(layout, node):
+            return [gemv.lower(layout, number, node)]
         case nodes.Affine():
             return [affine.lower(layout, number, node)]
         case nodes.Product():
@@ -71,13 +61,12 @@ def _node(layout: Layout, number: int) -> list[Call]:
     raise TypeError(f"no kernel for {type(node).__name__}")
 
 
-def _stores(layout: Layout, unwanted: str | None) -> Iterator[Call]:
+def _lower_stores(layout: StepLayout, unwanted: str | None) -> Iterator[KernelCall]:
     graph, records = layout.graph, layout.records
-    for i, (name, cells) in enumerate(graph.outputs.items(), 1 + len(graph.inputs)):
-        port = None if name == unwanted else batch.Port(i, batch.ROWS)
-        yield transfer.lower_store(layout, transfer.whole(cells), port, _FINITE)
+    for port, (name, cells) in enumerate(graph.outputs.items(), 1 + len(graph.inputs)):
+        yield lower_store(layout, whole_row(cells), None if name == unwanted else port, _FINITE)
     for number, stores in records.stores.items():
         limit = _FINITE if graph.nodes[number].dtype == FLOAT else None
-        yield from (transfer.lower_store(layout, runs, batch.RECORDS, limit) for runs in stores)
-    if records.turns:
-        yield Call(Kernel(transfer.count_steps, ()), (records.steps,), takes_all=True)
+        yield from (lower_store(layout, copies, RECORDS, limit) for copies in stores)
+    if records.has_rings:
+        yield KernelCall(Kernel(count_steps), (records.steps,), batched=True)

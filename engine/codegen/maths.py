@@ -1,4 +1,4 @@
-"""The operators of a formula, as vector code.
+"""This emits the operators of a formula as vector code.
 
 The functions are range reductions and polynomials, good to a few units in the last place. They
 use only IEEE arithmetic, so a lane's result is the same in a vector of any width.
@@ -25,7 +25,7 @@ _PI = (201 / 64, 2029 / 2**21, math.pi - 201 / 64 - 2029 / 2**21)
 
 
 def compute(formula: Formula, inputs: Sequence[Value]) -> Value:
-    """A formula on vectors. Inputs and result are typed as floats, whatever their bits mean."""
+    """Apply a formula to vectors. Inputs and result are typed as floats, whatever they hold."""
     first, values = inputs[0], list[Value]()
     for term in formula:
         kind = TYPES[term.dtype].times(first.type.lanes)
@@ -44,7 +44,7 @@ def activated(y: Value, activation: Formula | None) -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """By Horner's rule; the constant term comes first."""
+    """Evaluate by Horner's rule. The constant term is the first coefficient."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.multiply_add(x, coefficient)
@@ -60,7 +60,7 @@ def _with_sign_of(magnitude: Value, x: Value) -> Value:
 
 
 def _reduce(x: Value, period: Sequence[float]) -> tuple[Value, Value]:
-    """n and r such that x = n * sum(period) + r, with r as small as can be."""
+    """Give n and r such that x = n * sum(period) + r, with r as small as can be."""
     shifted = x.multiply_add(1 / sum(period), _ROUNDER)
     n = shifted - _ROUNDER
     for part in period:
@@ -73,7 +73,7 @@ def _power_of_two(n: Value) -> Value:
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """n and m such that exp(x) = 2^n * (1 + m)."""
+    """Give n and m such that exp(x) = 2^n * (1 + m)."""
     n, r = _reduce(x, _LN2)
     return n, (r * r).multiply_add(_polynomial(r, _EXP_LESS_ONE), r)
 
@@ -111,9 +111,8 @@ def log(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    series = [
-        (-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in range(7)
-    ]
+    scale = 2 / math.sqrt(math.pi)
+    series = [(-1) ** k * scale / math.factorial(k) / (2 * k + 1) for k in range(7)]
     near = x * _polynomial(x * x, series)
     # Abramowitz and Stegun's formula 7.1.26, whose error is 1.5e-7.
     t = 1 / abs(x).multiply_add(0.3275911, 1)
@@ -121,8 +120,8 @@ def erf(x: Value) -> Value:
     return (abs(x) < 0.6).select(near, _with_sign_of(1 - tail * exp(-(x * x)), x))
 
 
-def _alternating(x: Value, first: int) -> Value:
-    """sin (first = 1) or cos (first = 0), from the series about the nearest multiple of pi."""
+def _sinusoid(x: Value, first: int) -> Value:
+    """Give sin (first = 1) or cos (first = 0), by its series about the nearest multiple of pi."""
     n, r = _reduce(x, _PI)
     series = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + first) for k in range(7)])
     result = ((series * r if first else series).bits_as(I32) ^ (n << 31)).bits_as(F32)
@@ -158,7 +157,7 @@ def _nearest_integer(x: Value) -> Value:
 
 
 def look_up(x: Value, table: bytes) -> Value:
-    """As `piecewise.evaluate`. One gather fetches both a knot and the rise to the next."""
+    """Do as `piecewise.evaluate` does. One gather fetches a knot and the rise to the next."""
     knots = piecewise.knots(table)
     entries = x.function.table(I32, (knots[:-1] | np.diff(knots) << 16).tolist())
     position = _nearest_integer((abs(x) * piecewise.STEPS_PER_UNIT).min(piecewise.LAST_STEP))
@@ -191,8 +190,8 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "tanh": tanh,
     "sigmoid": sigmoid,
     "erf": erf,
-    "sin": lambda x: _alternating(x, 1),
-    "cos": lambda x: _alternating(x, 0),
+    "sin": lambda x: _sinusoid(x, 1),
+    "cos": lambda x: _sinusoid(x, 0),
     "atan": atan,
     "to_int16": to_int16,
     "pair": lambda low, high: (low & 0xFFFF) | (high << 16),

@@ -1,4 +1,4 @@
-"""The memory planner: where each node's result lives while a step runs.
+"""The memory planner decides where in scratch each node's result lives while a step runs.
 
 Views need no plan, since they are only cells. Inputs and memories are copied in when their node
 runs, and outputs and memories are copied out after the last node. So a memory's new value can
@@ -6,17 +6,18 @@ never overwrite the old one while that is still needed. `records` says which par
 """
 
 import bisect
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from voxloom.engine.codegen.records import Records
+from voxloom.engine.codegen.records import RecordPlan
 from voxloom.engine.graph.cells import Cells, cells_of, element_of, node_of, sources
 from voxloom.engine.graph.nodes import Constant, Gather, Graph, Map, Node
 
 
-class Buffer(NamedTuple):
+class ScratchBuffer(NamedTuple):
     offset: int  # bytes, for one stream
     size: int
     last_use: int  # it is live from its own node to this one
@@ -25,13 +26,13 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    buffers: dict[int, Buffer]  # by node; a constant that kernels read from a table has none
+    buffers: dict[int, ScratchBuffer]  # by node; a constant that kernels read from a table has none
     size: int
     _offsets: Cells
     _places: dict[int, Cells]  # of each element, in the memories that are not loaded as they are
 
     def address(self, cells: Cells) -> Cells:
-        """The byte offset of each cell, for one stream."""
+        """Give the byte offset of each cell, for one stream."""
         nodes, places = node_of(cells), np.asarray(element_of(cells))
         for number in self._places.keys() & sources(cells) if self._places else ():
             own = nodes == number
@@ -39,7 +40,7 @@ class Plan:
         return np.asarray(self._offsets[nodes] + 4 * places)
 
 
-def plan(records: Records, alignment: int = 1) -> Plan:
+def plan(records: RecordPlan, alignment: int = 1) -> Plan:
     """Place the buffers, each on a multiple of `alignment` bytes and padded to one."""
     graph, places = records.graph, {}
     nodes, sizes = graph.nodes, graph.sizes
@@ -56,18 +57,18 @@ def plan(records: Records, alignment: int = 1) -> Plan:
                 read_by[source].add(reader)
 
     offsets = np.zeros(len(nodes), np.int64)
-    buffers: dict[int, Buffer] = {}
+    buffers: dict[int, ScratchBuffer] = {}
     dying: dict[int, list[int]] = {}
     heap = _Heap()
     for number, node in enumerate(nodes):
         if isinstance(node, Constant) and not read_by[number]:
             continue
-        size = -(-4 * sizes[number] // alignment) * alignment
+        size = math.ceil(4 * sizes[number] / alignment) * alignment
         private = [n for n in dying.get(number, []) if read_by[n] == {number} and n not in places]
         replaces = next((n for n in private if _can_overwrite(graph, number, n)), None)
         offsets[number] = heap.take(size) if replaces is None else buffers[replaces].offset
         last_use = max(read_by[number], default=number)
-        buffers[number] = Buffer(int(offsets[number]), size, last_use, replaces)
+        buffers[number] = ScratchBuffer(int(offsets[number]), size, last_use, replaces)
         dying.setdefault(last_use, []).append(number)
         for dead in dying.pop(number, []):
             if dead != replaces and buffers[dead].size:
@@ -76,12 +77,12 @@ def plan(records: Records, alignment: int = 1) -> Plan:
 
 
 def _takes_table(node: Node, cells: Cells) -> bool:
-    """Whether the kernel has these cells in a table of its own, if they are constants."""
+    """Say whether the node's kernel keeps these cells in a table, if they are constants."""
     return isinstance(node, Map) or (isinstance(node, Gather) and cells is node.inputs[1])
 
 
 def _can_overwrite(graph: Graph, number: int, source: int) -> bool:
-    """Whether a node reads element i of `source` only to make its own element i."""
+    """Say whether a node reads element i of `source` only to make its own element i."""
     node, old = graph.nodes[number], graph.nodes[source]
     if not isinstance(node, Map) or (node.size, node.dtype) != (old.size, old.dtype):
         return False
@@ -90,7 +91,7 @@ def _can_overwrite(graph: Graph, number: int, source: int) -> bool:
 
 
 class _Heap:
-    """Best fit, with neighbouring holes joined."""
+    """This allocator takes the hole that fits best, and joins holes that touch."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -1,4 +1,4 @@
-"""Which parts of a slot's record a step copies in and out, and which it leaves where they lie.
+"""This plans which parts of a slot's record a step copies in and out, and which it leaves.
 
 Nothing is copied in unless a node reads it, and nothing is copied out that is already in its place.
 A product reads long rows from the record itself. So a cache is only read, and gets one new row.
@@ -26,8 +26,8 @@ from voxloom.engine.graph.rings import Rings, Span
 _BLOCK = 16  # elements that are copied or left together
 
 
-class Runs(NamedTuple):
-    """Stretches of one span that are copied. None goes from one row into the next."""
+class SpanCopies(NamedTuple):
+    """These are the stretches of one span that are copied. None crosses the end of a row."""
 
     offset: int  # of the span in the record, in bytes
     span: Span
@@ -36,36 +36,35 @@ class Runs(NamedTuple):
     cells: Cells  # in order: the memory's own for a load, and the new values for a store
 
 
-class Operand(NamedTuple):
-    """A product's second operand, as the rows in which most of it lies."""
+class ProductOperand(NamedTuple):
+    """A product reads its second operand as rows, along the axis on which most are contiguous."""
 
-    turned: bool  # whether a row is an output's taps, or else a tap's outputs
+    along_taps: bool  # a row is one output's taps; otherwise it is one tap's outputs
     rows: Cells  # (groups, rows, length)
     spans: list[tuple[int, Span]]  # each with its offset in the record
     span: Array  # (groups, rows): the one that holds the row, or -1 if the row is in scratch
     place: Array  # (groups, rows): in elements, from the start of that span
 
 
-class Records:
-    """For a graph that takes `steps` steps at once."""
+class RecordPlan:
+    """This is the plan for a graph that takes `steps` steps at once, as a frame group does."""
 
     def __init__(self, graph: Graph, rings: Mapping[str, Rings], steps: int) -> None:
-        self.steps, self.turns = steps, bool(rings)
+        self.steps, self.has_rings = steps, bool(rings)
         memories = {n: node for n, node in enumerate(graph.nodes) if isinstance(node, Memory)}
         starts = offsets(graph)[0]
         self._spans: dict[int, list[tuple[int, Span]]] = {}
         self._places: dict[int, Array] = {}  # of each element, where that is not its number
-        self.stores: dict[int, list[Runs]] = {}
+        self.stores: dict[int, list[SpanCopies]] = {}
         for number, node in memories.items():
             own, written = rings.get(node.name), graph.writes[node.name].ravel()
             spans = own.spans if own else [Span(0, 1, node.size)]
             self._spans[number] = [(starts[node.name] + 4 * span.start, span) for span in spans]
             cells = cells_of(number, node.size)
             if own:
-                self._places[number] = np.empty_like(own.order)
-                self._places[number][own.order] = np.arange(node.size)
+                self._places[number] = np.argsort(own.order, kind="stable")
                 cells, written = cells[own.order], written[own.after(steps)]
-            self.stores[number] = self._runs(number, written != cells, written)
+            self.stores[number] = self._copies(number, written != cells, written)
         changed = {node.name: _joined(self.stores[number]) for number, node in memories.items()}
         self.graph = replace(graph, writes=changed)
         self.operands = {
@@ -80,19 +79,19 @@ class Records:
                 operand = self.operands[reader]
                 cells = np.append(operand.rows[operand.span < 0], graph.nodes[reader].inputs[0])
             read[cells] = True
-        self.loads: dict[int, list[Runs]] = {}
+        self.loads: dict[int, list[SpanCopies]] = {}
         for number, node in memories.items():
             order = rings[node.name].order if node.name in rings else slice(None)
             cells = cells_of(number, node.size)[order]
-            self.loads[number] = self._runs(number, read[cells], cells)
+            self.loads[number] = self._copies(number, read[cells], cells)
 
     @property
     def loaded(self) -> dict[int, Cells]:
-        """For each memory, the cells that scratch holds, in their order there."""
-        return {number: _joined(runs) for number, runs in self.loads.items()}
+        """Give the cells of each memory that scratch holds, in their order there."""
+        return {number: _joined(copies) for number, copies in self.loads.items()}
 
-    def _runs(self, number: int, wanted: Array, cells: Cells) -> list[Runs]:
-        """Both arrays are in the record's order."""
+    def _copies(self, number: int, wanted: Array, cells: Cells) -> list[SpanCopies]:
+        """List the copies that cover what is `wanted`. Both arrays are in the record's order."""
         found = []
         for offset, span in self._spans[number]:
             own, firsts = slice(span.start, span.end), np.arange(0, span.width, _BLOCK)
@@ -101,30 +100,31 @@ class Records:
             edges = rows * span.width + np.minimum(edges * _BLOCK, span.width)
             if len(edges):
                 taken = blocks.repeat(_BLOCK, axis=1)[:, : span.width].ravel()
-                found.append(Runs(offset, span, edges[::2], np.diff(edges)[::2], cells[own][taken]))
+                starts, lengths = edges[::2], np.diff(edges)[::2]
+                found.append(SpanCopies(offset, span, starts, lengths, cells[own][taken]))
         return found
 
-    def _operand(self, y: Cells) -> Operand:
+    def _operand(self, y: Cells) -> ProductOperand:
         places, spans = y.copy(), list[tuple[int, Span]]()
         numbers = sorted(self._spans.keys() & set(sources(y)))
         for number in self._places.keys() & numbers:
             own = node_of(y) == number
-            places[own] = self._places[number][element_of(y[own])] + (number << 32)
+            places[own] = cells_of(number, 1) + self._places[number][element_of(y[own])]
         by_taps, by_outputs = ((np.diff(places, axis=axis) == 1).all(axis) for axis in (2, 1))
-        turned = bool(by_taps.mean() > by_outputs.mean())
-        rows, places = (y, places) if turned else (y.swapaxes(1, 2), places.swapaxes(1, 2))
-        whole, firsts = by_taps if turned else by_outputs, places[..., 0]
+        along_taps = bool(by_taps.mean() > by_outputs.mean())
+        rows, places = (y, places) if along_taps else (y.swapaxes(1, 2), places.swapaxes(1, 2))
+        whole, firsts = by_taps if along_taps else by_outputs, places[..., 0]
         which, place = np.full(firsts.shape, -1), np.zeros(firsts.shape, np.int64)
         for number in numbers:
             for offset, span in self._spans[number]:
-                at = firsts - (number << 32) - span.start
+                at = firsts - cells_of(number, 1) - span.start
                 inside = whole & (at >= 0) & (at < span.end - span.start)
                 inside &= at % span.width + rows.shape[2] <= span.width
                 if inside.any():
                     which[inside], place[inside] = len(spans), at[inside]
                     spans.append((offset, span))
-        return Operand(turned, rows, spans, which, place)
+        return ProductOperand(along_taps, rows, spans, which, place)
 
 
-def _joined(runs: list[Runs]) -> Cells:
-    return np.concatenate([np.zeros(0, np.int64), *(each.cells for each in runs)])
+def _joined(copies: list[SpanCopies]) -> Cells:
+    return np.concatenate([np.zeros(0, np.int64), *(each.cells for each in copies)])

@@ -1,4 +1,4 @@
-"""A polyphase filter, for one stream at a time.
+"""This emits a polyphase filter, which resamples one stream at a time.
 
 Each output is one sum over its taps in order, whether it is made alone or in a vector beside its
 neighbours, so its bits do not depend on how the audio was cut.
@@ -16,7 +16,7 @@ _AT_ONCE = 4  # groups, so that no sum waits for its own last addition
 
 
 def made(filter: Fields, seen: Value) -> Value:
-    """The outputs that a stream's first `seen` inputs complete."""
+    """Count the outputs that a stream's first `seen` inputs complete."""
     return ((seen - filter.taps // 2).max(0) * filter.up + filter.down - 1) // filter.down
 
 
@@ -26,7 +26,7 @@ def will_make(filter: Fields, slot: Value, count: Value, flush: Value) -> Value:
 
 
 def intake(filter: Fields, work: Value) -> Value:
-    """Where new samples must be put in the work area."""
+    """Give the address in the work area at which new samples must be put."""
     return work.at((_margin(filter) + filter.taps - 1) * 4)
 
 
@@ -35,12 +35,12 @@ def work_size(filter: Fields, count: Value, outputs: Value) -> Value:
 
 
 def _margin(filter: Fields) -> Value:
-    """How far a group may reach outside the stream's samples, for outputs that are not wanted."""
+    """Say how far a group may read outside the stream's samples, for outputs that it drops."""
     return GROUP * filter.down // filter.up + GROUP
 
 
 def function(target: Target) -> Function:
-    """Filter the `count` samples at `intake`. Returns where `will_make` outputs lie."""
+    """Write the function that filters the `count` samples at `intake`, and returns its outputs."""
     f = Function("resample", target, [POINTER, I64, POINTER, I64, I64])
     words, slot, work, count, flush = f.parameters
     filter = words.record(FILTER)
@@ -50,7 +50,7 @@ def function(target: Target) -> Function:
     work.clear(margin * 4)
     line.copy_from(recent, kept * 4)
     line.at((kept + count) * 4).clear((flush * held + margin) * 4)
-    clean = _spoil_bad_samples(f, line, length)
+    clean = _mark_bad_samples(f, line, length)
     recent.copy_from(line.at((length - kept) * 4), kept * 4)
     filter.seen.put(slot, seen + length - kept)
 
@@ -65,7 +65,7 @@ def function(target: Target) -> Function:
 
 
 def entry(resample: Function) -> Function:
-    """For slot 0, a Python function of arrays: a `FILTER`, samples, outputs, work, and a flush."""
+    """Write a built-in for slot 0. Its arrays are a `FILTER`, samples, outputs, work and flush."""
     f = Function("filter", resample.target, 3)
     arrays = f.parameters[1].fields(*[POINTER] * 5)
     words, samples, outputs, work, flush = map(python.data_of, arrays)
@@ -78,8 +78,8 @@ def entry(resample: Function) -> Function:
     return f
 
 
-def _spoil_bad_samples(f: Function, line: Value, length: Value) -> Value:
-    """Make NaN of what the engine would refuse, so that it fails its stream. True if none is."""
+def _mark_bad_samples(f: Function, line: Value, length: Value) -> Value:
+    """Make NaN of what the engine would refuse, to fail its stream. Say whether all is well."""
     bad = Variable(f.constant(I32.times(GROUP), 0))
     with f.loop(0, length, GROUP) as i:
         x = line.item(i, _VECTOR)
@@ -92,7 +92,7 @@ def _spoil_bad_samples(f: Function, line: Value, length: Value) -> Value:
 def _in_groups(
     f: Function, filter: Fields, inputs: Value, outputs: Value, first: Value, end: Value
 ) -> None:
-    """A NaN would spread here, since the weights of a group are padded with zeros."""
+    """Filter a vector of outputs at a time. Weights are padded with 0, so a NaN would spread."""
     groups, size, span = filter.groups, filter.outputs, filter.span
     lowest, last = (k // size * groups + k % size // GROUP for k in (first, end - 1))
     with f.loop(lowest, last + 1, _AT_ONCE) as number:
@@ -102,9 +102,8 @@ def _in_groups(
             block, group = own // groups, own % groups
             x = inputs.at((block * filter.hop + filter.starts.item(group)) * 4)
             weights = filter.bands.at(group * span * _VECTOR.size)
-            jobs.append(
-                (x, weights, block * size + group * GROUP, Variable(f.constant(_VECTOR, 0)))
-            )
+            total = Variable(f.constant(_VECTOR, 0))
+            jobs.append((x, weights, block * size + group * GROUP, total))
         with f.loop(0, span) as tap:
             for x, weights, _, total in jobs:
                 weight = weights.item(tap * GROUP, _VECTOR)
@@ -116,7 +115,7 @@ def _in_groups(
 def _one_by_one(
     f: Function, filter: Fields, inputs: Value, outputs: Value, first: Value, end: Value
 ) -> None:
-    """A ratio with more phases than there are filters interpolates between two of them."""
+    """Filter one output at a time. A phase that lies between two filters interpolates them."""
     up, taps = filter.up, filter.taps
     with f.loop(first, end) as k:
         x, place = inputs.at(k * filter.down // up * 4), k * filter.down % up * filter.phases

@@ -1,4 +1,4 @@
-"""The CPU that code is made for, and the sizes that follow from it."""
+"""A target is the CPU that code is made for, with the sizes that follow from it."""
 
 import functools
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Target:
 
     @functools.cached_property
     def width(self) -> int:
-        """float32 values in a vector register."""
+        """A vector register holds this many float32 values."""
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 
     @functools.cached_property
@@ -35,7 +35,7 @@ class Target:
 
     @property
     def lanes(self) -> int:
-        """Streams in a full batch: enough vectors that each weight loaded is used again."""
+        """A full batch has this many streams: several vectors, so that each weight is reused."""
         return self.width * (4 if self.architecture == "aarch64" else 2)
 
 

@@ -1,25 +1,25 @@
-"""The ways in which a step can run, each lowered for every graph of a schedule."""
+"""A step has a kernel variant for one stream, a few, many, and a group of one stream's frames."""
 
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from voxloom.engine.codegen import ir
-from voxloom.engine.codegen.layout import Kernel, Layout, Stored, Weights
-from voxloom.engine.codegen.lowering import Step, lower
-from voxloom.engine.codegen.records import Records
+from voxloom.engine.codegen.abi import Kernel
+from voxloom.engine.codegen.layout import OrderedWeights, StepLayout, WeightStore
+from voxloom.engine.codegen.lowering import LoweredStep, lower
+from voxloom.engine.codegen.records import RecordPlan
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.passes import Schedule
 from voxloom.engine.passes.grouping import PASSING, group_frames
 
 
-class Way(IntEnum):
+class Variant(IntEnum):
     ONE, FEW, MANY, GROUPS = range(4)
 
 
-class Lowered(NamedTuple):
-    steps: list[Step]  # for the whole graph and then each phase; or one, for a frame group
-    weights: list[Stored]  # that no earlier way had in these orders
+class LoweredVariant(NamedTuple):
+    steps: list[LoweredStep]  # for the whole graph and then each phase; a frame group has just one
+    weights: list[OrderedWeights]  # those in orders that no earlier variant had
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -27,26 +27,21 @@ class Lowered(NamedTuple):
         return list(dict.fromkeys(code for code in codes if isinstance(code, Kernel)))
 
 
-def lowered(
-    schedule: Schedule, target: Target, way: Way, apart: int = 1, earlier: Iterable[Stored] = ()
-) -> Lowered:
-    """`apart` is the most streams that count as a few."""
-    weights, phases = Weights(earlier), schedule.phases or [schedule.whole]
-    if way is Way.GROUPS:
-        graphs, steps = [group_frames(phases, target.lanes)], target.lanes * len(phases)
-    else:
-        graphs, steps = [schedule.whole, *schedule.phases], 1
-    lanes = target.lanes if way is Way.MANY else 1
-    streams = apart if way is Way.FEW else 1
-    records = (Records(graph, schedule.rings, steps) for graph in graphs)
-    layouts = (Layout(each, target, weights, lanes, streams) for each in records)
-    unwanted = PASSING if way is Way.GROUPS else None
-    return Lowered([lower(layout, unwanted) for layout in layouts], weights.made)
-
-
-def functions(kernels: Iterable[Kernel], target: Target) -> list[ir.Function]:
-    written = []
-    for number, kernel in enumerate(kernels):
-        written.append(ir.Function(f"{kernel.write.__name__}.{number}", target, 3))
-        kernel.write(written[-1], *kernel.options)
-    return written
+def lower_variant(
+    schedule: Schedule,
+    target: Target,
+    variant: Variant,
+    few: int = 1,
+    earlier: Iterable[OrderedWeights] = (),
+) -> LoweredVariant:
+    """Lower every graph of a schedule. `few` is the most streams that `Variant.FEW` takes."""
+    weights, phases = WeightStore(earlier), schedule.phases or [schedule.whole]
+    graphs, steps, unwanted = [schedule.whole, *schedule.phases], 1, None
+    if variant is Variant.GROUPS:
+        graphs = [group_frames(phases, target.lanes)]
+        steps, unwanted = target.lanes * len(phases), PASSING
+    lanes = target.lanes if variant is Variant.MANY else 1
+    streams = few if variant is Variant.FEW else 1
+    records = (RecordPlan(graph, schedule.rings, steps) for graph in graphs)
+    layouts = (StepLayout(each, target, weights, lanes, streams) for each in records)
+    return LoweredVariant([lower(layout, unwanted) for layout in layouts], weights.made)

@@ -1,12 +1,13 @@
-"""Where a step's time goes."""
+"""Profiling measures where a step's time goes."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from voxloom.engine.backend import State
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import STEPS
 from voxloom.engine.passes import Schedule
 from voxloom.engine.runtime import arguments
@@ -18,7 +19,7 @@ STORES = "(outputs and state)"
 
 
 class LayerCost(NamedTuple):
-    """For one frame of one stream. Fused layers count under the name of one of them."""
+    """This is the cost of one frame of one stream. Fused layers count under one of their names."""
 
     layer: str
     operations: int
@@ -34,33 +35,30 @@ def profile(
     program.prepare(streams)
     state = State(graph, program.rings, streams)
     state.reset(slots)
-    job = (
-        state,
-        [rng.random((streams, node.size), np.float32) for node in graph.inputs.values()],
-        [np.empty((streams, cells.size), np.float32) for cells in graph.outputs.values()],
-        slots,
-        slots,
-        np.ones_like(slots),
-        np.empty_like(slots),
-    )
+    if schedule.phases:
+        state.memories[STEPS][slots] = schedule.early
+    inputs = [rng.random((streams, node.size), np.float32) for node in graph.inputs.values()]
+    outputs = [np.empty((streams, cells.size), np.float32) for cells in graph.outputs.values()]
+    job = state, inputs, outputs, slots, slots, np.ones_like(slots), np.empty_like(slots)
+
     graphs = schedule.phases or [graph]
     operations = Counter({node.layer: 0 for node in graph.nodes if node.layer} | {STORES: 0})
     for node in (node for each in graphs for node in each.nodes):
         operations[node.layer] += node.operations
-    if schedule.phases:
-        state.memories[STEPS][slots] = schedule.early
-    stamped = program.stamped()
+    nanoseconds = defaultdict[str | None, Array](lambda: np.zeros(1, np.int64))
+    timed = program.with_timers(nanoseconds)
 
-    def sample() -> list[float]:
-        taken = Counter[str | None]()
+    def sample() -> list[int]:
+        for total in nanoseconds.values():
+            total[:] = 0
         for _ in graphs:
             state.failed[:] = False  # or noise that breaks the model would end the steps
-            taken.update(stamped(job))
-        return [taken[None if layer == STORES else layer] for layer in operations]
+            program.execute(job, timed)
+        return [nanoseconds[None if layer == STORES else layer].item() for layer in operations]
 
     samples, deadline = [sample()], time.monotonic() + seconds
     while time.monotonic() < deadline and len(samples) < 1000:
         samples.append(sample())
-    times = np.median(samples, axis=0) / streams / len(graphs)
+    times = np.median(samples, axis=0) / 1e9 / streams / len(graphs)
     costs = zip(operations.items(), times.tolist(), strict=True)
     return [LayerCost(name, count // len(graphs), taken) for (name, count), taken in costs if name]

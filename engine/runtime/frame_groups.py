@@ -1,4 +1,4 @@
-"""When to compile frame groups, for streams with many frames ready and too few neighbours."""
+"""This decides when to compile frame groups, which serve a few streams with many frames ready."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -7,22 +7,22 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.passes import Schedule
 from voxloom.engine.passes.grouping import PASSING
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program
 
 _MOST_NODES, _MOST_CELLS = 5_000, 1 << 20  # of a graph worth unrolling
-_BUILD_CYCLES, _BUILD_CYCLES_A_NODE = 3e8, 3e6  # what making the second program costs
+_BUILD_CYCLES, _BUILD_CYCLES_A_NODE = 3e8, 3e6  # what compiling them costs
 
 
 class FrameGroups:
-    """A second program for a model, built when the frames that it would have sped up pay for it."""
+    """The variant is built once the frames that it would have sped up have paid for it."""
 
-    def __init__(self, schedule: Schedule, single: "Program") -> None:
+    def __init__(self, program: "Program") -> None:
+        schedule = program.schedule
         graph, graphs = schedule.whole, schedule.phases or [schedule.whole]
-        self._single, self.frames = single, single.target.lanes * len(graphs)
+        self._program, self.frames = program, program.target.lanes * len(graphs)
         nodes = sum(len(each.nodes) for each in graphs)
         cells = sum(graph.sizes) + sum(x.size for _, x in graph.reads())
         small = nodes <= _MOST_NODES and cells <= _MOST_CELLS
@@ -33,15 +33,15 @@ class FrameGroups:
     def build(self) -> None:
         if self._wanted:
             with suppress(ModelError):  # too large when unrolled
-                self._single.add_groups()
+                self._program.add_groups()
             self._wanted = False
 
     def consider(self, counts: Array) -> None:
-        """Take note of a job with so many frames for each stream, and build if it is time."""
+        """Take note of a job with `counts` frames for its streams, and build if it is time."""
         if self._wanted and counts.max(initial=0) >= self.frames:
-            crowd = self._single.costs.crowd
-            shared = np.partition(counts, -crowd)[-crowd] if len(counts) >= crowd else 0
+            enough = self._program.costs.groups_below
+            shared = np.partition(counts, -enough)[-enough] if len(counts) >= enough else 0
             groups = np.maximum(counts - shared, 0) // self.frames
-            self._debt -= groups.sum() * self.frames * self._single.costs.cycles
+            self._debt -= groups.sum() * self.frames * self._program.costs.cycles
             if self._debt <= 0:
                 self.build()

@@ -1,4 +1,4 @@
-"""A graph, and the code that is compiled from it."""
+"""A runnable holds a graph, and compiles it on first use."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Runnable:
-    """What an engine needs of a model. `Model` adds the calls that build on engines and files."""
+    """This is what an engine needs of a model. `Model` adds calls that use engines and files."""
 
     def __init__(
         self,
@@ -48,12 +48,12 @@ class Runnable:
 
     @property
     def lookahead(self) -> int:
-        """How many later input frames an output waits for."""
+        """An output waits for this many later input frames."""
         return self.graph.lookahead
 
     @property
     def stride(self) -> int:
-        """Input frames for each output."""
+        """There are this many input frames for each output."""
         return self.graph.stride
 
     @property
@@ -84,7 +84,7 @@ class Runnable:
 
     @cached_property
     def frame_groups(self) -> FrameGroups:
-        return FrameGroups(self.schedule, self.native)
+        return FrameGroups(self.native)
 
     def backend(self, name: str) -> Backend:
         if name == "native":

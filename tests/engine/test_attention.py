@@ -7,7 +7,7 @@ import pytest
 
 from support.graphs import assert_close, assert_same_bits, random_inputs
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.codegen.records import Records
+from voxloom.engine.codegen.records import RecordPlan
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.layers.linear import matmul
 from voxloom.engine.layers.norms import softmax
@@ -33,7 +33,7 @@ def attention(heads=2, chunk=1, past=40, size=24, axes=(0, 1, 2), newest_first=F
     return Model(b.finish({"y": matmul(b, shares, joined[1])}))
 
 
-def assert_right_in_every_way(model, steps):
+def assert_right_in_every_variant(model, steps):
     crowd, alone, reference = Engine(model, 70), Engine(model), Engine(model, backend="reference")
     for step in range(steps):
         slots = [0, *range(69, 0, -1)][: [1, 3, 21, 70][step % 4]]  # so their rings differ
@@ -59,13 +59,13 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_attention_over_a_cache(case):
-    assert_right_in_every_way(attention(**CASES[case]), 48)
+    assert_right_in_every_variant(attention(**CASES[case]), 48)
 
 
 @pytest.mark.parametrize("case", list(CASES)[:4])
 def test_a_cache_is_not_copied(case):
     model = attention(**CASES[case])
-    records = Records(model.optimised, model.schedule.rings, 1)
+    records = RecordPlan(model.optimised, model.schedule.rings, 1)
     assert not any(cells.size for cells in records.loaded.values())
     new = 2 * 24 * CASES[case].get("chunk", 1)
     assert [cells.size for cells in records.graph.writes.values()] == [new, new]
@@ -92,7 +92,7 @@ def test_products_of_any_shape_and_order(seed):
     x, y = b.input("x", (groups, rows, taps)), b.input("y", (groups, outputs, taps))
     y = [y, y.reshape(groups, taps, outputs).transpose(0, 2, 1), y[:, ::-1, ::-1]][seed % 3]
     made = b.product(x, y)
-    assert_right_in_every_way(Model(b.finish({"z": made[:, seed % 2 * rows // 2 :]})), 4)
+    assert_right_in_every_variant(Model(b.finish({"z": made[:, seed % 2 * rows // 2 :]})), 4)
 
 
 def test_the_graph_grows_with_the_operands_and_not_with_the_arithmetic():

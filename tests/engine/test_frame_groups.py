@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import data
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
 from voxloom.engine import Engine, Model, load
-from voxloom.engine.codegen.variants import Way
+from voxloom.engine.codegen.variants import Variant
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.layers.convolution import Window, convolve
@@ -23,7 +23,7 @@ def stepped(model, inputs):
 
 def grouping(model, slots=1):
     model.frame_groups.build()
-    assert Way.GROUPS in model.native.ways or not model.graph.memories
+    assert Variant.GROUPS in model.native.variants or not model.graph.memories
     return Engine(model, slots)
 
 
@@ -115,9 +115,9 @@ def test_groups_are_built_only_when_they_will_pay():
     model = leaky()
     model.frame_groups.consider(np.array([1000]))
     model.frame_groups.consider(np.array([10**9] * 100))  # they fill the lanes
-    assert Way.GROUPS not in model.native.ways
+    assert Variant.GROUPS not in model.native.variants
     model.frame_groups.consider(np.array([2**30, 0]))
-    assert Way.GROUPS in model.native.ways
+    assert Variant.GROUPS in model.native.variants
 
 
 def test_frames_of_a_model_with_no_memory_share_a_batch_but_fail_in_order():

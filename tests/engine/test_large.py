@@ -11,9 +11,8 @@ import pytest
 from support.graphs import assert_same_bits, random_inputs, small_lstm
 from support.onnx_models import Net
 from voxloom.engine import Engine, ModelError, cache, load, register_layer, vlm
-from voxloom.engine.codegen import costs
-from voxloom.engine.codegen import variants as ways
-from voxloom.engine.codegen.variants import Way
+from voxloom.engine.codegen import costs, variants
+from voxloom.engine.codegen.variants import Variant
 from voxloom.engine.formats import custom
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.runtime import runnable
@@ -60,11 +59,11 @@ def expected():
 
 def test_a_second_start_prepares_nothing(expected, folder, path, monkeypatch):
     assert_same_bits(result(load(path)), expected)
-    for module, name in (vlm, "read"), (runnable, "schedule"), (ways, "lower"):
+    for module, name in (vlm, "read"), (runnable, "schedule"), (variants, "lower"):
         monkeypatch.setattr(module, name, None)
     assert_same_bits(result(model := load(path)), expected)
     assert all(is_mapped(n.weights) for n in model.graph.nodes if isinstance(n, Affine))
-    assert all(is_mapped(x) for _, _, x in model.native.ways[Way.MANY].weights)
+    assert all(is_mapped(x) for _, _, x in model.native.variants[Variant.MANY].weights)
 
 
 def test_a_second_process_uses_the_entries_of_the_first(folder, path):
@@ -79,23 +78,23 @@ def test_a_second_process_uses_the_entries_of_the_first(folder, path):
     assert made[0] == made[1] != []
 
 
-def test_ways_are_made_only_for_as_many_streams_as_there_are():
+def test_variants_are_made_only_for_as_many_streams_as_there_are():
     Engine(model := small_lstm())
-    assert list(model.native.ways) == [Way.ONE]
+    assert list(model.native.variants) == [Variant.ONE]
     Engine(model, 100)
-    assert list(model.native.ways) == [Way.ONE, Way.FEW, Way.MANY]
+    assert list(model.native.variants) == [Variant.ONE, Variant.FEW, Variant.MANY]
 
 
-def test_vast_weights_get_no_third_order(expected, monkeypatch):
-    monkeypatch.setattr(costs, "_VAST", 1000)
+def test_huge_weights_get_no_third_order(expected, monkeypatch):
+    monkeypatch.setattr(costs, "_HUGE_WEIGHTS", 1000)
     assert_same_bits(result(model := small_lstm()), expected)
-    assert list(model.native.ways) == [Way.ONE, Way.FEW]
+    assert list(model.native.variants) == [Variant.ONE, Variant.FEW]
 
 
 def test_int8_weights_stay_8_bits_wide():
     model = small_lstm()
     Engine(model := model.quantize("int8", [random_inputs(model, 20)]), 100)
-    stored = [x for each in model.native.ways.values() for *_, x in each.weights]
+    stored = [x for each in model.native.variants.values() for *_, x in each.weights]
     assert {x.dtype.name for x in stored} == {"int8"}
 
 

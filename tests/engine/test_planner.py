@@ -5,7 +5,7 @@ import pytest
 
 from support.graphs import random_graph
 from voxloom.engine.codegen import planner
-from voxloom.engine.codegen.records import Records
+from voxloom.engine.codegen.records import RecordPlan
 from voxloom.engine.graph.builder import Builder, constant_values
 from voxloom.engine.graph.cells import sources
 from voxloom.engine.graph.nodes import Map
@@ -13,7 +13,7 @@ from voxloom.engine.passes import schedule
 
 
 def plan(graph, alignment=1):
-    return planner.plan(Records(graph, {}, 1), alignment)
+    return planner.plan(RecordPlan(graph, {}, 1), alignment)
 
 
 def readers_of(graph):
@@ -31,7 +31,7 @@ def test_live_buffers_never_overlap(seed):
     graph = random_graph(seed, operations=40)
     graph = schedule(graph).whole if seed % 2 else graph
     alignment = 64 if seed % 4 < 2 else 1
-    records = Records(graph, {}, 1)
+    records = RecordPlan(graph, {}, 1)
     made, readers = plan(graph, alignment), readers_of(records.graph)
     assert readers.keys() <= made.buffers.keys()
     for number, buffer in made.buffers.items():

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from voxloom.engine.codegen import driver, ir, jit
-from voxloom.engine.codegen import variants as ways
+from voxloom.engine.codegen import abi, driver, ir, jit
 from voxloom.engine.codegen.target import Target, host
+from voxloom.engine.codegen.variants import Variant, lower_variant
 
 _X86 = "x86_64-unknown-linux-gnu"
 SSE2 = Target(_X86, "x86-64", "")
@@ -18,9 +18,9 @@ AVX_VNNI = Target(_X86, "alderlake", f"{AVX2.features},+avxvnni")
 
 def assembly(model, target):
     """The model's code for one stream, a few and many."""
-    lowered = [ways.lowered(model.schedule, target, way, 4) for way in list(ways.Way)[:3]]
+    lowered = [lower_variant(model.schedule, target, variant, 4) for variant in list(Variant)[:3]]
     kernels = dict.fromkeys(kernel for each in lowered for kernel in each.kernels)
-    functions = [*driver.functions(target, True), *ways.functions(kernels, target)]
+    functions = [*driver.functions(target, True), *abi.emit(kernels, target)]
     return jit.assembly(ir.module(functions), target)
 
 

@@ -8,7 +8,7 @@ import click
 
 from voxloom.engine import Model
 from voxloom.engine.codegen.planner import plan
-from voxloom.engine.codegen.records import Records
+from voxloom.engine.codegen.records import RecordPlan
 from voxloom.engine.graph import timekeeping
 from voxloom.engine.graph.nodes import SATURATIONS, Affine, Host
 from voxloom.engine.passes import Schedule
@@ -167,7 +167,7 @@ def _show_profile(model: Model, streams: int) -> None:
 
 def _show_plan(schedule: Schedule) -> None:
     graph = schedule.whole
-    made = plan(Records(graph, schedule.rings, 1))
+    made = plan(RecordPlan(graph, schedule.rings, 1))
     rows: list[tuple[object, ...]] = [("node", "offset", "bytes", "until", "what")]
     for number, buffer in made.buffers.items():
         node = graph.nodes[number]

@@ -1,22 +1,22 @@
-"""The kinds of sum that the affine kernels do: of floats, of int16 pairs, and of int8 quads."""
+"""The affine kernels do three kinds of sum: of floats, of int16 pairs, and of int8 quads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value
+from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value, Variable
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
 Constants = Callable[[int], Value]  # loads one of the `constants` of the outputs in hand
-_TOP_BITS = 0x80808080 - (1 << 32)  # of four bytes, as an int32. Flipping them adds 128 to each.
+_TOP_BITS = 0x80808080 - (1 << 32)  # Flipping these adds 128 to each byte of an int32.
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Float sums."""
+    """This class sums floats, and its subclasses sum integers."""
 
     input: Type = F32
-    stored_as: str = "float32"  # the weights
+    stored_as: str = "float32"  # the type of the weights
     weight_size: int = 4  # bytes for one output and one tap
     skips_padding: bool = True
 
@@ -31,6 +31,10 @@ class Arithmetic:
 
     def add(self, total: Value, x: Value, w: Value) -> Value:
         return x.multiply_add(w, total)
+
+    def accumulate(self, sums: list[Variable], x: Value, weights: Iterable[Value]) -> None:
+        for total, w in zip(sums, weights, strict=True):
+            total.value = self.add(total.value, x, w)
 
     def finish(self, total: Value, constant: Constants) -> Value:
         return total + 0.0  # Only one kernel skips padding, which can change the sign of a zero.
@@ -103,11 +107,12 @@ _PMADDWD = {
     8: ("llvm.x86.avx2.pmadd.wd", "avx2"),
     16: ("llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
 }
+FLOATS = Arithmetic()
 
 
 def of(node: Affine) -> Arithmetic:
     if not isinstance(node, IntegerAffine):
-        return Arithmetic()
+        return FLOATS
     if node.per_cell == 4:
         return Quads(I32, "int8", skips_padding=False)
     return Pairs(I32, node.weights.dtype.name, 2 * node.weights.itemsize)

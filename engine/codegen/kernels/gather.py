@@ -1,21 +1,21 @@
-"""Rows picked by computed index: from a table of constants, or from values in scratch."""
+"""This kernel picks rows by computed index, from constants or from values in scratch."""
 
 import math
 
 import numpy as np
 
-from voxloom.engine.codegen.ir import F32, I32, I64, POINTER, Function
-from voxloom.engine.codegen.layout import Call, Kernel, Layout
+from voxloom.engine.codegen.abi import Kernel, KernelCall, KernelFunction
+from voxloom.engine.codegen.ir import F32, I32, I64, POINTER
+from voxloom.engine.codegen.layout import StepLayout
 from voxloom.engine.graph.builder import constant_values
 from voxloom.engine.graph.nodes import Gather
 
 
-def gather(f: Function, lanes: int, constant: bool) -> None:
+def gather(f: KernelFunction, lanes: int, constant: bool) -> None:
     """The table holds the values if they are `constant`, and otherwise their offsets."""
-    scratch, arguments, _ = f.parameters
-    indices, table, count, rows, width, start = arguments.fields(POINTER, POINTER, *[I64] * 4)
+    indices, table, count, rows, width, start = f.arguments.fields(POINTER, POINTER, *[I64] * 4)
     with f.loop(0, count) as i, f.loop(0, 4 * lanes, 4) as lane:
-        own = scratch.at(lane)
+        own = f.scratch.at(lane)
         index = own.at(indices.item(i, I32)).load(F32)
         inside = (index >= 0) & (index < rows.convert("sitofp", F32))
         row = inside.select(index, 0).convert("fptosi", I64)
@@ -26,10 +26,10 @@ def gather(f: Function, lanes: int, constant: bool) -> None:
             own.at(start + (i * width + j) * (4 * lanes)).store(known.select(value, math.nan))
 
 
-def lower(layout: Layout, number: int, node: Gather) -> Call:
+def lower(layout: StepLayout, number: int, node: Gather) -> KernelCall:
     indices, rows = node.inputs
     values = constant_values(layout.graph.nodes, rows)
     table = layout.address(rows) if values is None else values.view(np.int32)
-    tables = layout.table(layout.address(indices), np.int32), layout.table(table, np.int32)
+    tables = layout.table(layout.address(indices)), layout.table(table)
     kernel = Kernel(gather, (layout.lanes, values is not None))
-    return Call(kernel, (*tables, indices.size, *rows.shape, layout.start(number)))
+    return KernelCall(kernel, (*tables, indices.size, *rows.shape, layout.start(number)))

@@ -1,25 +1,37 @@
-"""Time stamps, put between the calls of a step to profile it. A normal step has none."""
+"""Profiling puts a timer between the calls of a step. A normal step has none."""
 
 import ctypes
 import time
+from collections.abc import Iterator, Mapping
 
-from voxloom.engine.codegen.ir import I32, I64, POINTER, Function
-from voxloom.engine.codegen.layout import Call, Kernel
+import numpy as np
+
+from voxloom.engine.codegen.abi import Kernel, KernelCall, KernelFunction
+from voxloom.engine.codegen.ir import I32, I64, POINTER
 from voxloom.engine.graph.cells import Array
 
-
-def stamp(f: Function) -> None:
-    """Add the time in nanoseconds to a total. Totals may wrap, since only differences count."""
-    total, clock_gettime, clock = f.parameters[1].fields(POINTER, POINTER, I32)
-    now = f.stack(I64.times(2))
-    f.call(None, clock_gettime, clock, now)
-    seconds, nanoseconds = now.fields(I64, I64)
-    total.store(total.load(I64) + seconds * 10**9 + nanoseconds)
+Totals = Mapping[str | None, Array]  # an int64 of nanoseconds for each `KernelCall.layer`
 
 
-KERNEL = Kernel(stamp, ())
+def timer(f: KernelFunction) -> None:
+    """Add the time to the total of the call that has ended, and take it from that of the next."""
+    ended, begun, clock_gettime, clock = f.arguments.fields(POINTER, POINTER, POINTER, I32)
+    f.call(None, clock_gettime, clock, timespec := f.stack(I64.times(2)))
+    now = timespec.item(0) * 10**9 + timespec.item(1)
+    ended.store(ended.load(I64) + now)
+    begun.store(begun.load(I64) - now)
 
 
-def lower(total: Array) -> Call:
+KERNEL = Kernel(timer)
+
+
+def around(totals: Totals, calls: list[KernelCall]) -> Iterator[KernelCall]:
+    """Give the calls, with a timer before each and one after the last."""
     clock_gettime = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
-    return Call(KERNEL, (total, clock_gettime, time.CLOCK_MONOTONIC), takes_all=True)
+    clock = clock_gettime, time.CLOCK_MONOTONIC
+    ended = unused = np.zeros(1, np.int64)
+    for call in calls:
+        yield KernelCall(KERNEL, (ended, totals[call.layer], *clock), batched=True)
+        yield call
+        ended = totals[call.layer]
+    yield KernelCall(KERNEL, (ended, unused, *clock), batched=True)

@@ -1,4 +1,4 @@
-"""The kernel for one stream fetches fewer weights than the others, and gives the same bits."""
+"""The GEMV kernel fetches fewer weights than the others, and gives the same bits."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,8 @@ import pytest
 from support import targets
 from support.graphs import assert_close, assert_same_bits
 from voxloom.engine import Engine, Model
-from voxloom.engine.codegen import layout, program
-from voxloom.engine.codegen import variants as ways
-from voxloom.engine.codegen.kernels import gemv as lone
+from voxloom.engine.codegen import layout, program, variants
+from voxloom.engine.codegen.kernels import gemv
 from voxloom.engine.graph.builder import Builder
 
 RNG = np.random.default_rng(0)
@@ -20,7 +19,7 @@ ODD = np.array([*EDGES, 0, 1e-40, 1e-20, 1e20], np.float32)
 @pytest.fixture(params=targets.runnable(targets.SSE2, targets.AVX2, targets.AVX512), autouse=True)
 def target(request, monkeypatch):
     monkeypatch.setattr(program, "host", lambda: request.param)
-    monkeypatch.setattr(layout, "SECOND_CACHE", 0)
+    monkeypatch.setattr(layout, "L2_CACHE", 0)
     return request.param
 
 
@@ -30,8 +29,8 @@ def dense(weights, bias=None):
 
 
 def is_packed(model, target):
-    kernels = ways.lowered(model.schedule, target, ways.Way.ONE).kernels
-    (kernel,) = (kernel for kernel in kernels if kernel.write is lone.one_stream)
+    kernels = variants.lower_variant(model.schedule, target, variants.Variant.ONE).kernels
+    (kernel,) = (kernel for kernel in kernels if kernel.write is gemv.gemv)
     return kernel.options[2]
 
 

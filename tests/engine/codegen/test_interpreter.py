@@ -1,11 +1,10 @@
 import importlib
-import struct
 from types import SimpleNamespace
 
 import pytest
 
 from voxloom.engine import ModelError, codegen
-from voxloom.engine.codegen import interpreter
+from voxloom.engine.codegen import python
 
 
 @pytest.mark.parametrize(
@@ -15,8 +14,8 @@ from voxloom.engine.codegen import interpreter
         ("sys.byteorder", "big", "little-endian"),
         ("sys._is_gil_enabled", lambda: False, "set PYTHON_GIL=1"),
         ("ctypes.pythonapi", SimpleNamespace(), "C API"),
-        (f"{interpreter.__name__}._ARRAY", struct.Struct("8xPiPP"), "laid out in a new way"),
-        (f"{interpreter.__name__}._ARRAY", struct.Struct("PiPP4096x"), "laid out in a new way"),
+        (f"{python.__name__}._HEADER", object.__basicsize__ + 8, "laid out in a new way"),
+        (f"{python.__name__}._ARRAY", SimpleNamespace(size=4096), "laid out in a new way"),
     ],
 )
 def test_an_interpreter_that_cannot_be_served_is_refused(monkeypatch, name, value, cause):

@@ -6,7 +6,7 @@ import pytest
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs
 from voxloom.engine import Engine, Model
 from voxloom.engine.codegen import program
-from voxloom.engine.codegen.costs import Costs
+from voxloom.engine.codegen.costs import StepCosts
 
 
 def pick(rows, index):
@@ -65,7 +65,7 @@ def test_the_cost_model_changes_no_bit(break_even, overflow, monkeypatch):
     inputs = random_inputs(Model(graph), 70)
     inputs["x0"][34] = np.nan
     expected = Engine(Model(graph), 70).step(inputs)
-    monkeypatch.setattr(program, "estimate", lambda *_: Costs(1, break_even, 2, overflow, True))
+    monkeypatch.setattr(program, "estimate", lambda *_: StepCosts(1, break_even, 2, overflow, True))
     engine = Engine(Model(graph), 70)
     for size in range(1, 71):
         engine.reset()
