@@ -19,21 +19,21 @@ class Struct:
         self.size = self.dtype.itemsize
 
     def words(self, **values: Any) -> list[Any]:
-        """The values in this record's order."""
+        """Put the values in this record's order."""
         return [values[name] for name in self.names]
 
 
-# `size` bytes for a stream. Pieces' bytes follow one another, and a negative slot is passed over.
-# The turn fills in the rest, and says in `used` how many bytes it took.
-PIECE = Struct("slot size kind used start next")
-ENCODED, FLOATS, END = range(3)  # Its kinds. An end's eight bytes count the stream's frames.
+# A packet is `size` bytes for a stream. Packets' bytes follow one another, and a negative slot is
+# passed over. The turn fills in the rest, and says in `used` how many bytes it took.
+PACKET = Struct("slot size kind used start next")
+ENCODED, FLOATS, END = range(3)  # The eight bytes of an END count the stream's frames.
 
 # No decoder's or filter's overshoot reaches 30 dB over full scale, so floats beyond this are at
 # another scale. The turn makes NaN of them, which fails their stream, and marks it as `loud`.
 MAX_LEVEL = 32
 
-# The part of a slot's record that follows the network's state. The last `history` samples at the
-# native rate follow this.
+# This is the part of a slot's record that follows the network's state. The last `history` samples
+# at the native rate follow it.
 STREAM = Struct(
     "width levels* "  # bytes in a sample, and if that is 1, what each byte stands for
     "inward* outward* "  # the filters to and from the native rate, or null
@@ -41,26 +41,28 @@ STREAM = Struct(
     "partial "  # the bytes of a sample whose rest has not come
     "floats loud "  # whether it has been fed any floats, and any beyond `MAX_LEVEL`
     "seen rows given "  # samples at the native rate; rows made; samples made at the stream's rate
-    "head tail bytes blocked ending count heard first frames row"  # its part in the current turn
+    "head tail bytes blocked ending count length first frames row"  # its part in the current turn
 )
 
-# A change of rate by `up / down`. `rows` holds `phases + 1` filters of `taps` weights each.
+# A filter changes the rate by `up / down`. `rows` holds `phases + 1` sets of `taps` weights each.
 # `recent` and `seen` hold each slot's last `taps - 1` inputs, and their count.
 # If `groups` is not 0, every `hop` inputs give a block of `outputs` in so many groups of `GROUP`.
 # A group weighs `span` inputs from its entry in `starts`, and `bands` has the weights for each.
 FILTER = Struct("up down taps phases rows* recent* seen* groups outputs hop span starts* bands*")
 GROUP = 16
 
-# What a turn says of each stream, and more about those that a decoder must look at.
-NEWS = Struct("slot rows samples flags")
+# A turn reports on each of its streams.
+REPORT = Struct("slot rows samples flags")
 ENDED, FAILED = 1, 2
-STIRRED = Struct("slot count first heard at")
-TAP = Struct("slot start end")
+# A stream is active if its decoder must look at its rows. It has `count` new rows, which lie at
+# `start` in the results, after `first` earlier ones, and it is `length` samples long.
+ACTIVE = Struct("slot count first length start")
+TAP = Struct("slot start end")  # where a tapped stream's samples lie in `decoded`
 
-ROOM = "line_rows", "work_size", "results_size", "heard_size"
+ROOM = "line_rows", "work_size", "results_size", "decoded_size"
 ZERO, MIRROR, REFLECT = range(3)
 TURN = Struct(
-    "streams stirs taps rows samples flags left "  # what it made, and whether it left any audio
+    "streams actives taps rows samples flags left "  # what it made, and whether it left any audio
     "share low high "  # It takes up to `share` from each slot in this range
     "natives* native "  # whose entry here is `native`.
     "taken* stops* marks* "  # for each slot: its bytes so far, those it may reach, and a zero byte
@@ -68,8 +70,7 @@ TURN = Struct(
     "size hop lead least history edge "  # of frames; the first one waits for `least` samples
     "lookahead stride tail outputs "  # of the network, which has so many outputs in a row
     "skip "  # outputs that come before the stream's first sample; -1 if they are scores
-    "calm* column "  # Nothing happens while `low <= score < high` and `row < until`: three float64.
-    # A column of -1 stands for all of them.
-    "news* stirred* tapped* line* filled* made* work* results* heard* "
-    "line_rows work_size results_size heard_size"  # If too small, it only raises these.
+    "idle* column "  # `Decoder.idle` and `Decoder.column`, which say which streams are active
+    "reports* active* tapped* line* filled* made* work* results* decoded* "
+    "line_rows work_size results_size decoded_size"  # If too small, it only raises these.
 )

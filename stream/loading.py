@@ -18,11 +18,11 @@ from voxloom.stream.stages import bundles, manifest, names
 from voxloom.stream.stages.manifest import Manifest
 from voxloom.stream.stages.stage import MAX_STAGES, Stage, When, linked, routed
 
-Settings = Mapping[str, object]
+Table = Mapping[str, object]
 Loaded = tuple[str, tuple[Stage, ...]]  # a pipeline's name and its stages
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+class _StageTable(msgspec.Struct, forbid_unknown_fields=True):
     """A `[[stage]]`."""
 
     model: str
@@ -32,17 +32,17 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     settings: dict[str, Any] = {}
 
 
-class _List(msgspec.Struct, forbid_unknown_fields=True):
+class _StageList(msgspec.Struct, forbid_unknown_fields=True):
     """A manifest of version 2."""
 
     version: Literal[2]
-    stage: Annotated[list[_Entry], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
+    stage: Annotated[list[_StageTable], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
     name: str | None = None
     description: str = ""
     licence: str = ""
 
 
-def load(model: str | os.PathLike[str], settings: Settings) -> Loaded:
+def load(model: str | os.PathLike[str], settings: Table) -> Loaded:
     text, path = os.fspath(model), Path(model)
     if "+" in text and len(models := names.split(text, "+", _exists)) > 1:
         if not all(models):
@@ -60,18 +60,18 @@ def load(model: str | os.PathLike[str], settings: Settings) -> Loaded:
         return _single(bundles.read(path, settings))
     bundle = bundles.opened(path, path.read_bytes())
 
-    def read(key: str, own: Settings) -> Manifest:
+    def read(key: str, own: Table) -> Manifest:
         return bundles.read(path, own, bundle.files.get(key, b""))
 
     return _several(bundle.pipeline or {}, text, path.stem, settings, read)
 
 
-def parse(table: Settings, folder: Path, source: str, name: str, settings: Settings) -> Loaded:
+def parse(table: Table, folder: Path, source: str, name: str, settings: Table) -> Loaded:
     """From a manifest's content. Paths in it start from `folder`."""
     if "stage" not in table and table.get("version") != 2:
         return _single(manifest.parse(table, folder, source, name, settings))
 
-    def read(model: str, own: Settings) -> Manifest:
+    def read(model: str, own: Table) -> Manifest:
         if known := catalogue.manifest_of(model, own, folder):
             return known
         path = _existing(model, folder / expanded(model))
@@ -93,32 +93,32 @@ def _single(source: Manifest) -> Loaded:
 
 
 def _several(
-    table: Settings,
+    table: Table,
     source: str,
     name: str,
-    settings: Settings,
-    read: Callable[[str, Settings], Manifest],
+    settings: Table,
+    read: Callable[[str, Table], Manifest],
 ) -> Loaded:
     try:
-        listed = validation.checked(validation.plain(table), _List)
+        listed = validation.checked(validation.plain(table), _StageList)
         bare = [read(entry.model, {}) for entry in listed.stage]
-        parts = list(map(Stage, _names(listed.stage, bare), bare))
-        given = routed(parts, settings)
+        stages = list(map(Stage, _names(listed.stage, bare), bare))
+        given = routed(stages, settings)
         for n, entry in enumerate(listed.stage):
             written = {
-                f"{parts[n].name}.{key}": value for key, value in _flat(entry.settings).items()
+                f"{stages[n].name}.{key}": value for key, value in _flat(entry.settings).items()
             }
-            if own := routed([parts[n]], written)[0] | given[n]:
-                parts[n] = replace(parts[n], manifest=read(entry.model, own))
-            parts[n] = replace(parts[n], when=entry.when, pre_roll_ms=entry.pre_roll_ms)
+            if own := routed([stages[n]], written)[0] | given[n]:
+                stages[n] = replace(stages[n], manifest=read(entry.model, own))
+            stages[n] = replace(stages[n], when=entry.when, pre_roll_ms=entry.pre_roll_ms)
     except (ValueError, RecursionError) as error:
         if isinstance(error, ModelError):
             raise
         raise ManifestError(f"{source}: {error}") from None
-    return listed.name or name or "+".join(each.name for each in bare), linked(parts, source)
+    return listed.name or name or "+".join(each.name for each in bare), linked(stages, source)
 
 
-def _names(entries: Sequence[_Entry], manifests: Sequence[Manifest]) -> list[str]:
+def _names(entries: Sequence[_StageTable], manifests: Sequence[Manifest]) -> list[str]:
     """A stage is named after its model, with a number if that comes again."""
     given, seen = [], Counter[str]()
     for entry, own in zip(entries, manifests, strict=True):

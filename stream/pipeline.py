@@ -16,9 +16,9 @@ from voxloom.stream.errors import ManifestError, warn
 from voxloom.stream.fixed_point import running
 from voxloom.stream.fixed_point.running import Recording
 from voxloom.stream.results import Result
+from voxloom.stream.runtime import offline
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.hub import Hub
-from voxloom.stream.runtime.offline import score_blocks
 from voxloom.stream.stages import bundles
 from voxloom.stream.stages.loaded import LoadedStage
 from voxloom.stream.stages.stage import INPUT, Stage
@@ -27,10 +27,10 @@ from voxloom.stream.stages.stage import INPUT, Stage
 class Pipeline:
     """Stages, each a front end, networks and a decoder. Immutable, and shared by hubs."""
 
-    def __init__(self, name: str, parts: Sequence[Stage]) -> None:
-        self.name, self.stage_list = name, tuple(parts)
-        for part in parts:
-            part.at(self.rates[-1])  # other rates are loaded by their first stream
+    def __init__(self, name: str, stages: Sequence[Stage]) -> None:
+        self.name, self.stage_list = name, tuple(stages)
+        for stage in stages:
+            stage.at(self.rates[-1])  # other rates are loaded by their first stream
 
     @classmethod
     def load(
@@ -90,25 +90,25 @@ class Pipeline:
     @property
     def stages(self) -> tuple[str, ...]:
         """Their names, in order."""
-        return tuple(part.name for part in self.stage_list)
+        return tuple(stage.name for stage in self.stage_list)
 
     @property
     def precision(self) -> str:
         """The narrowest in use."""
-        used = {part.at(self.rates[-1]).precision for part in self.stage_list}
+        used = {stage.at(self.rates[-1]).precision for stage in self.stage_list}
         return min(used, key=PRECISIONS.index)
 
     @property
     def rates(self) -> tuple[int, ...]:
         """The stages' native sample rates, rising. A stage resamples any other to its highest."""
-        return tuple(sorted({rate for part in self.stage_list for rate in part.rates}))
+        return tuple(sorted({rate for stage in self.stage_list for rate in stage.rates}))
 
     @property
     def latency(self) -> float:
         """The seconds of audio that a result waits for, at the highest rate, with look-ahead."""
         waits = {INPUT: 0.0}
-        for number, part in enumerate(self.stage_list):
-            waits[number] = waits[part.hears] + part.at(self.rates[-1]).latency
+        for number, stage in enumerate(self.stage_list):
+            waits[number] = waits[stage.hears] + stage.at(self.rates[-1]).latency
         return max(waits.values())
 
     @property
@@ -118,12 +118,12 @@ class Pipeline:
 
     @property
     def makes_audio(self) -> bool:
-        return any(part.makes_audio for part in self.stage_list)
+        return any(stage.makes_audio for stage in self.stage_list)
 
     @property
     def subject(self) -> str | None:
         """What it finds: "words", "speech", or other "events". None if it gives no events."""
-        subjects = [part.decoder.subject for part in self.stage_list if part.decoder.subject]
+        subjects = [stage.decoder.subject for stage in self.stage_list if stage.decoder.subject]
         if "words" in subjects:
             return "words"
         scored = self.stage_at(self.rates[-1]).decoder.subject  # speech must be what is scored
@@ -153,9 +153,8 @@ class Pipeline:
 
         `track` picks a file's audio track, counted from 0.
         """
-        chain = Chain(self.stage_list, 1, 1, backend, live=False)
         with opened(audio, rate, channel, track) as (name, blocks, own_rate):
-            result = score_blocks(chain, chain.open, name, blocks, own_rate)
+            result = offline.score(self.stage_list, name, blocks, own_rate, backend)
         for event in result.events:
             if event.type == "warning":  # for a caller who takes only the audio or the scores
                 warn(f"{name}: {event.text}")
@@ -166,13 +165,12 @@ class Pipeline:
 
     def stage_at(self, rate: int) -> LoadedStage:
         """Internal: the stage whose scores a stream at this rate gets, or else its audio."""
-        return max(reversed(self.stage_list), key=lambda x: (x.gives_scores, not x.makes_audio)).at(
-            rate
-        )
+        stage = max(reversed(self.stage_list), key=lambda x: (x.gives_scores, not x.makes_audio))
+        return stage.at(rate)
 
     def network_inputs(
-        self, part: Stage, recordings: Iterable[Recording], rate: int, number: int
+        self, stage: Stage, recordings: Iterable[Recording], rate: int, number: int
     ) -> Iterator[dict[str, Array]]:
         """Internal: for each recording, what a stage's network is given at a native rate."""
-        clips = (running.heard(self.stage_list, part, running.read(each)) for each in recordings)
-        return running.network_inputs(part.at(rate), number, clips)
+        clips = (running.heard(self.stage_list, stage, running.read(each)) for each in recordings)
+        return running.network_inputs(stage.at(rate), number, clips)

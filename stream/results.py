@@ -1,5 +1,6 @@
 """What a stream gives back."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
@@ -39,7 +40,7 @@ class Event:
     words: tuple[Word, ...] | None = None  # of a "partial" or a "transcript"
 
     def as_dict(self) -> dict[str, Any]:
-        """The fields that apply to this event, apart from its audio."""
+        """Give the fields that apply to this event, apart from its audio."""
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         if self.words is not None:
             values["words"] = [asdict(word) for word in self.words]
@@ -47,29 +48,40 @@ class Event:
 
 
 def from_dict(values: dict[str, Any]) -> Event:
-    """The reverse of `Event.as_dict`."""
+    """Undo `Event.as_dict`."""
     if "words" in values:
         values = values | {"words": tuple(Word(**word) for word in values["words"])}
     return Event(**values)
 
 
 def said(type: str, words: Iterable[Word], now: float) -> Event:
-    """A "partial" or a "transcript". It spans its words, or is the instant `now` if it has none."""
+    """Make a "partial" or a "transcript". It spans its words, or else is the instant `now`."""
     words = tuple(words)
     start, end = (words[0].start, words[-1].end) if words else (now, now)
     return Event(type, start, end, text=" ".join(word.text for word in words), words=words)
 
 
 def retimed(event: Event, time: Callable[[float], float]) -> Event:
-    """With each of its times, and those of its words, put through a function."""
+    """Put an event's times, and those of its words, through a function."""
     end = None if event.end is None else time(event.end)
     words = event.words and tuple(Word(x.text, time(x.start), time(x.end)) for x in event.words)
     return replace(event, start=time(event.start), end=end, words=words)
 
 
+@functools.lru_cache
+def main_stages(widths: tuple[tuple[str, int], ...]) -> tuple[str, ...]:
+    """Name the last stage that gives scores and the last that makes audio, as far as there are any.
+
+    Theirs are a result's `scores` and `audio`.
+    """
+    scoring = [name for name, width in widths if width > 0]
+    denoising = [name for name, width in widths if width == 0]
+    return *scoring[-1:], *denoising[-1:]
+
+
 @dataclass(slots=True, eq=False)  # Frozen, it would take four times as long to make.
 class Result:
-    """A stream's news since its previous result."""
+    """What a stream has given since its previous result."""
 
     scores: Array  # (frames, width)
     events: list[Event] = field(default_factory=list)
@@ -85,14 +97,14 @@ class Result:
     def stages(self) -> dict[str, "Result"]:
         """Each stage's own scores, audio and events, if the pipeline has several."""
         widths, stages = self.widths or {}, {}
-        last = {bool(width): name for name, width in widths.items() if width != EVENTS_ONLY}
+        main = main_stages(tuple(widths.items()))
         for name, width in widths.items():
             events = [event for event in self.events if event.stage == name]
             if width == EVENTS_ONLY:
                 stages[name] = Result(np.zeros((0, 0), "f"), events, None, self.error, self.final)
                 continue
             own = (self.others or {}).get(name, np.zeros((0, width) if width else 0, np.float32))
-            if name == last[bool(width)]:
+            if name in main:
                 own = self.scores if width else own if self.audio is None else self.audio
             scores, audio = (own, None) if width else (np.zeros((0, 0), np.float32), own)
             stages[name] = Result(scores, events, audio, self.error, self.final)
@@ -101,22 +113,22 @@ class Result:
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """The news of many streams, in arrays. Rows and samples follow one another as `ids` do."""
+    """The results of many streams, in arrays. Rows and samples follow one another as `ids` do."""
 
-    ids: list[Hashable]  # each at most once; a stream may be listed that has no news
+    ids: list[Hashable]  # each at most once; a stream may be listed that has no result
     frames: Array  # how many rows of `scores` each has
     scores: Array
     samples: Array  # how much of `audio` each has
     audio: Array | None
     events: dict[Hashable, list[Event]]
     errors: dict[Hashable, str]  # of the streams that failed just now, or that end having failed
-    ended: dict[Hashable, int]  # the streams whose last news this is, each with its saturations
+    ended: dict[Hashable, int]  # the streams whose last result this is, each with its saturations
     widths: Widths | None = field(default=None, repr=False)
     others: dict[Hashable, dict[str, Array]] = field(default_factory=dict, repr=False)
     behind: dict[Hashable, float] = field(default_factory=dict)  # as in `Result`
 
     def results(self) -> Iterator[tuple[Hashable, Result]]:
-        """Each stream that has news, and a copy of it."""
+        """Yield a copy of each stream's result, if it has one."""
         row = sample = 0
         beside = self.events, self.errors, self.ended, self.others, self.behind
         sparse = [each for each in beside if each]
@@ -133,7 +145,7 @@ class Batch:
 
     @classmethod
     def of(cls, id: Hashable, result: Result) -> "Batch":
-        """One stream's result as a batch."""
+        """Make a batch of one stream's result."""
         samples = 0 if result.audio is None else len(result.audio)
         return cls(
             [id],
@@ -151,7 +163,7 @@ class Batch:
 
 
 def joined(results: Sequence[Result]) -> Result:
-    """One stream's consecutive results as one."""
+    """Join one stream's consecutive results."""
     last = results[-1]
     if len(results) == 1:
         return last

@@ -5,10 +5,13 @@ Version 1 has no `more`.
 """
 
 import zlib
+from collections.abc import Iterable, Mapping
 from typing import Annotated, TypeVar
 
 import msgspec
+import numpy as np
 
+from voxloom.engine.graph.cells import Array
 from voxloom.stream.errors import StreamError
 
 T = TypeVar("T")
@@ -57,6 +60,18 @@ def unpack(data: bytes | memoryview, kind: type[T]) -> T:
         return msgspec.msgpack.decode(data, type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise refusal("it is damaged") from None
+
+
+def arrays_like(models: Mapping[str, Array], saved: Mapping[str, bytes]) -> dict[str, Array]:
+    """Read saved bytes as arrays that have the names, types and shapes of `models`."""
+    if {k: len(x) for k, x in saved.items()} != {k: x.nbytes for k, x in models.items()}:
+        raise refusal("its state is laid out by another version of Voxloom")
+    return {k: np.frombuffer(saved[k], x.dtype).reshape(x.shape) for k, x in models.items()}
+
+
+def check_finite(memories: Iterable[Array]) -> None:
+    if not all(np.isfinite(x).all() for x in memories):
+        raise refusal("its state holds NaN or infinity")
 
 
 def refusal(cause: str) -> StreamError:

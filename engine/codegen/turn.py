@@ -1,7 +1,7 @@
 """A turn, from bytes to rows of output: decode, resample, frame, step, and resample back.
 
 This code knows no sizes, so one copy serves every pipeline. It reads them from the records of
-`runtime/structs.py`. It first plans the whole turn, and changes no stream unless the plan fits.
+`engine/structs.py`. It first plans the whole turn, and changes no stream unless the plan fits.
 
 A stream's samples lie in `line` so that the frame in row r starts at `r * hop`. The network reads
 them there, and no frame is ever copied out.
@@ -16,14 +16,14 @@ from voxloom.engine.codegen import driver, ir, jit, python, resampling
 from voxloom.engine.codegen.ir import F32, F64, I8, I16, I32, I64, POINTER, Fields, Function, Value
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.graph.limits import MAX_INPUT
-from voxloom.engine.structs import FILTER, NEWS, PIECE, STIRRED, STREAM, TAP, TURN
+from voxloom.engine.structs import ACTIVE, FILTER, PACKET, REPORT, STREAM, TAP, TURN
 
 _TOGETHER = 64  # streams between steps of the network: enough for its lanes, few for the cache
 
 
 @functools.cache
 def entry(name: str = "turn") -> Callable[..., bool]:
-    """A function of a program, its scratch, a `TURN`, and bytearrays of pieces and their audio.
+    """Compile a function of a program, its scratch, a `TURN`, a table of packets and their bytes.
 
     It says whether it ran. If not, the `TURN` says how much room it needs. The entry "filter" is
     `resampling.entry`.
@@ -38,12 +38,12 @@ def _library() -> jit.Library:
 
 def source(target: Target) -> str:
     f, decode, resample = Function("turn", target, 3), _decode(target), resampling.function(target)
-    _Turn(f, decode, resample)
+    _TurnEmitter(f, decode, resample)
     return ir.module([decode, resample, resampling.entry(resample), f])
 
 
 def _decode(target: Target) -> Function:
-    """So many whole samples of so many bytes each, as floats."""
+    """Emit a function that turns `count` whole samples of `width` bytes each into floats."""
     f = Function("decode", target, [POINTER, POINTER, I64, I64, POINTER])
     samples, data, count, width, levels = f.parameters
     with f.when(width.equals(1)), f.loop(0, count) as i:
@@ -58,20 +58,20 @@ def _decode(target: Target) -> Function:
     return f
 
 
-class _Turn:
+class _TurnEmitter:
     def __init__(self, f: Function, decode: Function, resample: Function) -> None:
         self.f, self.decode, self.resample = f, decode, resample
-        *arrays, pieces, audio = f.parameters[1].fields(*[POINTER] * 5)
+        *arrays, packets, audio = f.parameters[1].fields(*[POINTER] * 5)
         self.program, self.scratch, words = map(python.data_of, arrays)
-        self.pieces, length = python.contents_of(pieces)
+        self.packets, length = python.contents_of(packets)
         self.audio, _ = python.contents_of(audio)
         self.turn = turn = words.record(TURN)
-        # Rows of the line that hold what comes before a stream's first new frame.
+        # So many rows of the line hold what comes before a stream's first new frame.
         before = turn.history + (turn.hop - turn.size).max(0 - turn.lead)
         self.front = (before.max(0) + turn.hop - 1) // turn.hop
-        self.heard = f.variable(0)  # samples of the streams that are tapped
+        self.tapped = f.variable(0)  # samples of the streams that are tapped
         with python.unlocked(f), driver.denormals_flushed(f):
-            self._list_streams(*self._link(length // PIECE.size))
+            self._list_streams(*self._link(length // PACKET.size))
             fits = self._plan()
             with f.when(fits):
                 self._run()
@@ -89,13 +89,13 @@ class _Turn:
     # Planning
 
     def _link(self, count: Value) -> tuple[Value, Value]:
-        """Chain each stream's pieces, up to its share. Returns the range of their slots."""
+        """Chain each stream's packets, up to its share. Returns the range of their slots."""
         f, turn = self.f, self.turn
         start, low, high = f.variable(0), f.variable(turn.high), f.variable(0)
         turn.left = 0
         with f.loop(0, count) as i:
-            piece = self.pieces.record(PIECE, i)
-            slot, size, kind = piece.slot, piece.size, piece.kind
+            packet = self.packets.record(PACKET, i)
+            slot, size, kind = packet.slot, packet.size, packet.kind
             in_range = (slot >= turn.low) & (slot < turn.high)
             with f.when(in_range), f.when(turn.natives.item(slot).equals(turn.native)):
                 s = self._stream(slot)
@@ -105,20 +105,20 @@ class _Turn:
                         low.value, high.value = low.value.min(slot), high.value.max(slot + 1)
                         s.head, s.bytes, s.blocked, s.ending, s.frames = i, 0, 0, 0, 0
                     else:
-                        self.pieces.record(PIECE, s.tail).next = i
-                s.tail, piece.start, piece.next = i, start.value, -1
+                        self.packets.record(PACKET, s.tail).next = i
+                s.tail, packet.start, packet.next = i, start.value, -1
                 to_stop = turn.stops.item(slot) - turn.taken.item(slot) - s.bytes
                 room = (s.blocked > 0).select(0, to_stop.min(turn.share * s.width - s.bytes))
-                piece.used = 0
+                packet.used = 0
                 with f.when(kind.equals(structs.ENCODED)):
-                    piece.used = size.min(room)
-                    s.bytes += piece.used
+                    packet.used = size.min(room)
+                    s.bytes += packet.used
                 with f.when(kind.equals(structs.FLOATS)):
-                    piece.used = size.min(room // s.width * 4)
-                    s.bytes, s.floats = s.bytes + piece.used // 4 * s.width, 1
+                    packet.used = size.min(room // s.width * 4)
+                    s.bytes, s.floats = s.bytes + packet.used // 4 * s.width, 1
                 with f.when(kind.equals(structs.END) & s.blocked.equals(0) & (to_stop > 0)):
-                    piece.used, s.ending, s.frames = size, 1, self.audio.at(start.value).load(I64)
-                with f.when(piece.used < size):
+                    packet.used, s.ending, s.frames = size, 1, self.audio.at(start.value).load(I64)
+                with f.when(packet.used < size):
                     s.blocked = turn.left = 1
             start.value += size
         return low.value, high.value
@@ -128,27 +128,27 @@ class _Turn:
         turn.streams = 0
         with f.loop(low, high) as slot, f.when(turn.marks.item(slot, I8).differs(0)):
             turn.marks.put(slot, f.constant(I8, 0))
-            turn.news.record(NEWS, turn.streams).fill(slot, 0, 0, 0)
+            turn.reports.record(REPORT, turn.streams).fill(slot, 0, 0, 0)
             turn.streams += 1
 
     def _plan(self) -> Value:
         """Count each stream's samples and frames. Says whether there is room for them all."""
         f, turn = self.f, self.turn
-        rows, most, work, results, heard = (f.variable(0) for _ in range(5))
+        rows, most, work, results, tapped = (f.variable(0) for _ in range(5))
         with f.loop(0, turn.streams) as i:
-            slot = turn.news.record(NEWS, i).slot
+            slot = turn.reports.record(REPORT, i).slot
             s = self._stream(slot)
             s.count = (turn.taken.item(slot) % s.width + s.bytes) // s.width
-            s.heard = s.seen + self._through(s.inward, slot, s.count, s.ending, work)
-            heard.value += s.tapped * s.count
+            s.length = s.seen + self._through(s.inward, slot, s.count, s.ending, work)
+            tapped.value += s.tapped * s.count
             s.first = self._complete(s.seen)
-            s.frames = s.frames.max(self._complete(s.heard)) - s.first
+            s.frames = s.frames.max(self._complete(s.length)) - s.first
             own = self._line_rows(s)
             rows.value, most.value = rows.value + own, most.value.max(own)
             outputs = (s.frames + s.ending * turn.tail) * turn.outputs
             results.value += self._through(s.outward, slot, outputs, s.ending, work)
         fits = f.constant(ir.BOOL, 1)
-        needs = rows.value.min(most.value * _TOGETHER), work.value, results.value, heard.value
+        needs = rows.value.min(most.value * _TOGETHER), work.value, results.value, tapped.value
         for name, need in zip(structs.ROOM, needs, strict=True):
             fits &= need <= getattr(turn, name)
             setattr(turn, name, need.max(getattr(turn, name)))
@@ -157,7 +157,7 @@ class _Turn:
     def _through(
         self, words: Value, slot: Value, count: Value, flush: Value, work: ir.Variable
     ) -> Value:
-        """What so many samples will become in a filter, if there is one. Makes `work` enough."""
+        """Count what samples will become in a filter, if there is one, and make `work` enough."""
         result, filter = self.f.variable(count), words.record(FILTER)
         with self.f.when(words.differs(0)):
             result.value = resampling.will_make(filter, slot, count, flush)
@@ -165,7 +165,7 @@ class _Turn:
         return result.value
 
     def _complete(self, seen: Value) -> Value:
-        """The frames that lie within a stream's first `seen` samples."""
+        """Count the frames that lie within a stream's first `seen` samples."""
         turn = self.turn
         frames = (seen + turn.lead - turn.size + turn.hop).max(0) // turn.hop
         return (seen >= turn.least).select(frames, 0)
@@ -173,14 +173,14 @@ class _Turn:
     def _line_rows(self, s: Fields) -> Value:
         turn = self.turn
         framed = (s.frames + s.ending * turn.tail - 1) * turn.hop + turn.size.max(turn.hop)
-        heard = s.heard - (s.first * turn.hop - turn.lead)
-        return self.front + (framed.max(heard).max(0) + turn.hop - 1) // turn.hop
+        length = s.length - (s.first * turn.hop - turn.lead)
+        return self.front + (framed.max(length).max(0) + turn.hop - 1) // turn.hop
 
     # Running
 
     def _run(self) -> None:
         f, turn = self.f, self.turn
-        turn.stirs = turn.taps = turn.rows = turn.samples = turn.flags = 0
+        turn.actives = turn.taps = turn.rows = turn.samples = turn.flags = 0
         ports = f.stack(I8.times(4 * driver.PORT.size))
         pitches = turn.pitch, turn.hop * 4, f.constant(I64, 4), turn.outputs * 4
         for port, address in enumerate((turn.records, turn.line, turn.filled, turn.made)):
@@ -197,7 +197,7 @@ class _Turn:
         with f.repeat_while(lambda: next.value < turn.streams):
             ready = self._gather(next, owners)
             with f.loop(0, ready) as i:
-                slots.put(i, slot := turn.news.record(NEWS, owners.item(i)).slot)
+                slots.put(i, slot := turn.reports.record(REPORT, owners.item(i)).slot)
                 firsts.put(i, self._stream(slot).row)
                 counts.put(i, self._stream(slot).frames)
             step(ready, done)
@@ -208,17 +208,17 @@ class _Turn:
                 with f.loop(0, ready) as i:
                     done.put(i, done.item(i) + more.item(i))
             with f.loop(0, ready) as i:
-                self._give(turn.news.record(NEWS, owners.item(i)), done.item(i))
+                self._give(turn.reports.record(REPORT, owners.item(i)), done.item(i))
 
     def _gather(self, next: ir.Variable, owners: Value) -> Value:
         """Take in streams until enough have frames, or end. Lists those, and gives their count."""
         f, turn = self.f, self.turn
         ready, row = f.variable(0), f.variable(0)
         with f.repeat_while(lambda: (next.value < turn.streams) & (ready.value < _TOGETHER)):
-            news = turn.news.record(NEWS, next.value)
-            slot, s = news.slot, self._stream(news.slot)
-            news.flags = s.ending * structs.ENDED
-            turn.flags |= news.flags
+            report = turn.reports.record(REPORT, next.value)
+            slot, s = report.slot, self._stream(report.slot)
+            report.flags = s.ending * structs.ENDED
+            turn.flags |= report.flags
             with f.when(self._alive(slot)):
                 s.row = row.value + self.front
                 self._take(slot, s)
@@ -241,25 +241,25 @@ class _Turn:
         with f.when(s.inward.differs(0)):
             place.value = resampling.intake(filter, turn.work)
         decoded = place.value
-        self._decode_pieces(slot, s, decoded)
+        self._decode_packets(slot, s, decoded)
         with f.when(s.tapped * s.count > 0):
             self._tap(slot, s, decoded)
         with f.when(s.width.equals(4) | (s.floats > 0)):  # Later stages judge what they hear.
             self._check_level(s, decoded)
         with f.when(s.inward.differs(0)):
             made = f.call(POINTER, self.resample, s.inward, slot, turn.work, s.count, s.ending)
-            new.copy_from(made, (s.heard - s.seen) * 4)
-        s.seen = heard = s.heard
-        history.copy_from(samples.at(heard * 4 - size), size)
+            new.copy_from(made, (s.length - s.seen) * 4)
+        s.seen = length = s.length
+        history.copy_from(samples.at(length * 4 - size), size)
 
         with f.when(s.frames > 0):
             end = begin + (s.frames - 1) * turn.hop + turn.size
             with f.loop(begin, end.min(0)) as p:
-                samples.put(p, self._beyond(samples, p, heard, f.constant(I64, 0)))
-            with f.loop(begin.max(heard), end) as p:
-                samples.put(p, self._beyond(samples, p, heard, (heard - turn.history).max(0)))
+                samples.put(p, self._beyond(samples, p, length, f.constant(I64, 0)))
+            with f.loop(begin.max(length), end) as p:
+                samples.put(p, self._beyond(samples, p, length, (length - turn.history).max(0)))
             with f.loop(0, s.frames) as frame:
-                filled = (heard - begin - frame * turn.hop).min(turn.size).max(0)
+                filled = (length - begin - frame * turn.hop).min(turn.size).max(0)
                 turn.filled.put(s.row + frame, filled.convert("sitofp", F32))
 
     def _check_level(self, s: Fields, samples: Value) -> None:
@@ -281,12 +281,12 @@ class _Turn:
                 s.kept.copy_from(samples, count * 4)
                 s.kept, s.room = s.kept.at(count * 4), s.room - count
             else:
-                start, end = self.heard.value, self.heard.value + count
-                turn.heard.at(start * 4).copy_from(samples, count * 4)
+                start, end = self.tapped.value, self.tapped.value + count
+                turn.decoded.at(start * 4).copy_from(samples, count * 4)
                 turn.tapped.record(TAP, turn.taps).fill(slot, start, end)
-                turn.taps, self.heard.value, s.room = turn.taps + 1, end, 0
+                turn.taps, self.tapped.value, s.room = turn.taps + 1, end, 0
 
-    def _decode_pieces(self, slot: Value, s: Fields, samples: Value) -> None:
+    def _decode_packets(self, slot: Value, s: Fields, samples: Value) -> None:
         f, width, partial = self.f, s.width, s.place_of("partial")
         at, number = ir.Variable(samples), f.variable(s.head)
         held = f.variable(self.turn.taken.item(slot) % width)
@@ -296,11 +296,11 @@ class _Turn:
             at.value = at.value.at(count * 4)
 
         with f.repeat_while(lambda: number.value >= 0):
-            piece = self.pieces.record(PIECE, number.value)
-            data, used = self.audio.at(piece.start), piece.used
-            with f.when(piece.kind.equals(structs.FLOATS)):
+            packet = self.packets.record(PACKET, number.value)
+            data, used = self.audio.at(packet.start), packet.used
+            with f.when(packet.kind.equals(structs.FLOATS)):
                 decode(data, used // 4, f.constant(I64, 4))
-            with f.when(piece.kind.equals(structs.ENCODED)):
+            with f.when(packet.kind.equals(structs.ENCODED)):
                 missing = ((width - held.value) % width).min(used)  # of a sample that was split
                 with f.when(missing > 0):
                     partial.at(held.value).copy_from(data, missing)
@@ -310,10 +310,10 @@ class _Turn:
                 with f.when(rest > 0):
                     partial.copy_from(data.at(used - rest), rest)
                 held.value = (held.value + used) % width
-            number.value = piece.next
+            number.value = packet.next
 
     def _beyond(self, samples: Value, p: Value, length: Value, oldest: Value) -> Value:
-        """What stands at `p`, outside a stream.
+        """Give the sample that pads a stream at `p`, which lies outside it.
 
         Samples before `oldest` count as zero, since the line holds them only for some chunkings.
         """
@@ -339,9 +339,9 @@ class _Turn:
             turn.line.at(row * turn.hop * 4).clear(((turn.tail - 1) * turn.hop + turn.size) * 4)
             turn.filled.at(row * 4).clear(turn.tail * 4)
 
-    def _give(self, news: Fields, done: Value) -> None:
+    def _give(self, report: Fields, done: Value) -> None:
         """Hand out what the network made of a stream's first `done` frames."""
-        f, turn, slot = self.f, self.turn, news.slot
+        f, turn, slot = self.f, self.turn, report.slot
         s, size = self._stream(slot), turn.outputs * 4
         made, kept = turn.made.at(s.row * size), f.variable(done)
         with f.when(turn.lookahead + turn.stride > 1):
@@ -352,47 +352,47 @@ class _Turn:
                     made.at(kept.value * size).copy_from(made.at(frame * size), size)
                     kept.value += 1
         alive = self._alive(slot)
-        news.flags |= alive.select(f.constant(I64, 0), structs.FAILED)
-        news.rows, turn.flags = kept.value, turn.flags | news.flags
+        report.flags |= alive.select(f.constant(I64, 0), structs.FAILED)
+        report.rows, turn.flags = kept.value, turn.flags | report.flags
         for scores in f.either(turn.skip < 0):
             if scores:
-                self._give_scores(news, s, made)
+                self._give_scores(report, s, made)
             else:
-                self._give_audio(news, s, made, alive.select(s.ending, 0))
-        s.rows += news.rows
-        turn.rows += news.rows
+                self._give_audio(report, s, made, alive.select(s.ending, 0))
+        s.rows += report.rows
+        turn.rows += report.rows
 
-    def _give_scores(self, news: Fields, s: Fields, made: Value) -> None:
-        f, turn, count, width = self.f, self.turn, news.rows, self.turn.outputs
+    def _give_scores(self, report: Fields, s: Fields, made: Value) -> None:
+        f, turn, count, width = self.f, self.turn, report.rows, self.turn.outputs
         turn.results.at(turn.rows * width * 4).copy_from(made, count * width * 4)
-        low, high, until = turn.calm.at(news.slot * 24).fields(F64, F64, F64)
-        calm = ir.Variable(f.constant(ir.BOOL, 1))
+        low, high, until = turn.idle.at(report.slot * 24).fields(F64, F64, F64)
+        idle = ir.Variable(f.constant(ir.BOOL, 1))
         every = turn.column < 0
         with f.loop(0, every.select(count * width, count)) as i:
             row, at = every.select(i // width, i), every.select(i, i * width + turn.column)
             score = made.item(at, F32).convert("fpext", F64)
             early = (s.rows + row).convert("sitofp", F64) < until
-            calm.value &= (score >= low) & (score < high) & early
-        with f.when(calm.value.equals(0)):
-            stirred = turn.stirred.record(STIRRED, turn.stirs)
-            stirred.fill(news.slot, count, s.rows, s.heard, turn.rows)
-            turn.stirs += 1
+            idle.value &= (score >= low) & (score < high) & early
+        with f.when(idle.value.equals(0)):
+            active = turn.active.record(ACTIVE, turn.actives)
+            active.fill(report.slot, count, s.rows, s.length, turn.rows)
+            turn.actives += 1
 
-    def _give_audio(self, news: Fields, s: Fields, made: Value, flush: Value) -> None:
+    def _give_audio(self, report: Fields, s: Fields, made: Value, flush: Value) -> None:
         """Drop what lies outside the stream, and go back to its own rate."""
         f, turn, filter = self.f, self.turn, s.outward.record(FILTER)
-        begin, length = s.rows * turn.hop - turn.skip, news.rows * turn.hop
+        begin, length = s.rows * turn.hop - turn.skip, report.rows * turn.hop
         early = (0 - begin).max(0).min(length)
         audio = ir.Variable(made.at(early * 4))
-        count = f.variable((s.heard - begin - early).min(length - early).max(0))
+        count = f.variable((s.length - begin - early).min(length - early).max(0))
         with f.when(s.outward.differs(0)):
             given = count.value
             resampling.intake(filter, turn.work).copy_from(audio.value, given * 4)
-            count.value = resampling.will_make(filter, news.slot, given, flush)
+            count.value = resampling.will_make(filter, report.slot, given, flush)
             audio.value = f.call(
-                POINTER, self.resample, s.outward, news.slot, turn.work, given, flush
+                POINTER, self.resample, s.outward, report.slot, turn.work, given, flush
             )
-        news.samples = count.value.min(turn.taken.item(news.slot) // s.width - s.given)
-        turn.results.at(turn.samples * 4).copy_from(audio.value, news.samples * 4)
-        s.given += news.samples
-        turn.samples += news.samples
+        report.samples = count.value.min(turn.taken.item(report.slot) // s.width - s.given)
+        turn.results.at(turn.samples * 4).copy_from(audio.value, report.samples * 4)
+        s.given += report.samples
+        turn.samples += report.samples

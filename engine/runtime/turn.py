@@ -1,19 +1,29 @@
 """Calling the compiled turn, and keeping the memory that it works in."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.runnable import Runnable
-from voxloom.engine.structs import GROUP, NEWS, ROOM, STIRRED, TAP, TURN
-
-# A `NEWS` for each stream, a `STIRRED` for some, their scores, their audio, the samples of those
-# that are tapped, all their flags, and whether any audio was left. It lasts until the next turn.
-Made = tuple[Array, Array, Array, Array | None, dict[int, Array], int, int]
+from voxloom.engine.structs import ACTIVE, GROUP, REPORT, ROOM, TAP, TURN
 
 _SHARE, _LOW, _HIGH = map(TURN.names.index, ("share", "low", "high"))
 _SMALL = 1 << 16  # floats: working memory grows in steps, as long as that costs little
+
+
+@dataclass(slots=True, init=False)
+class TurnOutput:
+    """What a turn made. The next turn fills it in again, which is quicker than making another."""
+
+    reports: Array  # a `REPORT` for each stream, by rising slot
+    active: Array  # an `ACTIVE` for some
+    scores: Array
+    audio: Array | None
+    tapped: dict[int, Array]  # decoded samples, by slot
+    flags: int  # those of all the reports together
+    left: int  # whether some audio did not fit the turn
 
 
 class Turn:
@@ -28,34 +38,40 @@ class Turn:
         self._cells, self._head = self._words.data, self._words.data[:_SHARE]  # quick to reach
         self._fields = self._words.view(TURN.dtype)[0]
         self._held: dict[str, int | Array] = {}
-        tables = [np.zeros((slots, len(x.names)), np.int64) for x in (NEWS, STIRRED, TAP)]
-        self._news, self._stirred, self._tapped = tables
-        self._set(news=self._news, stirred=self._stirred, tapped=self._tapped)
+        self._output = TurnOutput()
+        tables = [np.zeros((slots, len(x.names)), np.int64) for x in (REPORT, ACTIVE, TAP)]
+        self._reports, self._active, self._taps = tables
+        self._set(reports=self._reports, active=self._active, tapped=self._taps)
         self._set(**description, marks=np.zeros(slots, np.bool_))
         self._make_room()
 
-    def run(self, pieces: bytearray, audio: bytearray, share: int, low: int, high: int) -> Made:
+    def run(
+        self, packets: bytearray, audio: bytearray, share: int, low: int, high: int
+    ) -> TurnOutput:
         """Give a turn to the slots from `low` up to `high`."""
-        cells = self._cells
+        cells, output = self._cells, self._output
         cells[_SHARE], cells[_LOW], cells[_HIGH] = share, low, high
-        while not self._call(self._entry, (self._words, pieces, audio)):
+        while not self._call(self._entry, (self._words, packets, audio)):
             self._make_room()
-        streams, stirs, taps, rows, samples, flags, left = self._head.tolist()
-        made = None if self._audio is None else self._audio[:samples]
-        heard = {i: self._heard[a:b] for i, a, b in self._tapped[:taps].tolist()} if taps else {}
-        news, stirred = self._news[:streams], self._stirred[:stirs]
-        return news, stirred, self._scores[:rows], made, heard, flags, left
+        streams, actives, taps, rows, samples, output.flags, output.left = self._head.tolist()
+        output.reports, output.active = self._reports[:streams], self._active[:actives]
+        output.scores = self._scores[:rows]
+        output.audio = None if self._audio is None else self._audio[:samples]
+        output.tapped = (
+            {i: self._decoded[a:b] for i, a, b in self._taps[:taps].tolist()} if taps else {}
+        )
+        return output
 
     def _make_room(self) -> None:
         hop, outputs, skip = (int(self._fields[name]) for name in ("hop", "outputs", "skip"))
         for name, unit in zip(ROOM, (hop, 1, 1, 1), strict=True):
             self._fields[name] += min(self._fields[name], _SMALL // unit)
-        rows, work, size, heard = (int(self._fields[name]) for name in ROOM)
+        rows, work, size, decoded = (int(self._fields[name]) for name in ROOM)
         lengths = {"line": rows * hop, "filled": rows, "made": rows * outputs, "work": work}
         results = np.empty(size + outputs - size % outputs, np.float32)
-        self._heard = np.empty(heard, np.float32)
+        self._decoded = np.empty(decoded, np.float32)
         arrays = {name: np.empty(length, np.float32) for name, length in lengths.items()}
-        self._set(**arrays, results=results, heard=self._heard)
+        self._set(**arrays, results=results, decoded=self._decoded)
         self._scores, self._audio = results.reshape(-1, outputs), None
         if skip >= 0:
             self._scores, self._audio = np.empty((1 << 40, 0), np.float32), results
@@ -67,7 +83,7 @@ class Turn:
 
 
 def filtered(words: Array, samples: Array, count: int, last: bool) -> Array:
-    """The `count` outputs that the turn's `FILTER` makes of these samples of its slot 0."""
+    """Give the `count` outputs that the turn's `FILTER` makes of these samples of its slot 0."""
     from voxloom.engine.codegen.turn import entry
 
     up, down, taps = words[:3].tolist()

@@ -4,8 +4,9 @@ An offset counts bytes in the stream's own encoding, even where samples were fed
 A sample has a value for each channel.
 """
 
+import functools
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -53,11 +54,12 @@ class SampleFormat(SampleSize[int]):
     encoding: str
     channels: int
 
-    @classmethod
-    def of(cls, encoding: str, channels: int = 1) -> Self:
+    @staticmethod
+    @functools.lru_cache
+    def of(encoding: str, channels: int = 1) -> "SampleFormat":
         """The encoding may have any of its usual spellings. Raises StreamError."""
         name = named(encoding)
-        return cls(ENCODINGS[name].width * channels, FLOAT_SIZE * channels, name, channels)
+        return SampleFormat(ENCODINGS[name].width * channels, FLOAT_SIZE * channels, name, channels)
 
     def seconds(self, offset: int, rate: int) -> float:
         return self.samples(offset) / rate

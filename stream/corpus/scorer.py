@@ -1,14 +1,11 @@
-"""Scoring files on the array layer."""
+"""Scoring many files at once, each in slots of a chain."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import compress
 from pathlib import Path
-
-import numpy as np
 
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
@@ -20,19 +17,18 @@ from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recordings import GATED_CHANNELS, OutputDepth, Recording, open_recording
 from voxloom.stream.results import PROVISIONAL, Result, joined
+from voxloom.stream.runtime import offline
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.stages.stage import linked
 
 StepOutput = list[tuple[Item, Entry]]
-
-_WHOLE_TURN = 1 << 18  # The reader has sized the turns, so a step may take all of one.
 
 
 @dataclass
 class _Streams:
     """Some of a file's streams, and where they run."""
 
-    pool: Chain
+    chain: Chain
     slots: list[int]
 
 
@@ -53,7 +49,7 @@ class _File:
         return [each for each in both if each]
 
 
-Results = dict[Chain, dict[int, list[Result]]]  # of a round, by pool and slot
+Results = dict[Chain, dict[int, list[Result]]]  # of a round, by chain and slot
 
 
 class Scorer:
@@ -61,7 +57,7 @@ class Scorer:
 
     def __init__(self, model: Model, settings: JobSettings) -> None:
         self._model, self._settings = model, settings
-        self._pools: dict[tuple[Pipeline, int], Chain] = {}
+        self._chains: dict[tuple[Pipeline, int], Chain] = {}
         self._files: dict[OpenInput, _File] = {}
 
     def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
@@ -87,7 +83,8 @@ class Scorer:
         return weight, seconds
 
     def _round(self, turns: list[Turn]) -> Iterator[tuple[Item, Entry]]:
-        feeds = defaultdict[Chain, list[tuple[int, Samples, bool]]](list)
+        blocks = defaultdict[Chain, dict[int, Samples]](dict)
+        ending = defaultdict[Chain, list[int]](list)
         for turn in turns:
             source = turn.source
             if source not in self._files and not source.abandoned:
@@ -96,9 +93,9 @@ class Scorer:
                 file.frames += len(turn.samples[0])
                 for own in file.streams:
                     parts = turn.samples if own is file.scored else turn.channels
-                    pairs = zip(own.slots, parts, strict=True)
-                    feeds[own.pool] += ((slot, part, turn.last) for slot, part in pairs)
-        results = {pool: _step(pool, *zip(*fed, strict=True)) for pool, fed in feeds.items()}
+                    blocks[own.chain].update(zip(own.slots, parts, strict=True))
+                    ending[own.chain] += own.slots if turn.last else ()
+        results = {chain: offline.run(chain, own, ending[chain]) for chain, own in blocks.items()}
         for turn in turns:
             if turn.source in self._files:
                 yield from ((turn.source.item, entry) for entry in self._entries(turn, results))
@@ -155,17 +152,17 @@ class Scorer:
     ) -> _Streams:
         # The last file to be opened may bring many channels, and their mix.
         key = pipeline, 2 * SLOTS if count <= SLOTS else SLOTS + count
-        if key not in self._pools:
-            self._pools[key] = Chain(pipeline.stage_list, key[1], live=False)
-        pool = self._pools[key]
-        return _Streams(pool, [pool.open(rate, want=want) for _ in range(count)])
+        if key not in self._chains:
+            self._chains[key] = Chain(pipeline.stage_list, key[1], live=False)
+        chain = self._chains[key]
+        return _Streams(chain, [chain.open(rate, want=want) for _ in range(count)])
 
     def _entries(self, turn: Turn, results: Results) -> Iterator[Entry]:
         source, file = turn.source, self._files[turn.source]
         failure = None
         for own in file.streams:
             for stream, slot in enumerate(own.slots):
-                if found := results[own.pool].get(slot):
+                if found := results[own.chain].get(slot):
                     failure = failure or next((each.error for each in found if each.error), None)
                     yield from self._take(source, own, stream, joined(found))
 
@@ -215,20 +212,6 @@ class Scorer:
         file = self._files.pop(source)
         source.abandoned = True
         for own in file.streams:
-            for slot in filter(own.pool.is_open, own.slots):
-                own.pool.close(slot)
+            for slot in filter(own.chain.first.is_open, own.slots):
+                own.chain.close(slot)
         file.outputs.__exit__(AudioError, AudioError(), None)
-
-
-def _step(
-    pool: Chain, slots: Sequence[int], parts: Sequence[Samples], last: Sequence[bool]
-) -> dict[int, list[Result]]:
-    samples = np.concatenate(parts, dtype=np.float32)
-    pool.feed(list(slots), samples.data, [4 * len(part) for part in parts], floats=True)
-    pool.end(list(compress(slots, last)))
-    results = defaultdict[int, list[Result]](list)
-    while pool.busy:
-        for news in pool.step(_WHOLE_TURN):
-            for slot, result in news.results(range(pool.slots)).items():
-                results[slot].append(result)
-    return results

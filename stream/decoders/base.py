@@ -11,6 +11,8 @@ import numpy as np
 from voxloom.engine import Model
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged, validation
+from voxloom.stream.decoders.networks import Networks, Ports
+from voxloom.stream.errors import ManifestError
 from voxloom.stream.results import Event
 from voxloom.stream.texts import read_text
 
@@ -28,9 +30,9 @@ class Layout:
     step: int
     width: int
     locate: Callable[[str], Path]  # finds a file that the settings name
-    network: Model | None = None  # for a decoder that runs it, on the features that it is given
-    threads: int = 1  # with which to run that,
-    backend: str = "native"  # and on what
+    networks: Mapping[str, Model] = field(default_factory=dict)  # the decoder's own, by name
+    threads: int = 1
+    backend: str = "native"
     shared: dict[str, Any] = field(default_factory=dict)  # what all decoders of a stage load once
 
     def seconds(self, row: int) -> float:
@@ -39,25 +41,27 @@ class Layout:
     def rows(self, milliseconds: float) -> int:
         return round(milliseconds * self.rate / (1000 * self.step))
 
+    def start_networks(self, slots: int) -> Networks:
+        return Networks(self.networks, slots, self.threads, self.backend)
+
 
 @dataclass
 class Rows:
     """The new scores of some streams, and what decoding them has found.
 
-    `streams` has a row for each: its slot, its count of new rows and of earlier ones, its samples
-    so far, and where its rows begin in `scores`. They are all of `scores`, in order, unless the
-    decoder has a `calm`.
+    `streams` has an `ACTIVE` record for each stream. Their rows are all of `scores`, in order,
+    unless the decoder has an `idle`.
     """
 
     streams: Array
     scores: Array
     events: dict[int, list[Event]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
-    moments: dict[int, list[int | None]] = field(default_factory=dict)  # each event's row
+    event_rows: dict[int, list[int | None]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, slot: int, first: int, heard: int, scores: Array) -> "Rows":
-        return cls(np.array([[slot, len(scores), first, heard, 0]]), scores)
+    def of(cls, slot: int, first: int, length: int, scores: Array) -> "Rows":
+        return cls(np.array([[slot, len(scores), first, length, 0]]), scores)
 
     @property
     def slots(self) -> Array:
@@ -68,31 +72,41 @@ class Rows:
         return self.streams[:, 1]
 
     def owners(self) -> Array:
-        """Each row's slot."""
+        """Give each row's slot."""
         return self.slots.repeat(self.counts)
 
     def numbers(self) -> Array:
-        """Each row's number in its stream."""
+        """Give each row's number in its stream."""
         return ragged.ramps(self.streams[:, 2], self.counts)
+
+    def select(self, chosen: Array | slice = slice(None)) -> "Rows":
+        """Leave only the rows of the chosen streams. What is emitted there is emitted here too."""
+        streams = self.streams[chosen].copy()
+        counts, starts = streams[:, 1], streams[:, 4]
+        scores = self.scores[ragged.ramps(starts, counts)]
+        starts[:] = ragged.starts(counts)
+        return Rows(streams, scores, self.events, self.errors, self.event_rows)
 
     def emit(self, slot: int, *events: Event, row: int | None = None) -> None:
         """The `row` that showed them puts them in order among other stages' events."""
         if events:
-            self.moments.setdefault(slot, []).extend([row] * len(events))
+            self.event_rows.setdefault(slot, []).extend([row] * len(events))
             self.events.setdefault(slot, []).extend(events)
 
 
 class Decoder:
     """Decodes every slot of a hub. This one finds nothing, which leaves the raw scores."""
 
-    # For each slot, `low, high, until`: nothing happens on a row numbered below `until` whose score
-    # in `column` has `low <= score < high`. The turn tests that, and leaves out calm streams.
-    # A column of -1 stands for all of them.
-    calm: Array | None = None
+    # Each slot has `low, high, until` here. Nothing happens on a row numbered below `until` whose
+    # score in `column` has `low <= score < high`, so the turn leaves out a stream with only such
+    # rows. A column of -1 stands for all of them.
+    idle: Array | None = None
     column = 0
+    # A slot's state in these is reset for a new stream. `save` must put it in snapshots.
+    networks = Networks({}, 0)
 
     def arrays(self) -> dict[str, Array]:
-        """State with a row for each slot. A row is zeroed for a new stream, and is in snapshots."""
+        """Give state with a row for each slot, which is zeroed for a new stream, and saved."""
         return {}
 
     def open(self, slot: int, saved: bytes | None) -> None:
@@ -114,12 +128,12 @@ class Decoder:
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         """Emit the last events of a stream that ends after `count` rows and `length` samples."""
 
-    def reach(self, slot: int, count: int) -> float:
-        """After `count` rows: the earliest time at which speech still to be announced can start."""
+    def earliest_start(self, slot: int, count: int) -> float:
+        """Give the earliest time at which speech can start that `count` rows have not announced."""
         return 0.0
 
-    def settle(self, slot: int, count: int) -> None:
-        """Keep new settings from starting speech before `reach`, where the audio may be gone."""
+    def pin_start(self, slot: int, count: int) -> None:
+        """Keep new settings from starting speech before `earliest_start`: that audio is gone."""
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -128,8 +142,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     subject: ClassVar[str | None] = "events"  # what it finds, as in "no speech"
     wakes: ClassVar[bool] = False  # whether it gives "keyword" events
     fixed: ClassVar[tuple[str, ...]] = ()  # keys that a single stream cannot change
-    runs_network: ClassVar[bool] = False  # whether it is given the network, and the features
     slow: ClassVar[bool] = False  # whether it takes so long that live streams need shorter turns
+    # These name the manifest's last networks, which the decoder runs itself. Its rows are then
+    # what the others make, or the features, and a stream is given no scores.
+    networks: ClassVar[tuple[str, ...]] = ()
 
     def check(self, layout: Layout) -> None:
         """Raise ValueError if the settings do not fit the scores."""
@@ -139,23 +155,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return Decoder()
 
     def keywords(self, layout: Layout) -> list[str]:
-        """The labels that its "keyword" events can have, as far as they are known."""
+        """List the labels that its "keyword" events can have, as far as they are known."""
         return []
 
-    def held(self) -> int:
-        """The most rows that it waits for, before it looks at one."""
+    def lookahead(self, layout: Layout) -> int:
+        """Give the most rows that it waits for, before it decides on one."""
         return 0
 
-    def network_inputs(self, layout: Layout, features: Array) -> dict[str, Array]:
-        """If it runs the network: what it gives that for a recording, to calibrate and verify."""
-        raise NotImplementedError
+    def network_inputs(self, layout: Layout, name: str, rows: Array) -> Ports:
+        """Give what one of its networks takes for a recording's rows, to calibrate and verify."""
+        raise ManifestError(f"this decoder cannot calibrate its network {name!r}")
 
     def memories(self) -> dict[str, float]:
-        """The settings that live in a stream's state: memories of the graph, and their values."""
+        """Give the settings that live in a stream's state: memories of the graph, and values."""
         return {}
 
     def changed(self, keys: Mapping[str, object], layout: Layout) -> Self:
-        """With a stream's own values, which may come from the network. Raises ValueError."""
+        """Lay a stream's own values, which may be a peer's, over these. Raises ValueError."""
         table = msgspec.structs.asdict(self)
         for key, value in keys.items():
             names_file = key == "labels" and isinstance(value, str)
@@ -169,13 +185,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 class Scores(Settings, frozen=True):
-    """No events: only the scores."""
+    """Gives no events, only the scores."""
 
     subject = None
 
 
 class Audio(Settings, frozen=True):
-    """No events: overlap-add, which is part of the graph."""
+    """Gives no events, but audio by overlap-add, which is part of the graph."""
 
     subject = None
     fixed = "window", "delay"
@@ -190,7 +206,7 @@ class Audio(Settings, frozen=True):
 
 
 def read_labels(labels: list[str] | str | None, layout: Layout) -> list[str]:
-    """A name for each column: those listed, a file's lines, or by default their numbers."""
+    """Give a name to each column: those listed, a file's lines, or by default their numbers."""
     if labels is None:
         return [str(column) for column in range(layout.width)]
     if isinstance(labels, str):

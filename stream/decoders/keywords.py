@@ -22,13 +22,13 @@ class Keywords(Settings, frozen=True):
     refractory_ms: Milliseconds = 1000
 
     def create(self, layout: Layout, slots: int) -> Decoder:
-        return _Keywords(self, layout, slots)
+        return _Spotter(self, layout, slots)
 
     def keywords(self, layout: Layout) -> list[str]:
         return [label for label in read_labels(self.labels, layout) if label not in self.ignore]
 
 
-class _Keywords(Decoder):
+class _Spotter(Decoder):
     def __init__(self, settings: Keywords, layout: Layout, slots: int) -> None:
         self._layout, self._threshold = layout, settings.threshold
         self._labels = read_labels(settings.labels, layout)
@@ -43,7 +43,7 @@ class _Keywords(Decoder):
         self._history = ragged.History(slots, (self._span - 1) * layout.width)
         self._awake = np.zeros(slots, np.int64)  # the first row that may give a keyword
         if self._span == 1:  # with nothing to smooth, a low score changes nothing
-            self.calm, self.column = np.tile([-np.inf, self._threshold, np.inf], (slots, 1)), -1
+            self.idle, self.column = np.tile([-np.inf, self._threshold, np.inf], (slots, 1)), -1
 
     def arrays(self) -> dict[str, Array]:
         return {**self._history.arrays("scores"), "awake": self._awake}
@@ -63,10 +63,10 @@ class _Keywords(Decoder):
                 rows.emit(slot, Event("keyword", start, end, label, score), row=row)
 
     def _smoothed(self, rows: Rows) -> Array:
-        """The mean of each row and those before it. A running sum would depend on the chunking."""
+        """Average each row with those before it. A running sum would depend on the chunking."""
         width = self._layout.width
         if self._span == 1:
-            return rows.scores[ragged.ramps(rows.streams[:, 4], rows.counts)].astype(float)
+            return rows.select().scores.astype(float)
         line, origins = self._history.extend(rows.slots, rows.scores.ravel(), rows.counts * width)
         ends = (origins + self._history.seen[rows.slots]) // width
         at, table = ragged.ramps(ends - rows.counts, rows.counts), line.reshape(-1, width)

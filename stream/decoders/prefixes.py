@@ -10,7 +10,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots, validation
 from voxloom.stream.decoders.base import Count, Decoder, Layout, Milliseconds, Rows, Settings
-from voxloom.stream.decoders.pieces import Vocabulary
+from voxloom.stream.decoders.tokens import Tokens
 from voxloom.stream.results import Event, Word, said
 
 MAX_BEAM = 128
@@ -42,7 +42,7 @@ class CtcBeam(Settings, frozen=True):
     def create(self, layout: Layout, slots: int) -> Decoder:
         if not -layout.width <= self.blank < layout.width:
             raise ValueError(f"blank is column {self.blank}, but there are {layout.width} scores")
-        return _Search(self, layout)
+        return _PrefixSearch(self, layout)
 
 
 class _Prefix(msgspec.Struct, array_like=True):
@@ -56,25 +56,25 @@ class _Prefix(msgspec.Struct, array_like=True):
         return _either(self.closed, self.open)
 
 
-class _Utterance(msgspec.Struct):
+class _SearchState(msgspec.Struct):
     beam: list[_Prefix]  # the best first
     began: Count = 0  # a row
     shown: str = ""  # the text of the last partial
 
 
-class _Search(Decoder):
+class _PrefixSearch(Decoder):
     def __init__(self, settings: CtcBeam, layout: Layout) -> None:
         self._layout, self._blank = layout, settings.blank % layout.width
         if "vocabulary" not in layout.shared:  # Each stream with its own settings has a decoder.
-            layout.shared["vocabulary"] = Vocabulary(settings.labels, self._blank, layout)
-        self._vocabulary: Vocabulary = layout.shared["vocabulary"]
+            layout.shared["vocabulary"] = Tokens(settings.labels, self._blank, layout)
+        self._vocabulary: Tokens = layout.shared["vocabulary"]
         self._width, self._margin = settings.beam, settings.margin
         self._pause = max(layout.rows(settings.endpoint_ms), 1)
         self._longest = layout.rows(1000 * settings.max_utterance_s)
-        self._streams: dict[int, _Utterance] = {}
+        self._streams: dict[int, _SearchState] = {}
 
     def open(self, slot: int, saved: bytes | None) -> None:
-        self._streams[slot] = _Utterance([_Prefix()]) if saved is None else self._restored(saved)
+        self._streams[slot] = _SearchState([_Prefix()]) if saved is None else self._restored(saved)
 
     def close(self, slot: int) -> None:
         self._streams.pop(slot, None)
@@ -106,7 +106,7 @@ class _Search(Decoder):
             found.append(list(zip(likely.tolist(), row[likely].tolist(), strict=True)))
         return found
 
-    def _step(self, utterance: _Utterance, row: int, choices: Choices) -> Iterator[Event]:
+    def _step(self, utterance: _SearchState, row: int, choices: Choices) -> Iterator[Event]:
         before = utterance.beam[0].tokens
         utterance.beam = self._extended(utterance.beam, row, choices)
         best, now = utterance.beam[0], self._layout.seconds(row + 1)
@@ -150,12 +150,12 @@ class _Search(Decoder):
         return [prefix for prefix in ranked if prefix.score >= floor]
 
     def _last_sound(self, prefix: _Prefix) -> int:
-        """The row at which its last word ends."""
+        """Give the row at which its last word ends."""
         pairs = zip(reversed(prefix.tokens), reversed(prefix.spans), strict=True)
-        return next((end for token, (_, end) in pairs if self._vocabulary.pieces[token].data), 0)
+        return next((end for token, (_, end) in pairs if self._vocabulary.tokens[token].data), 0)
 
     def _cut(self, prefix: _Prefix) -> tuple[_Prefix, _Prefix]:
-        """Before its last word, which may be unfinished; or, if it has no other, its last token."""
+        """Cut before the last word, which may be unfinished, or else before the last token."""
         tokens, spans, words = prefix.tokens, prefix.spans, self._vocabulary.words(prefix.tokens)
         at = words[-1][1] if len(words) > 1 else len(tokens) - 1
         rest = _Prefix(tokens[at:], spans[at:], prefix.closed, prefix.open)
@@ -168,22 +168,19 @@ class _Search(Decoder):
             for text, first, last in self._vocabulary.words(prefix.tokens)
         ]
 
-    def _restored(self, saved: bytes) -> _Utterance:
+    def _restored(self, saved: bytes) -> _SearchState:
         def sound(prefix: _Prefix) -> bool:
             known = max(prefix.tokens, default=0) < self._layout.width
             numbers = prefix.closed < 1e30 and prefix.open < 1e30 and prefix.score > -1e30
             return known and numbers and len(prefix.tokens) == len(prefix.spans)
 
-        try:
-            utterance = msgspec.msgpack.decode(saved, type=_Utterance)
-            if 0 < len(utterance.beam) <= MAX_BEAM and all(map(sound, utterance.beam)):
-                return utterance
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            pass
-        raise snapshots.refusal("it is damaged")
+        search = snapshots.unpack(saved, _SearchState)
+        if not (0 < len(search.beam) <= MAX_BEAM and all(map(sound, search.beam))):
+            raise snapshots.refusal("it is damaged")
+        return search
 
 
 def _either(a: float, b: float) -> float:
-    """The log of a sum, from the logs of its terms."""
+    """Give the log of a sum, from the logs of its terms."""
     high, low = (a, b) if a > b else (b, a)
     return high if low == _NEVER else high + math.log1p(math.exp(low - high))

@@ -34,7 +34,7 @@ class Speech(Settings, frozen=True):
     def create(self, layout: Layout, slots: int) -> Decoder:
         if self.column >= layout.width:
             raise ValueError(f"there is no column {self.column} in {layout.width} scores")
-        return _Speech(Rules(self, layout), self.column, slots)
+        return _Segmenter(Rules(self, layout), self.column, slots)
 
 
 class Standing(msgspec.Struct):
@@ -64,7 +64,7 @@ class Rules:
         self._cutting_pause = rate * settings.min_silence_at_max_speech / 1000
         self._cut_at_longest = settings.use_max_poss_sil_at_max_speech
 
-    def calm(self, state: Standing) -> tuple[float, float, float]:
+    def idle(self, state: Standing) -> tuple[float, float, float]:
         """Nothing changes on a row numbered below `until` with `low <= score < high`."""
         if state.start is None:
             return -math.inf, self._on, math.inf if state.held_end is None else 0
@@ -80,11 +80,11 @@ class Rules:
             due = min(due, self._shortest)
         return self._off, math.inf, (state.start + due) / self._step - 1
 
-    def advance(self, state: Standing, row: int, score: float, heard: int) -> list[Event]:
+    def advance(self, state: Standing, row: int, score: float, length: int) -> list[Event]:
         events: list[Event] = []
         now = row * self._step
         self._follow(state, now, score, events)
-        reached = min(now + self._step, heard)  # the stream is at least this long
+        reached = min(now + self._step, length)  # the stream is at least this long
         if state.start is not None:
             earliest_end = reached if state.pause is None else state.pause
             if earliest_end - state.start > self._shortest:
@@ -103,10 +103,10 @@ class Rules:
             self._release(state, min(state.held_end + self._pad, length), events)
         return events
 
-    def reach(self, state: Standing, count: int) -> float:
+    def earliest_start(self, state: Standing, count: int) -> float:
         return self._earliest(state, count) / self._rate
 
-    def settle(self, state: Standing, count: int) -> None:
+    def pin_start(self, state: Standing, count: int) -> None:
         if self._longest == math.inf and state.resume is not None:
             state.cut = state.resume = None
         state.floor = self._earliest(state, count)
@@ -176,39 +176,36 @@ class Rules:
         events.append(Event("speech", state.padded_start / self._rate, int(end) / self._rate))
 
 
-class _Speech(Decoder):
-    calm: Array
+class _Segmenter(Decoder):
+    idle: Array
 
     def __init__(self, rules: Rules, column: int, slots: int) -> None:
-        self._rules, self.column, self.calm = rules, column, np.zeros((slots, 3))
-        self._standings: dict[int, Standing] = {}
+        self._rules, self.column, self.idle = rules, column, np.zeros((slots, 3))
+        self._states: dict[int, Standing] = {}
 
     def open(self, slot: int, saved: bytes | None) -> None:
-        try:
-            state = Standing() if saved is None else msgspec.msgpack.decode(saved, type=Standing)
-        except msgspec.DecodeError:
-            raise snapshots.refusal("it is damaged") from None
-        self._standings[slot], self.calm[slot] = state, self._rules.calm(state)
+        state = Standing() if saved is None else snapshots.unpack(saved, Standing)
+        self._states[slot], self.idle[slot] = state, self._rules.idle(state)
 
     def save(self, slot: int) -> bytes:
-        return msgspec.msgpack.encode(self._standings[slot])
+        return msgspec.msgpack.encode(self._states[slot])
 
     def decode(self, rows: Rows) -> None:
         scores = rows.scores[:, self.column]
-        for slot, count, first, heard, at in rows.streams.tolist():
-            state = self._standings[slot]
-            low, high, until = self.calm[slot].tolist()
+        for slot, count, first, length, at in rows.streams.tolist():
+            state = self._states[slot]
+            low, high, until = self.idle[slot].tolist()
             for row, score in enumerate(scores[at : at + count].tolist(), first):
                 if not (low <= score < high and row < until):
-                    rows.emit(slot, *self._rules.advance(state, row, score, heard), row=row)
-                    low, high, until = self._rules.calm(state)
-            self.calm[slot] = low, high, until
+                    rows.emit(slot, *self._rules.advance(state, row, score, length), row=row)
+                    low, high, until = self._rules.idle(state)
+            self.idle[slot] = low, high, until
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
-        rows.emit(slot, *self._rules.finish(self._standings[slot], length))
+        rows.emit(slot, *self._rules.finish(self._states[slot], length))
 
-    def reach(self, slot: int, count: int) -> float:
-        return self._rules.reach(self._standings[slot], count)
+    def earliest_start(self, slot: int, count: int) -> float:
+        return self._rules.earliest_start(self._states[slot], count)
 
-    def settle(self, slot: int, count: int) -> None:
-        self._rules.settle(self._standings[slot], count)
+    def pin_start(self, slot: int, count: int) -> None:
+        self._rules.pin_start(self._states[slot], count)

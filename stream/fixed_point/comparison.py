@@ -60,35 +60,35 @@ def _copies(clips: Sequence[Waveform]) -> Trials:
 
 
 class Comparison:
-    def __init__(self, parts: Sequence[Stage], clips: list[Waveform]) -> None:
+    def __init__(self, stages: Sequence[Stage], clips: list[Waveform]) -> None:
         """Run the float stages. Gates stay open, since the clips may hold nothing to open them."""
         copies = _copies(excerpt(clips))
-        truth = {level: _results(parts, own) for level, own in copies.items()}
+        truth = {level: _results(stages, own) for level, own in copies.items()}
         # A model may fail in float too, as on the logarithm of silence. That is no error of ours.
         self.copies = {level: own for level, own in copies.items() if _succeeded(truth[level])}
         self._trials = {_AS_GIVEN: clips} | self.copies
-        self._truth = truth | {_AS_GIVEN: _results(parts, clips)}
+        self._truth = truth | {_AS_GIVEN: _results(stages, clips)}
 
-    def differences(self, parts: Sequence[Stage]) -> Iterator[tuple[int, int, Difference]]:
+    def differences(self, stages: Sequence[Stage]) -> Iterator[tuple[int, int, Difference]]:
         """For these quantised stages: a stage's number, a native rate, and a difference there."""
         for level, clips in self._trials.items():
             loudness = fidelity.rms(np.concatenate([clip.samples for clip in clips]))
-            for (number, rate), ours in _results(parts, clips).items():
-                part, truth = parts[number], self._truth[level][number, rate]
-                subject = part.name + f" ({rate} Hz)" * (len(part.rates) > 1) + f", audio {level}"
-                for each in _differences(subject, part, ours, truth, loudness):
+            for (number, rate), ours in _results(stages, clips).items():
+                stage, truth = stages[number], self._truth[level][number, rate]
+                subject = stage.name + f" ({rate} Hz)" * (len(stage.rates) > 1) + f", audio {level}"
+                for each in _differences(subject, stage, ours, truth, loudness):
                     yield number, rate, each
 
 
-def _results(parts: Sequence[Stage], clips: list[Waveform]) -> Results:
+def _results(stages: Sequence[Stage], clips: list[Waveform]) -> Results:
     results: Results = {}
     for clip in clips:
         heard = {INPUT: clip}
-        for number, part in enumerate(parts):
-            for rate in part.rates:
-                result = run(part.at(rate), heard[part.hears])
+        for number, stage in enumerate(stages):
+            for rate in stage.rates:
+                result = run(stage.at(rate), heard[stage.hears])
                 results.setdefault((number, rate), []).append(result)
-                if result.audio is not None and part.at(rate) is part.at(clip.rate):
+                if result.audio is not None and stage.at(rate) is stage.at(clip.rate):
                     heard[number] = clip._replace(samples=result.audio)
     return results
 
@@ -98,13 +98,13 @@ def _succeeded(results: Results) -> bool:
 
 
 def _differences(
-    subject: str, part: Stage, ours: list[Result], truth: list[Result], loudness: float
+    subject: str, stage: Stage, ours: list[Result], truth: list[Result], loudness: float
 ) -> Iterator[Difference]:
-    if part.makes_audio:  # against the input's level, since noise alone leaves no output
+    if stage.makes_audio:  # against the input's level, since noise alone leaves no output
         yield fidelity.of_signal(subject, _audio(ours), _audio(truth), loudness)
-    elif part.gives_scores:
+    elif stage.gives_scores:
         yield fidelity.of_scores(subject, _scores(ours), _scores(truth))
-    if part.decoder.subject not in (None, "speech"):
+    if stage.decoder.subject not in (None, "speech"):
         yield _of_words(subject, ours, truth)
 
 

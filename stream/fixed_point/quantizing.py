@@ -18,58 +18,60 @@ from voxloom.stream.stages.stage import INPUT, Stage
 
 
 def quantized(
-    parts: Sequence[Stage],
+    stages: Sequence[Stage],
     precision: str,
     recordings: Sequence[Recording] | None,
     options: Mapping[str, Any],
 ) -> list[Stage]:
-    networks = [model for part in parts for rate in part.rates for model in part.at(rate).networks]
+    networks = [
+        model for stage in stages for rate in stage.rates for model in stage.at(rate).networks
+    ]
     if not networks:
-        raise ManifestError(f"{parts[0].manifest.source}: it has no network to quantise")
+        raise ManifestError(f"{stages[0].manifest.source}: it has no network to quantise")
     own = functools.partial(_own_options, options, networks)
     if recordings is None:  # With no audio to run, each network can only be judged alone.
-        return _with_networks(parts, lambda model: model.quantize(precision, **own(model)))
+        return _with_networks(stages, lambda model: model.quantize(precision, **own(model)))
 
     clips = [*map(running.read, recordings)]
     if not any(clip.samples.any() for clip in clips):
         raise ModelError("the calibration data has no frames, or only silence")
-    truth = comparison.Comparison(parts, comparison.excerpt(clips))
+    truth = comparison.Comparison(stages, comparison.excerpt(clips))
     quantizers: dict[Model, Quantizer] = {}
-    for part in parts:
+    for stage in stages:
         levels = clips, *truth.copies.values()
-        heard = [[running.heard(parts, part, clip) for clip in level] for level in levels]
-        for stage in map(part.at, part.rates):
+        heard = [[running.heard(stages, stage, clip) for clip in level] for level in levels]
+        for loaded in map(stage.at, stage.rates):
             logged = False  # whether the next network takes the logarithm of what this one gives
-            for number, model in reversed(list(enumerate(stage.networks))):
-                inputs = running.network_inputs(stage, number, itertools.chain(*heard))
+            for number, model in reversed(list(enumerate(loaded.networks))):
+                inputs = running.network_inputs(loaded, number, itertools.chain(*heard))
                 data, *copies = ([next(inputs) for _ in level] for level in heard)
                 quantizers[model] = Quantizer(model, precision, data, copies, logged, **own(model))
                 logged = quantizers[model].structure.takes_logarithm
 
     def build(pinned: bool) -> list[Stage]:
-        return _with_networks(parts, lambda model: quantizers[model].build(Model, pinned))
+        return _with_networks(stages, lambda model: quantizers[model].build(Model, pinned))
 
-    def behind(part: Stage, rates: Sequence[int]) -> search.Group:
+    def behind(stage: Stage, rates: Sequence[int]) -> search.Group:
         """The networks of a stage, and of the denoisers that it hears."""
-        group = tuple(quantizers[model] for rate in rates for model in part.at(rate).networks)
-        if part.hears == INPUT:
+        group = tuple(quantizers[model] for rate in rates for model in stage.at(rate).networks)
+        if stage.hears == INPUT:
             return group
-        return group + behind(parts[part.hears], parts[part.hears].rates)
+        return group + behind(stages[stage.hears], stages[stage.hears].rates)
 
     def judge(built: list[Stage]) -> search.Verdicts:
-        return [(x, behind(parts[number], [rate])) for number, rate, x in truth.differences(built)]
+        return [(x, behind(stages[number], [rate])) for number, rate, x in truth.differences(built)]
 
     return search.search(list(quantizers.values()), build, judge)
 
 
-def _with_networks(parts: Sequence[Stage], change: Callable[[Model], Model]) -> list[Stage]:
+def _with_networks(stages: Sequence[Stage], change: Callable[[Model], Model]) -> list[Stage]:
     changed = []
-    for part in parts:
-        stages = [*map(part.at, part.rates)]
-        models = {stage.rate: [*map(change, stage.networks)] for stage in stages}
+    for stage in stages:
+        loaded = [*map(stage.at, stage.rates)]
+        models = {each.rate: [*map(change, each.networks)] for each in loaded}
         if any(models.values()):
-            part = replace(part, manifest=bundles.embedding(part.manifest, stages, models))
-        changed.append(part)
+            stage = replace(stage, manifest=bundles.embedding(stage.manifest, loaded, models))
+        changed.append(stage)
     return changed
 
 

@@ -3,18 +3,23 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from voxloom.engine import Model
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.given import opened
+from voxloom.stream.decoders.base import Layout, Scores
+from voxloom.stream.decoders.networks import Ports
 from voxloom.stream.errors import AudioError
 from voxloom.stream.results import Result
-from voxloom.stream.runtime.offline import score_blocks
-from voxloom.stream.runtime.slots import Slots
-from voxloom.stream.stages.loaded import LoadedStage, feeding
+from voxloom.stream.runtime import offline
+from voxloom.stream.stages.assembly import OUTPUT, Assembly
+from voxloom.stream.stages.loaded import LoadedStage
+from voxloom.stream.stages.manifest import Recipe
 from voxloom.stream.stages.stage import INPUT, Stage
 
 Recording = str | os.PathLike[str] | tuple[ArrayLike, int]
@@ -33,32 +38,44 @@ def read(recording: Recording) -> Waveform:
 
 
 def run(stage: LoadedStage, clip: Waveform) -> Result:
-    """At the stage's own rate, whatever the clip's is."""
-    slots = Slots(lambda _: stage, 1, live=False)
-    return score_blocks(slots, slots.take, clip.name, [clip.samples], clip.rate)
+    """Run a stage at its own rate, whatever the clip's is."""
+    return offline.score([Stage.of(stage)], clip.name, [clip.samples], clip.rate)
 
 
-def heard(parts: Sequence[Stage], part: Stage, clip: Waveform) -> Waveform:
-    """The clip as it reaches a stage, after any denoisers before it."""
-    if part.hears == INPUT:
+def heard(stages: Sequence[Stage], stage: Stage, clip: Waveform) -> Waveform:
+    """Give the clip as it reaches a stage, after any denoisers before it."""
+    if stage.hears == INPUT:
         return clip
-    before = parts[part.hears]
-    result = _whole(before.at(clip.rate), heard(parts, before, clip))
+    before = stages[stage.hears]
+    result = _whole(before.at(clip.rate), heard(stages, before, clip))
     return clip._replace(samples=np.asarray(result.audio))
 
 
-def network_inputs(
-    stage: LoadedStage, number: int, clips: Iterable[Waveform]
-) -> Iterator[dict[str, Array]]:
-    """For each clip that the stage hears, what one of its networks is given."""
-    start, inputs = feeding(stage.manifest, stage, number), stage.networks[number].inputs
-    ends = np.cumsum([math.prod(shape) for shape in inputs.values()])
+def network_inputs(stage: LoadedStage, number: int, clips: Iterable[Waveform]) -> Iterator[Ports]:
+    """Give, for each clip that the stage hears, the inputs of one of its networks."""
+    recipe, model = stage.manifest.recipes[stage.rate], stage.networks[number]
+    if number >= recipe.in_graph:
+        name = stage.decoder.networks[number - recipe.in_graph]
+        undecoded = replace(stage, decoder=Scores())
+        for clip in clips:
+            yield stage.decoder.network_inputs(stage.layout, name, _whole(undecoded, clip).scores)
+        return
+    start = _up_to(stage, recipe, number)
+    ends = np.cumsum([math.prod(shape) for shape in model.inputs.values()])
     for clip in clips:
-        rows = _whole(start, clip).scores
-        if stage.decoder.runs_network:
-            yield stage.decoder.network_inputs(stage.layout, rows)
-        else:
-            yield dict(zip(inputs, np.split(rows, ends[:-1], axis=1), strict=True))
+        columns = np.split(_whole(start, clip).scores, ends[:-1], axis=1)
+        yield dict(zip(model.inputs, columns, strict=True))
+
+
+def _up_to(whole: LoadedStage, recipe: Recipe, number: int) -> LoadedStage:
+    """Make a stage whose scores are the inputs of a network of the graph, side by side."""
+    assembly = Assembly(recipe, whole.manifest.locate)
+    for earlier in range(number):
+        assembly.add(earlier, recipe.networks[earlier], whole.networks[earlier])
+    graph = assembly.fed_to(recipe.networks[number], whole.networks[number])
+    step, width = whole.framing.hop * graph.stride, graph.outputs[OUTPUT].size
+    layout = Layout(whole.rate, step, width, whole.manifest.locate)
+    return replace(whole, model=Model(graph), decoder=Scores(), layout=layout, skip=None)
 
 
 def _whole(stage: LoadedStage, clip: Waveform) -> Result:

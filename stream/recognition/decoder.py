@@ -8,7 +8,7 @@ from voxloom.stream import validation
 from voxloom.stream.decoders.base import Decoder, Layout
 from voxloom.stream.errors import collecting, warn
 from voxloom.stream.recognition import missing
-from voxloom.stream.recognition.settings import Search
+from voxloom.stream.recognition.settings import ACOUSTIC, Search
 
 if TYPE_CHECKING:
     from voxloom.stream.recognition.recogniser import Recognition
@@ -36,11 +36,12 @@ class Kaldi(Search, frozen=True, kw_only=True):
 
         return Recogniser(self, self.loaded(layout), layout, slots)
 
-    def held(self) -> int:
-        return self.ivector.period - 1 if self.ivector else 0
+    def lookahead(self, layout: Layout) -> int:
+        held = self.ivector.period - 1 if self.ivector else 0
+        return layout.networks[ACOUSTIC].lookahead + held
 
-    def network_inputs(self, layout: Layout, features: Array) -> dict[str, Array]:
-        return self.loaded(layout).inputs.of_recording(features)
+    def network_inputs(self, layout: Layout, name: str, rows: Array) -> dict[str, Array]:
+        return self.loaded(layout).inputs.of_recording(rows)
 
     def loaded(self, layout: Layout) -> "Recognition":
         from voxloom.stream.recognition.recogniser import Recognition

@@ -1,21 +1,21 @@
 """The decoder of many streams: their network runs as one batch, and then each is searched."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
 import msgspec
 import numpy as np
 
-from voxloom.engine import Engine, Model
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.graph.nodes import DRAINED, STEPS
 from voxloom.stream import snapshots
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
+from voxloom.stream.decoders.networks import Ports
 from voxloom.stream.recognition import beam
-from voxloom.stream.recognition.inputs import Inputs, Ports
+from voxloom.stream.recognition.inputs import Inputs
 from voxloom.stream.recognition.language import Language
 from voxloom.stream.recognition.search import Searcher, Utterance
-from voxloom.stream.recognition.settings import Search
+from voxloom.stream.recognition.settings import ACOUSTIC, Search
 from voxloom.stream.results import Event
 
 _MAX_UNKNOWN = 1000  # events for one list of phrases, since each takes time from other streams
@@ -27,7 +27,7 @@ class Recognition:
     """What all the streams of a stage share. Raises ValueError if the parts do not fit."""
 
     def __init__(self, settings: Search, layout: Layout) -> None:
-        self.network = cast(Model, layout.network)
+        self.network = layout.networks[ACOUSTIC]
         self.inputs = Inputs(settings, self.network, layout.width, layout.locate)
         self.language = Language(settings, layout.locate)
         self.seconds = layout.seconds(self.network.stride)  # of a row of acoustic scores
@@ -40,15 +40,15 @@ class Recognition:
             )
 
 
-class _Saved(msgspec.Struct):
+class _SavedSearch(msgspec.Struct):
     inputs: bytes
-    network: dict[str, bytes]
+    network: Mapping[str, bytes]
     utterance: Utterance
     unknown: list[str]
 
 
 @dataclass
-class _Stream:
+class _StreamSearch:
     inputs: Array
     searcher: Searcher
     unknown: list[str] = field(default_factory=list)  # words of its phrases, yet to be reported
@@ -57,10 +57,10 @@ class _Stream:
 class Recogniser(Decoder):
     def __init__(self, settings: Search, shared: Recognition, layout: Layout, slots: int) -> None:
         self._shared, self._layout = shared, layout
-        self._engine = Engine(shared.network, slots, layout.threads, layout.backend)
+        self.networks = layout.start_networks(slots)
         self._work = beam.Work.blank()
         self._usual, self._settings = settings, dict[int, Search]()
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _StreamSearch] = {}
         self._warm_up()
 
     def adopt(self, slot: int, settings: Settings) -> bool:
@@ -75,23 +75,24 @@ class Recogniser(Decoder):
     def open(self, slot: int, saved: bytes | None) -> None:
         shared, own = self._shared, self._settings.get(slot, self._usual)
         searcher = Searcher(shared.language, shared.seconds, self._work, own)
-        self._streams[slot] = _Stream(shared.inputs.blank(), searcher, self._unknown(own))
+        self._streams[slot] = _StreamSearch(shared.inputs.blank(), searcher, self._unknown(own))
         if saved is not None:
             self._resume(slot, saved)
 
     def close(self, slot: int) -> None:
         self._settings.pop(slot, None)
         self._streams.pop(slot, None)
-        self._engine.reset(slot)
 
     def save(self, slot: int) -> bytes:
         stream = self._streams[slot]
-        network = {name: x.tobytes() for name, x in self._engine.query_state(slot).items()}
-        saved = _Saved(stream.inputs.tobytes(), network, stream.searcher.utterance, stream.unknown)
+        network = self.networks.save(slot)[ACOUSTIC]
+        saved = _SavedSearch(
+            stream.inputs.tobytes(), network, stream.searcher.utterance, stream.unknown
+        )
         return msgspec.msgpack.encode(saved)
 
     def decode(self, rows: Rows) -> None:
-        """In rounds, as a stream's next i-vector rests on its search so far."""
+        """Decode in rounds, as a stream's next i-vector rests on its search so far."""
         inputs, waiting = self._shared.inputs, {}
         for slot, count, first, _, at in rows.streams[rows.counts > 0].tolist():
             waiting[slot], stream = (first, rows.scores[at : at + count]), self._streams[slot]
@@ -112,11 +113,11 @@ class Recogniser(Decoder):
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         if rest := self._shared.inputs.rest(self._streams[slot].inputs, count):
-            (scores,) = self._engine.run_many(rest, [slot], [_count(rest)])[0].values()
-            rows.emit(slot, *(event for event, _ in self._search(slot, scores)))
-        if count and slot not in self._engine.failed:
-            (scores,) = self._engine.flush(slot).values()
-            rows.emit(slot, *(event for event, _ in self._search(slot, scores)))
+            outputs = self.networks.run(ACOUSTIC, {slot: rest})[slot]
+            rows.emit(slot, *(event for event, _ in self._search(slot, outputs)))
+        if count and slot not in self.networks.failed:
+            outputs = self.networks.flush(ACOUSTIC, slot)
+            rows.emit(slot, *(event for event, _ in self._search(slot, outputs)))
         rows.emit(slot, *self._streams[slot].searcher.finish())
         self._report_overflow(rows, slot)
 
@@ -130,23 +131,19 @@ class Recogniser(Decoder):
                 ready[slot] = ports
         if not ready:
             return
-        joined = {
-            name: np.concatenate([x[name] for x in ready.values()]) for name in network.inputs
-        }
-        outputs, counts = self._engine.run_many(joined, [*ready], [*map(_count, ready.values())])
-        (scores,), at = outputs.values(), 0
-        for slot, count in zip(ready, counts.tolist(), strict=True):
-            for event, row in self._search(slot, scores[at : (at := at + count)]):
+        for slot, outputs in self.networks.run(ACOUSTIC, ready).items():
+            for event, row in self._search(slot, outputs):
                 rows.emit(slot, event, row=inputs.due(row * network.stride + network.lookahead))
             self._report_overflow(rows, slot)
-        for slot in self._engine.failed.intersection(taken):
+        for slot in self.networks.failed.intersection(taken):
             rows.errors[slot] = f"the stream failed: {_BAD_VALUE}"
 
     def _report_overflow(self, rows: Rows, slot: int) -> None:
         if self._streams[slot].searcher.overflowed:
             rows.errors.setdefault(slot, f"the stream failed: {_OVERFLOW}")
 
-    def _search(self, slot: int, scores: Array) -> list[tuple[Event, int]]:
+    def _search(self, slot: int, outputs: Ports) -> list[tuple[Event, int]]:
+        (scores,) = outputs.values()
         if not len(scores):
             return []
         return list(self._streams[slot].searcher.search(scores.reshape(len(scores), -1)))
@@ -161,27 +158,16 @@ class Recogniser(Decoder):
         self.open(0, None)
         inputs, stream = self._shared.inputs, self._streams[0]
         inputs.take(stream.inputs, 0, np.zeros((inputs.room(0), self._layout.width), "f"), 0, 0)
-        self._search(0, np.zeros((1, *next(iter(self._shared.network.outputs.values()))), "f"))
+        outputs = self._shared.network.outputs
+        self._search(0, {name: np.zeros((1, *shape), "f") for name, shape in outputs.items()})
         stream.searcher.finish()
         self.close(0)
 
     def _resume(self, slot: int, data: bytes) -> None:
-        stream, blank = self._streams[slot], self._engine.query_state(slot)
-        try:
-            saved = msgspec.msgpack.decode(data, type=_Saved)
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            raise snapshots.refusal("it is damaged") from None
-        sizes = len(saved.inputs), {name: len(x) for name, x in saved.network.items()}
-        if sizes != (stream.inputs.nbytes, {name: x.nbytes for name, x in blank.items()}):
+        stream, saved = self._streams[slot], snapshots.unpack(data, _SavedSearch)
+        if len(saved.inputs) != stream.inputs.nbytes:
             raise snapshots.refusal("its state is laid out by another version of Voxloom")
-        state = {
-            k: np.frombuffer(saved.network[k], x.dtype).reshape(x.shape) for k, x in blank.items()
-        }
-        if not all(np.isfinite(x).all() for x in state.values()):
-            raise snapshots.refusal("its state holds NaN or infinity")
-        if state.get(DRAINED, 0) or not 0 <= state.get(STEPS, 0) <= 1 << 30:
-            raise snapshots.refusal("its clocks are out of range")
-        self._engine.set_state(slot, state)
+        self.networks.restore(slot, {ACOUSTIC: saved.network})
         stream.inputs = np.frombuffer(saved.inputs, np.uint8).copy().view(stream.inputs.dtype)
         stream.unknown = saved.unknown
         stream.searcher.resume(saved.utterance)
@@ -193,7 +179,3 @@ def _lacked(words: list[str], time: float) -> list[Event]:
         text = f"the model lacks {more:,} words of the phrases beyond those {len(events):,}"
         events.append(Event("warning", time, text=text))
     return events
-
-
-def _count(ports: Ports) -> int:
-    return len(next(iter(ports.values())))

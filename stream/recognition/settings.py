@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from voxloom.stream.decoders.base import Count, Milliseconds, Settings
 
+ACOUSTIC = "acoustic"  # the decoder's one network
 MAX_ACTIVE = 1 << 18
 MAX_UTTERANCE = 300.0  # seconds, whatever the endpoint rules say
 MAX_PHRASES, MAX_PHRASE = 10_000, 1_000  # the second counts characters
@@ -47,7 +48,7 @@ class Ivector(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class Search(Settings, frozen=True, kw_only=True):
     subject = "words"
-    runs_network = slow = True
+    slow, networks = True, (ACOUSTIC,)
     fixed = (
         *("graph", "grammar", "disambiguation", "transitions", "words", "word_boundaries"),
         *("silence_phones", "ivector", "online_cmvn"),

@@ -1,11 +1,8 @@
-"""The slots of a whole pipeline: its first stage's, plus what a stream may ask for beyond that."""
+"""A pipeline at work: a pool of slots for each of its stages, and a record for each stream."""
 
 import hashlib
-import math
-import weakref
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 import numpy as np
@@ -13,65 +10,65 @@ import numpy as np
 from voxloom.engine.backend import offsets
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots, validation
-from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths
 from voxloom.stream.runtime import warnings
-from voxloom.stream.runtime.following import Course, Following
-from voxloom.stream.runtime.output import AUDIO, EVENTS, SCORES, UTTERANCES, WANTS, StepOutput
+from voxloom.stream.runtime.feeding import Feeder
+from voxloom.stream.runtime.ordering import Timing
+from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.records import NEVER
-from voxloom.stream.runtime.slots import TURN, Slots
-from voxloom.stream.stages.loaded import LoadedStage
+from voxloom.stream.runtime.slots import SHARE, Slots
+from voxloom.stream.runtime.stream_state import (
+    NO_PROGRESS,
+    KeyChange,
+    Keys,
+    Progress,
+    SavedStream,
+    StreamState,
+    own_decoder,
+)
+from voxloom.stream.runtime.wants import Wants, wants_of
 from voxloom.stream.stages.stage import Stage, routed
 
 MAX_CHANGES = 1024  # of one stream's settings, that wait for their audio
-_USUAL = SCORES | EVENTS | AUDIO
-
-Own = list[dict[str, Any]]  # a stream's own keys of each stage's decoder
 
 
-class _More(msgspec.Struct):
-    """What a snapshot holds beside the first stage."""
+class Chain:
+    """For one thread. Audio is fed to `first`, and a stream goes by its slot there."""
 
-    fingerprint: bytes
-    settings: Own
-    stages: list[bytes | None]
-    course: Course
-
-
-class Chain(Slots):
     def __init__(
         self,
-        parts: Sequence[Stage],
+        stages: Sequence[Stage],
         slots: int,
         threads: int = 1,
         backend: str = "native",
         live: bool = True,
     ) -> None:
-        slow = any(part.decoder.slow for part in parts)
-        super().__init__(parts[0].at, slots, threads, backend, live, slow)
-        self.parts = parts
-        weak = weakref.proxy(self)  # in a cycle, its buffers would wait for the collector
-        self._pools = [weak, *(Slots(part.at, slots, threads, backend, live) for part in parts[1:])]
-        self._following = Following(parts, self._pools, lambda *place: weak._decoder_of(*place))
-        self.widths = _widths(parts, parts[0].rates[-1]) if len(parts) > 1 else None
-        self.wants = np.full(self.slots, _USUAL)
-        self.choosy = False  # whether any stream has left something out: see `StepOutput.wanted`
-        self._own: dict[int, Own] = {}
-        self._changes: dict[int, deque[tuple[int, Own]]] = {}  # with the offsets that they wait for
-        self._denoisers = [number for number, part in enumerate(parts) if part.makes_audio]
-        self._unstarted: set[int] = set()  # streams that want a denoiser's audio, and have had none
+        slow = any(stage.decoder.slow for stage in stages)
+        self.stages, self.first = stages, Slots(stages[0].at, slots, threads, backend, live, slow)
+        later = [Slots(stage.at, slots, threads, backend, live) for stage in stages[1:]]
+        self._pools = [self.first, *later]
+        self.widths = _widths(stages, stages[0].rates[-1]) if len(stages) > 1 else None
+        self.wants = Wants(self.first.slots)
+        self._makes_audio = any(stage.makes_audio for stage in stages)
+        self._timings = WeakValueDictionary[int, Timing]()  # by rate
+        self._no_keys: Keys = [{} for _ in stages]
+        self._streams: dict[int, StreamState] = {}
+        self._feeder = Feeder(stages, self._pools)
+        # A step looks only at the streams that are in one of these, or in the feeder.
+        self._changing: set[int] = set()  # Their changes of settings wait.
+        self._unstarted: set[int] = set()  # They want a denoiser's audio, and have had none.
 
     def width_at(self, rate: int) -> int:
-        """Of the scores that a stream gets: those of the last stage that gives any."""
-        return next((x for x in reversed(_widths(self.parts, rate).values()) if x > 0), 0)
+        """Give the width of a stream's scores, which are those of the last stage that has any."""
+        return next((x for x in reversed(_widths(self.stages, rate).values()) if x > 0), 0)
 
-    def prepare(self, rate: int) -> LoadedStage:
-        for pool in self._pools[1:]:
+    def prepare(self, rate: int) -> None:
+        """Load and compile what streams of this rate need, which otherwise the first one does."""
+        for pool in self._pools:
             pool.prepare(rate)
-        if self.widths and _widths(self.parts, rate) != self.widths:
+        if self.widths and _widths(self.stages, rate) != self.widths:
             raise ManifestError("a stage of a list must give as many scores at each of its rates")
-        return super().prepare(rate)
 
     def open(
         self,
@@ -82,30 +79,32 @@ class Chain(Slots):
         want: Iterable[str] | None = None,
     ) -> int:
         """Take a slot for a new stream, or for one that goes on from a snapshot."""
-        more, wants = self._more_in(snapshot), wants_of(want)
-        if want is None and more and more.course.utterances:
-            wants |= UTTERANCES
-        if wants & UTTERANCES and not any(part.finds_speech for part in self.parts):
-            raise StreamError(
-                "want", "utterances are wanted, but no stage always listens for speech"
-            )
-        own = more.settings if more else [{} for _ in self.parts]
-        slot = self.take(rate, encoding, snapshot, self._decoder(own, 0, rate, snapshot))
+        (saved_rate, saved), wants = self._read(snapshot), wants_of(want)
+        if want is None and saved and saved.progress.utterances:
+            wants |= {"utterances"}
+        utterances = "utterances" in wants
+        if utterances and not any(stage.finds_speech for stage in self.stages):
+            cause = "utterances are wanted, but no stage always listens for speech"
+            raise StreamError("want", cause)
+        keys = saved.keys if saved else self._no_keys
+        decoder = own_decoder(self.stages[0], saved_rate, keys[0])
+        slot = self.first.take(rate, encoding, snapshot, decoder)
         try:
-            self.wants[slot] = wants
-            self.choosy |= wants & _USUAL != _USUAL
-            if self._denoisers and wants & (AUDIO | UTTERANCES) and not self.sources.taken[slot]:
+            self.prepare(rate := self.first.sources.rates.item(slot))
+            timing = self._timings.setdefault(rate, Timing(self.stages, rate))
+            stream = self._streams[slot] = StreamState(slot, timing, keys, NO_PROGRESS)
+            self.wants[slot], sources = wants, self.first.sources
+            if self._makes_audio and wants & {"audio", "utterances"} and not sources.taken[slot]:
                 self._unstarted.add(slot)
-            if any(own):
-                self._own[slot] = own
-            if self.widths or wants & UTTERANCES:
-                course = self._following.blank(self.samples(slot), bool(wants & UTTERANCES))
-                stages = more.stages if more else [None] * len(self.parts)
-                self._following.open(slot, _resumed(course, more), stages)
-            if more and more.fingerprint != fingerprint(self.parts, self.sources.rates.item(slot)):
+            if self.widths or utterances:
+                stream.progress = Progress.blank(self.stages, sources.samples(slot), utterances)
+                if saved:
+                    stream.progress.restore(saved)
+                self._feeder.open(stream, saved.stages if saved else [None] * len(self.stages))
+            if saved and saved.fingerprint != fingerprint(self.stages, rate):
                 raise snapshots.refusal("it was taken with other stages")
             if settings:
-                self.configure(slot, settings, self.sources.fed.item(slot))
+                self.configure(slot, settings, sources.fed.item(slot))
         except BaseException:
             self.close(slot)
             raise
@@ -113,177 +112,136 @@ class Chain(Slots):
 
     def configure(self, slot: int, settings: Mapping[str, object], offset: int) -> None:
         """Change decoder keys for the audio from this offset on, which need not have been fed."""
-        waiting, rate = self._changes.get(slot, deque()), self.sources.rates.item(slot)
-        before = waiting[-1][1] if waiting else self._own.get(slot, [{} for _ in self.parts])
-        if len(waiting) >= MAX_CHANGES:
+        stream = self._streams[slot]
+        if len(stream.changes) >= MAX_CHANGES:
             raise StreamError("settings", f"{MAX_CHANGES} changes of settings wait already")
         try:
-            own = [dict(keys) for keys in before]
-            for keys, new in zip(own, routed(self.parts, validation.plain(settings)), strict=True):
-                keys.update((key.removeprefix("decoder."), value) for key, value in new.items())
+            given = routed(self.stages, validation.plain(settings))
         except (ValueError, TypeError) as error:
             raise StreamError("settings", str(error)) from None
-        for number in range(len(own)):
-            self._decoder(own, number, rate)
-        waiting.append((offset - offset % self.sources.widths.item(slot), own))
-        self._changes[slot] = waiting
-        self._apply_change(slot)
+        keys = [dict(x) for x in (stream.changes[-1].keys if stream.changes else stream.keys)]
+        for stage, own, new in zip(self.stages, keys, given, strict=True):
+            own.update((key.removeprefix("decoder."), value) for key, value in new.items())
+            own_decoder(stage, stream.rate, own)  # so that a misfit is refused now
+        stream.changes.append(KeyChange(self.first.sources.formats[slot].floor(offset), keys))
+        self._apply_change(stream)
 
-    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[StepOutput]:
-        news = super().step(turn, held)
-        for each in news:
-            if self._following.courses or self.widths:
-                self._following.follow(each, self.widths)
+    def step(self, share: int = SHARE, held: Set[int] = frozenset()) -> list[StepOutput]:
+        """Run up to `share` samples of each stream that is not `held`, through all stages."""
+        outputs = self.first.step(share, held)
+        for output in outputs:
+            if self.widths:
+                output.join(self._feeder.advance(output), self.widths)
+            elif self._feeder.streams:
+                self._feeder.advance(output)
             if self._unstarted:
-                self._warn_at_start(each)
-            for slot in each.ended:
-                self._warn_at_end(each, slot)
+                self._warn_at_start(output)
+            for slot in output.ended:
+                self._warn_at_end(output, slot)
                 self._forget(slot)
-        for slot in list(self._changes) if self._changes else ():
-            self._apply_change(slot)
-        return news
+        for slot in list(self._changing) if self._changing else ():
+            self._apply_change(self._streams[slot])
+        return outputs
 
     def close(self, slot: int) -> None:
-        super().close(slot)
+        """Free a stream's slots at once, with no flush."""
+        self.first.close(slot)
         self._forget(slot)
 
     def snapshots(self, slots: Array) -> list[bytes]:
-        for slot in self._changes.keys() & slots.tolist():
-            while self._apply_change(slot):
+        """Save streams as of their last step. Audio that still waits lies after their offsets."""
+        for slot in self._changing.intersection(slots.tolist()):
+            while self._apply_change(self._streams[slot]):
                 pass
-        saved, following = super().snapshots(slots), self._following
-        for i, slot in enumerate(slots.tolist() if following.courses or self._own else ()):
-            if slot not in following.courses and slot not in self._own:
-                continue
-            stages = [
-                pool.snapshots(np.array([places[slot]]))[0] if slot in places else None
-                for pool, places in zip(self._pools, following.places, strict=True)
-            ]
-            own = self._own.get(slot, [{} for _ in self.parts])
-            mark = fingerprint(self.parts, self.sources.rates.item(slot))
-            more = _More(mark, own, stages, following.saved(slot))
-            saved[i] = snapshots.extended(saved[i], msgspec.msgpack.encode(more))
+        saved = self.first.snapshots(slots)
+        for i, slot in enumerate(slots.tolist()):
+            if slot in self._feeder.streams or any(self._streams[slot].keys):
+                saved[i] = snapshots.extended(saved[i], self._save(self._streams[slot]))
         return saved
 
-    def _more_in(self, snapshot: bytes | None) -> _More | None:
-        data = snapshot and snapshots.decode(snapshot).more
-        try:
-            more = msgspec.msgpack.decode(data, type=_More) if data else None
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            raise snapshots.refusal("it is damaged") from None
-        counts = {len(more.stages), len(more.settings)} if more else {1}
-        if snapshot and counts != {len(self.parts)}:
+    def _save(self, stream: StreamState) -> bytes:
+        later = [
+            pool.snapshots(np.array([stream.later[n]]))[0] if n in stream.later else None
+            for n, pool in enumerate(self._pools)
+        ]
+        if stream.progress.histories:
+            self._feeder.trim(stream)
+        histories = {number: each.saved() for number, each in stream.progress.histories.items()}
+        progress = msgspec.structs.replace(stream.progress, histories=histories)
+        saved = SavedStream(fingerprint(self.stages, stream.rate), stream.keys, later, progress)
+        return msgspec.msgpack.encode(saved)
+
+    def _read(self, snapshot: bytes | None) -> tuple[int, SavedStream | None]:
+        """Give a snapshot's rate, and what it holds beside the first stage."""
+        if not snapshot:
+            return 0, None
+        first = snapshots.decode(snapshot)
+        saved = snapshots.unpack(first.more, SavedStream) if first.more else None
+        if ({len(saved.stages), len(saved.keys)} if saved else {1}) != {len(self.stages)}:
             raise snapshots.refusal("it was taken with other stages")
-        return more
+        return first.rate, saved
 
-    def _decoder(
-        self, own: Own, number: int, rate: int | None, snapshot: bytes | None = None
-    ) -> Settings | None:
-        """The settings of a stage's decoder with a stream's own keys, if it has any there."""
-        if not own[number]:
-            return None
-        part = self.parts[number]
-        stage = part.at(snapshots.decode(snapshot).rate if snapshot else rate or 0)
-        try:
-            return stage.decoder.changed(own[number], stage.layout)
-        except ValueError as error:
-            raise StreamError("settings", f"{part.name}: {error}") from None
-
-    def _decoder_of(self, slot: int, number: int) -> Settings | None:
-        own = self._own.get(slot)
-        return self._decoder(own, number, self.sources.rates.item(slot)) if own else None
-
-    def _apply_change(self, slot: int) -> bool:
+    def _apply_change(self, stream: StreamState) -> bool:
         """Make a stream's next change in all stages, if its input has been run up to the offset.
 
         A step makes only one for each stream, so that a pile of costly ones delays no other.
         Says whether the next may be due too.
         """
-        waiting, taken = self._changes[slot], self.sources.taken.item(slot)
-        if due := waiting[0][0] <= taken:
-            self._own[slot] = waiting.popleft()[1]
-            for number, pool in enumerate(self._pools):
-                place = self._following.places[number].get(slot) if number else slot
-                if place is not None and (settings := self._decoder_of(slot, number)):
-                    pool.set_decoder(place, settings)
-        self.sources.stops[slot] = max(waiting[0][0], taken) if waiting else NEVER
-        if not waiting:
-            del self._changes[slot]
-        return bool(due and waiting)
+        sources, changes = self.first.sources, stream.changes
+        taken = sources.taken.item(stream.slot)
+        if due := changes[0].offset <= taken:
+            stream.keys = changes.pop(0).keys
+            for number in 0, *stream.later:
+                if settings := stream.decoder(number):
+                    self._pools[number].set_decoder(stream.slot_in(number), settings)
+        sources.stops[stream.slot] = max(changes[0].offset, taken) if changes else NEVER
+        (self._changing.add if changes else self._changing.discard)(stream.slot)
+        return bool(due and changes)
 
-    def _warn_at_start(self, news: StepOutput) -> None:
+    def _warn_at_start(self, output: StepOutput) -> None:
         """The first audio brings these, so that a stream which is resumed does not repeat them."""
-        for slot in self._unstarted.intersection(news.slots.tolist()):
-            if not self.sources.taken[slot]:
+        for slot in self._unstarted.intersection(output.slots.tolist()):
+            if not self.first.sources.taken[slot]:
                 continue
             self._unstarted.remove(slot)
-            rate, events = self.sources.rates.item(slot), list[Event]()
-            for number in self._denoisers:
-                part, own = self.parts[number], self._decoder_of(slot, number)
-                stage, name = part.at(rate), part.name if self.widths else None
-                events += warnings.narrowed(own or stage.decoder, stage.rate, rate, name)
+            stream, events = self._streams[slot], list[Event]()
+            for number, stage in enumerate(self.stages):
+                if stage.makes_audio:
+                    loaded, name = stage.at(stream.rate), stage.name if self.widths else None
+                    decoder = stream.decoder(number) or loaded.decoder
+                    events += warnings.narrowed(decoder, loaded.rate, stream.rate, name)
             if events:
-                news.events = {**news.events, slot: [*events, *news.events.get(slot, ())]}
+                output.events = {**output.events, slot: [*events, *output.events.get(slot, ())]}
 
-    def _warn_at_end(self, news: StepOutput, slot: int) -> None:
-        samples, spare = divmod(self.sources.taken.item(slot), self.sources.widths.item(slot))
-        seconds = samples / self.sources.rates.item(slot)
-        if events := [*warnings.at_end(seconds, spare > 0, news.ended[slot])]:
-            news.events = {**news.events, slot: [*news.events.get(slot, ()), *events]}
+    def _warn_at_end(self, output: StepOutput, slot: int) -> None:
+        format, offset = self.first.sources.formats[slot], self.first.sources.taken.item(slot)
+        seconds = format.seconds(offset, self._streams[slot].rate)
+        if events := [*warnings.at_end(seconds, format.spare(offset) > 0, output.ended[slot])]:
+            output.events = {**output.events, slot: [*output.events.get(slot, ()), *events]}
 
     def _forget(self, slot: int) -> None:
+        self._feeder.close(slot)
+        self._streams.pop(slot, None)
+        self._changing.discard(slot)
         self._unstarted.discard(slot)
-        self._following.close(slot)
-        self._own.pop(slot, None)
-        self._changes.pop(slot, None)
-        self.sources.stops[slot] = NEVER
+        self.first.sources.stops[slot] = NEVER
 
 
-def wants_of(want: Iterable[str] | None) -> int:
-    wants = _USUAL if want is None else 0
-    for name in [want] if isinstance(want, str) else want or ():
-        if name not in WANTS:
-            raise StreamError(
-                "want", f"want cannot be {name!r}: {validation.suggestion(str(name), WANTS)}"
-            )
-        wants |= WANTS[name]
-    return wants | EVENTS * bool(wants & UTTERANCES)  # they come with their events
-
-
-def fingerprint(parts: Sequence[Stage], rate: int) -> bytes:
-    """Of all that decides the results of a stream at this rate."""
-    if len(parts) == 1:
-        return parts[0].at(rate).fingerprint
-    described = [(x.name, x.when, x.pre_roll, x.at(rate).fingerprint) for x in parts]
+def fingerprint(stages: Sequence[Stage], rate: int) -> bytes:
+    """Digest all that decides the results of a stream at this rate."""
+    if len(stages) == 1:
+        return stages[0].at(rate).fingerprint
+    described = [(x.name, x.when, x.pre_roll, x.at(rate).fingerprint) for x in stages]
     return hashlib.sha256(msgspec.json.encode(described)).digest()[:16]
 
 
-def state_size(parts: Sequence[Stage], rate: int) -> int:
-    """The bytes of a stream's memories, with every stage running."""
-    return sum(offsets(part.at(rate).model.graph)[1] for part in parts)
+def state_size(stages: Sequence[Stage], rate: int) -> int:
+    """Count the bytes of a stream's memories, with every stage running."""
+    return sum(offsets(stage.at(rate).model.graph)[1] for stage in stages)
 
 
-def _widths(parts: Sequence[Stage], rate: int) -> Widths:
+def _widths(stages: Sequence[Stage], rate: int) -> Widths:
     return {
-        part.name: EVENTS_ONLY if part.decoder.runs_network else part.at(rate).layout.width
-        for part in parts
+        x.name: x.at(rate).layout.width if x.gives_scores or x.makes_audio else EVENTS_ONLY
+        for x in stages
     }
-
-
-def _resumed(blank: Course, more: _More | None) -> Course:
-    """A snapshot's course, as far as this stream has a use for it."""
-    if more is None:
-        return blank
-    saved = more.course
-    if saved.gates.keys() != blank.gates.keys():
-        raise snapshots.refusal("it was taken with other stages")
-    for number, gate in saved.gates.items():
-        moments = [x for window in gate.windows for x in (window.opened, window.closed)]
-        if (more.stages[number] and not gate.windows) or any(map(math.isnan, moments)):
-            raise snapshots.refusal("it is damaged")
-    uneven = [x.size % 4 or x.size != len(x.data) for x in saved.histories.values()]
-    if any(uneven) or any(len(x.data) % 4 for x in saved.utterances.values()):
-        raise snapshots.refusal("it is damaged")
-    histories = {n: saved.histories.get(n, each) for n, each in blank.histories.items()}
-    utterances = {n: saved.utterances.get(n, each) for n, each in blank.utterances.items()}
-    return Course(histories, utterances, saved.gates, saved.saturations)

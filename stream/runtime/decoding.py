@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged
 from voxloom.stream.decoders.base import Decoder, Rows, Settings
 from voxloom.stream.stages.loaded import LoadedStage
 
@@ -17,16 +16,16 @@ class Decoding:
         self._stage, self._shared = stage, stage.decoder.create(layout, slots)
         self._own: dict[int, Decoder] = {}  # each has one slot
         self.column = self._shared.column
-        self.calm = np.zeros((slots, 3)) if self._shared.calm is None else self._shared.calm
+        self.idle = np.zeros((slots, 3)) if self._shared.idle is None else self._shared.idle
         if stage.decoder.subject is None:
-            self.calm[:] = -math.inf, math.inf, math.inf
+            self.idle[:] = -math.inf, math.inf, math.inf
 
     def of(self, slot: int) -> tuple[Decoder, int]:
-        """A stream's decoder, and its slot there."""
+        """Give a stream's decoder, and its slot there."""
         return (self._own[slot], 0) if slot in self._own else (self._shared, slot)
 
     def arrays(self, slot: int) -> dict[str, Array]:
-        """Views of a stream's one row."""
+        """Give views of a stream's row in each of its decoder's arrays."""
         decoder, place = self.of(slot)
         return {f"decoder.{name}": x[place : place + 1] for name, x in decoder.arrays().items()}
 
@@ -42,17 +41,19 @@ class Decoding:
     def open(self, slot: int, saved: bytes | None) -> None:
         decoder, place = self.of(slot)
         decoder.open(place, saved)
-        self._copy_calm(slot)
+        self._copy_idle(slot)
 
     def close(self, slot: int) -> None:
         self._shared.close(slot)
+        self._shared.networks.reset(slot)
+        self._own.pop(slot, None)
 
     def configure(self, slot: int, settings: Settings, count: int) -> None:
         """After `count` rows, go on with other settings and all the state that still fits."""
         if self._shared.adopt(slot, settings):
             return
         decoder, place = self.of(slot)
-        decoder.settle(place, count)
+        decoder.pin_start(place, count)
         saved, rows = decoder.save(place), {k: x.copy() for k, x in self.arrays(slot).items()}
         self.clear(slot, settings)
         for name, row in self.arrays(slot).items():
@@ -65,14 +66,12 @@ class Decoding:
             self._shared.decode(rows)
             return
         apart = np.fromiter(map(self._own.__contains__, rows.slots.tolist()), np.bool_)
-        for slot, count, first, heard, at in rows.streams[apart].tolist():
-            own = Rows.of(0, first, heard, rows.scores[at : at + count])
+        for slot, count, first, length, at in rows.streams[apart].tolist():
+            own = Rows.of(0, first, length, rows.scores[at : at + count])
             self._own[slot].decode(own)
             self._hand_over(own, rows, slot)
-        if len(streams := rows.streams[~apart]):
-            scores = rows.scores[ragged.ramps(streams[:, 4], streams[:, 1])]
-            streams[:, 4] = ragged.starts(streams[:, 1])
-            self._shared.decode(replace(rows, streams=streams, scores=scores))
+        if not apart.all():
+            self._shared.decode(rows.select(~apart))
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         decoder, place = self.of(slot)
@@ -82,11 +81,11 @@ class Decoding:
 
     def _hand_over(self, own: Rows, rows: Rows, slot: int) -> None:
         for place, events in own.events.items():
-            for event, row in zip(events, own.moments[place], strict=True):
+            for event, row in zip(events, own.event_rows[place], strict=True):
                 rows.emit(slot, event, row=row)
         rows.errors.update((slot, error) for error in own.errors.values())
-        self._copy_calm(slot)
+        self._copy_idle(slot)
 
-    def _copy_calm(self, slot: int) -> None:
-        if (own := self._own.get(slot)) and self._shared.calm is not None:
-            self.calm[slot] = 0 if own.calm is None or own.column != self.column else own.calm[0]
+    def _copy_idle(self, slot: int) -> None:
+        if (own := self._own.get(slot)) and self._shared.idle is not None:
+            self.idle[slot] = 0 if own.idle is None or own.column != self.column else own.idle[0]

@@ -16,13 +16,13 @@ class DrySignal:
     share: float
     waiting: Array  # the latest input, whose denoised audio is still to come
 
-    def mix(self, heard: Array | None, audio: Array, pending: int) -> None:
+    def mix(self, tapped: Array | None, audio: Array, pending: int) -> None:
         """Mix into a turn's `audio`, after which the denoiser still owes `pending` samples.
 
         The start of `audio` is left alone if its input came before the limit was set.
         """
-        if heard is not None:
-            self.waiting = np.concatenate([self.waiting, heard])
+        if tapped is not None:
+            self.waiting = np.concatenate([self.waiting, tapped])
         if (count := min(len(self.waiting) - pending, len(audio))) > 0:
             dry, self.waiting = self.waiting[:count], self.waiting[count:]
             share = np.float32(self.share)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, Self, TypeVar, overload
 
@@ -11,14 +12,13 @@ from numpy.typing import ArrayLike
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.structs import ENCODED, FLOATS
 from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.audio.packets import as_packet, as_packets
-from voxloom.stream.audio.sample_format import SampleFormat
+from voxloom.stream.audio.packets import Packets, as_packet, as_packets, overflow
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime.chain import Chain
-from voxloom.stream.runtime.inbox import piece
+from voxloom.stream.runtime.inbox import packet_record
 from voxloom.stream.runtime.output import StepOutput
-from voxloom.stream.runtime.slots import LIVE, TURN
+from voxloom.stream.runtime.slots import LIVE_SHARE, SHARE
 
 T = TypeVar("T")
 
@@ -27,14 +27,14 @@ class Stream:
     """One stream of a hub."""
 
     def __init__(self, hub: "Hub", id: Hashable, slot: int) -> None:
-        sources = hub._slots.sources
-        self.id, self.rate, self.encoding = id, sources.rates.item(slot), sources.encodings[slot]
-        self._hub, self._slot, self._width = hub, slot, sources.widths.item(slot)
-        # Its entries in the hub's arrays, until it finishes. A view is quicker than NumPy.
+        sources = hub._input.sources
+        self._hub, self._slot, self._format = hub, slot, sources.formats[slot]
+        self.id, self.rate, self.encoding = id, sources.rates.item(slot), self._format.encoding
+        # These view its entries in the hub's arrays until it finishes, and are quicker than NumPy.
         self._fed, self._unchecked = (
             x[slot : slot + 1].data for x in (sources.fed, hub._unchecked)
         )
-        self._inbox, self._finished = hub._slots.inbox, False
+        self._inbox, self._finished = hub._input.inbox, False
 
     @property
     def offset(self) -> int:
@@ -46,24 +46,25 @@ class Stream:
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         """
-        kind, width = ENCODED, self._width
+        floats, format = False, self._format
         if type(audio) is not bytes:
-            audio, floats = as_packet(audio, SampleFormat.of(self.encoding))
-            kind = FLOATS if floats else ENCODED
+            audio, floats = as_packet(audio, format)
         inbox, fed, size = self._inbox, self._fed, len(audio)
+        advance = format.advance(size, True) if floats else size
         with inbox.lock:  # This is `Inbox.put` written out: a call costs a twentieth of a step.
-            offset = fed[0] + (size // 4 * width if kind else size)
-            if offset > self._unchecked[0] or (kind and offset % width):
-                self._hub._admit(self._own_slot, audio, np.array([size]), bool(kind), timeout)
-                offset = fed[0] + (size // 4 * width if kind else size)
-            inbox.pieces += piece(self._slot, size, kind)
+            offset = fed[0] + advance
+            if offset > self._unchecked[0] or (floats and offset % format.width):
+                packets = Packets([self.id], audio, np.array([size]), floats)
+                self._hub._admit(self._own_slot, packets, timeout)
+                offset = fed[0] + advance
+            inbox.packets += packet_record(self._slot, size, FLOATS if floats else ENCODED)
             inbox.audio += audio
             fed[0] = offset
             if self._hub._waiting:
                 self._hub._changed.notify_all()
 
     def run(self, audio: Bytes | ArrayLike) -> Result:
-        """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
+        """Feed, wait until all the stream's audio has run, and take its result, even if empty."""
         self.feed(audio)
         return self._hub._work(self._hub._run, self)
 
@@ -84,7 +85,7 @@ class Stream:
         self._hub._work(self._hub._abort, self)
 
     def snapshot(self) -> bytes:
-        """The stream after all the audio fed so far, whose results still come through `poll`."""
+        """Save the stream after all the audio fed so far. Its results still come by `poll`."""
         return self._hub._work(self._hub._snapshot, self)
 
     def __repr__(self) -> str:
@@ -98,22 +99,23 @@ class Stream:
 class Hub:
     """Runs many streams together. It has no thread of its own."""
 
-    def __init__(self, slots: Chain, default_rate: int, buffer_seconds: float) -> None:
+    def __init__(self, chain: Chain, default_rate: int, buffer_seconds: float) -> None:
         if not buffer_seconds > 0:
             raise ValueError(f"buffer_seconds must be above 0, not {buffer_seconds}")
-        self.slots = slots.slots
+        self.slots = chain.first.slots
         self._default_rate, self._buffer_seconds = default_rate, buffer_seconds
         self._turnstile = threading.Lock()
-        # `_busy` is held while the engine runs, and guards these:
-        self._busy = threading.RLock()  # Ctrl-C can leave it held, and `close` must get past
-        self._slots = slots
+        # `_working` is held while the engine runs, and guards these:
+        self._working = threading.RLock()  # Ctrl-C can leave it held, and `close` must get past
+        self._chain, self._input = chain, chain.first
         self._ids: list[Hashable] = [None] * self.slots  # by slot
         self._streams: dict[Hashable, Stream] = {}  # until the final result is delivered
-        self._news: dict[Hashable, list[Result]] = {}  # made by calls that wanted something else
-        self._owed: dict[Hashable, list[Result]] = {}  # to a `finish` that waits
+        self._pending: dict[Hashable, list[Result]] = {}  # left by calls for other streams
+        self._finishing: dict[Hashable, list[Result]] = {}  # for a `finish` that waits
         self._interrupted = False  # part way through its work, so audio may be lost or doubled
-        # `_mail` is only held briefly, so that feeding never waits for the engine. It guards these:
-        self._mail, self._changed = slots.inbox.lock, threading.Condition(slots.inbox.lock)
+        # `_feeding` is held only briefly, so that no feed waits for the engine. It guards these:
+        self._feeding = chain.first.inbox.lock
+        self._changed = threading.Condition(self._feeding)
         self._open: dict[Hashable, int] = {}  # the slots of the streams that may be fed
         self._unchecked = np.full(self.slots, -1)  # the offset up to which feeding needs no check
         self._waiting = 0  # calls
@@ -146,11 +148,11 @@ class Hub:
             self._check()
             if id in self._streams:
                 raise StreamError("duplicate", f"there is already a stream {id!r}")
-            while not self._slots.free and len(self._open) < self.slots:
+            while not self._input.free and len(self._open) < self.slots:
                 self._step()  # a stream that has ended need not keep its slot
-            if not self._slots.free and not last_try:
+            if not self._input.free and not last_try:
                 return None
-            slot = self._slots.open(rate, encoding, snapshot, settings, want)
+            slot = self._chain.open(rate, encoding, snapshot, settings, want)
             self._unchecked[slot] = -1
             stream = self._streams[id] = Stream(self, id, slot)
             self._ids[slot], self._open[id] = id, slot
@@ -158,7 +160,7 @@ class Hub:
 
         deadline = _deadline(timeout)
         while not (stream := self._work(take_slot, _left(deadline) == 0)):
-            with self._mail:
+            with self._feeding:
                 self._wait(lambda: len(self._open) < self.slots, deadline)
         return stream
 
@@ -174,8 +176,7 @@ class Hub:
         The packets follow one another in `audio`, or are the rows of an array. `sizes` counts
         each one's bytes, or an array's elements; without it, they are all of one size.
         """
-        _, data, lengths, floats = as_packets(ids, audio, sizes)
-        sources = self._slots.sources
+        packets, fed = as_packets(ids, audio, sizes), self._input.sources.fed
 
         def slots_of_ids() -> Array:
             self._check()
@@ -185,16 +186,16 @@ class Hub:
                 self._check(self._streams.get(id := error.args[0]))
                 raise StreamError("unknown", f"there is no stream {id!r}") from None
 
-        with self._mail:
+        with self._feeding:
             slots = slots_of_ids()
-            if floats or (sources.fed[slots] + lengths > self._unchecked[slots]).any():
-                slots = self._admit(slots_of_ids, data, lengths, floats, timeout)
-            self._slots.inbox.put_many(slots, data, lengths, FLOATS if floats else ENCODED)
+            if packets.floats or (fed[slots] + packets.sizes > self._unchecked[slots]).any():
+                slots = self._admit(slots_of_ids, packets, timeout)
+            self._input.inbox.put_many(slots, packets.data, packets.sizes, packets.floats)
             if self._waiting:
                 self._changed.notify_all()
 
     def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
-        """Give every stream a turn, and return the news. Wait `timeout` for some; None: for ever.
+        """Give every stream a turn, and take the results. Wait `timeout` for some; None: for ever.
 
         The answer is empty only if all the audio fed has been run, or the hub has been closed.
         """
@@ -202,18 +203,18 @@ class Hub:
         return results if results or timeout == 0 else self._await(self._poll, timeout)
 
     def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
-        """The same news in arrays, oldest first, with no object made for each stream."""
+        """Take the same results in arrays, oldest first, with no object made for each stream."""
         return self._await(self._poll_batches, timeout)
 
     def close(self) -> None:
         """Drop the streams that are still open, and wake any call that waits."""
-        with self._busy:
+        with self._working:
             self._closed = True
             self._stop_feeding()
-            self._slots.inbox.take()
-            for slot in () if self._interrupted else np.flatnonzero(self._slots.sources.natives):
-                self._slots.close(int(slot))
-            for held in (self._streams, self._news, self._owed, self._open):
+            self._input.inbox.take()
+            for slot in () if self._interrupted else np.flatnonzero(self._input.sources.natives):
+                self._chain.close(int(slot))
+            for held in (self._streams, self._pending, self._finishing, self._open):
                 held.clear()
 
     def __enter__(self) -> Self:
@@ -222,54 +223,42 @@ class Hub:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _admit(
-        self,
-        find: Callable[[], Array],
-        data: bytes,
-        sizes: Array,
-        floats: bool,
-        timeout: float | None,
-    ) -> Array:
-        """Wait until the slots that `find` gives can take these packets, or raise. Hold `_mail`."""
-        sources, deadline = self._slots.sources, _deadline(timeout)
+    def _admit(self, find: Callable[[], Array], packets: Packets, timeout: float | None) -> Array:
+        """Holding `_feeding`, wait until the slots that `find` gives can take these, or raise."""
+        sources, deadline = self._input.sources, _deadline(timeout)
 
         def limits(slots: Array) -> Array:
-            room = (self._buffer_seconds * sources.rates[slots] * sources.widths[slots]).clip(
-                0, 2**62
-            )
-            return np.asarray(sources.taken[slots] + room, np.int64)
+            samples = self._buffer_seconds * sources.rates[slots]
+            return np.asarray(sources.formats.of(slots).offset(samples).clip(0, 2**62), np.int64)
 
-        def overfull(slots: Array) -> Array:
-            ends = sources.fed[slots] + (sizes // 4 * sources.widths[slots] if floats else sizes)
-            return np.asarray(slots[(ends > limits(slots)) & (self._slots.queued(slots) > 0)])
+        def overflowing(slots: Array) -> list[Hashable]:
+            formats, waiting = sources.formats.of(slots), self._input.queued(slots)
+            return packets.overflowing(formats, waiting, limits(slots))
 
-        while len(full := overfull(slots := find())):
-            if not self._wait(lambda: not len(overfull(find())), deadline):
-                raise StreamError(
-                    "overflow",
-                    f"stream {self._ids[full[0]]!r} would have over {self._buffer_seconds:g} s of "
-                    "audio waiting: call poll(), then feed this again",
-                )
-        if floats and len(split := slots[sources.fed[slots] % sources.widths[slots] > 0]):
-            raise AudioError(f"stream {self._ids[split[0]]!r} is part way through a sample's bytes")
-        for slot, error in self._slots.vet(slots, data, sizes, floats).items():
+        while full := overflowing(slots := find()):
+            if not self._wait(lambda: not overflowing(find()), deadline):
+                raise overflow(full[0], self._buffer_seconds)
+        packets.check_whole(sources.formats.of(slots), sources.fed[slots])
+        files = self._input.find_files(slots, packets.data, packets.sizes, packets.floats)
+        for slot, error in files.items():
             raise AudioError(f"stream {self._ids[slot]!r}: {error}")
-        self._unchecked[slots] = np.where(self._slots.vetted[slots], limits(slots), -1)
+        unchecked = sources.taken[slots] + limits(slots)
+        self._unchecked[slots] = np.where(self._input.known_raw[slots], unchecked, -1)
         return slots
 
     def _finish(self, stream: Stream, wait: bool) -> Result | None:
         def end(_: None) -> None:
-            with self._mail:
+            with self._feeding:
                 self._check(stream)
-                self._slots.end([stream._slot])
+                self._input.end([stream._slot])
                 self._retire(stream)
             if wait:
-                self._owed[stream.id] = self._news.pop(stream.id, [])
+                self._finishing[stream.id] = self._pending.pop(stream.id, [])
 
         def advance(_: None) -> Result | None:
             self._check()
-            if (rest := self._owed[stream.id]) and rest[-1].final:
-                del self._owed[stream.id], self._streams[stream.id]
+            if (rest := self._finishing[stream.id]) and rest[-1].final:
+                del self._finishing[stream.id], self._streams[stream.id]
                 return joined(rest)
             self._step(stream)
             return None
@@ -283,90 +272,90 @@ class Hub:
     # These are called through `_work`.
 
     def _poll(self, _: None) -> dict[Hashable, Result]:
-        results: dict[Hashable, Result] = {}
-        if self._news or self._owed:
-            while self._slots.busy:
-                self._step()
-                if self._news:
-                    break
-            return {id: self._deliver(id) for id in list(self._news)}
-        while not results and self._slots.busy and not self._closed:
-            for news in self._turn():
-                results = results | news.results(self._ids) if results else news.results(self._ids)
-                for slot in news.ended:
-                    del self._streams[self._ids[slot]]
-        return results
+        if self._pending or self._finishing:
+            while self._step() and not self._pending:
+                pass
+            return {id: self._deliver(id) for id in list(self._pending)}
+        each = self._collect(StepOutput.results)
+        return each[0] if len(each) == 1 else dict(ChainMap(*reversed(each)))
 
     def _poll_batches(self, _: None) -> list[Batch]:
-        if self._owed:
+        if self._finishing:
             return [Batch.of(*each) for each in self._poll(None).items()]
-        batches = [Batch.of(id, self._deliver(id)) for id in list(self._news)]
-        while self._slots.busy and not self._closed:
-            for news in self._turn():
-                batches += [news.batch(self._ids)] if news.has_news().any() else []
-                for slot in news.ended:
-                    del self._streams[self._ids[slot]]
-            if batches:
-                break
-        return batches
+        batches = [Batch.of(id, self._deliver(id)) for id in list(self._pending)]
+        return batches + self._collect(StepOutput.batch)
 
     def _run(self, stream: Stream) -> Result:
         self._catch_up(stream)
-        if stream.id in self._news:
+        if stream.id in self._pending:
             return self._deliver(stream.id)
-        chain, nothing = self._slots, np.zeros(0, np.float32)
-        audio = nothing if any(part.makes_audio for part in chain.parts) else None
+        chain, nothing = self._chain, np.zeros(0, np.float32)
+        audio = nothing if any(stage.makes_audio for stage in chain.stages) else None
         return Result(
             nothing.reshape(0, chain.width_at(stream.rate)), [], audio, widths=chain.widths
         )
 
     def _configure(self, stream: Stream, settings: Mapping[str, object]) -> None:
         self._check(stream)
-        self._slots.configure(stream._slot, settings, stream.offset)
+        self._chain.configure(stream._slot, settings, stream.offset)
 
     def _abort(self, stream: Stream) -> None:
-        if self._streams.get(stream.id) is stream and stream.id not in self._owed:
-            news = self._news.pop(stream.id, None)
-            with self._mail:
+        if self._streams.get(stream.id) is stream and stream.id not in self._finishing:
+            results = self._pending.pop(stream.id, None)
+            with self._feeding:
                 self._retire(stream)
-            if not (news and news[-1].final):
-                self._slots.close(stream._slot)
+            if not (results and results[-1].final):
+                self._chain.close(stream._slot)
             del self._streams[stream.id]
 
     def _retire(self, stream: Stream) -> None:
-        """Take no more audio from a stream. Hold `_mail`."""
+        """Take no more audio from a stream. Hold `_feeding`."""
         stream._fed, stream._unchecked = np.array([stream.offset]).data, np.array([-1]).data
         stream._finished = True
         self._open.pop(stream.id, None)
 
     def _snapshot(self, stream: Stream) -> bytes:
         self._catch_up(stream)
-        return self._slots.snapshots(np.array([stream._slot]))[0]
+        return self._chain.snapshots(np.array([stream._slot]))[0]
 
     def _catch_up(self, stream: Stream) -> None:
         self._check(stream)
-        taken, slot, offset = self._slots.sources.taken, stream._slot, stream.offset
+        taken, slot, offset = self._input.sources.taken, stream._slot, stream.offset
         while taken.item(slot) < offset:
             self._step(stream)
 
-    def _turn(self, turn: int = TURN) -> list[StepOutput]:
-        slots = self._slots
-        return (
-            [x.wanted(slots.wants) for x in slots.step(turn)] if slots.choosy else slots.step(turn)
-        )
+    def _collect(
+        self, unpack: Callable[[StepOutput, list[Hashable]], T | None], share: int = SHARE
+    ) -> list[T]:
+        """Step until `unpack` makes something of an output, or until no audio waits."""
+        found: list[T] = []
+        chain = self._chain
+        while not found and self._input.busy and not self._closed:
+            for output in chain.step(share):
+                wanted = chain.wants.filter(output) if chain.wants.selective else output
+                if unpacked := unpack(wanted, self._ids):
+                    found.append(unpacked)
+                for slot in output.ended:
+                    if (id := self._ids[slot]) not in self._pending and id not in self._finishing:
+                        del self._streams[id]
+        return found
 
-    def _step(self, stream: Stream | None = None) -> None:
-        """Take a turn, and keep its news. For one stream, it is no longer than that needs."""
-        turn = TURN
+    def _step(self, stream: Stream | None = None) -> bool:
+        """Step if audio waits, and keep the results. For one stream, run no more than it needs."""
+        share = SHARE
         if stream:
-            waiting = stream.offset - self._slots.sources.taken.item(stream._slot)
-            turn = min(waiting // stream._width + LIVE, TURN)
-        for news in self._turn(turn):
-            for id, result in news.results(self._ids).items():
-                (self._owed if id in self._owed else self._news).setdefault(id, []).append(result)
+            waiting = stream.offset - self._input.sources.taken.item(stream._slot)
+            share = min(stream._format.samples(waiting) + LIVE_SHARE, SHARE)
+        return bool(self._collect(self._keep, share))
+
+    def _keep(self, output: StepOutput, ids: list[Hashable]) -> bool:
+        for id, result in output.results(ids).items():
+            kept = self._finishing if id in self._finishing else self._pending
+            kept.setdefault(id, []).append(result)
+        return True
 
     def _deliver(self, id: Hashable) -> Result:
-        result = joined(self._news.pop(id))
+        result = joined(self._pending.pop(id))
         if result.final:
             del self._streams[id]
         return result
@@ -374,7 +363,7 @@ class Hub:
     def _work(self, job: Callable[..., T], argument: object) -> T:
         """Do a job with the engine to oneself, and then wake whoever waits for what it changed."""
         with self._turnstile:  # without it, a thread that polls in a loop would keep others out
-            self._busy.acquire()
+            self._working.acquire()
         try:
             if self._interrupted and not self._closed:
                 self._check()
@@ -385,20 +374,20 @@ class Hub:
                 self._stop_feeding()
             raise
         finally:
-            self._busy.release()
+            self._working.release()
             if self._waiting:
-                with self._mail:
+                with self._feeding:
                     self._changed.notify_all()
 
     def _await(self, job: Callable[[None], T], timeout: float | None) -> T:
         deadline = _deadline(timeout)
-        while not (news := self._work(job, None)) and not self._closed and _left(deadline) != 0:
-            with self._mail:
-                self._wait(lambda: self._slots.busy or bool(self._news), deadline)
-        return news
+        while not (results := self._work(job, None)) and not self._closed and _left(deadline) != 0:
+            with self._feeding:
+                self._wait(lambda: self._input.busy or bool(self._pending), deadline)
+        return results
 
     def _wait(self, ready: Callable[[], bool], deadline: float | None) -> bool:
-        """Until `ready` or the hub is out of use. False if time ran out. `_mail` must be held."""
+        """Holding `_feeding`, wait for `ready` or the hub's end. Says False if time ran out."""
         self._waiting += 1
         try:
             return self._changed.wait_for(
@@ -408,7 +397,7 @@ class Hub:
             self._waiting -= 1
 
     def _stop_feeding(self) -> None:
-        with self._mail:
+        with self._feeding:
             self._unchecked[:] = -1
             self._changed.notify_all()
 

@@ -1,4 +1,4 @@
-"""Audio that waits for its turn, as it came: a table of pieces, and their bytes."""
+"""Audio that waits for its turn, as it came: a table of packets, and their bytes."""
 
 import struct
 import threading
@@ -8,71 +8,76 @@ from collections.abc import Set
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.structs import ENCODED, END, FLOATS, PIECE
+from voxloom.engine.structs import ENCODED, END, FLOATS, PACKET
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.runtime.records import Sources
 
-piece = struct.Struct(f"qqq{PIECE.size - 24}x").pack  # of a slot, a size and a kind
+packet_record = struct.Struct(f"qqq{PACKET.size - 24}x").pack  # of a slot, a size and a kind
 
 
 class Inbox:
-    """Any thread that holds `lock` may add to `pieces` and `audio`. The rest is for one thread."""
+    """Any thread that holds `lock` may add to `packets` and `audio`. The rest is for one thread."""
 
     def __init__(self, sources: Sources) -> None:
         self.lock = threading.RLock()  # Ctrl-C can leave it held
-        self.pieces, self.audio = bytearray(), bytearray()
+        self.packets, self.audio = bytearray(), bytearray()
         # What did not fit a turn waits here, so that a long backlog is not looked at every time.
         self.backlogs: dict[int, deque[tuple[int, memoryview]]] = defaultdict(deque)
-        self._widths, self._fed = sources.widths, sources.fed
+        self._formats, self._fed = sources.formats, sources.fed
 
-    def put(self, slot: int, data: Bytes, kind: int, covered: int) -> None:
-        """`covered` is its length in the stream's encoding. Ctrl-C cannot land between these."""
-        self.pieces += piece(slot, len(data), kind)
+    def put(self, slot: int, data: Bytes, kind: int, advance: int) -> None:
+        """The stream's offset moves by `advance`. Ctrl-C cannot land between these lines."""
+        self.packets += packet_record(slot, len(data), kind)
         self.audio += data
-        self._fed[slot] += covered
+        self._fed[slot] += advance
 
-    def put_many(self, slots: Array, data: Bytes, sizes: Array, kind: int) -> None:
-        table = np.zeros(len(slots), PIECE.dtype)
-        table["slot"], table["size"], table["kind"] = slots, sizes, kind
-        self.pieces += table.data
+    def put_many(self, slots: Array, data: Bytes, sizes: Array, floats: bool) -> None:
+        table = np.zeros(len(slots), PACKET.dtype)
+        table["slot"], table["size"], table["kind"] = slots, sizes, FLOATS if floats else ENCODED
+        advances = self._formats.of(slots).advance(sizes, True) if floats else sizes
+        self.packets += table.data
         self.audio += data
-        self._fed[slots] += sizes // 4 * self._widths[slots] if kind == FLOATS else sizes
+        self._fed[slots] += advances
 
     def drop(self, slot: int) -> None:
         self.backlogs.pop(slot, None)
         with self.lock:
-            slots = np.frombuffer(self.pieces, PIECE.dtype)["slot"]
+            slots = np.frombuffer(self.packets, PACKET.dtype)["slot"]
             slots[slots == slot] = -1
             del slots  # a bytearray cannot grow while it has a view
 
     def take(self) -> tuple[bytearray, bytearray]:
-        """All that has come since the last time."""
+        """Take all that has come since the last time."""
         with self.lock:
-            taken = self.pieces, self.audio
-            self.pieces, self.audio = bytearray(), bytearray()
+            taken = self.packets, self.audio
+            self.packets, self.audio = bytearray(), bytearray()
         return taken
 
-    def add_backlogs(self, pieces: bytearray, audio: bytearray, share: int, held: Set[int]) -> None:
-        """Put `share` samples of each backlog that is not `held` in place of its new pieces."""
-        self.keep(pieces, audio, [*self.backlogs, *held])
+    def add_backlogs(
+        self, packets: bytearray, audio: bytearray, share: int, held: Set[int]
+    ) -> None:
+        """Put `share` samples of each backlog that is not `held` in place of its new packets."""
+        self.keep(packets, audio, [*self.backlogs, *held])
         for slot in self.backlogs.keys() - held:
-            backlog, width = self.backlogs[slot], self._widths.item(slot)
-            room = share * width  # in bytes of the stream's encoding
+            backlog, format = self.backlogs[slot], self._formats[slot]
+            room = format.offset(share)
             while backlog:
                 kind, data = backlog.popleft()
-                size = min(len(data), {ENCODED: room, FLOATS: room // width * 4, END: 8}[kind])
-                pieces += piece(slot, size, kind)
+                size = (
+                    len(data) if kind == END else min(len(data), format.size(room, kind == FLOATS))
+                )
+                packets += packet_record(slot, size, kind)
                 audio += data[:size]
-                room -= size // 4 * width if kind == FLOATS else size
+                room -= format.advance(size, kind == FLOATS)
                 if size < len(data):
                     backlog.appendleft((kind, data[size:]))
                     break
             if not backlog:
                 del self.backlogs[slot]
 
-    def keep(self, pieces: bytearray, audio: bytearray, only: list[int] | None = None) -> None:
-        """Move what has not been used of these pieces, or of those of some slots, to backlogs."""
-        table = np.frombuffer(pieces, PIECE.dtype)
+    def keep(self, packets: bytearray, audio: bytearray, only: list[int] | None = None) -> None:
+        """Move what has not been used of these packets, or of those of some slots, to backlogs."""
+        table = np.frombuffer(packets, PACKET.dtype)
         slots, ends = table["slot"], table["size"].cumsum()
         starts = ends - table["size"] + table["used"]
         kept = (starts < ends) & ((slots >= 0) if only is None else np.isin(slots, only))

@@ -28,7 +28,7 @@ class StreamLike(Protocol):
         """
 
     def run(self, audio: Bytes | ArrayLike) -> Result:
-        """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
+        """Feed, wait until all the stream's audio has run, and take its result, even if empty."""
 
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...
@@ -44,7 +44,7 @@ class StreamLike(Protocol):
         """Drop the stream with its audio and unread results. It does nothing if that is gone."""
 
     def snapshot(self) -> bytes:
-        """The stream after all the audio fed so far, whose results still come through `poll`."""
+        """Save the stream after all the audio fed so far. Its results still come by `poll`."""
 
 
 class HubLike(Protocol):
@@ -86,10 +86,10 @@ class HubLike(Protocol):
         """
 
     def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
-        """The news, by stream. Wait `timeout` for some; None: for ever."""
+        """Take the results, by stream. Wait `timeout` for some; None: for ever."""
 
     def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
-        """The same news in arrays, oldest first, with no object made for each stream."""
+        """Take the same results in arrays, oldest first, with no object made for each stream."""
 
     def close(self) -> None:
         """Drop the streams that are still open, and wake any call that waits."""

@@ -1,34 +1,46 @@
-"""Running one whole recording."""
+"""Running recordings, whose audio is there as fast as it is needed."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.structs import FLOATS
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Result, joined
-from voxloom.stream.runtime.slots import TURN, Slots
+from voxloom.stream.runtime.chain import Chain
+from voxloom.stream.runtime.slots import SHARE
+from voxloom.stream.stages.stage import Stage
+
+_WHOLE = 1 << 18  # The caller has sized the blocks, so a step may take all of one.
 
 
-def score_blocks(
-    slots: Slots, take: Callable[[int], int], name: str, blocks: Iterable[Array], rate: int
+def run(
+    chain: Chain, blocks: Mapping[int, Array], ending: Sequence[int] = ()
+) -> dict[int, list[Result]]:
+    """Feed a block of samples to each of some slots, end some, and step until nothing waits."""
+    for slot, samples in blocks.items():
+        chain.first.feed_floats(slot, np.ascontiguousarray(samples, np.float32).view(np.uint8).data)
+    if ending:
+        chain.first.end(ending)
+    results = defaultdict[int, list[Result]](list)
+    while chain.first.busy:
+        for output in chain.step(_WHOLE):
+            for slot, result in output.results(range(chain.first.slots)).items():
+                results[slot].append(result)
+    return results
+
+
+def score(
+    stages: Sequence[Stage], name: str, blocks: Iterable[Array], rate: int, backend: str = "native"
 ) -> Result:
+    """Run one whole recording."""
+    chain, results = Chain(stages, 1, 1, backend, live=False), list[Result]()
     try:
-        slot = take(rate)
+        slot = chain.open(rate)
     except StreamError as error:
         raise AudioError(f"{name}: {error}") from None
-    results: list[Result] = []
-
-    def run() -> None:
-        while slots.busy:
-            results.extend(each for news in slots.step() for each in news.results([0]).values())
-
     for block in blocks:
-        for at in range(0, len(block), TURN):
-            part = np.ascontiguousarray(block[at : at + TURN], np.float32).data.cast("B")
-            slots.inbox.put(slot, part, FLOATS, len(part) // 2)
-            run()
-    slots.end([slot])
-    run()
-    return joined(results)
+        for at in range(0, len(block), SHARE):
+            results += run(chain, {slot: block[at : at + SHARE]})[slot]
+    return joined(results + run(chain, {}, [slot])[slot])

@@ -1,32 +1,29 @@
-"""What one turn gave."""
+"""What one step gave."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged
-from voxloom.stream.results import Batch, Event, Result, Widths
+from voxloom.stream.results import EVENTS_ONLY, Batch, Event, Result, Widths, main_stages
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-SCORES, EVENTS, AUDIO, UTTERANCES = 1, 2, 4, 8  # what a stream wants
-WANTS = {"scores": SCORES, "events": EVENTS, "audio": AUDIO, "utterances": UTTERANCES}
-
 
 @dataclass(slots=True)
 class StepOutput:
-    """Of some streams, by rising slot. Its arrays last until the next turn."""
+    """The output of some streams, by rising slot. Its arrays last until the next step."""
 
-    streams: Array  # for each: its slot, its count of rows and of samples, and flags
+    streams: Array  # a `REPORT` for each: its slot, its count of rows and of samples, and flags
     scores: Array
     audio: Array | None
-    heard: dict[int, Array]  # by slot, as are the rest: the samples of streams that are tapped
+    tapped: dict[int, Array]  # decoded samples; this and the rest are keyed by slot
     events: dict[int, list[Event]] = field(default_factory=dict)
-    moments: dict[int, list[int | None]] = field(default_factory=dict)  # as in `Rows`
+    event_rows: dict[int, list[int | None]] = field(default_factory=dict)  # as in `Rows`
     errors: dict[int, str] = field(default_factory=dict)  # new, or of a failed stream that ends
     ended: dict[int, int] = field(default_factory=dict)  # with their saturations
     widths: Widths | None = None  # if the pipeline has several stages,
@@ -45,10 +42,10 @@ class StepOutput:
         return self.streams[:, 2]
 
     def results(self, ids: Sequence[K]) -> dict[K, Result]:
-        """A copy of the news of each stream that has any. `ids` has a key for each slot."""
+        """Copy the output of each stream that has any. `ids` has a key for each slot."""
         results, scores, audio, row, at = {}, self.scores, self.audio, 0, 0
         others = self.others
-        sparse = self.beside() if self.events or self.errors else others or ()
+        sparse = self._outside_arrays() if self.events or self.errors else others or ()
         for slot, frames, samples, flags in self.streams.tolist():
             if frames or samples or flags or slot in sparse:
                 sound = None if audio is None else audio[at : (at := at + samples)].copy()
@@ -65,59 +62,63 @@ class StepOutput:
                 results[ids[slot]].final, results[ids[slot]].saturations = True, saturations
         return results
 
-    def batch(self, ids: Sequence[Hashable]) -> Batch:
-        """Likewise, in arrays."""
+    def batch(self, ids: Sequence[Hashable]) -> Batch | None:
+        """Copy the same into arrays, if there is any."""
 
         def named(by_slot: dict[int, T]) -> dict[Hashable, T]:
             return {ids[slot]: value for slot, value in by_slot.items()}
 
+        if not self.has_news().any():
+            return None
         listed = list(map(ids.__getitem__, self.slots.tolist()))
         audio = None if self.audio is None else self.audio.copy()
         arrays = self.frames.copy(), self.scores.copy(), self.samples.copy(), audio
         beside = named(self.events), named(self.errors), named(self.ended)
         return Batch(listed, *arrays, *beside, self.widths, named(self.others or {}))
 
-    def outputs(self) -> dict[int, Array]:
-        """A copy of the audio, or else the scores, of each stream that has any."""
-        values, column = (self.scores, 1) if self.audio is None else (self.audio, 2)
-        found, at = {}, 0
-        for stream in self.streams.tolist():
-            if count := stream[column]:
-                found[stream[0]] = values[at : (at := at + count)].copy()
+    def made(self) -> dict[int, Array]:
+        """Copy the audio, or else the scores, of each stream that has any."""
+        values, found, at = self.scores if self.audio is None else self.audio, {}, 0
+        for slot, frames, samples, _ in self.streams.tolist():
+            if count := frames if self.audio is None else samples:
+                found[slot] = values[at : (at := at + count)].copy()
         return found
 
-    def wanted(self, wants: Array) -> "StepOutput":
-        """Less what streams do not want. `wants` has an entry for every slot."""
-        own, streams, others = wants[self.slots], self.streams.copy(), {}
-        streams[:, 1] *= own & SCORES > 0
-        streams[:, 2] *= own & AUDIO > 0
-        scores = self.scores[ragged.ramps(ragged.starts(self.frames), streams[:, 1])]
-        audio = self.audio
-        if audio is not None:
-            audio = ragged.take(audio, ragged.starts(self.samples), streams[:, 2])
-        events = {slot: own for slot, own in self.events.items() if wants[slot] & EVENTS}
-        for slot, outputs in (self.others or {}).items():
-            kept = {
-                k: x for k, x in outputs.items() if wants[slot] & (SCORES if x.ndim > 1 else AUDIO)
-            }
-            if kept:
-                others[slot] = kept
-        return replace(
-            self,
-            streams=streams,
-            scores=scores,
-            audio=audio,
-            events=events,
-            others=others if self.widths else None,
-        )
+    def join(self, made: Mapping[int, dict[int, Array]], widths: Widths) -> None:
+        """Add what all the stages `made`, by their numbers, to the first one's output.
+
+        The last scores and the last audio go in the arrays, and the rest beside them.
+        """
+        others: dict[int, dict[str, Array]] = {}
+        self.widths, self.others, main = widths, others, main_stages(tuple(widths.items()))
+        for number, (name, width) in enumerate(widths.items()):
+            own = made.get(number, {})
+            if name not in main:
+                for slot, values in own.items() if width != EVENTS_ONLY else ():
+                    others.setdefault(slot, {})[name] = values
+            elif number and width:
+                self.frames[:], self.scores = self._in_order(own, _nothing(width))
+            elif number:
+                self.samples[:], self.audio = self._in_order(own, _nothing(width))
 
     def has_news(self) -> Array:
-        """For each stream."""
-        some = self.frames | self.samples | self.streams[:, 3] > 0
-        if slots := self.beside():
+        """Say for each stream whether it has any output."""
+        some = (self.frames | self.samples | self.streams[:, 3]) > 0
+        if slots := self._outside_arrays():
             some[self.slots.searchsorted(list(slots))] = True
         return np.asarray(some)
 
-    def beside(self) -> set[int]:
-        """The streams that have news outside the arrays."""
+    def _in_order(self, made: dict[int, Array], nothing: Array) -> tuple[list[int] | int, Array]:
+        """Give each stream's count of values, and all the values."""
+        if not made:
+            return 0, nothing
+        own = [made.get(slot, nothing) for slot in self.slots.tolist()]
+        return list(map(len, own)), np.concatenate(own)
+
+    def _outside_arrays(self) -> set[int]:
         return {*self.events, *self.errors, *(self.others or ())}
+
+
+@functools.cache
+def _nothing(width: int) -> Array:
+    return np.empty((0, width) if width else 0, np.float32)

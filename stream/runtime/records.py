@@ -10,6 +10,7 @@ from voxloom.engine.graph.nodes import DRAINED, SATURATIONS
 from voxloom.engine.structs import MIRROR, REFLECT, STREAM, ZERO
 from voxloom.stream.audio.encodings import Encoding
 from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormats
 from voxloom.stream.stages.assembly import OUTPUT
 from voxloom.stream.stages.loaded import LoadedStage
 
@@ -24,11 +25,14 @@ class Sources:
     def __init__(self, slots: int) -> None:
         self.natives = np.zeros(slots, np.int64)  # 0 while the slot is free
         self.rates = np.ones(slots, np.int64)
-        self.encodings = [""] * slots
-        self.widths = np.ones(slots, np.int64)
+        self.formats = SampleFormats(slots)
         self.fed = np.zeros(slots, np.int64)  # bytes, with floats counted as if encoded
         self.taken = np.zeros(slots, np.int64)  # those of them that have had their turn
         self.stops = np.full(slots, NEVER)  # a turn takes none beyond these, nor an end there
+
+    def samples(self, slot: int) -> int:
+        """Count the samples of a stream that have had their turn."""
+        return self.formats[slot].samples(self.taken.item(slot))
 
 
 class Records:
@@ -39,7 +43,7 @@ class Records:
 
     def __init__(self, stage: LoadedStage, slots: int, backend: Backend) -> None:
         self._stage, framing = stage, stage.framing
-        size = STREAM.size + 4 * max(framing.size, framing.least)
+        size = STREAM.size + FLOAT_SIZE * max(framing.size, framing.least)
         self.state = State(stage.model.graph, backend.rings, slots, size)
         own = self.state.records[:, self.state.size :]
         self.streams = own[:, : STREAM.size].view(STREAM.dtype)[:, 0]
@@ -49,7 +53,7 @@ class Records:
         self._users = Counter[int]()
 
     def description(self) -> dict[str, int | Array]:
-        """What the compiled turn must know of the stage and the records."""
+        """Tell the compiled turn of the stage and the records."""
         stage, framing, graph = self._stage, self._stage.framing, self._stage.model.graph
         return {
             "native": stage.rate,
@@ -94,20 +98,20 @@ class Records:
             del self._users[rate], self.filters[rate]
 
     def frames_in_all(self, slot: int, rate: int, coming: int) -> int:
-        """Of a stream that ends after so many more samples."""
+        """Count the frames of a stream that ends after so many more samples."""
         inward = self.filters[rate].get(INWARD)
         native = inward.coming(slot, coming, True) if inward else coming
         return self._stage.framing.count(int(self.streams["seen"][slot]) + native)
 
     def saturations(self, slots: Array) -> Array:
-        """For each of these streams, the values that have not fitted fixed point."""
+        """Count, for each of these streams, the values that have not fitted fixed point."""
         total = self.resumed_saturations[slots]
         for counts in (x[slots] for name, x in self.state.memories.items() if SATURATIONS in name):
             total += np.nansum(counts.reshape(len(slots), -1), 1, float).astype(np.int64)
         return total
 
     def arrays(self, rate: int) -> dict[str, Array | Turning]:
-        """Views with a row for each slot, by their names in a snapshot of a stream at this rate."""
+        """Give views with a row for each slot, by their names in a snapshot at this rate."""
         arrays = {"given": self.streams["given"], "rows": self.streams["rows"]}
         arrays |= {"framer.recent": self.history, "framer.seen": self.streams["seen"]}
         for name, resampler in self.filters[rate].items():

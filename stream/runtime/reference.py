@@ -5,8 +5,8 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.graph.nodes import DRAINED
-from voxloom.engine.runtime.turn import Made
-from voxloom.engine.structs import ENCODED, END, ENDED, FAILED, FLOATS, MAX_LEVEL, PIECE
+from voxloom.engine.runtime.turn import TurnOutput
+from voxloom.engine.structs import END, ENDED, FAILED, FLOATS, MAX_LEVEL, PACKET
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.runtime.records import INWARD, OUTWARD, Records, Sources
@@ -18,26 +18,28 @@ _NONE = np.zeros(0, np.float32)
 
 class ReferenceTurn:
     def __init__(
-        self, stage: LoadedStage, records: Records, sources: Sources, calm: Array, column: int
+        self, stage: LoadedStage, records: Records, sources: Sources, idle: Array, column: int
     ) -> None:
         self._stage, self._records, self._sources = stage, records, sources
-        self._calm, self._column = calm, column
+        self._idle, self._column = idle, column
         self._execute = stage.model.backend("reference").execute
 
-    def run(self, pieces: bytearray, audio: bytearray, share: int, low: int, high: int) -> Made:
-        table, stage = np.frombuffer(pieces, PIECE.dtype), self._stage
+    def run(
+        self, packets: bytearray, audio: bytearray, share: int, low: int, high: int
+    ) -> TurnOutput:
+        table, stage = np.frombuffer(packets, PACKET.dtype), self._stage
         slots = {slot for slot in table["slot"].tolist() if low <= slot < high}
-        news, stirred, scores, sounds = [], [], [np.zeros((0, stage.layout.width), "f")], [_NONE]
-        left, heard = False, {}
+        reports, active, scores, sounds = [], [], [np.zeros((0, stage.layout.width), "f")], [_NONE]
+        left, tapped = False, {}
         for slot in sorted(slot for slot in slots if self._sources.natives[slot] == stage.rate):
             samples, total, blocked = self._decode(slot, table, audio, share)
             left |= blocked
             flags = 0 if total is None else ENDED
             if self._records.state.failed[slot]:
-                news.append([slot, 0, 0, flags])
+                reports.append([slot, 0, 0, flags])
                 continue
             if self._records.streams["tapped"][slot] and len(samples):
-                heard[slot] = samples
+                tapped[slot] = samples
             loud = (abs(samples) > MAX_LEVEL) & (abs(samples) < MAX_INPUT)
             self._records.streams["loud"][slot] |= loud.any()
             samples = np.where(loud, np.float32(np.nan), samples)
@@ -48,46 +50,51 @@ class ReferenceTurn:
             stream = self._records.streams[slot]
             if stage.skip is not None:
                 sounds.append(self._audio(slot, rows, stage.skip, flags == ENDED))
-            elif not self._is_calm(slot, rows):
+            elif not self._is_idle(slot, rows):
                 at = sum(map(len, scores))
-                stirred.append([slot, len(rows), stream["rows"], stream["seen"], at])
+                active.append([slot, len(rows), stream["rows"], stream["seen"], at])
             scores.append(rows[:, : stage.layout.width])
-            news.append([slot, len(rows), len(sounds[-1]), flags])
+            reports.append([slot, len(rows), len(sounds[-1]), flags])
             stream["rows"] += len(rows)
-        streams = np.array(news, np.int64).reshape(-1, 4)
-        return (
-            streams,
-            np.array(stirred, np.int64).reshape(-1, 5),
-            np.concatenate(scores),
-            None if stage.skip is None else np.concatenate(sounds),
-            heard,
-            int(np.bitwise_or.reduce(streams[:, 3])),
-            left,
-        )
+        output = TurnOutput()
+        output.reports = np.array(reports, np.int64).reshape(-1, 4)
+        output.active = np.array(active, np.int64).reshape(-1, 5)
+        output.scores = np.concatenate(scores)
+        output.audio = None if stage.skip is None else np.concatenate(sounds)
+        output.flags = int(np.bitwise_or.reduce(output.reports[:, 3]))
+        output.tapped, output.left = tapped, left
+        return output
 
     def _decode(
         self, slot: int, table: Array, audio: bytearray, share: int
     ) -> tuple[Array, int | None, bool]:
-        """Up to `share` samples, the frames in all if the stream ends, and whether any is left."""
-        encoding, taken = ENCODINGS[self._sources.encodings[slot]], self._sources.taken
-        stream, width, ends = self._records.streams[slot], encoding.width, table["size"].cumsum()
-        partial = stream["partial"].tobytes()[: taken[slot] % width]
+        """Give up to `share` samples, the frames in all if it ends, and whether any is left."""
+        format = self._sources.formats[slot]
+        encoding, taken = ENCODINGS[format.encoding], self._sources.taken
+        stream, ends = self._records.streams[slot], table["size"].cumsum()
+        partial = stream["partial"].tobytes()[: format.spare(taken[slot])]
         stop = self._sources.stops[slot]
-        parts, total, left, limit = [_NONE], None, False, min(taken[slot] + share * width, stop)
+        parts, total, left, limit = (
+            [_NONE],
+            None,
+            False,
+            min(taken[slot] + format.offset(share), stop),
+        )
         for i in np.flatnonzero(table["slot"] == slot):
             data, kind = audio[ends[i] - table["size"][i] : ends[i]], table["kind"][i]
             room = limit - taken[slot]
-            used = data[
-                : {ENCODED: room, FLOATS: room // width * 4, END: 8 * (taken[slot] < stop)}[kind]
-            ]
+            if kind == END:
+                used = data if taken[slot] < stop else data[:0]
+            else:
+                used = data[: format.size(room, kind == FLOATS)]
             table["used"][i] = len(used)
             if kind == END:
                 total = int.from_bytes(used, "little") if used else None
             elif kind == FLOATS:
                 parts.append(np.frombuffer(used, np.float32))
-                taken[slot] += len(parts[-1]) * width
+                taken[slot] += format.advance(len(used), True)
             else:
-                whole = (len(partial) + len(used)) // width * width
+                whole = format.floor(len(partial) + len(used))
                 parts.append(encoding.decode((partial + used)[:whole]))
                 partial = (partial + used)[whole:]
                 taken[slot] += len(used)
@@ -97,7 +104,7 @@ class ReferenceTurn:
         return np.concatenate(parts), total, left
 
     def _frames(self, slot: int, samples: Array, total: int | None) -> tuple[int, Array, Array]:
-        """The number of the first new frame, the new frames, and how full each is."""
+        """Give the number of the first new frame, the new frames, and how full each is."""
         framing, records = self._stage.framing, self._records
         stream, history = records.streams[slot], records.history[slot]
 
@@ -136,8 +143,8 @@ class ReferenceTurn:
         due = first + np.arange(len(rows)) - graph.lookahead
         return np.asarray(rows[(due >= 0) & (due % graph.stride == 0)])
 
-    def _is_calm(self, slot: int, rows: Array) -> bool:
-        low, high, until = self._calm[slot]
+    def _is_idle(self, slot: int, rows: Array) -> bool:
+        low, high, until = self._idle[slot]
         scores = (rows if self._column < 0 else rows[:, [self._column]]).astype(float).T
         numbers = self._records.streams["rows"][slot] + np.arange(len(rows))
         return bool(((low <= scores) & (scores < high) & (numbers < until)).all())
@@ -150,7 +157,7 @@ class ReferenceTurn:
         audio = _resampled(
             self._records.filters[sources.rates[slot]].get(OUTWARD), slot, audio, last
         )
-        audio = audio[: sources.taken[slot] // sources.widths[slot] - stream["given"]]
+        audio = audio[: sources.samples(slot) - stream["given"]]
         stream["given"] += len(audio)
         return audio
 

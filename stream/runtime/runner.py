@@ -9,11 +9,12 @@ import numpy as np
 
 from voxloom.engine.backend import Turning
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.runtime.turn import Made, Turn
+from voxloom.engine.runtime.turn import Turn, TurnOutput
 from voxloom.engine.structs import ENDED, FAILED
 from voxloom.stream import snapshots
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.mistakes import WRONG_SCALE
+from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
 from voxloom.stream.decoders.base import DRY, Rows, Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import retimed
@@ -39,12 +40,12 @@ class Runner:
         self._dry: dict[int, DrySignal] = {}
         shared = {"natives": sources.natives, "taken": sources.taken, "stops": sources.stops}
         description = (
-            records.description() | shared | {"calm": decoding.calm, "column": decoding.column}
+            records.description() | shared | {"idle": decoding.idle, "column": decoding.column}
         )
         self.turns = [  # one for each thread
             Turn(stage.model, slots, description)
             if backend == "native"
-            else ReferenceTurn(stage, records, sources, decoding.calm, decoding.column)
+            else ReferenceTurn(stage, records, sources, decoding.idle, decoding.column)
             for _ in range(threads)
         ]
 
@@ -52,15 +53,15 @@ class Runner:
         self,
         slot: int,
         rate: int,
-        encoding: str,
+        format: SampleFormat,
         saved: snapshots.Snapshot | None,
         settings: Settings | None,
     ) -> int:
-        """Returns the bytes that the stream has had."""
-        self.records.open(slot, rate, ENCODINGS[encoding])
+        """Give the offset from which the stream goes on."""
+        self.records.open(slot, rate, ENCODINGS[format.encoding])
         try:
             self.decoding.clear(slot, settings)
-            offset = 0 if saved is None else self._restore(slot, saved)
+            offset = 0 if saved is None else self._restore(slot, format, saved)
             self.decoding.open(slot, None if saved is None else saved.decoder)
             self._set_limit(slot, rate, settings or self.stage.decoder, saved.dry if saved else b"")
         except BaseException:
@@ -82,46 +83,43 @@ class Runner:
     def tap(self, slot: int, into: Array | None) -> None:
         stream = self.records.streams[slot]
         stream["tapped"], stream["kept"], stream["room"] = 1, 0, 0
-        if into is not None and slot not in self._dry:  # A dry signal comes in the output.
+        if into is not None and slot not in self._dry:  # A dry signal must come in the output.
             stream["kept"], stream["room"] = into.ctypes.data, len(into)
 
     def fail(self, slot: int, error: str) -> None:
         self._errors[slot], self.records.state.failed[slot] = error, True
 
-    def decode(self, made: Made) -> StepOutput:
+    def decode(self, turn: TurnOutput) -> StepOutput:
         """Finish a turn. The streams that end must then be closed."""
-        streams, stirred, scores, audio, heard, flags, _ = made
+        reports, audio, tapped = turn.reports, turn.audio, turn.tapped
+        scores = turn.scores[:, :0] if self.stage.decoder.networks else turn.scores
         if self._dry and audio is not None:
-            self._mix(streams, audio, heard)
-        rows = Rows(stirred, scores) if flags or len(stirred) else None
-        if self.stage.decoder.runs_network:  # those were its features
-            scores = scores[:, :0]
-        if rows is None:
-            return StepOutput(streams, scores, audio, heard, _NONE, _NONE, _NONE, _NONE)
-        ended = {}
-        if len(stirred):
+            self._mix(reports, audio, tapped)
+        if not turn.flags and not len(turn.active):
+            return StepOutput(reports, scores, audio, tapped, _NONE, _NONE, _NONE, _NONE)
+        rows, ended = Rows(turn.active, turn.scores), {}
+        if len(turn.active):
             self.decoding.decode(rows)
-        if flags or rows.errors:
-            marked = dict.fromkeys(rows.errors, 0) | dict(streams[streams[:, 3] > 0, ::3].tolist())
-            for slot, own in marked.items():
-                self._finish(rows, slot, own)
-                if own & ENDED:
+        if turn.flags or rows.errors:
+            flagged = {slot: flags for slot, _, _, flags in reports[reports[:, 3] > 0].tolist()}
+            for slot, flags in (dict.fromkeys(rows.errors, 0) | flagged).items():
+                self._finish(rows, slot, flags)
+                if flags & ENDED:
                     ended[slot] = self.records.saturations(np.array([slot])).item()
-        return StepOutput(
-            streams, scores, audio, heard, rows.events, rows.moments, rows.errors, ended
-        )
+        found = rows.events, rows.event_rows, rows.errors
+        return StepOutput(reports, scores, audio, tapped, *found, ended)
 
     def save(self, slots: Array, rate: int) -> Iterator[bytes]:
-        """Of streams at one rate, as of their last turn."""
+        """Save streams of one rate, as of their last turn."""
         for slot in self._errors.keys() & slots.tolist():
             raise StreamError("failed", self._errors[slot])
         sources = self._sources
-        offsets, widths = sources.taken[slots], sources.widths[slots]
+        offsets, formats = sources.taken[slots], sources.formats.of(slots)
         saturations = self.records.saturations(slots)
         arrays = {name: _rows(array, slots) for name, array in self.records.arrays(rate).items()}
-        arrays["taken"] = _row_bytes(offsets // widths)
+        arrays["taken"] = _row_bytes(formats.samples(offsets))
         arrays["partial"] = _row_bytes(self.records.streams["partial"][slots])
-        columns = (x.tolist() for x in (slots, offsets, offsets % widths, saturations))
+        columns = (x.tolist() for x in (slots, offsets, formats.spare(offsets), saturations))
         pipeline, precision = self.stage.fingerprint, self.stage.precision
         for slot, offset, held, count, *row, partial in zip(
             *columns, *arrays.values(), strict=True
@@ -133,7 +131,7 @@ class Runner:
                     pipeline=pipeline,
                     precision=precision,
                     rate=rate,
-                    encoding=sources.encodings[slot],
+                    encoding=sources.formats[slot].encoding,
                     offset=offset,
                     partial=partial[:held],
                     arrays=dict(zip(arrays, row, strict=False)) | own,
@@ -159,7 +157,7 @@ class Runner:
         earlier = len(rows.events.get(slot, []))
         self.decoding.finish(rows, slot, count, length)
         # Resampling rounds the length up, and a last frame may reach past the end.
-        duration = int(sources.taken[slot] // sources.widths[slot]) / int(sources.rates[slot])
+        duration = sources.samples(slot) / sources.rates.item(slot)
         for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
             if event.end is not None and event.start <= duration < event.end:
                 rows.events[slot][i] = retimed(event, lambda time: min(time, duration))
@@ -178,42 +176,41 @@ class Runner:
             self._dry[slot] = DrySignal(share, samples)
             self.tap(slot, None)
 
-    def _mix(self, streams: Array, audio: Array, heard: dict[int, Array]) -> None:
+    def _mix(self, streams: Array, audio: Array, tapped: dict[int, Array]) -> None:
         sources, given, at = self._sources, self.records.streams["given"], 0
         for slot, _, count, _ in streams.tolist():
             if dry := self._dry.get(slot):
-                pending = sources.taken.item(slot) // sources.widths.item(slot) - given.item(slot)
-                dry.mix(heard.get(slot), audio[at : at + count], pending)
+                pending = sources.samples(slot) - given.item(slot)
+                dry.mix(tapped.get(slot), audio[at : at + count], pending)
             at += count
 
-    def _restore(self, slot: int, saved: snapshots.Snapshot) -> int:
-        width, taken = ENCODINGS[saved.encoding].width, np.zeros(1, np.int64)
+    def _restore(self, slot: int, format: SampleFormat, saved: snapshots.Snapshot) -> int:
         if (saved.pipeline, saved.precision) != (self.stage.fingerprint, self.stage.precision):
             raise snapshots.refusal("it was taken with other weights, settings or precision")
-        if len(saved.partial) >= width:
+        if len(saved.partial) >= format.width:
             raise snapshots.refusal("it is damaged")
-        held = self.records.arrays(saved.rate)
-        rows = {name: np.empty((1, *x.shape[1:]), x.dtype) for name, x in held.items()}
-        rows |= self.decoding.arrays(slot) | {"taken": taken}
-        if {k: len(x) for k, x in saved.arrays.items()} != {k: x.nbytes for k, x in rows.items()}:
-            raise snapshots.refusal("its state is laid out by another version of Voxloom")
-        for name, row in rows.items():
-            row[:] = np.frombuffer(saved.arrays[name], row.dtype).reshape(row.shape)
-            if name.startswith("engine.") and not np.isfinite(row).all():
-                raise snapshots.refusal("its state holds NaN or infinity")
-            if row.dtype == np.int64 and not 0 <= row.item() < _LONGEST:
-                raise snapshots.refusal("its clocks are out of range")
-        if len(saved.dry) % 4 or rows["given"] + len(saved.dry) // 4 > taken:
+        held, decoders = self.records.arrays(saved.rate), self.decoding.arrays(slot)
+        own = {name: np.empty((1, *x.shape[1:]), x.dtype) for name, x in held.items()}
+        rows = snapshots.arrays_like(
+            own | decoders | {"taken": np.zeros(1, np.int64)}, saved.arrays
+        )
+        snapshots.check_finite(row for name, row in rows.items() if name.startswith("engine."))
+        if not all(0 <= row.item() < _LONGEST for row in rows.values() if row.dtype == np.int64):
+            raise snapshots.refusal("its clocks are out of range")
+        dry, spare = divmod(len(saved.dry), FLOAT_SIZE)
+        if spare or rows["given"] + dry > rows["taken"]:
             raise snapshots.refusal("its clocks disagree")
         for name, array in held.items():
             array[slot] = rows[name][0]
+        for name, row in decoders.items():
+            row[:] = rows[name]
         self.records.resumed_saturations[slot] = saved.saturations
         self.records.streams["partial"][slot] = int.from_bytes(saved.partial, "little")
-        return int(taken[0]) * width + len(saved.partial)
+        return format.offset(int(rows["taken"][0])) + len(saved.partial)
 
 
 def _rows(array: Array | Turning, slots: Array) -> list[Any]:
-    """Each slot's row as bytes, or as a view if it is too large to copy for nothing."""
+    """Give each slot's row as bytes, or as a view if it is too large to copy for nothing."""
     if math.prod(array.shape[1:]) * array.dtype.itemsize < _LARGE:
         return _row_bytes(array[slots])
     return [array[slot].reshape(-1).view(np.uint8).data for slot in slots.tolist()]

@@ -1,11 +1,12 @@
-"""The array layer, for one stage: streams known by slot number, fed and run many at a time.
+"""One stage's pool of slots: streams known by number, and fed and run many at a time.
 
-It is for one thread. `Chain` adds the other stages, and `Hub` adds names, locks and limits.
+It is for one thread. `Chain` joins the pools of several stages, and `Hub` adds names and locks.
 """
 
 import math
 from collections.abc import Callable, Set
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,12 +14,13 @@ from numpy.typing import ArrayLike
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime import arguments
 from voxloom.engine.runtime.threads import Helpers
-from voxloom.engine.runtime.turn import Made
-from voxloom.engine.structs import ENCODED, END, FLOATS, PIECE
+from voxloom.engine.runtime.turn import TurnOutput
+from voxloom.engine.structs import END, FLOATS, PACKET
 from voxloom.stream import snapshots
 from voxloom.stream.audio import mistakes
-from voxloom.stream.audio.encodings import ENCODINGS, Bytes, named
+from voxloom.stream.audio.encodings import Bytes, named
 from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
+from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.runtime.inbox import Inbox
@@ -27,12 +29,21 @@ from voxloom.stream.runtime.records import Sources
 from voxloom.stream.runtime.runner import Runner
 from voxloom.stream.stages.loaded import LoadedStage
 
-TURN = 1 << 16  # samples of one stream in one step
+SHARE = 1 << 16  # samples of one stream in one step
+LIVE_SHARE = 2048  # A live stream seldom has more waiting.
 MAX_SLOTS = 1 << 17
 MAX_ODD_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
-_BUDGET = 1 << 21  # samples that streams with a backlog share in a step, which bounds memory,
-LIVE = 2048  # though each may have so many: a live stream seldom has more
-_SLOW = 1 << 13, 1 << 15, 512  # for a slow decoder: a stream's most, the budget, and its least
+
+
+class _Budget(NamedTuple):
+    """The samples that a step may run. Streams with a backlog share `total`, to bound memory."""
+
+    most: int  # of one stream
+    total: int
+    least: int  # that each stream may have, whatever the total
+
+
+_USUAL, _SLOW = _Budget(1 << 62, 1 << 21, LIVE_SHARE), _Budget(1 << 13, 1 << 15, 512)
 
 
 class Slots:
@@ -58,14 +69,14 @@ class Slots:
         self._may_compile = not live and backend == "native"
         self._runners: dict[int, Runner] = {}  # by native rate
         self.sources = Sources(self.slots)
-        self.inbox = Inbox(self.sources)  # bounding it is for callers
+        self.inbox = Inbox(self.sources)  # Callers must bound it.
         self.ending = np.zeros(self.slots, np.bool_)
-        self.vetted = np.zeros(self.slots, np.bool_)
+        self.known_raw = np.zeros(self.slots, np.bool_)  # Its first bytes were no file's header.
         self._heads = [b""] * self.slots  # the first bytes of the others
         self._free = list(reversed(range(self.slots)))
         self._in_use: list[Runner] = []
         self._shrink = 1.0
-        self._limits = _SLOW if live and slow else (1 << 62, _BUDGET, LIVE)
+        self._budget = _SLOW if live and slow else _USUAL
 
     @property
     def free(self) -> int:
@@ -74,10 +85,10 @@ class Slots:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self.inbox.pieces or self.inbox.backlogs)
+        return bool(self.inbox.packets or self.inbox.backlogs)
 
     def queued(self, slots: Array | slice = slice(None)) -> Array:
-        """The bytes that wait."""
+        """Count the bytes that wait."""
         return np.asarray(self.sources.fed[slots] - self.sources.taken[slots])
 
     def is_open(self, slot: int) -> bool:
@@ -104,19 +115,18 @@ class Slots:
             if rate not in (None, saved.rate) or encoding not in (None, saved.encoding):
                 raise snapshots.refusal(f"it is of {saved.encoding} at {saved.rate} Hz")
             rate, encoding = saved.rate, saved.encoding
-        encoding, rate = named(encoding or "s16le"), checked_rate(rate)
+        format, rate = SampleFormat.of(encoding or "s16le"), checked_rate(rate)
         if not self._free:
             raise StreamError("full", f"all {self.slots} slots are in use")
         native = self.prepare(rate).rate
         if rate != native and rate not in USUAL_RATES:
             self._check_room_for(rate)
-        offset = self._runners[native].open(self._free[-1], rate, encoding, saved, decoder)
+        offset = self._runners[native].open(self._free[-1], rate, format, saved, decoder)
         slot, sources = self._free.pop(), self.sources
-        sources.natives[slot], sources.rates[slot] = native, rate
-        sources.encodings[slot], sources.widths[slot] = encoding, ENCODINGS[encoding].width
+        sources.natives[slot], sources.rates[slot], sources.formats[slot] = native, rate, format
         sources.fed[slot] = sources.taken[slot] = offset
-        self.vetted[slot] = offset > 0
-        self._take_stock()
+        self.known_raw[slot] = offset > 0
+        self._review_rates()
         return slot
 
     def set_decoder(self, slot: int, settings: Settings) -> None:
@@ -130,30 +140,28 @@ class Slots:
         """Drop a stream's later audio, and give this error at its end."""
         self._runner(slot).fail(slot, error)
 
-    def samples(self, slot: int) -> int:
-        """Those of a stream that have had their turn."""
-        return int(self.sources.taken.item(slot) // self.sources.widths.item(slot))
-
     def rows(self, slot: int) -> int:
         return int(self._runner(slot).records.streams["rows"][slot])
 
-    def reach(self, slot: int) -> float:
+    def earliest_start(self, slot: int) -> float:
         decoder, place = self._runner(slot).decoding.of(slot)
-        return decoder.reach(place, self.rows(slot))
+        return decoder.earliest_start(place, self.rows(slot))
 
-    def vet(self, slots: Array, data: Bytes, sizes: Array, floats: bool) -> dict[int, AudioError]:
-        """Before `feed`: the streams that their first bytes show to be files, not raw samples."""
+    def find_files(
+        self, slots: Array, data: Bytes, sizes: Array, floats: bool
+    ) -> dict[int, AudioError]:
+        """Before `feed`, find the streams whose first bytes are a file's, and not raw samples."""
         sources, errors = self.sources, {}
         if floats:
-            self.vetted[slots[sizes > 0]] = True
-        elif len(new := np.flatnonzero(~self.vetted[slots])):
+            self.known_raw[slots[sizes > 0]] = True
+        elif len(new := np.flatnonzero(~self.known_raw[slots])):
             columns = slots, sources.fed[slots], sizes.cumsum() - sizes, sizes
             for slot, fed, at, size in np.transpose(columns)[new].tolist():
                 head = self._heads[slot][:fed] + data[at : at + min(size, mistakes.HEAD)]
                 try:
-                    rate, encoding = sources.rates.item(slot), sources.encodings[slot]
-                    self.vetted[slot] = mistakes.check_start(head, rate, encoding)
-                    self._heads[slot] = b"" if self.vetted[slot] else head
+                    rate, encoding = sources.rates.item(slot), sources.formats[slot].encoding
+                    self.known_raw[slot] = mistakes.check_start(head, rate, encoding)
+                    self._heads[slot] = b"" if self.known_raw[slot] else head
                 except AudioError as error:
                     errors[slot] = error
         return errors
@@ -164,49 +172,54 @@ class Slots:
         They are in the streams' encodings, or else float32, which may not follow part of a sample.
         No slot may repeat.
         """
-        chosen, raw = self._live(slots), np.frombuffer(data, np.uint8).data
+        chosen, raw = self._checked(slots), np.frombuffer(data, np.uint8).data
         lengths = arguments.counts(np.asarray(sizes), len(chosen))
-        if lengths.sum() != len(raw) or (floats and (lengths % 4).any()):
+        if lengths.sum() != len(raw) or (floats and (lengths % FLOAT_SIZE).any()):
             raise ValueError(f"sizes that add up to {lengths.sum()} do not fit the data")
-        self.inbox.put_many(chosen, raw, lengths, FLOATS if floats else ENCODED)
+        self.inbox.put_many(chosen, raw, lengths, floats)
+
+    def feed_floats(self, slot: int, data: Bytes) -> None:
+        """Queue float32 samples for one stream, with no checks."""
+        self.inbox.put(slot, data, FLOATS, self.sources.formats[slot].advance(len(data), True))
 
     def end(self, slots: ArrayLike) -> None:
         """No more audio will come. The step that ends such a stream frees its slot."""
         sources = self.sources
-        for slot in self._live(slots).tolist():
-            rate, width = sources.rates.item(slot), sources.widths.item(slot)
-            coming = sources.fed.item(slot) // width - sources.taken.item(slot) // width
-            frames = self._runner(slot).records.frames_in_all(slot, rate, coming)
+        for slot in self._checked(slots).tolist():
+            coming = sources.formats[slot].samples(sources.fed.item(slot)) - sources.samples(slot)
+            frames = self._runner(slot).records.frames_in_all(
+                slot, sources.rates.item(slot), coming
+            )
             self.inbox.put(slot, int(frames).to_bytes(8, "little"), END, 0)
             self.ending[slot] = True
 
-    def step(self, turn: int = TURN, held: Set[int] = frozenset()) -> list[StepOutput]:
-        """Give a turn to every stream that has work, unless it is `held`."""
-        most, budget, least = self._limits
-        inbox, share = self.inbox, min(math.ceil(turn * self._shrink), most)
-        pieces, audio = inbox.take()
-        if inbox.backlogs or held or len(audio) > budget:
-            behind = int(np.count_nonzero(self.queued() > least * self.sources.widths))
-            share = min(share, max(budget // (behind or 1), least))
-            inbox.add_backlogs(pieces, audio, share, held)
-        news, left = [], 0
+    def step(self, share: int = SHARE, held: Set[int] = frozenset()) -> list[StepOutput]:
+        """Run up to `share` samples of each stream that is not `held`, in a turn for each rate."""
+        most, total, least = self._budget
+        inbox, share = self.inbox, min(math.ceil(share * self._shrink), most)
+        packets, audio = inbox.take()
+        if inbox.backlogs or held or len(audio) > total:
+            behind = int(np.count_nonzero(self.queued() > self.sources.formats.of().width * least))
+            share = min(share, max(total // (behind or 1), least))
+            inbox.add_backlogs(packets, audio, share, held)
+        outputs, left = [], 0
         for runner in self._in_use:
             if self._threads == 1:
-                turns = [runner.turns[0].run(pieces, audio, share, 0, self.slots)]
+                turns = [runner.turns[0].run(packets, audio, share, 0, self.slots)]
             else:
-                turns = self._share_out(runner, pieces, audio, share)
-            for made in turns:
-                if len(made[0]):
-                    news.append(runner.decode(made))
-                    left |= made[-1]
+                turns = self._share_out(runner, packets, audio, share)
+            for turn in turns:
+                if len(turn.reports):
+                    outputs.append(runner.decode(turn))
+                    left |= turn.left
                     if self._may_compile:
-                        runner.stage.model.frame_groups.consider(news[-1].frames)
+                        runner.stage.model.frame_groups.consider(outputs[-1].frames)
         if left:
-            inbox.keep(pieces, audio)
-        for each in news:
-            for slot in each.ended:
+            inbox.keep(packets, audio)
+        for output in outputs:
+            for slot in output.ended:
                 self._release(slot)
-        return news
+        return outputs
 
     def close(self, slot: int) -> None:
         """Free a slot at once, with no flush."""
@@ -214,7 +227,7 @@ class Slots:
         self.inbox.drop(slot)
 
     def snapshots(self, slots: Array) -> list[bytes]:
-        """Streams as of their last step. Audio that is still queued lies after their offsets."""
+        """Save streams as of their last step."""
         rates, saved = self.sources.rates[slots], dict[int, bytes]()
         for rate in set(rates.tolist()):
             own = slots[rates == rate]
@@ -229,16 +242,16 @@ class Slots:
             raise StreamError("rate", f"{cause}: send a usual one, such as 16,000 or 44,100 Hz")
 
     def _share_out(
-        self, runner: Runner, pieces: bytearray, audio: bytearray, share: int
-    ) -> list[Made]:
-        """Give each thread a range of slots, with about as many pieces as the others."""
-        slots = np.sort(np.frombuffer(pieces, PIECE.dtype)["slot"])
+        self, runner: Runner, packets: bytearray, audio: bytearray, share: int
+    ) -> list[TurnOutput]:
+        """Give each thread a range of slots, with about as many packets as the others."""
+        slots = np.sort(np.frombuffer(packets, PACKET.dtype)["slot"])
         cuts = [slots.item(own.start) for own in self._helpers.shares(len(slots))[1:]]
         ranges = list(pairwise([0, *(max(cut, 0) for cut in cuts), self.slots]))
-        turns: dict[int, Made] = {}
+        turns: dict[int, TurnOutput] = {}
 
         def run(number: int) -> bool:
-            turns[number] = runner.turns[number].run(pieces, audio, share, *ranges[number])
+            turns[number] = runner.turns[number].run(packets, audio, share, *ranges[number])
             return False
 
         self._helpers.share_out(run, range(len(ranges)))
@@ -249,10 +262,10 @@ class Slots:
         self._runner(slot).close(slot, sources.rates.item(slot))
         sources.natives[slot], sources.taken[slot], self.ending[slot] = 0, sources.fed[slot], False
         self._free.append(slot)
-        self._take_stock()
+        self._review_rates()
 
-    def _take_stock(self) -> None:
-        """Resampling and overlapping frames multiply audio; past a point, a turn shrinks."""
+    def _review_rates(self) -> None:
+        """Resampling and overlapping frames multiply audio, so past a point a share shrinks."""
         self._in_use = [runner for runner in self._runners.values() if runner.records.filters]
         self._shrink = 1.0
         for runner in self._in_use:
@@ -265,7 +278,7 @@ class Slots:
             raise ValueError(f"slot {slot} is not open")
         return self._runners[self.sources.natives.item(slot)]
 
-    def _live(self, slots: ArrayLike) -> Array:
+    def _checked(self, slots: ArrayLike) -> Array:
         chosen = np.asarray(slots, np.int64).reshape(-1)
         known = len(chosen) == 0 or 0 <= chosen.min() <= chosen.max() < self.slots
         if not known or not self.sources.natives[chosen].all() or self.ending[chosen].any():

@@ -11,7 +11,7 @@ from voxloom.engine.cache import mapped
 from voxloom.engine.precisions import PRECISIONS
 from voxloom.stream import checksums
 from voxloom.stream.audio import resample
-from voxloom.stream.decoders.base import Audio, Layout, Scores, Settings
+from voxloom.stream.decoders.base import Audio, Layout, Settings
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.base import Framing
 from voxloom.stream.stages.assembly import OUTPUT, Assembly
@@ -42,28 +42,28 @@ class LoadedStage:
         """Seconds from the first sample that a frame stands for to the frame's result."""
         framing = self.framing
         waited = framing.size - framing.lead + self.model.lookahead * framing.hop
-        if self.layout.network:
-            waited += (self.layout.network.lookahead + self.decoder.held()) * self.layout.step
+        waited += self.decoder.lookahead(self.layout) * self.layout.step
         return (waited + (self.skip or 0)) / self.rate
 
-    # These count the samples of a stream at `rate`.
-
     def needed_for_row(self, rate: int, row: int) -> int:
+        """Count the samples that a stream at `rate` must have for this row to be made."""
         framing, frame = self.framing, row * self.model.stride + self.model.lookahead
         native = max(frame * framing.hop + framing.size - framing.lead, framing.least)
         return resample.needed(rate, self.rate, native)
 
     def needed_for_audio(self, rate: int, length: int) -> int:
+        """Count the samples that a stream at `rate` must have to get so much audio back."""
         if not (native := resample.needed(self.rate, rate, length)):
             return 0
         row = (native + (self.skip or 0) - 1) // self.framing.hop
         return max(self.needed_for_row(rate, row), resample.needed(rate, self.rate, native), length)
 
     def row_end(self, rate: int, row: int) -> int:
+        """Give the position, in a stream at `rate`, at which a row ends."""
         return (row + 1) * self.layout.step * rate // self.rate
 
     def row_at(self, rate: int, position: int) -> int:
-        """The first row that ends at this position or later."""
+        """Give the first row that ends at this position or later."""
         return -(-position * self.rate // (self.layout.step * rate)) - 1
 
 
@@ -91,7 +91,7 @@ def make(manifest: Manifest, rate: int) -> LoadedStage:
                 options["separate_windows"] |= network.window_axis is not None
                 model = load(path, **options)
                 networks.append(assembly.sliding(network, model))
-            if not recipe.decoder.runs_network:
+            if number < recipe.in_graph:
                 assembly.add(number, network, networks[-1])
         if isinstance(recipe.decoder, Audio):
             graph, block, delay = assembly.audio(recipe.decoder)
@@ -100,9 +100,8 @@ def make(manifest: Manifest, rate: int) -> LoadedStage:
         else:
             graph, framing, skip = assembly.scores(), assembly.framing, None
             width = graph.outputs[OUTPUT].size
-        layout = Layout(rate, framing.hop * graph.stride, width, locate)
-        if recipe.decoder.runs_network:
-            layout = replace(layout, network=networks[0])
+        own = dict(zip(recipe.decoder.networks, networks[recipe.in_graph :], strict=True))
+        layout = Layout(rate, framing.hop * graph.stride, width, locate, own)
         recipe.decoder.check(layout)  # so that a misfit is found now, not by the first stream
     except (ManifestError, ModelError):
         raise
@@ -111,36 +110,8 @@ def make(manifest: Manifest, rate: int) -> LoadedStage:
     companions = [path for network in networks for path in network.companions]
     digests = [checksums.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
-    model, decoder = Model(mapped(graph)), recipe.decoder
-    return LoadedStage(
-        rate,
-        framing,
-        model,
-        decoder,
-        layout,
-        skip,
-        fingerprint,
-        (*networks,),
-        small_files,
-        manifest,
-    )
-
-
-def feeding(manifest: Manifest, whole: LoadedStage, number: int) -> LoadedStage:
-    """The start of a stage: its scores are the inputs of network `number`, side by side.
-
-    Where the decoder runs the network, they are the features that the decoder is given.
-    """
-    if whole.decoder.runs_network:
-        return replace(whole, decoder=Scores())
-    recipe = manifest.recipes[whole.rate]
-    assembly = Assembly(recipe, manifest.locate)
-    for earlier in range(number):
-        assembly.add(earlier, recipe.networks[earlier], whole.networks[earlier])
-    graph = assembly.fed_to(recipe.networks[number], whole.networks[number])
-    step, width = whole.framing.hop * graph.stride, graph.outputs[OUTPUT].size
-    layout = Layout(whole.rate, step, width, manifest.locate)
-    return replace(whole, model=Model(graph), decoder=Scores(), layout=layout, skip=None)
+    runs = rate, framing, Model(mapped(graph)), recipe.decoder, layout, skip
+    return LoadedStage(*runs, fingerprint, tuple(networks), small_files, manifest)
 
 
 def _overlapping(framing: Framing, block: int, delay: int) -> tuple[Framing, int]:
@@ -166,11 +137,11 @@ def _fingerprint(recipe: Recipe, digests: list[str]) -> bytes:
 
 
 def _name(factory: object) -> str:
-    """What stands for a user's own decoder."""
+    """Name a user's own decoder."""
     return str(getattr(factory, "__qualname__", type(factory).__qualname__))
 
 
 def _chosen(part: msgspec.Struct) -> dict[str, object]:
-    """The settings that differ from their defaults, so that adding one keeps snapshots valid."""
+    """Leave out the settings that have their defaults, so that a new one keeps snapshots valid."""
     defaults = {each.name: each.default for each in msgspec.structs.fields(part)}
     return {k: value for k, value in msgspec.structs.asdict(part).items() if value != defaults[k]}

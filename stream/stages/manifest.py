@@ -116,6 +116,11 @@ class Recipe:
     decoder: Settings
     quiet: Quiet | None
 
+    @property
+    def in_graph(self) -> int:
+        """How many of the networks are joined to the front end. The decoder runs the rest."""
+        return len(self.networks) - len(self.decoder.networks)
+
 
 @dataclass(frozen=True)
 class Embedded:
@@ -241,10 +246,12 @@ def _recipe(rate: int, stages: _Stages) -> Recipe:
         ),
         None if quiet is None else validation.checked(quiet, Quiet, "reset_when_quiet"),
     )
-    if recipe.decoder.runs_network:
-        if len(chain) != 1 or quiet:
-            raise ValueError("this decoder takes one [network], and no [reset_when_quiet]")
+    if names := recipe.decoder.networks:
+        if recipe.in_graph < 0 or quiet:
+            needs = f"a [network] for each of {', '.join(names)}"
+            raise ValueError(f"this decoder takes {needs}, and no [reset_when_quiet]")
         loading = {"path", *inspect.getfullargspec(load).kwonlyargs}
-        if unused := [key for table in chain.values() for key in table if key not in loading]:
+        own = list(chain.values())[recipe.in_graph :]
+        if unused := [key for table in own for key in table if key not in loading]:
             raise ValueError(f"with this decoder, [network] takes no {unused[0]!r}")
     return recipe

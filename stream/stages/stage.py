@@ -29,8 +29,16 @@ class Stage:
     hears: int = INPUT
     speech: int = INPUT  # whose events open and close its gate
     keyword: int = INPUT
-    _stages: dict[int, loaded.LoadedStage] = field(default_factory=dict, init=False)
+    _loaded: dict[int, loaded.LoadedStage] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @classmethod
+    def of(cls, only: loaded.LoadedStage) -> "Stage":
+        """Make a stage that resamples every stream to one that is loaded."""
+        recipe = replace(only.manifest.recipes[only.rate], decoder=only.decoder)
+        stage = cls(only.manifest.name, replace(only.manifest, recipes={only.rate: recipe}))
+        stage._loaded[only.rate] = only
+        return stage
 
     @property
     def rates(self) -> tuple[int, ...]:
@@ -46,8 +54,8 @@ class Stage:
 
     @property
     def gives_scores(self) -> bool:
-        """A decoder that runs the network keeps its scores, which are thousands a frame."""
-        return not (self.makes_audio or self.decoder.runs_network)
+        """A decoder with networks of its own keeps their scores, which are thousands a frame."""
+        return not (self.makes_audio or self.decoder.networks)
 
     @property
     def gated(self) -> bool:
@@ -55,7 +63,7 @@ class Stage:
 
     @property
     def finds_speech(self) -> bool:
-        """On the stream's own clock, so that gates and utterances can rest on it."""
+        """Whether it finds speech on the stream's own clock, as gates and utterances need."""
         return self.decoder.subject == "speech" and not self.gated
 
     @property
@@ -63,79 +71,79 @@ class Stage:
         return _PRE_ROLL[self.when] if self.pre_roll_ms is None else self.pre_roll_ms / 1000
 
     def at(self, rate: int) -> loaded.LoadedStage:
-        """What a stream at this rate runs. It is loaded by the first one."""
+        """Give what a stream at this rate runs. It is loaded by the first one."""
         native = rate if rate in self.manifest.recipes else self.rates[-1]
         with self._lock:
-            if native not in self._stages:
-                self._stages[native] = loaded.make(self.manifest, native)
-            return self._stages[native]
+            if native not in self._loaded:
+                self._loaded[native] = loaded.make(self.manifest, native)
+            return self._loaded[native]
 
     def alone(self) -> "Stage":
-        """This stage as a pipeline's only one, with no gate. What is loaded is shared."""
+        """Give this stage as a pipeline's only one, with no gate. What is loaded is shared."""
         alone = Stage(self.name, self.manifest)
-        alone._stages.update(self._stages)
+        alone._loaded.update(self._loaded)
         return alone
 
 
-def linked(parts: Sequence[Stage], source: str) -> tuple[Stage, ...]:
-    """Raises a ManifestError, which names the stage, if the list makes no sense."""
-    if not 1 <= len(parts) <= MAX_STAGES:
-        raise ManifestError(f"{source}: it has {len(parts)} stages: give 1 to {MAX_STAGES}")
+def linked(stages: Sequence[Stage], source: str) -> tuple[Stage, ...]:
+    """Tell each stage which others it follows. A ManifestError names one that cannot fit."""
+    if not 1 <= len(stages) <= MAX_STAGES:
+        raise ManifestError(f"{source}: it has {len(stages)} stages: give 1 to {MAX_STAGES}")
     done: list[Stage] = []
-    for part in parts:
+    for stage in stages:
         hears = _latest([each.makes_audio for each in done])
         speech = _latest([each.finds_speech for each in done])
         keyword = _latest([each.decoder.wakes for each in done])
         problem = None
-        if any(each.name == part.name for each in done):
+        if any(each.name == stage.name for each in done):
             problem = "has the name of an earlier one: give each its own"
         elif hears != INPUT and done[hears].gated:
             problem = f"would hear {done[hears].name!r}, whose gate leaves holes in its audio"
-        elif part.when == "keyword" and keyword == INPUT:
+        elif stage.when == "keyword" and keyword == INPUT:
             problem = "waits for a keyword, but no stage before it finds any"
-        elif part.gated and speech == INPUT:
-            need = "waits for speech" if part.when == "speech" else "must run until speech ends"
+        elif stage.gated and speech == INPUT:
+            need = "waits for speech" if stage.when == "speech" else "must run until speech ends"
             problem = f"{need}, but no stage before it always listens for that: add 'silero-vad'"
-        elif part.pre_roll_ms is not None and not part.gated:
+        elif stage.pre_roll_ms is not None and not stage.gated:
             problem = 'has a pre_roll_ms, but no when = "speech" or "keyword"'
         if problem:
-            raise ManifestError(f"{source}: the stage {part.name!r} {problem}")
-        done.append(replace(part, hears=hears, speech=speech, keyword=keyword))
+            raise ManifestError(f"{source}: the stage {stage.name!r} {problem}")
+        done.append(replace(stage, hears=hears, speech=speech, keyword=keyword))
     return tuple(done)
 
 
-def routed(parts: Sequence[Stage], settings: Mapping[str, object]) -> list[dict[str, Any]]:
-    """Each stage's own settings, with no stage's name in their keys. Raises ValueError.
+def routed(stages: Sequence[Stage], settings: Mapping[str, object]) -> list[dict[str, Any]]:
+    """Give each stage its own settings, with no stage's name in their keys. Raises ValueError.
 
     A key that names no stage is the decoder's, of the one stage whose decoder has it.
     """
-    own: list[dict[str, Any]] = [{} for _ in parts]
+    own: list[dict[str, Any]] = [{} for _ in stages]
     for key, value in settings.items():
-        named = [n for n, part in enumerate(parts) if str(key).startswith(f"{part.name}.")]
+        named = [n for n, stage in enumerate(stages) if str(key).startswith(f"{stage.name}.")]
         if named:
-            number = max(named, key=lambda n: len(parts[n].name))
-            rest = key.removeprefix(f"{parts[number].name}.")
+            number = max(named, key=lambda n: len(stages[n].name))
+            rest = key.removeprefix(f"{stages[number].name}.")
         else:
-            number, rest = _owner(parts, str(key)), key
+            number, rest = _owner(stages, str(key)), key
         is_whole = "." in rest or rest in ("rates", "language")
         own[number][rest if is_whole else f"decoder.{rest}"] = value
     return own
 
 
-def _owner(parts: Sequence[Stage], key: str) -> int:
-    keys = [list(part.decoder.__struct_fields__) for part in parts]
-    for own, part in zip(keys, parts, strict=True):
-        own += ["language"] if part.decoder.subject == "words" else []
+def _owner(stages: Sequence[Stage], key: str) -> int:
+    keys = [list(stage.decoder.__struct_fields__) for stage in stages]
+    for own, stage in zip(keys, stages, strict=True):
+        own += ["language"] if stage.decoder.subject == "words" else []
     plain = key.removeprefix("decoder.")
     owners = [n for n, own in enumerate(keys) if plain in own]
     if len(owners) > 1:
-        forms = " or ".join(repr(f"{parts[n].name}.{plain}") for n in owners)
+        forms = " or ".join(repr(f"{stages[n].name}.{plain}") for n in owners)
         raise ValueError(f"the setting {plain!r} is ambiguous: set {forms}")
     if not owners:
         known = dict.fromkeys(name for own in keys for name in own)
         fix = validation.suggestion(plain, known) if known else "they have none"
         if "." in plain:
-            fix = f"begin it with the name of a stage: {', '.join(part.name for part in parts)}"
+            fix = f"begin it with the name of a stage: {', '.join(stage.name for stage in stages)}"
         raise ValueError(f"no stage has the setting {key!r}: {fix}")
     return owners[0]
 

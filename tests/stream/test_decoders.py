@@ -89,21 +89,21 @@ def test_segments_equal_sileros(seed):
     assert segments > 3000
 
 
-def test_a_calm_row_is_one_on_which_the_rules_do_nothing():
-    random, calm = np.random.default_rng(0), 0
+def test_an_idle_row_is_one_on_which_the_rules_do_nothing():
+    random, idle = np.random.default_rng(0), 0
     for _ in range(400):
         rules, track = (
             Rules(Speech(**speech_settings(random)), Layout(8000, 256, 1, None)),
             Standing(),
         )
         for row, score in enumerate(speech_scores(random).tolist()):
-            low, high, until = rules.calm(track)
+            low, high, until = rules.idle(track)
             before = copy.copy(track)
             found = rules.advance(track, row, score, (row + 1) * 256)
             if low <= score < high and row < until:
                 assert (found, track) == ([], before)
-                calm += track.pause is not None
-    assert calm > 500
+                idle += track.pause is not None
+    assert idle > 500
 
 
 def test_speech_events_come_as_soon_as_they_are_certain():

@@ -1,5 +1,6 @@
 """Lists of stages, gates, utterances, and what each stream may ask for."""
 
+import tracemalloc
 from dataclasses import replace
 
 import msgspec
@@ -21,7 +22,6 @@ from support.stages import (
 )
 from voxloom.stream import ManifestError, Pipeline, StreamError, snapshots
 from voxloom.stream.results import joined
-from voxloom.stream.runtime import gates
 
 
 def unnamed(result):
@@ -120,22 +120,35 @@ def test_a_keyword_opens_a_gate_until_the_speech_after_it_ends(tmp_path, parts, 
     assert (runs[0].start, runs[-1].end) == pytest.approx((start, end), abs=0.08)
 
 
-def test_a_stage_that_waits_takes_no_slot_and_history_stays_short(tmp_path):
-    with listed(tmp_path, "vad", ("runs", ON_SPEECH)).hub(4) as hub:
+def test_a_stage_that_waits_has_no_state_and_history_stays_short(tmp_path):
+    class Counted:
+        made = 0
+
+        def __init__(self):
+            Counted.made += 1
+
+    pipeline = listed(tmp_path, "vad", ("runs", ON_SPEECH)).with_decoder(Counted)
+    with pipeline.hub(4) as hub:
         stream = hub.open("quiet", 8000, want=EVERYTHING)
-        for _ in range(300):
-            assert not len(stream.run(bytes(1600)).scores)
-        assert hub._slots._pools[1].free == 4
-        assert len(hub._slots._following.courses[0].histories[-1].data) < 4 * 4 * 8000
+        stream.run(bytes(1600))
+        tracemalloc.start()
+        try:
+            for _ in range(300):
+                assert not len(stream.run(bytes(1600)).scores)
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        assert Counted.made == 0
+        assert held < 4 * 4 * 8000  # four seconds of floats, after thirty have come
+        assert len(stream.snapshot()) < 4 * 8000
 
 
-def test_an_utterance_is_cut_at_its_bound_and_says_so(monkeypatch):
-    monkeypatch.setattr(gates, "MAX_UTTERANCE", 1)
-    audio = scene(8000, ("-", 0.2), ("t", 2.5), ("-", 0.5))
+def test_an_utterance_is_cut_at_its_bound_and_says_so():
+    audio = scene(8000, ("-", 0.2), ("t", 61.5), ("-", 0.5))
     with tiny().hub(1) as hub:
-        _, speech, cut = streamed(hub, audio, [160], want=["utterances"]).events
-    assert speech.audio.tobytes() == audio[round(speech.start * 8000) :][:8000].tobytes()
-    assert (cut.type, cut.start, cut.end) == ("utterance_cut", speech.start + 1, speech.end)
+        _, speech, cut = streamed(hub, audio, [1600], want=["utterances"]).events
+    assert speech.audio.tobytes() == audio[round(speech.start * 8000) :][: 60 * 8000].tobytes()
+    assert (cut.type, cut.start, cut.end) == ("utterance_cut", speech.start + 60, speech.end)
 
 
 @pytest.mark.parametrize(
@@ -154,14 +167,14 @@ def test_a_streams_own_settings_give_the_bits_of_a_pipeline_loaded_with_them(nam
         for stream in own, plain:
             stream.feed(audio[:9000])
         saved = own.snapshot()
-        news = hub.poll()
+        early = hub.poll()
         own.abort()
         streams = {"own": hub.open("own", snapshot=saved), "plain": plain}
         for stream in streams.values():
             stream.feed(audio[9000:])
         ends = {id: stream.finish() for id, stream in streams.items()}
     for id, expected in ("own", alone(name, **keys)), ("plain", alone(name)):
-        assert_same(joined([news[id], ends[id]]), expected.score(audio, 8000))
+        assert_same(joined([early[id], ends[id]]), expected.score(audio, 8000))
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])

@@ -52,11 +52,11 @@ def run(side):
     resample._design = lambda *rates: guarded.copy(design(*rates))
     resample._bands = lambda *rates: (bands(*rates)[0], *map(guarded.copy, bands(*rates)[1:]))
 
-    def tight(self, pieces, audio, *limits):
+    def tight(self, packets, audio, *limits):
         self._set(**dict.fromkeys(turn.ROOM, 0))
-        table = guarded.copy(np.frombuffer(pieces, np.uint8))
+        table = guarded.copy(np.frombuffer(packets, np.uint8))
         made = plain(self, table, guarded.copy(np.frombuffer(audio, np.uint8)), *limits)
-        pieces[:] = table.tobytes()
+        packets[:] = table.tobytes()
         return made
 
     turn.Turn.run = tight

@@ -60,7 +60,7 @@ def run_at_random(random, slots, clips, empty=np.empty):
     while left or slots.busy:
         chosen = random.permutation(list(left))[: random.integers(len(left) + 1)].astype(int)
         for slot in chosen.tolist():
-            encoding = ENCODINGS[slots.sources.encodings[slot]]
+            encoding = ENCODINGS[slots.sources.formats[slot].encoding]
             size = int(random.choice([0, 1, 3, 7, 160, 322, 4000]))
             floats = slots.sources.fed[slot] % encoding.width == 0 and random.random() < 0.3
             packet = bytes(left[slot][: size - size % encoding.width if floats else size])
@@ -71,7 +71,7 @@ def run_at_random(random, slots, clips, empty=np.empty):
                 slots.end([slot])
                 del left[slot]
         if random.random() < 0.6:
-            for news in slots.step(int(random.choice([40, 300, 1 << 16]))):
-                for slot, result in news.results(range(slots.slots)).items():
+            for output in slots.step(int(random.choice([40, 300, 1 << 16]))):
+                for slot, result in output.results(range(slots.slots)).items():
                     found[slot].append(result)
     return [joined(results) for results in found.values()]

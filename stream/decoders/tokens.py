@@ -16,12 +16,12 @@ _DISAMBIGUATION = re.compile(r"#[0-9]+")  # icefall lists them last, and they ha
 _NUMBERED = re.compile(r"(.*?)[ \t]([0-9]{1,9})[ \t]*")
 
 
-class Piece(NamedTuple):
+class Token(NamedTuple):
     opens: bool  # whether it begins a word
     data: bytes  # UTF-8, which may be part of a character
 
 
-class Vocabulary:
+class Tokens:
     def __init__(self, labels: list[str] | str, blank: int, layout: Layout) -> None:
         """The labels may leave the blank out, as NeMo's do."""
         names = _read(labels, layout) if isinstance(labels, str) else list(labels)
@@ -37,11 +37,11 @@ class Vocabulary:
             marked = [(x in _SPACES or x[:1] == "▁", x.lstrip("▁")) for x in names]
         else:  # BERT's pieces say what goes on. With no marks at all, each label is a word.
             marked = [(not x.startswith("##"), x.removeprefix("##")) for x in names]
-        self.pieces = [Piece(opens, _spelling(text)) for opens, text in marked]
+        self.tokens = [Token(opens, _spelling(text)) for opens, text in marked]
 
     def words(self, tokens: Sequence[int]) -> list[tuple[str, int, int]]:
-        """Each word, with the places of its first token and its last."""
-        pieces = [self.pieces[token] for token in tokens]
+        """Give each word, with the places of its first token and its last."""
+        pieces = [self.tokens[token] for token in tokens]
         edges = [0, *(at for at, piece in enumerate(pieces) if piece.opens), len(pieces)]
         words = []
         for start, stop in pairwise(edges):
@@ -58,7 +58,7 @@ def _spelling(text: str) -> bytes:
 
 
 def _read(name: str, layout: Layout) -> list[str]:
-    """A `vocab.json`, or lines that each have a label, and perhaps its column."""
+    """Read a `vocab.json`, or lines that each have a label, and perhaps its column."""
     path = layout.locate(name)
     text = read_text(path)
     try:
