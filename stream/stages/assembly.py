@@ -12,7 +12,6 @@ from voxloom.engine.graph.nodes import SATURATIONS, STEPS, Graph
 from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.layers.activations import sigmoid
 from voxloom.engine.layers.norms import softmax
-from voxloom.engine.layers.recurrent import Activation
 from voxloom.engine.passes.partial_sums import keep_partial_sums
 from voxloom.engine.passes.sliding import slide
 from voxloom.stream.decoders.base import DRY, Audio
@@ -27,7 +26,11 @@ SAMPLES, FILLED, OUTPUT = "samples", "filled", "output"  # the graph's ports
 _SPECTRAL = "mask", "filter", "spectrum"
 _KINDS = "features", "scores", "samples", *_SPECTRAL  # other names are a manifest's own
 _ORIGINAL = "original spectrum"  # which filters read
-_ACTIVATIONS: dict[str, Activation] = {"none": lambda x: x, "sigmoid": sigmoid, "softmax": softmax}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "sigmoid": sigmoid,
+    "softmax": softmax,
+}
 
 
 class Assembly:

@@ -10,7 +10,7 @@ from voxloom.engine import Engine, Model, load
 from voxloom.engine.codegen.variants import Variant
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import Affine
-from voxloom.engine.layers.convolution import Window, convolve
+from voxloom.engine.layers.convolution import SlidingWindow, convolve
 from voxloom.engine.passes.grouping import PASSING, group_frames
 
 
@@ -47,7 +47,7 @@ def test_a_padded_convolution_in_integers(precision):
     x, last = b.input("x", (1, 16, 4)), b.memory("last", np.zeros((1, 16, 4)))
     b.write("last", x)
     weights = np.random.default_rng(0).standard_normal((9, 16, 3)).astype(np.float32)
-    window = Window((3,), (1,), (1,), (2,), (2,))
+    window = SlidingWindow((3,), (1,), (1,), (2,), (2,))
     model = Model(b.finish({"y": convolve(x + last, weights, None, window)}))
     model = model.quantize(precision, [random_inputs(model, 9)], layers={"*": precision})
     assert_groups_change_nothing(model)
