@@ -1,4 +1,4 @@
-"""A framework hands over one packet of one call, and waits for the answer: `Stream.run`."""
+"""What the drop-ins share. A framework hands over a call's packet, and waits for the answer."""
 
 import itertools
 import os
@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from voxloom.stream.audio.encodings import ENCODINGS
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.errors import StreamError
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Event, Result
@@ -24,94 +24,91 @@ Server: TypeAlias = "str | Client"
 
 WINDOW_SECONDS = 0.032  # Silero's frame, by which all three interfaces count time
 
-_hosts: dict[Hashable, "Host"] = {}
+_models: dict[Hashable, "SharedModel"] = {}
 _loading = threading.Lock()
 _ids = itertools.count()
 
 
-def host_of(
+def shared_model(
     model: File, weights: File | None = None, server: "Server | None" = None, *, audio: bool = False
-) -> "Host":
-    """This process's host of a model, which must make `audio`, or else scores."""
+) -> "SharedModel":
+    """Load a model once for this process. It must make `audio`, or else scores."""
     if weights is not None and server is not None:
         raise ValueError("a server has its own weights: give onnx_file_path or server, not both")
     name, path = os.fspath(model), None if weights is None else str(Path(weights).absolute())
-    key = os.getpid(), name, path, server  # threads and sockets do not survive a fork
+    key = os.getpid(), name, path, server  # Threads and sockets do not survive a fork.
     with _loading:
-        if key not in _hosts:
-            _hosts[key] = _connect(name, path, server)
-        host = _hosts[key]
-    if host.makes_audio != audio:
+        if key not in _models:
+            _models[key] = _connect(name, path, server)
+    if _models[key].makes_audio != audio:
         kinds = "a detector, not a denoiser" if audio else "a denoiser, not a detector"
         raise ValueError(f"{name} is {kinds}")
-    return host
+    return _models[key]
 
 
-def _connect(name: str, weights: str | None, server: "Server | None") -> "Host":
+def _connect(name: str, weights: str | None, server: "Server | None") -> "SharedModel":
     if server is None:
-        return Host(Pipeline.load(name, {"network.path": weights} if weights else None))
+        return SharedModel(Pipeline.load(name, {"network.path": weights} if weights else None))
     if not isinstance(server, str):
-        return Host(server)
+        return SharedModel(server)
     from voxloom.stream.net.client.blocking import Client
 
     client = Client(server, name or None, publish=False)
     try:
-        return Host(client)
+        return SharedModel(client)
     except BaseException:
         client.close()
         raise
 
 
-class Host:
+class SharedModel:
     """What the calls of a process share: a loaded pipeline, or a client of a server."""
 
-    def __init__(self, place: "Pipeline | Client") -> None:
-        self._place, self.local = place, isinstance(place, Pipeline)
-        self.runs = place if isinstance(place, Pipeline) else place.describe()
-        self.makes_audio = (
-            self.runs.makes_audio if isinstance(self.runs, Pipeline) else self.runs.audio
-        )
+    def __init__(self, runner: "Pipeline | Client") -> None:
+        self._runner, self.local = runner, isinstance(runner, Pipeline)
+        self.description = own = runner if isinstance(runner, Pipeline) else runner.describe()
+        self.makes_audio = own.makes_audio if isinstance(own, Pipeline) else own.audio
         self.compiled: set[tuple[int, str]] = set()  # the rates and encodings that have run here
         # The garbage collector may run while a lock is held, so it only leaves streams here.
         self.abandoned: deque[StreamLike] = deque()
 
     def hub(self) -> HubLike:
         """A local call has a hub to itself, so that it never waits for another."""
-        return self._place.hub(1) if isinstance(self._place, Pipeline) else self._place
+        return self._runner.hub(1) if isinstance(self._runner, Pipeline) else self._runner
 
-    def sweep(self) -> None:
-        with suppress(IndexError):  # none is left
+    def abort_abandoned(self) -> None:
+        with suppress(IndexError):  # None is left.
             while True:
                 self.abandoned.popleft().abort()
 
 
-class Line:
+class CallStream:
     """One call. It holds a stream from its first audio until `reset`, or until it is collected."""
 
     def __init__(
-        self, host: Host, rate: int, encoding: str = "s16le", want: list[str] | None = None
+        self, model: SharedModel, rate: int, encoding: str = "s16le", want: list[str] | None = None
     ) -> None:
         self._want, self._settings = want, dict[str, object]()
         self.rate, self.window = rate, round(rate * WINDOW_SECONDS)
-        self._host, self._hub, self._format = host, host.hub(), (rate, encoding)
-        self._width = ENCODINGS[encoding].width
+        self._model, self._hub, self.format = model, model.hub(), SampleFormat.of(encoding)
+        self._input, self._window_size = (rate, encoding), self.format.offset(self.window)
         self._stream: StreamLike | None = None
-        self._failure: tuple[str, str] | None = None  # an exception would pin this line
+        self._failure: tuple[str, str] | None = None  # An exception would keep `self` alive.
         self._score = 0.0
 
     @property
-    def instant(self) -> bool:
+    def nonblocking(self) -> bool:
         """Whether nothing waits for a server or the compiler, so that an event loop may call."""
-        return self._format in self._host.compiled
+        return self._input in self._model.compiled
 
-    def prepare(self) -> None:
+    def warm_up(self) -> None:
         """Compile now, and not during a call."""
-        if self._host.local and not self.instant:
-            self.run(bytes(self.window * self._width))
+        if self._model.local and not self.nonblocking:
+            self.run(bytes(self._window_size))
             self.reset()
 
     def run(self, audio: bytes) -> Result:
-        """Blocks. After a failure it raises at once, rather than go on with fresh state."""
+        """Wait for the results. After a failure it raises, rather than go on with fresh state."""
         if self._failure:
             raise StreamError(*self._failure)
         try:
@@ -125,7 +122,8 @@ class Line:
 
     def score(self, window: bytes) -> float:
         """The mean score of the frames that end in this window, or else the previous score."""
-        if (size := len(window) / self._width) != self.window:
+        if len(window) != self._window_size:
+            size = len(window) / self.format.width
             raise ValueError(f"give {self.window} samples at {self.rate} Hz, not {size:.10g}")
         scores = self.run(window).scores
         if len(scores):
@@ -133,7 +131,7 @@ class Line:
         return self._score
 
     def configure(self, settings: Mapping[str, object]) -> None:
-        """For the stream that is open, and for those after it."""
+        """Change the settings of the stream that is open, and of those after it."""
         (self._stream or self._open()).configure(settings)
         self._settings.update(settings)
 
@@ -155,18 +153,18 @@ class Line:
         if stream:
             self._abandon.detach()
             stream.abort()
-        self._host.sweep()
+        self._model.abort_abandoned()
 
     def _open(self) -> StreamLike:
-        self._host.sweep()
+        self._model.abort_abandoned()
         id, settings = f"line-{os.getpid()}-{next(_ids)}", self._settings or None
-        stream = self._hub.open(id, *self._format, timeout=1, settings=settings, want=self._want)
-        self._abandon = weakref.finalize(self, self._host.abandoned.append, stream)
+        stream = self._hub.open(id, *self._input, timeout=1, settings=settings, want=self._want)
+        self._abandon = weakref.finalize(self, self._model.abandoned.append, stream)
         self._stream = stream
         return stream
 
     def _begin(self, audio: bytes) -> Result:
         result = self._open().run(audio)
-        if self._host.local:
-            self._host.compiled.add(self._format)
+        if self._model.local:
+            self._model.compiled.add(self._input)
         return result

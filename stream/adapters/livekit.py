@@ -4,15 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.adapters.calls import WINDOW_SECONDS, File, Line, Server, host_of
+from voxloom.stream.adapters.calls import WINDOW_SECONDS, CallStream, File, Server, shared_model
 from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.mixing import Mixer
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.extras import needing
 
 with needing("livekit"):
@@ -24,8 +25,9 @@ __all__ = ["VAD"]
 T = TypeVar("T")
 
 _SMOOTHING = 0.35  # the previous probability's share of the next, as in LiveKit's Silero plugin
-_FULL_SCALE = np.float32(32767)  # likewise
+_FULL_SCALE = np.float32(32767)  # The plugin divides by this, and not by 32768.
 _LONGEST_SPEECH = 60.0  # seconds in one event, after which the speech goes on in another
+_PCM = SampleFormat.of("s16le")  # of LiveKit's frames
 _log = logging.getLogger(__name__)
 
 
@@ -38,7 +40,7 @@ class _Options:
     prefix_padding_duration: float = 0.5
     max_buffered_speech: float | None = None  # Unless it is given, no speech is left out.
     activation_threshold: float = 0.5
-    deactivation_threshold: float = 0.0  # 0: not given
+    deactivation_threshold: float = 0.0  # If none is given, it follows the other threshold.
 
 
 class VAD(vad.VAD):
@@ -62,8 +64,8 @@ class VAD(vad.VAD):
         if not self._options.deactivation_threshold:
             below = self._options.activation_threshold - 0.15
             self._options.deactivation_threshold = max(below, 0.01)
-        self._host = host_of(model, onnx_file_path or None, server)
-        Line(self._host, sample_rate, "f32le").prepare()
+        self._shared = shared_model(model, onnx_file_path or None, server)
+        CallStream(self._shared, sample_rate, "f32le").warm_up()
 
     @classmethod
     def load(cls, **arguments: Any) -> Self:
@@ -84,55 +86,56 @@ class VAD(vad.VAD):
         return self._options.min_silence_duration
 
     def update_options(self, **options: float) -> None:
-        known = vars(self._options)
+        known = asdict(self._options)
         if unknown := sorted(options.keys() - known.keys()):
             raise TypeError(f"there is no option {unknown[0]!r}: choose from {', '.join(known)}")
         given = {name: value for name, value in options.items() if utils.is_given(value)}
         if given.get("deactivation_threshold", 1) <= 0:
             raise ValueError("deactivation_threshold must be above 0")
-        known.update(given)
+        for name, value in given.items():
+            setattr(self._options, name, value)
 
     def stream(self) -> vad.VADStream:
-        return _Stream(self, self._options, Line(self._host, self._rate, "f32le"))
+        return _Stream(self, self._options, CallStream(self._shared, self._rate, "f32le"))
 
 
 class _Stream(vad.VADStream):
-    def __init__(self, owner: VAD, options: _Options, line: Line) -> None:
-        self._options, self._line = options, line
+    def __init__(self, owner: VAD, options: _Options, stream: CallStream) -> None:
+        self._options, self._stream = options, stream
         super().__init__(owner)
 
     async def _main_task(self) -> None:
-        line, rate = self._line, 0
-        windows = turns = None
+        stream, rate = self._stream, 0
+        framer = segmenter = None
         try:
             async for frame in self._input_ch:
-                if not isinstance(frame, rtc.AudioFrame):  # a flush forgets all, with no event
-                    windows = turns = None
-                    await self._call(line.reset)
+                if not isinstance(frame, rtc.AudioFrame):  # A flush forgets all, with no event.
+                    framer = segmenter = None
+                    await self._call(stream.reset)
                     continue
                 rate = rate or frame.sample_rate
-                windows = windows or _Windows(rate, line)
-                turns = turns or _Turns(self._options, rate, line.window)
-                for window, heard in windows.cut(frame):
+                framer = framer or _Framer(rate, stream)
+                segmenter = segmenter or _Segmenter(self._options, rate, stream.window)
+                for window, original in framer.cut(frame):
                     began = time.perf_counter()
-                    score = await self._call(line.score, window)
-                    for event in turns.advance(score, heard, time.perf_counter() - began):
+                    score = await self._call(stream.score, window)
+                    for event in segmenter.advance(score, original, time.perf_counter() - began):
                         self._event_ch.send_nowait(event)
-                    if windows.ready or not self._input_ch.empty():
-                        await asyncio.sleep(0)  # a backlog must not hold up the event loop
+                    if framer.ready or not self._input_ch.empty():
+                        await asyncio.sleep(0)  # A backlog must not hold up the event loop.
         except Exception:
             _log.exception("voice activity detection has stopped")
             raise
         finally:
-            await self._call(line.reset)
+            await self._call(stream.reset)
 
     async def _call(self, function: Callable[..., T], *arguments: object) -> T:
-        if self._line.instant:  # quicker than the trip to a thread
+        if self._stream.nonblocking:  # This is quicker than the trip to a thread.
             return function(*arguments)
         return await asyncio.to_thread(function, *arguments)
 
 
-class _Input:
+class _MonoConverter:
     """Gives frames of any rate and channels as mono, at the rate that the stream began with."""
 
     def __init__(self, rate: int) -> None:
@@ -161,31 +164,31 @@ class _Input:
         return self._resampler.push(frame) if self._resampler else [frame]
 
 
-class _Windows:
+class _Framer:
     """Cuts frames into the model's windows, each with the input that it stands for."""
 
-    def __init__(self, rate: int, line: Line) -> None:
-        self._size, self._ratio = line.window, rate / line.rate
-        self._input, self._resampler = _Input(rate), _resampler(rate, line.rate)
-        self._heard, self._resampled = bytearray(), bytearray()
-        self._owed = 0.0  # the part of an input sample that the previous window left
+    def __init__(self, rate: int, stream: CallStream) -> None:
+        self._size, self._step = _PCM.offset(stream.window), stream.window * (rate / stream.rate)
+        self._mono, self._resampler = _MonoConverter(rate), _resampler(rate, stream.rate)
+        self._original, self._resampled = bytearray(), bytearray()
+        self._remainder = 0.0  # the fraction of an input sample that the previous window left
 
     @property
     def ready(self) -> bool:
-        return len(self._resampled) >= 2 * self._size
+        return len(self._resampled) >= self._size
 
     def cut(self, frame: rtc.AudioFrame) -> Iterator[tuple[bytes, bytes]]:
-        for mono in self._input.convert(frame):
-            self._heard += mono.data
+        for mono in self._mono.convert(frame):
+            self._original += mono.data
             for part in self._resampler.push(mono) if self._resampler else [mono]:
                 self._resampled += part.data
         while self.ready:
-            count, self._owed = divmod(self._size * self._ratio + self._owed, 1)
+            count, self._remainder = divmod(self._step + self._remainder, 1)
             window = np.frombuffer(_take(self._resampled, self._size), np.int16)
-            yield (window / _FULL_SCALE).tobytes(), _take(self._heard, int(count))
+            yield (window / _FULL_SCALE).tobytes(), _take(self._original, _PCM.offset(int(count)))
 
 
-class _Turns:
+class _Segmenter:
     """LiveKit's rules for the start and end of speech, from one flush to the next."""
 
     def __init__(self, options: _Options, rate: int, window: int) -> None:
@@ -195,26 +198,26 @@ class _Turns:
         self._speaking = False
         self._speech = self._silence = 0.0  # the durations that events report
         self._voiced = self._unvoiced = 0.0  # of the run of like windows under way
-        self._kept = bytearray()  # the speech so far, after its padding
+        self._buffer = bytearray()  # the speech so far, after its padding
         self._warned = False
 
-    def advance(self, score: float, heard: bytes, spent: float) -> Iterator[vad.VADEvent]:
+    def advance(self, score: float, original: bytes, spent: float) -> Iterator[vad.VADEvent]:
         options, probability = self._options, self._smoother.apply(1.0, score)
         self._index += self._window
         self._time += WINDOW_SECONDS
         self._speech += WINDOW_SECONDS * self._speaking
         self._silence += WINDOW_SECONDS * (not self._speaking)
-        self._keep(heard)
+        self._keep(original)
         yield self._event(
             vad.VADEventType.INFERENCE_DONE,
-            heard,
+            original,
             probability=probability,
             inference_duration=spent,
             raw_accumulated_speech=self._voiced,
             raw_accumulated_silence=self._unvoiced,
         )
-        lingering = self._speaking and probability > options.deactivation_threshold
-        if lingering or probability >= options.activation_threshold:
+        continuing = self._speaking and probability > options.deactivation_threshold
+        if continuing or probability >= options.activation_threshold:
             yield from self._on_voice()
         else:
             yield from self._on_silence()
@@ -223,11 +226,11 @@ class _Turns:
         self._voiced, self._unvoiced = self._voiced + WINDOW_SECONDS, 0.0
         if not self._speaking and self._voiced >= self._options.min_speech_duration:
             self._speaking, self._speech, self._silence = True, self._voiced, 0.0
-            yield self._event(vad.VADEventType.START_OF_SPEECH, bytes(self._kept))
+            yield self._event(vad.VADEventType.START_OF_SPEECH, bytes(self._buffer))
         elif self._speech >= _LONGEST_SPEECH and self._options.max_buffered_speech is None:
             self._speaking = False
-            yield self._event(vad.VADEventType.END_OF_SPEECH, bytes(self._kept))
-            self._speaking, self._speech, self._kept = True, 0.0, bytearray()
+            yield self._event(vad.VADEventType.END_OF_SPEECH, bytes(self._buffer))
+            self._speaking, self._speech, self._buffer = True, 0.0, bytearray()
             yield self._event(vad.VADEventType.START_OF_SPEECH, b"")
 
     def _on_silence(self) -> Iterator[vad.VADEvent]:
@@ -235,25 +238,25 @@ class _Turns:
         if self._speaking and self._unvoiced >= self._options.min_silence_duration:
             self._speaking, self._silence = False, self._unvoiced
             self._speech = max(self._speech - self._unvoiced, 0.0)
-            yield self._event(vad.VADEventType.END_OF_SPEECH, bytes(self._kept))
+            yield self._event(vad.VADEventType.END_OF_SPEECH, bytes(self._buffer))
             self._speech = 0.0
         if not self._speaking:
-            surplus = len(self._kept) - self._bytes(self._options.prefix_padding_duration)
-            del self._kept[: max(surplus, 0)]
+            surplus = len(self._buffer) - self._bytes(self._options.prefix_padding_duration)
+            del self._buffer[: max(surplus, 0)]
             self._warned = False
 
-    def _keep(self, heard: bytes) -> None:
-        self._kept += heard
+    def _keep(self, original: bytes) -> None:
+        self._buffer += original
         if (longest := self._options.max_buffered_speech) is None:
             return
         limit = self._bytes(longest) + self._bytes(self._options.prefix_padding_duration)
-        if len(self._kept) > limit and not self._warned:
+        if len(self._buffer) > limit and not self._warned:
             _log.warning("speech past max_buffered_speech (%g s) is left out of its event", longest)
             self._warned = True
-        del self._kept[limit:]
+        del self._buffer[limit:]
 
     def _bytes(self, seconds: float) -> int:
-        return 2 * int(seconds * self._rate)
+        return _PCM.offset(int(seconds * self._rate))
 
     def _event(self, kind: vad.VADEventType, audio: bytes, **details: Any) -> vad.VADEvent:
         return vad.VADEvent(
@@ -274,11 +277,11 @@ def _resampler(source: int, target: int) -> "rtc.AudioResampler | None":
     return None if source == target else rtc.AudioResampler(source, target, quality=quick)
 
 
-def _take(audio: bytearray, samples: int) -> bytes:
-    taken = bytes(audio[: 2 * samples])
-    del audio[: 2 * samples]
+def _take(audio: bytearray, size: int) -> bytes:
+    taken = bytes(audio[:size])
+    del audio[:size]
     return taken
 
 
 def _frame(audio: bytes, rate: int) -> rtc.AudioFrame:
-    return rtc.AudioFrame(audio, rate, num_channels=1, samples_per_channel=len(audio) // 2)
+    return rtc.AudioFrame(audio, rate, num_channels=1, samples_per_channel=_PCM.samples(len(audio)))

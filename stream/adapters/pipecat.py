@@ -5,7 +5,7 @@ import logging
 
 import numpy as np
 
-from voxloom.stream.adapters.calls import File, Line, Server, host_of
+from voxloom.stream.adapters.calls import CallStream, File, Server, shared_model
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.errors import StreamError
 from voxloom.stream.extras import needing
@@ -35,55 +35,55 @@ class VoxloomVADAnalyzer(VADAnalyzer):
         server: "Server | None" = None,
     ) -> None:
         super().__init__(sample_rate=sample_rate, params=params)
-        self._host = host_of(model, onnx_file_path, server)
-        self._line = Line(self._host, sample_rate or 16000)
-        self._line.prepare()
+        self._shared = shared_model(model, onnx_file_path, server)
+        self._stream = CallStream(self._shared, sample_rate or 16000)
+        self._stream.warm_up()
         self._age = self._lows = 0  # in samples, and in windows
 
     def num_frames_required(self) -> int:
-        if self.sample_rate not in (0, self._line.rate):
-            self._line.reset()
-            self._line, self._age = Line(self._host, self.sample_rate), 0
-        return self._line.window
+        if self.sample_rate not in (0, self._stream.rate):
+            self._stream.reset()
+            self._stream, self._age = CallStream(self._shared, self.sample_rate), 0
+        return self._stream.window
 
     async def analyze_audio(self, buffer: bytes) -> VADState:
-        if self._line.instant:  # the trip to Pipecat's thread would cost more than the model
+        if self._stream.nonblocking:  # Pipecat's thread would cost more than the model.
             return self._run_analyzer(buffer)
         return await super().analyze_audio(buffer)
 
     def voice_confidence(self, buffer: bytes) -> float:
-        score = self._line.score(buffer)
-        self._age += len(buffer) // 2
+        score = self._stream.score(buffer)
+        self._age += self._stream.window
         self._lows = self._lows + 1 if score < _LOW_SCORE else 0
-        stale = self._age >= _STALE_SECONDS * self._line.rate
+        stale = self._age >= _STALE_SECONDS * self._stream.rate
         if stale and self._lows >= _LOW_WINDOWS and self._vad_state == VADState.QUIET:
-            self._line.reset()
+            self._stream.reset()
             self._age = 0
         return score
 
     async def cleanup(self) -> None:
         await super().cleanup()
-        await asyncio.to_thread(self._line.reset)
+        await asyncio.to_thread(self._stream.reset)
 
 
 class VoxloomFilter(BaseAudioFilter):
     """Noise suppression for a transport's `audio_in_filter`."""
 
     def __init__(self, *, model: File = "gtcrn", server: "Server | None" = None) -> None:
-        self._host = host_of(model, server=server, audio=True)
-        Line(self._host, 16000).prepare()
-        self._line: Line | None = None
+        self._shared = shared_model(model, server=server, audio=True)
+        CallStream(self._shared, 16000).warm_up()
+        self._stream: CallStream | None = None
         self._enabled = True
         self._held = b""  # the input whose output has not come yet
 
     async def start(self, sample_rate: int) -> None:
         await self.stop()
-        self._line, self._held = Line(self._host, sample_rate), b""
+        self._stream, self._held = CallStream(self._shared, sample_rate), b""
 
     async def stop(self) -> None:
-        line, self._line = self._line, None
-        if line is not None:
-            await asyncio.to_thread(line.reset)
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            await asyncio.to_thread(stream.reset)
 
     async def process_frame(self, frame: FilterControlFrame) -> None:
         if isinstance(frame, FilterEnableFrame):
@@ -91,20 +91,21 @@ class VoxloomFilter(BaseAudioFilter):
 
     async def filter(self, audio: bytes) -> bytes:
         """The audio that is ready. Every sample comes out once: cleaned, or else as it came."""
-        line, self._held = self._line, self._held + audio
-        if line is not None and self._enabled:
+        stream, self._held = self._stream, self._held + audio
+        if stream is not None and self._enabled:
             try:
-                result = (
-                    line.run(audio) if line.instant else await asyncio.to_thread(line.run, audio)
-                )
-            except StreamError as error:  # raising would end the transport's audio task
+                if stream.nonblocking:
+                    result = stream.run(audio)
+                else:
+                    result = await asyncio.to_thread(stream.run, audio)
+            except StreamError as error:  # Raising would end the transport's audio task.
                 logging.getLogger(__name__).error("audio now passes unfiltered: %s", error)
                 await self.stop()
             else:
                 clean = np.empty(0) if result.audio is None else result.audio
-                self._held = self._held[2 * len(clean) :]
+                self._held = self._held[stream.format.offset(len(clean)) :]
                 return as_int16(clean).tobytes()
-        elif line is not None and len(self._held) > len(audio):  # just switched off
-            await asyncio.to_thread(line.reset)
+        elif stream is not None and len(self._held) > len(audio):  # It was just switched off.
+            await asyncio.to_thread(stream.reset)
         held, self._held = self._held, b""
         return held

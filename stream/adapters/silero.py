@@ -1,8 +1,8 @@
 """The interface of the `silero_vad` package, with NumPy arrays in place of tensors."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.adapters.calls import WINDOW_SECONDS, File, Line, Server, host_of
+from voxloom.stream.adapters.calls import WINDOW_SECONDS, CallStream, File, Server, shared_model
 from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
@@ -38,24 +38,24 @@ class _Model:
     sample_rates = (8000, 16000)
 
     def __init__(self, weights: File | None, server: "Server | None") -> None:
-        self._host = host_of("silero-vad", weights, server)
-        Line(self._host, 16000, "f32le").prepare()
-        self._lines: list[Line] = []
+        self._shared = shared_model("silero-vad", weights, server)
+        CallStream(self._shared, 16000, "f32le").warm_up()
+        self._streams: list[CallStream] = []
 
     def reset_states(self, batch_size: int = 1) -> None:
-        while self._lines:
-            self._lines.pop().reset()
+        while self._streams:
+            self._streams.pop().reset()
 
     def __call__(self, x: ArrayLike, sr: int) -> Array:
         """The probability of speech in the next window of each row, as (rows, 1)."""
         rows, rate = _rows(x, sr)
         rows = rows[:, :: sr // rate]  # A filter would delay the window, and Silero has none.
-        if len(self._lines) != len(rows) or (self._lines and self._lines[0].rate != rate):
+        if len(self._streams) != len(rows) or (self._streams and self._streams[0].rate != rate):
             self.reset_states()
-            self._lines = [Line(self._host, rate, "f32le") for _ in rows]
+            self._streams = [CallStream(self._shared, rate, "f32le") for _ in rows]
         scores = np.empty((len(rows), 1), np.float32)
-        for row, line in enumerate(self._lines):
-            scores[row, 0] = line.score(rows[row].tobytes())
+        for row, stream in enumerate(self._streams):
+            scores[row, 0] = stream.score(rows[row].tobytes())
         return scores
 
     def audio_forward(self, x: ArrayLike, sr: int) -> Array:
@@ -64,14 +64,14 @@ class _Model:
         return np.array([list(self._scan(row, rate)) for row in rows], np.float32)
 
     def _scan(self, samples: Array, rate: int) -> Iterator[float]:
-        line = Line(self._host, rate, "f32le")
+        stream = CallStream(self._shared, rate, "f32le")
         try:
             for at in range(0, len(samples), _BLOCK):
                 block = samples[at : at + _BLOCK]
-                padded = np.pad(block, (0, -len(block) % line.window))
-                yield from line.run(padded.tobytes()).scores[:, 0].tolist()
+                padded = np.pad(block, (0, -len(block) % stream.window))
+                yield from stream.run(padded.tobytes()).scores[:, 0].tolist()
         finally:
-            line.reset()
+            stream.reset()
 
 
 def load_silero_vad(
@@ -154,7 +154,7 @@ def get_speech_timestamps_from_probs(
     audio_length_samples: int | None = None,
     step: int = 1,
 ) -> list[dict[str, Any]]:
-    """Likewise, from a probability for each window. Positions in samples are scaled by `step`."""
+    """Timestamps from a probability for each window. Those in samples are scaled by `step`."""
     settings = Speech(
         threshold=threshold,
         neg_threshold=neg_threshold,
@@ -167,10 +167,10 @@ def get_speech_timestamps_from_probs(
     )
     rate, length = sampling_rate, audio_length_samples
     length = len(speech_probs) * _window(rate) if length is None else length
-    rules, track, events = _rules(settings, rate), Standing(), []
+    rules, state, events = Rules(settings, Layout(rate, _window(rate), 1, Path)), Standing(), []
     for row, score in enumerate(speech_probs):
-        events += rules.advance(track, row, score, length)
-    events += rules.finish(track, length)
+        events += rules.advance(state, row, score, length)
+    events += rules.finish(state, length)
     if visualize_probs:
         _draw(speech_probs)
     spans = [(event.start, event.end) for event in events if event.end is not None]
@@ -202,28 +202,28 @@ class VADIterator:
 
     def reset_states(self) -> None:
         self.model.reset_states()
-        self.current_sample, self.last_speech_end = 0, 0.0
-        self._track = Standing()
-
-    @property
-    def triggered(self) -> bool:
-        return self._track.start is not None
+        self.current_sample, self.last_speech_end, self.triggered = 0, 0.0, False
+        self._pause: int | None = None  # the sample at which the silence under way began
 
     def __call__(
         self, x: ArrayLike, return_seconds: bool = False, time_resolution: int = 1
     ) -> dict[str, Any] | None:
-        rate, window = self.sampling_rate, _window(self.sampling_rate)
-        score, row = self.model(x, rate).item(), self.current_sample // window
-        self.current_sample += window
-        rules = _edge_rules(rate, self.threshold, self.neg_threshold, self.min_silence_samples)
-        events = rules.advance(self._track, row, score, self.current_sample)
-        if not events:
-            return None
-        if (end := events[0].end) is None:
-            edge, at = "start", max(row * window - self.speech_pad_samples, self.last_speech_end)
-        else:
-            edge, at = "end", round(end * rate) + self.speech_pad_samples
+        rate, now = self.sampling_rate, self.current_sample
+        score = self.model(x, rate).item()
+        self.current_sample += _window(rate)
+        if score >= self.threshold:
+            self._pause = None
+        if self.triggered and score < self.neg_threshold:
+            self._pause = now if self._pause is None else self._pause
+            if now - self._pause < self.min_silence_samples:
+                return None
+            edge, at = "end", self._pause + self.speech_pad_samples
             self.last_speech_end = at
+        elif not self.triggered and score >= self.threshold:
+            edge, at = "start", max(now - self.speech_pad_samples, self.last_speech_end)
+        else:
+            return None
+        self.triggered = not self.triggered
         return {edge: round(at / rate, time_resolution) if return_seconds else int(at)}
 
 
@@ -302,28 +302,11 @@ def _filtered(audio: ArrayLike, rate: int) -> tuple[Array, int]:
     return rows, native
 
 
-@functools.cache
+@cache
 def _window(rate: int) -> int:
     if rate not in _Model.sample_rates:
         raise ValueError(f"Silero takes 8000 or 16000 Hz, not {rate}; read_audio can resample")
     return round(rate * WINDOW_SECONDS)
-
-
-def _rules(settings: Speech, rate: int) -> Rules:
-    return Rules(settings, Layout(rate, _window(rate), 1, Path))
-
-
-@functools.lru_cache(64)  # looked up at each window, since users may change an iterator's numbers
-def _edge_rules(rate: int, on: float, off: float, silence: float) -> Rules:
-    """With no least length and no padding, the segmenter reports each edge as it happens."""
-    settings = Speech(
-        threshold=on,
-        neg_threshold=off,
-        min_speech_duration_ms=0,
-        min_silence_duration_ms=silence * 1000 / rate,
-        speech_pad_ms=0,
-    )
-    return _rules(settings, rate)
 
 
 def _draw(scores: Sequence[float]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import msgspec
 
-from voxloom.stream.adapters.calls import File, Line, Server, host_of
+from voxloom.stream.adapters.calls import CallStream, File, Server, shared_model
 from voxloom.stream.adapters.vosk_json import vosk_json
 from voxloom.stream.decoders.base import Layout
 from voxloom.stream.errors import warn
@@ -57,56 +57,57 @@ class Model:
         if server is not None:
             name = os.fspath(model_path or model_name or "")
         else:
-            path = (
-                _installed(model_name, lang) if model_path is None else Path(model_path)
-            ).resolve()
+            given = _installed(model_name, lang) if model_path is None else model_path
+            path = Path(given).resolve()
             name = str(path) if path.suffix in (".toml", ".vlm") else f"vosk:{path}"
-        self._host = host_of(name, server=server)
-        if self._host.runs.subject != "words":
+        self._shared = shared_model(name, server=server)
+        if self._shared.description.subject != "words":
             raise ValueError(f"{name or 'the model on the server'} does not recognise words")
 
     def vosk_model_find_word(self, word: str) -> int:
-        """Its number in the model's vocabulary, or -1."""
+        """The word's number in the model's vocabulary, or -1."""
         decoder, layout = self._decoder("list of words")
         vocabulary = decoder.loaded(layout).language.vocabulary
         place = -1 if " " in word else vocabulary.find([word])[0]
         return -1 if place < 0 else int(vocabulary.ids[place])
 
     def _decoder(self, wanted: str) -> tuple[Kaldi, Layout]:
-        runs = self._host.runs
+        runs = self._shared.description
         for part in runs.stage_list if isinstance(runs, Pipeline) else ():
             stage = part.at(part.rates[-1])
             if isinstance(stage.decoder, Kaldi):
                 return stage.decoder, stage.layout
-        _lacking(f"{wanted} for this model", "it needs a Vosk model that is not on a server")
+        _unsupported(f"{wanted} for this model", "it needs a Vosk model that is not on a server")
 
 
 class KaldiRecognizer:
     def __init__(self, model: Model, sample_rate: float, grammar: str | None = None) -> None:
         if not isinstance(model, Model):
             raise TypeError("give a Model from this module, and not from the vosk package")
-        self._model, self._line = model, Line(model._host, round(sample_rate), want=["events"])
+        self._model = model
+        self._stream = CallStream(model._shared, round(sample_rate), want=["events"])
         self._timed = self._partial_timed = self._running = False
         self._final: list[Word] = []  # of the utterances that have ended since the last result
         self._partial: tuple[Word, ...] = ()
         self._at_endpoint = False
         self._fed = self._began = 0  # bytes: in all, and before the stream that is open
         self._answered = 0  # bytes before the last result
-        self._patience = ENDPOINTS[0].silence  # seconds with no word that end an utterance
+        self._max_silence = ENDPOINTS[0].silence  # seconds with no word that end an utterance
         with suppress(NotImplementedError):
-            self._patience = _patience(self._rules())
-        self._line.prepare()
+            self._max_silence = _max_silence(self._rules())
+        self._stream.warm_up()
         if grammar is not None:
             self.SetGrammar(grammar)
 
     def AcceptWaveform(self, data: bytes) -> int:
         """Take 16-bit samples. Returns 1 if they end at the end of an utterance."""
         audio = bytes(memoryview(data))
-        events = self._line.run(audio).events
+        events = self._stream.run(audio).events
         self._fed, self._running = self._fed + len(audio), True
         self._take(events)
-        waited = (self._fed - self._answered) / 2 / self._line.rate
-        self._at_endpoint |= not self._partial and waited >= self._patience  # which has no event
+        # An utterance with no words ends with no event.
+        waited = self._stream.format.seconds(self._fed - self._answered, self._stream.rate)
+        self._at_endpoint |= not self._partial and waited >= self._max_silence
         return int(self._at_endpoint)
 
     def PartialResult(self) -> str:
@@ -128,7 +129,7 @@ class KaldiRecognizer:
 
     def Reset(self) -> None:
         """Forget the words since the last result. The clock goes on."""
-        self._line.reset()
+        self._stream.reset()
         self._partial, self._began = (), self._fed
         self._next_utterance()
 
@@ -160,29 +161,29 @@ class KaldiRecognizer:
             phrases = None
         if not isinstance(phrases, list) or not all(isinstance(each, str) for each in phrases):
             raise ValueError('a grammar is a JSON list of phrases, as in ["yes", "no", "[unk]"]')
-        self._line.configure({"phrases": phrases})
+        self._stream.configure({"phrases": phrases})
 
     def SetEndpointerMode(self, mode: EndpointerMode) -> None:
         scale = (1, 0.75, 1.5, 4)[mode.value]
         rules = self._rules()
         for rule in rules[1:4]:
             rule["silence"] *= scale
-        self._follow(rules)
+        self._set_rules(rules)
 
     def SetEndpointerDelays(self, t_start_max: float, t_end: float, t_max: float) -> None:
         rules = self._rules()
         for rule, silence in zip(rules, (t_start_max, t_end, t_end + 0.5, t_end + 1), strict=False):
             rule["silence"] = silence
         rules[-1]["length"] = t_max
-        self._follow(rules)
+        self._set_rules(rules)
 
     def SetMaxAlternatives(self, max_alternatives: int) -> None:
         if max_alternatives:
-            _lacking("alternatives", "its search keeps only the best path")
+            _unsupported("alternatives", "its search keeps only the best path")
 
     def SetNLSML(self, enable_nlsml: bool) -> None:
         if enable_nlsml:
-            _lacking("results in NLSML", "read the JSON")
+            _unsupported("results in NLSML", "read the JSON")
 
     def SetSpkModel(self, spk_model: object) -> None:
         SpkModel()
@@ -192,20 +193,20 @@ class KaldiRecognizer:
         decoder, _ = self._model._decoder("rules for endpoints")
         return [msgspec.structs.asdict(rule) for rule in decoder.endpoints]
 
-    def _follow(self, rules: list[dict[str, Any]]) -> None:
-        self._line.configure({"endpoints": rules})
-        self._patience = _patience(rules)
+    def _set_rules(self, rules: list[dict[str, Any]]) -> None:
+        self._stream.configure({"endpoints": rules})
+        self._max_silence = _max_silence(rules)
 
     def _next_utterance(self) -> None:
         self._final, self._answered = [], self._fed
         self._running = self._at_endpoint = False
 
     def _flush(self) -> None:
-        self._take(self._line.finish())
+        self._take(self._stream.finish())
         self._partial, self._at_endpoint, self._began = (), True, self._fed
 
     def _take(self, events: list[Event]) -> None:
-        offset = self._began // 2 / self._line.rate
+        offset = self._stream.format.seconds(self._began, self._stream.rate)
         for event in events:
             words = retimed(event, lambda time: time + offset).words or ()
             if event.type == "transcript":
@@ -226,12 +227,12 @@ def SetLogLevel(level: int) -> None:
 
 class SpkModel:
     def __init__(self, *_: object) -> None:
-        _lacking("speaker models", "use the vosk package for those")
+        _unsupported("speaker models", "use the vosk package for those")
 
 
 class BatchModel:
     def __init__(self, *_: object) -> None:
-        _lacking("GPU batches", "a hub runs many streams at once on the CPU")
+        _unsupported("GPU batches", "a hub runs many streams at once on the CPU")
 
 
 class BatchRecognizer(BatchModel):
@@ -243,24 +244,24 @@ def GpuInit() -> None:
 
 
 def GpuThreadInit() -> None:
-    """Likewise."""
+    """Does nothing, since there is no GPU to prepare for a thread."""
 
 
 def list_models() -> None:
-    _lacking("a list of models to download", f"see {_SITE}")
+    _unsupported("a list of models to download", f"see {_SITE}")
 
 
 def list_languages() -> None:
     list_models()
 
 
-def _patience(rules: list[dict[str, Any]]) -> float:
+def _max_silence(rules: list[dict[str, Any]]) -> float:
     """The seconds of silence after which one of these rules holds."""
     waits = (max(rule["silence"], rule["length"]) for rule in rules if not rule["speech"])
     return float(min(waits, default=math.inf))
 
 
-def _lacking(feature: str, advice: str) -> NoReturn:
+def _unsupported(feature: str, advice: str) -> NoReturn:
     raise NotImplementedError(f"Voxloom has no {feature}: {advice}")
 
 

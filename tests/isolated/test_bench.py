@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import adapters, timing
 from support.benchmarks import bench
-from voxloom.stream.adapters.calls import Line
+from voxloom.stream.adapters.calls import CallStream
 
 
 @pytest.fixture(autouse=True)
@@ -23,5 +23,5 @@ def test_each_drop_in_agrees_with_its_original():
 
 @pytest.mark.parametrize("row", ["silero", "pipecat", "livekit"])
 def test_other_results_are_refused(monkeypatch, row):
-    monkeypatch.setattr(Line, "score", lambda line, window: 0.0)
+    monkeypatch.setattr(CallStream, "score", lambda stream, window: 0.0)
     assert "results" in bench("adapters", row, status=1).stderr
