@@ -1,6 +1,7 @@
 """`voxloom evaluate` with a model that gives words."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,14 @@ def test_the_table():
 def test_references_as_people_have_them(reference, files):
     write(files)
     assert references(reference) == SAID
+
+
+def test_labels_may_come_through_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as labels:
+        labels.write("0.0\t1.0\tyes\n1.0\t2.0\tis\n")
+        labels.close()
+        assert references(f"/dev/fd/{reading}", inputs="talks/yes.wav") == {"yes": YES}
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import Clip, End, Piece
 from voxloom.stream.corpus.job import JobSettings, stamp, stream_ids
 from voxloom.stream.corpus.run import Job
+from voxloom.stream.texts import TextError
 from voxloom.tools.common import printable, report
-from voxloom.tools.inputs.annotations import AnnotationError
-from voxloom.tools.inputs.references import SILENCES, References, Speech, Transcripts
+from voxloom.tools.inputs.references import SILENCES, References, SpeechTimes, Transcripts
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
@@ -133,11 +133,11 @@ def command(
             score(counts.references, counts)
             counts.show(jsonl=style == "jsonl")
         else:
-            speech = Speech(truth, inputs, reading.channel, tiers, labels)
+            speech = SpeechTimes(truth, inputs, reading.channel, tiers, labels)
             results = _Comparing(pipeline, speech, collar or 0)
             score(results.references, results)
             _report(results, style == "jsonl", sweep, picture)
-    except AnnotationError as error:
+    except TextError as error:
         inputs.fail(error)
     if inputs.failures:
         sys.exit(1)
@@ -148,7 +148,7 @@ class _Comparing(Sink):
     """Keeps an input's scores until it ends, and then decodes them at every threshold."""
 
     pipeline: Pipeline
-    references: Speech
+    references: SpeechTimes
     collar: float
     files: dict[str, Errors] = field(default_factory=dict)  # at the threshold in use
 

@@ -9,9 +9,7 @@ from pathlib import Path
 from voxloom.stream.audio.spans import Span
 from voxloom.stream.corpus.job import Input
 from voxloom.tools.inputs.ids import as_text, token
-from voxloom.tools.inputs.lists import entries, places, seconds
-
-Fail = Callable[[object], None]
+from voxloom.tools.inputs.lists import Fail, entries, places, seconds
 
 
 def read_list(
@@ -60,7 +58,7 @@ def _recording(id: str, place: str, script: Path | None, allow_commands: bool) -
 
 
 def _segment(id: str, rest: str, recordings: dict[str, Input], listed: set[str]) -> Input | None:
-    """None if the line of its recording has been reported."""
+    """Returns None if the line of its recording has been reported."""
     fields = rest.split()
     if len(fields) not in (3, 4) or not all(field.isdecimal() for field in fields[3:]):
         raise ValueError("expected an id, a recording's id, a start, an end, and perhaps a channel")

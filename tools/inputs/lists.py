@@ -3,33 +3,41 @@
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from voxloom.tools.inputs.ids import as_name
 
 MAX_LINE = 1 << 16  # characters
 MAX_SECONDS = 10**8
+SPECIFIERS = ("ark:", "ark,", "scp:", "scp,")  # how Kaldi's names of tables begin
+
+Fail = Callable[[object], None]  # It reports a line that cannot be used.
 
 
-def list_lines(listing: Path | None, longest: int = MAX_LINE) -> Iterator[str]:
-    """The lines of a list of files. None is standard input."""
-    source, errors = listing or sys.stdin.fileno(), "surrogateescape"
+def list_lines(listing: Path | None, longest: int = MAX_LINE) -> Iterator[tuple[str, str]]:
+    """Each line of a list, after its place for messages. None is standard input."""
+    source, name = listing or sys.stdin.fileno(), str(listing or "standard input")
+    errors = "surrogateescape"  # A file's name may hold any bytes.
     with open(source, encoding="utf-8-sig", errors=errors, closefd=bool(listing)) as file:
-        while line := file.readline(longest):
+        for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
             if "\0" in line or len(line) == longest:
                 fault = "not a list of paths, one a line; save it as UTF-8"
-                raise OSError(errno.EILSEQ, fault, str(listing or "standard input"))
-            yield as_name(line.rstrip("\n"))
+                raise OSError(errno.EILSEQ, fault, name)
+            yield f"{name}, line {number}", as_name(line.rstrip("\n"))
 
 
 def entries(listing: Path | None, longest: int = MAX_LINE) -> list[tuple[str, str]]:
-    """Each line that is not blank or a comment, after its place for messages."""
-    name = listing or "standard input"
-    lines = enumerate(map(str.strip, list_lines(listing, longest)), 1)
-    if found := [(f"{name}, line {n}", line) for n, line in lines if line and line[0] != "#"]:
+    """The lines that are not blank or a comment, stripped. There is at least one."""
+    lines = ((where, line.strip()) for where, line in list_lines(listing, longest))
+    if found := [(where, line) for where, line in lines if line and line[0] != "#"]:
         return found
-    raise OSError(errno.ENODATA, "this list is empty", str(name))
+    raise OSError(errno.ENODATA, "this list is empty", str(listing or "standard input"))
+
+
+def is_folder(path: str | Path) -> bool:
+    return path != "-" and os.path.isdir(path)  # noqa: PTH112 (Path raises on a long name)
 
 
 def places(name: str, listing: Path | None) -> list[Path]:
@@ -45,10 +53,8 @@ def places(name: str, listing: Path | None) -> list[Path]:
 
 
 def seconds(value: object, role: str) -> float:
-    """Raises ValueError, in words for the user."""
-    try:
+    """A time in a list. Raises ValueError, in words for the user."""
+    with suppress(ValueError):
         if 0 <= (number := float(str(value))) <= MAX_SECONDS:
             return number
-    except ValueError:
-        pass
     raise ValueError(f"its {role} is {value!r}: give seconds from 0 up, as in 12.5")

@@ -1,6 +1,5 @@
 """Finding matrices by key, in Kaldi's archives and lists or in a NumPy archive."""
 
-import io
 import os
 import re
 import stat
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, cast
+from typing import NamedTuple
 
 import click
 
@@ -20,7 +19,7 @@ from voxloom.stream.corpus import matrices
 from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.matrices import Matrix, MatrixError, Place
 from voxloom.tools.common import describe
-from voxloom.tools.inputs.lists import list_lines
+from voxloom.tools.inputs.lists import SPECIFIERS, is_folder, list_lines
 from voxloom.tools.inputs.recordings import Inputs
 
 _HINTS = {"t", "b", "s", "ns", "cs", "ncs", "o", "no", "p", "np", "bg"}  # none changes what is read
@@ -30,7 +29,7 @@ _NO_COMMANDS = "commands are never run: run it yourself, and pipe it to ark:-"
 
 @dataclass(frozen=True)
 class Source:
-    kind: Literal["ark", "scp", "npz"]
+    kind: str  # ark, scp or npz
     path: Path | None  # None is standard input
 
     def __str__(self) -> str:
@@ -55,9 +54,9 @@ class Entry(NamedTuple):
 
 
 def is_source(text: str) -> bool:
-    if text.startswith(("ark:", "ark,", "scp:", "scp,")):
+    if text.startswith(SPECIFIERS):
         return not os.path.lexists(text)
-    return _suffix(text) in _READERS and not os.path.isdir(text)  # noqa: PTH112 (long names)
+    return _suffix(text) in _READERS and not is_folder(text)
 
 
 def parse_source(text: str) -> Source:
@@ -67,8 +66,8 @@ def parse_source(text: str) -> Source:
     if not flags & {"ark", "scp"}:
         if _suffix(text) not in _READERS:
             raise click.BadParameter(f"{text!r} is not ark:FILE, scp:FILE or FILE.npz")
-        return Source(cast(Literal["ark", "scp", "npz"], _suffix(text)), Path(text))
-    kind: Literal["ark", "scp"] = "ark" if "ark" in flags else "scp"
+        return Source(_suffix(text), Path(text))
+    kind = "ark" if "ark" in flags else "scp"
     if unknown := flags - _HINTS - {kind}:
         raise click.BadParameter(f"{min(unknown)!r} is not an option for reading {kind}:")
     if _is_command(name):
@@ -126,17 +125,13 @@ def _is_command(name: str) -> bool:
     return name.strip().startswith("|") or name.strip().endswith("|")
 
 
-def _open(source: Source) -> io.BufferedReader:
-    return open(source.path or sys.stdin.fileno(), "rb", closefd=bool(source.path))
-
-
 def _same(matrix: Matrix) -> Matrix:
     return matrix
 
 
 def _archive(source: Source, inputs: Inputs) -> Iterator[Entry]:
     path = None if source.piped else str(Path(str(source)).absolute())
-    with _open(source) as file:
+    with open(source.path or sys.stdin.fileno(), "rb", closefd=bool(source.path)) as file:
         reader, where = TokenReader(file), str(source)
         try:
             reader.skip_mark()
@@ -153,10 +148,9 @@ def _archive(source: Source, inputs: Inputs) -> Iterator[Entry]:
 
 def _script(source: Source, inputs: Inputs) -> Iterator[Entry]:
     folder = source.path.parent if source.path else Path()
-    for number, line in enumerate(list_lines(source.path), 1):
+    for where, line in list_lines(source.path):
         key, *place = line.split(maxsplit=1) or ["#"]
         if not key.startswith("#"):
-            where = f"{source}, line {number}"
             yield Entry(key, partial(_listed, where, "".join(place).strip(), folder, inputs))
 
 
@@ -188,9 +182,8 @@ def _numpy(source: Source, inputs: Inputs) -> Iterator[Entry]:
     path = str(Path(str(source)).absolute())
     for member in members:
         key = member.filename.removesuffix(".npy")
-        yield Entry(
-            key, partial(Place, f"{source}: {key}", path, member.filename, member.file_size)
-        )
+        place = Place(f"{source}: {key}", path, member.filename, member.file_size)
+        yield Entry(key, partial(_same, place))
 
 
 _READERS = {"ark": _archive, "scp": _script, "npz": _numpy}

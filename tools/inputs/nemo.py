@@ -3,7 +3,6 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,13 @@ from typing import Any
 from voxloom.stream.audio.spans import Span
 from voxloom.stream.corpus.job import Input, segment_name
 from voxloom.tools.inputs.ids import as_name
-from voxloom.tools.inputs.lists import entries, places, seconds
+from voxloom.tools.inputs.lists import Fail, entries, places, seconds
 
 SUFFIXES = (".json", ".jsonl")
 MAX_LINE = 1 << 24  # characters: a line may hold a whole transcript
 
 
-def read_manifest(manifest: Path, fail: Callable[[object], None]) -> list[Input]:
+def read_manifest(manifest: Path, fail: Fail) -> list[Input]:
     """An id is the file's name, with the span in milliseconds unless the file is there alone."""
     found, lines = [], entries(manifest, MAX_LINE)
     if lines[0][1] == "{" or lines[0][1][0] == "[":
@@ -41,7 +40,7 @@ def read_manifest(manifest: Path, fail: Callable[[object], None]) -> list[Input]
 
 
 def input_of(fields: Any, manifest: Path) -> Input:
-    """Raises ValueError."""
+    """The recording or the span that a line stands for. Raises ValueError."""
     name = fields.get("audio_filepath") if isinstance(fields, dict) else None
     if not name or not isinstance(name, str):
         raise ValueError('expected an object with a path in "audio_filepath"')
@@ -53,8 +52,6 @@ def input_of(fields: Any, manifest: Path) -> Input:
 
 
 def span_id(stem: str, span: Span) -> str:
-    return (
-        segment_name(stem, span.start, span.end)
-        if span.end
-        else f"{stem}-{round(span.start * 1000):08}"
-    )
+    if span.end:
+        return segment_name(stem, span.start, span.end)
+    return f"{stem}-{round(span.start * 1000):08}"

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from os.path import lexists
 from pathlib import Path
 
 import click
@@ -15,7 +16,7 @@ from voxloom.stream.corpus.job import Input
 from voxloom.tools.common import describe, printable, report
 from voxloom.tools.inputs import kaldi, nemo
 from voxloom.tools.inputs.ids import distinct
-from voxloom.tools.inputs.lists import list_lines, places
+from voxloom.tools.inputs.lists import SPECIFIERS, is_folder, list_lines, places
 
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 _MOST_KINDS = 10  # of files left out of a folder, that are counted by suffix
@@ -31,7 +32,7 @@ class Inputs:
     lists: list[Path] = field(default_factory=list)
     failures: int = 0
     written: set[object] = field(default_factory=set)  # the identities of outputs
-    later: set[object] = field(default_factory=set)  # and of inputs that came to light later
+    later: set[object] = field(default_factory=set)  # those of inputs that came to light later
 
     @property
     def replacing(self) -> bool:
@@ -56,19 +57,18 @@ class Inputs:
             return
         sources = [0 if item.source == "-" else Path(item.source) for item in self.found]
         read = {_identity(source) for source in [*sources, *_files(self.lists)]} | self.later
-        written = self.written
         for path in (*named, *derived):
             if path.is_char_device():
                 continue
             identity = _identity(Path(os.path.realpath(path)))
-            if identity in read or identity in written:
+            if identity in read or identity in self.written:
                 role = "an input" if identity in read else "another output"
                 raise click.UsageError(f"{printable(str(path))} is {role}: write somewhere else")
-            written.add(identity)
+            self.written.add(identity)
         outputs.rule().named += map(os.path.realpath, named)
 
     def guard(self, *paths: Path) -> None:
-        """The same for inputs that come to light later."""
+        """Add inputs that have come to light later, and refuse an output that is one of them."""
         for path in _files(paths):
             self.later.add(_identity(path))
             if _identity(path) in self.written:
@@ -78,7 +78,7 @@ class Inputs:
 def _files(paths: Iterable[Path]) -> Iterator[Path]:
     """A model's folder stands for all that it holds, apart from Voxloom's outputs."""
     for path in paths:
-        if _is_folder(path):
+        if is_folder(path):
             yield from (each for each in path.rglob("*") if not outputs.rule().wrote(each))
         else:
             yield path
@@ -133,48 +133,43 @@ def script_of(argument: str) -> str | None:
     """The file's name, if the argument is `scp:FILE`, with any of Kaldi's hints, or `NAME.scp`."""
     prefix, _, name = argument.partition(":")
     flags = prefix.split(",")
-    if name and "scp" in flags and "ark" not in flags and not _exists(argument):
+    if name and "scp" in flags and "ark" not in flags and not lexists(argument):
         return name
-    named = argument.lower().endswith(".scp") and not _is_folder(argument)
-    return argument if named and not _is_at_file(argument) else None
+    return argument if _is_named(argument, (".scp",)) and not _is_at_file(argument) else None
+
+
+def _is_named(argument: str, suffixes: tuple[str, ...]) -> bool:
+    return argument.lower().endswith(suffixes) and not is_folder(argument)
 
 
 def _is_at_file(argument: str) -> bool:
-    return argument.startswith("@") and not _exists(argument)
+    return argument.startswith("@") and not lexists(argument)
 
 
 def _kaldi(argument: str, keys: set[str], inputs: Inputs, commands: bool) -> list[Input] | None:
     """The inputs, if the argument is a wav.scp or a folder with one."""
-    if argument and _is_folder(argument) and _exists(script := Path(argument, "wav.scp")):
-        segments = path if _exists(path := Path(argument, "segments")) else None
+    if argument and is_folder(argument) and lexists(script := Path(argument, "wav.scp")):
+        segments = path if lexists(path := Path(argument, "segments")) else None
         inputs.lists += filter(None, [script, segments])
         found = kaldi.read_list(script, segments, commands, keys, inputs.fail)
         listed = {_identity(Path(source)) for source in {each.source for each in found}}
         others = (file for file in Path(argument).iterdir() if _is_audio(file.name))
         if count := sum(_identity(file) not in listed for file in others):
-            report(
-                "note", printable(f"{argument}: left out audio files that wav.scp omits: {count}")
-            )
+            note = f"{argument}: left out audio files that wav.scp omits: {count}"
+            report("note", printable(note))
         return found
     if (name := script_of(argument)) is None:
         return None
     if name.strip().endswith("|"):
         inputs.fail(f"{name}: commands are never run: run it yourself, and pipe it to scp:-")
         return []
-    inputs.lists += [] if name == "-" else [Path(name)]
-    return kaldi.read_list(None if name == "-" else Path(name), None, commands, keys, inputs.fail)
+    listing = None if name == "-" else Path(name)
+    inputs.lists += [listing] if listing else []
+    return kaldi.read_list(listing, None, commands, keys, inputs.fail)
 
 
 def _is_audio(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not name.startswith(".")
-
-
-def _is_folder(path: str | Path) -> bool:
-    return path != "-" and os.path.isdir(path)  # noqa: PTH112 (Path raises on a long name)
-
-
-def _exists(path: str | Path) -> bool:
-    return os.path.lexists(path)
 
 
 def _sources(argument: str, inputs: Inputs, sift: Sift | None) -> Iterator[Input]:
@@ -182,24 +177,24 @@ def _sources(argument: str, inputs: Inputs, sift: Sift | None) -> Iterator[Input
         yield Input("stdin", "-")
     elif not argument:
         inputs.fail("an input's name is empty")
-    elif argument.startswith(("ark:", "ark,", "scp:", "scp,")) and not _exists(argument):
+    elif argument.startswith(SPECIFIERS) and not lexists(argument):
         inputs.fail(f"{argument}: Kaldi archives need `voxloom score` with a model file")
-    elif argument.lower().endswith(nemo.SUFFIXES) and not _is_folder(argument):
+    elif _is_named(argument, nemo.SUFFIXES):
         inputs.lists.append(Path(argument))
         yield from nemo.read_manifest(Path(argument), inputs.fail)
+    elif _is_at_file(argument) or _is_named(argument, LIST_SUFFIXES):
+        for path in _listed(Path(argument[1:] if _is_at_file(argument) else argument), inputs):
+            yield from _under(path, inputs, sift)
     else:
-        paths: Iterable[Path] = [Path(argument)]
-        if _is_at_file(argument):
-            paths = _listed(Path(argument[1:]), inputs)
-        elif argument.lower().endswith(LIST_SUFFIXES) and not _is_folder(argument):
-            paths = _listed(Path(argument), inputs)
-        for path in paths:
-            if _is_folder(path):
-                files = _walk(path, inputs)
-                for file in sift(path, files) if sift else files:
-                    yield Input(str(file.relative_to(path).with_suffix("")), file)
-            else:
-                yield Input(path.stem, path)
+        yield from _under(Path(argument), inputs, sift)
+
+
+def _under(path: Path, inputs: Inputs, sift: Sift | None) -> list[Input]:
+    """A file itself, or the recordings in a folder."""
+    if not is_folder(path):
+        return [Input(path.stem, path)]
+    files = sift(path, _walk(path, inputs)) if sift else _walk(path, inputs)
+    return [Input(str(file.relative_to(path).with_suffix("")), file) for file in files]
 
 
 def _walk(top: Path, inputs: Inputs) -> list[Path]:
@@ -217,9 +212,8 @@ def _walk(top: Path, inputs: Inputs) -> list[Path]:
             if _is_audio(name):
                 files.append(Path(folder, name))
             else:
-                left[
-                    "hidden" if name[0] == "." else Path(name).suffix.lower() or "with no suffix"
-                ] += 1
+                suffix = Path(name).suffix.lower() or "with no suffix"
+                left["hidden" if name.startswith(".") else suffix] += 1
     if left:
         counts = [f"{count:,} {kind}" for kind, count in left.most_common(_MOST_KINDS)]
         rest = left.total() - sum(count for _, count in left.most_common(_MOST_KINDS))
@@ -233,12 +227,12 @@ def _walk(top: Path, inputs: Inputs) -> list[Path]:
 def _listed(listing: Path, inputs: Inputs) -> Iterator[Path]:
     inputs.lists.append(listing)
     empty = True
-    for number, name in enumerate(list(list_lines(listing)), 1):
+    for where, name in list(list_lines(listing)):
         found = places(name, listing)
         if not name.strip() or (not found and name.lstrip()[0] == "#"):  # which may begin a name
             continue
         empty = False
-        where = f"{listing}, line {number}: {name.strip()}"
+        where += f": {name.strip()}"
         if not found:
             inputs.fail(f"{where}: no such file, here or beside the list")
         elif _identity(found[0]) != _identity(found[-1]):

@@ -1,18 +1,20 @@
 """The truth that `voxloom evaluate` compares with, and which part of it belongs to which input."""
 
-import functools
 import re
 import string
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from voxloom.stream.audio.reader import Channel
 from voxloom.stream.corpus.job import Input
+from voxloom.stream.texts import TextError
 from voxloom.tools.common import describe, printable, report
 from voxloom.tools.inputs import annotations, transcripts
-from voxloom.tools.inputs.annotations import AnnotationError, Interval
+from voxloom.tools.inputs.annotations import Interval, read_reference
 from voxloom.tools.inputs.ids import as_text, token
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.speakers import Speakers, possible_names
@@ -30,7 +32,7 @@ _CHANNELS = (  # Numbers are taken to start from 1 unless there is a 0.
 T = TypeVar("T")
 
 
-class References(Generic[T]):
+class References(ABC, Generic[T]):
     """A recording is found by its id in a file with ids, or else by the name of its own file."""
 
     _content: str  # what a recording lacks if its file is empty
@@ -43,11 +45,11 @@ class References(Generic[T]):
         tiers: Collection[str],
         read: Callable[[Path], dict[str | None, list[Interval]]],
     ) -> None:
-        self._tiers, self._read, self._fail = set(tiers), functools.cache(read), inputs.fail
-        self._channel, self._numbering = channel, functools.cache(self._number_channels)
-        self._places = defaultdict[str, dict[Path, None]](dict)  # files, by the ids in them
-        self._named = defaultdict[str, dict[Path, None]](dict)  # and by their own names
-        self._short = Counter(each.id.rpartition("/")[2] for each in inputs.found)
+        self._tiers, self._read, self._fail = set(tiers), cache(read), inputs.fail
+        self._channel, self._numbering = channel, cache(self._number_channels)
+        self._by_id = defaultdict[str, dict[Path, None]](dict)  # files, by the ids in them
+        self._by_name = defaultdict[str, dict[Path, None]](dict)  # files, by their own names
+        self._short_ids = Counter(each.id.rpartition("/")[2] for each in inputs.found)
         self._ids = {token(each.id) for each in inputs.found}
         self._truths: dict[str, T | None] = {}
         self.files: list[Path] = []
@@ -60,38 +62,41 @@ class References(Generic[T]):
                     self._add(path, path.relative_to(top), self._ids_in(path))
         # One input and one file with no ids need no names to be paired.
         lone = len(inputs.found) == 1 and self.files == [*arguments][:1]
-        self._lone = lone and not self._places
+        self._lone = lone and not self._by_id
 
     def truth(self, each: Input, id: str) -> T | None:
-        """Of one of an input's streams. If it has none, that is reported, once."""
+        """The reference of one of an input's streams. If it has none, that is reported, once."""
         if id not in self._truths:
             try:
                 self._truths[id] = self._meaning(*self._intervals(each, id))
-            except (AnnotationError, OSError) as error:
+            except (TextError, OSError) as error:
                 self._truths[id] = None
                 self._fail(error)
         return self._truths[id]
 
+    @abstractmethod
     def _search(self, folder: Path) -> list[Path]:
-        raise NotImplementedError
+        """The files in a folder that may be references."""
 
+    @abstractmethod
     def _ids_in(self, path: Path) -> list[str]:
-        """Of a file that was found in a folder, which may hold any text."""
-        raise NotImplementedError
+        """The ids in a file that was found in a folder, and so may hold any text."""
 
+    @abstractmethod
     def _candidates(self, key: str) -> list[Path]:
-        raise NotImplementedError
+        """The files that have this id, or are named after it."""
 
+    @abstractmethod
     def _meaning(self, path: Path, intervals: list[Interval]) -> T:
-        raise NotImplementedError
+        """The truth that one recording's intervals stand for."""
 
     def _add(self, path: Path, name: Path, ids: list[str]) -> None:
         self.files.append(path)
         for id in ids:
-            self._places[id][path] = None
+            self._by_id[id][path] = None
         if not ids or (len(ids) == 1 and ids[0] not in self._ids):
             full, stem = (token(as_text(x)) for x in (str(name.with_suffix("")), name.stem))
-            self._named[full if full in self._ids else stem][path] = None
+            self._by_name[full if full in self._ids else stem][path] = None
 
     def _intervals(self, each: Input, id: str) -> tuple[Path, list[Interval]]:
         place, channel = self._find(each, id), self._channel
@@ -99,9 +104,9 @@ class References(Generic[T]):
             place, channel = self._find(each, each.id), int(id.rpartition("-ch")[2])
             place = place if place and self._numbering(place[0]) else None
         if place is None:
-            known = ", ".join(map(repr, [*(self._places or self._named)][:3])) or "none"
+            known = _listed([*(self._by_id or self._by_name)][:3]) or "none"
             cause = f"no reference has the id {token(id)!r}; the first ids there are {known}"
-            raise AnnotationError(f"{each.name}: {cause}")
+            raise TextError(each.name, cause)
         path, key = place
         found = self._read(path)
         intervals = found[key] if key in found else next(iter(found.values()))
@@ -111,8 +116,7 @@ class References(Generic[T]):
         tiers = dict.fromkeys(interval.tier for interval in intervals if interval.tier is not None)
         if self._tiers and tiers:
             if self._tiers.isdisjoint(tiers):
-                listed = ", ".join(map(repr, tiers))
-                raise AnnotationError(f"{path}: no tier has that name: it has {listed}")
+                raise TextError(path, f"no tier has that name: it has {_listed(tiers)}")
             intervals = [interval for interval in intervals if interval.tier in self._tiers]
         if isinstance(channel, int) and (numbers := self._numbering(path)):
             intervals = [x for x in intervals if numbers.get(x.channel, channel) == channel]
@@ -126,26 +130,26 @@ class References(Generic[T]):
         for known in _CHANNELS:
             if {name.lower() for name in names} <= set(known):
                 return {name: known.index(name.lower()) for name in names}
-        raise AnnotationError(
-            f"{path}: it names the channels {', '.join(map(repr, sorted(names)[:5]))}: "
-            "write 0 and 1, 1 and 2, A and B, or left and right"
-        )
+        advice = "write 0 and 1, 1 and 2, A and B, or left and right"
+        raise TextError(path, f"it names the channels {_listed(sorted(names)[:5])}: {advice}")
 
     def _find(self, each: Input, id: str) -> tuple[Path, str] | None:
         keys = [id]
-        if self._short[each.id.rpartition("/")[2]] == 1:  # its folders are not needed to tell it
+        if (
+            self._short_ids[each.id.rpartition("/")[2]] == 1
+        ):  # its folders are not needed to tell it
             keys.append(id.rpartition("/")[2])
             keys += [as_text(Path(each.source).name)] if id == each.id and not each.span else []
         for key in map(token, keys):
             paths = self._candidates(key)
             if len(paths) > 1:
-                raise AnnotationError(f"{each.name}: both {paths[0]} and {paths[1]} have {key!r}")
+                raise TextError(each.name, f"both {paths[0]} and {paths[1]} have {key!r}")
             if paths:
                 return paths[0], key
         return (self.files[0], id) if self._lone and id == each.id else None
 
 
-class Speech(References[list[tuple[float, float]]]):
+class SpeechTimes(References[list[tuple[float, float]]]):
     """When somebody speaks."""
 
     _content = "speech"
@@ -158,7 +162,9 @@ class Speech(References[list[tuple[float, float]]]):
         tiers: Collection[str],
         ignored: Collection[str],
     ) -> None:
-        super().__init__(arguments, inputs, channel, tiers, annotations.read)
+        # Labels are only compared with those to ignore, so their encoding need not be right.
+        read = partial(read_reference, parse=annotations.parse, errors="backslashreplace")
+        super().__init__(arguments, inputs, channel, tiers, read)
         self._ignored = ignored
         self.left_out = Counter[str]()  # intervals, by their label
 
@@ -170,7 +176,7 @@ class Speech(References[list[tuple[float, float]]]):
         return [id for id in self._read(path) if id] if path.suffix.lower() == ".rttm" else []
 
     def _candidates(self, key: str) -> list[Path]:
-        paths = [*(self._places.get(key) or self._named.get(key, {}))]
+        paths = [*(self._by_id.get(key) or self._by_name.get(key, {}))]
         # Beside a reference in another format, a .txt is likely to be a transcript.
         return [path for path in paths if path.suffix.lower() != ".txt"] or paths
 
@@ -187,7 +193,7 @@ class Transcripts(References[str]):
     def __init__(
         self, arguments: Sequence[Path], inputs: Inputs, channel: Channel, tiers: Collection[str]
     ) -> None:
-        read = transcripts.TranscriptReader(inputs.found)
+        read = partial(read_reference, parse=transcripts.TranscriptParser(inputs.found))
         super().__init__(arguments, inputs, channel, tiers, read)
         self._speakers: dict[Path, Speakers] = {}
         self.names_left_out, self.names_counted = Counter[str](), Counter[str]()
@@ -205,21 +211,20 @@ class Transcripts(References[str]):
     def _ids_in(self, path: Path) -> list[str]:
         try:
             return [id for id in self._read(path) if id]
-        except (AnnotationError, OSError) as error:
-            if token(as_text(path.stem)) not in self._short:  # else it is that input's error
+        except (TextError, OSError) as error:
+            if token(as_text(path.stem)) not in self._short_ids:  # else it is that input's error
                 report("note", printable(f"left out {describe(error)}"))
             return []
 
     def _candidates(self, key: str) -> list[Path]:
         """None is preferred: it might be what a model wrote, and would show no errors."""
-        return [*(self._places.get(key, {}) | self._named.get(key, {}))]
+        return [*(self._by_id.get(key, {}) | self._by_name.get(key, {}))]
 
     def _meaning(self, path: Path, intervals: list[Interval]) -> str:
         tiers = [*dict.fromkeys(x.tier for x in intervals if x.label and x.tier is not None)]
         if len(tiers) > 1 and not self._tiers:
             if not (chosen := [tier for tier in tiers if re.search(r"\bwords?$", tier, re.I)]):
-                listed = ", ".join(map(repr, tiers))
-                raise AnnotationError(f"{path}: say with --tier which of {listed} has the words")
+                raise TextError(path, f"say with --tier which of {_listed(tiers)} has the words")
             intervals = [interval for interval in intervals if interval.tier in chosen]
         intervals = sorted(intervals, key=lambda interval: interval.start)
         text = "\n".join(x.label for x in intervals if x.tier is None or x.label not in _PAUSES)
@@ -231,3 +236,7 @@ class Transcripts(References[str]):
             self.names_left_out.update(names)
         self.names_counted.update(possible_names(text))
         return text
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))

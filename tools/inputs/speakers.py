@@ -20,7 +20,7 @@ _LABEL = re.compile(rf"(?<!\S)(\S{{0,40}}[^\W\d_][^\s:]{{0,3}}){_COLON}")
 
 
 class Speakers:
-    """Of one file, whose texts show whether it is a dialogue or only has a stray colon."""
+    """The speakers of a file. Its texts show whether it is a dialogue or has a stray colon."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         lines = [line for text in texts for line in text.split("\n") if line.strip()]

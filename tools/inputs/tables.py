@@ -3,7 +3,8 @@
 import csv
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from voxloom.tools.inputs.annotations import Interval
 
 MAX_TITLE = 20  # lines above the heading
 
@@ -18,24 +19,18 @@ _COLUMNS = {
 }
 
 
-class Row(NamedTuple):
-    id: str
-    text: str
-    channel: str | None
-    start: str | None
-
-
-def read(text: str, quoted: bool) -> list[Row] | None:
-    """None if no line near the top names a column of ids and one of words.
+def read(text: str, quoted: bool) -> Iterator[Interval] | None:
+    """The rows, or None if no line near the top names a column of ids and one of words.
 
     Unless the table is `quoted`, a quote never carries a cell past a tab or the end of its line.
     """
-    for number, line in enumerate(text.split("\n", MAX_TITLE + 1)[: MAX_TITLE + 1]):
+    lines = text.split("\n")
+    for number, line in enumerate(lines[: MAX_TITLE + 1], 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:4096]], delimiter=delimiter), [])
             names = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
             if {"id", "text"} <= _columns(names).keys():
-                return list(_rows(text, number, names, delimiter, quoted))
+                return _rows(lines, number, names, delimiter, quoted)
     return None
 
 
@@ -44,31 +39,30 @@ def _columns(names: list[str]) -> dict[str, int]:
     return {key: names.index(own[0]) for key, own in found.items() if own}
 
 
-def _rows(text: str, title: int, names: list[str], delimiter: str, quoted: bool) -> Iterator[Row]:
-    columns, body = _columns(names), "".join(text.split("\n", title + 1)[title + 1 :])
+def _rows(
+    lines: list[str], heading: int, names: list[str], delimiter: str, quoted: bool
+) -> Iterator[Interval]:
+    columns, quote = _columns(names), '"' if quoted else None
+    least = max(columns["id"], columns["text"]) + 1
     # `voxloom score` lists events of all types, and puts an apostrophe before a risky cell.
     ours = "type" in columns and names[columns["text"]] == "label"
-    lines = (line.rstrip(" ") + "\n" for line in body.split("\n"))
-    reader = csv.reader(
-        lines,
-        delimiter=delimiter,
-        quotechar='"' if quoted else None,
-        skipinitialspace=True,
-        strict=True,
+    body = (line.rstrip(" ") + "\n" for line in lines[heading:])
+    rows = csv.reader(
+        body, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True
     )
     try:
-        for row in filter(lambda row: "".join(row).strip(), reader):
-            if (
-                len(row) <= max(columns["id"], columns["text"])
-                or "".join(row[len(names) :]).strip()
-            ):
+        for row in filter(lambda row: "".join(row).strip(), rows):
+            if len(row) < least or "".join(row[len(names) :]).strip():
                 raise ValueError(f"expected {len(names)} columns")
             cells = [(x if quoted else _unquoted(x)).strip().removeprefix("'" * ours) for x in row]
             own = {key: cells[at] for key, at in columns.items() if at < len(cells)}
             words = "" if ours and own.get("type") != "transcript" else own["text"]
-            yield Row(own["id"], words, own.get("channel") or None, own.get("start"))
+            # A start that is no number of seconds leaves the rows in their order.
+            timed = re.fullmatch(r"[0-9]+([.,][0-9]+)?", own.get("start", ""))
+            start = float(timed[0].replace(",", ".")) if timed else 0
+            yield Interval(own["id"], words, start, channel=own.get("channel") or None)
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"line {title + 1 + reader.line_num}: {error}") from None
+        raise ValueError(f"line {heading + rows.line_num}: {error}") from None
 
 
 def _unquoted(cell: str) -> str:

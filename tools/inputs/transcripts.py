@@ -4,14 +4,12 @@ import html
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from voxloom.stream.corpus.job import Input
 from voxloom.tools.inputs import annotations, nemo, tables
-from voxloom.tools.inputs.annotations import AnnotationError, Interval
+from voxloom.tools.inputs.annotations import Interval, each_line
 from voxloom.tools.inputs.ids import as_text, token
 from voxloom.tools.inputs.lists import seconds
 
@@ -24,14 +22,7 @@ _AUDACITY = re.compile(r"[0-9]+[.,][0-9]+\t[0-9]+[.,][0-9]+(\t|$)")
 _MARKUP = re.compile(r"</?(?:[biucv]|font|lang|[0-9:.]+)(?:[ .][^<>]*)?>|\{\\[^{}]*\}")
 
 
-class Part(NamedTuple):
-    id: str | None  # of a recording, if the file has ids
-    start: float
-    text: str
-    channel: str | None = None
-
-
-class TranscriptReader:
+class TranscriptParser:
     """It knows the inputs, since only their ids tell a list of transcripts from a single one."""
 
     def __init__(self, inputs: Sequence[Input]) -> None:
@@ -39,50 +30,30 @@ class TranscriptReader:
         names = [(x.id, x.id.rpartition("/")[2], as_text(Path(x.source).name)) for x in inputs]
         self._keys = {token(name) for own in names for name in own}
 
-    def __call__(self, path: Path) -> dict[str | None, list[Interval]]:
-        """As `annotations.read`, but an interval's label is its words."""
-        found = defaultdict[str | None, list[Interval]](list)
-        try:
-            text = annotations.text_of(path, "strict")
-            first = text.lstrip()[:99]
-            if (
-                path.suffix.lower() == ".textgrid"
-                or "ooTextFile" in first
-                or _AUDACITY.match(first)
-            ):
-                return annotations.read(path)
-            for id, start, words, channel in self._parts(path, re.sub(r"\r\n?", "\n", text)):
-                found[id and token(id)].append(Interval(start, start, words, channel=channel))
-        except AnnotationError:
-            raise
-        except UnicodeDecodeError:
-            raise AnnotationError(f"{path}: it is not UTF-8 text: save it as UTF-8") from None
-        except ValueError as error:
-            raise AnnotationError(f"{path}: {error}") from None
-        return dict(found) or {None: []}
-
-    def _parts(self, path: Path, text: str) -> Iterator[Part]:
-        suffix, lines = path.suffix.lower(), text.split("\n")
+    def __call__(self, path: Path, text: str) -> Iterator[Interval]:
+        suffix = path.suffix.lower()
+        if annotations.is_textgrid(path, text) or _AUDACITY.match(text.lstrip()):
+            return annotations.parse(path, text)
         if suffix == ".rttm":
             raise ValueError("an RTTM has no words, and this model gives words")
         if suffix in (".srt", ".vtt"):
             return _subtitles(text, escaped=suffix == ".vtt")
         if suffix in nemo.SUFFIXES:
-            return _each_line(lines, lambda line: self._record(line, path))
+            return each_line(text, lambda line: self._record(line, path))
         if suffix == ".ctm":
-            return _each_line(lines, _ctm)
+            return each_line(text, _ctm)
         # Common Voice leaves the quotes in its sentences as they are.
         if (rows := tables.read(text, quoted=suffix != ".tsv")) is not None:
-            return map(self._row, rows)
+            return (row._replace(id=self._id_of(row.id or "")) for row in rows)
         if suffix == ".csv":
             raise ValueError("a line above its rows must name the columns, such as file_name,text")
-        filled = [" ".join(line.split()) for line in lines if line.strip()]
+        filled = [" ".join(line.split()) for line in text.split("\n") if line.strip()]
         sphinx = [match[2] for line in filled if (match := _SPHINX.fullmatch(line))]
         if suffix == ".trn" or not self._keys.isdisjoint(sphinx):
-            return _each_line(lines, _sphinx, once=True)
+            return _each_id(text, _sphinx)
         if self._has_ids(path, [line.split()[0] for line in filled]):
-            return _each_line(lines, _kaldi, once=True)
-        return (Part(None, 0, line) for line in filled)
+            return _each_id(text, _kaldi)
+        return (Interval(None, line) for line in filled)
 
     def _has_ids(self, path: Path, firsts: list[str]) -> bool:
         """In `yes.txt`, beside `yes.wav`, "yes" is a word. In `7-1.txt`, "7-1" is an id."""
@@ -94,7 +65,7 @@ class TranscriptReader:
         numbered = len(firsts) > 1 and all(re.search("[0-9]", first) for first in firsts)
         return bool(known) or numbered
 
-    def _record(self, line: str, path: Path) -> Part | None:
+    def _record(self, line: str, path: Path) -> Interval | None:
         """A line of a NeMo manifest, or an event of ours."""
         try:
             fields = json.loads(line)
@@ -103,23 +74,17 @@ class TranscriptReader:
         if not isinstance(fields, dict):
             raise ValueError("expected one JSON object on each line")
         if "audio_filepath" not in fields and fields.get("type", "transcript") != "transcript":
-            return Part(str(fields["id"]), 0, "") if "id" in fields else None
+            return Interval(str(fields["id"])) if "id" in fields else None
         if not isinstance(text := fields.get("text"), str):
             raise ValueError('expected the words in "text"')
         if "audio_filepath" not in fields:
-            return Part(str(fields["id"]) if "id" in fields else None, 0, text)
+            return Interval(str(fields["id"]) if "id" in fields else None, text)
         each = nemo.input_of(fields, path)
         (file, start), places = _place(each), self._places
         # An input that is a whole file has the words of all its spans.
         id = places.get((file, start or 0.0)) or places.get((file, None))
         named = nemo.span_id(each.id, each.span) if each.span and start else each.id
-        return Part(id or named, start or 0, text)
-
-    def _row(self, row: tables.Row) -> Part:
-        """A start that is no number of seconds leaves the rows in their order."""
-        timed = re.fullmatch(r"[0-9]+([.,][0-9]+)?", row.start or "")
-        start = float(timed[0].replace(",", ".")) if timed else 0
-        return Part(self._id_of(row.id), start, row.text, row.channel)
+        return Interval(id or named, text, start or 0)
 
     def _id_of(self, cell: str) -> str:
         """A cell may hold an id or a path."""
@@ -132,42 +97,41 @@ def _place(each: Input) -> tuple[str, float | None]:
     return os.path.realpath(each.source), each.span.start if each.span else None
 
 
-def _each_line(
-    lines: list[str], parse: Callable[[str], Part | None], once: bool = False
-) -> Iterator[Part]:
+def _each_id(text: str, parse: Callable[[str], Interval]) -> Iterator[Interval]:
+    """Parses a list that has one line for each recording."""
     seen = set()
-    for number, line in enumerate(map(str.strip, lines), 1):
-        try:
-            if line and not line.startswith((";;", "#")) and (part := parse(line)):
-                if once and part.id in seen:
-                    raise ValueError(f"the id {part.id!r} is given again")
-                seen.add(part.id)
-                yield part
-        except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
+
+    def once(line: str) -> Interval:
+        if (interval := parse(line)).id in seen:
+            raise ValueError(f"the id {interval.id!r} is given again")
+        seen.add(interval.id)
+        return interval
+
+    return each_line(text, once)
 
 
-def _kaldi(line: str) -> Part:
+def _kaldi(line: str) -> Interval:
     id, *words = line.split()
-    return Part(id, 0, " ".join(words))
+    return Interval(id, " ".join(words))
 
 
-def _sphinx(line: str) -> Part:
+def _sphinx(line: str) -> Interval:
     if not (match := _SPHINX.fullmatch(" ".join(line.split()))):
         raise ValueError("expected the words, and then an id in parentheses")
-    return Part(match[2], 0, match[1])
+    return Interval(match[2], match[1])
 
 
-def _ctm(line: str) -> Part:
+def _ctm(line: str) -> Interval:
     if len(fields := line.split()) < 5:
         raise ValueError("expected an id, a channel, a start, a length and a word")
-    return Part(fields[0], seconds(fields[2].replace(",", "."), "start"), fields[4], fields[1])
+    id, channel, start, _, word = fields[:5]
+    return Interval(id, word, seconds(start.replace(",", "."), "start"), channel=channel)
 
 
-def _subtitles(text: str, escaped: bool) -> Iterator[Part]:
+def _subtitles(text: str, escaped: bool) -> Iterator[Interval]:
     cues = re.findall(r"^[ \t]*[0-9:.,]+[ \t]*-->.*((?:\n.*\S.*)*)", text, re.M)
     if not cues and text.strip().removeprefix("WEBVTT"):
         raise ValueError("it has no cue with a line of times")
     for cue in cues:
         words = _MARKUP.sub("", cue).replace("\u2060", "")
-        yield Part(None, 0, html.unescape(words) if escaped else words)
+        yield Interval(None, html.unescape(words) if escaped else words)

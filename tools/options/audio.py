@@ -1,9 +1,9 @@
 """The options that say how audio inputs are read."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import click
 
@@ -12,7 +12,7 @@ from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.audio.reader import Channel
 from voxloom.stream.audio.wav import MAX_CHANNELS
 from voxloom.stream.errors import StreamError
-from voxloom.tools.common import options
+from voxloom.tools.common import option_group
 from voxloom.tools.inputs.recordings import Inputs, Sift, expand
 
 
@@ -27,17 +27,29 @@ class Reading:
         return expand(arguments, sift, self.track, self.allow_commands)
 
 
+def _reading(
+    channel: Channel,
+    track: int | None,
+    allow_commands: bool,
+    rate: int | None,
+    encoding: str | None,
+    raw_channels: int | None,
+) -> Reading:
+    if not rate and (encoding or raw_channels):
+        raise click.UsageError("raw audio needs --rate too")
+    raw = RawFormat(rate, encoding or "s16le", raw_channels or 1) if rate else None
+    return Reading(raw, channel, track, allow_commands)
+
+
 def _parse_channel(context: click.Context, parameter: click.Parameter, text: str) -> Channel:
-    if text == "mix":
-        return "mix"
-    if text == "split":
-        return "split"
+    if text in ("mix", "split"):
+        return cast(Channel, text)
     if not text.isdecimal() or len(text) > 4:
         raise click.BadParameter("give mix, split, or a channel's number counted from 0")
     return int(text)
 
 
-class _Encoding(click.Choice[str]):
+class _EncodingChoice(click.Choice[str]):
     """An encoding, in any of its usual spellings."""
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
@@ -47,8 +59,10 @@ class _Encoding(click.Choice[str]):
             self.fail(str(error), param, ctx)
 
 
-encoding_option = functools.partial(click.option, "--encoding", type=_Encoding(ENCODINGS))
-_OPTIONS = options(
+encoding_option = functools.partial(click.option, "--encoding", type=_EncodingChoice(ENCODINGS))
+audio_options = option_group(
+    "reading",
+    _reading,
     click.option(
         "--channel",
         metavar="mix|split|N",
@@ -79,18 +93,3 @@ _OPTIONS = options(
         help="Its interleaved channels.  [default: 1]",
     ),
 )
-
-
-def audio_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command one argument, `reading`, for them all."""
-
-    @functools.wraps(command)
-    def gathered(**given: Any) -> None:
-        rate, encoding, channels = map(given.pop, ("rate", "encoding", "raw_channels"))
-        if not rate and (encoding or channels):
-            raise click.UsageError("raw audio needs --rate too")
-        raw = RawFormat(rate, encoding or "s16le", channels or 1) if rate else None
-        reading = Reading(raw, *map(given.pop, ("channel", "track", "allow_commands")))
-        command(reading=reading, **given)
-
-    return _OPTIONS(gathered)

@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import click
 
 from voxloom.stream import AudioError, Pipeline, outputs
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.reader import Channel, Reader
+from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import Channel, Input
+from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.corpus.scratch import scratch_folder
 from voxloom.stream.decoders.base import read_labels
@@ -76,7 +77,7 @@ def check(path: Path) -> None:
 
 def prepare(job: Job, pipeline: Pipeline, stack: ExitStack) -> Job:
     """The job, made to keep what is drawn: the scores, and the audio that a denoiser makes."""
-    job = replace(job, drawn=not all(part.makes_audio for part in pipeline.stage_list))
+    job = replace(job, drawn=not all(stage.makes_audio for stage in pipeline.stage_list))
     if job.sounds or not pipeline.makes_audio:
         return job
     folder = stack.enter_context(scratch_folder(shared=bool(job.scheduler)))
@@ -91,10 +92,9 @@ class Drawing(Sink):
     def __init__(
         self, pictures: dict[str, Path], pipeline: Pipeline, job: Job, inputs: Inputs
     ) -> None:
-        self._inputs = inputs
-        self._pictures, self._pipeline, self._job = pictures, pipeline, job
+        self._pictures, self._pipeline, self._job, self._inputs = pictures, pipeline, job, inputs
 
-    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
+    def open(self, stack: ExitStack, *_: object) -> None:
         self._undrawn = dict.fromkeys(self._pictures.values())
         self._path: Path | None = None  # the picture being gathered
         self._panels: list[Sketch] = []
@@ -116,7 +116,7 @@ class Drawing(Sink):
 
     def take(self, entry: Piece | Clip) -> None:
         if isinstance(entry, Piece) and entry.stream < len(self._new):
-            last = [part.name for part in self._pipeline.stage_list if part.gives_scores][-1:]
+            last = [stage.name for stage in self._pipeline.stage_list if stage.gives_scores][-1:]
             scores = {} if entry.scores is None else dict.fromkeys(last, entry.scores)
             self._new[entry.stream].take(entry.others | scores, entry.events)
 
@@ -128,23 +128,23 @@ class Drawing(Sink):
         each, settings = self._started.input, self._job.settings
         try:
             with collecting([]):  # scoring has given the warnings
-                with each.open(settings.raw) as audio:
-                    for block in (
-                        Reader(audio, settings.channel).turns(1 << 15) if self._new else ()
-                    ):
-                        for sketch, samples in zip(self._new, block, strict=False):
-                            sketch.hear(samples)
+                for sketch, samples in self._read(each.open(settings.raw), settings.channel):
+                    sketch.hear(samples)
                 if self._pipeline.makes_audio:
-                    with Input(each.id, self._job.sounds[each.id]).open() as audio:
-                        heard: Channel = "split" if settings.channel == "split" else "mix"
-                        for block in Reader(audio, heard).turns(1 << 15):
-                            for sketch, samples in zip(self._new, block, strict=False):
-                                sketch.hear_output(samples)
+                    made = Input(each.id, self._job.sounds[each.id]).open()
+                    heard: Channel = "split" if settings.channel == "split" else "mix"
+                    for sketch, samples in self._read(made, heard):
+                        sketch.hear_output(samples)
         except AudioError as error:
             self._inputs.fail(f"{self._path} leaves out {error}")
             return
         self._panels += self._new
         self._streams += len(self._started.ids)
+
+    def _read(self, audio: AudioFile, channel: Channel) -> Iterator[tuple[Sketch, Samples]]:
+        with audio:
+            for turn in Reader(audio, channel).turns(1 << 15) if self._new else ():
+                yield from zip(self._new, turn, strict=False)
 
     def _draw(self) -> None:
         from voxloom.tools.plot import figure
@@ -168,10 +168,10 @@ def _scales(pipeline: Pipeline, rate: int) -> "list[Scale]":
     from voxloom.tools.plot.figure import Scale
 
     scales = []
-    for part in (part for part in pipeline.stage_list if not part.makes_audio):
-        stage = part.at(rate)
-        labels = read_labels(getattr(stage.decoder, "labels", None), stage.layout)
-        threshold = getattr(stage.decoder, "threshold", None)
-        blank = part.gated or not part.gives_scores
-        scales.append(Scale(part.name, stage.layout.seconds(1), threshold, labels, blank))
+    for stage in (stage for stage in pipeline.stage_list if not stage.makes_audio):
+        loaded = stage.at(rate)
+        labels = read_labels(getattr(loaded.decoder, "labels", None), loaded.layout)
+        threshold = getattr(loaded.decoder, "threshold", None)
+        blank = stage.gated or not stage.gives_scores
+        scales.append(Scale(stage.name, loaded.layout.seconds(1), threshold, labels, blank))
     return scales
