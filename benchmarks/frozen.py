@@ -52,7 +52,7 @@ def command(model: str, calls: int, workers: int, speech: Path) -> None:
                 stream.feed(sound[call * PACKET :][stream.offset : round(now * RATE)])
             for id, result in client.poll().items():
                 results[id].append(result)
-            supervisor.tend(PERIOD)
+            supervisor.supervise(PERIOD)
             if frozen is None and now > _BEFORE:
                 frozen = now
                 os.kill(victim.process.pid, signal.SIGSTOP)

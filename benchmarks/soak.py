@@ -235,7 +235,7 @@ class _Soak:
     def leftovers(self, idle: dict[str, Usage]) -> list[str]:
         """With its clients gone, a server must soon hold no more than before they came."""
         deadline = time.monotonic() + PATIENCE
-        kept = len(self._children[2].pipelines) * ("gateway" in idle)  # clients, one for each
+        kept = len(self._children[2].report.pipelines) * ("gateway" in idle)  # clients, one for each
         spare = dict.fromkeys(idle, _DESCRIPTORS + kept) | {
             "gateway": _DESCRIPTORS + _CLIENT * kept
         }
@@ -252,7 +252,7 @@ class _Soak:
             ]
             if not faults or time.monotonic() > deadline:
                 return faults
-            self._supervisor.tend(0.2)
+            self._supervisor.supervise(0.2)
 
     def _workers(self) -> dict[int, Listing]:
         """Those that are listed and are not dead, by process id."""
@@ -289,7 +289,7 @@ class _Soak:
             traffic.counts[_BLOWS[number]] += 1
 
     def _revive(self, traffic: Traffic) -> None:
-        for child in self._supervisor.tend(0):
+        for child in self._supervisor.supervise(0):
             if child is not self._struck or child.status > 0:
                 traffic.faults.append(f"{child.name}: {child.cause}")
             if child is self._struck:

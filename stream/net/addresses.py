@@ -49,7 +49,7 @@ class Address:
 
     @property
     def loopback(self) -> bool:
-        """No name counts, since it may resolve to something else tomorrow."""
+        """Whether it is a loopback address. A name is not, since it may resolve to anything."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -69,7 +69,7 @@ class Address:
         return replace(self, host="::1" if self.ipv6 else "127.0.0.1") if self.wildcard else self
 
     def with_free_ports(self) -> Self:
-        """At the first of a server's worth of free ports, below those that systems hand out."""
+        """This host with four free ports in a row, below those that systems hand out."""
         family = socket.AF_INET6 if self.ipv6 else socket.AF_INET
         for first in random.SystemRandom().sample(range(10_000, 32_000, len(Port)), 100):
             with suppress(OSError), ExitStack() as probes:

@@ -15,8 +15,8 @@ from voxloom.stream.net.protocol import HEARTBEAT, Admit, Directory, List, Listi
 from voxloom.stream.net.sockets import Socket, Sockets, wait, waiting
 
 MAX_WORKERS = 4096
-_SILENCE = 5 * HEARTBEAT  # after which a worker is struck off
-_SETTLING = 2.5 * HEARTBEAT
+_SILENCE = 5 * HEARTBEAT  # seconds after which a worker leaves the list
+_SETTLING = 2.5 * HEARTBEAT  # seconds in which every worker finds a new coordinator
 _QUEUE = 16  # messages to or from one peer
 _SWEEP = HEARTBEAT / 2
 
@@ -40,7 +40,7 @@ class Coordinator:
         self._started = self._swept = time.monotonic()
 
     def directory(self, request: int = 0) -> Directory:
-        """Any thread may ask."""
+        """The workers that are serving. Any thread may ask."""
         workers = [member.listing for member in list(self._workers.values())]
         settled = time.monotonic() - self._started > _SETTLING
         return Directory(request, settled, workers, list(self._restarts))
@@ -57,8 +57,8 @@ class Coordinator:
             _answer(self._front, self._listed)
 
     def _sweep(self) -> None:
-        """Strike off the workers that have fallen silent, or whose connections have closed."""
-        self._sockets.shut_out_removed()
+        """Remove the workers that have fallen silent, or whose connections have closed."""
+        self._sockets.disconnect_removed()
         self._swept = time.monotonic()
         for address, member in list(self._workers.items()):
             if self._swept - member.heard > _SILENCE or not self._is_connected(member):
@@ -70,7 +70,7 @@ class Coordinator:
         return _send(self._back, member.peer, protocol.encode(self._admission()))
 
     def _admission(self) -> Admit:
-        return Admit(sorted(self._sockets.admitted("clients")))
+        return Admit(sorted(self._sockets.allowed("clients")))
 
     def _announced(self, peer: bytes, data: bytes) -> Admit:
         message, _ = protocol.decode(data, protocol.FROM_MEMBER)
@@ -105,7 +105,7 @@ def _answer(socket: Socket, reply: Callable[[bytes, bytes], protocol.Message]) -
 
 
 def _send(socket: Socket, peer: bytes, message: bytes) -> bool:
-    """Says whether the peer is still there. The message is dropped if it does not read."""
+    """Returns whether the peer is still there. The message is dropped if it does not read."""
     try:
         socket.send_multipart([peer, message], zmq.DONTWAIT)
     except zmq.ZMQError as error:
@@ -114,7 +114,7 @@ def _send(socket: Socket, peer: bytes, message: bytes) -> bool:
 
 
 def ask(sockets: Sockets, address: Address, timeout: float) -> Directory:
-    """A coordinator's list, with each worker's load."""
+    """Ask a coordinator for its list, with each worker's load."""
     line, poller = sockets.dial_server(zmq.DEALER, address), zmq.Poller()
     line.watch(poller)
     deadline = time.monotonic() + timeout
@@ -142,5 +142,6 @@ def directory(parts: list[bytes]) -> Directory:
 
 
 def silence(address: Address, seconds: float) -> StreamError:
+    """The error for a coordinator that does not answer."""
     hint = "is `voxloom serve` running there, and with the same keys?"
     return StreamError("unreachable", f"no answer from {address} in {seconds:g} s: {hint}")

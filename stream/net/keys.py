@@ -24,7 +24,7 @@ ROLES = "clients", "workers", "subscribers"
 SERVER = "server"
 
 _Z85_KEY = re.compile(rb"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
-_FRESH = 1.0  # seconds for which an allow-list is not read again
+_CACHED = 1.0  # seconds for which an allow-list is not read again
 
 
 class Keys:
@@ -42,18 +42,18 @@ class Keys:
         if self.public != self.server:
             raise StreamError("keys", f"{self.folder} is not the server's folder of keys")
 
-    def admitted(self, role: str) -> set[str]:
-        """The keys on a list now, and our own."""
+    def allowed(self, role: str) -> set[str]:
+        """The keys that are on a role's allow-list now, and our own."""
         if role not in self._lists or time.monotonic() > self._lists[role][0]:
             keys = {self.public}
             for path in (self.folder / role).glob("*.key"):
                 try:
                     keys.add(_read(path)[0])
-                except StreamError as error:  # one bad file must not lock everybody out
+                except StreamError as error:  # One bad file must not lock everybody out.
                     if path not in self._reported:
                         self._reported.add(path)
                         log("key ignored", "warning", cause=str(error))
-            self._lists[role] = time.monotonic() + _FRESH, keys
+            self._lists[role] = time.monotonic() + _CACHED, keys
         return self._lists[role][1]
 
 
@@ -67,13 +67,13 @@ class UserKeys(Keys):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, UserKeys) and other.secret == self.secret
 
-    def admitted(self, role: str) -> set[str]:
+    def allowed(self, role: str) -> set[str]:
         return {self.public}
 
 
 def secure(socket: zmq.Socket[bytes], keys: Keys | None) -> None:
     """Give a socket these keys, or none, for its next `bind` or `connect`."""
-    socket.curve_server = False  # which also leaves CURVE
+    socket.curve_server = False  # This also turns CURVE off.
     if keys:
         socket.curve_publickey, socket.curve_secretkey = keys.public.encode(), keys.secret.encode()
 
@@ -83,7 +83,7 @@ def user_key_path() -> Path:
 
 
 def user_keys() -> UserKeys | None:
-    """This user's, if a server has made them."""
+    """This user's keys, if a server has made them."""
     try:
         return _parsed(user_key_path().read_bytes())
     except OSError:
@@ -91,10 +91,10 @@ def user_keys() -> UserKeys | None:
 
 
 def stored(keys: UserKeys) -> UserKeys:
-    """This user's keys. These take their place if they are missing, damaged or were exposed."""
+    """This user's stored keys. If those are missing, damaged or exposed, `keys` replace them."""
     (path := user_key_path()).parent.mkdir(parents=True, exist_ok=True)
     with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # two servers may start together
+        fcntl.flock(file, fcntl.LOCK_EX)  # Two servers may start together.
         if _is_private(file.fileno()) and (found := _parsed(file.read())):
             return found
         os.fchmod(file.fileno(), 0o600)
@@ -114,7 +114,7 @@ def _is_private(descriptor: int) -> bool:
 def _parsed(secret: bytes) -> UserKeys | None:
     try:
         return UserKeys(secret.decode()) if _Z85_KEY.fullmatch(secret) else None
-    except zmq.ZMQError:  # not every such text is Z85
+    except zmq.ZMQError:  # Not every such text is Z85.
         return None
 
 
@@ -141,7 +141,7 @@ def create_server(top: Path) -> Path:
 
 
 def create_party(top: Path, name: str, role: str) -> Path:
-    """A folder to hand over, whose key is put on the server's list."""
+    """Make a folder of keys to hand to a party, and put its key on the server's list."""
     server = Keys(top / SERVER).folder
     folder = _create(top / name)
     shutil.copyfile(server / "server.key", folder / "server.key")
@@ -151,7 +151,7 @@ def create_party(top: Path, name: str, role: str) -> Path:
 
 
 def _create(folder: Path) -> Path:
-    folder.mkdir(0o700, parents=True)  # never over keys that exist
+    folder.mkdir(0o700, parents=True)  # This raises rather than replace keys.
     _, secret = create_certificates(folder, "own")
     Path(secret).chmod(0o600)
     return folder

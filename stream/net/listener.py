@@ -22,22 +22,22 @@ class Listener:
         self,
         socket: zmq.Socket[bytes],
         address: Address,
-        admitted: Callable[[], Collection[str]],
+        allowed: Callable[[], Collection[str]],
         authenticator: Callable[[], Any],
     ) -> None:
         self.socket, self.address = socket, address
         self.keys: Keys | None = None
-        self._admitted, self._authenticator = admitted, authenticator
+        self._allowed, self._authenticator = allowed, authenticator
         self._limit, self._endpoint = int(socket.maxmsgsize), ""
-        self._inside: set[str] = set()  # the keys that it has let in
+        self._let_in: set[str] = set()  # the keys that it has let in
 
     @property
     def outdated(self) -> bool:
         """Whether a key that it has let in has since been taken off its list."""
-        return not self._inside.copy() <= set(self._admitted())
+        return not self._let_in.copy() <= set(self._allowed())
 
     def bind(self, keys: Keys | None, patience: float = 0) -> None:
-        self.keys, self._inside, deadline = keys, set(), time.monotonic() + patience
+        self.keys, self._let_in, deadline = keys, set(), time.monotonic() + patience
         secure(self.socket, keys)
         if keys:
             self._authenticator().configure_curve_callback(domain := str(id(self)), self)
@@ -64,8 +64,8 @@ class Listener:
 
     def callback(self, domain: str, key: bytes) -> bool:
         """The authenticator's thread asks this about each new connection."""
-        if listed := key.decode() in self._admitted():
-            self._inside.add(key.decode())
+        if listed := key.decode() in self._allowed():
+            self._let_in.add(key.decode())
         else:
             log("key refused", "warning", socket=str(self.address), key=key.decode())
         return listed

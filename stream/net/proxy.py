@@ -40,4 +40,4 @@ class Proxy:
                 (watcher := threading.Thread(target=watch, daemon=True)).start()
                 zmq.proxy_steerable(self._inward, self._outward, None, control)
                 watcher.join()
-                self._sockets.shut_out_removed()
+                self._sockets.disconnect_removed()

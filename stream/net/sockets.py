@@ -20,14 +20,16 @@ from voxloom.stream.net.protocol import HEARTBEAT, MAX_MESSAGE
 
 Socket = zmq.Socket[bytes]
 Credentials = str | os.PathLike[str] | Keys  # a folder from `voxloom keys`, or keys already read
+_Choices = Callable[[], list[Keys | None]]  # gives the keys to connect with, in the order to try
 
 _DENIED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _LOST = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
-_ADMITTED, _HUNG_UP = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_ACCEPTED, _HUNG_UP = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _NO_WAIT = int(zmq.DONTWAIT)
 
 
 def guard(address: Address, secured: bool, insecure: bool) -> None:
+    """Refuse plain traffic beyond this host, unless the user has allowed it."""
     if not (address.loopback or secured or insecure):
         raise StreamError(
             "insecure",
@@ -48,36 +50,36 @@ class Sockets:
         self._authenticator: Any = None
 
     def listen(
-        self, kind: int, address: Address, admitted: Callable[[], Collection[str]], **options: Any
+        self, kind: int, address: Address, allowed: Callable[[], Collection[str]], **options: Any
     ) -> Listener:
-        """Bind. With keys, only a peer whose key is `admitted` at the time can connect."""
+        """Bind. With keys, only a peer whose key is `allowed` at the time can connect."""
         made = self._make(kind, address, {"maxmsgsize": MAX_MESSAGE} | options)
-        listener = Listener(made, address, admitted, self._started_authenticator)
+        listener = Listener(made, address, allowed, self._started_authenticator)
         self._listeners.append(listener)
         listener.bind(self.keys)
         return listener
 
     def listen_for(self, roles: list[str], kind: int, address: Address, **options: Any) -> Socket:
         """Bind for those on the allow-lists of our own folder."""
-        return self.listen(kind, address, lambda: self.admitted(*roles), **options).socket
+        return self.listen(kind, address, lambda: self.allowed(*roles), **options).socket
 
     def outdated(self) -> list[Listener]:
-        """Those that have let in a key which has since been removed. Any thread may ask."""
+        """The listeners that have let in a key which has since been removed. Any thread may ask."""
         return [listener for listener in self._listeners if listener.outdated]
 
-    def shut_out_removed(self) -> None:
+    def disconnect_removed(self) -> None:
         for listener in self.outdated():
             listener.rebind(self.keys)
 
-    def admitted(self, *roles: str) -> set[str]:
-        return {key for role in roles for key in self.keys.admitted(role)} if self.keys else set()
+    def allowed(self, *roles: str) -> set[str]:
+        return {key for role in roles for key in self.keys.allowed(role)} if self.keys else set()
 
     def dial(
         self, kind: int, address: Address, key: str | None = None, **options: Any
     ) -> "Connection":
         """Connect to the holder of `key`, or else to the server that our keys name."""
         keys = self.keys or (user_keys() if key else None)
-        return self._dial(kind, address, options, lambda: [keys], key)
+        return self._dial(self._make(kind, address, options), address, lambda: [keys], key)
 
     def dial_server(self, kind: int, address: Address, **options: Any) -> "Connection":
         """Connect to a server's port. With no keys, we have our user's to try if it refuses us."""
@@ -85,12 +87,14 @@ class Sockets:
         def choices() -> list[Keys | None]:
             return [self.keys] if self.keys else [None, user_keys()]
 
-        return self._dial(kind, address, options, choices)
+        return self._dial(self._make(kind, address, options), address, choices, None)
 
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
-        for listener in self._listeners:  # first: with no authenticator, it would admit any key
+        for (
+            listener
+        ) in self._listeners:  # These close before the authenticator, or any key would do.
             listener.socket.close()
         if self._authenticator:
             self._authenticator.stop()
@@ -112,14 +116,9 @@ class Sockets:
         return made
 
     def _dial(
-        self,
-        kind: int,
-        address: Address,
-        options: dict[str, Any],
-        choices: Callable[[], list[Keys | None]],
-        key: str | None = None,
+        self, made: Socket, address: Address, choices: _Choices, key: str | None
     ) -> "Connection":
-        connection = Connection(self._make(kind, address, options), address, choices, key)
+        connection = Connection(made, address, choices, key)
         self._connections = [x for x in self._connections if not x.socket.closed] + [connection]
         return connection
 
@@ -135,19 +134,13 @@ class Sockets:
 class Connection:
     """A socket that connects, and a monitor that tells what becomes of the connection."""
 
-    def __init__(
-        self,
-        made: Socket,
-        address: Address,
-        choices: Callable[[], list[Keys | None]],
-        key: str | None,
-    ) -> None:
-        """It tries each of the `choices` of keys in turn, as long as it is refused."""
+    def __init__(self, made: Socket, address: Address, choices: _Choices, key: str | None) -> None:
+        """`key` is the public key of the other end, unless that is the server's."""
         self.socket, self.address, self._choices, self._key = made, address, choices, key
-        self.monitor: Socket = made.get_monitor_socket(_DENIED | _LOST | _ADMITTED | _HUNG_UP)
-        self._admitted = False  # ever, whereas `accepted` is about the present `keys`
+        self.monitor: Socket = made.get_monitor_socket(_DENIED | _LOST | _ACCEPTED | _HUNG_UP)
+        self._ever_accepted = False  # whereas `accepted` is about the present `keys`
         self._retry = math.inf  # when to start again, after all the choices were refused
-        self._refused: list[Keys | None] = []  # since it was last admitted
+        self._refused: list[Keys | None] = []  # since it was last accepted
         try:
             self._connect(choices()[0])
         except zmq.ZMQError as error:
@@ -155,19 +148,19 @@ class Connection:
             raise StreamError("address", f"cannot connect to {address}: {error}") from None
 
     def send(self, message: bytes) -> None:
-        """Never waits. A connection too dead to take a message is found by its silence."""
-        if time.monotonic() > self._retry:  # ZeroMQ gives up after a refusal
+        """Send without waiting. A connection too dead to take a message is found by its silence."""
+        if time.monotonic() > self._retry:  # ZeroMQ itself gives up after a refusal.
             self._reconnect(self._choices()[0])
         with suppress(zmq.Again):
             self.socket.send(message, _NO_WAIT)
 
     def trouble(self) -> StreamError | None:
-        """The worst that has happened since the last call."""
+        """The worst that has happened to the connection since the last call, if anything has."""
         events = [struct.unpack_from("=H", parts[0])[0] for parts in waiting(self.monitor)]
         denied = False
         for event in events:
-            if event == _ADMITTED:
-                self.accepted = self._admitted = True
+            if event == _ACCEPTED:
+                self.accepted = self._ever_accepted = True
                 self._hang_ups, self._retry = 0, math.inf
                 self._refused.clear()
             self._hang_ups += event == _HUNG_UP
@@ -176,9 +169,9 @@ class Connection:
         if (denied or self._hang_ups >= 3) and not self._try_other_keys():
             self._retry = min(self._retry, time.monotonic() + HEARTBEAT)
             self._refused.clear()
-            if denied or not self._admitted:
+            if denied or not self._ever_accepted:
                 return self._denial()
-        lost = any(event != _ADMITTED for event in events)
+        lost = any(event != _ACCEPTED for event in events)
         return StreamError("unreachable", f"lost {self.address}") if lost else None
 
     def _try_other_keys(self) -> bool:
@@ -199,7 +192,7 @@ class Connection:
         return StreamError("denied", f"{self.address} refused the connection: {cause}")
 
     def _reconnect(self, keys: Keys | None) -> None:
-        with suppress(zmq.ZMQError):  # a refusal may have ended it already
+        with suppress(zmq.ZMQError):  # A refusal may have ended it already.
             self.socket.disconnect(str(self.address))
         self._retry = math.inf
         self._connect(keys)
@@ -217,7 +210,7 @@ class Connection:
 
     def close(self, linger: float = 0) -> None:
         if not self.socket.closed:
-            self.socket.disable_monitor()  # or ZeroMQ's thread could wait on it for ever
+            self.socket.disable_monitor()  # Otherwise ZeroMQ's thread could wait on it for ever.
             self.monitor.close(0)
             self.socket.close(round(linger * 1000))
 
@@ -230,7 +223,7 @@ def waiting(source: Socket, most: int = 1000) -> Iterator[list[bytes]]:
         except zmq.Again:
             return
         parts = [frame.bytes]
-        while frame.more:  # asking the frame is several times quicker than `recv_multipart`
+        while frame.more:  # Asking the frame is several times quicker than `recv_multipart`.
             frame = source.recv(copy=False)
             parts.append(frame.bytes)
         yield parts
@@ -251,7 +244,7 @@ class Bell:
         poller.register(self.descriptor, zmq.POLLIN)
 
     def ring(self) -> None:
-        with suppress(OSError):  # it is ringing already, or nobody is left to hear
+        with suppress(OSError):  # It is ringing already, or has been closed.
             self._rung.send(b"!")
 
     def clear(self) -> None:

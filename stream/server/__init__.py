@@ -1,1 +1,1 @@
-"""What holds a server together: its coordinator, and the processes that it keeps running."""
+"""A server's processes, and the supervisor that keeps them running."""

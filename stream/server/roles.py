@@ -1,7 +1,7 @@
 """The kinds of server process, each as its settings and a `run`.
 
-Run as a module, this is a supervisor's child: it is told a role, and answers with one line when it
-is ready or cannot start. All the while it says an empty line every second, to show that it lives.
+Run as a module, this is a supervisor's child. It reads its role as a line of JSON, and answers with
+a `StartReport`. It also writes an empty line every second, as its heartbeat.
 """
 
 import json
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -32,9 +32,15 @@ from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.processes import join_parent
 
-READY = "ready"
+Ready = Callable[[Address, list[str]], None]  # is told where a process is, and its pipelines' names
 
-Ready = Callable[[Address, list[str]], None]  # told where it is, and which pipelines it runs
+
+class StartReport(NamedTuple):
+    """What a child says once it is ready, or has found that it cannot start."""
+
+    pipelines: list[str]
+    error: str | None = None
+    bad_manifest: bool = False
 
 
 class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Role").lower()):
@@ -60,7 +66,7 @@ class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Rol
 class CoordinatorRole(Role, kw_only=True):
     metrics: Address | None = None
     token: str | None = None  # that readers of the metrics must give
-    restarts: list[Restarts] = []  # which a supervisor tells it anew, a line for each change
+    restarts: list[Restarts] = []  # A supervisor sends the new list after each change.
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
         coordinator = Coordinator(sockets, self.server, self.restarts)
@@ -99,7 +105,7 @@ class GatewayRole(Role, kw_only=True):
     settings: GatewaySettings
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
-        from voxloom.stream.gateways.gateway import Gateway  # the others start without asyncio
+        from voxloom.stream.gateways.gateway import Gateway  # The others start without asyncio.
         from voxloom.stream.net.client.asynchronous import AsyncClient
 
         access = self.settings.access
@@ -116,7 +122,7 @@ def _child() -> None:
     )
 
     def beat() -> None:
-        with suppress(OSError):  # the parent has gone
+        with suppress(OSError):  # The parent has gone.
             while True:
                 say("")
                 time.sleep(HEARTBEAT)
@@ -129,9 +135,9 @@ def _child() -> None:
     if isinstance(role, CoordinatorRole):
         threading.Thread(target=follow, args=[role.restarts], daemon=True).start()
     try:
-        role.run(lambda _, names: say(f"{READY} {json.dumps(names)}"))
+        role.run(lambda _, names: say(json.dumps(StartReport(names))))
     except (ManifestError, ModelError, OSError, StreamError) as error:
-        say(json.dumps([isinstance(error, ManifestError), str(error)]))
+        say(json.dumps(StartReport([], str(error), isinstance(error, ManifestError))))
         sys.exit(1)
 
 

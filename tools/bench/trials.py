@@ -33,7 +33,7 @@ SECONDS = click.FloatRange(0.5, 3600)
 
 
 def _recording(context: click.Context, _: click.Parameter, given: Path | None) -> Path:
-    """An installed package has no sample, so its callers babble."""
+    """What the callers say. An installed package has no sample, so there they babble."""
     if given or SPEECH.exists():
         return given or SPEECH
     path = Path(context.with_resource(tempfile.TemporaryDirectory()), "babble.wav")
@@ -96,6 +96,7 @@ def row_of(trial: Trial, name: str) -> list[str]:
 
 
 def shown(name: str, trial: Trial) -> Trial:
+    """Report a trial on standard error as soon as it ends, and return it."""
     click.echo(f"{name}: {trial.calls:,} calls, p99 {trial.p99:.1f} ms", err=True)
     return trial
 
@@ -120,7 +121,7 @@ def serve(supervisor: Supervisor, models: list[str], limits: Limits, workers: in
     server = bind.with_free_ports()
     worker = WorkerRole(server=server, log_level="error", models=models, bind=bind, limits=limits)
     supervisor.start([x(server=server, log_level="error") for x in (CoordinatorRole, ProxyRole)])
-    supervisor.start([worker])  # it compiles, and the others find that cached
+    supervisor.start([worker])  # It compiles, and the others find that cached.
     supervisor.start([worker] * (workers - 1))
     return server
 
@@ -145,5 +146,5 @@ def one_core(pick: Callable[[set[int]], int] = max) -> Iterator[None]:
 
 
 def other_core() -> AbstractContextManager[None]:
-    """Not the one that `one_core` takes by default."""
+    """Keep this thread on a core that `one_core` does not take by default."""
     return one_core(min)

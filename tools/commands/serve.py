@@ -79,7 +79,7 @@ def command(
         if values["keys"] is not None:
             Keys(values["keys"]).require_server()
         bind = bind if bind.port else bind.with_free_ports()
-        bind.above(max(Port))
+        bind.above(max(Port))  # This raises if the server's ports do not all exist.
         if count:
             advertised(bind, values["advertise"], bind)
         first = replace(bind, port=worker_port or 0)
@@ -101,9 +101,9 @@ def command(
                 ProxyRole(server=bind, **shared),
             ]
         )
-        supervisor.start(roles[:1])  # it fetches and compiles, and the rest find that cached
+        supervisor.start(roles[:1])  # It fetches and compiles, and the rest find that cached.
         supervisor.start(roles[1:])
-        names = ", ".join(supervisor.children[-1].pipelines)
+        names = ", ".join(supervisor.children[-1].report.pipelines)
         if gateway.addresses():
             supervisor.start([GatewayRole(server=bind.local(), settings=gateway, **shared)])
         running = f" of {values['slots']:,} slots, running {names}"
@@ -111,14 +111,14 @@ def command(
         if gateway.addresses():
             click.echo(f"Gateway at {', '.join(gateway.addresses())}")
         while True:
-            supervisor.tend(HEARTBEAT)
+            supervisor.supervise(HEARTBEAT)
             if own:
                 with suppress(OSError):
-                    stored(own)  # again, since a cache may be cleared at any time
+                    stored(own)  # The cache that holds them may be cleared at any time.
 
 
 def _user_keys() -> UserKeys:
-    """Those of an earlier server if there are any, so that its clients can go on."""
+    """The user's keys: an earlier server's if there are any, so that its clients can go on."""
     new = UserKeys(zmq.curve_keypair()[1].decode())
     try:
         return stored(new)

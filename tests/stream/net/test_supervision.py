@@ -27,28 +27,28 @@ ANYWHERE = Address("127.0.0.1", 0)
 def supervised(*models):
     server = ANYWHERE.with_free_ports()
     workers = [WorkerRole(server=server, bind=ANYWHERE, models=[str(x)]) for x in models]
-    with supervisor.Supervisor() as tender:
-        tender.start([CoordinatorRole(server=server), *workers])
-        yield tender, server
+    with supervisor.Supervisor() as parent:
+        parent.start([CoordinatorRole(server=server), *workers])
+        yield parent, server
 
 
-def tend(tender, condition):
-    wait_until(lambda: tender.tend(0.1) is None or condition())
+def supervise_until(parent, condition):
+    wait_until(lambda: parent.supervise(0.1) is None or condition())
 
 
 def test_a_frozen_worker_is_killed_and_replaced_with_no_result_changed(monkeypatch):
     monkeypatch.setattr(supervisor, "FROZEN", 3)
     audio = bursts(6)
-    with supervised(pipelines.TINY) as (tender, server), Client(str(server)) as client:
-        stream, news, worker = client.open("a"), Gathered(client), tender.children[-1]
+    with supervised(pipelines.TINY) as (parent, server), Client(str(server)) as client:
+        stream, results, worker = client.open("a"), Gathered(client), parent.children[-1]
         stream.feed(audio[:30_000])
-        news.until(lambda: news.frames("a") == 375)
+        results.until(lambda: results.frames("a") == 375)
         os.kill(pid := worker.process.pid, signal.SIGSTOP)
         stream.feed(audio[30_000:])
-        tend(tender, lambda: worker.ends and worker.ready)
-        assert_same(news.finish(stream), tiny().score(audio, 8000))
+        supervise_until(parent, lambda: worker.ends and worker.ready)
+        assert_same(results.finish(stream), tiny().score(audio, 8000))
         assert not alive(pid)
-        assert [child.cause for child in tender.children] == [
+        assert [child.cause for child in parent.children] == [
             "",
             "the worker froze, and was killed",
         ]
@@ -57,11 +57,11 @@ def test_a_frozen_worker_is_killed_and_replaced_with_no_result_changed(monkeypat
 def test_a_worker_that_keeps_dying_waits_ever_longer_and_is_reported(tmp_path, caplog):
     path = tmp_path / "tiny.vlm"
     tiny().save(path)
-    with supervised(path) as (tender, server):
+    with supervised(path) as (parent, server):
         path.unlink()
-        worker = tender.children[-1]
+        worker = parent.children[-1]
         worker.process.kill()
-        tend(tender, lambda: worker.ends == 3)
+        supervise_until(parent, lambda: worker.ends == 3)
         (report,) = [x.fields for x in caplog.records if x.what == "process keeps ending"]
         assert report == {"process": "worker 1", "times": 3, "pause": 0.4}
         with Process("status", "-s", server) as status:
@@ -72,15 +72,20 @@ def test_a_worker_that_keeps_dying_waits_ever_longer_and_is_reported(tmp_path, c
 
 
 def test_a_coordinator_that_ends_while_workers_start_is_restarted():
-    with supervised() as (tender, server):
-        tender.children[0].process.kill()
-        tender.start([WorkerRole(server=server, bind=ANYWHERE, models=[str(pipelines.TINY)])])
-        assert [child.ends for child in tender.children] == [1, 0]
+    with supervised() as (parent, server):
+        parent.children[0].process.kill()
+        parent.start([WorkerRole(server=server, bind=ANYWHERE, models=[str(pipelines.TINY)])])
+        assert [child.ends for child in parent.children] == [1, 0]
 
 
 class Slow:
+    def __init__(self):
+        self.stalling = threading.Event()
+
     def step(self, scores, start, end):
-        time.sleep(2.5 * (start == 0.1))
+        if start == 0.1:
+            self.stalling.set()
+            time.sleep(2.5)
 
     def save(self):
         return b""
@@ -88,18 +93,18 @@ class Slow:
 
 def test_a_slow_step_loses_no_client_and_its_calls_are_told(caplog):
     with supervised() as (_, server), Sockets() as sockets:
-        limits = Limits(by_load=False)
-        worker = Worker(sockets, [tiny().with_decoder(Slow)], limits, server, ANYWHERE)
+        limits, slow = Limits(by_load=False), Slow()
+        worker = Worker(sockets, [tiny().with_decoder(lambda: slow)], limits, server, ANYWHERE)
         thread = threading.Thread(target=worker.run, args=[lambda: None])
         thread.start()
         try:
             with Client(str(server), worker_timeout=1, connect_timeout=PATIENCE) as client:
-                stream, news = client.open("a", live=True), Gathered(client)
+                stream, results = client.open("a", live=True), Gathered(client)
                 stream.feed(bursts(0.2))
-                wait_until(lambda: worker._service.waiting_since)
+                assert slow.stalling.wait(PATIENCE)
                 stream.feed(bursts(3))
-                news.until(lambda: news.frames("a") == 320 and not stream.behind)
-                assert news.finish(stream).behind >= 1
+                results.until(lambda: results.frames("a") == 320 and not stream.behind)
+                assert results.finish(stream).behind >= 1
         finally:
             worker.stop()
             thread.join()
@@ -125,5 +130,7 @@ def test_a_proxy_and_a_coordinator_that_end_together_are_both_replaced():
         for child in supervisor.children:
             child.process.kill()
             child.process.wait()
-        assert supervisor.tend(1) == supervisor.children
-        wait_until(lambda: not supervisor.tend(0.1) and all(x.ready for x in supervisor.children))
+        assert supervisor.supervise(1) == supervisor.children
+        wait_until(
+            lambda: not supervisor.supervise(0.1) and all(x.ready for x in supervisor.children)
+        )
