@@ -2,9 +2,9 @@
 
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net import protocol
-from voxloom.stream.net.protocol import PIECE, Fetch, Piece
+from voxloom.stream.net.protocol import PIECE, Fetch, SnapshotPiece
 
-FIRST = 16  # bytes in the `open`: a worker that knows no pieces refuses them, and opens no stream
+FIRST = 16  # bytes in the `open`, so that it can never pass for one with no snapshot
 AHEAD = 8 * PIECE  # bytes that may be asked for and not yet have come
 
 
@@ -20,12 +20,12 @@ class Incoming:
         return len(self.data) == self.size
 
     def requests(self) -> list[Fetch]:
-        """Those to send now."""
+        """The requests to send now, which keep up to `AHEAD` bytes on their way."""
         starts = range(self._asked, min(len(self.data) + AHEAD, self.size), PIECE)
         self._asked += len(starts) * PIECE
         return [Fetch(self._epoch, start) for start in starts]
 
-    def add(self, piece: Piece, body: Bytes) -> None:
+    def add(self, piece: SnapshotPiece, body: Bytes) -> None:
         due = len(self.data), min(PIECE, self.size - len(self.data))
         if (piece.start, len(body)) != due or piece.start >= self._asked:
             raise protocol.malformed("it is not the piece that is due")
@@ -34,4 +34,4 @@ class Incoming:
 
 def answer(request: Fetch, snapshot: Bytes) -> bytes:
     body = memoryview(snapshot)[request.start : request.start + PIECE]
-    return protocol.encode(Piece(request.epoch, request.start), body)
+    return protocol.encode(SnapshotPiece(request.epoch, request.start), body)

@@ -61,7 +61,7 @@ class Error(Message):
     epoch: int | None = None
 
 
-# Either way.
+# In either direction, for a snapshot that travels in pieces.
 
 
 class Fetch(Message):
@@ -69,11 +69,14 @@ class Fetch(Message):
     start: Count
 
 
-class Piece(Message):
+class SnapshotPiece(Message, tag="piece"):
     """The body is `PIECE` bytes of a snapshot, or the rest of it."""
 
     epoch: U32
     start: Count
+
+
+Piece = SnapshotPiece
 
 
 # From a client to a worker.
@@ -146,14 +149,15 @@ class Opened(Message):
     width: int
     audio: bool
     fingerprint: str
-    flags: int = END | SNAPSHOT  # those of a chunk that the worker knows
+    # A worker too old for our client leaves these two out.
+    flags: int = END | SNAPSHOT  # those of a chunk that it knows
     configurable: bool = False  # whether it knows `settings`, `want` and `Configure`
     stages: Widths | None = None  # if there are several
 
 
 class Configured(Message):
     epoch: int
-    refusal: str | None = None  # with which the stream goes on as before
+    refusal: str | None = None  # why the stream goes on unchanged
 
 
 class Saved(Message):
@@ -178,9 +182,7 @@ class Results(Message, omit_defaults=True):
     events: list[tuple[int, Event]] = []
     ended: list[int] = []
     saturations: dict[int, int] = {}  # of the streams that have ended, by epoch
-    others: list[
-        tuple[int, str, Array]
-    ] = []  # an epoch, a stage that is not in the body, its output
+    others: list[tuple[int, str, Array]] = []  # epoch, name and output of stages not in the body
 
 
 # To and from the coordinator.
@@ -249,18 +251,18 @@ class Listing(msgspec.Struct):
     files: int = 0  # streams that come faster than real time
 
     def has_time(self, model: str | None) -> bool:
-        """For one more call of that pipeline, if it runs it. A lone call is always admitted."""
+        """Whether it would admit one more call of that pipeline. A lone call is always admitted."""
         costs = (offer.cost for offer in self.models if offer.name == model)
         return any(not (self.used and cost and self.used + cost > 1) for cost in costs)
 
 
 class Restarts(msgspec.Struct):
-    """Of one of a supervisor's processes, if it has ever ended."""
+    """How often one of a supervisor's processes has ended, if it ever has."""
 
     process: str  # such as "worker 2"
     count: int
     failing: bool  # whether it keeps ending
-    cause: str  # the last time
+    cause: str  # of its latest end
 
 
 class List(Message):
@@ -322,10 +324,10 @@ def _floats_in(_: type, text: Any) -> Array:
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_floats_out)
 TO_WORKER = msgspec.json.Decoder(
-    Hello | Ping | Open | Configure | Audio | Close | Bye | Fetch | Piece
+    Hello | Ping | Open | Configure | Audio | Close | Bye | Fetch | SnapshotPiece
 )
 FROM_WORKER = msgspec.json.Decoder(
-    Pong | Opened | Configured | Results | Behind | Saved | Fetch | Piece | Error,
+    Pong | Opened | Configured | Results | Behind | Saved | Fetch | SnapshotPiece | Error,
     dec_hook=_floats_in,
 )
 FROM_CLIENT = msgspec.json.Decoder(List)
@@ -392,7 +394,7 @@ def checked_id(id: str) -> str:
 
 
 def checked_settings(settings: Mapping[str, object]) -> dict[str, Any]:
-    """As JSON can carry them, which has no infinity."""
+    """The settings in a form that JSON can carry, which has no infinity."""
     try:
         plain = {k: 1e300 if x == math.inf else x for k, x in validation.plain(settings).items()}
         if (size := len(msgspec.json.encode(plain))) > MAX_SETTINGS:
@@ -404,5 +406,5 @@ def checked_settings(settings: Mapping[str, object]) -> dict[str, Any]:
 
 
 def topic(kind: str, id: str | None = None) -> bytes:
-    """Of one stream or of all. The NUL keeps `call-1` from matching `call-10`."""
+    """The topic of one stream or of all. The NUL keeps `call-1` from matching `call-10`."""
     return (f"{kind}/" if id is None else f"{kind}/{id}\0").encode()

@@ -136,6 +136,15 @@ def audio_message(*chunks, floats=False):
     return protocol.encode(protocol.Audio(len(chunks), floats), *table, *(c[2] for c in chunks))
 
 
+def run_dry(service):
+    """Let a worker's `Service` do all that it has been asked."""
+    while True:
+        service.attend()
+        service.step()
+        if not (service.behind or service.requests.waiting):
+            return
+
+
 class Peer:
     """A client of a worker's `Service`, with no sockets between them."""
 
@@ -155,11 +164,7 @@ class Peer:
 
     def hear(self):
         """Run the worker dry. Results are recorded, and the other answers returned."""
-        while True:
-            self.service.attend()
-            self.service.step()
-            if not (self.service.behind or self.service.requests.waiting):
-                break
+        run_dry(self.service)
         return self.read()
 
     def read(self):
@@ -167,9 +172,10 @@ class Peer:
         self.service.outbox = [each for each in outbox if each[0] != self.token]
         for data in [data for token, data in outbox if token == self.token]:
             message, body = protocol.decode(data, protocol.FROM_WORKER)
-            self._record(message, body) if isinstance(message, protocol.Results) else others.append(
-                message
-            )
+            if isinstance(message, protocol.Results):
+                self._record(message, body)
+            else:
+                others.append(message)
         return others
 
     def _record(self, message, body):

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
-from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import Listing, Offer
 from voxloom.stream.results import Batch, Result
 
@@ -17,33 +16,29 @@ T = TypeVar("T")
 
 
 class AsyncStream(StreamBase):
-    def __init__(self, client: "AsyncClient", state: StreamState) -> None:
-        super().__init__(client, state)
-        self._client = client
+    _client: "AsyncClient"
 
     async def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
-        client, stream = self._client, self._state
-        await client._run(client._feed_one(stream, *self._packet(audio), timeout))
+        await self._client._run(self._feed(*self._packet(audio), timeout))
 
     async def run(self, audio: Bytes | ArrayLike) -> Result:
-        client, stream = self._client, self._state
-        return await client._run(client._run_audio(stream, *self._packet(audio)))
+        return await self._client._run(self._run_audio(*self._packet(audio)))
 
     @overload
     async def finish(self, wait: Literal[True] = True) -> Result: ...
     @overload
     async def finish(self, wait: bool) -> Result | None: ...
     async def finish(self, wait: bool = True) -> Result | None:
-        return await self._client._run(self._client._finish(self._state, wait))
+        return await self._client._run(self._finish(wait))
 
     async def configure(self, settings: Mapping[str, object]) -> None:
-        await self._client._run(self._client._configure(self._state, settings))
+        await self._client._run(self._configure(settings))
 
     async def abort(self) -> None:
-        await self._client._run(self._client._abort(self._state))
+        await self._client._run(self._abort())
 
     async def snapshot(self) -> bytes:
-        return await self._client._run(self._client._snapshot(self._state))
+        return await self._client._run(self._snapshot())
 
 
 class AsyncClient(ClientBase):
@@ -81,7 +76,7 @@ class AsyncClient(ClientBase):
         await self._run(self._feed_many(ids, audio, sizes, timeout))
 
     async def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
-        await asyncio.sleep(0)  # a loop of polls that always find news must let others run
+        await asyncio.sleep(0)  # A loop of polls that never wait must let other tasks run.
         return await self._run(self._poll(timeout))
 
     async def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
@@ -89,7 +84,7 @@ class AsyncClient(ClientBase):
         return await self._run(self._poll_batches(timeout))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        await asyncio.to_thread(self._io.stop)
 
     async def __aenter__(self) -> Self:
         return self
@@ -104,15 +99,15 @@ class AsyncClient(ClientBase):
             while True:
                 with io.lock:
                     timeout = next(request)
-                    change = _Change()
-                    io.listeners.add(change.tell)
+                    waiter = _Waiter()
+                    io.listeners.add(waiter.wake)
                 try:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(timeout):
-                            await change.event.wait()
+                            await waiter.event.wait()
                 finally:
                     with io.lock:
-                        io.listeners.discard(change.tell)
+                        io.listeners.discard(waiter.wake)
         except StopIteration as end:
             return cast(T, end.value)
         finally:
@@ -120,10 +115,12 @@ class AsyncClient(ClientBase):
                 request.close()
 
 
-class _Change:
+class _Waiter:
+    """An event that any thread can set."""
+
     def __init__(self) -> None:
         self.event, self._loop = asyncio.Event(), asyncio.get_running_loop()
 
-    def tell(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self.event.set)

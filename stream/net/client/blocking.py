@@ -7,7 +7,6 @@ from numpy.typing import ArrayLike
 
 from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
-from voxloom.stream.net.client.stream_state import StreamState
 from voxloom.stream.net.protocol import Listing, Offer
 from voxloom.stream.results import Batch, Result
 
@@ -17,27 +16,23 @@ T = TypeVar("T")
 class RemoteStream(StreamBase):
     """One stream of a client, used like one of a hub."""
 
-    def __init__(self, client: "Client", state: StreamState) -> None:
-        super().__init__(client, state)
-        self._client = client
+    _client: "Client"
 
     def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
         """Copy and send bytes in the stream's encoding, or an array of int16 or floats.
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         """
-        client, stream = self._client, self._state
         data, floats = (audio, False) if type(audio) is bytes else self._packet(audio)
-        if not self._io.forked:
+        if not self._io.forked:  # Nearly every packet fits, and needs no generator.
             with self._io.lock:
-                if client._offer(stream, data, floats):
+                if self._offer(data, floats):
                     return
-        client._run(client._feed_one(stream, data, floats, timeout))
+        self._client._run(self._feed(data, floats, timeout))
 
     def run(self, audio: Bytes | ArrayLike) -> Result:
-        """Feed, wait until all the stream's audio has run, and take its news, which may be none."""
-        client, stream = self._client, self._state
-        return client._run(client._run_audio(stream, *self._packet(audio)))
+        """Feed, wait until all the stream's audio has run, and take its results, if any."""
+        return self._client._run(self._run_audio(*self._packet(audio)))
 
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...
@@ -45,29 +40,26 @@ class RemoteStream(StreamBase):
     def finish(self, wait: bool) -> Result | None: ...
     def finish(self, wait: bool = True) -> Result | None:
         """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
-        return self._client._run(self._client._finish(self._state, wait))
+        return self._client._run(self._finish(wait))
 
     def configure(self, settings: Mapping[str, object]) -> None:
         """Change decoder keys for this stream, from the next sample fed."""
-        self._client._run(self._client._configure(self._state, settings))
+        self._client._run(self._configure(settings))
 
     def abort(self) -> None:
         """Drop the stream with its audio and unread results. It does nothing if that is gone."""
-        self._client._run(self._client._abort(self._state))
+        self._client._run(self._abort())
 
     def snapshot(self) -> bytes:
         """The stream after all the audio fed so far, whose results still come through `poll`."""
-        return self._client._run(self._client._snapshot(self._state))
+        return self._client._run(self._snapshot())
 
     def polled_seconds(self) -> float:
         """Internal: how much of the audio has had all its results taken by `poll`."""
-        state = self._state
+        stream = self._machine
         with self._io.lock:
-            if state.opened is None:
-                return 0.0
-            return state.seconds(
-                self._io.table.polled.item(state.row) if state.row else self.offset
-            )
+            polled = self._table.offsets(stream.row).polled if stream.row else stream.offset
+        return stream.format.seconds(polled, self.rate)
 
 
 class Client(ClientBase):
@@ -119,16 +111,16 @@ class Client(ClientBase):
         self._run(self._feed_many(ids, audio, sizes, timeout))
 
     def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
-        """The news that has come. Wait `timeout` for some; None: for ever."""
+        """The results that have come. Wait `timeout` for some; None: for ever."""
         return self._run(self._poll(timeout))
 
     def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
-        """The same news in arrays, oldest first."""
+        """The same results in arrays, oldest first."""
         return self._run(self._poll_batches(timeout))
 
     def close(self) -> None:
         """Drop the streams that are still open, and wake any call that waits."""
-        self._close()
+        self._io.stop()
 
     def __enter__(self) -> Self:
         return self

@@ -7,55 +7,72 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
+from voxloom.stream.audio.packets import Packets
+from voxloom.stream.audio.sample_format import SampleFormat, SampleFormats
 
 
 class ReplayBuffer:
     """Each row's audio from offset `kept` to offset `fed`, in its own stretch of one memory.
 
-    Offsets count bytes of the stream's encoding, a float as one sample. Floats are stored as they
-    are, so a run of them takes `scale` bytes for each byte of offset.
+    Audio is stored as it was fed, so a row is a series of runs, each of encoded bytes or of floats.
 
     Callers' threads write here. Every change takes effect in statements with no call among them,
     where Ctrl-C cannot strike.
     """
 
     def __init__(self) -> None:
-        self.kept, self.fed, self.width = np.zeros((3, 1), np.int64)
-        self._low, self._head, self._high, self._least = np.zeros((4, 1), np.int64)  # in memory
-        self._scale, self._began = np.ones((2, 1), np.int64)  # of the newest run
-        self._runs: dict[int, list[tuple[int, int]]] = {}  # the end and scale of earlier ones
+        self.formats = SampleFormats(1)
+        self._offsets, self._places = np.zeros((3, 1), np.int64), np.zeros((4, 1), np.int64)
+        self._floats = np.zeros(1, np.bool_)  # whether the newest run is of floats
+        self._runs: dict[int, list[tuple[int, bool]]] = {}  # the end and kind of each earlier one
         self._memory, self._used = _pages(mmap.PAGESIZE), 0
 
-    def open(self, row: int, offset: int, width: int, least: int) -> None:
-        """The row will have room for at least `least` bytes."""
-        self.kept[row] = self.fed[row] = self._began[row] = offset
-        self.width[row], self._scale[row], self._least[row], self._runs[row] = width, 1, least, []
+    def grow(self) -> None:
+        """Double the number of rows."""
+        formats = SampleFormats(2 * len(self._floats))
+        for row in self._runs:
+            formats[row] = self.formats[row]
+        self.formats, self._floats = formats, doubled(self._floats)
+        self._offsets, self._places = doubled(self._offsets), doubled(self._places)
+        self.kept, self._newest_run, self.fed = self._offsets
+        # The start of a row's stretch, the ends of its audio and its stretch, and its least size.
+        self._low, self._head, self._high, self._least = self._places
+
+    def open(self, row: int, format: SampleFormat, offset: int, least: int) -> None:
+        """Start a row at an offset. It will have room for at least `least` bytes."""
+        self.formats[row], self._offsets[:, row] = format, offset
+        self._floats[row], self._least[row], self._runs[row] = False, least, []
 
     def close(self, row: int) -> None:
         del self._runs[row]
-        self._head[row] = self._high[row]  # so the row's next stream looks for room
+        self._head[row] = self._high[row]  # The row's next stream must look for room.
         self._release(self._low.item(row), self._high.item(row))
 
-    def append(self, row: int, data: bytes, scale: int) -> None:
-        size, head = len(data), self._head.item(row)
-        if scale != self._scale.item(row) or head + size > self._high.item(row):
-            self._prepare(row, size, scale)
-            head = self._head.item(row)
-        fed = self.fed.item(row) + size // scale
-        self._memory[head : head + size] = data
-        self._head[row], self.fed[row] = head + size, fed
+    def discard(self, rows: Array | int, offsets: Array | int) -> None:
+        """Let go of the audio before these offsets."""
+        self.kept[rows] = offsets
 
-    def append_many(self, rows: Array, data: bytes, sizes: Array, scales: Array) -> None:
-        unready = (scales != self._scale[rows]) | (self._head[rows] + sizes > self._high[rows])
-        for i in np.flatnonzero(unready).tolist():  # a stream needs this once in seconds
-            self._prepare(rows.item(i), sizes.item(i), scales.item(i))
+    def append(self, row: int, data: bytes, floats: bool, end: int) -> None:
+        """Add a packet, which takes the row to the offset `end`."""
+        size, head = len(data), self._head.item(row)
+        if floats != self._floats.item(row) or head + size > self._high.item(row):
+            self._prepare(row, size, floats)
+            head = self._head.item(row)
+        self._memory[head : head + size] = data
+        self._head[row], self.fed[row] = head + size, end
+
+    def append_many(self, rows: Array, packets: Packets, ends: Array) -> None:
+        _, data, sizes, floats = packets
+        unready = (self._floats[rows] != floats) | (self._head[rows] + sizes > self._high[rows])
+        for i in np.flatnonzero(unready).tolist():  # A stream needs this once in seconds.
+            self._prepare(rows.item(i), sizes.item(i), floats)
         if size := _common(sizes):
             self._packets(size)[self._head[rows]] = np.frombuffer(data, f"V{size}")
         else:
             memory, source = np.frombuffer(self._memory, np.uint8), np.frombuffer(data, np.uint8)
             ragged.copy(memory, self._head[rows], source, ragged.starts(sizes), sizes)
         self._head[rows] += sizes
-        self.fed[rows] += sizes // scales
+        self.fed[rows] = ends
 
     def make_room(self, row: int, size: int = 0) -> None:
         """Move what is held to the start of the row's stretch, or of one that suits it better."""
@@ -73,14 +90,18 @@ class ReplayBuffer:
         if not suits:
             self._release(*old)
 
-    def find(self, rows: Array, offsets: Array, limits: Array) -> tuple[Array, Array, Array]:
-        """Audio of one kind from each offset up to its limit: its place, scale and end."""
-        scales, ends = self._scale[rows], self.fed[rows]
-        places = self._head[rows] - (ends - offsets) * scales
-        for i in np.flatnonzero(offsets < self._began[rows]).tolist():  # it mixes the kinds
-            places[i], scales[i], ends[i] = self._find(rows.item(i), offsets.item(i))
-        whole = limits - limits % self.width[rows] * (scales > 1)  # a float cannot be split
-        return places, scales, np.minimum(ends, np.maximum(whole, offsets))
+    def find(self, rows: Array, offsets: Array, limits: Array) -> tuple[Array, Array, Array, Array]:
+        """The audio of one run from each offset up to its limit: its place, size, end and kind."""
+        tails, ends, floats = self._head[rows], self.fed[rows], self._floats[rows]
+        for i in np.flatnonzero(offsets < self._newest_run[rows]).tolist():
+            tails[i], ends[i], floats[i] = self._run_at(rows.item(i), offsets.item(i))
+        left = ends - offsets
+        sizes = spans = np.minimum(left, np.maximum(limits - offsets, 0))
+        if floats.any():
+            formats = self.formats.of(rows)
+            left, sizes = (np.where(floats, formats.size(x, True), x) for x in (left, spans))
+            spans = np.where(floats, formats.floor(spans), spans)  # A float cannot be split.
+        return tails - left, sizes, offsets + spans, floats
 
     def read(self, places: Array, sizes: Array) -> memoryview:
         if size := _common(sizes):
@@ -91,24 +112,29 @@ class ReplayBuffer:
         """Item i is the packet at place i. Live packets are of one size, and so copy quickest."""
         return np.ndarray(len(self._memory) - size + 1, f"V{size}", self._memory, strides=(1,))
 
-    def _find(self, row: int, offset: int) -> tuple[int, int, int]:
-        place, scale, end = self._head.item(row), self._scale.item(row), self.fed.item(row)
-        for earlier_end, earlier_scale in reversed(self._runs[row]):
+    def _run_at(self, row: int, offset: int) -> tuple[int, int, bool]:
+        """The place and the offset at which the run that holds `offset` ends, and its kind."""
+        tail, end, floats = self._head.item(row), self.fed.item(row), self._floats.item(row)
+        for earlier_end, earlier_floats in reversed(self._runs[row]):
             if earlier_end <= offset:
                 break
-            place, scale, end = place - (end - earlier_end) * scale, earlier_scale, earlier_end
-        return place - (end - offset) * scale, scale, end
+            tail -= self.formats[row].size(end - earlier_end, floats)
+            end, floats = earlier_end, earlier_floats
+        return tail, end, floats
 
     def _held(self, row: int) -> bytes:
-        first, _, _ = self._find(row, min(self.kept.item(row), self.fed.item(row)))
-        return self._memory[first : self._head.item(row)]
+        first = min(self.kept.item(row), self.fed.item(row))
+        tail, end, floats = self._run_at(row, first)
+        start = tail - self.formats[row].size(end - first, floats)
+        return self._memory[start : self._head.item(row)]
 
-    def _prepare(self, row: int, size: int, scale: int) -> None:
-        if scale != self._scale[row]:
+    def _prepare(self, row: int, size: int, floats: bool) -> None:
+        """Begin a new run if the packet is of another kind, and see that it fits."""
+        if floats != self._floats[row]:
             runs, fed = self._runs[row], self.fed.item(row)
-            del runs[: bisect.bisect(runs, (self.kept.item(row), 0))]
-            runs += [(fed, self._scale.item(row))]
-            self._scale[row], self._began[row] = scale, fed
+            del runs[: bisect.bisect(runs, (self.kept.item(row), True))]
+            runs += [(fed, not floats)]
+            self._floats[row], self._newest_run[row] = floats, fed
         if self._head[row] + size > self._high[row]:
             self.make_room(row, size)
 
@@ -121,12 +147,17 @@ class ReplayBuffer:
         for row in rows:
             heads[row] += len(audio := self._held(row))
             memory[lows[row] : heads[row]] = audio
-        self._low, self._head, self._high = lows, heads, lows + sizes
+        self._low[:], self._head[:], self._high[:] = lows, heads, lows + sizes
         self._memory, self._used = memory, used
 
     def _release(self, low: int, high: int) -> None:
         if high > low:
             self._memory.madvise(mmap.MADV_DONTNEED, low, high - low)
+
+
+def doubled(columns: Array) -> Array:
+    """A copy with twice as many entries along the last axis. The new ones are zero."""
+    return np.concatenate([columns, np.zeros_like(columns)], axis=-1)
 
 
 def _common(sizes: Array) -> int:

@@ -11,26 +11,26 @@ class ResultQueue:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self.claimed: dict[Hashable, int] = {}  # rows whose results are for `finish` or `run`
-        self._older: dict[Hashable, list[Result]] = {}
+        self._by_stream: dict[Hashable, list[Result]] = {}  # these came before any of `batches`
 
     def ready(self) -> bool:
         """Whether there is anything to poll."""
         if self.claimed:
             self._unpack()
-        return bool(self.batches) or not self._older.keys() <= self.claimed.keys()
+        return bool(self.batches) or not self._by_stream.keys() <= self.claimed.keys()
 
     def take(self, id: Hashable) -> list[Result]:
         self._unpack()
-        return self._older.pop(id, [])
+        return self._by_stream.pop(id, [])
 
     def take_results(self) -> dict[Hashable, Result]:
         self._unpack()
-        older = self._older
-        self._older = {id: older.pop(id) for id in self.claimed if id in older}
-        return {id: joined(parts) for id, parts in older.items()}
+        waiting = self._by_stream
+        self._by_stream = {id: waiting.pop(id) for id in self.claimed if id in waiting}
+        return {id: joined(parts) for id, parts in waiting.items()}
 
     def take_batches(self) -> list[Batch]:
-        if not (self.claimed or self._older):
+        if not (self.claimed or self._by_stream):
             batches, self.batches = self.batches, []
             return batches
         by_width: dict[int, dict[Hashable, Result]] = {}
@@ -42,7 +42,7 @@ class ResultQueue:
         batches, self.batches = self.batches, []
         for batch in batches:
             for id, result in batch.results():
-                self._older.setdefault(id, []).append(result)
+                self._by_stream.setdefault(id, []).append(result)
 
 
 def packed(results: dict[Hashable, Result]) -> Batch:

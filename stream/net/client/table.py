@@ -1,134 +1,207 @@
 """What changes with every packet, for all of a client's streams: a row each, in arrays."""
 
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
-from voxloom.stream.audio.encodings import ENCODINGS, Bytes
+from voxloom.stream.audio.encodings import Bytes, as_int16
+from voxloom.stream.audio.packets import Packets
+from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
 from voxloom.stream.net import protocol
-from voxloom.stream.net.client.replay_buffer import ReplayBuffer
-from voxloom.stream.net.protocol import (
-    CHUNK,
-    MAX_INLINE,
-    MAX_MESSAGE,
-    ROW,
-    Audio,
-    Opened,
-    Results,
-)
-from voxloom.stream.results import Batch, Event, Widths
+from voxloom.stream.net.client.replay_buffer import ReplayBuffer, doubled
+from voxloom.stream.net.client.result_queue import ResultQueue, packed
+from voxloom.stream.net.protocol import CHUNK, END, MAX_MESSAGE, ROW, SLACK, WINDOW, Opened, Results
+from voxloom.stream.results import Batch, Event, Result, Widths
 from voxloom.stream.stages.stage import MAX_STAGES
 
-NEVER = 1 << 62  # an offset or count that no stream reaches
-_ROOM = MAX_MESSAGE - 4 * protocol.WINDOW - 256  # a message this full still takes any one chunk
+EPOCHS = 1 << 32  # how many there are
+_NEVER = 1 << 62  # an offset or count that no stream reaches
+_ROOM = MAX_MESSAGE - FLOAT_SIZE * WINDOW - 256  # a message this full still takes any one chunk
 _REPLAY_SECONDS = 3  # a little more than lies between two snapshots
-_FRAMES, _SAMPLES, _EVENTS, _STAGES = range(4)  # the last begins a column for each stage
+_FRAMES, _SAMPLES, _EVENTS, _STAGES = range(4)  # what is counted; each stage has a count of its own
+
+
+class Offsets(NamedTuple):
+    """How far a stream has got."""
+
+    done: int  # A worker has run the audio before this,
+    polled: int  # and its owner has taken the results before this.
+    kept: int  # The latest snapshot ends here, and the audio that is kept begins.
+    saved: int  # This is as `kept`, but less if that snapshot lacks a change of settings.
 
 
 class StreamTable:
-    """Row 0 is nobody's: it takes the results of streams that have left, and drops them."""
+    """Audio goes in by row and out in messages. Results come back, and wait in `results`.
 
-    def __init__(self) -> None:
-        self.audio = ReplayBuffer()
-        # A row's key is its session's number and its epoch, or 0 while no worker has it.
-        self._key, self._slot, self._window = np.zeros((3, 1), np.int64)
-        # Offsets: sent, allowed, run, with results taken, and covered by the latest snapshot.
-        self._sent, self._credit, self.done, self.polled, self.saved = np.zeros((5, 1), np.int64)
-        # The flags of its next chunk that reaches the end, and how far that may be from `polled`.
-        self.flags, self.limit = np.zeros((2, 1), np.int64)
-        self.unread, self._makes_audio = np.zeros(1, np.bool_), False
-        # Frames, samples and events: up to now, up to the snapshot, and before the last failover.
-        self._heard, self._at_snapshot, self._given = np.zeros(
-            (3, 1, _STAGES + MAX_STAGES), np.int64
-        )
-        self._given[0] = NEVER
-        # A snapshot stays among those that came with it. A worker that knows no pieces may give one
-        # that is too large for it to take back.
-        self._ids, self._snapshots, self.oversized = np.zeros((3, 1), object)
-        self._snapshot_at, self._snapshot_size = np.zeros((2, 1), np.int64)
+    Row 0 is nobody's: it takes the results of streams that have left, and drops them.
+    """
+
+    def __init__(self, buffer_seconds: float) -> None:
+        self.buffer_seconds, self.results = buffer_seconds, ResultQueue()
+        self.open_rows: dict[Hashable, int] = {}  # of the streams that can be fed, by id
+        self._audio = ReplayBuffer()
+        self._sending, self._progress = np.zeros((2, 6, 1), np.int64)
+        self._counts = np.zeros((3, _STAGES + MAX_STAGES, 1), np.int64)
+        self._marks, self._objects = np.zeros((2, 1), np.bool_), np.zeros((2, 1), object)
+        self._makes_audio = False
         self._widths: Widths | None = None
         self._free: list[int] = []
-        self._by_key: Array | None = None
+        self._by_key: Array | None = None  # the rows in the order of their keys
+        self._grow()
+        self._given[:, 0] = _NEVER
 
-    def add(self, id: Hashable, opened: Opened, snapshot: bytes, buffer_seconds: float) -> int:
+    def _grow(self) -> None:
+        """Double the number of rows. Each column is a view of one of these blocks."""
+        blocks = self._sending, self._progress, self._counts, self._marks, self._objects
+        self._sending, self._progress, self._counts, self._marks, self._objects = map(
+            doubled, blocks
+        )
+        # A key joins a session's number and an epoch, and is 0 while no worker has the stream.
+        # The flags go with the next chunk that reaches the end of the audio.
+        self._key, self._slot, self._window, self._sent, self._credit, self._flags = self._sending
+        # The limit is on the audio beyond `polled`. A snapshot lies among those that came with it.
+        self._done, self._polled, self._saved, self._limit, self._at, self._size = self._progress
+        # Results are counted up to now, up to the snapshot, and up to the last failover.
+        self._heard, self._at_snapshot, self._given = self._counts
+        self._unread, self._s16le = self._marks
+        self._ids, self._snapshots = self._objects
+        self._audio.grow()
+        self._free += reversed(range(len(self._key) // 2, len(self._key)))
+        self._by_key = None
+
+    def add(
+        self, id: Hashable, format: SampleFormat, rate: int, offset: int, snapshot: bytes
+    ) -> int:
         if not self._free:
             self._grow()
-        row, width = self._free.pop(), ENCODINGS[opened.encoding].width
-        self.audio.open(row, opened.offset, width, _REPLAY_SECONDS * opened.rate * width)
-        self._ids[row], self.unread[row], self.saved[row] = id, False, -1
-        self.done[row] = self.polled[row] = opened.offset
-        self.limit[row] = min(buffer_seconds * opened.rate * width, NEVER)
-        self._heard[row] = self._at_snapshot[row] = self._given[row] = self._snapshot_at[row] = 0
-        self._snapshots[row], self._snapshot_size[row] = snapshot, len(snapshot)
+        row, second = self._free.pop(), format.offset(rate)
+        self._audio.open(row, format, offset, _REPLAY_SECONDS * second)
+        self._ids[row], self._s16le[row], self.open_rows[id] = id, format.encoding == "s16le", row
+        self._done[row] = self._polled[row] = offset
+        self._limit[row] = min(self.buffer_seconds * second, _NEVER)
+        self._counts[..., row], self._unread[row], self._saved[row] = 0, False, -1
+        self._snapshots[row], self._at[row], self._size[row] = snapshot, 0, len(snapshot)
         return row
 
     def remove(self, row: int) -> None:
-        self._ids[row] = self._snapshots[row] = self.oversized[row] = None
-        self.audio.close(row)
+        self.open_rows.pop(self._ids[row], None)
+        self.results.claimed.pop(self._ids[row], None)
+        self._objects[:, row] = None
+        self._audio.close(row)
         self._free.append(row)
+
+    def fed(self, row: int) -> int:
+        fed: int = self._audio.fed.item(row)
+        return fed
+
+    def offsets(self, row: int) -> Offsets:
+        kept = self._audio.kept.item(row)
+        return Offsets(self._done.item(row), self._polled.item(row), kept, self._saved.item(row))
+
+    # Audio.
+
+    def make_room(self, row: int) -> None:
+        """Find a new stream its memory now, so that its first live packet need not."""
+        self._audio.make_room(row)
+
+    def offer(self, row: int, format: SampleFormat, data: bytes, floats: bool) -> bool:
+        """Take one packet quickly, unless it is one of the few that need the checks of `feed`."""
+        fed = self._audio.fed.item(row)
+        end = fed + format.advance(len(data), floats)
+        if end - self._polled.item(row) > self._limit.item(row) or (floats and format.spare(fed)):
+            return False
+        self._audio.append(row, data, floats, end)
+        return True
+
+    def feed(
+        self, rows: Array, packets: Packets, *, int16: bool = False, force: bool = False
+    ) -> list[Hashable]:
+        """Take all the packets, or none and return the streams whose buffers are too full.
+
+        With `int16`, the floats were made from int16. With `force`, the buffers have no limit.
+        """
+        formats, fed = self._audio.formats.of(rows), self._audio.fed[rows]
+        packets.check_whole(formats, fed)
+        waiting = fed - self._polled[rows]
+        if not force and (full := packets.overflowing(formats, waiting, self._limit[rows], SLACK)):
+            return full
+        spans = formats.advance(packets.sizes, packets.floats)
+        if int16 and self._s16le[rows].all():  # As bytes, they are half as much to keep and send.
+            data = as_int16(np.frombuffer(packets.data, np.float32)).tobytes()
+            packets = Packets(packets.ids, data, spans, floats=False)
+        self._audio.append_many(rows, packets, fed + spans)
+        return []
+
+    def flag(self, row: int, flag: int) -> None:
+        self._flags[row] |= flag
+
+    def finish(self, row: int) -> None:
+        """Take no more audio for a row. This makes no call, so Ctrl-C cannot leave it half done."""
+        del self.open_rows[self._ids[row]]
+        self._flags[row] |= END
 
     def attach(self, row: int, session: int, opened: Opened, flags: int) -> None:
         """A worker has the stream as of its snapshot, and will give some results again."""
         self._makes_audio, self._widths = opened.audio, opened.stages
-        self._given[row] = np.maximum(self._given[row], self._heard[row])
-        self._heard[row] = self._at_snapshot[row]
-        self._key[row], self._by_key = session << 32 | opened.epoch, None
-        self._slot[row], self._window[row], self.flags[row] = opened.slot, opened.window, flags
+        self._given[:, row] = np.maximum(self._given[:, row], self._heard[:, row])
+        self._heard[:, row] = self._at_snapshot[:, row]
+        self._key[row], self._by_key = session * EPOCHS + opened.epoch, None
+        self._slot[row], self._window[row], self._flags[row] = opened.slot, opened.window, flags
         self._sent[row], self._credit[row] = opened.offset, opened.offset + opened.window
 
     def detach(self, row: int) -> None:
         self._key[row], self._by_key = 0, None
 
-    def snapshot(self, row: int) -> tuple[memoryview, int, int]:
-        """The latest that a worker can be sent, and how many frames and events came before it."""
-        at, (frames, _, events, *_) = self._snapshot_at[row], self._at_snapshot[row].tolist()
-        return memoryview(self._snapshots[row])[at : at + self._snapshot_size[row]], frames, events
-
-    def counts(self, row: int) -> Array:
-        """Of its results so far, for `keep`."""
-        return np.array(self._heard[row])
-
-    def keep(self, row: int, offset: int, snapshot: Bytes, counts: Array) -> bool:
-        """Take a snapshot that came in pieces, unless a later one has overtaken it."""
-        if latest := offset >= self.audio.kept.item(row):
-            self._snapshots[row], self._at_snapshot[row], self.oversized[row] = (
-                snapshot,
-                counts,
-                None,
-            )
-            self._snapshot_at[row], self._snapshot_size[row] = 0, len(snapshot)
-            self.audio.kept[row] = offset
-        return bool(latest)
-
-    def mark_read(self, rows: Array | int) -> None:
-        self.unread[rows], self.polled[rows] = False, self.done[rows]
-
     def outgoing(self) -> Iterator[tuple[int, bytes]]:
         """Messages, by session, with all the audio that credit allows, and then its flags."""
-        audio = self.audio
-        due = (np.minimum(audio.fed, self._credit) > self._sent) | (self.flags > 0)
+        audio = self._audio
+        due = (np.minimum(audio.fed, self._credit) > self._sent) | (self._flags > 0)
         rows = np.flatnonzero(due & (self._key > 0))
-        while len(rows):  # a stream has a round for each run of bytes or floats
-            keys, offsets = self._key[rows], self._sent[rows]
-            places, scales, ends = audio.find(rows, offsets, self._credit[rows])
-            sizes, last = (ends - offsets) * scales, ends == audio.fed[rows]
-            chunks = np.empty(len(rows), CHUNK)
-            chunks["slot"], chunks["epoch"], chunks["offset"] = self._slot[rows], keys, offsets
-            chunks["size"], chunks["flags"] = sizes, self.flags[rows] * last
-            kinds = (keys >> 32 << 1 | (scales > 1)) * (sizes + chunks["flags"] > 0)
-            for kind in set(kinds.tolist()) - {0}:
-                for part in _messages(np.flatnonzero(kinds == kind), sizes):
-                    head, data = Audio(len(part), bool(kind & 1)), chunks.take(part).tobytes()
-                    body = audio.read(places[part], sizes[part])
-                    yield kind >> 1, protocol.encode(head, data, body)
-            self._sent[rows], self.flags[rows[last]] = ends, 0
+        while len(rows):  # A stream has a round for each run of bytes or floats.
+            chunks, offsets = np.empty(len(rows), CHUNK), self._sent[rows]
+            places, sizes, ends, floats = audio.find(rows, offsets, self._credit[rows])
+            last = ends == audio.fed[rows]
+            flags = self._flags[rows] * last
+            sessions, chunks["epoch"] = np.divmod(self._key[rows], EPOCHS)
+            chunks["slot"], chunks["offset"] = self._slot[rows], offsets
+            chunks["size"], chunks["flags"] = sizes, flags
+            for session, kind, part in _messages(sizes + flags > 0, sessions, floats, sizes):
+                body = chunks.take(part).tobytes(), audio.read(places[part], sizes[part])
+                yield session, protocol.encode(protocol.Audio(len(part), kind), *body)
+            self._sent[rows], self._flags[rows[last]] = ends, 0
             rows = rows[~last & (sizes > 0)]
 
-    def receive(self, session: int, message: Results, body: memoryview) -> Batch | None:
-        """Take in credit and snapshots, and return the results that are no repeats, if any."""
+    # Snapshots.
+
+    def snapshot(self, row: int) -> tuple[memoryview, int, int]:
+        """The latest snapshot, and how many frames and events came before it."""
+        at, counts = self._at[row], self._at_snapshot[:, row].tolist()
+        snapshot = memoryview(self._snapshots[row])[at : at + self._size[row]]
+        return snapshot, counts[_FRAMES], counts[_EVENTS]
+
+    def counts(self, row: int) -> Array:
+        """How many results of each kind a row has had, to pass to `keep`."""
+        return np.array(self._heard[:, row])
+
+    def keep(self, row: int, offset: int, snapshot: Bytes, counts: Array, saved: int) -> None:
+        """Take a snapshot that came in pieces, unless a later one has overtaken it."""
+        if offset >= self._audio.kept[row]:
+            self._snapshots[row], self._at[row], self._size[row] = snapshot, 0, len(snapshot)
+            self._at_snapshot[:, row], self._saved[row] = counts, saved
+            self._audio.discard(row, offset)
+
+    def outdate_snapshot(self, row: int, offset: int) -> None:
+        """Note that the latest snapshot lacks a change of settings at this offset."""
+        self._saved[row] = min(self._saved[row], offset - 1)
+
+    # Results.
+
+    def receive(self, session: int, message: Results, body: memoryview) -> None:
+        """Take in credit and snapshots, and queue the results that are no repeats."""
         table, body = protocol.table(body, ROW, message.count)
         frames, samples, offsets = (
             table[x].astype(np.int64) for x in ("frames", "samples", "offset")
@@ -143,48 +216,49 @@ class StreamTable:
         scores, frames = self._new(rows, _FRAMES, scores, frames)
         audio, samples = self._new(rows, _SAMPLES, audio, samples)
         self._credit[rows] = offsets + self._window[rows]
-        self.done[rows] = np.maximum(self.done[rows], offsets)
+        self._done[rows] = np.maximum(self._done[rows], offsets)
         if len(saved := np.flatnonzero(table["saved"])):
-            own, sizes = rows[saved], table["saved"][saved].astype(np.int64)
-            self._keep(own, offsets[saved], sizes, bytes(snapshots))
+            sizes = table["saved"][saved].astype(np.int64)
+            self._keep_many(rows[saved], offsets[saved], sizes, bytes(snapshots))
 
         ended = {}
         for epoch in message.ended:
             if row := self._rows(session, [epoch]).item():
-                ended[self._ids[row]], self.unread[row] = message.saturations.get(epoch, 0), True
-        listed = self.unread[rows] = self.unread[rows] | (frames + samples > 0)
-        self.mark_read(rows[~listed])  # there is nothing to poll, so their buffers have room
-        if not (events or ended or others or len(scores) or len(audio)):
-            return None
-        ids, sound = self._ids[rows[listed]].tolist(), audio if self._makes_audio else None
-        return Batch(
-            ids,
-            frames[listed],
-            scores,
-            samples[listed],
-            sound,
-            events,
-            {},
-            ended,
-            self._widths,
-            others,
-        )
+                ended[self._ids[row]], self._unread[row] = message.saturations.get(epoch, 0), True
+        listed = self._unread[rows] = self._unread[rows] | (frames + samples > 0)
+        self.mark_read(rows[~listed])  # They have nothing to poll, so their buffers have room.
+        if events or ended or others or len(scores) or len(audio):
+            ids, sound = self._ids[rows[listed]].tolist(), audio if self._makes_audio else None
+            arrays = frames[listed], scores, samples[listed], sound
+            batch = Batch(ids, *arrays, events, {}, ended, self._widths, others)
+            self.results.batches.append(batch)
 
-    def _keep(self, rows: Array, offsets: Array, sizes: Array, snapshots: bytes) -> None:
-        starts, fit = ragged.starts(sizes), sizes <= MAX_INLINE
-        self.saved[rows], self.oversized[rows] = offsets, None
-        for i in np.flatnonzero(~fit):  # for the caller that asked: failover needs an older one
-            self.oversized[rows[i]] = snapshots[starts[i] : starts[i] + sizes[i]]
-        rows = rows[fit]
-        self._snapshots[rows], self._at_snapshot[rows] = snapshots, self._heard[rows]
-        self._snapshot_at[rows], self._snapshot_size[rows] = starts[fit], sizes[fit]
-        self.audio.kept[rows] = offsets[fit]
+    def report_failure(self, row: int, result: Result) -> None:
+        """Queue the result of a stream that has failed. Any more audio is counted and dropped."""
+        self._audio.discard(row, _NEVER)
+        self._limit[row], self._unread[row] = _NEVER, True
+        self.results.batches.append(packed({self._ids[row]: result}))
+
+    def mark_read(self, rows: Array | int) -> None:
+        self._unread[rows], self._polled[rows] = False, self._done[rows]
+
+    def mark_polled(self) -> None:
+        """Count all results as read, apart from those that are claimed."""
+        taken = self._unread.copy()
+        taken[list(self.results.claimed.values())] = False
+        self.mark_read(np.flatnonzero(taken))
+
+    def _keep_many(self, rows: Array, offsets: Array, sizes: Array, snapshots: bytes) -> None:
+        self._snapshots[rows], self._saved[rows] = snapshots, offsets
+        self._at[rows], self._size[rows] = ragged.starts(sizes), sizes
+        self._at_snapshot[:, rows] = self._heard[:, rows]
+        self._audio.discard(rows, offsets)
 
     def _new(self, rows: Array, kind: int, values: Array, counts: Array) -> tuple[Array, Array]:
         """Count each stream's frames or samples, and return those that it has not yet given."""
         if len(values):
-            heard = self._heard[:, kind][rows] = self._heard[:, kind][rows] + counts
-            if ((new := heard - self._given[:, kind][rows]) < counts).any():
+            heard = self._heard[kind][rows] = self._heard[kind][rows] + counts
+            if ((new := heard - self._given[kind][rows]) < counts).any():
                 new = new.clip(0, counts)
                 return values[ragged.ramps(counts.cumsum() - new, new)], new
         return values.copy(), counts
@@ -195,10 +269,10 @@ class StreamTable:
         new: dict[Hashable, list[Event]] = {}
         rows = self._rows(session, [epoch for epoch, _ in events]).tolist()
         for row, (_, event) in zip(rows, events, strict=True):
-            self._heard[row, _EVENTS] += 1
-            if self._heard[row, _EVENTS] > self._given[row, _EVENTS]:
+            self._heard[_EVENTS, row] += 1
+            if self._heard[_EVENTS, row] > self._given[_EVENTS, row]:
                 new.setdefault(self._ids[row], []).append(event)
-                self.unread[row] = True
+                self._unread[row] = True
         return new
 
     def _new_others(
@@ -210,30 +284,30 @@ class StreamTable:
             if name not in widths or len(values) % (widths[name] or 1):
                 raise protocol.malformed(f"it has an output that does not fit a stage {name!r}")
             values = values.reshape(-1, widths[name]) if widths[name] else values
-            column = _STAGES + list(widths).index(name)
-            if len(values := self._new(row, column, values, np.array([len(values)]))[0]):
+            kind = _STAGES + list(widths).index(name)
+            if len(values := self._new(row, kind, values, np.array([len(values)]))[0]):
                 new.setdefault(self._ids[row.item()], {})[name] = values
-                self.unread[row] = True
+                self._unread[row] = True
         return new
 
     def _rows(self, session: int, epochs: ArrayLike) -> Array:
+        """The row of each epoch, or 0 if no stream is running under it."""
         if self._by_key is None:
             self._by_key = self._key.argsort()
-        keys = np.asarray(epochs, np.int64) | session << 32
+        keys = np.asarray(epochs, np.int64) + session * EPOCHS
         rows = self._by_key.take(self._key.searchsorted(keys, sorter=self._by_key), mode="clip")
         return np.asarray(rows * (self._key[rows] == keys))
 
-    def _grow(self) -> None:
-        """Double every column, the buffer's too."""
-        size, self._by_key = len(self._key), None
-        for table in self, self.audio:
-            for name, column in vars(table).items():
-                if isinstance(column, np.ndarray):
-                    setattr(table, name, np.concatenate([column, np.zeros_like(column)]))
-        self._free += reversed(range(size, 2 * size))
 
-
-def _messages(chosen: Array, sizes: Array) -> list[Array]:
-    """The chosen chunks, in parts that each fit a message."""
-    number = ragged.starts(sizes[chosen] + CHUNK.itemsize) // _ROOM
-    return np.split(chosen, np.flatnonzero(np.diff(number)) + 1) if number[-1] else [chosen]
+def _messages(
+    due: Array, sessions: Array, floats: Array, sizes: Array
+) -> Iterator[tuple[int, bool, Array]]:
+    """Sort the chunks that are due into messages: each one's session, kind of audio and chunks."""
+    for kind in set(floats.tolist()):
+        of_kind = due & (floats == kind)
+        for session in set(sessions[of_kind].tolist()):
+            (chosen,) = (of_kind & (sessions == session)).nonzero()
+            number = ragged.starts(sizes[chosen] + CHUNK.itemsize) // _ROOM
+            cuts = np.flatnonzero(np.diff(number)) + 1 if number[-1] else None
+            for part in [chosen] if cuts is None else np.split(chosen, cuts):
+                yield session, kind, part

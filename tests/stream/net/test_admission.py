@@ -8,9 +8,7 @@ from support.network import Peer, audio_message
 from support.pipelines import tiny
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.net import protocol
-from voxloom.stream.net.client.placement import Placement
-from voxloom.stream.net.client.stream_state import StreamState
-from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Listing, Offer, Open, Opened
+from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Listing, Open, Opened
 from voxloom.stream.net.worker import request_queue
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.runtime.chain import Chain
@@ -250,33 +248,3 @@ def test_snapshots_that_are_asked_for_share_a_little_of_each_step(monkeypatch):
     asker.read()
     assert world.worst < 0.1
     assert len(asker.saved) == len(streams)
-
-
-def test_a_call_on_the_move_says_so_until_it_has_waited_long_and_a_file_does_not():
-    stream = StreamState(0, Open(0, "0"), b"", deadline=40, patience=0)  # lost at 10 s
-    stream.opened = Opened(0, 0, 8000, "s16le", 0, 0, 1, False, "")
-    assert [stream.claim(10 * SECOND, now, 30) for now in (10, 14, 16)] == [True, True, None]
-    assert stream.claim(60 * SECOND, 10, 30) is None
-
-
-def test_a_burst_is_placed_by_load_and_not_by_slots():
-    workers = [
-        Listing(name, None, [Offer("m", [8000], False, cost=cost)], 2048, free, used=used)
-        for name, cost, free, used in [("slow", 0.1, 2040, 0.6), ("fast", 0.01, 2020, 0.3)]
-    ]
-    placement = Placement("m")
-    placement.update(protocol.Directory(1, True, workers))
-    stream = StreamState(0, Open(0, "0"), b"", None, 0)
-    chosen = [placement.choose(stream, 0).address for _ in range(60)]
-    assert set(chosen[:25]) == {"fast"}
-    assert chosen.count("slow") in (3, 4)
-
-
-def test_calls_are_spread_even_by_lists_that_do_not_show_them_yet():
-    offers = [Offer("m", [8000], False, cost=0.1)]
-    stale = protocol.Directory(1, True, [Listing(name, None, offers, 8, 8) for name in "abcdefgh"])
-    placement, stream, chosen = Placement("m"), StreamState(0, Open(0, "0"), b"", None, 0), set()
-    for now in range(1, 9):
-        placement.update(stale)
-        chosen.add(placement.choose(stream, now).address)
-    assert len(chosen) == 8

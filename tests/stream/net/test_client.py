@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -17,12 +16,11 @@ import zmq
 from support import pipelines
 from support.interrupts import interrupted
 from support.network import PATIENCE, Gathered, Raw, Server, audio_message
-from support.pipelines import assert_same, bursts, tiny
+from support.pipelines import assert_same, bursts, tiny, write_large
 from support.sound import wait_until
 from voxloom.stream import AsyncClient, Client, StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.client import io_thread
 from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.protocol import END, MAX_MESSAGE, End
 from voxloom.stream.net.sockets import Sockets
@@ -31,7 +29,14 @@ from voxloom.stream.results import joined
 
 @pytest.fixture(scope="module")
 def server():
-    with Server("--workers=1", "--admit-by=slots", models=["tiny", "dtln"]) as server:
+    with Server("--workers=1", "--admit-by=slots") as server:
+        yield server
+
+
+@pytest.fixture
+def own_server():
+    """For a test that counts a server's streams, needs all its slots, or leaves streams behind."""
+    with Server("--workers=1", "--admit-by=slots") as server:
         yield server
 
 
@@ -67,7 +72,7 @@ def test_a_client_describes_its_model_and_refuses_what_cannot_travel(server):
     with server.client() as client:
         assert client.describe().rates == [8000]
         assert refusal(client.open, "b" * 257) == "id"
-    with server.client("dtlm") as client, pytest.raises(StreamError, match="did you mean 'dtln'"):
+    with server.client("tinx") as client, pytest.raises(StreamError, match="did you mean 'tiny'"):
         client.open("a")
 
 
@@ -85,18 +90,6 @@ def test_a_wrong_argument_does_not_end_the_other_streams(server):
         assert stream.finish().error is None
     with server.client(pipelines.TINY) as client:  # a path, where a name belongs
         assert refusal(client.open, "a") == "model"
-
-
-def test_a_full_server_refuses_without_a_second_round(monkeypatch):
-    with (
-        ThreadPoolExecutor() as pool,
-        Server("--workers=1", "--slots=1") as server,
-        server.client() as client,
-    ):
-        client.open("a")
-        wait_until(lambda: client._io.placement.settled)
-        monkeypatch.setattr(io_thread, "_RETRY", 10 * PATIENCE)
-        assert pool.submit(refusal, client.open, "b").result(PATIENCE) == "full"
 
 
 def test_ids_that_travel_alike_are_refused_before_they_can_meet_in_a_failover():
@@ -145,7 +138,7 @@ def test_asyncio(server):
     assert_same(cancelled, tiny().score(bursts(60), 8000))
 
 
-def test_a_message_at_the_size_limit_and_one_byte_over(server):
+def test_a_message_at_the_size_limit_and_one_byte_over(server, caplog):
     (worker,) = server.workers()
     ping = protocol.encode(protocol.Ping())
     with server.client() as client, Raw(worker) as raw:
@@ -165,8 +158,8 @@ def test_a_message_at_the_size_limit_and_one_byte_over(server):
             if number % 2:
                 assert "middle of a sample" in result.events.pop().text
             assert_same(result, expected)
-        assert client._io.sessions[worker].streams == {}
-        assert client._io.placement._lost == {}
+        assert {stream.worker for stream in streams} == {None}
+    assert "worker lost" not in caplog.text
 
 
 def test_a_client_made_before_fork(server):
@@ -188,20 +181,19 @@ def test_a_client_made_before_fork(server):
         assert_same(stream.finish(), tiny().score(bursts(2), 8000))
 
 
-def test_a_client_that_is_forgotten_frees_its_slots(server):
-    wait_until(lambda: server.streams() == 0)
-    stream = server.client().open("a")
-    wait_until(lambda: server.streams() == 1)
+def test_a_client_that_is_forgotten_frees_its_slots(own_server):
+    stream = own_server.client().open("a")
+    wait_until(lambda: own_server.streams() == 1)
     del stream
-    wait_until(lambda: server.streams() == 0)
+    wait_until(lambda: own_server.streams() == 0)
 
 
-def test_2000_streams_with_256_descriptors(server):
+def test_2000_streams_with_256_descriptors(own_server):
     code = f"""if True:
         import resource
         from voxloom.stream import Client
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        with Client({server.address!r}, connect_timeout={PATIENCE}) as client:
+        with Client({own_server.address!r}, connect_timeout={PATIENCE}) as client:
             streams, frames, ended = [client.open(n) for n in range(2000)], 0, 0
             for stream in streams:
                 stream.feed(bytes(1600))
@@ -213,33 +205,34 @@ def test_2000_streams_with_256_descriptors(server):
     assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"20000\n"
 
 
-def test_a_client_that_never_reads_is_cut_off(server):
-    (worker,) = server.workers()
-    with server.client() as client, Raw(worker, rcvhwm=1, rcvbuf=4096, sndhwm=0) as deaf:
+def test_a_client_that_never_reads_is_cut_off(own_server):
+    (worker,) = own_server.workers()
+    with own_server.client() as client, Raw(worker, rcvhwm=1, rcvbuf=4096, sndhwm=0) as deaf:
         stream = client.open("a")
         deaf.open()
-        wait_until(lambda: server.streams() == 2)
+        wait_until(lambda: own_server.streams() == 2)
         unknown = protocol.encode(protocol.Open(2, "a", model="?" * 256))  # has a long answer
 
         def cut_off():
             for _ in range(2000):
                 deaf.send(unknown)
-            return server.streams() == 1
+            return own_server.streams() == 1
 
         wait_until(cut_off)
-        assert "does not read" in server.logs("session expired")[-1]["cause"]
+        assert "does not read" in own_server.logs("session expired")[-1]["cause"]
         stream.feed(bursts(2))
         assert_same(stream.finish(), tiny().score(bursts(2), 8000))
 
 
-def test_large_results_that_are_never_read_are_bounded_too(server):
-    (worker,) = server.workers()
-    before = len(server.logs("session expired"))
-    with Raw(worker, rcvhwm=1, rcvbuf=4096, sndhwm=0) as deaf:
-        streams = [deaf.open(n, model="dtln") for n in range(200)]
-        snapshots = audio_message(*((each, 0, b"", protocol.SNAPSHOT) for each in streams))
-        wait_until(lambda: deaf.send(snapshots) or len(server.logs("session expired")) > before)
-    assert "does not read" in server.logs("session expired")[-1]["cause"]
+def test_large_results_that_are_never_read_are_bounded_too(tmp_path):
+    model = str(write_large(tmp_path, 4096))
+    with Server("--workers=1", "--admit-by=slots", models=[model]) as server:
+        (worker,) = server.workers()
+        with Raw(worker, rcvhwm=1, rcvbuf=4096, sndhwm=0) as deaf:
+            streams = [deaf.open(n) for n in range(200)]
+            snapshots = audio_message(*((each, 0, b"", protocol.SNAPSHOT) for each in streams))
+            wait_until(lambda: deaf.send(snapshots) or server.logs("session expired"))
+        assert "does not read" in server.logs("session expired")[-1]["cause"]
 
 
 def follow(subscriber, until):
@@ -263,8 +256,8 @@ def test_subscribe_and_send_at_once(server):
     assert [each.message.event for each in notices[:-1]] == expected[notices[0].missed :]
 
 
-def test_a_stalled_subscriber_sees_a_gap_and_holds_up_nobody(server):
-    address, (worker,) = Address.parse(server.address), server.workers()
+def test_a_stalled_subscriber_sees_a_gap_and_holds_up_nobody(own_server):
+    address, (worker,) = Address.parse(own_server.address), own_server.workers()
     with Sockets() as sockets, Raw(worker) as raw:
         stalled = Subscriber(sockets, address, scores=True)
         brisk = Subscriber(sockets, address, ["0" * 256], scores=True)
@@ -301,9 +294,11 @@ def test_ctrl_c_at_any_moment_of_feeding_and_finishing_strands_nothing(server):
             with contextlib.suppress(StreamError):  # it had got as far as finishing
                 stream.feed(audio[stream.offset // 2 :])
                 stream.finish(wait=False)
-        news = Gathered(client)
-        news.until(lambda: sum(parts[-1].final for parts in news.parts.values()) == len(streams))
-    for parts in news.parts.values():
+        gathered = Gathered(client)
+        gathered.until(
+            lambda: sum(parts[-1].final for parts in gathered.parts.values()) == len(streams)
+        )
+    for parts in gathered.parts.values():
         assert_same(joined(parts), tiny().score(audio, 8000))
 
 

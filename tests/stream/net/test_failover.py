@@ -6,10 +6,9 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import numpy as np
 import pytest
 
-from support import data, pipelines
+from support import data, stages
 from support.network import PATIENCE, Gathered, Process, Raw, Server, alive, model_options
 from support.pipelines import assert_same, bursts, tiny
 from support.sound import wait_until
@@ -19,11 +18,14 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.sockets import Sockets
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*keeps the band up to 8 kHz")
 
-@pytest.fixture(scope="module")
-def server():
+
+@pytest.fixture
+def server(tmp_path):
+    stages.write(tmp_path)
     options = "--workers=2", "--idle-timeout=3", "--admit-by=slots"  # so they start sooner
-    with Server(*options, models=["silero-vad", "dtln"]) as server:
+    with Server(*options, models=["tiny", str(tmp_path / "filter.toml")]) as server:
         yield server
 
 
@@ -41,12 +43,13 @@ def healthy(server):
 
 
 class Calls:
-    """VAD and denoising at three rates, fed in parts with something done in between."""
+    """Speech detection and filtering at three rates, fed in parts with blows in between."""
 
     def __init__(self, server):
-        self.audio = (data.speech()[:200_000] * 32767).astype(np.int16)
-        self.clients = {model: server.client(model) for model in ("silero-vad", "dtln")}
-        self.news = {model: Gathered(client) for model, client in self.clients.items()}
+        self.audio = bursts(12.5, 16_000)
+        self.pipelines = {"tiny": tiny(), "filter": stages.alone("filter")}
+        self.clients = {model: server.client(model) for model in self.pipelines}
+        self.gathered = {model: Gathered(client) for model, client in self.clients.items()}
         self.streams = [
             (model, client.open(f"{model}-{rate}", rate))
             for model, client in self.clients.items()
@@ -59,17 +62,19 @@ class Calls:
 
     def progress(self, upto):
         """Feed, and wait until every stream has new results."""
-        before = [self.news[model].frames(stream.id) for model, stream in self.streams]
+        before = [self.gathered[model].frames(stream.id) for model, stream in self.streams]
         self.feed(upto)
         for (model, stream), frames in zip(self.streams, before, strict=True):
-            news = self.news[model]
-            news.until(lambda news=news, id=stream.id, n=frames: news.frames(id) > n)
+            gathered = self.gathered[model]
+            gathered.until(
+                lambda gathered=gathered, id=stream.id, n=frames: gathered.frames(id) > n
+            )
 
     def check(self):
         self.feed(None)
         for model, stream in self.streams:
-            expected = pipelines.from_catalogue(model).score(self.audio, stream.rate)
-            assert_same(self.news[model].finish(stream), expected)
+            expected = self.pipelines[model].score(self.audio, stream.rate)
+            assert_same(self.gathered[model].finish(stream), expected)
 
     def __enter__(self):
         return self
@@ -81,10 +86,10 @@ class Calls:
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
 def test_streams_outlive_their_workers(server, name):
-    wait_until(lambda: all(w.free == w.slots for w in healthy(server).values()))  # so they spread
+    healthy(server)
     with Calls(server) as calls, Sockets() as sockets:
         assert len({stream.worker for _, stream in calls.streams}) == 2
-        subscriber = Subscriber(sockets, Address.parse(server.address), ["silero-vad-16000"])
+        subscriber = Subscriber(sockets, Address.parse(server.address), ["tiny-16000"])
         assert not subscriber.confirm(PATIENCE)
         # Before the first snapshot and after several; with audio on its way, and half a sample.
         for upto, victim in (3001, 0), (230_001, 3):
@@ -105,7 +110,8 @@ def test_streams_outlive_their_workers(server, name):
                 or (notices and isinstance(notices[-1].message, protocol.End))
             )
         )
-    events = pipelines.from_catalogue("silero-vad").score(calls.audio, 16_000).events
+    events = tiny().score(calls.audio, 16_000).events
+    assert events
     assert len(notices) - 1 + sum(notice.missed for notice in notices) == len(events)
     assert all(each.message.event == events[each.message.sequence] for each in notices[:-1])
     if name == "SIGTERM":
@@ -120,7 +126,7 @@ def test_streams_do_not_notice_a_coordinator_restart(server):
         for role in "coordinator", "proxy":
             os.kill(server.children(role)[-1], signal.SIGKILL)
         calls.progress(200_000)
-        with server.client("dtln") as newcomer:
+        with server.client("filter") as newcomer:
             assert newcomer.open("new").finish().final
         wait_until(lambda: server.streams() == 6)
         assert [stream.worker for _, stream in calls.streams] == homes
@@ -140,7 +146,7 @@ def test_streams_leave_a_worker_that_hangs(server):
                 os.kill(pid, signal.SIGCONT)
 
 
-def test_silent_clients_expire_and_idle_ones_do_not(server):
+def test_silent_clients_expire_and_idle_ones_do_not(server, caplog):
     code = f"""if True:
         from support.pipelines import *
         from voxloom.stream import Client
@@ -149,9 +155,8 @@ def test_silent_clients_expire_and_idle_ones_do_not(server):
             stream.feed(bursts(4)[:20_000])
             input("fed")
             stream.feed(bursts(4)[20_000:])
-            assert_same(stream.finish(), from_catalogue("silero-vad").score(bursts(4), 8000))"""
+            assert_same(stream.finish(), tiny().score(bursts(4), 8000))"""
     worker, _ = healthy(server)
-    wait_until(lambda: server.streams() == 0)
     options = {"cwd": data.ROOT / "tests", "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         subprocess.Popen([sys.executable, "-c", code], **options) as killed,
@@ -172,7 +177,7 @@ def test_silent_clients_expire_and_idle_ones_do_not(server):
             paused.send_signal(signal.SIGCONT)
         paused.communicate(b"\n", PATIENCE)
         assert paused.returncode == 0  # it went on from its own snapshot
-        assert idle._io.placement._lost == {}
+        assert "worker lost" not in caplog.text
         assert stream.finish().error is None
 
 
@@ -191,12 +196,12 @@ def test_a_whole_server_restarts_or_the_stream_fails_clearly():
     audio = bursts(6)
     with Server("--workers=1", "--slots=2") as first, first.client(failover_timeout=120) as patient:
         with first.client(failover_timeout=0.5) as hasty:
-            resumed, lost, news = patient.open("a"), hasty.open("a"), Gathered(patient)
+            resumed, lost, gathered = patient.open("a"), hasty.open("a"), Gathered(patient)
             with pytest.raises(StreamError) as caught:
                 hasty.open("b")
             assert caught.value.code == "full"
             resumed.feed(audio[:30_000])
-            news.until(lambda: news.frames("a") == 375)
+            gathered.until(lambda: gathered.frames("a") == 375)
             children = first.children()
             first.process.kill()
             wait_until(lambda: not any(map(alive, children)))  # they die with their supervisor
@@ -212,7 +217,7 @@ def test_a_whole_server_restarts_or_the_stream_fails_clearly():
                 lambda: any(w.load.errors.get("snapshot") for w in second.workers().values())
             )
             with Process("worker", "--server", second.address, *model_options(["tiny"])) as worker:
-                assert_same(news.finish(resumed), tiny().score(audio, 8000))
+                assert_same(gathered.finish(resumed), tiny().score(audio, 8000))
                 assert worker.line().startswith("Ready at tcp://127.0.0.1:")
                 assert worker.stop() == 0
             assert second.stop() == 0

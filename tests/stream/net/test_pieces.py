@@ -12,8 +12,8 @@ from support.pipelines import assert_same, bursts, write_large
 from support.sound import wait_until
 from voxloom.stream import ManifestError, Pipeline
 from voxloom.stream.net import pieces, protocol
-from voxloom.stream.net.protocol import END, PIECE, SNAPSHOT, Fetch, Open, Piece, Saved
-from voxloom.stream.net.worker import streams, transfers
+from voxloom.stream.net.protocol import END, PIECE, SNAPSHOT, Fetch, Open, Saved, SnapshotPiece
+from voxloom.stream.net.worker import streams
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.results import joined
 
@@ -53,7 +53,10 @@ def fetched(peer, saved):
         for _, data in outbox:
             assert len(data) < protocol.MAX_MESSAGE
             message, body = protocol.decode(data, protocol.FROM_WORKER)
-            incoming.add(message, body) if isinstance(message, Piece) else others.append(message)
+            if isinstance(message, SnapshotPiece):
+                incoming.add(message, body)
+            else:
+                others.append(message)
     return bytes(incoming.data), others
 
 
@@ -79,17 +82,19 @@ def test_a_client_that_knows_no_pieces_gets_a_large_snapshot_only_by_asking(serv
     assert peer.saved[1] == snapshot_of(pipeline, 4 * SECOND)[1]
 
 
-def test_a_worker_holds_few_snapshots_and_drops_a_client_that_leaves_one(service, monkeypatch):
-    monkeypatch.setattr(transfers, "_BUDGET", SIZE)
-    idle, busy = Peer(service, "idle", ["saved"]), Peer(service, "busy", ["saved"])
-    assert len(idle.say(audio_message((idle.open(), 0, b"", SNAPSHOT)))) == 1
+def test_a_worker_holds_few_snapshots_and_drops_a_client_that_leaves_one(pipeline):
+    service = Service([pipeline], Limits(slots=24))
+    idlers = [Peer(service, f"idle {n}", ["saved"]) for n in range(22)]  # to hold over 64 MiB
+    for idle in idlers:
+        assert len(idle.say(audio_message((idle.open(), 0, b"", SNAPSHOT)))) == 1
+    busy = Peer(service, "busy", ["saved"])
     asking = [(busy.open(n, str(n)), 0, b"", SNAPSHOT) for n in (1, 2)]
     assert busy.say(audio_message(*asking)) == []
     later = service.clock() + 11
-    for peer in idle, busy:
+    for peer in *idlers, busy:
         peer.post(protocol.Ping(), now=later)
     service.expire(later)
-    assert "stalled" in idle.hear()[-1].message
+    assert all("stalled" in idle.hear()[-1].message for idle in idlers)
     _, first = busy.hear()
     assert fetched(busy, first)[1] == [Saved(3 - first.epoch, 0, first.size)]
 
@@ -118,7 +123,7 @@ def test_what_cannot_travel_is_refused_before_it_is_sent(service, pipeline, monk
     assert peer.open(size=protocol.MAX_SNAPSHOT + 1).code == "snapshot"
     assert peer.open(size=SIZE, model="other").code == "model"
     assert len(peer.say(Open(1, "a", size=SIZE))) == 8
-    assert peer.say(Piece(1, 5), bytes(PIECE))[0].code == "message"
+    assert peer.say(SnapshotPiece(1, 5), bytes(PIECE))[0].code == "message"
     assert peer.say(protocol.Close(1)) == []
     assert service.free == 8
     monkeypatch.setattr(streams, "MAX_STATE", 2 << 20)
@@ -131,17 +136,17 @@ def test_large_streams_outlive_their_workers(path, pipeline):
     options = "--workers=2", "--slots=10000", "--admit-by=slots"  # so they start sooner
     with Server(*options, models=[str(path)]) as server, server.client() as client:
         assert all(resident(pid) < 1 << 30 for pid in server.children("worker"))
-        news, table = Gathered(client), client._table
+        gathered = Gathered(client)
         calls = [client.open(n, snapshot=snapshot, timeout=None) for n in range(3)]
         for seconds, blow in (9, signal.SIGKILL), (11, signal.SIGTERM):
             wait_until(lambda: sum(alive(w.load.pid) for w in server.workers().values()) == 2)
             for call in calls:
                 call.feed(AUDIO[call.offset // 2 : seconds * 8000])
-            # Each has let go of audio that a snapshot covers.
-            news.until(lambda: all(table.audio.kept[x._state.row] > SECOND for x in calls))
+                if blow == signal.SIGKILL:  # It then resumes from a snapshot that came in pieces.
+                    assert len(call.snapshot()) > SIZE
             os.kill(pid := server.workers()[calls[0].worker].load.pid, blow)
             wait_until(lambda pid=pid: not alive(pid))
         assert calls[0].snapshot() == snapshot_of(pipeline, 11 * 8000)[1]
         for call in calls:
             call.feed(AUDIO[call.offset // 2 :])
-            assert_same(joined([before, news.finish(call)]), pipeline.score(AUDIO, 8000))
+            assert_same(joined([before, gathered.finish(call)]), pipeline.score(AUDIO, 8000))

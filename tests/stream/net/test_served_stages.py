@@ -99,7 +99,7 @@ def test_settings_as_long_as_ten_thousand_phrases_travel_alone_and_beside_a_snap
 
 @pytest.mark.parametrize("ending", ["abort", "finish"])
 def test_a_stream_can_be_ended_while_another_thread_waits_in_run(server, ending):
-    with ThreadPoolExecutor() as pool, server.client(worker_timeout=PATIENCE) as client:
+    with ThreadPoolExecutor(3) as pool, server.client(worker_timeout=PATIENCE) as client:
         stream = client.open("call", 8000)
         pid = server.workers()[stream.worker].load.pid
         os.kill(pid, signal.SIGSTOP)
@@ -108,7 +108,7 @@ def test_a_stream_can_be_ended_while_another_thread_waits_in_run(server, ending)
             wait_until(lambda: stream.offset)
             stream.feed(AUDIO)
             ended = pool.submit(getattr(stream, ending))
-            wait_until(lambda: stream._state.finished)
+            wait_until(lambda: pool.submit(stream.feed, b"").exception())  # It has ended.
         finally:
             os.kill(pid, signal.SIGCONT)
         while not ended.done():
@@ -132,24 +132,3 @@ def test_what_is_not_wanted_is_not_sent(server, path, monkeypatch):
         result = Gathered(client).finish(stream)
     assert (result.scores.size, result.audio.size, result.others) == (0, 0, None)
     assert sum(sizes) < 1000
-
-
-def test_a_worker_of_an_older_release_is_not_asked_for_more(server, monkeypatch):
-    decode = protocol.decode
-
-    def older(data, expected):
-        message, body = decode(data, expected)
-        if isinstance(message, protocol.Opened):
-            message.configurable = False
-        return message, body
-
-    monkeypatch.setattr(protocol, "decode", older)
-    with server.client() as client:
-        for more in {"want": ["events"]}, {"settings": {"speech_pad_ms": 0}}:
-            with pytest.raises(StreamError, match=r"the worker at .* upgrade it") as caught:
-                client.open("call", **more)
-            assert caught.value.code == "unsupported"
-        stream = client.open("call")
-        with pytest.raises(StreamError, match="upgrade it"):
-            stream.configure({"speech_pad_ms": 0})
-        assert stream.finish().error is None

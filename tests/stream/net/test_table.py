@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from voxloom.stream import Event
+from voxloom.stream.audio.packets import Packets
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.net import protocol
-from voxloom.stream.net.client.result_queue import ResultQueue
 from voxloom.stream.net.client.table import StreamTable
 from voxloom.stream.net.protocol import CHUNK, END, MAX_MESSAGE, ROW, WINDOW
 from voxloom.stream.results import joined
+
+MULAW = SampleFormat.of("mulaw")
 
 
 def opened(epoch, offset=0):
@@ -19,11 +22,11 @@ def opened(epoch, offset=0):
 
 def filled(streams):
     """A table whose stream n has row n and epoch n in session 1, and those rows."""
-    table, rows = StreamTable(), np.arange(1, streams + 1)
+    table, rows = StreamTable(600), np.arange(1, streams + 1)
     for n in rows.tolist():
-        assert table.add(n, opened(n), b"", 600) == n
+        assert table.add(n, MULAW, 8000, 0, b"") == n
         table.attach(n, 1, opened(n), 0)
-        table.audio.make_room(n)
+        table.make_room(n)
     return table, rows
 
 
@@ -62,7 +65,7 @@ def echo(answers):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_every_sample_comes_back_once_whatever_the_packets_polls_and_failovers(seed):
-    random, (table, rows), queue = np.random.default_rng(seed), filled(6), ResultQueue()
+    random, (table, rows) = np.random.default_rng(seed), filled(6)
     fed, got = ({row: [] for row in rows.tolist()} for _ in range(2))
     places = {(1, row): [row, 0] for row in fed}  # a session and epoch: its row and offset
     epochs = iter(range(100, 10_000))
@@ -89,33 +92,36 @@ def test_every_sample_comes_back_once_whatever_the_packets_polls_and_failovers(s
                 own.append([])
             own[-1].append((epoch, offset, samples, flags, random.random() < 0.2))
         for session, messages in answers.items():
-            queue.batches += filter(None, [table.receive(session, *echo(x)) for x in messages])
+            for message in messages:
+                table.receive(session, *echo(message))
         return sent
 
     def poll():
+        queue = table.results
         if random.random() < 0.3:
             got[1] += queue.take(1)
         batches = queue.take_batches() if random.random() < 0.5 else []
-        for news in [*(batch.results() for batch in batches), queue.take_results().items()]:
-            for row, result in news:
+        for results in [*(batch.results() for batch in batches), queue.take_results().items()]:
+            for row, result in results:
                 got[row].append(result)
 
     for _ in range(300):
         some, floats = random.permutation(rows)[: random.integers(1, 4)], random.random() < 0.3
         sizes = random.choice([0, 1, 160, 160, 160, 5000, 40_000], len(some))
         packets = [random.integers(256, size=n).astype("<f4" if floats else "B") for n in sizes]
-        data, scale = b"".join(packets), 4 if floats else 1
+        data = b"".join(packets)
         if len(some) == 1:
-            table.audio.append(some.item(), data, scale)
+            assert table.offer(some.item(), MULAW, data, floats)
         else:
-            table.audio.append_many(some, data, sizes * scale, np.full(len(some), scale))
+            assert table.feed(some, Packets(some, data, sizes * packets[0].itemsize, floats)) == []
         for row, packet in zip(some.tolist(), packets, strict=True):
             fed[row].append(packet)
         if random.random() < 0.3:
             exchange(random.choice(rows) if random.random() < 0.3 else None)
         if random.random() < 0.1:
             poll()
-    table.flags[rows] = END
+    for row in fed:
+        table.finish(row)
     while exchange():
         pass
     poll()
@@ -130,7 +136,7 @@ def test_every_sample_comes_back_once_whatever_the_packets_polls_and_failovers(s
 @pytest.mark.parametrize(("size", "messages"), [(160, 1), (WINDOW, 6)])
 def test_streams_share_messages_as_far_as_they_fit(size, messages):
     table, rows = filled(40)
-    table.audio.append_many(rows, bytes(160 * size), np.full(40, 4 * size), np.full(40, 4))
+    table.feed(rows, Packets(rows, bytes(160 * size), np.full(40, 4 * size), floats=True))
     sizes = [len(data) for _, data in table.outgoing()]
     assert len(sizes) == messages
     assert max(sizes) <= MAX_MESSAGE
@@ -139,7 +145,7 @@ def test_streams_share_messages_as_far_as_they_fit(size, messages):
 
 def test_no_python_work_is_done_for_each_stream():
     def lines(streams):
-        (table, rows), seen, queue = filled(streams), [], ResultQueue()
+        (table, rows), seen = filled(streams), []
         message = echo([(row, 1, np.zeros(159), 0, True) for row in rows.tolist()])
 
         def trace(frame, event, argument):
@@ -148,10 +154,10 @@ def test_no_python_work_is_done_for_each_stream():
 
         before = sys.gettrace()
         sys.settrace(trace)
-        table.audio.append_many(rows, bytes(160 * streams), np.full(streams, 160), rows // rows)
+        table.feed(rows, Packets(rows, bytes(160 * streams), np.full(streams, 160), floats=False))
         list(table.outgoing())
-        queue.batches.append(table.receive(1, *message))
-        (batch,) = queue.take_batches()
+        table.receive(1, *message)
+        (batch,) = table.results.take_batches()
         sys.settrace(before)
         assert batch.ids == rows.tolist()
         assert table.snapshot(streams) == (b"160\0", 1, 0)
