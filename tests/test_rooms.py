@@ -63,6 +63,11 @@ def test_a_room_imports_nothing_from_above(sources, room):
     assert not [(path, name) for path, name in names if name.startswith(FORBIDDEN[room])]
 
 
+def test_the_package_needs_nothing_of_the_benchmarks(sources):
+    names = [name for nodes in sources.values() for name in imported(nodes)]
+    assert not [name for name in names if name.startswith("benchmarks")]
+
+
 def test_there_is_no_import_circle(sources):
     modules = {module_of(path): nodes for path, nodes in sources.items()}
     needs = defaultdict(set)
@@ -72,6 +77,19 @@ def test_there_is_no_import_circle(sources):
                 # The packages on the way run too, but for those that the importer is inside.
                 needs[module] |= {found[-1], *(set(found) - set(lineage(module)))}
     graphlib.TopologicalSorter(needs).prepare()  # raises CycleError, which lists the circle
+
+
+def test_no_folder_imports_from_one_that_imports_from_it(sources):
+    """Nor by way of others. A module that lies beside folders counts as one of them."""
+    modules, needs = set(map(module_of, sources)), defaultdict(set)
+    for path, nodes in sources.items():
+        for name in imported(nodes):
+            found = [each for each in lineage(name) if each in modules]
+            pairs = zip(lineage(module_of(path))[1:], found, strict=False)
+            if parting := next(((own, other) for own, other in pairs if own != other), None):
+                needs[parting[0]].add(parting[1])
+    assert "voxloom.stream.decoders" in needs["voxloom.stream.runtime"]
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_no_private_name_is_imported_from_another_folder(sources):

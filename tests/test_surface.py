@@ -24,7 +24,7 @@ INTERNAL = {
     *(f"{kind}.__init__" for kind in ("Entry", "Hub", "Model", "Pipeline", "Stream")),
     *(f"{kind.__name__}.__init__" for kind in RETURNED),
     "Entry.path",
-    *(f"Pipeline.{name}" for name in ("network_inputs", "parts", "stage_at")),
+    *(f"Pipeline.{name}" for name in ("network_inputs", "stage_list", "stage_at")),
     *(f"{kind}.{name}" for kind in ("Batch", "Result") for name in ("others", "widths")),
     *(f"Model.{name}" for name in ("companions", "graph", "quantization", "ranges")),
     *(f"Model.{name}" for name in ("backend", "frame_groups", "native", "optimised", "schedule")),

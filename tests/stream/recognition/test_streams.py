@@ -66,6 +66,15 @@ def test_a_very_short_stream_has_no_words(hub, length):
     assert (result.events, result.error) == ([], None)
 
 
+def test_a_snapshot_of_version_2_still_opens(hub, whole):
+    saved = (CASES.parents[1] / "version2" / "recogniser.snapshot").read_bytes()
+    stream = hub.open("a", snapshot=saved)
+    stream.feed(AUDIO[stream.offset // 2 :])
+    events = stream.finish().events
+    assert transcripts(events) == TEXTS
+    assert [x.text for x in events] == [x.text for x in whole.events[-len(events) :]]
+
+
 def test_a_stream_goes_on_from_a_snapshot_at_any_point(hub, whole):
     stream, parts = hub.open(0), []
     for packet in np.array_split(AUDIO, 41):
