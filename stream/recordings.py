@@ -6,6 +6,7 @@ import stat
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -40,7 +41,7 @@ class OutputDepth(NamedTuple):
 
     @classmethod
     def chosen(cls, asked: str | None, own: Depth) -> "OutputDepth":
-        """As asked for, in bits or as "float"; or else the least that holds the input's samples."""
+        """The depth asked for, in bits or as "float", or else the least that holds the input."""
         if asked:
             return cls(32, True) if asked == "float" else cls(int(asked))
         if own.kind == "float" or own.bits > 32:
@@ -48,7 +49,7 @@ class OutputDepth(NamedTuple):
         return cls(-(-own.bits // 8) * 8)
 
     def stored(self, samples: Array) -> Array:
-        """Floats as they are. Integers are rounded, clipped, and put in the top bits of int32."""
+        """Floats are kept. Integers are rounded, clipped, and put in the top bits of int32."""
         if self.floats:
             return samples.astype(f"<f{self.bits // 8}")
         scale = 1 << (self.bits - 1)
@@ -72,7 +73,7 @@ class Recording:
             self._held = [held[ready:] for held in self._held]
 
     def write(self, block: Array) -> None:
-        """Add (frames, channels)."""
+        """Add an array of (frames, channels)."""
         if not self._depth.floats:
             self.clipped += int(np.count_nonzero(abs(block) > 1))
         self._write(self._depth.stored(block))
@@ -90,12 +91,9 @@ def open_recording(
     suffix = path.suffix.lower()
     if suffix == ".flac":
         _check_flac(path, rate, channels, depth)
-    with (
-        open_output(path, done, parents=True) as file,
-        _flac(file, rate, channels, depth)
-        if suffix == ".flac"
-        else _Wav(file, rate, channels, depth, large=suffix == ".rf64") as write,
-    ):
+    writer = _flac if suffix == ".flac" else partial(_Wav, large=suffix == ".rf64")
+    output = open_output(path, done, parents=True)
+    with output as file, writer(file, rate, channels, depth) as write:
         yield (recording := Recording(write, channels, depth))
     if recording.clipped:
         warn(f"{path}: {recording.clipped:,} samples were clipped, which --bits float avoids")
@@ -177,18 +175,12 @@ def _check_flac(path: Path, rate: int, channels: int, depth: OutputDepth) -> Non
 def _flac(file: BinaryIO, rate: int, channels: int, depth: OutputDepth) -> Iterator[Writer]:
     import soundfile
 
-    def write(block: Array) -> None:
-        with _explaining(file):
-            sound.write(block)
-
     # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
     with _explaining(file):
-        subtype = _FLAC_BITS[depth.bits]
-        sound = soundfile.SoundFile(
-            os.dup(file.fileno()), "w", rate, channels, subtype, format="FLAC"
-        )
+        descriptor, subtype = os.dup(file.fileno()), _FLAC_BITS[depth.bits]
+        sound = soundfile.SoundFile(descriptor, "w", rate, channels, subtype, format="FLAC")
     try:
-        yield write
+        yield _explaining(file)(sound.write)
     finally:
         with _explaining(file):
             sound.close()
@@ -197,6 +189,7 @@ def _flac(file: BinaryIO, rate: int, channels: int, depth: OutputDepth) -> Itera
 
 @contextmanager
 def _explaining(file: BinaryIO) -> Iterator[None]:
+    """Turns libsndfile's errors into the system's."""
     import soundfile
 
     try:

@@ -3,7 +3,6 @@
 import re
 import struct
 from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
 
 from voxloom.stream.audio.signatures import (
     FRAME_HEAD,
@@ -15,15 +14,14 @@ from voxloom.stream.audio.signatures import (
 )
 from voxloom.stream.audio.sources import BLOCK_BYTES, ByteSource
 
-T = TypeVar("T")
-
 ENDLESS = 1 << 63
 SHORTEST = 8  # Fewer stray bytes than this, such as a last newline, are taken for padding.
 
 _ROW = 6  # frames, one after another, that show a stream with no header
 # A search starts small, or a file that is damaged all over would be searched again and again.
 _FIRST_WINDOW, _LAST_WINDOW = 1 << 10, 1 << 20  # bytes
-_ID3V1, _ENHANCED_ID3V1, _APE_FOOTER = 128, 227, 32  # bytes
+_ID3_HEADER, _ID3V1, _ENHANCED_ID3V1, _APE_FOOTER = 10, 128, 227, 32  # bytes
+_ID3_HAS_FOOTER, _APE_IS_HEADER = 0x10, 1 << 29  # flags
 _APE_ITEM = rb"(?s)...\0[\0-\x07]\0\0\0[ -~]{2,55}\0"
 _LONGEST_LYRICS = 1 << 20
 # A transport stream starts with its table of programs, which may be padded, or that of services.
@@ -31,7 +29,7 @@ _TRANSPORT_TABLE = rb"(?s)(?:....)?G@(?:\0[\x10-\x1f]\0\0|\0[0-?].\0\xff|\x11[\x
 
 
 class Cursor:
-    """It waits for a pipe only when it needs bytes that have not come."""
+    """Offsets count from its position. It waits for a pipe only when it lacks bytes."""
 
     def __init__(self, source: ByteSource, skimming: bool = False) -> None:
         """One that is `skimming` reads little ahead, and seeks past what `pieces` would give."""
@@ -39,7 +37,7 @@ class Cursor:
         self._data, self._at, self._may_wait = bytearray(), 0, True
 
     def peek(self, size: int, offset: int = 0) -> bytes:
-        """Fewer bytes are returned only at the end."""
+        """The next `size` bytes from an offset, or fewer if the input ends there."""
         while (lacking := self._at + offset + size - len(self._data)) > 0:
             if not self._fill(lacking if self.skimming else max(lacking, BLOCK_BYTES)):
                 break
@@ -100,8 +98,8 @@ class Cursor:
                     return
             yield self.take(start + len(data) - self.position)
 
-    def at_once(self, question: Callable[[int], T], offset: int) -> T | None:
-        """The answer, if the bytes that have come are enough for it."""
+    def at_once(self, question: Callable[[int], int], offset: int) -> int | None:
+        """Asks about an offset, and returns None if the answer would have to wait for a pipe."""
         self._may_wait = False
         try:
             return question(offset)
@@ -144,7 +142,7 @@ class Cursor:
         return self.position > start
 
     def skip_zeros(self) -> int:
-        """Leaves those that begin a file or a tag."""
+        """Passes zeros, apart from those that begin a file or a tag, and returns their count."""
         start = self.position
         while self.peek(1) == b"\0":
             data = self._ready(BLOCK_BYTES)
@@ -158,17 +156,18 @@ class Cursor:
         return self.position - start
 
     def _tag_size(self, offset: int = 0) -> int:
+        """The bytes in the tag that starts at an offset, or 0 if none does."""
         head = self.peek(HEAD, offset)
         match tag_kind(head):
             case "id3":
                 size = sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
-                return size + (20 if head[5] == 0x10 else 10)
+                return size + _ID3_HEADER * (2 if head[5] == _ID3_HAS_FOOTER else 1)
             case "id3v1":
                 enhanced = head[3:4] == b"+" and self.peek(3, offset + _ENHANCED_ID3V1) == b"TAG"
                 return _ENHANCED_ID3V1 if enhanced else _ID3V1
             case "ape" if len(head) >= _APE_FOOTER:
                 size, flags = struct.unpack_from("<I4xI", head, 12)
-                return _APE_FOOTER + (size if flags >> 29 & 1 else 0)
+                return _APE_FOOTER + (size if flags & _APE_IS_HEADER else 0)
             case "lyrics":
                 end = re.search(rb"LYRICS(?:200|END)", self.peek(_LONGEST_LYRICS, offset))
                 return end.end() if end else 0
@@ -186,6 +185,7 @@ class Cursor:
         return size if size and self.peek(8, offset + size) == b"APETAGEX" else 0
 
     def _is_row(self, kind: str, offset: int) -> bool:
+        """Whether enough frames of this kind follow one another to rule out chance."""
         first = self.peek(FRAME_HEAD, offset)
         for count in range(_ROW):
             if len(head := self.peek(FRAME_HEAD, offset)) < FRAME_HEAD:

@@ -69,9 +69,7 @@ _SPELLINGS = {
 
 def named(text: str) -> str:
     """The encoding that goes by this name, in any case and with any punctuation."""
-    plain = "".join(
-        filter(str.isalnum, str(text).lower().replace("\u03bc", "u").replace("\xb5", "u"))
-    )
+    plain = "".join(filter(str.isalnum, str(text).casefold().replace("\u03bc", "u")))
     for name, spellings in _SPELLINGS.items():
         if plain in (name, *spellings.split()):
             return name

@@ -38,10 +38,7 @@ def is_whole(cursor: Cursor, header: AudioHeader) -> bool:
 
 
 def walk(header: AudioHeader, pcm: PcmFormat | None, member: Member) -> Iterator[bytes]:
-    """The samples, from a cursor at the first. Chunks follow if the decoder needs them.
-
-    Samples that are compressed have no `pcm`.
-    """
+    """Yields the samples, and then any chunks that their decoder needs."""
     cursor, start, latest = member.cursor, member.cursor.position, b""
     tag = int.from_bytes(header.chunks.get(b"fmt ", b"")[:2], "little")
     framed = tag in _FRAMED_TAGS or header.chunks.get(b"desc", b"")[8:11] == b".mp"
@@ -73,7 +70,7 @@ def walk(header: AudioHeader, pcm: PcmFormat | None, member: Member) -> Iterator
         if cursor.skip_tags() or _is_foreign(cursor.peek(_SAMPLED), before, offset, pcm):
             break
         yield from silence(zeros)
-        size = -zeros % _WRAP or _WRAP
+        size = -zeros % _WRAP or _WRAP  # A size that has wrapped could end the samples there.
     trailer = _trailer(cursor, header, cursor.position - start)
     yield from (piece for piece in trailer if not header.is_complete)
 

@@ -3,7 +3,9 @@
 import io
 import os
 import stat
+import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -96,6 +98,17 @@ def open_audio(
             audio = opener.open(name)
         if track and not audio.has_tracks:
             raise AudioError(f"{name}: no audio track {track}: it has 1, counted from 0")
+        return replace(audio, resources=resources.pop_all())
+
+
+def open_command(line: str, raw: RawFormat | None, name: str, *, track: int | None) -> AudioFile:
+    """Open what a shell command writes, once its exit status shows that the audio is whole."""
+    with ExitStack() as resources, naming(name):
+        output = resources.enter_context(tempfile.TemporaryFile())
+        if status := subprocess.call(line, shell=True, stdin=subprocess.DEVNULL, stdout=output):
+            raise AudioError(f"{name}: the command failed with status {status}")
+        output.seek(0)
+        audio = resources.enter_context(open_audio(output, raw, name, track=track))
         return replace(audio, resources=resources.pop_all())
 
 

@@ -63,10 +63,10 @@ def is_joined(source: ByteSource) -> bool:
 def frame_at(head: bytes) -> FlacFrame | None:
     """The frame whose header is in these 16 bytes."""
     head = head.ljust(16, b"\0")
-    length, rate = head[2] >> 4, head[2] & 15
+    (length, rate), channels, reserved = divmod(head[2], 16), head[3] >> 4, head[3] & 1
     # The number is coded as UTF-8 codes a character.
     ones = 8 - (head[4] ^ 0xFF).bit_length()
-    if not length or rate == 15 or head[3] & 1 or head[3] >> 4 > 10 or ones in (1, 8):
+    if not length or rate == 15 or reserved or channels > 10 or ones in (1, 8):
         return None
     at, number = 4 + (ones or 1), head[4] & 0x7F >> ones
     for byte in head[5:at]:

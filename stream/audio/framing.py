@@ -24,6 +24,7 @@ _UNINDEXED = {*FRAMES, "amr", "flv"}
 _REPEATING = {"dts", "mpeg", "mxf"}  # Their signatures recur all through a file.
 _NESTED_HEADERS = 1024  # bytes at the start of a rarer container, which may quote a codec's header
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_OGG_LAST_PAGE = 4  # a flag
 _AMR_FRAMES = {
     b"#!AMR\n": (13, 14, 16, 18, 20, 21, 27, 32, 6, 7, 6, 6, 0, 0, 0, 1),
     b"#!AMR-WB\n": (18, 24, 33, 37, 41, 47, 51, 59, 61, 6, 0, 0, 0, 0, 1, 1),
@@ -41,7 +42,7 @@ _LONGEST_ASF_HEADER = 1 << 26
 
 
 def _units(member: Member, size_of: UnitSize, sync: bytes, row: int = 1) -> Iterator[bytes]:
-    """Up to the next file. After damage, it resumes where `sync` matches a `row` of units."""
+    """Walks up to the next file. After damage, it resumes where `sync` starts a `row` of units."""
     cursor, bare = member.cursor, member.kind in FRAMES
 
     def resumes(offset: int) -> bool:
@@ -97,7 +98,7 @@ def _is_another(kind: str | None, member: Member) -> bool:
 
 
 def _walk(size_of: UnitSize, sync: bytes, member: Member) -> Iterator[bytes]:
-    """For formats whose signature is in an ordinary unit."""
+    """Walks a format whose signature lies in its first unit."""
     yield from member.exactly(size_of(member.cursor, 0) or 1)
     yield from _units(member, size_of, sync)
 
@@ -109,7 +110,7 @@ def _frame(kind: str, cursor: Cursor, offset: int) -> int:
 
 def _mpeg_audio(member: Member) -> Iterator[bytes]:
     """It ends where its version or layer changes, which would confuse FFmpeg's clock."""
-    form = member.cursor.peek(2)[1] | 1
+    form = member.cursor.peek(2)[1] | 1  # The last bit only says whether there is a checksum.
 
     def size_of(cursor: Cursor, offset: int) -> int:
         size = _frame("mp3", cursor, offset)
@@ -120,8 +121,9 @@ def _mpeg_audio(member: Member) -> Iterator[bytes]:
 
 def _transport_stream(kind: str, member: Member) -> Iterator[bytes]:
     """It ends where its tables list other tracks, since FFmpeg would go on with the first ones."""
-    lead, known = 4 * (kind == "m2ts"), dict[bytes, object]()
-    others = re.compile(rb"(?s)(?:.{%d}G(?!@\0).{187})*" % lead)  # than the table of programs
+    lead, known = 4 if kind == "m2ts" else 0, dict[bytes, object]()
+    # This matches a row of packets, up to the next table of programs.
+    others = re.compile(rb"(?s)(?:.{%d}G(?!@\0).{187})*" % lead)
 
     def size_of(cursor: Cursor, offset: int) -> int:
         if cursor.peek(3, offset + lead) == b"G@\0":
@@ -201,7 +203,7 @@ def _ogg(member: Member) -> Iterator[bytes]:
     def size_of(cursor: Cursor, offset: int) -> int:
         nonlocal ended
         page = _page(cursor, offset)
-        ended = bool(page[5] & 4) if page else ended
+        ended = bool(page[5] & _OGG_LAST_PAGE) if page else ended
         return len(page)
 
     while file_kind(member.cursor.peek(HEAD)) == "ogg":  # Each track has a first page of its own.
@@ -254,10 +256,8 @@ def _amr(member: Member) -> Iterator[bytes]:
 
 def _asf(member: Member) -> Iterator[bytes]:
     cursor = member.cursor
-    header = cursor.take(
-        min(int.from_bytes(cursor.peek(8, 16), "little"), _LONGEST_ASF_HEADER) or 1
-    )
-    yield header
+    size = int.from_bytes(cursor.peek(8, 16), "little")
+    yield (header := cursor.take(min(size, _LONGEST_ASF_HEADER) or 1))
     properties = header.partition(_ASF_PROPERTIES)[2]
     packet_size = int.from_bytes(properties[84:88], "little")
     if cursor.peek(8) == _ASF_DATA:
@@ -291,7 +291,7 @@ def _flac(member: Member) -> Iterator[bytes]:
         del tail[: -flac.LONGEST_FRAME]
         yield piece
     if frame := flac.last_frame(bytes(tail)):
-        member.lost += frame.stray * (frame.stray >= SHORTEST)
+        member.lost += frame.stray if frame.stray >= SHORTEST else 0
         member.is_cut |= not frame.is_whole
     else:
         member.lost += len(tail.strip(b"\0"))

@@ -1,6 +1,7 @@
 """The one loop that reads audio: from a source's blocks to mono streams, a turn at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -55,6 +56,24 @@ class Reader:
                 yield turn
         if self.error:
             raise self.error
+
+
+class Tap:
+    """Keeps an input's own channels while its mix is read. Read `audio` in place of the file."""
+
+    def __init__(self, file: AudioFile) -> None:
+        self._file, self._blocks = file, list[Samples]()
+        self.audio = replace(file, decode=self._decode)
+
+    def _decode(self, frames: int) -> Iterator[Samples]:
+        for block in self._file.decode(frames):
+            self._blocks.append(block)
+            yield block
+
+    def take(self) -> Samples:
+        """What has been read since the last call, as (channels, frames)."""
+        blocks, self._blocks = self._blocks, []
+        return np.concatenate(blocks or [np.empty((0, self.audio.channels), np.float32)]).T
 
 
 def _as_streams(audio: AudioFile, channel: Channel | None, size: int) -> Iterator[Samples]:

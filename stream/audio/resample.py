@@ -68,7 +68,7 @@ class Resampler:
         return int(self._made(seen + count + self.held * last) - self._made(seen))
 
     def run(self, samples: Array, last: bool = True) -> Array:
-        """`push` for slot 0 alone, in compiled code."""
+        """Does what `push` does for slot 0 alone, in compiled code."""
         return filtered(self.words, samples, self.coming(0, len(samples), last), last)
 
     def push(self, slots: Array, samples: Array, counts: Array, last: Array) -> tuple[Array, Array]:
@@ -80,7 +80,7 @@ class Resampler:
         samples = np.where(abs(samples) < MAX_INPUT, samples, np.nan)  # so that its stream fails
         line, origins = self.history.extend(slots, samples, counts, self.held * last)
         made = self._made(self.history.seen[slots]) - firsts
-        origins = origins - self.held + 1  # of the taps, where it was of the centre
+        origins = origins - self.held + 1  # They now point at the first tap, not at the centre.
         centres, phases = np.divmod(ragged.ramps(firsts, made) * self._down, self._up)
         at = centres + origins.repeat(made)
         windows = ragged.windows(line, self._taps)
@@ -107,7 +107,7 @@ class Resampler:
 
 
 def needed(source: int, target: int, outputs: int) -> int:
-    """The inputs that complete so many outputs."""
+    """How many input samples it takes to complete so many outputs."""
     if source == target or outputs <= 0:
         return outputs
     return (outputs - 1) * source // target + 1 + _reach(source, target)

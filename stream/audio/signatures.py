@@ -76,39 +76,40 @@ _AC3_BIT_RATES = (*_MPEG_BIT_RATES[True, 3], 384, 448, 512, 576, 640)
 
 def _mpeg_frame(head: bytes) -> int:
     version, layer = head[1] >> 3 & 3, 4 - (head[1] >> 1 & 3)
-    speed, clock, padding = head[2] >> 4, head[2] >> 2 & 3, head[2] >> 1 & 1
+    bit_rate_code, rate_code, padding = head[2] >> 4, head[2] >> 2 & 3, head[2] >> 1 & 1
+    is_mpeg1 = version == 3
     if head[0] != 0xFF or head[1] < 0xE0 or version == 1 or layer == 4:
         return 0
-    if speed in (0, 15) or clock == 3:
+    if bit_rate_code in (0, 15) or rate_code == 3:
         return 0
-    bit_rate = 1000 * _MPEG_BIT_RATES[version == 3, layer][speed - 1]
-    rate = (44100, 48000, 32000)[clock] >> (2, 0, 1, 0)[version]
+    bit_rate = 1000 * _MPEG_BIT_RATES[is_mpeg1, layer][bit_rate_code - 1]
+    rate = (44100, 48000, 32000)[rate_code] >> (2, 0, 1, 0)[version]
     if layer == 1:
         return 4 * (12 * bit_rate // rate + padding)
-    return (72 if layer == 3 and version != 3 else 144) * bit_rate // rate + padding
+    return (72 if layer == 3 and not is_mpeg1 else 144) * bit_rate // rate + padding
 
 
 def _adts_frame(head: bytes) -> int:
-    size = int.from_bytes(head[3:6]) >> 5 & 0x1FFF
-    valid = head[0] == 0xFF and head[1] & 0xF6 == 0xF0 and head[2] >> 2 & 15 < 13 and size > 7
-    return size if valid else 0
+    size, rate_code = int.from_bytes(head[3:6]) >> 5 & 0x1FFF, head[2] >> 2 & 15
+    has_sync = head[0] == 0xFF and head[1] & 0xF6 == 0xF0
+    return size if has_sync and rate_code < 13 and size > 7 else 0
 
 
 def _ac3_frame(head: bytes) -> int:
-    clock, code, version = head[4] >> 6, head[4] & 63, head[5] >> 3
+    rate_code, code, version = head[4] >> 6, head[4] & 63, head[5] >> 3
     if head[:2] != b"\x0b\x77" or version > 16:
         return 0
     if version > 10:  # This is E-AC-3.
         return 2 * (int.from_bytes(head[2:4]) % 2048 + 1)
-    if clock == 3 or code > 37:
+    if rate_code == 3 or code > 37:
         return 0
-    words = _AC3_BIT_RATES[code // 2] * 96_000 // (48000, 44100, 32000)[clock]
-    return 2 * (words + (clock == 1 and code % 2))
+    words = _AC3_BIT_RATES[code // 2] * 96_000 // (48000, 44100, 32000)[rate_code]
+    return 2 * (words + (rate_code == 1 and code % 2))
 
 
 def _loas_frame(head: bytes) -> int:
-    word = int.from_bytes(head[:3])
-    return 3 + (word & 0x1FFF) if word >> 13 == 0x2B7 else 0
+    sync, size = divmod(int.from_bytes(head[:3]), 1 << 13)
+    return 3 + size if sync == 0x2B7 else 0
 
 
 # Streams with no header are rows of frames. Each function gives the size of the frame that starts
@@ -119,8 +120,8 @@ FRAMES: dict[str, Callable[[bytes], int]] = {
     "aac": _adts_frame,
     "ac3": _ac3_frame,
     "loas": _loas_frame,
-    "mpegts": lambda head: 188 * (head[0] == 0x47),
-    "m2ts": lambda head: 192 * (head[4] == 0x47),
+    "mpegts": lambda head: 188 if head[0] == 0x47 else 0,
+    "m2ts": lambda head: 192 if head[4] == 0x47 else 0,
 }
 _FRAME_ANCHORS = (
     *(b"\xff%c" % second for second in b"\xe2\xe3\xf0\xf1\xf2\xf3\xf5\xf8\xf9\xfa\xfb\xfc\xfd"),

@@ -136,7 +136,7 @@ class ByteSource:
         file = self._file if self.seekable else self._kept
         if whence == os.SEEK_END and self._size is not None:
             offset, whence = self._size + offset, os.SEEK_SET
-        file.seek(offset + self._origin * (whence == os.SEEK_SET), whence)
+        file.seek(self._origin + offset if whence == os.SEEK_SET else offset, whence)
         return self.tell()
 
     def tell(self) -> int:

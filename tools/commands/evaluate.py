@@ -1,10 +1,8 @@
 """`voxloom evaluate`: compare the speech or the words that a model finds with a reference."""
 
 import json
-import math
 import sys
 import warnings
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +13,11 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import Clip, End, Piece
-from voxloom.stream.corpus.job import JobSettings, stamp, stream_ids
+from voxloom.stream.corpus.job import JobSettings
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.texts import TextError
 from voxloom.tools.common import printable, report
-from voxloom.tools.inputs.references import SILENCES, References, SpeechTimes, Transcripts
+from voxloom.tools.inputs.references import SILENCES, SpeechTimes, Transcripts
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
@@ -114,29 +112,20 @@ def command(
     if normalize and not words:
         raise click.UsageError(f"{name} gives no words to --normalize")
 
-    def score(references: References[Any], sink: Sink) -> None:
-        inputs.lists += [*references.files, *files_of(model, pipeline, {})]
-        inputs.protect([Path(picture)] if picture else [])
-        known = [  # one that is not there is left for scoring to report
-            each
-            for each in inputs.found
-            if not stamp(each.source)
-            or references.truth(each, stream_ids(each.id, 1, reading.channel)[0]) is not None
-        ]
-        wanted = JobSettings(reading.raw, reading.channel, scores=not words)
-        run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [sink])
-
     labels = {label.casefold() for label in ignored or (() if words else SILENCES)}
+    sink: Counting | _Comparing
     try:
         if words:
-            counts = Counting(Transcripts(truth, inputs, reading.channel, tiers), labels, normalize)
-            score(counts.references, counts)
-            counts.show(jsonl=style == "jsonl")
+            sink = Counting(Transcripts(truth, inputs, reading.channel, tiers), labels, normalize)
         else:
             speech = SpeechTimes(truth, inputs, reading.channel, tiers, labels)
-            results = _Comparing(pipeline, speech, collar or 0)
-            score(results.references, results)
-            _report(results, style == "jsonl", sweep, picture)
+            sink = _Comparing(pipeline, speech, collar or 0, sweep, picture)
+        inputs.lists += [*sink.references.files, *files_of(model, pipeline, {})]
+        inputs.protect([Path(picture)] if picture else [])
+        known = [each for each in inputs.found if sink.references.covers(each)]
+        wanted = JobSettings(reading.raw, reading.channel, scores=not words)
+        run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [sink])
+        sink.show(jsonl=style == "jsonl")
     except TextError as error:
         inputs.fail(error)
     if inputs.failures:
@@ -150,17 +139,14 @@ class _Comparing(Sink):
     pipeline: Pipeline
     references: SpeechTimes
     collar: float
+    shows_sweep: bool
+    picture: str | None
     files: dict[str, Errors] = field(default_factory=dict)  # at the threshold in use
 
     def __post_init__(self) -> None:
         settings: Any = self.pipeline.stage_at(self.pipeline.rates[-1]).decoder
         self.own = float(settings.threshold)
         self.sweep = dict.fromkeys(sorted({self.own, *THRESHOLDS}), Errors())
-
-    @property
-    def best(self) -> float:
-        """Of equals, the nearest to the one in use."""
-        return min(self.sweep, key=lambda x: (round(self.sweep[x].rate, 9), abs(x - self.own)))
 
     def begin(self, started: Started) -> None:
         self._started, self._stage = started, self.pipeline.stage_at(started.rate)
@@ -178,68 +164,59 @@ class _Comparing(Sink):
                 self._add(id, truth, np.concatenate(pieces), end.seconds)
 
     def _add(self, id: str, truth: Segments, scores: Array, seconds: float) -> None:
-        stage = self._stage
-        if (last := max((end for _, end in truth), default=-math.inf)) > seconds + _OVERRUN:
+        if (last := max((end for _, end in truth), default=0)) > seconds + _OVERRUN:
             told = f"its reference goes on to {last:.2f} s, but only {seconds:.2f} s have audio"
             warnings.warn(f"{id}: {told}, and are compared", stacklevel=2)
         for threshold in self.sweep:
-            found = decode(stage.decoder, stage.layout, threshold, scores, seconds)
+            found = decode(self._stage.decoder, self._stage.layout, threshold, scores, seconds)
             errors = compare(truth, found, seconds, self.collar)
             self.sweep[threshold] += errors
             if threshold == self.own:
                 self.files[id] = errors
 
+    def show(self, jsonl: bool) -> None:
+        if left_out := self.references.left_out:
+            labels = ", ".join(f"{n:,} of {x!r}" for x, n in left_out.most_common())
+            report("note", printable(f"these labels count as no speech (see --ignore): {labels}"))
+        if not self.files:
+            return
+        own, sweep, count = self.own, self.sweep, len(self.files)
+        # Of equally good thresholds, the best is the nearest to the one in use.
+        best = min(sweep, key=lambda x: (round(sweep[x].rate, 9), abs(x - own)))
+        if jsonl:
+            for id, errors in self.files.items():
+                _print_json("file", own, errors, id=id)
+            _print_json("total", own, sweep[own])
+            for threshold, errors in sweep.items():
+                _print_json("sweep", threshold, errors)
+            _print_json("best", best, sweep[best])
+        else:
+            total = [(f"all {count:,}", sweep[own])] if count > 1 else []
+            _print_rows("id", [*self.files.items(), *total])
+            if self.shows_sweep:
+                _print_rows("threshold", [(f"{x:g}", errors) for x, errors in sweep.items()])
+            collar = f"a collar of {self.collar:g} s" if self.collar else "no collar"
+            error = f"{sweep[own].rate:.2%} at threshold {own:g}"
+            click.echo(f"Detection error is {error}, with {collar}.")
+            click.echo(f"The best threshold is {best:g}, which gives {sweep[best].rate:.2%}.")
+        if self.picture:
+            from voxloom.tools.plot import figure
+            from voxloom.tools.plot.sweep import draw
 
-def _report(results: _Comparing, jsonl: bool, sweep: bool, picture: str | None) -> None:
-    if left_out := results.references.left_out:
-        labels = ", ".join(f"{n:,} of {x!r}" for x, n in left_out.most_common())
-        report("note", printable(f"these labels count as no speech (see --ignore): {labels}"))
-    if not results.files:
-        return
-    if jsonl:
-        for line in _lines(results):
-            click.echo(json.dumps(line))
-    else:
-        _show(results, sweep)
-    if picture:
-        _draw(results, Path(picture))
-
-
-def _lines(results: _Comparing) -> Iterator[dict[str, object]]:
-    def line(kind: str, threshold: float, errors: Errors, **id: str) -> dict[str, object]:
-        figures = asdict(errors) | {"detection_error": errors.rate}
-        return {"type": kind, **id, "threshold": threshold, **figures}
-
-    yield from (line("file", results.own, errors, id=id) for id, errors in results.files.items())
-    yield line("total", results.own, results.sweep[results.own])
-    yield from (line("sweep", *pair) for pair in results.sweep.items())
-    yield line("best", results.best, results.sweep[results.best])
-
-
-def _show(results: _Comparing, sweep: bool) -> None:
-    def table(heading: str, rows: list[tuple[str, Errors]]) -> None:
-        cells = [
-            [name, *(f"{seconds:.2f} s" for seconds in asdict(x).values()), f"{x.rate:.2%}"]
-            for name, x in rows
-        ]
-        print_table([[heading, "speech", "missed", "false alarm", "error"], *cells], "<>")
-        click.echo()
-
-    own, best, count = results.sweep[results.own], results.sweep[results.best], len(results.files)
-    table("id", [*results.files.items(), *[(f"all {count:,}", own)] * (count > 1)])
-    if sweep:
-        table("threshold", [(f"{threshold:g}", x) for threshold, x in results.sweep.items()])
-    click.echo(
-        f"Detection error is {own.rate:.2%} at threshold {results.own:g}, "
-        + (f"with a collar of {results.collar:g} s." if results.collar else "with no collar.")
-    )
-    click.echo(f"The best threshold is {results.best:g}, which gives {best.rate:.2%}.")
+            subject = f"{count:,} recordings" if count > 1 else next(iter(self.files))
+            title = f"{self.pipeline.name} on {subject}, collar {self.collar:g} s"
+            figure.save(Path(self.picture), lambda: draw(title, sweep, own, best))
 
 
-def _draw(results: _Comparing, path: Path) -> None:
-    from voxloom.tools.plot import figure, sweep
+def _print_json(kind: str, threshold: float, errors: Errors, **id: str) -> None:
+    figures = asdict(errors) | {"detection_error": errors.rate}
+    click.echo(json.dumps({"type": kind, **id, "threshold": threshold, **figures}))
 
-    count = len(results.files)
-    subject = f"{count:,} recordings" if count > 1 else next(iter(results.files))
-    title = f"{results.pipeline.name} on {subject}, collar {results.collar:g} s"
-    figure.save(path, lambda: sweep.draw(title, results.sweep, results.own, results.best))
+
+def _print_rows(heading: str, rows: list[tuple[str, Errors]]) -> None:
+    cells = [
+        [name, *(f"{seconds:.2f} s" for seconds in asdict(errors).values()), f"{errors.rate:.2%}"]
+        for name, errors in rows
+    ]
+    print_table([[heading, "speech", "missed", "false alarm", "error"], *cells], "<>")
+    click.echo()

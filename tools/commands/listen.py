@@ -72,7 +72,10 @@ def command(
       voxloom listen --server tcp://127.0.0.1:5555
     """
     if list_devices:
-        _list_devices()
+        for each in devices():
+            count = f"{each.channels} channel{'s' * (each.channels > 1)}"
+            details = f"{each.system}, {count}, {each.rate} Hz{', default' * each.default}"
+            click.echo(f"{each.number:3}  {printable(each.name)}  ({details})")
         return
     if server and (settings or any(value is not None for value in decoder.values())):
         raise click.UsageError("with --server, settings belong to `voxloom serve --set`")
@@ -95,13 +98,6 @@ def command(
         listen(hub, microphone, printer, channel, duration or math.inf)
 
 
-def _list_devices() -> None:
-    for device in devices():
-        channels = f"{device.channels} channel{'s' * (device.channels > 1)}"
-        details = f"{device.system}, {channels}, {device.rate} Hz{', default' * device.default}"
-        click.echo(f"{device.number:3}  {printable(device.name)}  ({details})")
-
-
 def listen(
     hub: Hub | Client,
     microphone: Microphone,
@@ -112,7 +108,7 @@ def listen(
     """Feed the microphone to one stream of `hub`, through `open`, `feed`, `poll` and `finish`."""
     id, rate = "microphone", microphone.rate
     call = hub.open(id, rate=rate, encoding="f32le", want=["scores", "events"])
-    meter = _Meter(rate, scored=printer.subject != "words")
+    meter = _LevelMeter(rate, scored=printer.subject != "words")
     failure = None
 
     def deliver(result: Result) -> None:
@@ -163,24 +159,17 @@ def listen(
 def _stopped_by_signals(microphone: Microphone) -> Iterator[None]:
     """The first signal ends the recording in order. A second has its usual effect."""
 
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
     def stop(*_: object) -> None:
         microphone.stop()
-        restore()
+        handlers.close()
 
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    for number in previous:
-        signal.signal(number, stop)
-    try:
+    with ExitStack() as handlers:
+        for number in signal.SIGINT, signal.SIGTERM:
+            handlers.callback(signal.signal, number, signal.signal(number, stop))
         yield
-    finally:
-        restore()
 
 
-class _Meter:
+class _LevelMeter:
     """The time, the level and the latest score or the words so far, on one line."""
 
     def __init__(self, rate: int, scored: bool) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from voxloom.stream.audio.reader import Channel
-from voxloom.stream.corpus.job import Input
+from voxloom.stream.corpus.job import Input, stamp, stream_ids
 from voxloom.stream.texts import TextError
 from voxloom.tools.common import describe, printable, report
 from voxloom.tools.inputs import annotations, transcripts
@@ -63,6 +63,11 @@ class References(ABC, Generic[T]):
         # One input and one file with no ids need no names to be paired.
         lone = len(inputs.found) == 1 and self.files == [*arguments][:1]
         self._lone = lone and not self._by_id
+
+    def covers(self, each: Input) -> bool:
+        """Whether an input is worth scoring. One that is missing is left for scoring to report."""
+        first = stream_ids(each.id, 1, self._channel)[0]
+        return not stamp(each.source) or self.truth(each, first) is not None
 
     def truth(self, each: Input, id: str) -> T | None:
         """The reference of one of an input's streams. If it has none, that is reported, once."""
