@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 
 from voxloom.engine import structs
-from voxloom.engine.codegen import driver, ir, jit, python, resampling
+from voxloom.engine.codegen import abi, driver, ir, jit, python, resampling
 from voxloom.engine.codegen.ir import F32, F64, I8, I16, I32, I64, POINTER, Fields, Function, Value
 from voxloom.engine.codegen.target import Target, host
 from voxloom.engine.graph.limits import MAX_INPUT
@@ -181,10 +181,10 @@ class _TurnEmitter:
     def _run(self) -> None:
         f, turn = self.f, self.turn
         turn.actives = turn.taps = turn.rows = turn.samples = turn.flags = 0
-        ports = f.stack(I8.times(4 * driver.PORT.size))
+        ports = f.stack(I8.times(4 * abi.PORT.size))
         pitches = turn.pitch, turn.hop * 4, f.constant(I64, 4), turn.outputs * 4
         for port, address in enumerate((turn.records, turn.line, turn.filled, turn.made)):
-            ports.record(driver.PORT, port).fill(address, pitches[port])
+            ports.record(abi.PORT, port).fill(address, pitches[port])
         slots, firsts, counts, done, more, owners = (
             f.stack(I64.times(_TOGETHER)) for _ in range(6)
         )
