@@ -109,10 +109,8 @@ def _table(root: Path, source: Path) -> dict[str, Any]:
 
     decoder["graph"] = has[graph := need("HCLG.fst", "HCLr.fst")]
     if graph == "HCLr.fst":
-        decoder["grammar"], decoder["disambiguation"] = (
-            has[need("Gr.fst")],
-            has[need("disambig_tid.int")],
-        )
+        decoder["grammar"] = has[need("Gr.fst")]
+        decoder["disambiguation"] = has[need("disambig_tid.int")]
     if "word_boundary.int" in has or _has_lost(root / layout["word_boundary.int"]):
         decoder["word_boundaries"] = layout["word_boundary.int"]
     else:
@@ -133,7 +131,7 @@ def _has_lost(boundaries: Path) -> bool:
 
 
 def _has_priors(path: Path) -> bool:
-    """They end the file. A chain model's list is empty."""
+    """Whether a `.mdl` file ends with priors. A chain model's list of them is empty."""
     if not path.stat().st_size:
         raise ModelError("the file is empty")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

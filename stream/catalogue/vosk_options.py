@@ -31,7 +31,7 @@ _RULE = {
 }
 # These change no best path. They are for lattices, compiling, logs, resampling, and a warp of the
 # mel scale that Vosk never applies.
-_IDLE = (
+_IGNORED = (
     *("lattice_beam", "prune_", "determinize", "hash_ratio", "delta", "max_mem", "minimize"),
     *("phone_determinize", "word_determinize", "debug_", "optimization.", "memory_pool_"),
     *("computation.", "print_args", "verbose", "allow_", "max_feature_vectors", "vtln_"),
@@ -41,7 +41,7 @@ _Factor = Annotated[int, msgspec.Meta(ge=1)]
 _Frames = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Decoding(NamedTuple):
+class ModelConf(NamedTuple):
     network: dict[str, Any]
     decoder: dict[str, Any]
     period: int  # Vosk makes an i-vector for each chunk of so many frames.
@@ -61,8 +61,8 @@ def frontend(kind: str, options: Options) -> tuple[int, dict[str, Any]]:
     return rate, table
 
 
-def decoding(options: Options, is_chain: bool) -> Decoding:
-    """From a `model.conf`."""
+def decoding(options: Options, is_chain: bool) -> ModelConf:
+    """The `[network]` and `[decoder]` keys that a `model.conf` stands for."""
     # Vosk cannot run without the first, and Kaldi's defaults for the others suit no chain model.
     _require(options, [*["acoustic_scale", "frame_subsampling_factor"] * is_chain, _SILENCE])
     search = _types(Search, ["beam", "beam_delta", "max_active", "min_active", "acoustic_scale"])
@@ -96,7 +96,7 @@ def decoding(options: Options, is_chain: bool) -> Decoding:
         "subsampling": own.get("frame_subsampling_factor", 1),
         "context": [own.get("extra_left_context_initial", 0), 0],
     }
-    return Decoding(network, decoder, own.get("frames_per_chunk", 24))
+    return ModelConf(network, decoder, own.get("frames_per_chunk", 24))
 
 
 def _check_filters(kaldi: Any, rate: int) -> None:
@@ -104,9 +104,8 @@ def _check_filters(kaldi: Any, rate: int) -> None:
     high = kaldi.high_freq if kaldi.high_freq > 0 else rate / 2 + kaldi.high_freq
     dsp.check_band("low_freq and high_freq", kaldi.low_freq, high, rate)
     size = kaldi.framing(rate).size
-    bins = np.fft.rfftfreq(
-        dsp.power_of_two(size) if kaldi.round_to_power_of_two else size, 1 / rate
-    )
+    padded = dsp.power_of_two(size) if kaldi.round_to_power_of_two else size
+    bins = np.fft.rfftfreq(padded, 1 / rate)
     corners = np.geomspace(700 + kaldi.low_freq, 700 + high, kaldi.num_mel_bins + 2) - 700
     if (bins.searchsorted(corners[:-2]) == bins.searchsorted(corners[2:])).any():
         raise ValueError(f"{kaldi.low_freq:g} to {high:g} Hz is too narrow for --num-mel-bins")
@@ -118,8 +117,8 @@ def _require(options: Options, names: Collection[str]) -> None:
 
 
 def _checked(options: Options, types: dict[str, Any]) -> Options:
-    """Those that have an effect. As in Kaldi, an unknown one is an error."""
-    used = {name: x for name, x in options.items() if name in types or not name.startswith(_IDLE)}
+    """Check the options that have an effect, and give them. As in Kaldi, none may be unknown."""
+    used = {key: x for key, x in options.items() if key in types or not key.startswith(_IGNORED)}
     for name, value in used.items():
         if name not in types:
             fix = validation.suggestion(_flag(name), map(_flag, types))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.recognition.compiling import kernel, part, prefetch
+from voxloom.stream.recognition.compiling import inline, kernel, prefetch
 from voxloom.stream.recognition.graphs import Grammar, Graph
 
 MAX_TOKENS = 1 << 20  # in one frame
@@ -28,11 +28,8 @@ TOKEN = np.dtype(
         ("cost", "<f4"),
         ("ahead", "<f4"),  # the look-ahead's share of the cost
         ("step", "<i4"),  # its latest in the trail, or -1
-        ("quiet", "<i4"),  # frames of silence just behind it
-        (
-            "voiced",
-            "<i8",
-        ),  # a bit for each of the last 64 frames that is not silence, newest lowest
+        ("silence", "<i4"),  # frames of silence just behind it
+        ("voiced", "<i8"),  # Bit n is set unless the frame n before its latest is silence.
     ]
 )
 # The trail is a tree of all that the tokens have passed: words, and these two marks.
@@ -53,22 +50,22 @@ _TALLY = np.dtype(
         ("grammar", "<i8"),  # a number that no other grammar has
         ("fresh", "<i8"),  # the count of the next frame's tokens
         ("mask", "<i8"),  # of the hash table in use
-        ("waiting", "<i8"),  # of those, listed in `scratch`, that have unlabelled arcs to follow
-        ("effort", "<i8"),  # the moves left in this frame, which only a hostile graph uses up
+        ("queued", "<i8"),  # fresh tokens, listed in `scratch`, with unlabelled arcs to follow
+        ("budget", "<i8"),  # the moves left in this frame, which only a hostile graph uses up
     ]
 )
 _CACHED = np.dtype([("key", "<i8"), ("grammar", "<i4"), ("ahead", "<f4")])
 _BRANCH = np.dtype([("history", "<i4"), ("step", "<i4"), ("cost", "<f4")])
-_CACHE_BITS = 17
-_MIX = 0x2545F4914F6CDD1D
+_CACHE_SIZE, _MAX_BRANCHES = 1 << 17, 1 << 12
+_MIX = 0x2545F4914F6CDD1D  # Multiplying by it mixes a key into the high bits, which are its hash.
 _INF = np.float32(np.inf)
 _NO_MARK = np.int32(0)
 
 Record = Any  # one element of a structured array
-Past = tuple[Any, Any]  # a token's `quiet` and `voiced`
+Past = tuple[Any, Any]  # a token's `silence` and `voiced`
 
 
-class Rules(NamedTuple):
+class Config(NamedTuple):
     transitions: Array
     endpoints: Array
     beam: float
@@ -84,31 +81,25 @@ class Work(NamedTuple):
     tally: Array
     tokens: Array
     trail: Array
-    fresh: Array  # the next frame's tokens,
-    buckets: Array  # a hash table of them,
-    chain: Array  # and its links
+    fresh: Array  # the next frame's tokens
+    buckets: Array  # a hash table of the fresh tokens
+    chain: Array  # the next fresh token in the same bucket
     scratch: Array
-    branches: Array
-    cache: Array
+    branches: Array  # a stack of back-off arcs that are yet to be followed
+    cache: Array  # of look-aheads
 
     @classmethod
     def blank(cls) -> "Work":
-        tokens, links = np.empty((2, MAX_TOKENS), TOKEN), np.empty((2, MAX_TOKENS), np.int32)
-        return cls(
-            np.zeros(1, _TALLY),
-            tokens[0],
-            np.empty(MAX_STEPS, STEP),
-            tokens[1],
-            links[0],
-            links[1],
-            np.empty(MAX_STEPS, np.int32),
-            np.empty(1 << 12, _BRANCH),
-            np.zeros(1 << _CACHE_BITS, _CACHED),
-        )
+        tokens, fresh = np.empty((2, MAX_TOKENS), TOKEN)
+        buckets, chain = np.empty((2, MAX_TOKENS), np.int32)
+        trail, scratch = np.empty(MAX_STEPS, STEP), np.empty(MAX_STEPS, np.int32)
+        branches, cache = np.empty(_MAX_BRANCHES, _BRANCH), np.zeros(_CACHE_SIZE, _CACHED)
+        tally = np.zeros(1, _TALLY)
+        return cls(tally, tokens, trail, fresh, buckets, chain, scratch, branches, cache)
 
 
 def with_aheads(graph: Graph, grammar: Grammar) -> Grammar:
-    """Its widest state is the dearest to look ahead from, and every word's end leads there."""
+    """Precompute the look-aheads of the widest state: they cost most, and all words lead there."""
     widest = int(np.diff(grammar.states["first"]).argmax())
     _weigh_all(graph, grammar, widest, aheads := np.empty(len(graph.reaches) - 1, np.float32))
     return grammar._replace(widest=widest, aheads=aheads)
@@ -121,13 +112,13 @@ def _weigh_all(graph: Graph, grammar: Grammar, history: int, aheads: Array) -> N
 
 
 @kernel
-def advance(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Array) -> int:
+def advance(graph: Graph, grammar: Grammar, config: Config, work: Work, scores: Array) -> int:
     """Search rows of scores until an utterance ends, and return how many that took."""
     tally = work.tally[0]
     tally["ended"], tally["overflowed"] = 0, 0
     for row in range(-1 if tally["frames"] == 0 else 0, len(scores)):
-        tally["fresh"], tally["waiting"] = 0, 0
-        tally["effort"], tally["mask"] = MAX_STEPS, (1 << 13) - 1
+        tally["fresh"], tally["queued"] = 0, 0
+        tally["budget"], tally["mask"] = MAX_STEPS, (1 << 13) - 1
         while tally["mask"] < min(4 * tally["tokens"], MAX_TOKENS - 1):
             tally["mask"] = 2 * tally["mask"] + 1
         for bucket in range(tally["mask"] + 1):
@@ -139,18 +130,18 @@ def advance(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Ar
             if len(graph.reaches):
                 _back_off(graph, grammar, work, start, history, zero, step, past, limit)
             else:
-                _put(graph, work, start, history, zero, zero, step, past)
+                _add_token(graph, work, start, history, zero, zero, step, past)
         else:
-            limit = _emit(graph, grammar, rules, work, scores[row])
+            limit = _emit(graph, grammar, config, work, scores[row])
             tally["frames"] += 1
-        _close(graph, grammar, work, limit)
-        full = tally["fresh"] == MAX_TOKENS or max(tally["steps"], tally["waiting"]) == MAX_STEPS
-        tally["overflowed"] |= full or tally["effort"] <= 0
-        if not tally["fresh"]:  # every path has died, so the last frame's are the result
+        _follow_epsilons(graph, grammar, work, limit)
+        full = tally["fresh"] == MAX_TOKENS or max(tally["steps"], tally["queued"]) == MAX_STEPS
+        tally["overflowed"] |= full or tally["budget"] <= 0
+        if not tally["fresh"]:  # Every path has died, so the last frame's are the result.
             tally["ended"] = 1
             return max(row + 1, min(len(scores), 1))
-        best = _settle(work)
-        if row >= 0 and _is_endpoint(graph, grammar, rules, work, best):
+        best = _commit(work)
+        if row >= 0 and _is_endpoint(graph, grammar, config, work, best):
             tally["ended"] = 1
             return row + 1
     return len(scores)
@@ -172,60 +163,56 @@ def trace(graph: Graph, grammar: Grammar, work: Work, final: bool) -> tuple[int,
 # One frame
 
 
-@part
-def _emit(graph: Graph, grammar: Grammar, rules: Rules, work: Work, scores: Array) -> Any:
+@inline
+def _emit(graph: Graph, grammar: Grammar, config: Config, work: Work, scores: Array) -> Any:
     """Follow the arcs that take a frame. Returns the cost below which the new tokens count."""
-    cutoff, beam = _cutoff(rules, work)
-    limit, best, scale = _INF, _best(work), np.float32(rules.acoustic_scale)
-    for turn in range(work.tally[0]["tokens"]):
+    cutoff, beam = _cutoff(config, work)
+    limit, best, scale = _INF, _best(work), np.float32(config.acoustic_scale)
+    for t in range(work.tally[0]["tokens"]):
         # The best goes first, so that the limit is tight from the start.
-        _fetch_ahead(graph, work.tokens, turn, work.tally[0]["tokens"])
-        token = work.tokens[best if turn == 0 else 0 if turn == best else turn]
+        _prefetch(graph, work.tokens, t, work.tally[0]["tokens"])
+        token = work.tokens[best if t == 0 else 0 if t == best else t]
         if token["cost"] > cutoff:
             continue
-        for a in range(
-            graph.states[token["state"]]["middle"], graph.states[token["state"] + 1]["first"]
-        ):
+        state = token["state"]
+        for a in range(graph.states[state]["middle"], graph.states[state + 1]["first"]):
             arc = graph.arcs[a]
-            transition = rules.transitions[arc["label"]]
+            transition = config.transitions[arc["label"]]
             cost = token["cost"] + arc["weight"] - scale * scores[transition["column"]]
             if cost < limit:
-                silent = transition["silent"]
-                past = (token["quiet"] + 1) * silent, token["voiced"] << 1 | 1 - silent
-                cost = _follow(
-                    graph, grammar, work, token, arc, cost, transition["mark"], past, limit
-                )
+                silent, mark = transition["silent"], transition["mark"]
+                past = (token["silence"] + 1) * silent, token["voiced"] << 1 | 1 - silent
+                cost = _follow(graph, grammar, work, token, arc, cost, mark, past, limit)
                 limit = min(limit, cost + beam)
     return limit
 
 
-@part
-def _fetch_ahead(graph: Graph, tokens: Array, turn: int, count: int) -> None:
-    if turn + 8 < count:
-        prefetch(graph.states, tokens[turn + 8]["state"])
-        prefetch(graph.arcs, graph.states[tokens[turn + 4]["state"]]["middle"])
+@inline
+def _prefetch(graph: Graph, tokens: Array, t: int, count: int) -> None:
+    if t + 8 < count:
+        prefetch(graph.states, tokens[t + 8]["state"])
+        prefetch(graph.arcs, graph.states[tokens[t + 4]["state"]]["middle"])
 
 
-@part
-def _close(graph: Graph, grammar: Grammar, work: Work, limit: Any) -> None:
+@inline
+def _follow_epsilons(graph: Graph, grammar: Grammar, work: Work, limit: Any) -> None:
     """Follow the arcs that take no frame."""
     tally, done = work.tally[0], 0
-    while done < tally["waiting"]:
+    while done < tally["queued"]:
         token = work.fresh[work.scratch[done]]
         done += 1
-        for a in range(
-            graph.states[token["state"]]["first"], graph.states[token["state"]]["middle"]
-        ):
+        state = graph.states[token["state"]]
+        for a in range(state["first"], state["middle"]):
             cost = token["cost"] + graph.arcs[a]["weight"]
-            tally["effort"] -= 1
-            if tally["effort"] < 0:
+            tally["budget"] -= 1
+            if tally["budget"] < 0:
                 return
             if cost < limit:
-                past = np.int64(token["quiet"]), token["voiced"]
+                past = np.int64(token["silence"]), token["voiced"]
                 _follow(graph, grammar, work, token, graph.arcs[a], cost, _NO_MARK, past, limit)
 
 
-@part
+@inline
 def _follow(
     graph: Graph,
     grammar: Grammar,
@@ -242,11 +229,11 @@ def _follow(
     if len(graph.reaches) and arc["word"] > 0:
         lowest, end = _INF, grammar.states[history + 1]["first"]
         a = _find_label(grammar.labels, arc["word"], grammar.states[history]["middle"], end)
-        while a < end and grammar.labels[a] == arc["word"] and work.tally[0]["effort"] > 0:
+        while a < end and grammar.labels[a] == arc["word"] and work.tally[0]["budget"] > 0:
             match = grammar.arcs[a]
             known, history, a = cost - ahead + match["weight"], match["next"], a + 1
             if known < limit:
-                step = _note(work, _note(work, token["step"], mark), match["word"])
+                step = _record(work, _record(work, token["step"], mark), match["word"])
                 known = _back_off(graph, grammar, work, state, history, known, step, past, limit)
                 lowest = min(lowest, known)
         return lowest
@@ -254,12 +241,12 @@ def _follow(
         narrower = _look_ahead(graph, grammar, work, ~arc["word"], history)
         cost, ahead = cost + (narrower - ahead), narrower
     if cost < limit:
-        step = _note(work, _note(work, token["step"], mark), max(arc["word"], 0))
-        _put(graph, work, state, history, cost, ahead, step, past)
+        step = _record(work, _record(work, token["step"], mark), max(arc["word"], 0))
+        _add_token(graph, work, state, history, cost, ahead, step, past)
     return cost
 
 
-@part
+@inline
 def _back_off(
     graph: Graph,
     grammar: Grammar,
@@ -276,25 +263,25 @@ def _back_off(
     while True:
         ahead = _look_ahead(graph, grammar, work, graph.states[state]["reach"], history)
         if cost + ahead < limit:
-            _put(graph, work, state, history, cost + ahead, ahead, step, past)
+            _add_token(graph, work, state, history, cost + ahead, ahead, step, past)
             lowest = min(lowest, cost + ahead)
         first = grammar.states[history]["first"]
         end = min(grammar.states[history]["middle"], first + len(work.branches) - count)
         for a in range(first, end):
             arc, branch = grammar.arcs[a], work.branches[count]
             branch["history"], branch["cost"] = arc["next"], cost + arc["weight"]
-            branch["step"] = _note(work, step, arc["word"])
+            branch["step"] = _record(work, step, arc["word"])
             count += 1
-        tally["effort"] -= 1 + end - first
-        if not count or tally["effort"] < 0:
+        tally["budget"] -= 1 + end - first
+        if not count or tally["budget"] < 0:
             return lowest
         count -= 1
         branch = work.branches[count]
         history, cost, step = branch["history"], branch["cost"], branch["step"]
 
 
-@part
-def _put(
+@inline
+def _add_token(
     graph: Graph, work: Work, state: int, history: int, cost: Any, ahead: Any, step: Any, past: Past
 ) -> None:
     """Add a token to the next frame, unless a better one is in its place."""
@@ -313,17 +300,17 @@ def _put(
         return
     token = work.fresh[at]
     token["state"], token["history"], token["step"] = state, history, step
-    token["quiet"], token["voiced"] = past
+    token["silence"], token["voiced"] = past
     token["cost"], token["ahead"] = cost, ahead
     has_more = graph.states[state]["first"] != graph.states[state]["middle"]
-    if has_more and tally["waiting"] < len(work.scratch):
-        work.scratch[tally["waiting"]] = at
-        tally["waiting"] += 1
+    if has_more and tally["queued"] < len(work.scratch):
+        work.scratch[tally["queued"]] = at
+        tally["queued"] += 1
 
 
-@part
-def _note(work: Work, before: int, what: int) -> Any:
-    """Add a step to the trail, if there is anything to note. Returns the path's latest."""
+@inline
+def _record(work: Work, before: int, what: int) -> Any:
+    """Add a step to the trail, if there is anything to record. Returns the path's latest."""
     tally = work.tally[0]
     if not what or tally["steps"] == MAX_STEPS:
         return np.int32(before)
@@ -333,8 +320,8 @@ def _note(work: Work, before: int, what: int) -> Any:
     return np.int32(tally["steps"] - 1)
 
 
-@part
-def _settle(work: Work) -> int:
+@inline
+def _commit(work: Work) -> int:
     """Make the fresh tokens current, with the best at cost 0, and drop the steps that none has."""
     tally, places = work.tally[0], work.scratch
     for step in range(tally["steps"]):
@@ -370,15 +357,15 @@ def _settle(work: Work) -> int:
 # Pruning
 
 
-@part
-def _cutoff(rules: Rules, work: Work) -> tuple[Any, Any]:
+@inline
+def _cutoff(config: Config, work: Work) -> tuple[Any, Any]:
     """The highest cost that goes on, and the beam for the next frame: Kaldi's `GetCutoff`."""
-    count, beam, inside = work.tally[0]["tokens"], np.float32(rules.beam), 0
+    count, beam, inside = work.tally[0]["tokens"], np.float32(config.beam), 0
     for t in range(count):
         inside += work.tokens[t]["cost"] < beam
-    if rules.min_active < inside <= rules.max_active:
+    if config.min_active < inside <= config.max_active:
         return beam, beam
-    rank = rules.max_active if inside > rules.max_active else rules.min_active
+    rank = config.max_active if inside > config.max_active else config.min_active
     if rank >= count:
         return _INF, _INF
     # Costs are not negative, so their bits are in order, and the one of a rank is found bit by bit.
@@ -391,25 +378,25 @@ def _cutoff(rules: Rules, work: Work) -> tuple[Any, Any]:
             below += bits[t] < trial
         found = int(trial) if below <= rank else found
     cutoff = np.int32(found).view(np.float32)
-    return cutoff, cutoff + np.float32(rules.beam_delta)
+    return cutoff, cutoff + np.float32(config.beam_delta)
 
 
-@part
+@inline
 def _look_ahead(graph: Graph, grammar: Grammar, work: Work, reach: int, history: int) -> Any:
     """The cost, after a history, of all the words of a reach. Infinite for none."""
     if history == grammar.widest:
         return grammar.aheads[reach]
     key = np.int64(reach) << 31 | history
-    cached = work.cache[((history * _MIX >> 36) + reach) & ((1 << _CACHE_BITS) - 1)]
+    cached = work.cache[((history * _MIX >> 36) + reach) & (_CACHE_SIZE - 1)]
     if cached["key"] != key or cached["grammar"] != work.tally[0]["grammar"]:
         cached["key"], cached["grammar"] = key, work.tally[0]["grammar"]
         cached["ahead"] = _weigh(graph, grammar, reach, history)
     return cached["ahead"]
 
 
-@part
+@inline
 def _weigh(graph: Graph, grammar: Grammar, reach: int, history: int) -> float:
-    """The ranges and the arcs are both sorted, and each leaps past what the other lacks."""
+    """Compute a look-ahead. Ranges and arcs are sorted, and each skips what the other lacks."""
     r, ranges = np.int64(graph.reaches[reach]["first"]), graph.reaches[reach + 1]["first"]
     a, arcs = np.int64(grammar.states[history]["middle"]), grammar.states[history + 1]["first"]
     final = grammar.states[history]["final"]
@@ -428,9 +415,9 @@ def _weigh(graph: Graph, grammar: Grammar, reach: int, history: int) -> float:
     return -math.log(max(mass, 1e-11)) if some else math.inf
 
 
-@part
+@inline
 def _find_label(labels: Array, wanted: int, begin: Any, end: Any) -> Any:
-    """As `_find`, but a state that has nearly every word needs hardly any search."""
+    """Do as `_find` does, but a state that has nearly every word needs little search."""
     if end - begin > 64:
         low = max(end - 1 - (labels[end - 1] - wanted), begin + 1)
         high = min(begin + (wanted - labels[begin]), end - 1)
@@ -439,7 +426,7 @@ def _find_label(labels: Array, wanted: int, begin: Any, end: Any) -> Any:
     return _find(labels, wanted, begin, end)
 
 
-@part
+@inline
 def _find(values: Array, wanted: int, begin: Any, end: Any) -> Any:
     """The first place from `begin` with `wanted` or more, or else `end`."""
     at, count = np.int64(begin), np.int64(end - begin)
@@ -453,19 +440,19 @@ def _find(values: Array, wanted: int, begin: Any, end: Any) -> Any:
 # The end of an utterance
 
 
-@part
-def _is_endpoint(graph: Graph, grammar: Grammar, rules: Rules, work: Work, best: int) -> bool:
-    frames, quiet = work.tally[0]["frames"], work.tokens[best]["quiet"]
-    for r in range(len(rules.endpoints)):
-        rule = rules.endpoints[r]
-        due = quiet >= rule["silence"] and frames >= rule["length"]
-        heard = frames > quiet or not rule["speech"]
+@inline
+def _is_endpoint(graph: Graph, grammar: Grammar, config: Config, work: Work, best: int) -> bool:
+    frames, silence = work.tally[0]["frames"], work.tokens[best]["silence"]
+    for r in range(len(config.endpoints)):
+        rule = config.endpoints[r]
+        due = silence >= rule["silence"] and frames >= rule["length"]
+        heard = frames > silence or not rule["speech"]
         if due and heard and _best_final(graph, grammar, work)[1] <= rule["cost"]:
             return True
     return False
 
 
-@part
+@inline
 def _best(work: Work) -> int:
     for t in range(work.tally[0]["tokens"]):
         if work.tokens[t]["cost"] == 0:
@@ -473,7 +460,7 @@ def _best(work: Work) -> int:
     return 0
 
 
-@part
+@inline
 def _best_final(graph: Graph, grammar: Grammar, work: Work) -> tuple[int, Any]:
     """The token that is best if the utterance ends here, and its cost. -1 if none can end."""
     best, lowest = -1, _INF

@@ -18,19 +18,19 @@ T = TypeVar("T")
 def kept(files: Mapping[str, Path], make: Callable[[], T]) -> T:
     """What `make` derives from these files: arrays, in tuples. Small files are just read again."""
     if sum(path.stat().st_size for path in files.values()) < cache.LARGE:
-        return sealed(make())
+        return read_only(make())
     key = _source(), {name: checksums.digest(path) for name, path in files.items()}
 
     def made() -> T:
         announce()
         return make()
 
-    return sealed(cache.kept(key, made))
+    return read_only(cache.kept(key, made))
 
 
 @functools.cache
 def announce() -> None:
-    """A first run would otherwise look hung."""
+    """Say once that a wait has begun, since a first run would otherwise look hung."""
     try:
         with folders.scratch(folders.folder("code")):
             outlook = "later starts are quick"
@@ -41,12 +41,12 @@ def announce() -> None:
         print(note, file=sys.stderr, flush=True)
 
 
-def sealed(value: T) -> T:
-    """Read-only, as mapped arrays are, or Numba would compile each kernel a second time."""
+def read_only(value: T) -> T:
+    """Make arrays read-only, as mapped ones are, or Numba would compile each kernel twice."""
     if isinstance(value, np.ndarray):
         value.flags.writeable = False
     for part in value if isinstance(value, tuple) else ():
-        sealed(part)
+        read_only(part)
     return value
 
 

@@ -53,18 +53,17 @@ class _Kernel(registry.CPUDispatcher):  # type: ignore[misc]
 
 
 def kernel(function: Function) -> Function:
-    """Compiled at its first call, and cached. It checks no index.
+    """Compile a function at its first call, and cache the code. It checks no index.
 
-    It is compiled again only when its own file changes, so keep its parts there too.
+    It is compiled again only when its own file changes, so keep what it inlines there too.
     """
     return cast(Function, _Kernel(function))
 
 
-def part(function: Function) -> Function:
-    """A function that only kernels call."""
-    return cast(
-        Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
-    )
+def inline(function: Function) -> Function:
+    """Compile a function into the kernels that call it. Python cannot call it."""
+    compile = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return cast(Function, compile(function))
 
 
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
@@ -73,11 +72,10 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data
         address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
-        values = [address, *map(cgutils.int32_t, (0, 3, 1))]  # to read, and to keep, data
+        values = [address, *map(cgutils.int32_t, (0, 3, 1))]  # a read, of data, to be kept
         kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [x.type for x in values])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), values
-        )
+        intrinsic = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(intrinsic, values)
 
     return numba.void(array, numba.int64), emit
 

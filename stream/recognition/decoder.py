@@ -11,12 +11,12 @@ from voxloom.stream.recognition import missing
 from voxloom.stream.recognition.settings import ACOUSTIC, Search
 
 if TYPE_CHECKING:
-    from voxloom.stream.recognition.recogniser import Recognition
+    from voxloom.stream.recognition.recogniser import KaldiModel
 
 
 class Kaldi(Search, frozen=True, kw_only=True):
     def changed(self, keys: Mapping[str, object], layout: Layout) -> Self:
-        with collecting([]):  # a stream is told of missing words by events, and not in a log
+        with collecting([]):  # A stream is told of missing words by events, and not in a log.
             own = super().changed(keys, layout)
         # `max_active` bounds the tokens that go on, and the others how many each of those makes.
         most = {
@@ -43,9 +43,9 @@ class Kaldi(Search, frozen=True, kw_only=True):
     def network_inputs(self, layout: Layout, name: str, rows: Array) -> dict[str, Array]:
         return self.loaded(layout).inputs.of_recording(rows)
 
-    def loaded(self, layout: Layout) -> "Recognition":
-        from voxloom.stream.recognition.recogniser import Recognition
+    def loaded(self, layout: Layout) -> "KaldiModel":
+        from voxloom.stream.recognition.recogniser import KaldiModel
 
         if "recognition" not in layout.shared:
-            layout.shared["recognition"] = Recognition(self, layout)
+            layout.shared["recognition"] = KaldiModel(self, layout)
         return layout.shared["recognition"]  # type: ignore[no-any-return]

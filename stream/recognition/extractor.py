@@ -1,7 +1,6 @@
 """Reading the folder of an i-vector extractor, as Kaldi's online recipes leave it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -18,6 +17,7 @@ from voxloom.stream.recognition.cache import kept
 from voxloom.stream.recognition.ivectors import Extractor
 from voxloom.stream.recognition.normalising import Normaliser
 from voxloom.stream.recognition.settings import Ivector
+from voxloom.stream.recognition.texts import opened
 
 T = TypeVar("T")
 MAX_DIMENSIONS, MAX_GAUSSIANS = 400, 4096
@@ -33,29 +33,25 @@ class _Splice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def read(
     settings: Ivector, locate: Callable[[str], Path], width: int
 ) -> tuple[Normaliser, Extractor]:
-    """For frames of `width` features. Raises ModelError, which names the file."""
+    """Read an extractor for frames of `width` features. Raises ModelError, which names the file."""
 
     def file(name: str) -> Path:
         return locate(f"{settings.folder}/{name}")
 
     splice = _options(file("splice.conf"), _Splice)
-    cmvn = _options(path := file("online_cmvn.conf"), normalising.Options)
+    cmvn = _options(path := file("online_cmvn.conf"), normalising.CmvnOptions)
     if cmvn.skip_dims != "":
         raise ModelError(f"{path}: --skip-dims is not supported")
     normaliser = Normaliser.read(file("global_cmvn.stats"), cmvn, width)
     files = {name: file(name) for name in ("final.mat", "final.dubm", "final.ie")}
-    lda, gaussians, linear, quadratic, prior = kept(files, lambda: _derived(files))
+    derived = kept(files, lambda: _derived(files))
     spliced = (splice.left_context + 1 + splice.right_context) * width
-    if len(lda) - spliced not in (0, 1):
+    if len(derived[0]) - spliced not in (0, 1):  # The LDA matrix may have a row of offsets.
         raise ModelError(
             f"{files['final.mat']} does not fit the {spliced} features of {file('splice.conf')}"
         )
     return normaliser, Extractor(
-        lda,
-        gaussians,
-        linear,
-        quadratic,
-        prior,
+        *derived,
         left=splice.left_context,
         right=splice.right_context,
         period=settings.period,
@@ -74,14 +70,6 @@ def _options(path: Path, kind: type[T]) -> T:
             raise ModelError(str(error)) from None
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[TokenReader]:
-    with blame(path), path.open("rb") as file:
-        reader = TokenReader(file)
-        reader.begin()
-        yield reader
-
-
 def _finite(values: Array) -> Array:
     with np.errstate(invalid="ignore"):
         if not (np.abs(values) < 1e15).all():
@@ -90,11 +78,12 @@ def _finite(values: Array) -> Array:
 
 
 def _derived(files: dict[str, Path]) -> tuple[Array, Array, Array, Array, float]:
-    with _opened(files["final.mat"]) as reader:
+    """The first five fields of an `Extractor`."""
+    with opened(files["final.mat"]) as reader:
         lda = _finite(reader.array())
-    with _opened(files["final.dubm"]) as reader:
+    with opened(files["final.dubm"]) as reader:
         gaussians = _mixture(reader, len(lda))
-    with _opened(files["final.ie"]) as reader:
+    with opened(files["final.ie"]) as reader:
         subspace = _subspace(reader, gaussians.shape[1], len(lda))
     return lda.T.copy(), gaussians, *subspace
 

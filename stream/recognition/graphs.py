@@ -12,7 +12,6 @@ import numpy as np
 from voxloom.engine import ModelError
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
-from voxloom.stream.recognition.compiling import kernel
 from voxloom.stream.recognition.openfst import Fst, Reach
 
 # A state's arcs with no label lie from `first`, and the others from `middle` to the next state's
@@ -34,8 +33,8 @@ class Grammar(NamedTuple):
     arcs: Array  # each state's are sorted by label
     labels: Array  # of the arcs, close together for searching
     mass: Array  # the sum of the probabilities of all earlier arcs
-    widest: int = -1  # the state with the most arcs, to which all others back off,
-    aheads: Array = np.zeros(0, np.float32)  # and its look-ahead for each reach, if that is kept
+    widest: int = -1  # the state with the most arcs, to which all others back off
+    aheads: Array = np.zeros(0, np.float32)  # that state's look-ahead for each reach, if kept
 
 
 def graph(fst: Fst, transitions: int, disambiguation: Sequence[int], composed: bool) -> Graph:
@@ -47,8 +46,9 @@ def graph(fst: Fst, transitions: int, disambiguation: Sequence[int], composed: b
             "they are not of one model, or its disambiguation symbols are not listed "
             "in disambig_tid.int"
         )
-    states, arcs = _laid_out(fst, arcs, arcs["label"] != 0)
-    refuse_loops(states, arcs, count_words=composed)
+    is_epsilon = arcs["label"] == 0
+    refuse_loops(fst, is_epsilon & (arcs["word"] == 0) if composed else is_epsilon)
+    states, arcs = _laid_out(fst, arcs, ~is_epsilon)
     if not composed:
         return Graph(states, arcs, np.zeros(0, REACH), np.zeros((0, 2), np.int32))
     if fst.reach is None:
@@ -74,38 +74,21 @@ def _laid_out(fst: Fst, arcs: Array, keys: Array) -> tuple[Array, Array]:
     states["first"][1:] = fst.counts.cumsum()
     states["middle"] = states["first"] + np.bincount(owners[keys == 0], minlength=len(states))
     states["final"][:-1], states["middle"][-1] = fst.finals, fst.start
-    owners <<= 32
+    owners <<= 32  # One key sorts far faster than `np.lexsort` sorts two.
     owners |= keys
     return states, arcs.take(owners.argsort(kind="stable"))
 
 
-def refuse_loops(states: Array, arcs: Array, count_words: bool) -> None:
-    """A search could go round them for ever, between two frames."""
-    work = np.zeros((2, len(states) - 1), np.int32)
-    if not _sorts(states, arcs, count_words, work[0], work[1]):
+def refuse_loops(fst: Fst, chosen: Array) -> None:
+    """Raise if the chosen arcs, which take no frame, form a loop: a search would never leave it."""
+    from scipy.sparse import csgraph, csr_matrix  # A cached model is spared this slow import.
+
+    size = len(fst.counts)
+    sources, targets = np.arange(size).repeat(fst.counts)[chosen], fst.arcs["next"][chosen]
+    edges = csr_matrix((np.ones(len(sources)), (sources, targets)), (size, size))
+    components, _ = csgraph.connected_components(edges, connection="strong")
+    if components < size or (sources == targets).any():
         raise ModelError("it has a loop of arcs that have no label")
-
-
-@kernel
-def _sorts(states: Array, arcs: Array, count_words: bool, entering: Array, order: Array) -> bool:
-    """Whether the unlabelled arcs put the states in an order: Kahn's algorithm."""
-    for state in range(len(order)):
-        for a in range(states[state]["first"], states[state]["middle"]):
-            entering[arcs[a]["next"]] += not (count_words and arcs[a]["word"])
-    done = count = 0
-    for state in range(len(order)):
-        if not entering[state]:
-            order[count] = state
-            count += 1
-    while done < count:
-        for a in range(states[order[done]]["first"], states[order[done]]["middle"]):
-            if not (count_words and arcs[a]["word"]):
-                entering[arcs[a]["next"]] -= 1
-                if not entering[arcs[a]["next"]]:
-                    order[count] = arcs[a]["next"]
-                    count += 1
-        done += 1
-    return count == len(order)
 
 
 def _shared(reach: Reach, entered: Array) -> tuple[Array, Array, Array]:
@@ -114,11 +97,12 @@ def _shared(reach: Reach, entered: Array) -> tuple[Array, Array, Array]:
     They are numbered as the arcs enter them, so that a state finds its next ones side by side.
     """
     mixed = reach.ranges.view(np.uint64)[:, 0].copy()
-    for factor in 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 1:
+    for factor in 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 1:  # SplitMix64's multipliers
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(factor)
     starts, ends = ragged.starts(reach.counts), reach.counts.cumsum()
     sums = np.append(np.uint64(0), mixed.cumsum())
-    _, chosen, numbers = np.unique(sums[ends] - sums[starts], True, True)
+    hashes = sums[ends] - sums[starts]
+    _, chosen, numbers = np.unique(hashes, return_index=True, return_inverse=True)
     firsts = np.full(len(chosen), len(entered))
     np.minimum.at(firsts, numbers[entered], np.arange(len(entered)))
     order = firsts.argsort(kind="stable")

@@ -9,17 +9,16 @@ import numpy as np
 from voxloom.engine import Model
 from voxloom.engine.formats.kaldi.nnet3.schedule import IVECTOR
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.recognition import extractor, normalising
-from voxloom.stream.recognition.normalising import Normaliser
+from voxloom.stream.decoders.networks import Ports
+from voxloom.stream.recognition import extractor
+from voxloom.stream.recognition.normalising import CmvnOptions, Normaliser
 from voxloom.stream.recognition.settings import Search
 
-_VOICED = 64  # the rows of which a search can tell whether they are silence
-_MOST = 96  # frames of a stream in one run of the network, which bounds memory
-
-Ports = dict[str, Array]  # the network's inputs, by name
+_VOICED_ROWS = 64  # A search can tell whether this many of its latest rows are silence.
+_MAX_FRAMES = 96  # frames of a stream in one run of the network, which bounds memory
 
 
-class Inputs:
+class AcousticInputs:
     """What the network is given for a stream's features. Raises ValueError on a misfit.
 
     As in Kaldi's online decoders, frames are held until an i-vector has been made that knows them.
@@ -38,12 +37,14 @@ class Inputs:
                 "in a Vosk model, mfcc.conf or fbank.conf sets that"
             )
         if settings.online_cmvn:
-            self._cmvn = Normaliser.read(locate(settings.online_cmvn), normalising.Options(), width)
+            self._cmvn = Normaliser.read(locate(settings.online_cmvn), CmvnOptions(), width)
             fields += [("cmvn", self._cmvn.state())]
         if settings.ivector and IVECTOR in ports:
-            self._ivectors = cmvn, ivectors = extractor.read(settings.ivector, locate, width)
+            cmvn, ivectors = extractor.read(settings.ivector, locate, width)
+            self._ivector_cmvn, self._ivectors = cmvn, ivectors
             self._skips_silence, self._stride = settings.ivector.skip_silence, network.stride
-            revisable = _VOICED * network.stride + network.lookahead if self._skips_silence else 0
+            judged = _VOICED_ROWS * network.stride + network.lookahead
+            revisable = judged if self._skips_silence else 0
             self._ages = np.arange(max(revisable, ivectors.period + ivectors.right))
             fields += [
                 ("ivector_cmvn", cmvn.state()),
@@ -66,11 +67,11 @@ class Inputs:
 
     def due(self, frame: int) -> int:
         """The number of the frame whose coming releases this one."""
-        return frame + self._ivectors[1].until_due(frame) - 1 if self._ivectors else frame
+        return frame + self._ivectors.until_due(frame) - 1 if self._ivectors else frame
 
     def room(self, frames: int) -> int:
-        """How many more a stream may `take` at once, after so many."""
-        return self.due(frames) + 1 - frames if self._ivectors else _MOST
+        """The most frames that `take` may be given, for a stream that has had `frames`."""
+        return self.due(frames) + 1 - frames if self._ivectors else _MAX_FRAMES
 
     def take(self, state: Array, first: int, features: Array, rows: int, voiced: int) -> Ports:
         """The inputs that these features release, after `first` earlier ones.
@@ -81,14 +82,13 @@ class Inputs:
         given = self._cmvn.apply(own["cmvn"], first, features) if self._cmvn else features
         if not self._ivectors:
             return self._shaped({self._port: given})
-        cmvn, ivectors = self._ivectors
-        normalised = cmvn.apply(own["ivector_cmvn"], first, features)
-        ivectors.observe(own["ivector"], first, features, normalised)
+        normalised = self._ivector_cmvn.apply(own["ivector_cmvn"], first, features)
+        self._ivectors.observe(own["ivector"], first, features, normalised)
         held = self._held(first)
         own["held"][held : held + len(given)] = given
         if self._held(end):
             return {}
-        ivectors.estimate(own["ivector"], end, self._weights(end, rows, voiced))
+        self._ivectors.estimate(own["ivector"], end, self._weights(end, rows, voiced))
         return self._released(own, held + len(given))
 
     def rest(self, state: Array, frames: int) -> Ports:
@@ -96,7 +96,7 @@ class Inputs:
         return self._released(state[0], held) if (held := self._held(frames)) else {}
 
     def of_recording(self, features: Array) -> Ports:
-        """All of them, with no search: every frame counts as speech."""
+        """The inputs for a whole recording. There is no search, so every frame counts as speech."""
         state, at = self.blank(), 0
         parts = [{name: np.zeros((0, *shape), "f") for name, shape in self._shapes.items()}]
         while len(some := features[at : at + self.room(at)]):
@@ -106,14 +106,14 @@ class Inputs:
         return {name: np.concatenate([x[name] for x in parts if x]) for name in self._shapes}
 
     def _held(self, frames: int) -> int:
-        return self._ivectors[1].since_due(frames) if self._ivectors else 0
+        return self._ivectors.since_due(frames) if self._ivectors else 0
 
     def _weights(self, frames: int, rows: int, voiced: int) -> Array:
         """Frames that the search has yet to see are like its latest."""
         if not self._skips_silence:
             return np.ones(len(self._ages), np.float32)
         back = np.maximum(rows - 1 - (frames - 1 - self._ages) // self._stride, 0)
-        return np.asarray(voiced >> back[back < _VOICED] & 1, np.float32)
+        return np.asarray(voiced >> back[back < _VOICED_ROWS] & 1, np.float32)
 
     def _released(self, own: np.void, count: int) -> Ports:
         ivectors = own["ivector"]["ivector"][None].astype(np.float32).repeat(count, axis=0)

@@ -21,7 +21,7 @@ from voxloom.stream.recognition import (
     transitions,
     vocabulary,
 )
-from voxloom.stream.recognition.cache import kept, sealed
+from voxloom.stream.recognition.cache import kept, read_only
 from voxloom.stream.recognition.graphs import Grammar, Graph
 from voxloom.stream.recognition.missing import named
 from voxloom.stream.recognition.settings import MAX_PHRASE_TEXT, MAX_PHRASE_WORDS, Search
@@ -39,13 +39,13 @@ class Choice(NamedTuple):
     """What a stream listens for."""
 
     grammar: Grammar
-    number: int  # tells it from all others, in the search's cache
+    number: int  # It tells this grammar from all others in the search's cache.
     missing: tuple[str, ...] = ()  # words of the phrases that the model lacks
     spellings: Mapping[int, str] = {}  # by id, where the phrases spell a word in their own way
 
 
 class Language:
-    """Raises ModelError, which names the file."""
+    """The files that the settings name. Raises ModelError, which names the one at fault."""
 
     def __init__(self, settings: Search, locate: Callable[[str], Path]) -> None:
         files = {key: locate(name) for key in _FILES if (name := getattr(settings, key))}
@@ -67,7 +67,7 @@ class Language:
             self.transitions["mark"][np.isin(known.phones, phones) & (known.opens != 0)] = mark
 
     def _choice(self, listed: tuple[str, ...]) -> Choice:
-        """For a list of phrases, or with none the model's own grammar. Raises ValueError."""
+        """Compile phrases, or give the model's own grammar if there are none. Raises ValueError."""
         if not listed:
             return Choice(self._grammar, next(_NUMBERS))
         if not len(self.graph.reaches):
@@ -90,10 +90,10 @@ class Language:
             raise ValueError(f"the model has no word of the phrases: {cause}")
         ends = np.append(0, (places >= 0).cumsum())[np.cumsum(counts)]
         grammar = phrases.grammar(known, ends, self._labels, self.vocabulary.ids)
-        return Choice(sealed(grammar), next(_NUMBERS), tuple(missing), spellings)
+        return Choice(read_only(grammar), next(_NUMBERS), tuple(missing), spellings)
 
     def _places(self, words: Sequence[str]) -> Array:
-        """In the vocabulary, or -1 for a word that the graph cannot give."""
+        """Each word's index in the vocabulary, or -1 for one that the graph cannot give."""
         places = self.vocabulary.find(words)
         known = np.flatnonzero(places >= 0)
         places[known[self._labels[places[known]] == 0]] = -1
@@ -101,7 +101,7 @@ class Language:
 
 
 def _counted(listed: tuple[str, ...]) -> list[int]:
-    """The words of each phrase. Other streams wait for a list to be compiled, so it has limits."""
+    """Count each phrase's words. Other streams wait while a list compiles, so it has limits."""
     if (size := sum(map(len, listed))) > MAX_PHRASE_TEXT:
         raise ValueError(f"the phrases have {size:,} characters: the limit is {MAX_PHRASE_TEXT:,}")
     if (size := sum(counts := [len(phrase.split()) for phrase in listed])) > MAX_PHRASE_WORDS:
@@ -118,9 +118,7 @@ def _boundaries(name: str, locate: Callable[[str], Path]) -> Path:
 
 
 def _derived(files: Files) -> tuple[transitions.Transitions, Graph, Grammar, Vocabulary, Array]:
-    with blame(files["transitions"]):
-        known = transitions.read(files["transitions"])
-    disambiguation = []
+    known, disambiguation = transitions.read(files["transitions"]), []
     if path := files.get("disambiguation"):
         with blame(path):
             disambiguation = texts.integers(" ".join(texts.lines_of(path)))
@@ -133,8 +131,8 @@ def _derived(files: Files) -> tuple[transitions.Transitions, Graph, Grammar, Voc
     if "grammar" in files:
         with blame(path := files["grammar"]):
             grammar = graphs.grammar(fst := openfst.read(path))
-            graphs.refuse_loops(grammar.states, grammar.arcs, count_words=False)
-        grammar = beam.with_aheads(sealed(graph), sealed(grammar))
+            graphs.refuse_loops(fst, fst.arcs["label"] == 0)
+        grammar = beam.with_aheads(read_only(graph), read_only(grammar))
 
     # As in Vosk, the graph's own words come first: a look-ahead graph has renumbered them.
     if not fst.symbols and "words" not in files:

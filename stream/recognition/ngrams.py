@@ -6,6 +6,7 @@ from voxloom.engine import ModelError
 from voxloom.engine.graph.cells import Array
 
 MAX_ORDER = 16
+_DAMAGED = "its tree of histories is damaged"
 
 
 class Histories:
@@ -15,15 +16,12 @@ class Histories:
         """`tree` has "10", and then for each state a one for each of its children and a zero."""
         ones, states = np.flatnonzero(tree), np.arange(len(oldest))
         if len(ones) != len(states) or not tree[0] or tree[1]:
-            raise ModelError("its tree of histories is damaged")
+            raise ModelError(_DAMAGED)
         self.parents = ones - states - 1
-        self._keys = (self.parents << 32 | oldest)[1:]
-        if (
-            (self.parents >= states).any()
-            or oldest[1:].min() < 0
-            or (np.diff(self._keys) <= 0).any()
-        ):
-            raise ModelError("its tree of histories is damaged")
+        self._keys = _keys(self.parents, oldest)[1:]
+        ordered = (self.parents < states).all() and (np.diff(self._keys) > 0).all()
+        if not ordered or oldest[1:].min() < 0:
+            raise ModelError(_DAMAGED)
 
         self._words: list[Array] = []  # each state's newest word, the one before, ...; or -1
         end = 1
@@ -40,9 +38,14 @@ class Histories:
         """The longest history that is known when each state has been followed by its word."""
         found, growing = np.zeros(len(states), np.int64), np.arange(len(states))
         for older in self._words:
-            keys = found[growing] << 32 | words
+            keys = _keys(found[growing], words)
             at = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)
             known = self._keys[at] == keys
             growing = growing[known]
             found[growing], words = at[known] + 1, older[states[growing]]
         return found
+
+
+def _keys(parents: Array, words: Array) -> Array:
+    """Each pair as one number, which sorts by parent and then by word."""
+    return np.asarray(parents << 32 | words)

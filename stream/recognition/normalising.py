@@ -12,8 +12,8 @@ from voxloom.stream.frontends import cmvn
 from voxloom.stream.recognition.compiling import kernel
 
 
-class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """An `online_cmvn.conf`."""
+class CmvnOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The options in an `online_cmvn.conf`."""
 
     cmn_window: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 600
     global_frames: Annotated[int, msgspec.Meta(ge=0, le=10_000)] = 200
@@ -31,7 +31,7 @@ class Normaliser(NamedTuple):
     variances: bool
 
     @classmethod
-    def read(cls, path: Path, options: Options, width: int) -> Self:
+    def read(cls, path: Path, options: CmvnOptions, width: int) -> Self:
         statistics = cmvn.read(path)
         if statistics.width != width:
             raise ModelError(f"{path} is for {statistics.width} features, but there are {width}")
@@ -41,14 +41,13 @@ class Normaliser(NamedTuple):
         return cls(moments, *sizes, options.norm_means, options.norm_vars)
 
     def state(self) -> np.dtype:
-        """Of one stream, which starts as zeros."""
+        """The type of one stream's state, which starts as zeros."""
         width = self.moments.shape[1]
-        return np.dtype(
-            [("sums", "<f8", (2, width)), ("past", "<f4", (self.window, width))], align=True
-        )
+        fields = [("sums", "<f8", (2, width)), ("past", "<f4", (self.window, width))]
+        return np.dtype(fields, align=True)
 
     def apply(self, state: np.void, first: int, features: Array) -> Array:
-        """`first` counts the stream's earlier frames."""
+        """Normalise the features that follow a stream's `first` earlier frames."""
         result = np.empty_like(features)
         _normalise(self, state["sums"], state["past"], first, features, result)
         return result
@@ -56,20 +55,20 @@ class Normaliser(NamedTuple):
 
 @kernel
 def _normalise(
-    how: Normaliser, sums: Array, past: Array, first: int, features: Array, result: Array
+    cmvn: Normaliser, sums: Array, past: Array, first: int, features: Array, result: Array
 ) -> None:
     for row in range(len(features)):
-        oldest, count = past[(first + row) % how.window], min(first + row + 1, how.window)
-        borrowed = min(how.window - count, how.global_frames)
+        oldest, count = past[(first + row) % cmvn.window], min(first + row + 1, cmvn.window)
+        borrowed = min(cmvn.window - count, cmvn.global_frames)
         for d in range(features.shape[1]):
             new, old = np.float64(features[row, d]), np.float64(oldest[d])
             oldest[d] = features[row, d]
             sums[0, d] += new - old
             sums[1, d] += new * new - old * old
-            mean = (sums[0, d] + borrowed * how.moments[0, d]) / (count + borrowed)
-            if how.means:
+            mean = (sums[0, d] + borrowed * cmvn.moments[0, d]) / (count + borrowed)
+            if cmvn.means:
                 new -= mean
-            if how.variances:
-                square = (sums[1, d] + borrowed * how.moments[1, d]) / (count + borrowed)
+            if cmvn.variances:
+                square = (sums[1, d] + borrowed * cmvn.moments[1, d]) / (count + borrowed)
                 new /= np.sqrt(max(square - mean * mean, 1e-20))
             result[row, d] = new

@@ -22,6 +22,7 @@ ARC = np.dtype([("label", "<i4"), ("word", "<i4"), ("weight", "<f4"), ("next", "
 _STATE = np.dtype([("final", "<f4"), ("first", "<u4"), ("count", "<u4"), ("epsilons", "<u4", 2)])
 _FST, _SYMBOLS, _ADD_ON = 0x7EB2FDD6, 0x7EB2FB74, 0x1A9FD15A  # magic numbers
 _INPUT_SYMBOLS, _OUTPUT_SYMBOLS, _ALIGNED = 1, 2, 4
+_DAMAGED = "it is cut short, or damaged"
 
 Symbols = dict[int, bytes]
 
@@ -44,7 +45,7 @@ class Fst(NamedTuple):
 
 
 def read(path: Path) -> Fst:
-    """Raises ModelError. Every arc of the result leads to a state."""
+    """Read and check an FST, so that every arc leads to a state. Raises ModelError."""
     if not path.stat().st_size:
         raise ModelError("the file is empty")
     fst = _fst(_Bytes(np.asarray(np.memmap(path, np.uint8, "r"))), outermost=True)
@@ -68,7 +69,7 @@ class _Bytes:
     def array(self, dtype: np.dtype | str, count: int) -> Array:
         end = self.at + count * np.dtype(dtype).itemsize
         if not self.at <= end <= len(self.data):
-            raise ModelError("it is cut short, or damaged")
+            raise ModelError(_DAMAGED)
         taken, self.at = self.data[self.at : end], end
         return taken.view(dtype)
 
@@ -84,10 +85,10 @@ class _Bytes:
         A record has `before` bytes, a length of `width` bytes, the items, and `after` bytes.
         """
         if not 0 <= count * (before + width + after) <= len(self.data) - self.at:
-            raise ModelError("it is cut short, or damaged")
+            raise ModelError(_DAMAGED)
         lengths = np.empty(count, np.int64)
         if not _measure(self.data, self.at, before, width, item, after, lengths):
-            raise ModelError("it is cut short, or damaged")
+            raise ModelError(_DAMAGED)
         return lengths
 
     def records(self, count: int, before: int, item: int, after: int) -> tuple[Array, Array, Array]:
@@ -96,7 +97,7 @@ class _Bytes:
         sizes = before + 2 + lengths * item + after
         fields, starts = self.array("<i4", int(sizes.sum())), ragged.starts(sizes)
         listed = np.ones(len(fields), np.bool_)
-        for offset in range(-after, before + 2):  # the first record's negative ones are the last's
+        for offset in range(-after, before + 2):  # Negative ones wrap round to the last record.
             listed[starts + offset] = False
         return fields[starts], lengths, fields[listed]
 

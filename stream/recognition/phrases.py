@@ -37,6 +37,5 @@ def grammar(places: Array, ends: Array, labels: Array, ids: Array) -> graphs.Gra
 
     back_off, others = np.array((0, 0, -np.log(_BACK_OFF), 0), ARC), np.arange(1, size)
     arcs = np.insert(arcs.view("V16"), sources.searchsorted(others), back_off.view("V16")).view(ARC)
-    return graphs.grammar(
-        Fst(0, finals, np.bincount(np.append(sources, others), minlength=1), arcs)
-    )
+    arc_counts = np.bincount(np.append(sources, others), minlength=1)
+    return graphs.grammar(Fst(0, finals, arc_counts, arcs))

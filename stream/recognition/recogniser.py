@@ -1,7 +1,7 @@
 """The decoder of many streams: their network runs as one batch, and then each is searched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
 import msgspec
@@ -12,9 +12,9 @@ from voxloom.stream import snapshots
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
 from voxloom.stream.decoders.networks import Ports
 from voxloom.stream.recognition import beam
-from voxloom.stream.recognition.inputs import Inputs
+from voxloom.stream.recognition.inputs import AcousticInputs
 from voxloom.stream.recognition.language import Language
-from voxloom.stream.recognition.search import Searcher, Utterance
+from voxloom.stream.recognition.search import Searcher, SearchState
 from voxloom.stream.recognition.settings import ACOUSTIC, Search
 from voxloom.stream.results import Event
 
@@ -22,13 +22,15 @@ _MAX_UNKNOWN = 1000  # events for one list of phrases, since each takes time fro
 _BAD_VALUE = "the acoustic model's input or state held NaN, infinity or a value above 1e30"
 _OVERFLOW = "its search had more paths than it can hold: lower beam, beam_delta or max_active"
 
+_Features = dict[int, tuple[int, Array]]  # for each slot, the number of its next frame, and frames
 
-class Recognition:
+
+class KaldiModel:
     """What all the streams of a stage share. Raises ValueError if the parts do not fit."""
 
     def __init__(self, settings: Search, layout: Layout) -> None:
         self.network = layout.networks[ACOUSTIC]
-        self.inputs = Inputs(settings, self.network, layout.width, layout.locate)
+        self.inputs = AcousticInputs(settings, self.network, layout.width, layout.locate)
         self.language = Language(settings, layout.locate)
         self.seconds = layout.seconds(self.network.stride)  # of a row of acoustic scores
         widths = [int(np.prod(shape)) for shape in self.network.outputs.values()]
@@ -43,7 +45,7 @@ class Recognition:
 class _SavedSearch(msgspec.Struct):
     inputs: bytes
     network: Mapping[str, bytes]
-    utterance: Utterance
+    utterance: SearchState
     unknown: list[str]
 
 
@@ -51,20 +53,20 @@ class _SavedSearch(msgspec.Struct):
 class _StreamSearch:
     inputs: Array
     searcher: Searcher
-    unknown: list[str] = field(default_factory=list)  # words of its phrases, yet to be reported
+    unknown: list[str]  # words of its phrases, yet to be reported
 
 
 class Recogniser(Decoder):
-    def __init__(self, settings: Search, shared: Recognition, layout: Layout, slots: int) -> None:
+    def __init__(self, settings: Search, shared: KaldiModel, layout: Layout, slots: int) -> None:
         self._shared, self._layout = shared, layout
         self.networks = layout.start_networks(slots)
         self._work = beam.Work.blank()
-        self._usual, self._settings = settings, dict[int, Search]()
+        self._defaults, self._settings = settings, dict[int, Search]()
         self._streams: dict[int, _StreamSearch] = {}
         self._warm_up()
 
     def adopt(self, slot: int, settings: Settings) -> bool:
-        before = self._settings.get(slot, self._usual)
+        before = self._settings.get(slot, self._defaults)
         own = self._settings[slot] = cast(Search, settings)
         if stream := self._streams.get(slot):
             stream.searcher.tune(own)
@@ -73,7 +75,7 @@ class Recogniser(Decoder):
         return True
 
     def open(self, slot: int, saved: bytes | None) -> None:
-        shared, own = self._shared, self._settings.get(slot, self._usual)
+        shared, own = self._shared, self._settings.get(slot, self._defaults)
         searcher = Searcher(shared.language, shared.seconds, self._work, own)
         self._streams[slot] = _StreamSearch(shared.inputs.blank(), searcher, self._unknown(own))
         if saved is not None:
@@ -84,32 +86,21 @@ class Recogniser(Decoder):
         self._streams.pop(slot, None)
 
     def save(self, slot: int) -> bytes:
-        stream = self._streams[slot]
-        network = self.networks.save(slot)[ACOUSTIC]
-        saved = _SavedSearch(
-            stream.inputs.tobytes(), network, stream.searcher.utterance, stream.unknown
-        )
+        own, network = self._streams[slot], self.networks.save(slot)[ACOUSTIC]
+        saved = _SavedSearch(own.inputs.tobytes(), network, own.searcher.utterance, own.unknown)
         return msgspec.msgpack.encode(saved)
 
     def decode(self, rows: Rows) -> None:
         """Decode in rounds, as a stream's next i-vector rests on its search so far."""
-        inputs, waiting = self._shared.inputs, {}
+        waiting: _Features = {}
         for slot, count, first, _, at in rows.streams[rows.counts > 0].tolist():
             waiting[slot], stream = (first, rows.scores[at : at + count]), self._streams[slot]
             if stream.unknown:
-                rows.emit(slot, *_lacked(stream.unknown, self._layout.seconds(first)), row=first)
+                events = _unknown_events(stream.unknown, self._layout.seconds(first))
+                rows.emit(slot, *events, row=first)
                 stream.unknown = []
         while waiting:
-            taken = {
-                slot: (first, features[: inputs.room(first)])
-                for slot, (first, features) in waiting.items()
-            }
-            self._round(rows, taken)
-            waiting = {
-                slot: (first + done, features[done:])
-                for slot, (first, features) in waiting.items()
-                if (done := len(taken[slot][1])) < len(features) and slot not in rows.errors
-            }
+            waiting = self._round(rows, waiting)
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         if rest := self._shared.inputs.rest(self._streams[slot].inputs, count):
@@ -121,22 +112,24 @@ class Recogniser(Decoder):
         rows.emit(slot, *self._streams[slot].searcher.finish())
         self._report_overflow(rows, slot)
 
-    def _round(self, rows: Rows, taken: dict[int, tuple[int, Array]]) -> None:
-        """Each slot has the number of its next frame, and some frames."""
-        inputs, network, ready = self._shared.inputs, self._shared.network, dict[int, Ports]()
-        for slot, (first, features) in taken.items():
-            stream = self._streams[slot]
+    def _round(self, rows: Rows, waiting: _Features) -> _Features:
+        """Run and search each slot's frames up to its next i-vector, and return the rest."""
+        inputs, network = self._shared.inputs, self._shared.network
+        ready, rest = dict[int, Ports](), {}
+        for slot, (first, features) in waiting.items():
+            stream, count = self._streams[slot], inputs.room(first)
             searched = stream.searcher.rows, stream.searcher.utterance.voiced
-            if ports := inputs.take(stream.inputs, first, features, *searched):
+            if ports := inputs.take(stream.inputs, first, features[:count], *searched):
                 ready[slot] = ports
-        if not ready:
-            return
+            if count < len(features):
+                rest[slot] = first + count, features[count:]
         for slot, outputs in self.networks.run(ACOUSTIC, ready).items():
             for event, row in self._search(slot, outputs):
                 rows.emit(slot, event, row=inputs.due(row * network.stride + network.lookahead))
             self._report_overflow(rows, slot)
-        for slot in self.networks.failed.intersection(taken):
+        for slot in self.networks.failed.intersection(ready):
             rows.errors[slot] = f"the stream failed: {_BAD_VALUE}"
+        return {slot: frames for slot, frames in rest.items() if slot not in rows.errors}
 
     def _report_overflow(self, rows: Rows, slot: int) -> None:
         if self._streams[slot].searcher.overflowed:
@@ -150,7 +143,7 @@ class Recogniser(Decoder):
 
     def _unknown(self, own: Search) -> list[str]:
         """The pipeline's own phrases were reported when it was loaded."""
-        is_own = own.phrases != self._usual.phrases
+        is_own = own.phrases != self._defaults.phrases
         return list(self._shared.language.choice(own.phrases).missing) if is_own else []
 
     def _warm_up(self) -> None:
@@ -173,7 +166,7 @@ class Recogniser(Decoder):
         stream.searcher.resume(saved.utterance)
 
 
-def _lacked(words: list[str], time: float) -> list[Event]:
+def _unknown_events(words: list[str], time: float) -> list[Event]:
     events = [Event("unknown_word", time, label=word) for word in words[:_MAX_UNKNOWN]]
     if more := len(words) - len(events):
         text = f"the model lacks {more:,} words of the phrases beyond those {len(events):,}"

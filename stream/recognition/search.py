@@ -15,15 +15,15 @@ from voxloom.stream.recognition.language import Language
 from voxloom.stream.recognition.settings import MAX_UTTERANCE, Endpoint, Search
 from voxloom.stream.results import Event, Word, said
 
-_LONGEST = 1 << 40  # rows of a stream
+_MAX_ROWS = 1 << 40  # rows of a stream
 # A look at the best path costs as much as the path is long. So looks get rarer, in proportion, once
 # an utterance is longer than this many seconds.
-_USUAL = 20
+_LONG_UTTERANCE = 20
 
-Path = list[tuple[int, int]]  # words and marks, each with its frame
+_Steps = list[tuple[int, int]]  # words and marks, each with its frame
 
 
-class Utterance(msgspec.Struct):
+class SearchState(msgspec.Struct):
     """The state of a search, between two calls and in a snapshot."""
 
     start: int = 0  # the stream's rows before it
@@ -43,16 +43,16 @@ class Searcher:
         self, language: Language, seconds: float, work: beam.Work, settings: Search
     ) -> None:
         self._language, self._seconds, self._work = language, seconds, work
-        self._usual = math.ceil(_USUAL / seconds)
+        self._long = math.ceil(_LONG_UTTERANCE / seconds)
         self.overflowed = False  # whether paths have been lost for lack of room
         self.tune(settings)
         self._begin(0, 0)
 
     def tune(self, settings: Search) -> None:
-        """Other phrases end the utterance, before the next row."""
+        """Take new settings. A change of phrases ends the utterance before the next row."""
         self._phrases, self._wanted = settings.phrases, self._language.choice(settings.phrases)
         self._every = math.ceil(settings.partial_ms / 1000 / self._seconds - 1e-6)
-        self._rules = beam.Rules(
+        self._config = beam.Config(
             self._language.transitions,
             _in_frames(settings.endpoints, self._seconds),
             float(settings.beam),
@@ -74,7 +74,7 @@ class Searcher:
             now, every = self.utterance, self._every
             rows = scores[: every - now.frames % every] if every else scores
             grammar = self._choice.grammar
-            taken = beam.advance(self._language.graph, grammar, self._rules, self._work, rows)
+            taken = beam.advance(self._language.graph, grammar, self._config, self._work, rows)
             scores, now.frames = scores[taken:], now.frames + taken
             now.voiced = int(tally["voiced"])
             if tally["overflowed"]:
@@ -82,7 +82,7 @@ class Searcher:
             if tally["ended"]:
                 yield from ((event, self.rows - 1) for event in self._conclude())
                 self._load()
-            elif every and not now.frames % (every * (1 + now.frames // self._usual)):
+            elif every and not now.frames % (every * (1 + now.frames // self._long)):
                 path = self._trace(final=False)[0]
                 if (heard := [what for what, _ in path if what > 0]) != now.shown:
                     now.shown = heard
@@ -101,12 +101,12 @@ class Searcher:
         return self.utterance.start + self.utterance.frames
 
     def cost(self) -> float:
-        """Of the best path, if the utterance ended here."""
+        """The cost of the best path, if the utterance ended here."""
         self._load()
         return self._trace(final=True)[1]
 
-    def resume(self, saved: Utterance) -> None:
-        """Snapshots may come from the network, and the search checks no index."""
+    def resume(self, saved: SearchState) -> None:
+        """Check and take a saved state. It may come from a peer, and the search checks no index."""
         try:
             choice = self._language.choice(saved.phrases)
             tokens = np.frombuffer(saved.tokens, beam.TOKEN)
@@ -115,7 +115,7 @@ class Searcher:
             raise snapshots.refusal("it is damaged") from None
         words, known = trail["what"][trail["what"] > 0], self._language.vocabulary.ids
         ranges = [
-            (np.array([saved.start]), 0, _LONGEST),
+            (np.array([saved.start]), 0, _MAX_ROWS),
             (np.array([saved.frames]), 0, MAX_UTTERANCE / self._seconds + 1),
             (np.array([len(tokens)]), saved.frames > 0, beam.MAX_TOKENS + 1),
             (np.array([len(trail)]), 0, beam.MAX_STEPS + 1),
@@ -131,7 +131,7 @@ class Searcher:
         self.utterance, self._choice = saved, choice
 
     def _begin(self, start: int, voiced: int) -> None:
-        self.utterance = Utterance(start, self._phrases, voiced)
+        self.utterance = SearchState(start, self._phrases, voiced)
         self._choice = self._wanted
 
     def _load(self) -> None:
@@ -149,12 +149,12 @@ class Searcher:
         self._begin(self.rows, self.utterance.voiced)
         return [event] if event.words or shown else []
 
-    def _trace(self, final: bool) -> tuple[Path, float]:
+    def _trace(self, final: bool) -> tuple[_Steps, float]:
         count, cost = beam.trace(self._language.graph, self._choice.grammar, self._work, final)
         steps = self._work.trail.take(self._work.scratch[:count][::-1]).tolist()
         return [(what, frame) for _, what, frame in steps], cost
 
-    def _event(self, kind: str, path: Path) -> Event:
+    def _event(self, kind: str, path: _Steps) -> Event:
         """A graph may put a word's label before or after its phones, but it keeps their order."""
         now, marked = self.utterance, self._language.marks_words
         cuts = [(what, frame) for what, frame in path if what < 0 or not marked]

@@ -1,15 +1,27 @@
-"""Kaldi's small text files: options, and lists of numbers."""
+"""Opening Kaldi's files, and reading its small text ones: options, and lists of numbers."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from voxloom.engine import ModelError
-from voxloom.engine.formats.kaldi.reader import shown
+from voxloom.engine.errors import blame
+from voxloom.engine.formats.kaldi.reader import TokenReader, shown
 from voxloom.stream.texts import TextError, read_text
 
 # The options that are true or false, which Kaldi also lets one write as 1 or 0.
 _SWITCH = re.compile(r"(use|norm|snip|raw|remove|round|htk)_.*|.*_nonsilence")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[TokenReader]:
+    """Begin to read an object. Errors in the block name the file."""
+    with blame(path), path.open("rb") as file:
+        reader = TokenReader(file)
+        reader.begin()
+        yield reader
 
 
 def lines_of(path: Path) -> list[str]:

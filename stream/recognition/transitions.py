@@ -7,7 +7,7 @@ import numpy as np
 
 from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader, shown
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.recognition.texts import integers, lines_of
+from voxloom.stream.recognition.texts import integers, lines_of, opened
 
 MAX_TRANSITIONS = 1 << 22
 
@@ -16,7 +16,7 @@ _PLACES = "begin", "singleton", "internal", "end", "nonword"
 
 
 class Transitions(NamedTuple):
-    """By transition id. There is none numbered 0."""
+    """Each array is indexed by transition id, which counts from 1."""
 
     columns: Array  # of the acoustic scores: Kaldi's pdf ids
     phones: Array
@@ -24,10 +24,8 @@ class Transitions(NamedTuple):
 
 
 def read(path: Path) -> Transitions:
-    """From the start of a `.mdl` file."""
-    with path.open("rb") as file:
-        reader = TokenReader(file)
-        reader.begin()
+    """Read the transition model with which a `.mdl` file begins."""
+    with opened(path) as reader:
         if (first := reader.word()) != "<TransitionModel>":
             raise KaldiError(
                 f"it begins with {shown(first)}, not with a transition model: "
@@ -71,7 +69,7 @@ def word_boundaries(path: Path, used: Array) -> tuple[list[int], list[int]]:
 def _binary(reader: TokenReader) -> _Topologies:
     reader.integers()
     entry_of = reader.integers()
-    if (count := reader.number().whole) == -1:  # self-loops have classes of their own
+    if (count := reader.number().whole) == -1:  # Self-loops have classes of their own.
         count, classes = reader.count(), 2
     else:
         classes = 1
@@ -103,5 +101,5 @@ def _text(reader: TokenReader) -> _Topologies:
 
 def _transition(reader: TokenReader) -> int:
     to = reader.count()
-    reader.number()  # its probability, which is in the graph already
+    reader.number()  # Its probability is in the graph already.
     return to

@@ -9,8 +9,8 @@ import numpy as np
 from voxloom.engine import ModelError
 from voxloom.engine.formats.kaldi.reader import shown
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.recognition.cache import sealed
-from voxloom.stream.recognition.compiling import kernel, part
+from voxloom.stream.recognition.cache import read_only
+from voxloom.stream.recognition.compiling import inline, kernel
 from voxloom.stream.recognition.openfst import MAX_COUNT, Symbols
 from voxloom.stream.recognition.texts import lines_of
 
@@ -28,7 +28,7 @@ class Vocabulary(NamedTuple):
         bounds, letters = np.cumsum([0, *map(len, spelt)]), np.frombuffer(b"".join(spelt), np.uint8)
         buckets = np.full(2 << len(ids).bit_length(), -1, np.int32)
         _fill(bounds, letters, buckets)
-        return sealed(cls(np.array(ids, np.int64), bounds, letters, buckets))
+        return read_only(cls(np.array(ids, np.int64), bounds, letters, buckets))
 
     def spelling(self, id: int) -> str:
         place = self.ids.searchsorted(id)
@@ -36,7 +36,7 @@ class Vocabulary(NamedTuple):
         return spelt.tobytes().decode(errors="replace")
 
     def find(self, words: Sequence[str]) -> Array:
-        """Their places in `ids`, or -1 for those that it lacks. None may hold a space."""
+        """The words' places in `ids`, or -1 for those that it lacks. No word may hold a space."""
         text = np.frombuffer(" ".join([*words, ""]).encode(errors="surrogatepass"), np.uint8)
         places = np.empty(len(ends := np.flatnonzero(text == ord(" "))), np.int64)
         _find(self, text, ends, places)
@@ -58,9 +58,9 @@ def _find(known: Vocabulary, text: Array, ends: Array, places: Array) -> None:
         places[n] = known.buckets[_bucket(known.bounds, known.letters, known.buckets, word)]
 
 
-@part
+@inline
 def _bucket(bounds: Array, letters: Array, buckets: Array, word: Array) -> int:
-    """The one that holds a word, or else the empty one where it belongs. The hash is FNV-1a."""
+    """The bucket that holds a word, or else the empty one where it belongs, by FNV-1a."""
     at = 0x811C9DC5
     for letter in word:
         at = ((at ^ int(letter)) * 0x01000193) & 0xFFFFFFFF
@@ -72,7 +72,7 @@ def _bucket(bounds: Array, letters: Array, buckets: Array, word: Array) -> int:
         at += 1
 
 
-@part
+@inline
 def _equal(a: Array, b: Array) -> bool:
     same = 0
     while same < min(len(a), len(b)) and a[same] == b[same]:

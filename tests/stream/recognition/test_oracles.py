@@ -96,7 +96,7 @@ def test_frames_that_turn_out_to_be_silence_are_taken_back():
 
 
 def test_online_cmvn_is_kaldis():
-    options = normalising.Options(cmn_window=60, global_frames=20, norm_vars=True)
+    options = normalising.CmvnOptions(cmn_window=60, global_frames=20, norm_vars=True)
     cmvn = normalising.Normaliser.read(CASES / "model/ivector/global_cmvn.stats", options, 8)
     found = cmvn.apply(np.zeros(1, cmvn.state())[0], 0, FEATURES)
     np.testing.assert_allclose(found[::16], KALDI["cmvn"], atol=1e-4)
