@@ -201,11 +201,10 @@ class _Comparing(Sink):
             click.echo(f"The best threshold is {best:g}, which gives {sweep[best].rate:.2%}.")
         if self.picture:
             from voxloom.tools.plot import figure
-            from voxloom.tools.plot.sweep import draw
 
             subject = f"{count:,} recordings" if count > 1 else next(iter(self.files))
             title = f"{self.pipeline.name} on {subject}, collar {self.collar:g} s"
-            figure.save(Path(self.picture), lambda: draw(title, sweep, own, best))
+            figure.save(Path(self.picture), lambda: figure.draw_sweep(title, sweep, own, best))
 
 
 def _print_json(kind: str, threshold: float, errors: Errors, **id: str) -> None:

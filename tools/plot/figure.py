@@ -1,28 +1,29 @@
-"""Sketches of streams, drawn one below another."""
+"""What Matplotlib draws: sketches of streams, and a detector's errors against its threshold."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.cells import cell_len
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import Event
+from voxloom.stream import Event, Pipeline
+from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.extras import needing
 from voxloom.stream.outputs import open_output
 from voxloom.tools.common import printable
 from voxloom.tools.output.terminal import clock
 from voxloom.tools.plot.sketch import Range, Sketch, Spectrogram
+from voxloom.tools.scoring.detection import Errors
 
 with needing("plot"):
     from matplotlib import colormaps, style, ticker
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-INK, _WAVE, _SCORE, _EVENT = "#333333", "#44546a", "#1f6fb2", "#f2a93b"
+_INK, _WAVE, _SCORE, _EVENT = "#333333", "#44546a", "#1f6fb2", "#f2a93b"
 _STYLE = {
     "axes.edgecolor": "#aaaaaa",
     "axes.spines.right": False,
@@ -31,15 +32,14 @@ _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "voxloom",  # which is otherwise random, as are a file's bytes then
     "text.parse_math": False,  # names and labels are the user's text
-    **dict.fromkeys(["axes.labelcolor", "text.color", "xtick.color", "ytick.color"], INK),
+    **dict.fromkeys(["axes.labelcolor", "text.color", "xtick.color", "ytick.color"], _INK),
 }
 _MAX_CURVES = 20  # more scores than this make a heat map
 _MAX_LABELS = 60  # more would overlap
 _DYNAMIC_RANGE = 80  # dB
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(NamedTuple):
     """How to read a stage's scores."""
 
     stage: str
@@ -59,14 +59,16 @@ def save(path: Path, drawing: Callable[[], Figure], done: bool = False) -> None:
             drawing().savefig(file, format=kind, dpi=140, metadata=undated)
 
 
-def draw(model: str, sketches: Sequence[tuple[Sketch, Sequence[Scale]]]) -> Figure:
-    rows = max(1 + bool(sketch.spectra) + len(scales) for sketch, scales in sketches)
+def draw(pipeline: Pipeline, sketches: Sequence[Sketch]) -> Figure:
+    """A panel for each stream, one below another."""
+    rows = 1 + pipeline.makes_audio + sum(not x.makes_audio for x in pipeline.stage_list)
     figure = Figure(figsize=(11, (0.8 + 1.4 * rows) * len(sketches)), layout="constrained")
     panels = figure.subfigures(len(sketches), squeeze=False)[:, 0]
-    for panel, (sketch, scales) in zip(panels, sketches, strict=True):
+    for panel, sketch in zip(panels, sketches, strict=True):
+        scales = _scales(pipeline, sketch.rate)
         top, *rest = panel.subplots(rows, sharex=True)
-        top.set_title(short(sketch.name, 90), loc="left", fontweight="bold", pad=16)
-        top.set_title(short(model, 50), loc="right", fontsize=9, pad=16)
+        top.set_title(_short(sketch.name, 90), loc="left", fontweight="bold", pad=16)
+        top.set_title(_short(pipeline.name, 50), loc="right", fontsize=9, pad=16)
         if sketch.spectra:
             _spectrograms(top, rest[0], sketch.spectra, sketch.rate)
         else:
@@ -78,12 +80,23 @@ def draw(model: str, sketches: Sequence[tuple[Sketch, Sequence[Scale]]]) -> Figu
             else:
                 _scores(axes, sketch.scores[scale.stage], scale, legend_below=axes is rest[-1])
             if not alone:
-                axes.set_ylabel(short(scale.stage, 16))
+                axes.set_ylabel(_short(scale.stage, 16))
             events = [event for event in sketch.events if event.stage in (None, scale.stage)]
             _events([top, axes] if alone else [axes], events, sketch.seconds)
         _time_axis(rest[-1], sketch.seconds)
         panel.align_ylabels()
     return figure
+
+
+def _scales(pipeline: Pipeline, rate: int) -> list[Scale]:
+    scales = []
+    for stage in (stage for stage in pipeline.stage_list if not stage.makes_audio):
+        loaded = stage.at(rate)
+        labels = read_labels(getattr(loaded.decoder, "labels", None), loaded.layout)
+        threshold = getattr(loaded.decoder, "threshold", None)
+        blank = stage.gated or not stage.gives_scores
+        scales.append(Scale(stage.name, loaded.layout.seconds(1), threshold, labels, blank))
+    return scales
 
 
 def _waveform(axes: Axes, sketch: Sketch) -> None:
@@ -109,7 +122,7 @@ def _scores(axes: Axes, scores: Range, scale: Scale, legend_below: bool) -> None
         colour = colours[column] if high.shape[1] > 1 else _SCORE
         _band(axes, scores, column, scale.frame_seconds, color=colour, linewidth=width)
     if high.shape[1] > 1:
-        names = [short(name, 16) for name in names]
+        names = [_short(name, 16) for name in names]
         axes.legend(
             axes.collections,
             names,
@@ -123,7 +136,7 @@ def _scores(axes: Axes, scores: Range, scale: Scale, legend_below: bool) -> None
     if not high.size or 0 <= low.min() <= high.max() <= 1:
         axes.set_ylim(-0.04, 1.04)
     if scale.threshold is not None:
-        axes.axhline(scale.threshold, color=INK, linewidth=0.6, linestyle=(0, (4, 4)))
+        axes.axhline(scale.threshold, color=_INK, linewidth=0.6, linestyle=(0, (4, 4)))
         place = axes.get_yaxis_transform()
         axes.text(1.005, scale.threshold, "threshold", va="center", size=8, transform=place)
 
@@ -147,7 +160,7 @@ def _events(shaded: Sequence[Axes], events: Sequence[Event], seconds: float) -> 
         return
     free, letter = -np.inf, seconds / 150  # about the width of one
     for event, (start, length) in zip(events, spans, strict=True):
-        text, middle = short(event.text or event.label or event.type, 16), start + length / 2
+        text, middle = _short(event.text or event.label or event.type, 16), start + length / 2
         if middle - letter * cell_len(text) / 2 >= free:
             upper.text(
                 middle, 1.03, text, ha="center", size=8, transform=upper.get_xaxis_transform()
@@ -192,6 +205,30 @@ def _time_axis(axes: Axes, seconds: float) -> None:
         axes.set_xlabel("time")
 
 
-def short(text: str, most: int) -> str:
+def draw_sweep(title: str, sweep: Mapping[float, Errors], own: float, best: float) -> Figure:
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    curves = {
+        "detection error": ([x.rate for x in sweep.values()], _INK, 2),
+        "missed speech": ([x.share(x.missed) for x in sweep.values()], _SCORE, 1.2),
+        "false alarms": ([x.share(x.false_alarm) for x in sweep.values()], "#d9822b", 1.2),
+    }
+    for name, (shares, colour, width) in curves.items():
+        axes.plot([*sweep], shares, ".-", color=colour, linewidth=width, label=name)
+    for name, threshold, look in ("in use", own, "s"), ("best", best, "o"):
+        label = f"{name}: {threshold:g} gives {sweep[threshold].rate:.2%}"
+        axes.plot(threshold, sweep[threshold].rate, look, label=label, color=_INK, ms=9, mfc="none")
+    # The ends of a sweep can be many times worse than its middle, which they would flatten.
+    rates = sorted(x.rate for x in sweep.values())
+    top = min(rates[-1], max(2.5 * rates[len(rates) // 2], sweep[own].rate)) or 0.01
+    axes.set(xlim=(0, 1), ylim=(0, 1.08 * top), xlabel="threshold", ylabel="share of the speech")
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.grid(axis="y", color="#eeeeee")
+    axes.set_title(_short(title, 80), loc="left", fontweight="bold")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _short(text: str, most: int) -> str:
     text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -17,16 +16,12 @@ from voxloom.stream.corpus.entries import Clip, End, Piece
 from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.corpus.scratch import scratch_folder
-from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.errors import collecting
 from voxloom.stream.extras import MissingExtraError
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.plot.sketch import Sketch
-
-if TYPE_CHECKING:
-    from voxloom.tools.plot.figure import Scale
 
 MAX_STREAMS = 16  # in one picture
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -153,8 +148,7 @@ class Drawing(Sink):
             if self._streams > MAX_STREAMS:
                 shown = f"shows the first {MAX_STREAMS} of {self._streams} streams"
                 warnings.warn(f"{path} {shown}", stacklevel=2)
-            scaled = [(sketch, _scales(self._pipeline, sketch.rate)) for sketch in self._panels]
-            figure.save(path, lambda: figure.draw(self._pipeline.name, scaled), self._started.done)
+            figure.save(path, lambda: figure.draw(self._pipeline, self._panels), self._started.done)
             del self._undrawn[path]
         self._panels, self._streams = [], 0
 
@@ -162,16 +156,3 @@ class Drawing(Sink):
         self._draw()
         for path in self._undrawn:
             warnings.warn(f"{path} is not drawn, as its audio failed", stacklevel=2)
-
-
-def _scales(pipeline: Pipeline, rate: int) -> "list[Scale]":
-    from voxloom.tools.plot.figure import Scale
-
-    scales = []
-    for stage in (stage for stage in pipeline.stage_list if not stage.makes_audio):
-        loaded = stage.at(rate)
-        labels = read_labels(getattr(loaded.decoder, "labels", None), loaded.layout)
-        threshold = getattr(loaded.decoder, "threshold", None)
-        blank = stage.gated or not stage.gives_scores
-        scales.append(Scale(stage.name, loaded.layout.seconds(1), threshold, labels, blank))
-    return scales
