@@ -19,7 +19,7 @@ from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
 from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.directory import Directory
+from voxloom.stream.gateways.inventory import Directory
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.asynchronous import AsyncClient, AsyncStream
 from voxloom.stream.net.logs import log

@@ -8,7 +8,7 @@ import msgspec
 
 from voxloom.stream.adapters.vosk_json import vosk_json
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.directory import speaking
+from voxloom.stream.gateways.inventory import speaking
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
 from voxloom.stream.gateways.sessions import ClientPool, Session, warnings_in
 from voxloom.stream.net.protocol import Offer, malformed

@@ -10,7 +10,7 @@ from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
-from voxloom.stream.gateways.directory import languages_of, speaking
+from voxloom.stream.gateways.inventory import languages_of, speaking
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
 from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net.protocol import Offer, malformed

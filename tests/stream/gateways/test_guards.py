@@ -38,7 +38,7 @@ from support.sound import wait_until
 from voxloom.stream.gateways import connections
 from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.gateways.connections import Connections, TcpConnection
-from voxloom.stream.gateways.directory import Directory
+from voxloom.stream.gateways.inventory import Directory
 from voxloom.stream.gateways.sessions import ClientPool
 from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.net.protocol import Listing, Offer
