@@ -96,30 +96,30 @@ class VAD(vad.VAD):
             setattr(self._options, name, value)
 
     def stream(self) -> vad.VADStream:
-        return _Stream(self, self._options, CallStream(self._shared, self._rate, "f32le"))
+        return _VADStream(self, self._options, CallStream(self._shared, self._rate, "f32le"))
 
 
-class _Stream(vad.VADStream):
+class _VADStream(vad.VADStream):
     def __init__(self, owner: VAD, options: _Options, stream: CallStream) -> None:
         self._options, self._stream = options, stream
         super().__init__(owner)
 
     async def _main_task(self) -> None:
         stream, rate = self._stream, 0
-        framer = segmenter = None
+        framer = endpointer = None
         try:
             async for frame in self._input_ch:
                 if not isinstance(frame, rtc.AudioFrame):  # A flush forgets all, with no event.
-                    framer = segmenter = None
+                    framer = endpointer = None
                     await self._call(stream.reset)
                     continue
                 rate = rate or frame.sample_rate
                 framer = framer or _Framer(rate, stream)
-                segmenter = segmenter or _Segmenter(self._options, rate, stream.window)
+                endpointer = endpointer or _Endpointer(self._options, rate, stream.window)
                 for window, original in framer.cut(frame):
                     began = time.perf_counter()
                     score = await self._call(stream.score, window)
-                    for event in segmenter.advance(score, original, time.perf_counter() - began):
+                    for event in endpointer.advance(score, original, time.perf_counter() - began):
                         self._event_ch.send_nowait(event)
                     if framer.ready or not self._input_ch.empty():
                         await asyncio.sleep(0)  # A backlog must not hold up the event loop.
@@ -188,7 +188,7 @@ class _Framer:
             yield (window / _FULL_SCALE).tobytes(), _take(self._original, _PCM.offset(int(count)))
 
 
-class _Segmenter:
+class _Endpointer:
     """LiveKit's rules for the start and end of speech, from one flush to the next."""
 
     def __init__(self, options: _Options, rate: int, window: int) -> None:

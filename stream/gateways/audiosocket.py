@@ -102,7 +102,7 @@ class AudioSocket(Handler):
             self._session.feed(audio)
 
     def _open(self, kind: int) -> Session:
-        offer, rate, self._kind = self.directory.offer(), _RATES[kind], kind
+        offer, rate, self._kind = self.inventory.offer(), _RATES[kind], kind
         self._byte_rate = ByteRateCheck(_BYTE_RATES[kind], _BYTE_RATES.values())
         self._return_audio &= offer.audio
         want = ("events", "audio") if self._return_audio else ("events",)

@@ -55,18 +55,18 @@ class Gateway:
         return servers
 
     async def _serve(self, ready: Callable[[], None]) -> bool:
-        stop, pool, directory = asyncio.Event(), self.pool, self.pool.directory
+        stop, pool, inventory = asyncio.Event(), self.pool, self.pool.inventory
 
         def on_signal(number: int) -> None:
             self._hurry = stop.is_set() or number == signal.SIGINT
             stop.set()
 
         async with pool, pool.connect(connect_timeout=2 * HEARTBEAT) as client:
-            await directory.refresh(client)
-            if directory.error and directory.error.code == "denied":
-                raise directory.error
-            if directory.offers:
-                directory.offer()  # This raises if the default model is not served.
+            await inventory.refresh(client)
+            if inventory.error and inventory.error.code == "denied":
+                raise inventory.error
+            if inventory.offers:
+                inventory.offer()  # This raises if the default model is not served.
             servers = await self.listen()
             pool.spawn(self._watch_server(client))
             pool.spawn(self.connections.watch())
@@ -82,8 +82,8 @@ class Gateway:
 
     async def _watch_server(self, client: AsyncClient) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT / 2 if self.pool.directory.workers else TICK)
-            await self.pool.directory.refresh(client)
+            await asyncio.sleep(HEARTBEAT / 2 if self.pool.inventory.workers else TICK)
+            await self.pool.inventory.refresh(client)
 
     async def _drain(self) -> bool:
         """Refuse new calls, let the others go on for a while, and then finish them."""

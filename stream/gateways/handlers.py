@@ -39,7 +39,7 @@ class Handler:
     is_telephony = False  # whether the protocol carries only calls, and never files
 
     def __init__(self, pool: ClientPool, peer: Peer) -> None:
-        self.pool, self.directory, self.peer = pool, pool.directory, peer
+        self.pool, self.inventory, self.peer = pool, pool.inventory, peer
         self.sessions: set[Session] = set()
         self.queued = 0
         self.closing = False  # whether it takes no more messages

@@ -11,7 +11,7 @@ from voxloom.stream.net.protocol import Listing, Offer
 _NO_WORKERS = "unavailable", "the server has no workers"
 
 
-class Directory:
+class Inventory:
     def __init__(self, default: str | None = None) -> None:
         """`default` is the model for calls that name none. Without it, they get the first."""
         self._default = default

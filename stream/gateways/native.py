@@ -130,7 +130,7 @@ class Native(Handler):
             self._send("end")
 
     def _begin(self, start: _Start) -> None:
-        self._start, self._offer = start, self.directory.offer(start.model)
+        self._start, self._offer = start, self.inventory.offer(start.model)
         self._id = self._new_id() if start.id is None else checked_id(start.id)
         scored = [stage.name for stage in self._offer.stages]
         if stray := min((start.stages or set()) - {*scored}, default=None):

@@ -77,8 +77,8 @@ class Routes:
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else _token_in(query)
         upgrade = headers.get("Upgrade", "").lower() == "websocket"
-        access, directory = self._settings.access, self._pool.directory
-        if path == "/readyz" and (refusal := self._connections.refusal() or directory.refusal()):
+        access, inventory = self._settings.access, self._pool.inventory
+        if path == "/readyz" and (refusal := self._connections.refusal() or inventory.refusal()):
             return _text(HTTPStatus.SERVICE_UNAVAILABLE, refusal)
         if path in ("/healthz", "/readyz"):
             return _text(HTTPStatus.OK, "ok")
@@ -101,7 +101,7 @@ class Routes:
             return _denied(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong")
 
         if path == "/status":
-            served = {"models": directory.offers, "workers": directory.workers}
+            served = {"models": inventory.offers, "workers": inventory.workers}
             status = {"connections": len(self._connections), **served}
             return _body("application/json", msgspec.json.encode(status))
         if not upgrade:

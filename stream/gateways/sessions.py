@@ -19,7 +19,7 @@ from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
 from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.inventory import Directory
+from voxloom.stream.gateways.inventory import Inventory
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.asynchronous import AsyncClient, AsyncStream
 from voxloom.stream.net.logs import log
@@ -295,7 +295,7 @@ class ClientPool:
 
     def __init__(self, connect: Callable[..., AsyncClient], default: str | None = None) -> None:
         """`connect` takes the arguments of a client that follow its address."""
-        self.connect, self.directory = connect, Directory(default)
+        self.connect, self.inventory = connect, Inventory(default)
         self._models: dict[str | None, SharedClient] = {}
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()

@@ -124,7 +124,7 @@ class Twilio(Handler):
             raise malformed("a call has one start, with a streamSid")
         if start.media_format != _Format():
             raise StreamError("encoding", "a call's audio must be mono mu-law at 8000 Hz")
-        self._model = self.directory.offer(own.model).name
+        self._model = self.inventory.offer(own.model).name
         self._settings = parsed(own.settings, _SETTINGS)
         self._id, self._is_named = own.id or start.call_sid or stream, bool(own.id)
         self._stream, self._began = stream, time.monotonic()

@@ -8,15 +8,15 @@ import msgspec
 
 from voxloom.stream.adapters.vosk_json import vosk_json
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.inventory import speaking
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
+from voxloom.stream.gateways.inventory import speaking
 from voxloom.stream.gateways.sessions import ClientPool, Session, warnings_in
 from voxloom.stream.net.protocol import Offer, malformed
 from voxloom.stream.recognition.settings import ENDPOINTS
 from voxloom.stream.results import Result, Word, retimed
 
 
-class _Config(msgspec.Struct, frozen=True):
+class _ClientConfig(msgspec.Struct, frozen=True):
     sample_rate: Annotated[float, msgspec.Meta(ge=1, le=1e9)] | None = None
     phrase_list: list[str] | None = None
     words: bool | None = None
@@ -25,7 +25,7 @@ class _Config(msgspec.Struct, frozen=True):
 
 
 class _Message(msgspec.Struct):
-    config: _Config | None = None
+    config: _ClientConfig | None = None
     eof: int = 0
     reset: int = 0
 
@@ -35,7 +35,7 @@ _MAX_SILENCE = ENDPOINTS[0].silence  # seconds with no word, after which Vosk gi
 
 
 @dataclass
-class _Words:
+class _Unsent:
     """A session's words that have not been sent. A reset begins another session."""
 
     origin: float  # seconds of the connection's audio before it
@@ -49,11 +49,11 @@ class Vosk(Handler):
 
     def __init__(self, pool: ClientPool, peer: Peer, rate: int, path: str = "") -> None:
         super().__init__(pool, peer)
-        self._config = _Config(rate, None, True, 0)
+        self._config = _ClientConfig(rate, None, True, 0)
         self._id, self._path, self._seconds = self._new_id(), path, 0.0
         self._warnings: list[str] = []  # for the next answer
         self._session: Session | None = None
-        self._words = dict[Session, _Words]()  # They run in turn, since they have one id.
+        self._unsent = dict[Session, _Unsent]()  # They run in turn, since they have one id.
 
     def receive(self, message: str | bytes) -> None:
         if isinstance(message, bytes):
@@ -80,7 +80,7 @@ class Vosk(Handler):
             raise malformed("a text message is a config, an eof or a reset")
 
     def on_result(self, session: Session, result: Result) -> None:
-        unsent = self._words[session]
+        unsent = self._unsent[session]
         self._warnings += warnings_in(result.events)
         for event in result.events:
             words = list(retimed(event, lambda time: unsent.origin + time).words or ())
@@ -90,7 +90,7 @@ class Vosk(Handler):
                 unsent.partial = words
 
     def on_end(self, session: Session) -> None:
-        unsent = self._words.pop(session)
+        unsent = self._unsent.pop(session)
         if unsent.final or not session.error:
             self._send(unsent.final or [], final=True)
 
@@ -99,13 +99,13 @@ class Vosk(Handler):
         rate = round(config.sample_rate or 0)
         settings = {"phrases": config.phrase_list} if config.phrase_list else None
         session = Session(self, self._id, model, rate, "s16le", settings=settings, want=["events"])
-        self._session, self._words[session] = session, _Words(self._seconds)
+        self._session, self._unsent[session] = session, _Unsent(self._seconds)
         return session
 
     def _choose(self) -> Offer:
         """On vosk-server, `model` is a folder. Here it only chooses among the models served."""
-        self.directory.offer()  # This raises if the server has no workers.
-        able = [offer for offer in self.directory.offers if offer.transcribes]
+        self.inventory.offer()  # This raises if the server has no workers.
+        able = [offer for offer in self.inventory.offers if offer.transcribes]
         if not able:
             raise StreamError("model", "the server has no model that transcribes")
         names = (self._config.model or self._path).split("/")
@@ -125,7 +125,7 @@ class Vosk(Handler):
 
     def _answer(self, session: Session, offset: int) -> None:
         """Answer the message whose audio ends at this byte."""
-        unsent = self._words[session]
+        unsent = self._unsent[session]
         waited = session.format.seconds(offset - unsent.answered, session.rate)
         if unsent.final is None and (unsent.partial or waited < _MAX_SILENCE):
             self._send(unsent.partial, final=False)

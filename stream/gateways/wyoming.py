@@ -10,8 +10,8 @@ from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
-from voxloom.stream.gateways.inventory import languages_of, speaking
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
+from voxloom.stream.gateways.inventory import languages_of, speaking
 from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net.protocol import Offer, malformed
 from voxloom.stream.results import Result
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _Length = Annotated[int, msgspec.Meta(ge=0)] | None
 
 
-class _Header(msgspec.Struct):
+class _FirstLine(msgspec.Struct):
     type: str
     data: dict[str, Any] | None = None
     data_length: _Length = None
@@ -61,7 +61,7 @@ class _Request:
     found: list[str] = field(default_factory=list)
 
 
-_HEADER, _DATA = msgspec.json.Decoder(_Header), msgspec.json.Decoder(dict[str, Any])
+_FIRST_LINE, _DATA = msgspec.json.Decoder(_FirstLine), msgspec.json.Decoder(dict[str, Any])
 
 
 class Wyoming(Handler):
@@ -70,7 +70,7 @@ class Wyoming(Handler):
     def __init__(self, pool: ClientPool, peer: Peer, languages: Sequence[str]) -> None:
         super().__init__(pool, peer)
         self._languages, self._id = languages, self._new_id()
-        self._header: _Header | None = None  # of a message whose rest has not come
+        self._header: _FirstLine | None = None  # of a message whose rest has not come
         self._task: str | None = None
         self._query = _Query()
         self._origin: float | None = None
@@ -85,7 +85,7 @@ class Wyoming(Handler):
                 if len(buffer) >= MAX_LINE:
                     raise StreamError("size", f"a message's first line may take {MAX_LINE:,} bytes")
                 return None
-            self._header = parsed(buffer[:end], _HEADER)
+            self._header = parsed(buffer[:end], _FIRST_LINE)
             del buffer[: end + 1]
         header = self._header
         middle = header.data_length or 0
@@ -195,7 +195,7 @@ class Wyoming(Handler):
 
     def _choose(self) -> tuple[str, dict[str, set[str]]]:
         """The task, and the wake words of each model that it needs."""
-        first, offers, query = self.directory.offer(), self.directory.offers, self._query
+        first, offers, query = self.inventory.offer(), self.inventory.offers, self._query
         usual = "detect" if first.keywords else "transcribe" if first.transcribes else "speech"
         task = self._task or usual  # Unless it is told, it does what the default model does.
         if task == "speech":
@@ -213,7 +213,7 @@ class Wyoming(Handler):
 
     def _transcriber(self) -> Offer:
         name, language = self._query.name, self._query.language
-        able = [x for x in self.directory.offers if x.transcribes and name in (None, x.name)]
+        able = [x for x in self.inventory.offers if x.transcribes and name in (None, x.name)]
         named = f" and is named {name[:200]}" if name else ""
         if not able:
             raise _no_model(f"transcribes{named}")
@@ -232,7 +232,7 @@ class Wyoming(Handler):
             return {"name": name, "description": description, **common, **more}
 
         asr, wake = [], dict[str, dict[str, object]]()
-        for offer in self.directory.offers:
+        for offer in self.inventory.offers:
             languages = languages_of(offer, self._languages)
             if offer.transcribes:
                 asr.append(item(offer.name, offer.name, languages=languages))

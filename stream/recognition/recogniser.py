@@ -14,7 +14,7 @@ from voxloom.stream.decoders.networks import Ports
 from voxloom.stream.recognition import beam
 from voxloom.stream.recognition.inputs import AcousticInputs
 from voxloom.stream.recognition.language import Language
-from voxloom.stream.recognition.search import Searcher, SearchState
+from voxloom.stream.recognition.search import Searcher, UtteranceState
 from voxloom.stream.recognition.settings import ACOUSTIC, Search
 from voxloom.stream.results import Event
 
@@ -45,7 +45,7 @@ class KaldiModel:
 class _SavedSearch(msgspec.Struct):
     inputs: bytes
     network: Mapping[str, bytes]
-    utterance: SearchState
+    utterance: UtteranceState
     unknown: list[str]
 
 

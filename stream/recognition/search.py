@@ -23,7 +23,7 @@ _LONG_UTTERANCE = 20
 _Steps = list[tuple[int, int]]  # words and marks, each with its frame
 
 
-class SearchState(msgspec.Struct):
+class UtteranceState(msgspec.Struct):
     """The state of a search, between two calls and in a snapshot."""
 
     start: int = 0  # the stream's rows before it
@@ -105,7 +105,7 @@ class Searcher:
         self._load()
         return self._trace(final=True)[1]
 
-    def resume(self, saved: SearchState) -> None:
+    def resume(self, saved: UtteranceState) -> None:
         """Check and take a saved state. It may come from a peer, and the search checks no index."""
         try:
             choice = self._language.choice(saved.phrases)
@@ -131,7 +131,7 @@ class Searcher:
         self.utterance, self._choice = saved, choice
 
     def _begin(self, start: int, voiced: int) -> None:
-        self.utterance = SearchState(start, self._phrases, voiced)
+        self.utterance = UtteranceState(start, self._phrases, voiced)
         self._choice = self._wanted
 
     def _load(self) -> None:

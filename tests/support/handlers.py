@@ -85,7 +85,7 @@ def converse(pipeline, make, talk, offers=(), **hub):
 
     async def run():
         async with ClientPool(connect) as pool:
-            pool.directory.offers, peer = list(offers), Recorder()
+            pool.inventory.offers, peer = list(offers), Recorder()
             talk(handler := make(pool, peer))
             handler.close()
             await asyncio.wait_for(peer.closed.wait(), 60)

@@ -98,7 +98,7 @@ def test_a_call_on_hold_gets_a_silent_frame_each_second(monkeypatch, kind, size)
 
     async def run():
         async with ClientPool(lambda *_, **__: HubClient(tiny().hub(slots=1))) as pool:
-            pool.directory.offers = [offer_of(tiny())]
+            pool.inventory.offers = [offer_of(tiny())]
             call = TcpConnection(
                 Connections(1, 60), lambda peer: module.AudioSocket(pool, peer, False)
             )

@@ -123,7 +123,7 @@ def dropped(monkeypatch, name, seconds, recovers):
             GatewaySettings(**{port: address}, max_connections=8), lambda *_, **__: server
         )
         async with gateway.pool as pool:
-            pool.directory.offers, peers = [Offer("m", [8000], False, "words")], gateway.connections
+            pool.inventory.offers, peers = [Offer("m", [8000], False, "words")], gateway.connections
             pool.spawn(peers.watch())
             (listener,) = await gateway.listen()
             await asyncio.to_thread(send_and_go, address, path, messages(seconds))
@@ -169,7 +169,7 @@ def test_files_that_give_no_sound_make_way_for_newer_ones(monkeypatch):
 
     async def run():
         async with ClientPool(lambda *_, **__: HubClient(tiny().hub(slots=8))) as pool:
-            pool.directory.offers = [offer_of(tiny())]
+            pool.inventory.offers = [offer_of(tiny())]
             handlers = [Native(pool, peer) for peer in peers]
             for idle in handlers[:3]:
                 idle.receive(data[:3])

@@ -38,7 +38,7 @@ from support.sound import wait_until
 from voxloom.stream.gateways import connections
 from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.gateways.connections import Connections, TcpConnection
-from voxloom.stream.gateways.inventory import Directory
+from voxloom.stream.gateways.inventory import Inventory
 from voxloom.stream.gateways.sessions import ClientPool
 from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.net.protocol import Listing, Offer
@@ -266,7 +266,7 @@ def test_bad_peers_cost_only_their_own_connections(served):
 @pytest.mark.parametrize("messages", [0, 1, 2])
 def test_a_call_has_little_time_to_give_its_token(messages):
     pool = ClientPool(None)
-    pool.directory.offers = [Offer("m", [8000], False)]
+    pool.inventory.offers = [Offer("m", [8000], False)]
     call = TcpConnection(Connections(1, 60), lambda x: Twilio(pool, x, False, AccessPolicy("t")))
     call.connection_made(Mock(is_closing=lambda: False))
     for message in twilio_start("CA", token="t")[:messages]:
@@ -281,9 +281,9 @@ def test_a_call_has_little_time_to_give_its_token(messages):
 )
 def test_readiness_is_for_the_default_model(model, ready):
     offers = [Offer("costly", [8000], False, cost=0.3), Offer("cheap", [8000], False, cost=0.01)]
-    directory = Directory(model)
-    directory.offers, directory.workers = offers, [Listing("a", None, offers, 8, 5, used=0.9)]
-    assert (directory.refusal() is None) == ready
+    inventory = Inventory(model)
+    inventory.offers, inventory.workers = offers, [Listing("a", None, offers, 8, 5, used=0.9)]
+    assert (inventory.refusal() is None) == ready
 
 
 def test_serve_drains_its_gateway_before_its_workers():

@@ -50,6 +50,7 @@ def with_graph(folder, *states, claimed=None):
         ([[(1, -1, 0, 0)]], None, "negative label"),
         ([[(99_999, 0, 0, 0)]], None, "uses transition 99999"),
         ([[(0, 0, -1, 1)], [(0, 1, -1, 0)]], None, "loop of arcs"),
+        ([[(1, 0, 0, 1)], [(0, 0, 1, 1)]], None, "loop of arcs"),
         ([[(1, 999, 0, 0)]], None, "lacks word 999"),
     ],
 )
