@@ -75,7 +75,7 @@ def irfft(b: Builder, spectrum: Tensor, n: int) -> Tensor:
 
 
 def _plan(n: int, leading: tuple[int, ...]) -> tuple[int, ...]:
-    """The length of the first stage, then the radices. A prime length is one dense stage."""
+    """Choose the length of the first stage, then the radices. A prime length is one stage."""
     if n < 1:
         raise ModelError(f"a Fourier transform needs at least one point, not {n}")
     limits.check_size((*leading, n))
@@ -90,7 +90,7 @@ def _plan(n: int, leading: tuple[int, ...]) -> tuple[int, ...]:
 
 @functools.cache
 def _cheapest(n: int) -> tuple[int, tuple[int, ...]]:
-    """The least cost for each sample, and the plan that has it."""
+    """Find the least cost for each sample, and the plan that has it."""
     options: list[tuple[int, tuple[int, ...]]] = [(n, (n,))]
     for small in range(2, math.isqrt(n) + 1):
         if n % small == 0:
@@ -131,18 +131,18 @@ def _roots(steps: Array, n: int) -> tuple[Array, Array]:
 
 
 def _copies(n: int) -> Array:
-    """How often each bin of a half-spectrum occurs in the whole one."""
+    """Count how often each bin of a half-spectrum occurs in the whole one."""
     return np.where(2 * np.arange(n // 2 + 1) % n, 2, 1)
 
 
 def _real_ends(cells: Cells, n: int) -> Cells:
-    """A half-spectrum with the imaginary parts that must be zero marked so, for kernels to skip."""
+    """Mark the imaginary parts of a half-spectrum that must be zero, for kernels to skip."""
     cells = cells.copy()
     cells[..., _copies(n) == 1, 1] = ZERO
     return cells
 
 
 def _fitted(values: Array, n: int) -> Array:
-    """The last axis cut, or padded with zeros, to length n."""
+    """Cut the last axis, or pad it with zeros, to length n."""
     values = values[..., :n]
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, n - values.shape[-1])])

@@ -97,7 +97,7 @@ class Call:
         return self.op.type
 
     def get(self, position: int) -> Any:
-        """The value of an input, or None if it is left out."""
+        """Return the value of an input, or None if it is left out."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     def has(self, position: int) -> bool:
@@ -141,7 +141,7 @@ class Call:
         return self.attribute(name, default)
 
     def axis(self, default: int = _REQUIRED) -> int:
-        """The attribute "axis", as an axis of the first input."""
+        """Read the attribute "axis", as an axis of the first input."""
         return axis_of(self.attribute("axis", default), self[0].ndim)
 
     def together(self, values: Sequence[Value], function: Callable[..., Array]) -> Value:

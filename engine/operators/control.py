@@ -62,7 +62,7 @@ def _loop(call: Call) -> list[Value]:
 
 
 def scan_settings(call: Call, side: str, count: int) -> list[tuple[int, int]]:
-    """The axis and the step, 1 or -1, of each scanned "input" or "output"."""
+    """Read the axis and the step, 1 or -1, of each scanned "input" or "output"."""
     axes = call.attribute(f"scan_{side}_axes", [0] * count)
     backward = call.attribute(f"scan_{side}_directions", [0] * count)
     return [(axis, -1 if back else 1) for axis, back in zip(axes, backward, strict=True)]

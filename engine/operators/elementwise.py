@@ -15,16 +15,16 @@ from voxloom.engine.operators.body import dtype_of
 from voxloom.engine.operators.call import Call, Value, as_whole, is_whole, lowers
 
 
-def _own(op: str) -> Callable[..., Tensor]:
+def _primitive(op: str) -> Callable[..., Tensor]:
     return lambda *operands: operands[0].builder.map(op, *operands)
 
 
-_exp, _equal = _own("exp"), _own("equal")
+_exp, _equal = _primitive("exp"), _primitive("equal")
 
 # Functions of one tensor, with their attributes' defaults. Recurrent nodes name them too.
 FUNCTIONS: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     **{
-        name: (_own(name.lower()), {})
+        name: (_primitive(name.lower()), {})
         for name in ("Atan", "Cos", "Erf", "Exp", "Log", "Round", "Sigmoid", "Sin", "Sqrt", "Tanh")
     },
     "Celu": (lambda x, alpha: act.elu(x / alpha, 1) * alpha, {"alpha": 1.0}),
@@ -45,7 +45,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Tensor], dict[str, Any]]] = {
     "Softplus": (act.softplus, {}),
     "Softsign": (act.softsign, {}),
     "Swish": (lambda x, alpha: x * act.sigmoid(x * alpha), {"alpha": 1.0}),
-    "Tan": (lambda x: _own("sin")(x) / _own("cos")(x), {}),
+    "Tan": (lambda x: _primitive("sin")(x) / _primitive("cos")(x), {}),
     "ThresholdedRelu": (act.thresholded_relu, {"alpha": 1.0}),
 }
 
@@ -61,24 +61,24 @@ def _extreme(op: str) -> Callable[[Tensor, Tensor], Tensor]:
 
 # Operators that shape arithmetic uses: on constants, in their own type; and on tensors.
 _ARITHMETIC: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
-    "Abs": (np.abs, _own("abs")),
-    "Add": (np.add, _own("add")),
+    "Abs": (np.abs, _primitive("abs")),
+    "Add": (np.add, _primitive("add")),
     "Ceil": (np.ceil, act.ceil),
-    "Floor": (np.floor, _own("floor")),
-    "Mul": (np.multiply, _own("mul")),
-    "Neg": (np.negative, _own("neg")),
+    "Floor": (np.floor, _primitive("floor")),
+    "Mul": (np.multiply, _primitive("mul")),
+    "Neg": (np.negative, _primitive("neg")),
     "Sign": (np.sign, act.sign),
-    "Sub": (np.subtract, _own("sub")),
-    "Where": (np.where, _own("where")),
+    "Sub": (np.subtract, _primitive("sub")),
+    "Where": (np.where, _primitive("where")),
 }
 _FOLDS: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
     "Max": (np.maximum, _extreme("max")),
     "Min": (np.minimum, _extreme("min")),
-    "Sum": (np.add, _own("add")),
-    "Mean": (np.add, _own("add")),
+    "Sum": (np.add, _primitive("add")),
+    "Mean": (np.add, _primitive("add")),
 }
 _TESTS: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
-    "And": (np.logical_and, _own("mul")),
+    "And": (np.logical_and, _primitive("mul")),
     "Equal": (np.equal, _equal),
     "Greater": (np.greater, lambda x, y: x > y),
     "GreaterOrEqual": (np.greater_equal, lambda x, y: x >= y),
@@ -86,14 +86,15 @@ _TESTS: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
     "Less": (np.less, lambda x, y: x < y),
     "LessOrEqual": (np.less_equal, lambda x, y: x <= y),
     "Not": (np.logical_not, lambda x: 1 - x),
-    "Or": (np.logical_or, _own("max")),
+    "Or": (np.logical_or, _primitive("max")),
     "Xor": (np.logical_xor, lambda x, y: 1 - _equal(x, y)),
 }
 
 
-def _either(
+def _apply(
     call: Call, values: list[Value], exact: Callable[..., Any], lowered: Callable[..., Tensor]
 ) -> Value:
+    """Compute constants exactly, in their own type, and lower anything else."""
     if any(isinstance(value, Tensor) for value in values):
         return lowered(*map(call.b.tensor, values))
     if isinstance(exact, np.ufunc) and exact.nin != len(values):  # it would write to the last
@@ -110,26 +111,26 @@ def _function(call: Call) -> Value:
 
 @lowers(*_ARITHMETIC)
 def _arithmetic(call: Call) -> Value:
-    return _either(call, call.values, *_ARITHMETIC[call.type])
+    return _apply(call, call.values, *_ARITHMETIC[call.type])
 
 
 @lowers(*_FOLDS)
 def _fold(call: Call) -> Value:
     forms = _FOLDS[call.type]
-    result = functools.reduce(lambda x, y: _either(call, [x, y], *forms), call.values)
+    result = functools.reduce(lambda x, y: _apply(call, [x, y], *forms), call.values)
     return result / len(call.inputs) if call.type == "Mean" else result
 
 
 @lowers(*_TESTS)
 def _test(call: Call) -> Value:
-    return as_whole(_either(call, call.values, *_TESTS[call.type]))
+    return as_whole(_apply(call, call.values, *_TESTS[call.type]))
 
 
 @lowers("Div")
 def _divide(call: Call) -> Value:
     if not is_whole(call[0]):
-        return _either(call, call.values, np.divide, _own("div"))
-    return _either(call, call.values, _quotient, lambda x, y: act.truncate(x / y))
+        return _apply(call, call.values, np.divide, _primitive("div"))
+    return _apply(call, call.values, _quotient, lambda x, y: act.truncate(x / y))
 
 
 def _quotient(x: Array, y: Array) -> Array:
@@ -142,8 +143,8 @@ def _quotient(x: Array, y: Array) -> Array:
 @lowers("Mod")
 def _remainder(call: Call) -> Value:
     fmod = call.attribute("fmod", 0)
-    exact, rounded = (np.fmod, act.truncate) if fmod else (np.mod, _own("floor"))
-    return _either(call, call.values, exact, lambda x, y: x - rounded(x / y) * y)
+    exact, rounded = (np.fmod, act.truncate) if fmod else (np.mod, _primitive("floor"))
+    return _apply(call, call.values, exact, lambda x, y: x - rounded(x / y) * y)
 
 
 @lowers("Pow")
@@ -151,7 +152,7 @@ def _power(call: Call) -> Value:
     def exact(x: Array, y: Array) -> Array:
         return np.asarray(np.power(x.astype(np.float64), y)).astype(x.dtype)
 
-    return _either(call, call.values, exact, functools.partial(act.power, call.b))
+    return _apply(call, call.values, exact, functools.partial(act.power, call.b))
 
 
 @lowers("PRelu")
@@ -164,7 +165,7 @@ def _clip(call: Call) -> Value:
     x = call[0]
     for position, bound in (1, "Max"), (2, "Min"):
         if call.has(position):
-            x = _either(call, [x, call[position]], *_FOLDS[bound])
+            x = _apply(call, [x, call[position]], *_FOLDS[bound])
     return x
 
 

@@ -56,7 +56,7 @@ def _size(call: Call) -> Value:
 
 
 def new_shape(call: Call, old: Sequence[Any]) -> list[Any]:
-    """A Reshape's shape, with each 0 replaced by the old length."""
+    """Return a Reshape's shape, with each 0 replaced by the old length."""
     copies = not call.attribute("allowzero", 0)
     return [old[i] if copies and n == 0 else n for i, n in enumerate(call.constant(1).tolist())]
 
@@ -141,7 +141,7 @@ def _sequence_at(call: Call) -> Value:
 
 
 def slices(call: Call) -> dict[int, tuple[Any, Any, int]]:
-    """A Slice's start, end and step on each axis that it names."""
+    """Return a Slice's start, end and step on each axis that it names."""
     starts, ends = call.setting("starts", 1), call.setting("ends", 2)
     axes = [axis_of(axis, call[0].ndim) for axis in call.setting("axes", 3, range(len(starts)))]
     steps = call.setting("steps", 4, [1] * len(starts))
@@ -161,7 +161,7 @@ def sliced(x: Value, bounds: dict[int, tuple[int, int, int]]) -> Value:
 
 
 def padding(call: Call) -> tuple[Shape, Shape]:
-    """What a Pad adds before and after each axis."""
+    """Return what a Pad adds before and after each axis."""
     rank, amounts = call[0].ndim, call.setting("pads", 1)
     axes = [axis_of(axis, rank) for axis in call.setting("axes", 3, range(rank))]
     ends = np.zeros((2, rank), np.int64)
@@ -257,7 +257,7 @@ def _gather(call: Call) -> Value:
 
 
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
-    """The index of the elements that GatherElements and ScatterElements name."""
+    """Index the elements that GatherElements and ScatterElements name."""
     grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)

@@ -26,7 +26,7 @@ def _einsum(call: Call) -> Value:
 
 
 def subscripts(call: Call) -> tuple[list[str], str]:
-    """An Einsum's letters for each input and for the result, with digits in place of "..."."""
+    """Return an Einsum's letters for each input and for the result, with digits for "..."."""
     left, arrow, result = call.attribute("equation").replace(" ", "").partition("->")
     terms, most = [], ""
     for term, x in zip(left.split(","), call.values, strict=True):
@@ -55,7 +55,7 @@ def _gemm(call: Call) -> Value:
 
 
 def window_of(call: Call) -> SlidingWindow:
-    """The window of a convolution or a pool, with its padding worked out."""
+    """Read the window of a convolution or a pool, and work out its padding."""
     pools = call.type.endswith("Pool")
     kernel = tuple(call.attribute("kernel_shape") if pools else call[1].shape[2:])
     rank, space = len(kernel), call[0].shape[2:]

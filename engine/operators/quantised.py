@@ -14,7 +14,7 @@ from voxloom.engine.operators.call import Call, Value, as_whole, lowers, move
 
 
 def integer_range(op: Op, zero: Array | None) -> tuple[int, int]:
-    """The least and the greatest result of a QuantizeLinear."""
+    """Return the least and the greatest result of a QuantizeLinear."""
     code = op.attributes.get("output_dtype")
     dtype: Any = zero.dtype if zero is not None else dtype_of(code) if code else np.uint8
     if dtype in (None, np.float32):
@@ -28,7 +28,7 @@ def _real(value: Value) -> Value:
 
 
 def _spread(call: Call, position: int) -> Value:
-    """A scale or a zero point, shaped to broadcast with the data."""
+    """Shape a scale or a zero point to broadcast with the data."""
     value = _real(call[position]) if call.has(position) else np.zeros((), np.float32)
     if value.size == 1:
         return move(value, np.squeeze)

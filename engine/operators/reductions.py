@@ -45,7 +45,7 @@ _SEARCHES = {"ArgMax": "max", "ArgMin": "min"}
 
 
 def spanned(call: Call) -> Axes:
-    """The axes along which one of this module's operators combines elements."""
+    """Return the axes along which one of this module's operators combines elements."""
     kind, rank = call.type, call[0].ndim
     if kind.startswith("Reduce"):
         axes = tuple(axis_of(axis, rank) for axis in call.setting("axes", 1, ()))

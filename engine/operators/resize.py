@@ -50,7 +50,7 @@ def _resize(call: Call) -> Value:
 
 
 def _places(call: Call, old: int, new: int, scale: float) -> Array:
-    """Where on the old axis each element of the new one lies."""
+    """Find where on the old axis each element of the new one lies."""
     steps = np.arange(new, dtype=np.float32)  # as other runtimes have it, which decides ties
     match call.attribute("coordinate_transformation_mode", "half_pixel"):
         case "pytorch_half_pixel" | "align_corners" if new == 1:

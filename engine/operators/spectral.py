@@ -30,7 +30,7 @@ def _window(call: Call) -> Value:
 
 
 def transformed_axis(call: Call) -> int:
-    """The axis of a DFT."""
+    """Read the axis of a DFT, whose default depends on the opset."""
     axis = call.constant(2).item() if call.has(2) else -2 if call.opset >= 20 else 1
     return axis_of(call.attribute("axis", axis), call[0].ndim)
 

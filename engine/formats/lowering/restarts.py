@@ -47,7 +47,7 @@ class MeasuringWalk(Walk):
 def check(
     walk: MeasuringWalk, graph: Graph, inputs: SettledInputs, given: Mapping[str, object]
 ) -> None:
-    """Refuse the graph of this walk if an op restarts along an open axis. `given` is `shapes`."""
+    """Refuse the graph if an op restarts along an open axis. `given` holds the caller's shapes."""
     source, outputs = walk.source, list(graph.outputs)
     bodies = [source.body, *(function.body for function in source.functions.values())]
     ops = [op for body in bodies for op in every_op(body.ops)]
@@ -80,7 +80,7 @@ def _along(
     with contextlib.suppress(ModelError):
         streaming.follow(walk, inputs._replace(shapes=shapes, time=time), outputs)
         followed = True
-    return [*map(str, walk.forgetful)], followed
+    return [*map(str, walk.restarting)], followed
 
 
 def _spans_when_longer(

@@ -52,11 +52,13 @@ _MOVES = {
 
 
 class StreamingWalk(Walk):
+    """Lowers each op for one frame. Its values may be series, lengths and last frames."""
+
     def __init__(self, source: ParsedModel, flushed: bool = False) -> None:
         super().__init__(source)
         self.delays = DelayLines(self.b, flushed)
         self.recurrences = Recurrences(self.delays, super().lower)
-        self.forgetful: list[Op] = []  # ops that would start afresh if time were cut into steps
+        self.restarting: list[Op] = []  # ops that would start afresh if time were cut into steps
 
     def lower(self, call: Call) -> list[Any]:
         folded = call.type == "If" and isinstance(call[0], np.ndarray)
@@ -76,13 +78,13 @@ class StreamingWalk(Walk):
         if has_series:
             return self._on_series(call)
         try:
-            return self._on_the_rest(call)
+            return self._without_series(call)
         except NeedsLength:
             if call.op.bodies:
                 raise
             return [Ending(f"{call.op} needs the length of the sequence")] * len(call.op.outputs)
 
-    def _on_the_rest(self, call: Call) -> list[Any]:
+    def _without_series(self, call: Call) -> list[Any]:
         """Lower an op on lengths, or on what the end of the sequence gives."""
         if not any(isinstance(x, Latest) for x in call.inputs):
             fills = call.type in ("ConstantOfShape", "Expand")
@@ -90,7 +92,7 @@ class StreamingWalk(Walk):
             return [moves.expand(call)] if makes_series else compute_lengths(call)
         if any(map(symbolic, call.inputs)):
             raise NeedsLength
-        call, lead = self._aligned(call)
+        call, lead = self.delays.aligned(call)
         results = super().lower(framed(call))
         return [y if isinstance(y, np.ndarray) else replace(lead, frame=y) for y in results]
 
@@ -103,26 +105,26 @@ class StreamingWalk(Walk):
             return [array_of(first.full_shape[part])]
         if kind == "Size":
             return [array_of(math.prod(first.full_shape))]
-        if self._forgets(call):
-            self.forgetful.append(call.op)
+        if _restarts(call):
+            self.restarting.append(call.op)
         if kind in SLIDING:
             return [slide_along_time(self.delays, call)]
         if not _keeps_padding(call):
-            call = replace(call, inputs=[self._unpadded(call, x) for x in call.inputs])
+            call = replace(call, inputs=[self.delays.settled(call.op.name, x) for x in call.inputs])
 
         if kind in _MOVES:
             return [_MOVES[kind](call)]
         if kind == "Gather" and isinstance(first, Series) and call.axis(0) == first.axis:
             return [moves.last_frame(call.inputs[0], call)]
-        streams = [x for x in call.inputs if isinstance(x, Series)]
-        if kind == "Concat" and call.axis() == streams[0].axis:
+        series = [x for x in call.inputs if isinstance(x, Series)]
+        if kind == "Concat" and call.axis() == series[0].axis:
             return [moves.join(call)]
         if kind in CELLS:
-            return self.recurrences.cell(self._aligned(call)[0])
+            return self.recurrences.cell(self.delays.aligned(call)[0])
         if any(map(symbolic, call.inputs)):
             raise NeedsLength
         if kind == "Scan":
-            return self.recurrences.scan(self._aligned(call)[0])
+            return self.recurrences.scan(self.delays.aligned(call)[0])
         if kind not in axes.RULES:
             raise unsupported("works on the sequence")
         if kind == "Squeeze" and not call.setting("axes", 1, None):
@@ -131,32 +133,22 @@ class StreamingWalk(Walk):
                 return [first]
             call = replace(call, inputs=[first, np.array(ones)])
         axis = axes.RULES[kind](call)
-        call, lead = self._aligned(call)
+        call, lead = self.delays.aligned(call)
         return [replace(lead, frame=y, axis=axis % y.ndim) for y in super().lower(framed(call))]
 
-    def _unpadded(self, call: Call, x: Any) -> Any:
-        return self.delays.settled(call.op.name, x) if isinstance(x, Series) else x
 
-    def _aligned(self, call: Call) -> tuple[Call, Any]:
-        """Put the call's inputs on one clock. Return that call, and one of those inputs."""
-        timed = self.delays.aligned(call.op.name, [x for x in call.inputs if isinstance(x, Timed)])
-        rest = iter(timed)
-        inputs = [next(rest) if isinstance(x, Timed) else x for x in call.inputs]
-        return replace(call, inputs=inputs), timed[0]
-
-    @staticmethod
-    def _forgets(call: Call) -> bool:
-        """Whether this is a stateless recurrence or a padded convolution, along time."""
-        kind, x = call.type, call.inputs[0]
-        if kind == "Scan":
-            initial = call.inputs[: -call.attribute("num_scan_inputs")]
-        elif kind in CELLS and isinstance(x, Series) and x.axis == call.attribute("layout", 0):
-            initial = initial_states(call)
-        elif kind in SLIDING and isinstance(x, Series) and x.axis > 1:
-            return (x.padding, own_padding(call)) != (NO_PADDING, NO_PADDING)
-        else:
-            return False
-        return any(isinstance(state, np.ndarray) for state in initial)
+def _restarts(call: Call) -> bool:
+    """Whether this is a stateless recurrence or a padded convolution, along time."""
+    kind, x = call.type, call.inputs[0]
+    if kind == "Scan":
+        initial = call.inputs[: -call.attribute("num_scan_inputs")]
+    elif kind in CELLS and isinstance(x, Series) and x.axis == call.attribute("layout", 0):
+        initial = initial_states(call)
+    elif kind in SLIDING and isinstance(x, Series) and x.axis > 1:
+        return (x.padding, own_padding(call)) != (NO_PADDING, NO_PADDING)
+    else:
+        return False
+    return any(isinstance(state, np.ndarray) for state in initial)
 
 
 def _keeps_padding(call: Call) -> bool:
@@ -195,9 +187,9 @@ def follow(
     fed = walk.declare(inputs.shapes)
     for name in fed:
         walk.delays.timeline.unique(name)  # no memory may take the name of a state
-    streams = {name: Series(fed[name], Length(), EVERY_STEP, n) for name, n in inputs.time.items()}
-    values = walk.main({**fed, **streams, **inputs.constants}, outputs)
-    return {name: x for name, x in fed.items() if name not in streams}, values
+    series = {name: Series(fed[name], Length(), EVERY_STEP, n) for name, n in inputs.time.items()}
+    values = walk.main({**fed, **series, **inputs.constants}, outputs)
+    return {name: x for name, x in fed.items() if name not in series}, values
 
 
 def _build(walk: StreamingWalk, inputs: SettledInputs, options: Options) -> Graph:
@@ -214,8 +206,7 @@ def _build(walk: StreamingWalk, inputs: SettledInputs, options: Options) -> Grap
     timed: dict[str, Timed] = {}
     for name, x in outputs.items():
         with walk.b.layer(name):
-            x = delays.settled(name, x) if isinstance(x, Series) else x
-            timed[name] = delays.ending_in_time(name, _checked(name, x))
+            timed[name] = delays.ending_in_time(name, delays.settled(name, _checked(name, x)))
     if len({x.length for x in timed.values()}) > 1:
         raise ModelError("the outputs have different numbers of frames: choose some with outputs=")
     latest = max(timed.values(), key=lambda x: x.clock)

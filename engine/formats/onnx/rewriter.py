@@ -132,7 +132,7 @@ class Rewriter:
         return self._facts.get(name, Facts()) if name else Facts()
 
     def _learn(self, site: RewriteSite) -> Iterable[Facts]:
-        """The facts about each of an op's outputs."""
+        """Work out the facts about each of an op's outputs."""
         op = site.op
         if all(self._of(name).fixed for name in op.reads):
             value = self._of(site[0]).value if op.type == "Identity" else site.get("value")
@@ -145,7 +145,7 @@ class Rewriter:
         return self._moved(site) if op.type in _MOVES else []
 
     def _grid(self, site: RewriteSite) -> tuple[float, int] | None:
-        """The scale and the zero point, if there is just one of each and they are known."""
+        """Return the scale and the zero point, if there is just one of each and they are known."""
         scale, zero = self._of(site[1]).value, self._of(site[2]).value if site[2] else np.array(0)
         if scale is None or zero is None or scale.size != 1 or zero.size != 1:
             return None

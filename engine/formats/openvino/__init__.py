@@ -8,7 +8,7 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import lowering
 from voxloom.engine.formats.openvino import extras, markup, ports
 from voxloom.engine.formats.openvino.layers.state import pair_variables
-from voxloom.engine.formats.openvino.net import LEGACY, Layer, Net, NetReader, Port
+from voxloom.engine.formats.openvino.net import LEGACY, IrLayer, IrPort, Net, NetReader
 from voxloom.engine.formats.openvino.translation import check_support, macros, write_key
 from voxloom.engine.formats.openvino.weights import WeightsFile
 from voxloom.engine.formats.options import Options
@@ -50,7 +50,7 @@ def _weights_beside(path: Path) -> Path:
     return upper if upper.exists() and not usual.exists() else usual
 
 
-def _asked(net: Net, outputs: dict[str, Port], options: Options) -> dict[str, Port]:
+def _asked(net: Net, outputs: dict[str, IrPort], options: Options) -> dict[str, IrPort]:
     """Find the tensors that the caller names."""
     known = ports.tensors_of(net) | {name: {port} for name, port in outputs.items()}
     asked = {}
@@ -61,7 +61,9 @@ def _asked(net: Net, outputs: dict[str, Port], options: Options) -> dict[str, Po
     return asked
 
 
-def _ops_behind(net: Net, tensors: Mapping[str, Port], writers: dict[Layer, Layer]) -> list[Op]:
+def _ops_behind(
+    net: Net, tensors: Mapping[str, IrPort], writers: dict[IrLayer, IrLayer]
+) -> list[Op]:
     """Make the ops that give these tensors their names, and write the variables that they read."""
     ends = list(tensors.values())
     ops = macros(net, net.needed(ends, writers), ends, writers)

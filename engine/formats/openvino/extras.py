@@ -14,7 +14,7 @@ from voxloom.engine.graph.cells import Array, Shape
 
 
 def means(root: Element, inputs: Mapping[str, Shape], weights: WeightsFile) -> dict[str, Array]:
-    """What `pre-process` subtracts from an input. Its scales are ignored, as by OpenVINO."""
+    """Read what `pre-process` subtracts from an input. Like OpenVINO, this ignores its scales."""
     element = root.find("pre-process")
     if element is None or element.find("channel/mean") is None or not inputs:
         return {}
@@ -47,7 +47,7 @@ def means(root: Element, inputs: Mapping[str, Shape], weights: WeightsFile) -> d
 
 
 def ranges(root: Element) -> dict[str, tuple[Array, Array]]:
-    """Each layer's least and greatest output, channel by channel, from `statistics`."""
+    """Read each layer's least and greatest output, channel by channel, from `statistics`."""
     found = {}
     for element in root.iterfind("statistics/layer"):
         given = Attributes({child.tag: child.text or "" for child in element})

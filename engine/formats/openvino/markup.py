@@ -57,7 +57,7 @@ def number(text: str) -> float:
 
 
 def items(text: str) -> list[str]:
-    """A list's items. Some writers put a comma after the last."""
+    """Split a list into its items. Some writers put a comma after the last."""
     text = text.strip().removesuffix(",")
     return [item.strip() for item in text.split(",")] if text else []
 
@@ -95,7 +95,7 @@ class Attributes(dict[str, str]):
         return self._read(name, default, lambda text: [*map(number, items(text))], wanted)
 
     def choice(self, name: str, choices: Collection[str], default: str = _REQUIRED) -> str:
-        """One of these lower-case words, written in any case. Empty stands for the default."""
+        """Read one of these lower-case words, written in any case. Empty stands for the default."""
         word = self.text(name, default).strip().lower() or ("" if default is _REQUIRED else default)
         if word not in choices:
             listed = ", ".join(choices)
@@ -106,7 +106,7 @@ class Attributes(dict[str, str]):
         return table[self.choice(name, table, default)]
 
     def spelling(self, *names: str) -> str:
-        """The first of an attribute's names that is present, or else the first."""
+        """Return the first of an attribute's names that is present, or else the first."""
         return next((name for name in names if name in self), names[0])
 
     def _read(self, name: str, default: T, convert: Callable[[str], T], wanted: str) -> T:

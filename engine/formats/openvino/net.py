@@ -31,7 +31,7 @@ _HOLDERS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Port:
+class IrPort:
     id: int
     dims: Shape
     precision: str
@@ -44,7 +44,7 @@ class Port:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class IrLayer:
     id: int
     name: str
     type: str
@@ -52,8 +52,8 @@ class Layer:
     element: Element
     holder: Element | None  # the child that has the attributes
     data: Attributes
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[IrPort, ...]
+    outputs: tuple[IrPort, ...]
     blobs: dict[str, Blob]
     bodies: dict[str, Net] = field(default_factory=dict)
     kept: dict[str, Any] = field(default_factory=dict)  # for `LayerCall.once`
@@ -75,8 +75,8 @@ class Layer:
     def is_result(self) -> bool:
         return not self.legacy and self.kind == "result"
 
-    def tensor_name(self, port: Port) -> str:
-        """What OpenVINO calls the tensor at one of the layer's ports."""
+    def tensor_name(self, port: IrPort) -> str:
+        """Return what OpenVINO calls the tensor at one of the layer's ports."""
         if port.names:
             return self.name if self.name in port.names else port.names[0]
         side = self.inputs if port in self.inputs else self.outputs
@@ -87,12 +87,12 @@ class Layer:
 class Net:
     """The whole network, a loop's body or a branch."""
 
-    layers: dict[int, Layer]  # by id
-    sources: dict[Port, Port]  # the output that feeds each input port with an edge
-    owners: dict[Port, Layer]
+    layers: dict[int, IrLayer]  # by id
+    sources: dict[IrPort, IrPort]  # the output that feeds each input port with an edge
+    owners: dict[IrPort, IrLayer]
 
     @cached_property
-    def entries(self) -> list[Port]:
+    def entries(self) -> list[IrPort]:
         """Where values come in: at input layers, and at ports with no edge."""
         return [
             port
@@ -101,9 +101,11 @@ class Net:
             if port not in self.sources
         ]
 
-    def needed(self, ports: Iterable[Port], links: dict[Layer, Layer] | None = None) -> list[Layer]:
+    def needed(
+        self, ports: Iterable[IrPort], links: dict[IrLayer, IrLayer] | None = None
+    ) -> list[IrLayer]:
         """List the layers behind these ports in order. One in `links` brings another after it."""
-        before: dict[Layer, list[Layer]] = {}
+        before: dict[IrLayer, list[IrLayer]] = {}
         links = links or {}
         pending = [self.owners[port] for port in ports]
         for layer in pending:
@@ -120,32 +122,32 @@ class Net:
         except graphlib.CycleError as error:
             raise ModelError(f"{error.args[1][0]}: it reads its own output, in a cycle") from None
 
-    def port(self, place: Attributes, layer_key: str, port_key: str, side: str) -> Port:
-        """The port that an edge or a port map names."""
+    def port(self, place: Attributes, layer_key: str, port_key: str, side: str) -> IrPort:
+        """Find the port that an edge or a port map names."""
         layer = self.layer(place.integer(layer_key))
         with blame(layer):
             ports = layer.inputs if side == "input" else layer.outputs
             return ports[position(ports, place.integer(port_key), side)]
 
-    def key(self, port: Port) -> str:
+    def key(self, port: IrPort) -> str:
         """Name the value at a port in a body. Layers' own names may repeat."""
         layer = self.owners[port]
         return f"{layer.name} (id {layer.id}, {'in' if port in layer.inputs else 'out'} {port.id})"
 
-    def layer(self, number: int) -> Layer:
+    def layer(self, number: int) -> IrLayer:
         if number not in self.layers:
             raise ModelError(f"there is no layer with id {number}")
         return self.layers[number]
 
 
-def position(ports: tuple[Port, ...], number: int, side: str) -> int:
+def position(ports: tuple[IrPort, ...], number: int, side: str) -> int:
     for place, port in enumerate(ports):
         if port.id == number:
             return place
     raise ModelError(f"it has no {side} port {number}")
 
 
-def every_layer(layers: Iterable[Layer]) -> Iterator[Layer]:
+def every_layer(layers: Iterable[IrLayer]) -> Iterator[IrLayer]:
     """Yield these layers, and all those in their bodies."""
     for layer in layers:
         yield layer
@@ -190,7 +192,7 @@ class NetReader(NamedTuple):
         net.needed(net.owners)  # refuses a cycle, wherever it is
         return net
 
-    def _connect(self, net: Net, source: Port, target: Port) -> None:
+    def _connect(self, net: Net, source: IrPort, target: IrPort) -> None:
         place = f"{net.owners[target]}: its port {target.id}"
         if target in net.sources:
             raise ModelError(f"{place} has two edges")
@@ -202,7 +204,7 @@ class NetReader(NamedTuple):
             )
         net.sources[target] = source
 
-    def _layer(self, element: Element) -> Layer:
+    def _layer(self, element: Element) -> IrLayer:
         given, legacy = Attributes.of(element), self.version in LEGACY
         kind, precision = given.text("type").strip(), given.text("precision", self.precision)
         tags = _HOLDERS.get(kind.lower(), ("data", f"{kind.lower()}_data", kind.lower()))
@@ -216,7 +218,7 @@ class NetReader(NamedTuple):
         if not legacy and kind.lower() == "const" and not blobs:
             blobs["custom"] = self.weights.locate(data, data.text("element_type"))
         number, name = given.integer("id"), given.text("name")
-        layer = Layer(number, name, kind, legacy, element, holder, data, inputs, outputs, blobs)
+        layer = IrLayer(number, name, kind, legacy, element, holder, data, inputs, outputs, blobs)
         if layer.is_input and (inputs or len(outputs) != 1):
             raise ModelError("it must have one output port, and no input port")
         if layer.is_result and len(inputs) != 1:
@@ -225,7 +227,7 @@ class NetReader(NamedTuple):
             layer.bodies[tag] = self.net(children[tag])
         return layer
 
-    def _ports(self, element: Element, side: str, precision: str) -> tuple[Port, ...]:
+    def _ports(self, element: Element, side: str, precision: str) -> tuple[IrPort, ...]:
         ports = []
         for child in element.iterfind(f"{side}/port"):
             given = Attributes.of(child)
@@ -233,7 +235,7 @@ class NetReader(NamedTuple):
                 number = given.integer("id")
                 dims = self.dims(child)
             names = tensor_names(given.text("names", ""))
-            ports.append(Port(number, dims, given.text("precision", precision), names))
+            ports.append(IrPort(number, dims, given.text("precision", precision), names))
         if len(ports) > MAX_PORTS:
             raise ModelError(f"it has more than {MAX_PORTS:,} {side} ports")
         if len({port.id for port in ports}) < len(ports):
@@ -264,5 +266,5 @@ class NetReader(NamedTuple):
 
 
 def tensor_names(text: str) -> tuple[str, ...]:
-    """A comma inside a name has a backslash before it."""
+    """Split a list of names. A comma inside a name has a backslash before it."""
     return tuple(name.replace("\\,", ",") for name in re.split(r"(?<!\\),", text) if name)

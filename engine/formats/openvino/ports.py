@@ -10,18 +10,18 @@ from voxloom.engine.formats.openvino.markup import items
 from voxloom.engine.formats.openvino.net import (
     MAX_PORTS,
     OPEN,
-    Layer,
+    IrLayer,
+    IrPort,
     Net,
     NetReader,
-    Port,
     tensor_names,
 )
 from voxloom.engine.formats.openvino.weights import dtype_of
 from voxloom.engine.operators.body import ValueInfo
 
 
-def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[Port, ValueInfo]:
-    inputs: dict[Port, ValueInfo] = {}
+def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[IrPort, ValueInfo]:
+    inputs: dict[IrPort, ValueInfo] = {}
     for port in net.entries:
         layer = net.owners[port]
         with blame(layer):
@@ -37,7 +37,7 @@ def inputs_of(root: Element, reader: NetReader, net: Net) -> dict[Port, ValueInf
     return inputs
 
 
-def _input(layer: Layer, port: Port) -> ValueInfo:
+def _input(layer: IrLayer, port: IrPort) -> ValueInfo:
     name = layer.tensor_name(port)
     if layer.legacy:
         return ValueInfo(name, np.dtype(np.float32), port.dims)
@@ -53,8 +53,8 @@ def _input(layer: Layer, port: Port) -> ValueInfo:
     return ValueInfo(name, dtype, tuple("" if dim == OPEN else dim for dim in shape))
 
 
-def outputs_of(net: Net) -> dict[str, Port]:
-    """What Result layers take or, in legacy files, whatever no layer reads."""
+def outputs_of(net: Net) -> dict[str, IrPort]:
+    """Find what Result layers take or, in legacy files, whatever no layer reads."""
     read, found = set(net.sources.values()), []
     for layer in net.layers.values():
         if layer.is_result:
@@ -71,10 +71,10 @@ def outputs_of(net: Net) -> dict[str, Port]:
     return _unique(found, "outputs")
 
 
-def tensors_of(net: Net) -> dict[str, set[Port]]:
-    """What each name may mean: a tensor's name, a layer's, or `layer:position`."""
-    by_layer: dict[str, set[Port]] = {}
-    by_tensor: dict[str, set[Port]] = {}
+def tensors_of(net: Net) -> dict[str, set[IrPort]]:
+    """List the ports that each name may mean: a tensor's name, a layer's, or `layer:position`."""
+    by_layer: dict[str, set[IrPort]] = {}
+    by_tensor: dict[str, set[IrPort]] = {}
     for layer in net.layers.values():
         for number, port in enumerate(layer.outputs):
             names = [f"{layer.name}:{number}", *([] if number else [layer.name])]
@@ -85,10 +85,10 @@ def tensors_of(net: Net) -> dict[str, set[Port]]:
     return by_layer | by_tensor
 
 
-def _unique(named: list[tuple[str, Port]], kind: str) -> dict[str, Port]:
+def _unique(named: list[tuple[str, IrPort]], kind: str) -> dict[str, IrPort]:
     if len(named) > MAX_PORTS:
         raise ModelError(f"the model has more than {MAX_PORTS:,} {kind}")
-    table: dict[str, Port] = {}
+    table: dict[str, IrPort] = {}
     for name, port in named:
         if table.setdefault(name, port) is not port:
             raise ModelError(f"two of the model's {kind} are named {name!r}")

@@ -11,7 +11,7 @@ import numpy as np
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
 from voxloom.engine.formats.openvino.markup import Attributes
-from voxloom.engine.formats.openvino.net import OPEN, Layer, Net, Port, every_layer
+from voxloom.engine.formats.openvino.net import OPEN, IrLayer, IrPort, Net, every_layer
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.operators.body import Op
 from voxloom.engine.operators.call import Call, Macro, Value, as_list, axis_of
@@ -50,7 +50,7 @@ legacy, modern, both = _Registrar(True), _Registrar(False), _Registrar(True, Fal
 class LayerCall(MacroCall):
     """One layer, with the values of its inputs."""
 
-    layer: Layer
+    layer: IrLayer
 
     @property
     def data(self) -> Attributes:
@@ -87,7 +87,7 @@ class LayerCall(MacroCall):
 
 
 def macros(
-    net: Net, layers: list[Layer], ends: Sequence[Port], writers: Mapping[Layer, Layer]
+    net: Net, layers: list[IrLayer], ends: Sequence[IrPort], writers: Mapping[IrLayer, IrLayer]
 ) -> list[Op]:
     """Make a macro of each layer. `writers` has each variable's writer, by its reader."""
     readers = {writer: reader for reader, writer in writers.items()}
@@ -107,12 +107,12 @@ def macros(
     return ops
 
 
-def write_key(writer: Layer) -> str:
+def write_key(writer: IrLayer) -> str:
     """Name the value that stands for a layer's write to its variable."""
     return f"{writer.name} (id {writer.id}, written)"
 
 
-def check_support(layers: Sequence[Layer]) -> None:
+def check_support(layers: Sequence[IrLayer]) -> None:
     """Refuse all unknown types at once."""
     first: dict[str, str] = {}
     for layer in every_layer(layers):
@@ -123,7 +123,7 @@ def check_support(layers: Sequence[Layer]) -> None:
         raise custom.unsupported("layer type", [f"{k} (layer {first[k]!r})" for k in sorted(first)])
 
 
-def _expand(layer: Layer, plain: Call) -> list[Value]:
+def _expand(layer: IrLayer, plain: Call) -> list[Value]:
     call = LayerCall.of(plain, layer)
     # The rounds of a loop share what is made of constants, such as widened weights.
     if layer.inputs and all(isinstance(x, np.ndarray) for x in call.inputs):

@@ -63,7 +63,7 @@ def translate(operator: OperatorInfo, plain: Call) -> list[Value]:
 
 
 def _rounded(call: OperatorCall, x: Value, grid: Grid) -> Value:
-    """A quantised model counts on this: the converter drops a ReLU that the range implies."""
+    """Round and clip x to its grid. The converter drops any ReLU that the range implies."""
     steps = call.emit("Round", call.emit("Div", x, grid.step))
     return call.emit("Mul", call.emit("Clip", steps, float(grid.low), float(grid.high)), grid.step)
 

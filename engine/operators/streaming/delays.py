@@ -1,8 +1,7 @@
 """The memories through which a frame sees those around it, and the kernels that slide on them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -45,21 +44,23 @@ class DelayLines:
         frame = self.timeline.delay(f"{name}/delay", self.until_end(x), x.clock, clock)
         return replace(x, frame=typed_like(x.frame, frame), clock=clock)
 
-    def aligned(self, name: str, values: Sequence[T]) -> list[T]:
-        """Hold each value back to keep time with the latest."""
-        lengths = dict.fromkeys(x.length for x in values)
-        if len(lengths) > 1:
+    def aligned(self, call: Call) -> tuple[Call, Any]:
+        """Hold each input back to keep time with the latest. Return the call, and one of them."""
+        timed = [x for x in call.inputs if isinstance(x, Timed)]
+        if len(lengths := dict.fromkeys(x.length for x in timed)) > 1:
             raise unsupported(f"joins sequences of {' and '.join(map(str, lengths))} frames")
-        return [self.delayed(name, x, max(x.clock for x in values)) for x in values]
+        name, clock = call.op.name, max(x.clock for x in timed)
+        inputs = [self.delayed(name, x, clock) if isinstance(x, Timed) else x for x in call.inputs]
+        return replace(call, inputs=inputs), next(x for x in inputs if isinstance(x, Timed))
 
     def ending_in_time(self, name: str, x: T) -> T:
         """Hold x back if it would end before the input does, which is known only later."""
         late = x.clock.delay - min(x.end, 0) // x.clock.stride * x.clock.stride
         return self.delayed(name, x, x.clock._replace(delay=late))
 
-    def settled(self, name: str, x: Series) -> Series:
-        """Turn x's padding into frames."""
-        if x.padding == NO_PADDING:
+    def settled(self, name: str, x: Any) -> Any:
+        """Turn the padding of a series into frames. Any other value stays as it is."""
+        if not isinstance(x, Series) or x.padding == NO_PADDING:
             return x
         result = self.windows(name, x, 1)
         return replace(result, frame=typed_like(x.frame, result.frame))
@@ -93,7 +94,7 @@ class DelayLines:
 
 
 def own_padding(call: Call) -> Padding:
-    """What the operator itself adds to the time axis of its input."""
+    """Return what the operator itself adds to the time axis of its input."""
     axis, window = only_series(call).axis - 2, window_of(call)
     if call.type == "ConvTranspose":
         window = transposed_window(window)

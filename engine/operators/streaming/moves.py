@@ -52,7 +52,7 @@ def reshape(call: Call) -> Series:
 
 
 def _rows(total: Length, length: Length) -> int:
-    """How many entries each of `length` frames has, on an axis of `total`."""
+    """Count the entries that each of `length` frames has on an axis of `total`."""
     if total.times < 1 or length * total.times != total:
         raise NeedsLength
     return total.times

@@ -79,7 +79,7 @@ def symbolic(value: object) -> bool:
 
 
 def array_of(entries: Any) -> Array:
-    """Integers and lengths as an array, which is a plain one if they are all integers."""
+    """Put integers and lengths in an array, which is a plain one if they are all integers."""
     array = np.array(entries, object)
     return array if any(isinstance(n, Length) for n in array.flat) else array.astype(np.int64)
 

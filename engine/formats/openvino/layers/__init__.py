@@ -1,12 +1,10 @@
 """The translation of each layer type. Importing this fills `translation.TRANSLATIONS`."""
 
 from voxloom.engine.formats.openvino.layers import (  # noqa: F401
+    arithmetic,
     control,
-    elementwise,
     movement,
     networks,
-    norms,
-    recurrent,
     renamed,
     state,
 )

@@ -8,18 +8,18 @@ import numpy as np
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.openvino.layers.state import pair_variables
 from voxloom.engine.formats.openvino.markup import Attributes
-from voxloom.engine.formats.openvino.net import MAX_PORTS, Layer, Net, Port, position
+from voxloom.engine.formats.openvino.net import MAX_PORTS, IrLayer, IrPort, Net, position
 from voxloom.engine.formats.openvino.translation import MANY, LayerCall, both, macros, modern
 from voxloom.engine.operators.body import Body, ValueInfo
 from voxloom.engine.operators.call import Value, axis_of
 from voxloom.engine.operators.control import check_rounds
 
 
-class Link(NamedTuple):
+class PortLink(NamedTuple):
     """An entry of a port map."""
 
     outer: int  # the position of the layer's input or output
-    inner: Port
+    inner: IrPort
     entry: Attributes
 
     @property
@@ -30,18 +30,18 @@ class Link(NamedTuple):
 class InnerNet:
     """A layer's body, and how it is joined to the layer's ports."""
 
-    def __init__(self, layer: Layer, prefix: str) -> None:
+    def __init__(self, layer: IrLayer, prefix: str) -> None:
         if f"{prefix}body" not in layer.bodies:
             raise ModelError(f"its <{prefix}body> is missing")
         self.layer, self.net = layer, layer.bodies[f"{prefix}body"]
-        self.purposes: dict[str, Port] = {}
+        self.purposes: dict[str, IrPort] = {}
         with blame(f"its <{prefix}port_map>"):
             self.inputs = self._links(f"{prefix}port_map", "input", layer.inputs)
             self.outputs = self._links(f"{prefix}port_map", "output", layer.outputs)
         self.outputs.sort(key=lambda link: link.outer)
         if [link.outer for link in self.outputs] != list(range(len(layer.outputs))):
             raise ModelError(f"its <{prefix}port_map> must name each output port once")
-        self.back_edges: dict[Port, Port] = {}
+        self.back_edges: dict[IrPort, IrPort] = {}
         with blame("its <back_edges>"):
             for edge in map(Attributes.of, layer.element.iterfind("back_edges/edge")):
                 target = _end(self.net, edge, "to-layer", "to-port", "input")
@@ -50,7 +50,7 @@ class InnerNet:
         if "execution_condition" in self.purposes:
             self.ends.append(self.purposes["execution_condition"])
 
-    def _links(self, tag: str, side: str, ports: tuple[Port, ...]) -> list[Link]:
+    def _links(self, tag: str, side: str, ports: tuple[IrPort, ...]) -> list[PortLink]:
         links = []
         entries = [*map(Attributes.of, self.layer.element.iterfind(f"{tag}/{side}"))]
         if len(entries) > MAX_PORTS:
@@ -64,7 +64,7 @@ class InnerNet:
                 self.purposes[entry["purpose"]] = inner
             if number >= 0:
                 outer = number if counted else position(ports, number, side)
-                links.append(Link(outer, inner, entry))
+                links.append(PortLink(outer, inner, entry))
         return links
 
     @cached_property
@@ -76,7 +76,7 @@ class InnerNet:
         ops = macros(net, net.needed(self.ends), self.ends, {})
         return Body(inputs, tuple(map(net.key, self.ends)), {}, tuple(ops))
 
-    def run(self, call: LayerCall, values: dict[Port, Value]) -> dict[Port, Value]:
+    def run(self, call: LayerCall, values: dict[IrPort, Value]) -> dict[IrPort, Value]:
         """Take one pass through the body, from the values at its entries to those at its ends."""
         for port in self.net.entries:
             place = f"port {port.id} of {self.net.owners[port]}"
@@ -92,8 +92,8 @@ def _inner(call: LayerCall, prefix: str = "") -> InnerNet:
     return call.once(f"{prefix}body", lambda: InnerNet(call.layer, prefix))
 
 
-def _end(net: Net, place: Attributes, layer_key: str, port_key: str, side: str) -> Port:
-    """Where a value enters or leaves a body. From version 10 on, only the layer is named."""
+def _end(net: Net, place: Attributes, layer_key: str, port_key: str, side: str) -> IrPort:
+    """Find where a value enters or leaves a body. From version 10 on, only the layer is named."""
     layer = net.layer(place.integer(layer_key))
     if side == "input" and layer.is_input:
         return layer.outputs[0]
@@ -122,7 +122,7 @@ def _branch(call: LayerCall) -> list[Value]:
     return [call.emit("Where", call.reshape(test, []), *pair) for pair in pairs]
 
 
-def _parts(call: LayerCall, link: Link) -> list[Value]:
+def _parts(call: LayerCall, link: PortLink) -> list[Value]:
     """Cut an input into what each round gets."""
     x, entry = call[link.outer], link.entry
     axis = axis_of(entry.integer("axis"), x.ndim)
@@ -133,7 +133,7 @@ def _parts(call: LayerCall, link: Link) -> list[Value]:
     if not stride or size != abs(stride) or length % size or (low, high) != (0, length):
         raise ModelError("it must go over the whole of an axis, in parts as long as its stride")
     check_rounds(length // size)
-    parts = call.emit_many("Split", length // size, x, [size] * (length // size), axis=axis)
+    parts = call.split(x, [size] * (length // size), axis)
     return parts if stride > 0 else parts[::-1]
 
 
@@ -153,7 +153,7 @@ def _loop(call: LayerCall) -> list[Value]:
     else:
         raise ModelError(f"its sliced inputs must agree on a number of rounds: {sorted(counts)}")
 
-    rounds: list[dict[Port, Value]] = []
+    rounds: list[dict[IrPort, Value]] = []
     while going and len(rounds) != min(counts, default=None):
         check_rounds(len(rounds) + 1)
         values |= {port: pieces[len(rounds)] for port, pieces in parts.items()}
@@ -169,7 +169,7 @@ def _loop(call: LayerCall) -> list[Value]:
     return [_gathered(call, link, [done[link.inner] for done in rounds]) for link in inner.outputs]
 
 
-def _gathered(call: LayerCall, link: Link, pieces: list[Value]) -> Value:
+def _gathered(call: LayerCall, link: PortLink, pieces: list[Value]) -> Value:
     if not link.sliced:
         return pieces[-1]
     order = -1 if link.entry.integer("stride", 1) < 0 else 1

@@ -62,8 +62,7 @@ def _transpose(call: LayerCall) -> Value:
 @legacy("Split", "Slice")
 def _split_to_ports(call: LayerCall) -> list[Value]:
     axis = call.axis(1)
-    sizes = [port.dims[axis] for port in call.layer.outputs]
-    return call.emit_many("Split", len(sizes), call[0], sizes, axis=axis)
+    return call.split(call[0], [port.dims[axis] for port in call.layer.outputs], axis)
 
 
 @modern("Split", inputs=2)
@@ -137,19 +136,13 @@ def _broadcast(call: LayerCall) -> Value:
 
 
 @legacy("Pad")
-def _legacy_pad(call: LayerCall) -> Value:
-    before, after = call.data.integers("pads_begin"), call.data.integers("pads_end")
-    return _padded(call, before, after, call.data.number("pad_value", 0.0))
-
-
 @modern("Pad", inputs=(3, 4))
 def _pad(call: LayerCall) -> Value:
-    return _padded(call, call.integers(1), call.integers(2), call.get(3))
-
-
-def _padded(
-    call: LayerCall, before: list[int], after: list[int], fill: Value | float | None
-) -> Value:
+    if call.layer.legacy:
+        before, after = call.data.integers("pads_begin"), call.data.integers("pads_end")
+        fill = call.data.number("pad_value", 0.0)
+    else:
+        before, after, fill = call.integers(1), call.integers(2), call.get(3)
     x = call[0]
     mode = call.data.choice("pad_mode", ("constant", "edge", "reflect", "symmetric"), "constant")
     if not len(before) == len(after) == x.ndim:

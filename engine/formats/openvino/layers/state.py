@@ -3,7 +3,7 @@
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.openvino.net import OPEN, Layer, Net
+from voxloom.engine.formats.openvino.net import OPEN, IrLayer, Net
 from voxloom.engine.formats.openvino.translation import LayerCall, legacy, modern
 from voxloom.engine.formats.openvino.weights import dtype_of
 from voxloom.engine.graph import limits
@@ -11,10 +11,10 @@ from voxloom.engine.graph.builder import Tensor
 from voxloom.engine.operators.call import Value
 
 
-def pair_variables(net: Net) -> dict[Layer, Layer]:
-    """The layer that writes each variable, by the layer that reads it."""
-    readers: dict[str, Layer] = {}
-    writers: dict[str, Layer] = {}
+def pair_variables(net: Net) -> dict[IrLayer, IrLayer]:
+    """Find the layer that writes each variable, by the layer that reads it."""
+    readers: dict[str, IrLayer] = {}
+    writers: dict[str, IrLayer] = {}
     for layer in net.layers.values():
         if layer.kind in (("memory",) if layer.legacy else ("readvalue", "assign")):
             with blame(layer):
@@ -32,12 +32,12 @@ def pair_variables(net: Net) -> dict[Layer, Layer]:
     return {layer: writers[name] for name, layer in readers.items()}
 
 
-def _variable(layer: Layer) -> str:
+def _variable(layer: IrLayer) -> str:
     name = layer.data.text("id" if layer.legacy else "variable_id")
     return f"variable {name}" if name.startswith("@") else name  # "@" marks the runtime's own
 
 
-def _reads(layer: Layer) -> bool:
+def _reads(layer: IrLayer) -> bool:
     if layer.legacy:
         return layer.data.choice("index", ("0", "1")) == "1"
     return layer.kind == "readvalue"
@@ -74,7 +74,7 @@ def _read(call: LayerCall) -> Value:
 
 @modern("Assign")
 def _write(call: LayerCall) -> list[Value]:
-    """Its last input is what was read, and its last output stands for the writing."""
+    """The macro has what was read as one more input, and the write as one more output."""
     call.refuse_time()
     new, old, name = call[0], call[1], _variable(call.layer)
     if new.shape != old.shape:
