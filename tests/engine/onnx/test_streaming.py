@@ -186,6 +186,56 @@ def test_layer(tmp_path, layer):
     assert (model.lookahead, model.stride) == TIMINGS[layer]
 
 
+def normalised(n, x):
+    y = n.BatchNormalization(x, n.normal(C), n.normal(C), n.normal(C), np.ones(C, "f"))
+    y = n.LayerNormalization(n.Transpose(y, perm=[0, 2, 1]), n.normal(C), n.normal(C))
+    return n.Transpose(y, perm=[0, 2, 1])
+
+
+def flattened(n, x):
+    rows = n.Gemm(n.Flatten(x, axis=2), n.normal(C, C), transA=1)
+    return n.Unsqueeze(n.Transpose(rows), [0])
+
+
+def squeezed(n, x):
+    return n.Unsqueeze(n.Add(n.Squeeze(x), n.CastLike(2, x)), [0])
+
+
+def transformed(n, x):
+    return n.ReduceSum(n.DFT(n.Unsqueeze(x, [3]), axis=1), [3], keepdims=0)
+
+
+def expanded_as_pytorch_does(n, x):
+    shape = n.Concat([-1, C], n.Cast(n.Div(n.Size(x), [C]), to=TensorProto.INT64), axis=0)
+    return n.Expand(n.ReduceMean(x, [1]), n.Where(n.Equal(shape, -1), 1, shape))
+
+
+def rounded_by_channel(n, x):
+    grid = np.array([0.5, 0.25, 0.125, 1], "f"), np.zeros(C, np.int8)
+    return n.DequantizeLinear(n.QuantizeLinear(x, *grid), *grid)
+
+
+def looked_up(n, x):
+    return n.Gather(n.normal(2), n.Cast(n.Greater(x, 0.0), to=TensorProto.INT64))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        normalised,
+        flattened,
+        squeezed,
+        transformed,
+        expanded_as_pytorch_does,
+        rounded_by_channel,
+        looked_up,
+    ],
+)
+def test_a_layer_that_works_within_a_frame(tmp_path, layer):
+    model = assert_streams(chain(tmp_path, layer), (2, 7))
+    assert not model.states
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_random_chains(tmp_path, seed):
     layers = np.random.default_rng(seed).choice(list(TIMINGS), 4)
