@@ -72,9 +72,6 @@ class SlidingWindow:
         return np.asarray(taken.reshape(*taken.shape[: cells.ndim], -1))
 
 
-Window = SlidingWindow
-
-
 def _every(*steps: int) -> tuple[slice, ...]:
     return tuple(slice(None, None, step) for step in steps)
 

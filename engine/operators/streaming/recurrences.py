@@ -156,8 +156,7 @@ class Recurrences:
                 new[node][places] = carry.new[own]
                 written.setdefault(node, cells.copy())[places] = carry.written[own]
         for number, reader in enumerate(b.nodes):
-            read = {node for cells in reader.inputs for node in sources(cells)} if new else set()
-            if number not in self._own_nodes and not read.isdisjoint(new):
+            if new and number not in self._own_nodes and new.keys() & reader.parents:
                 fault = unsupported("reads the initial state of a recurrence")
                 raise ModelError(f"node {reader.layer!r}: {fault}")
         for node, cells in written.items():
