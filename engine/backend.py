@@ -1,5 +1,6 @@
-"""What the runtime hands to a backend."""
+"""The runtime hands a backend the state of all slots, and jobs to run on them."""
 
+import math
 import mmap
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,15 +13,18 @@ from numpy.typing import ArrayLike
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.graph.rings import Rings
+from voxloom.engine.structs import Struct
 
+# A slot's record begins with this. `failed` is read as one byte, and `steps` advances the rings.
+HEADER = Struct("failed steps")
 _LINE = 64  # bytes of a cache line
 _LARGE = 1 << 16  # bytes of a record whose pages are worth giving back
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13
 
 
 def offsets(graph: Graph) -> tuple[dict[str, int], int]:
-    """Where each memory begins in a slot's record, and where the last ends."""
-    starts, end = {}, 8  # a byte says whether the slot has failed, and seven count its steps
+    """Say where each memory begins in a slot's record, and where the last ends."""
+    starts, end = {}, HEADER.size
     for name, node in graph.memories.items():
         starts[name] = end + -end % (_LINE if node.initial.nbytes >= _LINE else 4)
         end = starts[name] + node.initial.nbytes
@@ -28,30 +32,27 @@ def offsets(graph: Graph) -> tuple[dict[str, int], int]:
 
 
 class Turning:
-    """A memory that has rings, read and written by slot as if it were a plain array."""
+    """This lets a memory that has rings be read and written by slot, like a plain array."""
 
-    def __init__(self, flat: Array, heads: Array, rings: Rings, shape: Shape) -> None:
-        self._flat, self._heads, self._rings = flat, heads, rings
+    def __init__(self, flat: Array, steps: Array, rings: Rings, shape: Shape) -> None:
+        self._flat, self._steps, self._rings = flat, steps, rings
         self.shape, self.dtype = (len(flat), *shape), flat.dtype
 
     def __getitem__(self, slots: Array | int) -> Array:
         chosen = np.reshape(slots, -1)
         values = np.empty((len(chosen), self._flat.shape[1]), self.dtype)
         for row, slot in zip(values, chosen, strict=True):
-            row[self._order(slot)] = self._flat[slot]
+            row[self._rings.after(int(self._steps[slot]))] = self._flat[slot]
         return values.reshape(np.shape(slots) + self.shape[1:])
 
     def __setitem__(self, slots: Array | int, values: ArrayLike) -> None:
         chosen = np.reshape(slots, -1)
         for row, slot in zip(np.reshape(values, (len(chosen), -1)), chosen, strict=True):
-            self._flat[slot] = row[self._order(slot)]
-
-    def _order(self, slot: int) -> Array:
-        return self._rings.after(int(self._heads[slot]) >> 8)
+            self._flat[slot] = row[self._rings.after(int(self._steps[slot]))]
 
 
 class State:
-    """One flat record for each slot, with `extra` bytes at its end for the caller's own state.
+    """Each slot has one flat record, with `extra` bytes at its end for the caller's own state.
 
     `memories` are indexed by slot, and are the same whatever the CPU's lane width.
     """
@@ -60,7 +61,7 @@ class State:
         self, graph: Graph, rings: Mapping[str, Rings], slots: int, extra: int = 0
     ) -> None:
         starts, self.size = offsets(graph)
-        lines = -(-(self.size + extra) // _LINE) | 1  # an odd number spreads slots over the cache
+        lines = math.ceil((self.size + extra) / _LINE) | 1  # odd, to spread slots over the cache
         self._initial = np.zeros(lines * _LINE, np.uint8)
         size = slots * len(self._initial) + _LINE
         self._pages = _pages(size) if len(self._initial) >= _LARGE else None
@@ -73,8 +74,8 @@ class State:
             initial, own = node.initial, slice(starts[name], starts[name] + node.initial.nbytes)
             flat = self.records[:, own].view(initial.dtype)
             if name in rings:
-                heads = self.records[:, :8].view(np.int64)[:, 0]
-                self.memories[name] = Turning(flat, heads, rings[name], initial.shape)
+                steps = self.records[:, : HEADER.size].view(HEADER.dtype)["steps"][:, 0]
+                self.memories[name] = Turning(flat, steps, rings[name], initial.shape)
                 initial = initial.ravel()[rings[name].order]
             else:
                 self.memories[name] = flat.reshape(slots, *initial.shape)
@@ -89,12 +90,12 @@ class State:
         if self._pages:
             pitch, page = len(self._initial), mmap.PAGESIZE
             for slot in slots:
-                first, end = -(-slot * pitch // page) * page, (slot + 1) * pitch // page * page
-                self._pages.madvise(mmap.MADV_DONTNEED, first, max(end - first, 0))
+                first, end = math.ceil(slot * pitch / page), (slot + 1) * pitch // page
+                self._pages.madvise(mmap.MADV_DONTNEED, first * page, max(end - first, 0) * page)
 
 
 def _pages(size: int) -> mmap.mmap | None:
-    """Addresses with no memory promised for them, so there may be more than the machine has."""
+    """Map addresses without reserving memory, so that they may exceed what the machine has."""
     if sys.platform != "linux":
         return None
     try:
@@ -124,7 +125,7 @@ class Backend(Protocol):
     rings: dict[str, Rings]  # that it keeps in a `State`
 
     def prepare(self, streams: int) -> None:
-        """Make what jobs of up to so many streams need."""
+        """Make what jobs of up to this many streams need."""
 
     def execute(self, job: Job) -> bool:
         """Take the steps, and say whether any of the slots has failed. Calls may overlap."""

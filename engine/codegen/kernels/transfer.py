@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voxloom.engine.backend import HEADER
 from voxloom.engine.codegen import abi
 from voxloom.engine.codegen.abi import Kernel, KernelCall, KernelFunction
 from voxloom.engine.codegen.ir import I32, I64, POINTER, Value, Variable
@@ -66,7 +67,7 @@ def _arguments(
 
 def ring_shift(record: Value, rows: Value, row_size: Value) -> Value:
     """Give the bytes by which a ring's rows have moved from where they lay after a reset."""
-    return (record.load(I64) >> 8) % rows * row_size
+    return record.record(HEADER).steps % rows * row_size
 
 
 def wrapped(place: Value, size: Value) -> Value:
@@ -76,8 +77,7 @@ def wrapped(place: Value, size: Value) -> Value:
 def count_steps(f: KernelFunction) -> None:
     """Advance the rings. This is the last call of a step."""
     with f.loop(0, f.batch.count) as lane:
-        head = f.record_of(lane)
-        head.store(head.load(I64) + (f.arguments.load(I64) << 8))
+        f.record_of(lane).record(HEADER).steps += f.arguments.load(I64)
 
 
 class _Copy(NamedTuple):
