@@ -1,4 +1,4 @@
-"""Large things that take long to make, kept on disk and mapped, so that processes share them.
+"""Large values that take long to make are kept on disk and mapped, so that processes share them.
 
 An entry is any value with its arrays taken out, and is read without copying them:
 
@@ -46,15 +46,15 @@ _mapped = weakref.WeakValueDictionary[str, _Entry]()
 
 
 def kept(key: object, make: Callable[[], T]) -> T:
-    """What `make` gives, made once for all processes and with its arrays read-only.
+    """Return what `make` gives. It is made once for all processes, and its arrays are read-only.
 
     `key` is anything that pickles, and holds all that the value depends on apart from the engine's
     own source. Where the cache cannot be used, the value is simply made.
     """
     with ExitStack() as stack:
-        stack.callback(_give_back)
+        stack.callback(_release_memory)
         try:
-            path = folders.folder("mapped") / digest((_engine(), key))
+            path = folders.folder("mapped") / digest((_engine_version(), key))
             with suppress(OSError):
                 return _read(path)  # type: ignore[no-any-return]
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ def kept(key: object, make: Callable[[], T]) -> T:
 
 
 def mapped(graph: Graph) -> Graph:
-    """The graph, with its weights shared between processes if they are large."""
+    """Give the graph with its weights shared between processes, if they are large."""
     return kept(graph, lambda: graph) if is_large(graph) else graph
 
 
@@ -81,7 +81,7 @@ def is_large(graph: Graph) -> bool:
 
 
 def digest(value: object) -> str:
-    """Equal for equal values, in every process. Mapped arrays are not read."""
+    """Give a hash that is the same in every process. Mapped arrays are not read."""
 
     def hashed(array: np.ndarray) -> object:
         return hashlib.sha256(np.ascontiguousarray(array).data).digest()
@@ -93,7 +93,7 @@ def digest(value: object) -> str:
 
 
 @functools.cache
-def _engine() -> object:
+def _engine_version() -> object:
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return np.__version__, hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
 
@@ -104,7 +104,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: BinaryIO, put: Callable[[np.ndarray], object]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._put = put
-        self._seen: dict[object, tuple[object, np.ndarray]] = {}  # held, lest an address recur
+        self._seen: dict[object, tuple[object, np.ndarray]] = {}  # kept alive: addresses recur
 
     def persistent_id(self, array: Any) -> object:
         if isinstance(array, Host):
@@ -157,7 +157,7 @@ def _write(path: Path, value: object) -> None:
 
 
 def _read(path: Path) -> Any:
-    """Raises OSError unless the entry and those that it refers to are whole."""
+    """Load an entry. Raise OSError unless it and those that it refers to are whole."""
     return _Unpickler(_opened(path), path.parent).load()
 
 
@@ -186,12 +186,12 @@ def _seed(path: Path) -> int:
 
 
 def _sum(data: memoryview) -> int:
-    """A checksum that is as quick as the memory, where a hash would be most of a second start."""
+    """Add up the words. A hash would take most of the time of a start from the cache."""
     return int(np.frombuffer(data, np.uint64).sum())
 
 
-def _give_back() -> None:
-    """The memory that it took to make an entry, or its key."""
+def _release_memory() -> None:
+    """Give the system back the memory that it took to make an entry or its key."""
     for entry in list(_mapped.values()):
         entry.madvise(mmap.MADV_DONTNEED)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -1,4 +1,4 @@
-"""The engine's exceptions."""
+"""The engine raises these exceptions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The folders of the cache: how a file gets there, and how what killed processes left is removed.
+"""This writes files into the cache's folders, and removes what killed processes left there.
 
 A file is written in a scratch folder and then moved into place. Its writer holds a lock on that
 folder, which ends with the process, so a scratch folder that nobody holds is garbage. Nothing is
@@ -24,13 +24,13 @@ _SCRATCH = "voxloom-scratch-"
 
 
 def folder(kind: Kind) -> Path:
-    """The cache's folder for one kind of file. It need not exist yet."""
+    """Give the cache's folder for one kind of file. It need not exist yet."""
     return _tidied(home()) / kind
 
 
 @contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
-    """A new folder, which is removed after the block or else by a later process."""
+    """Make a new folder, which is removed after the block or else by a later process."""
     parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     _tidy(parent)
     with ExitStack() as stack:
@@ -46,7 +46,7 @@ def scratch(parent: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path, parent: Path) -> Iterator[BinaryIO]:
-    """A file somewhere under `parent`, which appears whole when the block ends, or not at all."""
+    """Open a file under `parent` that appears whole when the block ends, or not at all."""
     with scratch(parent) as drafts:
         with open_as(path, drafts / "draft", "x") as file:
             yield file
@@ -55,7 +55,7 @@ def writing(path: Path, parent: Path) -> Iterator[BinaryIO]:
 
 
 def read_code(key: str) -> bytes | None:
-    """The machine code that was stored under this key, unless it is missing or damaged."""
+    """Give the machine code stored under this key, unless it is missing or damaged."""
     path = _code_path(key)
     with suppress(OSError):
         entry = path.read_bytes()
@@ -65,7 +65,7 @@ def read_code(key: str) -> bytes | None:
 
 
 def write_code(key: str, code: bytes) -> None:
-    """If this fails, the next start is only slower."""
+    """Store machine code. A failure is ignored, since it only slows the next start."""
     path = _code_path(key)
     with suppress(OSError), writing(path, path.parent) as file:
         file.write(_checksum(path, code) + code)

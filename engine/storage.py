@@ -1,4 +1,4 @@
-"""Where Voxloom keeps things, and how it writes them."""
+"""This says where Voxloom keeps its files, and writes them safely."""
 
 import hashlib
 import io
@@ -14,12 +14,12 @@ import platformdirs
 
 
 def expanded(name: str) -> Path:
-    """With "~" made a home folder. `Path.expanduser` would raise for a user who is unknown."""
+    """Expand "~" to a home folder. `Path.expanduser` would raise for an unknown user."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def home() -> Path:
-    """The cache of weights, machine code and prepared models."""
+    """Give the folder that caches weights, machine code and prepared models."""
     chosen = os.environ.get("VOXLOOM_HOME")
     return expanded(chosen) if chosen else platformdirs.user_cache_path("voxloom")
 
@@ -40,7 +40,7 @@ def writing_to(name: object) -> Iterator[None]:
         raise
 
 
-class _Named(io.FileIO):
+class _NamedFile(io.FileIO):
     """Several files may be open at once, and a failed write has to name its own."""
 
     def write(self, data: Any) -> int:
@@ -51,7 +51,7 @@ class _Named(io.FileIO):
 def open_as(name: Path, path: Path, mode: str) -> BinaryIO:
     """Open `path` for writing. Errors speak of `name`, by which the user knows it."""
     try:
-        raw = _Named(path, mode)
+        raw = _NamedFile(path, mode)
     except OSError as error:
         raise OSError(error.errno, f"cannot be written: {error.strerror}", str(name)) from None
     raw.name = str(name)
@@ -59,13 +59,13 @@ def open_as(name: Path, path: Path, mode: str) -> BinaryIO:
 
 
 def partial_of(path: Path) -> Path:
-    """A new hidden name beside a file, by which `remove_partials` knows it."""
-    return path.with_name(f"{_mark(path)}-{secrets.token_hex(8)}.part")
+    """Make a hidden name beside a file for a draft of it, which `remove_partials` can find."""
+    return path.with_name(f"{_prefix(path)}-{secrets.token_hex(8)}.part")
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` when the block ends, whole or not at all."""
+    """Open a file that replaces `path` when the block ends, whole or not at all."""
     partial = partial_of(path)
     file = open_as(path, partial, "x")
     try:
@@ -80,15 +80,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 def remove_partials(paths: Iterable[Path]) -> None:
     """Remove what killed writers of these files left. Nothing may be writing them now."""
-    marks = defaultdict[Path, set[str]](set)
+    prefixes = defaultdict[Path, set[str]](set)
     for path in paths:
-        marks[path.parent].add(_mark(path))
-    for folder, own in marks.items():
+        prefixes[path.parent].add(_prefix(path))
+    for folder, own in prefixes.items():
         with suppress(OSError):
             for partial in folder.glob(".*-*.part"):
                 if partial.name.partition("-")[0] in own:
                     partial.unlink()
 
 
-def _mark(path: Path) -> str:
+def _prefix(path: Path) -> str:
     return "." + hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""How the driver calls a kernel: the function, its arguments, and the batch that it works on."""
+"""This says how the driver calls a kernel, and describes the batch that the kernel works on."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ BATCH_SIZE = BAD + 4 * MAX_STREAMS
 
 
 class KernelFunction(Function):
-    """The code of a kernel, which takes the scratch memory, its call's arguments and the batch."""
+    """A kernel's function takes the scratch memory, its call's arguments, and the batch."""
 
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name, target, 3)

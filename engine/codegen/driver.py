@@ -28,6 +28,7 @@ _EARLY = -1  # stands for the phase of a stream that has not yet reached its fir
 
 
 def functions(target: Target, phased: bool) -> list[Function]:
+    """Write the driver. All models share it, and only a `phased` one sorts streams by phase."""
     step, run, entry = (Function(name, target, 3) for name in ("step", "run", "entry"))
     _step(step)
     _entry(entry, run)
@@ -80,7 +81,7 @@ def _make_calls(calls: Value, scratch: Value, batch: Value, separate: Value, str
 
 
 class _JobLoop:
-    """Its subclasses write functions that run a job, and return how many streams have failed."""
+    """Each subclass writes a function that runs a job, and returns how many streams failed."""
 
     def __init__(self, f: Function) -> None:
         self.f = f
@@ -187,6 +188,7 @@ class _LaneLoop(_JobLoop):
         f, self.batch = self.f, self.new_batch()
         self.rows, self.slots = self.batch.at(abi.ROWS), self.batch.at(abi.SLOTS)
         self.ends, self.owners = (f.stack(I64.times(abi.MAX_STREAMS)) for _ in range(2))
+        # `next` is the first stream that waits for a lane, and `taken` of its rows have had one.
         self.active, self.next, self.taken, self.failures = (f.variable(0) for _ in range(4))
         with f.repeat_while(self._refill):
             if groups:

@@ -44,10 +44,11 @@ class LinkedProgram:
     """This holds the driver's `PROGRAM` record, and scratch for the threads that run it."""
 
     def __init__(self, words: _Words, scratch_size: int) -> None:
-        self.words, self._scratch_size = words, scratch_size
+        self._words, self.record, self._scratch_size = words, words.array, scratch_size
         self.idle: dict[int, Array] = {}  # by the thread whose core has it in the cache
 
     def other_scratch(self) -> Array:
+        """Take the idle scratch of another thread, or else allocate more."""
         try:
             return self.idle.popitem()[1]
         except KeyError:
@@ -97,7 +98,7 @@ class Program:
         scratch = linked.idle.pop(thread, None)
         if scratch is None:
             scratch = linked.other_scratch()
-        result = entry(linked.words.array, scratch, *given)
+        result = entry(linked.record, scratch, *given)
         linked.idle[thread] = scratch
         if self._calls_back:
             raise_pending()

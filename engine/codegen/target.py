@@ -3,7 +3,6 @@
 import functools
 from dataclasses import dataclass
 
-import llvmlite.binding as llvm
 import numpy as np
 
 
@@ -41,6 +40,8 @@ class Target:
 
 @functools.cache
 def host() -> Target:
+    import llvmlite.binding as llvm  # slow to import, and the planner is used without it
+
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask on every system; the CPU's name then implies them

@@ -1,1 +1,1 @@
-"""Looking inside a graph while it runs."""
+"""This package looks inside a graph while it runs."""

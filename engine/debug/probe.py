@@ -1,4 +1,4 @@
-"""Reading values from inside a graph while it runs."""
+"""This reads values from inside a graph while it runs, and compares layers by them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _ENDED = "@ended"  # DRAINED by another name, since an engine takes no frames on
 
 
 class Probe:
-    """A graph, with other cells as its outputs on every step."""
+    """A probe runs a graph with the given cells as its outputs, on every step."""
 
     def __init__(self, graph: Graph, cells: Mapping[str, Cells], backend: str = "native") -> None:
         probed = replace(graph, outputs=dict(cells), lookahead=0, stride=1, surplus=0)
@@ -31,7 +31,7 @@ class Probe:
         self._frames = max(_BLOCK // sum(x.size for x in cells.values()), 1)
 
     def run(self, utterance: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-        """The values over an utterance and its flush, some steps at a time. NaN if it fails."""
+        """Give the values over an utterance and its flush, in blocks. A failure gives NaN."""
         self._engine.reset()
         yield from self._blocks(utterance)
         if self.tail:  # The last frame is the filler, since zeros may lie far outside the data.
@@ -40,14 +40,13 @@ class Probe:
 
     def _blocks(self, utterance: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
         for first in range(0, len(next(iter(utterance.values()))), self._frames):
-            yield self._engine.run(
-                {k: x[first : first + self._frames] for k, x in utterance.items()}
-            )
+            block = slice(first, first + self._frames)
+            yield self._engine.run({name: x[block] for name, x in utterance.items()})
 
 
 @dataclass
 class LayerError:
-    """How far a layer is from the truth. An error is absolute up to 1, and relative above."""
+    """This adds up a layer's errors, each of which is absolute up to 1 and relative above."""
 
     largest: float = 0
     departs_at: float = math.inf  # the first frame with an error past the tolerance
@@ -57,7 +56,7 @@ class LayerError:
 
     @property
     def rms(self) -> float:
-        """As a share of the truth's."""
+        """Give the RMS of the error as a share of the RMS of the truth."""
         return math.sqrt(self._noise / max(self._signal, 1e-30))
 
     def add(self, ours: Array, truth: Array, tolerance: float) -> None:
@@ -73,7 +72,7 @@ class LayerError:
 def layer_errors(
     graph: Graph, truth: Graph, backend: str, utterances: list[dict[str, Array]], tolerance: float
 ) -> dict[str, LayerError]:
-    """Each layer of `graph`, compiled, against its namesake in `truth` on `backend`."""
+    """Compare each layer of `graph`, compiled, with its namesake in `truth` on `backend`."""
     ours, theirs = _layers(graph), _layers(truth)
     names = [name for name in theirs if name in ours and ours[name].size == theirs[name].size]
     errors = {name: LayerError() for name in names}
@@ -88,7 +87,7 @@ def layer_errors(
 
 
 def largest_error(ours: Array, truth: Array) -> float:
-    """Absolute up to 1, and relative above. Infinite for a NaN."""
+    """An error is absolute up to 1, relative above that, and infinite for a NaN."""
     return float(_errors(ours.reshape(truth.shape), truth).max(initial=0))
 
 
@@ -98,7 +97,7 @@ def _errors(ours: Array, truth: Array) -> Array:
 
 
 def _layers(graph: Graph) -> dict[str, Cells]:
-    """The result of each layer's last node, in the order in which the layers end."""
+    """Give the result of each layer's last node, in the order in which the layers end."""
     found: dict[str, Cells] = {}
     timing = timekeeping.counters(graph) | timekeeping.gates(graph)
     for number, node in enumerate(graph.nodes):

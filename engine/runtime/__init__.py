@@ -1,1 +1,1 @@
-"""Running a graph over many slots. Start at `engine`."""
+"""This package runs a graph over many slots. Start at `engine`."""

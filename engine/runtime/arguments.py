@@ -1,4 +1,4 @@
-"""Checking what callers give the engine, so that native code sees only what is safe."""
+"""These check what callers give the engine, so that native code sees only what is safe."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ def positive(name: str, value: int) -> int:
 
 
 def slots(given: Sequence[int] | Array, available: int) -> tuple[Array, set[int]]:
-    """Slot numbers as an array of our own, and as a set."""
+    """Check slot numbers, and give them as a new array and as a set."""
     array = _integers("slots", given)
     numbers = array.tolist()
     distinct = set(numbers)
@@ -41,14 +41,14 @@ def counts(given: Sequence[int] | Array, streams: int) -> Array:
 
 
 class Rows:
-    """Checks a model's inputs, and gives them in its order as float32 with contiguous rows."""
+    """This checks a model's inputs, and gives them in its order as float32 with contiguous rows."""
 
     def __init__(self, shapes: Mapping[str, Shape], scales: Mapping[str, float]) -> None:
         self.shapes, self._scales = shapes, scales
         self._forms = [(name, (shape, (math.prod(shape),))) for name, shape in shapes.items()]
 
     def checked(self, given: Mapping[str, ArrayLike], count: int | None) -> list[Array]:
-        """Each must have `count` rows; with None, as many as the first."""
+        """Each input must have `count` rows or, if that is None, as many as the first."""
         if type(given) is not dict and not isinstance(given, Mapping):
             raise TypeError(f"inputs must be a dict with the keys {list(self.shapes)}")
         if given.keys() != self.shapes.keys():
@@ -76,7 +76,7 @@ class Rows:
 def state(
     memories: Mapping[str, Array | Turning], given: Mapping[str, ArrayLike]
 ) -> dict[str, Array]:
-    """One slot's new values for some of these `(slots, *shape)` memories."""
+    """Check one slot's new values for some of these `(slots, *shape)` memories."""
     if not isinstance(given, Mapping):
         raise TypeError(f"state must be a dict with keys from {list(memories)}")
     values = {}
@@ -92,7 +92,7 @@ def state(
 
 
 def _flat_rows(array: Array) -> bool:
-    """Rows may lie anywhere, and overlap, as windows on audio do."""
+    """Say whether each row is contiguous. Rows may overlap, as windows on audio do."""
     return array.ndim == 2 and array.strides[1] == array.itemsize
 
 

@@ -1,4 +1,4 @@
-"""Which slots are in use by a call, so that threads can share an engine, and which never were."""
+"""A call claims its slots, so that threads can share an engine. A first claim sets a slot up."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -24,12 +24,12 @@ class Claims:
         self.release = self._busy.difference_update  # one operation, so it needs no lock
 
     def take(self, slots: Slots | None, use: bool = True) -> tuple[Array, set[int]]:
-        """Check these slots (None: all) and hold them. Gives their array, and what to `release`."""
+        """Check and claim these slots, or all. Give their array, and the set to `release`."""
         numbers, claim = self._every
         if slots is not None:
-            lone = slots[0] if type(slots) is list and len(slots) == 1 else None
-            if type(lone) is int and lone in claim:  # the full check is slow beside a small step
-                numbers, claim = numbers[lone : lone + 1], {lone}
+            only = slots[0] if type(slots) is list and len(slots) == 1 else None
+            if type(only) is int and only in claim:  # the full check is slow beside a small step
+                numbers, claim = numbers[only : only + 1], {only}
             else:
                 numbers, claim = arguments.slots(slots, len(numbers))
         held = False
@@ -59,7 +59,7 @@ class Claims:
             self.release(claim)
 
     def used(self, slots: Slots | None = None) -> Array:
-        """Those of these slots whose records mean anything."""
+        """Give those of these slots that a call has used since they were last cleared."""
         chosen = self._every[1] if slots is None else arguments.slots(slots, len(self._every[1]))[1]
         return np.fromiter(chosen - self._blank, np.int64)
 

@@ -1,4 +1,4 @@
-"""The engine: a model, and the state of many streams."""
+"""An engine holds a model, and the state of many streams."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _JOBS_A_THREAD = 4  # in a step, so that a thread whose core is slower can take 
 
 
 class Engine:
-    """Runs a model on `slots` independent streams.
+    """An engine runs a model on `slots` independent streams.
 
     Bad values never raise: they put the slot in `failed`, and its rows are NaN until `reset`.
     Threads may use different slots at once; a call on a slot in use raises `BusyError`.
@@ -45,18 +45,18 @@ class Engine:
         self._claims = Claims(self._state)
         self._execute = chosen.execute
         self._groups = model.frame_groups if backend == "native" else None
-        counting = np.arange(self.slots)
-        self._one_each = counting, np.ones_like(counting), np.empty_like(counting)  # ends a `Job`
+        firsts = np.arange(self.slots)  # A step's `Job` ends with these firsts, counts and done.
+        self._one_each = firsts, np.ones_like(firsts), np.empty_like(firsts)
         self._helpers, self._background = Helpers(self.threads - 1), Background()
 
     @property
     def failed(self) -> frozenset[int]:
-        """Slots that met a non-finite value, or an input above 1e30, since their last reset."""
+        """These slots have met a non-finite value, or an input above 1e30, since their reset."""
         used = self._claims.used()
         return frozenset(used[self._state.failed[used]].tolist())
 
     def saturations(self, slot: int | None = None) -> dict[str, int]:
-        """By layer, how many values did not fit int16 since the reset, in a slot or in all."""
+        """Count by layer the values that did not fit int16 since the reset, in a slot or all."""
         chosen = self._claims.used(None if slot is None else [slot])
         found = Counter[str]()
         for name, counts in self._state.memories.items():
@@ -80,7 +80,7 @@ class Engine:
     def submit(
         self, inputs: Mapping[str, ArrayLike], slots: Slots | None = None
     ) -> Future[dict[str, Array]]:
-        """`step` in the background. The inputs are copied, and the slots busy until it is done."""
+        """Do `step` in the background, on copies of the inputs. The slots are busy meanwhile."""
         with ExitStack() as stack:
             chosen = stack.enter_context(self._claims.holding(slots))
             rows = [x.copy() for x in self._rows.checked(inputs, len(chosen))]
@@ -105,9 +105,9 @@ class Engine:
     def run_many(
         self, inputs: Mapping[str, ArrayLike], slots: Slots, counts: Slots
     ) -> tuple[dict[str, Array], Array]:
-        """`run` for many slots at once: `counts[0]` rows for the first slot, and so on.
+        """Do `run` for many slots at once: the first takes `counts[0]` rows, and so on.
 
-        Returns the outputs, laid out likewise, and their counts. A failed slot's rows end before
+        Returns the outputs, in the same order, and their counts. A failed slot's rows end before
         the frame on which it failed.
         """
         with self._claims.holding(slots) as chosen:
@@ -134,7 +134,7 @@ class Engine:
         self._claims.clear([slots] if isinstance(slots, int | np.integer) else slots)
 
     def query_state(self, slot: int = 0) -> dict[str, Array]:
-        """Copies of a slot's memories, keyed and shaped as `model.states`."""
+        """Copy a slot's memories, keyed and shaped as `model.states`."""
         with self._claims.holding([slot]):
             return {name: np.array(held[slot]) for name, held in self._memories.items()}
 
@@ -146,7 +146,7 @@ class Engine:
                 self._state.failed[slot] |= not np.isfinite(value).all()
 
     def _step(self, inputs: list[Array], slots: Array) -> dict[str, Array]:
-        """This is written out flat: each call slows a small step by 3%."""
+        """Take one step. Nothing is factored out, since a call slows a small step by 3%."""
         rows, results = len(slots), {}
         for name, shape in self._shapes:
             results[name] = np.empty((rows, *shape), FLOAT32)
@@ -163,7 +163,7 @@ class Engine:
     def _run(
         self, inputs: list[Array], slots: Array, counts: Array
     ) -> tuple[dict[str, Array], Array, Array]:
-        """Returns all rows, which of them are outputs, and which came before any failure."""
+        """Give all rows, and masks of those that are due and those that precede any failure."""
         outputs = {name: np.empty((len(inputs[0]), *s), FLOAT32) for name, s in self._shapes}
         firsts, done = np.cumsum(counts) - counts, np.empty_like(counts)
         frames = np.arange(len(inputs[0])) - firsts.repeat(counts)

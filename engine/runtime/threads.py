@@ -1,5 +1,6 @@
-"""An engine's own threads. They start on first use, and again after a fork, which loses them."""
+"""An engine's threads start on first use, and again after a fork, which loses them."""
 
+import math
 import os
 import threading
 import weakref
@@ -8,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TypeVar
 
-SHARE = 32  # A thread's share is a multiple of so many streams, which fills every CPU's lanes.
+SHARE = 32  # A thread's share is a multiple of this many streams, which fills every CPU's lanes.
 
 T = TypeVar("T")
 _Reply = bool | BaseException
@@ -16,7 +17,7 @@ _Request = tuple[Callable[[], bool], SimpleQueue[_Reply]]
 
 
 class Background:
-    """Threads for work that the caller does not wait for."""
+    """These threads do work that the caller does not wait for."""
 
     def __init__(self) -> None:
         self._process = 0
@@ -28,7 +29,7 @@ class Background:
 
 
 class Helpers:
-    """Threads that join in the caller's work.
+    """These threads join in the caller's work.
 
     An executor is slower to hand over, and Ctrl-C inside one of its locks can hang it for good.
     """
@@ -37,12 +38,12 @@ class Helpers:
         self._count, self._process = count, 0
 
     def shares(self, streams: int, each: int = 1) -> list[slice]:
-        """Runs of the streams, up to `each` for a thread."""
-        size = -(-streams // ((self._count + 1) * each * SHARE)) * SHARE or 1
+        """Cut the streams into shares, with up to `each` shares for a thread."""
+        size = math.ceil(streams / ((self._count + 1) * each * SHARE)) * SHARE or 1
         return [slice(first, first + size) for first in range(0, streams, size)]
 
     def share_out(self, execute: Callable[[T], bool], jobs: Sequence[T]) -> bool:
-        """Each thread takes the next job that is left. Says whether any gave true."""
+        """Let each thread take the next job that is left, and say whether any job gave true."""
         left = iter(jobs)
 
         def work() -> bool:

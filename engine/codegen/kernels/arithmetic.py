@@ -9,6 +9,11 @@ from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
 Constants = Callable[[int], Value]  # loads one of the `constants` of the outputs in hand
 _TOP_BITS = 0x80808080 - (1 << 32)  # Flipping these adds 128 to each byte of an int32.
+_PMADDWD = {  # by lanes: the intrinsic, and the feature that it needs
+    4: ("llvm.x86.sse2.pmadd.wd", ""),
+    8: ("llvm.x86.avx2.pmadd.wd", "avx2"),
+    16: ("llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
+}
 
 
 @dataclass(frozen=True)
@@ -102,11 +107,6 @@ def _has_vpdpbusd(x: Value) -> bool:
     return x.type.lanes >= 4 and any(map(x.function.target.has, ("avx512vnni", "avxvnni")))
 
 
-_PMADDWD = {
-    4: ("llvm.x86.sse2.pmadd.wd", ""),
-    8: ("llvm.x86.avx2.pmadd.wd", "avx2"),
-    16: ("llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
-}
 FLOATS = Arithmetic()
 
 

@@ -95,8 +95,7 @@ def _operand(layout: StepLayout, cells: Cells, across: int) -> tuple[Addressing,
     """Give the fastest mode that reads these cells `across` at a time, and each record's field."""
 
     def in_rows(values: Array) -> Array:
-        last_again = np.minimum(np.arange(len(values) + -len(values) % across), len(values) - 1)
-        return values[last_again].reshape(-1, across)
+        return np.append(values, values[-1:].repeat(-len(values) % across)).reshape(-1, across)
 
     if (constants := constant_values(layout.graph.nodes, cells)) is not None:
         mode = Addressing.NUMBER if across == 1 else Addressing.NUMBERS
