@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from voxloom.engine import Model, vlm
+from voxloom.engine import vlm
 from voxloom.stream import Pipeline, outputs
 from voxloom.tools.common import printable, set_option
 from voxloom.tools.inputs.matrices import Source
@@ -67,11 +67,7 @@ def command(
     else:  # It is judged at the end, since it may have the very bytes that are made.
         inputs.claim([], [path])
 
-    result: Model | Pipeline
-    if isinstance(source, Pipeline):
-        result = precision.of_pipeline(source)
-    else:
-        result = precision.of_model(source, others, period)
+    result = precision.of(source, others, period)
     with outputs.drafting(path) as draft:
         result.save(draft)
     kind = "pipeline" if isinstance(result, Pipeline) else "network"

@@ -1,6 +1,7 @@
-"""`voxloom inspect`: what a model takes, gives, keeps and costs."""
+"""`voxloom inspect`: show what a model takes, gives, keeps and costs."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from voxloom.engine import Model
 from voxloom.engine.codegen.planner import plan
 from voxloom.engine.codegen.records import RecordPlan
 from voxloom.engine.graph import timekeeping
-from voxloom.engine.graph.nodes import SATURATIONS, Affine, Host
+from voxloom.engine.graph.nodes import SATURATIONS, Affine, Host, weight_bytes
 from voxloom.engine.passes import Schedule
 from voxloom.stream import Pipeline
 from voxloom.tools.common import printable
@@ -64,10 +65,10 @@ def command(
         Inputs(lists=files_of(name, source, loading)).protect([graph])
     if isinstance(source, Pipeline):
         _describe_pipeline(source)
-    networks = networks_of(name, source, loading)
-    for number, network in enumerate(networks):
+    for number, network in enumerate(networks_of(name, source, loading)):
         model = network.model
-        click.secho("\n" * bool(number or network.rate) + printable(network.title), bold=True)
+        gap = "\n" if number or network.rate else ""
+        click.secho(gap + printable(network.title), bold=True)
         _describe(model)
         if layers or model.quantization:
             _list_layers(model)
@@ -80,25 +81,26 @@ def command(
         graphs.draw(drawn.optimised, graph)
 
 
-def _facts(*pairs: tuple[str, object]) -> None:
-    for label, value in pairs:
-        click.echo(f"  {label:<12}{printable(str(value))}")
+def _fact(label: str, value: object) -> None:
+    click.echo(f"  {label:<12}{printable(str(value))}")
+
+
+def _table(rows: Sequence[Sequence[object]], align: str) -> None:
+    click.echo()
+    print_table(rows, align)
 
 
 def _describe_pipeline(pipeline: Pipeline) -> None:
     click.secho(printable(pipeline.name), bold=True)
-    for part in pipeline.stage_list:
-        recipe, after = part.manifest.recipes[part.rates[-1]], f", after {part.when}" * part.gated
-        _facts(
-            *[("stage", part.name + after)] * (len(pipeline.stage_list) > 1),
-            ("rates", ", ".join(f"{rate} Hz" for rate in part.rates)),
-            ("front end", type(recipe.frontend).__name__),
-            ("decoder", type(recipe.decoder).__name__),
-        )
-    _facts(
-        ("frame", f"{pipeline.frame_seconds * 1000:g} ms"),
-        ("latency", f"{pipeline.latency * 1000:g} ms"),
-    )
+    for stage in pipeline.stage_list:
+        if len(pipeline.stage_list) > 1:
+            _fact("stage", f"{stage.name}, after {stage.when}" if stage.gated else stage.name)
+        recipe = stage.manifest.recipes[stage.rates[-1]]
+        _fact("rates", ", ".join(f"{rate} Hz" for rate in stage.rates))
+        _fact("front end", type(recipe.frontend).__name__)
+        _fact("decoder", type(recipe.decoder).__name__)
+    _fact("frame", f"{pipeline.frame_seconds * 1000:g} ms")
+    _fact("latency", f"{pipeline.latency * 1000:g} ms")
 
 
 def _describe(model: Model) -> None:
@@ -106,24 +108,23 @@ def _describe(model: Model) -> None:
     for kind, shapes in ("input", model.inputs), ("output", model.outputs), ("state", model.states):
         for name, shape in shapes.items():
             scale = model.input_scales.get(name) if kind == "input" else None
-            _facts((kind, f"{name} {shape}" + (f", or int16 at scale {scale:g}" if scale else "")))
+            _fact(kind, f"{name} {shape}" + (f", or int16 at scale {scale:g}" if scale else ""))
     weights = {n.weights_id: n.weights for n in graph.nodes if isinstance(n, Affine)}.values()
-    count, size = sum(w.size for w in weights), sum(w.nbytes for w in weights)
     state = sum(graph.memories[name].initial.nbytes for name in model.states)
-    _facts(("precision", model.precision), ("weights", f"{count:,} in {size:,} bytes"))
-    _facts(("a frame", f"{model.schedule.operations:,} operations"))
-    _facts(("a stream", f"{state:,} bytes of state"))
+    _fact("precision", model.precision)
+    _fact("weights", f"{sum(w.size for w in weights):,} in {weight_bytes(graph.nodes):,} bytes")
+    _fact("a frame", f"{model.schedule.operations:,} operations")
+    _fact("a stream", f"{state:,} bytes of state")
     if model.lookahead or model.stride > 1:
-        _facts(("look-ahead", f"{model.lookahead} frames"), ("stride", model.stride))
-    parts = graph.parts()
-    if len(parts) > 1:
+        _fact("look-ahead", f"{model.lookahead} frames")
+        _fact("stride", model.stride)
+    if len(parts := graph.parts()) > 1:
         for number, part in enumerate(parts, 1):
             names = [graph.nodes[i].layer for i in part]
             names = [name for name in names if name and SATURATIONS not in name] or ["-"]
-            _facts((f"part {number}", f"compiled, from {names[0]} to {names[-1]}"))
-            cut = graph.nodes[part.stop] if part.stop < len(graph.nodes) else None
-            if isinstance(cut, Host):
-                _facts(("cut by", f"{cut.function}, whose type is registered to run in Python"))
+            _fact(f"part {number}", f"compiled, from {names[0]} to {names[-1]}")
+            if number < len(parts) and isinstance(cut := graph.nodes[part.stop], Host):
+                _fact("cut by", f"{cut.function}, whose type is registered to run in Python")
 
 
 def _list_layers(model: Model) -> None:
@@ -132,23 +133,20 @@ def _list_layers(model: Model) -> None:
     for number, node in enumerate(model.graph.nodes):
         if node.operations and SATURATIONS not in node.layer and number not in counters:
             operations[node.layer] += node.operations
-    click.echo()
     if not model.quantization:
-        print_table(
-            [("operations", "layer"), *((f"{n:,}", k) for k, n in operations.items())], "><"
-        )
+        _table([("operations", "layer"), *((f"{n:,}", k) for k, n in operations.items())], "><")
         return
     rows = [("precision", "range", "scale", "error", "layer")]
     for name in operations:
         if layer := model.quantization.layers.get(name):
-            numbers = f"±{layer.range:.3g}", f"{layer.scale:g}", f"{layer.error:.3%}"
-            shown = zip(numbers, (layer.range, layer.scale, layer.error), strict=True)
-            span, scale, error = (text if value else "" for text, value in shown)
+            span = f"±{layer.range:.3g}" if layer.range else ""
+            scale = f"{layer.scale:g}" if layer.scale else ""
+            error = f"{layer.error:.3%}" if layer.error else ""
             reason = f"  ({layer.reason})" if layer.reason else ""
             rows.append((layer.precision, span, scale, error, name + reason))
         else:
             rows.append(("float32", "", "", "", name))
-    print_table(rows, "<>>><")
+    _table(rows, "<>>><")
 
 
 def _show_profile(model: Model, streams: int) -> None:
@@ -158,11 +156,9 @@ def _show_profile(model: Model, streams: int) -> None:
     for layer, operations, seconds in [*costs, ("all", sum(c.operations for c in costs), total)]:
         if seconds:
             rate = f"{operations / seconds / 1e9:.1f}" if operations else ""
-            rows.append(
-                (f"{seconds * 1e6:.2f}", f"{seconds / total:.0%}", f"{operations:,}", rate, layer)
-            )
-    click.echo()
-    print_table(rows, ">>>><")
+            share = f"{seconds / total:.0%}"
+            rows.append((f"{seconds * 1e6:.2f}", share, f"{operations:,}", rate, layer))
+    _table(rows, ">>>><")
 
 
 def _show_plan(schedule: Schedule) -> None:
@@ -175,7 +171,6 @@ def _show_plan(schedule: Schedule) -> None:
         until = "end" if buffer.last_use == len(graph.nodes) else buffer.last_use
         what = f"{graphs.kind(node)} {node.layer}".strip() + place
         rows.append((number, buffer.offset, buffer.size, until, what))
-    click.echo()
-    print_table(rows, ">>>><")
+    _table(rows, ">>>><")
     separate = sum(buffer.size for buffer in made.buffers.values())
     click.echo(f"{made.size:,} bytes for each stream of a batch; without reuse, {separate:,}")

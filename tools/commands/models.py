@@ -1,4 +1,4 @@
-"""`voxloom models`: the catalogue."""
+"""`voxloom models`: list the catalogue, and fetch its weights."""
 
 import sys
 
@@ -39,9 +39,8 @@ def command(names: tuple[str, ...], fetch: bool) -> None:
     rows = [("name", "kHz", "licence", "cached", "description")]
     for name, entry in entries.items():
         rates = ", ".join(f"{rate / 1000:g}" for rate in sorted(entry.rates))
-        rows.append(
-            (name, rates, entry.licence, "yes" if entry.cached else "no", entry.description)
-        )
+        cached = "yes" if entry.cached else "no"
+        rows.append((name, rates, entry.licence, cached, entry.description))
     print_table(rows, "<")
     click.echo(f"\nThe cache is {printable(str(home()))}", err=True)
     if failed:

@@ -1,4 +1,4 @@
-"""`voxloom verify`: is the compiled model the model that it came from?"""
+"""`voxloom verify`: check that a compiled model gives the results of its source."""
 
 import math
 import sys
@@ -73,15 +73,11 @@ def command(
       voxloom verify vad-int8.vlm call.wav --against silero-vad
     """
     source = open_model(against or name, loading)
-    if isinstance(source, Pipeline):
-        tried: Model | Pipeline = precision.of_pipeline(source)
-    else:
-        tried = precision.of_model(source, others, period)
-    tried = open_model(name, {}) if against else tried
-    originals, networks = (
-        networks_of(against or name, source, loading),
-        networks_of(name, tried, {}),
-    )
+    tried = precision.of(source, others, period)
+    if against:
+        tried = open_model(name, {})
+    originals = networks_of(against or name, source, loading)
+    networks = networks_of(name, tried, {})
     if _outline(source, originals) != _outline(tried, networks):
         raise click.UsageError(
             f"{name} and {against} have different inputs, outputs or subsampling: "
@@ -94,11 +90,15 @@ def command(
     passed = True
     for original, network in zip(originals, networks, strict=True):
         if isinstance(source, Pipeline):
-            assert original.part
+            assert original.stage
             audio = _audio(files, original.rate)
-            data = list(source.network_inputs(original.part, audio, original.rate, original.number))
+            data = list(
+                source.network_inputs(original.stage, audio, original.rate, original.number)
+            )
+        elif arguments:
+            data = frames(arguments, source, others, period)
         else:
-            data = frames(arguments, source, others, period) if arguments else _noise(source)
+            data = [runtimes.noise(source, _NOISE_FRAMES)]
         data = [utterance for utterance in data if len(next(iter(utterance.values())))]
         if not data:
             raise click.ClickException("the inputs have no frames")
@@ -127,13 +127,14 @@ def _judge(differences: list[Difference]) -> bool:
     verdict = click.style("ok", fg="green") if passed else click.style("WORSE", fg="red")
     click.echo(f"{click.style('The result against float32:', bold=True)} {verdict}")
     for each in differences:
-        click.echo(f"  {printable(str(each))}{': FAILED' * (each.share > 1)}")
+        click.echo(f"  {printable(str(each))}{': FAILED' if each.share > 1 else ''}")
     return passed
 
 
 def _verify(
     original: Network, model: Model, data: Utterances, tolerance: float | None, layers: bool
 ) -> bool:
+    """Print how far a network is from its original, and say whether it passes."""
     engine = Engine(model)
     ours, saturated = list[Array](), 0
     for utterance in data:
@@ -151,18 +152,17 @@ def _verify(
         rounds |= oracle == runtimes.OnnxRuntime.name and runtimes.rounds(original)
         tolerance = math.inf if model.quantization or rounds else _FLOAT_TOLERANCE
 
-    deviation = Deviation()
+    deviation, error = Deviation(), 0.0
     for got, wanted in zip(ours, truth, strict=True):
         deviation.add_rows(got, wanted)
-    error = max(largest_error(got, wanted) for got, wanted in zip(ours, truth, strict=True))
+        error = max(error, largest_error(got, wanted))
     passed = error <= tolerance and math.isfinite(error)
     verdict = click.style("ok", fg="green") if passed else click.style("FAILED", fg="red")
     if passed and math.isinf(tolerance):
         verdict = "" if two_models else "no verdict without --tolerance"
-    click.echo(f"  {deviation.rows:,} frames against {oracle}" + f": {verdict}" * bool(verdict))
-    click.echo(
-        f"  largest error {error:.1e}, average RMS {deviation.figures()['avg rms error']:.1e}"
-    )
+    rms = deviation.figures()["avg rms error"]
+    click.echo(f"  {deviation.rows:,} frames against {oracle}{': ' if verdict else ''}{verdict}")
+    click.echo(f"  largest error {error:.1e}, average RMS {rms:.1e}")
     if model.quantization:
         click.echo(f"  {saturated:,} values saturated")
         if not two_models:
@@ -183,7 +183,7 @@ def _verify(
 
 
 def _blame(errors: dict[str, LayerError], oracle: str) -> str:
-    """First in time, since memories carry an error back to the layers before its cause."""
+    """Name the layer that departs first in time. Memories carry its error to earlier layers."""
     name = min(errors, key=lambda name: errors[name].departs_at, default="")
     if not errors or math.isinf(frame := errors[name].departs_at):
         return f"No layer departs from {oracle} by that much."
@@ -191,7 +191,7 @@ def _blame(errors: dict[str, LayerError], oracle: str) -> str:
 
 
 def _oracle(network: Network, data: Utterances) -> tuple[str, list[Array]]:
-    model = network.model
+    """Run the file's own runtime, or else the reference. Give its name and its outputs."""
     onnx = runtimes.OnnxRuntime.installed() and runtimes.can_run(network)
     if onnx or litert.serves(network):
         name, run = (runtimes.OnnxRuntime.name, runtimes.run) if onnx else (litert.NAME, litert.run)
@@ -199,7 +199,7 @@ def _oracle(network: Network, data: Utterances) -> tuple[str, list[Array]]:
             return name, [_joined(run(network, x)) for x in data]
         except Exception as error:  # their exceptions share no base
             report("warning", f"{name} cannot run this: {str(error).splitlines()[0]}")
-    engine = Engine(model, backend="reference")
+    engine = Engine(network.model, backend="reference")
     return "the NumPy reference", [_run(engine, utterance) for utterance in data]
 
 
@@ -213,12 +213,8 @@ def _joined(outputs: dict[str, Array]) -> Array:
 
 
 def _outline(source: Model | Pipeline, networks: list[Network]) -> object:
-    """What two models must share to be compared."""
+    """Give what two models must share to be compared."""
     models = (network.model for network in networks)
     ports = [(x.inputs, x.outputs, x.stride, x.graph.surplus) for x in models]
-    parts = source.stage_list if isinstance(source, Pipeline) else ()
-    return ports, [(part.rates, type(part.decoder)) for part in parts if len(parts) > 1]
-
-
-def _noise(model: Model) -> Utterances:
-    return [runtimes.noise(model, _NOISE_FRAMES)]
+    stages = source.stage_list if isinstance(source, Pipeline) else ()
+    return ports, [(stage.rates, type(stage.decoder)) for stage in stages if len(stages) > 1]

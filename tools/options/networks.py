@@ -1,5 +1,6 @@
-"""The options that name a network: a model file and how to load it, or a pipeline's networks."""
+"""These options say how to load a model file. The rest finds the networks behind a MODEL."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,21 +24,24 @@ class Network:
     path: Path | None  # None if it is inside a compiled pipeline
     options: dict[str, Any]  # for `load`
     model: Model
-    rate: int = 0  # of the pipeline that it is part of, and its place there
-    number: int = 0
+    rate: int = 0  # at which its stage runs it, or 0 for a model file
+    number: int = 0  # among its stage's networks
     slides: bool = False  # the model takes frames, where the file takes a window of them
-    part: Stage | None = None  # its stage
+    stage: Stage | None = None
 
 
-def pairs(convert: Callable[[str], object]) -> Callable[..., dict[str, object] | None]:
-    def parse(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+def pair_option(
+    flag: str, name: str, form: str, convert: Callable[[str], object], text: str
+) -> Any:
+    """Make an option that is repeated as KEY=VALUE. It gives a dict, or None if it is absent."""
+
+    def parse(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> object:
         try:
-            split = [text.rsplit("=", 1) for text in given]
-            return {name: convert(value) for name, value in split} or None
+            return {key: convert(value) for key, value in (x.rsplit("=", 1) for x in given)} or None
         except ValueError:
-            raise click.BadParameter(f"write it as {option.metavar}") from None
+            raise click.BadParameter(f"write it as {form}") from None
 
-    return parse
+    return click.option(flag, name, metavar=form, multiple=True, callback=parse, help=text)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -62,10 +66,7 @@ _FLAGS: list[tuple[str, str, str, Callable[[str], object], str]] = [
 ]
 
 load_options = options(
-    *(
-        click.option(flag, name, metavar=form, multiple=True, callback=pairs(convert), help=text)
-        for flag, name, form, convert, text in _FLAGS
-    ),
+    *(pair_option(*row) for row in _FLAGS),
     click.option(
         "--output-layer",
         "outputs",
@@ -92,19 +93,15 @@ load_options = options(
     click.option(
         "--separate-windows",
         is_flag=True,
-        callback=lambda _, __, given: given or None,
+        default=None,
         help="Each step is a window of its own, so recurrences and padding start afresh.",
     ),
 )
-LOAD_OPTIONS = [
-    *(flag[1] for flag in _FLAGS),
-    *("outputs", "feature_transform", "softmax", "counts", "context", "subsampling"),
-    "separate_windows",
-]
+LOAD_OPTIONS = list(inspect.signature(load).parameters)[1:]  # They are named as its keywords are.
 
 
 def is_pipeline(name: str) -> bool:
-    """Whether a command's model is a catalogue name, a manifest or a compiled pipeline."""
+    """Say whether a command's MODEL is a catalogue name, a manifest or a compiled pipeline."""
     path = Path(name)
     bare = name == path.stem and not path.exists()
     named = catalogue.has(name) or path.suffix.lower() == ".toml"
@@ -115,7 +112,7 @@ def is_pipeline(name: str) -> bool:
 def open_model(
     name: str, loading: Mapping[str, Any], settings: Mapping[str, object] | None = None
 ) -> Model | Pipeline:
-    """What a command's MODEL stands for, given the values of `load_options` and of `--set`."""
+    """Load a command's MODEL, given the values of `load_options` and of `--set`."""
     chosen = _chosen(loading)
     if is_pipeline(name):
         if chosen:
@@ -133,35 +130,30 @@ def open_model(
 
 
 def networks_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) -> list[Network]:
-    """A model file's network, or all those of a pipeline from its highest rate down."""
+    """List a model file's network, or all those of a pipeline from its highest rate down."""
     if isinstance(source, Model):
         return [Network(Path(name).name, Path(name), _chosen(loading), source)]
     found = []
-    for part, rate in ((x, own) for x in source.stage_list for own in reversed(x.rates)):
-        manifest, models = part.manifest, part.at(rate).networks
+    for stage, rate in ((x, own) for x in source.stage_list for own in reversed(x.rates)):
+        manifest, models = stage.manifest, stage.at(rate).networks
         for number, network in enumerate(manifest.recipes[rate].networks):
-            title = Path(network.path).name + f" at {rate} Hz" * (len(part.rates) > 1)
+            title = Path(network.path).name + f" at {rate} Hz" * (len(stage.rates) > 1)
             path = None if manifest.compiled else manifest.locate(network.path)
             options = {} if manifest.compiled else network.options(manifest.locate)
-            slides = network.window_axis is not None
-            found.append(Network(title, path, options, models[number], rate, number, slides, part))
+            model, slides = models[number], network.window_axis is not None
+            found.append(Network(title, path, options, model, rate, number, slides, stage))
     return found
 
 
 def files_of(name: str, source: Model | Pipeline, loading: Mapping[str, Any]) -> list[Path]:
-    """Every file that a command's MODEL is read from."""
+    """List every file that a command's MODEL is read from."""
     files = [] if catalogue.has(name) else [Path(name)]
     for network in networks_of(name, source, loading):
         named = network.path, *map(network.options.get, ("feature_transform", "counts"))
         files += [*map(Path, filter(None, named)), *network.model.companions]
-    if isinstance(source, Pipeline):
-        files += (Path(x.manifest.source) for x in source.stage_list)
-        files += (
-            path
-            for x in source.stage_list
-            for rate in x.rates
-            for path in x.at(rate).files.values()
-        )
+    for stage in source.stage_list if isinstance(source, Pipeline) else ():
+        files.append(Path(stage.manifest.source))
+        files += (path for rate in stage.rates for path in stage.at(rate).files.values())
     return files
 
 

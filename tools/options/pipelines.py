@@ -1,4 +1,4 @@
-"""The options that choose a pipeline and tune its decoder."""
+"""These options choose a pipeline and tune its decoder."""
 
 from collections.abc import Mapping
 
@@ -39,6 +39,6 @@ pipeline_options = options(
 def load_pipeline(
     model: str, settings: Mapping[str, object], decoder: Mapping[str, float | None]
 ) -> Pipeline:
-    """The pipeline that the values of `pipeline_options` describe."""
+    """Load the pipeline that the values of `pipeline_options` describe."""
     tuned = {f"decoder.{key}": value for key, value in decoder.items() if value is not None}
     return Pipeline.load(model, {**settings, **tuned})

@@ -1,7 +1,6 @@
-"""The options that ask for fixed point, and the calibration data that they name."""
+"""These options ask for fixed point, and name the data that calibrates it."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from voxloom.engine.precisions import PRECISIONS
 from voxloom.stream import AudioError, Pipeline
 from voxloom.stream.corpus.features import inputs_of
 from voxloom.stream.corpus.matrices import MatrixError
-from voxloom.tools.common import options
+from voxloom.tools.common import option_group
 from voxloom.tools.inputs.matrices import Source, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, expand
 from voxloom.tools.inputs.utterances import Features
-from voxloom.tools.options.networks import pairs
+from voxloom.tools.options.networks import pair_option
 
 
 @dataclass(frozen=True)
@@ -30,28 +29,37 @@ class Precision:
     pwl_segments: int | None
     pwl_max_error: float | None
 
+    def __post_init__(self) -> None:
+        if self.precision in (None, "float32") and any([self.calibrate, *self._options().values()]):
+            raise click.UsageError("options for fixed point need --precision int16, int8 or int8x8")
+
     @property
     def files(self) -> list[Path]:
-        """Those that --calibrate names."""
+        """These are the files that --calibrate names."""
         named = (parse_source(text).path if is_source(text) else text for text in self.calibrate)
         return [Path(name) for name in named if name]
 
+    def of(
+        self, source: Model | Pipeline, others: dict[str, Source], period: int | None
+    ) -> Model | Pipeline:
+        if isinstance(source, Pipeline):
+            return self.of_pipeline(source)
+        return self.of_model(source, others, period)
+
     def of_pipeline(self, pipeline: Pipeline) -> Pipeline:
-        if self._leaves(pipeline):
+        if self._keeps(pipeline):
             return pipeline
         data = recordings(self.calibrate) if self.calibrate else None
         return pipeline.quantize(str(self.precision), data, **self._options())
 
-    def of_model(
-        self, model: Model, others: dict[str, Source] | None = None, period: int | None = None
-    ) -> Model:
-        if self._leaves(model):
+    def of_model(self, model: Model, others: dict[str, Source], period: int | None) -> Model:
+        if self._keeps(model):
             return model
         data = frames(self.calibrate, model, others, period) if self.calibrate else None
         return model.quantize(str(self.precision), data, **self._options())
 
-    def _leaves(self, source: Model | Pipeline) -> bool:
-        """Whether it is to stay as it is."""
+    def _keeps(self, source: Model | Pipeline) -> bool:
+        """Say whether the source is to keep its precision."""
         if self.precision == "float32" != source.precision:
             raise ModelError(f"the model is already {source.precision}: start from the float one")
         return self.precision in (None, "float32")
@@ -61,7 +69,7 @@ class Precision:
 
 
 def recordings(arguments: Sequence[str]) -> list[str | Path]:
-    """The audio files that these arguments stand for. None of them may be missing."""
+    """List the audio files that these arguments stand for. None of them may be missing."""
     inputs = expand(arguments)
     if inputs.failures or not inputs.found:
         raise AudioError("all the audio is needed, so nothing was done")
@@ -71,9 +79,9 @@ def recordings(arguments: Sequence[str]) -> list[str | Path]:
 
 
 def frames(
-    arguments: Sequence[str], model: Model, others: dict[str, Source] | None, period: int | None
+    arguments: Sequence[str], model: Model, others: dict[str, Source], period: int | None
 ) -> list[dict[str, Array]]:
-    """The utterances in these archives. None of them may be bad."""
+    """Read the utterances in these archives. None of them may be bad."""
     for text in arguments:
         if not is_source(text):
             raise click.UsageError(
@@ -81,7 +89,7 @@ def frames(
                 "takes. For audio, give a manifest that names the model"
             )
     inputs = Inputs()
-    features = Features([parse_source(text) for text in arguments], others or {}, period or 1)
+    features = Features([parse_source(text) for text in arguments], others, period or 1)
     network, found = features.feeding(model), []
     for each in features.utterances(inputs, at_once=True):
         try:
@@ -93,7 +101,9 @@ def frames(
     return found
 
 
-_OPTIONS = options(
+precision_options = option_group(
+    "precision",
+    Precision,
     click.option(
         "--precision",
         type=click.Choice(PRECISIONS[::-1]),
@@ -105,21 +115,19 @@ _OPTIONS = options(
         multiple=True,
         help="Audio or features from which scales are chosen. May be repeated.",
     ),
-    click.option(
+    pair_option(
         "--input-scale",
         "input_scales",
-        metavar="INPUT=SCALE",
-        multiple=True,
-        callback=pairs(float),
-        help="What an input is multiplied by to become int16.",
+        "INPUT=SCALE",
+        float,
+        "What an input is multiplied by to become int16.",
     ),
-    click.option(
+    pair_option(
         "--layer-precision",
         "layers",
-        metavar="PATTERN=PRECISION",
-        multiple=True,
-        callback=pairs(str),
-        help="Set the precision of the layers that match.",
+        "PATTERN=PRECISION",
+        str,
+        "Set the precision of the layers that match.",
     ),
     click.option(
         "--pwl-segments", type=int, metavar="N", help="Equal segments for each half of tanh."
@@ -128,16 +136,3 @@ _OPTIONS = options(
         "--pwl-max-error", type=float, metavar="E", help="Or the fewest segments for this error."
     ),
 )
-
-
-def precision_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command one argument, `precision`, for them all."""
-
-    @functools.wraps(command)
-    def gathered(**given: Any) -> None:
-        name, *rest = values = [given.pop(each.name) for each in fields(Precision)]
-        if name in (None, "float32") and any(rest):
-            raise click.UsageError("options for fixed point need --precision int16, int8 or int8x8")
-        command(precision=Precision(*values), **given)
-
-    return _OPTIONS(gathered)
