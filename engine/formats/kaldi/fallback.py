@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from voxloom.engine.errors import ModelError
 from voxloom.engine.formats import custom
 from voxloom.engine.formats.kaldi.reader import Number
 from voxloom.engine.formats.kaldi.record import Record, Value
@@ -11,12 +10,8 @@ from voxloom.engine.graph.builder import Tensor
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
-def unsupported(kinds: list[str]) -> ModelError:
-    return ModelError(f"unsupported components: {', '.join(kinds)}. {custom.ADVICE}")
-
-
 def call(record: Record, name: str, x: Tensor, outputs: int) -> Tensor:
-    """Its attributes are the numbers and flags under each tag, and its weights the arrays."""
+    """Run the user's function. Numbers and flags become its attributes, and arrays its weights."""
     attributes, weights = {}, {}
     for tag, values in record.fields.items():
         if plain := [_plain(value) for value in values if not isinstance(value, np.ndarray)]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.kaldi.nnet1 import network as nnet1
+from voxloom.engine.formats.kaldi import nnet1
 from voxloom.engine.formats.kaldi.nnet3 import network as nnet3
 from voxloom.engine.formats.kaldi.reader import KaldiError, TokenReader
 from voxloom.engine.formats.options import Options

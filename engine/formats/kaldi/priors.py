@@ -27,7 +27,7 @@ def log_priors(path: Path) -> Array:
 
 
 def _stored(reader: TokenReader) -> Array:
-    """As `nnet3-compute --use-priors` takes them: not scaled, and with no floor above zero."""
+    """A model's own priors, as `nnet3-compute --use-priors` has them: not scaled or floored."""
     if not (reader.skip_past("</Nnet3>") and reader.skip_past("<Priors> ")):
         raise KaldiError("this model holds no priors")
     priors = _vector(reader)

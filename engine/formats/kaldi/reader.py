@@ -21,7 +21,7 @@ MAX_WORD = 4096  # bytes of a key, a tag or a number
 MAX_LINE = 1 << 24  # bytes of a line of text
 _SIZE_LIMIT = f"the limit is {limits.MAX_WEIGHTS:,} numbers"
 _BLOCK = 1 << 16
-_SPACE, _INK = re.compile(rb"\s"), re.compile(rb"\S")
+_SPACE, _NON_SPACE = re.compile(rb"\s"), re.compile(rb"\S")
 _LINE_END, _ROW_END = re.compile(rb"[\r\n]"), re.compile(rb"[\r\n;\]]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _UTF16 = ("\udcff\udcfe", "\udcfe\udcff")
@@ -84,12 +84,12 @@ class TokenReader:
 
     def next_byte(self) -> bytes:
         """The next byte that is not white space, still unread. Empty at the end."""
-        while not (ink := _INK.search(self._buffer, self._at)):
+        while not (found := _NON_SPACE.search(self._buffer, self._at)):
             self._at = len(self._buffer)
             if not self._more():
                 return b""
-        self._at = ink.start()
-        return ink[0]
+        self._at = found.start()
+        return found[0]
 
     def word(self) -> str:
         """The text up to the next white space, which is passed too."""

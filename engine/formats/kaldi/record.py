@@ -20,7 +20,7 @@ _MAX_VALUES = 256  # of one component
 
 @dataclass
 class Record:
-    """Reading every tag alike lets training settings, which vary by release, pass unnoticed."""
+    """A component's fields. All tags are read alike, so unknown training settings do no harm."""
 
     kind: str
     fields: dict[str, list[Value]] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Record:
         return real
 
     def flag(self, tag: str) -> bool:
-        """Kaldi writes some as a tag and T or F, and others as a tag alone."""
+        """Kaldi writes some flags as a tag and T or F, and others as a tag alone."""
         return tag in self.fields and (not self.fields[tag] or self._first(tag, bool))
 
     def integers(self, tag: str) -> Array:

@@ -1,6 +1,9 @@
 """What each nnet3 component computes, in test mode."""
 
+import operator
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +23,8 @@ COMPOSITE = "CompositeComponent"
 Function = Callable[[Tensor], Tensor]
 
 
-class Layer(NamedTuple):
-    """`apply` is given the input at each of `offsets`, joined."""
+class Component(NamedTuple):
+    """A component's sizes and function. `apply` takes the input at each of `offsets`, joined."""
 
     inputs: int
     outputs: int
@@ -30,14 +33,14 @@ class Layer(NamedTuple):
     optional: Collection[int] = ()  # offsets that are zero where Kaldi cannot compute them
 
 
-def layer_of(record: Record, name: str) -> Layer:
+def component_of(record: Record, name: str) -> Component:
     if record.kind == COMPOSITE:
-        return _composite([layer_of(part, name) for (part,) in record.parts])
+        return _composite([component_of(part, name) for (part,) in record.parts])
     if record.kind in _COMPONENTS:
         return _COMPONENTS[record.kind](record)
     tags = ["<Dim>"] * 2 if "<Dim>" in record.fields else ["<InputDim>", "<OutputDim>"]
     inputs, outputs = map(record.size, tags)
-    return Layer(inputs, outputs, lambda x: fallback.call(record, name, x, outputs))
+    return Component(inputs, outputs, lambda x: fallback.call(record, name, x, outputs))
 
 
 def is_known(kind: str) -> bool:
@@ -49,48 +52,44 @@ def unknown_kinds(record: Record) -> list[str]:
     return [part.kind for part in inner if not is_known(part.kind)]
 
 
-def _composite(layers: list[Layer]) -> Layer:
-    if not layers or any(tuple(layer.offsets) != (0,) for layer in layers):
+def _composite(inner: list[Component]) -> Component:
+    if not inner or any(tuple(each.offsets) != (0,) for each in inner):
         raise ModelError("it must hold components that read one frame each")
-    if [layer.outputs for layer in layers[:-1]] != [layer.inputs for layer in layers[1:]]:
+    if any(first.outputs != second.inputs for first, second in pairwise(inner)):
         raise ModelError("the sizes of the components inside it do not match")
 
     def apply(x: Tensor) -> Tensor:
-        for layer in layers:
-            x = layer.apply(x).reshape(-1)
+        for each in inner:
+            x = each.apply(x).reshape(-1)
         return x
 
-    return Layer(layers[0].inputs, layers[-1].outputs, apply)
+    return Component(inner[0].inputs, inner[-1].outputs, apply)
 
 
-def _alike(record: Record, apply: Function) -> Layer:
-    return Layer(record.size("<Dim>"), record.size("<Dim>"), apply)
+def _same_size(record: Record, apply: Function) -> Component:
+    return Component(record.size("<Dim>"), record.size("<Dim>"), apply)
 
 
-def _plain(apply: Function) -> Callable[[Record], Layer]:
-    return lambda record: _alike(record, apply)
+def _scaled(record: Record, scale: float) -> Component:
+    return _same_size(record, lambda x: x if scale == 1 else x * scale)
 
 
-def _scaled(record: Record, scale: float) -> Layer:
-    return _alike(record, lambda x: x if scale == 1 else x * scale)
+def _dense(weights: Array, bias: Array | None) -> Component:
+    return Component(weights.shape[1], len(weights), lambda x: x.builder.affine(x, weights, bias))
 
 
-def _dense(weights: Array, bias: Array | None) -> Layer:
-    return Layer(weights.shape[1], len(weights), lambda x: x.builder.affine(x, weights, bias))
-
-
-def _affine(record: Record) -> Layer:
+def _affine(record: Record) -> Component:
     weights = record.matrix("<LinearParams>")
     unbiased = record.kind == "TdnnComponent" and not record.arrays[-1].size
     return _dense(weights, None if unbiased else record.vector("<BiasParams>", len(weights)))
 
 
-def _tdnn(record: Record) -> Layer:
+def _tdnn(record: Record) -> Component:
     offsets, dense = record.offsets("<TimeOffsets>").tolist(), _affine(record)
     return dense._replace(inputs=split(dense.inputs, len(offsets)), offsets=offsets)
 
 
-def _block_affine(record: Record) -> Layer:
+def _block_affine(record: Record) -> Component:
     blocks, flat = record.size("<NumBlocks>"), record.matrix("<LinearParams>")
     weights = flat.reshape(blocks, split(len(flat), blocks), -1)
     bias = record.vector("<BiasParams>", len(flat)).reshape(blocks, -1)
@@ -98,16 +97,16 @@ def _block_affine(record: Record) -> Layer:
     def apply(x: Tensor) -> Tensor:
         return x.builder.affine(x.reshape(blocks, -1), weights, bias)
 
-    return Layer(blocks * flat.shape[1], len(flat), apply)
+    return Component(blocks * flat.shape[1], len(flat), apply)
 
 
-def _repeated_affine(record: Record) -> Layer:
-    times, one = record.size("<NumRepeats>"), _affine(record)
-    return Layer(times * one.inputs, times * one.outputs, lambda x: one.apply(x.reshape(times, -1)))
+def _repeated_affine(record: Record) -> Component:
+    n, one = record.size("<NumRepeats>"), _affine(record)
+    return Component(n * one.inputs, n * one.outputs, lambda x: one.apply(x.reshape(n, -1)))
 
 
-def _diagonal(record: Record, scales: Array | None, offsets: Array | None) -> Layer:
-    """Vectors shorter than the input are repeated."""
+def _diagonal(record: Record, scales: Array | None, offsets: Array | None) -> Component:
+    """Scale and shift each value. Vectors shorter than the input are repeated."""
     block = next(vector.size for vector in (scales, offsets) if vector is not None)
     size = record.size("<Dim>", block)
     blocks = split(size, block)
@@ -117,16 +116,16 @@ def _diagonal(record: Record, scales: Array | None, offsets: Array | None) -> La
         x = x if scales is None else x * scales
         return x if offsets is None else x + offsets
 
-    return Layer(size, size, apply)
+    return Component(size, size, apply)
 
 
-def _scale_and_offset(record: Record) -> Layer:
+def _scale_and_offset(record: Record) -> Component:
     scales = record.vector("<Scales>")
     scales = np.where(scales < 0, np.minimum(scales, -1e-4), np.maximum(scales, 1e-4))
     return _diagonal(record, scales, record.vector("<Offsets>", scales.size))
 
 
-def _batch_norm(record: Record) -> Layer:
+def _batch_norm(record: Record) -> Component:
     if not record.real("<Count>"):
         raise ModelError("it has no statistics: it has never seen data")
     block, epsilon = record.size("<BlockDim>"), record.real("<Epsilon>")
@@ -137,7 +136,7 @@ def _batch_norm(record: Record) -> Layer:
     return _diagonal(record, scales, -record.vector("<StatsMean>", block) * scales)
 
 
-def _normalize(record: Record) -> Layer:
+def _normalize(record: Record) -> Component:
     size = record.size("<Dim>" if "<Dim>" in record.fields else "<InputDim>")
     block, rms = record.size("<BlockDim>", size), record.real("<TargetRms>", 1)
     blocks, logged = split(size, block), record.flag("<AddLogStddev>")
@@ -151,33 +150,30 @@ def _normalize(record: Record) -> Layer:
         y = x * (1 / root)
         return b.concat([y, b.map("log", root * rms)], axis=1) if logged else y
 
-    return Layer(size, size + blocks * logged, apply)
+    return Component(size, size + blocks * logged, apply)
 
 
-def _folded(record: Record, apply: Callable[[Tensor, int], Tensor]) -> Layer:
-    """Several inputs for each output."""
+def _folded(record: Record, apply: Callable[[Tensor, int], Tensor]) -> Component:
+    """A component that combines several inputs into each output."""
     inputs, outputs = record.size("<InputDim>"), record.size("<OutputDim>")
     split(inputs, outputs)
-    return Layer(inputs, outputs, lambda x: apply(x, outputs))
+    return Component(inputs, outputs, lambda x: apply(x, outputs))
 
 
 def _product(x: Tensor, outputs: int) -> Tensor:
-    first, *others = (x[start : start + outputs] for start in range(0, x.size, outputs))
-    for other in others:
-        first = first * other
-    return first
+    return reduce(operator.mul, _pieces(x, [outputs] * (x.size // outputs)))
 
 
 def _two_norm(x: Tensor, outputs: int) -> Tensor:
     return x.builder.map("sqrt", x.builder.reduce("add", (x * x).reshape(outputs, -1)))
 
 
-def _sum_block(record: Record) -> Layer:
+def _sum_block(record: Record) -> Component:
     scale = record.real("<Scale>")
     return _folded(record, lambda x, n: x.builder.reduce("add", x.reshape(-1, n), 0) * scale)
 
 
-def _sum_group(record: Record) -> Layer:
+def _sum_group(record: Record) -> Component:
     sizes = record.integers("<Sizes>")
     if sizes.min() < 1:
         raise ModelError("its <Sizes> must be positive")
@@ -188,27 +184,28 @@ def _sum_group(record: Record) -> Layer:
         groups[np.arange(sizes.max()) < sizes[:, None]] = x.cells
         return x.builder.reduce("add", Tensor(x.builder, groups))
 
-    return Layer(int(sizes.sum()), sizes.size, apply)
+    return Component(int(sizes.sum()), sizes.size, apply)
 
 
-def _permute(record: Record) -> Layer:
+def _permute(record: Record) -> Component:
     columns = record.integers("<ColumnMap>")
     if not np.array_equal(np.sort(columns), np.arange(columns.size)):
         raise ModelError("its <ColumnMap> is not a permutation")
-    return Layer(columns.size, columns.size, lambda x: x[columns])
+    return Component(columns.size, columns.size, lambda x: x[columns])
 
 
-def _constant(values: Array, inputs: int = 0) -> Layer:
-    return Layer(inputs, values.size, lambda x: x.builder.tensor(values), (0,) if inputs else ())
+def _constant(values: Array, inputs: int = 0) -> Component:
+    offsets = (0,) if inputs else ()
+    return Component(inputs, values.size, lambda x: x.builder.tensor(values), offsets)
 
 
-def _dropout_mask(record: Record) -> Layer:
+def _dropout_mask(record: Record) -> Component:
     mean = 1 if record.flag("<Continuous>") else 1 - record.real("<DropoutProportion>")
     return _constant(np.full(record.size("<OutputDim>"), mean))
 
 
-def _lstm(record: Record) -> Layer:
-    """From the four gates, the last cell state and any dropout masks, to the cell and output."""
+def _lstm(record: Record) -> Component:
+    """It takes four gates, the last cell state and any dropout masks, and gives cell and output."""
     peep_i, peep_f, peep_o = record.matrix("<Params>", rows=3)
     cells, masked = peep_i.size, record.flag("<UseDropout>")
 
@@ -221,10 +218,10 @@ def _lstm(record: Record) -> Layer:
         c = gate(f + old * peep_f, 1) * old + gate(i + old * peep_i, 0) * tanh(g)
         return x.builder.concat([c, gate(o + c * peep_o, 2) * tanh(c)])
 
-    return Layer(5 * cells + 3 * masked, 2 * cells, apply)
+    return Component(5 * cells + 3 * masked, 2 * cells, apply)
 
 
-def _gru(record: Record) -> Layer:
+def _gru(record: Record) -> Component:
     cells, recurrent = record.size("<CellDim>"), record.size("<RecurrentDim>")
     weights = record.matrix("<w_h>", cells, recurrent)
     sizes = [cells, recurrent, cells, cells] + [recurrent] * (recurrent != cells)
@@ -233,10 +230,10 @@ def _gru(record: Record) -> Layer:
         z, r, part, *old = _pieces(x, sizes)  # the cell state, then any projection of it
         return _gru_state(z, part + x.builder.affine(r * old[-1], weights), old[0])
 
-    return Layer(sum(sizes), 2 * cells, apply)
+    return Component(sum(sizes), 2 * cells, apply)
 
 
-def _output_gru(record: Record) -> Layer:
+def _output_gru(record: Record) -> Component:
     cells = record.size("<CellDim>")
     weights = record.vector("<w_h>", cells)
 
@@ -244,7 +241,7 @@ def _output_gru(record: Record) -> Layer:
         z, part, old = _pieces(x, [cells] * 3)
         return _gru_state(z, part + old * weights, old)
 
-    return Layer(3 * cells, 2 * cells, apply)
+    return Component(3 * cells, 2 * cells, apply)
 
 
 def _gru_state(z: Tensor, candidate: Tensor, old: Tensor) -> Tensor:
@@ -252,8 +249,8 @@ def _gru_state(z: Tensor, candidate: Tensor, old: Tensor) -> Tensor:
     return z.builder.concat([h, h - z * h + z * old])
 
 
-def _convolution(record: Record) -> Layer:
-    """Over time and height. A frame is laid out `(height, filters)`."""
+def _convolution(record: Record) -> Component:
+    """Convolve over time and height. A frame is laid out `(height, filters)`."""
     filters, height = record.size("<NumFiltersIn>"), record.size("<HeightIn>")
     positions, step = record.size("<HeightOut>"), record.size("<HeightSubsampleOut>")
     taps = record.offsets("<Offsets>")
@@ -270,10 +267,10 @@ def _convolution(record: Record) -> Layer:
         return x.builder.affine(patches.reshape(positions, -1), weights, bias)
 
     optional = {*offsets.tolist()} - {*record.offsets("<RequiredTimeOffsets>").tolist()}
-    return Layer(height * filters, positions * len(weights), apply, offsets.tolist(), optional)
+    return Component(height * filters, positions * len(weights), apply, offsets.tolist(), optional)
 
 
-def _attention(record: Record) -> Layer:
+def _attention(record: Record) -> Component:
     """Each head's input is a key, a value, a query, and a bias for each frame of the window."""
     heads, keys, values = (record.size(tag) for tag in ("<NumHeads>", "<KeyDim>", "<ValueDim>"))
     stride, scale = record.size("<TimeStride>"), record.real("<KeyScale>")
@@ -297,14 +294,14 @@ def _attention(record: Record) -> Layer:
 
     optional = [n for n in offsets if not -left_needed * stride <= n <= right_needed * stride]
     outputs = heads * (values + len(offsets) * shown)
-    return Layer(heads * sum(sizes), outputs, apply, offsets, optional)
+    return Component(heads * sum(sizes), outputs, apply, offsets, optional)
 
 
 def _pieces(x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     return [x[..., end - n : end] for n, end in zip(sizes, np.cumsum(sizes), strict=True)]
 
 
-_KINDS: dict[str, Callable[[Record], Layer]] = {
+_KINDS: dict[str, Callable[[Record], Component]] = {
     "Affine": _affine,
     "NaturalGradientAffine": _affine,
     "FixedAffine": _affine,
@@ -318,11 +315,11 @@ _KINDS: dict[str, Callable[[Record], Layer]] = {
     "LstmNonlinearity": _lstm,
     "GruNonlinearity": _gru,
     "OutputGruNonlinearity": _output_gru,
-    "RectifiedLinear": _plain(relu),
-    "Sigmoid": _plain(sigmoid),
-    "Tanh": _plain(tanh),
-    "Softmax": _plain(softmax),
-    "LogSoftmax": _plain(log_softmax),
+    "RectifiedLinear": lambda r: _same_size(r, relu),
+    "Sigmoid": lambda r: _same_size(r, sigmoid),
+    "Tanh": lambda r: _same_size(r, tanh),
+    "Softmax": lambda r: _same_size(r, softmax),
+    "LogSoftmax": lambda r: _same_size(r, log_softmax),
     "BatchNorm": _batch_norm,
     "Normalize": _normalize,
     "PerElementScale": lambda r: _diagonal(r, r.vector("<Params>"), None),
@@ -342,7 +339,7 @@ _KINDS: dict[str, Callable[[Record], Layer]] = {
     "DropoutMask": _dropout_mask,
     "BackpropTruncation": lambda r: _scaled(r, r.real("<Scale>", 1)),
     **dict.fromkeys(
-        ["NoOp", "ClipGradient", "GeneralDropout", "SpecAugmentTimeMask"], _plain(lambda x: x)
+        ["NoOp", "ClipGradient", "GeneralDropout", "SpecAugmentTimeMask"], lambda r: _scaled(r, 1)
     ),
 }
 _COMPONENTS = {f"{kind}Component": make for kind, make in _KINDS.items()}

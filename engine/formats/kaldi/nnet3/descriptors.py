@@ -38,8 +38,8 @@ class Const:
 
 @dataclass(frozen=True)
 class Pair:
-    first: "Part"
-    second: "Part"
+    first: "Descriptor"
+    second: "Descriptor"
 
     def __post_init__(self) -> None:
         if self.first.size != self.second.size:
@@ -58,18 +58,18 @@ class Failover(Pair):
     """The first where Kaldi can compute it, and otherwise the second."""
 
 
-Part = Read | Const | Pair
+Descriptor = Read | Const | Pair
 
 
-def if_defined(part: Part) -> Part:
+def if_defined(part: Descriptor) -> Descriptor:
     return Failover(part, Const(0, part.size))
 
 
-def shifted(part: Part, frames: int) -> Part:
+def shifted(part: Descriptor, frames: int) -> Descriptor:
     return _change(part, lambda x: x if x.pinned else replace(x, offset=x.offset + frames))
 
 
-def walk(part: Part) -> Iterator[Part]:
+def walk(part: Descriptor) -> Iterator[Descriptor]:
     yield part
     if isinstance(part, Pair):
         yield from walk(part.first)
@@ -83,9 +83,9 @@ def tokens(text: str) -> list[str]:
     return found
 
 
-def parse(text: str, whole: Callable[[str], Read]) -> list[Part]:
-    """`whole` gives the read of a name."""
-    parser = _Parser(tokens(text)[::-1], whole)
+def parse(text: str, read_of: Callable[[str], Read]) -> list[Descriptor]:
+    """The parts of a descriptor. `read_of` gives the read of a whole node, from its name."""
+    parser = _Parser(tokens(text)[::-1], read_of)
     parts = parser.parts(0)
     if parser.rest:
         raise ModelError(f"its input has a stray {shown(parser.rest[-1])}")
@@ -95,20 +95,20 @@ def parse(text: str, whole: Callable[[str], Read]) -> list[Part]:
 @dataclass
 class _Parser:
     rest: list[str]  # last first
-    whole: Callable[[str], Read]
+    read_of: Callable[[str], Read]
 
-    def parts(self, depth: int) -> list[Part]:
+    def parts(self, depth: int) -> list[Descriptor]:
         if depth > MAX_DEPTH:
             raise ModelError(f"its input is nested more than {MAX_DEPTH} deep")
         name = self._next()
         if self.rest[-1:] != ["("]:
-            return [self.whole(name)]
+            return [self.read_of(name)]
         self._expect("(")
         parts = self._call(name, depth + 1)
         self._expect(")")
         return parts
 
-    def _call(self, function: str, depth: int) -> list[Part]:
+    def _call(self, function: str, depth: int) -> list[Descriptor]:
         match function:
             case "Append":
                 return [part for parts in self._list(depth) for part in parts]
@@ -141,7 +141,7 @@ class _Parser:
                 return parts if index == "x" else _pinned(parts, function)
         raise ModelError(f"unsupported descriptor: {shown(function)}")
 
-    def _list(self, depth: int) -> list[list[Part]]:
+    def _list(self, depth: int) -> list[list[Descriptor]]:
         lists = [self.parts(depth)]
         while self.rest[-1:] == [","]:
             self._expect(",")
@@ -158,7 +158,7 @@ class _Parser:
         raise ModelError(f"its input has {shown(word)} where a number belongs")
 
     def _whole(self, least: int, most: int) -> int:
-        """A comma and a whole number."""
+        """Read a comma, and then a whole number."""
         self._expect(",")
         value = self._real()
         if not (value.is_integer() and least <= value <= most):
@@ -175,21 +175,16 @@ class _Parser:
         return self.rest.pop()
 
 
-def _change(
-    part: Part, read: Callable[[Read], Part], const: Callable[[Const], Part] = lambda x: x
-) -> Part:
+def _change(part: Descriptor, read: Callable[[Read], Read], scale: float = 1) -> Descriptor:
+    """The part with each read changed, and each constant times `scale`."""
     if isinstance(part, Pair):
-        return type(part)(_change(part.first, read, const), _change(part.second, read, const))
-    return read(part) if isinstance(part, Read) else const(part)
+        return type(part)(_change(part.first, read, scale), _change(part.second, read, scale))
+    return read(part) if isinstance(part, Read) else Const(part.value * scale, part.size)
 
 
-def _scaled(part: Part, scale: float) -> Part:
-    return _change(
-        part,
-        lambda x: replace(x, scale=x.scale * scale),
-        lambda x: replace(x, value=x.value * scale),
-    )
+def _scaled(part: Descriptor, scale: float) -> Descriptor:
+    return _change(part, lambda x: replace(x, scale=x.scale * scale), scale)
 
 
-def _pinned(parts: list[Part], function: str) -> list[Part]:
+def _pinned(parts: list[Descriptor], function: str) -> list[Descriptor]:
     return [_change(part, lambda x: replace(x, offset=0, pinned=function)) for part in parts]

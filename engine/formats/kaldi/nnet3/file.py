@@ -18,13 +18,13 @@ _KEY = re.compile(r"\s([\w-]+)=")
 _LISTS = {"<TimeOffsets>": 1, "<RequiredTimeOffsets>": 1, "<ColumnMap>": 1, "<Sizes>": 1}
 
 
-class Line(NamedTuple):
+class ConfigLine(NamedTuple):
     kind: str
     values: dict[str, str]
 
 
 class File(NamedTuple):
-    lines: dict[str, Line]  # by the node's name
+    lines: dict[str, ConfigLine]  # by the node's name
     records: dict[str, Record]  # by the component's name; empty for a kind that is unknown
 
 
@@ -41,7 +41,7 @@ def parse(reader: TokenReader) -> File:
         if missing := {"name", *_KEYS[kind]} - values.keys():
             raise KaldiError(f"{kind} {shown(values.get('name', ''))} has no {min(missing)}=")
         _check_new(values["name"], file.lines, "node")
-        file.lines[values["name"]] = Line(kind, values)
+        file.lines[values["name"]] = ConfigLine(kind, values)
 
     reader.expect("<NumComponents>")
     for _ in range(reader.count()):
@@ -53,7 +53,7 @@ def parse(reader: TokenReader) -> File:
     return file
 
 
-def _check_new(name: str, known: dict[str, Line] | dict[str, Record], what: str) -> None:
+def _check_new(name: str, known: dict[str, ConfigLine] | dict[str, Record], what: str) -> None:
     if name in known:
         raise KaldiError(f"there are two {what}s named {shown(name)}")
     if len(known) >= MAX_COMPONENTS:

@@ -1,4 +1,4 @@
-"""From scheduled nodes to a graph."""
+"""Building the graph of an nnet3 network, from its nodes and their plan."""
 
 import graphlib
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Part, Read, Sum
+from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Descriptor, Read, Sum
 from voxloom.engine.formats.kaldi.nnet3.file import parse
-from voxloom.engine.formats.kaldi.nnet3.nodes import Node, resolve
-from voxloom.engine.formats.kaldi.nnet3.schedule import IVECTOR, Schedule, schedule
+from voxloom.engine.formats.kaldi.nnet3.nodes import NetworkNode, resolve
+from voxloom.engine.formats.kaldi.nnet3.schedule import IVECTOR, Plan, schedule
 from voxloom.engine.formats.kaldi.reader import TokenReader, shown
 from voxloom.engine.formats.options import Options, check_names
 from voxloom.engine.graph import limits
@@ -22,7 +22,7 @@ Columns = tuple[int, int]  # start and size
 
 
 def read(reader: TokenReader, options: Options) -> Graph:
-    """The network that follows `<Nnet3>`."""
+    """Read the network that follows `<Nnet3>`."""
     file = parse(reader)
     inputs = [name for name, line in file.lines.items() if line.kind == "input-node"]
     check_names("constants", options.constants, "input", inputs)
@@ -39,13 +39,12 @@ def read(reader: TokenReader, options: Options) -> Graph:
     step = _Step({name: nodes[name] for name in plan.delay}, plan)
     step.compute(options.constants)
     # A wanted node that others read further ahead is early, and has to wait.
-    clock = Clock(plan.lookahead)
-    outputs = {name: step.waited(name, plan.lookahead - plan.delay[name]) for name in wanted}
-    return step.time.finish(outputs, clock)
+    outputs = {name: step.delayed(name, plan.lookahead - plan.delay[name]) for name in wanted}
+    return step.time.finish(outputs, Clock(plan.lookahead))
 
 
 class _Step:
-    def __init__(self, nodes: Mapping[str, Node], plan: Schedule) -> None:
+    def __init__(self, nodes: Mapping[str, NetworkNode], plan: Plan) -> None:
         self.nodes, self.plan = nodes, plan
         self.b = Builder()
         self.time = Timeline(self.b)
@@ -77,7 +76,7 @@ class _Step:
                 else:
                     self._apply(node)
 
-    def waited(self, name: str, steps: int) -> Tensor:
+    def delayed(self, name: str, steps: int) -> Tensor:
         with self.b.layer(name):
             return self.time.delay(f"{name}/output", self.values[name], EVERY_STEP, Clock(steps))
 
@@ -85,7 +84,7 @@ class _Step:
         """Whether a node's past is plain memory, which can be read before the node is computed."""
         return not self.nodes[name].is_input and not self.plan.repeats(name)
 
-    def _feed(self, node: Node, constant: Array | None) -> None:
+    def _feed(self, node: NetworkNode, constant: Array | None) -> None:
         held = max(self.lags[node.name].values(), default=0)
         limits.check_size((held + 1, node.size))
         if constant is not None:
@@ -103,10 +102,10 @@ class _Step:
         for start, size in self.lags[node.name]:
             self.past[node.name, (start, size)] = frames[:-1, start : start + size]
 
-    def _apply(self, node: Node) -> None:
+    def _apply(self, node: NetworkNode) -> None:
         limits.check_size([sum(part.size for part in node.parts)])
         x = self.b.concat([self._evaluate(node.name, p) for p in node.parts] or [np.zeros(0)])
-        x = self.values[node.name] = node.layer.apply(x).reshape(-1) if node.layer else x
+        x = self.values[node.name] = node.component.apply(x).reshape(-1) if node.component else x
         for (start, size), held in self.lags[node.name].items():
             key, new = (node.name, (start, size)), x[start : start + size]
             if self._is_fed_back(node.name):
@@ -126,7 +125,7 @@ class _Step:
         start, size = columns
         return name if size == self.nodes[name].size else f"{name}[{start}:{start + size}]"
 
-    def _evaluate(self, reader: str, part: Part) -> Tensor:
+    def _evaluate(self, reader: str, part: Descriptor) -> Tensor:
         b, plan = self.b, self.plan
         if isinstance(part, Const):
             return b.tensor(np.full(part.size, part.value))

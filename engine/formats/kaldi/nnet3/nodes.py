@@ -1,14 +1,14 @@
-"""The nodes that some outputs need, each with its layer and all that it reads."""
+"""The nodes that some outputs need, each with its component and all that it reads."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from voxloom.engine.errors import ModelError, blame
-from voxloom.engine.formats.kaldi.fallback import unsupported
+from voxloom.engine.formats.custom import unsupported
 from voxloom.engine.formats.kaldi.nnet3 import descriptors
-from voxloom.engine.formats.kaldi.nnet3.components import Layer, layer_of, unknown_kinds
-from voxloom.engine.formats.kaldi.nnet3.descriptors import Part, Read
+from voxloom.engine.formats.kaldi.nnet3.components import Component, component_of, unknown_kinds
+from voxloom.engine.formats.kaldi.nnet3.descriptors import Descriptor, Read
 from voxloom.engine.formats.kaldi.nnet3.file import File
 from voxloom.engine.formats.kaldi.reader import shown
 from voxloom.engine.formats.kaldi.record import MAX_SIZE
@@ -17,67 +17,70 @@ MAX_READS = 20_000
 
 
 @dataclass
-class Node:
+class NetworkNode:
     name: str
     size: int
-    layer: Layer | None = None  # None for an input, and for an output, which only joins its parts
-    parts: list[Part] = field(default_factory=list)  # none for an input
+    component: Component | None = None  # An input has none, and an output only joins its parts.
+    parts: list[Descriptor] = field(default_factory=list)  # none for an input
 
     @property
     def is_input(self) -> bool:
-        return not self.layer and not self.parts
+        return not self.component and not self.parts
 
-    def terms(self) -> Iterator[Part]:
+    def terms(self) -> Iterator[Descriptor]:
         return (term for part in self.parts for term in descriptors.walk(part))
 
     def reads(self) -> list[Read]:
         return [term for term in self.terms() if isinstance(term, Read)]
 
 
-def resolve(file: File, wanted: Sequence[str]) -> dict[str, Node]:
-    """Unless in a recurrence, a node comes after those that it reads."""
+def resolve(file: File, wanted: Sequence[str]) -> dict[str, NetworkNode]:
+    """The nodes that `wanted` need. Unless in a recurrence, each comes after those it reads."""
     names = _needed(file, wanted)
-    records = {
-        name: file.lines[name].values["component"]
-        for name in names
-        if file.lines[name].kind == "component-node"
-    }
-    for name, component in records.items():
-        if component not in file.records:
-            raise ModelError(f"node {shown(name)}: there is no component {shown(component)}")
-    unknown = {kind for name in records.values() for kind in unknown_kinds(file.records[name])}
-    if unknown:
-        raise unsupported(sorted(unknown))
-
-    layers: dict[str, Layer] = {}  # nodes may share a component
-    nodes: dict[str, Node] = {}
+    nodes = {name: NetworkNode(name, x.outputs, x) for name, x in _components(file, names).items()}
     for name in names:
-        with blame(f"node {shown(name)}"):
-            if file.lines[name].kind == "input-node":
-                nodes[name] = Node(name, _number(file, name, "dim", 1))
-            elif name in records:
-                layer = layers.get(records[name]) or layer_of(file.records[records[name]], name)
-                layers[records[name]], nodes[name] = layer, Node(name, layer.outputs, layer)
+        if file.lines[name].kind == "input-node":
+            with blame(f"node {shown(name)}"):
+                nodes[name] = NetworkNode(name, _number(file, name, "dim", 1))
     readable, count = dict(nodes), 0
     for name in names:
         line = file.lines[name]
         with blame(f"node {shown(name)}"):
             if line.kind == "dim-range-node" and name in wanted:
                 part = _read(file, readable, name)
-                nodes[name] = Node(name, part.size, parts=[part])
+                nodes[name] = NetworkNode(name, part.size, parts=[part])
             elif "input" in line.values and line.kind in ("component-node", "output-node"):
                 parts = descriptors.parse(line.values["input"], lambda n: _read(file, readable, n))
-                node = nodes.setdefault(name, Node(name, sum(part.size for part in parts)))
+                node = nodes.setdefault(name, NetworkNode(name, sum(part.size for part in parts)))
                 terms = sum(1 for part in parts for _ in descriptors.walk(part))
-                count += terms * (len(node.layer.offsets) if node.layer else 1)
+                count += terms * (len(node.component.offsets) if node.component else 1)
                 if count > MAX_READS:
                     raise ModelError(f"the network's descriptors pass {MAX_READS:,} terms")
-                node.parts = _spread(parts, node.layer) if node.layer else parts
+                node.parts = _spread(parts, node.component) if node.component else parts
     return {name: nodes[name] for name in names if name in nodes}
 
 
+def _components(file: File, names: Sequence[str]) -> dict[str, Component]:
+    """The component of each of these nodes that has one."""
+    uses = {
+        name: file.lines[name].values["component"]
+        for name in names
+        if file.lines[name].kind == "component-node"
+    }
+    for name, used in uses.items():
+        if used not in file.records:
+            raise ModelError(f"node {shown(name)}: there is no component {shown(used)}")
+    if unknown := {kind for used in uses.values() for kind in unknown_kinds(file.records[used])}:
+        raise unsupported("component", sorted(unknown))
+    made: dict[str, Component] = {}  # nodes may share one
+    for name, used in uses.items():
+        with blame(f"node {shown(name)}"):
+            made[used] = made.get(used) or component_of(file.records[used], name)
+    return {name: made[used] for name, used in uses.items()}
+
+
 def _needed(file: File, wanted: Sequence[str]) -> list[str]:
-    """In the order in which a depth-first search leaves them."""
+    """The names that `wanted` depend on, in the order in which a depth-first search leaves them."""
     order, seen, path = list[str](), set[str](), [("", iter(wanted))]
     while path:
         name = next((n for n in path[-1][1] if n in file.lines and n not in seen), None)
@@ -92,7 +95,7 @@ def _needed(file: File, wanted: Sequence[str]) -> list[str]:
     return order[:-1]
 
 
-def _read(file: File, nodes: dict[str, Node], name: str) -> Read:
+def _read(file: File, nodes: dict[str, NetworkNode], name: str) -> Read:
     if name in nodes:
         return Read(name, nodes[name].size)
     line = file.lines.get(name)
@@ -102,7 +105,7 @@ def _read(file: File, nodes: dict[str, Node], name: str) -> Read:
     start, size = _number(file, name, "dim-offset", 0), _number(file, name, "dim", 1)
     if start + size > nodes[source].size:
         raise ModelError(f"{shown(name)} reaches past the end of {shown(source)}")
-    return replace(_read(file, nodes, source), start=start, size=size)
+    return Read(source, size, start)
 
 
 def _number(file: File, name: str, key: str, least: int) -> int:
@@ -112,15 +115,15 @@ def _number(file: File, name: str, key: str, least: int) -> int:
     return int(text)
 
 
-def _spread(parts: list[Part], layer: Layer) -> list[Part]:
-    """The input at each of the layer's offsets."""
+def _spread(parts: list[Descriptor], component: Component) -> list[Descriptor]:
+    """The input at each of the component's offsets."""
     given = sum(part.size for part in parts)
-    if layer.offsets and given != layer.inputs:
-        raise ModelError(f"it takes {layer.inputs} values, but is given {given}")
-    if len(parts) > 1 and layer.optional:
+    if component.offsets and given != component.inputs:
+        raise ModelError(f"it takes {component.inputs} values, but is given {given}")
+    if len(parts) > 1 and component.optional:
         raise ModelError("optional time offsets on appended inputs are not supported")
-    spread: list[Part] = []
-    for offset in layer.offsets:
+    spread: list[Descriptor] = []
+    for offset in component.offsets:
         moved = [descriptors.shifted(part, offset) for part in parts]
-        spread += map(descriptors.if_defined, moved) if offset in layer.optional else moved
+        spread += map(descriptors.if_defined, moved) if offset in component.optional else moved
     return spread

@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from voxloom.engine.errors import ModelError
-from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Failover, Part, Read
-from voxloom.engine.formats.kaldi.nnet3.nodes import Node
+from voxloom.engine.formats.kaldi.nnet3.descriptors import Const, Descriptor, Failover, Read
+from voxloom.engine.formats.kaldi.nnet3.nodes import NetworkNode
 from voxloom.engine.formats.kaldi.reader import shown
 from voxloom.engine.formats.kaldi.record import MAX_OFFSET
 
@@ -30,7 +30,7 @@ class Edge:
     side: int
     margins: Frames  # how many of the utterance's frames it cannot compute; negative: padding's
 
-    def margin(self, part: Part) -> float:
+    def margin(self, part: Descriptor) -> float:
         if isinstance(part, Read):
             return self.margins[part.node] - self.side * part.offset
         if isinstance(part, Const):
@@ -40,7 +40,7 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Plan:
     lookahead: int
     delay: dict[str, int]  # a node computes its frame t on step t + delay
     start: Frames  # no earlier frame of the node is used
@@ -56,7 +56,7 @@ class Schedule:
         return self.start[name] < -self.delay[name]
 
 
-def schedule(nodes: Mapping[str, Node], outputs: Collection[str]) -> Schedule:
+def schedule(nodes: Mapping[str, NetworkNode], outputs: Collection[str]) -> Plan:
     readers: dict[str, list[tuple[str, int]]] = {name: [] for name in nodes}
     for node in nodes.values():
         for read in node.reads():
@@ -93,10 +93,10 @@ def schedule(nodes: Mapping[str, Node], outputs: Collection[str]) -> Schedule:
     delay = {name: 0 if n.is_input else lookahead - int(ahead[name]) for name, n in nodes.items()}
     if max(lookahead, *map(abs, delay.values())) > MAX_CONTEXT:
         raise ModelError(f"its context is longer than {MAX_CONTEXT:,} frames")
-    return Schedule(lookahead, delay, start, head, tail)
+    return Plan(lookahead, delay, start, head, tail)
 
 
-def _edge(nodes: Mapping[str, Node], outputs: Iterable[str], side: int) -> Edge:
+def _edge(nodes: Mapping[str, NetworkNode], outputs: Iterable[str], side: int) -> Edge:
     edge = Edge(side, dict.fromkeys(nodes, math.inf))
 
     def margin_of(name: str) -> float:
@@ -112,11 +112,11 @@ def _edge(nodes: Mapping[str, Node], outputs: Iterable[str], side: int) -> Edge:
     return Edge(side, {name: margin - context for name, margin in edge.margins.items()})
 
 
-def _may_fail_over(node: Node) -> bool:
+def _may_fail_over(node: NetworkNode) -> bool:
     return any(isinstance(term, Failover) for term in node.terms())
 
 
-def _check_pinned(nodes: Mapping[str, Node]) -> None:
+def _check_pinned(nodes: Mapping[str, NetworkNode]) -> None:
     """Replacing the time changes nothing in what depends on the i-vector alone."""
     steady = {IVECTOR}
     for name, node in nodes.items():

@@ -127,7 +127,7 @@ def test_a_bidirectional_nnet1_is_refused(file):
         ("bidirectional.raw", {}, "is bidirectional: 'b.*needs the whole utterance"),
         ("statistics.raw", {}, "StatisticsExtractionComponent, StatisticsPoolingComponent"),
         ("gaussians.mdl", {}, "Gaussian mixtures"),
-        ("tdnn_lstm.raw", {"outputs": ["output-xent"]}, "unsupported components: Distribute"),
+        ("tdnn_lstm.raw", {"outputs": ["output-xent"]}, "unsupported component: Distribute"),
         ("tdnn_lstm.raw", {"constants": {"ivector": [1, 2, 3]}}, "takes 2 values.* has 3"),
         ("tdnn_lstm.raw", {"constants": {"ivector": [1, np.nan]}}, "not finite"),
         ("tdnn_lstm.raw", {"constants": {"vector": 0}}, "'vector', which is no input"),

@@ -1,1 +1,0 @@
-"""nnet1: a list of components, each feeding the next."""
