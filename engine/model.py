@@ -50,7 +50,7 @@ class Model(Runnable):
             pwl_segments=pwl_segments,
             pwl_max_error=pwl_max_error,
         )
-        return search.alone(self, quantizer)
+        return search.for_model(self, quantizer)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vlm` file, which `load` reads on any CPU."""

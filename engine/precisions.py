@@ -6,7 +6,7 @@ PRECISIONS = "int8x8", "int8", "int16", "float32"  # from the narrowest
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerReport:
     precision: str
     range: float = 0.0  # the largest input in calibration
     scale: float = 0.0  # an input times this is its int16: the least of several, or 0 for none
@@ -18,4 +18,4 @@ class Layer:
 class Quantization:
     precision: str
     input_scales: dict[str, float]
-    layers: dict[str, Layer]
+    layers: dict[str, LayerReport]

@@ -87,5 +87,5 @@ def _stem(name: str) -> list[str]:
 
 
 def _bare(name: str) -> str:
-    """Less a mark of time as well: `h0` and `hn` give `h`."""
+    """The stem without a mark of time either: `h0` and `hn` give `h`."""
     return re.sub(r"(?<=[a-z])[01nt]$", "", "".join(_stem(name)))

@@ -21,7 +21,7 @@ class Term(NamedTuple):
     dtype: str
     args: tuple[int, ...] = ()
     value: float = 0  # an "input"'s position, or a "number"'s value
-    table: bytes = b""  # a "piecewise"'s
+    table: bytes = b""  # the knots of a "piecewise"
 
 
 Formula = tuple[Term, ...]  # the last term is the result

@@ -36,7 +36,7 @@ def group_frames(phases: Sequence[Graph], frames: int) -> Graph:
 
     Inputs and outputs get a first axis, with a row for each of the old steps. Memories stay.
     """
-    graph = _in_turn(phases) if len(phases) > 1 else phases[0]
+    graph = _in_sequence(phases) if len(phases) > 1 else phases[0]
     count, sizes = len(graph.nodes), graph.sizes
     inputs, outputs, writes = _unrolled(graph, frames)
     b, new = Builder(), CellTable(sizes * frames, np.int64)
@@ -93,7 +93,7 @@ def group_frames(phases: Sequence[Graph], frames: int) -> Graph:
     return b.finish({**results, PASSING: Tensor(b, distinct[computed[node_of(distinct)]])})
 
 
-def _in_turn(phases: Sequence[Graph]) -> Graph:
+def _in_sequence(phases: Sequence[Graph]) -> Graph:
     """One step of each graph as a single step."""
     b, first = Builder(), phases[0]
     inputs = {name: b.input(name, (len(phases), x.size)).cells for name, x in first.inputs.items()}

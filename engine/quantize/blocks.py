@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
     @property
     def scales(self) -> Array:
-        """From a sum back to real units."""
+        """The factors that take a sum back to real units."""
         return np.asarray(1 / (self.weight_scales * self.input_scale), FLOAT)
 
 
@@ -86,15 +86,12 @@ def errors(node: Affine, blocks: Sequence[Block], x: Array) -> Array:
 
 def build(b: Builder, node: Affine, blocks: Sequence[Block]) -> tuple[Cells, Tensor]:
     """Add the nodes. Returns the cells of the result, and the count of inputs that saturate."""
-    packed = [_packed(b, node, block) for block in blocks]
+    pairs, counts = zip(*(_packed(b, node, block) for block in blocks), strict=True)
     with b.layer(SATURATIONS + node.layer):
-        counts = b.concat([counts for _, counts in packed])
-        saturated = b.reduce("add", counts) if counts.size else b.tensor(0)
-    total: Tensor | None = None
-    for block, (pairs, _) in zip(blocks, packed, strict=True):
-        y = _sums(b, node, block, pairs, node.bias if total is None else np.zeros_like(node.bias))
-        total = y if total is None else total + y
-    assert total is not None
+        saturated = b.reduce("add", b.concat(counts))
+    total = _sums(b, node, blocks[0], pairs[0], node.bias)
+    for block, x in zip(blocks[1:], pairs[1:], strict=True):
+        total += _sums(b, node, block, x, np.zeros_like(node.bias))
     return total.cells, saturated
 
 
@@ -114,7 +111,7 @@ def build_bytes(b: Builder, node: Affine, blocks: Sequence[Block]) -> Cells:
 
 
 def _peak(b: Builder, x: Cells) -> Tensor:
-    """In two stages, so that one stream uses vectors too. A NaN lives on, as an infinite peak."""
+    """The largest magnitude, or infinity for a NaN. Two stages let one stream use vectors too."""
     sizes = b.map("min", b.map("abs", Tensor(b, x)), math.inf).cells
     columns = np.resize(sizes, (math.ceil(len(x) / _SIDE_BY_SIDE), _SIDE_BY_SIDE))
     return b.map("max", b.reduce("max", b.reduce("max", Tensor(b, columns.T))), _LEAST_PEAK)

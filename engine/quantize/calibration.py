@@ -52,7 +52,7 @@ class Observed:
 def observe(
     graph: Graph, watched: Sequence[Cells], levels: Sequence[list[Utterance]]
 ) -> list[Observed]:
-    """For the calibration data, and then for each copy of it, of which fewer frames are kept."""
+    """Watch cells on the calibration data, and then on each copy, of which fewer frames stay."""
     cells = np.unique(np.concatenate([[ZERO], *(x.ravel() for x in watched)]))
     probe, kept = Probe(graph, {"watched": cells}), min(_SAMPLES, _SAMPLE_VALUES // len(cells))
     return [Observed(probe, cells, x, kept // 4 if n else kept) for n, x in enumerate(levels)]
@@ -73,8 +73,8 @@ def checked(model: Runnable, calibration: Iterable[Mapping[str, ArrayLike]]) -> 
     return utterances
 
 
-def imagined(model: Runnable, input_scales: Mapping[str, float]) -> list[Utterance]:
-    """Stands in for data: seeded noise over each input's stated range, fast and slow."""
+def synthetic(model: Runnable, input_scales: Mapping[str, float]) -> list[Utterance]:
+    """What stands in for data: seeded noise over each input's stated range, fast and slow."""
     rng, utterance = np.random.default_rng(0), {}
     for name, shape in model.inputs.items():
         if name in model.ranges:

@@ -10,7 +10,7 @@ import numpy as np
 from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph.nodes import Affine, Graph, Input, Node
-from voxloom.engine.precisions import PRECISIONS, Layer
+from voxloom.engine.precisions import PRECISIONS, LayerReport
 from voxloom.engine.quantize import blocks, calibration
 from voxloom.engine.quantize.structure import Structure
 
@@ -40,9 +40,8 @@ class Chooser:
         self._errors: dict[tuple[int, str, int], float] = {}
         numbered = list(enumerate(graph.nodes))
         inputs = {n.name: cells_of(i, n.size) for i, n in numbered if isinstance(n, Input)}
-        self._affines = {
-            i: n for i, n in numbered if isinstance(n, Affine) and not self._spared(i, pinned=True)
-        }
+        affines = {i: n for i, n in numbered if isinstance(n, Affine)}
+        self._affines = {i: n for i, n in affines.items() if not self._float_reason(i, pinned=True)}
         watched = [*inputs.values(), *(node.inputs[0] for node in self._affines.values())]
         self._observed = calibration.observe(graph, watched, data)
         self.input_scales = {
@@ -51,16 +50,16 @@ class Chooser:
         }
         self._scales = {i: self._tap_scales(n.inputs[0]) for i, n in self._affines.items()}
 
-    def choose(self, number: int, pinned: bool) -> tuple[list[blocks.Block], Layer]:
+    def choose(self, number: int, pinned: bool) -> tuple[list[blocks.Block], LayerReport]:
         """An affine's integer blocks (none, if it stays in float), and the reasons.
 
         An override is final if `pinned`, and otherwise only the narrowest that is tried.
         """
-        if reason := self._spared(number, pinned):
-            return [], Layer(FLOAT, reason=reason)
+        if reason := self._float_reason(number, pinned):
+            return [], LayerReport(FLOAT, reason=reason)
         node = self._affines[number]
-        asked = override(self._overrides, node)
-        layer = Layer(FLOAT, max(self._peaks(node.inputs[0])), reason="asked for" if asked else "")
+        asked, peak = override(self._overrides, node), max(self._peaks(node.inputs[0]))
+        layer = LayerReport(FLOAT, peak, reason="asked for" if asked else "")
         for precision in PRECISIONS[PRECISIONS.index(asked or self._precision) : -1]:
             error, final = self._error(number, precision), asked and pinned
             if not final and error > TOLERANCE[precision]:
@@ -84,11 +83,11 @@ class Chooser:
             if to != FLOAT
         }
 
-    def _spared(self, number: int, pinned: bool) -> str:
+    def _float_reason(self, number: int, pinned: bool) -> str:
         asked = override(self._overrides, self._graph.nodes[number])
         if asked == FLOAT:
             return "asked for"
-        return "" if asked and pinned else self._structure.spares(number)
+        return "" if asked and pinned else self._structure.float_reason(number)
 
     def _error(self, number: int, precision: str, level: int = 0) -> float:
         if (key := (number, precision, level)) not in self._errors:
@@ -123,7 +122,7 @@ class Chooser:
         return min([_fitting_scale(roomy, 1), *(_fitting_scale(x, 5) for x in extremes if x)])
 
     def _peaks(self, cells: Cells) -> list[float]:
-        """One for each level."""
+        """The largest magnitude of these cells, at each level of the data."""
         layers = {self._graph.nodes[source].layer for source in sources(cells)}
         stated = [np.abs(x).max() for name in layers for x in self._stated.get(name, ())]
         return [float(max([level.peaks(cells).max(), *stated])) for level in self._observed]
@@ -136,7 +135,7 @@ def _fitting_scale(peak: float, bits: int) -> float:
 
 
 def override(overrides: Mapping[str, str], node: Node) -> str | None:
-    """The last match wins."""
+    """The precision that the user asks for this node. The last pattern that matches wins."""
     found = [to for name, to in overrides.items() if matches(node.layer, name)]
     return found[-1] if found else None
 

@@ -25,7 +25,7 @@ class Difference(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Of the limit: above 1, the result is worse than float. A NaN is infinitely so."""
+        """The error over its limit: above 1, the result is worse than float. NaN is infinite."""
         return math.inf if math.isnan(self.error) else self.error / self.limit
 
     def __str__(self) -> str:

@@ -21,7 +21,7 @@ from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Memory, Node
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import rewrite
-from voxloom.engine.precisions import PRECISIONS, Layer, Quantization
+from voxloom.engine.precisions import PRECISIONS, LayerReport, Quantization
 from voxloom.engine.quantize import blocks, calibration
 from voxloom.engine.quantize.choice import TOLERANCE, Chooser, matches, override
 from voxloom.engine.quantize.structure import Structure, is_activation, operator
@@ -29,6 +29,7 @@ from voxloom.engine.runtime.runnable import Runnable
 
 Data = Iterable[Mapping[str, ArrayLike]]
 M = TypeVar("M", bound=Runnable)
+_TABLE = LayerReport("int16", 1.0, float(piecewise.ONE), reason="a table")
 
 
 class Quantizer:
@@ -49,12 +50,12 @@ class Quantizer:
     ) -> None:
         """`copies` are the data at other levels, and the keywords are `Model.quantize`'s."""
         self._table = piecewise.design(pwl_segments, pwl_max_error)
-        self._usual_table = piecewise.design(None, None)
+        self._usual_table = piecewise.design()
         self._graph = graph = simplify(model.graph)
         self._precision, self._overrides, scales = precision, layers or {}, input_scales or {}
         _check_request(model, graph, precision, scales, self._overrides)
         if data is None:
-            self.utterances, stated = calibration.imagined(model, scales), model.ranges
+            self.utterances, stated = calibration.synthetic(model, scales), model.ranges
         else:
             self.utterances, stated = calibration.checked(model, data), {}
         levels = [self.utterances, *(calibration.checked(model, copy) for copy in copies)]
@@ -73,7 +74,7 @@ class Quantizer:
 
     def build(self, kind: type[M], pinned: bool) -> M:
         """Unless `pinned`, the user's choices are followed only where they are the wider."""
-        layers: dict[str, Layer] = {}
+        layers: dict[str, LayerReport] = {}
         totals: dict[str, Tensor] = {}
         tables, table = self._tables(pinned), self._table if pinned else self._usual_table
 
@@ -104,9 +105,7 @@ class Quantizer:
                             count(b, number, name, saturated)
                         return cells
                 elif number in tables:
-                    layers.setdefault(
-                        node.layer, Layer("int16", 1.0, float(piecewise.ONE), reason="a table")
-                    )
+                    layers.setdefault(node.layer, _TABLE)
                     x = Tensor(b, node.inputs[0])
                     if operator(node) == "tanh":
                         return b.map("piecewise", x, table=table).cells
@@ -134,7 +133,7 @@ class Quantizer:
         return tables
 
 
-def _severity(layer: Layer) -> tuple[bool, float]:
+def _severity(layer: LayerReport) -> tuple[bool, float]:
     """A layer of several affines is reported as the integer one with the largest error."""
     return layer.precision != FLOAT, layer.error
 

@@ -71,7 +71,7 @@ def _widen(step: Step) -> None:
         each.chooser.harmful |= choices
 
 
-def alone(model: M, quantizer: Quantizer) -> M:
+def for_model(model: M, quantizer: Quantizer) -> M:
     """The search for a model that is judged on its own outputs."""
     trial = _sample(quantizer.utterances)
     truth = fidelity.outputs(model, trial)

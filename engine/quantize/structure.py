@@ -36,7 +36,7 @@ class Structure:
         """Whether its result goes on to an affine or a memory, and not only to the outputs."""
         return number in self._inner
 
-    def spares(self, number: int) -> str:
+    def float_reason(self, number: int) -> str:
         """Why an affine stays in float, if it does."""
         nodes, node = self._nodes, self._nodes[number]
         assert isinstance(node, Affine)
