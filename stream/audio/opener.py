@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -170,9 +170,8 @@ class Opener:
         # A few formats are told by the name alone. For one name, soundfile would insist on a rate.
         path = self.path if source is self.source else None
         file = os.fsencode(path) if path and path.suffix.lower() != ".raw" else source.on_disk()
-        with suppress(UnreadableError):
-            return self.resources.enter_context(open_sndfile(file, name))
-        return None
+        audio = open_sndfile(file, name)
+        return audio and self.resources.enter_context(audio)
 
 
 def _pcm_format(header: AudioHeader, name: str) -> wav.PcmFormat | None:

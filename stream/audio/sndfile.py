@@ -19,7 +19,6 @@ from voxloom.stream.audio.sources import (
     Decode,
     Depth,
     Samples,
-    UnreadableError,
     cut_short,
     stands_in,
 )
@@ -32,8 +31,8 @@ _RARE = ("AVR", "MAT4", "MAT5", "MPC2K")  # the formats whose log has such a cou
 _PROBE = 4096  # bytes of silence, which make a header a file
 
 
-def open_sndfile(file: bytes | int, name: str) -> AudioFile:
-    """`file` is a path, or a descriptor, which is left where it stood if it cannot be read."""
+def open_sndfile(file: bytes | int, name: str) -> AudioFile | None:
+    """Opens a path or a descriptor. If it cannot, it returns None and leaves the file unmoved."""
     with ExitStack() as undo:
         if isinstance(file, int):
             undo.callback(os.lseek, file, os.lseek(file, 0, os.SEEK_CUR), os.SEEK_SET)
@@ -41,10 +40,10 @@ def open_sndfile(file: bytes | int, name: str) -> AudioFile:
             file = os.dup(file)  # libsndfile closes one that it cannot read.
         try:
             sound = undo.enter_context(soundfile.SoundFile(file))
-        except soundfile.LibsndfileError as error:
-            raise UnreadableError from error
+        except soundfile.LibsndfileError:
+            return None
         if sound.format == "OGG" or sound.subtype.startswith("MPEG"):  # It may stop half way.
-            raise UnreadableError
+            return None
         undo.pop_all()
     decode, depth = partial(_decode, sound, name, 0), _depth(sound.subtype)
     audio = AudioFile(name, sound.samplerate, sound.channels, decode, sound.frames, depth)
