@@ -34,7 +34,7 @@ _WAITING = 60  # seconds for another process's transaction
 _UNSEEN = 30 * 86400  # seconds after which a row goes if its file has: a disk may come back sooner
 _SWEEP_EVERY = 100  # files that are noted
 # The errors that come from the file's surroundings. Any other is a sign of damage.
-_HINDRANCES = re.compile("SQLITE_(BUSY|CANTOPEN|FULL|IOERR|READONLY|TOOBIG)")
+_NOT_DAMAGE = re.compile("SQLITE_(BUSY|CANTOPEN|FULL|IOERR|READONLY|TOOBIG)")
 
 Statement = tuple[str, Iterable[Sequence[object]]]  # SQL, and the values of each time it is run
 
@@ -49,7 +49,7 @@ class Finished(NamedTuple):
 
 
 class Ledger:
-    """Paths are real ones. One thread may use it."""
+    """The paths that it is given must be real ones. Only one thread may use it."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or home().absolute() / "outputs" / NAME
@@ -57,12 +57,12 @@ class Ledger:
         self._notes = itertools.count()
 
     def digests(self, path: str) -> set[str]:
-        """Of the contents that Voxloom has given this file."""
+        """The digests of the contents that Voxloom has given this file."""
         found = self._rows("SELECT digest FROM files WHERE path = ?", [str], os.fsencode(path))
         return {digest for (digest,) in found}
 
     def note(self, path: str, digest: str, replaced: str | None) -> None:
-        """Call this before the file is put in place. If a kill comes between, both are known."""
+        """Call this before the file is put in place. After a kill, old and new are both known."""
         name, due = os.fsencode(path), next(self._notes) % _SWEEP_EVERY == 0
         self._change(
             ("DELETE FROM files WHERE path = ? AND digest IS NOT ?", [(name, replaced)]),
@@ -102,10 +102,7 @@ class Ledger:
         )
         self._change(
             *self._sweep("results", 100_000),
-            (
-                "DELETE FROM results WHERE job = ? AND path = ?",
-                [(name, shared)] * anew,
-            ),
+            ("DELETE FROM results WHERE job = ? AND path = ?", [(name, shared)] * anew),
             ("UPDATE results SET listed = 0 WHERE job = ?", [(name,)] * anew),
             ("REPLACE INTO results VALUES (?, ?, ?, ?, 1, ?, ?)", rows),
         )
@@ -160,7 +157,7 @@ class Ledger:
             self.close()
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # A message may quote damage.
             self.close()
-            if not _HINDRANCES.match(getattr(error, "sqlite_errorname", "")):
+            if not _NOT_DAMAGE.match(getattr(error, "sqlite_errorname", "")):
                 with suppress(OSError):
                     self.path.unlink()
 

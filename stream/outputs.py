@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +30,7 @@ class ProtectedError(FileExistsError):
 
 @dataclass
 class Rule:
-    """Whether a file may be replaced.
+    """Decides whether a file may be replaced.
 
     It may if Voxloom wrote it and it is unchanged, or if the user named it and it is no recording.
     Inputs are not its concern: no command lets one be an output.
@@ -43,7 +43,7 @@ class Rule:
     ledger: Ledger = field(default_factory=Ledger)
 
     def as_json(self, ledger: Path) -> str:
-        """For another process, which is to use this ledger."""
+        """Describe the rule for another process, which is to use this ledger."""
         return json.dumps(vars(self) | {"ledger": str(ledger)})
 
     @classmethod
@@ -52,7 +52,7 @@ class Rule:
         return cls(**fields | {"ledger": Ledger(Path(fields["ledger"]))})
 
     def allows(self, path: Path) -> bool:
-        return self._gives_way(path) or self.owns(path)
+        return self._is_expendable(path) or self.owns(path)
 
     def owns(self, path: Path) -> bool:
         """Whether Voxloom wrote this file, and it is unchanged."""
@@ -73,7 +73,7 @@ class Rule:
         """Put a finished draft in the place of `path`, or refuse to."""
         real, new, old = os.path.realpath(path), file_digest(draft), _digest(path)
         known = self.ledger.digests(real) if old else set()
-        if old not in known and not self._gives_way(path):
+        if old not in known and not self._is_expendable(path):
             # One with the very same bytes is left too, and stays the user's.
             if not (done and known) and old != new:
                 raise self.refusal(path)
@@ -84,7 +84,7 @@ class Rule:
                 shutil.copymode(real, draft)
             draft.replace(real)
 
-    def _gives_way(self, path: Path) -> bool:
+    def _is_expendable(self, path: Path) -> bool:
         """Whether it may be replaced, whoever wrote it."""
         if self.overwrite or is_vacant(path):
             return True
@@ -95,7 +95,7 @@ _rule = ContextVar[Rule | None]("rule", default=None)
 
 
 def rule() -> Rule:
-    """The one that this thread's outputs follow."""
+    """The rule that this thread's outputs follow."""
     if not (own := _rule.get()):
         _rule.set(own := Rule())
     return own
@@ -129,7 +129,7 @@ def _digest(path: Path) -> str | None:
 
 
 def _is_recording(path: Path) -> bool:
-    """One that is damaged or has no header counts, and so does a file that cannot be read."""
+    """A recording that is damaged or has no header counts, and so does an unreadable file."""
     try:
         with path.open("rb") as file:
             head = file.read(1024)
@@ -192,6 +192,16 @@ def open_addition(path: Path) -> Iterator[BinaryIO]:
                 file.seek(max(file.tell() - 1, 0))
                 file.write(b"" if file.read() in b"\n" else b"\n")
                 shutil.copyfileobj(lines, file)
+
+
+def discard(stack: ExitStack) -> None:
+    """Close a stack as if its block had failed, so that none of its outputs appears."""
+    stack.__exit__(AudioError, AudioError("the output was discarded"), None)
+
+
+def spool_folder(paths: Iterable[Path]) -> str | None:
+    """Choose a folder beside these outputs, since the temporary one may be held in memory."""
+    return min((str(path.resolve().parent) for path in paths if not is_special(path)), default=None)
 
 
 def clean_up(paths: Iterable[Path]) -> None:

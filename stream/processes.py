@@ -31,18 +31,18 @@ class Subprocess:
         )
         assert self.process.stdin
         assert self.process.stdout
-        self._lifeline, self.voice = self.process.stdin, self.process.stdout
+        self._input, self.voice = self.process.stdin, self.process.stdout
 
     def tell(self, line: str) -> None:
-        """If it has ended, or has been dismissed, nothing is said."""
-        with suppress(BrokenPipeError):  # its death is seen on `voice`, which ends
-            if not self._lifeline.closed:
-                print(line, file=self._lifeline, flush=True)
+        """Send the child a line, unless it has ended or has been dismissed."""
+        with suppress(BrokenPipeError):  # Its death shows as the end of its output.
+            if not self._input.closed:
+                print(line, file=self._input, flush=True)
 
     def dismiss(self) -> None:
         """Tell it to stop, without waiting."""
         with suppress(BrokenPipeError):
-            self._lifeline.close()
+            self._input.close()
 
     def reap(self, grace: float = GRACE) -> int:
         """Stop it, by force after `grace` seconds, and return its exit status."""
@@ -78,7 +78,7 @@ def join_parent() -> tuple[Callable[[], str], Callable[[str], None]]:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
     def say(line: str) -> None:
-        """With no buffer, so that any thread may, and none holds a lock when Python exits."""
+        """Write with no buffer, so that any thread may, and none holds a lock at exit."""
         data = f"{line}\n".encode()
         while data:
             data = data[os.write(parent, data) :]

@@ -11,9 +11,9 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.files import AudioFile
-from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Piece
-from voxloom.stream.corpus.findings import Findings
+from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Update
 from voxloom.stream.corpus.job import Cutting, Item, JobSettings, segment_name, stream_ids
+from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.corpus.scorer import Scorer, StepOutput
 from voxloom.stream.errors import AudioError, collecting
 from voxloom.stream.pipeline import Pipeline
@@ -37,7 +37,7 @@ def join(segments: Sequence[Segment], longest: float, gap: float = math.inf) -> 
 
 
 def split(segment: Segment, longest: float, scores: Array, step: float) -> list[Segment]:
-    """Cut where speech is least likely until every part fits, and mend the needless cuts."""
+    """Cut where speech is least likely until every part fits, and undo the needless cuts."""
     margin, reach = min(longest / 4, _SHORTEST), round(_PAUSE / step / 2)
     waiting, parts = [segment], []
     while waiting:
@@ -67,38 +67,36 @@ class _Found:
 
 
 class Cutter:
-    """A scorer, with more done as each input ends."""
+    """A scorer that also reshapes an input's segments and writes its clips, when it ends."""
 
     def __init__(self, pipeline: Pipeline, settings: JobSettings, cutting: Cutting) -> None:
         self._pipeline, self._settings, self._cutting = pipeline, settings, cutting
         scores = settings.scores or bool(cutting.split)
         self._scorer = Scorer(pipeline, replace(settings, scores=scores))
+        self._found: dict[Item, _Found] = {}
         self.under_way = self._scorer.under_way
 
     def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
-        found: dict[int, _Found] = {}  # by the item's identity
         with closing(self._scorer.run(items)) as rounds:
-            for news in rounds:
-                yield [
-                    (item, new) for item, entry in news for new in self._take(item, entry, found)
-                ]
+            for output in rounds:
+                yield [(item, new) for item, entry in output for new in self._take(item, entry)]
 
-    def _take(self, item: Item, entry: Entry, found: dict[int, _Found]) -> Iterator[Entry]:
+    def _take(self, item: Item, entry: Entry) -> Iterator[Entry]:
         match entry:
             case Begin():
-                found[id(item)] = _Found(entry)
-            case Piece(stream, events, scores):
-                own = found[id(item)]
+                self._found[item] = _Found(entry)
+            case Update(stream, events, scores):
+                own = self._found[item]
                 own.events[stream] += events
                 if self._cutting.split and scores is not None:
                     column = getattr(self._pipeline.stage_at(own.begin.rate).decoder, "column", 0)
                     own.scores[stream].append(scores[:, column].copy())
                 kept = scores if self._settings.scores else None
-                entry = Piece(stream, [] if self._cutting.reshapes else events, kept, entry.others)
+                entry = Update(stream, [] if self._cutting.reshapes else events, kept, entry.others)
             case Notice(text):
-                found[id(item)].notices.add(text)
-            case End() if id(item) in found:
-                yield from self._finish(item, found.pop(id(item)), entry)
+                self._found[item].notices.add(text)
+            case End() if item in self._found:
+                yield from self._finish(item, self._found.pop(item), entry)
                 return
         yield entry
 
@@ -106,7 +104,7 @@ class Cutter:
         if self._cutting.reshapes:
             for stream in sorted(found.events):
                 found.events[stream] = self._reshaped(found, stream)
-                yield Piece(stream, found.events[stream], None)
+                yield Update(stream, found.events[stream], None)
         if item.clips and not end.error:
             notices: list[str] = []
             try:
@@ -131,13 +129,13 @@ class Cutter:
         return [Event("speech", start, end) for start, end in segments]
 
     def _clips(self, stem: str, found: _Found) -> list[Clip]:
-        """In order of time. Of events with the same times, the first gives the label."""
+        """List the clips in order. Of events with the same times, the first gives the label."""
         stems = stream_ids(stem, found.begin.streams, self._settings.channel)
         clips: dict[str, Clip] = {}
-        findings = Findings.of(self._pipeline)
+        wanted = EventFilter.of(self._pipeline)
         for stream, events in found.events.items():
             for event in events:
-                if event.end and event.end > event.start and findings.is_result(event):
+                if event.end and event.end > event.start and wanted.is_result(event):
                     path = segment_name(stems[stream], event.start, event.end) + ".wav"
                     clip = Clip(stream, path, event.start, event.end, event.label, event.text)
                     clips.setdefault(path, clip)
@@ -148,6 +146,7 @@ class Cutter:
         waiting, at, rate = deque(clips), 0, audio.rate
         begun: dict[Clip, tuple[ExitStack, Recording]] = {}
         channel, depth = self._settings.channel, OutputDepth.chosen(item.bits, audio.depth)
+        count = audio.channels if channel == "mix" else 1
         with ExitStack() as files:  # so a clip that is cut short by an error never appears
             for block in audio.blocks(exact=True):
                 due = list(begun)
@@ -159,9 +158,7 @@ class Cutter:
                     part = block[max(first, 0) : last, slice(None) if own == "mix" else [own]]
                     if clip not in begun:
                         file = files.enter_context(ExitStack())
-                        opened = open_recording(
-                            Path(clip.path), rate, part.shape[1], depth, item.done
-                        )
+                        opened = open_recording(Path(clip.path), rate, count, depth, item.done)
                         begun[clip] = file, file.enter_context(opened)
                     begun[clip][1].write(part)
                     if last <= len(block):

@@ -22,7 +22,9 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Update:
+    """A stream's new events and scores."""
+
     stream: int
     events: list[Event]
     scores: Array | None
@@ -32,7 +34,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Clip:
-    """A file that has been written."""
+    """A segment that has been written to a file."""
 
     stream: int
     path: str
@@ -54,33 +56,37 @@ class End:
     checksum: int | None = None  # of the audio that a command wrote, which has no stamp
 
 
-Entry = Begin | Piece | Clip | Notice | End
+Entry = Begin | Update | Clip | Notice | End
+Piece = Update
+
+_KINDS = {"begin": Begin, "piece": Update, "clip": Clip, "notice": Notice, "end": End}  # as stored
+_TAGS = {kind: tag for tag, kind in _KINDS.items()}
 
 
 def write(file: IO[bytes], entry: Entry) -> None:
-    """The standard JSON keeps floats exact, and the stray bytes in a file's name."""
+    """Append an entry. The standard `json` keeps floats exact, and a file name's stray bytes."""
     fields, scores = vars(entry), b""
-    if isinstance(entry, Piece):
+    if isinstance(entry, Update):
         fields = {"stream": entry.stream, "events": [event.as_dict() for event in entry.events]}
         if entry.scores is not None:
             fields["shape"] = entry.scores.shape
             scores = entry.scores.astype("<f4", copy=False).tobytes()
         if entry.others:
             fields["others"] = {name: rows.tolist() for name, rows in entry.others.items()}
-    text = json.dumps([type(entry).__name__.lower(), fields]).encode()
+    text = json.dumps([_TAGS[type(entry)], fields]).encode()
     file.write(_SIZES.pack(len(text), len(scores)) + text + scores)
 
 
 def read(file: IO[bytes]) -> Iterator[Entry]:
-    """One input's entries."""
+    """Read one input's entries, up to its end."""
     kind = None
-    while kind != "end":
+    while kind is not End:
         text, size = _SIZES.unpack(file.read(_SIZES.size))
-        kind, fields = json.loads(file.read(text))
-        if kind == "piece":
+        tag, fields = json.loads(file.read(text))
+        if (kind := _KINDS[tag]) is Update:
             values, shape = np.frombuffer(file.read(size), "<f4"), fields.get("shape")
             events = list(map(from_dict, fields["events"]))
             others = {name: np.array(x, np.float32) for name, x in fields.get("others", {}).items()}
-            yield Piece(fields["stream"], events, values.reshape(shape) if shape else None, others)
+            yield Update(fields["stream"], events, values.reshape(shape) if shape else None, others)
         else:
-            yield {"begin": Begin, "clip": Clip, "notice": Notice, "end": End}[kind](**fields)
+            yield kind(**fields)

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxloom.engine import Engine
 from voxloom.engine.graph.cells import Array, Shape
-from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
+from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Update
 from voxloom.stream.corpus.job import BareNetwork, Item
 from voxloom.stream.corpus.matrices import Matrix, MatrixError, read
 from voxloom.stream.corpus.scorer import StepOutput
@@ -28,7 +28,7 @@ class _Utterance:
 
 
 class FeatureScorer:
-    """Takes its items as it needs them, and ends them in their order."""
+    """Scores utterances in batches. It takes items as it needs them, and ends them in order."""
 
     def __init__(self, network: BareNetwork, scores: bool) -> None:
         self._network, self._wanted = network, scores
@@ -67,14 +67,14 @@ class FeatureScorer:
             outputs, made = engine.run_many(joined, list(live), counts)
             shares = np.split(_side_by_side(outputs), np.cumsum(made)[:-1])
             pairs = zip(live.values(), shares, strict=True) if self._wanted else ()
-            yield [(x.item, Piece(0, [], rows)) for x, rows in pairs]
+            yield [(x.item, Update(0, [], rows)) for x, rows in pairs]
         yield [(x.item, entry) for slot, x in enumerate(batch) for entry in self._last(slot, x)]
 
     def _last(self, slot: int, utterance: _Utterance) -> Iterator[Entry]:
         key, error = utterance.item.name, utterance.error
         if not error:
             rows = _side_by_side(self._engine.flush(slot))
-            yield Piece(0, [], rows if self._wanted else None)
+            yield Update(0, [], rows if self._wanted else None)
             if count := sum(self._engine.saturations(slot).values()):
                 yield Notice(f"{key}: {count:,} values saturated: calibrate on features like these")
             if slot in self._engine.failed:
@@ -83,13 +83,13 @@ class FeatureScorer:
 
 
 def inputs_of(network: BareNetwork, key: str, matrices: Sequence[Matrix]) -> dict[str, Array]:
-    """An utterance's frames for each input. Raises MatrixError if they do not fit the model."""
+    """Read an utterance's frames for each input. Raises MatrixError if they do not fit."""
     shapes = network.model.inputs
     (main, first), *others = (
         (name, _fitted(key, name, read(matrix), shapes[name]))
         for name, matrix in zip(network.inputs, matrices, strict=True)
     )
-    rest = {name: _stretched(key, name, rows, len(first), network.period) for name, rows in others}
+    rest = {name: _per_frame(key, name, rows, len(first), network.period) for name, rows in others}
     return {main: first, **rest}
 
 
@@ -101,8 +101,8 @@ def _fitted(key: str, name: str, rows: Array, shape: Shape) -> Array:
         return rows.astype(np.float32, copy=False).reshape(len(rows), *shape)
 
 
-def _stretched(key: str, name: str, rows: Array, frames: int, period: int) -> Array:
-    """A row for each frame. One row, such as an i-vector, serves the whole utterance."""
+def _per_frame(key: str, name: str, rows: Array, frames: int, period: int) -> Array:
+    """Repeat rows to have one for each frame. A single row, such as an i-vector, serves all."""
     needed = -(-frames // period)
     slack = period > 1  # as in Kaldi, the last period may have no row, or there may be one more
     if len(rows) != 1 and (abs(len(rows) - needed) > slack or (frames and not len(rows))):

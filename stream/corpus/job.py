@@ -5,6 +5,7 @@ import math
 import os
 import stat
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,18 @@ class Input:
 
     @property
     def name(self) -> str:
-        """For messages and headings."""
+        """What messages and headings call it."""
         if self.matrices:
             return self.id
         name = "standard input" if self.source == "-" else str(self.source)
         return f"{name} ({self.id})" if self.span else name
 
+    def item(self, **more: Any) -> "Item":
+        path = "-" if self.source == "-" else os.path.join(os.getcwd(), self.source)  # noqa: PTH109, PTH118
+        return Item(self.name, path, self.span, self.track, self.command, self.matrices, **more)
+
     def open(self, raw: RawFormat | None = None) -> AudioFile:
-        """Its audio, which starts where its span does."""
-        return _open(self.source, self, raw)
+        return self.item().open(raw)
 
     @property
     def live(self) -> bool:
@@ -53,42 +57,34 @@ class Input:
             return False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Item:
-    """An input as a worker is given it."""
+    """An input as a worker is given it, with the files that are to be made of it."""
 
     name: str  # as the user wrote it
-    path: str  # absolute, unless it is live
-    audio: str | None = None  # where to write what the model makes
-    live: bool = False
-    key: str = ""  # of its record
-    weight: int = 0  # an estimate of the work
+    path: str  # absolute, or "-"
     span: Span | None = None
     track: int | None = None
     command: str | None = None
-    clips: str | None = None  # how the paths of its clips begin
     matrices: tuple[Matrix, ...] = ()
+    live: bool = False
+    key: str = ""  # of its record
+    weight: int = 0  # an estimate of the work
+    audio: str | None = None  # where to write what the model makes
+    clips: str | None = None  # how the paths of its clips begin
     bits: str | None = None  # of the samples that are written; None keeps the input's
     mono: bool = False  # whether its audio is that of the mix
-    done: bool = (
-        False  # whether an earlier run did it, so that the user's changes to its files stay
-    )
+    done: bool = False  # whether an earlier run did it, so that edits to its files stay
 
     def open(self, raw: RawFormat | None = None) -> AudioFile:
-        return _open(self.path, self, raw)
-
-
-def _open(path: str | Path, each: Input | Item, raw: RawFormat | None) -> AudioFile:
-    def whole() -> AudioFile:
-        if each.command:
-            return open_command(each.command, raw, each.name, track=each.track)
-        return open_audio(path, raw, each.name, track=each.track)
-
-    if not each.span:
-        return whole()
-    recording = each.command or os.path.abspath(path), stamp(path), raw, each.track  # noqa: PTH100
-    span = Span(*each.span)  # JSON brings it to a worker as a list
-    return open_span(recording, each.name, whole, span, costly=bool(each.command))
+        """Open its audio, which starts where its span does."""
+        opener = open_command if self.command else open_audio
+        whole = partial(opener, self.command or self.path, raw, self.name, track=self.track)
+        if not self.span:
+            return whole()
+        recording = self.command or os.path.normpath(self.path), stamp(self.path), raw, self.track
+        span = Span(*self.span)  # JSON brings it to a worker as a list.
+        return open_span(recording, self.name, whole, span, costly=bool(self.command))
 
 
 @dataclass(frozen=True)
@@ -147,7 +143,7 @@ class BareNetwork:
 
     @property
     def width(self) -> int:
-        """Of its outputs, side by side."""
+        """The number of values in a row of its outputs, side by side."""
         return sum(map(math.prod, self.model.outputs.values()))
 
 
@@ -184,5 +180,5 @@ def stream_ids(id: str, channels: int, channel: Channel) -> list[str]:
 
 
 def segment_name(id: str, start: float, end: float) -> str:
-    """In milliseconds, and padded so that names sort by time, as Kaldi needs."""
+    """The times are in milliseconds, and padded so that names sort by time, as Kaldi needs."""
     return f"{id}-{round(start * 1000):08}-{round(end * 1000):08}"

@@ -15,12 +15,12 @@ import shutil
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from voxloom.engine.storage import atomic_write
 from voxloom.stream.corpus import entries
@@ -32,7 +32,7 @@ SETTINGS = "job.json"
 _CHECK = struct.Struct("<I")
 _HEADER = struct.Struct("<B16sqddQ")  # kind, key, mark, weight, seconds, bytes of entries
 _CHUNK = 1 << 20
-_SILENCE = 10  # seconds after which a task's last word of its progress no longer counts
+_STALE = 10  # seconds after which a task's last report of progress no longer counts
 
 
 class Kind(IntEnum):
@@ -42,7 +42,7 @@ class Kind(IntEnum):
 
 
 class Pack:
-    """Where one task writes."""
+    """The file to which one task appends its records and its progress."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / f"{secrets.token_hex(8)}.pack"
@@ -57,7 +57,7 @@ class Pack:
         mark: int = 0,
         record: IO[bytes] | None = None,
     ) -> None:
-        """`mark` tells the audio that was written from any other file of that name."""
+        """Add a frame. `mark` tells the input's output files from later ones of their names."""
         size = record.seek(0, os.SEEK_END) if record else 0
         header = _HEADER.pack(kind, bytes.fromhex(key), mark, weight, seconds, size)
         check = zlib.crc32(header)
@@ -73,15 +73,21 @@ class Pack:
 
 
 @dataclass(slots=True)
-class _Seen:
+class _PackState:
     """What the journal knows of a pack."""
 
     path: Path
-    offset: int = 0
-    unread: int = 0  # records
     closed: bool = False
+    offset: int = 0  # of the first frame that has not been scanned
+    unread: int = 0  # records
     progress: tuple[float, float] = (0, 0)
-    heard: float = 0
+    reported: float = 0  # when that was
+
+
+class _Record(NamedTuple):
+    pack: _PackState
+    offset: int
+    mark: int
 
 
 class Journal:
@@ -91,32 +97,36 @@ class Journal:
         self._salt = hashlib.sha256((folder / SETTINGS).read_bytes()).hexdigest()
         self.folder, self._durable = folder, durable
         self.count, self._weight, self._seconds = 0, 0.0, 0.0
-        self._packs: dict[str, _Seen] = {}
-        self._places: dict[bytes, tuple[_Seen, int, int] | None] = {}  # None: it has been read
-        for name in self._names():
-            self._packs[name] = _Seen(folder / name, closed=True)
-            if resume:
-                self._scan(name, earlier=True)
+        self._packs = {name: _PackState(folder / name, closed=True) for name in self._names()}
+        self._records: dict[str, _Record | None] = {}  # by key; None if it has been taken
+        for name in self._packs if resume else ():
+            self._scan(name, earlier=True)
 
     def __contains__(self, key: str) -> bool:
-        return bytes.fromhex(key) in self._places
+        return key in self._records
 
     def key(self, *facts: object) -> str:
-        """The name of a record that rests on these facts, and on the job's settings."""
-        return hashlib.sha256(json.dumps([self._salt, *facts]).encode()).hexdigest()[:32]
+        """Name a record that rests on these facts, and on the job's settings."""
+        return key_of(self._salt, *facts)
 
     def peek(self, key: str) -> Iterator[entries.Entry]:
-        """A record's entries, if there is one."""
-        if place := self._places.get(bytes.fromhex(key)):
-            yield from _read(place[0].path, place[1])
+        """Read a record's entries, if there is one."""
+        if record := self._records.get(key):
+            with record.pack.path.open("rb") as file:
+                file.seek(record.offset)
+                yield from entries.read(file)
 
-    def forget_unless(
-        self, key: str, mark: Callable[[Iterator[entries.Entry]], int | None]
-    ) -> None:
-        """Drop a record unless its mark is what `mark` makes of its entries now."""
-        place = self._places.get(bytes.fromhex(key))
-        if place and place[2] != mark(_read(place[0].path, place[1])):
-            del self._places[bytes.fromhex(key)]
+    def take(self, key: str) -> Iterator[entries.Entry]:
+        """Read a record's entries for the last time."""
+        yield from self.peek(key)
+        record, self._records[key] = self._records[key], None
+        assert record
+        record.pack.unread -= 1
+        self._tidy(record.pack)
+
+    def forget_unless(self, key: str, mark: int | None) -> None:
+        if (record := self._records.get(key)) and record.mark != mark:
+            del self._records[key]
 
     def refresh(self) -> None:
         for name in self._names():
@@ -131,27 +141,19 @@ class Journal:
 
     def progress(self) -> tuple[float, float]:
         """The weight and the seconds that have been scored since the journal was opened."""
-        recent = time.monotonic() - _SILENCE
-        busy = [pack.progress for pack in self._packs.values() if pack.heard > recent]
+        recent = time.monotonic() - _STALE
+        busy = [pack.progress for pack in self._packs.values() if pack.reported > recent]
         return self._weight + sum(w for w, _ in busy), self._seconds + sum(s for _, s in busy)
 
-    def take(self, key: str) -> Iterator[entries.Entry]:
-        place, self._places[bytes.fromhex(key)] = self._places[bytes.fromhex(key)], None
-        assert place
-        pack, offset, _ = place
-        yield from _read(pack.path, offset)
-        pack.unread -= 1
-        self._tidy(pack)
-
-    def _tidy(self, pack: _Seen) -> None:
+    def _tidy(self, pack: _PackState) -> None:
         if pack.closed and not pack.unread and not self._durable:
             pack.path.unlink(missing_ok=True)
 
     def _names(self) -> list[str]:
         return [name for name in os.listdir(self.folder) if name.endswith(".pack")]  # noqa: PTH208
 
-    def _scan(self, name: str, earlier: bool = False) -> _Seen:
-        pack = self._packs.setdefault(name, _Seen(self.folder / name))
+    def _scan(self, name: str, earlier: bool = False) -> _PackState:
+        pack = self._packs.setdefault(name, _PackState(self.folder / name))
         with pack.path.open("rb") as file:
             end = file.seek(0, os.SEEK_END)
             file.seek(pack.offset)
@@ -161,18 +163,22 @@ class Journal:
                 if start + size > end or _crc(file, size, zlib.crc32(header)) != check:
                     break
                 pack.offset = start + size
+                if earlier and kind != Kind.DONE:
+                    continue  # A failure is tried again, since its cause may have passed.
                 if kind == Kind.PROGRESS:
-                    if not earlier:
-                        pack.progress, pack.heard = (weight, seconds), time.monotonic()
-                # An earlier run's failure is tried again: its cause may have passed.
-                elif key not in self._places and not (earlier and kind == Kind.FAILED):
-                    self._places[key] = pack, start, mark
+                    pack.progress, pack.reported = (weight, seconds), time.monotonic()
+                elif key.hex() not in self._records:
+                    self._records[key.hex()] = _Record(pack, start, mark)
                     pack.unread += 1
                     if not earlier:
                         self.count += 1
                         self._weight += weight
                         self._seconds += seconds
         return pack
+
+
+def key_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
 @contextmanager
@@ -206,8 +212,8 @@ def open_journal(
 
 
 def stopped_journal(folder: Path, made_with: dict[str, object]) -> Journal | None:
-    """What a stopped run of this job has left, for reading."""
-    if (folder / SETTINGS).exists() and not _obstacle(folder, {"version": VERSION, **made_with}):
+    """Open what a stopped run of this job has left, for reading."""
+    if (folder / SETTINGS).exists() and not _mismatch(folder, {"version": VERSION, **made_with}):
         return Journal(folder, durable=True)
     return None
 
@@ -216,7 +222,7 @@ def _prepare(folder: Path, wanted: dict[str, object], resume: bool) -> None:
     """Records that could be resumed stay until the job ends, in case --resume was forgotten."""
     packs = list(folder.glob("*.pack"))
     if (folder / SETTINGS).exists():
-        if not (cause := _obstacle(folder, wanted)):
+        if not (cause := _mismatch(folder, wanted)):
             if packs and not resume:
                 warn("a stopped run is being done again: to keep its work, stop and add --resume")
             return
@@ -231,8 +237,8 @@ def _prepare(folder: Path, wanted: dict[str, object], resume: bool) -> None:
         file.write(json.dumps(wanted).encode())
 
 
-def _obstacle(folder: Path, wanted: dict[str, object]) -> str | None:
-    """Why the records in a folder are of no use to this job."""
+def _mismatch(folder: Path, wanted: dict[str, object]) -> str | None:
+    """Say why the records in a folder are of no use to this job, if they are not."""
     try:
         found = dict(json.loads((folder / SETTINGS).read_bytes()))
     except (ValueError, TypeError, RecursionError):
@@ -244,12 +250,6 @@ def _obstacle(folder: Path, wanted: dict[str, object]) -> str | None:
         if json.dumps(own, sort_keys=True) != json.dumps(value, sort_keys=True):
             return f"it differs in its {name}"
     return None
-
-
-def _read(path: Path, offset: int) -> Iterator[entries.Entry]:
-    with path.open("rb") as file:
-        file.seek(offset)
-        yield from entries.read(file)
 
 
 def _crc(file: IO[bytes], size: int, check: int) -> int:

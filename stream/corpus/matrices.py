@@ -37,7 +37,7 @@ Matrix = Place | Array  # one that came through a pipe has no place
 
 
 def read(matrix: Matrix) -> Array:
-    """(rows, columns). A vector is one row."""
+    """Read an array of (rows, columns). A vector is one row."""
     if isinstance(matrix, np.ndarray):
         return matrix
     name, path, at, _, ranges = matrix
@@ -60,7 +60,7 @@ def next_matrix(reader: TokenReader) -> Array:
 
 
 def _cut(matrix: Array, ranges: str) -> Array:
-    """Both ends of a range count."""
+    """Apply Kaldi's ROWS or ROWS,COLUMNS. A range includes both of its ends."""
     fault = f"the range {shown(ranges)} does not fit a matrix of {matrix.shape}"
     texts, cuts = ranges.split(","), []
     if len(texts) > 2:
@@ -76,7 +76,7 @@ def _cut(matrix: Array, ranges: str) -> Array:
 
 @functools.lru_cache(maxsize=8)
 def _zipped(path: Path, *version: int) -> zipfile.ZipFile:
-    """Opening one reads its whole list of members, so it is kept for as long as it is the same."""
+    """Opening an archive reads its whole list of members, so it is kept until it changes."""
     return zipfile.ZipFile(path)
 
 

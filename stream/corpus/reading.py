@@ -18,18 +18,23 @@ from voxloom.stream.errors import AudioError, collecting
 
 SLOTS = 64
 _DESCRIPTORS = 8  # that a file in progress may take, with its outputs
-_ROUND = 1 << 20  # samples that the streams share: the fewer they are, the longer their turns
-_LONGEST_TURN = 1 << 18
-# Split channels all end with the turn in which one fails, so that cannot depend on the company.
-_SPLIT_TURN = 1 << 15
+_ROUND = 1 << 20  # samples that the streams share: the fewer they are, the longer their chunks
+_LONGEST_CHUNK = 1 << 18
+# Split channels all end with the chunk in which one fails, so its size is fixed.
+_SPLIT_CHUNK = 1 << 15
 
 
 @dataclass(frozen=True)
-class Turn:
+class Chunk:
+    """What is read of one input in one round."""
+
     source: "OpenInput"
     samples: Sequence[Samples]  # for each stream
     last: bool
     channels: Sequence[Samples] = ()  # that make up the mix, if they are wanted too
+
+
+Turn = Chunk
 
 
 class OpenInput:
@@ -61,23 +66,23 @@ class OpenInput:
         self._reader = Reader(audio, settings.channel, item.live)
         self.rate, self.length, self.streams = audio.rate, audio.length, self._reader.streams
 
-    def take(self, size: int) -> Turn:
+    def take(self, size: int) -> Chunk:
         if not (reader := self._reader):
-            return Turn(self, [np.empty(0, np.float32)], True)
+            return Chunk(self, [np.empty(0, np.float32)], True)
         with collecting(self.notices):
             samples = reader.take(size)
         if reader.error:
             self.error = str(reader.error)
         if self.checksum is not None:
             self.checksum = zlib.crc32(samples.T.tobytes(), self.checksum)
-        return Turn(self, list(samples), reader.ended, list(self._tap.take()) if self._tap else ())
+        return Chunk(self, [*samples], reader.ended, [*self._tap.take()] if self._tap else ())
 
     def close(self) -> None:
         self._resources.close()
 
 
-def rounds(items: Iterable[Item], settings: JobSettings) -> Generator[list[Turn]]:
-    """A turn for each open file. Another is opened whenever under `SLOTS` streams are."""
+def rounds(items: Iterable[Item], settings: JobSettings) -> Generator[list[Chunk]]:
+    """Read a chunk of each open file. Another is opened whenever under `SLOTS` streams are."""
     slots = max(min(SLOTS, os.sysconf("SC_OPEN_MAX") // _DESCRIPTORS), 1)
     # The spans of a recording go together, since they may share one decoding of it.
     recordings: dict[str, list[Item]] = {}
@@ -92,34 +97,30 @@ def rounds(items: Iterable[Item], settings: JobSettings) -> Generator[list[Turn]
                 streams += sources[-1].streams + sources[-1].channels
             if not sources:
                 return
-            share = min(_ROUND // streams, _LONGEST_TURN)
-            turns = [
-                source.take(share if source.streams == 1 else _SPLIT_TURN) for source in sources
-            ]
-            sources = []
-            for turn in turns:
-                if turn.last or turn.source.abandoned:
-                    turn.source.close()
-                else:
-                    sources.append(turn.source)
-            yield turns
+            share = min(_ROUND // streams, _LONGEST_CHUNK)
+            chunks = [each.take(share if each.streams == 1 else _SPLIT_CHUNK) for each in sources]
+            for chunk in chunks:
+                if chunk.last or chunk.source.abandoned:
+                    sources.remove(chunk.source)
+                    chunk.source.close()
+            yield chunks
     finally:
         for source in sources:
             source.close()
 
 
-def ahead(coming: Generator[list[Turn]]) -> Generator[list[Turn]]:
-    """The same rounds, each decoded by a thread while the one before is scored."""
+def ahead(coming: Generator[list[Chunk]]) -> Generator[list[Chunk]]:
+    """Give the same rounds, each decoded by a thread while the one before is scored."""
     with closing(coming), ThreadPoolExecutor(1) as thread:
-        following = thread.submit(next, coming, None)
-        while turns := following.result():
-            following = thread.submit(next, coming, None)
-            yield turns
+        future = thread.submit(next, coming, None)
+        while chunks := future.result():
+            future = thread.submit(next, coming, None)
+            yield chunks
 
 
 def checksum(item: Item, settings: JobSettings) -> int | None:
-    """The one that scoring this input now would end with."""
+    """Read an input for the checksum that scoring it now would end with."""
     with closing(OpenInput(item, settings)) as source:
-        while not source.take(_LONGEST_TURN).last:
+        while not source.take(_LONGEST_CHUNK).last:
             pass
         return None if source.error else source.checksum

@@ -12,7 +12,7 @@ _SUFFIX = ".voxloom-scratch"
 
 @contextmanager
 def scratch_folder(shared: bool) -> Iterator[Path]:
-    """A `shared` one is in the current folder, since other hosts have their own temporary ones."""
+    """Make a folder for the block. If `shared` with other hosts, it is in the current folder."""
     parent = Path.cwd() if shared else Path(tempfile.gettempdir())
     for other in parent.glob(f".*{_SUFFIX}"):
         with suppress(OSError), (other / "lock").open("r+b") as lock:

@@ -1,4 +1,7 @@
-"""A task is a share of a job's inputs. This is what a worker does with one."""
+"""A task is a share of a job's inputs. This is what a worker does with one.
+
+Run as a program, it is a worker process that answers a task on each line from its parent.
+"""
 
 import functools
 import json
@@ -8,12 +11,13 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
+
+import msgspec
 
 from voxloom.engine import ModelError, load
 from voxloom.engine.storage import writing_to
 from voxloom.stream import outputs
-from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.corpus import entries
 from voxloom.stream.corpus.clips import Cutter
 from voxloom.stream.corpus.entries import Clip, End, Entry
@@ -31,22 +35,17 @@ from voxloom.stream.corpus.journal import SETTINGS, Kind, Pack
 from voxloom.stream.corpus.scorer import Scorer, StepOutput
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.processes import join_parent
+from voxloom.stream.resources import keep_freed_memory
 
-Record = tuple[Item, End, IO[bytes]]  # the last holds all of its entries
+AnyScorer = Scorer | Cutter | FeatureScorer
+Record = tuple[Item, End, IO[bytes]]  # The file holds all of the item's entries.
 
 _IN_MEMORY = 1 << 17  # bytes of an unfinished record; the rest waits on disk
-_REPORTING = 0.25  # seconds between words of progress
+_REPORTING = 0.25  # seconds between reports of progress
 
 
-class Scoring(Protocol):
-    def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
-        """The entries of each round."""
-
-    def under_way(self) -> tuple[float, float]:
-        """The weight and the seconds that are done, of the inputs that have not ended."""
-
-
-def scoring(model: AnyModel, settings: JobSettings, cutting: Cutting | None) -> Scoring:
+def scorer_for(model: AnyModel, settings: JobSettings, cutting: Cutting | None) -> AnyScorer:
     if isinstance(model, BareNetwork):
         return FeatureScorer(model, settings.scores)
     if cutting and isinstance(model, Pipeline):
@@ -55,35 +54,35 @@ def scoring(model: AnyModel, settings: JobSettings, cutting: Cutting | None) -> 
 
 
 def mark(item: Item, found: Iterable[Entry]) -> int:
-    """When the item's audio and the clips among its entries were written, if they were."""
+    """Sum the times of the item's audio file and clips, to tell them from later files."""
     clips = [entry.path for entry in found if isinstance(entry, Clip)] if item.clips else []
     stamps = map(stamp, filter(None, [item.audio, *clips]))
     return sum(status[1] for status in stamps if status) % (1 << 63)
 
 
 def recorded(rounds: Generator[StepOutput], folder: str | None) -> Generator[list[Record]]:
-    """After each round, the records of the inputs that it ended. They last until the next."""
-    files: dict[int, IO[bytes]] = {}  # by the item's identity
+    """After each round, yield the records of the inputs that it ended. They last until the next."""
+    files: dict[Item, IO[bytes]] = {}
     try:
         with closing(rounds):
-            for news in rounds:
-                for item, entry in news:
-                    if id(item) not in files:
-                        files[id(item)] = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
-                    entries.write(files[id(item)], entry)
-                ended = [(item, end, files[id(item)]) for item, end in news if isinstance(end, End)]
-                for *_, file in ended:
-                    file.seek(0)
+            for output in rounds:
+                for item, entry in output:
+                    if item not in files:
+                        files[item] = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
+                    entries.write(files[item], entry)
+                    if isinstance(entry, End):
+                        files[item].seek(0)
+                ended = [(item, end, files[item]) for item, end in output if isinstance(end, End)]
                 yield ended
                 for item, *_ in ended:
-                    files.pop(id(item)).close()
+                    files.pop(item).close()
     finally:
         for file in files.values():
-            with suppress(OSError):  # closing writes, and a full disk has been reported
+            with suppress(OSError):  # Closing writes, and a full disk has been reported.
                 file.close()
 
 
-def work(scorer: Scoring, items: Sequence[Item], pack: Pack) -> Generator[None]:
+def work(scorer: AnyScorer, items: Sequence[Item], pack: Pack) -> Generator[None]:
     """Score into a pack, pausing after each round."""
     due, folder = 0.0, str(pack.path.parent)
     # With the longest first, the slots stay full until near the end.
@@ -101,52 +100,53 @@ def work(scorer: Scoring, items: Sequence[Item], pack: Pack) -> Generator[None]:
 
 
 @dataclass(frozen=True)
-class Brief:
+class JobSpec:
     """What another process needs in order to take part in a job."""
 
     folder: str
-    model: str  # JSON: a saved model's path and stamp, or the arguments of `FrontEnds`
+    model: str  # from `share_model`
     settings: JobSettings
     cutting: Cutting | None
-    rule: str  # JSON
+    rule: str  # from `Rule.as_json`
 
     def request(self, items: Sequence[Item]) -> str:
-        """One line, for `answer`."""
-        return json.dumps({**asdict(self), "items": [vars(item) for item in items]})
+        """Describe a task in one line, for `answer`."""
+        return json.dumps([asdict(self), [vars(item) for item in items]])
 
 
-def brief(
-    folder: Path, model: AnyModel, settings: JobSettings, cutting: Cutting | None, ledger: Path
-) -> Brief:
-    folder = folder.absolute()
-    described: dict[str, object]
+def share_model(model: AnyModel, folder: Path) -> str:
+    """Save a model in the job's folder if it has weights, and describe it for `_load_model`."""
     if isinstance(model, FrontEnds):
-        described = {"table": model.table, "rate": model.rate, "folder": model.folder}
-    elif isinstance(model, BareNetwork):
-        model.model.save(path := folder / "network.vlm")
-        described = {"path": str(path), "stamp": stamp(path), "fed": [model.inputs, model.period]}
-    else:
+        return json.dumps({"table": model.table, "rate": model.rate, "folder": model.folder})
+    if isinstance(model, Pipeline):
         model.save(path := folder / "pipeline.vlm")
-        described = {"path": str(path), "stamp": stamp(path)}
-    return Brief(
-        str(folder), json.dumps(described), settings, cutting, outputs.rule().as_json(ledger)
-    )
+        return json.dumps({"path": str(path), "stamp": stamp(path)})
+    model.model.save(path := folder / "network.vlm")
+    fed = model.inputs, model.period
+    return json.dumps({"path": str(path), "stamp": stamp(path), "fed": fed})
+
+
+@functools.lru_cache(maxsize=2)
+def _load_model(description: str) -> AnyModel:
+    """The description holds the file's stamp, so a later job's model is loaded anew."""
+    fields = json.loads(description)
+    if "fed" in fields:
+        return BareNetwork(load(fields["path"]), *fields["fed"])
+    return Pipeline.load(fields["path"]) if "path" in fields else FrontEnds(**fields)
 
 
 def answer(request: str) -> str:
     """Do a task. The reply is a line too: the pack's name, or an error that stops the job."""
-    fields = json.loads(request)
-    folder, given = Path(fields["folder"]), fields["settings"]
-    if not (folder / SETTINGS).exists():
+    fields, items = json.loads(request)
+    spec = msgspec.convert(fields, JobSpec)
+    if not Path(spec.folder, SETTINGS).exists():
         cause = "a worker cannot see this folder; all must share the files, under the same names"
-        return json.dumps({"error": f"{folder}: {cause}"})
-    settings = JobSettings(**given | {"raw": given["raw"] and RawFormat(**given["raw"])})
+        return json.dumps({"error": f"{spec.folder}: {cause}"})
     try:
-        pack = Pack(folder)
-        cutting = fields["cutting"] and Cutting(**fields["cutting"])
-        scorer = scoring(_model(fields["model"]), settings, cutting)
-        with outputs.following(outputs.Rule.from_json(fields["rule"])):
-            for _ in work(scorer, [Item(**item) for item in fields["items"]], pack):
+        pack = Pack(Path(spec.folder))
+        scorer = scorer_for(_load_model(spec.model), spec.settings, spec.cutting)
+        with outputs.following(outputs.Rule.from_json(spec.rule)):
+            for _ in work(scorer, [Item(**item) for item in items], pack):
                 pass
     except outputs.ProtectedError as error:
         return json.dumps({"refusal": [error.errno, error.strerror, error.filename]})
@@ -159,6 +159,7 @@ def answer(request: str) -> str:
 
 
 def pack_of(reply: str) -> str:
+    """Return the name of the pack in a worker's reply, or raise its error."""
     fields = json.loads(reply)
     if "refusal" in fields:
         raise outputs.ProtectedError(*fields["refusal"])
@@ -167,9 +168,8 @@ def pack_of(reply: str) -> str:
     return str(fields["pack"])
 
 
-@functools.lru_cache(maxsize=2)
-def _model(described: str) -> AnyModel:
-    fields = json.loads(described)
-    if "fed" in fields:
-        return BareNetwork(load(fields["path"]), *fields["fed"])
-    return Pipeline.load(fields["path"]) if "path" in fields else FrontEnds(**fields)
+if __name__ == "__main__":
+    receive, send = join_parent()
+    keep_freed_memory()
+    while True:
+        send(answer(receive()))

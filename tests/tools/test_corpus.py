@@ -353,8 +353,8 @@ def test_a_killed_worker_is_replaced():
 
 def test_a_file_that_kills_its_worker_fails_alone(monkeypatch):
     class Fragile(pools.Inline):
-        def __init__(self, brief, size):
-            super().__init__(Scorer(tiny(), brief.settings), Path(brief.folder))
+        def __init__(self, spec, size):
+            super().__init__(Scorer(tiny(), spec.settings), Path(spec.folder))
 
         def wait(self, seconds):
             if self._task and any(item.name == "in/004.wav" for item in self._task[0]):
@@ -363,7 +363,7 @@ def test_a_file_that_kills_its_worker_fails_alone(monkeypatch):
             return super().wait(seconds)
 
     lines = run(*SCORE, "-f", "jsonl").stdout.splitlines()
-    monkeypatch.setattr("voxloom.stream.corpus.run.Processes", Fragile)
+    monkeypatch.setattr(pools, "Processes", Fragile)
     result = run(*SCORE, "-f", "jsonl", "--jobs", 2, status=1)
     assert result.stderr == "voxloom: error: in/004.wav: the process that read it died, twice\n"
     assert result.stdout.splitlines() == [x for x in lines if json.loads(x)["id"] != "004"]

@@ -16,7 +16,7 @@ from support.data import package
 from support.pipelines import TINY
 from support.stages import scene
 from voxloom.stream import Event
-from voxloom.stream.corpus.horizon import Horizon, lag_of
+from voxloom.stream.corpus.listing import Watermark, lag_of
 from voxloom.stream.results import PROVISIONAL
 from voxloom.tools.output.events import FORMATS
 from voxloom.tools.output.ordering import EventOrder
@@ -74,14 +74,14 @@ def test_a_live_pipe_is_listed_as_it_goes_though_a_channel_is_silent():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_event_starts_before_the_horizon(tmp_path, seed):
+def test_no_event_starts_before_the_watermark(tmp_path, seed):
     random = np.random.default_rng(seed)
     settings = {"min_speech_duration_ms": 700 * seed, "max_speech_duration_s": 2.5 + seed}
     pipeline = stages.listed(tmp_path, "vad", ("whistle", stages.ON_SPEECH), **settings)
     sound = scene(
         8000, *zip(random.choice([*"-ttw"], 30), random.uniform(0.05, 2, 30), strict=True)
     )
-    horizon, reached, count = Horizon(lag_of(pipeline)), -np.inf, 0
+    watermark, reached, count = Watermark(lag_of(pipeline)), -np.inf, 0
     with pipeline.hub(1) as hub:
         stream = hub.open("a", 8000)
         for at in range(0, len(sound), 800):
@@ -89,8 +89,8 @@ def test_no_event_starts_before_the_horizon(tmp_path, seed):
             events = result.events if (result := hub.poll().get("a")) else []
             assert all(event.start >= reached for event in events)
             count += sum(event.type not in PROVISIONAL for event in events)
-            horizon.take(0, events)
-            reached = max(reached, horizon.at((at + 800) / 8000))
+            watermark.take(0, events)
+            reached = max(reached, watermark.at((at + 800) / 8000))
     assert count > 2
     assert reached > len(sound) / 8000 - 12
 

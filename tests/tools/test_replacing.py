@@ -18,7 +18,7 @@ from support.data import package
 from support.media import usual
 from support.pipelines import TINY, bursts
 from voxloom.stream import ledger, outputs
-from voxloom.stream.corpus import cluster
+from voxloom.stream.corpus import pools
 from voxloom.stream.corpus.scratch import scratch_folder
 from voxloom.stream.ledger import Finished, Ledger
 
@@ -99,11 +99,11 @@ def test_the_workers_of_a_cluster_share_a_ledger_in_the_jobs_folder():
 
     write(ours, b"first", own := outputs.Rule())
     with outputs.following(own):
-        lent = own.as_json(cluster.lend_ledger(job, [ours]))
+        lent = own.as_json(pools.lend_ledger(job, [ours]))
         write(ours, b"second", outputs.Rule.from_json(lent))
         write(theirs, b"new", outputs.Rule.from_json(lent))
         assert not own.owns(ours)
-        cluster.learn_from(job)
+        pools.learn_from(job)
         assert own.owns(ours)
         assert own.owns(theirs)
 

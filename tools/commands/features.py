@@ -1,10 +1,8 @@
 """`voxloom features`: run a front end alone."""
 
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -12,13 +10,14 @@ from voxloom.engine.storage import expanded
 from voxloom.stream import validation
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.corpus.job import FrontEnds, JobSettings
+from voxloom.stream.errors import warn
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.common import set_option
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.overwrite import overwrite_option
-from voxloom.tools.output.archives import Target, target_callback
+from voxloom.tools.output.archives import Target, parse_target
 from voxloom.tools.output.sinks import Sink, Started
-from voxloom.tools.scoring.corpus import plan_job, run_job
+from voxloom.tools.scoring.corpus import run_job
 from voxloom.tools.scoring.outputs import Outputs
 from voxloom.tools.scoring.sharing import Sharing, sharing_options
 
@@ -33,7 +32,7 @@ from voxloom.tools.scoring.sharing import Sharing, sharing_options
     "--output",
     metavar="OUT",
     required=True,
-    callback=target_callback,
+    type=parse_target,
     help="FILE.npz, ark:FILE, ark,t:FILE or ark,scp:FILE,INDEX.",
 )
 @overwrite_option
@@ -53,7 +52,7 @@ def command(
     settings: dict[str, object],
     resample: int | None,
     reading: Reading,
-    **rest: Any,
+    sharing: Sharing,
 ) -> None:
     """Compute features, and save a matrix for each input.
 
@@ -65,11 +64,10 @@ def command(
       voxloom features calls/ --frontend kaldi-fbank --set num_mel_bins=80 -o ark:feats.ark
     """
     model = FrontEnds(_table(frontend, settings), resample, str(Path.cwd()))
-    sharing, where = Sharing.take(rest), Outputs(scores=output)
-    inputs = reading.inputs(arguments)
+    where, inputs = Outputs(sharing, output), reading.inputs(arguments)
     inputs.lists += [model.cmvn] if model.cmvn else []
-    where.check(inputs, sharing)
-    job = plan_job(model, JobSettings(reading.raw, reading.channel), inputs.found, sharing, where)
+    where.plan(inputs)
+    job = where.job(model, JobSettings(reading.raw, reading.channel), inputs.found)
     run_job(job, inputs, where, [] if resample else [_OneRate()])
     if inputs.failures:
         sys.exit(1)
@@ -83,18 +81,16 @@ class _OneRate(Sink):
 
     def begin(self, started: Started) -> None:
         if started.rate not in self._rates:
-            if self._rates:
-                warnings.warn(
-                    f"{started.input.name}: features at {started.rate} Hz cannot be compared with "
-                    f"the earlier ones at {self._rates[0]} Hz; "
-                    "--resample gives all inputs one rate",
-                    stacklevel=2,
-                )
             self._rates.append(started.rate)
+            if len(self._rates) > 1:
+                warn(
+                    f"{started.input.name}: features at {started.rate} Hz cannot be compared with "
+                    f"the earlier ones at {self._rates[0]} Hz; --resample gives all inputs one rate"
+                )
 
 
 def _table(kind: str, settings: Mapping[str, object]) -> dict[str, object]:
-    """The `[frontend]` table, checked before any input is read."""
+    """Make the `[frontend]` table, and check it before any input is read."""
     own = {key.removeprefix("frontend."): value for key, value in settings.items()}
     try:
         table: dict[str, object] = validation.overridden({}, own)

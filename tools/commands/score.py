@@ -9,10 +9,9 @@ from typing import Any
 
 import click
 
-from voxloom.stream import Pipeline
-from voxloom.stream.corpus.findings import Findings
-from voxloom.stream.corpus.job import Cutting, JobSettings
-from voxloom.tools.common import printable, report
+from voxloom.stream.corpus.job import JobSettings
+from voxloom.stream.corpus.listing import EventFilter
+from voxloom.tools.common import printable
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
@@ -20,11 +19,11 @@ from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.archives import Target
 from voxloom.tools.output.clips import Indexing, clip_options, take_cutting
-from voxloom.tools.output.events import FORMATS, Printer, format_option, printer_for
-from voxloom.tools.output.recordings import format_options, saving_options
+from voxloom.tools.output.events import FORMATS, Printer, format_option, printer_for, suffix_of
+from voxloom.tools.output.recordings import saving_options
 from voxloom.tools.output.sinks import Printing, Sink
 from voxloom.tools.plot import timelines
-from voxloom.tools.scoring.corpus import plan_job, run_job
+from voxloom.tools.scoring.corpus import run_job
 from voxloom.tools.scoring.outputs import Outputs
 from voxloom.tools.scoring.score_features import (
     FEATURE_OPTIONS,
@@ -54,7 +53,6 @@ _OTHER_OUTPUTS = {
     "file for each input in a folder/.",
 )
 @saving_options
-@format_options
 @clip_options
 @timelines.option
 @overwrite_option
@@ -76,6 +74,7 @@ def command(
     settings: dict[str, object],
     precision: Precision,
     reading: Reading,
+    sharing: Sharing,
     **rest: Any,
 ) -> None:
     """Run a model on audio, and print what it finds.
@@ -103,10 +102,10 @@ def command(
     piped_scores = scores is not None and scores.path is None and output is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
+    where = Outputs(sharing, scores, audio, bits, mono, picture=picture)
     given = {name: rest.pop(name) for name in FEATURE_OPTIONS}
-    sharing = Sharing.take(rest)
     if wants_features(arguments, model):
-        sys.exit(score_features(arguments, model, scores, style, precision, sharing, given))
+        sys.exit(score_features(arguments, model, where, style, precision, given))
     cutting, clips = take_cutting(rest, sharing.shard)
     if output == "":
         raise click.UsageError("--output needs the name of a file or folder")
@@ -115,29 +114,31 @@ def command(
             "--mono needs --audio, and --bits needs that or --clips with the name of a folder"
         )
     folder = output if output and (output.endswith("/") or Path(output).is_dir()) else None
-    events = Path(output) if output and not folder else None
-    where = Outputs(events, scores, audio, folder, clips, picture)
-    inputs = reading.inputs(arguments, where.without_own(sharing))
+    where.events = Path(output) if output and not folder else None
+    where.folder, where.clips = folder, clips
+    inputs = reading.inputs(arguments, where.without_own)
     inputs.lists += precision.files
-    where.check(inputs, sharing, FORMATS[style or "table"].suffix)
+    where.plan(inputs, suffix_of(style or "table"))
     sources = 1 if folder else len(inputs.found)
     kind = printer_for(style or _style_of(where.events), sources, "give --output a folder/")
-    stems = clips.plan(inputs) if clips else {}
     where.pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = load_pipeline(model, settings, rest)
     if inputs.replacing or clips:  # asked first, as every rate's networks must load
         inputs.guard(*files_of(model, pipeline, {}))
     pipeline = precision.of_pipeline(pipeline)
-    _check_uses(pipeline, where, cutting, bool(picture))
+    name, scored = printable(pipeline.name), any(x.gives_scores for x in pipeline.stage_list)
+    if cutting and cutting.reshapes and pipeline.subject != "speech":
+        raise click.UsageError(f"{name} finds no speech segments to split or join")
+    if clips and not pipeline.subject:
+        raise click.UsageError(f"{name} gives no events: --clips needs a model like silero-vad")
+    where.check_model(pipeline.name, pipeline.subject, pipeline.makes_audio, scored)
     if pipeline.subject == "words" and not style and (folder or _is_text(where.events)):
         kind = FORMATS["text"]
 
-    job = plan_job(
-        pipeline, JobSettings(reading.raw, reading.channel), inputs.found, sharing, where
-    )
-    job = replace(job, cutting=cutting, clips=stems, bits=bits, mono=mono)
+    job = where.job(pipeline, JobSettings(reading.raw, reading.channel), inputs.found)
+    job = replace(job, cutting=cutting)
     several = reading.channel == "split" or (len(inputs.found) > 1 and not folder)
-    stages = Findings.of(pipeline).stages
+    stages = EventFilter.of(pipeline).stages
     printer = partial(Printer if piped_scores else kind, pipeline.subject, several, stages=stages)
     where.style = [kind.__name__, several] if output else None
     sinks: list[Sink] = [Printing(printer, where.events, where.documents, where.edited)]
@@ -149,26 +150,6 @@ def command(
         run_job(job, inputs, where, sinks)
     if inputs.failures:
         sys.exit(1)
-
-
-def _check_uses(pipeline: Pipeline, where: Outputs, cutting: Cutting | None, drawn: bool) -> None:
-    """Refuse to ask of a model what it does not give, and say so if all that it gives is lost."""
-    name = printable(pipeline.name)
-    if where.audio is not None and not pipeline.makes_audio:
-        raise click.UsageError(f"{name} makes no audio: --audio needs a model like dtln")
-    if (
-        where.scores
-        and pipeline.subject == "words"
-        and not any(x.gives_scores for x in pipeline.stage_list)
-    ):
-        raise click.UsageError(f"{name} gives words, and no scores")
-    if cutting and cutting.reshapes and pipeline.subject != "speech":
-        raise click.UsageError(f"{name} finds no speech segments to split or join")
-    if where.clips and not pipeline.subject:
-        raise click.UsageError(f"{name} gives no events: --clips needs a model like silero-vad")
-    if not (pipeline.subject or where.scores or where.audio or drawn):
-        wanted = "--audio" if pipeline.makes_audio else "--scores"
-        report("note", f"{name} gives no events: {wanted} saves what it makes")
 
 
 def _is_text(output: Path | None) -> bool:

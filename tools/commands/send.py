@@ -1,26 +1,38 @@
 """`voxloom send`: stream recordings to a server."""
 
 import sys
-from contextlib import ExitStack
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 
 import click
 
+from voxloom.stream.audio.sources import Samples
+from voxloom.stream.corpus.job import Input, JobSettings, stream_ids
+from voxloom.stream.corpus.listing import Watermark
+from voxloom.stream.corpus.reading import OpenInput
+from voxloom.stream.errors import AudioError, StreamError, warn
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.client.blocking import Client
+from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.net.protocol import Offer
+from voxloom.stream.outputs import discard
+from voxloom.stream.recordings import GATED_CHANNELS, OutputDepth, Recording, open_recording
+from voxloom.stream.results import PROVISIONAL, Result
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output import recordings
-from voxloom.tools.output.archives import Target, open_archive
+from voxloom.tools.output.archives import Archive, SpooledMatrix, Target, open_archive
 from voxloom.tools.output.events import Printer, format_option, printer_for
+from voxloom.tools.output.ordering import EventOrder
 from voxloom.tools.scoring.outputs import Outputs
-from voxloom.tools.scoring.sending import Sender, Sounds
-from voxloom.tools.scoring.sharing import Sharing
 
 _AHEAD = 10  # seconds of a stream that are read before their results have come
+_PACKET = 0.02  # seconds, in real time
 
 
 @click.command()
@@ -37,7 +49,6 @@ _AHEAD = 10  # seconds of a stream that are read before their results have come
 )
 @format_option(default="table")
 @recordings.saving_options
-@recordings.format_options
 @overwrite_option
 @remote.model_option
 @remote.server_options
@@ -74,9 +85,9 @@ def command(
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
     if (bits or mono) and audio is None:
         raise click.UsageError("--bits and --mono need --audio")
-    where, alone = Outputs(scores=scores, audio=audio), Sharing(None, False, None, None)
-    inputs = reading.inputs(arguments, where.without_own(alone))
-    where.check(inputs, alone)
+    where = Outputs(scores=scores, audio=audio, bits=bits, mono=mono)
+    inputs = reading.inputs(arguments, where.without_own)
+    where.plan(inputs)
     Inputs().protect([], [*where.sounds.values()])
     with remote.wrong_calls(), ExitStack() as stack:
         client = Client(
@@ -89,29 +100,187 @@ def command(
         )
         stack.enter_context(client)
         offer = client.describe()
-        _check_uses(offer, scores is not None, audio is not None)
+        where.check_model(offer.name, offer.subject, offer.audio, bool(offer.stages))
         archive = stack.enter_context(open_archive(scores)) if scores else None
-        kind = (
-            Printer
-            if piped_scores
-            else printer_for(style or "table", len(inputs.found), "send one")
-        )
+        kind = printer_for(style or "table", len(inputs.found), "send one")
         several = len(inputs.found) > 1 or reading.channel == "split"
-        printer = kind(offer.subject, several, stages=offer.subjects)
-        saved = Sounds(where.sounds, bits, mono)
-        sender = Sender(client, offer, inputs, reading, realtime, printer, archive, saved)
-        stack.callback(sender.abort)
-        sender.run(jobs)
+        printer = (Printer if piped_scores else kind)(offer.subject, several, stages=offer.subjects)
+        settings = JobSettings(reading.raw, reading.channel)
+        sender = _Sender(client, offer, inputs, settings, where, printer, archive, realtime)
+        stack.enter_context(closing(sender)).run(jobs)
     if inputs.failures:
         sys.exit(1)
 
 
-def _check_uses(offer: Offer, scores: bool, audio: bool) -> None:
-    name = printable(offer.name)
-    if audio and not offer.audio:
-        raise click.UsageError(f"{name} makes no audio: --audio needs a model like dtln")
-    if scores and offer.transcribes and not offer.stages:
-        raise click.UsageError(f"{name} gives words, and no scores")
-    if not (offer.subject or scores or audio):
-        wanted = "--audio" if offer.audio else "--scores"
-        report("note", f"{name} gives no events: {wanted} saves what it makes")
+@dataclass(eq=False)
+class _Upload:
+    """An input on its way."""
+
+    source: OpenInput
+    resources: ExitStack  # Its outputs are kept if this closes without an error.
+    order: EventOrder
+    calls: dict[str, RemoteStream]
+    scored: list[str]  # the calls whose events and scores are the input's
+    denoised: list[str]  # the calls whose audio is written; they may be the same
+    matrices: list[SpooledMatrix]
+    recording: Recording | None
+    feeding: Iterator[bool] = field(init=False)
+    watermark: Watermark | None = None  # of a live input's channels, which cannot wait for its end
+    frames: int = 0
+    late: bool = False  # whether that has been reported
+    failure: str | None = None  # of a call
+
+
+@dataclass
+class _Sender:
+    """Sends several inputs at a time, and prints and saves what comes back."""
+
+    client: Client
+    offer: Offer
+    inputs: Inputs
+    settings: JobSettings
+    where: Outputs
+    printer: Printer
+    archive: Archive | None
+    realtime: bool
+    active: list[_Upload] = field(default_factory=list)
+    by_id: dict[Hashable, _Upload] = field(default_factory=dict)  # of the calls that are open
+
+    def run(self, jobs: int) -> None:
+        waiting, full = deque(self.inputs.found), False
+        while waiting or self.active:
+            while waiting and len(self.active) < jobs and not full:
+                each = waiting.popleft()
+                try:
+                    self._start(each)
+                except AudioError as error:
+                    self.inputs.fail(error)
+                except StreamError as error:
+                    if error.code in ("id", "rate"):
+                        self.inputs.fail(f"{each.name}: {error}")
+                    elif full := error.code == "full" and bool(self.active):
+                        waiting.appendleft(each)  # until one of our own has ended
+                    else:
+                        raise
+            eager = [next(upload.feeding, False) for upload in self.active]
+            for id, result in self.client.poll(0 if any(eager) else _PACKET / 4).items():
+                self._deliver(str(id), result)
+                full &= not result.final
+            for upload in self.active:
+                if upload.watermark:
+                    done = min(upload.calls[id].polled_seconds() for id in upload.scored)
+                    upload.order.release(upload.watermark.at(done))
+
+    def close(self) -> None:
+        """Leave no output of an input that was not run to its end."""
+        for upload in self.active:
+            discard(upload.resources)
+
+    def _start(self, each: Input) -> None:
+        path, live = self.where.sounds.get(each.id), each.live
+        item = each.item(live=live, audio=path and str(path), mono=self.where.mono)
+        with ExitStack() as stack:
+            source = stack.enter_context(closing(OpenInput(item, self.settings)))
+            _warn(source)
+            if source.error:
+                raise AudioError(source.error)
+            ids = stream_ids(each.id, source.streams, self.settings.channel)
+            denoised, recording = [], None
+            if path:  # Speech and words are found once, in the mix, and audio keeps its channels.
+                denoised = [f"{each.id} (channel {n})" for n in range(source.channels)] or ids
+                if len(denoised) > 1 and self.offer.gated_audio:
+                    raise AudioError(f"{each.name}: {GATED_CHANNELS}")
+                depth = OutputDepth.chosen(self.where.bits, source.depth)
+                opened = open_recording(path, source.rate, len(denoised), depth)
+                recording = stack.enter_context(opened)
+            matrices = self.archive.matrices(ids, stack) if self.archive else []
+            calls = self._open(source, ids, denoised)
+            wait = self.printer.one_at_a_time and len(self.inputs.found) > 1
+            order = EventOrder(self.printer, each.name, ids, wait)
+            files = stack.pop_all()
+        upload = _Upload(source, files, order, calls, ids, denoised, matrices, recording)
+        if len(ids) > 1 and (live or self.realtime) and not wait and self.offer.lag:
+            upload.watermark = Watermark(self.offer.lag)
+        upload.feeding = self._feed(upload)
+        self.active.append(upload)
+        self.by_id |= dict.fromkeys(calls, upload)
+
+    def _open(
+        self, source: OpenInput, scored: list[str], denoised: list[str]
+    ) -> dict[str, RemoteStream]:
+        """Open all of an input's calls, or none. One that wants no audio is not warned about it."""
+        live = self.realtime or (None if source.item.live else False)  # A pipe may be either.
+        calls = {}
+        with ExitStack() as undo:
+            for id in dict.fromkeys(scored + denoised):
+                want = ["events", *["scores"] * (id in scored), *["audio"] * (id in denoised)]
+                calls[id] = self.client.open(id, source.rate, "f32le", want=want, live=live)
+                undo.callback(calls[id].finish)
+            undo.pop_all()
+        return calls
+
+    def _feed(self, upload: _Upload) -> Iterator[bool]:
+        """Yields between packets, saying whether the next could go at once."""
+        source, calls, started = upload.source, upload.calls.values(), time.monotonic()
+        while not upload.failure:
+            chunk = source.take(round(source.rate * _PACKET) if self.realtime else source.rate)
+            _warn(source)
+            upload.frames += len(chunk.samples[0])
+            while self.realtime and time.monotonic() < started + upload.frames / source.rate:
+                yield False
+            for call, samples in zip(calls, [*chunk.samples, *chunk.channels], strict=True):
+                while not _taken(call, samples):
+                    yield False
+            yield True
+            if chunk.last:
+                break
+        for call in calls:
+            call.finish(wait=False)
+
+    def _deliver(self, id: str, result: Result) -> None:
+        upload = self.by_id[id]
+        stream, name = list(upload.calls).index(id), upload.source.item.name
+        for event in result.events:
+            if event.type == "warning" or (id in upload.scored and event.type not in PROVISIONAL):
+                upload.order.take(stream, event)
+        if upload.watermark:
+            upload.watermark.take(stream, result.events)
+        if stream < len(upload.matrices):
+            upload.matrices[stream].append(result.scores)
+        if upload.recording and id in upload.denoised and result.audio is not None:
+            upload.recording.append(upload.denoised.index(id), result.audio)
+        if result.behind and not upload.late:
+            upload.late = True
+            report("warning", printable(f"{name}: the server is {result.behind:.1f} s behind"))
+        if result.error and not upload.failure:
+            upload.failure = f"{name}: {result.error}"
+        if result.final:
+            del self.by_id[id]
+            if not any(self.by_id.get(call) is upload for call in upload.calls):
+                self._end(upload)
+
+    def _end(self, upload: _Upload) -> None:
+        self.active.remove(upload)
+        failure = upload.failure or upload.source.error  # A call's came earlier in the audio.
+        upload.order.end(upload.frames / upload.source.rate, whole=not failure)
+        try:
+            with upload.resources:
+                if failure:
+                    raise AudioError(failure)
+        except AudioError as error:
+            self.inputs.fail(error)
+
+
+def _warn(source: OpenInput) -> None:
+    while source.notices:
+        warn(source.notices.pop(0))
+
+
+def _taken(call: RemoteStream, samples: Samples) -> bool:
+    try:
+        call.feed(samples, timeout=0)
+    except StreamError as error:
+        if error.code != "overflow":
+            raise
+        return False
+    return True

@@ -6,8 +6,8 @@ import struct
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
@@ -17,7 +17,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.storage import writing_to
-from voxloom.stream.outputs import open_output
+from voxloom.stream.outputs import discard, open_output, spool_folder
 from voxloom.tools.inputs.ids import token
 
 _IN_MEMORY = 1 << 20  # bytes of a matrix; the rest waits on disk
@@ -63,13 +63,7 @@ def parse_target(text: str) -> Target:
     return Target(kind, Path(names[0]), Path(names[1]))
 
 
-def target_callback(
-    context: click.Context, parameter: click.Parameter, text: str | None
-) -> Target | None:
-    return None if text is None else parse_target(text)
-
-
-class Matrix:
+class SpooledMatrix:
     """Rows, held until their number is known: every format gives it first."""
 
     def __init__(self, spool: IO[bytes]) -> None:
@@ -94,19 +88,17 @@ class Archive:
         self._zip = None
         if target.kind == "npz":
             self._zip = stack.enter_context(zipfile.ZipFile(self._file, "w"))
-        # The temporary folder may be held in memory, so large matrices wait beside the output.
-        regular = path and (path.is_file() or not path.exists())
-        self._folder = str(path.resolve().parent) if path and regular else None
+        self._folder = spool_folder([path] if path else [])
         self.count = 0
 
     @contextmanager
-    def matrix(self, id: str) -> Iterator[Matrix]:
+    def matrix(self, id: str) -> Iterator[SpooledMatrix]:
         """A matrix that is stored if the block ends well. Several may be open at once."""
         with (
             writing_to(self._target.path or "standard output"),
             tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=self._folder) as spool,
         ):
-            matrix = Matrix(spool)
+            matrix = SpooledMatrix(spool)
             yield matrix
             spool.seek(0)
             key = self._target.key(id)
@@ -116,7 +108,11 @@ class Archive:
                 self._write_kaldi(key.encode(errors="surrogateescape"), matrix)
             self.count += 1
 
-    def _write_kaldi(self, key: bytes, matrix: Matrix) -> None:
+    def matrices(self, ids: Sequence[str], stack: ExitStack) -> list[SpooledMatrix]:
+        """Open matrices that are stored in this order when the stack unwinds."""
+        return [stack.enter_context(self.matrix(id)) for id in ids[::-1]][::-1]
+
+    def _write_kaldi(self, key: bytes, matrix: SpooledMatrix) -> None:
         file = self._file
         file.write(key + b" ")
         if self._index and self._target.path:
@@ -135,22 +131,18 @@ class Archive:
         file.flush()
 
 
-def _write_npy(archive: zipfile.ZipFile, name: str, matrix: Matrix) -> None:
+def _write_npy(archive: zipfile.ZipFile, name: str, matrix: SpooledMatrix) -> None:
     header = {"descr": "<f4", "fortran_order": False, "shape": (matrix.rows, matrix.width)}
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, header)
         shutil.copyfileobj(matrix.spool, member)
 
 
-class _NothingStoredError(Exception):
-    pass
-
-
 @contextmanager
 def open_archive(target: Target, even_empty: bool = False) -> Iterator[Archive]:
     """An archive that appears when the block ends. By default an empty one replaces nothing."""
-    with suppress(_NothingStoredError), ExitStack() as stack:
+    with ExitStack() as stack:
         archive = Archive(target, stack)
         yield archive
         if not (archive.count or even_empty):
-            raise _NothingStoredError
+            discard(stack)

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from voxloom.stream.corpus.entries import Clip, Piece
+from voxloom.stream.corpus.entries import Clip
 from voxloom.stream.corpus.job import Channel, Cutting
 from voxloom.stream.outputs import clean_up, open_addition, open_output
 from voxloom.tools.common import options, printable
@@ -65,7 +65,7 @@ class ClipFolder:
         return found
 
     def plan(self, inputs: Inputs) -> dict[str, Path]:
-        """How the paths of each id's clips begin. A wrong call is refused here."""
+        """Return how the paths of each id's clips begin, and refuse a wrong call."""
         for each in inputs.found:
             if each.live:
                 raise click.UsageError("--clips reads its input again, so save the pipe to a file")
@@ -78,9 +78,8 @@ class ClipFolder:
 def take_cutting(
     values: dict[str, Any], shard: tuple[int, int] | None
 ) -> tuple[Cutting | None, ClipFolder | None]:
-    """What the values of `clip_options` ask for."""
-    names = "clips", "split", "join", "max_gap"
-    folder, split, join, gap = map(values.pop, names)
+    """Take the values of `clip_options` out of a command's, and check them."""
+    folder, split, join, gap = map(values.pop, ("clips", "split", "join", "max_gap"))
     if gap is not None and not join:
         raise click.UsageError("--max-gap needs --join")
     if folder in ("", "-"):
@@ -95,12 +94,12 @@ def take_cutting(
 
 @dataclass
 class Indexing(Sink):
-    """A line for each clip, with the keys of a NeMo manifest."""
+    """Writes a line for each clip, with the keys of a NeMo manifest."""
 
     folder: ClipFolder
     edited: Mapping[Path, set[str]]  # as for `Printing`
 
-    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
+    def open(self, stack: ExitStack) -> None:
         index = self.folder.index
         self._written, self._ids = set[str](), set[str]()  # Clips go by their paths in the folder.
         opened = open_addition(index) if index in self.edited else open_output(index)
@@ -111,23 +110,22 @@ class Indexing(Sink):
         self._started = started
         self._ids.update(started.ids)
 
-    def take(self, entry: Piece | Clip) -> None:
-        if isinstance(entry, Clip):
-            each = self._started.input
-            name = str(Path(entry.path).relative_to(self.folder.path.absolute()))
-            offset = each.span.start if each.span else 0
-            fields = {
-                "audio_filepath": name,
-                "duration": round(entry.end - entry.start, 6),
-                "source": str(each.source),
-                "source_id": self._started.ids[entry.stream],
-                "start": round(offset + entry.start, 6),
-                "end": round(offset + entry.end, 6),
-            }
-            said = {key: x for key, x in (("label", entry.label), ("text", entry.text)) if x}
-            if each.id not in self._listed:
-                self._file.write(json.dumps(fields | said).encode() + b"\n")
-            self._written.add(name)
+    def clip(self, clip: Clip) -> None:
+        each = self._started.input
+        name = str(Path(clip.path).relative_to(self.folder.path.absolute()))
+        offset = each.span.start if each.span else 0
+        fields = {
+            "audio_filepath": name,
+            "duration": round(clip.end - clip.start, 6),
+            "source": str(each.source),
+            "source_id": self._started.ids[clip.stream],
+            "start": round(offset + clip.start, 6),
+            "end": round(offset + clip.end, 6),
+        }
+        said = {key: x for key, x in (("label", clip.label), ("text", clip.text)) if x}
+        if each.id not in self._listed:
+            self._file.write(json.dumps(fields | said).encode() + b"\n")
+        self._written.add(name)
 
     def _tidy(self) -> None:
         """Clear what killed workers left, and tell of clips that other settings once made."""

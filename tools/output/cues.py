@@ -10,7 +10,7 @@ _STOPS = tuple(".?!,;:。、\uff1f\uff01\uff0c")
 
 
 def cues(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
-    """The start, the end, and one or two lines of each."""
+    """Yield each cue's start, its end, and its one or two lines."""
     start = 0
     for at in range(1, len(words) + 1):
         if at == len(words) or _gap(words, at) >= _PAUSE:
@@ -24,11 +24,11 @@ def _fitted(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
         yield start, end, lines
         return
 
-    def merit(at: int) -> float:
+    def score(at: int) -> float:
         """A pause or a stop is the best place to cut. Without any, the middle is."""
         return _gap(words, at) + words[at - 1].text.endswith(_STOPS) - abs(at / count - 0.5) / 2
 
-    at = max(range(max(count // 4, 1), count - count // 4), key=merit)
+    at = max(range(max(count // 4, 1), count - count // 4), key=score)
     yield from _fitted(words[:at])
     yield from _fitted(words[at:])
 
@@ -38,7 +38,7 @@ def _gap(words: Sequence[Word], at: int) -> float:
 
 
 def _lines(texts: list[str]) -> list[str] | None:
-    """One, or two of about the same width. None if they do not fit."""
+    """Lay words out in one line, or in two of about the same width. None if they do not fit."""
     from rich.cells import cell_len  # late, as most runs write no subtitles
 
     def width(lines: list[str]) -> int:

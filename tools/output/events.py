@@ -12,22 +12,21 @@ from typing import BinaryIO
 
 import click
 
-from voxloom.engine.storage import writing_to
 from voxloom.stream import Event, Word
-from voxloom.stream.corpus.findings import Findings
 from voxloom.stream.corpus.job import segment_name
+from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.outputs import cue_times
 from voxloom.tools.common import Command, printable
 from voxloom.tools.inputs.ids import token
 from voxloom.tools.output.cues import cues
+from voxloom.tools.output.terminal import echo
 
 
 class Printer:
     """Prints the events of one source after another. This one prints nothing."""
 
-    suffix = ".txt"  # of a file for each source
-    alone = False  # whether a file can hold only one source
-    in_turn = False  # whether a source must end before the next begins
+    single_source = False  # whether a file can hold only one source
+    one_at_a_time = False  # whether a source must end before the next begins
 
     def __init__(
         self,
@@ -37,14 +36,13 @@ class Printer:
         stages: Mapping[str, str | None] | None = None,
     ) -> None:
         self._file = file  # None is standard output
-        self.on_terminal = file is None and sys.stdout.isatty()
-        self.subject, self._findings = subject, Findings(subject, stages or {})
+        self.subject, self._filter = subject, EventFilter(subject, stages or {})
         self.several = several  # whether there is more than one stream
         self._channels: dict[str, int] = {}  # by id, counted from 0
         self._start()
 
     def _start(self) -> None:
-        """Before the first source."""
+        """Print what comes before the first source."""
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         """A source is open, with these streams."""
@@ -52,7 +50,7 @@ class Printer:
             self._channels |= {id: channel for channel, id in enumerate(ids)}
 
     def parts(self, event: Event) -> Iterable[Event]:
-        """The event, in pieces that each have a line and a start of their own."""
+        """Split an event into those that each have a line and a start of their own."""
         return [event]
 
     def event(self, id: str, event: Event) -> None:
@@ -63,7 +61,7 @@ class Printer:
 
     def _words(self, event: Event) -> Sequence[Word]:
         """Where a model recognises words, only they count. Any other model's labels serve."""
-        if not self._findings.is_result(event):
+        if not self._filter.is_result(event):
             return ()
         return [Word(_label(event), *_span(event))] if event.words is None else event.words
 
@@ -76,23 +74,20 @@ class Printer:
         return f"{token(id)} {self._channels.get(id, 0) + 1}"
 
     def _write(self, line: str) -> None:
-        """In UTF-8 whatever the locale, and at once if a reader may be waiting on live audio."""
+        """Print for a program, in UTF-8 whatever the locale."""
         data = line.encode("utf-8", "backslashreplace")
         if self._file:
             self._file.write(data + b"\n")
-            return
-        with writing_to("standard output"):
-            click.echo(data)
+        else:
+            echo(data)
 
-    def _show(self, line: str = "", bold: bool | None = None, dim: bool | None = None) -> None:
-        """For a person: in the terminal's own encoding, with escapes for what that lacks."""
+    def _show(self, line: str = "", **style: bool) -> None:
+        """Print for a person, in the terminal's own encoding, with escapes for what that lacks."""
         if self._file:
             self._write(line)
-            return
-        encoding = sys.stdout.encoding
-        text = line.encode(encoding, "backslashreplace").decode(encoding)
-        with writing_to("standard output"):
-            click.secho(text, bold=bold, dim=dim)
+        else:
+            encoding = sys.stdout.encoding
+            echo(line.encode(encoding, "backslashreplace").decode(encoding), False, **style)
 
 
 def _span(event: Event) -> tuple[float, float]:
@@ -103,21 +98,19 @@ def _label(event: Event) -> str:
     return event.text or event.label or event.type
 
 
-class Jsonl(Printer):
-    suffix = ".jsonl"
+def or_null(value: object) -> object:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
+
+class Jsonl(Printer):
     def event(self, id: str, event: Event) -> None:
-        fields = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in event.as_dict().items()
-        }
+        fields = {name: or_null(value) for name, value in event.as_dict().items()}
         readable = bool(event.text) and f"{id}{event.text}".isprintable()  # in any script
         self._write(json.dumps({"id": id, **fields}, ensure_ascii=not readable))
 
 
 class Csv(Printer):
-    suffix = ".csv"
-
     def _start(self) -> None:
         self._row("id", "type", "start", "end", "label", "score")
 
@@ -136,14 +129,12 @@ def _as_text(cell: str) -> str:
 
 
 class Rttm(Printer):
-    suffix = ".rttm"
-
     def event(self, id: str, event: Event) -> None:
         start, end = (round(time, 3) for time in _span(event))
         score = "<NA>" if event.score is None else f"{event.score:.3f}"
         times = f"{start:.3f} {end - start:.3f}"
         name = token(event.label or event.type)
-        if self._findings.is_turn(event):
+        if self._filter.is_turn(event):
             self._write(f"SPEAKER {self._stream(id)} {times} <NA> <NA> {name} {score} <NA>")
         elif event.label and event.end is not None:  # It is no second speaker.
             kind = "lex" if event.type == "keyword" else "other"
@@ -159,11 +150,9 @@ class Audacity(Printer):
 
 
 class Segments(Printer):
-    suffix = ".segments"
-
     def event(self, id: str, event: Event) -> None:
         start, end = _span(event)
-        if self._findings.is_result(event):
+        if self._filter.is_result(event):
             self._write(f"{segment_name(token(id), start, end)} {token(id)} {start:.3f} {end:.3f}")
 
 
@@ -174,8 +163,6 @@ class _Spoken(Printer):
 
 
 class Ctm(_Spoken):
-    suffix = ".ctm"
-
     def parts(self, event: Event) -> Iterable[Event]:
         return [replace(event, start=x.start, end=x.end, words=(x,)) for x in self._words(event)]
 
@@ -188,9 +175,9 @@ class Ctm(_Spoken):
 
 
 class Text(_Spoken):
-    """A line for each utterance. Of several streams, a line for each with its id, as Kaldi's."""
+    """Prints a line for each utterance, or for each of several streams, as in Kaldi's `text`."""
 
-    in_turn = True
+    one_at_a_time = True
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         self._held = {id: [token(id)] for id in ids if self.several}
@@ -207,7 +194,7 @@ class Text(_Spoken):
 class Srt(Printer):
     """Cues must be in order of time, so those of several channels wait for the end."""
 
-    suffix, alone = ".srt", True
+    single_source = True
     _point = ","
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
@@ -235,7 +222,7 @@ class Srt(Printer):
 
 
 class Vtt(Srt):
-    suffix, _point = ".vtt", "."
+    _point = "."
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         super().begin(title, ids)
@@ -250,7 +237,7 @@ class Vtt(Srt):
 class TextGrid(Printer):
     """Praat's long form: a tier for each stream and for its words, and more where they overlap."""
 
-    suffix, alone = ".TextGrid", True
+    single_source = True
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         self._tiers = {id: [list[tuple[float, float, str]]()] for id in ids}
@@ -305,7 +292,7 @@ class TextGrid(Printer):
 class Table(Printer):
     """A heading, rows and a summary for each source. Rows are printed as they are found."""
 
-    in_turn, _started = True, False
+    one_at_a_time, _started = True, False
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         if self._started:
@@ -371,16 +358,22 @@ FORMATS: dict[str, type[Printer]] = {
     "ctm": Ctm,
     "text": Text,
 }
+_SUFFIXES = {"table": ".txt", "audacity": ".txt", "text": ".txt", "textgrid": ".TextGrid"}
+
+
+def suffix_of(style: str) -> str:
+    """The suffix of a file in this format, where each source has its own."""
+    return _SUFFIXES.get(style, f".{style}")
 
 
 def printer_for(style: str, sources: int, advice: str) -> type[Printer]:
-    """The format, if it can hold so many sources."""
-    if FORMATS[style].alone and sources > 1:
+    """Look up a format, and refuse it if it cannot hold so many sources."""
+    if FORMATS[style].single_source and sources > 1:
         raise click.UsageError(f"a file of {style} holds one recording: {advice}")
     return FORMATS[style]
 
 
 def format_option(default: str) -> Callable[[Command], Command]:
-    """`default` is for the help: the command is given None, and chooses."""
+    """Make `--format`. `default` is only for the help: the command is given None."""
     text = f"How events are printed.  [default: {default}]"
     return click.option("-f", "--format", "style", type=click.Choice(list(FORMATS)), help=text)

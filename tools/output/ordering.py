@@ -6,20 +6,20 @@ import math
 from collections.abc import Sequence
 
 from voxloom.stream import Event
-from voxloom.stream.corpus.findings import Warnings
+from voxloom.stream.corpus.listing import WarningFilter
 from voxloom.tools.common import printable, report
 from voxloom.tools.output.events import Printer
 
 
 class EventOrder:
-    """Warnings go to standard error. The events of several channels are put in order of start.
+    """Prints warnings to standard error, and the events of several channels in order of start.
 
-    One that must `wait`, as the printer is another input's, prints all when it ends.
+    With `wait`, nothing is printed until the end, so that other inputs can share the printer.
     """
 
     def __init__(self, printer: Printer, name: str, ids: Sequence[str], wait: bool = False) -> None:
         self._printer, self._name, self._ids, self._wait = printer, name, ids, wait
-        self._warnings, self._count = Warnings(), itertools.count()
+        self._warnings, self._count = WarningFilter(), itertools.count()
         self._held: list[tuple[float, int, int, Event]] = []  # a heap
         if not wait:
             printer.begin(name, ids)
@@ -36,13 +36,9 @@ class EventOrder:
         else:
             self._printer.event(self._ids[stream], event)
 
-    def holds(self, horizon: float) -> bool:
-        """Whether an event that starts before this time waits to be printed."""
-        return bool(self._held) and self._held[0][0] < horizon
-
-    def release(self, horizon: float) -> None:
-        """No event is still to come that starts before this time."""
-        while self.holds(horizon):
+    def release(self, watermark: float) -> None:
+        """Print the held events that start before this time, as no earlier one can come."""
+        while self._held and self._held[0][0] < watermark:
             _, stream, _, event = heapq.heappop(self._held)
             self._printer.event(self._ids[stream], event)
 

@@ -12,7 +12,7 @@ _LOGGING = 30  # seconds between lines, where standard error is no terminal
 class Meter:
     def __init__(self, inputs: int) -> None:
         self._inputs = inputs
-        self._line = StatusLine(delay=0.5)
+        self.line = StatusLine(delay=0.5)
         self._logged = time.monotonic()
         self._first: tuple[float, Progress] | None = None  # so that starting up does not count
 
@@ -20,17 +20,12 @@ class Meter:
         now = time.monotonic()
         if self._first is None and progress.seconds:
             self._first = now, progress
-        if self._line.due:
+        if self.line.due:
             bar = [] if progress.share is None else [Bar(progress.share)]
-            self._line.show(*bar, self._describe(progress, now))
-        elif (
-            not self._line.enabled and progress.share is not None and now > self._logged + _LOGGING
-        ):
+            self.line.show(*bar, self._describe(progress, now))
+        elif not self.line.enabled and progress.share is not None and now > self._logged + _LOGGING:
             report("progress", self._describe(progress, now).strip())
             self._logged = now
-
-    def clear(self) -> None:
-        self._line.clear()
 
     def _describe(self, progress: Progress, now: float) -> str:
         parts = [] if progress.share is None else [f"{int(100 * progress.share):3}%"]

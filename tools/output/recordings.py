@@ -1,4 +1,4 @@
-"""Where the audio that a model makes is to go."""
+"""The options that save scores and audio, and the paths of each input's own files."""
 
 from pathlib import Path
 
@@ -8,22 +8,18 @@ from voxloom.stream.recordings import FORMATS
 from voxloom.tools.common import options
 from voxloom.tools.inputs.ids import as_name
 from voxloom.tools.inputs.recordings import Inputs
-from voxloom.tools.output.archives import target_callback
+from voxloom.tools.output.archives import parse_target
 
 saving_options = options(
     click.option(
         "--scores",
         metavar="OUT",
-        callback=target_callback,
+        type=parse_target,
         help="Save every frame's scores to FILE.npz, ark:FILE or ark,t:FILE.",
     ),
     click.option(
         "--audio", metavar="OUT", help="Save the audio that the model makes, to a file or a folder."
     ),
-)
-
-# These say how audio is written, where it is not to be as the input is.
-format_options = options(
     click.option(
         "--bits",
         "--clip-bits",
@@ -39,7 +35,7 @@ def is_folder(output: str) -> bool:
 
 
 def in_folder(folder: str, inputs: Inputs, suffix: str) -> dict[str, Path]:
-    """A file for each input's id."""
+    """Name a file in this folder for each input's id."""
     for item in inputs.found:  # a wav.scp may give any id
         if {"", ".", ".."} & {*f"{item.id}{suffix}".split("/")}:
             raise click.UsageError(f"the id {item.id!r} cannot name a file inside {folder}")
@@ -49,7 +45,7 @@ def in_folder(folder: str, inputs: Inputs, suffix: str) -> dict[str, Path]:
 
 
 def plan(output: str, inputs: Inputs) -> dict[str, Path]:
-    """A file for each input's id: `output` itself, or one inside it if it is a folder."""
+    """Name the audio of each input's id: `output` itself, or one inside it if it is a folder."""
     path = Path(output)
     if output in ("", "-"):
         raise click.UsageError("--audio needs the name of a file or folder")

@@ -1,14 +1,14 @@
-"""One line of live status on standard error, when that is a terminal."""
+"""One line of live status on standard error, when that is a terminal, and printing above it."""
 
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from voxloom.tools.common import printable
+import click
 
-if TYPE_CHECKING:
-    from rich.live import Live
+from voxloom.engine.storage import writing_to
+from voxloom.tools.common import ERASE_LINE, printable
 
 _PERIOD = 0.1  # seconds between drawings
 _BAR = 24  # columns, where there is room
@@ -42,12 +42,13 @@ class Tail(NamedTuple):
 
 
 class StatusLine:
+    drawn = False  # whether one is on the screen
+
     def __init__(self, delay: float = 0.0) -> None:
         """For the first `delay` seconds nothing is due, so a quick job never imports rich."""
         terminal = sys.stderr is not None and sys.stderr.isatty()
         self.enabled = terminal and os.environ.get("TERM") != "dumb"
         self._next = time.monotonic() + delay
-        self._live: Live | None = None
 
     @property
     def due(self) -> bool:
@@ -56,12 +57,11 @@ class StatusLine:
     def show(self, *parts: str | Styled | Bar | Tail) -> None:
         """Draw these side by side. Bars shrink to fit."""
         from rich.console import Console, RenderableType
-        from rich.live import Live
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
-        console = self._live.console if self._live else Console(stderr=True)
+        console = Console(stderr=True)
         line, cells = Table.grid(padding=(0, 2)), list[RenderableType]()
         bar = _BAR // 3 if isinstance(parts[-1], Tail) else _BAR
         for part in parts:
@@ -78,21 +78,24 @@ class StatusLine:
                 text, style = part if isinstance(part, Styled) else (part, "")
                 cells += [Text(printable(text), style)]
         line.add_row(*cells)
-        self._live = self._live or Live(
-            console=console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._live.start()
-        self._live.console.show_cursor()  # a process that is killed would leave it hidden
-        self._live.update(line, refresh=True)
-        self._next = time.monotonic() + _PERIOD
+        with console.capture() as captured:
+            console.print(line)
+        click.echo(ERASE_LINE + captured.get().removesuffix("\n"), nl=False, err=True, color=True)
+        StatusLine.drawn, self._next = True, time.monotonic() + _PERIOD
 
-    def clear(self) -> None:
-        if self._live:
-            self._live.stop()
+    @staticmethod
+    def clear() -> None:
+        if StatusLine.drawn:
+            StatusLine.drawn = False
+            click.echo(ERASE_LINE, nl=False, err=True, color=True)
+
+
+def echo(line: str | bytes, err: bool = False, **style: Any) -> None:
+    """Print a line of results at once, in the place of any status line on the same screen."""
+    if StatusLine.drawn and (err or sys.stdout.isatty()):
+        StatusLine.clear()
+    with writing_to("standard output"):
+        click.echo(click.style(line, **style) if style else line, err=err)
 
 
 def clock(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import msgspec
 import numpy as np
@@ -17,21 +17,17 @@ _INSTANT = 1e-6  # seconds: an interval no longer than this is a point, and gets
 
 @dataclass(frozen=True)
 class Errors:
-    """Seconds, outside the collars."""
+    """All are in seconds, and leave out the collars."""
 
     speech: float = 0
     missed: float = 0
     false_alarm: float = 0
 
     def __add__(self, other: "Errors") -> "Errors":
-        return Errors(
-            self.speech + other.speech,
-            self.missed + other.missed,
-            self.false_alarm + other.false_alarm,
-        )
+        return Errors(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def share(self, seconds: float) -> float:
-        """Of the speech. Where there is none, any error counts as the whole."""
+        """Divide by the speech. Where there is none, any error counts as the whole."""
         return seconds / self.speech if self.speech else float(seconds > 0)
 
     @property
@@ -40,7 +36,7 @@ class Errors:
 
 
 def compare(truth: Segments, found: Segments, seconds: float, collar: float) -> Errors:
-    """Over a recording, less a collar of that width centred on every edge of the truth."""
+    """Measure a recording's errors, less a collar of that width on every edge of the truth."""
     true, given = (np.array(each, float).reshape(-1, 2) for each in (truth, found))
     true = true[true[:, 1] - true[:, 0] > _INSTANT]
     collars = true.reshape(-1, 1) + np.array([-collar, collar]) / 2

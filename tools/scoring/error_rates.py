@@ -9,7 +9,7 @@ from dataclasses import asdict, astuple, dataclass, field
 
 import click
 
-from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.stream.corpus.entries import End, Update
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.references import Transcripts
 from voxloom.tools.output.sinks import Sink, Started
@@ -33,7 +33,7 @@ class Edits:
 
     @property
     def wer(self) -> float:
-        """With no word to get right, it is the count of those inserted."""
+        """The word error rate. With an empty reference, it is the count of insertions."""
         return (self.substitutions + self.deletions + self.insertions) / (self.words or 1)
 
     @property
@@ -42,7 +42,7 @@ class Edits:
 
 
 def edits(truth: Sequence[str], heard: Sequence[str]) -> Edits:
-    """Of two lists of words. The spaces between them count as characters."""
+    """Count the edits between two lists of words. Spaces between words count as characters."""
     from rapidfuzz.distance import Levenshtein
 
     numbers = {word: number for number, word in enumerate({*truth, *heard})}  # hashes may collide
@@ -53,12 +53,11 @@ def edits(truth: Sequence[str], heard: Sequence[str]) -> Edits:
 
 
 def normalized(words: Sequence[str]) -> list[str]:
-    """In lower case, with no tags, and no punctuation but an apostrophe inside a word."""
+    """Lower the case, and drop tags and all punctuation but an apostrophe inside a word."""
     text = unicodedata.normalize("NFKC", _TAG.sub(" ", " ".join(words))).lower()
     text = _STRAY_APOSTROPHE.sub(" ", text.replace("\u2019", "'"))
-    return "".join(
-        " " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in text
-    ).split()
+    kept = (" " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in text)
+    return "".join(kept).split()
 
 
 @dataclass
@@ -74,18 +73,13 @@ class Counting(Sink):
     def begin(self, started: Started) -> None:
         self._started, self._heard = started, [list[str]() for _ in started.ids]
 
-    def take(self, entry: Piece | Clip) -> None:
-        if isinstance(entry, Piece):
-            self._heard[entry.stream] += [
-                x.text or "" for x in entry.events if x.type == "transcript"
-            ]
+    def take(self, entry: Update) -> None:
+        self._heard[entry.stream] += [x.text or "" for x in entry.events if x.type == "transcript"]
 
     def end(self, end: End) -> None:
         for id, heard in zip(self._started.ids, self._heard, strict=True):
-            if (
-                not end.error
-                and (said := self.references.truth(self._started.input, id)) is not None
-            ):
+            said = None if end.error else self.references.truth(self._started.input, id)
+            if said is not None:
                 sides = [self._words(said), self._words(" ".join(heard))]
                 plain = list(map(normalized, sides))
                 truth, found = plain if self.normalize else sides

@@ -4,13 +4,12 @@ A job that was stopped has its folder. One that ended has a record of each input
 That holds no scores, which the job's archive has, and no events that have a file of their own.
 """
 
-import hashlib
 import io
 import json
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -19,10 +18,13 @@ from pathlib import Path
 
 from voxloom.engine.graph.limits import MAX_WEIGHTS
 from voxloom.stream import outputs
-from voxloom.stream.corpus import entries, run
-from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Piece
+from voxloom.stream.corpus import entries
+from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Update
 from voxloom.stream.corpus.job import Input, stamp, stream_ids
+from voxloom.stream.corpus.journal import key_of
 from voxloom.stream.corpus.matrices import MatrixError
+from voxloom.stream.corpus.reading import checksum
+from voxloom.stream.corpus.run import Job, ScoredInput
 from voxloom.stream.ledger import Finished
 from voxloom.stream.resources import cores
 from voxloom.tools.inputs.matrices import Source, Table
@@ -34,7 +36,7 @@ _IN_MEMORY = 1 << 22  # bytes of this run's records; the rest waits on disk
 
 
 class History:
-    def __init__(self, job: run.Job, where: Outputs) -> None:
+    def __init__(self, job: Job, where: Outputs) -> None:
         self._job, self._where, self._rule = job, where, outputs.rule()
         self._archive = where.scores.path if where.scores else None
         self._keys: dict[str, str] = {}  # by id
@@ -47,23 +49,24 @@ class History:
         if job.folder and (job.resume or where.folders or len(job.inputs) > 1):
             self._keys = self._make_keys()
 
-    def remaining(self) -> run.Job:
-        """The job without what is done. Raises ProtectedError if an edit cannot be kept."""
+    def remaining(self) -> Job:
+        """Return the job without what is done. Raises ProtectedError if an edit cannot be kept."""
         job = self._job
         if not job.resume:
             return job
-        stopped, finished = run.stopped_work(job), dict[str, End]()
+        stopped, finished = job.stopped_work(), dict[str, End]()
         for id, key in self._keys.items():
             if record := self._rule.ledger.record(key):
                 times, found = _unpack(record)
                 finished[id] = next(entry for entry in found if isinstance(entry, End))
-                if times is not None and all(starmap(self._stands, times.items())):
+                if times is not None and all(starmap(self._is_current, times.items())):
                     self.recalled.add(id)
 
         # Only running a command shows whether its audio is what it was.
         commands = [x for x in job.inputs if x.command and (x.id in stopped or x.id in finished)]
         with ThreadPoolExecutor(cores()) as threads:
-            for each, now in zip(commands, threads.map(job.checksum, commands), strict=True):
+            sums = threads.map(lambda each: checksum(each.item(), job.settings), commands)
+            for each, now in zip(commands, sums, strict=True):
                 for ends in stopped, finished:
                     if each.id in ends and (now is None or ends[each.id].checksum != now):
                         del ends[each.id]
@@ -72,8 +75,15 @@ class History:
         inputs = [each for each in job.inputs if each.id not in self.recalled]
         return replace(job, inputs=inputs, done=stopped.keys() | finished.keys())
 
-    def recall(self, each: Input) -> Iterator[Entry]:
-        """An input's entries, as the run that finished it had them."""
+    def merged(self, scored: Iterator[ScoredInput]) -> Iterator[ScoredInput]:
+        """Give the whole job's inputs in order, from the ledger or from this run."""
+        for each in self._job.inputs:
+            found = self._recall(each) if each.id in self.recalled else next(scored)[1]
+            yield each, self._recording(each, found) if each.id in self._keys else found
+        yield from scored  # features that are scored as they come
+
+    def _recall(self, each: Input) -> Iterator[Entry]:
+        """Give an input's entries as the run that finished it had them."""
         record = self._rule.ledger.record(self._keys[each.id])
         if not record:
             yield End(0.0, f"{each.name}: its record has gone from the cache: resume again")
@@ -86,22 +96,19 @@ class History:
         except MatrixError as error:
             yield End(0.0, str(error))
 
-    def noting(self, each: Input, coming: Iterator[Entry]) -> Iterator[Entry]:
-        """The same entries, of which a record is made."""
-        return self._noted(each, coming) if each.id in self._keys else coming
-
-    def _noted(self, each: Input, coming: Iterator[Entry]) -> Iterator[Entry]:
+    def _recording(self, each: Input, coming: Iterable[Entry]) -> Iterator[Entry]:
+        """Pass on an input's entries, and make its record."""
         record, values, listed = io.BytesIO(), 0, False
         for entry in coming:
             kept = entry
-            if isinstance(entry, Piece):
+            if isinstance(entry, Update):
                 listed |= bool(entry.events and self._where.events)
                 events = [] if self._where.documents else entry.events
                 # The first has no rows, but keeps the width, which an empty matrix may lose.
                 first = None if entry.scores is None or values else entry.scores[:0]
                 values += 0 if entry.scores is None else entry.scores.size
-                kept = Piece(entry.stream, events, first)
-            if not isinstance(kept, Piece) or kept.events or kept.scores is not None:
+                kept = Update(entry.stream, events, first)
+            if not isinstance(kept, Update) or kept.events or kept.scores is not None:
                 entries.write(record, kept)
             if isinstance(entry, End):
                 # A failure has no key, so that the events that it left in a file never stand.
@@ -126,15 +133,14 @@ class History:
         where = self._where
         job = replace(self._job, sounds=where.sounds, drawn=False)
         files = [path for path in (where.events, self._archive) if path]
-        common = json.dumps([run.made_with(job), where.style, *map(os.path.abspath, files)])
+        common = json.dumps([job.made_with(), where.style, *map(os.path.abspath, files)])
+        return {
+            each.id: key_of(common, *job.facts(each), *map(os.path.abspath, where.of(each.id)))
+            for each in job.inputs
+            if not each.live
+        }
 
-        def key(each: Input) -> str:
-            facts = [common, *run.facts(job, each), *map(os.path.abspath, where.of(each.id))]
-            return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-
-        return {each.id: key(each) for each in job.inputs if not each.live}
-
-    def _stands(self, name: str, time: int) -> bool:
+    def _is_current(self, name: str, time: int) -> bool:
         """Whether a file is as its job left it, or has the user's changes and no other job's."""
         if not (status := stamp(path := Path(name))):
             return False
@@ -163,14 +169,14 @@ class History:
                 need = f"the results of {stale[0]} in it" if stale else "all of it"
                 raise outputs.ProtectedError.of(path, f"it has been edited, and {need} would go")
 
-    def _scores(self, each: Input, streams: int) -> Iterator[Piece]:
+    def _scores(self, each: Input, streams: int) -> Iterator[Update]:
         target = self._where.scores
         assert target
         source = Source("npz" if target.kind == "npz" else "ark", target.path)
         self._table = self._table or Table(source, Inputs())
         for stream, id in enumerate(stream_ids(each.id, streams, self._job.settings.channel)):
             if len(rows := self._table.take(target.key(id)).read()):
-                yield Piece(stream, [], rows)
+                yield Update(stream, [], rows)
 
     def _records(self, output: str) -> Iterator[Finished]:
         where = self._where
@@ -190,6 +196,6 @@ class History:
 
 
 def _unpack(record: bytes) -> tuple[dict[str, int] | None, Iterator[Entry]]:
-    """When each of an input's files was written, if they make up its results; and its entries."""
+    """Split a record into its files' times (None if they lack some results) and its entries."""
     times, _, data = record.partition(b"\n")
     return json.loads(times), entries.read(io.BytesIO(zlib.decompress(data)))

@@ -1,11 +1,9 @@
 """`voxloom score` with a model file: its options and its report."""
 
 import json
-import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,7 @@ from click.core import ParameterSource
 
 from voxloom.engine import Model, ModelError
 from voxloom.engine.formats.loading import format_of
-from voxloom.engine.storage import writing_to
-from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.features import FRAME_RATE
 from voxloom.stream.corpus.job import BareNetwork, Input, JobSettings
 from voxloom.stream.corpus.matrices import MatrixError
@@ -23,37 +20,26 @@ from voxloom.tools.common import options, printable
 from voxloom.tools.inputs.matrices import Table, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, script_of
 from voxloom.tools.inputs.utterances import Features, input_options
-from voxloom.tools.options.networks import (
-    LOAD_OPTIONS,
-    files_of,
-    is_pipeline,
-    load_options,
-    open_model,
-)
+from voxloom.tools.options import networks
 from voxloom.tools.options.precision import Precision
-from voxloom.tools.output.archives import Target
+from voxloom.tools.output.events import or_null
 from voxloom.tools.output.sinks import Sink, Started
+from voxloom.tools.output.terminal import echo
 from voxloom.tools.peers.deviation import Deviation
-from voxloom.tools.scoring.corpus import plan_job, run_job
+from voxloom.tools.scoring.corpus import run_job
 from voxloom.tools.scoring.outputs import Outputs
 from voxloom.tools.scoring.sharing import Sharing
 
-FEATURE_OPTIONS = ["others", "period", "reference", "tolerance", *LOAD_OPTIONS]
-_COMMON_OPTIONS = [
-    "arguments",
-    "model",
-    "scores",
-    "style",
-    "overwrite",
-    *(each.name for each in (*fields(Precision), *fields(Sharing))),
-]
+FEATURE_OPTIONS = ["others", "period", "reference", "tolerance", *networks.LOAD_OPTIONS]
+_COMMON_OPTIONS = ["arguments", "model", "scores", "style", "overwrite"]
+_COMMON_OPTIONS += [each.name for each in (*fields(Precision), *fields(Sharing))]
 
 feature_options = options(
     input_options,
     click.option(
         "--reference",
         metavar="ARCHIVE",
-        callback=lambda _, __, text: None if text is None else parse_source(text),
+        type=parse_source,
         help="Print how far the scores are from these.",
     ),
     click.option(
@@ -62,7 +48,7 @@ feature_options = options(
         metavar="E",
         help="Fail if a score is further than this from the reference.",
     ),
-    load_options,
+    networks.load_options,
 )
 
 
@@ -78,10 +64,10 @@ def wants_features(arguments: Sequence[str], model: str) -> bool:
                 raise click.UsageError(f"{option.opts[-1]} is for audio, not for features")
             if not features and option.name in FEATURE_OPTIONS:
                 advice = "`voxloom features` makes them from audio"
-                if option.name in LOAD_OPTIONS:
+                if option.name in networks.LOAD_OPTIONS:
                     advice = "with audio, a manifest sets up the network"
                 raise click.UsageError(f"{option.opts[-1]} is for features; {advice}")
-    if features and is_pipeline(model):
+    if features and networks.is_pipeline(model):
         raise click.UsageError(f"features need --model to name a model file, which {model} is not")
     if not features and _is_model_file(model):
         raise click.UsageError(
@@ -92,7 +78,7 @@ def wants_features(arguments: Sequence[str], model: str) -> bool:
 
 
 def _is_model_file(name: str) -> bool:
-    if is_pipeline(name) or not Path(name).is_file():
+    if networks.is_pipeline(name) or not Path(name).is_file():
         return False
     try:
         return bool(format_of(Path(name)))
@@ -103,13 +89,12 @@ def _is_model_file(name: str) -> bool:
 def score_features(
     arguments: Sequence[str],
     path: str,
-    scores: Target | None,
+    where: Outputs,
     style: str | None,
     precision: Precision,
-    sharing: Sharing,
     given: Mapping[str, Any],
 ) -> int:
-    """Do as the values of `feature_options` say. Returns the exit status."""
+    """Score features with the `given` values of `feature_options`. Returns the exit status."""
     features = Features([*map(parse_source, arguments)], given["others"], given["period"] or 1)
     reference, tolerance = given["reference"], given["tolerance"]
     if tolerance is not None and reference is None:
@@ -120,16 +105,15 @@ def score_features(
     if sum(source.path is None for source in sources) > 1:
         raise click.UsageError("only one archive can come from standard input")
     inputs = Inputs([Input(str(source), source.path or "-") for source in sources])
-    piped = any(source.piped for source in features.sources)
+    sharing, piped = where.sharing, any(source.piped for source in features.sources)
     if piped and (sharing.shard or sharing.scheduler):
         raise click.UsageError("a pipe cannot be shared out: save its features to a file first")
-    where = Outputs(scores=scores)
-    where.check(inputs, sharing)
+    where.plan(inputs)
 
-    loading = {name: given[name] for name in LOAD_OPTIONS}
-    model = open_model(path, loading)
+    loading = {name: given[name] for name in networks.LOAD_OPTIONS}
+    model = networks.open_model(path, loading)
     assert isinstance(model, Model)
-    inputs.guard(*files_of(path, model, loading), *precision.files)
+    inputs.guard(*networks.files_of(path, model, loading), *precision.files)
     if len(model.outputs) > 1 and not given["outputs"]:
         listed = ", ".join(map(repr, model.outputs))
         raise click.UsageError(f"the model has the outputs {listed}: choose with --output-layer")
@@ -138,15 +122,14 @@ def score_features(
     references = Table(reference, inputs) if reference else None
     # With nothing to share out or to resume, a job's folder would only hold the scores twice.
     shared = sharing.shard or sharing.scheduler or (sharing.jobs or 1) > 1
-    at_once = piped or not (shared or where.job_folder(sharing))
+    at_once = piped or not (shared or where.job_folder)
     coming = features.utterances(inputs, at_once)
     found = [] if at_once else list(coming)
-    job = plan_job(network, JobSettings(scores=bool(reference)), found, sharing, where)
+    job = where.job(network, JobSettings(scores=bool(reference)), found)
     if at_once:
-        job = replace(job, passing=coming, folder=None)
-    report = _Report(
-        network, references, tolerance, inputs, style, bool(scores and not scores.path)
-    )
+        job = replace(job, streamed=coming, folder=None)
+    stdout_taken = bool(where.scores and not where.scores.path)
+    report = _Report(network, references, tolerance, inputs, style == "jsonl", stdout_taken)
     run_job(job, inputs, where, [report])
     report.total()
     elsewhere = {each.id for each in found} - {each.id for each in job.inputs}  # in other shards
@@ -156,37 +139,32 @@ def score_features(
     return int(bool(inputs.failures))
 
 
+@dataclass
 class _Report(Sink):
     """Compares each utterance with its reference, and prints a line for it and one for them all."""
 
-    def __init__(
-        self,
-        network: BareNetwork,
-        references: Table | None,
-        tolerance: float | None,
-        inputs: Inputs,
-        style: str | None,
-        piped: bool,
-    ) -> None:
-        self._network, self._references, self._tolerance = network, references, tolerance
-        self._inputs, self._jsonl, self._piped = inputs, style == "jsonl", piped
-        self._figures = list(Deviation().figures()) if references else []
+    network: BareNetwork
+    references: Table | None
+    tolerance: float | None
+    inputs: Inputs
+    jsonl: bool
+    stdout_taken: bool  # by the scores
+
+    def __post_init__(self) -> None:
+        self._figures = list(Deviation().figures()) if self.references else []
         self._count = self._frames = self._rows = 0
         self._all = Deviation()
-
-    def open(self, stack: ExitStack, make_room: Callable[[], None]) -> None:
-        self._make_room = make_room
 
     def begin(self, started: Started) -> None:
         self._key, self._own, self._at = started.input.id, Deviation(), 0
         try:
-            self._expected = self._references.take(self._key).read() if self._references else None
-        except MatrixError as error:  # it is scored all the same
+            self._expected = self.references.take(self._key).read() if self.references else None
+        except MatrixError as error:  # It is scored all the same.
             self._expected = None
-            self._inputs.fail(error)
+            self.inputs.fail(error)
 
-    def take(self, entry: Piece | Clip) -> None:
-        if isinstance(entry, Piece) and entry.scores is not None and self._expected is not None:
+    def take(self, entry: Update) -> None:
+        if entry.scores is not None and self._expected is not None:
             expected = self._expected[self._at :][: len(entry.scores)]
             self._at += len(entry.scores)
             if expected.shape == entry.scores.shape:  # else that is reported at the end
@@ -196,49 +174,45 @@ class _Report(Sink):
         if end.error:
             return
         key, frames, figures = self._key, round(end.seconds * FRAME_RATE), {}
-        shape = -(-frames // self._network.model.stride), self._network.width
-        if self._references and (expected := self._expected) is not None:
-            if expected.shape == shape or not (shape[0] or len(expected)):
+        rows, _ = shape = -(-frames // self.network.model.stride), self.network.width
+        if self.references and (expected := self._expected) is not None:
+            if expected.shape == shape or not (rows or len(expected)):
                 figures = self._own.figures()
                 self._all.add(self._own)
             else:
-                theirs = f"in {self._references.source} {expected.shape}"
-                self._inputs.fail(f"{key}: its scores have shape {shape}, but {theirs}")
-        self._add(key, frames, shape[0], figures)
-        if figures and self._tolerance is not None and not self._own.largest <= self._tolerance:
+                theirs = f"in {self.references.source} {expected.shape}"
+                self.inputs.fail(f"{key}: its scores have shape {shape}, but {theirs}")
+        self._add(key, frames, rows, figures)
+        if figures and self.tolerance is not None and not self._own.largest <= self.tolerance:
             worst = f"max error {self._own.largest:.3g}"
-            self._inputs.fail(f"{key}: {worst} is more than {self._tolerance:g}")
+            self.inputs.fail(f"{key}: {worst} is more than {self.tolerance:g}")
+
+    def total(self) -> None:
+        if self._count > 1 and not self.jsonl:
+            figures = self._all.figures() if self._all.values else {}
+            self._row(self._frames, self._rows, figures, f"all {self._count:,} utterances")
 
     def _add(self, key: str, frames: int, rows: int, figures: Mapping[str, float]) -> None:
-        if self._jsonl:
-            named = {
-                n.replace(" ", "_"): x if math.isfinite(x) else None for n, x in figures.items()
-            }
+        if self.jsonl:
+            named = {name.replace(" ", "_"): or_null(x) for name, x in figures.items()}
             self._print(json.dumps({"id": key, "frames": frames, "rows": rows, **named}))
         else:
             if not self._count:
-                self._line(["frames", "rows", *self._figures], "utterance", dim=True)
-            self._numbers(frames, rows, figures, printable(key))
+                self._print(_columns("frames", "rows", self._figures, "utterance"), dim=True)
+            self._row(frames, rows, figures, printable(key))
         self._count += 1
         self._frames += frames
         self._rows += rows
 
-    def total(self) -> None:
-        if self._count > 1 and not self._jsonl:
-            figures = self._all.figures() if self._all.values else {}
-            self._numbers(self._frames, self._rows, figures, f"all {self._count:,} utterances")
+    def _row(self, frames: int, rows: int, figures: Mapping[str, float], label: str) -> None:
+        errors = [f"{figures[name]:.3e}" if figures else "-" for name in self._figures]
+        self._print(_columns(frames, rows, errors, label))
 
-    def _numbers(self, frames: int, rows: int, figures: Mapping[str, float], label: str) -> None:
-        errors = (f"{figures[name]:.3e}" if figures else "-" for name in self._figures)
-        self._line([str(frames), str(rows), *errors], label)
-
-    def _line(self, cells: list[str], label: str, dim: bool | None = None) -> None:
-        row = "".join(f" {cell:>{8 if n < 2 else 14}}" for n, cell in enumerate(cells))
-        self._print(click.style(f"{row}  {label}", dim=dim) if dim else f"{row}  {label}")
-
-    def _print(self, line: str) -> None:
+    def _print(self, line: str, **style: bool) -> None:
         """Scores on standard output push a comparison to standard error, and silence the rest."""
-        if self._figures or not self._piped:
-            self._make_room()
-            with writing_to("standard output"):
-                click.echo(line, err=self._piped)
+        if self._figures or not self.stdout_taken:
+            echo(line, self.stdout_taken, **style)
+
+
+def _columns(frames: object, rows: object, figures: Sequence[str], label: str) -> str:
+    return f" {frames:>8} {rows:>8}" + "".join(f" {x:>14}" for x in figures) + f"  {label}"

@@ -8,14 +8,14 @@ import pytest
 
 from voxloom.stream import Event, StreamError
 from voxloom.stream.corpus import entries
-from voxloom.stream.corpus.entries import Begin, End, Notice, Piece
+from voxloom.stream.corpus.entries import Begin, End, Notice, Update
 from voxloom.stream.corpus.journal import Journal, Kind, Pack, open_journal
 
 VERSION_1 = Path(__file__).with_name("version1")
 MADE_WITH = {"model": "tiny"}
 EVENTS = [Event("speech", 0.1, 1 / 3), Event("keyword", 1.0, 2.0, "声", 0.5)]
 SCORES = np.float32([[0.25, -1], [1e-9, 3]])
-RECORD = [Begin("caf\udce9.wav", 8000, 1), Piece(0, EVENTS, SCORES), Notice("odd"), End(2.5)]
+RECORD = [Begin("caf\udce9.wav", 8000, 1), Update(0, EVENTS, SCORES), Notice("odd"), End(2.5)]
 
 
 def append(pack, key, kind=Kind.DONE):
@@ -26,9 +26,9 @@ def append(pack, key, kind=Kind.DONE):
 
 
 def assert_whole(journal, key):
-    begin, piece, *rest = journal.take(key)
+    begin, update, *rest = journal.take(key)
     assert [begin, *rest] == [RECORD[0], *RECORD[2:]]
-    assert (piece.stream, piece.events, piece.scores.tolist()) == (0, EVENTS, SCORES.tolist())
+    assert (update.stream, update.events, update.scores.tolist()) == (0, EVENTS, SCORES.tolist())
 
 
 @pytest.fixture
