@@ -235,7 +235,7 @@ class _Soak:
     def leftovers(self, idle: dict[str, Usage]) -> list[str]:
         """With its clients gone, a server must soon hold no more than before they came."""
         deadline = time.monotonic() + PATIENCE
-        kept = len(self._children[2].report.pipelines) * ("gateway" in idle)  # clients, one for each
+        kept = len(self._children[2].report.pipelines) * ("gateway" in idle)  # a client for each
         spare = dict.fromkeys(idle, _DESCRIPTORS + kept) | {
             "gateway": _DESCRIPTORS + _CLIENT * kept
         }

@@ -21,7 +21,7 @@ _QUEUE = 16  # messages to or from one peer
 _SWEEP = HEARTBEAT / 2
 
 
-class _Member(NamedTuple):
+class _ListedWorker(NamedTuple):
     peer: bytes  # its routing id
     heard: float
     listing: Listing
@@ -36,7 +36,7 @@ class Coordinator:
         self._back = sockets.listen_for(
             ["workers"], zmq.ROUTER, address.above(Port.WORKERS), **limits
         )
-        self._workers: dict[str, _Member] = {}
+        self._workers: dict[str, _ListedWorker] = {}
         self._started = self._swept = time.monotonic()
 
     def directory(self, request: int = 0) -> Directory:
@@ -65,7 +65,7 @@ class Coordinator:
                 del self._workers[address]
                 log("worker lost", "warning", worker=address)
 
-    def _is_connected(self, member: _Member) -> bool:
+    def _is_connected(self, member: _ListedWorker) -> bool:
         """ZeroMQ tells of a closed connection only by refusing a message for it."""
         return _send(self._back, member.peer, protocol.encode(self._admission()))
 
@@ -81,7 +81,7 @@ class Coordinator:
                 if len(self._workers) >= MAX_WORKERS:
                     raise StreamError("full", f"there are {MAX_WORKERS} workers, the most")
                 log("worker joined", worker=address, slots=message.worker.slots)
-            self._workers[address] = _Member(peer, time.monotonic(), message.worker)
+            self._workers[address] = _ListedWorker(peer, time.monotonic(), message.worker)
         elif self._workers.pop(address, None):
             log("worker left", worker=address)
         return self._admission()

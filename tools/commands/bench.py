@@ -16,7 +16,12 @@ from voxloom.tools.output.table import print_table
 
 @click.group()
 def command() -> None:
-    """Measure what this machine can serve. Keep it otherwise idle."""
+    """Measure what this machine can serve. Keep it otherwise idle.
+
+    \b
+    Example:
+      voxloom bench calls --model dtln
+    """
 
 
 @command.command("calls")

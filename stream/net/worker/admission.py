@@ -24,7 +24,7 @@ class StepTimes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Costs:
+class CallCosts:
     """What one pipeline's calls cost on this core, as the warm-up measured it."""
 
     rates: tuple[int, ...] = (0,)

@@ -37,14 +37,14 @@ class Dispatcher:
         """Take a step: admitted calls first, then the rest. Reading for it took `overhead`."""
         began, live, background, expected = self._clock(), 0, 0, 0.0
         for served in self._served:
-            outputs, samples, seconds = served.run_first()
+            outputs, samples, seconds = served.run_admitted()
             deliver(served, outputs)
             live, expected = live + samples, expected + seconds
         now = self._clock()
         if now < began + _OVERLOADED or now >= self._background_ran + _GRACE_PERIOD:
             least = 1 if any(schedule.live.any() for schedule in self._schedules) else _LANES
             for served in self._served:
-                outputs, samples = served.run_rest(_BACKGROUND, least)
+                outputs, samples = served.run_background(_BACKGROUND, least)
                 deliver(served, outputs)
                 background += samples
             self._background_ran = self._clock()

@@ -16,7 +16,7 @@ _IDLE = 30.0  # seconds without audio, after which a stream no longer counts as 
 _LATE, _ON_TIME = 0.25, 0.1  # seconds behind at which a call is late, and is so no longer
 
 
-class Schedule:
+class StreamSchedule:
     def __init__(self, slots: int) -> None:
         self.costs = np.zeros(slots)  # the share of a core that each would take in real time
         self.live, self.admitted, self.late = np.zeros((3, slots), np.bool_)
@@ -44,7 +44,7 @@ class Schedule:
         for flags in self._open, self._ahead, self.live, self.admitted, self.late:
             flags[slot] = False
 
-    def hear(self, slots: Array, seconds: Array, idle: Array, now: float, stall: float) -> None:
+    def receive(self, slots: Array, seconds: Array, idle: Array, now: float, stall: float) -> None:
         """Note that so many seconds of audio have come. The `idle` streams had none waiting.
 
         It may have been there for all of the worker's last step, which took `stall`.
@@ -76,7 +76,7 @@ class Schedule:
         self.admitted[slots] = True
         return room - float(self.costs[slots].sum())
 
-    def first(self, slots: Array) -> Array:
+    def runs_first(self, slots: Array) -> Array:
         """Whether each one's audio is run as it comes."""
         return np.asarray(self.admitted[slots] & ~self._ahead[slots])
 

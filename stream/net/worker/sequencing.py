@@ -1,34 +1,23 @@
 """Checking many chunks of audio at once against where their streams have got to."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
-from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleSize
+from voxloom.stream.audio.sample_format import FLOAT_SIZE
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT
+from voxloom.stream.runtime.slots import Slots
 
 _FAR = 1 << 32  # bytes: beyond any credit, and any chunk's size
 _MAX_OFFSET = 1 << 62  # so that no sum of offsets overflows
 _KNOWN_FLAGS = END | SNAPSHOT | ANSWER
 
 
-@dataclass(frozen=True)
-class Position:
-    """Where every slot's stream has got to. Offsets are bytes of the stream's encoding."""
-
-    received: Array
-    credit: Array  # the offset that a client may send up to
-    widths: Array  # the bytes of a sample
-    ending: Array  # whether its end has come
-
-
-@dataclass(frozen=True)
-class Accepted:
+class Accepted(NamedTuple):
     """The new audio of distinct streams, in the order of their slots."""
 
     slots: Array
@@ -38,25 +27,30 @@ class Accepted:
     faults: dict[int, StreamError]  # of the streams that broke a rule, and are not among `slots`
 
 
-def sift(chunks: Array, at: Array, data: Array, floats: bool, position: Position) -> Accepted:
-    """Drop repeats, and refuse gaps. Chunk i, of an open stream, has its audio at `data[at[i]]`."""
+def sift(
+    chunks: Array, at: Array, data: Array, floats: bool, pool: Slots, credit: Array
+) -> Accepted:
+    """Drop repeats, and refuse gaps. Chunk i, of an open stream, has its audio at `data[at[i]]`.
+
+    `credit` has the offset that each slot's client may send up to.
+    """
     order = np.argsort(chunks["slot"], kind="stable")
     slots, sizes, flags = (chunks[key][order].astype(np.int64) for key in ("slot", "size", "flags"))
     offsets = np.minimum(chunks["offset"][order], _MAX_OFFSET).astype(np.int64)
     first = np.ones(len(slots), np.bool_)
     first[1:] = slots[1:] != slots[:-1]
-    sample: SampleSize[Any] = SampleSize(position.widths[slots], FLOAT_SIZE)
-    received, covered = position.received[slots], sample.advance(sizes, floats)
+    formats, received = pool.sources.formats.of(slots), pool.sources.fed[slots]
+    covered = formats.advance(sizes, floats)
 
     # These count from each stream's offset. A chunk is fresh unless it lies within earlier ones.
     begins = np.clip(offsets - received, -_FAR, _FAR)
     ends = begins + covered
     reached = _earlier_maximum(np.maximum(ends, 0), first)
     fresh = (begins >= reached) | (ends > reached)
-    ended = position.ending[slots] | (_earlier_maximum((flags & END) * fresh, first) > 0)
+    ended = pool.ending[slots] | (_earlier_maximum((flags & END) * fresh, first) > 0)
     unknown, late = flags > _KNOWN_FLAGS, fresh & ended & (sizes > 0)
-    split = floats and (sizes % FLOAT_SIZE > 0) | ((sample.spare(offsets) > 0) & (sizes > 0))
-    gap, overdrawn = fresh & (begins != reached), offsets + covered > position.credit[slots]
+    split = floats and (sizes % FLOAT_SIZE > 0) | ((formats.spare(offsets) > 0) & (sizes > 0))
+    gap, overdrawn = fresh & (begins != reached), offsets + covered > credit[slots]
 
     faults: dict[int, StreamError] = {}
     keep = fresh & ~ended

@@ -146,7 +146,7 @@ class Service:
                     self._send(self.transfers.answer(key, message, now))
                     if key not in self.transfers.leaving:
                         self._send_large_snapshots(now)
-                case protocol.Piece():
+                case protocol.SnapshotPiece():
                     key = StreamKey(session.number, message.epoch)
                     if whole := self.transfers.add(key, message, body, now):
                         request, snapshot = whole
@@ -203,7 +203,7 @@ class Service:
         """Take no more streams, and begin to hand over the large snapshots, which takes time."""
         self._draining = True
         for served in self._served.values():
-            served.hasten_large()
+            served.saver.make_large_due()
         self._send_large_snapshots(now)
 
     def drain(self) -> None:
@@ -345,12 +345,12 @@ class Service:
     def _send_large_snapshots(self, now: float) -> None:
         """Take those that are due, as far as there is room for them."""
         for served in self._served.values():
-            for slot in served.owed_large():
+            for slot in served.saver.large_due():
                 stream = self._streams[served.base + slot]
                 key = StreamKey(stream.session.number, stream.request.epoch)
                 if not self.transfers.may_send(key):
                     continue
-                offset, snapshot = served.large_snapshot(slot)
+                offset, snapshot = served.saver.take_large(slot)
                 if len(snapshot) > protocol.MAX_SNAPSHOT:
                     cause = f"its snapshot cannot travel: {protocol.too_large(len(snapshot))}"
                     self._fail(stream, StreamError("snapshot", cause))

@@ -1,7 +1,8 @@
-"""A worker's streams of one pipeline: the array layer, plus offsets, credit and snapshots."""
+"""A worker's streams of one pipeline: a chain, with the protocol's credit and replies."""
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.protocol import (
     ANSWER,
     END,
-    MAX_INLINE,
     MAX_STATE,
     SLACK,
     SNAPSHOT,
@@ -27,17 +27,24 @@ from voxloom.stream.net.protocol import (
     Scored,
 )
 from voxloom.stream.net.worker import replies, sequencing
-from voxloom.stream.net.worker.admission import Costs
-from voxloom.stream.net.worker.saving import Saving
-from voxloom.stream.net.worker.scheduling import Schedule
+from voxloom.stream.net.worker.admission import CallCosts
+from voxloom.stream.net.worker.saving import Saver
+from voxloom.stream.net.worker.scheduling import StreamSchedule
+from voxloom.stream.net.worker.transfers import Reply
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime.chain import Chain, fingerprint, state_size
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import LIVE_SHARE, SHARE
 
-_LEAST_SHARE = 512  # samples
+_LEAST_SHARE = 512  # samples that a stream runs at a time in the background
 _CHANGES = 16 << 20  # bytes of one stream's settings that wait for their audio
-_SAVING, _SAVED_TOGETHER = 0.005, 32  # seconds of a step for the snapshots asked for, and streams
+_SAVING = 0.005  # seconds of a step for the snapshots that clients have asked for
+_SAVED_TOGETHER = 32  # streams
+
+
+class _PendingChange(NamedTuple):
+    offset: int
+    size: int  # the bytes of its request
 
 
 class ServedStreams:
@@ -46,9 +53,8 @@ class ServedStreams:
     ) -> None:
         """A client knows slot `s` here as `base + s`."""
         self.base, self.clock = base, clock
-        if (
-            size := max(state_size(pipeline.stage_list, rate) for rate in pipeline.rates)
-        ) > MAX_STATE:
+        size = max(state_size(pipeline.stage_list, rate) for rate in pipeline.rates)
+        if size > MAX_STATE:
             sizes = f"{size >> 20:,} MiB, and a server can move {MAX_STATE >> 20} MiB"
             raise ManifestError(f"{pipeline.name}: a stream's state takes {sizes}")
         self._chain = Chain(pipeline.stage_list, slots)
@@ -59,17 +65,18 @@ class ServedStreams:
         self.owners = np.zeros(slots, np.int64)  # each slot's session; 0 while it is free
         self.epochs = np.zeros(slots, np.int64)
         self._credit = np.zeros(slots, np.int64)  # offsets, in bytes
-        self._saving = Saving(slots, size)
+        self.saver = Saver(self._chain, slots, size)
         self._awaited = np.zeros(slots, np.bool_)  # A row is owed once its audio has run.
-        self.schedule, self.costs = Schedule(slots), Costs()
+        self.schedule, self.costs = StreamSchedule(slots), CallCosts()
         self.fell_behind = 0
         self.held: set[int] = set()  # slots that may not run for now
-        self._changes: dict[int, list[tuple[int, int]]] = {}  # each one's offset and bytes
+        self._changes: dict[int, list[_PendingChange]] = {}
         self._next_saved: int | None = None  # the slot whose snapshot the last step left over
-        self._done, self._took = 1.0, 1 / SHARE  # samples and seconds of late, in time left over
+        self._done, self._took = 1.0, 1 / SHARE  # the background's recent samples and seconds
 
     @property
     def busy(self) -> bool:
+        """Whether audio or snapshots wait that could be dealt with now."""
         inbox = self._input.inbox
         left = inbox.packets or not inbox.backlogs.keys() <= self.held
         return bool(left) or self._next_saved is not None
@@ -79,7 +86,7 @@ class ServedStreams:
         return float((self._queued() / self._sources.rates).sum())
 
     def runs_at(self, rate: int) -> bool:
-        """The stages of a list may fit together at only some of their rates."""
+        """Whether it can run at this rate. A list's stages may fit together at only some."""
         try:
             self._chain.prepare(rate)
         except ManifestError:
@@ -87,36 +94,36 @@ class ServedStreams:
         return True
 
     def cost(self, rate: int | None = None) -> float:
-        """The share of a core that a call takes, as rehearsed."""
+        """The share of a core that a call takes, as the warm-up measured it."""
         return self.costs.of_call(min(abs(rate or self.offer.rates[-1]), MAX_RATE))
 
     def open(
-        self, owner: int, request: Open, snapshot: bytes | None, pieces: bool, seated: bool
+        self,
+        owner: int,
+        request: Open,
+        snapshot: bytes | None,
+        pieces: bool,
+        admitted: bool,
     ) -> Opened:
-        """With `pieces`, its client can take a snapshot in pieces."""
+        """Open a stream of session `owner`. `pieces` says whether its client can take those."""
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
         try:
             slot = self._chain.open(
                 rate, request.encoding, snapshot, request.settings, request.want
             )
         except ManifestError as error:
-            raise StreamError(
-                "rate", f"{self.offer.name} cannot run at this rate: {error}"
-            ) from None
-        sources = self._sources
-        mark = fingerprint(self._chain.stages, sources.rates.item(slot)).hex()
+            cause = f"{self.offer.name} cannot run at this rate: {error}"
+            raise StreamError("rate", cause) from None
+        rate = self._sources.rates.item(slot)
+        mark = fingerprint(self._chain.stages, rate).hex()
         if request.fingerprint not in (None, mark):
             self._chain.close(slot)
             raise snapshots.refusal("the stream began with other weights or settings")
-        rate, offset, format = (
-            sources.rates.item(slot),
-            sources.fed.item(slot),
-            sources.formats[slot],
-        )
+        offset, format = self._sources.fed.item(slot), self._sources.formats[slot]
         self.owners[slot], self.epochs[slot] = owner, request.epoch
         self._credit[slot] = offset + format.offset(WINDOW)
-        self._saving.open(slot, offset, format.offset(rate) * request.snapshots, pieces)
-        self.schedule.open(slot, self.cost(rate), request.live, seated, self.clock())
+        self.saver.open(slot, offset, format.offset(rate) * request.snapshots, pieces)
+        self.schedule.open(slot, self.cost(rate), request.live, admitted, self.clock())
         return Opened(
             *(request.epoch, self.base + slot, rate, format.encoding, offset),
             *(format.offset(WINDOW), self._chain.width_at(rate), self.offer.audio, mark),
@@ -126,23 +133,23 @@ class ServedStreams:
         )
 
     def configure(self, slot: int, request: Configure, size: int) -> Configured:
-        """The request took `size` bytes, which count until its audio has been run."""
+        """Change a stream's settings. The request's `size` counts until its audio has been run."""
         taken = self._sources.taken.item(slot)
-        changes = self._changes[slot] = [x for x in self._changes.get(slot, ()) if x[0] > taken]
-        if sum(each for _, each in changes) > _CHANGES:
+        changes = self._changes[slot] = [x for x in self._changes.get(slot, ()) if x.offset > taken]
+        if sum(change.size for change in changes) > _CHANGES:
             return Configured(request.epoch, f"{_CHANGES >> 20} MiB of changes wait already")
         try:
             self._chain.configure(slot, request.settings, request.offset)
         except StreamError as error:
             return Configured(request.epoch, str(error))
-        changes.append((request.offset, size))
+        changes.append(_PendingChange(request.offset, size))
         return Configured(request.epoch)
 
     def close(self, slot: int) -> None:
-        if self.owners[slot]:  # otherwise its last step has freed it
+        if self.owners[slot]:  # Otherwise its last step has freed it.
             self._chain.close(slot)
             self.owners[slot] = 0
-        self._saving.close(slot)
+        self.saver.close(slot)
         self.schedule.close(slot)
         self._awaited[slot] = False
         self._changes.pop(slot, None)
@@ -152,24 +159,24 @@ class ServedStreams:
     ) -> dict[int, StreamError]:
         """Queue chunks of open streams. Returns the slots that must be closed, and why."""
         sources = self._sources
-        position = sequencing.Position(
-            sources.fed, self._credit, sources.formats.of().width, self._input.ending
-        )
-        new = sequencing.sift(chunks, at, data, floats, position)
+        new = sequencing.sift(chunks, at, data, floats, self._input, self._credit)
         wrong = self._input.find_files(new.slots, new.data.data, new.sizes, floats)
         formats = sources.formats.of(new.slots)
         idle = self._input.queued(new.slots) < formats.width
         seconds = formats.advance(new.sizes, floats) / formats.offset(sources.rates[new.slots])
-        self.schedule.hear(new.slots, seconds, idle, self.clock(), stall)
+        self.schedule.receive(new.slots, seconds, idle, self.clock(), stall)
         self._input.feed(new.slots, new.data.data, new.sizes, floats)
         if new.flags.any():
             self._input.end(new.slots[new.flags & END > 0])
-            self._saving.asked[new.slots[new.flags & SNAPSHOT > 0]] = True
+            self.saver.asked[new.slots[new.flags & SNAPSHOT > 0]] = True
             self._awaited[new.slots[new.flags & ANSWER > 0]] = True
         return new.faults | {slot: StreamError("failed", str(why)) for slot, why in wrong.items()}
 
     def review(self, remind: bool) -> Iterator[tuple[int, Behind]]:
-        """Sort the streams anew. Yields notices of delay by session: all, if to `remind`."""
+        """Yield a notice for each session whose calls have become late or have caught up.
+
+        With `remind`, calls that were already late are in it too.
+        """
         schedule, were = self.schedule, self.schedule.late
         schedule.review(self._queued() / self._sources.rates, self.clock())
         self.fell_behind += int(np.count_nonzero(schedule.late & ~were))
@@ -180,8 +187,8 @@ class ServedStreams:
             notice.streams.append((self.epochs.item(slot), delay))
         yield from notices.items()
 
-    def run_first(self) -> tuple[list[StepOutput], int, float]:
-        """Run the seated streams. Also gives their samples, and the time that rehearsal expects."""
+    def run_admitted(self) -> tuple[list[StepOutput], int, float]:
+        """Run the admitted calls. Returns outputs, samples, and the time that warm-up predicts."""
         slots, first = self._waiting()
         held, slots = set(slots[~first].tolist()), slots[first]
         if not len(slots):
@@ -191,8 +198,8 @@ class ServedStreams:
         expected = float(seconds @ self.schedule.costs[slots]) + self.costs.waste(seconds.sum())
         return self._chain.step(LIVE_SHARE, held | self.held), int(samples.sum()), expected
 
-    def run_rest(self, seconds: float, least: int) -> tuple[list[StepOutput], int]:
-        """Run the others for about so long, in turns, and at least so many of them."""
+    def run_background(self, seconds: float, least: int) -> tuple[list[StepOutput], int]:
+        """Run at least `least` of the other streams, taking turns, for about so many seconds."""
         if not self.busy:
             return [], 0
         slots, first = self._waiting()
@@ -203,17 +210,17 @@ class ServedStreams:
         share = min(max(budget // count, _LEAST_SHARE), SHARE)
         slots = self.schedule.queue(slots, count, started)
         samples = int(np.minimum(self._queued(slots[:count]), share).sum())
-        output = self._chain.step(share, {*slots[count:].tolist(), *self.held})
+        outputs = self._chain.step(share, {*slots[count:].tolist(), *self.held})
         self._done = 0.75 * self._done + max(samples, 1)
         self._took = 0.75 * self._took + max(self.clock() - started, 1e-6)
-        return output, samples
+        return outputs, samples
 
-    def report(self, output: StepOutput, save: bool = False) -> list[tuple[int, bytes]]:
-        """A turn's messages, by session. Its ended and failed streams must then be closed."""
+    def report(self, output: StepOutput, save: bool = False) -> list[Reply]:
+        """The messages for a turn's output. Its ended and failed streams must then be closed."""
         output = self._chain.wants.filter(output) if self._chain.wants.selective else output
         slots = output.slots.copy()
         offsets, widths = self._sources.taken[slots], self._sources.formats.of(slots).width
-        due = ((offsets >= self._saving.due[slots]) | save) & ~self._saving.apart[slots]
+        due = ((offsets >= self.saver.due[slots]) | save) & ~self.saver.large[slots]
         told = output.has_news() | due
         told |= offsets + (WINDOW - SLACK) * widths >= self._credit[slots]
         if (answered := self._awaited[slots]).any():
@@ -222,21 +229,21 @@ class ServedStreams:
         if output.errors or output.ended:
             failed = slots.searchsorted(list(output.errors))
             due[failed] = due[slots.searchsorted(list(output.ended))] = False
-            # Or its client would take the row for an answer, and miss the error that follows it.
+            # A failed stream's offset stays, or its client would take the row for a success.
             offsets[failed] = (self._credit[slots] - WINDOW * widths)[failed]
         saved = {}
         if len(chosen := np.flatnonzero(due)):
-            taken = zip(chosen.tolist(), self._small_snapshots(slots[due]), strict=True)
+            taken = zip(chosen.tolist(), self.saver.take_small(slots[due]), strict=True)
             saved = {i: snapshot for i, snapshot in taken if snapshot}
         self._credit[slots[told]] = (offsets + WINDOW * widths)[told]
         owners, epochs = self.owners[slots], self.epochs[slots]
         self.owners[list(output.ended)] = 0
         return list(replies.pack(output, told, owners, epochs, offsets, saved))
 
-    def snapshots(self, everyone: bool = False) -> Iterator[tuple[int, bytes]]:
+    def snapshots(self, everyone: bool = False) -> Iterator[Reply]:
         """The messages that carry the snapshots that were asked for, and the answers still owed."""
-        slots = np.flatnonzero(self.owners) if everyone else self._caught_up(self._saving.asked)
-        slots = slots[~self._saving.apart[slots]]
+        slots = np.flatnonzero(self.owners) if everyone else self._caught_up(self.saver.asked)
+        slots = slots[~self.saver.large[slots]]
         slots = np.roll(slots, -slots.searchsorted(self._next_saved or 0))
         self._next_saved, deadline = None, self.clock() + _SAVING
         for at in range(0, len(slots), _SAVED_TOGETHER):
@@ -248,41 +255,8 @@ class ServedStreams:
         if len(slots := self._caught_up(self._awaited)):
             yield from self.report(replies.empty(slots))
 
-    def owed_large(self) -> list[int]:
-        """The streams that are due a snapshot in pieces, the most urgent first."""
-        saving = self._saving
-        if not len(slots := np.flatnonzero(saving.apart)):
-            return []
-        overdue = self._sources.taken[slots] - saving.due[slots]
-        overdue[saving.asked[slots] & (self._input.queued(slots) == 0)] = 1 << 62
-        owed = (overdue >= 0) & ~self._input.ending[slots]
-        return list(slots[owed][np.argsort(-overdue[owed])].tolist())
-
-    def large_snapshot(self, slot: int) -> tuple[int, bytes]:
-        """With its offset."""
-        (snapshot,) = self._chain.snapshots(slots := np.array([slot]))
-        self._saving.measure(slots, sizes := np.array([len(snapshot)]))
-        self._sent(slots, sizes)
-        return self._sources.taken.item(slot), snapshot
-
-    def hasten_large(self) -> None:
-        self._saving.due[self._saving.apart] = 0
-
-    def _small_snapshots(self, slots: Array) -> list[bytes | None]:
-        """None for one that turns out large: it is then owed, if its client can take pieces."""
-        taken = self._chain.snapshots(slots)
-        apart = self._saving.measure(slots, sizes := np.array([*map(len, taken)]))
-        # Any other client could not send it back, and does better with an older one.
-        asked = self._saving.asked[slots] & (self._input.queued(slots) == 0)
-        fit = ~apart & ((sizes <= MAX_INLINE) | asked)
-        self._sent(slots[~apart], sizes[~apart])
-        return [x if fits else None for x, fits in zip(taken, fit.tolist(), strict=True)]
-
-    def _sent(self, slots: Array, sizes: Array) -> None:
-        self._saving.sent(slots, self._sources.taken[slots], sizes)
-        self._saving.asked[slots] &= self._input.queued(slots) > 0
-
     def _caught_up(self, among: Array) -> Array:
+        """The slots that are set in `among` and have no audio waiting."""
         slots = np.flatnonzero(among)
         return np.asarray(slots[self._input.queued(slots) == 0]) if len(slots) else slots
 
@@ -291,7 +265,7 @@ class ServedStreams:
         queued = self._input.queued()
         queued[list(self.held)] = 0
         slots = np.flatnonzero(queued)
-        return slots, self.schedule.first(slots)
+        return slots, self.schedule.runs_first(slots)
 
     def _queued(self, slots: Array | slice = slice(None)) -> Array:
         """Each slot's samples that wait."""

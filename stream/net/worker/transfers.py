@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from voxloom.stream.net import pieces, protocol
-from voxloom.stream.net.protocol import PIECE, Fetch, Open, Piece
+from voxloom.stream.net.protocol import PIECE, Fetch, Open, SnapshotPiece
 
 _BUDGET = 64 << 20  # bytes each way, beyond which no other transfer begins
 _NOT_BEGUN = math.inf
@@ -71,7 +71,7 @@ class Transfers:
                 yield from ((key.session, protocol.encode(x)) for x in each.incoming.requests())
 
     def add(
-        self, key: StreamKey, piece: Piece, body: memoryview, now: float
+        self, key: StreamKey, piece: SnapshotPiece, body: memoryview, now: float
     ) -> tuple[Open, bytes] | None:
         """Take a piece. If it was the last, returns the `open` and its whole snapshot."""
         if arriving := self.arriving.get(key):

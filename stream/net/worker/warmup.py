@@ -10,7 +10,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.net.protocol import CHUNK, Open
-from voxloom.stream.net.worker.admission import Costs
+from voxloom.stream.net.worker.admission import CallCosts
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime.chain import state_size
@@ -26,7 +26,7 @@ _SPREAD = 0.2  # seconds of scores after which a search has reached its usual co
 _SOUND, _BANDS, _PITCH = 4, 12, 64  # a made-up vowel's packets, bands, and samples in a period
 
 
-def measure(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
+def measure(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallCosts:
     """What a call of this pipeline costs, in a worker with so many slots."""
     # Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke.
     gated = [Pipeline(x.name, [x.alone()]) for x in pipeline.stage_list if x.when == "speech"]
@@ -37,10 +37,10 @@ def measure(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs
     search = sum(_search_share(Pipeline(x.name, [x.alone()]), clock) for x in searching)
     extra = search + _UNMEASURED / _PACKET
     shares = (extra + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
-    return Costs(_RATES, (*shares,), costs.batches, costs.wastes)
+    return CallCosts(_RATES, (*shares,), costs.batches, costs.wastes)
 
 
-def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
+def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallCosts:
     most = max(min(slots, _MOST, _MEMORY // state_size(pipeline.stage_list, pipeline.rates[-1])), 1)
     streams, frame = ServedStreams(pipeline, most, 0, clock), pipeline.frame_seconds
     times = {(calls := 1): _step_time(streams, 1, _RATES[0], frame)}
@@ -54,7 +54,7 @@ def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> Costs:
     # A batch that fills the core has more calls than these to share the step's own cost.
     own = min(times[1], min(full) / 2)
     each = [(time - own * max(1 - time / _PACKET, 0)) / calls for time in full]
-    return Costs(
+    return CallCosts(
         _RATES,
         tuple(time / _PACKET for time in each),
         tuple(count * _PACKET for count in times),
@@ -110,7 +110,7 @@ def _step_time(
         streams.feed(chunks, np.arange(calls) * size, next(packets).ravel().view(np.uint8), False)
         chunks["offset"] += chunks["size"]
         while streams.busy:
-            for output in streams.run_first()[0] or streams.run_rest(1.0, calls)[0]:
+            for output in streams.run_admitted()[0] or streams.run_background(1.0, calls)[0]:
                 streams.report(output)
 
     # Calls' frames do not end together. This also warms the caches.

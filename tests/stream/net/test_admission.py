@@ -8,7 +8,7 @@ from support.network import Peer, audio_message
 from support.pipelines import tiny
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.net import protocol
-from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Listing, Open, Opened
+from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Open, Opened
 from voxloom.stream.net.worker import request_queue
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.runtime.chain import Chain
