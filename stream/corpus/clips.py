@@ -14,7 +14,7 @@ from voxloom.stream.audio.files import AudioFile
 from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Update
 from voxloom.stream.corpus.job import Cutting, Item, JobSettings, segment_name, stream_ids
 from voxloom.stream.corpus.listing import EventFilter
-from voxloom.stream.corpus.scorer import Scorer, StepOutput
+from voxloom.stream.corpus.scorer import RoundEntries, Scorer
 from voxloom.stream.errors import AudioError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recordings import OutputDepth, Recording, open_recording
@@ -76,7 +76,7 @@ class Cutter:
         self._found: dict[Item, _Found] = {}
         self.under_way = self._scorer.under_way
 
-    def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
+    def run(self, items: Sequence[Item]) -> Generator[RoundEntries]:
         with closing(self._scorer.run(items)) as rounds:
             for output in rounds:
                 yield [(item, new) for item, entry in output for new in self._take(item, entry)]

@@ -29,7 +29,7 @@ class Update:
     events: list[Event]
     scores: Array | None
     others: dict[str, Array] = field(default_factory=dict)  # earlier stages' scores
-    horizon: float | None = None  # of live channels: no event is to come that starts before it
+    watermark: float | None = None  # of live channels: no later event starts before it
 
 
 @dataclass(frozen=True)

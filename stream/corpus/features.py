@@ -11,7 +11,7 @@ from voxloom.engine.graph.cells import Array, Shape
 from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Update
 from voxloom.stream.corpus.job import BareNetwork, Item
 from voxloom.stream.corpus.matrices import Matrix, MatrixError, read
-from voxloom.stream.corpus.scorer import StepOutput
+from voxloom.stream.corpus.scorer import RoundEntries
 
 FRAME_RATE = 100  # a job counts in seconds, so frames are taken to have the usual length
 _SLOTS = 64
@@ -34,7 +34,7 @@ class FeatureScorer:
         self._network, self._wanted = network, scores
         self._engine = Engine(network.model, slots=_SLOTS)
 
-    def run(self, items: Iterable[Item]) -> Generator[StepOutput]:
+    def run(self, items: Iterable[Item]) -> Generator[RoundEntries]:
         batch, held = list[_Utterance](), 0
         for item in items:
             try:
@@ -52,7 +52,7 @@ class FeatureScorer:
     def under_way(self) -> tuple[float, float]:
         return 0, 0  # a batch is short, and counts when it ends
 
-    def _rounds(self, batch: list[_Utterance]) -> Iterator[StepOutput]:
+    def _rounds(self, batch: list[_Utterance]) -> Iterator[RoundEntries]:
         engine = self._engine
         engine.reset()
         yield [(x.item, Begin(x.item.name, FRAME_RATE, 1)) for x in batch if not x.error]

@@ -11,10 +11,10 @@ from typing import Any
 
 from voxloom.engine import Model as Network
 from voxloom.engine.storage import expanded, file_digest
-from voxloom.stream.audio.commands import open_command
-from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
+from voxloom.stream.audio.files import RawFormat, open_audio, open_command
 from voxloom.stream.audio.reader import Channel as Channel
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
+from voxloom.stream.audio.sources import AudioFile
 from voxloom.stream.audio.spans import Span, open_span
 from voxloom.stream.corpus.matrices import Matrix
 from voxloom.stream.errors import AudioError, ManifestError

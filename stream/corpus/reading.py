@@ -10,9 +10,8 @@ from itertools import chain
 
 import numpy as np
 
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.reader import Reader, Tap
 from voxloom.stream.audio.sources import Depth, Samples
-from voxloom.stream.audio.tap import Tap
 from voxloom.stream.corpus.job import Item, JobSettings
 from voxloom.stream.errors import AudioError, collecting
 
@@ -32,9 +31,6 @@ class Chunk:
     samples: Sequence[Samples]  # for each stream
     last: bool
     channels: Sequence[Samples] = ()  # that make up the mix, if they are wanted too
-
-
-Turn = Chunk
 
 
 class OpenInput:

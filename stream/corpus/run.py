@@ -18,7 +18,7 @@ from voxloom.stream.corpus.job import AnyModel, Cutting, Input, Item, JobSetting
 from voxloom.stream.corpus.journal import Journal, open_journal, stopped_journal
 from voxloom.stream.corpus.matrices import Place
 from voxloom.stream.corpus.reading import SLOTS
-from voxloom.stream.corpus.scorer import StepOutput
+from voxloom.stream.corpus.scorer import RoundEntries
 from voxloom.stream.corpus.scratch import scratch_folder
 from voxloom.stream.errors import warn
 from voxloom.stream.resources import cores
@@ -142,7 +142,7 @@ def open_run(
 def _directly(job: Job, inputs: Sequence[Input], watch: Watcher) -> Generator[ScoredInput]:
     """Score inputs one by one in this process, and give each entry as soon as it is known."""
 
-    def found(rounds: Iterable[StepOutput]) -> Iterator[Entry]:
+    def found(rounds: Iterable[RoundEntries]) -> Iterator[Entry]:
         for output in rounds:
             yield from (entry for _, entry in output)
             share, seconds = scorer.under_way()

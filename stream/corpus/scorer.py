@@ -6,14 +6,15 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from voxloom.stream.audio.sources import Samples
-from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Piece
-from voxloom.stream.corpus.findings import Warnings
-from voxloom.stream.corpus.horizon import Horizon, lag_of
+from voxloom.stream.corpus.entries import Begin, End, Entry, Notice, Update
 from voxloom.stream.corpus.job import Item, JobSettings, Model
-from voxloom.stream.corpus.reading import SLOTS, OpenInput, Turn, ahead, rounds
+from voxloom.stream.corpus.listing import WarningFilter, Watermark, lag_of
+from voxloom.stream.corpus.reading import SLOTS, Chunk, OpenInput, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
+from voxloom.stream.outputs import discard
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recordings import GATED_CHANNELS, OutputDepth, Recording, open_recording
 from voxloom.stream.results import PROVISIONAL, Result, joined
@@ -21,35 +22,26 @@ from voxloom.stream.runtime import offline
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.stages.stage import linked
 
-StepOutput = list[tuple[Item, Entry]]
+RoundEntries = list[tuple[Item, Entry]]
+_Results = dict[Chain, dict[int, list[Result]]]  # of a round, by chain and slot
 
 
-@dataclass
-class _Streams:
-    """Some of a file's streams, and where they run."""
-
+class _Stream(NamedTuple):
     chain: Chain
-    slots: list[int]
+    slot: int
+    number: int  # among the file's scored streams, or among its channels
+    scored: bool  # If not, it is a channel of the mix that is only denoised.
 
 
 @dataclass
 class _File:
-    scored: _Streams | None = None  # whose events and scores are the file's
-    denoised: _Streams | None = None  # whose audio is written; they may be the same
+    streams: list[_Stream] = field(default_factory=list)  # the scored ones first
     outputs: ExitStack = field(default_factory=ExitStack)
     recording: Recording | None = None
-    horizon: Horizon | None = None
-    warnings: Warnings = field(default_factory=Warnings)
+    watermark: Watermark | None = None
+    warnings: WarningFilter = field(default_factory=WarningFilter)
     frames: int = 0
-    rows: int = 0
-
-    @property
-    def streams(self) -> list[_Streams]:
-        both = self.scored, None if self.denoised is self.scored else self.denoised
-        return [each for each in both if each]
-
-
-Results = dict[Chain, dict[int, list[Result]]]  # of a round, by chain and slot
+    rows: int = 0  # of its first stream's scores
 
 
 class Scorer:
@@ -60,15 +52,15 @@ class Scorer:
         self._chains: dict[tuple[Pipeline, int], Chain] = {}
         self._files: dict[OpenInput, _File] = {}
 
-    def run(self, items: Sequence[Item]) -> Generator[StepOutput]:
-        """The entries of each round. A live input is best given alone: the others wait for it."""
+    def run(self, items: Sequence[Item]) -> Generator[RoundEntries]:
+        """Yield each round's entries. A live input is best given alone: others wait for it."""
         coming = rounds(items, self._settings)
         # A thread that waits on a pipe could not be stopped.
         coming = coming if any(item.live for item in items) else ahead(coming)
         try:
             with closing(coming):
-                for turns in coming:
-                    yield list(self._round(turns))
+                for chunks in coming:
+                    yield list(self._round(chunks))
         finally:
             while self._files:
                 self._drop(next(iter(self._files)))
@@ -82,23 +74,22 @@ class Scorer:
                 weight += source.item.weight * min(file.frames / source.length, 1)
         return weight, seconds
 
-    def _round(self, turns: list[Turn]) -> Iterator[tuple[Item, Entry]]:
+    def _round(self, chunks: list[Chunk]) -> Iterator[tuple[Item, Entry]]:
         blocks = defaultdict[Chain, dict[int, Samples]](dict)
         ending = defaultdict[Chain, list[int]](list)
-        for turn in turns:
-            source = turn.source
+        for chunk in chunks:
+            source = chunk.source
             if source not in self._files and not source.abandoned:
                 yield source.item, self._begin(source)
             if file := self._files.get(source):
-                file.frames += len(turn.samples[0])
-                for own in file.streams:
-                    parts = turn.samples if own is file.scored else turn.channels
-                    blocks[own.chain].update(zip(own.slots, parts, strict=True))
-                    ending[own.chain] += own.slots if turn.last else ()
+                file.frames += len(chunk.samples[0])
+                for chain, slot, number, scored in file.streams:
+                    blocks[chain][slot] = (chunk.samples if scored else chunk.channels)[number]
+                    ending[chain] += [slot] if chunk.last else []
         results = {chain: offline.run(chain, own, ending[chain]) for chain, own in blocks.items()}
-        for turn in turns:
-            if turn.source in self._files:
-                yield from ((turn.source.item, entry) for entry in self._entries(turn, results))
+        for chunk in chunks:
+            if chunk.source in self._files:
+                yield from ((chunk.source.item, entry) for entry in self._entries(chunk, results))
 
     def _begin(self, source: OpenInput) -> Begin | End:
         item = source.item
@@ -123,16 +114,12 @@ class Scorer:
             depth = OutputDepth.chosen(item.bits, source.depth)
             opened = open_recording(Path(item.audio), source.rate, count, depth, item.done)
             file.recording = file.outputs.enter_context(opened)
-        if source.channels:
-            file.denoised = self._streams(self._denoisers, source.rate, source.channels, None)
         if not source.channels or self._denoisers is not pipeline or self._settings.scores:
-            # A stream that wants no audio is not warned of what its audio lacks.
-            unheard = pipeline.makes_audio and (source.channels or not item.audio)
-            want = ["scores", "events"] if unheard else None
-            file.scored = self._streams(pipeline, source.rate, source.streams, want)
-            file.denoised = file.denoised or file.scored
+            file.streams += self._streams(pipeline, source, scored=True)
+        if source.channels:
+            file.streams += self._streams(self._denoisers, source, scored=False)
         if item.live and source.streams > 1:
-            file.horizon = Horizon(lag_of(pipeline))
+            file.watermark = Watermark(lag_of(pipeline))
 
     def _pipeline(self, source: OpenInput) -> Pipeline:
         model = self._model
@@ -143,75 +130,74 @@ class Scorer:
         """The stages that make the audio, without those that only listen to it."""
         whole = self._model
         assert isinstance(whole, Pipeline)
-        parts = [part for part in whole.stage_list if part.makes_audio]
-        same = len(parts) == len(whole.stage_list)
-        return whole if same else Pipeline(whole.name, linked(parts, whole.name))
+        stages = [stage for stage in whole.stage_list if stage.makes_audio]
+        same = len(stages) == len(whole.stage_list)
+        return whole if same else Pipeline(whole.name, linked(stages, whole.name))
 
-    def _streams(
-        self, pipeline: Pipeline, rate: int, count: int, want: list[str] | None
-    ) -> _Streams:
+    def _streams(self, pipeline: Pipeline, source: OpenInput, scored: bool) -> Iterator[_Stream]:
+        count = source.streams if scored else source.channels
         # The last file to be opened may bring many channels, and their mix.
-        key = pipeline, 2 * SLOTS if count <= SLOTS else SLOTS + count
-        if key not in self._chains:
-            self._chains[key] = Chain(pipeline.stage_list, key[1], live=False)
-        chain = self._chains[key]
-        return _Streams(chain, [chain.open(rate, want=want) for _ in range(count)])
+        slots = 2 * SLOTS if count <= SLOTS else SLOTS + count
+        if not (chain := self._chains.get((pipeline, slots))):
+            chain = self._chains[pipeline, slots] = Chain(pipeline.stage_list, slots, live=False)
+        # A stream that wants no audio is not warned of what its audio lacks.
+        unheard = scored and pipeline.makes_audio and (source.channels or not source.item.audio)
+        want = ["scores", "events"] if unheard else None
+        for number in range(count):
+            yield _Stream(chain, chain.open(source.rate, want=want), number, scored)
 
-    def _entries(self, turn: Turn, results: Results) -> Iterator[Entry]:
-        source, file = turn.source, self._files[turn.source]
+    def _entries(self, chunk: Chunk, results: _Results) -> Iterator[Entry]:
+        source, file = chunk.source, self._files[chunk.source]
         failure = None
-        for own in file.streams:
-            for stream, slot in enumerate(own.slots):
-                if found := results[own.chain].get(slot):
-                    failure = failure or next((each.error for each in found if each.error), None)
-                    yield from self._take(source, own, stream, joined(found))
+        for stream in file.streams:
+            if found := results[stream.chain].get(stream.slot):
+                failure = failure or next((each.error for each in found if each.error), None)
+                yield from self._take(source, stream, joined(found))
 
         seconds = file.frames / source.rate
-        if failure:  # How far the file was read depends on the turns, so that goes unsaid.
+        if failure:  # How far the file was read depends on the chunks, so that goes unsaid.
             scored = self._pipeline(source).stage_at(source.rate).layout.seconds(file.rows)
             self._drop(source)
             yield End(scored, f"{source.item.name}: {failure}")
             return
-        if file.horizon:
-            yield Piece(0, [], None, horizon=file.horizon.at(seconds))
-        if turn.last:
+        if file.watermark:
+            yield Update(0, [], None, watermark=file.watermark.at(seconds))
+        if chunk.last:
             if not source.error:
                 with collecting(source.notices):
                     file.outputs.close()
             self._drop(source)
-        if turn.last or source.item.live:
+        if chunk.last or source.item.live:
             yield from map(Notice, source.notices)
             source.notices.clear()
-        if turn.last:
+        if chunk.last:
             yield End(seconds, source.error, source.checksum)
 
-    def _take(
-        self, source: OpenInput, own: _Streams, stream: int, result: Result
-    ) -> Iterator[Entry]:
+    def _take(self, source: OpenInput, stream: _Stream, result: Result) -> Iterator[Entry]:
         file = self._files[source]
         for event in result.events:
             if event.type == "warning" and file.warnings.is_new(event):
                 yield Notice(f"{source.item.name}: {event.text}")
-        if file.recording and own is file.denoised and result.audio is not None:
-            file.recording.append(stream, result.audio)
-        if own is file.streams[0] and not stream:
+        if file.recording and result.audio is not None and not (stream.scored and source.channels):
+            file.recording.append(stream.number, result.audio)
+        if stream is file.streams[0]:
             file.rows += len(result.scores)
-        if own is not file.scored:
+        if not stream.scored:
             return
-        if file.horizon:
-            file.horizon.take(stream, result.events)
+        if file.watermark:
+            file.watermark.take(stream.number, result.events)
         events = [event for event in result.events if event.type not in (*PROVISIONAL, "warning")]
         if self._settings.scores:
             others = {name: x for name, x in (result.others or {}).items() if x.ndim > 1}
-            yield Piece(stream, events, result.scores, others)
+            yield Update(stream.number, events, result.scores, others)
         elif events:
-            yield Piece(stream, events, None)
+            yield Update(stream.number, events, None)
 
     def _drop(self, source: OpenInput) -> None:
         """Free a file's slots, and discard any audio that has not been stored."""
         file = self._files.pop(source)
         source.abandoned = True
-        for own in file.streams:
-            for slot in filter(own.chain.first.is_open, own.slots):
-                own.chain.close(slot)
-        file.outputs.__exit__(AudioError, AudioError(), None)
+        for stream in file.streams:
+            if stream.chain.first.is_open(stream.slot):
+                stream.chain.close(stream.slot)
+        discard(file.outputs)

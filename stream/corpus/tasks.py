@@ -32,7 +32,7 @@ from voxloom.stream.corpus.job import (
     stamp,
 )
 from voxloom.stream.corpus.journal import SETTINGS, Kind, Pack
-from voxloom.stream.corpus.scorer import Scorer, StepOutput
+from voxloom.stream.corpus.scorer import RoundEntries, Scorer
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.processes import join_parent
@@ -60,7 +60,7 @@ def mark(item: Item, found: Iterable[Entry]) -> int:
     return sum(status[1] for status in stamps if status) % (1 << 63)
 
 
-def recorded(rounds: Generator[StepOutput], folder: str | None) -> Generator[list[Record]]:
+def recorded(rounds: Generator[RoundEntries], folder: str | None) -> Generator[list[Record]]:
     """After each round, yield the records of the inputs that it ended. They last until the next."""
     files: dict[Item, IO[bytes]] = {}
     try:

@@ -106,8 +106,8 @@ class Printing(Sink):
         if self._order:
             for event in entry.events:
                 self._order.take(entry.stream, event)
-            if entry.horizon is not None:
-                self._order.release(entry.horizon)
+            if entry.watermark is not None:
+                self._order.release(entry.watermark)
 
     def end(self, end: End) -> None:
         if self._order:

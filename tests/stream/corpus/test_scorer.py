@@ -8,7 +8,7 @@ import soundfile
 from support.corpus import write_corpus
 from support.pipelines import bursts, from_catalogue, tiny
 from voxloom.stream.corpus import reading
-from voxloom.stream.corpus.entries import Begin, End, Notice, Piece
+from voxloom.stream.corpus.entries import Begin, End, Notice, Update
 from voxloom.stream.corpus.job import Item, JobSettings
 from voxloom.stream.corpus.scorer import Scorer
 
@@ -19,14 +19,14 @@ def items(paths):
 
 def scored(paths, channel="mix", pipeline=None):
     found = defaultdict(list)
-    for news in Scorer(pipeline or tiny(), JobSettings(None, channel, True)).run(items(paths)):
-        for item, entry in news:
+    for output in Scorer(pipeline or tiny(), JobSettings(None, channel, True)).run(items(paths)):
+        for item, entry in output:
             found[item.name].append(entry)
     return found
 
 
-def pieces(entries, stream=0):
-    return [entry for entry in entries if isinstance(entry, Piece) and entry.stream == stream]
+def updates(entries, stream=0):
+    return [entry for entry in entries if isinstance(entry, Update) and entry.stream == stream]
 
 
 @pytest.mark.parametrize("channel", ["mix", "split"])
@@ -42,18 +42,18 @@ def test_each_file_gives_what_it_gives_alone(tmp_path, channel):
         assert end == End(info.duration)
         for stream in range(begin.streams):
             alone = tiny().score(path, channel=stream if channel == "split" else None)
-            own = pieces(entries, stream)
-            assert b"".join(piece.scores.tobytes() for piece in own) == alone.scores.tobytes()
-            events = [event for piece in own for event in piece.events]
+            own = updates(entries, stream)
+            assert b"".join(update.scores.tobytes() for update in own) == alone.scores.tobytes()
+            events = [event for update in own for event in update.events]
             assert events == [event for event in alone.events if event.type == "speech"]
 
 
 def test_the_slots_stay_full_until_the_files_run_out(tmp_path):
     paths = write_corpus(tmp_path / "in", 3 * reading.SLOTS)
     sizes = [
-        len(turns)
-        for turns in reading.rounds(items(paths), JobSettings())
-        if all(turn.source.item.name < paths[-1].name for turn in turns)
+        len(chunks)
+        for chunks in reading.rounds(items(paths), JobSettings())
+        if all(chunk.source.item.name < paths[-1].name for chunk in chunks)
     ]
     assert len(sizes) > 3
     assert set(sizes[:4]) == {reading.SLOTS}
@@ -76,7 +76,7 @@ def test_more_channels_than_slots(tmp_path):
     paths = write_corpus(tmp_path / "in", 3)
     soundfile.write(paths[1], np.tile(bursts(1)[:, None], 200), 8000)
     entries = scored(paths, "split")[paths[1].name]
-    assert sum(len(entry.events) for entry in entries if isinstance(entry, Piece)) == 200
+    assert sum(len(entry.events) for entry in entries if isinstance(entry, Update)) == 200
 
 
 def test_saturation_is_a_notice_that_names_the_input(tmp_path):
