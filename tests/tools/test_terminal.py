@@ -3,7 +3,7 @@ import io
 import pytest
 
 from voxloom.tools.output.table import print_table
-from voxloom.tools.output.terminal import Bar, StatusLine, Styled
+from voxloom.tools.output.terminal import Bar, StatusLine, Styled, echo
 
 ODD = "[red]a[/b] :smile: \x1b[2J"
 SHOWN = "[red]a[/b] :smile: \\x1b[2J"
@@ -44,3 +44,13 @@ def test_a_status_line_fits_the_terminal_and_text_stays_text(monkeypatch):
     assert screen.getvalue().endswith("━" * 17 + f"  {SHOWN}  end")
     line.clear()
     assert screen.getvalue().endswith("\x1b[2K")
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_result_erases_the_status_line_only_on_the_same_screen(monkeypatch, piped):
+    monkeypatch.setattr("sys.stderr", screen := Screen())
+    monkeypatch.setattr("sys.stdout", io.StringIO() if piped else screen)
+    (line := StatusLine()).show("working")
+    echo("found")
+    assert screen.getvalue().endswith("working" if piped else "working\r\x1b[2Kfound\n")
+    line.clear()
