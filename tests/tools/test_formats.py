@@ -210,3 +210,10 @@ def test_a_long_transcript_is_cut_into_readable_cues(suffix):
         assert [len(line) <= 42 for line in text.split("\n")] in ([True], [True, True])
     assert not list(left)
     assert len(cues) < 400 / 5
+
+
+def test_a_format_for_words_is_refused_before_any_work():
+    write_corpus("in", 2)
+    result = run("score", "in", "-m", TINY, "-f", "ctm", "-o", "out/", status=2)
+    assert "this format is for words" in result.stderr
+    assert not Path("out").exists()

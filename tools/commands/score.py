@@ -134,6 +134,7 @@ def command(
     where.check_model(pipeline.name, pipeline.subject, pipeline.makes_audio, scored)
     if pipeline.subject == "words" and not style and (folder or _is_text(where.events)):
         kind = FORMATS["text"]
+    kind.check(pipeline.subject)
 
     job = where.job(pipeline, JobSettings(reading.raw, reading.channel), inputs.found)
     job = replace(job, cutting=cutting)

@@ -27,6 +27,8 @@ class Printer:
 
     single_source = False  # whether a file can hold only one source
     one_at_a_time = False  # whether a source must end before the next begins
+    needs_words = False  # whether it has no use for a model that only finds speech
+    heading = ""  # a line that comes before the first source
 
     def __init__(
         self,
@@ -39,10 +41,14 @@ class Printer:
         self.subject, self._filter = subject, EventFilter(subject, stages or {})
         self.several = several  # whether there is more than one stream
         self._channels: dict[str, int] = {}  # by id, counted from 0
-        self._start()
+        self.check(subject)
+        if self.heading:
+            self._write(self.heading)
 
-    def _start(self) -> None:
-        """Print what comes before the first source."""
+    @classmethod
+    def check(cls, subject: str | None) -> None:
+        if cls.needs_words and subject in (None, "speech"):
+            raise click.UsageError("this format is for words: give a --model like vosk:FOLDER")
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         """A source is open, with these streams."""
@@ -111,13 +117,10 @@ class Jsonl(Printer):
 
 
 class Csv(Printer):
-    def _start(self) -> None:
-        self._row("id", "type", "start", "end", "label", "score")
+    heading = "id,type,start,end,label,score"
 
     def event(self, id: str, event: Event) -> None:
-        self._row(id, event.type, event.start, event.end, event.text or event.label, event.score)
-
-    def _row(self, *cells: str | float | None) -> None:
+        cells = id, event.type, event.start, event.end, event.text or event.label, event.score
         line = io.StringIO()
         csv.writer(line).writerow(_as_text(c) if isinstance(c, str) else c for c in cells)
         self._write(line.getvalue().removesuffix("\r\n"))
@@ -156,13 +159,9 @@ class Segments(Printer):
             self._write(f"{segment_name(token(id), start, end)} {token(id)} {start:.3f} {end:.3f}")
 
 
-class _Spoken(Printer):
-    def _start(self) -> None:
-        if self.subject in (None, "speech"):
-            raise click.UsageError("this format is for words: give a --model like vosk:FOLDER")
+class Ctm(Printer):
+    needs_words = True
 
-
-class Ctm(_Spoken):
     def parts(self, event: Event) -> Iterable[Event]:
         return [replace(event, start=x.start, end=x.end, words=(x,)) for x in self._words(event)]
 
@@ -174,17 +173,20 @@ class Ctm(_Spoken):
             self._write(f"{self._stream(id)} {start:.3f} {end - start:.3f} {text}")
 
 
-class Text(_Spoken):
+class Text(Printer):
     """Prints a line for each utterance, or for each of several streams, as in Kaldi's `text`."""
 
-    one_at_a_time = True
+    one_at_a_time = needs_words = True
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         self._held = {id: [token(id)] for id in ids if self.several}
 
     def event(self, id: str, event: Event) -> None:
         if text := printable(" ".join(word.text for word in self._words(event))):
-            self._held[id].append(text) if self.several else self._write(text)
+            if self.several:
+                self._held[id].append(text)
+            else:
+                self._write(text)
 
     def end(self, seconds: float, whole: bool) -> None:
         for parts in self._held.values():
