@@ -45,7 +45,7 @@ def test_the_words_of_a_gated_stage_are_on_the_inputs_clock(tmp_path):
 
 def test_words_pass_through_a_journal():
     file = io.BytesIO()
-    for entry in entries.Piece(0, [TRANSCRIPT], None), entries.End(2.0):
+    for entry in entries.Update(0, [TRANSCRIPT], None), entries.End(2.0):
         entries.write(file, entry)
     file.seek(0)
     assert next(entries.read(file)).events == [TRANSCRIPT]
