@@ -12,7 +12,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline
-from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.job import JobSettings
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.texts import TextError
@@ -153,8 +153,8 @@ class _Comparing(Sink):
         empty = np.empty((0, self._stage.layout.width), np.float32)
         self._scores: list[list[Array]] = [[empty] for _ in started.ids]
 
-    def take(self, entry: Piece | Clip) -> None:
-        if isinstance(entry, Piece) and entry.scores is not None:
+    def take(self, entry: Update) -> None:
+        if entry.scores is not None:
             self._scores[entry.stream].append(entry.scores)
 
     def end(self, end: End) -> None:

@@ -13,7 +13,7 @@ from voxloom.stream import AudioError, Client, Hub, Pipeline, Result
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
 from voxloom.stream.audio.reader import Reader
 from voxloom.stream.audio.sources import Samples
-from voxloom.stream.corpus.findings import Findings
+from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
 from voxloom.stream.results import PROVISIONAL
@@ -93,7 +93,7 @@ def command(
             runs = load_pipeline(model, settings, decoder)
             hub = stack.enter_context(runs.hub(slots=1))
         microphone = Microphone(chosen, sorted(runs.rates, reverse=True), channels)
-        stages = Findings.of(runs).stages if isinstance(runs, Pipeline) else runs.subjects
+        stages = EventFilter.of(runs).stages if isinstance(runs, Pipeline) else runs.subjects
         printer = FORMATS[style](runs.subject, several=False, stages=stages)
         listen(hub, microphone, printer, channel, duration or math.inf)
 
@@ -115,7 +115,6 @@ def listen(
         meter.follow(result)
         for event in result.events:
             if event.type not in PROVISIONAL or isinstance(printer, Jsonl):
-                meter.line.clear()
                 order.take(0, event)
 
     with _stopped_by_signals(microphone), microphone:

@@ -41,7 +41,7 @@ class Source:
         return self.kind == "ark" and Input("", self.path or "-").live
 
 
-class Entry(NamedTuple):
+class MatrixEntry(NamedTuple):
     key: str
     locate: Callable[[], Matrix]  # or raises MatrixError
     held: Array | None = None  # if it had to be read in order to find the next
@@ -77,7 +77,7 @@ def parse_source(text: str) -> Source:
     return Source(kind, None if name == "-" else Path(name))
 
 
-def entries(sources: Iterable[Source], inputs: Inputs) -> Iterator[Entry]:
+def entries(sources: Iterable[Source], inputs: Inputs) -> Iterator[MatrixEntry]:
     """The entries in order, each key once. What cannot be read is reported to `inputs`."""
     keys = set()
     for source in sources:
@@ -103,9 +103,9 @@ class Table:
         self._coming = entries([source], inputs)
         self._passed: dict[str, Callable[[], Matrix]] = {}
 
-    def take(self, key: str) -> Entry:
+    def take(self, key: str) -> MatrixEntry:
         if key in self._passed:
-            return Entry(key, self._passed.pop(key))
+            return MatrixEntry(key, self._passed.pop(key))
         for entry in self._coming:
             if entry.key == key:
                 return entry
@@ -129,7 +129,7 @@ def _same(matrix: Matrix) -> Matrix:
     return matrix
 
 
-def _archive(source: Source, inputs: Inputs) -> Iterator[Entry]:
+def _archive(source: Source, inputs: Inputs) -> Iterator[MatrixEntry]:
     path = None if source.piped else str(Path(str(source)).absolute())
     with open(source.path or sys.stdin.fileno(), "rb", closefd=bool(source.path)) as file:
         reader, where = TokenReader(file), str(source)
@@ -140,18 +140,18 @@ def _archive(source: Source, inputs: Inputs) -> Iterator[Entry]:
                 where = f"{source}: {key}"
                 start, rows = reader.tell() if path else 0, matrices.next_matrix(reader)
                 matrix = Place(where, path, start, rows.nbytes) if path else rows
-                yield Entry(key, partial(_same, matrix), rows)
+                yield MatrixEntry(key, partial(_same, matrix), rows)
                 where = f"{source}: after {key}"
         except KaldiError as error:  # nothing marks where the next entry starts
             raise MatrixError(f"{where}: {error}") from None
 
 
-def _script(source: Source, inputs: Inputs) -> Iterator[Entry]:
+def _script(source: Source, inputs: Inputs) -> Iterator[MatrixEntry]:
     folder = source.path.parent if source.path else Path()
     for where, line in list_lines(source.path):
         key, *place = line.split(maxsplit=1) or ["#"]
         if not key.startswith("#"):
-            yield Entry(key, partial(_listed, where, "".join(place).strip(), folder, inputs))
+            yield MatrixEntry(key, partial(_listed, where, "".join(place).strip(), folder, inputs))
 
 
 def _listed(where: str, place: str, folder: Path, inputs: Inputs) -> Place:
@@ -173,7 +173,7 @@ def _listed(where: str, place: str, folder: Path, inputs: Inputs) -> Place:
     return Place(name, str(path.absolute()), int(match["offset"] or 0), 0, match["ranges"])
 
 
-def _numpy(source: Source, inputs: Inputs) -> Iterator[Entry]:
+def _numpy(source: Source, inputs: Inputs) -> Iterator[MatrixEntry]:
     try:
         with zipfile.ZipFile(str(source)) as archive:
             members = archive.infolist()
@@ -183,7 +183,7 @@ def _numpy(source: Source, inputs: Inputs) -> Iterator[Entry]:
     for member in members:
         key = member.filename.removesuffix(".npy")
         place = Place(f"{source}: {key}", path, member.filename, member.file_size)
-        yield Entry(key, partial(_same, place))
+        yield MatrixEntry(key, partial(_same, place))
 
 
 _READERS = {"ark": _archive, "scp": _script, "npz": _numpy}

@@ -12,7 +12,7 @@ import click
 from voxloom.stream import AudioError, Pipeline, outputs
 from voxloom.stream.audio.reader import Channel, Reader
 from voxloom.stream.audio.sources import AudioFile, Samples
-from voxloom.stream.corpus.entries import Clip, End, Piece
+from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.corpus.scratch import scratch_folder
@@ -89,7 +89,7 @@ class Drawing(Sink):
     ) -> None:
         self._pictures, self._pipeline, self._job, self._inputs = pictures, pipeline, job, inputs
 
-    def open(self, stack: ExitStack, *_: object) -> None:
+    def open(self, stack: ExitStack) -> None:
         self._undrawn = dict.fromkeys(self._pictures.values())
         self._path: Path | None = None  # the picture being gathered
         self._panels: list[Sketch] = []
@@ -109,8 +109,8 @@ class Drawing(Sink):
         shown = [] if started.recalled else names[: MAX_STREAMS - len(self._panels)]
         self._new = [Sketch(name, started.rate, self._pipeline.makes_audio) for name in shown]
 
-    def take(self, entry: Piece | Clip) -> None:
-        if isinstance(entry, Piece) and entry.stream < len(self._new):
+    def take(self, entry: Update) -> None:
+        if entry.stream < len(self._new):
             last = [stage.name for stage in self._pipeline.stage_list if stage.gives_scores][-1:]
             scores = {} if entry.scores is None else dict.fromkeys(last, entry.scores)
             self._new[entry.stream].take(entry.others | scores, entry.events)

@@ -1,1 +1,0 @@
-from voxloom.stream.audio.files import open_command as open_command

@@ -1,1 +1,0 @@
-from voxloom.stream.audio.reader import Tap as Tap
