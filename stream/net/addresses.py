@@ -77,3 +77,21 @@ class Address:
                     probes.enter_context(socket.socket(family)).bind((self.host, first + step))
                 return replace(self, port=first)
         raise StreamError("address", f"found no free ports on {self.host}: is it this host?")
+
+
+def advertised(bind: Address, host: str | None, server: Address) -> Address:
+    """Where the clients of `server` will be told to find a worker that listens at `bind`."""
+    if host is not None:
+        bracketed = f"[{host}]" if host.count(":") > 1 and "[" not in host else host
+        try:
+            return Address.parse(f"{bracketed}:{bind.port}")
+        except StreamError:
+            cause = f"--advertise takes a host alone, not {host!r}"
+    elif bind.wildcard:
+        cause = f"clients cannot connect to {bind.host}: give --advertise HOST"
+    elif bind.loopback and not server.loopback:
+        cure = "give --bind with this host's address"
+        cause = f"the clients of {server} could not reach {bind.host}: {cure}"
+    else:
+        return bind
+    raise StreamError("address", cause)

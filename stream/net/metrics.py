@@ -37,7 +37,7 @@ def serve(address: Address, directory: Callable[[], Directory], token: str | Non
         raise StreamError("address", cause) from None
     if token is not None:
         server.set_app(partial(_guarded, server.get_app(), token))
-    registry.register(_Collector(directory))  # last, so that until now there was nothing to read
+    registry.register(_Collector(directory))  # This is last, so nothing is shown unguarded.
 
 
 def _guarded(page: Any, token: str, request: dict[str, Any], respond: Any) -> Any:

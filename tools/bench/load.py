@@ -22,7 +22,7 @@ from voxloom.stream.net.client.result_queue import packed
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND = 50.0  # milliseconds, at the 99th percentile
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
-_CYCLE = 8  # packets: calls start over so many, so that their frames do not end together
+_CYCLE = 8  # packets over which the calls' starts are spread, so that frames do not end together
 _TICK = 0.004  # seconds between rounds of sending
 _HOPELESS = 2.0  # seconds of delay at which a run is given up
 
@@ -46,7 +46,7 @@ class Scripts:
 
 
 def encoded(recording: Path, rate: int, encoding: str) -> Array:
-    """A recording, after some silence, with an item a sample."""
+    """Encode a recording, after some silence. The array has one item for each sample."""
     with opened(recording, None, None) as (_, blocks, own):
         samples = np.concatenate([np.zeros(RATE, np.float32), *blocks])
         if own != rate:
@@ -83,6 +83,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def _clocks(pid: int) -> Array:
+    """Seconds of wall time, of that process's CPU, of our own, and of time that was stolen."""
     stolen = int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
     return np.array([time.perf_counter(), cpu_seconds(pid), time.process_time(), stolen])
 

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 import click
-import numpy as np
 import soundfile
 
 from voxloom.engine import Engine
@@ -24,11 +23,12 @@ from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.stream.server.roles import CoordinatorRole, ProxyRole, WorkerRole
 from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench.load import RATE, CallLoad, Scripts, SingleCallLoad, Trial
+from voxloom.tools.peers.runtimes import noise
 from voxloom.tools.peers.signals import babble
 
 SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"  # in a checkout
 _BATCH = 1000  # streams, for timing the network alone
-_PRECISION = 1.06  # a search ends when what holds and what does not are this close
+_PRECISION = 1.06  # A search ends when what holds and what does not are this close.
 SECONDS = click.FloatRange(0.5, 3600)
 
 
@@ -59,12 +59,10 @@ _FORMATS = ",", ".1f", ".1f", ".1f", ",", ",", ".0%", ".0%", ".1f", ".0f"  # of 
 
 def network_alone(pipeline: Pipeline) -> int:
     """How many calls a core would hold if it did nothing but step the networks, in full batches."""
-    stage, random, seconds = pipeline.stage_at(RATE), np.random.default_rng(0), 0.0
+    stage, seconds = pipeline.stage_at(RATE), 0.0
     for model in stage.networks:
-        shapes = model.inputs.items()
-        inputs = {name: random.random((_BATCH, *shape), np.float32) for name, shape in shapes}
         with one_core():
-            step = partial(Engine(model, _BATCH).step, inputs)
+            step = partial(Engine(model, _BATCH).step, noise(model, _BATCH))
             step()  # The first one compiles.
             timer = timeit.Timer(step, timer=time.process_time)
             steps, _ = timer.autorange()

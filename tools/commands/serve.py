@@ -10,12 +10,11 @@ import click
 import zmq
 
 from voxloom.stream.net import addresses, logs
-from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.addresses import Address, Port, advertised
 from voxloom.stream.net.arguments import hide_arguments
 from voxloom.stream.net.keys import Keys, UserKeys, stored
 from voxloom.stream.net.protocol import HEARTBEAT
 from voxloom.stream.net.sockets import guard
-from voxloom.stream.net.worker.loop import advertised
 from voxloom.stream.resources import cores
 from voxloom.stream.server.roles import CoordinatorRole, GatewayRole, ProxyRole
 from voxloom.stream.server.supervisor import Supervisor

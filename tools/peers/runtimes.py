@@ -109,7 +109,7 @@ def specialised(
             )
             continue
         graph.input.remove(port)
-        if port.name in constants or port.name not in stored:  # else only a state's first value
+        if port.name in constants or port.name not in stored:  # Otherwise its stored value holds.
             dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
             value = np.asarray(constants.get(port.name, 0), dtype)
             if not value.ndim:

@@ -12,7 +12,7 @@ import zmq
 
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
-from voxloom.stream.net.addresses import Address, Port
+from voxloom.stream.net.addresses import Address, Port, advertised
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Announce
 from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
@@ -22,31 +22,13 @@ from voxloom.stream.pipeline import Pipeline
 
 # What a client may leave unread. ZeroMQ counts messages, and we count the bytes of large ones.
 MAX_UNREAD_MESSAGES, MAX_UNREAD_BYTES = 4096, 64 << 20
-_LARGE = 1 << 15
+_LARGE = 1 << 15  # bytes
 _INBOUND = 64  # messages from one client, beyond which TCP holds it back
 _READING = 0.01  # seconds that a flood of messages can put a step off by
 _ANNOUNCING = 0.05  # seconds between announcements while the number of streams changes
 _HANDOVER = 3.0  # seconds for large snapshots, after which a client replays from an older one
 _LINGER = 5.0  # seconds for the last snapshots to leave
 _MORE, _NO_WAIT = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
-
-
-def advertised(bind: Address, host: str | None, server: Address) -> Address:
-    """Where clients will be told to find a worker."""
-    if host is None and bind.wildcard:
-        raise StreamError(
-            "address", f"clients cannot connect to {bind.host}: give --advertise HOST"
-        )
-    if host is None and bind.loopback and not server.loopback:
-        cause = f"the clients of {server} could not reach {bind.host}"
-        raise StreamError("address", f"{cause}: give --bind with this host's address")
-    if host is None:
-        return bind
-    bracketed = f"[{host}]" if host.count(":") > 1 and "[" not in host else host
-    try:
-        return Address.parse(f"{bracketed}:{bind.port}")
-    except StreamError:
-        raise StreamError("address", f"--advertise takes a host alone, not {host!r}") from None
 
 
 class Worker:
@@ -94,7 +76,7 @@ class Worker:
 
     def run(self, ready: Callable[[], None]) -> None:
         """Serve. `ready` is called once the coordinator lists this worker."""
-        gc.freeze()  # or a full collection would walk the models, with every stream waiting
+        gc.freeze()  # Otherwise a full collection would walk the models and stall every stream.
         # Having freed a block this large, glibc keeps a step's arrays instead of mapping them anew.
         np.empty(30 << 20, np.uint8)
         self._ready, service, self._heartbeat = ready, self._service, Heartbeat(self._beat)
@@ -113,6 +95,7 @@ class Worker:
         self._drain()
 
     def _round(self) -> None:
+        """Wait for messages or for the next duty, and do whatever is then due."""
         events = wait(self._poller, 0 if self._behind else self._next_duty() - time.monotonic())
         if events.pop(self._clients, None):
             self._read()
@@ -201,6 +184,7 @@ class Worker:
             self._service.dismiss(token, None)
 
     def _sweep(self, now: float) -> None:
+        """Deal with the peers that have fallen silent."""
         # After a stall of our own, what clients sent meanwhile has not all been read yet.
         if now - self._swept < 3 * HEARTBEAT:
             self._service.expire(now)
