@@ -57,7 +57,6 @@ class End:
 
 
 Entry = Begin | Update | Clip | Notice | End
-Piece = Update
 
 _KINDS = {"begin": Begin, "piece": Update, "clip": Clip, "notice": Notice, "end": End}  # as stored
 _TAGS = {kind: tag for tag, kind in _KINDS.items()}

@@ -1,4 +1,1 @@
-from voxloom.stream.corpus.listing import Watermark
 from voxloom.stream.corpus.listing import lag_of as lag_of
-
-Horizon = Watermark

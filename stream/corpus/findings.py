@@ -1,4 +1,0 @@
-from voxloom.stream.corpus.listing import EventFilter, WarningFilter
-
-Findings = EventFilter
-Warnings = WarningFilter
