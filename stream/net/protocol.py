@@ -76,9 +76,6 @@ class SnapshotPiece(Message, tag="piece"):
     start: Count
 
 
-Piece = SnapshotPiece
-
-
 # From a client to a worker.
 
 

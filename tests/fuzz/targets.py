@@ -150,7 +150,10 @@ def message_seeds():
         ]
         yield BREAK.join(dialogue)
     opening = protocol.encode(protocol.Open(1, "a", size=len(body)), body[:16])
-    rest = protocol.encode(protocol.Piece(1, 16), body[16:]), protocol.encode(protocol.Fetch(1, 0))
+    rest = (
+        protocol.encode(protocol.SnapshotPiece(1, 16), body[16:]),
+        protocol.encode(protocol.Fetch(1, 0)),
+    )
     yield BREAK.join([protocol.encode(protocol.Hello(["saved"])), opening, *rest])
 
 

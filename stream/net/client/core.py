@@ -15,7 +15,7 @@ from voxloom.stream.net.client.machine import (
     StreamMachine,
     Timeouts,
 )
-from voxloom.stream.net.client.placement import RETRY, Placement
+from voxloom.stream.net.client.placement import RETRY, Placement, WorkerSearch
 from voxloom.stream.net.client.result_queue import packed
 from voxloom.stream.net.client.table import EPOCHS, StreamTable
 from voxloom.stream.net.logs import log
@@ -52,9 +52,16 @@ class ClientCore:
         if id in self.streams or str(id) in self._names:
             raise StreamError("duplicate", f"there is already a stream {id!r}")
 
-    def add(self, stream: StreamMachine) -> None:
-        self.streams[stream.id], self.searching[stream] = stream, None
-        self._names.add(stream.request.id)
+    def add(
+        self, id: Hashable, request: protocol.Open, snapshot: bytes, patience: float, now: float
+    ) -> StreamMachine:
+        """Start a stream. If the server is full, it waits `patience` seconds for a slot."""
+        deadline, stale = now + self.timeouts.connect, self.placement.requested
+        search = WorkerSearch(now, deadline, now + patience, stale)
+        stream = StreamMachine(id, request, snapshot, search, self.table, self.timeouts)
+        self.streams[id], self.searching[stream] = stream, None
+        self._names.add(request.id)
+        return stream
 
     def update(self, stream: StreamMachine) -> None:
         """After an event, pass on the stream's messages and file it under its new state."""
@@ -169,6 +176,7 @@ class ClientCore:
             placement.postpone(search, now)
 
     def _freeing(self) -> bool:
+        """Whether a stream that has finished is about to give up its slot."""
         return any(stream.state is RUNNING for stream in self._finishing)
 
     def _session_with(self, worker: Listing, now: float) -> WorkerSession:

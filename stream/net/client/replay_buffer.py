@@ -42,10 +42,10 @@ class ReplayBuffer:
         """Start a row at an offset. It will have room for at least `least` bytes."""
         self.formats[row], self._offsets[:, row] = format, offset
         self._floats[row], self._least[row], self._runs[row] = False, least, []
+        self._make_room(row, 0)  # This spares its first live packet the work.
 
     def close(self, row: int) -> None:
         del self._runs[row]
-        self._head[row] = self._high[row]  # The row's next stream must look for room.
         self._release(self._low.item(row), self._high.item(row))
 
     def discard(self, rows: Array | int, offsets: Array | int) -> None:
@@ -73,22 +73,6 @@ class ReplayBuffer:
             ragged.copy(memory, self._head[rows], source, ragged.starts(sizes), sizes)
         self._head[rows] += sizes
         self.fed[rows] = ends
-
-    def make_room(self, row: int, size: int = 0) -> None:
-        """Move what is held to the start of the row's stretch, or of one that suits it better."""
-        audio = self._held(row)
-        held = len(audio)
-        wanted = -(-max(2 * (held + size), self._least.item(row)) // mmap.PAGESIZE) * mmap.PAGESIZE
-        suits = 2 * wanted // 3 <= self._high[row] - self._low[row] <= 2 * wanted
-        if not suits and self._used + wanted > len(self._memory):
-            self._repack(wanted)
-        low, high = old = self._low.item(row), self._high.item(row)
-        if not suits:
-            low, high, self._used = self._used, self._used + wanted, self._used + wanted
-        self._memory[low : low + held] = audio
-        self._low[row], self._head[row], self._high[row] = low, low + held, high
-        if not suits:
-            self._release(*old)
 
     def find(self, rows: Array, offsets: Array, limits: Array) -> tuple[Array, Array, Array, Array]:
         """The audio of one run from each offset up to its limit: its place, size, end and kind."""
@@ -136,7 +120,23 @@ class ReplayBuffer:
             runs += [(fed, not floats)]
             self._floats[row], self._newest_run[row] = floats, fed
         if self._head[row] + size > self._high[row]:
-            self.make_room(row, size)
+            self._make_room(row, size)
+
+    def _make_room(self, row: int, size: int) -> None:
+        """Move what is held to the start of the row's stretch, or of one that suits it better."""
+        audio = self._held(row)
+        held = len(audio)
+        wanted = -(-max(2 * (held + size), self._least.item(row)) // mmap.PAGESIZE) * mmap.PAGESIZE
+        suits = 2 * wanted // 3 <= self._high[row] - self._low[row] <= 2 * wanted
+        if not suits and self._used + wanted > len(self._memory):
+            self._repack(wanted)
+        low, high = old = self._low.item(row), self._high.item(row)
+        if not suits:
+            low, high, self._used = self._used, self._used + wanted, self._used + wanted
+        self._memory[low : low + held] = audio
+        self._low[row], self._head[row], self._high[row] = low, low + held, high
+        if not suits:
+            self._release(*old)
 
     def _repack(self, spare: int) -> None:
         """Move every row to a new memory, without the stretches that rows have left behind."""

@@ -25,7 +25,7 @@ from voxloom.stream.net import addresses, coordinator, protocol
 from voxloom.stream.net.client.core import ClientCore
 from voxloom.stream.net.client.io_thread import IoThread
 from voxloom.stream.net.client.machine import RUNNING, StreamMachine, Timeouts
-from voxloom.stream.net.client.placement import Placement, WorkerSearch
+from voxloom.stream.net.client.placement import Placement
 from voxloom.stream.net.client.table import StreamTable
 from voxloom.stream.net.protocol import ANSWER, SNAPSHOT, Listing, Offer
 from voxloom.stream.net.sockets import Credentials, Sockets
@@ -64,9 +64,9 @@ class ClientBase:
         server = addresses.Address.parse(address)
         silence = partial(coordinator.silence, server, connect_timeout)
         self._placement = Placement(None if model is None else str(model), silence)
-        self._timeouts = Timeouts(connect_timeout, worker_timeout, failover_timeout)
         self._table, self._publish = StreamTable(buffer_seconds), publish
-        self._core = ClientCore(self._placement, self._table, self._timeouts)
+        timeouts = Timeouts(connect_timeout, worker_timeout, failover_timeout)
+        self._core = ClientCore(self._placement, self._table, timeouts)
         sockets = Sockets(keys, insecure)
         try:
             self._io = IoThread(self._core, sockets, server)
@@ -104,14 +104,14 @@ class ClientBase:
         known = self._placement
         yield from self._until(
             lambda: known.offers() or known.broken or (known.settled and known.workers),
-            self._timeouts.connect,
+            self._core.timeouts.connect,
         )
         if not (offers := known.offers()):
             raise known.broken or (known.obstacle() if known.answered else known.silence())
         return next(iter(offers.values())), sum(known.workers[each].slots for each in offers)
 
     def _status(self) -> Request[list[Listing]]:
-        known, timeout = self._placement, self._timeouts.connect
+        known, timeout = self._placement, self._core.timeouts.connect
         number = known.ask_for_loads()
         self._io.hurry()
         yield from self._until(lambda: known.answered >= number or known.broken, timeout)
@@ -150,12 +150,9 @@ class ClientBase:
         if (broken := self._placement.broken) and broken.code == "closed":
             raise broken
 
-        now, timeouts = time.monotonic(), self._timeouts
-        patience = math.inf if timeout is None else now + timeout
-        search = WorkerSearch(now, now + timeouts.connect, patience, self._placement.requested)
-        stream = StreamMachine(id, request, bytes(snapshot or b""), search, self._table, timeouts)
+        now, patience = time.monotonic(), math.inf if timeout is None else timeout
+        stream = self._core.add(id, request, bytes(snapshot or b""), patience, now)
         try:
-            self._core.add(stream)
             # A worker takes the streams before this one for calls until it sees their audio.
             self._io.hurry(audio=wait)
             if request.rate and not wait:
@@ -163,15 +160,11 @@ class ClientBase:
             yield from self._until(lambda: stream.row or stream.error)
             if stream.error and not stream.row:
                 raise stream.error
-            self._table.make_room(stream.row)
         except BaseException:  # It was refused, interrupted or cancelled.
-            self._abort(stream)
+            self._core.abort(stream)
+            self._io.hurry()
             raise
         return stream
-
-    def _abort(self, stream: StreamMachine) -> None:
-        self._core.abort(stream)
-        self._io.hurry()
 
     def _feed_many(
         self,
@@ -315,7 +308,8 @@ class StreamBase:
 
     def _abort(self) -> Request[None]:
         if self._machine.row and "finish" not in self._claims:
-            self._client._abort(self._machine)
+            self._core.abort(self._machine)
+            self._io.hurry()
             self._io.announce()
         yield from ()
 

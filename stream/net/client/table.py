@@ -18,7 +18,7 @@ from voxloom.stream.net.protocol import CHUNK, END, MAX_MESSAGE, ROW, SLACK, WIN
 from voxloom.stream.results import Batch, Event, Result, Widths
 from voxloom.stream.stages.stage import MAX_STAGES
 
-EPOCHS = 1 << 32  # how many there are
+EPOCHS = 1 << 32  # the number of different epochs
 _NEVER = 1 << 62  # an offset or count that no stream reaches
 _ROOM = MAX_MESSAGE - FLOAT_SIZE * WINDOW - 256  # a message this full still takes any one chunk
 _REPLAY_SECONDS = 3  # a little more than lies between two snapshots
@@ -56,10 +56,9 @@ class StreamTable:
 
     def _grow(self) -> None:
         """Double the number of rows. Each column is a view of one of these blocks."""
-        blocks = self._sending, self._progress, self._counts, self._marks, self._objects
-        self._sending, self._progress, self._counts, self._marks, self._objects = map(
-            doubled, blocks
-        )
+        self._sending, self._progress = doubled(self._sending), doubled(self._progress)
+        self._marks, self._objects = doubled(self._marks), doubled(self._objects)
+        self._counts = doubled(self._counts)
         # A key joins a session's number and an epoch, and is 0 while no worker has the stream.
         # The flags go with the next chunk that reaches the end of the audio.
         self._key, self._slot, self._window, self._sent, self._credit, self._flags = self._sending
@@ -80,11 +79,12 @@ class StreamTable:
             self._grow()
         row, second = self._free.pop(), format.offset(rate)
         self._audio.open(row, format, offset, _REPLAY_SECONDS * second)
-        self._ids[row], self._s16le[row], self.open_rows[id] = id, format.encoding == "s16le", row
+        self._ids[row], self._s16le[row] = id, format.encoding == "s16le"
         self._done[row] = self._polled[row] = offset
         self._limit[row] = min(self.buffer_seconds * second, _NEVER)
         self._counts[..., row], self._unread[row], self._saved[row] = 0, False, -1
         self._snapshots[row], self._at[row], self._size[row] = snapshot, 0, len(snapshot)
+        self.open_rows[id] = row
         return row
 
     def remove(self, row: int) -> None:
@@ -95,18 +95,13 @@ class StreamTable:
         self._free.append(row)
 
     def fed(self, row: int) -> int:
-        fed: int = self._audio.fed.item(row)
-        return fed
+        return int(self._audio.fed.item(row))
 
     def offsets(self, row: int) -> Offsets:
         kept = self._audio.kept.item(row)
         return Offsets(self._done.item(row), self._polled.item(row), kept, self._saved.item(row))
 
     # Audio.
-
-    def make_room(self, row: int) -> None:
-        """Find a new stream its memory now, so that its first live packet need not."""
-        self._audio.make_room(row)
 
     def offer(self, row: int, format: SampleFormat, data: bytes, floats: bool) -> bool:
         """Take one packet quickly, unless it is one of the few that need the checks of `feed`."""
@@ -308,6 +303,8 @@ def _messages(
         for session in set(sessions[of_kind].tolist()):
             (chosen,) = (of_kind & (sessions == session)).nonzero()
             number = ragged.starts(sizes[chosen] + CHUNK.itemsize) // _ROOM
-            cuts = np.flatnonzero(np.diff(number)) + 1 if number[-1] else None
-            for part in [chosen] if cuts is None else np.split(chosen, cuts):
-                yield session, kind, part
+            if number[-1]:
+                for part in np.split(chosen, np.flatnonzero(np.diff(number)) + 1):
+                    yield session, kind, part
+            else:  # They fit in one, as live packets do.
+                yield session, kind, chosen

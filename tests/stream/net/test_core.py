@@ -9,7 +9,7 @@ from support.pipelines import assert_same, bursts, tiny
 from voxloom.stream import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.core import ClientCore
-from voxloom.stream.net.client.machine import StreamMachine, Timeouts
+from voxloom.stream.net.client.machine import Timeouts
 from voxloom.stream.net.client.placement import Placement, WorkerSearch
 from voxloom.stream.net.client.table import StreamTable
 from voxloom.stream.net.protocol import Directory, Listing, Offer, Open, Opened
@@ -26,11 +26,8 @@ def core_of(workers):
     return core
 
 
-def added(core, id, **fields):
-    search = WorkerSearch(0, 10, stale=core.placement.requested)
-    request = Open(0, str(id), snapshots=True, **fields)
-    core.add(stream := StreamMachine(id, request, b"", search, core.table, core.timeouts))
-    return stream
+def added(core, id):
+    return core.add(id, Open(0, str(id), snapshots=True), b"", 0, 0)
 
 
 def test_a_burst_is_placed_by_load_and_not_by_slots():

@@ -26,7 +26,6 @@ def filled(streams):
     for n in rows.tolist():
         assert table.add(n, MULAW, 8000, 0, b"") == n
         table.attach(n, 1, opened(n), 0)
-        table.make_room(n)
     return table, rows
 
 
