@@ -39,7 +39,7 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 
 def read(path: Path) -> Statistics:
-    """Read what `compute-cmvn-stats` writes: sums and a count, above sums of squares."""
+    """What Kaldi's `compute-cmvn-stats` writes: sums and a count, above sums of squares."""
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
     try:
@@ -80,13 +80,13 @@ def running(time: Timeline, x: Tensor, frames: int, variance: bool) -> Tensor:
     count = b.map("min", b.memory(names["count"], np.zeros(())) + 1, frames)
     share = 1 / count
     mean = b.memory(names["mean"], np.zeros(x.shape))
-    deviation = x - mean
-    centred = deviation * (1 - share)
+    surprise = x - mean
+    centred = surprise * (1 - share)
     b.write(names["count"], count)
-    b.write(names["mean"], mean + deviation * share)
+    b.write(names["mean"], mean + surprise * share)
     if not variance:
         return centred
     spread = b.memory(names["variance"], np.zeros(x.shape))
-    spread = spread + (deviation * centred - spread) * share  # Welford's update
+    spread = spread + (surprise * centred - spread) * share  # Welford's update
     b.write(names["variance"], spread)
     return centred / b.map("sqrt", b.map("max", _RUNNING_FLOOR, spread))

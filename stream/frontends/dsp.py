@@ -36,13 +36,13 @@ def power(spectrum: Tensor) -> Tensor:
 
 
 def product(x: Tensor, y: Tensor) -> Tensor:
-    """Multiply complex numbers, whose two parts lie along the last axis."""
+    """Of complex numbers, whose two parts lie along the last axis."""
     a, b, c, d = x[..., 0], x[..., 1], y[..., 0], y[..., 1]
     return x.builder.stack([a * c - b * d, a * d + b * c], axis=-1)
 
 
 def noise(b: Builder, size: int) -> Tensor:
-    """White noise of variance 1, new in each frame. All streams get the same, so results repeat."""
+    """White, of variance 1, and new in each frame. All streams get the same, so results repeat."""
 
     def reduced(x: Tensor) -> Tensor:
         return x - b.map("floor", x / _PRIME) * _PRIME
@@ -87,7 +87,7 @@ def cepstral_matrix(coefficients: int, filters: int, lifter: float) -> Array:
 
 
 def power_of_two(size: int) -> int:
-    """The least power of two that is no smaller than `size`."""
+    """The least that is no smaller than `size`."""
     return 1 << (size - 1).bit_length()
 
 
@@ -102,7 +102,7 @@ def covering_frames(samples: int, size: int, hop: int) -> int:
 
 
 def checked_samples(key: str, samples: int, rate: int) -> int:
-    """Check a length that was worked out from the duration under `key`."""
+    """A length that was worked out from the duration under `key`."""
     if not 1 <= samples <= MAX_SAMPLES:
         raise ValueError(
             f"frontend.{key} comes to {samples:,} samples at {rate} Hz, "

@@ -55,7 +55,7 @@ class Erb(Spectral, frozen=True, kw_only=True):
         return np.searchsorted(starts, np.arange(bins), side="right") - 1
 
     def _running_mean(self, name: str, x: Tensor, initial: tuple[float, float]) -> Tensor:
-        """The decaying mean of the frames so far, this one included."""
+        """Of the frames so far, this one included."""
         before = x.builder.memory(name, np.linspace(*initial, x.size))
         mean = x * (1 - self.decay) + before * self.decay
         x.builder.write(name, mean)

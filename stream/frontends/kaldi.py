@@ -11,7 +11,8 @@ from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.engine.layers.fourier import rfft
 from voxloom.stream.frontends import dsp
-from voxloom.stream.frontends.base import Frame, Framing, FrontEnd
+from voxloom.stream.frontends.base import Frame, Framing
+from voxloom.stream.frontends.processing import Processed
 from voxloom.stream.frontends.settings import (
     Filters,
     Finite,
@@ -24,7 +25,7 @@ from voxloom.stream.frontends.settings import (
 _EPSILON = float(np.finfo(np.float32).eps)  # the floor under every logarithm
 
 
-class _Kaldi(FrontEnd, frozen=True, kw_only=True):
+class _Kaldi(Processed, frozen=True, kw_only=True):
     frame_length: Positive = 25.0  # milliseconds
     frame_shift: Positive = 10.0
     snip_edges: bool = True

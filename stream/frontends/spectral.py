@@ -9,13 +9,14 @@ from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers.fourier import irfft, rfft
 from voxloom.stream.frontends import dsp
-from voxloom.stream.frontends.base import Frame, Framing, FrontEnd
+from voxloom.stream.frontends.base import Frame, Framing
+from voxloom.stream.frontends.processing import Processed
 from voxloom.stream.frontends.settings import Filters, Hertz, Lead, Positive, Samples
 
 _LOG_UNITS = {"ln": 1.0, "log10": 1 / math.log(10), "db": 10 / math.log(10)}
 
 
-class Window(FrontEnd, frozen=True, kw_only=True):
+class Window(Processed, frozen=True, kw_only=True):
     """The samples themselves."""
 
     size: Samples = 512
@@ -156,7 +157,7 @@ class Mel(Spectral, frozen=True, kw_only=True):
 
 
 def _slaney_corners(low: float, high: float, count: int) -> Array:
-    """Corners evenly spaced in mels: 15 mels up to 1 kHz, and then 27 for each factor of 6.4."""
+    """Evenly spaced on a scale that has 15 mels up to 1 kHz, then 27 for each factor of 6.4."""
     step = math.log(6.4) / 27
     first, last = (f * 0.015 if f < 1000 else 15 + math.log(f / 1000) / step for f in (low, high))
     mels = np.linspace(first, last, count)

@@ -10,7 +10,8 @@ import numpy as np
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.layers.fourier import rfft
 from voxloom.stream.frontends import dsp
-from voxloom.stream.frontends.base import Frame, Framing, FrontEnd
+from voxloom.stream.frontends.base import Frame, Framing
+from voxloom.stream.frontends.processing import Processed
 from voxloom.stream.frontends.settings import (
     Filters,
     Fraction,
@@ -24,7 +25,7 @@ _NFFT = 512
 _EPSILON = float(np.finfo(np.float64).eps)  # stands in for an energy of exactly zero
 
 
-class Fbank(FrontEnd, frozen=True, kw_only=True):
+class Fbank(Processed, frozen=True, kw_only=True):
     """Mel filterbank energies. The signal "energy" is the whole frame's."""
 
     winlen: Positive = 0.025
