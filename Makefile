@@ -30,7 +30,7 @@ test-oldest test-newest: test-%: .venv/%/installed
 test-arm: $(ARM)/installed
 	PYTHONPATH=.ci qemu-aarch64 -cpu neoverse-n1 \
 		-L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python -m pytest -q \
-		tests/engine/codegen/test_lone.py tests/engine/codegen/test_maths.py \
+		tests/engine/codegen/test_gemv.py tests/engine/codegen/test_maths.py \
 		tests/engine/codegen/test_targets.py tests/engine/quantize/test_quantize.py \
 		tests/engine/test_frame_groups.py
 

@@ -31,7 +31,7 @@ def offsets(graph: Graph) -> tuple[dict[str, int], int]:
     return starts, end + -end % 8
 
 
-class Turning:
+class RingView:
     """This lets a memory that has rings be read and written by slot, like a plain array."""
 
     def __init__(self, flat: Array, steps: Array, rings: Rings, shape: Shape) -> None:
@@ -69,13 +69,13 @@ class State:
         self.records = memory[-memory.ctypes.data % _LINE :][: len(memory) - _LINE]
         self.records = self.records.reshape(slots, -1)
         self.failed = self.records[:, 0].view(np.bool_)
-        self.memories: dict[str, Array | Turning] = {}
+        self.memories: dict[str, Array | RingView] = {}
         for name, node in graph.memories.items():
             initial, own = node.initial, slice(starts[name], starts[name] + node.initial.nbytes)
             flat = self.records[:, own].view(initial.dtype)
             if name in rings:
                 steps = self.records[:, : HEADER.size].view(HEADER.dtype)["steps"][:, 0]
-                self.memories[name] = Turning(flat, steps, rings[name], initial.shape)
+                self.memories[name] = RingView(flat, steps, rings[name], initial.shape)
                 initial = initial.ravel()[rings[name].order]
             else:
                 self.memories[name] = flat.reshape(slots, *initial.shape)

@@ -190,7 +190,7 @@ def spellings(number):
         ("Pictures", "tools/plot/timelines.py"),
         ("Pipelines and hubs", "stream/runtime/slots.py"),
         ("The server", "stream/net/*.py"),
-        ("Gateways", "stream/gateways/[ctw]*.py"),
+        ("Gateways", "stream/gateways/[ctuw]*.py"),
         ("Manifests", "stream/stages/manifest.py stream/stages/weights.py"),
         ("Front ends", "stream/frontends/*.py"),
         ("Every model", "engine/graph/limits.py engine/vlm/__init__.py"),

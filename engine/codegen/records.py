@@ -21,7 +21,7 @@ from voxloom.engine.graph.cells import (
     sources,
 )
 from voxloom.engine.graph.nodes import Graph, Memory, Product
-from voxloom.engine.graph.rings import Rings, Span
+from voxloom.engine.graph.rings import Rings, RingSpan
 
 _BLOCK = 16  # elements that are copied or left together
 
@@ -30,7 +30,7 @@ class SpanCopies(NamedTuple):
     """These are the stretches of one span that are copied. None crosses the end of a row."""
 
     offset: int  # of the span in the record, in bytes
-    span: Span
+    span: RingSpan
     starts: Array  # in elements, from the start of the span
     lengths: Array
     cells: Cells  # in order: the memory's own for a load, and the new values for a store
@@ -41,7 +41,7 @@ class ProductOperand(NamedTuple):
 
     along_taps: bool  # a row is one output's taps; otherwise it is one tap's outputs
     rows: Cells  # (groups, rows, length)
-    spans: list[tuple[int, Span]]  # each with its offset in the record
+    spans: list[tuple[int, RingSpan]]  # each with its offset in the record
     span: Array  # (groups, rows): the one that holds the row, or -1 if the row is in scratch
     place: Array  # (groups, rows): in elements, from the start of that span
 
@@ -53,12 +53,12 @@ class RecordPlan:
         self.steps, self.has_rings = steps, bool(rings)
         memories = {n: node for n, node in enumerate(graph.nodes) if isinstance(node, Memory)}
         starts = offsets(graph)[0]
-        self._spans: dict[int, list[tuple[int, Span]]] = {}
+        self._spans: dict[int, list[tuple[int, RingSpan]]] = {}
         self._places: dict[int, Array] = {}  # of each element, where that is not its number
         self.stores: dict[int, list[SpanCopies]] = {}
         for number, node in memories.items():
             own, written = rings.get(node.name), graph.writes[node.name].ravel()
-            spans = own.spans if own else [Span(0, 1, node.size)]
+            spans = own.spans if own else [RingSpan(0, 1, node.size)]
             self._spans[number] = [(starts[node.name] + 4 * span.start, span) for span in spans]
             cells = cells_of(number, node.size)
             if own:
@@ -105,7 +105,7 @@ class RecordPlan:
         return found
 
     def _operand(self, y: Cells) -> ProductOperand:
-        places, spans = y.copy(), list[tuple[int, Span]]()
+        places, spans = y.copy(), list[tuple[int, RingSpan]]()
         numbers = sorted(self._spans.keys() & set(sources(y)))
         for number in self._places.keys() & numbers:
             own = node_of(y) == number

@@ -15,7 +15,7 @@ _NARROWEST = 32  # elements in a row
 _FEWEST = 1024  # elements that a memory's rings must save from moving
 
 
-class Span(NamedTuple):
+class RingSpan(NamedTuple):
     """Rows that follow one another in a slot's record. With one row, it is no ring."""
 
     start: int  # in elements, from the start of the memory
@@ -31,7 +31,7 @@ class Rings(NamedTuple):
     """How a memory lies in a record. After t steps, a span's row r is at `(r + t) % rows`."""
 
     order: Array  # the memory's elements as they lie after a reset: oldest rows first
-    spans: tuple[Span, ...]
+    spans: tuple[RingSpan, ...]
 
     def after(self, steps: int) -> Array:
         """The elements as they lie so many steps later."""
@@ -75,5 +75,5 @@ def _laid_out(rings: list[Array], size: int) -> Rings:
         rest[ring] = False
     parts = [*rings, np.flatnonzero(rest)[None]] if rest.any() else rings
     starts = np.cumsum([0, *(part.size for part in parts)]).tolist()
-    spans = tuple(Span(start, *part.shape) for start, part in zip(starts, parts, strict=False))
+    spans = tuple(RingSpan(start, *part.shape) for start, part in zip(starts, parts, strict=False))
     return Rings(np.concatenate([part.ravel() for part in parts]), spans)

@@ -64,7 +64,7 @@ def checked(model: Runnable, calibration: Iterable[Mapping[str, ArrayLike]]) -> 
         [calibration] if isinstance(calibration, Mapping) else calibration
     ):
         try:
-            rows = arguments.Rows(model.inputs, {}).checked(given, None)
+            rows = arguments.InputChecker(model.inputs, {}).checked(given, None)
         except (TypeError, ValueError) as error:
             raise ModelError(f"calibration utterance {number + 1}: {error}") from None
         utterances.append(dict(zip(model.inputs, rows, strict=True)))

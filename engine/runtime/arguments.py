@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from voxloom.engine.backend import Turning
+from voxloom.engine.backend import RingView
 from voxloom.engine.graph.cells import Array, Shape
 
 FLOAT32 = np.dtype(np.float32)
@@ -40,7 +40,7 @@ def counts(given: Sequence[int] | Array, streams: int) -> Array:
     return array
 
 
-class Rows:
+class InputChecker:
     """This checks a model's inputs, and gives them in its order as float32 with contiguous rows."""
 
     def __init__(self, shapes: Mapping[str, Shape], scales: Mapping[str, float]) -> None:
@@ -74,7 +74,7 @@ class Rows:
 
 
 def state(
-    memories: Mapping[str, Array | Turning], given: Mapping[str, ArrayLike]
+    memories: Mapping[str, Array | RingView], given: Mapping[str, ArrayLike]
 ) -> dict[str, Array]:
     """Check one slot's new values for some of these `(slots, *shape)` memories."""
     if not isinstance(given, Mapping):

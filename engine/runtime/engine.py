@@ -35,7 +35,7 @@ class Engine:
         self.model = model
         self.slots = arguments.positive("slots", slots)
         self.threads = arguments.positive("threads", threads)
-        self._rows = arguments.Rows(model.inputs, model.input_scales)
+        self._rows = arguments.InputChecker(model.inputs, model.input_scales)
         self._shapes = list(model.outputs.items())
         chosen = model.backend(backend)
         chosen.prepare(self.slots)

@@ -52,22 +52,31 @@ class _Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 def encode(bundle: Bundle) -> bytes:
-    """The file, in the lowest version that has all it needs.
-
-    Job folders and snapshots know a model by a hash of these bytes, so they must not change.
-    """
     arrays = ArrayWriter()
     models = [records.to_record(model, arrays) for model in bundle.models]
     files = {name: arrays.put(np.frombuffer(data, np.uint8)) for name, data in bundle.files.items()}
     header = msgspec.json.encode(_Header(bundle.pipeline, models, files, bundle.main))
-    version = 2 if any(_needs_version_2(n) for x in bundle.models for n in x.graph.nodes) else 1
     # Tables and conversions lengthen a header, which must not cost more than the weights save.
     saved = sum(map(_saving, bundle.models))
     if any(x.quantization for x in bundle.models) and len(header) > saved:
         deflated = arrays.put(np.frombuffer(zlib.compress(msgspec.json.encode(models)), np.uint8))
         header = msgspec.json.encode(_Header(bundle.pipeline, [], files, bundle.main, deflated))
-        version = 3
-    body = b"".join([_START.pack(MAGIC, version, len(header)), header, *arrays.chunks])
+    return _sealed(_START.pack(MAGIC, VERSION, len(header)), header, *arrays.chunks)
+
+
+def canonical(bundle: Bundle, data: bytes | None = None) -> bytes:
+    """Give the bytes by whose hash job folders and snapshots know a bundle, in every release.
+
+    They are its file, which `data` may supply, under the first version that had all its nodes.
+    """
+    data = data or encode(bundle)
+    version = 2 if any(_came_in_version_2(n) for x in bundle.models for n in x.graph.nodes) else 1
+    length, rest = _START.unpack_from(data)[2], memoryview(data)[_START.size : -_CHECKSUM]
+    return _sealed(_START.pack(MAGIC, version, length), rest)
+
+
+def _sealed(*chunks: bytes | memoryview) -> bytes:
+    body = b"".join(chunks)
     return body + hashlib.sha256(body).digest()
 
 
@@ -77,7 +86,7 @@ def _saving(model: Runnable) -> int:
     return sum(4 * x.weights.size - x.weights.nbytes - 2 * x.scales.nbytes for x in integer)
 
 
-def _needs_version_2(node: Node) -> bool:
+def _came_in_version_2(node: Node) -> bool:
     if isinstance(node, IntegerAffine):
         return node.per_cell == 4
     return isinstance(node, Product | Gather)

@@ -15,7 +15,7 @@ from voxloom.stream.audio.encodings import as_int16, as_samples
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.decoders.base import Layout
-from voxloom.stream.decoders.speech import Rules, Speech, Standing
+from voxloom.stream.decoders.speech import Rules, SegmenterState, Speech
 from voxloom.stream.extras import needing
 
 __all__ = [
@@ -167,7 +167,11 @@ def get_speech_timestamps_from_probs(
     )
     rate, length = sampling_rate, audio_length_samples
     length = len(speech_probs) * _window(rate) if length is None else length
-    rules, state, events = Rules(settings, Layout(rate, _window(rate), 1, Path)), Standing(), []
+    rules, state, events = (
+        Rules(settings, Layout(rate, _window(rate), 1, Path)),
+        SegmenterState(),
+        [],
+    )
     for row, score in enumerate(speech_probs):
         events += rules.advance(state, row, score, length)
     events += rules.finish(state, length)

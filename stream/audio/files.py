@@ -15,8 +15,7 @@ from voxloom.stream.audio import wav
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.opener import Opener
 from voxloom.stream.audio.signatures import HEAD, is_known
-from voxloom.stream.audio.sources import AudioFile as AudioFile
-from voxloom.stream.audio.sources import ByteSource, naming
+from voxloom.stream.audio.sources import AudioFile, ByteSource, naming
 from voxloom.stream.errors import AudioError
 
 File = str | os.PathLike[str] | IO[bytes]

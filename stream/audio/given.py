@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import as_samples
 from voxloom.stream.audio.files import File, open_audio
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.reader import ChannelReader
 from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.errors import AudioError
 
@@ -58,5 +58,5 @@ def opened(
     with audio:
         if rate not in (None, audio.rate):
             raise AudioError(f"{audio.name}: its rate is {audio.rate} Hz, not {rate}")
-        turns = Reader(audio, channel, block=BULK).turns(BULK)
+        turns = ChannelReader(audio, channel, block=BULK).turns(BULK)
         yield audio.name, (samples for (samples,) in turns), audio.rate

@@ -16,7 +16,7 @@ from voxloom.stream.errors import AudioError
 Channel = int | Literal["mix", "split"]
 
 
-class Reader:
+class ChannelReader:
     """A turn has an array for each stream. A source that fails ends early, and has an `error`.
 
     A live source gives whatever has come, where any other fills its turns.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.audio.files import AudioFile
+from voxloom.stream.audio.sources import AudioFile
 from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Update
 from voxloom.stream.corpus.job import Cutting, Item, JobSettings, segment_name, stream_ids
 from voxloom.stream.corpus.listing import EventFilter

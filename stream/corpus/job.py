@@ -156,7 +156,7 @@ def identity(model: AnyModel) -> object:
     if isinstance(model, BareNetwork):
         from voxloom.engine import vlm
 
-        digest = hashlib.sha256(vlm.encode(vlm.Bundle([model.model]))).hexdigest()
+        digest = hashlib.sha256(vlm.canonical(vlm.Bundle([model.model]))).hexdigest()
         return [digest, model.inputs, model.period]
     if isinstance(model, Pipeline):
         return [fingerprint(model.stage_list, rate).hex() for rate in model.rates]

@@ -10,7 +10,7 @@ from itertools import chain
 
 import numpy as np
 
-from voxloom.stream.audio.reader import Reader, Tap
+from voxloom.stream.audio.reader import ChannelReader, Tap
 from voxloom.stream.audio.sources import Depth, Samples
 from voxloom.stream.corpus.job import Item, JobSettings
 from voxloom.stream.errors import AudioError, collecting
@@ -47,7 +47,7 @@ class OpenInput:
         self.notices: list[str] = []
         self.abandoned = False  # set by the scorer, when the rest is of no use
         self._resources = ExitStack()
-        self._reader: Reader | None = None
+        self._reader: ChannelReader | None = None
         self._tap: Tap | None = None
         try:
             with collecting(self.notices):
@@ -59,7 +59,7 @@ class OpenInput:
         if item.audio and settings.channel == "mix" and audio.channels > 1 and not item.mono:
             self._tap, self.channels = Tap(audio), audio.channels
             audio = self._tap.audio
-        self._reader = Reader(audio, settings.channel, item.live)
+        self._reader = ChannelReader(audio, settings.channel, item.live)
         self.rate, self.length, self.streams = audio.rate, audio.length, self._reader.streams
 
     def take(self, size: int) -> Chunk:

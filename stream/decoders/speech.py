@@ -37,7 +37,7 @@ class Speech(Settings, frozen=True):
         return _Segmenter(Rules(self, layout), self.column, slots)
 
 
-class Standing(msgspec.Struct):
+class SegmenterState(msgspec.Struct):
     """Where one stream stands. Positions are in samples, before padding."""
 
     start: int | None = None  # of the stretch of speech under way
@@ -64,7 +64,7 @@ class Rules:
         self._cutting_pause = rate * settings.min_silence_at_max_speech / 1000
         self._cut_at_longest = settings.use_max_poss_sil_at_max_speech
 
-    def idle(self, state: Standing) -> tuple[float, float, float]:
+    def idle(self, state: SegmenterState) -> tuple[float, float, float]:
         """Nothing changes on a row numbered below `until` with `low <= score < high`."""
         if state.start is None:
             return -math.inf, self._on, math.inf if state.held_end is None else 0
@@ -80,7 +80,7 @@ class Rules:
             due = min(due, self._shortest)
         return self._off, math.inf, (state.start + due) / self._step - 1
 
-    def advance(self, state: Standing, row: int, score: float, length: int) -> list[Event]:
+    def advance(self, state: SegmenterState, row: int, score: float, length: int) -> list[Event]:
         events: list[Event] = []
         now = row * self._step
         self._follow(state, now, score, events)
@@ -95,7 +95,7 @@ class Rules:
                 self._release(state, state.held_end + self._pad, events)
         return events
 
-    def finish(self, state: Standing, length: int) -> list[Event]:
+    def finish(self, state: SegmenterState, length: int) -> list[Event]:
         events: list[Event] = []
         if state.start is not None and length - state.start > self._shortest:
             self._close(state, state.start, length, None, events)
@@ -103,20 +103,20 @@ class Rules:
             self._release(state, min(state.held_end + self._pad, length), events)
         return events
 
-    def earliest_start(self, state: Standing, count: int) -> float:
+    def earliest_start(self, state: SegmenterState, count: int) -> float:
         return self._earliest(state, count) / self._rate
 
-    def pin_start(self, state: Standing, count: int) -> None:
+    def pin_start(self, state: SegmenterState, count: int) -> None:
         if self._longest == math.inf and state.resume is not None:
             state.cut = state.resume = None
         state.floor = self._earliest(state, count)
 
-    def _earliest(self, state: Standing, count: int) -> int:
+    def _earliest(self, state: SegmenterState, count: int) -> int:
         unsure = None if state.announced else state.start
         starts = count * self._step, unsure, state.resume if self._longest < math.inf else None
         return int(max(min(x for x in starts if x is not None) - self._pad, state.floor))
 
-    def _follow(self, state: Standing, now: int, score: float, events: list[Event]) -> None:
+    def _follow(self, state: SegmenterState, now: int, score: float, events: list[Event]) -> None:
         if state.start is None:
             state.start = now if score >= self._on else None
             return
@@ -140,7 +140,7 @@ class Rules:
             else:
                 self._restart(state, None)
 
-    def _end_pause(self, state: Standing, pause: int, now: int) -> None:
+    def _end_pause(self, state: SegmenterState, pause: int, now: int) -> None:
         state.pause = None
         if self._cut_at_longest:
             best = (state.resume or 0) - (state.cut or 0)
@@ -150,17 +150,22 @@ class Rules:
             state.resume = now
 
     def _close(
-        self, state: Standing, start: int, end: int, next_start: int | None, events: list[Event]
+        self,
+        state: SegmenterState,
+        start: int,
+        end: int,
+        next_start: int | None,
+        events: list[Event],
     ) -> None:
         self._announce(state, start, events)
         state.held_end = end
         self._restart(state, next_start)
 
-    def _restart(self, state: Standing, start: int | None) -> None:
+    def _restart(self, state: SegmenterState, start: int | None) -> None:
         state.start, state.announced = start, False
         state.pause = state.cut = state.resume = None
 
-    def _announce(self, state: Standing, start: int, events: list[Event]) -> None:
+    def _announce(self, state: SegmenterState, start: int, events: list[Event]) -> None:
         if state.announced:
             return
         pad = self._pad
@@ -171,7 +176,7 @@ class Rules:
         state.announced, state.padded_start = True, int(max(start - pad, state.floor))
         events.append(Event("speech_start", state.padded_start / self._rate))
 
-    def _release(self, state: Standing, end: float, events: list[Event]) -> None:
+    def _release(self, state: SegmenterState, end: float, events: list[Event]) -> None:
         state.held_end = None
         events.append(Event("speech", state.padded_start / self._rate, int(end) / self._rate))
 
@@ -181,10 +186,10 @@ class _Segmenter(Decoder):
 
     def __init__(self, rules: Rules, column: int, slots: int) -> None:
         self._rules, self.column, self.idle = rules, column, np.zeros((slots, 3))
-        self._states: dict[int, Standing] = {}
+        self._states: dict[int, SegmenterState] = {}
 
     def open(self, slot: int, saved: bytes | None) -> None:
-        state = Standing() if saved is None else snapshots.unpack(saved, Standing)
+        state = SegmenterState() if saved is None else snapshots.unpack(saved, SegmenterState)
         self._states[slot], self.idle[slot] = state, self._rules.idle(state)
 
     def save(self, slot: int) -> bytes:

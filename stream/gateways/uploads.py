@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import IO, Any, cast
 
 from voxloom.stream.audio.files import open_audio
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.reader import ChannelReader
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.gateways.sessions import Session, as_stream_error
 
@@ -87,7 +87,7 @@ class Upload:
         try:
             with collecting(warnings), open_audio(pipe, name="the audio", track=track) as audio:
                 self._call(self._begin, audio.rate)
-                for (samples,) in Reader(audio, "mix", live=True).turns(_BLOCK):
+                for (samples,) in ChannelReader(audio, "mix", live=True).turns(_BLOCK):
                     self._soundless = 0
                     self._send_warnings(warnings)
                     self._call(self._feed, samples.astype("<f4").tobytes())

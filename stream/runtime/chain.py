@@ -20,9 +20,9 @@ from voxloom.stream.runtime.records import NEVER
 from voxloom.stream.runtime.slots import SHARE, Slots
 from voxloom.stream.runtime.stream_state import (
     NO_PROGRESS,
+    ChainProgress,
     KeyChange,
     Keys,
-    Progress,
     SavedStream,
     StreamState,
     own_decoder,
@@ -97,7 +97,9 @@ class Chain:
             if self._makes_audio and wants & {"audio", "utterances"} and not sources.taken[slot]:
                 self._unstarted.add(slot)
             if self.widths or utterances:
-                stream.progress = Progress.blank(self.stages, sources.samples(slot), utterances)
+                stream.progress = ChainProgress.blank(
+                    self.stages, sources.samples(slot), utterances
+                )
                 if saved:
                     stream.progress.restore(saved)
                 self._feeder.open(stream, saved.stages if saved else [None] * len(self.stages))

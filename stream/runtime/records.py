@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from voxloom.engine.backend import Backend, State, Turning, offsets
+from voxloom.engine.backend import Backend, RingView, State, offsets
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS
 from voxloom.engine.structs import MIRROR, REFLECT, STREAM, ZERO
@@ -110,7 +110,7 @@ class Records:
             total += np.nansum(counts.reshape(len(slots), -1), 1, float).astype(np.int64)
         return total
 
-    def arrays(self, rate: int) -> dict[str, Array | Turning]:
+    def arrays(self, rate: int) -> dict[str, Array | RingView]:
         """Give views with a row for each slot, by their names in a snapshot at this rate."""
         arrays = {"given": self.streams["given"], "rows": self.streams["rows"]}
         arrays |= {"framer.recent": self.history, "framer.seen": self.streams["seen"]}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from voxloom.engine.backend import Turning
+from voxloom.engine.backend import RingView
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.turn import Turn, TurnOutput
 from voxloom.engine.structs import ENDED, FAILED
@@ -209,7 +209,7 @@ class Runner:
         return format.offset(int(rows["taken"][0])) + len(saved.partial)
 
 
-def _rows(array: Array | Turning, slots: Array) -> list[Any]:
+def _rows(array: Array | RingView, slots: Array) -> list[Any]:
     """Give each slot's row as bytes, or as a view if it is too large to copy for nothing."""
     if math.prod(array.shape[1:]) * array.dtype.itemsize < _LARGE:
         return _row_bytes(array[slots])

@@ -19,7 +19,7 @@ from voxloom.stream.stages.stage import Stage
 Keys = list[dict[str, Any]]  # for each stage, the keys of its decoder that a stream has set
 
 
-class Progress(msgspec.Struct):
+class ChainProgress(msgspec.Struct):
     """What lies between a stream's stages, by their numbers."""
 
     histories: dict[int, AudioHistory] = {}  # of the audio that a stage makes
@@ -63,7 +63,7 @@ class Progress(msgspec.Struct):
         self.gates, self.saturations = old.gates, old.saturations
 
 
-NO_PROGRESS = Progress()  # of all streams that have one stage, and want no utterances
+NO_PROGRESS = ChainProgress()  # of all streams that have one stage, and want no utterances
 
 
 class SavedStream(msgspec.Struct):
@@ -72,7 +72,7 @@ class SavedStream(msgspec.Struct):
     fingerprint: bytes
     keys: Keys = msgspec.field(name="settings")
     stages: list[bytes | None]  # a snapshot of each later one that is running
-    progress: Progress = msgspec.field(name="course")
+    progress: ChainProgress = msgspec.field(name="course")
 
 
 class KeyChange(NamedTuple):
@@ -87,7 +87,7 @@ class StreamState:
     slot: int
     timing: Timing
     keys: Keys  # These are replaced and never changed, so that streams can share them.
-    progress: Progress
+    progress: ChainProgress
     later: dict[int, int] = field(default_factory=dict)  # its slot in each later stage that runs
     changes: list[KeyChange] = field(default_factory=list)  # that wait for their audio
 

@@ -39,7 +39,7 @@ def is_pipeline(path: Path) -> bool:
 def embedding(
     source: Manifest, stages: Sequence[LoadedStage], models: Mapping[int, Sequence[Model]]
 ) -> Manifest:
-    """The manifest of these stages, with other networks for each rate."""
+    """Give the manifest of these stages, with other networks for each rate."""
     files = {name: path for stage in stages for name, path in stage.files.items()}
     return replace(
         source, compiled=Embedded(models, files, _digest(_bundle(source, models, files)))
@@ -54,7 +54,7 @@ def encode(source: Manifest, stages: Sequence[LoadedStage]) -> bytes:
 
 
 def encode_list(table: dict[str, Any], stages: Mapping[str, bytes]) -> bytes:
-    """A manifest of version 2, whose models are `.vlm` files inside this one."""
+    """Encode a manifest of version 2, whose models are `.vlm` files inside this one."""
     return vlm.encode(vlm.Bundle([], table, dict(stages), None))
 
 
@@ -66,7 +66,7 @@ def opened(path: Path, data: bytes) -> vlm.Bundle:
 
 
 def read(path: Path, settings: Mapping[str, object], data: bytes | None = None) -> Manifest:
-    """Of one stage: the file, or `data` from inside it."""
+    """Read one stage: the file, or `data` from inside it."""
     for key in settings:
         if {"network", "rates", "files"} & {*key.split(".")}:
             raise ManifestError(f"{path}: {key!r} was fixed when the pipeline was compiled")
@@ -88,7 +88,7 @@ def read(path: Path, settings: Mapping[str, object], data: bytes | None = None) 
     if needed != {rate: len(own) for rate, own in models.items()}:
         raise ModelError(f"{path}: its networks are not those that its settings name")
     files = {name: weights.unpacked(content) for name, content in bundle.files.items()}
-    return replace(source, compiled=Embedded(models, files, data[-32:].hex()))
+    return replace(source, compiled=Embedded(models, files, _digest(bundle, data)))
 
 
 def _bundle(
@@ -102,6 +102,6 @@ def _bundle(
     return vlm.Bundle(flat, msgspec.structs.asdict(stored), contents, main)
 
 
-def _digest(bundle: vlm.Bundle) -> str:
-    """The checksum that its file would have."""
-    return vlm.encode(bundle)[-32:].hex()
+def _digest(bundle: vlm.Bundle, data: bytes | None = None) -> str:
+    """It is the same for a pipeline that is quantised in memory and for its file."""
+    return vlm.canonical(bundle, data)[-32:].hex()

@@ -14,8 +14,9 @@ import soundfile
 
 from support.data import shared
 from support.sound import program
-from voxloom.stream.audio.files import AudioFile, RawFormat, open_audio
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.files import RawFormat, open_audio
+from voxloom.stream.audio.reader import ChannelReader
+from voxloom.stream.audio.sources import AudioFile
 from voxloom.stream.errors import AudioError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -283,7 +284,7 @@ def test_a_long_file_is_never_held_whole(tmp_path, name):
 
 def mono(blocks, name, channel=None):
     audio = AudioFile(name, RATE, blocks[0].shape[1], lambda _: blocks)
-    return (samples for (samples,) in Reader(audio, channel).turns(5000))
+    return (samples for (samples,) in ChannelReader(audio, channel).turns(5000))
 
 
 def test_channels_are_mixed_or_picked():

@@ -12,7 +12,7 @@ from support.pipelines import bursts, tiny
 from voxloom.stream import Event, StreamError
 from voxloom.stream.decoders import DECODERS
 from voxloom.stream.decoders.base import Layout, Rows
-from voxloom.stream.decoders.speech import Rules, Speech, Standing
+from voxloom.stream.decoders.speech import Rules, SegmenterState, Speech
 
 
 @functools.cache
@@ -94,7 +94,7 @@ def test_an_idle_row_is_one_on_which_the_rules_do_nothing():
     for _ in range(400):
         rules, track = (
             Rules(Speech(**speech_settings(random)), Layout(8000, 256, 1, None)),
-            Standing(),
+            SegmenterState(),
         )
         for row, score in enumerate(speech_scores(random).tolist()):
             low, high, until = rules.idle(track)

@@ -8,7 +8,7 @@ import pytest
 from support.sound import BLOCK, RATE, pretend_portaudio
 from voxloom.stream.audio import microphone
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.reader import ChannelReader
 from voxloom.stream.errors import AudioError
 
 
@@ -37,7 +37,7 @@ def test_an_inverted_channel_of_a_device_cancels_nothing(portaudio):
         portaudio.stream.callback = lambda x, *rest: capture(x * np.float32([1, -1]), *rest)
         portaudio.stream.capture(25, sound=sound)
         mic.stop()
-        turns = Reader(mic.audio(), None, live=True).turns(RATE)
+        turns = ChannelReader(mic.audio(), None, live=True).turns(RATE)
         np.testing.assert_array_equal(np.concatenate(list(turns), axis=1)[0], sound)
 
 

@@ -101,7 +101,7 @@ def test_references_as_people_have_them(reference, files):
 
 def test_labels_may_come_through_a_pipe():
     reading, writing = os.pipe()
-    with open(reading), open(writing, "w") as labels:
+    with os.fdopen(reading), os.fdopen(writing, "w") as labels:
         labels.write("0.0\t1.0\tyes\n1.0\t2.0\tis\n")
         labels.close()
         assert references(f"/dev/fd/{reading}", inputs="talks/yes.wav") == {"yes": YES}

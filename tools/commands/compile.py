@@ -9,7 +9,7 @@ import click
 from voxloom.engine import vlm
 from voxloom.stream import Pipeline, outputs
 from voxloom.tools.common import printable, set_option
-from voxloom.tools.inputs.matrices import Source
+from voxloom.tools.inputs.matrices import MatrixSource
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.utterances import input_options
 from voxloom.tools.options.networks import files_of, load_options, open_model
@@ -36,7 +36,7 @@ def command(
     more: tuple[str, ...],
     output: Path | None,
     precision: Precision,
-    others: dict[str, Source],
+    others: dict[str, MatrixSource],
     period: int | None,
     settings: dict[str, object],
     **loading: Any,

@@ -11,7 +11,7 @@ import numpy as np
 
 from voxloom.stream import AudioError, Client, Hub, Pipeline, Result
 from voxloom.stream.audio.microphone import Microphone, devices, find_device
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.reader import ChannelReader
 from voxloom.stream.audio.sources import Samples
 from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.net.addresses import Address
@@ -122,7 +122,7 @@ def listen(
         click.echo(f"Listening to {name} at {rate} Hz. Ctrl-C stops.", err=True)
         order = EventOrder(printer, id, [id])
         try:
-            reader = Reader(microphone.audio(), channel, live=True)
+            reader = ChannelReader(microphone.audio(), channel, live=True)
             for (samples,) in reader.turns(rate):
                 if meter.frames + len(samples) >= duration * rate:
                     samples = samples[: round(duration * rate) - meter.frames]

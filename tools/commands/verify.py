@@ -18,7 +18,7 @@ from voxloom.stream import Pipeline
 from voxloom.stream.fixed_point import running
 from voxloom.stream.fixed_point.comparison import Comparison
 from voxloom.tools.common import printable, report
-from voxloom.tools.inputs.matrices import Source
+from voxloom.tools.inputs.matrices import MatrixSource
 from voxloom.tools.inputs.utterances import input_options
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.options.precision import Precision, frames, precision_options, recordings
@@ -55,7 +55,7 @@ def command(
     against: str | None,
     by_layer: bool,
     precision: Precision,
-    others: dict[str, Source],
+    others: dict[str, MatrixSource],
     period: int | None,
     **loading: Any,
 ) -> None:

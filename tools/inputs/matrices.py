@@ -28,7 +28,7 @@ _NO_COMMANDS = "commands are never run: run it yourself, and pipe it to ark:-"
 
 
 @dataclass(frozen=True)
-class Source:
+class MatrixSource:
     kind: str  # ark, scp or npz
     path: Path | None  # None is standard input
 
@@ -59,14 +59,14 @@ def is_source(text: str) -> bool:
     return _suffix(text) in _READERS and not is_folder(text)
 
 
-def parse_source(text: str) -> Source:
+def parse_source(text: str) -> MatrixSource:
     """Read `ark:FILE` or `scp:FILE` with any of Kaldi's hints, or a name that ends in its kind."""
     prefix, colon, name = text.partition(":")
     flags = set(prefix.split(",")) if colon else set()
     if not flags & {"ark", "scp"}:
         if _suffix(text) not in _READERS:
             raise click.BadParameter(f"{text!r} is not ark:FILE, scp:FILE or FILE.npz")
-        return Source(_suffix(text), Path(text))
+        return MatrixSource(_suffix(text), Path(text))
     kind = "ark" if "ark" in flags else "scp"
     if unknown := flags - _HINTS - {kind}:
         raise click.BadParameter(f"{min(unknown)!r} is not an option for reading {kind}:")
@@ -74,10 +74,10 @@ def parse_source(text: str) -> Source:
         raise click.BadParameter(_NO_COMMANDS)
     if not name:
         raise click.BadParameter(f"a file's name is missing after {prefix}:")
-    return Source(kind, None if name == "-" else Path(name))
+    return MatrixSource(kind, None if name == "-" else Path(name))
 
 
-def entries(sources: Iterable[Source], inputs: Inputs) -> Iterator[MatrixEntry]:
+def entries(sources: Iterable[MatrixSource], inputs: Inputs) -> Iterator[MatrixEntry]:
     """The entries in order, each key once. What cannot be read is reported to `inputs`."""
     keys = set()
     for source in sources:
@@ -95,10 +95,10 @@ def entries(sources: Iterable[Source], inputs: Inputs) -> Iterator[MatrixEntry]:
             inputs.fail(error)
 
 
-class Table:
+class MatrixTable:
     """Finds entries by key, reading no further than it has to."""
 
-    def __init__(self, source: Source, inputs: Inputs) -> None:
+    def __init__(self, source: MatrixSource, inputs: Inputs) -> None:
         self.source = source
         self._coming = entries([source], inputs)
         self._passed: dict[str, Callable[[], Matrix]] = {}
@@ -129,7 +129,7 @@ def _same(matrix: Matrix) -> Matrix:
     return matrix
 
 
-def _archive(source: Source, inputs: Inputs) -> Iterator[MatrixEntry]:
+def _archive(source: MatrixSource, inputs: Inputs) -> Iterator[MatrixEntry]:
     path = None if source.piped else str(Path(str(source)).absolute())
     with open(source.path or sys.stdin.fileno(), "rb", closefd=bool(source.path)) as file:
         reader, where = TokenReader(file), str(source)
@@ -146,7 +146,7 @@ def _archive(source: Source, inputs: Inputs) -> Iterator[MatrixEntry]:
             raise MatrixError(f"{where}: {error}") from None
 
 
-def _script(source: Source, inputs: Inputs) -> Iterator[MatrixEntry]:
+def _script(source: MatrixSource, inputs: Inputs) -> Iterator[MatrixEntry]:
     folder = source.path.parent if source.path else Path()
     for where, line in list_lines(source.path):
         key, *place = line.split(maxsplit=1) or ["#"]
@@ -173,7 +173,7 @@ def _listed(where: str, place: str, folder: Path, inputs: Inputs) -> Place:
     return Place(name, str(path.absolute()), int(match["offset"] or 0), 0, match["ranges"])
 
 
-def _numpy(source: Source, inputs: Inputs) -> Iterator[MatrixEntry]:
+def _numpy(source: MatrixSource, inputs: Inputs) -> Iterator[MatrixEntry]:
     try:
         with zipfile.ZipFile(str(source)) as archive:
             members = archive.infolist()

@@ -9,20 +9,20 @@ from voxloom.engine import Model
 from voxloom.stream.corpus.job import BareNetwork, Input
 from voxloom.stream.corpus.matrices import MatrixError, Place
 from voxloom.tools.common import options
-from voxloom.tools.inputs.matrices import Source, Table, entries, parse_source
+from voxloom.tools.inputs.matrices import MatrixSource, MatrixTable, entries, parse_source
 from voxloom.tools.inputs.recordings import Inputs
 
 
 @dataclass(frozen=True)
-class Features:
+class FeatureSources:
     """`main` feeds the one input that `others` leaves. Those are paired with it by key."""
 
-    main: Sequence[Source]
-    others: Mapping[str, Source] = field(default_factory=dict)
+    main: Sequence[MatrixSource]
+    others: Mapping[str, MatrixSource] = field(default_factory=dict)
     period: int = 1  # frames for each row of the others
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[MatrixSource]:
         return [*self.main, *self.others.values()]
 
     def feeding(self, model: Model) -> BareNetwork:
@@ -43,7 +43,7 @@ class Features:
 
         Those that are used `at_once` keep what has been read. Others have only their places.
         """
-        tables = [Table(source, inputs) for source in self.others.values()]
+        tables = [MatrixTable(source, inputs) for source in self.others.values()]
         for entry in entries(self.main, inputs):
             try:
                 paired = [entry, *(table.take(entry.key) for table in tables)]
@@ -60,7 +60,7 @@ class Features:
 
 def _parse_others(
     context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]
-) -> dict[str, Source]:
+) -> dict[str, MatrixSource]:
     others = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")

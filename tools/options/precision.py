@@ -14,9 +14,9 @@ from voxloom.stream import AudioError, Pipeline
 from voxloom.stream.corpus.features import inputs_of
 from voxloom.stream.corpus.matrices import MatrixError
 from voxloom.tools.common import option_group
-from voxloom.tools.inputs.matrices import Source, is_source, parse_source
+from voxloom.tools.inputs.matrices import MatrixSource, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, expand
-from voxloom.tools.inputs.utterances import Features
+from voxloom.tools.inputs.utterances import FeatureSources
 from voxloom.tools.options.networks import pair_option
 
 
@@ -40,7 +40,7 @@ class Precision:
         return [Path(name) for name in named if name]
 
     def of(
-        self, source: Model | Pipeline, others: dict[str, Source], period: int | None
+        self, source: Model | Pipeline, others: dict[str, MatrixSource], period: int | None
     ) -> Model | Pipeline:
         if isinstance(source, Pipeline):
             return self.of_pipeline(source)
@@ -52,7 +52,7 @@ class Precision:
         data = recordings(self.calibrate) if self.calibrate else None
         return pipeline.quantize(str(self.precision), data, **self._options())
 
-    def of_model(self, model: Model, others: dict[str, Source], period: int | None) -> Model:
+    def of_model(self, model: Model, others: dict[str, MatrixSource], period: int | None) -> Model:
         if self._keeps(model):
             return model
         data = frames(self.calibrate, model, others, period) if self.calibrate else None
@@ -79,7 +79,7 @@ def recordings(arguments: Sequence[str]) -> list[str | Path]:
 
 
 def frames(
-    arguments: Sequence[str], model: Model, others: dict[str, Source], period: int | None
+    arguments: Sequence[str], model: Model, others: dict[str, MatrixSource], period: int | None
 ) -> list[dict[str, Array]]:
     """Read the utterances in these archives. None of them may be bad."""
     for text in arguments:
@@ -89,7 +89,7 @@ def frames(
                 "takes. For audio, give a manifest that names the model"
             )
     inputs = Inputs()
-    features = Features([parse_source(text) for text in arguments], others, period or 1)
+    features = FeatureSources([parse_source(text) for text in arguments], others, period or 1)
     network, found = features.feeding(model), []
     for each in features.utterances(inputs, at_once=True):
         try:

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from voxloom.stream import AudioError, Pipeline, outputs
-from voxloom.stream.audio.reader import Channel, Reader
+from voxloom.stream.audio.reader import Channel, ChannelReader
 from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.job import Input
@@ -138,7 +138,7 @@ class Drawing(Sink):
 
     def _read(self, audio: AudioFile, channel: Channel) -> Iterator[tuple[Sketch, Samples]]:
         with audio:
-            for turn in Reader(audio, channel).turns(1 << 15) if self._new else ():
+            for turn in ChannelReader(audio, channel).turns(1 << 15) if self._new else ():
                 yield from zip(self._new, turn, strict=False)
 
     def _draw(self) -> None:

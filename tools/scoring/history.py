@@ -27,7 +27,7 @@ from voxloom.stream.corpus.reading import checksum
 from voxloom.stream.corpus.run import Job, ScoredInput
 from voxloom.stream.ledger import Finished
 from voxloom.stream.resources import cores
-from voxloom.tools.inputs.matrices import Source, Table
+from voxloom.tools.inputs.matrices import MatrixSource, MatrixTable
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output.recordings import is_folder
 from voxloom.tools.scoring.outputs import Outputs
@@ -41,7 +41,7 @@ class History:
         self._archive = where.scores.path if where.scores else None
         self._keys: dict[str, str] = {}  # by id
         self.recalled: set[str] = set()  # the ids that need no scoring
-        self._table: Table | None = None
+        self._table: MatrixTable | None = None
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._spooled: list[tuple[str, str, int]] = []  # ids, keys and sizes
         self._name = os.path.realpath(job.folder) if job.folder else ""
@@ -172,8 +172,8 @@ class History:
     def _scores(self, each: Input, streams: int) -> Iterator[Update]:
         target = self._where.scores
         assert target
-        source = Source("npz" if target.kind == "npz" else "ark", target.path)
-        self._table = self._table or Table(source, Inputs())
+        source = MatrixSource("npz" if target.kind == "npz" else "ark", target.path)
+        self._table = self._table or MatrixTable(source, Inputs())
         for stream, id in enumerate(stream_ids(each.id, streams, self._job.settings.channel)):
             if len(rows := self._table.take(target.key(id)).read()):
                 yield Update(stream, [], rows)

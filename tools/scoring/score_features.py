@@ -17,9 +17,9 @@ from voxloom.stream.corpus.features import FRAME_RATE
 from voxloom.stream.corpus.job import BareNetwork, Input, JobSettings
 from voxloom.stream.corpus.matrices import MatrixError
 from voxloom.tools.common import options, printable
-from voxloom.tools.inputs.matrices import Table, is_source, parse_source
+from voxloom.tools.inputs.matrices import MatrixTable, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, script_of
-from voxloom.tools.inputs.utterances import Features, input_options
+from voxloom.tools.inputs.utterances import FeatureSources, input_options
 from voxloom.tools.options import networks
 from voxloom.tools.options.precision import Precision
 from voxloom.tools.output.events import or_null
@@ -95,7 +95,9 @@ def score_features(
     given: Mapping[str, Any],
 ) -> int:
     """Score features with the `given` values of `feature_options`. Returns the exit status."""
-    features = Features([*map(parse_source, arguments)], given["others"], given["period"] or 1)
+    features = FeatureSources(
+        [*map(parse_source, arguments)], given["others"], given["period"] or 1
+    )
     reference, tolerance = given["reference"], given["tolerance"]
     if tolerance is not None and reference is None:
         raise click.UsageError("--tolerance needs --reference")
@@ -119,7 +121,7 @@ def score_features(
         raise click.UsageError(f"the model has the outputs {listed}: choose with --output-layer")
     model = precision.of_model(model, given["others"], given["period"])
     network = features.feeding(model)
-    references = Table(reference, inputs) if reference else None
+    references = MatrixTable(reference, inputs) if reference else None
     # With nothing to share out or to resume, a job's folder would only hold the scores twice.
     shared = sharing.shard or sharing.scheduler or (sharing.jobs or 1) > 1
     at_once = piped or not (shared or where.job_folder)
@@ -144,7 +146,7 @@ class _Report(Sink):
     """Compares each utterance with its reference, and prints a line for it and one for them all."""
 
     network: BareNetwork
-    references: Table | None
+    references: MatrixTable | None
     tolerance: float | None
     inputs: Inputs
     jsonl: bool

@@ -18,7 +18,7 @@ from voxloom.engine.codegen.kernels.transpose import transposed
 from voxloom.engine.codegen.layout import StepLayout
 from voxloom.engine.codegen.records import SpanCopies
 from voxloom.engine.graph.cells import Array, Cells
-from voxloom.engine.graph.rings import Span
+from voxloom.engine.graph.rings import RingSpan
 from voxloom.engine.structs import Struct
 
 # `indices` is `abi.ROWS` or `abi.SLOTS`, whichever numbers the port's rows. One more argument
@@ -31,7 +31,9 @@ _AHEAD = 192  # bytes of each row to prefetch: the hardware cannot follow so man
 
 def whole_row(cells: Cells) -> SpanCopies:
     """Describe an input's or an output's row as a single copy."""
-    return SpanCopies(0, Span(0, 1, cells.size), np.zeros(1), np.array([cells.size]), cells.ravel())
+    return SpanCopies(
+        0, RingSpan(0, 1, cells.size), np.zeros(1), np.array([cells.size]), cells.ravel()
+    )
 
 
 def lower_load(

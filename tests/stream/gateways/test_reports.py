@@ -17,7 +17,7 @@ from support.pipelines import bursts, tiny
 from voxloom.stream import AudioError, StreamError
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.audio.files import open_audio
-from voxloom.stream.audio.reader import Reader
+from voxloom.stream.audio.reader import ChannelReader
 from voxloom.stream.errors import collecting
 from voxloom.stream.gateways.native import Native
 from voxloom.stream.gateways.vosk import Vosk
@@ -56,7 +56,7 @@ def test_a_file_gets_the_readers_warnings_and_error(name, tmp_path):
     warnings, last = [], {"type": "end"}
     try:
         with collecting(warnings), open_audio(path, name="the audio") as audio:
-            list(Reader(audio, "mix").turns(1 << 14))
+            list(ChannelReader(audio, "mix").turns(1 << 14))
     except AudioError as error:
         last = {"type": "error", "code": "audio", "message": str(error)}
     assert warnings or last["type"] == "error"
