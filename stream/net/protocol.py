@@ -46,7 +46,7 @@ _PREFIX = struct.Struct("<3sBI")
 
 U32 = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
-Word = Annotated[str, msgspec.Meta(max_length=256)]
+Name = Annotated[str, msgspec.Meta(max_length=256)]
 
 
 class Message(msgspec.Struct, tag=str.lower, tag_field="type"):
@@ -80,7 +80,7 @@ class SnapshotPiece(Message, tag="piece"):
 
 
 class Hello(Message, omit_defaults=True):
-    knows: list[Word] = []  # the types of message that a worker sends only to those who name them
+    knows: list[Name] = []  # the types of message that a worker sends only to those who name them
 
 
 class Ping(Message):
@@ -94,14 +94,14 @@ class Open(Message):
     id: str
     model: str | None = None
     rate: int | None = None
-    encoding: Word | None = None
+    encoding: Name | None = None
     snapshots: bool = False  # whether to send one every few seconds of audio
-    fingerprint: Word | None = None  # refuse unless the pipeline is this one
-    opening: Word | None = None  # publish under this token
+    fingerprint: Name | None = None  # refuse unless the pipeline is this one
+    opening: Name | None = None  # publish under this token
     events: Count = 0  # what the stream had given by the snapshot, to number what is published
     frames: Count = 0
     settings: dict[str, Any] | None = None  # decoder keys
-    want: list[Word] | None = None
+    want: list[Name] | None = None
     size: Count = 0  # of the snapshot, if the body is only its start
     live: bool | None = None  # whether it is a call or a file; None: judge by its pace
 
@@ -238,8 +238,8 @@ class Offer(msgspec.Struct):
 class Listing(msgspec.Struct):
     """A worker, as the coordinator knows it."""
 
-    address: Word
-    key: Word | None
+    address: Name
+    key: Name | None
     models: Annotated[list[Offer], msgspec.Meta(min_length=1)]
     slots: int
     free: int
