@@ -57,7 +57,7 @@ def _litert(network: Network) -> Rival:
     frames, expected = checked(network.model, 1)
     found = {}
     for xnnpack in True, False:
-        peer = litert.Stream(network, network.model.inputs, xnnpack)
+        peer = litert.LiteRt(network, network.model.inputs, xnnpack)
         *_, made = map(peer.step, frames)
         error = max(largest_error(y, made[name][None]) for name, y in expected.items())
         if error > TOLERANCE and not peer.quantised:

@@ -68,7 +68,7 @@ class StepOutput:
         def named(by_slot: dict[int, T]) -> dict[Hashable, T]:
             return {ids[slot]: value for slot, value in by_slot.items()}
 
-        if not self.has_news().any():
+        if not self.has_output().any():
             return None
         listed = list(map(ids.__getitem__, self.slots.tolist()))
         audio = None if self.audio is None else self.audio.copy()
@@ -101,7 +101,7 @@ class StepOutput:
             elif number:
                 self.samples[:], self.audio = self._in_order(own, _nothing(width))
 
-    def has_news(self) -> Array:
+    def has_output(self) -> Array:
         """Say for each stream whether it has any output."""
         some = (self.frames | self.samples | self.streams[:, 3]) > 0
         if slots := self._outside_arrays():

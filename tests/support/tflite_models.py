@@ -111,7 +111,7 @@ def results(path, frames=4, backend="reference", **options):
     ours = Engine(network.model, backend=backend).run(frames)
     if not options.get("time"):
         first = {name: x[0] for name, x in frames.items()}
-        theirs = litert.Stream(network, network.model.inputs).step(first)
+        theirs = litert.LiteRt(network, network.model.inputs).step(first)
         assert network.model.outputs == {name: y.shape for name, y in theirs.items()}
     theirs = litert.run(network, frames)
     flat = [y.reshape(len(y), -1) for y in ours.values()]

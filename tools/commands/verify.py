@@ -148,7 +148,7 @@ def _verify(
         # A file that scores a whole clip has one row, which is the stream's last.
         ours = [x[-1:] if len(y) == 1 else x for x, y in zip(ours, truth, strict=True)]
     if tolerance is None:
-        rounds = oracle == litert.NAME and litert.Stream(original, model.inputs).quantised
+        rounds = oracle == litert.NAME and litert.LiteRt(original, model.inputs).quantised
         rounds |= oracle == runtimes.OnnxRuntime.name and runtimes.rounds(original)
         tolerance = math.inf if model.quantization or rounds else _FLOAT_TOLERANCE
 

@@ -20,7 +20,7 @@ def serves(network: Network) -> bool:
     return can_run(network, "TFLite") and importlib.util.find_spec("ai_edge_litert") is not None
 
 
-class Stream:
+class LiteRt:
     """One stream, on one thread. Quantised ports take and give the floats that they mean."""
 
     def __init__(self, network: Network, shapes: Mapping[str, Shape], xnnpack: bool = True) -> None:
@@ -85,4 +85,4 @@ def _by_name(tensors: list[Details]) -> dict[str, Details]:
 
 def run(network: Network, frames: Buffers) -> Buffers:
     """LiteRT's outputs for one utterance, as flat rows."""
-    return runtimes.run(network, frames, Stream)
+    return runtimes.run(network, frames, LiteRt)

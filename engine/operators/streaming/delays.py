@@ -110,8 +110,8 @@ def slide_along_time(delays: DelayLines, call: Call) -> Series:
     if x.axis == 1:
         raise unsupported("has time on its channel axis")
     if x.axis == 0:
-        x = delays.settled(name, x)
-        return replace(x, frame=slide(call, call.b.tensor(x.frame), window_of(call)))
+        whole: Series = delays.settled(name, x)
+        return replace(whole, frame=slide(call, call.b.tensor(whole.frame), window_of(call)))
     x.check_unmerged()
     axis, window, own = x.axis - 2, window_of(call), own_padding(call)
     span, stride = window.spans[axis], window.strides[axis]

@@ -9,7 +9,7 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots
 from voxloom.stream.audio.resample import MAX_RATE
-from voxloom.stream.corpus.horizon import lag_of
+from voxloom.stream.corpus.listing import lag_of
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.protocol import (
     ANSWER,
@@ -221,7 +221,7 @@ class ServedStreams:
         slots = output.slots.copy()
         offsets, widths = self._sources.taken[slots], self._sources.formats.of(slots).width
         due = ((offsets >= self.saver.due[slots]) | save) & ~self.saver.large[slots]
-        told = output.has_news() | due
+        told = output.has_output() | due
         told |= offsets + (WINDOW - SLACK) * widths >= self._credit[slots]
         if (answered := self._awaited[slots]).any():
             told |= (answered := answered & (self._input.queued(slots) == 0))

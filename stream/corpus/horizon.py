@@ -1,1 +1,0 @@
-from voxloom.stream.corpus.listing import lag_of as lag_of
