@@ -174,9 +174,9 @@ def _frames(audio: memoryview, count: int) -> Array:
     return sliding_window_view(padded, _CONTEXT + _HOP, axis=1)[:, ::_HOP].swapaxes(0, 1)
 
 
-def _scores(news: Iterable[Iterable[tuple[Hashable, Result]]], count: int) -> Array:
+def _scores(polled: Iterable[Iterable[tuple[Hashable, Result]]], count: int) -> Array:
     """A row for each call."""
     rows: dict[Hashable, list[float]] = {id: [] for id in range(count)}
-    for id, result in itertools.chain.from_iterable(news):
+    for id, result in itertools.chain.from_iterable(polled):
         rows[id] += result.scores.ravel().tolist()
     return np.array(list(rows.values()))

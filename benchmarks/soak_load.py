@@ -105,10 +105,10 @@ class Traffic:
         """Send what is due, cut at any byte, and check the streams that have ended."""
         now = time.monotonic()
         for client in self._clients.values():  # first, or a pause of our own would be a stall
-            news = client.poll()
-            for id in news.keys() & self.calls.keys():
-                self.calls[id].results.append(news[id])
-                if news[id].final:
+            polled = client.poll()
+            for id in polled.keys() & self.calls.keys():
+                self.calls[id].results.append(polled[id])
+                if polled[id].final:
                     self._judge(self.calls.pop(id))
         for id, call in list(self.calls.items()):
             stream = call.stream

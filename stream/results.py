@@ -144,21 +144,21 @@ class Batch:
             row, sample = row + frames, sample + samples
 
     @classmethod
-    def of(cls, id: Hashable, result: Result) -> "Batch":
-        """Make a batch of one stream's result."""
-        samples = 0 if result.audio is None else len(result.audio)
+    def of(cls, results: dict[Hashable, Result]) -> "Batch":
+        """Make a batch of several streams' results, which are all of one width."""
+        whole, each = joined(list(results.values())), results.items()
         return cls(
-            [id],
-            np.array([len(result.scores)]),
-            result.scores,
-            np.array([samples]),
-            result.audio,
-            {id: result.events} if result.events else {},
-            {} if result.error is None else {id: result.error},
-            {id: result.saturations} if result.final else {},
-            result.widths,
-            {id: result.others} if result.others else {},
-            {id: result.behind} if result.behind else {},
+            list(results),
+            np.array([len(result.scores) for _, result in each]),
+            whole.scores,
+            np.array([0 if result.audio is None else len(result.audio) for _, result in each]),
+            whole.audio,
+            {id: result.events for id, result in each if result.events},
+            {id: result.error for id, result in each if result.error is not None},
+            {id: result.saturations for id, result in each if result.final},
+            whole.widths,
+            {id: result.others for id, result in each if result.others},
+            {id: result.behind for id, result in each if result.behind},
         )
 
 

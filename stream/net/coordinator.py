@@ -124,8 +124,8 @@ def ask(sockets: Sockets, address: Address, timeout: float) -> Directory:
             wait(poller, left)
             for parts in waiting(line.socket):
                 return directory(parts)
-            if (trouble := line.trouble()) and trouble.code == "denied":
-                raise trouble
+            if (failure := line.poll_error()) and failure.code == "denied":
+                raise failure
     finally:
         line.close()
     raise silence(address, timeout)

@@ -154,7 +154,7 @@ class Connection:
         with suppress(zmq.Again):
             self.socket.send(message, _NO_WAIT)
 
-    def trouble(self) -> StreamError | None:
+    def poll_error(self) -> StreamError | None:
         """The worst that has happened to the connection since the last call, if anything has."""
         events = [struct.unpack_from("=H", parts[0])[0] for parts in waiting(self.monitor)]
         denied = False
@@ -233,24 +233,24 @@ def wait(poller: zmq.Poller, seconds: float) -> dict[Any, int]:
     return dict(poller.poll(math.ceil(max(seconds, 0) * 1000)))
 
 
-class Bell:
+class Waker:
     """Wakes a poller from another thread or a signal handler."""
 
     def __init__(self, poller: zmq.Poller) -> None:
-        self._heard, self._rung = socket.socketpair()
-        self._heard.setblocking(False)
-        self._rung.setblocking(False)
-        self.descriptor = self._heard.fileno()
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.descriptor = self._reader.fileno()
         poller.register(self.descriptor, zmq.POLLIN)
 
-    def ring(self) -> None:
-        with suppress(OSError):  # It is ringing already, or has been closed.
-            self._rung.send(b"!")
+    def wake(self) -> None:
+        with suppress(OSError):  # It has been woken already, or has been closed.
+            self._writer.send(b"!")
 
     def clear(self) -> None:
         with suppress(BlockingIOError):
-            self._heard.recv(4096)
+            self._reader.recv(4096)
 
     def close(self) -> None:
-        self._rung.close()
-        self._heard.close()
+        self._writer.close()
+        self._reader.close()

@@ -18,13 +18,13 @@ from voxloom.stream.runtime.ordering import Timing
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.records import NEVER
 from voxloom.stream.runtime.slots import SHARE, Slots
-from voxloom.stream.runtime.stream_state import (
+from voxloom.stream.runtime.stream_record import (
     NO_PROGRESS,
     ChainProgress,
     KeyChange,
     Keys,
     SavedStream,
-    StreamState,
+    StreamRecord,
     own_decoder,
 )
 from voxloom.stream.runtime.wants import Wants, wants_of
@@ -53,7 +53,7 @@ class Chain:
         self._makes_audio = any(stage.makes_audio for stage in stages)
         self._timings = WeakValueDictionary[int, Timing]()  # by rate
         self._no_keys: Keys = [{} for _ in stages]
-        self._streams: dict[int, StreamState] = {}
+        self._streams: dict[int, StreamRecord] = {}
         self._feeder = Feeder(stages, self._pools)
         # A step looks only at the streams that are in one of these, or in the feeder.
         self._changing: set[int] = set()  # Their changes of settings wait.
@@ -92,7 +92,7 @@ class Chain:
         try:
             self.prepare(rate := self.first.sources.rates.item(slot))
             timing = self._timings.setdefault(rate, Timing(self.stages, rate))
-            stream = self._streams[slot] = StreamState(slot, timing, keys, NO_PROGRESS)
+            stream = self._streams[slot] = StreamRecord(slot, timing, keys, NO_PROGRESS)
             self.wants[slot], sources = wants, self.first.sources
             if self._makes_audio and wants & {"audio", "utterances"} and not sources.taken[slot]:
                 self._unstarted.add(slot)
@@ -161,7 +161,7 @@ class Chain:
                 saved[i] = snapshots.extended(saved[i], self._save(self._streams[slot]))
         return saved
 
-    def _save(self, stream: StreamState) -> bytes:
+    def _save(self, stream: StreamRecord) -> bytes:
         later = [
             pool.snapshots(np.array([stream.later[n]]))[0] if n in stream.later else None
             for n, pool in enumerate(self._pools)
@@ -183,7 +183,7 @@ class Chain:
             raise snapshots.refusal("it was taken with other stages")
         return first.rate, saved
 
-    def _apply_change(self, stream: StreamState) -> bool:
+    def _apply_change(self, stream: StreamRecord) -> bool:
         """Make a stream's next change in all stages, if its input has been run up to the offset.
 
         A step makes only one for each stream, so that a pile of costly ones delays no other.

@@ -16,7 +16,7 @@ from voxloom.stream.runtime.history import AudioHistory
 from voxloom.stream.runtime.ordering import Emitted, in_order
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import Slots
-from voxloom.stream.runtime.stream_state import StreamState
+from voxloom.stream.runtime.stream_record import StreamRecord
 from voxloom.stream.stages.stage import INPUT, Stage
 
 _MARGIN = 0.25  # seconds of history beyond what is known to be needed
@@ -39,7 +39,7 @@ class Feeder:
 
     def __init__(self, stages: Sequence[Stage], pools: Sequence[Slots]) -> None:
         self._stages, self._pools, self._input = stages, pools, pools[0].sources
-        self._users: list[dict[int, StreamState]] = [{} for _ in stages]  # of each pool's slots
+        self._users: list[dict[int, StreamRecord]] = [{} for _ in stages]  # of each pool's slots
         self.streams = self._users[0]  # those that have later stages, or want utterances
         self._under_way: set[int] = set()
         self._always = any(not stage.gated for stage in stages[1:])  # whether every step has work
@@ -47,7 +47,7 @@ class Feeder:
         self._speech = [number for number, stage in enumerate(stages) if stage.finds_speech]
         self._margin = _MARGIN + sum(x.pre_roll + x.at(x.rates[-1]).latency for x in stages)
 
-    def open(self, stream: StreamState, saved: Sequence[bytes | None]) -> None:
+    def open(self, stream: StreamRecord, saved: Sequence[bytes | None]) -> None:
         """`saved` has a snapshot, or None, for each stage."""
         history = stream.progress.histories.get(INPUT)
         if history is not None and history.end != self._input.samples(stream.slot):
@@ -92,7 +92,7 @@ class Feeder:
             self.trim(self.streams[slot])
         return made
 
-    def trim(self, stream: StreamState) -> None:
+    def trim(self, stream: StreamRecord) -> None:
         """Drop the history in which nothing can begin any more."""
         starts = (self._pools[n].earliest_start(stream.slot_in(n)) for n in self._speech)
         start = int((min(starts, default=0) - self._margin) * stream.rate)
@@ -103,7 +103,7 @@ class Feeder:
             if number == INPUT and not self._passes_input:  # so the turn can add to it by itself
                 self._pools[0].tap(stream.slot, history.spare())
 
-    def _history(self, stream: StreamState, number: int, coming: int = 0) -> AudioHistory:
+    def _history(self, stream: StreamRecord, number: int, coming: int = 0) -> AudioHistory:
         """That of the input ends where the input does, less the samples about to be appended."""
         history = stream.progress.histories[number]
         if number == INPUT:
@@ -120,7 +120,7 @@ class Feeder:
             and self._history(stream, number, len(audio)).append(audio)
         ]
 
-    def _start(self, stream: StreamState, number: int, saved: bytes | None) -> None:
+    def _start(self, stream: StreamRecord, number: int, saved: bytes | None) -> None:
         slot = self._pools[number].take(stream.rate, "f32le", saved, stream.decoder(number))
         stream.later[number], self._users[number][slot] = slot, stream
 
@@ -146,7 +146,7 @@ class Feeder:
             for stream in streams:
                 stream.progress.gates[number].drop_first(stream.timing, number)
 
-    def _feed_span(self, current: _Pass, stream: StreamState, number: int) -> bool:
+    def _feed_span(self, current: _Pass, stream: StreamRecord, number: int) -> bool:
         """Give a stage what it may hear of a stream's first span. Says whether that is all."""
         stage, pool, ending = (
             self._stages[number],
@@ -193,7 +193,7 @@ class Feeder:
                     del users.pop(own).later[number]
 
     def _note_events(
-        self, current: _Pass, stream: StreamState, number: int, output: StepOutput
+        self, current: _Pass, stream: StreamRecord, number: int, output: StepOutput
     ) -> None:
         """Give a stage's events their emission times, its name, and the stream's own clock."""
         stage, timing, own = self._stages[number], stream.timing, stream.slot_in(number)
@@ -224,7 +224,7 @@ class Feeder:
         for slot in current.ending | current.errors.keys():
             self.close(slot)
 
-    def _with_utterances(self, stream: StreamState, emitted: Iterable[Emitted]) -> list[Event]:
+    def _with_utterances(self, stream: StreamRecord, emitted: Iterable[Emitted]) -> list[Event]:
         """Give each "speech" event its audio, if the stream wants that."""
         utterances, events = stream.progress.utterances, list[Event]()
         heard = {n: self._history(stream, self._stages[n].hears) for n in utterances}

@@ -281,8 +281,8 @@ class Hub:
 
     def _poll_batches(self, _: None) -> list[Batch]:
         if self._finishing:
-            return [Batch.of(*each) for each in self._poll(None).items()]
-        batches = [Batch.of(id, self._deliver(id)) for id in list(self._pending)]
+            return [Batch.of({id: result}) for id, result in self._poll(None).items()]
+        batches = [Batch.of({id: self._deliver(id)}) for id in list(self._pending)]
         return batches + self._collect(StepOutput.batch)
 
     def _run(self, stream: Stream) -> Result:

@@ -227,7 +227,7 @@ class Raw:
 
     def lost(self):
         troubles = []
-        wait_until(lambda: troubles.append(self.line.trouble()) or troubles[-1])
+        wait_until(lambda: troubles.append(self.line.poll_error()) or troubles[-1])
         return troubles[-1].code
 
     def __enter__(self):

@@ -17,7 +17,7 @@ from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.net.client.blocking import RemoteStream
-from voxloom.stream.net.client.result_queue import packed
+from voxloom.stream.results import Batch
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND = 50.0  # milliseconds, at the 99th percentile
@@ -199,7 +199,7 @@ class SingleCallLoad(CallLoad):
 
     def poll(self, timeout: float) -> None:
         if results := self.client.poll(timeout):
-            self.record(packed(results))
+            self.record(Batch.of(results))
 
 
 def _values(results: Result | Batch) -> Array:

@@ -121,8 +121,8 @@ async def _relay(bridge: Bridge, socket: Socket, source: Connection | None, idle
                 bridge.receive(parts)
             if not socket.poll(0):  # A topic is not idle while its messages wait their turn.
                 bridge.expire(bridge.now - idle)
-        if source and (trouble := source.trouble()) and trouble.code == "denied":
-            raise trouble
+        if source and (failure := source.poll_error()) and failure.code == "denied":
+            raise failure
         for id, event in bridge.events:  # Only here can a closed pipe end the command.
             printer.event(id, event)
         bridge.events.clear()

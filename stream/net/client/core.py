@@ -16,10 +16,10 @@ from voxloom.stream.net.client.machine import (
     Timeouts,
 )
 from voxloom.stream.net.client.placement import RETRY, Placement, WorkerSearch
-from voxloom.stream.net.client.result_queue import packed
 from voxloom.stream.net.client.table import EPOCHS, StreamTable
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Listing
+from voxloom.stream.results import Batch
 
 _OPENS = 64  # in one turn, so that a crowd of them does not hold up running streams
 
@@ -195,6 +195,6 @@ class ClientCore:
                 if stream.behind:
                     results[stream.id] = replace(stream.empty_result(), behind=stream.behind)
         if results:
-            self.table.results.batches.append(packed(results))
+            self.table.results.batches.append(Batch.of(results))
         if fallen:
             log("calls behind", "warning", worker=session.worker.address, calls=fallen)

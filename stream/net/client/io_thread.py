@@ -15,7 +15,7 @@ from voxloom.stream.net import coordinator, protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.core import ClientCore, WorkerSession
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.sockets import Bell, Connection, Sockets, wait, waiting
+from voxloom.stream.net.sockets import Connection, Sockets, Waker, wait, waiting
 
 _PACE = 0.002  # seconds between messages of audio, so that each carries many streams
 _IDLE = protocol.HEARTBEAT / 4  # seconds between turns when nothing happens
@@ -46,7 +46,7 @@ class IoThread:
         self._coordinator = sockets.dial_server(zmq.DEALER, server, sndhwm=2)
         self._coordinator.watch(self._poller)
         self._connections: dict[WorkerSession, Connection] = {}
-        self._bell = Bell(self._poller)
+        self._waker = Waker(self._poller)
         self._audio_due = -math.inf  # when the next messages of audio may go
         self._awake = False  # whether it will soon look for audio without being woken
         self._thread = threading.Thread(target=self._run, name="voxloom-client", daemon=True)
@@ -55,14 +55,14 @@ class IoThread:
     def wake(self) -> None:
         """Have new audio sent, at the usual pace."""
         if not self._awake:
-            self._bell.ring()
+            self._waker.wake()
             self._awake = True
 
     def hurry(self, audio: bool = False) -> None:
         """Have a request sent at once, and with `audio`, all the audio that came before it."""
         if audio:
             self._audio_due = -math.inf
-        self._bell.ring()
+        self._waker.wake()
 
     def announce(self) -> None:
         """Wake the callers who wait for a change."""
@@ -74,7 +74,7 @@ class IoThread:
         """Close the client. The caller must not hold the lock."""
         if not self.forked:
             self.closed = True
-            self._bell.ring()
+            self._waker.wake()
             if threading.current_thread() is not self._thread:  # Garbage is collected anywhere.
                 self._thread.join()
 
@@ -92,14 +92,14 @@ class IoThread:
             for connection in self._connections.values():
                 connection.send(protocol.encode(protocol.Bye()))
                 connection.close(_FAREWELL)
-            self._bell.close()
+            self._waker.close()
             self._sockets.close()
 
     def _turn(self, ready: dict[object, int], now: float) -> float:
         """Do what is due, and return how long to wait."""
         core = self._core
-        if ready.pop(self._bell.descriptor, 0):
-            self._bell.clear()
+        if ready.pop(self._waker.descriptor, 0):
+            self._waker.clear()
         if self._coordinator.socket in ready or self._coordinator.monitor in ready:
             self._read_coordinator()
         for session, connection in list(self._connections.items()):
@@ -129,19 +129,19 @@ class IoThread:
                 placement.update(coordinator.directory(parts))
         except StreamError as error:
             placement.broken = error
-        if (trouble := self._coordinator.trouble()) and trouble.code == "denied":
-            placement.broken = trouble
+        if (failure := self._coordinator.poll_error()) and failure.code == "denied":
+            placement.broken = failure
 
     def _read_worker(
         self, session: WorkerSession, connection: Connection, ready: dict[object, int], now: float
     ) -> None:
         """Raises the reason if the session is over, but first reads all that has come."""
-        trouble = connection.trouble() if connection.monitor in ready else None
-        if connection.socket in ready or trouble or self._core.overdue(session, now):
-            for parts in waiting(connection.socket, 64 if trouble is None else 10_000):
+        failure = connection.poll_error() if connection.monitor in ready else None
+        if connection.socket in ready or failure or self._core.overdue(session, now):
+            for parts in waiting(connection.socket, 64 if failure is None else 10_000):
                 self._core.receive(session, protocol.only(parts), now)
-        if trouble:
-            raise trouble
+        if failure:
+            raise failure
 
     def _write_workers(self, now: float) -> None:
         for session in [each for each in self._core.sessions.values() if each.outbox]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Hashable
 
-import numpy as np
-
 from voxloom.stream.results import Batch, Result, joined
 
 
@@ -36,28 +34,10 @@ class ResultQueue:
         by_width: dict[int, dict[Hashable, Result]] = {}
         for id, result in self.take_results().items():
             by_width.setdefault(result.scores.shape[1], {})[id] = result
-        return [packed(results) for results in by_width.values()]
+        return [Batch.of(results) for results in by_width.values()]
 
     def _unpack(self) -> None:
         batches, self.batches = self.batches, []
         for batch in batches:
             for id, result in batch.results():
                 self._by_stream.setdefault(id, []).append(result)
-
-
-def packed(results: dict[Hashable, Result]) -> Batch:
-    """Several streams' results, all of one width, as a batch."""
-    whole, each = joined(list(results.values())), results.items()
-    return Batch(
-        list(results),
-        np.array([len(result.scores) for _, result in each]),
-        whole.scores,
-        np.array([0 if result.audio is None else len(result.audio) for _, result in each]),
-        whole.audio,
-        {id: result.events for id, result in each if result.events},
-        {id: result.error for id, result in each if result.error is not None},
-        {id: result.saturations for id, result in each if result.final},
-        whole.widths,
-        {id: result.others for id, result in each if result.others},
-        {id: result.behind for id, result in each if result.behind},
-    )

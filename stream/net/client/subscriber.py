@@ -95,8 +95,8 @@ class Subscriber:
 
     def _read(self, timeout: float) -> Iterator[Notice]:
         wait(self._poller, timeout)
-        if (trouble := self._connection.trouble()) and trouble.code == "denied":
-            raise trouble
+        if (failure := self._connection.poll_error()) and failure.code == "denied":
+            raise failure
         for parts in waiting(self._connection.socket):
             topic, _, data = protocol.only(parts).partition(b"\0")
             message, body = protocol.decode(data, protocol.PUBLISHED)

@@ -13,7 +13,7 @@ from voxloom.stream.audio.packets import Packets
 from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.replay_buffer import ReplayBuffer, doubled
-from voxloom.stream.net.client.result_queue import ResultQueue, packed
+from voxloom.stream.net.client.result_queue import ResultQueue
 from voxloom.stream.net.protocol import CHUNK, END, MAX_MESSAGE, ROW, SLACK, WINDOW, Opened, Results
 from voxloom.stream.results import Batch, Event, Result, Widths
 from voxloom.stream.stages.stage import MAX_STAGES
@@ -232,7 +232,7 @@ class StreamTable:
         """Queue the result of a stream that has failed. Any more audio is counted and dropped."""
         self._audio.discard(row, _NEVER)
         self._limit[row], self._unread[row] = _NEVER, True
-        self.results.batches.append(packed({self._ids[row]: result}))
+        self.results.batches.append(Batch.of({self._ids[row]: result}))
 
     def mark_read(self, rows: Array | int) -> None:
         self._unread[rows], self._polled[rows] = False, self._done[rows]

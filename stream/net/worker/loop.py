@@ -15,7 +15,7 @@ from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address, Port, advertised
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Announce
-from voxloom.stream.net.sockets import Bell, Sockets, wait, waiting
+from voxloom.stream.net.sockets import Sockets, Waker, wait, waiting
 from voxloom.stream.net.worker.heartbeat import Heartbeat
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.pipeline import Pipeline
@@ -61,7 +61,7 @@ class Worker:
         self._poller = zmq.Poller()
         self._coordinator.watch(self._poller)
         self._proxy.watch(self._poller)
-        self._bell = Bell(self._poller)
+        self._waker = Waker(self._poller)
         self._unread: dict[bytes, deque[tuple[zmq.MessageTracker, int]]] = {}
         self._announced = self._stepped = self._swept = self._heard = time.monotonic() - HEARTBEAT
         self._written = time.monotonic()
@@ -72,7 +72,7 @@ class Worker:
     def stop(self) -> None:
         """Make `run` drain and return. A signal handler or another thread may call this."""
         self._stopping = True
-        self._bell.ring()
+        self._waker.wake()
 
     def run(self, ready: Callable[[], None]) -> None:
         """Serve. `ready` is called once the coordinator lists this worker."""
@@ -83,7 +83,7 @@ class Worker:
         try:
             while not self._stopping:
                 self._round()
-            self._bell.clear()
+            self._waker.clear()
             self._announce(False)
             service.begin_drain(now := time.monotonic())
             self._write()
@@ -91,7 +91,7 @@ class Worker:
                 self._round()
         finally:
             self._heartbeat.stop()
-            self._bell.close()
+            self._waker.close()
         self._drain()
 
     def _round(self) -> None:
@@ -151,9 +151,9 @@ class Worker:
     def _read_server(self) -> None:
         self._service.publisher.subscribe(parts[0] for parts in waiting(self._proxy.socket))
         for line in (self._coordinator, self._proxy):
-            if (trouble := line.trouble()) and trouble.code == "denied":
+            if (failure := line.poll_error()) and failure.code == "denied":
                 self._drain()
-                raise trouble
+                raise failure
         for parts in waiting(self._coordinator.socket):
             message, _ = protocol.decode(protocol.only(parts), protocol.FROM_COORDINATOR)
             if not isinstance(message, protocol.Admit):

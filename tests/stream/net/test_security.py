@@ -63,7 +63,7 @@ def test_a_socket_refuses_all_who_are_not_on_its_list(server, keys, port, kind, 
     for name in ["stranger", *outsiders, None]:
         with Sockets(name and keys / name) as sockets:
             line = sockets.dial(kind, address)
-            wait_until(lambda line=line: getattr(line.trouble(), "code", None) == "denied")
+            wait_until(lambda line=line: getattr(line.poll_error(), "code", None) == "denied")
     stranger = Keys(keys / "stranger").public
     assert any(line["key"] == stranger for line in server.logs("key refused"))
 

@@ -55,7 +55,7 @@ def test_every_socket_refuses_another_user(server, has_a_key, tmp_path, monkeypa
     with Sockets() as sockets:
         lines = [sockets.dial_server(x, address.above(n)) for x, n in zip(kinds, Port, strict=True)]
         for line in [*lines, sockets.dial_server(zmq.DEALER, Address.parse(worker))]:
-            wait_until(lambda line=line: getattr(line.trouble(), "code", None) == "denied")
+            wait_until(lambda line=line: getattr(line.poll_error(), "code", None) == "denied")
     for command in ["status"], ["subscribe"], ["send", SPEECH]:
         assert "set VOXLOOM_HOME" in run(*command, "--server", address, status=1).stderr
 
@@ -122,5 +122,5 @@ def test_a_client_and_a_worker_follow_a_server_that_gains_and_loses_its_token():
                 if secret:
                     with Sockets() as sockets:
                         plain = sockets.dial(zmq.DEALER, Address.parse(worker.address))
-                        wait_until(lambda x=plain: getattr(x.trouble(), "code", 0) == "denied")
+                        wait_until(lambda x=plain: getattr(x.poll_error(), "code", 0) == "denied")
         assert_same(joined([*results, stream.finish()]), tiny().score(audio, 8000))

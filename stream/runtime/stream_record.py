@@ -81,7 +81,7 @@ class KeyChange(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class StreamState:
+class StreamRecord:
     """A stream goes by its slot in the first stage."""
 
     slot: int
