@@ -17,7 +17,6 @@ from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.net.client.blocking import RemoteStream
-from voxloom.stream.results import Batch
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND = 50.0  # milliseconds, at the 99th percentile
