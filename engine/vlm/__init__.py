@@ -61,23 +61,35 @@ def encode(bundle: Bundle) -> bytes:
     if any(x.quantization for x in bundle.models) and len(header) > saved:
         deflated = arrays.put(np.frombuffer(zlib.compress(msgspec.json.encode(models)), np.uint8))
         header = msgspec.json.encode(_Header(bundle.pipeline, [], files, bundle.main, deflated))
-    return _sealed(_START.pack(MAGIC, VERSION, len(header)), header, *arrays.chunks)
+    return b"".join(_sealed(_START.pack(MAGIC, VERSION, len(header)), header, *arrays.chunks))
 
 
-def canonical(bundle: Bundle, data: bytes | None = None) -> bytes:
+def canonical(bundle: Bundle) -> bytes:
     """Give the bytes by whose hash job folders and snapshots know a bundle, in every release.
 
-    They are its file, which `data` may supply, under the first version that had all its nodes.
+    They are its file, marked with the lowest version that has all that the file uses.
     """
-    data = data or encode(bundle)
+    return b"".join(_in_lowest_version(bundle, encode(bundle)))
+
+
+def checksum(bundle: Bundle, data: bytes | None = None) -> bytes:
+    """Give the checksum of `canonical`, with no copy of the bundle's file if that is in `data`."""
+    return bytes(_in_lowest_version(bundle, data or encode(bundle))[-1])
+
+
+def _in_lowest_version(bundle: Bundle, data: bytes) -> list[bytes | memoryview]:
     version = 2 if any(_came_in_version_2(n) for x in bundle.models for n in x.graph.nodes) else 1
     length, rest = _START.unpack_from(data)[2], memoryview(data)[_START.size : -_CHECKSUM]
+    if "deflated" in msgspec.json.decode(rest[:length], type=dict[str, msgspec.Raw]):
+        version = 3
     return _sealed(_START.pack(MAGIC, version, length), rest)
 
 
-def _sealed(*chunks: bytes | memoryview) -> bytes:
-    body = b"".join(chunks)
-    return body + hashlib.sha256(body).digest()
+def _sealed(*chunks: bytes | memoryview) -> list[bytes | memoryview]:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return [*chunks, digest.digest()]
 
 
 def _saving(model: Runnable) -> int:

@@ -41,9 +41,8 @@ def embedding(
 ) -> Manifest:
     """Give the manifest of these stages, with other networks for each rate."""
     files = {name: path for stage in stages for name, path in stage.files.items()}
-    return replace(
-        source, compiled=Embedded(models, files, _digest(_bundle(source, models, files)))
-    )
+    digest = vlm.checksum(_bundle(source, models, files)).hex()  # as its file would have
+    return replace(source, compiled=Embedded(models, files, digest))
 
 
 def encode(source: Manifest, stages: Sequence[LoadedStage]) -> bytes:
@@ -88,7 +87,7 @@ def read(path: Path, settings: Mapping[str, object], data: bytes | None = None) 
     if needed != {rate: len(own) for rate, own in models.items()}:
         raise ModelError(f"{path}: its networks are not those that its settings name")
     files = {name: weights.unpacked(content) for name, content in bundle.files.items()}
-    return replace(source, compiled=Embedded(models, files, _digest(bundle, data)))
+    return replace(source, compiled=Embedded(models, files, vlm.checksum(bundle, data).hex()))
 
 
 def _bundle(
@@ -100,8 +99,3 @@ def _bundle(
     contents = {name: path.read_bytes() for name, path in files.items()}
     main = 0 if len(models[max(models)]) == 1 else None
     return vlm.Bundle(flat, msgspec.structs.asdict(stored), contents, main)
-
-
-def _digest(bundle: vlm.Bundle, data: bytes | None = None) -> str:
-    """It is the same for a pipeline that is quantised in memory and for its file."""
-    return vlm.canonical(bundle, data)[-32:].hex()

@@ -64,13 +64,17 @@ def test_version_3_still_loads():
     assert_close(whole(model), json.loads((folder / "outputs.json").read_text()), 1e-6)
 
 
-@pytest.mark.parametrize("name", ["engine/version2/attention.vlm", "stream/version1/tiny.vlm"])
+@pytest.mark.parametrize(
+    "name",
+    ["stream/version1/tiny.vlm", "engine/version2/attention.vlm", "engine/version3/model.vlm"],
+)
 def test_a_stored_model_keeps_its_identity_in_the_current_version(name):
     """Job folders and snapshots know a model by a hash of the bytes that it was stored with."""
     stored = (STORED.parents[1] / name).read_bytes()
     written = vlm.encode(bundle := vlm.decode(stored))
-    assert written[8] == vlm.VERSION > stored[8]
-    assert vlm.canonical(bundle) == vlm.canonical(vlm.decode(written), written) == stored
+    assert written[8] == vlm.VERSION
+    assert vlm.canonical(bundle) == stored
+    assert {vlm.checksum(bundle, data) for data in (None, stored, written)} == {stored[-32:]}
 
 
 def test_a_custom_layer_is_stored_as_data(tmp_path, monkeypatch):
