@@ -276,14 +276,14 @@ class Hub:
             while self._step() and not self._pending:
                 pass
             return {id: self._deliver(id) for id in list(self._pending)}
-        each = self._collect(StepOutput.results)
+        each = self._collect(StepOutput.results, [])
         return each[0] if len(each) == 1 else dict(ChainMap(*reversed(each)))
 
     def _poll_batches(self, _: None) -> list[Batch]:
         if self._finishing:
             return [Batch.of({id: result}) for id, result in self._poll(None).items()]
         batches = [Batch.of({id: self._deliver(id)}) for id in list(self._pending)]
-        return batches + self._collect(StepOutput.batch)
+        return self._collect(StepOutput.batch, batches)
 
     def _run(self, stream: Stream) -> Result:
         self._catch_up(stream)
@@ -325,12 +325,17 @@ class Hub:
             self._step(stream)
 
     def _collect(
-        self, unpack: Callable[[StepOutput, list[Hashable]], T | None], share: int = SHARE
+        self,
+        unpack: Callable[[StepOutput, list[Hashable]], T | None],
+        found: list[T],
+        share: int = SHARE,
     ) -> list[T]:
-        """Step until `unpack` makes something of an output, or until no audio waits."""
-        found: list[T] = []
+        """Step while audio waits, and add what `unpack` makes of the outputs to `found`.
+
+        It stops after the first step that leaves anything in `found`.
+        """
         chain = self._chain
-        while not found and self._input.busy and not self._closed:
+        while self._input.busy and not self._closed:
             for output in chain.step(share):
                 wanted = chain.wants.filter(output) if chain.wants.selective else output
                 if unpacked := unpack(wanted, self._ids):
@@ -338,6 +343,8 @@ class Hub:
                 for slot in output.ended:
                     if (id := self._ids[slot]) not in self._pending and id not in self._finishing:
                         del self._streams[id]
+            if found:
+                break
         return found
 
     def _step(self, stream: Stream | None = None) -> bool:
@@ -346,7 +353,7 @@ class Hub:
         if stream:
             waiting = stream.offset - self._input.sources.taken.item(stream._slot)
             share = min(stream._format.samples(waiting) + LIVE_SHARE, SHARE)
-        return bool(self._collect(self._keep, share))
+        return bool(self._collect(self._keep, [], share))
 
     def _keep(self, output: StepOutput, ids: list[Hashable]) -> bool:
         for id, result in output.results(ids).items():

@@ -314,6 +314,16 @@ def test_the_array_calls_do_no_python_work_for_each_stream():
     assert calls(1000) < calls(10) + 50
 
 
+def test_batches_that_are_ready_do_not_wait_for_another_streams_backlog():
+    with tiny().hub(2) as hub:
+        call, file = hub.open("call", 8000), hub.open("file", 8000, want=["events"])
+        call.feed(bursts(1))
+        call.snapshot()  # This runs its audio, and leaves the results for a poll.
+        file.feed(bytes(16000 * 60))
+        file.finish(wait=False)
+        assert [id for batch in hub.poll_batches() for id, _ in batch.results()] == ["call"]
+
+
 def test_damaged_and_foreign_snapshots_are_refused():
     with tiny().hub(2) as hub:
         stream = hub.open("a")
