@@ -67,7 +67,7 @@ def load(model: str | os.PathLike[str], settings: Table) -> Loaded:
 
 
 def parse(table: Table, folder: Path, source: str, name: str, settings: Table) -> Loaded:
-    """From a manifest's content. Paths in it start from `folder`."""
+    """Make the stages of a manifest's content. Paths in it start from `folder`."""
     if "stage" not in table and table.get("version") != 2:
         return _single(manifest.parse(table, folder, source, name, settings))
 

@@ -36,7 +36,7 @@ class Pipeline:
     def load(
         cls, name_or_path: str | os.PathLike[str], settings: Mapping[str, object] | None = None
     ) -> Self:
-        """From the catalogue, a manifest or a `.vlm`, or several joined by "+".
+        """Load from the catalogue, a manifest or a `.vlm`, or several of them joined by "+".
 
         `settings` are like `{"decoder.threshold": 0.6}`, after a stage's name where needed.
         """
@@ -46,11 +46,11 @@ class Pipeline:
     def from_settings(
         cls, table: Mapping[str, object], folder: str | os.PathLike[str] = "."
     ) -> Self:
-        """From a manifest's content. Paths in it start from `folder`."""
+        """Make a pipeline of a manifest's content. Paths in it start from `folder`."""
         return cls(*loading.parse(table, Path(folder), "settings", "pipeline", {}))
 
     def with_decoder(self, factory: Callable[[], StreamDecoder]) -> Self:
-        """This pipeline with your own decoder in its last stage: `factory` makes one a stream."""
+        """Copy this pipeline with your decoder in its last stage. `factory` makes one a stream."""
         *earlier, last = self.stage_list
         if not last.gives_scores:
             made = "makes audio" if last.makes_audio else "gives words"
@@ -63,7 +63,7 @@ class Pipeline:
     def quantize(
         self, precision: str, calibration: Iterable[Recording] | None = None, **options: Any
     ) -> Self:
-        """This pipeline with its networks in fixed point; the options are `Model.quantize`'s.
+        """Copy this pipeline with its networks in fixed point, by `Model.quantize`'s options.
 
         Each recording, a file or `(samples, rate)`, calibrates every network at every rate.
         Layers are made wider until each stage's result is near to that of float, at any level.
@@ -137,7 +137,7 @@ class Pipeline:
         backend: str = "native",
         buffer_seconds: float = 600,
     ) -> Hub:
-        """A hub for up to `slots` live streams, each with up to `buffer_seconds` waiting."""
+        """Make a hub for up to `slots` live streams, each with up to `buffer_seconds` waiting."""
         return Hub(Chain(self.stage_list, slots, threads, backend), self.rates[-1], buffer_seconds)
 
     def score(
@@ -164,13 +164,13 @@ class Pipeline:
         return f"Pipeline({self.name!r}, rates={self.rates})"
 
     def stage_at(self, rate: int) -> LoadedStage:
-        """Internal: the stage whose scores a stream at this rate gets, or else its audio."""
+        """Internal: give the stage whose scores a stream at this rate gets, or else its audio."""
         stage = max(reversed(self.stage_list), key=lambda x: (x.gives_scores, not x.makes_audio))
         return stage.at(rate)
 
     def network_inputs(
         self, stage: Stage, recordings: Iterable[Recording], rate: int, number: int
     ) -> Iterator[dict[str, Array]]:
-        """Internal: for each recording, what a stage's network is given at a native rate."""
+        """Internal: give, for each recording, the inputs of a stage's network at a native rate."""
         clips = (running.heard(self.stage_list, stage, running.read(each)) for each in recordings)
         return running.network_inputs(stage.at(rate), number, clips)

@@ -10,12 +10,12 @@ def starts(counts: Array) -> Array:
 
 
 def ramps(firsts: Array, counts: Array) -> Array:
-    """`first, first + 1, ...` for each stream, `count` numbers long."""
+    """Count `first, first + 1, ...` for each stream, up to `count` numbers."""
     return np.asarray(np.arange(counts.sum()) + (firsts - starts(counts)).repeat(counts))
 
 
 def windows(values: Array, size: int) -> Array:
-    """A view whose row i is `values[i : i + size]`. Indexing it copies whole rows, quickly."""
+    """Make a view whose row i is `values[i : i + size]`. Indexing it copies rows quickly."""
     shape = (max(values.size - size + 1, 0), size)
     return np.ndarray(shape, values.dtype, values, strides=(values.itemsize,) * 2)
 
@@ -32,7 +32,7 @@ def copy(target: Array, to: Array, source: Array, at: Array, counts: Array) -> N
 
 
 def take(source: Array, at: Array, counts: Array) -> Array:
-    """Those runs of `source`, joined."""
+    """Join the runs of `counts[i]` values that begin at `source[at[i]]`."""
     taken = np.empty(counts.sum(), source.dtype)
     copy(taken, starts(counts), source, at, counts)
     return taken

@@ -15,7 +15,7 @@ class TextError(ValueError):
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    """The text of a UTF-8 file, with "\\n" for line ends."""
+    """Read a UTF-8 file, and give its text with "\\n" for line ends."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limit + 1)

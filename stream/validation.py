@@ -33,7 +33,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def plain(table: Mapping[str, object]) -> Any:
-    """A table written in Python, as TOML would give it: no paths, NumPy values or number keys."""
+    """Make a Python table as TOML would give it, with no paths, NumPy values or number keys."""
 
     def convert(value: object) -> object:
         if isinstance(value, os.PathLike):
@@ -46,7 +46,7 @@ def plain(table: Mapping[str, object]) -> Any:
 
 
 def merged(base: Any, changes: Any) -> Any:
-    """`base` with `changes` laid over it. A list's items are changed by number, from 0."""
+    """Lay `changes` over `base`. A list's items are changed by number, from 0."""
     if not isinstance(changes, Mapping):
         return changes
     if isinstance(base, list):
@@ -60,7 +60,7 @@ def merged(base: Any, changes: Any) -> Any:
 
 
 def overridden(table: Any, settings: Mapping[str, object]) -> Any:
-    """`table` with the values at some dotted paths replaced."""
+    """Replace the values at some dotted paths, in a copy of `table`."""
     for path, value in settings.items():
         for key in reversed(path.split(".")):
             value = {key: value}
@@ -69,7 +69,7 @@ def overridden(table: Any, settings: Mapping[str, object]) -> Any:
 
 
 def checked(table: object, kind: type[T], where: str = "") -> T:
-    """`table` as a struct. Raises ValueError, naming the key under `where`."""
+    """Make a struct of `table`. Raises ValueError, naming the key under `where`."""
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
@@ -79,7 +79,7 @@ def checked(table: object, kind: type[T], where: str = "") -> T:
 
 
 def typed(table: Mapping[str, object], kinds: Mapping[str, type[T]], where: str) -> T:
-    """`table` as the struct that its key "type" picks."""
+    """Make of `table` the struct that its key "type" picks."""
     rest = dict(table)
     name = rest.pop("type", None)
     if name is None:
@@ -101,7 +101,7 @@ def check_limits(own: object, most: Mapping[str, float], least: Mapping[str, flo
 
 
 def _faults(value: Any, kind: inspect.Type, key: str) -> Iterator[str]:
-    """What keeps a value from being of a type, innermost first."""
+    """Yield what keeps a value from being of a type, innermost first."""
     if isinstance(value, msgspec.Struct):  # it has been checked before
         return
     options = kind.types if isinstance(kind, inspect.UnionType) else [kind]
@@ -158,7 +158,7 @@ def _table_faults(table: dict[str, Any], kind: inspect.StructType, prefix: str) 
 
 
 def _form(kind: inspect.Type) -> Any:
-    """The class in which TOML gives a value of this type, if there is one."""
+    """Give the class in which TOML gives a value of this type, if there is one."""
     if isinstance(kind, inspect.LiteralType):
         return type(kind.values[0])
     return next((form for form, types in _FORMS.items() if isinstance(kind, types)), None)

@@ -27,7 +27,7 @@ class TurnOutput:
 
 
 class Turn:
-    """For one thread at a time. `description` gives the fields of `TURN` that are the caller's."""
+    """One thread at a time may run it. `description` gives the caller's fields of `TURN`."""
 
     def __init__(self, model: Runnable, slots: int, description: Mapping[str, int | Array]) -> None:
         from voxloom.engine.codegen.turn import entry  # LLVM is slow to import

@@ -22,14 +22,14 @@ class Packets(NamedTuple):
 
     def check_whole(self, formats: SampleSize[Array], fed: Array) -> None:
         """Refuse floats for a stream whose bytes so far end inside a sample."""
-        if self.floats and (split := formats.spare(fed)).any():
+        if self.floats and (split := formats.spare(fed) > 0).any():
             id = self.ids[int(split.argmax())]
             raise AudioError(f"stream {id!r} is part way through a sample's bytes")
 
     def overflowing(
         self, formats: SampleSize[Array], waiting: Array, limits: Array, slack: int = 0
     ) -> list[Hashable]:
-        """The streams that would have more bytes waiting than their limits.
+        """List the streams that would have more bytes waiting than their limits.
 
         One that has at most `slack` samples waiting takes a packet of any size.
         """
@@ -44,7 +44,7 @@ def overflow(id: Hashable, seconds: float) -> StreamError:
 
 
 def as_packet(audio: Bytes | ArrayLike, format: SampleFormat) -> tuple[bytes, bool]:
-    """A copy of what is fed to one stream, and whether that is float32 samples."""
+    """Copy what is fed to one stream, and say whether that is float32 samples."""
     if isinstance(audio, np.ndarray) and audio.dtype == np.uint8 and format.width == 1:
         return audio.tobytes(), False
     if isinstance(audio, Bytes):
@@ -58,7 +58,7 @@ def as_packet(audio: Bytes | ArrayLike, format: SampleFormat) -> tuple[bytes, bo
 def as_packets(
     ids: Sequence[Hashable], audio: Bytes | ArrayLike, sizes: ArrayLike | None
 ) -> Packets:
-    """A copy of the arguments of `feed_many`."""
+    """Check and copy the arguments of `feed_many`."""
     count, floats = len(ids), False
     if isinstance(audio, Bytes):
         data = bytes(audio)

@@ -26,26 +26,26 @@ class SampleSize(Generic[N]):
     float_width: N  # as float32
 
     def samples(self, offset: N) -> N:
-        """The whole samples that lie before an offset."""
+        """Count the whole samples that lie before an offset."""
         return offset // self.width
 
     def offset(self, samples: N) -> N:
         return samples * self.width
 
     def spare(self, offset: N) -> N:
-        """The bytes by which an offset reaches into a sample."""
+        """Count the bytes by which an offset reaches into a sample."""
         return offset % self.width
 
     def floor(self, offset: N) -> N:
-        """The start of the sample in which an offset lies."""
+        """Give the start of the sample in which an offset lies."""
         return self.offset(self.samples(offset))
 
     def advance(self, size: N, floats: bool) -> N:
-        """How far a packet of `size` bytes moves the offset."""
+        """Say how far a packet of `size` bytes moves the offset."""
         return size // self.float_width * self.width if floats else size
 
     def size(self, advance: N, floats: bool) -> N:
-        """The bytes of the largest packet that moves the offset no further than `advance`."""
+        """Give the size of the largest packet that moves the offset no further than `advance`."""
         return advance // self.width * self.float_width if floats else advance
 
 

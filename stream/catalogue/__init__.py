@@ -44,12 +44,12 @@ def entry(name: str) -> Entry:
 
 
 def has(text: str) -> bool:
-    """Whether a model's text is the catalogue's: "name", "name:arguments" or "vosk:path"."""
+    """Say whether a model's text is the catalogue's: "name", "name:arguments" or "vosk:path"."""
     return text.partition(":")[0] in names() or text.startswith(vosk.PREFIX)
 
 
 def exists(text: str) -> bool:
-    """Whether all that a text of the catalogue's names is there."""
+    """Say whether all that a text of the catalogue's names is there."""
     _, colon, listed = text.partition(":")
     if text.startswith(vosk.PREFIX):
         return vosk.found(listed, Path()) is not None
@@ -59,7 +59,7 @@ def exists(text: str) -> bool:
 def manifest_of(
     text: str, settings: Mapping[str, object] | None = None, folder: Path = Path()
 ) -> manifest.Manifest | None:
-    """The manifest that a model's text stands for, or None if it is not the catalogue's.
+    """Give the manifest that a model's text stands for, or None if it is not the catalogue's.
 
     Paths among its arguments start from `folder`.
     """

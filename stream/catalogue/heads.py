@@ -19,7 +19,7 @@ from voxloom.stream.stages import manifest, names
 def chosen(
     whole: manifest.Manifest, listed: str, settings: Mapping[str, object] | None, folder: Path
 ) -> manifest.Manifest:
-    """The manifest with only these heads, and only their files: its own by name, others by path."""
+    """Keep only these heads and their files: the manifest's own by name, and others by path."""
     source = f"{whole.name}:{listed}"
     table: dict[str, Any] = dict(whole.table)
     networks = table["network"]
@@ -71,6 +71,6 @@ def _exists(stock: Mapping[str, object], folder: Path, word: str) -> bool:
 
 
 def _labels(path: Path) -> list[str]:
-    """Those of a user's head. Of several scores, the first is that of no word."""
+    """Name the scores of a user's head. If it has several, the first is that of no word."""
     width = sum(map(math.prod, load(path).outputs.values()))
     return [path.stem] if width == 1 else [f"{path.stem}/{column}" for column in range(width)]

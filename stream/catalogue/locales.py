@@ -23,7 +23,7 @@ _NAME = re.compile(
 
 
 def language_of(names: Iterable[str], readme: Path) -> str | None:
-    """A BCP 47 tag, from the first name that is a published one, or else from the README."""
+    """Give a BCP 47 tag, from the first name that is a published one, or from the README."""
     for name in names:
         if match := _NAME.match(name.lower().replace("_", "-")):
             language = _COUNTRY_CODES.get(match["language"], match["language"])

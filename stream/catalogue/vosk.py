@@ -27,7 +27,7 @@ _UNUSED = "rescore", "rnnlm"
 
 
 def is_model(path: Path) -> bool:
-    """Whether a path with no `vosk:` before it can only be meant as one."""
+    """Say whether a path with no `vosk:` before it can only be meant as a Vosk model."""
     return path.is_dir() or (path.suffix.lower() == ".zip" and path.is_file())
 
 
@@ -131,7 +131,7 @@ def _has_lost(boundaries: Path) -> bool:
 
 
 def _has_priors(path: Path) -> bool:
-    """Whether a `.mdl` file ends with priors. A chain model's list of them is empty."""
+    """Say whether a `.mdl` file ends with priors. A chain model's list of them is empty."""
     if not path.stat().st_size:
         raise ModelError("the file is empty")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

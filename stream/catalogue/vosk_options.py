@@ -48,7 +48,7 @@ class ModelConf(NamedTuple):
 
 
 def frontend(kind: str, options: Options) -> tuple[int, dict[str, Any]]:
-    """The sample rate and the `[frontend]` table, from an `mfcc.conf` or an `fbank.conf`."""
+    """Give the rate and the `[frontend]` table that an `mfcc.conf` or `fbank.conf` stands for."""
     if not options:
         raise ModelError("it has no options, so it is empty or cut short")
     types = {"sample_frequency": Rate} | _types(FRONT_ENDS[kind])
@@ -62,7 +62,7 @@ def frontend(kind: str, options: Options) -> tuple[int, dict[str, Any]]:
 
 
 def decoding(options: Options, is_chain: bool) -> ModelConf:
-    """The `[network]` and `[decoder]` keys that a `model.conf` stands for."""
+    """Give the `[network]` and `[decoder]` keys that a `model.conf` stands for."""
     # Vosk cannot run without the first, and Kaldi's defaults for the others suit no chain model.
     _require(options, [*["acoustic_scale", "frame_subsampling_factor"] * is_chain, _SILENCE])
     search = _types(Search, ["beam", "beam_delta", "max_active", "min_active", "acoustic_scale"])

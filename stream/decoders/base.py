@@ -50,7 +50,7 @@ class Rows:
     """The new scores of some streams, and what decoding them has found.
 
     `streams` has an `ACTIVE` record for each stream. Their rows are all of `scores`, in order,
-    unless the decoder has an `idle`.
+    unless the decoder sets `idle`: then `scores` also holds the rows of idle streams.
     """
 
     streams: Array

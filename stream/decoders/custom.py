@@ -13,7 +13,7 @@ class StreamDecoder(Protocol):
     """It may also have `finish(end) -> events`, and for snapshots `save()` and `restore(saved)`."""
 
     def step(self, scores: Array, start: float, end: float) -> Iterable[Event] | None:
-        """The events that one frame's scores complete."""
+        """Give the events that one frame's scores complete."""
 
 
 class Plugged(Settings, frozen=True):

@@ -75,13 +75,11 @@ class _Runs(Decoder):
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         self._close(rows, slot, count, None)
 
-    def _close(self, rows: Rows, slot: int, row: int, moment: int | None) -> None:
+    def _close(self, rows: Rows, slot: int, row: int, shown_by: int | None) -> None:
         if row and self._best[slot] != self._blank:
             start, end = map(self._layout.seconds, (int(self._start[slot]), row))
-            label = self._labels[self._best[slot]]
-            rows.emit(
-                slot, Event(self._kind, start, end, label, float(self._peak[slot])), row=moment
-            )
+            label, peak = self._labels[self._best[slot]], float(self._peak[slot])
+            rows.emit(slot, Event(self._kind, start, end, label, peak), row=shown_by)
 
 
 class _Clip(Decoder):

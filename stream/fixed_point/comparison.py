@@ -24,7 +24,7 @@ Results = dict[tuple[int, int], list[Result]]  # by a stage's number and its rat
 
 
 def excerpt(clips: Iterable[Waveform]) -> list[Waveform]:
-    """The pieces with the most energy, whatever the order of the clips."""
+    """Choose the pieces with the most energy, whatever the order of the clips."""
     kept: list[Waveform] = []
     for clip in clips:
         pieces = np.array_split(clip.samples, len(clip.samples) // (_PIECE * clip.rate) or 1)
@@ -36,7 +36,7 @@ def excerpt(clips: Iterable[Waveform]) -> list[Waveform]:
 
 
 def _copies(clips: Sequence[Waveform]) -> Trials:
-    """The clips at other levels, and with the digital silence of a muted microphone."""
+    """Copy the clips at other levels, and with the digital silence of a muted microphone."""
 
     def gain(clip: Waveform, level: int) -> float:
         return float(10 ** (level / 20) / max(fidelity.rms(clip.samples), _SILENT))
@@ -70,7 +70,7 @@ class Comparison:
         self._truth = truth | {_AS_GIVEN: _results(stages, clips)}
 
     def differences(self, stages: Sequence[Stage]) -> Iterator[tuple[int, int, Difference]]:
-        """For these quantised stages: a stage's number, a native rate, and a difference there."""
+        """Yield each way in which quantised stages differ, after a stage's number and a rate."""
         for level, clips in self._trials.items():
             loudness = fidelity.rms(np.concatenate([clip.samples for clip in clips]))
             for (number, rate), ours in _results(stages, clips).items():

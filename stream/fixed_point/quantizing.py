@@ -52,7 +52,7 @@ def quantized(
         return _with_networks(stages, lambda model: quantizers[model].build(Model, pinned))
 
     def behind(stage: Stage, rates: Sequence[int]) -> search.Group:
-        """The networks of a stage, and of the denoisers that it hears."""
+        """Gather the networks of a stage, and of the denoisers that it hears."""
         group = tuple(quantizers[model] for rate in rates for model in stage.at(rate).networks)
         if stage.hears == INPUT:
             return group
@@ -76,7 +76,7 @@ def _with_networks(stages: Sequence[Stage], change: Callable[[Model], Model]) ->
 
 
 def _own_options(options: Mapping[str, Any], networks: list[Model], model: Model) -> dict[str, Any]:
-    """The options, less the layers and inputs that belong to the other networks."""
+    """Leave out of the options the layers and inputs that belong to the other networks."""
     own = dict(options)
     for key, has in ("layers", _has_layer), ("input_scales", _has_input):
         own[key] = {

@@ -39,7 +39,7 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 
 def read(path: Path) -> Statistics:
-    """What Kaldi's `compute-cmvn-stats` writes: sums and a count, above sums of squares."""
+    """Read what Kaldi's `compute-cmvn-stats` writes: sums and a count, above sums of squares."""
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
     try:

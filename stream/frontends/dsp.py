@@ -16,7 +16,7 @@ _BAND = 8  # filters that share one run of bins
 
 
 def taper(name: Taper, size: int, periodic: bool = False, blackman: float = 0.42) -> Array:
-    """A window function. A periodic one is a symmetric one of `size + 1` without its last point."""
+    """Make a window. A periodic one is a symmetric one of `size + 1` without its last point."""
     if name == "rectangular" or size == 1:
         return np.ones(size)
     if name == "vorbis":  # sampled between the points, so it is both symmetric and periodic
@@ -36,13 +36,13 @@ def power(spectrum: Tensor) -> Tensor:
 
 
 def product(x: Tensor, y: Tensor) -> Tensor:
-    """Of complex numbers, whose two parts lie along the last axis."""
+    """Multiply complex numbers, whose two parts lie along the last axis."""
     a, b, c, d = x[..., 0], x[..., 1], y[..., 0], y[..., 1]
     return x.builder.stack([a * c - b * d, a * d + b * c], axis=-1)
 
 
 def noise(b: Builder, size: int) -> Tensor:
-    """White, of variance 1, and new in each frame. All streams get the same, so results repeat."""
+    """Make white noise of variance 1, which is new in each frame and the same in all streams."""
 
     def reduced(x: Tensor) -> Tensor:
         return x - b.map("floor", x / _PRIME) * _PRIME
@@ -58,14 +58,14 @@ def floored_log(b: Builder, x: Tensor, floor: float) -> Tensor:
 
 
 def triangles(corners: Array, points: Array) -> Array:
-    """Filters that rise from one corner to 1 at the next and fall to the third, at `points`."""
+    """Make filters that rise from one corner to 1 at the next and fall to the third."""
     left, peak, right = corners[:-2, None], corners[1:-1, None], corners[2:, None]
     rising, falling = (points - left) / (peak - left), (right - points) / (right - peak)
     return np.asarray(np.maximum(0, np.minimum(rising, falling)))
 
 
 def filterbank(b: Builder, x: Tensor, filters: Array) -> Tensor:
-    """`filters @ x`, where a few neighbouring filters at a time read only the bins they cover."""
+    """Compute `filters @ x` for a few filters at a time, which read only the bins they cover."""
     count, bins = filters.shape
     bands = np.pad(filters, ((0, -count % _BAND), (0, 0))).reshape(-1, _BAND, bins)
     covered = bands.any(axis=1)
@@ -77,7 +77,7 @@ def filterbank(b: Builder, x: Tensor, filters: Array) -> Tensor:
 
 
 def cepstral_matrix(coefficients: int, filters: int, lifter: float) -> Array:
-    """The first rows of the orthonormal DCT-II, with sinusoidal liftering."""
+    """Give the first rows of the orthonormal DCT-II, with sinusoidal liftering."""
     row = np.arange(coefficients)[:, None]
     matrix = np.cos(np.pi * row * (np.arange(filters) + 0.5) / filters)
     matrix *= np.sqrt(np.where(row, 2, 1) / filters)
@@ -87,22 +87,22 @@ def cepstral_matrix(coefficients: int, filters: int, lifter: float) -> Array:
 
 
 def power_of_two(size: int) -> int:
-    """The least that is no smaller than `size`."""
+    """Give the least power of two that is no smaller than `size`."""
     return 1 << (size - 1).bit_length()
 
 
 def whole_frames(samples: int, size: int, hop: int) -> int:
-    """How many frames fit with no padding."""
+    """Count the frames that fit with no padding."""
     return max(0, 1 + (samples - size) // hop)
 
 
 def covering_frames(samples: int, size: int, hop: int) -> int:
-    """How many frames it takes to reach the last sample."""
+    """Count the frames that it takes to reach the last sample."""
     return 1 + max(0, -((size - samples) // hop)) if samples else 0
 
 
 def checked_samples(key: str, samples: int, rate: int) -> int:
-    """A length that was worked out from the duration under `key`."""
+    """Check a length that was worked out from the duration under `key`."""
     if not 1 <= samples <= MAX_SAMPLES:
         raise ValueError(
             f"frontend.{key} comes to {samples:,} samples at {rate} Hz, "

@@ -43,7 +43,7 @@ class Erb(Spectral, frozen=True, kw_only=True):
         return signals
 
     def band_of_bins(self, rate: int) -> Array:
-        """The number of each bin's band. One that is too narrow takes bins from the next."""
+        """Give the number of each bin's band. One that is too narrow takes bins from the next."""
         bins = self._points // 2 + 1
         hertz = np.geomspace(_CORNER, _CORNER + rate / 2, self.bands + 1)[:-1] - _CORNER
         least = self.min_bins * np.arange(self.bands)
@@ -55,7 +55,7 @@ class Erb(Spectral, frozen=True, kw_only=True):
         return np.searchsorted(starts, np.arange(bins), side="right") - 1
 
     def _running_mean(self, name: str, x: Tensor, initial: tuple[float, float]) -> Tensor:
-        """Of the frames so far, this one included."""
+        """Give the mean of the frames so far, this one included."""
         before = x.builder.memory(name, np.linspace(*initial, x.size))
         mean = x * (1 - self.decay) + before * self.decay
         x.builder.write(name, mean)

@@ -61,7 +61,7 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
         return Framing(size, hop, size // 2 - hop // 2, lambda n: (n + hop // 2) // hop, "mirror")
 
     def _analyse(self, b: Builder, frame: Frame) -> tuple[Tensor, Tensor]:
-        """The power spectrum, and the log energy."""
+        """Give the power spectrum, and the log energy."""
         x = raw = frame.samples
         if self.dither:
             x = raw = x + dsp.noise(b, x.size) * (self.dither / self.scale)
@@ -90,7 +90,7 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
         return dsp.power_of_two(size) if self.round_to_power_of_two else size
 
     def _filters(self, rate: int) -> Array:
-        """Triangles on the mel scale. The last bin of the spectrum is never used."""
+        """Make triangles on the mel scale. The last bin of the spectrum is never used."""
         points = self._points(self.framing(rate).size)
         high = self.high_freq if self.high_freq > 0 else rate / 2 + self.high_freq
         dsp.check_band("low_freq and high_freq", self.low_freq, high, rate)
@@ -102,7 +102,7 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
         return filters
 
     def _deltas(self, time: Timeline, x: Tensor, clock: Clock) -> tuple[Tensor, Clock]:
-        """As `add-deltas`: each order is one long filter, over features whose ends are repeated."""
+        """As in `add-deltas`, each order is one long filter over features with repeated ends."""
         if not self.deltas:
             return x, clock
         reach = self.deltas * self.delta_window

@@ -35,7 +35,7 @@ class Processed(FrontEnd, frozen=True, kw_only=True):
             raise ValueError("running_cmvn is a number of frames, such as 300; 1 would leave zeros")
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
-        """The values of one frame; "features" is the one to be processed."""
+        """Compute the values of one frame, of which "features" is the one to be processed."""
         raise NotImplementedError
 
     def build(

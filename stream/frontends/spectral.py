@@ -57,7 +57,7 @@ class Window(Processed, frozen=True, kw_only=True):
         return {"features": frame.samples if (window == 1).all() else frame.samples * window}
 
     def synthesis_window(self, rate: int) -> Array:
-        """The window with which overlap-add undoes this front end's window and scale."""
+        """Give the window with which overlap-add undoes this front end's window and scale."""
         window = self._analysis_window
         phase = np.arange(self.size) % self.framing(rate).hop
         overlap = np.bincount(phase, window**2)[phase]
@@ -101,7 +101,7 @@ class Spectral(Window, frozen=True, kw_only=True):
         return rfft(b, samples, self._points, np.pad(window, padding))
 
     def inverse(self, b: Builder, spectrum: Tensor) -> Tensor:
-        """The `size` samples of a spectrum, still under the analysis window."""
+        """Turn a spectrum into `size` samples, which are still under the analysis window."""
         return irfft(b, spectrum, self._points)[self._offset : self._offset + self.size]
 
 
@@ -157,7 +157,7 @@ class Mel(Spectral, frozen=True, kw_only=True):
 
 
 def _slaney_corners(low: float, high: float, count: int) -> Array:
-    """Evenly spaced on a scale that has 15 mels up to 1 kHz, then 27 for each factor of 6.4."""
+    """Space corners evenly, with 15 mels up to 1 kHz and then 27 for each factor of 6.4."""
     step = math.log(6.4) / 27
     first, last = (f * 0.015 if f < 1000 else 15 + math.log(f / 1000) / step for f in (low, high))
     mels = np.linspace(first, last, count)

@@ -224,7 +224,7 @@ def _follow(
     past: Past,
     limit: Any,
 ) -> Any:
-    """Take a token along an arc, at this cost but for the grammar's. Returns the lowest in all."""
+    """Take a token along an arc, adding the grammar's cost to `cost`. Returns the lowest made."""
     history, ahead, state = token["history"], token["ahead"], arc["next"]
     if len(graph.reaches) and arc["word"] > 0:
         lowest, end = _INF, grammar.states[history + 1]["first"]
@@ -359,7 +359,7 @@ def _commit(work: Work) -> int:
 
 @inline
 def _cutoff(config: Config, work: Work) -> tuple[Any, Any]:
-    """The highest cost that goes on, and the beam for the next frame: Kaldi's `GetCutoff`."""
+    """Give the highest cost that goes on, and the next frame's beam, as Kaldi's `GetCutoff`."""
     count, beam, inside = work.tally[0]["tokens"], np.float32(config.beam), 0
     for t in range(count):
         inside += work.tokens[t]["cost"] < beam
@@ -383,7 +383,7 @@ def _cutoff(config: Config, work: Work) -> tuple[Any, Any]:
 
 @inline
 def _look_ahead(graph: Graph, grammar: Grammar, work: Work, reach: int, history: int) -> Any:
-    """The cost, after a history, of all the words of a reach. Infinite for none."""
+    """Give the cost, after a history, of all the words of a reach: infinity if it has none."""
     if history == grammar.widest:
         return grammar.aheads[reach]
     key = np.int64(reach) << 31 | history
@@ -428,7 +428,7 @@ def _find_label(labels: Array, wanted: int, begin: Any, end: Any) -> Any:
 
 @inline
 def _find(values: Array, wanted: int, begin: Any, end: Any) -> Any:
-    """The first place from `begin` with `wanted` or more, or else `end`."""
+    """Find the first place from `begin` with `wanted` or more, or else give `end`."""
     at, count = np.int64(begin), np.int64(end - begin)
     while count > 0:
         half = count >> 1
@@ -462,7 +462,7 @@ def _best(work: Work) -> int:
 
 @inline
 def _best_final(graph: Graph, grammar: Grammar, work: Work) -> tuple[int, Any]:
-    """The token that is best if the utterance ends here, and its cost. -1 if none can end."""
+    """Find the token that is best if the utterance ends here, or else -1, and its cost."""
     best, lowest = -1, _INF
     for t in range(work.tally[0]["tokens"]):
         token = work.tokens[t]

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def kept(files: Mapping[str, Path], make: Callable[[], T]) -> T:
-    """What `make` derives from these files: arrays, in tuples. Small files are just read again."""
+    """Cache what `make` derives from files, as tuples of arrays. Small files are read again."""
     if sum(path.stat().st_size for path in files.values()) < cache.LARGE:
         return read_only(make())
     key = _source(), {name: checksums.digest(path) for name, path in files.items()}

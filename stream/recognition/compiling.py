@@ -67,7 +67,7 @@ def inline(function: Function) -> Function:
 
 
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
-    """In a kernel: start to bring an element into the processor's cache."""
+    """Start to bring an element into the processor's cache. Only a kernel can call this."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data

@@ -78,7 +78,7 @@ def _finite(values: Array) -> Array:
 
 
 def _derived(files: dict[str, Path]) -> tuple[Array, Array, Array, Array, float]:
-    """The first five fields of an `Extractor`."""
+    """Work out the first five fields of an `Extractor`."""
     with opened(files["final.mat"]) as reader:
         lda = _finite(reader.array())
     with opened(files["final.dubm"]) as reader:
@@ -89,7 +89,7 @@ def _derived(files: dict[str, Path]) -> tuple[Array, Array, Array, Array, float]
 
 
 def _mixture(reader: TokenReader, width: int) -> Array:
-    """A column for each Gaussian, which gives its log-likelihood from `[x, x * x, 1]`."""
+    """Read a column for each Gaussian, which gives its log-likelihood from `[x, x * x, 1]`."""
     reader.expect("<DiagGMM>")
     parts = {}
     while (tag := reader.word()) in ("<GCONSTS>", "<WEIGHTS>", "<MEANS_INVVARS>", "<INV_VARS>"):

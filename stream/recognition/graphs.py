@@ -68,7 +68,7 @@ def grammar(fst: Fst) -> Grammar:
 
 
 def _laid_out(fst: Fst, arcs: Array, keys: Array) -> tuple[Array, Array]:
-    """Each state's arcs are sorted by their keys, of which those of unlabelled arcs are 0."""
+    """Sort each state's arcs by their keys, which are 0 for arcs with no label."""
     owners = np.arange(len(fst.counts)).repeat(fst.counts)
     states = np.zeros(len(fst.counts) + 1, STATE)
     states["first"][1:] = fst.counts.cumsum()
@@ -92,7 +92,7 @@ def refuse_loops(fst: Fst, chosen: Array) -> None:
 
 
 def _shared(reach: Reach, entered: Array) -> tuple[Array, Array, Array]:
-    """Each state's reach, the reaches, and their ranges. A 64-bit hash tells equal ones.
+    """Give each state's reach, the reaches, and their ranges. A 64-bit hash finds equal ones.
 
     They are numbered as the arcs enter them, so that a state finds its next ones side by side.
     """

@@ -62,19 +62,19 @@ class AcousticInputs:
         self._shapes, self._state = network.inputs, np.dtype(fields, align=True)
 
     def blank(self) -> Array:
-        """A new stream's state."""
+        """Make a new stream's state."""
         return np.zeros(1, self._state)
 
     def due(self, frame: int) -> int:
-        """The number of the frame whose coming releases this one."""
+        """Give the number of the frame whose coming releases this one."""
         return frame + self._ivectors.until_due(frame) - 1 if self._ivectors else frame
 
     def room(self, frames: int) -> int:
-        """The most frames that `take` may be given, for a stream that has had `frames`."""
+        """Give the most frames that `take` may be given, for a stream that has had `frames`."""
         return self.due(frames) + 1 - frames if self._ivectors else _MAX_FRAMES
 
     def take(self, state: Array, first: int, features: Array, rows: int, voiced: int) -> Ports:
-        """The inputs that these features release, after `first` earlier ones.
+        """Give the inputs that these features release, after `first` earlier ones.
 
         `voiced` has a bit for each of the latest of the `rows` that have been searched.
         """
@@ -92,11 +92,11 @@ class AcousticInputs:
         return self._released(own, held + len(given))
 
     def rest(self, state: Array, frames: int) -> Ports:
-        """What is still held when a stream ends after so many frames."""
+        """Give the inputs that are still held when a stream ends after so many frames."""
         return self._released(state[0], held) if (held := self._held(frames)) else {}
 
     def of_recording(self, features: Array) -> Ports:
-        """The inputs for a whole recording. There is no search, so every frame counts as speech."""
+        """Give the inputs for a whole recording. With no search, every frame counts as speech."""
         state, at = self.blank(), 0
         parts = [{name: np.zeros((0, *shape), "f") for name, shape in self._shapes.items()}]
         while len(some := features[at : at + self.room(at)]):
@@ -109,7 +109,7 @@ class AcousticInputs:
         return self._ivectors.since_due(frames) if self._ivectors else 0
 
     def _weights(self, frames: int, rows: int, voiced: int) -> Array:
-        """Frames that the search has yet to see are like its latest."""
+        """Weigh silence as 0. Frames that the search has yet to see count as its latest does."""
         if not self._skips_silence:
             return np.ones(len(self._ages), np.float32)
         back = np.maximum(rows - 1 - (frames - 1 - self._ages) // self._stride, 0)

@@ -34,7 +34,7 @@ class Extractor(NamedTuple):
         return int(self.linear.shape[2])
 
     def state(self, width: int, revisable: int) -> np.dtype:
-        """The type of a stream's state, in which `revisable` frames can have weights changed."""
+        """Give the type of a stream's state, in which `revisable` frames can change weight."""
         span, kept = self.left + 1 + self.right, max(revisable, self.period)
         fields = [
             ("ivector", "<f8", self.size),
@@ -49,11 +49,11 @@ class Extractor(NamedTuple):
         return np.dtype(fields, align=True)
 
     def until_due(self, frames: int) -> int:
-        """How many more frames a stream needs before its next estimate."""
+        """Count the frames that a stream still needs before its next estimate."""
         return max(self.right - frames, (self.right - frames) % self.period) + 1
 
     def since_due(self, frames: int) -> int:
-        """How many frames a stream has had since its last estimate."""
+        """Count the frames that a stream has had since its last estimate."""
         return frames if frames <= self.right else (frames - self.right - 1) % self.period
 
     def observe(self, state: Any, first: int, raw: Array, normalised: Array) -> None:
@@ -166,7 +166,7 @@ def _transform(matrix: Array, x: Array, result: Array) -> None:
 
 @inline
 def _posteriors(model: Extractor, x: Array, scores: Array, shares: Array) -> None:
-    """The likeliest Gaussians, and their posteriors: Kaldi's `VectorToPosteriorEntry`."""
+    """Find the likeliest Gaussians and their posteriors, as `VectorToPosteriorEntry` does."""
     scores[:] = 0
     _add(scores, model.gaussians[-1], 1.0)
     for i in range(len(x)):

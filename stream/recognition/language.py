@@ -93,7 +93,7 @@ class Language:
         return Choice(read_only(grammar), next(_NUMBERS), tuple(missing), spellings)
 
     def _places(self, words: Sequence[str]) -> Array:
-        """Each word's index in the vocabulary, or -1 for one that the graph cannot give."""
+        """Give each word's index in the vocabulary, or -1 for one that the graph cannot give."""
         places = self.vocabulary.find(words)
         known = np.flatnonzero(places >= 0)
         places[known[self._labels[places[known]] == 0]] = -1

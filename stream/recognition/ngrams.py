@@ -35,7 +35,7 @@ class Histories:
             self._words[-1][level] = oldest[level]
 
     def after(self, states: Array, words: Array) -> Array:
-        """The longest history that is known when each state has been followed by its word."""
+        """Find the longest history that is known when each state has been followed by its word."""
         found, growing = np.zeros(len(states), np.int64), np.arange(len(states))
         for older in self._words:
             keys = _keys(found[growing], words)
@@ -47,5 +47,5 @@ class Histories:
 
 
 def _keys(parents: Array, words: Array) -> Array:
-    """Each pair as one number, which sorts by parent and then by word."""
+    """Make one number of each pair, which sorts by parent and then by word."""
     return np.asarray(parents << 32 | words)

@@ -41,7 +41,7 @@ class Normaliser(NamedTuple):
         return cls(moments, *sizes, options.norm_means, options.norm_vars)
 
     def state(self) -> np.dtype:
-        """The type of one stream's state, which starts as zeros."""
+        """Give the type of one stream's state, which starts as zeros."""
         width = self.moments.shape[1]
         fields = [("sums", "<f8", (2, width)), ("past", "<f4", (self.window, width))]
         return np.dtype(fields, align=True)

@@ -80,7 +80,7 @@ class _Bytes:
         return self.array("u1", *self.numbers("i"))[:4096].tobytes().decode(errors="replace")
 
     def lists(self, count: int, before: int, width: int, item: int, after: int) -> Array:
-        """The lengths of the lists in so many records, which are left unread.
+        """Give the lengths of the lists in so many records, which are left unread.
 
         A record has `before` bytes, a length of `width` bytes, the items, and `after` bytes.
         """
@@ -92,7 +92,7 @@ class _Bytes:
         return lengths
 
     def records(self, count: int, before: int, item: int, after: int) -> tuple[Array, Array, Array]:
-        """Records of 4-byte fields, with 8-byte lengths: their first fields, lengths and items."""
+        """Read records of 4-byte fields and 8-byte lengths: their first fields, lengths, items."""
         lengths = self.lists(count, 4 * before, 8, 4 * item, 4 * after)
         sizes = before + 2 + lengths * item + after
         fields, starts = self.array("<i4", int(sizes.sum())), ragged.starts(sizes)

@@ -10,7 +10,7 @@ _BACK_OFF = 0.5
 
 
 def grammar(places: Array, ends: Array, labels: Array, ids: Array) -> graphs.Grammar:
-    """A bigram model: the words can come in any order, but those of the phrases are preferred.
+    """Make a bigram model, in which words come in any order, but preferably that of a phrase.
 
     `places` has the phrases' words in turn, as indices into their `labels` in the graph and their
     `ids` in the vocabulary. `ends` says where in `places` each phrase ends.

@@ -142,7 +142,10 @@ class Recogniser(Decoder):
         return list(self._streams[slot].searcher.search(scores.reshape(len(scores), -1)))
 
     def _unknown(self, own: Search) -> list[str]:
-        """The pipeline's own phrases were reported when it was loaded."""
+        """List the words of a stream's own phrases that the model lacks.
+
+        The pipeline's own phrases were reported when it was loaded.
+        """
         is_own = own.phrases != self._defaults.phrases
         return list(self._shared.language.choice(own.phrases).missing) if is_own else []
 

@@ -63,7 +63,7 @@ class Searcher:
         )
 
     def search(self, scores: Array) -> Iterator[tuple[Event, int]]:
-        """Each event, and the number of the row that showed it."""
+        """Search rows of scores. Gives each event, and the number of the row that showed it."""
         if not len(scores):
             return
         if self.utterance.phrases != self._phrases:
@@ -101,7 +101,7 @@ class Searcher:
         return self.utterance.start + self.utterance.frames
 
     def cost(self) -> float:
-        """The cost of the best path, if the utterance ended here."""
+        """Give the cost of the best path, if the utterance ended here."""
         self._load()
         return self._trace(final=True)[1]
 

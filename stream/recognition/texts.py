@@ -32,7 +32,7 @@ def lines_of(path: Path) -> list[str]:
 
 
 def options(path: Path) -> dict[str, Any]:
-    """A `.conf` file's lines of `--some-name=value`, under names like `some_name`."""
+    """Read a `.conf` file's lines of `--some-name=value`, under names like `some_name`."""
     found = {}
     for number, line in enumerate(lines_of(path), 1):
         if not (line := line.partition("#")[0].strip()):

@@ -50,7 +50,7 @@ def read(path: Path) -> Transitions:
 
 
 def word_boundaries(path: Path, used: Array) -> tuple[list[int], list[int]]:
-    """From a `word_boundary.int`: the phones that begin a word, and those outside any.
+    """Read a `word_boundary.int`: the phones that begin a word, and those outside any.
 
     It must place all the phones that the model uses.
     """

@@ -36,7 +36,7 @@ class Vocabulary(NamedTuple):
         return spelt.tobytes().decode(errors="replace")
 
     def find(self, words: Sequence[str]) -> Array:
-        """The words' places in `ids`, or -1 for those that it lacks. No word may hold a space."""
+        """Find the words' places in `ids`, or -1 for those it lacks. No word may hold a space."""
         text = np.frombuffer(" ".join([*words, ""]).encode(errors="surrogatepass"), np.uint8)
         places = np.empty(len(ends := np.flatnonzero(text == ord(" "))), np.int64)
         _find(self, text, ends, places)
@@ -60,7 +60,7 @@ def _find(known: Vocabulary, text: Array, ends: Array, places: Array) -> None:
 
 @inline
 def _bucket(bounds: Array, letters: Array, buckets: Array, word: Array) -> int:
-    """The bucket that holds a word, or else the empty one where it belongs, by FNV-1a."""
+    """Find the bucket that holds a word, or else the empty one where it belongs, by FNV-1a."""
     at = 0x811C9DC5
     for letter in word:
         at = ((at ^ int(letter)) * 0x01000193) & 0xFFFFFFFF
@@ -81,7 +81,7 @@ def _equal(a: Array, b: Array) -> bool:
 
 
 def read(path: Path) -> Symbols:
-    """A `words.txt`: each line has a word and its number."""
+    """Read a `words.txt`, in which each line has a word and its number."""
     symbols: Symbols = {}
     for number, line in enumerate(lines_of(path), 1):
         match line.encode().split():  # as bytes, since a word may hold a no-break space

@@ -34,7 +34,7 @@ MAX_CHANGES = 1024  # of one stream's settings, that wait for their audio
 
 
 class Chain:
-    """For one thread. Audio is fed to `first`, and a stream goes by its slot there."""
+    """Only one thread may use it. Audio is fed to `first`, where a stream's slot is its key."""
 
     def __init__(
         self,
@@ -201,7 +201,7 @@ class Chain:
         return bool(due and changes)
 
     def _warn_at_start(self, output: StepOutput) -> None:
-        """The first audio brings these, so that a stream which is resumed does not repeat them."""
+        """Warn of a denoiser's band with the first audio, so that a resumed stream does not."""
         for slot in self._unstarted.intersection(output.slots.tolist()):
             if not self.first.sources.taken[slot]:
                 continue

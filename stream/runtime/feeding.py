@@ -48,7 +48,7 @@ class Feeder:
         self._margin = _MARGIN + sum(x.pre_roll + x.at(x.rates[-1]).latency for x in stages)
 
     def open(self, stream: StreamRecord, saved: Sequence[bytes | None]) -> None:
-        """`saved` has a snapshot, or None, for each stage."""
+        """Start a stream's later stages. `saved` has a snapshot, or None, for each stage."""
         history = stream.progress.histories.get(INPUT)
         if history is not None and history.end != self._input.samples(stream.slot):
             raise snapshots.refusal("its clocks disagree")
@@ -104,7 +104,10 @@ class Feeder:
                 self._pools[0].tap(stream.slot, history.spare())
 
     def _history(self, stream: StreamRecord, number: int, coming: int = 0) -> AudioHistory:
-        """That of the input ends where the input does, less the samples about to be appended."""
+        """Give the history of a stage's audio. The input's is first brought up to date.
+
+        It ends where the input does, less the `coming` samples that are about to be appended.
+        """
         history = stream.progress.histories[number]
         if number == INPUT:
             history.set_end(self._input.samples(stream.slot) - coming)
@@ -125,6 +128,7 @@ class Feeder:
         stream.later[number], self._users[number][slot] = slot, stream
 
     def _run(self, current: _Pass, number: int) -> None:
+        """Run a stage that has no gate on all the new audio that it hears."""
         pool = self._pools[number]
         for slot, audio in current.made[self._stages[number].hears].items():
             if (stream := self.streams.get(slot)) and number in stream.later:
@@ -134,7 +138,7 @@ class Feeder:
         self._drain(current, number)
 
     def _run_gated(self, current: _Pass, number: int) -> None:
-        """A step may hold several spans of one stream. They run one after another."""
+        """Run a gated stage on each stream's spans in turn, as a step may hold several."""
         streams = [self.streams[slot] for slot in current.events.keys() | self._under_way]
         for stream in streams:
             events = in_order(current.events.get(stream.slot, ()))
@@ -148,11 +152,8 @@ class Feeder:
 
     def _feed_span(self, current: _Pass, stream: StreamRecord, number: int) -> bool:
         """Give a stage what it may hear of a stream's first span. Says whether that is all."""
-        stage, pool, ending = (
-            self._stages[number],
-            self._pools[number],
-            stream.slot in current.ending,
-        )
+        stage, pool = self._stages[number], self._pools[number]
+        ending = stream.slot in current.ending
         span, history = stream.progress.gates[number].spans[0], self._history(stream, stage.hears)
         if number not in stream.later:
             span.start = max(span.start, history.begin)
@@ -167,15 +168,15 @@ class Feeder:
         elif stop is None:  # It must not pass the row on which the gate may yet close.
             rows = self._pools[stage.speech].rows(stream.slot_in(stage.speech))
             stop = stream.timing.row_end(stage.speech, rows - 1)
-        pool.feed_floats(
-            stream.later[number], audio := history.between(span.start + span.fed, stop)
-        )
+        audio = history.between(span.start + span.fed, stop)
+        pool.feed_floats(stream.later[number], audio)
         span.fed += len(audio) // FLOAT_SIZE
         if last := ending or (span.stop is not None and history.end >= span.stop):
             pool.end([stream.later[number]])
         return last
 
     def _drain(self, current: _Pass, number: int) -> None:
+        """Step a stage until nothing waits. Below, `own` is a stream's slot in that stage."""
         pool, users, made = self._pools[number], self._users[number], current.made[number]
         while pool.busy:
             for output in pool.step():
@@ -185,9 +186,8 @@ class Feeder:
                 for own in output.events:
                     self._note_events(current, users[own], number, output)
                 for own, error in output.errors.items():
-                    current.errors.setdefault(
-                        users[own].slot, f"{self._stages[number].name}: {error}"
-                    )
+                    name = self._stages[number].name
+                    current.errors.setdefault(users[own].slot, f"{name}: {error}")
                 for own, saturations in output.ended.items():
                     users[own].progress.saturations += saturations
                     del users.pop(own).later[number]
@@ -205,11 +205,11 @@ class Feeder:
                 time = span.time_of_row(timing, number, row)
             else:
                 time = math.inf if row is None else timing.of_row(number, row)
-            current.events[stream.slot].append(
-                Emitted(time, number, replace(event, stage=name), row)
-            )
+            emitted = Emitted(time, number, replace(event, stage=name), row)
+            current.events[stream.slot].append(emitted)
 
     def _conclude(self, current: _Pass, output: StepOutput) -> None:
+        """Put all stages' events and errors in the output, and close the streams that are over."""
         output.events = {slot: x for slot, x in output.events.items() if slot not in self.streams}
         for slot in current.events.keys() | self._under_way:
             stream = self.streams[slot]

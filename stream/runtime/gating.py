@@ -62,9 +62,8 @@ class Gate(msgspec.Struct):
                 end = event.end or event.start
                 self._open(round((end - stage.pre_roll) * timing.rate), each.time)
                 self.after = end + _OWN_SPEECH
-                self.deadline = int(
-                    (end + PATIENCE) / timing.loaded[stage.speech].layout.seconds(1)
-                )
+                row_seconds = timing.loaded[stage.speech].layout.seconds(1)
+                self.deadline = int((end + PATIENCE) / row_seconds)
         self._expire(timing, stage.speech, length + 1)
 
     def drop_first(self, timing: Timing, number: int) -> None:

@@ -38,7 +38,7 @@ class AudioHistory(msgspec.Struct):
         return np.frombuffer(self.data, np.float32, offset=self.size)
 
     def append(self, samples: Array) -> bool:
-        """Says whether the memory had to grow, in which case it is time to `trim`."""
+        """Add samples. Says whether the memory had to grow, in which case it is time to `trim`."""
         start, self.size = self.size, self.size + samples.nbytes
         grows = self.size > len(self.data)
         self.data[start : self.size] = samples.data

@@ -26,7 +26,7 @@ class Inbox:
         self._formats, self._fed = sources.formats, sources.fed
 
     def put(self, slot: int, data: Bytes, kind: int, advance: int) -> None:
-        """The stream's offset moves by `advance`. Ctrl-C cannot land between these lines."""
+        """Add a packet, and move the offset. Ctrl-C cannot land between these lines."""
         self.packets += packet_record(slot, len(data), kind)
         self.audio += data
         self._fed[slot] += advance
@@ -63,9 +63,8 @@ class Inbox:
             room = format.offset(share)
             while backlog:
                 kind, data = backlog.popleft()
-                size = (
-                    len(data) if kind == END else min(len(data), format.size(room, kind == FLOATS))
-                )
+                fits = len(data) if kind == END else format.size(room, kind == FLOATS)
+                size = min(len(data), fits)
                 packets += packet_record(slot, size, kind)
                 audio += data[:size]
                 room -= format.advance(size, kind == FLOATS)

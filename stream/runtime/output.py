@@ -1,4 +1,4 @@
-"""What one step gave."""
+"""What one step of a chain gave, and how that becomes results and batches."""
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
@@ -63,7 +63,7 @@ class StepOutput:
         return results
 
     def batch(self, ids: Sequence[Hashable]) -> Batch | None:
-        """Copy the same into arrays, if there is any."""
+        """Copy the output of all streams into a batch, unless none of them has any."""
 
         def named(by_slot: dict[int, T]) -> dict[Hashable, T]:
             return {ids[slot]: value for slot, value in by_slot.items()}

@@ -74,12 +74,8 @@ class ReferenceTurn:
         stream, ends = self._records.streams[slot], table["size"].cumsum()
         partial = stream["partial"].tobytes()[: format.spare(taken[slot])]
         stop = self._sources.stops[slot]
-        parts, total, left, limit = (
-            [_NONE],
-            None,
-            False,
-            min(taken[slot] + format.offset(share), stop),
-        )
+        limit = min(taken[slot] + format.offset(share), stop)
+        parts, total, left = [_NONE], None, False
         for i in np.flatnonzero(table["slot"] == slot):
             data, kind = audio[ends[i] - table["size"][i] : ends[i]], table["kind"][i]
             room = limit - taken[slot]
@@ -154,9 +150,8 @@ class ReferenceTurn:
         stream, sources = self._records.streams[slot], self._sources
         at = stream["rows"] * self._stage.framing.hop - skip + np.arange(rows.size)
         audio = rows.ravel()[(at >= 0) & (at < stream["seen"])]
-        audio = _resampled(
-            self._records.filters[sources.rates[slot]].get(OUTWARD), slot, audio, last
-        )
+        outward = self._records.filters[sources.rates[slot]].get(OUTWARD)
+        audio = _resampled(outward, slot, audio, last)
         audio = audio[: sources.samples(slot) - stream["given"]]
         stream["given"] += len(audio)
         return audio

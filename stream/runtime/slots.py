@@ -265,7 +265,7 @@ class Slots:
         self._review_rates()
 
     def _review_rates(self) -> None:
-        """Resampling and overlapping frames multiply audio, so past a point a share shrinks."""
+        """Note the runners in use. A share shrinks if resampling and overlap multiply it much."""
         self._in_use = [runner for runner in self._runners.values() if runner.records.filters]
         self._shrink = 1.0
         for runner in self._in_use:

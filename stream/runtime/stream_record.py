@@ -20,9 +20,9 @@ Keys = list[dict[str, Any]]  # for each stage, the keys of its decoder that a st
 
 
 class ChainProgress(msgspec.Struct):
-    """What lies between a stream's stages, by their numbers."""
+    """The state that lies between a stream's stages, keyed by their numbers."""
 
-    histories: dict[int, AudioHistory] = {}  # of the audio that a stage makes
+    histories: dict[int, AudioHistory] = {}  # of the input, or the audio that a stage makes
     utterances: dict[int, UtteranceAudio] = {}
     gates: dict[int, Gate] = {}
     saturations: Position = 0  # of the later stages' runs that have ended
@@ -67,7 +67,7 @@ NO_PROGRESS = ChainProgress()  # of all streams that have one stage, and want no
 
 
 class SavedStream(msgspec.Struct):
-    """What a snapshot holds beside its first stage."""
+    """What a snapshot holds beside its first stage. Each `name` is part of the stored format."""
 
     fingerprint: bytes
     keys: Keys = msgspec.field(name="settings")
@@ -82,7 +82,7 @@ class KeyChange(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class StreamRecord:
-    """A stream goes by its slot in the first stage."""
+    """All that a chain knows of one stream. `slot` is its slot in the first stage."""
 
     slot: int
     timing: Timing

@@ -50,8 +50,7 @@ class Wants:
         if output.others:
             kept.others = {}
             for slot, made in output.others.items():
-                if own := {
-                    k: x for k, x in made.items() if (scores if x.ndim > 1 else audio)[slot]
-                }:
+                own = {k: x for k, x in made.items() if (scores if x.ndim > 1 else audio)[slot]}
+                if own:
                     kept.others[slot] = own
         return kept

@@ -19,7 +19,7 @@ Name = tuple[str, ...]  # the parts of a member's path
 
 
 def untarred(archive: Path, member: str) -> Path:
-    """A file inside a tar archive, which may be compressed."""
+    """Unpack a file from a tar archive, which may be compressed."""
     import tarfile
 
     try:
@@ -40,7 +40,7 @@ def untarred(archive: Path, member: str) -> Path:
 
 
 def unzipped(path: Path, wanted: Callable[[Name], bool]) -> tuple[Path, list[Name]]:
-    """A folder with the wanted files of a zip archive, and the names of all its members.
+    """Unpack the wanted files of a zip archive. Gives their folder, and all members' names.
 
     Each file is checked against the archive's CRC, and is unpacked again if it differs.
     """

@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Assembly:
-    """Named signals flow from stage to stage, all on one clock. Raises ValueError on a misfit."""
+    """Named signals pass between networks, all on one clock. Raises ValueError on a misfit."""
 
     def __init__(self, recipe: Recipe, locate: Callable[[str], Path]) -> None:
         """Begin with the front end. `add` then joins each network."""
@@ -52,13 +52,13 @@ class Assembly:
             self._signals[_ORIGINAL] = self._signals["spectrum"]
 
     def fed_to(self, network: Network, model: Model) -> Graph:
-        """The graph whose output is what this network would be given next, for calibration."""
+        """Give the graph whose output is what this network would take next, for calibration."""
         inputs = self._inputs(network, model)
         joined = self._b.concat([inputs[port].reshape(-1) for port in model.inputs])
         return self._time.finish({OUTPUT: joined}, self._clock)
 
     def sliding(self, network: Network, model: Model) -> Model:
-        """The network as it takes frames. If it reads a window of them, that starts as silence."""
+        """Make the network take frames. If it reads a window of them, that starts as silence."""
         if network.partial_sums:
             graph = keep_partial_sums(model.graph)
             model = Model(graph, model.ranges, model.quantization, model.companions)
@@ -77,7 +77,7 @@ class Assembly:
         return Model(graph, model.ranges, model.quantization, model.companions)
 
     def scores(self) -> Graph:
-        """The graph whose output is the signal "scores", or else the last network's."""
+        """Give the graph whose output is the signal "scores", or else the last network's."""
         scores = self._signals.get("scores", self._signals[self._latest]).reshape(-1)
         quiet = self._recipe.quiet
         if quiet is None:
@@ -86,7 +86,7 @@ class Assembly:
         return _forgetting(self._time.finish({OUTPUT: scores}, self._clock), due)
 
     def audio(self, settings: Audio) -> tuple[Graph, int, int]:
-        """The graph of a hop of audio; how many samples the last network gives, and how late."""
+        """Give the graph of a hop of audio, and the size and lag of the last network's block."""
         frontend, b, hop, size = self._frontend, self._b, self.framing.hop, self.framing.size
         if not isinstance(frontend, Window) or self._clock.stride > 1:
             raise ValueError('audio needs a "window" or "stft" front end, with no subsampling')
@@ -120,7 +120,7 @@ class Assembly:
         return self._time.finish({OUTPUT: audio}, self._clock), block.size, delay
 
     def _heard(self, start: int) -> Tensor:
-        """A hop of the input, from this place in the clock's frame. It may lie before the frame."""
+        """Give a hop of the input from this place in the clock's frame, which may lie before it."""
         hop = self.framing.hop
         back = max(-(start // hop), 0)
         newest = self._frame.samples[max(start, 0) :][:hop]
@@ -163,7 +163,7 @@ class Assembly:
                 self._give(network, signal, [*map(_ACTIVATIONS[network.activation], parts)])
 
     def _destinations(self, number: int, network: Network, model: Model) -> dict[str, str]:
-        """The signal to which each output in use goes."""
+        """Name the signal to which each output in use goes."""
         gives, ports = network.gives, list(model.outputs)
         if isinstance(gives, str):
             if network.outputs is None and len(ports) != 1:
@@ -196,7 +196,7 @@ class Assembly:
             self._signals[signal], self._latest = x, signal
 
     def _enhanced(self, network: Network, signal: str, x: Tensor) -> Tensor:
-        """The spectrum, once a network's mask, filter or spectrum has been applied."""
+        """Give the spectrum, once a network's mask, filter or spectrum has been applied."""
         spectrum, wait = self._signal("spectrum"), network.lag - self._lag
         if wait < 0:
             raise ValueError(f"{network.path} needs lag = {self._lag}, as the spectrum is so late")
@@ -221,7 +221,7 @@ class Assembly:
         return dsp.product(spectrum, x.reshape(bins, 2)) if signal == "mask" else x.reshape(bins, 2)
 
     def _past(self, name: str, x: Tensor, count: int) -> Tensor:
-        """So many earlier frames of x and then this one, along a new first axis."""
+        """Stack so many earlier frames of x and then this one, along a new first axis."""
         return self._time.window(name, x, self._clock, count, 0, "zero")[0]
 
     def _signal(self, name: str) -> Tensor:
@@ -237,7 +237,7 @@ class Assembly:
         raise ValueError(f"there is no signal {name!r} to take: {suggestion(name, self._signals)}")
 
     def _quiet_too_long(self, scores: Tensor, quiet: Quiet) -> Tensor:
-        """1 on the steps that complete another `quiet.seconds` of low scores."""
+        """Give 1 on the steps that complete another `quiet.seconds` of low scores."""
         if quiet.column >= scores.size:
             raise ValueError(f"reset_when_quiet: no column {quiet.column} in {scores.size} scores")
         b, clock = self._b, self._clock
@@ -251,7 +251,7 @@ class Assembly:
 
 
 def _forgetting(graph: Graph, due: Tensor) -> Graph:
-    """The graph, but its networks' memories start again after a step on which `due` is set."""
+    """Make the networks' memories start again after a step on which `due` is set."""
     b = Builder()
     b.nodes = list(graph.nodes)
     with b.layer("reset_when_quiet"):

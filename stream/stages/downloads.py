@@ -165,7 +165,7 @@ def _failures(url: str = "") -> Iterator[None]:
 
 
 def _failure_of(module: str, log: str) -> DownloadError:
-    """The first trouble with an index that pip logged, or else its last error."""
+    """Give the first trouble with an index that pip logged, or else its last error."""
     skipped = re.findall(r"^ *Could not fetch URL (\S+): (?!404 )(.*) - skipping$", log, re.M)
     errors = re.findall(r"^ *ERROR: (.*)", log, re.M) or log.strip().splitlines()
     url, cause = skipped[0] if skipped else ("", errors[-1] if errors else "it failed")
@@ -180,7 +180,7 @@ def _failure_of(module: str, log: str) -> DownloadError:
 
 
 def _proxy_for(url: str) -> str:
-    """The end of a message, which names the proxy if the environment sets one for this address."""
+    """Give the end of a message, which names any proxy that is set for this address."""
     from urllib.request import getproxies, proxy_bypass
 
     scheme, _, rest = url.partition("://")

@@ -61,7 +61,7 @@ class Network(_Table, frozen=True, kw_only=True):
     taps: Frames = 1  # of its filter
 
     def options(self, locate: Callable[[str], Path]) -> dict[str, Any]:
-        """The keyword arguments of `load`."""
+        """Give the keyword arguments of `load`."""
         options = {key: getattr(self, key) for key in inspect.getfullargspec(load).kwonlyargs}
         return options | {key: locate(name) for key, name in self.other_files.items()}
 
@@ -86,7 +86,7 @@ class Quiet(_Table, frozen=True, kw_only=True):
     column: Count = 0
 
 
-class _Stages(_Table, frozen=True, kw_only=True):
+class _RateTables(_Table, frozen=True, kw_only=True):
     """The tables that may differ from rate to rate."""
 
     frontend: dict[str, Any] | None = None
@@ -95,7 +95,7 @@ class _Stages(_Table, frozen=True, kw_only=True):
     reset_when_quiet: dict[str, Any] | None = None
 
 
-class _Document(_Stages, frozen=True, kw_only=True):
+class _Document(_RateTables, frozen=True, kw_only=True):
     version: int = VERSION
     name: str | None = None
     description: str = ""
@@ -146,7 +146,7 @@ class Manifest:
     compiled: Embedded | None = None
 
     def locate(self, name: str) -> Path:
-        """A file that the settings name: fetched if `[files]` lists it, or else beside us."""
+        """Fetch a file that the settings name if `[files]` lists it, or else look in `folder`."""
         if self.compiled and name in self.compiled.files:
             return self.compiled.files[name]
         if name in self.files:
@@ -198,7 +198,7 @@ def parse(
         rates = sorted({document.rates} if isinstance(document.rates, int) else {*document.rates})
         written = validation.checked(table, _Document).at
         for key in document.at:
-            validation.checked(document.at[key], _Stages, f"at.{key}")
+            validation.checked(document.at[key], _RateTables, f"at.{key}")
             if key not in map(str, rates) and not ("rates" in settings and key in written):
                 raise ValueError(f"[at.{key}] is for a rate that is not in rates = {rates}")
         recipes = {}
@@ -227,23 +227,22 @@ def _in_full(key: str) -> str:
     return key if "." in key or key in _Document.__struct_fields__ else f"decoder.{key}"
 
 
-def _recipe(rate: int, stages: _Stages) -> Recipe:
-    if stages.frontend is None:
+def _recipe(rate: int, tables: _RateTables) -> Recipe:
+    if tables.frontend is None:
         raise ValueError("the table [frontend] is missing")
-    if isinstance(stages.network, dict):
-        chain = {"network": stages.network}
+    if isinstance(tables.network, dict):
+        networks = {"network": tables.network}
     else:
-        chain = {f"network.{i}": table for i, table in enumerate(stages.network or [])}
-    if len(chain) > MAX_NETWORKS:
-        raise ValueError(f"it chains {len(chain)} networks, and the limit is {MAX_NETWORKS}")
-    quiet = stages.reset_when_quiet
+        networks = {f"network.{i}": table for i, table in enumerate(tables.network or [])}
+    if len(networks) > MAX_NETWORKS:
+        raise ValueError(f"it chains {len(networks)} networks, and the limit is {MAX_NETWORKS}")
+    quiet = tables.reset_when_quiet
+    decoder = tables.decoder or {"type": "scores"}
     recipe = Recipe(
         rate,
-        validation.typed(stages.frontend, FRONT_ENDS, "frontend"),
-        tuple(validation.checked(table, Network, where) for where, table in chain.items()),
-        validation.typed(
-            stages.decoder or {"type": "scores"}, DECODERS | {"kaldi": Kaldi}, "decoder"
-        ),
+        validation.typed(tables.frontend, FRONT_ENDS, "frontend"),
+        tuple(validation.checked(table, Network, where) for where, table in networks.items()),
+        validation.typed(decoder, DECODERS | {"kaldi": Kaldi}, "decoder"),
         None if quiet is None else validation.checked(quiet, Quiet, "reset_when_quiet"),
     )
     if names := recipe.decoder.networks:
@@ -251,7 +250,7 @@ def _recipe(rate: int, stages: _Stages) -> Recipe:
             needs = f"a [network] for each of {', '.join(names)}"
             raise ValueError(f"this decoder takes {needs}, and no [reset_when_quiet]")
         loading = {"path", *inspect.getfullargspec(load).kwonlyargs}
-        own = list(chain.values())[recipe.in_graph :]
+        own = list(networks.values())[recipe.in_graph :]
         if unused := [key for table in own for key in table if key not in loading]:
             raise ValueError(f"with this decoder, [network] takes no {unused[0]!r}")
     return recipe

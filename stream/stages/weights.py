@@ -50,7 +50,7 @@ def is_cached(name: str, download: Download) -> bool:
 
 
 def fetch(name: str, download: Download, others: Mapping[str, Download] | None = None) -> Path:
-    """The file in the cache. Processes that race each write a whole, checked copy.
+    """Put the file in the cache. Processes that race each write a whole, checked copy.
 
     Any of the `others` that lie in the same wheel are taken from it too, so that it comes once.
     """
@@ -68,7 +68,7 @@ def fetch(name: str, download: Download, others: Mapping[str, Download] | None =
 
 
 def unpacked(content: bytes) -> Path:
-    """A file in the cache with this content, since networks and labels are read from files."""
+    """Give a file in the cache with this content, as networks and labels are read from files."""
     with suppress(OSError):
         return _stored(content, folders.folder("unpacked"))
     with caching("a model's file"):  # A compiled pipeline has to run with a read-only cache too.
@@ -127,7 +127,7 @@ def _announce(name: str, download: Download, origin: str) -> None:
 
 @functools.cache
 def _temporary() -> Path:
-    """A folder that lasts as long as this process."""
+    """Make a folder that lasts as long as this process."""
     stack = ExitStack()
     atexit.register(stack.close)
     return stack.enter_context(folders.scratch(Path(tempfile.gettempdir())))
