@@ -95,11 +95,12 @@ def rounds(items: Iterable[Item], settings: JobSettings) -> Generator[list[Chunk
                 return
             share = min(_ROUND // streams, _LONGEST_CHUNK)
             chunks = [each.take(share if each.streams == 1 else _SPLIT_CHUNK) for each in sources]
+            yield chunks
+            # One that the scorer has just abandoned is not read again, as its pipe may be silent.
             for chunk in chunks:
                 if chunk.last or chunk.source.abandoned:
                     sources.remove(chunk.source)
                     chunk.source.close()
-            yield chunks
     finally:
         for source in sources:
             source.close()

@@ -189,6 +189,14 @@ def test_standard_input_is_scored_as_it_arrives(segments):
     assert (process.returncode, errors) == (0, b"")
 
 
+def test_a_failure_is_reported_while_its_pipe_is_still_open():
+    with start("score", "-", "--rate", RATE, "--encoding", "f32le") as process:
+        process.stdin.write(np.full(1000, np.nan, np.float32).tobytes())
+        process.stdin.flush()
+        assert process.wait(60) == 1
+        assert b"NaN" in process.stderr.read()
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_no_partial_output(number):
     Path("out.npz").write_bytes(b"older")
