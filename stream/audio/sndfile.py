@@ -11,6 +11,7 @@ import numpy as np
 import soundfile
 
 from voxloom.stream.audio import wav
+from voxloom.stream.audio.cursor import SHORTEST
 from voxloom.stream.audio.headers import AudioHeader
 from voxloom.stream.audio.sources import (
     BLOCK_BYTES,
@@ -28,6 +29,7 @@ from voxloom.stream.errors import AudioError
 _LOGGED_FRAMES = re.compile(r"(?:Frames|Cols)\s*: (\d+)")
 _LOGGED_BYTES = re.compile(r"(?:BODY :|Data length) (\d+) \(?should be (\d+)")
 _RARE = ("AVR", "MAT4", "MAT5", "MPC2K")  # the formats whose log has such a count
+_SDS_HEADER, _SDS_BLOCK, _MAT4_HEADERS = 21, 127, 48  # bytes
 _PROBE = 4096  # bytes of silence, which make a header a file
 
 
@@ -71,12 +73,12 @@ def _decode(sound: soundfile.SoundFile, name: str, position: int, frames: int) -
     except soundfile.LibsndfileError as error:
         cause = str(error.error_string).removeprefix("Error : ").rstrip(".")
         fault = f"cut short or damaged after {position / sound.samplerate:.3f} s: {cause}"
-    if fault := fault or _shortfall(sound, position):
+    if fault := fault or _check_length(sound, position):
         raise DamageError(f"{name}: {fault}", position / sound.samplerate)
 
 
-def _shortfall(sound: soundfile.SoundFile, count: int) -> str | None:
-    """What is wrong, if a file that ended after `count` frames announces more."""
+def _check_length(sound: soundfile.SoundFile, count: int) -> str | None:
+    """Says what is wrong with a file that ended after `count` frames, if anything is."""
     log, seconds = sound.extra_info, count / sound.samplerate
     logged = _LOGGED_FRAMES.findall(log) if sound.format in _RARE else []
     announced = max([sound.frames, *map(int, logged)])
@@ -84,7 +86,26 @@ def _shortfall(sound: soundfile.SoundFile, count: int) -> str | None:
         return cut_short(seconds, announced / sound.samplerate)
     if any(int(stated) > int(held) for stated, held in _LOGGED_BYTES.findall(log)):
         return f"cut short after {seconds:.3f} s"
+    if (surplus := _surplus(sound)) < 0:
+        return f"cut short: it lacks the last {-surplus:,} bytes that its header announces"
+    if surplus >= SHORTEST:
+        cause = f"what follows {seconds:.3f} s is neither audio nor known metadata"
+        return f"{cause}; {surplus:,} bytes of it were not read"
     return None
+
+
+def _surplus(sound: soundfile.SoundFile) -> int:
+    """Counts the bytes beyond the announced size, in the formats where libsndfile ignores it."""
+    log = sound.extra_info
+    if sound.format == "SDS" and (block := re.search(r"Samples/Block *: (\d+)", log)):
+        announced = _SDS_HEADER + _SDS_BLOCK * -(-sound.frames // int(block[1]))
+    elif sound.format == "MAT4":
+        names = sum(len(name) + 1 for name in re.findall(r"Name *: (.*)", log))
+        width = _depth(sound.subtype).bits // 8
+        announced = _MAT4_HEADERS + names + sound.frames * sound.channels * width
+    else:
+        return 0
+    return int(size[1]) - announced if (size := re.search(r"Length : (\d+)", log)) else 0
 
 
 def pcm_format(header: AudioHeader) -> wav.PcmFormat | None:

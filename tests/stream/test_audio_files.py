@@ -185,11 +185,20 @@ def test_large_blocks_lose_no_more_of_a_damaged_file(source):
     assert sum(map(len, blocks)) > 5 * RATE
 
 
-@pytest.mark.parametrize("kind", ["MP3", "VOC", "AVR", "MAT5", "SVX"])
+@pytest.mark.parametrize("kind", ["MP3", "VOC", "AVR", "MAT5", "SVX", "SDS"])
 def test_other_formats_cut_short_fail_too(kind):
     data = encoded(kind, clip=CLIP[:, 0])
     with pytest.raises(AudioError, match="cut short"):
         read(io.BytesIO(data[: len(data) // 2]))
+
+
+@pytest.mark.parametrize("subtype", ["PCM_16", None])
+@pytest.mark.parametrize("kind", ["MAT4", "SDS"])
+def test_a_join_that_libsndfile_would_pass_over_is_reported(kind, subtype):
+    data = encoded(kind, subtype, CLIP[:, 0])
+    assert len(read(io.BytesIO(data))[0]) == len(CLIP)
+    with pytest.raises(AudioError, match=f"{len(data):,} bytes of it were not read"):
+        read(io.BytesIO(data + data))
 
 
 @pytest.mark.parametrize("kind", ["flac", "au", "aiff", "wav"])
