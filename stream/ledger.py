@@ -33,7 +33,7 @@ CREATE INDEX IF NOT EXISTS results_by_key ON results (key);
 _WAITING = 60  # seconds for another process's transaction
 _UNSEEN = 30 * 86400  # seconds after which a row goes if its file has: a disk may come back sooner
 _SWEEP_EVERY = 100  # files that are noted
-# The errors that come from the file's surroundings. Any other is a sign of damage.
+# These errors come from the file's surroundings. Any other is a sign of damage.
 _NOT_DAMAGE = re.compile("SQLITE_(BUSY|CANTOPEN|FULL|IOERR|READONLY|TOOBIG)")
 
 Statement = tuple[str, Iterable[Sequence[object]]]  # SQL, and the values of each time it is run
@@ -49,7 +49,7 @@ class Finished(NamedTuple):
 
 
 class Ledger:
-    """The paths that it is given must be real ones. Only one thread may use it."""
+    """Records the files that Voxloom wrote, by their real paths. Only one thread may use it."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or home().absolute() / "outputs" / NAME
@@ -57,7 +57,7 @@ class Ledger:
         self._notes = itertools.count()
 
     def digests(self, path: str) -> set[str]:
-        """The digests of the contents that Voxloom has given this file."""
+        """Return the digests of the contents that Voxloom has given this file."""
         found = self._rows("SELECT digest FROM files WHERE path = ?", [str], os.fsencode(path))
         return {digest for (digest,) in found}
 
@@ -86,7 +86,7 @@ class Ledger:
         return None
 
     def listed(self, job: str) -> dict[str, str]:
-        """The keys, by id, of the inputs that are in a job's files."""
+        """Return the keys, by id, of the inputs that are in a job's files."""
         query = "SELECT id, key FROM results WHERE job = ? AND listed"
         with self._tolerating():
             found = self._rows(query, [bytes, str], os.fsencode(job))
@@ -94,7 +94,7 @@ class Ledger:
         return {}
 
     def finish(self, job: str, output: str, inputs: Iterable[Finished], anew: bool) -> None:
-        """A job has ended. If its `output` was written `anew`, that holds no other inputs."""
+        """Record a job that has ended. An `output` that was written `anew` holds no others."""
         name, shared, now = os.fsencode(job), os.fsencode(output), time.time()
         rows = (
             (os.fsencode(path), name, id.encode(errors="surrogatepass"), key, _seal(key, data), now)

@@ -95,7 +95,7 @@ _rule = ContextVar[Rule | None]("rule", default=None)
 
 
 def rule() -> Rule:
-    """The rule that this thread's outputs follow."""
+    """Return the rule that this thread's outputs follow."""
     if not (own := _rule.get()):
         _rule.set(own := Rule())
     return own
@@ -146,7 +146,7 @@ def _is_recording(path: Path) -> bool:
 
 @contextmanager
 def drafting(path: Path, done: bool = False) -> Iterator[Path]:
-    """A hidden file that takes the place of `path`, through any link, if the block ends well.
+    """Open a hidden file that replaces `path`, through any link, if the block ends well.
 
     If the work was `done` before, a file that the user has changed since is left in silence.
     """
@@ -165,7 +165,7 @@ def drafting(path: Path, done: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def open_output(path: Path, done: bool = False, parents: bool = False) -> Iterator[BinaryIO]:
-    """A draft of `path`, or a special file itself. With `parents`, its folder is made."""
+    """Open a draft of `path`, or a special file itself. With `parents`, its folder is made."""
     scratch = str(path.parent) == rule().scratch
     if rule().trial and is_vacant(path) and not scratch:
         path = Path(os.devnull)
@@ -183,7 +183,7 @@ def open_output(path: Path, done: bool = False, parents: bool = False) -> Iterat
 
 @contextmanager
 def open_addition(path: Path) -> Iterator[BinaryIO]:
-    """Lines that are added to the end of a file if the block ends well, which loses none of it."""
+    """Collect lines, and add them to the end of a file if the block ends well."""
     with writing_to(path), tempfile.TemporaryFile(dir=_real(path).parent) as lines:
         yield lines
         if lines.tell() and not rule().trial:
@@ -214,7 +214,7 @@ def _real(path: Path) -> Path:
 
 
 def cue_times(start: float, end: float, point: str = ",") -> str:
-    """The line of times of a subtitle. SRT has a comma for the point."""
+    """Format a subtitle's line of times. SRT has a comma for the point."""
 
     def time(seconds: float) -> str:
         whole, part = divmod(round(seconds * 1000), 1000)

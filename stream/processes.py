@@ -14,7 +14,7 @@ GRACE = 10.0  # seconds from being told to stop to being killed
 
 
 class Subprocess:
-    """The parent's end. The child runs a module, which calls `join_parent`."""
+    """A child process as its parent sees it. It runs a module that calls `join_parent`."""
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -27,7 +27,7 @@ class Subprocess:
             stdout=subprocess.PIPE,
             encoding="utf-8",
             env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-            process_group=0,  # Ctrl-C is for the parent, which stops its children in order
+            process_group=0,  # Ctrl-C is for the parent, which stops its children in order.
         )
         assert self.process.stdin
         assert self.process.stdout
@@ -56,14 +56,14 @@ class Subprocess:
 
 
 def join_parent() -> tuple[Callable[[], str], Callable[[str], None]]:
-    """The child's end: a function that waits for the next line, and one that sends a line.
+    """Return, in a child, a function that waits for the next line and one that sends a line.
 
     Standard input closes however the parent ends, and this process then gets SIGTERM.
     """
     heard = queue.SimpleQueue[str]()
 
     def listen() -> None:
-        # Not `sys.stdin`, whose lock Python needs in order to exit.
+        # This avoids `sys.stdin`, whose lock Python needs in order to exit.
         with open(sys.stdin.fileno(), encoding="utf-8", closefd=False) as lines:
             for line in lines:
                 if line.endswith("\n"):

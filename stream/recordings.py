@@ -41,7 +41,7 @@ class OutputDepth(NamedTuple):
 
     @classmethod
     def chosen(cls, asked: str | None, own: Depth) -> "OutputDepth":
-        """The depth asked for, in bits or as "float", or else the least that holds the input."""
+        """Take the depth asked for, as bits or "float", or else the least that holds the input."""
         if asked:
             return cls(32, True) if asked == "float" else cls(int(asked))
         if own.kind == "float" or own.bits > 32:
@@ -87,7 +87,7 @@ def open_recording(
     depth: OutputDepth = OutputDepth(),  # noqa: B008 (it is immutable)
     done: bool = False,
 ) -> Iterator[Recording]:
-    """A file that appears if the block ends well. Raises AudioError if its format will not do."""
+    """Open a file that appears if the block ends well. Raises AudioError for an unfit format."""
     suffix = path.suffix.lower()
     if suffix == ".flac":
         _check_flac(path, rate, channels, depth)
@@ -100,7 +100,7 @@ def open_recording(
 
 
 class _Wav:
-    """It becomes an RF64 file when it outgrows the 4 GB that a WAV can count.
+    """Writes a WAV, which becomes an RF64 file when it outgrows the 4 GB that a WAV can count.
 
     libsndfile cannot do that, and would date a file of floats, so that no two runs agree.
     """
@@ -127,7 +127,7 @@ class _Wav:
     def _write(self, block: Array) -> None:
         if not self._depth.floats:
             block = block.reshape(-1, 1).view(np.uint8)[:, 4 - self._depth.bits // 8 :]
-            block = block ^ 0x80 if self._depth.bits == 8 else block  # which WAV has unsigned
+            block = block ^ 0x80 if self._depth.bits == 8 else block  # WAV's bytes are unsigned.
         self._file.write(block.tobytes())
         self._size += block.nbytes
         if self._size > _MAX_WAV and self._regular and not self._large:
@@ -175,7 +175,7 @@ def _check_flac(path: Path, rate: int, channels: int, depth: OutputDepth) -> Non
 def _flac(file: BinaryIO, rate: int, channels: int, depth: OutputDepth) -> Iterator[Writer]:
     import soundfile
 
-    # By descriptor: an exception in a file object's callbacks, Ctrl-C included, would be lost.
+    # It gets a descriptor, as an exception or Ctrl-C in a file object's callbacks would be lost.
     with _explaining(file):
         descriptor, subtype = os.dup(file.fileno()), _FLAC_BITS[depth.bits]
         sound = soundfile.SoundFile(descriptor, "w", rate, channels, subtype, format="FLAC")
@@ -184,7 +184,7 @@ def _flac(file: BinaryIO, rate: int, channels: int, depth: OutputDepth) -> Itera
     finally:
         with _explaining(file):
             sound.close()
-    _check_room(file)  # libsndfile says nothing if the last frame did not fit
+    _check_room(file)  # libsndfile says nothing if the last frame did not fit.
 
 
 @contextmanager
@@ -195,7 +195,7 @@ def _explaining(file: BinaryIO) -> Iterator[None]:
     try:
         yield
     except soundfile.LibsndfileError as error:
-        _check_room(file)  # which it calls a "System error"
+        _check_room(file)  # libsndfile calls a full disk a "System error".
         raise OSError(errno.EIO, f"cannot be written: {error.error_string}", file.name) from error
 
 

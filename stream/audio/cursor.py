@@ -29,22 +29,22 @@ _TRANSPORT_TABLE = rb"(?s)(?:....)?G@(?:\0[\x10-\x1f]\0\0|\0[0-?].\0\xff|\x11[\x
 
 
 class Cursor:
-    """Offsets count from its position. It waits for a pipe only when it lacks bytes."""
+    """Reads ahead by offsets from its position, and waits for a pipe only when it lacks bytes."""
 
     def __init__(self, source: ByteSource, skimming: bool = False) -> None:
-        """One that is `skimming` reads little ahead, and seeks past what `pieces` would give."""
+        """A `skimming` cursor reads little ahead, and seeks past what `pieces` would give."""
         self.source, self.position, self.skimming = source, 0, skimming
         self._data, self._at, self._may_wait = bytearray(), 0, True
 
     def peek(self, size: int, offset: int = 0) -> bytes:
-        """The next `size` bytes from an offset, or fewer if the input ends there."""
+        """Returns the next `size` bytes from an offset, or fewer if the input ends there."""
         while (lacking := self._at + offset + size - len(self._data)) > 0:
             if not self._fill(lacking if self.skimming else max(lacking, BLOCK_BYTES)):
                 break
         return bytes(self._data[self._at + offset : self._at + offset + size])
 
     def match(self, pattern: re.Pattern[bytes], offset: int) -> int:
-        """How many of the bytes that have been read match at an offset."""
+        """Counts the bytes that match at an offset, among those that have been read."""
         found = pattern.match(self._data, self._at + offset)
         return found.end() - found.start() if found else 0
 
@@ -55,7 +55,7 @@ class Cursor:
         return data
 
     def skip(self, size: int) -> int:
-        """Returns the bytes that there were to skip."""
+        """Moves on by up to `size` bytes, and returns how many there were."""
         start, end = self.position, self.source.size()
         if end is None or size <= len(self._data) - self._at:
             while (left := start + size - self.position) and self.take(min(left, self._arrived())):
@@ -65,7 +65,7 @@ class Cursor:
         return self.position - start
 
     def pieces(self, size: int) -> Iterator[bytes]:
-        """The next `size` bytes, or as many as there are, as they arrive."""
+        """Yields the next `size` bytes, or as many as there are, as they arrive."""
         end = self.position + size
         if self.skimming:
             self.skip(size)
@@ -109,7 +109,7 @@ class Cursor:
             self._may_wait = True
 
     def kind(self, offset: int = 0, frames: Collection[str] = FRAMES) -> str | None:
-        """The format of a file that starts here. Of those with no header, `frames` are tried."""
+        """Names the format of a file that starts here. `frames` lists the headerless ones."""
         head = self.peek(HEAD, offset)
         if (kind := file_kind(head)) or len(head) < FRAME_HEAD:
             return kind
@@ -146,7 +146,7 @@ class Cursor:
         start = self.position
         while self.peek(1) == b"\0":
             data = self._ready(BLOCK_BYTES)
-            rest = b"" if data == bytes(len(data)) else data.lstrip(b"\0")  # This is far quicker.
+            rest = b"" if data == bytes(len(data)) else data.lstrip(b"\0")  # `lstrip` is slow.
             if (zeros := len(data) - len(rest)) > SHORTEST:
                 self.skip(zeros - SHORTEST)
             elif self.kind(frames=()) or self._tag_size():
@@ -156,7 +156,7 @@ class Cursor:
         return self.position - start
 
     def _tag_size(self, offset: int = 0) -> int:
-        """The bytes in the tag that starts at an offset, or 0 if none does."""
+        """Returns the size of the tag that starts at an offset, or 0 if none does."""
         head = self.peek(HEAD, offset)
         match tag_kind(head):
             case "id3":
@@ -199,11 +199,11 @@ class Cursor:
         return True
 
     def _ready(self, size: int) -> bytes:
-        """Up to `size` bytes from here, with no wait for more once there are any."""
+        """Returns up to `size` bytes from here, and waits only if there are none."""
         return self.peek(size if self.source.seekable else min(size, self._arrived()))
 
     def _arrived(self) -> int:
-        """The bytes that can be taken without waiting, once there are any."""
+        """Counts the bytes that can be taken at once, and waits only if there are none."""
         if self._at == len(self._data):
             self._fill(BLOCK_BYTES)
         return len(self._data) - self._at

@@ -32,14 +32,14 @@ def _f32le(data: Bytes) -> Array:
 
 
 def _mulaw_levels() -> Array:
-    code = np.arange(256) ^ 0xFF  # every bit is sent inverted
+    code = np.arange(256) ^ 0xFF  # Every bit is sent inverted.
     segment, step = code >> 4 & 7, code & 15
     magnitude = ((2 * step + 33) << segment) - 33
     return np.asarray(np.where(code & 0x80, -4, 4) * magnitude)
 
 
 def _alaw_levels() -> Array:
-    code = np.arange(256) ^ 0x55  # every other bit is sent inverted
+    code = np.arange(256) ^ 0x55  # Every other bit is sent inverted.
     segment, step = code >> 4 & 7, code & 15
     magnitude = np.where(segment, (2 * step + 33) << segment >> 1, 2 * step + 1)
     return np.asarray(np.where(code & 0x80, 8, -8) * magnitude)
@@ -68,7 +68,7 @@ _SPELLINGS = {
 
 
 def named(text: str) -> str:
-    """The encoding that goes by this name, in any case and with any punctuation."""
+    """Finds the encoding that goes by this name, in any case and with any punctuation."""
     plain = "".join(filter(str.isalnum, str(text).casefold().replace("\u03bc", "u")))
     for name, spellings in _SPELLINGS.items():
         if plain in (name, *spellings.split()):
@@ -77,7 +77,7 @@ def named(text: str) -> str:
 
 
 def as_samples(given: ArrayLike) -> Array:
-    """An array of int16, or of floats with a full scale of 1, as new float32."""
+    """Copies an array of int16, or of floats with a full scale of 1, to float32."""
     array = np.asarray(given)
     if array.dtype.kind == "i" and array.itemsize == 2:
         return np.asarray(array * _INT16_STEP)
@@ -92,12 +92,12 @@ def as_samples(given: ArrayLike) -> Array:
 
 
 def as_int16(samples: Array) -> Array:
-    """Floats with a full scale of 1, rounded and clipped."""
+    """Rounds and clips floats with a full scale of 1 to int16."""
     return np.asarray(np.rint(samples * 32768).clip(-32768, 32767), np.int16)
 
 
 def encode(samples: Array, encoding: str) -> bytes:
-    """Floats with a full scale of 1, each as the nearest value that the encoding has."""
+    """Encodes floats with a full scale of 1, each as the nearest value that the encoding has."""
     if encoding == "f32le":
         return samples.astype("<f4").tobytes()
     whole = as_int16(samples)
@@ -106,7 +106,7 @@ def encode(samples: Array, encoding: str) -> bytes:
 
 @functools.cache
 def _codes(encoding: str) -> Array:
-    """The byte for each int16. Of the two that are nearest to zero, it is the usual one."""
+    """Makes a table of the byte for each int16. Zero gets the encoding's usual silence."""
     levels = ENCODINGS[encoding].decode(bytes(range(256)))
     order, values = np.argsort(levels), np.arange(1 << 16).astype(np.int16) * _INT16_STEP
     codes = order[((levels[order][1:] + levels[order][:-1]) / 2).searchsorted(values)]

@@ -17,7 +17,7 @@ from voxloom.stream.audio.signatures import HEAD
 from voxloom.stream.audio.wav import PcmFormat
 
 _WRAP = 1 << 32
-_LANES = 24  # A multiple of every usual width of a sample.
+_LANES = 24  # This is a multiple of every usual width of a sample.
 _SAMPLED = 170 * _LANES  # bytes, by which samples are told from other data
 _RANDOM, _ORDERLY = 3.8, 3.5  # bits of entropy in the top four bits of a byte
 # Random bytes, read as samples, take mean steps above this, and so many times those of sound.
@@ -63,7 +63,7 @@ def walk(header: AudioHeader, pcm: PcmFormat | None, member: Member) -> Iterator
             break
         zeros = 0 if _at_chunk(cursor, header) else cursor.skip_zeros()
         if cursor.at_end() or _at_chunk(cursor, header) or cursor.at_start():
-            yield from silence(zeros - zeros % _WRAP)  # So much is no padding.
+            yield from silence(zeros - zeros % _WRAP)  # Padding is never 4 GiB long.
             break
         before = (latest + bytes(min(zeros, _SAMPLED)))[-_SAMPLED:]
         offset = cursor.position - start
@@ -117,7 +117,7 @@ def _is_foreign(after: bytes, before: bytes, offset: int, pcm: PcmFormat | None)
 
 
 def _roughness(data: bytes, offset: int, pcm: PcmFormat) -> float:
-    """The mean step from one sample to the next."""
+    """Measures the mean step from one sample to the next."""
     data = data[-offset % pcm.width :]
     with np.errstate(all="ignore"):
         steps = abs(np.diff(pcm.decode(data[: len(data) - len(data) % pcm.width])))

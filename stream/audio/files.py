@@ -23,7 +23,7 @@ File = str | os.PathLike[str] | IO[bytes]
 
 @dataclass(frozen=True)
 class RawFormat:
-    """What a header would have said."""
+    """The format of audio that has no header."""
 
     rate: int
     encoding: str = "s16le"
@@ -50,7 +50,7 @@ _STREAM_SUFFIXES = (
     *(".mp3", ".mp2", ".aac", ".ac3", ".eac3"),
     *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg"),
 )
-# What a folder is searched for.
+# A folder is searched for files with these suffixes.
 SUFFIXES = (
     *(".wav", ".wave", ".flac", ".aif", ".aiff", ".aifc", ".au", ".snd", ".caf", ".w64", ".rf64"),
     *(".bwf", ".sph", ".nist", ".voc", ".raw", ".pcm", ".wv", ".ape", ".tta", ".shn", ".dss"),
@@ -112,8 +112,8 @@ def open_command(line: str, raw: RawFormat | None, name: str, *, track: int | No
 
 
 def _raw_format(source: ByteSource, suffix: str, raw: RawFormat | None) -> RawFormat | None:
-    """How to read a source that has no header. None if it has one, or nothing says how."""
-    if usual := _RAW_SUFFIXES.get(suffix):  # s16le is what `raw` has when none was asked for
+    """Returns the format of a source with no header, or None if it has one or none is known."""
+    if usual := _RAW_SUFFIXES.get(suffix):  # The suffix overrides the default, s16le.
         raw = replace(raw, encoding=usual.encoding) if raw and raw.encoding == "s16le" else raw
         raw = raw or usual
     if not raw or suffix in (*_CODEC_SUFFIXES, *_STREAM_SUFFIXES):

@@ -20,12 +20,12 @@ class FlacFrame(NamedTuple):
     stray: int = 0  # the bytes after it, padding aside
 
     def start(self, info: bytes) -> int:
-        """Its first sample, given the body of the file's STREAMINFO."""
+        """Returns the number of its first sample, given the body of the file's STREAMINFO."""
         return self.number * (1 if self.varies else int.from_bytes(info[2:4]))
 
 
 def last_frame(tail: bytes) -> FlacFrame | None:
-    """The last frame that is whole, if one is near the end. Otherwise the last that starts."""
+    """Finds the last whole frame if one is near the end, and otherwise the last that starts."""
     syncs = reversed([found.start() for found in re.finditer(rb"\xff[\xf8\xf9]", tail)])
     headers = ((at, frame) for at in syncs if (frame := frame_at(tail[at : at + 16])))
     table, latest = _crc_table(16, 0x8005), None
@@ -61,7 +61,7 @@ def is_joined(source: ByteSource) -> bool:
 
 
 def frame_at(head: bytes) -> FlacFrame | None:
-    """The frame whose header is in these 16 bytes."""
+    """Parses the header of a frame from these 16 bytes, or returns None if they hold none."""
     head = head.ljust(16, b"\0")
     (length, rate), channels, reserved = divmod(head[2], 16), head[3] >> 4, head[3] & 1
     # The number is coded as UTF-8 codes a character.

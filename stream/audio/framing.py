@@ -109,7 +109,7 @@ def _frame(kind: str, cursor: Cursor, offset: int) -> int:
 
 
 def _mpeg_audio(member: Member) -> Iterator[bytes]:
-    """It ends where its version or layer changes, which would confuse FFmpeg's clock."""
+    """Walks MPEG audio until its version or layer changes, which would confuse FFmpeg's clock."""
     form = member.cursor.peek(2)[1] | 1  # The last bit only says whether there is a checksum.
 
     def size_of(cursor: Cursor, offset: int) -> int:
@@ -120,7 +120,7 @@ def _mpeg_audio(member: Member) -> Iterator[bytes]:
 
 
 def _transport_stream(kind: str, member: Member) -> Iterator[bytes]:
-    """It ends where its tables list other tracks, since FFmpeg would go on with the first ones."""
+    """Walks MPEG-TS until its tables list other tracks, which FFmpeg would not switch to."""
     lead, known = 4 if kind == "m2ts" else 0, dict[bytes, object]()
     # This matches a row of packets, up to the next table of programs.
     others = re.compile(rb"(?s)(?:.{%d}G(?!@\0).{187})*" % lead)
@@ -137,7 +137,7 @@ def _transport_stream(kind: str, member: Member) -> Iterator[bytes]:
 
 
 def _tables(first: bytes, second: bytes) -> Iterator[tuple[bytes, object]]:
-    """What a packet with the table of programs lists, and what a program's map after it lists."""
+    """Yields what a packet with the table of programs lists, and then what the next one maps."""
     for packet, table in (first, b"\0"), (second, b"\2"):
         if not re.match(rb"(?s)G[@-_].[\x10-\x1f]\0" + table, packet):
             return
@@ -164,7 +164,7 @@ def _box(cursor: Cursor, offset: int) -> int:
 
 
 def _element(cursor: Cursor, offset: int) -> int:
-    """Of a segment or a cluster, only the header counts, since their sizes may be unknown."""
+    """Sizes a Matroska element. A segment or cluster may have no size, so its header counts."""
     head = cursor.peek(12, offset)
     if not (found := _ELEMENT.match(head)) or not head[found.end() :].strip(b"\0"):
         return 0
@@ -186,7 +186,7 @@ def _matroska(member: Member) -> Iterator[bytes]:
 
 
 def _page(cursor: Cursor, offset: int) -> bytes:
-    """An Ogg page whose checksum is right, or nothing."""
+    """Returns the Ogg page at an offset if its checksum is right, and otherwise no bytes."""
     head = cursor.peek(27, offset)
     if len(head) < 27 or not head.startswith(b"OggS"):
         return b""
@@ -213,7 +213,7 @@ def _ogg(member: Member) -> Iterator[bytes]:
 
 
 def _riff_chunk(cursor: Cursor, offset: int) -> int:
-    """Of a list, only the header counts, since a recorder that crashed has left its size."""
+    """Sizes an AVI chunk. A crash leaves a list's size wrong, so only its header counts."""
     head = cursor.peek(12, offset)
     if re.match(rb"(?s)RIFF....AVI[ X]|LIST....(?:movi|rec )", head):
         return 12
@@ -234,7 +234,7 @@ def _wavpack_block(cursor: Cursor, offset: int) -> int:
 
 
 def _program_packet(cursor: Cursor, offset: int) -> int:
-    """A packet of an MPEG program stream, with the few zeros that may come before it."""
+    """Sizes a packet of an MPEG program stream, with the few zeros that may come before it."""
     head = cursor.peek(HEAD, offset)
     if not (found := re.match(rb"(?s)\0{2,32}\x01(?:(\xb9)|\xba(.).{7}|[\xbb-\xff](..))", head)):
         return 0
@@ -277,7 +277,7 @@ def _asf(member: Member) -> Iterator[bytes]:
 
 
 def _flac(member: Member) -> Iterator[bytes]:
-    """Its frames do not state their sizes, but the last one's checksum shows where it ends."""
+    """Walks FLAC. Its frames state no sizes, but the last one's checksum shows where it ends."""
     cursor, tail, last = member.cursor, bytearray(), False
     yield cursor.take(4)
     while not (last or member.is_cut):

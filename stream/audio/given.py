@@ -44,7 +44,7 @@ def _open_array(given: ArrayLike, rate: int) -> AudioFile:
 def opened(
     given: Given, rate: int | None, channel: int | None, track: int | None = None
 ) -> Iterator[tuple[str, Iterator[Array], int]]:
-    """A name for messages, mono blocks, and their rate."""
+    """Opens a recording, and gives its name for messages, its mono blocks, and their rate."""
     if isinstance(given, bytes | bytearray | memoryview) and memoryview(given).itemsize == 1:
         audio = open_audio(io.BytesIO(given), name="the bytes", track=track)
     elif isinstance(given, str | os.PathLike) or hasattr(given, "read"):

@@ -33,7 +33,7 @@ class ChunkFormat(NamedTuple):
         return self.id_bytes + self.size_bytes
 
     def size(self, header: bytes) -> int:
-        """The bytes in the body of the chunk that starts so."""
+        """Returns the size of the body of the chunk that starts with these bytes."""
         size = int.from_bytes(header[self.id_bytes : self.header_bytes], self.order)
         return max(size - self.header_bytes * self.counts_header, 0)
 
@@ -42,7 +42,7 @@ class ChunkFormat(NamedTuple):
         return min(size, 256**self.size_bytes - 1).to_bytes(self.size_bytes, self.order)
 
     def is_metadata(self, head: bytes, room: int) -> bool:
-        """Whether a chunk starts so. Loud samples can spell a name, but not then a small size.
+        """Whether these bytes start a chunk. Loud samples can spell a name, but no small size.
 
         One that fits the `room` which the file's own size leaves may have any name and size.
         """
@@ -152,7 +152,7 @@ def _au(data: bytes) -> AudioHeader:
 
 
 def _sphere(data: bytes) -> AudioHeader:
-    """libsndfile ignores its count, so it is never rewritten."""
+    """Parses a SPHERE header. libsndfile ignores its count, so it is never rewritten."""
     size = 0 if re.search(rb"embedded-|shortpack", data) else 1
     for key, usual in (b"sample_count", 0), (b"channel_count", 1), (b"sample_n_bytes", 1):
         found = re.search(key + rb" -(?:i|s\d) (\d{1,18})", data)

@@ -17,7 +17,7 @@ from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE, Resampler
 from voxloom.stream.audio.sources import AudioFile, DamageError, Samples, cut_short
 from voxloom.stream.errors import AudioError, warn
 
-# It moves the cursor to the end of a member, and yields the bytes that the decoder needs.
+# A walk moves the cursor to the end of a member, and yields the bytes that the decoder needs.
 Walk = Callable[["Member"], Iterator[bytes]]
 
 
@@ -27,7 +27,7 @@ class Sound(NamedTuple):
 
 
 class Member:
-    """It reads like a pipe that ends where the file does, and notes what was wrong on the way."""
+    """One file of an input. It reads like a pipe that ends with that file, and notes faults."""
 
     def __init__(self, cursor: Cursor, kind: str | None, head: bytes, walk: Walk) -> None:
         self.cursor, self.kind, self.start = cursor, kind, cursor.position
@@ -52,14 +52,14 @@ class Member:
         return left
 
     def exactly(self, size: int) -> Iterator[bytes]:
-        """The next bytes of the cursor, which the file must have."""
+        """Yields the next `size` bytes, and notes that the file is cut short if it lacks them."""
         end = self.cursor.position + size
         yield from self.cursor.pieces(size)
         self.is_cut |= self.cursor.position < end and size != ENDLESS
 
 
 class Joined:
-    """Its `audio` has the first member's rate and channels. A fault spoils only its own member."""
+    """Decodes all members at the first's rate and channels. A fault spoils only its member."""
 
     def __init__(
         self, cursor: Cursor, name: str, open: Callable[[str], tuple[Member, AudioFile]]
@@ -151,7 +151,7 @@ class Joined:
 def conformed(
     sounds: Iterable[Sound], rate: int, channels: int, frames: int, name: str
 ) -> Iterator[Samples]:
-    """Blocks of up to `frames`, all with this rate and these channels."""
+    """Converts sounds to blocks of up to `frames`, all with this rate and these channels."""
     for (own_rate, own_channels), run in groupby(sounds, lambda x: (x.rate, x.samples.shape[1])):
         blocks: Iterable[Samples] = (sound.samples for sound in run)
         if own_channels != channels:

@@ -24,7 +24,7 @@ from voxloom.stream.errors import AudioError, warn
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 # These kinds are not the names of demuxers. FFmpeg tells AC-3 from E-AC-3 by itself.
 _DEMUXERS: dict[str | None, str | None] = {"m2ts": "mpegts", "ac3": None, "ircam": None}
-# Only formats that hold their own audio, and no protocol by which to open anything else.
+# These allow only formats that hold their own audio, and no protocol that opens anything else.
 _OPTIONS = {
     "format_whitelist": "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dss,dts,dv,eac3,flac,flv,g722,g729,"
     "gsm,ilbc,loas,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,"
@@ -86,7 +86,7 @@ def open_media(
 
 @contextmanager
 def _file_object(source: ByteSource, seeking: bool) -> Iterator[SimpleNamespace]:
-    """A source as PyAV takes it. What interrupts a read ends the file, and is raised on exit."""
+    """Wraps a source for PyAV. What interrupts a read ends the file, and is raised on exit."""
     interrupts: list[BaseException] = []
 
     # PyAV would swallow Ctrl-C in a callback. A generator is inside its `try` from the first step.

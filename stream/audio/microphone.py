@@ -2,7 +2,6 @@
 
 import queue
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from voxloom.stream import extras
 from voxloom.stream.audio.sources import AudioFile, Samples
-from voxloom.stream.errors import AudioError
+from voxloom.stream.errors import AudioError, warn
 
 QUEUE_SECONDS = 10.0  # of audio that waits for a slow consumer; what comes after is lost
 SILENT_SECONDS = 15  # with nothing from the device, after which it counts as gone
@@ -45,13 +44,13 @@ def _portaudio() -> Any:
             "the microphone needs the PortAudio library: apt install libportaudio2 "
             "(Debian, Ubuntu), dnf install portaudio (Fedora) or brew install portaudio (macOS)"
         ) from error
-    except Exception as error:  # importing starts PortAudio, whose error class is then unreachable
+    except Exception as error:  # The import starts PortAudio, whose error class is out of reach.
         raise AudioError(f"PortAudio did not start; is the sound server up? {error}") from error
     return sounddevice
 
 
 def devices() -> list[Device]:
-    """The devices that can record. There is at least one."""
+    """Lists the devices that can record, and raises AudioError if there is none."""
     portaudio = _portaudio()
     found = [
         Device(
@@ -74,7 +73,7 @@ def devices() -> list[Device]:
 
 
 def find_device(wanted: str | None = None) -> Device:
-    """The device with this number, name or part of a name, or else the default one."""
+    """Finds the device with this number, name or part of a name, or else the default one."""
     known = devices()
     if wanted is None:
         return next((device for device in known if device.default), known[0])
@@ -136,7 +135,7 @@ class Microphone:
         return AudioError(f"{self.name}: cannot record: {cause}; {advice}")
 
     def _capture(self, samples: Samples, frames: int, times: Any, status: Any) -> None:
-        """PortAudio's callback."""
+        """Queues a block. PortAudio calls this from its own thread."""
         # An overrun does not say how much it lost, so that is read off the clock.
         now = times.inputBufferAdcTime or time.monotonic()
         overran = bool(status.input_overflow)
@@ -149,7 +148,7 @@ class Microphone:
         self._position += frames
 
     def blocks(self) -> Iterator[Samples]:
-        """The device's own blocks. After `stop`, they end with what was already captured."""
+        """Yields the device's own blocks. After `stop`, they end with what was already captured."""
         position = 0
         for start, samples, overran in self._captures():
             self._taken += len(samples)
@@ -178,16 +177,15 @@ class Microphone:
     def _fill(self, start: int, end: int) -> Iterator[Samples]:
         self.lost += end - start
         self.gaps += 1
-        warnings.warn(
+        warn(
             f"{self.name}: {(end - start) / self.rate:.3f} s of audio lost at "
-            f"{start / self.rate:.3f} s, as it was not read in time; silence takes its place",
-            stacklevel=2,
+            f"{start / self.rate:.3f} s, as it was not read in time; silence takes its place"
         )
         for left in range(end - start, 0, -self.rate):
             yield np.zeros((min(left, self.rate), self.channels), np.float32)
 
     def stop(self) -> None:
-        """End the recording. Safe in a signal handler or another thread."""
+        """Ends the recording. A signal handler or another thread may call this."""
         self._stopped = True
 
     def __enter__(self) -> Self:

@@ -26,11 +26,11 @@ _CONTAINERS = {
     "a SPHERE": rb"NIST_1A",
 }
 _WAV_FORMATS = {(1, 16): "s16le", (3, 32): "f32le", (6, 8): "alaw", (7, 8): "mulaw"}
-_EXTENSIBLE = 0xFFFE  # the real format then comes later
+_EXTENSIBLE = 0xFFFE  # With this tag, the real one comes later in the chunk.
 
 
 def check_start(head: bytes, rate: int, encoding: str) -> bool:
-    """Refuse the start of a file, but for a WAV of just such samples. Says if `head` was enough."""
+    """Refuses any file but a WAV of just such samples. Returns whether `head` was enough."""
     advice = "decode it first, or give the whole file to score()"
     for name, signature in _CONTAINERS.items():
         if re.match(signature, head, re.DOTALL):

@@ -10,7 +10,7 @@ from voxloom.stream.errors import AudioError
 
 _WINDOW_SECONDS = 0.032
 _BINS = 128  # of a window's spectrum, which reach 4 kHz
-_FAINTEST = 1e-8  # A power of -80 dB, below which rounding alone can look like inversion.
+_FAINTEST = 1e-8  # Below this power of -80 dB, rounding alone can look like inversion.
 # Correlations here are 2ab / (a² + b²), which is -1 only if two channels cancel entirely.
 _INVERTED, _UNRELATED, _ALIKE = -0.6, -0.2, 0.5
 _OPPOSITE_PHASE = -0.45  # Unrelated sounds give 0, with a standard deviation of 0.09.

@@ -134,7 +134,7 @@ class Opener:
         return member, self._open_compressed(source, member, name)
 
     def _mended(self, header: AudioHeader, samples: Iterator[bytes]) -> ByteSource:
-        """A temporary file that holds the samples, and whose header has their true size."""
+        """Copies the samples to a temporary file whose header has their true size."""
         copy = self.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         copy.write(header.rewritten(header.size))
         size = sum(map(copy.write, samples))
@@ -146,7 +146,7 @@ class Opener:
         return ByteSource(copy, True, self.resources)
 
     def _open_compressed(self, source: ByteSource, member: Member, name: str) -> AudioFile:
-        """What cannot be decoded as it arrives is decoded once it has ended."""
+        """Opens a decoder. What cannot be decoded as it arrives is decoded once it has ended."""
         suits_sndfile = source.seekable and member.kind in (*headers.KINDS, "ircam", None)
         if suits_sndfile and (audio := self._open_sndfile(source, name)):
             return audio
@@ -167,7 +167,7 @@ class Opener:
     def _open_sndfile(self, source: ByteSource, name: str) -> AudioFile | None:
         from voxloom.stream.audio.sndfile import open_sndfile
 
-        # A few formats are told by the name alone. For one name, soundfile would insist on a rate.
+        # A few formats are told by the name alone. For ".raw", soundfile would insist on a rate.
         path = self.path if source is self.source else None
         file = os.fsencode(path) if path and path.suffix.lower() != ".raw" else source.on_disk()
         audio = open_sndfile(file, name)
@@ -175,7 +175,7 @@ class Opener:
 
 
 def _pcm_format(header: AudioHeader, name: str) -> wav.PcmFormat | None:
-    """How to read the samples, if they are not compressed."""
+    """Returns the format of the samples, or None if they are compressed."""
     if header.chunking and header.kind in ("wav", "w64"):
         order = "<" if header.chunking.order == "little" else ">"
         return wav.pcm_format(header.chunks.get(b"fmt ", b""), order, name)

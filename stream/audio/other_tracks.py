@@ -13,7 +13,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.sources import Samples
 
 _STEP = 0.25  # seconds, over which a track's power is taken
-_SILENT = 1e-8  # A power of -80 dB.
+_SILENT = 1e-8  # a power of -80 dB
 _FAINT, _STEADY = 1e-4, 4  # Noise stays below -40 dB, and its peak is near its median.
 _ALIKE = 0.9  # the correlation between the levels of two mixes of one programme
 _PROMINENT, _ABSENT = 1e-2, 1e-3  # shares of power: within 20 dB of the peak, and 30 dB below
@@ -68,7 +68,7 @@ class OtherTracks:
                     self._sums[other][step][2] += own @ theirs
 
     def fault(self) -> str | None:
-        """Call it once all packets have been heard."""
+        """Describes any sound that the chosen track lacks. Call it after the last packet."""
         steps = sorted({step for each in self._sums.values() for step in each})
         own, _ = self._measured(self._chosen, steps)
         default = f"track {self._numbers[self._chosen]}, the default"
@@ -82,7 +82,7 @@ class OtherTracks:
         return None
 
     def _measured(self, index: int, steps: list[int]) -> tuple[Array, Array]:
-        """A track's power in each step, and the gain with which the chosen track holds it."""
+        """Returns a track's power in each step, and its gain in the chosen track."""
         sums = np.reshape([self._sums[index].get(step, (0, 0, 0)) for step in steps], (-1, 3))
         energies, counts, products = sums.T
         with np.errstate(all="ignore"):
@@ -90,7 +90,7 @@ class OtherTracks:
 
 
 def samples_of(frame: av.AudioFrame) -> Samples:
-    """Floats of (frames, channels), with a full scale of 1."""
+    """Converts a frame to floats of (frames, channels), with a full scale of 1."""
     values = frame.to_ndarray()
     values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
     if values.dtype.kind != "f":

@@ -1,4 +1,4 @@
-"""The one loop that reads audio: from a source's blocks to mono streams, a turn at a time."""
+"""The one loop that reads audio: from a source's blocks to chunks of mono streams."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,9 +17,9 @@ Channel = int | Literal["mix", "split"]
 
 
 class ChannelReader:
-    """A turn has an array for each stream. A source that fails ends early, and has an `error`.
+    """Reads chunks with a row for each stream. A source that fails ends early, with an `error`.
 
-    A live source gives whatever has come, where any other fills its turns.
+    A live source gives whatever has come, where any other fills its chunks.
     """
 
     def __init__(
@@ -29,10 +29,10 @@ class ChannelReader:
         self.ended = False
         self.error: AudioError | None = None
         self._live, self._blocks = live, _as_streams(audio, channel, block)
-        self._rest: list[Samples] = []  # of a block that the last turn ended in
+        self._rest: list[Samples] = []  # of a block that the last chunk ended in
 
     def take(self, size: int) -> Samples:
-        """The next turn, as (streams, up to `size` frames)."""
+        """Reads the next chunk, as an array of (streams, up to `size` frames)."""
         blocks, self._rest = self._rest, []
         count = sum(block.shape[1] for block in blocks)
         try:
@@ -50,10 +50,10 @@ class ChannelReader:
         return np.concatenate(blocks or [np.empty((self.streams, 0), np.float32)], axis=1)
 
     def turns(self, size: int) -> Iterator[Samples]:
-        """All the turns that hold audio. After the last, any error is raised."""
+        """Yields all the chunks that hold audio. After the last, any error is raised."""
         while not self.ended:
-            if (turn := self.take(size)).size:
-                yield turn
+            if (chunk := self.take(size)).size:
+                yield chunk
         if self.error:
             raise self.error
 
@@ -71,13 +71,13 @@ class Tap:
             yield block
 
     def take(self) -> Samples:
-        """What has been read since the last call, as (channels, frames)."""
+        """Returns what has been read since the last call, as (channels, frames)."""
         blocks, self._blocks = self._blocks, []
         return np.concatenate(blocks or [np.empty((0, self.audio.channels), np.float32)]).T
 
 
 def _as_streams(audio: AudioFile, channel: Channel | None, size: int) -> Iterator[Samples]:
-    """Blocks of (streams, frames): all the channels, one of them, or their mix."""
+    """Yields blocks of (streams, frames): all the channels, one of them, or their mix."""
     blocks = _at_full_scale(audio.blocks(size), audio.name)
     if channel == "split" or (channel in (None, "mix") and audio.channels == 1):
         yield from (np.ascontiguousarray(block.T) for block in blocks)

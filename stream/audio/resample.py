@@ -63,7 +63,7 @@ class Resampler:
         self.words = np.array(words, np.int64)
 
     def coming(self, slot: int, count: int, last: bool) -> int:
-        """The outputs that a stream's next `count` samples will give."""
+        """Counts the outputs that a stream's next `count` samples will give."""
         seen = self.history.seen.item(slot)
         return int(self._made(seen + count + self.held * last) - self._made(seen))
 
@@ -72,7 +72,7 @@ class Resampler:
         return filtered(self.words, samples, self.coming(0, len(samples), last), last)
 
     def push(self, slots: Array, samples: Array, counts: Array, last: Array) -> tuple[Array, Array]:
-        """The outputs that these samples complete, and their counts.
+        """Returns the outputs that these samples complete, and their counts.
 
         A stream marked `last` is flushed: n samples give `ceil(n * target / source)` in all.
         """
@@ -86,7 +86,7 @@ class Resampler:
         windows = ragged.windows(line, self._taps)
         output = np.empty(len(at), np.float32)
         rows = max(_BLOCK // self._taps, 1)
-        with np.errstate(all="ignore"):  # bad values fail their own stream, in the engine
+        with np.errstate(all="ignore"):  # Bad values fail their own stream, in the engine.
             for first in range(0, len(at), rows):
                 block = slice(first, first + rows)
                 products = windows[at[block]]
@@ -107,7 +107,7 @@ class Resampler:
 
 
 def needed(source: int, target: int, outputs: int) -> int:
-    """How many input samples it takes to complete so many outputs."""
+    """Counts the input samples that it takes to complete so many outputs."""
     if source == target or outputs <= 0:
         return outputs
     return (outputs - 1) * source // target + 1 + _reach(source, target)
@@ -119,7 +119,7 @@ def _reach(source: int, target: int) -> int:
 
 @functools.lru_cache(maxsize=16)
 def _bands(source: int, target: int) -> tuple[int, Array, Array]:
-    """For a block of whole periods: its outputs, and each group's first input and its weights.
+    """Returns the outputs in a block of whole periods, and each group's first input and weights.
 
     Neighbouring outputs share their inputs, with zero weights at the ends.
     """

@@ -13,7 +13,7 @@ HEAD = 64  # bytes, which hold any signature
 
 
 class _Signature(NamedTuple):
-    """Enough bytes that audio does not hold them by chance."""
+    """The start of a file or a tag, with enough bytes that audio does not hold it by chance."""
 
     kind: str  # FFmpeg's name, if it has the format
     anchor: bytes  # two bytes, which are searched for
@@ -166,7 +166,7 @@ def _anchor_table() -> Array:
 
 
 def candidates(data: bytes) -> list[int]:
-    """The places, in order, where a file, a tag or a frame may start. Most are nothing.
+    """Lists in order the places where a file, a tag or a frame may start. Most are false.
 
     A pattern would take as long to search samples as a model takes to score them.
     """

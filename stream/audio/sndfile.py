@@ -109,7 +109,7 @@ def _surplus(sound: soundfile.SoundFile) -> int:
 
 
 def pcm_format(header: AudioHeader) -> wav.PcmFormat | None:
-    """How to read the samples of AIFF, CAF, AU or SPHERE. None if they are compressed."""
+    """Returns the format of the samples of AIFF, CAF, AU or SPHERE, or None if compressed."""
     with tempfile.TemporaryFile() as file:  # In memory, a damaged header would print tracebacks.
         file.write(header.rewritten(_PROBE) + bytes(_PROBE))
         file.seek(0)

@@ -50,7 +50,7 @@ class AudioFile:
     resources: ExitStack = field(default_factory=ExitStack)
 
     def blocks(self, size: int = 1 << 15, exact: bool = False) -> Iterator[Samples]:
-        """Arrays of (frames, channels) with up to `size` samples in all, full scale being 1.
+        """Yields arrays of (frames, channels) with up to `size` samples, full scale being 1.
 
         They are float32, unless they must be `exact` and the recording's samples need float64.
         A source that is cut short or damaged gives what it has, and then raises AudioError.
@@ -113,7 +113,7 @@ class ByteSource:
         self._origin, self._size = self._file.tell() if seekable else 0, size
 
     def read1(self, size: int) -> bytes:
-        """Whatever has come, up to `size` bytes. Empty only at the end."""
+        """Returns whatever has come, up to `size` bytes. It is empty only at the end."""
         if not self.seekable and (data := self._kept.read(size)):
             return data
         if self._size is not None:
@@ -143,7 +143,7 @@ class ByteSource:
         return (self._file if self.seekable else self._kept).tell() - self._origin
 
     def size(self) -> int | None:
-        """The bytes in the whole source, or None for a pipe."""
+        """Returns the size of the whole source, or None for a pipe."""
         if not self.seekable:
             return None
         here, end = self.tell(), self.seek(0, os.SEEK_END)
@@ -151,7 +151,7 @@ class ByteSource:
         return end
 
     def window(self, start: int, size: int, resources: ExitStack) -> "ByteSource":
-        """A stretch of a source that can seek, as a source of its own."""
+        """Makes a source of its own from a stretch of this one, which must be able to seek."""
         self.seek(start)
         is_all = not start and size == self.size()
         return self if is_all else ByteSource(self._file, True, resources, size)
@@ -161,7 +161,7 @@ class ByteSource:
         self._keeping = False
 
     def on_disk(self) -> int:
-        """The descriptor of a file that holds just this: a temporary copy, unless it is one."""
+        """Returns the descriptor of a file with just these bytes, which may be a temporary copy."""
         self.seek(0)
         is_file = isinstance(getattr(self._file, "raw", self._file), io.FileIO)
         is_all = self.seekable and not self._origin and self._size is None

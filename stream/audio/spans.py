@@ -47,7 +47,7 @@ class _Decoded:
         self._remarks = [remark.removeprefix(f"{audio.name}: ") for remark in remarks]
 
     def open(self, name: str, span: Span) -> AudioFile:
-        """The recording from the start of a span, unless a fault may touch that span."""
+        """Opens the recording at the start of a span, unless a fault may touch that span."""
         if self._fault and (span.end is None or span.end > self._intact):
             raise AudioError(f"{name}: in the whole recording: {self._fault}")
 
@@ -63,7 +63,7 @@ class _Decoded:
 
 
 def _within(whole: AudioFile, span: Span) -> AudioFile:
-    """A span of a recording that stands at the span's start."""
+    """Limits a recording, which stands at the start of a span, to that span."""
     (start, end, channel), name, rate = span, whole.name, whole.rate
     length = None if end is None else round(end * rate) - round(start * rate)
 

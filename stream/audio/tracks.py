@@ -24,14 +24,14 @@ _MAX_PADDING = 2304  # frames that an encoder adds to fill its last packets
 _BATCH = 1 << 15  # frames converted together, since Python's work on a packet is costly
 _AMR_PAUSE = 7  # bytes, at most, in a packet that stands for a pause
 
-# Formats by how their length is known: from a count of samples, or as that of the longest track.
+# The header of these formats counts the samples, or gives the length of the longest track.
 _COUNTED = {"aiff", "au", "caf", "flac", "nistsphere", "tta", "w64", "wav", "wv"}
 _LONGEST = {"asf", "avi", "flv", "matroska", "rm"}
 _CHECKSUMMED = {"ac3", "eac3", "flac", "tta", "wavpack"}  # codecs
 
 
 class AudioTrack:
-    """It notes what is wrong with the file as it goes, and gives all the sound that it can."""
+    """Decodes all that it can of a track, and notes what is wrong with the file as it goes."""
 
     def __init__(
         self, container: InputContainer, stream: av.AudioStream, member: Member, compare: bool
@@ -77,7 +77,7 @@ class AudioTrack:
                 self._others.hear(self._stream, frame)
             frame.pts = None
             fifo.write(frame)
-            if self.seconds > end:  # a little past the end is dropped, unless more comes
+            if self.seconds > end:  # A little past the end is dropped, unless more comes.
                 over = round((self.seconds - end) * rate)
                 padding = over if over < _MAX_PADDING else 0
             if fifo.samples >= _BATCH or source.may_wait:
@@ -93,7 +93,7 @@ class AudioTrack:
             yield Sound(rate, np.empty((0, channels), np.float32))
 
     def _padded_end(self) -> float:
-        """When the encoder's padding begins, in the formats where FFmpeg leaves it in."""
+        """Returns when the encoder's padding begins, in the formats where FFmpeg leaves it in."""
         # An MP4 in fragments counts no frames, and in a pipe its length is not known.
         padded = self._format == "mp3" or (self._format == "mov" and self._stream.frames)
         return self.announced if padded and self.announced else math.inf
@@ -118,9 +118,9 @@ class AudioTrack:
                         self.fail()
                     yield packet
                     if not packet.size and packet.pos is None:
-                        return  # PyAV fails as it goes on to flush a track that began in mid-file
+                        return  # PyAV would fail in flushing a track that began in mid-file.
         except av.FFmpegError:
-            if not self.announced:  # else the length tells damage from a tag at the end
+            if not self.announced:  # If there is a length, it tells damage from a final tag.
                 self.fail()
 
     def _frames(self) -> Iterator[av.AudioFrame]:
@@ -130,7 +130,7 @@ class AudioTrack:
             if self._format == "flac" and (header := flac.frame_at(bytes(packet)[:16])):
                 packet.pts = header.start(codec.extradata or b"")  # FFmpeg's is off after damage.
             if amr and 0 < packet.size <= _AMR_PAUSE:
-                yield _pause(codec.sample_rate)  # which FFmpeg's decoder refuses
+                yield _pause(codec.sample_rate)  # FFmpeg's decoder refuses such a packet.
                 continue
             try:
                 frames = codec.decode(packet)
@@ -145,7 +145,7 @@ class AudioTrack:
             self.fail()
 
     def _gap_before(self, frame: av.AudioFrame) -> int:
-        """The frames of silence that put this one at its time. No audio is dropped for that."""
+        """Counts the frames of silence that put this one at its time. No audio is dropped."""
         time, first = frame.time, self._zero is None
         if time is None:
             return 0
@@ -154,7 +154,7 @@ class AudioTrack:
         exact = lost or self._format == "flac"
         if first and lost and self._format != "mp3" and (self.announced or self._format == "ogg"):
             self._zero, first = 0.0, False  # What is missing may be the very start.
-        if self._zero is None:  # the clock starts with the earliest track
+        if self._zero is None:  # The clock starts with the earliest track.
             start = (self._container.start_time or 0) / av.time_base
             own = (self._stream.start_time or 0) * float(self._stream.time_base or 0)
             late = len(self._container.streams) > 1 and own - start > 1e-3
@@ -176,12 +176,12 @@ class AudioTrack:
             self._missing += gap
             gaps = f"{self._missing:.3f} s, in {self._gaps} gap{'s' * (self._gaps > 1)}"
             self.warnings["gaps"] = f"has no audio for {gaps}; silence takes its place"
-            if self._format in ("ogg", "flac"):  # which allow no gaps
+            if self._format in ("ogg", "flac"):  # These allow no gaps.
                 self.fail()
         return round(gap * frame.sample_rate)
 
     def _announced(self) -> float:
-        """The seconds that its header gives, or 0."""
+        """Returns the length in seconds that the header gives, or 0."""
         seconds = (self._stream.duration or 0) * float(self._stream.time_base or 0)
         if self._format == "mp3":
             return _mp3_seconds(self._member.head, self._codec.sample_rate)
@@ -203,7 +203,7 @@ class AudioTrack:
 
 
 def _mp3_seconds(head: bytes, rate: int) -> float:
-    """From the Xing header, whose count FFmpeg trusts only if it knows the file's size."""
+    """Reads the length from the Xing header, which FFmpeg trusts only with the file's size."""
     found = re.search(rb"(?s)(?:Xing|Info)\0\0\0\x0f(.{4}).{108}(LAME|Lav[cf])?.{17}(.{3})", head)
     if not found or not rate:
         return 0

@@ -70,7 +70,7 @@ def pcm_format(fmt: bytes, order: str, name: str) -> PcmFormat | None:
 
 
 def linear(rate: int, channels: int, depth: Depth, order: str, signed: bool = False) -> PcmFormat:
-    """Integers or floats. Samples of one byte are unsigned, unless they are said to be `signed`."""
+    """Describes integers or floats. Samples of one byte are unsigned, unless `signed` is set."""
     width = depth.bits // 8
 
     def decode(data: bytes) -> Samples:
@@ -82,7 +82,7 @@ def linear(rate: int, channels: int, depth: Depth, order: str, signed: bool = Fa
 
 
 def encoded(rate: int, channels: int, encoding: str) -> PcmFormat:
-    """Samples in one of the encodings of raw audio."""
+    """Describes samples in one of the encodings of raw audio."""
     width, decode = ENCODINGS[encoding].width, ENCODINGS[encoding].decode
     stored = {"s16le": Depth("integer", 16), "f32le": Depth("float", 32)}
     return PcmFormat(rate, channels, width, decode, stored.get(encoding, Depth()))

@@ -147,7 +147,7 @@ class Cutter:
         begun: dict[Clip, tuple[ExitStack, Recording]] = {}
         channel, depth = self._settings.channel, OutputDepth.chosen(item.bits, audio.depth)
         count = audio.channels if channel == "mix" else 1
-        with ExitStack() as files:  # so a clip that is cut short by an error never appears
+        with ExitStack() as files:  # A clip that is cut short by an error never appears.
             for block in audio.blocks(exact=True):
                 due = list(begun)
                 while waiting and round(waiting[0].start * rate) < at + len(block):

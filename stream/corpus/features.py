@@ -13,7 +13,7 @@ from voxloom.stream.corpus.job import BareNetwork, Item
 from voxloom.stream.corpus.matrices import Matrix, MatrixError, read
 from voxloom.stream.corpus.scorer import RoundEntries
 
-FRAME_RATE = 100  # a job counts in seconds, so frames are taken to have the usual length
+FRAME_RATE = 100  # A job counts in seconds, so frames are taken to have the usual length.
 _SLOTS = 64
 _BATCH_VALUES = 1 << 25  # A batch closes early when its features hold so many.
 _CALL_VALUES = 1 << 22  # of the scores of one call: longer utterances take several
@@ -50,7 +50,7 @@ class FeatureScorer:
             yield from self._rounds(batch)
 
     def under_way(self) -> tuple[float, float]:
-        return 0, 0  # a batch is short, and counts when it ends
+        return 0, 0  # A batch is short, and counts when it ends.
 
     def _rounds(self, batch: list[_Utterance]) -> Iterator[RoundEntries]:
         engine = self._engine
@@ -104,7 +104,7 @@ def _fitted(key: str, name: str, rows: Array, shape: Shape) -> Array:
 def _per_frame(key: str, name: str, rows: Array, frames: int, period: int) -> Array:
     """Repeat rows to have one for each frame. A single row, such as an i-vector, serves all."""
     needed = -(-frames // period)
-    slack = period > 1  # as in Kaldi, the last period may have no row, or there may be one more
+    slack = period > 1  # As in Kaldi, the last period may have no row, or there may be one more.
     if len(rows) != 1 and (abs(len(rows) - needed) > slack or (frames and not len(rows))):
         raise MatrixError(
             f"{key}: {name!r} has {len(rows)} rows for {frames} frames, where 1 or {needed} "

@@ -152,7 +152,7 @@ AnyModel = Model | BareNetwork
 
 
 def identity(model: AnyModel) -> object:
-    """What decides a model's results, in a form for JSON."""
+    """Describe what decides a model's results, in a form for JSON."""
     if isinstance(model, BareNetwork):
         from voxloom.engine import vlm
 
@@ -167,7 +167,7 @@ def identity(model: AnyModel) -> object:
 
 
 def stamp(path: str | Path) -> tuple[int, int, int] | None:
-    """A file's size and times, which differ once it has been changed or replaced."""
+    """Return a file's size and times, which differ once it has been changed or replaced."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
     except (OSError, ValueError):
@@ -180,5 +180,5 @@ def stream_ids(id: str, channels: int, channel: Channel) -> list[str]:
 
 
 def segment_name(id: str, start: float, end: float) -> str:
-    """The times are in milliseconds, and padded so that names sort by time, as Kaldi needs."""
+    """Name a segment by its milliseconds, padded so that names sort by time, as Kaldi needs."""
     return f"{id}-{round(start * 1000):08}-{round(end * 1000):08}"

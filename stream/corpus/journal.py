@@ -65,7 +65,7 @@ class Pack:
             record.seek(0)
             check = _crc(record, size, check)
             record.seek(0)
-        with self.path.open("r+b") as file:  # opened anew, so a task stops once its job is gone
+        with self.path.open("r+b") as file:  # This fails, and stops the task, if the job is gone.
             file.seek(0, os.SEEK_END)
             file.write(_CHECK.pack(check) + header)
             if record:
@@ -91,7 +91,7 @@ class _Record(NamedTuple):
 
 
 class Journal:
-    """Finds the records in a folder as they appear. `count` is of the new ones."""
+    """Finds the records in a folder as they appear. `count` counts those of this run."""
 
     def __init__(self, folder: Path, durable: bool, resume: bool = True) -> None:
         self._salt = hashlib.sha256((folder / SETTINGS).read_bytes()).hexdigest()
@@ -134,13 +134,13 @@ class Journal:
                 self._scan(name)
 
     def close(self, name: str) -> None:
-        """A task has ended. Its pack is opened by name, since a listing over NFS may be stale."""
+        """Scan the pack of a task that has ended, by name, as a listing over NFS may be stale."""
         pack = self._scan(name)
         pack.closed, pack.progress = True, (0, 0)
         self._tidy(pack)
 
     def progress(self) -> tuple[float, float]:
-        """The weight and the seconds that have been scored since the journal was opened."""
+        """Return the weight and the seconds that have been scored since the journal was opened."""
         recent = time.monotonic() - _STALE
         busy = [pack.progress for pack in self._packs.values() if pack.reported > recent]
         return self._weight + sum(w for w, _ in busy), self._seconds + sum(s for _, s in busy)
@@ -196,7 +196,7 @@ def open_journal(
     with (folder / "lock").open("wb") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # some network file systems have no locks
+        except OSError as error:  # Some network file systems have no locks.
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise StreamError("busy", f"{folder}: another run is writing this output") from None
         keep = made_with is not None
@@ -208,7 +208,7 @@ def open_journal(
             if not keep or not any(folder.glob("*.pack")):
                 shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
-        folder.rmdir()  # NFS keeps it for as long as the lock is open
+        folder.rmdir()  # NFS keeps it for as long as the lock is open.
 
 
 def stopped_journal(folder: Path, made_with: dict[str, object]) -> Journal | None:

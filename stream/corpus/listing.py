@@ -71,12 +71,12 @@ class Watermark:
                 self._open.pop((stream, event.stage), None)
 
     def at(self, seconds: float) -> float:
-        """The time before which no new event can start, once so much audio has been scored."""
+        """Return the time before which no new event can start, after `seconds` of audio."""
         return min([seconds, *self._open.values()]) - self._lag
 
 
 def lag_of(pipeline: Pipeline) -> float:
-    """The most seconds from an event's start until something tells of it, which may be infinite."""
+    """Bound the seconds from an event's start until it is first reported. It may be infinite."""
     return pipeline.latency + _MARGIN + sum(map(_lag, pipeline.stage_list))
 
 

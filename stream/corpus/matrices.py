@@ -15,14 +15,14 @@ from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
 
 _RANGE = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
-_OVERRUN = 3  # Kaldi lets a range of rows end so far past the matrix, for rounded segment times
-# What a damaged member raises, from the zip file or from the header of its array.
+_OVERRUN = 3  # Kaldi lets a range of rows end so far past the matrix, for rounded segment times.
+# A damaged member raises these, from the zip file or from the header of its array.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, KeyError)
 _BAD_HEADER = (ValueError, TypeError, MemoryError, OverflowError, SyntaxError, TokenError)
 
 
 class MatrixError(Exception):
-    """The message names the file and the cause."""
+    """A matrix cannot be read or used. The message names the file and the cause."""
 
 
 class Place(NamedTuple):
@@ -33,7 +33,7 @@ class Place(NamedTuple):
     ranges: str | None = None  # Kaldi's ROWS or ROWS,COLUMNS
 
 
-Matrix = Place | Array  # one that came through a pipe has no place
+Matrix = Place | Array  # One that came through a pipe has no place.
 
 
 def read(matrix: Matrix) -> Array:

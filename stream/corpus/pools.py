@@ -96,7 +96,7 @@ class Cluster:
 
     def __init__(self, spec: tasks.JobSpec, address: str) -> None:
         self._dask, self._spec, self._address = require_dask(), spec, address
-        for name in "distributed", "distributed.client":  # they log a traceback, and raise too
+        for name in "distributed", "distributed.client":  # They log what they also raise.
             logging.getLogger(name).handlers = [logging.NullHandler()]
         try:
             self._client = self._dask.Client(address, timeout=_CONNECTING, set_as_default=False)
@@ -134,7 +134,7 @@ class Cluster:
     def _pack(self, future: Any) -> str | None:
         try:
             reply = future.result(timeout=_CONNECTING)
-        except (self._dask.KilledWorker, TimeoutError):  # the latter: it died holding the reply
+        except (self._dask.KilledWorker, TimeoutError):  # It may die holding the reply.
             return None
         except CancelledError:
             raise self._lost() from None

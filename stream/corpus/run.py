@@ -73,7 +73,7 @@ class Job:
         return tasks.JobSpec(str(folder), model, self._wanted, self.cutting, rule)
 
     def made_with(self) -> dict[str, object]:
-        """What all its results rest on. The keys are stored, and are worded for messages."""
+        """Describe what all its results depend on. The keys are stored, and shown in messages."""
         from importlib.metadata import version
 
         return {
@@ -84,7 +84,7 @@ class Job:
         }
 
     def facts(self, each: Input) -> list[object]:
-        """What else an input's results rest on. Stored keys are digests of this list."""
+        """List what else an input's results depend on. Stored keys are digests of this list."""
         item = self.item(each)
         drawn = "drawn" if self.drawn and not self.settings.scores else None
         own = each.span, each.track, each.command, item.clips, drawn, self.bits, self.mono or None
@@ -93,7 +93,7 @@ class Job:
         return [each.id, item.name, item.path, stamp(item.path), item.audio, *parts, *stamps]
 
     def stopped_work(self) -> dict[str, End]:
-        """By id, the ends of the inputs that a stopped run did, and that have not changed since."""
+        """Return, by id, the `End` of each unchanged input that a stopped run has done."""
         if not (journal := self.folder and stopped_journal(self.folder, self.made_with())):
             return {}
         keys = ((each.id, journal.key(*self.facts(each))) for each in self.inputs if not each.live)
@@ -134,7 +134,7 @@ def open_run(
             journal = stack.enter_context(open_journal(folder, made_with, job.resume))
             if stopped:
                 outputs.clean_up(files)
-            stack.callback(outputs.clean_up, sounds)  # once the workers have been stopped
+            stack.callback(outputs.clean_up, sounds)  # This runs after the workers have stopped.
             scored = _PooledRun(job, journal, watch, stack).scored()
         yield stack.enter_context(closing(scored))
 
@@ -215,7 +215,7 @@ class _PooledRun:
         key = self._journal.key(*self._job.facts(each))
         if key in self._journal:
             item = self._job.item(each)
-            changed = each.command and not item.done  # as only running it could show
+            changed = each.command and not item.done  # Only running a command could tell.
             mark = None if changed else tasks.mark(item, self._journal.peek(key))
             self._journal.forget_unless(key, mark)
         return key

@@ -66,7 +66,7 @@ class Scorer:
                 self._drop(next(iter(self._files)))
 
     def under_way(self) -> tuple[float, float]:
-        """The weight and the seconds that are done, of the files that have not ended."""
+        """Return the weight and the seconds that are done, of the files that have not ended."""
         weight = seconds = 0.0
         for source, file in self._files.items():
             seconds += file.frames / source.rate
@@ -85,7 +85,8 @@ class Scorer:
                 file.frames += len(chunk.samples[0])
                 for chain, slot, number, scored in file.streams:
                     blocks[chain][slot] = (chunk.samples if scored else chunk.channels)[number]
-                    ending[chain] += [slot] if chunk.last else []
+                    if chunk.last:
+                        ending[chain].append(slot)
         results = {chain: offline.run(chain, own, ending[chain]) for chain, own in blocks.items()}
         for chunk in chunks:
             if chunk.source in self._files:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.job import JobSettings
 from voxloom.stream.corpus.run import Job
+from voxloom.stream.errors import warn
 from voxloom.stream.texts import TextError
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.references import SILENCES, SpeechTimes, Transcripts
@@ -166,7 +166,7 @@ class _Comparing(Sink):
     def _add(self, id: str, truth: Segments, scores: Array, seconds: float) -> None:
         if (last := max((end for _, end in truth), default=0)) > seconds + _OVERRUN:
             told = f"its reference goes on to {last:.2f} s, but only {seconds:.2f} s have audio"
-            warnings.warn(f"{id}: {told}, and are compared", stacklevel=2)
+            warn(f"{id}: {told}, and are compared")
         for threshold in self.sweep:
             found = decode(self._stage.decoder, self._stage.layout, threshold, scores, seconds)
             errors = compare(truth, found, seconds, self.collar)

@@ -1,7 +1,6 @@
 """From a command's arguments to audio sources, each with an id of its own."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ import click
 from voxloom.stream import outputs
 from voxloom.stream.audio.files import SUFFIXES
 from voxloom.stream.corpus.job import Input
+from voxloom.stream.errors import warn
 from voxloom.tools.common import describe, printable, report
 from voxloom.tools.inputs import kaldi, nemo
 from voxloom.tools.inputs.ids import distinct
@@ -110,7 +110,7 @@ def expand(
                 continue
             for each in _sources(argument, inputs, sift):
                 if (place := _place(each)) in shorts:
-                    warnings.warn(f"{each.name}: given again, and read once", stacklevel=2)
+                    warn(f"{each.name}: given again, and read once")
                     continue
                 shorts[place] = each.id
                 found.append((each, place))

@@ -140,9 +140,7 @@ class References(ABC, Generic[T]):
 
     def _find(self, each: Input, id: str) -> tuple[Path, str] | None:
         keys = [id]
-        if (
-            self._short_ids[each.id.rpartition("/")[2]] == 1
-        ):  # its folders are not needed to tell it
+        if self._short_ids[each.id.rpartition("/")[2]] == 1:  # No other input has its name.
             keys.append(id.rpartition("/")[2])
             keys += [as_text(Path(each.source).name)] if id == each.id and not each.span else []
         for key in map(token, keys):

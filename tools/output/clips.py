@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ import click
 
 from voxloom.stream.corpus.entries import Clip
 from voxloom.stream.corpus.job import Channel, Cutting
+from voxloom.stream.errors import warn
 from voxloom.stream.outputs import clean_up, open_addition, open_output
 from voxloom.tools.common import options, printable
 from voxloom.tools.inputs.recordings import Inputs
@@ -135,4 +135,4 @@ class Indexing(Sink):
         older = [x[0] for x in found if x and x[1] in self._ids and x[0] not in self._written]
         if older:
             told = f"the index leaves out clips of an earlier run: {len(older):,}, as {min(older)}"
-            warnings.warn(f"{top}: {told}", stacklevel=2)
+            warn(f"{top}: {told}")

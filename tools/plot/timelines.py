@@ -1,7 +1,6 @@
 """`voxloom score --plot`: which pictures to make, and gathering them from a job's results."""
 
 import importlib
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +15,7 @@ from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.corpus.scratch import scratch_folder
-from voxloom.stream.errors import collecting
+from voxloom.stream.errors import collecting, warn
 from voxloom.stream.extras import MissingExtraError
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
@@ -147,7 +146,7 @@ class Drawing(Sink):
         if (path := self._path) and self._panels:
             if self._streams > MAX_STREAMS:
                 shown = f"shows the first {MAX_STREAMS} of {self._streams} streams"
-                warnings.warn(f"{path} {shown}", stacklevel=2)
+                warn(f"{path} {shown}")
             figure.save(path, lambda: figure.draw(self._pipeline, self._panels), self._started.done)
             del self._undrawn[path]
         self._panels, self._streams = [], 0
@@ -155,4 +154,4 @@ class Drawing(Sink):
     def _finish(self) -> None:
         self._draw()
         for path in self._undrawn:
-            warnings.warn(f"{path} is not drawn, as its audio failed", stacklevel=2)
+            warn(f"{path} is not drawn, as its audio failed")

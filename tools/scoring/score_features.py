@@ -1,7 +1,6 @@
 """`voxloom score` with a model file: its options and its report."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.features import FRAME_RATE
 from voxloom.stream.corpus.job import BareNetwork, Input, JobSettings
 from voxloom.stream.corpus.matrices import MatrixError
+from voxloom.stream.errors import warn
 from voxloom.tools.common import options, printable
 from voxloom.tools.inputs.matrices import MatrixTable, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, script_of
@@ -137,7 +137,7 @@ def score_features(
     elsewhere = {each.id for each in found} - {each.id for each in job.inputs}  # in other shards
     if references and (keys := [key for key in references.unused() if key not in elsewhere]):
         named = ", ".join(keys[:5]) + (f" and {len(keys) - 5:,} more" if len(keys) > 5 else "")
-        warnings.warn(f"{references.source}: not compared, having no scores: {named}", stacklevel=2)
+        warn(f"{references.source}: not compared, having no scores: {named}")
     return int(bool(inputs.failures))
 
 
