@@ -182,36 +182,52 @@ def spellings(number):
     return [f"{number:,}", f"{number:g}".replace("+", ""), *powers, *sizes]
 
 
-@pytest.mark.parametrize(
-    ("heading", "sources"),
-    [
-        ("Audio files and the microphone", "stream/audio/wav.py"),
-        ("Corpora", "tools/scoring/sharing.py"),
-        ("Pictures", "tools/plot/timelines.py"),
-        ("Pipelines and hubs", "stream/runtime/slots.py"),
-        ("The server", "stream/net/*.py"),
-        ("Gateways", "stream/gateways/[ctuw]*.py"),
-        ("Manifests", "stream/stages/manifest.py stream/stages/weights.py"),
-        ("Front ends", "stream/frontends/*.py"),
-        ("Every model", "engine/graph/limits.py engine/vlm/__init__.py"),
-        ("ONNX", "engine/formats/onnx/*.py engine/operators/*.py"),
-        ("Kaldi", "engine/formats/kaldi/**/*.py"),
-        ("Recognition", "stream/recognition/*.py"),
-        ("OpenVINO IR", "engine/formats/openvino/**/*.py"),
-        ("TFLite", "engine/formats/tflite/*.py"),
-    ],
-)
-def test_the_limits_are_those_of_the_code(heading, sources):
+# The files whose `MAX_` constants each section of the page of limits must give.
+LIMITS = {
+    "Audio files and the microphone": "stream/audio/headers.py stream/audio/wav.py",
+    "Commands": "stream/texts.py tools/inputs/tables.py",
+    "Corpora": "tools/scoring/sharing.py",
+    "Pictures": "tools/plot/timelines.py",
+    "Pipelines and hubs": "stream/runtime/*.py stream/stages/stage.py engine/structs.py",
+    "The server": "stream/net/**/*.py stream/gateways/bridge.py",
+    "Gateways": "stream/gateways/[ctuw]*.py",
+    "Manifests": "stream/stages/manifest.py stream/stages/weights.py stream/decoders/*.py",
+    "Front ends": "stream/frontends/*.py",
+    "Every model": "engine/cache.py engine/graph/limits.py engine/vlm/__init__.py",
+    "ONNX": "engine/formats/onnx/*.py engine/formats/lowering/*.py engine/operators/*.py",
+    "Kaldi": "engine/formats/kaldi/**/*.py",
+    "Recognition": "stream/recognition/*.py stream/stages/archives.py stream/texts.py",
+    "OpenVINO IR": "engine/formats/openvino/**/*.py",
+    "TFLite": "engine/formats/tflite/*.py",
+}
+
+
+def files_matching(patterns):
+    return {path for pattern in patterns.split() for path in ROOT.glob(pattern)}
+
+
+def limits_in(path):
+    assigned = re.findall(r"^(MAX_[\w, ]+) = ", path.read_text(), re.M)
+    return {name for each in assigned for name in each.split(", ")} - {"MAX_ROW_SUM"}
+
+
+@pytest.mark.parametrize("heading", LIMITS)
+def test_the_limits_are_those_of_the_code(heading):
     section = (ROOT / "docs/limits.md").read_text().split(f"## {heading}\n")[1].split("##")[0]
     figures = re.findall(r"\d(?:[\d,^e]*\d)?(?: [KMG]iB)?", section)
     limits = [
         (name, getattr(importlib.import_module(module_of(path)), name))
-        for pattern in sources.split()
-        for path in ROOT.glob(pattern)
-        for name in re.findall(r"^(MAX_(?!ROW_SUM)\w+) = ", path.read_text(), re.M)
+        for path in files_matching(LIMITS[heading])
+        for name in limits_in(path)
     ]
     assert limits
     assert not [name for name, value in limits if not set(spellings(value)) & set(figures)]
+
+
+def test_no_limit_of_the_engine_lies_outside_those_files():
+    others = files_matching("engine/**/*.py") - files_matching(" ".join(LIMITS.values()))
+    others.discard(ROOT / "engine/codegen/abi.py")  # The size of a batch limits no model.
+    assert not [path for path in others if limits_in(path)]
 
 
 def module_of(path):
