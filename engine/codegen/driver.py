@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from voxloom.engine.codegen import abi, python
-from voxloom.engine.codegen.abi import BATCH
-from voxloom.engine.codegen.abi import PORT as PORT
+from voxloom.engine.codegen.abi import BATCH, PORT
 from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Value, Variable
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.structs import Struct
@@ -23,8 +22,8 @@ PROGRAM = Struct(
 # Stream i feeds `counts[i]` rows from `firsts[i]` to `slots[i]`, and `done[i]` of them are good.
 JOB = Struct("ports* slots* firsts* counts* done* streams")
 _SORTED = 256  # streams that are sorted by phase at a time
-_BEFORE_PORTS = 6  # arguments of the entry
-_EARLY = -1  # stands for the phase of a stream that has not yet reached its first
+_BEFORE_PORTS = 6  # The entry takes the program, scratch, slots, firsts, counts and done first.
+_EARLY = -1  # stands for the phase of a stream that is still in its `Schedule.early` steps
 
 
 def functions(target: Target, phased: bool) -> list[Function]:
@@ -65,7 +64,8 @@ def _step(f: Function) -> None:
     with f.loop(count, interleaved.select(count.like(lanes), count)) as lane:
         for table in map(batch.at, (abi.ROWS, abi.SLOTS)):
             table.put(lane, table.item(count - 1))
-    calls = program.calls.item(interleaved.select(2, (count - 1).min(1)), POINTER)
+    variant = interleaved.select(2, (count - 1).min(1))  # `Variant.MANY`, or else `ONE` or `FEW`
+    calls = program.calls.item(variant, POINTER)
     _make_calls(calls, scratch, batch, interleaved.select(1, count), program.stride)
 
 

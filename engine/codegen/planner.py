@@ -25,7 +25,7 @@ class ScratchBuffer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScratchPlan:
     buffers: dict[int, ScratchBuffer]  # by node; a constant that kernels read from a table has none
     size: int
     _offsets: Cells
@@ -40,7 +40,7 @@ class Plan:
         return np.asarray(self._offsets[nodes] + 4 * places)
 
 
-def plan(records: RecordPlan, alignment: int = 1) -> Plan:
+def plan(records: RecordPlan, alignment: int = 1) -> ScratchPlan:
     """Place the buffers, each on a multiple of `alignment` bytes and padded to one."""
     graph, places = records.graph, {}
     nodes, sizes = graph.nodes, graph.sizes
@@ -73,7 +73,7 @@ def plan(records: RecordPlan, alignment: int = 1) -> Plan:
         for dead in dying.pop(number, []):
             if dead != replaces and buffers[dead].size:
                 heap.give_back(buffers[dead].offset, buffers[dead].size)
-    return Plan(buffers, heap.size, offsets, places)
+    return ScratchPlan(buffers, heap.size, offsets, places)
 
 
 def _takes_table(node: Node, cells: Cells) -> bool:

@@ -146,6 +146,7 @@ class Program:
         group_calls = self._call_list(rewrite(groups.steps[0].calls)) if groups else 0
 
         def record(graph: int, phases: object) -> _Words:
+            """Graph 0 is the whole graph, and the phases follow it."""
             steps = [(each or variants[Variant.ONE]).steps[graph] for each in (one, few, many)]
             fields = driver.PROGRAM.words(
                 run=self._driver.address("run"),

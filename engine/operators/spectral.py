@@ -57,9 +57,8 @@ def _stft(call: Call) -> Value:
     x, hop, taper = call.tensor(), call.constant(1).item(), call.optional(2)
     n = call.constant(3).item() if taper is None else taper.size
     channels = x.reshape(*x.shape[:2], -1).transpose(0, 2, 1)
-    frames = channels.move(SlidingWindow((n,), (hop,), (1,), (0,), (0,)).patches).transpose(
-        0, 2, 3, 1
-    )
+    window = SlidingWindow((n,), (hop,), (1,), (0,), (0,))
+    frames = channels.move(window.patches).transpose(0, 2, 3, 1)
     frames = frames if taper is None else frames * taper[:, None]
     return _forward(frames, n, call.attribute("onesided", 1))
 

@@ -5,9 +5,7 @@ import numpy as np
 from voxloom.engine.backend import Job
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.limits import MAX_INPUT
-from voxloom.engine.graph.nodes import (
-    Graph,
-)
+from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.graph.rings import Rings
 from voxloom.engine.graph.semantics import trace
 

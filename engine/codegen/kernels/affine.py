@@ -160,7 +160,7 @@ def _lower_few(layout: StepLayout, number: int, node: Affine) -> KernelCall:
     vector, registers = layout.target.width, layout.target.registers
     height, width = best_tile(rows, outputs, vector, registers)
     if registers < 32 and gemv.suits(layout, node):
-        width = 3 * vector  # Only several streams come here, and four just fill the registers.
+        width = 3 * vector  # One stream would use GEMV, and four just fill the registers.
     tile_rows = tiled(rows, height)
     taps = layout.table(layout.address(node.inputs[0])[:, tile_rows].swapaxes(2, 3))
     firsts, size = item_offsets(taps, 2)[:, None], taps[0, 0].nbytes

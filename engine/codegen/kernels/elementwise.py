@@ -19,7 +19,7 @@ from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of
 from voxloom.engine.graph.formula import Formula, Term
 from voxloom.engine.graph.nodes import Constant, Map
 
-# Each step of these waits for the one before, so several vectors go through them side by side.
+# These functions are long chains of dependent instructions, so several vectors go side by side.
 _SLOW, _IN_FLIGHT = {"exp", "log", "tanh", "sigmoid", "erf"}, 4
 
 

@@ -30,7 +30,8 @@ def gemv(
     """A tile is `vectors` vectors of outputs. Its weights are a row for each tap."""
     scratch, a, vector = f.scratch, f.arguments.record(_ARGUMENTS), F32.times(f.target.width)
     tiles, tiles_size, taps, tap_count = a.tiles, a.tiles_size, a.taps, a.tap_count
-    nonzero, patches, pitch = scratch.at(a.workspace), a.patches, vector.size * (vectors - packed)
+    nonzero, patches = scratch.at(a.workspace), a.patches
+    pitch = vector.size * (vectors - 1 if packed else vectors)
 
     def tap_of(entry: Value) -> Value:
         return entry.at(4).load(I32).convert("zext", I64)

@@ -14,7 +14,7 @@ Totals = Mapping[str | None, Array]  # an int64 of nanoseconds for each `KernelC
 
 
 def timer(f: KernelFunction) -> None:
-    """Add the time to the total of the call that has ended, and take it from that of the next."""
+    """Read the clock. A call's total gains the reading after it, and loses the one before it."""
     ended, begun, clock_gettime, clock = f.arguments.fields(POINTER, POINTER, POINTER, I32)
     f.call(None, clock_gettime, clock, timespec := f.stack(I64.times(2)))
     now = timespec.item(0) * 10**9 + timespec.item(1)

@@ -31,9 +31,8 @@ _AHEAD = 192  # bytes of each row to prefetch: the hardware cannot follow so man
 
 def whole_row(cells: Cells) -> SpanCopies:
     """Describe an input's or an output's row as a single copy."""
-    return SpanCopies(
-        0, RingSpan(0, 1, cells.size), np.zeros(1), np.array([cells.size]), cells.ravel()
-    )
+    starts, lengths = np.zeros(1), np.array([cells.size])
+    return SpanCopies(0, RingSpan(0, 1, cells.size), starts, lengths, cells.ravel())
 
 
 def lower_load(

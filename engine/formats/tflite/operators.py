@@ -210,9 +210,8 @@ def _squeeze(call: OperatorCall) -> Value:
 
 @moves("TRANSPOSE")
 def _transpose(call: OperatorCall) -> Value:
-    return call.emit(
-        "Transpose", call[0], perm=[axis_of(n, call[0].ndim) for n in call.integers(1)]
-    )
+    order = [axis_of(n, call[0].ndim) for n in call.integers(1)]
+    return call.emit("Transpose", call[0], perm=order)
 
 
 @moves("PACK")

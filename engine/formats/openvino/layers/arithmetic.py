@@ -151,9 +151,8 @@ def _relu6(call: LayerCall) -> Value:
 
 @legacy("PReLU")
 def _legacy_prelu(call: LayerCall) -> Value:
-    return call.emit(
-        "PRelu", call[0], per_channel(call, "weights", call.data.flag("channel_shared"))
-    )
+    slopes = per_channel(call, "weights", call.data.flag("channel_shared"))
+    return call.emit("PRelu", call[0], slopes)
 
 
 @legacy("Activation")
