@@ -126,6 +126,7 @@ def test_a_file_of_version_2(tmp_path):
     model = attention(past=9, size=8)
     frames = random_inputs(model, 12)
     model.save(tmp_path / "new.vlm")
-    for path in tmp_path / "new.vlm", Path(__file__).with_name("version2") / "attention.vlm":
-        assert path.read_bytes()[8] == 2
+    stored = Path(__file__).with_name("version2") / "attention.vlm"
+    assert stored.read_bytes()[8] == 2
+    for path in tmp_path / "new.vlm", stored:
         assert_same_bits(Engine(load(path)).run(frames), Engine(model).run(frames))

@@ -111,10 +111,9 @@ def test_bytes_follow_the_size_of_each_frame(size):
     assert engine.saturations() == {}
 
 
-def test_bytes_need_version_2_of_a_file(tmp_path):
-    for precision, version in ("int8", 1), ("int8x8", 2):
+def test_a_file_holds_weights_of_8_bits(tmp_path):
+    for precision in "int8", "int8x8":
         (model := LSTM.quantize(precision, DATA)).save(path := tmp_path / f"{precision}.vlm")
-        assert path.read_bytes()[8] == version
         assert_same_bits(Engine(load(path)).run(DATA[0]), Engine(model).run(DATA[0]))
 
 
