@@ -9,6 +9,7 @@ import secrets
 import time
 import weakref
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -216,12 +217,12 @@ class ClientBase:
     def _await_results(self, timeout: float | None) -> Request[bool]:
         """Wait for something to poll, and count it as taken."""
         io, results = self._io, self._table.results
-        ready = yield from self._until(lambda: io.closed or results.ready(), timeout)
-        if io.closed or not ready:
-            return False
-        self._table.mark_polled()
-        io.announce()  # There is room for a `feed` that waits.
-        return True
+        with suppress(StreamError):  # The client has been closed, which is no error for a poll.
+            if (yield from self._until(results.ready, timeout)) and not io.closed:
+                self._table.mark_polled()
+                io.announce()  # There is room for a `feed` that waits.
+                return True
+        return False
 
 
 class StreamBase:

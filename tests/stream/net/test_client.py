@@ -7,7 +7,9 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -106,6 +108,27 @@ def test_no_server():
         sockets.listen_for([], zmq.ROUTER, address)
         with Client(str(address), connect_timeout=0.2) as client:
             assert refusal(client.open, "a") == "unreachable"
+
+
+def test_closing_never_makes_a_poll_in_another_thread_raise(server):
+    def poll(client, polling, closed):
+        while not closed.is_set():
+            assert client.poll() == {}
+            polling.set()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)  # Threads then switch at any point of a call.
+    try:
+        for _ in range(50):
+            polling, closed = threading.Event(), threading.Event()
+            with ThreadPoolExecutor(1) as pool:
+                with server.client() as client:
+                    polls = pool.submit(poll, client, polling, closed)
+                    polling.wait(PATIENCE)
+                closed.set()
+                polls.result()
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_asyncio(server):
