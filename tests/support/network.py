@@ -204,19 +204,19 @@ class Raw:
     def __init__(self, address, keys=None, key=None, **options):
         self._sockets = Sockets(keys)
         token = secrets.token_hex(16).encode()
-        self.line = self._sockets.dial(
+        self.connection = self._sockets.dial(
             zmq.DEALER, Address.parse(address), key, routing_id=token, reconnect_ivl=-1, **options
         )
         self.send(protocol.Hello())
 
     def send(self, message):
-        self.line.send(message if isinstance(message, bytes) else protocol.encode(message))
+        self.connection.send(message if isinstance(message, bytes) else protocol.encode(message))
 
     def expect(self, kind):
         """The next message of this kind. An error may not be skipped."""
         while True:
-            assert self.line.socket.poll(PATIENCE * 1000)
-            message, body = protocol.decode(self.line.socket.recv(), protocol.FROM_WORKER)
+            assert self.connection.socket.poll(PATIENCE * 1000)
+            message, body = protocol.decode(self.connection.socket.recv(), protocol.FROM_WORKER)
             if isinstance(message, kind):
                 return message, body
             assert not isinstance(message, protocol.Error), message
@@ -226,9 +226,9 @@ class Raw:
         return self.expect(protocol.Opened)[0]
 
     def lost(self):
-        troubles = []
-        wait_until(lambda: troubles.append(self.line.poll_error()) or troubles[-1])
-        return troubles[-1].code
+        errors = []
+        wait_until(lambda: errors.append(self.connection.poll_error()) or errors[-1])
+        return errors[-1].code
 
     def __enter__(self):
         return self

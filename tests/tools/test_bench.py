@@ -5,14 +5,13 @@ import pytest
 from support import pipelines
 from support.commands import SPEECH
 from support.network import PATIENCE, Process, Server
-from support.sound import wait_until
 from voxloom.tools.bench.load import CallLoad, Scripts, SingleCallLoad
 from voxloom.tools.bench.trials import most
 
 
 @pytest.fixture(scope="module")
 def server():
-    with Server("--workers=1", "--slots=4", models=["silero-vad"]) as server:
+    with Server("--workers=1", "--admit-by=slots", models=["silero-vad"]) as server:
         yield server
 
 
@@ -30,7 +29,6 @@ def test_the_benchmark_sees_scores_and_events_that_differ(server, load):
     scripts = Scripts(pipelines.from_catalogue("silero-vad"), SPEECH, 0.5)
     scripts.expected[1].scores[3] += 1e-6
     scripts.expected[3].events.append(None)
-    wait_until(lambda: server.streams() == 0)
     with server.client() as client:
         trial = load(client, scripts, 4).run(server.process.pid)
     assert (trial.lost, trial.wrong, trial.holds) == (0, 2, False)

@@ -110,7 +110,8 @@ def test_no_result_is_lost_or_repeated_wherever_a_conversation_is_cut(seed):
             service.receive(token, [message], 0)
         session.outbox.clear()
         run_dry(service)
-        answers, broke = [data for _, data in service.outbox], chance.random() < 0.1
+        answers = [data for _, data in service.outbox]
+        broke = chance.random() < 0.05 or now % 10 == 5  # Chance alone might break too few.
         for answer in answers[: chance.randint(0, len(answers))] if broke else answers:
             core.receive(session, answer, now)
         if broke:

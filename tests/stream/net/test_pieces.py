@@ -144,6 +144,7 @@ def test_large_streams_outlive_their_workers(path, pipeline):
                 call.feed(AUDIO[call.offset // 2 : seconds * 8000])
                 if blow == signal.SIGKILL:  # It then resumes from a snapshot that came in pieces.
                     assert len(call.snapshot()) > SIZE
+            wait_until(lambda: calls[0].worker)
             os.kill(pid := server.workers()[calls[0].worker].load.pid, blow)
             wait_until(lambda pid=pid: not alive(pid))
         assert calls[0].snapshot() == snapshot_of(pipeline, 11 * 8000)[1]

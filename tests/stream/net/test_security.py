@@ -86,7 +86,7 @@ def test_a_client_added_later_gets_in_without_a_restart(server, keys):
 
     def admitted():
         with Raw(worker.address, keys / "late", worker.key) as raw:
-            if raw.line.socket.poll(500):
+            if raw.connection.socket.poll(500):
                 raw.expect(protocol.Pong)
                 raw.send(protocol.encode(protocol.Ping()).ljust(protocol.MAX_MESSAGE))
                 return raw.expect(protocol.Pong)  # encryption does not eat into the limit
