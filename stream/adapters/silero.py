@@ -167,11 +167,8 @@ def get_speech_timestamps_from_probs(
     )
     rate, length = sampling_rate, audio_length_samples
     length = len(speech_probs) * _window(rate) if length is None else length
-    rules, state, events = (
-        Rules(settings, Layout(rate, _window(rate), 1, Path)),
-        SegmenterState(),
-        [],
-    )
+    rules = Rules(settings, Layout(rate, _window(rate), 1, Path))
+    state, events = SegmenterState(), []
     for row, score in enumerate(speech_probs):
         events += rules.advance(state, row, score, length)
     events += rules.finish(state, length)

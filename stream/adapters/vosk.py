@@ -72,11 +72,11 @@ class Model:
         return -1 if place < 0 else int(vocabulary.ids[place])
 
     def _decoder(self, wanted: str) -> tuple[Kaldi, Layout]:
-        runs = self._shared.description
-        for part in runs.stage_list if isinstance(runs, Pipeline) else ():
-            stage = part.at(part.rates[-1])
-            if isinstance(stage.decoder, Kaldi):
-                return stage.decoder, stage.layout
+        model = self._shared.description
+        for stage in model.stage_list if isinstance(model, Pipeline) else ():
+            loaded = stage.at(stage.rates[-1])
+            if isinstance(loaded.decoder, Kaldi):
+                return loaded.decoder, loaded.layout
         _unsupported(f"{wanted} for this model", "it needs a Vosk model that is not on a server")
 
 

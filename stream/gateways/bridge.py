@@ -24,7 +24,7 @@ class _Topic:
 
 
 class Bridge(Handler):
-    """Its one peer has many streams, so one that fails ends nothing else."""
+    """A bridge's one peer has many streams, so a stream that fails ends nothing else."""
 
     name = "bridge"
     max_queued = 1 << 26
@@ -52,7 +52,7 @@ class Bridge(Handler):
     def receive(self, message: list[bytes]) -> None:
         name = message[0]
         if name not in self._names and not name.startswith(self._prefixes):
-            return  # ZeroMQ matches by prefix, so subscribing to call-1 brings call-10 too
+            return  # ZeroMQ matches by prefix, so subscribing to call-1 brings call-10 too.
         try:
             audio, offset = _parse(message)
         except ValueError as error:

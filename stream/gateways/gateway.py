@@ -113,7 +113,7 @@ async def _bound(address: Address, listening: Awaitable[asyncio.Server]) -> asyn
     try:
         return await listening
     except OSError as error:
-        number = error.errno or 0  # asyncio's own text repeats the address
+        number = error.errno or 0  # The text from asyncio would repeat the address.
         cause = os.strerror(number) if number > 0 else error.strerror or error
         place = f"{address.host}:{address.port}"
         raise StreamError("address", f"cannot listen on {place}: {cause}") from None

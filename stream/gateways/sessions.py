@@ -87,7 +87,7 @@ class Session:
         return self.seconds - protocol.PACE * max(now - self._began, 0)
 
     def feed(self, audio: bytes, then: Callable[[], None] | None = None) -> None:
-        """Any `then` is called once the audio has left the queue."""
+        """Feed audio. Any `then` is called once it has left the queue."""
         self.offset += len(audio)
         if self._steps or then:
             self._queue(max(len(audio), _STEP_COST), partial(self._feed, audio, then))
@@ -131,7 +131,7 @@ class Session:
             self._queue(_STEP_COST, self._finish)
 
     def abort(self, error: StreamError) -> None:
-        """Unlike the others, this does not wait its turn. Subscribers see the stream "closed"."""
+        """Drop the stream at once, ahead of its queue. Subscribers see it "closed"."""
         if not self._aborted:
             self.finished = self._aborted = True
             self.error = self.error or error

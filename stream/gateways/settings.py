@@ -54,8 +54,8 @@ class GatewaySettings(msgspec.Struct, frozen=True, kw_only=True):
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         # A client that reads and writes in two threads can lose its request as a ticket arrives.
         context.num_tickets = 0
-        try:
-            context.load_cert_chain(self.tls_cert, self.tls_key, password="")  # or it would prompt
+        try:  # Without a password, OpenSSL would prompt for one.
+            context.load_cert_chain(self.tls_cert, self.tls_key, password="")
         except OSError as error:
             files = " and ".join(filter(None, (self.tls_cert, self.tls_key)))
             needs = "a certificate and its unencrypted key, as PEM"

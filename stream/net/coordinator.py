@@ -115,19 +115,19 @@ def _send(socket: Socket, peer: bytes, message: bytes) -> bool:
 
 def ask(sockets: Sockets, address: Address, timeout: float) -> Directory:
     """Ask a coordinator for its list, with each worker's load."""
-    line, poller = sockets.dial_server(zmq.DEALER, address), zmq.Poller()
-    line.watch(poller)
+    connection, poller = sockets.dial_server(zmq.DEALER, address), zmq.Poller()
+    connection.watch(poller)
     deadline = time.monotonic() + timeout
     try:
         while (left := deadline - time.monotonic()) > 0:
-            line.send(protocol.encode(List(loads=True)))
+            connection.send(protocol.encode(List(loads=True)))
             wait(poller, left)
-            for parts in waiting(line.socket):
+            for parts in waiting(connection.socket):
                 return directory(parts)
-            if (failure := line.poll_error()) and failure.code == "denied":
+            if (failure := connection.poll_error()) and failure.code == "denied":
                 raise failure
     finally:
-        line.close()
+        connection.close()
     raise silence(address, timeout)
 
 

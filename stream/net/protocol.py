@@ -54,7 +54,7 @@ class Message(msgspec.Struct, tag=str.lower, tag_field="type"):
 
 
 class Error(Message):
-    """With an epoch, that stream is over. Without, it answers a message or ends the session."""
+    """An error with an epoch ends that stream. Any other answers a message or ends the session."""
 
     code: str
     message: str
@@ -201,9 +201,9 @@ class Load(msgspec.Struct):
     lags: Histogram  # seconds
     errors: dict[str, int]
     busy: float = 0.0  # the share of its time that live streams have lately taken
-    calls: int = 0  # live streams,
-    behind: int = 0  # those of them that are late,
-    fell_behind: int = 0  # and how often one has become so
+    calls: int = 0  # live streams
+    behind: int = 0  # calls that are late
+    fell_behind: int = 0  # how often a call has become late
 
 
 class Scored(msgspec.Struct):
@@ -212,7 +212,7 @@ class Scored(msgspec.Struct):
     name: str
     width: int
     seconds: float  # from one row to the next
-    gated: bool  # so that it has rows only while it runs
+    gated: bool  # A gated stage has rows only while it runs.
 
 
 class Offer(msgspec.Struct):

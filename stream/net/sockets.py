@@ -92,9 +92,8 @@ class Sockets:
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
-        for (
-            listener
-        ) in self._listeners:  # These close before the authenticator, or any key would do.
+        # Listeners close first, since without the authenticator they would let any key in.
+        for listener in self._listeners:
             listener.socket.close()
         if self._authenticator:
             self._authenticator.stop()

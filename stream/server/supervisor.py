@@ -137,9 +137,8 @@ class Supervisor:
         for child in self.children:
             if isinstance(child.role, roles.CoordinatorRole):
                 child.role.restarts = restarts
-                if (
-                    child.due is None and child.silence < 2 * HEARTBEAT
-                ):  # A frozen one would block us.
+                # Writing to a frozen coordinator could block.
+                if child.due is None and child.silence < 2 * HEARTBEAT:
                     child.tell(msgspec.json.encode(restarts).decode())
 
     def close(self) -> None:

@@ -67,7 +67,7 @@ class Client(ClientBase):
 
     @property
     def slots(self) -> int:
-        """Of all the workers that run the model, which other clients share."""
+        """The slots of all the workers that run the model, which other clients share."""
         return self._run(self._describe())[1]
 
     def describe(self) -> Offer:
@@ -115,7 +115,7 @@ class Client(ClientBase):
         return self._run(self._poll(timeout))
 
     def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
-        """The same results in arrays, oldest first."""
+        """Like `poll`, but return the results in arrays, oldest first."""
         return self._run(self._poll_batches(timeout))
 
     def close(self) -> None:

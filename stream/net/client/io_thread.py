@@ -135,7 +135,7 @@ class IoThread:
     def _read_worker(
         self, session: WorkerSession, connection: Connection, ready: dict[object, int], now: float
     ) -> None:
-        """Raises the reason if the session is over, but first reads all that has come."""
+        """Read what a worker has sent, and then raise the reason if its session is over."""
         failure = connection.poll_error() if connection.monitor in ready else None
         if connection.socket in ready or failure or self._core.overdue(session, now):
             for parts in waiting(connection.socket, 64 if failure is None else 10_000):

@@ -82,7 +82,7 @@ class Timeouts(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class SettingsChange:
-    """It is sent again after each failover, until a snapshot covers it."""
+    """A change of settings, sent again after each failover until a snapshot covers it."""
 
     offset: int
     settings: dict[str, Any]
@@ -91,7 +91,7 @@ class SettingsChange:
 
 @dataclass(slots=True, eq=False)
 class _IncomingSnapshot:
-    """Until all its pieces have come, the snapshot before it serves for failover."""
+    """A snapshot in pieces. Until it is whole, the one before it serves for failover."""
 
     pieces: pieces.Incoming
     offset: int
@@ -247,7 +247,7 @@ class StreamMachine:
                 self.lose(StreamError(code, cause), now)
 
     def fall_behind(self, seconds: float) -> None:
-        """Its audio has waited so long at the worker. With 0, it has caught up."""
+        """Note how long its audio has waited at the worker. With 0, it has caught up."""
         self._move(Trigger.REPORT)
         # The worker cannot see the audio that waits here for credit.
         waiting = self.format.seconds(self.offset - self.reached(ANSWER), self.rate)
@@ -310,7 +310,7 @@ class StreamMachine:
             self._table.outdate_snapshot(self.row, change.offset)
             if self._incoming:
                 self._incoming.saved = min(self._incoming.saved, change.offset - 1)
-        elif was_accepted:  # by an earlier worker, so this one would give other results
+        elif was_accepted:  # An earlier worker took it, so this one would give other results.
             self._send(protocol.Close(self.request.epoch))
             self.fail(StreamError("settings", answer.refusal))
         elif change in self._changes:

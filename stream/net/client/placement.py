@@ -51,7 +51,7 @@ class Placement:
         return List(self.requested, self._wants_loads)
 
     def ask_for_loads(self) -> int:
-        """Returns the number of the first list that will have the workers' counters."""
+        """Ask for the workers' counters. Returns the number of the first list with them."""
         self._requested_at, self._wants_loads = -math.inf, True
         return self.requested + 1
 

@@ -1,4 +1,4 @@
-"""Reading what workers publish: repeats are dropped, and gaps are told."""
+"""Reading what workers publish: repeats are dropped, and gaps are reported."""
 
 import secrets
 import time
@@ -33,7 +33,7 @@ class Sequencer:
         self._next: OrderedDict[tuple[str, str, str], tuple[int, bool]] = OrderedDict()
 
     def admit(self, kind: str, message: Publication, body: memoryview) -> Notice | None:
-        """None for a repeat."""
+        """Return what is new in a publication, or None if it is all a repeat."""
         key = kind, message.id, message.opening
         expected, finished = self._next.get(key, (0, False))
         scores, count = None, int(isinstance(message, Found))

@@ -122,9 +122,8 @@ class Worker:
         return self._stepped + self._service.limits.max_wait
 
     def _next_announcement(self) -> float:
-        return self._announced + (
-            HEARTBEAT if self._listing.free == self._service.free else _ANNOUNCING
-        )
+        changed = self._listing.free != self._service.free
+        return self._announced + (_ANNOUNCING if changed else HEARTBEAT)
 
     def _next_duty(self) -> float:
         return min(self._next_step(), self._next_announcement(), self._service.requests.due)
@@ -150,8 +149,8 @@ class Worker:
 
     def _read_server(self) -> None:
         self._service.publisher.subscribe(parts[0] for parts in waiting(self._proxy.socket))
-        for line in (self._coordinator, self._proxy):
-            if (failure := line.poll_error()) and failure.code == "denied":
+        for connection in (self._coordinator, self._proxy):
+            if (failure := connection.poll_error()) and failure.code == "denied":
                 self._drain()
                 raise failure
         for parts in waiting(self._coordinator.socket):
@@ -237,9 +236,8 @@ class Worker:
         return sum(size for _, size in unread)
 
     def _announce(self, serving: bool) -> None:
-        self._listing = self._service.listing(
-            keys.public if (keys := self._listener.keys) else None
-        )
+        keys = self._listener.keys
+        self._listing = self._service.listing(keys.public if keys else None)
         serving &= not self._stopping
         self._announcement = protocol.encode(Announce(self._listing, serving))
         self._coordinator.send(self._announcement)

@@ -103,7 +103,7 @@ class Service:
 
     @property
     def tokens(self) -> list[bytes]:
-        """Those of all the sessions. Any thread may ask for them."""
+        """The routing ids of all the sessions. Any thread may ask for them."""
         return list(self._by_token)
 
     def warm_up(self) -> None:
@@ -343,7 +343,7 @@ class Service:
         self._refuse(stream.session.token, error, stream.request.epoch)
 
     def _send_large_snapshots(self, now: float) -> None:
-        """Take those that are due, as far as there is room for them."""
+        """Take the large snapshots that are due, as far as there is room for them."""
         for served in self._served.values():
             for slot in served.saver.large_due():
                 stream = self._streams[served.base + slot]

@@ -98,14 +98,9 @@ class ServedStreams:
         return self.costs.of_call(min(abs(rate or self.offer.rates[-1]), MAX_RATE))
 
     def open(
-        self,
-        owner: int,
-        request: Open,
-        snapshot: bytes | None,
-        pieces: bool,
-        admitted: bool,
+        self, owner: int, request: Open, snapshot: bytes | None, pieces: bool, admitted: bool
     ) -> Opened:
-        """Open a stream of session `owner`. `pieces` says whether its client can take those."""
+        """Open a stream of session `owner`. With `pieces`, it takes snapshots in pieces."""
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
         try:
             slot = self._chain.open(
