@@ -67,8 +67,9 @@ def test_snapshots_are_as_rare_as_they_are_large_and_are_those_of_a_hub(service,
         for saved in peer.say(audio_message((opened, at, AUDIO.tobytes()[at:][:SECOND], 0))):
             offsets.append(saved.offset / SECOND)
             assert fetched(peer, saved) == (snapshot_of(pipeline, saved.offset // 2)[1], [])
-    # One is taken after the turn in which it falls due, and a turn's size depends on the clock.
-    assert np.diff([0, *offsets]).tolist() == [pytest.approx(6.5, abs=0.51)] * len(offsets)
+    # One falls due after a little over 6 s, and is taken after that turn. A turn's size depends on
+    # the clock, and is at most a packet of 1 s.
+    assert all(6 <= seconds < 7.1 for seconds in np.diff([0, *offsets])), offsets
     assert offsets[-1] >= 13
 
 
