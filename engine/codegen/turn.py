@@ -28,7 +28,8 @@ def entry(name: str = "turn") -> Callable[..., bool]:
     It says whether it ran. If not, the `TURN` says how much room it needs. The entry "filter" is
     `resampling.entry`.
     """
-    return python.built_in(_library().address(name), _library())
+    library = _library()  # Threads that race each make one, and must keep the one that they call.
+    return python.built_in(library.address(name), library)
 
 
 @functools.cache
