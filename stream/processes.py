@@ -31,7 +31,7 @@ class Subprocess:
         )
         assert self.process.stdin
         assert self.process.stdout
-        self._input, self.voice = self.process.stdin, self.process.stdout
+        self._input, self.output = self.process.stdin, self.process.stdout
 
     def tell(self, line: str) -> None:
         """Send the child a line, unless it has ended or has been dismissed."""
@@ -51,7 +51,7 @@ class Subprocess:
             self.process.wait(grace)
         except subprocess.TimeoutExpired:
             self.process.kill()
-        self.voice.close()
+        self.output.close()
         return self.process.wait()
 
 

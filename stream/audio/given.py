@@ -58,5 +58,5 @@ def opened(
     with audio:
         if rate not in (None, audio.rate):
             raise AudioError(f"{audio.name}: its rate is {audio.rate} Hz, not {rate}")
-        turns = ChannelReader(audio, channel, block=BULK).turns(BULK)
-        yield audio.name, (samples for (samples,) in turns), audio.rate
+        chunks = ChannelReader(audio, channel, block=BULK).chunks(BULK)
+        yield audio.name, (samples for (samples,) in chunks), audio.rate

@@ -49,7 +49,7 @@ class ChannelReader:
             return blocks[0]
         return np.concatenate(blocks or [np.empty((self.streams, 0), np.float32)], axis=1)
 
-    def turns(self, size: int) -> Iterator[Samples]:
+    def chunks(self, size: int) -> Iterator[Samples]:
         """Yields all the chunks that hold audio. After the last, any error is raised."""
         while not self.ended:
             if (chunk := self.take(size)).size:

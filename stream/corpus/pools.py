@@ -68,14 +68,14 @@ class Processes:
         if not self._idle:
             self._children.append(Subprocess(tasks.__name__))
         child = self._idle.pop() if self._idle else self._children[-1]
-        self._replies.register(child.voice, selectors.EVENT_READ, (child, items))
+        self._replies.register(child.output, selectors.EVENT_READ, (child, items))
         child.tell(self._spec.request(items))
 
     def wait(self, seconds: float) -> Ended:
         ended: Ended = []
         for ready, _ in self._replies.select(seconds):
             child, items = self._replies.unregister(ready.fileobj).data
-            if reply := child.voice.readline():
+            if reply := child.output.readline():
                 self._idle.append(child)
                 ended.append((items, tasks.pack_of(reply)))
             elif (status := child.process.wait()) >= 0:

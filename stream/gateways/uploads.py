@@ -87,7 +87,7 @@ class Upload:
         try:
             with collecting(warnings), open_audio(pipe, name="the audio", track=track) as audio:
                 self._call(self._begin, audio.rate)
-                for (samples,) in ChannelReader(audio, "mix", live=True).turns(_BLOCK):
+                for (samples,) in ChannelReader(audio, "mix", live=True).chunks(_BLOCK):
                     self._soundless = 0
                     self._send_warnings(warnings)
                     self._call(self._feed, samples.astype("<f4").tobytes())

@@ -43,7 +43,7 @@ class Child(Subprocess):
 
     def read(self, now: float) -> bool:
         """Read what it has written. Returns whether it still runs."""
-        data, self.silence = os.read(self.voice.fileno(), 1 << 16), 0.0
+        data, self.silence = os.read(self.output.fileno(), 1 << 16), 0.0
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in filter(None, lines):
             self.report = roles.StartReport(*json.loads(line))
@@ -106,7 +106,7 @@ class Supervisor:
         running = [child for child in self.children if child.due is None]
         with selectors.DefaultSelector() as selector:
             for child in running:
-                selector.register(child.voice, selectors.EVENT_READ, child)
+                selector.register(child.output, selectors.EVENT_READ, child)
             readable = [key.data for key, _ in selector.select(timeout)]
         # A pause of our own, or of the whole machine, is not held against them.
         now = time.monotonic()

@@ -85,12 +85,13 @@ def test_other_rates_and_models_find_the_same_turns(model, rate):
     np.testing.assert_allclose(found, run(SileroVADAnalyzer(), 16000), atol=10)
 
 
-def test_a_server_gives_the_same_bits(server):
+def test_a_server_gives_the_same_bits():
     def run(**where):
         return asyncio.run(analyse(VoxloomVADAnalyzer(**where), 8000, spoken(8000), 160))
 
-    assert run(server=server.address) == run()
-    wait_until(lambda: not server.streams())
+    with Server(models=["silero-vad"]) as server:
+        assert run(server=server.address) == run()
+        wait_until(lambda: not server.streams())
 
 
 async def filtered(denoiser, rate, chunks):

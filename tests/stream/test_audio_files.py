@@ -293,7 +293,7 @@ def test_a_long_file_is_never_held_whole(tmp_path, name):
 
 def mono(blocks, name, channel=None):
     audio = AudioFile(name, RATE, blocks[0].shape[1], lambda _: blocks)
-    return (samples for (samples,) in ChannelReader(audio, channel).turns(5000))
+    return (samples for (samples,) in ChannelReader(audio, channel).chunks(5000))
 
 
 def test_channels_are_mixed_or_picked():

@@ -12,9 +12,11 @@ import numpy as np
 from voxloom.engine.codegen import turn
 from voxloom.stream import Pipeline
 
-turn._library = turn._library.__wrapped__
+copies, compile = [], turn._library.__wrapped__
+turn._library = lambda: copies.append(compile()) or copies[-1]
 with Pipeline.load(sys.argv[1]).hub(1) as hub:
     stream = hub.open("a", 8000)
+    copies.clear()
     gc.collect()
     print(len(stream.run(np.zeros(8000)).scores))
 """

@@ -37,8 +37,8 @@ def test_an_inverted_channel_of_a_device_cancels_nothing(portaudio):
         portaudio.stream.callback = lambda x, *rest: capture(x * np.float32([1, -1]), *rest)
         portaudio.stream.capture(25, sound=sound)
         mic.stop()
-        turns = ChannelReader(mic.audio(), None, live=True).turns(RATE)
-        np.testing.assert_array_equal(np.concatenate(list(turns), axis=1)[0], sound)
+        chunks = ChannelReader(mic.audio(), None, live=True).chunks(RATE)
+        np.testing.assert_array_equal(np.concatenate(list(chunks), axis=1)[0], sound)
 
 
 def test_a_long_stall_is_bounded_and_counted_and_keeps_the_clock(portaudio, monkeypatch):

@@ -123,7 +123,7 @@ def listen(
         order = EventOrder(printer, id, [id])
         try:
             reader = ChannelReader(microphone.audio(), channel, live=True)
-            for (samples,) in reader.turns(rate):
+            for (samples,) in reader.chunks(rate):
                 if meter.frames + len(samples) >= duration * rate:
                     samples = samples[: round(duration * rate) - meter.frames]
                     microphone.stop()

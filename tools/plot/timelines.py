@@ -137,8 +137,8 @@ class Drawing(Sink):
 
     def _read(self, audio: AudioFile, channel: Channel) -> Iterator[tuple[Sketch, Samples]]:
         with audio:
-            for turn in ChannelReader(audio, channel).turns(1 << 15) if self._new else ():
-                yield from zip(self._new, turn, strict=False)
+            for chunk in ChannelReader(audio, channel).chunks(1 << 15) if self._new else ():
+                yield from zip(self._new, chunk, strict=False)
 
     def _draw(self) -> None:
         from voxloom.tools.plot import figure

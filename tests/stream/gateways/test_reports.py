@@ -56,7 +56,7 @@ def test_a_file_gets_the_readers_warnings_and_error(name, tmp_path):
     warnings, last = [], {"type": "end"}
     try:
         with collecting(warnings), open_audio(path, name="the audio") as audio:
-            list(ChannelReader(audio, "mix").turns(1 << 14))
+            list(ChannelReader(audio, "mix").chunks(1 << 14))
     except AudioError as error:
         last = {"type": "error", "code": "audio", "message": str(error)}
     assert warnings or last["type"] == "error"
