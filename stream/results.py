@@ -1,6 +1,5 @@
 """What a stream gives back."""
 
-import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
@@ -68,15 +67,14 @@ def retimed(event: Event, time: Callable[[float], float]) -> Event:
     return replace(event, start=time(event.start), end=end, words=words)
 
 
-@functools.lru_cache
-def main_stages(widths: tuple[tuple[str, int], ...]) -> tuple[str, ...]:
+def main_stages(widths: Widths) -> set[str]:
     """Name the last stage that gives scores and the last that makes audio, as far as there are any.
 
     Theirs are a result's `scores` and `audio`.
     """
-    scoring = [name for name, width in widths if width > 0]
-    denoising = [name for name, width in widths if width == 0]
-    return *scoring[-1:], *denoising[-1:]
+    scoring = [name for name, width in widths.items() if width > 0]
+    denoising = [name for name, width in widths.items() if width == 0]
+    return {*scoring[-1:], *denoising[-1:]}
 
 
 @dataclass(slots=True, eq=False)  # Frozen, it would take four times as long to make.
@@ -97,7 +95,7 @@ class Result:
     def stages(self) -> dict[str, "Result"]:
         """Each stage's own scores, audio and events, if the pipeline has several."""
         widths, stages = self.widths or {}, {}
-        main = main_stages(tuple(widths.items()))
+        main = main_stages(widths)
         for name, width in widths.items():
             events = [event for event in self.events if event.stage == name]
             if width == EVENTS_ONLY:

@@ -123,6 +123,8 @@ class Recogniser(Decoder):
                 ready[slot] = ports
             if count < len(features):
                 rest[slot] = first + count, features[count:]
+        if not ready:
+            return rest
         for slot, outputs in self.networks.run(ACOUSTIC, ready).items():
             for event, row in self._search(slot, outputs):
                 rows.emit(slot, event, row=inputs.due(row * network.stride + network.lookahead))

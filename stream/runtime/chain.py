@@ -11,7 +11,7 @@ from voxloom.engine.backend import offsets
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots, validation
 from voxloom.stream.errors import ManifestError, StreamError
-from voxloom.stream.results import EVENTS_ONLY, Event, Widths
+from voxloom.stream.results import EVENTS_ONLY, Event, Widths, main_stages
 from voxloom.stream.runtime import warnings
 from voxloom.stream.runtime.feeding import Feeder
 from voxloom.stream.runtime.ordering import Timing
@@ -49,6 +49,7 @@ class Chain:
         later = [Slots(stage.at, slots, threads, backend, live) for stage in stages[1:]]
         self._pools = [self.first, *later]
         self.widths = _widths(stages, stages[0].rates[-1]) if len(stages) > 1 else None
+        self._main = main_stages(self.widths or {})
         self.wants = Wants(self.first.slots)
         self._makes_audio = any(stage.makes_audio for stage in stages)
         self._timings = WeakValueDictionary[int, Timing]()  # by rate
@@ -133,7 +134,7 @@ class Chain:
         outputs = self.first.step(share, held)
         for output in outputs:
             if self.widths:
-                output.join(self._feeder.advance(output), self.widths)
+                output.join(self._feeder.advance(output), self.widths, self._main)
             elif self._feeder.streams:
                 self._feeder.advance(output)
             if self._unstarted:

@@ -1,14 +1,14 @@
 """What one step of a chain gave, and how that becomes results and batches."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.results import EVENTS_ONLY, Batch, Event, Result, Widths, main_stages
+from voxloom.stream.results import EVENTS_ONLY, Batch, Event, Result, Widths
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -84,13 +84,13 @@ class StepOutput:
                 found[slot] = values[at : (at := at + count)].copy()
         return found
 
-    def join(self, made: Mapping[int, dict[int, Array]], widths: Widths) -> None:
+    def join(self, made: Mapping[int, dict[int, Array]], widths: Widths, main: Set[str]) -> None:
         """Add what all the stages `made`, by their numbers, to the first one's output.
 
-        The last scores and the last audio go in the arrays, and the rest beside them.
+        The scores and the audio of the `main` stages go in the arrays, and the rest beside them.
         """
         others: dict[int, dict[str, Array]] = {}
-        self.widths, self.others, main = widths, others, main_stages(tuple(widths.items()))
+        self.widths, self.others = widths, others
         for number, (name, width) in enumerate(widths.items()):
             own = made.get(number, {})
             if name not in main:
