@@ -100,7 +100,9 @@ def integers(
         wide = np.zeros((len(cells), 8), np.uint8)
         wide[:, 8 - width :] = cells if order == "<" else cells[:, ::-1]
         values = wide.view("<i8").ravel()
-    return np.asarray(np.multiply(values, 2.0 ** (1 - 8 * values.itemsize), dtype=dtype))
+    samples: Samples = values.astype(dtype)
+    samples *= 2.0 ** (1 - 8 * values.itemsize)
+    return samples
 
 
 def open_pcm(source: ByteSource, pcm: PcmFormat, name: str) -> AudioFile:
