@@ -7,25 +7,26 @@ import sys
 
 import pytest
 
-from support import data
+from support import data, stages
 from support.commands import run
 from support.network import PATIENCE, Process, Server, model_options
 from support.sound import program
 
-MODELS = "silero-vad", "dtln"
 CUT = """table inet cut {
     chain in { type filter hook input priority 0; policy drop; }
     chain out { type filter hook output priority 0; policy drop; }
 }"""
 CLIENT = f"""if True:
     import sys
-    from support import data
-    from support.pipelines import assert_same, from_catalogue
-    from voxloom.stream import Client
+    import numpy, soundfile
+    from support.commands import SPEECH
+    from support.pipelines import assert_same
+    from voxloom.stream import Client, Pipeline
 
-    audio = data.speech()[:240_000]
+    audio = numpy.resize(soundfile.read(SPEECH, dtype="float32")[0], 240_000)
+    pipelines = [Pipeline.load(model) for model in sys.argv[2:]]
     options = dict(keys=sys.argv[1], connect_timeout={PATIENCE}, failover_timeout={PATIENCE})
-    clients = [Client("tcp://10.77.1.1:5555", model, **options) for model in {MODELS}]
+    clients = [Client("tcp://10.77.1.1:5555", x.name, **options) for x in pipelines]
     calls = [client.open("call", 16_000) for client in clients]
     for part in audio.reshape(3, -1):
         for stream in calls:
@@ -33,8 +34,8 @@ CLIENT = f"""if True:
             stream.snapshot()  # waits until some worker has run it all
             stream.feed(part[70_000:])
         input(" ".join(str(stream.worker) for stream in calls) + "\\n")
-    for model, stream in zip({MODELS}, calls):
-        assert_same(stream.finish(), from_catalogue(model).score(audio, 16_000))
+    for pipeline, stream in zip(pipelines, calls):
+        assert_same(stream.finish(), pipeline.score(audio, 16_000))
 """
 
 
@@ -67,10 +68,12 @@ def hosts():
 
 def test_streams_cross_a_partition_and_back(hosts, tmp_path):
     run("keys", tmp_path, "--client=pbx", "--worker=node1", "--worker=node2")
+    stages.write(tmp_path)
+    models = "silero-vad", str(tmp_path / "filter.toml")
 
     def join(n):
         addresses = f"--server=10.77.{n}.1:5555", f"--bind=10.77.{n}.2:5560"
-        options = *addresses, f"--keys={tmp_path}/node{n}", *model_options(MODELS)
+        options = *addresses, f"--keys={tmp_path}/node{n}", *model_options(models)
         worker = stack.enter_context(
             Process("worker", *options, "--admit-by=slots", prefix=hosts[n])
         )
@@ -83,7 +86,7 @@ def test_streams_cross_a_partition_and_back(hosts, tmp_path):
         server = Server("--workers=0", bind="*:5555", keys=tmp_path / "server", prefix=hosts[0])
         stack.enter_context(server)
         join(1)
-        command = [*hosts[0], sys.executable, "-c", CLIENT, tmp_path / "pbx"]
+        command = [*hosts[0], sys.executable, "-c", CLIENT, tmp_path / "pbx", *models]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         client = stack.enter_context(subprocess.Popen(command, cwd=data.ROOT / "tests", **pipes))
         stack.callback(client.kill)
