@@ -51,7 +51,7 @@ class Chain:
         self.widths = _widths(stages, stages[0].rates[-1]) if len(stages) > 1 else None
         self._main = main_stages(self.widths or {})
         self.wants = Wants(self.first.slots)
-        self._makes_audio = any(stage.makes_audio for stage in stages)
+        self.makes_audio = any(stage.makes_audio for stage in stages)
         self._timings = WeakValueDictionary[int, Timing]()  # by rate
         self._no_keys: Keys = [{} for _ in stages]
         self._streams: dict[int, StreamRecord] = {}
@@ -92,10 +92,11 @@ class Chain:
         slot = self.first.take(rate, encoding, snapshot, decoder)
         try:
             self.prepare(rate := self.first.sources.rates.item(slot))
-            timing = self._timings.setdefault(rate, Timing(self.stages, rate))
+            if not (timing := self._timings.get(rate)):
+                timing = self._timings[rate] = Timing(self.stages, rate)
             stream = self._streams[slot] = StreamRecord(slot, timing, keys, NO_PROGRESS)
             self.wants[slot], sources = wants, self.first.sources
-            if self._makes_audio and wants & {"audio", "utterances"} and not sources.taken[slot]:
+            if self.makes_audio and wants & {"audio", "utterances"} and not sources.taken[slot]:
                 self._unstarted.add(slot)
             if self.widths or utterances:
                 stream.progress = ChainProgress.blank(

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, Self, TypeVar, overload
 
@@ -276,8 +275,10 @@ class Hub:
             while self._step() and not self._pending:
                 pass
             return {id: self._deliver(id) for id in list(self._pending)}
-        each = self._collect(StepOutput.results, [])
-        return each[0] if len(each) == 1 else dict(ChainMap(*reversed(each)))
+        found = self._collect(StepOutput.results, [])
+        if len(found) == 1:
+            return found[0]
+        return {id: result for results in found for id, result in results.items()}
 
     def _poll_batches(self, _: None) -> list[Batch]:
         if self._finishing:
@@ -290,7 +291,7 @@ class Hub:
         if stream.id in self._pending:
             return self._deliver(stream.id)
         chain, nothing = self._chain, np.zeros(0, np.float32)
-        audio = nothing if any(stage.makes_audio for stage in chain.stages) else None
+        audio = nothing if chain.makes_audio else None
         return Result(
             nothing.reshape(0, chain.width_at(stream.rate)), [], audio, widths=chain.widths
         )
