@@ -22,6 +22,16 @@ class Word:
     text: str
     start: float
     end: float
+    confidence: float | None = None  # from 0 to 1; None where a decoder has no honest figure
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    """One reading of an utterance."""
+
+    text: str
+    words: tuple[Word, ...]
+    confidence: float  # its share, from 0 to 1, of the readings that the search has kept
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,19 +47,35 @@ class Event:
     audio: Array | None = field(default=None, compare=False, repr=False)  # of an utterance
     text: str | None = None  # of a "partial", a "transcript" or a "warning"
     words: tuple[Word, ...] | None = None  # of a "partial" or a "transcript"
+    alternatives: tuple[Alternative, ...] | None = None  # of a "transcript", its own text first
 
     def as_dict(self) -> dict[str, Any]:
         """Give the fields that apply to this event, apart from its audio."""
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
         if self.words is not None:
-            values["words"] = [asdict(word) for word in self.words]
+            values["words"] = [*map(_word_dict, self.words)]
+        if self.alternatives is not None:
+            values["alternatives"] = [
+                {"text": x.text, "words": [*map(_word_dict, x.words)], "confidence": x.confidence}
+                for x in self.alternatives
+            ]
         return {name: value for name, value in values.items() if value is not None}
+
+
+def _word_dict(word: Word) -> dict[str, Any]:
+    return {name: value for name, value in asdict(word).items() if value is not None}
 
 
 def from_dict(values: dict[str, Any]) -> Event:
     """Undo `Event.as_dict`."""
+    values = dict(values)
     if "words" in values:
-        values = values | {"words": tuple(Word(**word) for word in values["words"])}
+        values["words"] = tuple(Word(**word) for word in values["words"])
+    if "alternatives" in values:
+        values["alternatives"] = tuple(
+            Alternative(x["text"], tuple(Word(**word) for word in x["words"]), x["confidence"])
+            for x in values["alternatives"]
+        )
     return Event(**values)
 
 
@@ -62,9 +88,18 @@ def said(type: str, words: Iterable[Word], now: float) -> Event:
 
 def retimed(event: Event, time: Callable[[float], float]) -> Event:
     """Put an event's times, and those of its words, through a function."""
-    end = None if event.end is None else time(event.end)
-    words = event.words and tuple(Word(x.text, time(x.start), time(x.end)) for x in event.words)
-    return replace(event, start=time(event.start), end=end, words=words)
+
+    def moved(words: tuple[Word, ...]) -> tuple[Word, ...]:
+        return tuple(Word(x.text, time(x.start), time(x.end), x.confidence) for x in words)
+
+    others = event.alternatives
+    return replace(
+        event,
+        start=time(event.start),
+        end=None if event.end is None else time(event.end),
+        words=event.words and moved(event.words),
+        alternatives=others and tuple(replace(x, words=moved(x.words)) for x in others),
+    )
 
 
 def main_stages(widths: Widths) -> set[str]:

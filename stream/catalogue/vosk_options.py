@@ -9,9 +9,10 @@ import numpy as np
 
 from voxloom.engine import ModelError
 from voxloom.stream import validation
+from voxloom.stream.decoders.words import Endpoint
 from voxloom.stream.frontends import FRONT_ENDS, dsp
 from voxloom.stream.recognition import texts
-from voxloom.stream.recognition.settings import ENDPOINTS, MAX_ACTIVE, Endpoint, Ivector, Search
+from voxloom.stream.recognition.settings import ENDPOINTS, MAX_ACTIVE, Ivector, Search
 from voxloom.stream.stages.manifest import Rate
 
 Options = dict[str, Any]  # as `texts.options` gives them

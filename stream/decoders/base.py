@@ -154,7 +154,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def create(self, layout: Layout, slots: int) -> Decoder:
         return Decoder()
 
-    def keywords(self, layout: Layout) -> list[str]:
+    def wake_words(self, layout: Layout) -> list[str]:
         """List the labels that its "keyword" events can have, as far as they are known."""
         return []
 

@@ -24,7 +24,7 @@ class Keywords(Settings, frozen=True):
     def create(self, layout: Layout, slots: int) -> Decoder:
         return _Spotter(self, layout, slots)
 
-    def keywords(self, layout: Layout) -> list[str]:
+    def wake_words(self, layout: Layout) -> list[str]:
         return [label for label in read_labels(self.labels, layout) if label not in self.ignore]
 
 

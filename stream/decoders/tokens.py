@@ -50,6 +50,9 @@ class Tokens:
                 words.append((data.decode(errors="replace"), spelt[0], spelt[-1]))
         return words
 
+    def text(self, words: Sequence[str]) -> str:
+        return " ".join(words)
+
 
 def _spelling(text: str) -> bytes:
     if byte := _BYTE.fullmatch(text):

@@ -1,6 +1,5 @@
 """One stream's search: from rows of scores to `partial` and `transcript` events."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Annotated
@@ -10,9 +9,10 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots
+from voxloom.stream.decoders.words import MAX_UTTERANCE, frames_in
 from voxloom.stream.recognition import beam
 from voxloom.stream.recognition.language import Language
-from voxloom.stream.recognition.settings import MAX_UTTERANCE, Endpoint, Search
+from voxloom.stream.recognition.settings import Search
 from voxloom.stream.results import Event, Word, said
 
 _MAX_ROWS = 1 << 40  # rows of a stream
@@ -51,10 +51,10 @@ class Searcher:
     def tune(self, settings: Search) -> None:
         """Take new settings. A change of phrases ends the utterance before the next row."""
         self._phrases, self._wanted = settings.phrases, self._language.choice(settings.phrases)
-        self._every = math.ceil(settings.partial_ms / 1000 / self._seconds - 1e-6)
+        self._every = frames_in(settings.partial_ms / 1000, self._seconds)
         self._config = beam.Config(
             self._language.transitions,
-            _in_frames(settings.endpoints, self._seconds),
+            np.array(settings.rules(self._seconds), beam.ENDPOINT),
             float(settings.beam),
             float(settings.beam_delta),
             settings.max_active,
@@ -177,15 +177,3 @@ class Searcher:
             if what > 0
         ]
         return said(kind, words, time(now.frames))
-
-
-@functools.lru_cache(64)
-def _in_frames(endpoints: tuple[Endpoint, ...], seconds: float) -> Array:
-    def frames(time: float) -> int:
-        return math.ceil(min(time, MAX_UTTERANCE) / seconds - 1e-6)
-
-    rules = [
-        (x.speech, frames(x.silence), frames(x.length), math.inf if x.cost is None else x.cost)
-        for x in (*endpoints, Endpoint(speech=False, length=MAX_UTTERANCE))
-    ]
-    return np.array(rules, beam.ENDPOINT)

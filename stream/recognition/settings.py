@@ -4,26 +4,19 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from voxloom.stream.decoders.base import Count, Milliseconds, Settings
+from voxloom.stream.decoders.base import Count, Milliseconds
+from voxloom.stream.decoders.words import (
+    MAX_UTTERANCE,
+    Endpoint,
+    Endpoints,
+    Phrases,
+    UtteranceSeconds,
+    Words,
+)
 
 ACOUSTIC = "acoustic"  # the decoder's one network
 MAX_ACTIVE = 1 << 18
-MAX_UTTERANCE = 300.0  # seconds, whatever the endpoint rules say
-MAX_PHRASES, MAX_PHRASE = 10_000, 1_000  # the second counts characters
 MAX_PHRASE_TEXT, MAX_PHRASE_WORDS = 1_000_000, 100_000  # in all the phrases together
-
-Seconds = Annotated[float, Meta(ge=0)]
-Phrase = Annotated[str, Meta(max_length=MAX_PHRASE)]
-
-
-class Endpoint(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """An utterance ends when all of this holds for its best path."""
-
-    speech: bool = True  # whether it must have more than silence
-    silence: Seconds = 0  # at its end
-    cost: Annotated[float, Meta(ge=0)] | None = None  # the most that ending here may add
-    length: Seconds = 0
-
 
 ENDPOINTS = (  # Kaldi's five
     Endpoint(speech=False, silence=5),
@@ -46,8 +39,7 @@ class Ivector(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     skip_silence: bool = True  # leave out the frames that are silence on the best path
 
 
-class Search(Settings, frozen=True, kw_only=True):
-    subject = "words"
+class Search(Words, frozen=True, kw_only=True):
     slow, networks = True, (ACOUSTIC,)
     fixed = (
         *("graph", "grammar", "disambiguation", "transitions", "words", "word_boundaries"),
@@ -69,6 +61,7 @@ class Search(Settings, frozen=True, kw_only=True):
     max_active: Annotated[int, Meta(ge=2, le=MAX_ACTIVE)] = 7000
     min_active: Annotated[int, Meta(ge=0, le=MAX_ACTIVE)] = 200
     acoustic_scale: Annotated[float, Meta(gt=0, le=100)] = 0.1
-    endpoints: Annotated[tuple[Endpoint, ...], Meta(max_length=16)] = ENDPOINTS
-    partial_ms: Milliseconds = 150  # between looks at the best path; 0 for none
-    phrases: Annotated[tuple[Phrase, ...], Meta(max_length=MAX_PHRASES)] = ()
+    endpoint_ms: Milliseconds | None = None
+    max_utterance_s: UtteranceSeconds = MAX_UTTERANCE
+    endpoints: Endpoints = ENDPOINTS
+    phrases: Phrases = ()
