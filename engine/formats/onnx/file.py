@@ -29,7 +29,7 @@ MAX_BYTES = 1 << 31  # protobuf's own limit; it also bounds all external weights
 _STANDARD = ("", "ai.onnx")
 
 
-def parse(path: Path) -> ParsedModel:
+def read_proto(path: Path) -> onnx.ModelProto:
     if path.stat().st_size >= MAX_BYTES:
         raise ModelError("the file is too large: an ONNX file holds less than 2 GiB")
     model = onnx.ModelProto()
@@ -37,6 +37,11 @@ def parse(path: Path) -> ParsedModel:
         model.ParseFromString(path.read_bytes())
     except (DecodeError, UnicodeDecodeError):
         raise ModelError("not a readable ONNX model: the file is truncated or damaged") from None
+    return model
+
+
+def parse(path: Path) -> ParsedModel:
+    model = read_proto(path)
     versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
     if not model.graph.output or not model.opset_import:
         raise ModelError("the file is truncated or damaged: it lacks outputs or an opset")
