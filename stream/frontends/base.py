@@ -29,7 +29,7 @@ class Framing:
 
 @dataclass(frozen=True)
 class Frame:
-    """The inputs of a step."""
+    """The inputs of a step. The frames of a chunk have one more axis, which comes first."""
 
     samples: Tensor  # (size,), full scale being 1
     filled: Tensor  # (): how many of them, from the first, come before the end of the stream
@@ -48,6 +48,10 @@ class FrontEnd(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     def framing(self, rate: int) -> Framing:
         raise NotImplementedError
+
+    def steps(self, rate: int) -> Framing:
+        """Say which samples each step of the graph takes."""
+        return self.framing(rate)
 
     def build(
         self, time: Timeline, frame: Frame, rate: int, locate: Callable[[str], Path]

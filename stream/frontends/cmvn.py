@@ -34,7 +34,7 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         return max(np.size(self.mean), np.size(self.std))
 
     def normalise(self, x: Tensor, variance: bool) -> Tensor:
-        flat = x.reshape(-1) - np.array(self.mean)
+        flat = x.reshape(-1, self.width) - np.array(self.mean)
         return (flat * (1 / np.array(self.std)) if variance else flat).reshape(*x.shape)
 
 

@@ -1,5 +1,6 @@
 """The signal processing that front ends share."""
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -64,6 +65,19 @@ def triangles(corners: Array, points: Array) -> Array:
     return np.asarray(np.maximum(0, np.minimum(rising, falling)))
 
 
+def slaney_corners(low: float, high: float, count: int) -> Array:
+    """Space corners evenly, with 15 mels up to 1 kHz and then 27 for each factor of 6.4."""
+    step = math.log(6.4) / 27
+    first, last = (f * 0.015 if f < 1000 else 15 + math.log(f / 1000) / step for f in (low, high))
+    mels = np.linspace(first, last, count)
+    return np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * step))
+
+
+def unit_areas(corners: Array) -> Array:
+    """Give the factor on each triangle that makes its area 1."""
+    return np.asarray(2 / (corners[2:] - corners[:-2])[:, None])
+
+
 def filterbank(b: Builder, x: Tensor, filters: Array) -> Tensor:
     """Compute `filters @ x` for a few filters at a time, which read only the bins they cover."""
     count, bins = filters.shape
@@ -71,9 +85,10 @@ def filterbank(b: Builder, x: Tensor, filters: Array) -> Tensor:
     covered = bands.any(axis=1)
     taps = max(1, covered.sum(axis=1).max())
     chosen = np.argsort(~covered, axis=1, kind="stable")[:, :taps]
-    cells = np.where(np.take_along_axis(covered, chosen, 1), x.cells[chosen], ZERO)
+    cells = np.where(np.take_along_axis(covered, chosen, 1), x.cells[..., chosen], ZERO)
     weights = np.take_along_axis(bands, chosen[:, None], 2)
-    return b.affine(Tensor(b, cells), weights).reshape(-1)[:count]
+    sums = b.affine(Tensor(b, np.moveaxis(cells, -2, 0)), weights)
+    return sums.move(np.moveaxis, 0, -2).reshape(*x.shape[:-1], -1)[..., :count]
 
 
 def cepstral_matrix(coefficients: int, filters: int, lifter: float) -> Array:

@@ -27,6 +27,11 @@ class Erb(Spectral, frozen=True, kw_only=True):
     initial_db: tuple[Finite, Finite] = (-60.0, -90.0)  # from the lowest band to the highest
     initial_magnitude: tuple[Positive, Positive] = (1e-3, 1e-4)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chunk:
+            raise ValueError("erb follows its running means frame by frame, so it takes no chunk")
+
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
         spectrum = self._spectrum(b, frame)
         power = dsp.power(spectrum)

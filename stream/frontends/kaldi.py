@@ -23,6 +23,7 @@ from voxloom.stream.frontends.settings import (
 )
 
 _EPSILON = float(np.finfo(np.float32).eps)  # the floor under every logarithm
+_Window = Literal["povey", "hamming", "hanning", "hann", "sine", "blackman", "rectangular"]
 
 
 class _Kaldi(Processed, frozen=True, kw_only=True):
@@ -32,12 +33,13 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
     dither: NonNegative = 0.0
     remove_dc_offset: bool = True
     preemphasis_coefficient: Fraction = 0.97
-    window_type: Literal["povey", "hamming", "hanning", "sine", "blackman", "rectangular"] = "povey"
+    window_type: _Window = "povey"
     blackman_coeff: Fraction = 0.42
     round_to_power_of_two: bool = True
     num_mel_bins: Filters = 23
     low_freq: Hertz = 20.0
     high_freq: Finite = 0.0  # zero or less counts down from half the sample rate
+    is_librosa: bool = False  # its filters in place of Kaldi's, as in kaldi-native-fbank
     use_energy: bool = False
     raw_energy: bool = True  # measured before pre-emphasis and the window
     energy_floor: NonNegative = 0.0
@@ -63,25 +65,26 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
     def _analyse(self, b: Builder, frame: Frame) -> tuple[Tensor, Tensor]:
         """Give the power spectrum, and the log energy."""
         x = raw = frame.samples
+        size = x.shape[-1]
         if self.dither:
-            x = raw = x + dsp.noise(b, x.size) * (self.dither / self.scale)
+            x = raw = x + dsp.noise(b, x.size).reshape(*x.shape) * (self.dither / self.scale)
         if self.remove_dc_offset:
-            raw = x - b.reduce("add", x) / x.size
+            raw = x - b.reduce("add", x, keepdims=True) / size
         if self.preemphasis_coefficient:
             # Neighbours subtract exactly, and their difference holds no offset: little is rounded.
-            before = np.maximum(np.arange(x.size) - 1, 0)
-            x = (x - x[before]) + (1 - self.preemphasis_coefficient) * raw[before]
+            before = np.maximum(np.arange(size) - 1, 0)
+            x = (x - x[..., before]) + (1 - self.preemphasis_coefficient) * raw[..., before]
         else:
             x = raw
-        window = self._window(x.size)
+        window = self._window(size)
         measured = raw if self.raw_energy else x * window
         energy = b.reduce("add", measured * measured, keepdims=True) * self.scale**2
-        power = dsp.power(rfft(b, x, self._points(x.size), window * self.scale))
+        power = dsp.power(rfft(b, x, self._points(size), window * self.scale))
         return power, dsp.floored_log(b, energy, max(_EPSILON, self.energy_floor))
 
     def _window(self, size: int) -> Array:
-        if self.window_type == "hanning":
-            return dsp.taper("hann", size)
+        if self.window_type in ("hanning", "hann"):
+            return dsp.taper("hann", size, periodic=self.window_type == "hann")
         if self.window_type == "sine":
             return dsp.taper("sqrt-hann", size)
         return dsp.taper(self.window_type, size, blackman=self.blackman_coeff)
@@ -90,12 +93,16 @@ class _Kaldi(Processed, frozen=True, kw_only=True):
         return dsp.power_of_two(size) if self.round_to_power_of_two else size
 
     def _filters(self, rate: int) -> Array:
-        """Make triangles on the mel scale. The last bin of the spectrum is never used."""
+        """Make triangles on the mel scale. Kaldi's never use the last bin of the spectrum."""
         points = self._points(self.framing(rate).size)
         high = self.high_freq if self.high_freq > 0 else rate / 2 + self.high_freq
         dsp.check_band("low_freq and high_freq", self.low_freq, high, rate)
+        hertz = np.fft.rfftfreq(points, 1 / rate)
+        if self.is_librosa:
+            corners = dsp.slaney_corners(self.low_freq, high, self.num_mel_bins + 2)
+            return np.asarray(dsp.triangles(corners, hertz) * dsp.unit_areas(corners))
         corners = np.linspace(_mel(self.low_freq), _mel(high), self.num_mel_bins + 2)
-        filters = dsp.triangles(corners, _mel(np.fft.rfftfreq(points, 1 / rate)))
+        filters = dsp.triangles(corners, _mel(hertz))
         filters[:, -1] = 0
         if not filters.any():
             raise ValueError("frontend.frame_length is too short: no mel filter holds a bin")
@@ -128,7 +135,7 @@ class KaldiFbank(_Kaldi, frozen=True, kw_only=True):
         if self.use_log_fbank:
             x = dsp.floored_log(b, x, _EPSILON)
         if self.use_energy:
-            x = b.concat([x, energy] if self.htk_compat else [energy, x])
+            x = b.concat([x, energy] if self.htk_compat else [energy, x], -1)
         return {"features": x, "energy": energy}
 
 
@@ -154,8 +161,8 @@ class KaldiMfcc(_Kaldi, frozen=True, kw_only=True):
             matrix[0] *= math.sqrt(2)
         x = b.affine(logs, matrix)
         if self.use_energy:
-            x = b.concat([energy, x[1:]])
-        return {"features": x.move(np.roll, -1) if self.htk_compat else x, "energy": energy}
+            x = b.concat([energy, x[..., 1:]], -1)
+        return {"features": x.move(np.roll, -1, -1) if self.htk_compat else x, "energy": energy}
 
 
 def _mel(hertz: Array | float) -> Array:

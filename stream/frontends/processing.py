@@ -11,7 +11,8 @@ from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.timing import Clock, Timeline
 from voxloom.stream.frontends import cmvn
-from voxloom.stream.frontends.base import Features, Frame, FrontEnd
+from voxloom.stream.frontends.base import Features, Frame, Framing, FrontEnd
+from voxloom.stream.frontends.chunks import Chunk
 from voxloom.stream.frontends.cmvn import Statistics
 from voxloom.stream.frontends.settings import Context, Frames
 
@@ -29,20 +30,33 @@ class Processed(FrontEnd, frozen=True, kw_only=True):
     splice: tuple[Context, Context] = (0, 0)
     stack: Frames = 1
     subsample: Frames | None = None  # by default `stack`, so that stacks do not overlap
+    chunk: Chunk | None = None
 
     def __post_init__(self) -> None:
         if self.running_cmvn == 1:
             raise ValueError("running_cmvn is a number of frames, such as 300; 1 would leave zeros")
+        across = self.running_cmvn, self.deltas, *self.splice, self.stack - 1, self.subsample
+        if self.chunk and any(across):
+            raise ValueError("chunk goes with no running_cmvn, deltas, splice, stack or subsample")
+
+    def steps(self, rate: int) -> Framing:
+        each = self.framing(rate)
+        return self.chunk.framing(each, rate) if self.chunk else each
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
-        """Compute the values of one frame, of which "features" is the one to be processed."""
+        """Compute the values of a frame, or a chunk's frames. "features" is the one processed."""
         raise NotImplementedError
 
     def build(
         self, time: Timeline, frame: Frame, rate: int, locate: Callable[[str], Path]
     ) -> Features:
-        with time.builder.layer("frontend"):
-            signals = self.signals(time.builder, frame, rate)
+        b = time.builder
+        with b.layer("frontend"):
+            if self.chunk:
+                signals = self.signals(b, self.chunk.split(frame, self.framing(rate)), rate)
+                signals["position"] = self.chunk.position(b)
+            else:
+                signals = self.signals(b, frame, rate)
             x, clock = self._process(time, signals.pop("features"), locate)
             for name, other in signals.items():
                 signals[name] = time.delay(f"frontend/{name}", other, Clock(), clock)
@@ -60,8 +74,8 @@ class Processed(FrontEnd, frozen=True, kw_only=True):
         for stage in stages:
             if stage:
                 x, clock = stage(time, x, clock)
-            widths.append(x.size)
-            if pending and pending.width in (1, x.size):
+            widths.append(x[0].size if self.chunk else x.size)
+            if pending and pending.width in (1, widths[-1]):
                 x, pending = pending.normalise(x, self.norm_vars), None
         if pending:
             source = f" ({self.cmvn})" if isinstance(self.cmvn, str) else ""

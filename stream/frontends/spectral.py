@@ -97,8 +97,8 @@ class Spectral(Window, frozen=True, kw_only=True):
 
     def _spectrum(self, b: Builder, frame: Frame) -> Tensor:
         padding = (self._offset, 0)
-        samples, window = frame.samples.move(np.pad, padding), self._analysis_window
-        return rfft(b, samples, self._points, np.pad(window, padding))
+        samples = frame.samples.move(np.pad, [(0, 0)] * (frame.samples.ndim - 1) + [padding])
+        return rfft(b, samples, self._points, np.pad(self._analysis_window, padding))
 
     def inverse(self, b: Builder, spectrum: Tensor) -> Tensor:
         """Turn a spectrum into `size` samples, which are still under the analysis window."""
@@ -133,11 +133,15 @@ class Mel(Spectral, frozen=True, kw_only=True):
     power: Literal[1, 2] = 2
     log: Literal["none", "ln", "log10", "db"] = "none"
     floor: Positive = 1e-10
+    top_db: Positive | None = None  # nothing lies further below the peak of its frame or chunk
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
         spectrum = self._spectrum(b, frame)
         x = dsp.power(spectrum)
         x = dsp.filterbank(b, x if self.power == 2 else b.map("sqrt", x), self._filters(rate))
+        if self.top_db:
+            peak = b.reduce("max", x.reshape(-1))
+            x = b.map("max", x, peak * 10 ** (-self.top_db * self.power / 20))
         if self.log != "none":
             unit = _LOG_UNITS[self.log] * (2 / self.power if self.log == "db" else 1)
             x = dsp.floored_log(b, x, self.floor) * unit
@@ -149,16 +153,8 @@ class Mel(Spectral, frozen=True, kw_only=True):
         if self.mel_scale == "htk":
             corners = np.geomspace(700 + low, 700 + high, self.bins + 2) - 700
         else:
-            corners = _slaney_corners(low, high, self.bins + 2)
+            corners = dsp.slaney_corners(low, high, self.bins + 2)
         filters = dsp.triangles(corners, np.fft.rfftfreq(self._points, 1 / rate))
-        if self.norm == "slaney":  # each filter has an area of 1
-            filters *= 2 / (corners[2:] - corners[:-2])[:, None]
+        if self.norm == "slaney":
+            filters *= dsp.unit_areas(corners)
         return filters
-
-
-def _slaney_corners(low: float, high: float, count: int) -> Array:
-    """Space corners evenly, with 15 mels up to 1 kHz and then 27 for each factor of 6.4."""
-    step = math.log(6.4) / 27
-    first, last = (f * 0.015 if f < 1000 else 15 + math.log(f / 1000) / step for f in (low, high))
-    mels = np.linspace(first, last, count)
-    return np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * step))

@@ -49,15 +49,16 @@ class Fbank(Processed, frozen=True, kw_only=True):
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
         from python_speech_features import get_filterbanks
 
-        x = frame.samples[1:]
+        x = frame.samples[..., 1:]
+        size = x.shape[-1]
         if self.preemph:
             # Neighbours subtract exactly, so this form rounds far less than `x - preemph * before`.
-            before = frame.samples[:-1]
+            before = frame.samples[..., :-1]
             x = (x - before) + (1 - self.preemph) * before
             # The package pads after pre-emphasis, so the last sample leaves no echo in the padding.
-            x = b.where(frame.filled > np.arange(1, x.size + 1), x, 0)
-        points = self.nfft or max(_NFFT, dsp.power_of_two(x.size))
-        window = dsp.taper(self.winfunc, x.size) * self.scale / np.sqrt(points)
+            x = b.where(frame.filled > np.arange(1, size + 1), x, 0)
+        points = self.nfft or max(_NFFT, dsp.power_of_two(size))
+        window = dsp.taper(self.winfunc, size) * self.scale / np.sqrt(points)
         power = dsp.power(rfft(b, x, points, window))
 
         high = self.highfreq or rate / 2
@@ -92,5 +93,5 @@ class Mfcc(LogFbank, frozen=True, kw_only=True):
         matrix = dsp.cepstral_matrix(self.numcep, self.nfilt, self.ceplifter)
         cepstra = b.affine(logs["features"], matrix)
         if self.appendEnergy:
-            cepstra = b.concat([logs["energy"], cepstra[1:]])
+            cepstra = b.concat([logs["energy"], cepstra[..., 1:]], -1)
         return {**logs, "features": cepstra}

@@ -41,7 +41,7 @@ class Assembly:
         self._recipe, self._frontend = recipe, recipe.frontend
         self._b = b = Builder()
         self._time = Timeline(b)
-        self.framing = self._frontend.framing(recipe.rate)
+        self.framing = self._frontend.steps(recipe.rate)
         self._frame = frame = Frame(b.input(SAMPLES, (self.framing.size,)), b.input(FILLED, ()))
         with b.layer("frontend"):
             features = self._frontend.build(self._time, frame, recipe.rate, locate)
@@ -90,6 +90,8 @@ class Assembly:
         frontend, b, hop, size = self._frontend, self._b, self.framing.hop, self.framing.size
         if not isinstance(frontend, Window) or self._clock.stride > 1:
             raise ValueError('audio needs a "window" or "stft" front end, with no subsampling')
+        if frontend.chunk:
+            raise ValueError("audio is made a frame at a time: leave out frontend.chunk")
         if self._clock.surplus:
             raise ValueError("audio needs a frame out for each frame in: pad the convolutions")
         if self._recipe.quiet:
@@ -136,6 +138,9 @@ class Assembly:
                 f"{network.path} has the inputs {list(model.inputs)}: "
                 "name each of them in takes, states or constants"
             )
+        matrices = [x for x, shape in (model.inputs | model.outputs).items() if len(shape) > 1]
+        if stray := [port for port in network.transposed if port not in matrices]:
+            raise ValueError(f"{network.path} cannot transpose {stray[0]!r}, only {matrices}")
         inputs = {port: self._signal(signal) for port, signal in takes.items()}
         for port, x in inputs.items():
             if x.size != math.prod(model.inputs[port]):
@@ -143,12 +148,16 @@ class Assembly:
                     f"input {port!r} of {network.path} has shape {model.inputs[port]}, "
                     f"but a frame of {takes[port]} has {x.size} values"
                 )
+            if port in network.transposed:
+                *others, rows, columns = model.inputs[port]
+                inputs[port] = _swapped(x.reshape(*others, columns, rows))
         return inputs
 
     def add(self, number: int, network: Network, model: Model) -> None:
         name, inputs = f"network{number}", self._inputs(network, model)
         gives = self._destinations(number, network, model)
         outputs, clock = self._time.inline(name, model.graph, inputs, self._clock)
+        outputs |= {x: _swapped(outputs[x]) for x in network.transposed if x in outputs}
         with self._b.layer(name):
             if clock != self._clock:
                 wanted = {*_KINDS, _ORIGINAL, self._latest, *self._taken_after(number)}
@@ -248,6 +257,10 @@ class Assembly:
             due = count >= frames
             b.write("quiet", self._time.when(clock, b.where(due, 0, count), before))
             return self._time.when(clock, due, 0)
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return x.move(np.swapaxes, -1, -2)
 
 
 def _forgetting(graph: Graph, due: Tensor) -> Graph:

@@ -51,6 +51,7 @@ class Network(_Table, frozen=True, kw_only=True):
     separate_windows: bool = False
     takes: str | dict[str, str] | None = None  # a signal, or one for each input; None: the latest
     gives: str | dict[str, str] = "features"  # a signal for all outputs, or one for each in use
+    transposed: tuple[str, ...] = ()  # inputs and outputs whose last two axes are swapped
     activation: Literal["none", "sigmoid", "softmax"] = "none"
     scale: float = 1  # its outputs are multiplied by this, after the activation,
     offset: float = 0  # and then this is added
