@@ -13,7 +13,7 @@ _PACKAGES = {
     "litert": "ai-edge-litert",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",
-    "peers": "onnxruntime openvino soxr openwakeword==0.4.0 websockets vosk",
+    "peers": "onnxruntime openvino soxr openwakeword==0.4.0 websockets vosk sherpa-onnx",
     "pipecat": "pipecat-ai",
     "plot": "matplotlib",
     "recognition": "numba",

@@ -12,7 +12,6 @@ import msgspec
 from voxloom.engine import ModelError
 from voxloom.engine.storage import expanded
 from voxloom.stream import catalogue, validation
-from voxloom.stream.catalogue import vosk
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import bundles, manifest, names
 from voxloom.stream.stages.manifest import Manifest
@@ -52,8 +51,8 @@ def load(model: str | os.PathLike[str], settings: Table) -> Loaded:
         )
     if isinstance(model, str) and (known := catalogue.manifest_of(text, settings)):
         return _single(known)
-    if vosk.is_model(path):
-        return _single(vosk.manifest_of(text, settings, Path()))
+    if prefix := catalogue.prefix_of(path):
+        return _single(catalogue.published(prefix + text, settings))
     if not bundles.is_pipeline(_existing(text, path)):
         return parse(manifest.table_in(path), path.parent, text, path.stem, settings)
     if not bundles.is_list(path):
@@ -75,8 +74,8 @@ def parse(table: Table, folder: Path, source: str, name: str, settings: Table) -
         if known := catalogue.manifest_of(model, own, folder):
             return known
         path = _existing(model, folder / expanded(model))
-        if vosk.is_model(path):
-            return vosk.manifest_of(model, own, folder)
+        if prefix := catalogue.prefix_of(path):
+            return catalogue.published(prefix + model, own, folder)
         if bundles.is_pipeline(path):
             return bundles.read(path, own)
         return manifest.read(path, own)

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from voxloom.stream import validation
-from voxloom.stream.catalogue import heads, vosk
+from voxloom.stream.catalogue import heads, sherpa, vosk
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import manifest, weights
 
 __all__ = ["Entry", "entry", "names"]
 
 _FOLDER = Path(__file__).parent
+_PUBLISHED = {"sherpa": sherpa, "vosk": vosk}  # whose models come with no manifest
 
 
 class Entry:
@@ -45,14 +46,20 @@ def entry(name: str) -> Entry:
 
 def has(text: str) -> bool:
     """Say whether a model's text is the catalogue's: "name", "name:arguments" or "vosk:path"."""
-    return text.partition(":")[0] in names() or text.startswith(vosk.PREFIX)
+    name, colon, _ = text.partition(":")
+    return name in names() or (name in _PUBLISHED and bool(colon))
+
+
+def prefix_of(path: Path) -> str | None:
+    """Give the prefix that a published model's folder or archive may go without."""
+    return next((kind.PREFIX for kind in _PUBLISHED.values() if kind.is_model(path)), None)
 
 
 def exists(text: str) -> bool:
     """Say whether all that a text of the catalogue's names is there."""
-    _, colon, listed = text.partition(":")
-    if text.startswith(vosk.PREFIX):
-        return vosk.found(listed, Path()) is not None
+    name, colon, listed = text.partition(":")
+    if name in _PUBLISHED:
+        return _PUBLISHED[name].found(listed, Path()) is not None
     return not colon or heads.exist(manifest.read(_path(text)), listed)
 
 
@@ -65,12 +72,20 @@ def manifest_of(
     """
     if not has(text):
         return None
-    _, colon, listed = text.partition(":")
-    if text.startswith(vosk.PREFIX):
-        return vosk.manifest_of(listed, settings, folder)
+    name, colon, listed = text.partition(":")
+    if name in _PUBLISHED:
+        return published(text, settings, folder)
     if colon:
         return heads.chosen(manifest.read(_path(text)), listed, settings, folder)
     return manifest.read(_path(text), settings)
+
+
+def published(
+    text: str, settings: Mapping[str, object] | None, folder: Path = Path()
+) -> manifest.Manifest:
+    name, _, place = text.partition(":")
+    read: manifest.Manifest = _PUBLISHED[name].manifest_of(place, settings, folder)
+    return read
 
 
 def _path(text: str) -> Path:

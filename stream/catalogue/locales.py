@@ -1,4 +1,4 @@
-"""The language of a Vosk model, which only its name and its README tell."""
+"""The language of a published model, which only its name and its README tell."""
 
 import re
 from collections.abc import Iterable
@@ -30,6 +30,16 @@ def language_of(names: Iterable[str], readme: Path) -> str | None:
             if language in _LANGUAGES:
                 return f"{language}-{match['region'].upper()}" if match["region"] else language
     return _in_title(readme) if readme.is_file() else None
+
+
+def named_language(names: Iterable[str]) -> str | None:
+    """Give the language in a name like "sherpa-onnx-lstm-en-2023-02-17", unless it has several."""
+    for name in filter(re.compile("sherpa-onnx-|icefall-").match, names):
+        words = re.split("[-_]", name.lower())
+        found = [tag for tag, own in _LANGUAGES.items() if {tag, own.lower()} & {*words}]
+        if len(found) == 1 and not {"bilingual", "trilingual", "multilingual"} & {*words}:
+            return found[0]
+    return None
 
 
 def _in_title(readme: Path) -> str | None:

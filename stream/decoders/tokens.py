@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from voxloom.stream.decoders.base import Layout
@@ -24,7 +25,7 @@ class Token(NamedTuple):
 class Tokens:
     def __init__(self, labels: list[str] | str, blank: int, layout: Layout) -> None:
         """The labels may leave the blank out, as NeMo's do."""
-        names = _read(labels, layout) if isinstance(labels, str) else list(labels)
+        names = read_labels(layout.locate(labels)) if isinstance(labels, str) else list(labels)
         if all(map(_DISAMBIGUATION.fullmatch, names[layout.width :])):
             del names[layout.width :]
         if len(names) == layout.width - 1:
@@ -60,9 +61,8 @@ def _spelling(text: str) -> bytes:
     return b"" if text in _SPACES or text.lower() in _MUTE else text.encode()
 
 
-def _read(name: str, layout: Layout) -> list[str]:
+def read_labels(path: Path) -> list[str]:
     """Read a `vocab.json`, or lines that each have a label, and perhaps its column."""
-    path = layout.locate(name)
     text = read_text(path)
     try:
         if path.suffix.lower() == ".json":

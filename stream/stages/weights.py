@@ -117,10 +117,14 @@ def _fetch(fetcher: Fetcher, name: str, download: Download) -> None:
 
 
 def _announce(name: str, download: Download, origin: str) -> None:
-    """A first run would otherwise look hung."""
     amount = f" ({max(download.size / 1e6, 0.1):,.1f} MB)" if download.size < MAX_BYTES else ""
-    line = f"voxloom: fetching {name}{amount} from {origin}"
-    line += f"; its licence is {download.licence}" if download.licence else ""
+    licence = f"; its licence is {download.licence}" if download.licence else ""
+    announce(f"fetching {name}{amount} from {origin}{licence}")
+
+
+def announce(work: str) -> None:
+    """A first run would otherwise look hung."""
+    line = f"voxloom: {work}"
     if sys.stderr:
         print(line if line.isprintable() else ascii(line)[1:-1], file=sys.stderr, flush=True)
 

@@ -12,7 +12,6 @@ import msgspec
 
 from voxloom.engine import Model, ModelError, load
 from voxloom.stream import Pipeline, catalogue
-from voxloom.stream.catalogue import vosk
 from voxloom.stream.stages import bundles
 from voxloom.stream.stages.stage import Stage
 from voxloom.tools.common import options
@@ -106,7 +105,7 @@ def is_pipeline(name: str) -> bool:
     bare = name == path.stem and not path.exists()
     named = catalogue.has(name) or path.suffix.lower() == ".toml"
     listed = "+" in name and not path.exists()
-    return named or bare or listed or bundles.is_pipeline(path) or vosk.is_model(path)
+    return named or bare or listed or bundles.is_pipeline(path) or bool(catalogue.prefix_of(path))
 
 
 def open_model(
