@@ -18,12 +18,12 @@ import numpy as np
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
 from voxloom.stream.audio.sample_format import SampleFormat
+from voxloom.stream.decoders import missing
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.inventory import Inventory
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.asynchronous import AsyncClient, AsyncStream
 from voxloom.stream.net.logs import log
-from voxloom.stream.recognition import missing
 from voxloom.stream.results import Event, Result
 
 CALL_LEAD = 5  # seconds of audio ahead of the clock, beyond which a stream is a file and no call

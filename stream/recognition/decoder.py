@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Self
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import validation
+from voxloom.stream.decoders import missing
 from voxloom.stream.decoders.base import Decoder, Layout
 from voxloom.stream.errors import collecting, warn
-from voxloom.stream.recognition import missing
 from voxloom.stream.recognition.settings import ACOUSTIC, Search
 
 if TYPE_CHECKING:

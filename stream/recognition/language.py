@@ -11,6 +11,7 @@ import numpy as np
 from voxloom.engine import ModelError
 from voxloom.engine.errors import blame
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.decoders.missing import named
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.recognition import (
     beam,
@@ -23,7 +24,6 @@ from voxloom.stream.recognition import (
 )
 from voxloom.stream.recognition.cache import kept, read_only
 from voxloom.stream.recognition.graphs import Grammar, Graph
-from voxloom.stream.recognition.missing import named
 from voxloom.stream.recognition.settings import MAX_PHRASE_TEXT, MAX_PHRASE_WORDS, Search
 from voxloom.stream.recognition.vocabulary import Vocabulary
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots
+from voxloom.stream.decoders import missing
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
 from voxloom.stream.decoders.networks import Ports
 from voxloom.stream.recognition import beam
@@ -18,7 +19,6 @@ from voxloom.stream.recognition.search import Searcher, UtteranceState
 from voxloom.stream.recognition.settings import ACOUSTIC, Search
 from voxloom.stream.results import Event
 
-_MAX_UNKNOWN = 1000  # events for one list of phrases, since each takes time from other streams
 _BAD_VALUE = "the acoustic model's input or state held NaN, infinity or a value above 1e30"
 _OVERFLOW = "its search had more paths than it can hold: lower beam, beam_delta or max_active"
 
@@ -96,7 +96,7 @@ class Recogniser(Decoder):
         for slot, count, first, _, at in rows.streams[rows.counts > 0].tolist():
             waiting[slot], stream = (first, rows.scores[at : at + count]), self._streams[slot]
             if stream.unknown:
-                events = _unknown_events(stream.unknown, self._layout.seconds(first))
+                events = missing.events(stream.unknown, self._layout.seconds(first))
                 rows.emit(slot, *events, row=first)
                 stream.unknown = []
         while waiting:
@@ -169,11 +169,3 @@ class Recogniser(Decoder):
         stream.inputs = np.frombuffer(saved.inputs, np.uint8).copy().view(stream.inputs.dtype)
         stream.unknown = saved.unknown
         stream.searcher.resume(saved.utterance)
-
-
-def _unknown_events(words: list[str], time: float) -> list[Event]:
-    events = [Event("unknown_word", time, label=word) for word in words[:_MAX_UNKNOWN]]
-    if more := len(words) - len(events):
-        text = f"the model lacks {more:,} words of the phrases beyond those {len(events):,}"
-        events.append(Event("warning", time, text=text))
-    return events

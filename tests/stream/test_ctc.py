@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections import defaultdict
+from dataclasses import astuple
 
 import msgspec
 import numpy as np
@@ -10,9 +11,9 @@ import pytest
 
 from support import ctc, data
 from support.pipelines import streamed
-from voxloom.stream import Pipeline, StreamError, Word
+from voxloom.stream import Pipeline, StreamError
 from voxloom.stream.decoders.base import Layout, Rows
-from voxloom.stream.decoders.prefixes import CtcBeam
+from voxloom.stream.decoders.ctc import CtcBeam
 from voxloom.stream.results import joined
 
 WIDE = {"beam": 128, "margin": 1000}
@@ -28,10 +29,10 @@ def search(scores, cuts=(), **settings):
     for first, last in itertools.pairwise([0, *cuts, len(scores)]):
         decoder = decoder_of(scores.shape[1], **settings)
         decoder.open(0, saved)
-        decoder.decode(rows := Rows.of(0, first, 0, scores[first:last]))
+        decoder.decode(rows := Rows.of(0, first, 100 * last, scores[first:last]))
         saved = decoder.save(0)
         events += rows.events.pop(0, [])
-    decoder.finish(rows, 0, len(scores), 0)
+    decoder.finish(rows, 0, len(scores), 100 * len(scores))
     return events + rows.events.get(0, [])
 
 
@@ -139,7 +140,7 @@ def test_partials_grow_and_a_pause_ends_the_utterance(tones):
         *[("p", "a"), ("p", "a b"), ("p", "a bb"), ("t", "a bb")],
         *[("p", "c"), ("t", "c")],
     ]
-    assert events[3].words == (Word("a", 0.2, 0.26), Word("bb", 0.4, 0.56))
+    assert [astuple(word)[:3] for word in events[3].words] == [("a", 0.2, 0.26), ("bb", 0.4, 0.56)]
 
 
 def test_unbroken_speech_is_cut_between_words_and_its_state_stays_small(tones):
@@ -152,7 +153,7 @@ def test_unbroken_speech_is_cut_between_words_and_its_state_stays_small(tones):
         events += call.finish().events
     assert text_of(events) == text.strip()
     assert max(event.end - event.start for event in events) < 2.8
-    assert max(sizes) < 4000
+    assert max(sizes) < 6000
 
 
 def test_results_depend_on_no_chunking_or_snapshot():

@@ -1,0 +1,183 @@
+"""A transducer's beam search. With a beam of 1 it is the greedy search."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from operator import itemgetter
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+from msgspec.structs import replace
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.decoders.base import Decoder, Layout, Rows
+from voxloom.stream.decoders.hypotheses import Choices, Hypothesis, likeliest, merge
+from voxloom.stream.decoders.networks import Networks, Ports
+from voxloom.stream.decoders.search import BeamDecoder, TokenSearch
+from voxloom.stream.decoders.utterances import Listener
+
+PREDICTOR, JOINER = "predictor", "joiner"
+_BATCH = 256  # hypotheses that a network takes at once
+
+
+class Transducer(TokenSearch, frozen=True, kw_only=True):
+    networks = PREDICTOR, JOINER
+    fixed = "labels", "blank", "skip", "symbols"
+
+    symbols: Annotated[int, Meta(ge=1, le=100)] = 1  # the most tokens on one frame
+    skip: tuple[str, ...] = ()  # labels that count as the blank
+
+    def sizes(self, layout: Layout) -> tuple[int, int]:
+        for name in self.networks:
+            if layout.networks[name].states:
+                raise ValueError(f"the search holds the {name}'s state: give it states = {{}}")
+        joined, scores = _sizes(layout, JOINER)
+        taken, given = _sizes(layout, PREDICTOR)
+        if len(joined) != 2 or len(scores) != 1:
+            raise ValueError("the joiner must take a frame and a prediction, and give one output")
+        if layout.width % joined[0]:
+            told = f"the joiner takes frames of {joined[0]} values"
+            raise ValueError(f"{told}, but the encoder gives {layout.width}")
+        if given[0] != joined[1]:
+            told = f"the joiner takes a prediction of {joined[1]} values"
+            raise ValueError(f"{told}, but the predictor gives {given[0]}")
+        if taken[1:] != given[1:]:
+            raise ValueError(
+                f"the predictor takes a state of {taken[1:]} values, but gives {given[1:]}"
+            )
+        return layout.width // joined[0], scores[0]
+
+    def create(self, layout: Layout, slots: int) -> Decoder:
+        return _Search(self, layout, layout.start_networks(min(slots * self.beam, _BATCH)))
+
+    def network_inputs(self, layout: Layout, name: str, rows: Array) -> Ports:
+        recorder = _Recorder(layout, name)
+        search = _Search(self, layout, recorder)
+        search.open(0, None)
+        search.decode(Rows.of(0, 0, len(rows) * layout.step, rows))
+        shapes = layout.networks[name].inputs.items()
+        return {
+            port: np.array([row for call in recorder.calls for row in call[n]]).reshape(-1, *shape)
+            for n, (port, shape) in enumerate(shapes)
+        }
+
+
+class _Search(BeamDecoder):
+    """A hypothesis's `state` is its prediction, and then the predictor's next inputs."""
+
+    def __init__(self, settings: Transducer, layout: Layout, networks: Networks) -> None:
+        super().__init__(settings, layout)
+        self._run, self._symbols, blank = networks.apply, settings.symbols, self._lexicon.blank
+        skipped, tokens = {name.encode() for name in settings.skip}, self._lexicon.vocabulary.tokens
+        self._blanks = {blank, *(n for n, token in enumerate(tokens) if token.data in skipped)}
+        taken, given = _sizes(layout, PREDICTOR)
+        self._edges = np.cumsum([given[0], *taken]).tolist()
+        state = np.zeros(self._edges[-1], np.float32)
+        state[self._edges[0] : self._edges[1]] = -1  # No token has come before the first blank.
+        first = Hypothesis((blank,), state=state.tobytes())
+        self._predict([first])
+        self._start = first.state
+
+    def advance(self, streams: Sequence[Listener], frames: Array) -> None:
+        """A hypothesis leaves a frame by a blank, or when it has had its most tokens there."""
+        staying = [stream.utterance.beam for stream in streams]
+        left: list[list[Hypothesis]] = [[] for _ in streams]
+        for symbol in range(self._symbols):
+            choices, new = iter(self._join(streams, staying, frames)), []
+            is_last = symbol == self._symbols - 1
+            for n, stream in enumerate(streams):
+                if staying[n]:
+                    tried = [(each, next(choices)) for each in staying[n]]
+                    left[n], staying[n] = self._extend(stream, tried, left[n], is_last, new)
+            self._predict(new)
+            if not any(staying):
+                break
+        for stream, beam in zip(streams, left, strict=True):
+            stream.utterance.beam = beam
+
+    def _extend(
+        self,
+        stream: Listener,
+        tried: list[tuple[Hypothesis, Choices]],
+        left: list[Hypothesis],
+        is_last: bool,
+        new: list[Hypothesis],
+    ) -> tuple[list[Hypothesis], list[Hypothesis]]:
+        """Keep the best, and give those that leave the frame and those that stay on it.
+
+        Hypotheses that have gained a token are also added to `new`.
+        """
+        blanks, matcher, bonus = self._blanks, stream.matcher, stream.bonus
+        candidates = [(x.closed + bonus * x.promised, x, self._lexicon.blank, 0.0) for x in left]
+        for each, choices in tried:
+            for token, score in choices:
+                rank = each.closed + score
+                if matcher and token in blanks:
+                    rank += bonus * each.promised
+                elif matcher:
+                    match = matcher.step(each.match.tail, token)
+                    rank += bonus * (each.matched + match.gained + match.begun)
+                candidates.append((rank, each, token, score))
+        candidates.sort(key=itemgetter(0), reverse=True)
+        leaving: dict[tuple[int, ...], Hypothesis] = {}
+        staying = leaving if is_last else {}
+        room, frame = stream.beam, stream.utterance.frames
+        for rank, each, token, score in candidates:
+            if not room or rank < candidates[0][0] - stream.settings.margin:
+                break
+            if token in blanks:
+                room -= merge(leaving, replace(each, closed=each.closed + score))
+                continue
+            longer = each.extended(token, frame, score, matcher)
+            longer.closed = each.closed + score
+            if merge(staying, longer):
+                room -= 1
+                new.append(longer)
+        return [*leaving.values()], [] if is_last else [*staying.values()]
+
+    def _join(
+        self, streams: Sequence[Listener], beams: list[list[Hypothesis]], frames: Array
+    ) -> list[Choices]:
+        """Run the joiner on the hypotheses of all streams, and give the likely tokens of each."""
+        owners = [stream for stream, beam in zip(streams, beams, strict=True) for _ in beam]
+        predictions = _states([each for beam in beams for each in beam])[:, : self._edges[0]]
+        (logits,) = self._run(JOINER, frames.repeat([*map(len, beams)], axis=0), predictions)
+        return likeliest(logits, [x.tried for x in owners], [x.settings.margin for x in owners])
+
+    def _predict(self, hypotheses: list[Hypothesis]) -> None:
+        """Bring the states of these up to their last tokens."""
+        if not hypotheses:
+            return
+        states, edges = _states(hypotheses), self._edges
+        context, *memories = (states[:, a:b] for a, b in pairwise(edges))
+        last = np.array([each.tokens[-1:] for each in hypotheses], np.float32)
+        context = np.concatenate([context[:, 1:], last], axis=1)
+        prediction, *memories = self._run(PREDICTOR, context, *memories)
+        states = np.concatenate([prediction, context, *memories], axis=1)
+        for each, state in zip(hypotheses, states, strict=True):
+            each.state = state.tobytes()
+
+
+class _Recorder(Networks):
+    """Keeps what one of the networks is given."""
+
+    def __init__(self, layout: Layout, name: str) -> None:
+        super().__init__(layout.networks, _BATCH)
+        self._name, self.calls = name, list[tuple[Array, ...]]()
+
+    def apply(self, name: str, *inputs: Array) -> list[Array]:
+        if name == self._name:
+            self.calls.append(inputs)
+        return super().apply(name, *inputs)
+
+
+def _sizes(layout: Layout, name: str) -> tuple[list[int], list[int]]:
+    """Count the values of each of a network's inputs, and of each output."""
+    model = layout.networks[name]
+    return [*map(math.prod, model.inputs.values())], [*map(math.prod, model.outputs.values())]
+
+
+def _states(hypotheses: list[Hypothesis]) -> Array:
+    data = b"".join([each.state for each in hypotheses])
+    return np.frombuffer(data, np.float32).reshape(len(hypotheses), -1)
