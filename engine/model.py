@@ -6,11 +6,14 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
+from voxloom.engine.cache import mapped
 from voxloom.engine.debug.profiling import LayerCost, profile
-from voxloom.engine.errors import blame
+from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.loading import read_model
 from voxloom.engine.formats.options import Options
+from voxloom.engine.graph.formula import FLOAT
+from voxloom.engine.precisions import BYTES
 from voxloom.engine.runtime.runnable import Runnable
 
 
@@ -29,20 +32,33 @@ class Model(Runnable):
     ) -> "Model":
         """A new model in "int16", "int8" or "int8x8". Raises ModelError.
 
-        Layers are made wider until its outputs are near to those of float.
+        Layers are made wider until its outputs are near to those of float. "float32" gives a file
+        that was stored in 8 bits the float weights that its own stand for.
 
         calibration: utterances, each `{input: (frames, ...)}`. Without it, scales come from the
-            file's own statistics or from `input_scales`.
+            file's own statistics or from `input_scales`; "int8x8" needs none of them.
         input_scales: what each input is multiplied by to become int16.
         layers: "float32" or one of those, for the layers that match a name or a `*` pattern.
         pwl_segments: tanh and sigmoid get this many equal segments on each side of 0.
         pwl_max_error: or else the fewest segments that keep tanh's error below this.
         """
-        from voxloom.engine.quantize import search  # most programs never need these
+        from voxloom.engine.quantize import dynamic, search  # most programs never need these
         from voxloom.engine.quantize.quantize import Quantizer
 
+        real = self
+        if dynamic.is_dynamic(self.graph):
+            real = Model(dynamic.in_float(self.graph), self.ranges)
+        if real.quantization:
+            raise ModelError(f"the model is already {self.precision}: start from the float one")
+        if precision == FLOAT:
+            return real
+        given = calibration is not None or input_scales or self.ranges
+        tabled = pwl_segments is not None or pwl_max_error is not None
+        if precision == BYTES and not (given or tabled):
+            graph, report = dynamic.rounded(self.graph, layers or {})
+            return Model(mapped(graph), quantization=report)
         quantizer = Quantizer(
-            self,
+            real,
             precision,
             calibration,
             input_scales=input_scales,
@@ -50,7 +66,7 @@ class Model(Runnable):
             pwl_segments=pwl_segments,
             pwl_max_error=pwl_max_error,
         )
-        return search.for_model(self, quantizer)
+        return search.for_model(real, quantizer)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.vlm` file, which `load` reads on any CPU."""

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-PRECISIONS = "int8x8", "int8", "int16", "float32"  # from the narrowest
+BYTES = "int8x8"  # Its inputs have too few bits for a fixed scale, so each step finds its own.
+PRECISIONS = BYTES, "int8", "int16", "float32"  # from the narrowest
 
 
 @dataclass(frozen=True)

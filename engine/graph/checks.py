@@ -14,6 +14,7 @@ from voxloom.engine.graph.nodes import (
     STEPS,
     Affine,
     Constant,
+    DynamicAffine,
     Gather,
     Graph,
     Host,
@@ -140,12 +141,18 @@ def _check_affine(node: Affine) -> None:
     weights = node.weights
     _require(len(node.inputs) == 1 and node.inputs[0].ndim == weights.ndim == 3, "needs 3 axes")
     groups, _, taps = node.inputs[0].shape
-    if isinstance(node, IntegerAffine):
-        taps *= 4 if weights.dtype == np.int8 and weights.shape[2] == 4 * taps else 2
-        _require(weights.dtype in (np.int8, np.int16), "needs int8 or int16 weights")
+    if isinstance(node, IntegerAffine | DynamicAffine):
+        quads = weights.dtype == np.int8 and weights.shape[2] == 4 * taps
+        per_cell = 1 if isinstance(node, DynamicAffine) else 4 if quads else 2
+        taps *= per_cell
         _require(node.scales.shape == weights.shape[:2], "has misshapen scales")
-        heaviest = np.abs(weights.astype(np.int32)).sum(axis=2).max(initial=0)
-        _require(heaviest <= limits.MAX_ROW_SUM, "has weights whose sums could overflow int32")
+        if per_cell == 2:
+            _require(weights.dtype in (np.int8, np.int16), "needs int8 or int16 weights")
+            fits = np.abs(weights.astype(np.int32)).sum(axis=2).max(initial=0) <= limits.MAX_ROW_SUM
+        else:
+            _require(weights.dtype == np.int8, "needs int8 weights")
+            fits = taps <= limits.MAX_BYTE_TAPS
+        _require(fits, "has weights whose sums could overflow int32")
     else:
         _require(weights.dtype == FLOAT, "needs float32 weights")
     _require(taps and weights.shape[::2] == (groups, taps), "has misshapen weights")

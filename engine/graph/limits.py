@@ -11,6 +11,7 @@ MAX_CELLS = 1 << 26  # elements that a step reads and writes, weights aside
 MAX_NODES = 100_000
 MAX_LOOKAHEAD = 100_000  # frames
 MAX_ROW_SUM = 65_535  # of absolute integer weights: times any int16, it still fits int32
+MAX_BYTE_TAPS = 65_536  # of a row whose weights and inputs both have 8 bits, likewise
 MAX_INPUT = 1e30  # a larger input fails its stream: one product could overflow float32
 
 

@@ -7,7 +7,7 @@ read it (see `cells`), so no node only moves data.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from voxloom.engine.graph.cells import Array, Cells, CellTable, Shape, sources
 from voxloom.engine.graph.formula import FLOAT, Formula, Term
@@ -123,6 +123,26 @@ class IntegerAffine(Affine):
     @property
     def operations(self) -> int:
         return self.per_cell * super().operations
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DynamicAffine(Affine):
+    """An affine of int8 weights, which stand for `weights * scales`, with exact sums.
+
+    It takes floats, and rounds each row of them to 8 bits over that row's own range.
+    """
+
+    scales: Array
+
+    # A row's range is this many steps. That is under 255, so rounding both ends still fits a byte.
+    STEPS: ClassVar[float] = 255 - 1 / 64
+    LEAST_RANGE: ClassVar[float] = 2.0**-64
+
+    @property
+    def row_sums(self) -> Array:
+        """What each output gains when all inputs rise by one."""
+        sums: Array = self.weights.sum(axis=2, dtype="int32").astype(FLOAT) * self.scales
+        return sums
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -44,10 +44,23 @@ def evaluate(node: nodes.Node, inputs: Sequence[Array]) -> Array:
 
 def _sums(node: nodes.Affine, x: Array) -> Array:
     weights = node.weights.astype(np.float64).swapaxes(1, 2)
+    if isinstance(node, nodes.DynamicAffine):
+        return _dynamic_sums(node, x.astype(np.float32), weights).astype(np.float64)
     if not isinstance(node, nodes.IntegerAffine):
         return np.asarray(x @ weights)
     exact = x.astype("<i4", order="C").view(f"<i{4 // node.per_cell}") @ weights
     return formula.rounded(formula.rounded(exact, node.dtype) * node.scales[:, None], node.dtype)
+
+
+def _dynamic_sums(node: nodes.DynamicAffine, x: Array, weights: Array) -> Array:
+    """Each operation is in float32. A range includes 0, so that padding stays exact."""
+    low, high = (end(x, axis=-1, keepdims=True, initial=0) for end in (np.min, np.max))
+    span = np.maximum(high - low, node.LEAST_RANGE)
+    gain = node.STEPS / span
+    zero = np.rint(low * gain) + 128
+    sums = (np.rint(x * gain - zero) @ weights).astype(np.float32)
+    steps = sums * node.scales[:, None] + zero * node.row_sums[:, None]
+    return np.asarray(steps * (span / node.STEPS))
 
 
 def trace(

@@ -10,6 +10,7 @@ from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.graph.nodes import STEPS, Graph
 from voxloom.engine.graph.rings import Rings, find_rings
 from voxloom.engine.passes.dead_code import remove_dead_code
+from voxloom.engine.passes.dynamic import expand_dynamic
 from voxloom.engine.passes.folding import fold_constants
 from voxloom.engine.passes.fusion import fuse
 from voxloom.engine.passes.phases import keep_needed, settle
@@ -28,7 +29,7 @@ SIMPLIFYING: tuple[Pass, ...] = (
     fold_constants,
     remove_dead_code,
 )
-FUSING: tuple[Pass, ...] = (use_winograd, fuse, remove_dead_code, join_siblings)
+FUSING: tuple[Pass, ...] = (expand_dynamic, use_winograd, fuse, remove_dead_code, join_siblings)
 
 
 _MOST_PHASES = 16  # each has tables of its own

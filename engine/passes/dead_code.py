@@ -72,7 +72,7 @@ def _affine_part(node: nodes.Affine, wanted: Array) -> nodes.Affine:
     if groups.all() and outputs.all() and taps.all():  # weights may be shared: leave them so
         return node if rows.all() else replace(node, inputs=(x,))
     per_cell = node.weights.shape[2] // len(taps)
-    if isinstance(node, nodes.IntegerAffine):
+    if isinstance(node, nodes.IntegerAffine | nodes.DynamicAffine):
         node = replace(node, scales=node.scales[np.ix_(groups, outputs)])
     weights = node.weights[np.ix_(groups, outputs, taps.repeat(per_cell))]
     bias = node.bias[np.ix_(groups, outputs)]

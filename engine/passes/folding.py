@@ -13,7 +13,7 @@ import numpy as np
 from voxloom.engine.graph.builder import Builder
 from voxloom.engine.graph.cells import Array, Cells, element_of, sources
 from voxloom.engine.graph.formula import FLOAT, Term
-from voxloom.engine.graph.nodes import Affine, Graph, Map, Node
+from voxloom.engine.graph.nodes import Affine, DynamicAffine, Graph, IntegerAffine, Map, Node
 from voxloom.engine.passes.rewrite import only_source, readers, rewrite
 
 
@@ -32,8 +32,10 @@ def fold_constants(graph: Graph) -> Graph:
             return x
         source = only_source(x)
         before = b.nodes[source or 0]
-        if source in private and type(before) is Affine and before.activation is None:
-            shared = users[before.weights_id] > 1  # a scaled copy each would be huge
+        fixed = isinstance(before, IntegerAffine)  # whose results are promised to the bit
+        if source in private and isinstance(before, Affine) and not (fixed or before.activation):
+            # A scaled copy for each user would be huge.
+            shared = type(before) is Affine and users[before.weights_id] > 1
             merged = None if scales and shared else _merged(before, x, scale, shift)
             if merged:
                 return b.add(merged)[element_of(x)]
@@ -86,7 +88,10 @@ def _merged(affine: Affine, x: Cells, scale: Array, shift: Array) -> Affine | No
         return None
     weights = affine.weights
     with np.errstate(over="ignore"):
+        bias = (affine.bias * scales + shifts).astype(FLOAT)
+        if isinstance(affine, DynamicAffine):
+            own = (affine.scales * scales).astype(FLOAT)
+            return replace(affine, scales=own, bias=bias) if np.isfinite(own).all() else None
         if (scales != 1).any():
             weights = (weights * scales[..., None]).astype(FLOAT)
-        bias = (affine.bias * scales + shifts).astype(FLOAT)
     return replace(affine, weights=weights, bias=bias) if np.isfinite(weights).all() else None

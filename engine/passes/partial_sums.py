@@ -11,7 +11,7 @@ import numpy as np
 
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, element_of, node_of, sources
-from voxloom.engine.graph.nodes import Affine, Graph, Memory, Node
+from voxloom.engine.graph.nodes import Affine, DynamicAffine, Graph, IntegerAffine, Memory, Node
 from voxloom.engine.passes.rewrite import readers, rewrite
 
 
@@ -36,7 +36,10 @@ def keep_partial_sums(graph: Graph) -> Graph:
         weights = np.concatenate([node.weights[..., each] for each in taps], axis=1)
         bias = np.pad(node.bias, ((0, 0), (0, weights.shape[1] - outputs)))
         with b.layer(node.layer):
-            products = b.affine(Tensor(b, node.inputs[0][..., taps[0]]), weights, bias)
+            wide = replace(node, inputs=(node.inputs[0][..., taps[0]],), weights=weights, bias=bias)
+            if isinstance(wide, DynamicAffine):
+                wide = replace(wide, scales=np.tile(wide.scales, len(taps)))
+            products = Tensor(b, b.add(wide))
             products = products.reshape(groups, rows, len(taps), outputs).transpose(2, 0, 1, 3)
             waiting = b.memory(f"{name}/sums", np.zeros(products[1:].shape))
             sums = b.concat([products[:-1] + waiting, products[-1:]])
@@ -49,7 +52,9 @@ def keep_partial_sums(graph: Graph) -> Graph:
 
 def _taps(graph: Graph, number: int, memory: Memory, user: Node) -> Array | None:
     """A row of `user`'s taps for each age, from 0, if it is a convolution over this memory."""
-    if type(user) is not Affine or user.activation or not memory.initial.ndim:
+    if not isinstance(user, Affine) or isinstance(user, IntegerAffine):
+        return None
+    if user.activation or not memory.initial.ndim:
         return None
     held, cells = len(memory.initial), user.inputs[0]
     written = graph.writes[memory.name].reshape(held, -1)

@@ -11,12 +11,11 @@ from voxloom.engine.graph.cells import ZERO, Array, Cells
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph.limits import MAX_ROW_SUM
 from voxloom.engine.graph.nodes import SATURATIONS, Affine, IntegerAffine
+from voxloom.engine.precisions import BYTES
 
 # A row's weights share MAX_ROW_SUM, so a shorter block leaves more bits for each.
 _MOST_TAPS = {"int16": 256, "int8": 512}
 _SPREAD = 4  # Taps whose scales differ by more than this go in different blocks.
-# Here the inputs have 8 bits too. That is too few for a fixed scale, so each step finds its own.
-BYTES = "int8x8"
 _LEAST_PEAK, _SIDE_BY_SIDE = 1e-20, 32
 
 

@@ -7,15 +7,16 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph.nodes import Affine, Graph, Input, Node
-from voxloom.engine.precisions import PRECISIONS, LayerReport
+from voxloom.engine.precisions import BYTES, PRECISIONS, LayerReport
 from voxloom.engine.quantize import blocks, calibration
-from voxloom.engine.quantize.structure import Structure
+from voxloom.engine.quantize.structure import Structure, is_activation
 
 # The relative error that nine frames in ten must stay within, or the layer is made wider.
-TOLERANCE = {blocks.BYTES: 0.015, "int8": 0.015, "int16": 0.004}
+TOLERANCE = {BYTES: 0.015, "int8": 0.015, "int16": 0.004}
 _HEADROOM = 2  # over the calibrated peak, before the scale is rounded down to a power of two
 
 Choice = tuple[int, str]  # an affine's number and a precision
@@ -67,7 +68,7 @@ class Chooser:
             elif not final and (number, precision) in self.harmful:
                 layer = replace(layer, reason=f"{precision} makes the result worse")
             else:
-                scale = 0.0 if precision == blocks.BYTES else float(self._scales[number].min())
+                scale = 0.0 if precision == BYTES else float(self._scales[number].min())
                 chosen = replace(layer, precision=precision, scale=scale, error=error)
                 return self._split(number, precision), chosen
         return [], layer
@@ -132,6 +133,15 @@ def _fitting_scale(peak: float, bits: int) -> float:
     """The largest scale with so many significant bits at which this peak fits int16."""
     fraction, exponent = math.frexp(min(max(INT16_MAX / peak, 2.0**-60), 2.0**60))
     return math.ldexp(math.floor(fraction * 2**bits), exponent - bits)
+
+
+def check_overrides(graph: Graph, overrides: Mapping[str, str]) -> None:
+    changeable = [node for node in graph.nodes if isinstance(node, Affine) or is_activation(node)]
+    for name, to in overrides.items():
+        if to not in PRECISIONS:
+            raise ModelError(f"layer {name!r} can be {', '.join(PRECISIONS)}, not {to!r}")
+        if not any(matches(node.layer, name) for node in changeable):
+            raise ModelError(f"no affine or activation is named {name!r}: see `voxloom inspect`")
 
 
 def override(overrides: Mapping[str, str], node: Node) -> str | None:

@@ -21,9 +21,9 @@ from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Memory, Node
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import rewrite
-from voxloom.engine.precisions import PRECISIONS, LayerReport, Quantization
+from voxloom.engine.precisions import BYTES, LayerReport, Quantization
 from voxloom.engine.quantize import blocks, calibration
-from voxloom.engine.quantize.choice import TOLERANCE, Chooser, matches, override
+from voxloom.engine.quantize.choice import TOLERANCE, Chooser, check_overrides, override
 from voxloom.engine.quantize.structure import Structure, is_activation, operator
 from voxloom.engine.runtime.runnable import Runnable
 
@@ -97,7 +97,7 @@ class Quantizer:
                     parts, layer = self.chooser.choose(number, pinned)
                     before = layers.setdefault(node.layer, layer)
                     layers[node.layer] = max(layer, before, key=_severity)
-                    if layer.precision == blocks.BYTES:
+                    if layer.precision == BYTES:
                         return blocks.build_bytes(b, node, parts)
                     if parts:
                         cells, saturated = blocks.build(b, node, parts)
@@ -145,8 +145,6 @@ def _check_request(
     input_scales: Mapping[str, float],
     overrides: Mapping[str, str],
 ) -> None:
-    if model.quantization:
-        raise ModelError(f"the model is already {model.precision}: start from the float one")
     if precision not in TOLERANCE:
         raise ModelError(f"precision must be 'int16', 'int8' or 'int8x8', not {precision!r}")
     for name, scale in input_scales.items():
@@ -156,9 +154,4 @@ def _check_request(
             raise ModelError(
                 f"the scale of input {name!r} must be a positive number, not {scale!r}"
             )
-    changeable = [node for node in graph.nodes if isinstance(node, Affine) or is_activation(node)]
-    for name, to in overrides.items():
-        if to not in PRECISIONS:
-            raise ModelError(f"layer {name!r} can be {', '.join(PRECISIONS)}, not {to!r}")
-        if not any(matches(node.layer, name) for node in changeable):
-            raise ModelError(f"no affine or activation is named {name!r}: see `voxloom inspect`")
+    check_overrides(graph, overrides)

@@ -18,14 +18,14 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.formats.options import Options, check_names
-from voxloom.engine.graph.nodes import Gather, IntegerAffine, Node, Product
+from voxloom.engine.graph.nodes import DynamicAffine, Gather, IntegerAffine, Node, Product
 from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.storage import atomic_write
 from voxloom.engine.vlm import records
 from voxloom.engine.vlm.arrays import ArrayReader, ArrayWriter, Stored
 
 MAGIC = b"VOXLOOM\0"
-VERSION = 3
+VERSION = 4
 MAX_HEADER = 1 << 27  # bytes
 
 _START = struct.Struct("<8sII")
@@ -78,10 +78,10 @@ def checksum(bundle: Bundle, data: bytes | None = None) -> bytes:
 
 
 def _in_lowest_version(bundle: Bundle, data: bytes) -> list[bytes | memoryview]:
-    version = 2 if any(_came_in_version_2(n) for x in bundle.models for n in x.graph.nodes) else 1
+    version = max((_first_version(n) for x in bundle.models for n in x.graph.nodes), default=1)
     length, rest = _START.unpack_from(data)[2], memoryview(data)[_START.size : -_CHECKSUM]
     if "deflated" in msgspec.json.decode(rest[:length], type=dict[str, msgspec.Raw]):
-        version = 3
+        version = max(version, 3)
     return _sealed(_START.pack(MAGIC, version, length), rest)
 
 
@@ -94,14 +94,16 @@ def _sealed(*chunks: bytes | memoryview) -> list[bytes | memoryview]:
 
 def _saving(model: Runnable) -> int:
     """The bytes by which its integer weights and their scales are smaller than floats."""
-    integer = {x.weights_id: x for x in model.graph.nodes if isinstance(x, IntegerAffine)}.values()
-    return sum(4 * x.weights.size - x.weights.nbytes - 2 * x.scales.nbytes for x in integer)
+    integer = (x for x in model.graph.nodes if isinstance(x, IntegerAffine | DynamicAffine))
+    distinct = {x.weights_id: x for x in integer}.values()
+    return sum(4 * x.weights.size - x.weights.nbytes - 2 * x.scales.nbytes for x in distinct)
 
 
-def _came_in_version_2(node: Node) -> bool:
-    if isinstance(node, IntegerAffine):
-        return node.per_cell == 4
-    return isinstance(node, Product | Gather)
+def _first_version(node: Node) -> int:
+    if isinstance(node, DynamicAffine):
+        return 4
+    packs_bytes = isinstance(node, IntegerAffine) and node.per_cell == 4
+    return 2 if packs_bytes or isinstance(node, Product | Gather) else 1
 
 
 def decode(data: bytes) -> Bundle:

@@ -48,6 +48,7 @@ _FIELDS: dict[str, list[Any]] = {
         ("scales", Stored | None, None),
         ("activation", _Terms | None, None),
     ],
+    "DynamicAffine": [("weights", Stored), ("bias", Stored), ("scales", Stored)],
     "Map": [("formula", _Terms)],
     "Reduce": [("op", str)],
     "Product": [],
@@ -119,7 +120,7 @@ def _record(node: nodes.Node, arrays: ArrayWriter) -> msgspec.Struct:
             shapes=layer.shapes,
             width=node.width,
         )
-    kind = "Affine" if isinstance(node, nodes.Affine) else type(node).__name__
+    kind = "Affine" if isinstance(node, nodes.IntegerAffine) else type(node).__name__
     for name, *_ in _FIELDS[kind]:
         value = getattr(node, name, None)
         if isinstance(value, np.ndarray):
@@ -151,7 +152,8 @@ def _node(record: _NodeRecord, arrays: ArrayReader) -> nodes.Node:
             fields[name] = arrays.get(value, *_DTYPES.get(name, ()))
         elif value is not None:
             fields[name] = _formula(value) if name in _FORMULAS else value
-    make: type[nodes.Node] = nodes.IntegerAffine if "scales" in fields else getattr(nodes, kind)
+    integer = kind == "Affine" and "scales" in fields
+    make: type[nodes.Node] = nodes.IntegerAffine if integer else getattr(nodes, kind)
     return make(**fields)
 
 

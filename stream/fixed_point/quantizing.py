@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from voxloom.engine import Model, ModelError
+from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.quantize import search
 from voxloom.engine.quantize.choice import matches
 from voxloom.engine.quantize.quantize import Quantizer
@@ -28,6 +29,8 @@ def quantized(
     ]
     if not networks:
         raise ManifestError(f"{stages[0].manifest.source}: it has no network to quantise")
+    if any(model.quantization for model in networks) and recordings is not None:
+        return quantized(quantized(stages, FLOAT, None, {}), precision, recordings, options)
     own = functools.partial(_own_options, options, networks)
     if recordings is None:  # With no audio to run, each network can only be judged alone.
         return _with_networks(stages, lambda model: model.quantize(precision, **own(model)))
@@ -69,7 +72,7 @@ def _with_networks(stages: Sequence[Stage], change: Callable[[Model], Model]) ->
     for stage in stages:
         loaded = [*map(stage.at, stage.rates)]
         models = {each.rate: [*map(change, each.networks)] for each in loaded}
-        if any(models.values()):
+        if any(models[each.rate] != [*each.networks] for each in loaded):
             stage = replace(stage, manifest=bundles.embedding(stage.manifest, loaded, models))
         changed.append(stage)
     return changed

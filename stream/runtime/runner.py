@@ -185,7 +185,7 @@ class Runner:
             at += count
 
     def _restore(self, slot: int, format: SampleFormat, saved: snapshots.Snapshot) -> int:
-        if (saved.pipeline, saved.precision) != (self.stage.fingerprint, self.stage.precision):
+        if saved.pipeline != self.stage.fingerprint:  # which `quantize` changes too
             raise snapshots.refusal("it was taken with other weights, settings or precision")
         if len(saved.partial) >= format.width:
             raise snapshots.refusal("it is damaged")

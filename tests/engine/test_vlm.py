@@ -98,7 +98,7 @@ def test_a_custom_layer_is_stored_as_data(tmp_path, monkeypatch):
         (lambda data: data[:20], "cut short"),
         (lambda data: data[:-1], "checksum"),
         (lambda data: data[:900] + b"?" + data[901:], "checksum"),
-        (lambda data: data[:8] + b"\4" + data[9:], "version 4, and this Voxloom reads 1"),
+        (lambda data: data[:8] + b"\5" + data[9:], "version 5, and this Voxloom reads 1"),
     ],
 )
 def test_damage_is_named(damage, message, tmp_path):

@@ -60,9 +60,7 @@ class Precision:
 
     def _keeps(self, source: Model | Pipeline) -> bool:
         """Say whether the source is to keep its precision."""
-        if self.precision == "float32" != source.precision:
-            raise ModelError(f"the model is already {source.precision}: start from the float one")
-        return self.precision in (None, "float32")
+        return self.precision is None or self.precision == source.precision == "float32"
 
     def _options(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)[2:]}

@@ -6,9 +6,11 @@ from voxloom.engine.formats import lowering
 from voxloom.engine.formats.onnx.file import parse
 from voxloom.engine.formats.onnx.shrunk import restore
 from voxloom.engine.formats.options import Options
+from voxloom.engine.quantize import dynamic
 from voxloom.engine.runtime.runnable import Runnable
 
 
 def read(path: Path, options: Options) -> Runnable:
-    source = restore(parse(path), options)
-    return Runnable(lowering.build(source, options), companions=source.companions)
+    source, byte_layers = restore(parse(path), options)
+    graph, report = dynamic.as_stored(lowering.build(source, options), byte_layers)
+    return Runnable(graph, quantization=report, companions=source.companions)

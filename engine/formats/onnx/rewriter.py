@@ -31,6 +31,8 @@ expands = registrar(EXPANSIONS)
 
 _MOVES = {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Pad"}
 _MOVES |= {"Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+_ON_BYTES = {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", MS + "QLinearConv"}
+_ON_BYTES |= {MS + "DynamicQuantizeMatMul", MS + "DynamicQuantizeLSTM", MS + "QGemm"}
 _CPU_LAYOUTS = (MS + "nchwc.", MS + "Nhwc", "com.ms.internal.nhwc.")
 
 
@@ -80,6 +82,8 @@ class Rewriter:
         self._ops: list[Op] = []
         self.readers: dict[str, set[str]] = {}  # the types of the ops that read each tensor
         self.unrounded: set[str] = set()  # integers in the file, and real values here
+        self._rounded: set[str] = set()  # real values that the file has rounded to 8 bits
+        self.byte_layers: set[str] = set()  # the names of the ops that it runs on such values
 
     def fresh(self, name: str) -> str:
         return f"{name}/part {next(self._numbers)}"
@@ -107,12 +111,16 @@ class Rewriter:
                 "ONNX Runtime laid this file out for one kind of CPU. Use the original, "
                 "or save it again with graph_optimization_level = ORT_ENABLE_EXTENDED"
             )
+        if op.type in _ON_BYTES or not self._rounded.isdisjoint(op.inputs):
+            self.byte_layers.add(op.name)
         if op.type in EXPANSIONS and op.type not in self._functions:
             if results := EXPANSIONS[op.type](site):
                 return self._rename(op, [results] if isinstance(results, str) else results)
         elif op.type == "DequantizeLinear":
             x = self._of(site[0])
             if x.twin and x.grid == self._grid(site):
+                if (zero := self._of(site[2]).value) is None or zero.itemsize == 1:
+                    self._rounded.update(op.outputs)
                 return self._rename(op, [x.twin])
         if op.bodies:
             inner = {k: self.body(x) for k, x in op.attributes.items() if isinstance(x, Body)}

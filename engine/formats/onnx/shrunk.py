@@ -1,7 +1,7 @@
 """Quantised and optimised files, rewritten into the plain operators that they were made from.
 
-The weights keep their rounding, but the activations lose theirs. That is faster, and nearer to the
-original. It also lets the model stream: a range taken over a whole sequence would need the future.
+The weights keep their rounding, but the activations lose theirs, so that the model can stream: a
+range taken over a whole sequence would need the future. `quantize.dynamic` then rounds by the row.
 """
 
 from collections.abc import Sequence
@@ -14,14 +14,17 @@ from voxloom.engine.operators.body import ParsedModel
 from voxloom.engine.operators.elementwise import FUNCTIONS
 
 
-def restore(source: ParsedModel, options: Options) -> ParsedModel:
+def restore(source: ParsedModel, options: Options) -> tuple[ParsedModel, set[str]]:
+    """Return the plain model, and the names of the ops whose inputs the file rounds to 8 bits."""
     untimed = {port.name for port in source.body.inputs} - options.time.keys()
     rewriter = Rewriter(source.functions.keys(), untimed if options.time else None)
-    functions = {
-        kind: function._replace(body=Rewriter(source.functions.keys()).body(function.body))
-        for kind, function in source.functions.items()
-    }
-    return source._replace(body=rewriter.body(source.body), functions=functions)
+    functions = {}
+    for kind, function in source.functions.items():
+        own = Rewriter(source.functions.keys())
+        functions[kind] = function._replace(body=own.body(function.body))
+        rewriter.byte_layers |= own.byte_layers
+    plain = source._replace(body=rewriter.body(source.body), functions=functions)
+    return plain, rewriter.byte_layers
 
 
 # The operators into which ONNX Runtime's optimiser fuses several are taken apart again.

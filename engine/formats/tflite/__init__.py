@@ -13,15 +13,16 @@ from voxloom.engine.formats.tflite import operators  # noqa: F401
 from voxloom.engine.formats.tflite.file import OperatorInfo, Subgraph, TensorInfo, parse
 from voxloom.engine.formats.tflite.translation import TRANSLATIONS, translate
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.operators.body import Body, Op, ParsedModel, ValueInfo
 from voxloom.engine.operators.call import Call, Macro, Value, typed_like
 from voxloom.engine.operators.macros import output_op
+from voxloom.engine.quantize import dynamic
+from voxloom.engine.runtime.runnable import Runnable
 
 _RESOURCES = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 
 
-def read(path: Path, options: Options) -> Graph:
+def read(path: Path, options: Options) -> Runnable:
     file = parse(path)
     main, inputs = _BodyBuilder(file.subgraphs, {}), []
     for name, x in file.inputs.items():
@@ -36,7 +37,21 @@ def read(path: Path, options: Options) -> Graph:
         if known[name].dtype is None:
             raise ModelError(f"output {name!r} is not a tensor of real numbers")
         main.ops.append(output_op(name, [known[name].key, *written]))
-    return lowering.build(ParsedModel(main.body(inputs, file.outputs)), options)
+    graph = lowering.build(ParsedModel(main.body(inputs, file.outputs)), options)
+    hybrids = {_name(x) for each in file.subgraphs for x in each.operators if _is_hybrid(x)}
+    graph, report = dynamic.as_stored(graph, hybrids)
+    return Runnable(graph, quantization=report)
+
+
+def _name(operator: OperatorInfo) -> str:
+    first = operator.outputs[0]
+    return first.name.partition(";")[0] or first.key  # the converter joins those that it fuses
+
+
+def _is_hybrid(operator: OperatorInfo) -> bool:
+    """Whether it takes floats and 8-bit weights, so that LiteRT rounds the floats as it runs."""
+    types = [x.type for x in operator.inputs if x]
+    return bool(operator.outputs) and types[:1] == ["FLOAT32"] and "INT8" in types
 
 
 @dataclass
@@ -127,8 +142,7 @@ class _BodyBuilder:
     def _op(self, operator: OperatorInfo, depth: int) -> Op:
         if not operator.outputs:
             raise ModelError(f"one of its {operator.type} operators has no output")
-        first = operator.outputs[0]
-        name = first.name.partition(";")[0] or first.key  # the converter joins those that it fuses
+        first, name = operator.outputs[0], _name(operator)
         inputs = [x.key if x else "" for x in operator.inputs]
         outputs = [x.key for x in operator.outputs]
         if operator.type not in TRANSLATIONS:
