@@ -1,8 +1,17 @@
-"""Reading the text files that users write."""
+"""Reading the text files that users write, and joining words into text."""
 
+import re
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 MAX_BYTES = 1 << 28
+
+# These are the characters of Chinese and Japanese, which have no spaces between their words.
+UNSPACED = re.compile(
+    "[\u2e80-\u2fdf\u3005-\u3007\u3040-\u312f\u31a0-\u31ff\u3400-\u9fff\uf900-\ufaff"
+    "\uff66-\uff9f\U00020000-\U0003ffff]"
+)
 
 
 class TextError(ValueError):
@@ -24,3 +33,14 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     if len(text) > limit:
         raise TextError(path, f"it is larger than {limit >> 20} MiB")
     return text
+
+
+def joined(words: Sequence[str], before: bool = True, after: bool = True) -> str:
+    """Join words with spaces, but for those of Chinese and Japanese.
+
+    Where they meet other words, there may be a space `before` them and `after` them.
+    """
+    gaps = {(True, True): False, (False, True): before, (True, False): after, (False, False): True}
+    pairs = pairwise(bool(UNSPACED.match(word)) for word in words)
+    rest = (" " * gaps[pair] + word for pair, word in zip(pairs, words[1:], strict=True))
+    return "".join([*words[:1], *rest])

@@ -74,7 +74,7 @@ def manifest_of(
         raise ManifestError(f"{source}: {error}") from None
     for network, name in zip(table["network"], choice.networks, strict=True):
         network["path"] = f"./{name}"
-    table["decoder"]["labels"] = f"./{choice.tokens}"
+    table["decoder"].setdefault("labels", f"./{choice.tokens}")
     published = Path(place.top).resolve().name if isinstance(place.top, Path) else place.top
     published = next((published[: -len(x)] for x in _SUFFIXES if published.endswith(x)), published)
     if language := locales.named_language([*choice.networks[0].parts, *published.split("/")]):

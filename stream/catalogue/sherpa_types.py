@@ -20,10 +20,11 @@ _SUPPORTED = (
 )
 _TAIL_MS = 500  # A model gives a word's last token up to about this long after the word.
 _NEMO_SYMBOLS = 10  # on one frame
+_NEMO_TAG = re.compile(r"<[a-z]{2,3}(-[A-Z]{2})?>")  # <unk> or a language: predicted, but not shown
 
 _FBANK = {"type": "kaldi-fbank", "snip_edges": False, "scale": 1, "high_freq": -400}
 _NEMO_FBANK = _FBANK | {"low_freq": 0, "high_freq": 0, "is_librosa": True}
-_NEMO_FBANK |= {"window_type": "hann", "remove_dc_offset": False}
+_NEMO_FBANK |= {"window_type": "hann", "remove_dc_offset": False, "log_offset": 2**-24}
 _WHISPER = {"type": "mel", "size": 400, "hop": 160, "lead": 120, "edge": "mirror"}
 _WHISPER |= {"log": "log10", "top_db": 80, "cmvn": {"mean": -4, "std": 4}}
 
@@ -87,7 +88,7 @@ def _read_header(path: Path) -> Header:
 def tables(files: Sequence[Path], labels: list[str], language: object) -> Table:
     """Describe an encoder with its predictor and joiner, or a CTC model alone.
 
-    The networks' paths and the decoder's labels are left to the caller.
+    The paths of the networks and of the labels are left to the caller.
     """
     encoder, *others = map(_header_of, files)
     with blame(files[0]):
@@ -102,9 +103,9 @@ def tables(files: Sequence[Path], labels: list[str], language: object) -> Table:
     decoder = {"type": "transducer"}
     with blame(files[1]):
         if is_nemo:
-            frontend |= _NEMO_FBANK
             network["transposed"] += network["outputs"]
             decoder |= {"blank": encoder.number("vocab_size"), "symbols": _NEMO_SYMBOLS}
+            decoder["labels"] = ["" if _NEMO_TAG.fullmatch(x) else x for x in labels]
             predictor = _nemo_predictor(others[0])
         else:
             decoder |= {"skip": ["<unk>"]} if "<unk>" in labels else {}
@@ -153,7 +154,7 @@ def _nemo(encoder: Header, language: object) -> tuple[Table, Table]:
     network = {"shapes": shapes, "constants": constants, "states": _paired(states, later)}
     network |= {"outputs": [result], "transposed": [features]}
     chunk = _chunk(frames, encoder.number("chunk_shift"))
-    return _FBANK | {"num_mel_bins": bins, "chunk": chunk}, network
+    return _NEMO_FBANK | {"num_mel_bins": bins, "chunk": chunk}, network
 
 
 def _nemo_predictor(header: Header) -> Table:

@@ -1,20 +1,30 @@
-"""A CTC model's labels, and how they join into words."""
+"""A recogniser's labels, and how they join into words."""
 
 import json
 import re
-from collections.abc import Sequence
-from itertools import pairwise
+import unicodedata
+from collections.abc import Iterator, Sequence
+from itertools import count, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from voxloom.stream.decoders.base import Layout
-from voxloom.stream.texts import read_text
+from voxloom.stream.texts import UNSPACED, joined, read_text
 
 _SPACES = {" ", "|", "<space>", "▁"}
 _MUTE = {"<s>", "</s>", "<pad>", "<eps>", "<sos/eos>", "[pad]", "[cls]", "[sep]"}
 _BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's, for characters that it lacks
 _DISAMBIGUATION = re.compile(r"#[0-9]+")  # icefall lists them last, and they have no scores
 _NUMBERED = re.compile(r"(.*?)[ \t]([0-9]{1,9})[ \t]*")
+_CLOSING = ".,;:!?%…)]}、。」』》】\uff01\uff09\uff0c\uff0e\uff1a\uff1b\uff1f"
+_WORD = re.compile(f"(?s){UNSPACED.pattern}[{re.escape(_CLOSING)}]*|(?:(?!{UNSPACED.pattern}).)+")
+_SPACED = re.compile(f"▁{UNSPACED.pattern}|{_BYTE.pattern}")
+
+# In icefall's byte-level BPE, a byte that cannot be printed is a letter that NFKC leaves alone.
+_LETTERS = (x for x in map(chr, count(256)) if unicodedata.is_normalized("NFKC", x))
+_STAND_INS = {chr(byte) if 32 <= byte < 127 else next(_LETTERS): byte for byte in range(256)}
+
+Spelt = tuple[str, int, int]
 
 
 class Token(NamedTuple):
@@ -34,31 +44,68 @@ class Tokens:
             told = f"the network gives {layout.width} scores a frame"
             raise ValueError(f"there are {len(names)} labels, but {told}")
         names[blank] = ""
-        if any(name in _SPACES or name.startswith("▁") for name in names):
-            marked = [(x in _SPACES or x[:1] == "▁", x.lstrip("▁")) for x in names]
-        else:  # BERT's pieces say what goes on. With no marks at all, each label is a word.
-            marked = [(not x.startswith("##"), x.removeprefix("##")) for x in names]
-        self.tokens = [Token(opens, _spelling(text)) for opens, text in marked]
+        byte_level = _is_byte_level(names)
+        self.tokens = [_token(opens, text, byte_level) for opens, text in _marked(names)]
+        # Some models put a space between Chinese and other words, and some have no token for it.
+        self._spaces_before = byte_level or any(map(_SPACED.match, names))
+        self._spaces_after = not byte_level and any(token.opens for token in self.tokens)
 
-    def words(self, tokens: Sequence[int]) -> list[tuple[str, int, int]]:
-        """Give each word, with the places of its first token and its last."""
+    def words(self, tokens: Sequence[int]) -> list[Spelt]:
+        """Give each word, with the places of its first token and its last.
+
+        Each character of Chinese or Japanese is a word. Punctuation stays with the word before it.
+        """
         pieces = [self.tokens[token] for token in tokens]
         edges = [0, *(at for at, piece in enumerate(pieces) if piece.opens), len(pieces)]
-        words = []
+        words = list[Spelt]()
         for start, stop in pairwise(edges):
-            if spelt := [at for at in range(start, stop) if pieces[at].data]:
-                data = b"".join(pieces[at].data for at in spelt)
-                words.append((data.decode(errors="replace"), spelt[0], spelt[-1]))
+            for text, first, last in _split(pieces, start, stop):
+                if words and not text.strip(_CLOSING):
+                    before, first, _ = words.pop()
+                    text = before + text
+                words.append((text, first, last))
         return words
 
     def text(self, words: Sequence[str]) -> str:
-        return " ".join(words)
+        return joined(words, self._spaces_before, self._spaces_after)
 
 
-def _spelling(text: str) -> bytes:
+def _marked(names: list[str]) -> list[tuple[bool, str]]:
+    """Say of each label whether it begins a word, and take that mark away."""
+    if any(name in _SPACES or name.startswith("▁") for name in names):
+        return [(x in _SPACES or x[:1] == "▁", x.lstrip("▁")) for x in names]
+    plain = [name for name in names if name[:1] not in "<[#"]
+    if all(len(name) == 1 for name in plain) and any(map(UNSPACED.match, plain)):
+        return [(False, name) for name in names]  # Its Latin letters spell words.
+    # BERT's pieces say what goes on. With no marks at all, each label is a word.
+    return [(not x.startswith("##"), x.removeprefix("##")) for x in names]
+
+
+def _is_byte_level(names: list[str]) -> bool:
+    """Such pieces use the last of the stand-ins, which no alphabet does without other accents."""
+    used = {*"".join(names)} - {"▁"}
+    return used <= _STAND_INS.keys() and any(_STAND_INS[x] >= 0xE0 for x in used)
+
+
+def _token(opens: bool, text: str, byte_level: bool) -> Token:
+    if text in _SPACES or text.lower() in _MUTE:
+        return Token(opens, b"")
     if byte := _BYTE.fullmatch(text):
-        return bytes.fromhex(byte[1]).strip()
-    return b"" if text in _SPACES or text.lower() in _MUTE else text.encode()
+        data = bytes.fromhex(byte[1])
+    else:
+        data = bytes(map(_STAND_INS.__getitem__, text)) if byte_level else text.encode()
+    return Token(True, b"") if data.isspace() else Token(opens, data)
+
+
+def _split(pieces: list[Token], start: int, stop: int) -> Iterator[Spelt]:
+    """Give the words of tokens that have no space between them."""
+    places = [at for at in range(start, stop) for _ in pieces[at].data]
+    data = b"".join(piece.data for piece in pieces[start:stop])
+    end = 0
+    for word in _WORD.findall(data.decode(errors="surrogateescape")):
+        own = word.encode(errors="surrogateescape")
+        end += len(own)
+        yield own.decode(errors="replace"), places[end - len(own)], places[end - 1]
 
 
 def read_labels(path: Path) -> list[str]:

@@ -126,6 +126,7 @@ class KaldiFbank(_Kaldi, frozen=True, kw_only=True):
 
     use_log_fbank: bool = True
     use_power: bool = True
+    log_offset: Positive | None = None  # added under the logarithm, in place of the floor
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
         power, energy = self._analyse(b, frame)
@@ -133,7 +134,8 @@ class KaldiFbank(_Kaldi, frozen=True, kw_only=True):
             b, power if self.use_power else b.map("sqrt", power), self._filters(rate)
         )
         if self.use_log_fbank:
-            x = dsp.floored_log(b, x, _EPSILON)
+            offset = self.log_offset
+            x = b.map("log", x + offset) if offset else dsp.floored_log(b, x, _EPSILON)
         if self.use_energy:
             x = b.concat([x, energy] if self.htk_compat else [energy, x], -1)
         return {"features": x, "energy": energy}
