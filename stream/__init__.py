@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from voxloom.stream.errors import AudioError, ManifestError, StreamError, WeightsError
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.results import Batch, Event, Result, Word
+from voxloom.stream.results import Alternative, Batch, Event, Result, Word
 from voxloom.stream.runtime.hub import Hub, Stream
 from voxloom.stream.runtime.interface import HubLike, StreamLike
 
@@ -24,6 +24,7 @@ else:
 
 
 __all__ = [
+    "Alternative",
     "AsyncClient",
     "AudioError",
     "Batch",

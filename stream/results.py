@@ -1,7 +1,7 @@
 """What a stream gives back."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -51,32 +51,16 @@ class Event:
 
     def as_dict(self) -> dict[str, Any]:
         """Give the fields that apply to this event, apart from its audio."""
-        values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
-        if self.words is not None:
-            values["words"] = [*map(_word_dict, self.words)]
-        if self.alternatives is not None:
-            values["alternatives"] = [
-                {"text": x.text, "words": [*map(_word_dict, x.words)], "confidence": x.confidence}
-                for x in self.alternatives
-            ]
-        return {name: value for name, value in values.items() if value is not None}
+        return _plain(self)
 
 
-def _word_dict(word: Word) -> dict[str, Any]:
-    return {name: value for name, value in asdict(word).items() if value is not None}
-
-
-def from_dict(values: dict[str, Any]) -> Event:
-    """Undo `Event.as_dict`."""
-    values = dict(values)
-    if "words" in values:
-        values["words"] = tuple(Word(**word) for word in values["words"])
-    if "alternatives" in values:
-        values["alternatives"] = tuple(
-            Alternative(x["text"], tuple(Word(**word) for word in x["words"]), x["confidence"])
-            for x in values["alternatives"]
-        )
-    return Event(**values)
+def _plain(record: Event | Alternative | Word) -> dict[str, Any]:
+    values = {each.name: getattr(record, each.name) for each in fields(record) if each.compare}
+    return {
+        name: [*map(_plain, value)] if name in ("words", "alternatives") else value
+        for name, value in values.items()
+        if value is not None
+    }
 
 
 def said(type: str, words: Iterable[Word], now: float) -> Event:

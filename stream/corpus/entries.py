@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
+import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.results import Event, from_dict
+from voxloom.stream.results import Event
 
 _SIZES = struct.Struct("<IQ")  # of an entry's JSON, and of the scores that follow it
 
@@ -84,7 +85,7 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
         tag, fields = json.loads(file.read(text))
         if (kind := _KINDS[tag]) is Update:
             values, shape = np.frombuffer(file.read(size), "<f4"), fields.get("shape")
-            events = list(map(from_dict, fields["events"]))
+            events = msgspec.convert(fields["events"], list[Event])
             others = {name: np.array(x, np.float32) for name, x in fields.get("others", {}).items()}
             yield Update(fields["stream"], events, values.reshape(shape) if shape else None, others)
         else:

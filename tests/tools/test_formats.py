@@ -162,7 +162,7 @@ def test_words_have_their_times_in_ctm_jsonl_and_textgrids(tones):
     for suffix in "ctm", "jsonl", "TextGrid":
         run("score", "a.wav", *tones, "-o", f"a.{suffix}")
     lines = [f"a 1 {start:.3f} {end - start:.3f} {text}" for start, end, text in words]
-    assert Path("a.ctm").read_text().splitlines() == lines
+    assert [" ".join(x.split()[:5]) for x in Path("a.ctm").read_text().splitlines()] == lines
     found = list(map(json.loads, Path("a.jsonl").read_text().splitlines()))
     assert [each["text"] for each in found] == [SAID, "the end"]
     assert [(x["start"], x["end"], x["text"]) for each in found for x in each["words"]] == words
@@ -179,6 +179,21 @@ def test_a_word_keeps_its_joiners(style):
     printer.event("a", said("transcript", [Word(word, 0, 1)], 1))
     printer.end(1, whole=True)
     assert word in file.getvalue().decode()
+
+
+@pytest.mark.parametrize("style", ["text", "srt", "vtt", "table"])
+def test_words_are_spaced_as_their_transcript_is(style):
+    words = tuple(Word(text, n, n + 1) for n, text in enumerate(["你", "好", "AI", "A", "吗"]))
+    printer = FORMATS[style]("words", False, file := io.BytesIO())
+    printer.begin("a", ["a"])
+    printer.event("a", Event("transcript", 0, 5, text="你好 AI A吗", words=words))
+    assert "你好 AI A吗\n" in file.getvalue().decode()
+
+
+def test_ctm_has_a_confidence_where_a_word_has_one():
+    event = said("transcript", [Word("a", 0, 1, 0.25), Word("b", 1, 2)], 2)
+    lines = Path(write("ctm", [event], 2)).read_text().splitlines()
+    assert [line.split()[4:] for line in lines] == [["a", "0.250"], ["b"]]
 
 
 def test_the_clips_of_transcripts_are_listed_with_their_text(tones):

@@ -1,6 +1,7 @@
 """Cutting a transcript into subtitles that can be read in time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from voxloom.stream import Word
 
@@ -9,13 +10,20 @@ _PAUSE = 1.0  # seconds of silence that a cue never spans
 _STOPS = tuple(".?!,;:。、\uff1f\uff01\uff0c")
 
 
-def cues(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
-    """Yield each cue's start, its end, and its one or two lines."""
-    start = 0
+def cues(words: Sequence[Word], text: str) -> Iterator[tuple[float, float, list[str]]]:
+    """Yield each cue's start, its end, and its one or two lines, spaced as in `text`."""
+    words, start = list(_spaced(words, text)), 0
     for at in range(1, len(words) + 1):
         if at == len(words) or _gap(words, at) >= _PAUSE:
             yield from _fitted(words[start:at])
             start = at
+
+
+def _spaced(words: Sequence[Word], text: str) -> Iterator[Word]:
+    """Put before each word the space that it has in the text. In Chinese there is none."""
+    for word in words:
+        yield word if text.startswith(word.text) else replace(word, text=f" {word.text}")
+        text = text.lstrip().removeprefix(word.text)
 
 
 def _fitted(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
@@ -44,10 +52,13 @@ def _lines(texts: list[str]) -> list[str] | None:
     def width(lines: list[str]) -> int:
         return max(map(cell_len, lines))
 
-    if len(texts) == 1 or width([" ".join(texts)]) <= COLUMNS:
-        return [" ".join(texts)]
+    def line(texts: list[str]) -> str:
+        return "".join(texts).lstrip()
+
+    if len(texts) == 1 or width([line(texts)]) <= COLUMNS:
+        return [line(texts)]
     if len(texts) > 2 * COLUMNS:
         return None
-    pairs = ([" ".join(texts[:at]), " ".join(texts[at:])] for at in range(1, len(texts)))
+    pairs = ([line(texts[:at]), line(texts[at:])] for at in range(1, len(texts)))
     best = min(pairs, key=width)
     return best if width(best) <= COLUMNS else None

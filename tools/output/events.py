@@ -48,7 +48,7 @@ class Printer:
     @classmethod
     def check(cls, subject: str | None) -> None:
         if cls.needs_words and subject in (None, "speech"):
-            raise click.UsageError("this format is for words: give a --model like vosk:FOLDER")
+            raise click.UsageError("this format is for words: give a --model like sherpa:FOLDER")
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         """A source is open, with these streams."""
@@ -170,7 +170,8 @@ class Ctm(Printer):
             start, end = round(word.start, 3), round(word.end, 3)
             # Persian and Indic scripts spell words with these two joiners.
             text = "".join(c if c in "\u200c\u200d" else token(c) for c in word.text)
-            self._write(f"{self._stream(id)} {start:.3f} {end - start:.3f} {text}")
+            sure = "" if word.confidence is None else f" {word.confidence:.3f}"
+            self._write(f"{self._stream(id)} {start:.3f} {end - start:.3f} {text}{sure}")
 
 
 class Text(Printer):
@@ -182,7 +183,8 @@ class Text(Printer):
         self._held = {id: [token(id)] for id in ids if self.several}
 
     def event(self, id: str, event: Event) -> None:
-        if text := printable(" ".join(word.text for word in self._words(event))):
+        if self._words(event):
+            text = printable(_label(event))
             if self.several:
                 self._held[id].append(text)
             else:
@@ -204,7 +206,7 @@ class Srt(Printer):
         self._held, self._count = list[tuple[float, float, list[str]]](), 0
 
     def event(self, id: str, event: Event) -> None:
-        for start, end, (first, *rest) in cues(self._words(event)):
+        for start, end, (first, *rest) in cues(self._words(event), _label(event)):
             self._held.append((start, end, [self._prefixes[id] + first, *rest]))
             if len(self._prefixes) == 1:
                 self._cue(*self._held.pop())
