@@ -5,21 +5,23 @@ import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import BinaryIO, NoReturn
 
-import msgspec
+from msgspec.structs import replace
 
+from voxloom.stream.adapters import vosk_json
 from voxloom.stream.adapters.calls import CallStream, File, Server, shared_model
-from voxloom.stream.adapters.vosk_json import vosk_json
-from voxloom.stream.decoders.base import Layout
-from voxloom.stream.errors import warn
+from voxloom.stream.decoders.words import MAX_ALTERNATIVES, MAX_UTTERANCE, Endpoint, Words
+from voxloom.stream.errors import StreamError, warn
 from voxloom.stream.outputs import cue_times
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recognition.decoder import Kaldi
 from voxloom.stream.recognition.settings import ENDPOINTS
-from voxloom.stream.results import Event, Word, retimed
+from voxloom.stream.results import Event, retimed
+from voxloom.stream.stages.loaded import LoadedStage
 
 __all__ = [
     "BatchModel",
@@ -35,7 +37,6 @@ __all__ = [
     "list_models",
 ]
 
-_NOTHING = '{"text": ""}'  # Vosk's answer to any question between two utterances
 _SITE = "https://alphacephei.com/vosk/models"
 
 
@@ -61,23 +62,29 @@ class Model:
             path = Path(given).resolve()
             name = str(path) if path.suffix in (".toml", ".vlm") else f"vosk:{path}"
         self._shared = shared_model(name, server=server)
-        if self._shared.description.subject != "words":
+        model = self._shared.description
+        if model.subject != "words":
             raise ValueError(f"{name or 'the model on the server'} does not recognise words")
+        self._stage: LoadedStage | None = None  # that gives the words, unless it is on a server
+        if isinstance(model, Pipeline):
+            *_, stage = (each for each in model.stage_list if each.decoder.subject == "words")
+            self._stage, self._prefix = stage.at(stage.rates[-1]), f"{stage.name}."
+        else:
+            self._prefix = f"{model.recogniser}." if model.recogniser else ""
 
     def vosk_model_find_word(self, word: str) -> int:
         """The word's number in the model's vocabulary, or -1."""
-        decoder, layout = self._decoder("list of words")
-        vocabulary = decoder.loaded(layout).language.vocabulary
+        if not (self._stage and isinstance(self._stage.decoder, Kaldi)):
+            _unsupported("list of words for this model", "it needs a Vosk model that is not served")
+        vocabulary = self._stage.decoder.loaded(self._stage.layout).language.vocabulary
         place = -1 if " " in word else vocabulary.find([word])[0]
         return -1 if place < 0 else int(vocabulary.ids[place])
 
-    def _decoder(self, wanted: str) -> tuple[Kaldi, Layout]:
-        model = self._shared.description
-        for stage in model.stage_list if isinstance(model, Pipeline) else ():
-            loaded = stage.at(stage.rates[-1])
-            if isinstance(loaded.decoder, Kaldi):
-                return loaded.decoder, loaded.layout
-        _unsupported(f"{wanted} for this model", "it needs a Vosk model that is not on a server")
+    def _search(self) -> Words:
+        """Give the model's own rules for the end of an utterance."""
+        if not (self._stage and isinstance(self._stage.decoder, Words)):
+            _unsupported("rules for endpoints on a server", "set them with `voxloom serve --set`")
+        return self._stage.decoder
 
 
 class KaldiRecognizer:
@@ -86,15 +93,16 @@ class KaldiRecognizer:
             raise TypeError("give a Model from this module, and not from the vosk package")
         self._model = model
         self._stream = CallStream(model._shared, round(sample_rate), want=["events"])
-        self._timed = self._partial_timed = self._running = False
-        self._final: list[Word] = []  # of the utterances that have ended since the last result
-        self._partial: tuple[Word, ...] = ()
+        self._timed = self._partial_timed = self._nlsml = self._running = False
+        self._alternatives = 0
+        self._final: list[Event] = []  # of the utterances that have ended since the last result
+        self._partial: list[Event] = []  # the latest, if it has words
         self._at_endpoint = False
         self._fed = self._began = 0  # bytes: in all, and before the stream that is open
         self._answered = 0  # bytes before the last result
         self._max_silence = ENDPOINTS[0].silence  # seconds with no word that end an utterance
         with suppress(NotImplementedError):
-            self._max_silence = _max_silence(self._rules())
+            self._max_silence = _max_silence(model._search().endpoints or ENDPOINTS)
         self._stream.warm_up()
         if grammar is not None:
             self.SetGrammar(grammar)
@@ -111,26 +119,33 @@ class KaldiRecognizer:
         return int(self._at_endpoint)
 
     def PartialResult(self) -> str:
-        words = [*self._final, *self._partial]
-        return vosk_json(words, False, self._partial_timed) if self._running else _NOTHING
+        if not self._running:
+            return vosk_json.nothing(self._alternatives, self._nlsml)
+        utterances = [*self._final, *self._partial]
+        return vosk_json.dumps(vosk_json.partial_result(utterances, self._partial_timed))
 
     def Result(self) -> str:
         """All the words since the last result. Within an utterance, it ends that."""
         if self._running and not self._at_endpoint:
             self._flush()
-        result = vosk_json(self._final, True, self._timed) if self._running else _NOTHING
+        if not self._running:
+            result = vosk_json.nothing(self._alternatives, self._nlsml)
+        elif self._alternatives and self._nlsml:
+            result = vosk_json.nlsml(self._final, self._alternatives)
+        else:
+            result = vosk_json.dumps(vosk_json.result(self._final, self._timed, self._alternatives))
         self._next_utterance()
         return result
 
     def FinalResult(self) -> str:
         self._flush()
-        self._running |= bool(self._final)
+        self._running |= any(each.words for each in self._final)
         return self.Result()
 
     def Reset(self) -> None:
         """Forget the words since the last result. The clock goes on."""
         self._stream.reset()
-        self._partial, self._began = (), self._fed
+        self._partial, self._began = [], self._fed
         self._next_utterance()
 
     def SrtResult(self, stream: BinaryIO, words_per_line: int = 7) -> str:
@@ -161,41 +176,47 @@ class KaldiRecognizer:
             phrases = None
         if not isinstance(phrases, list) or not all(isinstance(each, str) for each in phrases):
             raise ValueError('a grammar is a JSON list of phrases, as in ["yes", "no", "[unk]"]')
-        self._stream.configure({"phrases": phrases})
+        try:
+            self._configure(phrases=phrases)
+        except StreamError as error:
+            if error.code != "settings":
+                raise
+            if phrases:  # A model that takes no grammar has its own already.
+                cause = f"the model cannot keep to the grammar: {error}"
+                raise StreamError("settings", cause) from None
 
     def SetEndpointerMode(self, mode: EndpointerMode) -> None:
-        scale = (1, 0.75, 1.5, 4)[mode.value]
-        rules = self._rules()
-        for rule in rules[1:4]:
-            rule["silence"] *= scale
-        self._set_rules(rules)
+        scale, own = (1, 0.75, 1.5, 4)[mode.value], self._model._search()
+        rules = [replace(x, silence=x.silence * scale) if x.speech else x for x in own.endpoints]
+        self._set_rules(rules, own.endpoint_ms and own.endpoint_ms * scale, own.max_utterance_s)
 
     def SetEndpointerDelays(self, t_start_max: float, t_end: float, t_max: float) -> None:
-        rules = self._rules()
-        for rule, silence in zip(rules, (t_start_max, t_end, t_end + 0.5, t_end + 1), strict=False):
-            rule["silence"] = silence
-        rules[-1]["length"] = t_max
-        self._set_rules(rules)
+        if isinstance(own := self._model._search(), Kaldi):
+            silences = t_start_max, t_end, t_end + 0.5, t_end + 1
+            rules = [replace(x, silence=t) for x, t in zip(own.endpoints, silences, strict=False)]
+        else:  # Only Kaldi's search knows how well a sentence could end here.
+            rules = [Endpoint(speech=False, silence=t_start_max), Endpoint(silence=t_end)]
+        self._set_rules([*rules, Endpoint(speech=False, length=t_max)], None, MAX_UTTERANCE)
 
     def SetMaxAlternatives(self, max_alternatives: int) -> None:
-        if max_alternatives:
-            _unsupported("alternatives", "its search keeps only the best path")
+        count = min(max_alternatives, MAX_ALTERNATIVES)
+        if count != self._alternatives:
+            self._configure(alternatives=count)
+            self._alternatives = count
 
     def SetNLSML(self, enable_nlsml: bool) -> None:
-        if enable_nlsml:
-            _unsupported("results in NLSML", "read the JSON")
+        """As with Vosk, it takes effect only with `SetMaxAlternatives`."""
+        self._nlsml = bool(enable_nlsml)
 
     def SetSpkModel(self, spk_model: object) -> None:
         SpkModel()
 
-    def _rules(self) -> list[dict[str, Any]]:
-        """A copy of the model's own five rules for the end of an utterance."""
-        decoder, _ = self._model._decoder("rules for endpoints")
-        return [msgspec.structs.asdict(rule) for rule in decoder.endpoints]
+    def _configure(self, **settings: object) -> None:
+        self._stream.configure({self._model._prefix + key: x for key, x in settings.items()})
 
-    def _set_rules(self, rules: list[dict[str, Any]]) -> None:
-        self._stream.configure({"endpoints": rules})
-        self._max_silence = _max_silence(rules)
+    def _set_rules(self, rules: list[Endpoint], endpoint_ms: float | None, longest: float) -> None:
+        self._configure(endpoints=rules, endpoint_ms=endpoint_ms, max_utterance_s=longest)
+        self._max_silence = _max_silence(rules or ENDPOINTS)
 
     def _next_utterance(self) -> None:
         self._final, self._answered = [], self._fed
@@ -203,18 +224,18 @@ class KaldiRecognizer:
 
     def _flush(self) -> None:
         self._take(self._stream.finish())
-        self._partial, self._at_endpoint, self._began = (), True, self._fed
+        self._partial, self._at_endpoint, self._began = [], True, self._fed
 
     def _take(self, events: list[Event]) -> None:
         offset = self._stream.format.seconds(self._began, self._stream.rate)
         for event in events:
-            words = retimed(event, lambda time: time + offset).words or ()
+            event = retimed(event, lambda time: time + offset)
             if event.type == "transcript":
-                self._final += words
-                self._partial, self._at_endpoint = (), True
+                self._final.append(event)
+                self._partial, self._at_endpoint = [], True
             elif event.type == "partial":
-                self._partial = words
-                self._at_endpoint &= not words
+                self._partial = [event] if event.words else []
+                self._at_endpoint &= not event.words
             elif event.type == "unknown_word":
                 warn(f"the model lacks {event.label!r}, so the grammar goes without it")
             elif event.type == "warning":
@@ -255,9 +276,9 @@ def list_languages() -> None:
     list_models()
 
 
-def _max_silence(rules: list[dict[str, Any]]) -> float:
+def _max_silence(rules: Sequence[Endpoint]) -> float:
     """The seconds of silence after which one of these rules holds."""
-    waits = (max(rule["silence"], rule["length"]) for rule in rules if not rule["speech"])
+    waits = (max(rule.silence, rule.length) for rule in rules if not rule.speech)
     return float(min(waits, default=math.inf))
 
 

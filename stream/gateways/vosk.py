@@ -6,21 +6,22 @@ from typing import Annotated
 
 import msgspec
 
-from voxloom.stream.adapters.vosk_json import vosk_json
+from voxloom.stream.adapters import vosk_json
+from voxloom.stream.decoders.words import MAX_ALTERNATIVES
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
 from voxloom.stream.gateways.inventory import speaking
 from voxloom.stream.gateways.sessions import ClientPool, Session, warnings_in
 from voxloom.stream.net.protocol import Offer, malformed
 from voxloom.stream.recognition.settings import ENDPOINTS
-from voxloom.stream.results import Result, Word, retimed
+from voxloom.stream.results import Event, Result, retimed
 
 
 class _ClientConfig(msgspec.Struct, frozen=True):
     sample_rate: Annotated[float, msgspec.Meta(ge=1, le=1e9)] | None = None
     phrase_list: list[str] | None = None
     words: bool | None = None
-    max_alternatives: int | None = None
+    max_alternatives: Annotated[int, msgspec.Meta(ge=0)] | None = None
     model: str | None = None
 
 
@@ -30,6 +31,7 @@ class _Message(msgspec.Struct):
     reset: int = 0
 
 
+_DEFAULTS = _ClientConfig(phrase_list=[], words=True, max_alternatives=0)
 _MESSAGE = msgspec.json.Decoder(_Message, strict=False)  # Clients write 0, 1 and "8000".
 _MAX_SILENCE = ENDPOINTS[0].silence  # seconds with no word, after which Vosk gives an empty result
 
@@ -39,8 +41,9 @@ class _Unsent:
     """A session's words that have not been sent. A reset begins another session."""
 
     origin: float  # seconds of the connection's audio before it
-    final: list[Word] | None = None
-    partial: list[Word] = field(default_factory=list)
+    recogniser: str | None  # the stage that can give alternatives
+    final: list[Event] = field(default_factory=list)
+    partial: list[Event] = field(default_factory=list)  # the latest, if it has words
     answered: int = 0  # the session's bytes before its last whole result
 
 
@@ -49,7 +52,7 @@ class Vosk(Handler):
 
     def __init__(self, pool: ClientPool, peer: Peer, rate: int, path: str = "") -> None:
         super().__init__(pool, peer)
-        self._config = _ClientConfig(rate, None, True, 0)
+        self._config = msgspec.structs.replace(_DEFAULTS, sample_rate=rate)
         self._id, self._path, self._seconds = self._new_id(), path, 0.0
         self._warnings: list[str] = []  # for the next answer
         self._session: Session | None = None
@@ -68,9 +71,10 @@ class Vosk(Handler):
         if head.config:
             given = msgspec.structs.asdict(head.config).items()
             changes = {key: value for key, value in given if value is not None}
-            self._config = msgspec.structs.replace(self._config, **changes)
-            if self._session and head.config.phrase_list is not None:
-                self._session.configure({"phrases": head.config.phrase_list}, self._on_configured)
+            before, self._config = self._config, msgspec.structs.replace(self._config, **changes)
+            open = self._session
+            if open and (settings := self._settings(before, self._unsent[open].recogniser)):
+                open.configure(settings, self._on_configured)
         elif head.eof or head.reset:
             (self._session or self._open()).finish()
             self._session = None
@@ -83,24 +87,36 @@ class Vosk(Handler):
         unsent = self._unsent[session]
         self._warnings += warnings_in(result.events)
         for event in result.events:
-            words = list(retimed(event, lambda time: unsent.origin + time).words or ())
+            event = retimed(event, lambda time: unsent.origin + time)
             if event.type == "transcript":
-                unsent.final, unsent.partial = (unsent.final or []) + words, []
+                unsent.final, unsent.partial = [*unsent.final, event], []
             elif event.type == "partial":
-                unsent.partial = words
+                unsent.partial = [event] if event.words else []
+
+    def on_error(self, session: Session, error: StreamError) -> None:
+        self.close(self._explained(error))
 
     def on_end(self, session: Session) -> None:
         unsent = self._unsent.pop(session)
-        if unsent.final or not session.error:
-            self._send(unsent.final or [], final=True)
+        if any(each.words for each in unsent.final) or not session.error:
+            self._send_result(unsent.final)
 
     def _open(self) -> Session:
-        config, model = self._config, self._choose().name
-        rate = round(config.sample_rate or 0)
-        settings = {"phrases": config.phrase_list} if config.phrase_list else None
-        session = Session(self, self._id, model, rate, "s16le", settings=settings, want=["events"])
-        self._session, self._unsent[session] = session, _Unsent(self._seconds)
+        offer, rate = self._choose(), round(self._config.sample_rate or 0)
+        options = {"settings": self._settings(_DEFAULTS, offer.recogniser), "want": ["events"]}
+        self._session = session = Session(self, self._id, offer.name, rate, "s16le", **options)
+        self._unsent[session] = _Unsent(self._seconds, offer.recogniser)
         return session
+
+    def _settings(self, before: _ClientConfig, recogniser: str | None) -> dict[str, object] | None:
+        """Give any settings that take a stream from an earlier config to the present one."""
+        config, settings = self._config, dict[str, object]()
+        if config.phrase_list != before.phrase_list:
+            settings["phrases"] = config.phrase_list
+        if recogniser and config.max_alternatives != before.max_alternatives:
+            count = min(config.max_alternatives or 0, MAX_ALTERNATIVES)
+            settings[f"{recogniser}.alternatives"] = count
+        return settings or None
 
     def _choose(self) -> Offer:
         """On vosk-server, `model` is a folder. Here it only chooses among the models served."""
@@ -121,24 +137,28 @@ class Vosk(Handler):
 
     def _on_configured(self, refusal: str | None) -> None:
         if refusal:
-            self.abort(StreamError("settings", refusal))
+            self.abort(self._explained(StreamError("settings", refusal)))
+
+    def _explained(self, error: StreamError) -> StreamError:
+        if error.code == "settings" and self._config.phrase_list:
+            return StreamError("settings", f"the model cannot keep to the phrase_list: {error}")
+        return error
 
     def _answer(self, session: Session, offset: int) -> None:
         """Answer the message whose audio ends at this byte."""
         unsent = self._unsent[session]
         waited = session.format.seconds(offset - unsent.answered, session.rate)
-        if unsent.final is None and (unsent.partial or waited < _MAX_SILENCE):
-            self._send(unsent.partial, final=False)
+        if not unsent.final and (unsent.partial or waited < _MAX_SILENCE):
+            self._send(vosk_json.partial_result(unsent.partial, timed=False))
         else:
-            self._send(unsent.final or [], final=True)
-            unsent.final, unsent.answered = None, offset
+            self._send_result(unsent.final)
+            unsent.final, unsent.answered = [], offset
 
-    def _send(self, words: list[Word], final: bool) -> None:
-        text = vosk_json(words, final, timed=final and bool(self._config.words)).encode()
-        if final and self._config.max_alternatives:  # The search keeps only its best path.
-            best = {"confidence": 1.0} | msgspec.json.decode(text)
-            text = msgspec.json.encode({"alternatives": [best]})
-        if self._warnings:  # A message of their own would be taken for the next one's answer.
-            member = b',\n  "warnings" : ' + msgspec.json.encode(self._warnings)
-            text, self._warnings = text.removesuffix(b"}").rstrip() + member + b"\n}", []
-        self.peer.send(text, text=True)
+    def _send_result(self, utterances: list[Event]) -> None:
+        config = self._config
+        self._send(vosk_json.result(utterances, bool(config.words), config.max_alternatives or 0))
+
+    def _send(self, answer: vosk_json.Table) -> None:
+        # Warnings in a message of their own would be taken for the next one's answer.
+        answer["warnings"], self._warnings = self._warnings, []
+        self.peer.send(vosk_json.dumps(answer).encode(), text=True)

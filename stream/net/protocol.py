@@ -229,6 +229,7 @@ class Offer(msgspec.Struct):
     subjects: dict[str, str | None] = {}  # what each stage finds, by its name and in order
     lag: float | None = None  # the most seconds that an event lasts before anything tells of it
     gated_audio: bool = False  # whether its audio is only the stretches that a gate lets through
+    recogniser: str | None = None  # its last stage that gives words, which takes `alternatives`
 
     @property
     def transcribes(self) -> bool:

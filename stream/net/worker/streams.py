@@ -277,6 +277,7 @@ def offer_of(pipeline: Pipeline) -> Offer:
             offer.gated_audio = stage.gated
         if stage.decoder.subject == "words":
             offer.language = offer.language or stage.manifest.language
+            offer.recogniser = stage.name
         offer.keywords += stage.decoder.wake_words(layout)
         if stage.gives_scores:
             offer.stages.append(Scored(stage.name, layout.width, layout.seconds(1), stage.gated))

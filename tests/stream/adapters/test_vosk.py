@@ -13,6 +13,7 @@ from support.manual import MANUAL, executed
 from support.network import Server
 from support.pipelines import TINY
 from support.words import said
+from voxloom.stream import StreamError
 from voxloom.stream.adapters import vosk as ours
 from voxloom.stream.audio.encodings import as_int16
 
@@ -126,12 +127,9 @@ def test_a_model_is_found_where_vosk_keeps_it(tmp_path, monkeypatch):
         ours.Model(lang="zz")
 
 
-def test_what_it_cannot_do_raises(recognizer):
-    recognizer.SetMaxAlternatives(0)
+def test_what_it_cannot_do_raises(recognizer, manifest):
     for call in (
-        lambda: recognizer.SetMaxAlternatives(3),
-        lambda: recognizer.SetNLSML(True),
-        lambda: recognizer.SetEndpointerDelays(1, 1, 1),
+        lambda: ours.Model(manifest).vosk_model_find_word("a"),
         lambda: ours.SpkModel("folder"),
         lambda: ours.BatchRecognizer(None, 16000),
         ours.list_languages,
@@ -140,6 +138,9 @@ def test_what_it_cannot_do_raises(recognizer):
             call()
     with pytest.raises(ValueError, match="JSON list"):
         recognizer.SetGrammar("yes no")
+    with pytest.raises(StreamError, match="cannot keep to the grammar"):
+        recognizer.SetGrammar('["yes", "no"]')
+    recognizer.SetGrammar("[]")
     with pytest.raises(ValueError, match="does not recognise words"):
         ours.Model(TINY)
 
