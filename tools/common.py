@@ -5,7 +5,6 @@ import inspect
 import os
 import signal
 import sys
-import tomllib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -110,28 +109,3 @@ def option_group(
         return options(*decorators)(grouped)
 
     return decorate
-
-
-def _parse_settings(
-    context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]
-) -> dict[str, object]:
-    settings: dict[str, object] = {}
-    for pair in pairs:
-        key, equals, text = (part.strip() for part in pair.partition("="))
-        if not key or not equals:
-            raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
-        try:
-            settings[key] = tomllib.loads(f"value = {text}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
-            settings[key] = text  # a word needs no quotes
-    return settings
-
-
-set_option = click.option(
-    "--set",
-    "settings",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=_parse_settings,
-    help="Override a manifest's key, named by its dotted path. May be repeated.",
-)

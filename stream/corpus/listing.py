@@ -8,6 +8,7 @@ from typing import Self
 
 from voxloom.stream.decoders.keywords import Keywords
 from voxloom.stream.decoders.speech import Speech
+from voxloom.stream.decoders.words import Words
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import PROVISIONAL, Event
 from voxloom.stream.stages.stage import Stage
@@ -87,4 +88,6 @@ def _lag(stage: Stage) -> float:
             return stage.pre_roll + (unsure + decoder.speech_pad_ms) / 1000
         case Keywords():
             return stage.pre_roll + decoder.smoothing_ms / 1000
+        case Words() if decoder.wakes:  # A keyword is told once it is whole.
+            return stage.pre_roll + decoder.max_utterance_s
     return {None: 0, "words": stage.pre_roll + _REVISION}.get(decoder.subject, math.inf)

@@ -8,13 +8,14 @@ import click
 
 from voxloom.engine import vlm
 from voxloom.stream import Pipeline, outputs
-from voxloom.tools.common import printable, set_option
+from voxloom.tools.common import printable
 from voxloom.tools.inputs.matrices import MatrixSource
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.utterances import input_options
 from voxloom.tools.options.networks import files_of, load_options, open_model
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.precision import Precision, precision_options
+from voxloom.tools.options.settings import set_option
 
 
 @click.command()

@@ -12,9 +12,9 @@ from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.corpus.job import FrontEnds, JobSettings
 from voxloom.stream.errors import warn
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
-from voxloom.tools.common import set_option
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.overwrite import overwrite_option
+from voxloom.tools.options.settings import set_option
 from voxloom.tools.output.archives import Target, parse_target
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.scoring.corpus import run_job

@@ -3,7 +3,7 @@
 import math
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import click
@@ -19,7 +19,7 @@ from voxloom.stream.net.protocol import Offer
 from voxloom.stream.results import PROVISIONAL
 from voxloom.tools.common import printable, report
 from voxloom.tools.options import remote
-from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
+from voxloom.tools.options.pipelines import all_settings, load_pipeline, pipeline_options
 from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
 from voxloom.tools.output.ordering import EventOrder
 from voxloom.tools.output.terminal import Bar, StatusLine, Styled, Tail, clock
@@ -44,7 +44,7 @@ _FLOOR = -60.0  # dB: the left end of the level meter
     "--server",
     metavar="ADDRESS",
     callback=remote.parse_address,
-    help="Run the model on this server, which then chooses its settings.",
+    help="Run the model on this server.",
 )
 @remote.security_options
 def command(
@@ -67,7 +67,8 @@ def command(
       voxloom listen
       voxloom listen --list-devices
       voxloom listen --model deepfilternet3+silero-vad+openwakeword:hey_jarvis
-      voxloom listen --model vosk:vosk-model-small-en-us-0.15
+      voxloom listen --model sherpa:sherpa-onnx-streaming-zipformer-en-2023-06-26
+      voxloom listen --model sherpa:FOLDER --set keywords="hey nova"
       voxloom listen --device USB --threshold 0.6 > events.jsonl
       voxloom listen --server tcp://127.0.0.1:5555
     """
@@ -77,25 +78,24 @@ def command(
             details = f"{each.system}, {count}, {each.rate} Hz{', default' * each.default}"
             click.echo(f"{each.number:3}  {printable(each.name)}  ({details})")
         return
-    if server and (settings or any(value is not None for value in decoder.values())):
-        raise click.UsageError("with --server, settings belong to `voxloom serve --set`")
     chosen = find_device(device)
     style = style or ("table" if sys.stdout.isatty() else "jsonl")
     # Every channel up to the chosen one has to be recorded; in mono a device may mix them.
     channels = 1 if channel is None else max(channel + 1, min(2, chosen.channels))
     with remote.wrong_calls(), ExitStack() as stack:
         hub: Hub | Client
+        own = all_settings(settings, decoder) if server else {}
         if server:
             named = click.get_current_context().get_parameter_source("model") != _UNSET
             hub = Client(str(server), model if named else None, keys=keys, insecure=insecure)
-            runs: Pipeline | Offer = stack.enter_context(hub).describe()
+            runs: Pipeline | Offer = remote.as_set(stack.enter_context(hub).describe(), own)
         else:
             runs = load_pipeline(model, settings, decoder)
             hub = stack.enter_context(runs.hub(slots=1))
         microphone = Microphone(chosen, sorted(runs.rates, reverse=True), channels)
         stages = EventFilter.of(runs).stages if isinstance(runs, Pipeline) else runs.subjects
         printer = FORMATS[style](runs.subject, several=False, stages=stages)
-        listen(hub, microphone, printer, channel, duration or math.inf)
+        listen(hub, microphone, printer, channel, duration or math.inf, own or None)
 
 
 def listen(
@@ -104,10 +104,11 @@ def listen(
     printer: Printer,
     channel: int | None,
     duration: float,
+    settings: Mapping[str, object] | None = None,
 ) -> None:
     """Feed the microphone to one stream of `hub`, through `open`, `feed`, `poll` and `finish`."""
     id, rate = "microphone", microphone.rate
-    call = hub.open(id, rate=rate, encoding="f32le", want=["scores", "events"])
+    call = hub.open(id, rate=rate, encoding="f32le", settings=settings, want=["scores", "events"])
     meter = _LevelMeter(rate, scored=printer.subject != "words")
     failure = None
 

@@ -25,6 +25,7 @@ from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.overwrite import overwrite_option
+from voxloom.tools.options.settings import set_option
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, SpooledMatrix, Target, open_archive
 from voxloom.tools.output.events import Printer, format_option, printer_for
@@ -51,6 +52,7 @@ _PACKET = 0.02  # seconds, in real time
 @recordings.saving_options
 @overwrite_option
 @remote.model_option
+@set_option
 @remote.server_options
 @remote.timeout_option
 @audio_options
@@ -64,6 +66,7 @@ def command(
     bits: str | None,
     mono: bool,
     model: str | None,
+    settings: dict[str, object],
     server: Address,
     keys: str | None,
     insecure: bool,
@@ -79,6 +82,7 @@ def command(
       voxloom send call.wav
       voxloom send calls/ --realtime --format jsonl
       voxloom send noisy.wav --model dtln --audio clean.wav
+      voxloom send call.wav --set hotwords=@names.txt
     """
     piped_scores = scores is not None and scores.path is None
     if piped_scores and style:
@@ -99,14 +103,14 @@ def command(
             connect_timeout=timeout,
         )
         stack.enter_context(client)
-        offer = client.describe()
+        offer = remote.as_set(client.describe(), settings)
         where.check_model(offer.name, offer.subject, offer.audio, bool(offer.stages))
         archive = stack.enter_context(open_archive(scores)) if scores else None
         kind = printer_for(style or "table", len(inputs.found), "send one")
         several = len(inputs.found) > 1 or reading.channel == "split"
         printer = (Printer if piped_scores else kind)(offer.subject, several, stages=offer.subjects)
-        settings = JobSettings(reading.raw, reading.channel)
-        sender = _Sender(client, offer, inputs, settings, where, printer, archive, realtime)
+        job = JobSettings(reading.raw, reading.channel)
+        sender = _Sender(client, offer, settings, inputs, job, where, printer, archive, realtime)
         stack.enter_context(closing(sender)).run(jobs)
     if inputs.failures:
         sys.exit(1)
@@ -137,6 +141,7 @@ class _Sender:
 
     client: Client
     offer: Offer
+    own: dict[str, object]  # the settings of each stream
     inputs: Inputs
     settings: JobSettings
     where: Outputs
@@ -214,7 +219,9 @@ class _Sender:
         with ExitStack() as undo:
             for id in dict.fromkeys(scored + denoised):
                 want = ["events", *["scores"] * (id in scored), *["audio"] * (id in denoised)]
-                calls[id] = self.client.open(id, source.rate, "f32le", want=want, live=live)
+                calls[id] = self.client.open(
+                    id, source.rate, "f32le", settings=self.own or None, want=want, live=live
+                )
                 undo.callback(calls[id].finish)
             undo.pop_all()
         return calls

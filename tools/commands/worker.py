@@ -8,8 +8,9 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.stream.server.roles import WorkerRole
-from voxloom.tools.common import options, set_option
+from voxloom.tools.common import options
 from voxloom.tools.options.remote import log_option, parse_address, server_options, wrong_calls
+from voxloom.tools.options.settings import set_option
 
 worker_options = options(
     click.option(

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import click
 
 from voxloom.stream import Pipeline
-from voxloom.tools.common import options, set_option
+from voxloom.tools.common import options
+from voxloom.tools.options.settings import set_option
 
 # Each is the key of the manifest's [decoder] table with the same name.
 _DECODER_OPTIONS = [
@@ -24,7 +25,8 @@ pipeline_options = options(
         metavar="NAME|FILE",
         default="silero-vad",
         show_default=True,
-        help="A name from `voxloom models`, a manifest, or vosk:FOLDER; or several, joined by +.",
+        help="A name from `voxloom models`, a manifest, sherpa:FOLDER or vosk:FOLDER; "
+        "or several, joined by +.",
     ),
     *(
         click.option(
@@ -40,5 +42,11 @@ def load_pipeline(
     model: str, settings: Mapping[str, object], decoder: Mapping[str, float | None]
 ) -> Pipeline:
     """Load the pipeline that the values of `pipeline_options` describe."""
+    return Pipeline.load(model, all_settings(settings, decoder))
+
+
+def all_settings(
+    settings: Mapping[str, object], decoder: Mapping[str, float | None]
+) -> dict[str, object]:
     tuned = {f"decoder.{key}": value for key, value in decoder.items() if value is not None}
-    return Pipeline.load(model, {**settings, **tuned})
+    return {**settings, **tuned}

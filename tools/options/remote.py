@@ -1,14 +1,16 @@
 """What the network commands share: their options, and which errors mean a wrong call."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import click
+from msgspec.structs import replace
 
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import addresses
 from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.protocol import Offer
 from voxloom.tools.common import options
 
 
@@ -76,11 +78,22 @@ log_option = click.option(
 )
 
 
+def as_set(offer: Offer, settings: Mapping[str, object]) -> Offer:
+    """Say what a model finds in a stream with these settings: keywords take the place of words."""
+    stage = offer.recogniser
+    keys = (f"{start}{table}keywords" for start in ("", f"{stage}.") for table in ("", "decoder."))
+    if stage is None or not any(map(settings.get, keys)):
+        return offer
+    subjects = offer.subjects | {stage: "events"}
+    subject = "words" if "words" in subjects.values() else "events"
+    return replace(offer, subject=subject, subjects=subjects)
+
+
 @contextmanager
 def wrong_calls() -> Iterator[None]:
     try:
         yield
     except StreamError as error:
-        if error.code in ("address", "id", "insecure", "keys", "model"):
+        if error.code in ("address", "id", "insecure", "keys", "model", "settings"):
             raise click.UsageError(str(error)) from None
         raise

@@ -25,7 +25,9 @@ class EventOrder:
             printer.begin(name, ids)
 
     def take(self, stream: int, event: Event) -> None:
-        if event.type == "warning":
+        if event.type == "unknown_word":
+            report("warning", printable(f"{self._name}: the model cannot hear {event.label!r}"))
+        elif event.type == "warning":
             if self._warnings.is_new(event):
                 report("warning", printable(f"{self._name}: {event.text}"))
         elif len(self._ids) > 1:
