@@ -15,6 +15,7 @@ BENCHMARKS = [
     "wake",
     "deepfilternet",
     "recognition",
+    "transducers",
     "gates",
     "adapters",
     "network",
