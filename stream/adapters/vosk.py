@@ -12,6 +12,7 @@ from typing import BinaryIO, NoReturn
 
 from msgspec.structs import replace
 
+from voxloom.stream import catalogue
 from voxloom.stream.adapters import vosk_json
 from voxloom.stream.adapters.calls import CallStream, File, Server, shared_model
 from voxloom.stream.decoders.words import MAX_ALTERNATIVES, MAX_UTTERANCE, Endpoint, Words
@@ -45,7 +46,7 @@ class EndpointerMode(enum.Enum):
 
 
 class Model:
-    """A Vosk folder or its zip, or a manifest that gives words. With a server, a name there."""
+    """Any model that gives words, such as a Vosk folder. With a server, a name there."""
 
     def __init__(
         self,
@@ -58,9 +59,7 @@ class Model:
         if server is not None:
             name = os.fspath(model_path or model_name or "")
         else:
-            given = _installed(model_name, lang) if model_path is None else model_path
-            path = Path(given).resolve()
-            name = str(path) if path.suffix in (".toml", ".vlm") else f"vosk:{path}"
+            name = _name_of(_installed(model_name, lang) if model_path is None else model_path)
         self._shared = shared_model(name, server=server)
         model = self._shared.description
         if model.subject != "words":
@@ -284,6 +283,16 @@ def _max_silence(rules: Sequence[Endpoint]) -> float:
 
 def _unsupported(feature: str, advice: str) -> NoReturn:
     raise NotImplementedError(f"Voxloom has no {feature}: {advice}")
+
+
+def _name_of(model: File) -> str:
+    """Give what `Pipeline.load` takes. A folder of no known kind is refused as a Vosk model."""
+    path = Path(model).resolve()
+    if isinstance(model, str) and not path.exists() and catalogue.has(model.partition("+")[0]):
+        return model
+    if path.suffix in (".toml", ".vlm"):
+        return str(path)
+    return f"{catalogue.prefix_of(path) or 'vosk:'}{path}"
 
 
 def _installed(name: str | None, lang: str | None) -> Path:

@@ -175,6 +175,10 @@ def test_a_nemo_manifest_is_both_the_inputs_and_their_reference():
     assert references("talks/m.json") == SAID
 
 
+def test_chinese_is_compared_by_its_characters_however_it_is_spaced():
+    assert edits(["你好", "AI", "世界"], ["你", "好AI世间"]) == Edits(5, 1, 0, 0, 6, 1)
+
+
 def test_case_and_punctuation_count_unless_normalised():
     write({"truth.txt": "Yes, [noise] it is."})
     strict = evaluate("truth.txt", inputs="talks/yes.wav")

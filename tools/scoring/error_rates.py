@@ -10,6 +10,7 @@ from dataclasses import asdict, astuple, dataclass, field
 import click
 
 from voxloom.stream.corpus.entries import End, Update
+from voxloom.stream.texts import UNSPACED, joined
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.references import Transcripts
 from voxloom.tools.output.sinks import Sink, Started
@@ -42,14 +43,19 @@ class Edits:
 
 
 def edits(truth: Sequence[str], heard: Sequence[str]) -> Edits:
-    """Count the edits between two lists of words. Spaces between words count as characters."""
+    """Count the edits between two lists of words. Spaces between words count as characters.
+
+    In Chinese and Japanese, spaces count for nothing, and each character is a word.
+    """
     from rapidfuzz.distance import Levenshtein
 
+    truth, heard = (UNSPACED.sub(r" \g<0> ", " ".join(x)).split() for x in (truth, heard))
+    text, found = (joined(x, before=False, after=False) for x in (truth, heard))
     numbers = {word: number for number, word in enumerate({*truth, *heard})}  # hashes may collide
     steps = Levenshtein.editops([numbers[x] for x in truth], [numbers[x] for x in heard])
-    kinds, text = Counter(step.tag for step in steps), " ".join(truth)
+    kinds = Counter(step.tag for step in steps)
     counts = kinds["replace"], kinds["delete"], kinds["insert"]
-    return Edits(len(truth), *counts, len(text), Levenshtein.distance(text, " ".join(heard)))
+    return Edits(len(truth), *counts, len(text), Levenshtein.distance(text, found))
 
 
 def normalized(words: Sequence[str]) -> list[str]:
