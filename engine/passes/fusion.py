@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from voxloom.engine.graph.builder import Builder
-from voxloom.engine.graph.cells import Cells, CellTable, element_of
+from voxloom.engine.graph.cells import Cells, CellTable, cells_of, element_of, sources
 from voxloom.engine.graph.formula import FLOAT, Term
 from voxloom.engine.graph.nodes import Affine, Graph, Map, Node
 from voxloom.engine.passes.rewrite import only_source, readers, rewrite
@@ -25,6 +25,7 @@ def fuse(graph: Graph) -> Graph:
             seen.add((reader, key))
             uses.count(cells)
     read_by = readers(graph)
+    inner = _inner_values(graph, read_by)
     used_once: dict[int | None, Map] = {}  # by their numbers in the new graph
     read_by_one: dict[int | None, Affine] = {}
 
@@ -41,13 +42,30 @@ def fuse(graph: Graph) -> Graph:
         cells = b.add(node)
         new = len(b.nodes) - 1
         added = b.nodes[new]
-        if isinstance(added, Map) and uses.of(number).max() <= 1:
+        if isinstance(added, Map) and (number in inner or uses.of(number).max() <= 1):
             used_once[new] = added
         elif isinstance(added, Affine) and len(read_by[number]) == 1:
             read_by_one[new] = added
         return cells
 
     return rewrite(graph, visit)
+
+
+def _inner_values(graph: Graph, read_by: list[set[int]]) -> set[int]:
+    """The formulas whose readers all take them in order, and all end up in one formula."""
+    ends: dict[int, int] = {}  # the last formula of each
+
+    def in_order(reader: Node, number: int) -> bool:
+        own = cells_of(number, graph.nodes[number].size)
+        return all(np.array_equal(x, own) or number not in sources(x) for x in reader.inputs)
+
+    for number, node in reversed(list(enumerate(graph.nodes))):
+        if isinstance(node, Map):
+            end, *others = {ends.get(reader) for reader in read_by[number]} or {None}
+            readers = (graph.nodes[reader] for reader in read_by[number])
+            inner = end and not others and all(in_order(reader, number) for reader in readers)
+            ends[number] = end if end and inner else number
+    return {number for number, end in ends.items() if end != number}
 
 
 class _Composer:
