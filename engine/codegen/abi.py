@@ -15,12 +15,12 @@ PORT, RECORDS = Struct("address* pitch"), 0
 BATCH = Struct(
     "count "  # streams in the batch; any further lanes repeat the last, and store the same values
     "ports* "
-    "stream"  # the one that a call is for, unless the call is batched
+    "stream streams"  # the first that a call is for, and how many; its scratch is the first's
 )
 MAX_STREAMS = 48
-# These are the offsets of three tables that follow a `BATCH`. Each stream has an int64 row number,
-# an int64 slot, and an int32 that is set if the stream met a bad value.
-ROWS, SLOTS, BAD = (BATCH.size + 8 * MAX_STREAMS * table for table in range(3))
+# These are the offsets of four tables that follow a `BATCH`. Each stream has three int64: its row,
+# its slot and the steps that its rings have taken. An int32 is set if the stream met a bad value.
+ROWS, SLOTS, STEPS, BAD = (BATCH.size + 8 * MAX_STREAMS * table for table in range(4))
 BATCH_SIZE = BAD + 4 * MAX_STREAMS
 
 
@@ -34,6 +34,10 @@ class KernelFunction(Function):
     @property
     def batch(self) -> Fields:
         return self.batch_address.record(BATCH)
+
+    def workspace(self, offset: Value, stride: Value) -> Value:
+        """Give the address of memory that all separate streams share."""
+        return self.scratch.at(offset - self.batch.stream * stride)
 
     def record_of(self, stream: Value) -> Value:
         """Give the address of the record of one of the batch's streams."""
@@ -53,7 +57,7 @@ class KernelCall(NamedTuple):
 
     code: Kernel | Any  # or a ctypes callback
     arguments: tuple[int | Array, ...]
-    batched: bool = False  # one call serves all separate streams; otherwise each gets its own
+    batched: bool = False  # one call serves all separate streams; otherwise they take turns
     layer: str | None = None  # None for the calls that store the outputs and the state
 
 

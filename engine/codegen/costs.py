@@ -3,33 +3,49 @@
 from typing import NamedTuple
 
 from voxloom.engine.codegen.target import Target
-from voxloom.engine.graph.nodes import Affine, Graph, IntegerAffine, Memory, Product, weight_bytes
+from voxloom.engine.graph.nodes import (
+    Affine,
+    DynamicAffine,
+    IntegerAffine,
+    Memory,
+    Product,
+    weight_bytes,
+)
+from voxloom.engine.passes import Schedule
 
 L2_CACHE = 1 << 20
 _CALL = 30  # cycles for a node, however small
 _COPIED = 1 << 15  # elements; most of a larger memory stays in its record
 # Weights this large are not worth one more order of them, which would save about a tenth of a step.
 _HUGE_WEIGHTS = 128 << 20
+_CHUNKS = 12  # in a batch: enough to hide the fetching of weights, and few enough for the cache
 
 
 class StepCosts(NamedTuple):
     cycles: float  # of one stream's step
     break_even: int  # This many streams or more are faster interleaved than separate.
     groups_below: int  # Fewer streams than this are faster one by one, in frame groups.
-    overflow: int  # A batch of separate streams may exceed the lanes by this many, to save a batch.
+    overflow: int  # A batch of separate streams may be so many over capacity, to save a batch.
     interleaves: bool  # If this is false, streams are always separate.
+    capacity: int  # the streams in a full batch
 
-    def max_separate(self, lanes: int) -> int:
-        return lanes + self.overflow if self.overflow else self.break_even - 1
+    @property
+    def max_separate(self) -> int:
+        return self.capacity + self.overflow if self.overflow else self.break_even - 1
 
 
-def estimate(graph: Graph, target: Target) -> StepCosts:
+def estimate(schedule: Schedule, target: Target) -> StepCosts:
+    graph = schedule.whole
     weights = weight_bytes(graph.nodes)
     fetching = weights / (32 if weights < L2_CACHE else 9)
 
     separate = interleaved = 0.0  # cycles for each stream
     for node in graph.nodes:
-        if isinstance(node, Affine):
+        if isinstance(node, DynamicAffine):  # It gathers and scatters interleaved streams.
+            each = (node.operations / 16 + 2 * node.size + 4 * node.inputs[0].size) / target.width
+            interleaved += each + node.size + 2 * node.inputs[0].size
+            separate += each
+        elif isinstance(node, Affine):
             per_cell = node.per_cell if isinstance(node, IntegerAffine) else 1
             products = node.operations / 2 / per_cell
             interleaved += (products / 2 + 3 * node.size) / target.width
@@ -44,6 +60,8 @@ def estimate(graph: Graph, target: Target) -> StepCosts:
             interleaved += (2 * node.operations + 6 * node.size) / target.width
             separate += (2 * node.operations + 6 * node.size) / target.width
         separate += _CALL
+    if schedule.chained:
+        return StepCosts(fetching + separate, _CHUNKS, 0, _CHUNKS // 2, False, _CHUNKS)
     batch = max(interleaved * target.lanes, fetching)
     counts = range(2, target.lanes)
     break_even = next((n for n in counts if batch < max(fetching, n * separate)), target.lanes)
@@ -51,4 +69,6 @@ def estimate(graph: Graph, target: Target) -> StepCosts:
     interleaves = weights < _HUGE_WEIGHTS
     gains_little = not interleaves or target.lanes * separate < batch + fetching / 2
     overflow = target.lanes // 2 if gains_little else 0
-    return StepCosts(fetching + separate, break_even, groups_below, overflow, interleaves)
+    return StepCosts(
+        fetching + separate, break_even, groups_below, overflow, interleaves, target.lanes
+    )

@@ -9,13 +9,16 @@ from voxloom.engine.codegen.ir import I8, I32, I64, POINTER, Function, Value, Va
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.structs import Struct
 
-# A call list is its size in bytes, followed by a `CALL` for each kernel call.
-CALL = Struct("kernel* arguments* batched")
+# A call list is its size, followed by runs of calls. Separate streams take a run together
+# if it is batched, and otherwise in turn. A `RUN` is followed by its calls, and a `CALL` by its
+# arguments. Their sizes are in bytes, and include those.
+RUN, CALL = Struct("size batched"), Struct("size kernel*")
 PROGRAM = Struct(
     "run* "  # the function that runs a job
     "calls* "  # the call lists for one stream, a few and many
     "break_even capacity overflow stride groups_below "  # see `StepCosts` and `LoweredStep`
-    "state_size stateless "
+    "state_size "
+    "row_by_row "  # each row takes a lane of its own, as there is no state or the rows form chains
     "groups* backup "  # a frame group's call list or null, and where in scratch it saves the state
     "phases* period early clock"  # see `Schedule`; a record counts its steps at the offset `clock`
 )
@@ -70,14 +73,25 @@ def _step(f: Function) -> None:
 
 
 def _make_calls(calls: Value, scratch: Value, batch: Value, separate: Value, stride: Value) -> None:
-    """Go through a call list. A call that is not batched is made for each separate stream."""
-    f = calls.function
+    f, fields = calls.function, batch.record(BATCH)
     batch.at(abi.BAD).store(f.constant(I32.times(abi.MAX_STREAMS), 0))
-    with f.records(calls.at(8), calls.load(I64), CALL.size) as call:
-        kernel, arguments, batched = call.record(CALL)
-        with f.loop(0, (batched > 0).select(1, separate)) as stream:
-            batch.record(BATCH).stream = stream
-            f.call(None, kernel, scratch.at(stream * stride), arguments, batch)
+    with _each_sized(calls, 8) as run:
+        turns = (run.record(RUN).batched > 0).select(1, separate)
+        fields.streams = (turns > 1).select(1, fields.count)
+        with f.loop(0, turns) as stream:
+            fields.stream, own = stream, scratch.at(stream * stride)
+            with _each_sized(run, RUN.size) as call:
+                f.call(None, call.record(CALL).kernel, own, call.at(CALL.size), batch)
+
+
+@contextmanager
+def _each_sized(whole: Value, header: int) -> Iterator[Value]:
+    """Loop over the parts that follow a header. The whole and each part begin with their size."""
+    size, offset = whole.load(I64), whole.function.variable(header)
+    with whole.function.repeat_while(lambda: offset.value < size):
+        part = whole.at(offset.value)
+        offset.value += part.load(I64)
+        yield part
 
 
 class _JobLoop:
@@ -202,8 +216,8 @@ class _LaneLoop(_JobLoop):
         f.result = self.failures.value
 
     def _refill(self) -> Value:
-        """Give free lanes to waiting streams. With no memories, each row is a stream of its own."""
-        f, job, stateless = self.f, self.job, self.program.stateless > 0
+        """Give free lanes to waiting streams, or to their rows."""
+        f, job, row_by_row = self.f, self.job, self.program.row_by_row > 0
         most = self.program.overflow + self.program.capacity
         all_fit = self.active.value + job.streams - self.next.value <= most
         room = all_fit.select(most, self.program.capacity)
@@ -216,9 +230,9 @@ class _LaneLoop(_JobLoop):
                 job.done.put(i, left)
                 self.failures.value += failed.convert("zext", I64)
             with f.when(left > 0):
-                self._place(lane, slot, row, row + stateless.select(1, left), i)
+                self._place(lane, slot, row, row + row_by_row.select(1, left), i)
                 self.active.value += 1
-            more = stateless & (left > 1)
+            more = row_by_row & (left > 1)
             self.taken.value, self.next.value = more.select(taken + 1, 0), more.select(i, i + 1)
         return self.active.value > 0
 

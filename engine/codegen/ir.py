@@ -187,6 +187,12 @@ class Value:
     def store(self, value: Value) -> None:
         self.function.line(f"store {value}, {self}, align 1")
 
+    def spread(self, vector: Value, pitch: int) -> None:
+        """Store the items of a vector `pitch` bytes apart."""
+        whole = pitch == vector.type.times(0).size
+        for i, value in enumerate([vector] if whole else vector.items()):
+            self.at(pitch * i).store(value)
+
     def prefetch(self, cache: int = 1) -> None:
         """Start reading this address into the L1 or L2 cache. It need not be a valid one."""
         options = (self.function.constant(I32, n) for n in (0, 4 - cache, 1))

@@ -43,7 +43,7 @@ class StepLayout:
         self.records, self.graph, self.target = records, records.graph, target
         self.weights, self.lanes, self.streams = weights, lanes, streams
         # A separate stream's elements fill vectors, and the last vector may overhang its buffer.
-        self.plan = plan(records, alignment=LINE if lanes == 1 else 1)
+        self.plan = plan(records, LINE if lanes == 1 else 1, lanes == records.steps == 1)
         # An odd number of cache lines puts the streams' values in different sets of the cache.
         self.stride = (self.plan.size * lanes // LINE + 1 | 1) * LINE
         self.size = self.stride * streams

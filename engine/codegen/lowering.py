@@ -6,7 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from voxloom.engine.codegen.abi import RECORDS, Kernel, KernelCall
-from voxloom.engine.codegen.kernels import affine, elementwise, gather, gemv, host, product, reduce
+from voxloom.engine.codegen.kernels import (
+    affine,
+    depthwise,
+    dynamic,
+    elementwise,
+    gather,
+    gemv,
+    host,
+    product,
+    reduce,
+)
 from voxloom.engine.codegen.kernels.transfer import count_steps, lower_load, lower_store, whole_row
 from voxloom.engine.codegen.layout import StepLayout
 from voxloom.engine.errors import ModelError
@@ -14,6 +24,7 @@ from voxloom.engine.graph import nodes
 from voxloom.engine.graph.cells import cells_of
 from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.limits import MAX_INPUT
+from voxloom.engine.passes.chaining import Section
 
 _FINITE = float(np.finfo(np.float32).max)
 
@@ -21,19 +32,36 @@ _FINITE = float(np.finfo(np.float32).max)
 class LoweredStep(NamedTuple):
     calls: list[KernelCall]
     stride: int  # bytes of scratch from one separate stream to the next
+    streams: int  # the most that may be separate
     size: int  # bytes of scratch in all
 
 
 def lower(layout: StepLayout, unwanted: str | None = None) -> LoweredStep:
-    """Lower every node, and then the stores. The output named `unwanted` is only checked."""
+    """Lower every section, and then the outputs. The one named `unwanted` is only checked."""
     if layout.size >= 1 << 31:  # tables hold int32 offsets
         raise ModelError(f"the model is too large: a batch needs {layout.size:,} bytes at once")
-    calls = [
-        call._replace(layer=layout.graph.nodes[number].layer)
-        for number in layout.plan.buffers
-        for call in _lower_node(layout, number)
-    ]
-    return LoweredStep([*calls, *_lower_stores(layout, unwanted)], layout.stride, layout.size)
+    graph, records, calls = layout.graph, layout.records, list[KernelCall]()
+    if records.has_rings:
+        calls.append(KernelCall(Kernel(count_steps, (layout.lanes,)), (records.steps,), True))
+    for section in records.sections:
+        calls += _lower_section(layout, section)
+    for port, (name, cells) in enumerate(graph.outputs.items(), 1 + len(graph.inputs)):
+        wanted = None if name == unwanted else port
+        calls.append(lower_store(layout, whole_row(cells), wanted, _FINITE))
+    return LoweredStep(calls, layout.stride, layout.streams, layout.size)
+
+
+def _lower_section(layout: StepLayout, section: Section) -> Iterator[KernelCall]:
+    for number in filter(layout.plan.buffers.__contains__, section.nodes):
+        node = layout.graph.nodes[number]
+        # Where a chunk's own values outweigh the weights, those are what must stay in the cache.
+        light = nodes.weight_bytes([node]) <= 4 * node.size
+        in_turn = layout.records.chained and (bool(section.memories) or light)
+        for call in _lower_node(layout, number):
+            yield call._replace(layer=node.layer, batched=call.batched and not in_turn)
+    for number in section.memories:
+        limit = _FINITE if layout.graph.nodes[number].dtype == FLOAT else None
+        yield from (lower_store(layout, x, RECORDS, limit) for x in layout.records.stores[number])
 
 
 def _lower_node(layout: StepLayout, number: int) -> list[KernelCall]:
@@ -44,6 +72,10 @@ def _lower_node(layout: StepLayout, number: int) -> list[KernelCall]:
             return [lower_load(layout, row, port, MAX_INPUT, node.across)]
         case nodes.Memory():
             return [lower_load(layout, x, RECORDS, None) for x in layout.records.loads[number]]
+        case nodes.DynamicAffine():
+            return dynamic.lower(layout, number, node)
+        case nodes.Affine() if number in layout.plan.places:
+            return [depthwise.lower(layout, number, node)]
         case nodes.Affine() if layout.lanes == layout.streams == 1 and gemv.suits(layout, node):
             return [gemv.lower(layout, number, node)]
         case nodes.Affine():
@@ -59,14 +91,3 @@ def _lower_node(layout: StepLayout, number: int) -> list[KernelCall]:
         case nodes.Host():
             return [host.lower(layout, number, node)]
     raise TypeError(f"no kernel for {type(node).__name__}")
-
-
-def _lower_stores(layout: StepLayout, unwanted: str | None) -> Iterator[KernelCall]:
-    graph, records = layout.graph, layout.records
-    for port, (name, cells) in enumerate(graph.outputs.items(), 1 + len(graph.inputs)):
-        yield lower_store(layout, whole_row(cells), None if name == unwanted else port, _FINITE)
-    for number, stores in records.stores.items():
-        limit = _FINITE if graph.nodes[number].dtype == FLOAT else None
-        yield from (lower_store(layout, copies, RECORDS, limit) for copies in stores)
-    if records.has_rings:
-        yield KernelCall(Kernel(count_steps), (records.steps,), batched=True)

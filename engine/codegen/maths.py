@@ -149,10 +149,10 @@ def floor(x: Value) -> Value:
 
 
 def to_int16(x: Value) -> Value:
-    return _nearest_integer(x.max(-INT16_MAX).min(INT16_MAX))
+    return nearest_integer(x.max(-INT16_MAX).min(INT16_MAX))
 
 
-def _nearest_integer(x: Value) -> Value:
+def nearest_integer(x: Value) -> Value:
     return (x + _ROUNDER).bits_as(I32) - x.like(_ROUNDER).bits_as(I32)
 
 
@@ -160,7 +160,7 @@ def look_up(x: Value, table: bytes) -> Value:
     """Do as `piecewise.evaluate` does. One gather fetches a knot and the rise to the next."""
     knots = piecewise.knots(table)
     entries = x.function.table(I32, (knots[:-1] | np.diff(knots) << 16).tolist())
-    position = _nearest_integer((abs(x) * piecewise.STEPS_PER_UNIT).min(piecewise.LAST_STEP))
+    position = nearest_integer((abs(x) * piecewise.STEPS_PER_UNIT).min(piecewise.LAST_STEP))
     entry = entries.at((position >> piecewise.CELL_BITS) * 4).load(position.type)
     cell = 1 << piecewise.CELL_BITS
     rise = ((entry >> 16) * (position & (cell - 1)) + cell // 2) >> piecewise.CELL_BITS

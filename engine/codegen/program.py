@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -63,8 +64,8 @@ class Program:
         if target.architecture not in ("x86_64", "aarch64"):
             raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
         self.schedule, self.rings, graph = schedule, schedule.rings, schedule.whole
-        self.costs = estimate(graph, target)
-        self._max_few = self.costs.max_separate(target.lanes)
+        self.costs = estimate(schedule, target)
+        self._max_few = self.costs.max_separate
         self._driver = _driver(target, bool(schedule.phases))
         self._entry = python.built_in(self._driver.address("entry"), self._driver)
         self._calls_back, self._stateless = len(graph.parts()) > 1, not graph.memories
@@ -73,7 +74,7 @@ class Program:
         self._addresses: dict[Kernel, int] = {}
         self._lock = threading.Lock()
         self.variants: dict[Variant, LoweredVariant] = {}
-        self._add(Variant.ONE)
+        self._add(Variant.FEW if schedule.chained else Variant.ONE)
 
     def prepare(self, streams: int) -> None:
         many = streams >= self.costs.break_even or self._stateless  # then each row is a stream
@@ -143,21 +144,24 @@ class Program:
         scratch_size = max(step.size for each in variants.values() for step in each.steps)
         one, few, many, groups = map(variants.get, Variant)
         most = lanes if many else self._max_few if few else 1
-        group_calls = self._call_list(rewrite(groups.steps[0].calls)) if groups else 0
+        group_calls = self._call_list(rewrite(groups.steps[0].calls), False) if groups else 0
 
         def record(graph: int, phases: object) -> _Words:
             """Graph 0 is the whole graph, and the phases follow it."""
-            steps = [(each or variants[Variant.ONE]).steps[graph] for each in (one, few, many)]
+            steps = [
+                (each or next(iter(variants.values()))).steps[graph] for each in (one, few, many)
+            ]
+            lists = (self._call_list(rewrite(x.calls), x.streams > 1) for x in steps)
             fields = driver.PROGRAM.words(
                 run=self._driver.address("run"),
-                calls=_Words(*(self._call_list(rewrite(step.calls)) for step in steps)),
+                calls=_Words(*lists),
                 break_even=costs.break_even if many else most + 1,
-                capacity=min(most, lanes),
+                capacity=min(most, costs.capacity),
                 overflow=costs.overflow if few and not self._stateless else 0,
                 stride=steps[Variant.FEW].stride,
                 groups_below=costs.groups_below,
                 state_size=state_size,
-                stateless=self._stateless,
+                row_by_row=self._stateless or schedule.chained,
                 groups=group_calls,
                 backup=scratch_size,
                 phases=phases,
@@ -170,12 +174,21 @@ class Program:
         phases = _Words(*(record(1 + phase, 0) for phase in range(len(schedule.phases))))
         return LinkedProgram(record(0, phases), scratch_size + (state_size if groups else 0))
 
-    def _call_list(self, calls: Iterable[KernelCall]) -> _Words:
-        words: list[object] = []
-        for code, arguments, batched, _ in calls:
-            address = self._addresses[code] if isinstance(code, Kernel) else code
-            words += [address, _Words(*arguments), batched]
-        return _Words(8 * len(words), *words)
+    def _call_list(self, calls: Iterable[KernelCall], separate: bool) -> _Words:
+        """Unless there may be several `separate` streams, all the calls are one run."""
+
+        def sized(*words: object) -> list[object]:
+            return [8 * (1 + len(words)), *words]
+
+        def words(call: KernelCall) -> list[object]:
+            code = call.code
+            return sized(
+                self._addresses[code] if isinstance(code, Kernel) else code, *call.arguments
+            )
+
+        runs = groupby(calls, lambda call: call.batched and separate)
+        listed = (sized(batched, *chain(*map(words, run))) for batched, run in runs)
+        return _Words(*sized(*chain(*listed)))
 
 
 @functools.cache

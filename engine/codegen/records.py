@@ -22,6 +22,7 @@ from voxloom.engine.graph.cells import (
 )
 from voxloom.engine.graph.nodes import Graph, Memory, Product
 from voxloom.engine.graph.rings import Rings, RingSpan
+from voxloom.engine.passes.chaining import Section, sections
 
 _BLOCK = 16  # elements that are copied or left together
 
@@ -49,9 +50,14 @@ class ProductOperand(NamedTuple):
 class RecordPlan:
     """This is the plan for a graph that takes `steps` steps at once, as a frame group does."""
 
-    def __init__(self, graph: Graph, rings: Mapping[str, Rings], steps: int) -> None:
-        self.steps, self.has_rings = steps, bool(rings)
+    def __init__(
+        self, graph: Graph, rings: Mapping[str, Rings], steps: int, chained: bool = False
+    ) -> None:
+        self.steps, self.chained = steps, chained
+        self.has_rings = any(span.rows > 1 for own in rings.values() for span in own.spans)
         memories = {n: node for n, node in enumerate(graph.nodes) if isinstance(node, Memory)}
+        whole = Section(list(range(len(graph.nodes))), list(memories))
+        self.sections = sections(graph) if chained else [whole]
         starts = offsets(graph)[0]
         self._spans: dict[int, list[tuple[int, RingSpan]]] = {}
         self._places: dict[int, Array] = {}  # of each element, where that is not its number

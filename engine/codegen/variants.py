@@ -42,6 +42,6 @@ def lower_variant(
         steps, unwanted = target.lanes * len(phases), PASSING
     lanes = target.lanes if variant is Variant.MANY else 1
     streams = few if variant is Variant.FEW else 1
-    records = (RecordPlan(graph, schedule.rings, steps) for graph in graphs)
+    records = (RecordPlan(graph, schedule.rings, steps, schedule.chained) for graph in graphs)
     layouts = (StepLayout(each, target, weights, lanes, streams) for each in records)
     return LoweredVariant([lower(layout, unwanted) for layout in layouts], weights.made)

@@ -138,12 +138,6 @@ class DynamicAffine(Affine):
     STEPS: ClassVar[float] = 255 - 1 / 64
     LEAST_RANGE: ClassVar[float] = 2.0**-64
 
-    @property
-    def row_sums(self) -> Array:
-        """What each output gains when all inputs rise by one."""
-        sums: Array = self.weights.sum(axis=2, dtype="int32").astype(FLOAT) * self.scales
-        return sums
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Product(Node):

@@ -56,11 +56,8 @@ def _dynamic_sums(node: nodes.DynamicAffine, x: Array, weights: Array) -> Array:
     """Each operation is in float32. A range includes 0, so that padding stays exact."""
     low, high = (end(x, axis=-1, keepdims=True, initial=0) for end in (np.min, np.max))
     span = np.maximum(high - low, node.LEAST_RANGE)
-    gain = node.STEPS / span
-    zero = np.rint(low * gain) + 128
-    sums = (np.rint(x * gain - zero) @ weights).astype(np.float32)
-    steps = sums * node.scales[:, None] + zero * node.row_sums[:, None]
-    return np.asarray(steps * (span / node.STEPS))
+    sums = (np.rint(x * (node.STEPS / span)) @ weights).astype(np.float32)
+    return np.asarray(sums * node.scales[:, None] * (span / node.STEPS))
 
 
 def trace(

@@ -9,10 +9,12 @@ import numpy as np
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.graph.nodes import STEPS, Graph
 from voxloom.engine.graph.rings import Rings, find_rings
+from voxloom.engine.passes.chaining import suits_chains
+from voxloom.engine.passes.channels import channels_last
 from voxloom.engine.passes.dead_code import remove_dead_code
-from voxloom.engine.passes.dynamic import expand_dynamic
 from voxloom.engine.passes.folding import fold_constants
 from voxloom.engine.passes.fusion import fuse
+from voxloom.engine.passes.grouping import can_unroll
 from voxloom.engine.passes.phases import keep_needed, settle
 from voxloom.engine.passes.siblings import join_siblings
 from voxloom.engine.passes.spectra import use_fft
@@ -29,7 +31,7 @@ SIMPLIFYING: tuple[Pass, ...] = (
     fold_constants,
     remove_dead_code,
 )
-FUSING: tuple[Pass, ...] = (expand_dynamic, use_winograd, fuse, remove_dead_code, join_siblings)
+FUSING: tuple[Pass, ...] = (use_winograd, fuse, remove_dead_code, join_siblings)
 
 
 _MOST_PHASES = 16  # each has tables of its own
@@ -43,6 +45,7 @@ class Schedule(NamedTuple):
     rings: dict[str, Rings]
     early: int = 0
     phases: tuple[Graph, ...] = ()  # If there are any, step t runs number `t % len(phases)`.
+    chained: bool = False  # A stream's consecutive rows share a batch: see `chaining`.
 
     @property
     def operations(self) -> int:
@@ -60,8 +63,14 @@ def schedule(graph: Graph) -> Schedule:
         rings = _shared([find_rings(each) for each in phases]) if phases else {}
         if phases and (strided or rings):
             needed = keep_needed(phases, rings) if strided else phases
-            return Schedule(whole, rings, early, tuple(map(_fused, map(remove_dead_code, needed))))
-    return Schedule(whole, find_rings(whole))
+            return _finished(whole, rings, early, *map(_fused, map(remove_dead_code, needed)))
+    return _finished(whole, find_rings(whole))
+
+
+def _finished(whole: Graph, rings: dict[str, Rings], early: int = 0, *phases: Graph) -> Schedule:
+    usual = phases[-1] if phases else whole
+    chained = whole.stride == 1 and not can_unroll(whole) and suits_chains(usual)
+    return Schedule(whole, channels_last(usual, rings), early, phases, chained)
 
 
 def _shared(found: list[dict[str, Rings]]) -> dict[str, Rings]:

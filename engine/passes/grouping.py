@@ -6,9 +6,8 @@ still run frame by frame; delay lines dissolve, since they only move cells. Ever
 computed as before, so no bit changes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from voxloom.engine.graph.formula import FLOAT, INT, Term
 from voxloom.engine.graph.nodes import (
     Affine,
     Constant,
+    DynamicAffine,
     Graph,
     Input,
     IntegerAffine,
@@ -26,9 +26,14 @@ from voxloom.engine.graph.nodes import (
     Node,
     Reduce,
 )
-from voxloom.engine.passes.rewrite import first_equal
+from voxloom.engine.passes.rewrite import components, first_equal
 
 PASSING = "@passing"  # an output: the states between frames, so that they are checked too
+_MOST_CELLS = 1 << 20
+
+
+def can_unroll(graph: Graph) -> bool:
+    return sum(graph.sizes) + sum(cells.size for _, cells in graph.reads()) <= _MOST_CELLS
 
 
 def group_frames(phases: Sequence[Graph], frames: int) -> Graph:
@@ -49,7 +54,8 @@ def group_frames(phases: Sequence[Graph], frames: int) -> Graph:
         own = tuple(new[cells[t]] for cells in inputs[number])
         new.of(t * count + number)[:] = b.add(replace(graph.nodes[number], inputs=own))
 
-    for numbers, recurrent in _components(inputs, count):
+    parents = [{source % count for cells in own for source in sources(cells)} for own in inputs]
+    for numbers, recurrent in components(parents):
         if recurrent:
             # Values with frames across the lanes are turned round once, not gathered every frame.
             read = {n % count for number in numbers for x in inputs[number] for n in sources(x)}
@@ -71,6 +77,12 @@ def group_frames(phases: Sequence[Graph], frames: int) -> Graph:
             cells = b.add(replace(node, shape=(steps, node.size // len(phases)), across=steps))
             new[copies(number)] = cells.reshape(-1, steps).T.reshape(frames, -1)
             merged.add(number)
+        elif isinstance(node, DynamicAffine):  # Its kernel takes rows one by one, so frames too.
+            (groups, _, taps), x = node.inputs[0].shape, new[inputs[number][0]].swapaxes(0, 1)
+            cells = b.add(replace(node, inputs=(x.reshape(groups, -1, taps),)))
+            new[copies(number)] = (
+                cells.reshape(groups, frames, -1).swapaxes(0, 1).reshape(frames, -1)
+            )
         elif isinstance(node, Affine | Map | Reduce):
             new[copies(number)] = _merged(b, node, [new[x] for x in inputs[number]], frames)
             merged.add(number)
@@ -140,25 +152,6 @@ def _unrolled(
     inputs = [[next(stacked) for _ in node.inputs] for node in graph.nodes]
     outputs = {name: next(stacked) for name in graph.outputs}
     return inputs, outputs, {name: next(stacked) for name in graph.writes}
-
-
-def _components(inputs: list[list[Cells]], count: int) -> Iterator[tuple[list[int], bool]]:
-    """The strongly connected components, in an order to run them in, and which are cycles."""
-    parents = [{source % count for cells in own for source in sources(cells)} for own in inputs]
-    above = [0] * count  # each node's ancestors, as bits
-    while True:
-        before = list(above)
-        for number, own in enumerate(parents):
-            for parent in own:
-                above[number] |= above[parent] | 1 << parent
-        if above == before:
-            break
-    # Two nodes are on one cycle if they have the same ancestors, themselves included. Sorting by
-    # that set puts a component after those it needs, and else keeps the graph's order.
-    families = [bits | 1 << number for number, bits in enumerate(above)]
-    for _, members in groupby(sorted(range(count), key=families.__getitem__), families.__getitem__):
-        numbers = list(members)
-        yield numbers, bool(above[numbers[0]] >> numbers[0] & 1)
 
 
 def _merged(b: Builder, node: Node, inputs: list[Cells], frames: int) -> Cells:

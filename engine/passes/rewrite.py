@@ -1,6 +1,7 @@
 """What all passes share: one walk that builds a new graph from an old one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -52,3 +53,22 @@ def first_equal(rows: Array) -> Array:
     keys = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}").ravel()
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
     return firsts[kinds]
+
+
+def components(parents: Sequence[set[int]]) -> Iterator[tuple[list[int], bool]]:
+    """The strongly connected components, in an order to run them in, and which are cycles."""
+    count = len(parents)
+    above = [0] * count  # each node's ancestors, as bits
+    while True:
+        before = list(above)
+        for number, own in enumerate(parents):
+            for parent in own:
+                above[number] |= above[parent] | 1 << parent
+        if above == before:
+            break
+    # Two nodes are on one cycle if they have the same ancestors, themselves included. Sorting by
+    # that set puts a component after those it needs, and else keeps the graph's order.
+    families = [bits | 1 << number for number, bits in enumerate(above)]
+    for _, members in groupby(sorted(range(count), key=families.__getitem__), families.__getitem__):
+        numbers = list(members)
+        yield numbers, bool(above[numbers[0]] >> numbers[0] & 1)

@@ -7,12 +7,12 @@ import numpy as np
 
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.passes.grouping import PASSING
+from voxloom.engine.passes.grouping import PASSING, can_unroll
 
 if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program
 
-_MOST_NODES, _MOST_CELLS = 5_000, 1 << 20  # of a graph worth unrolling
+_MOST_NODES = 5_000  # of a graph worth unrolling
 _BUILD_CYCLES, _BUILD_CYCLES_A_NODE = 3e8, 3e6  # what compiling them costs
 
 
@@ -24,8 +24,7 @@ class FrameGroups:
         graph, graphs = schedule.whole, schedule.phases or [schedule.whole]
         self._program, self.frames = program, program.target.lanes * len(graphs)
         nodes = sum(len(each.nodes) for each in graphs)
-        cells = sum(graph.sizes) + sum(x.size for _, x in graph.reads())
-        small = nodes <= _MOST_NODES and cells <= _MOST_CELLS
+        small = nodes <= _MOST_NODES and can_unroll(graph)
         plain = len(graph.parts()) == 1 and PASSING not in graph.outputs
         self._wanted = small and plain and bool(graph.memories)
         self._debt = _BUILD_CYCLES + _BUILD_CYCLES_A_NODE * nodes

@@ -91,7 +91,7 @@ def few_streams(
     """
     a, width = f.arguments.record(_FEW), min(outputs, f.target.width)
     tiles, tiles_size, row_size, stride = a.tiles, a.tiles_size, a.row_size, a.stride
-    count, firsts = f.batch.count, range(0, outputs, width)
+    count, firsts = f.batch.streams, range(0, outputs, width)
     pitch, passes = outputs * kind.weight_size, (count + (most - 1)) // most
     coming, pace = Variable(f.scratch), (passes > 1).select(count.like(pitch) // passes, 0)
 

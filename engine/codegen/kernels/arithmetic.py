@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value, Variable
+from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
@@ -87,32 +88,42 @@ class Quads(Pairs):
 
     def start(self, constant: Constants) -> Value:
         lower = constant(2).convert("fptosi", I32)
-        return lower if _has_vpdpbusd(lower) else lower.like(0)
+        return lower if has_vpdpbusd(lower.function.target, lower.type.lanes) else lower.like(0)
 
     def add(self, total: Value, x: Value, w: Value) -> Value:
-        f, lanes = total.function, total.type.lanes
-        if _has_vpdpbusd(total):
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-            return f.call(total.type, name, total, x ^ _TOP_BITS, w)
-        if lanes == 4 and f.target.has("dotprod"):
-            x, w = (quads.bits_as(I8.times(16)) for quads in (x, w))
-            return f.call(total.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, x, w)
+        target, lanes = total.function.target, total.type.lanes
+        if multiplies_bytes(target, lanes):
+            return add_bytes(total, x ^ _TOP_BITS if has_vpdpbusd(target, lanes) else x, w)
         for shift in 8, 0:  # the even bytes as int16, and then the odd ones
             a, b = (quads.bits_as(I16.times(2 * lanes)) << shift >> 8 for quads in (x, w))
             total = super().add(total, a.bits_as(total.type), b.bits_as(total.type))
         return total
 
 
-def _has_vpdpbusd(x: Value) -> bool:
-    return x.type.lanes >= 4 and any(map(x.function.target.has, ("avx512vnni", "avxvnni")))
+def has_vpdpbusd(target: Target, lanes: int) -> bool:
+    return lanes >= 4 and any(map(target.has, ("avx512vnni", "avxvnni")))
 
 
-FLOATS = Arithmetic()
+def multiplies_bytes(target: Target, lanes: int) -> bool:
+    return has_vpdpbusd(target, lanes) or (lanes == 4 and target.has("dotprod"))
+
+
+def add_bytes(total: Value, x: Value, w: Value) -> Value:
+    """Add four products to each lane. The bytes of x are unsigned on x86, and signed on Arm."""
+    f, lanes = total.function, total.type.lanes
+    if has_vpdpbusd(f.target, lanes):
+        return f.call(total.type, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, x, w)
+    x, w = (quads.bits_as(I8.times(16)) for quads in (x, w))
+    return f.call(total.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, x, w)
+
+
+FLOATS, BYTE_PAIRS = Arithmetic(), Pairs(I32, "int8", 2)
+QUADS = Quads(I32, "int8", skips_padding=False)
 
 
 def of(node: Affine) -> Arithmetic:
     if not isinstance(node, IntegerAffine):
         return FLOATS
     if node.per_cell == 4:
-        return Quads(I32, "int8", skips_padding=False)
+        return QUADS
     return Pairs(I32, node.weights.dtype.name, 2 * node.weights.itemsize)

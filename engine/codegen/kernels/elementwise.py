@@ -4,6 +4,7 @@ One record of the table describes one vector of results, and has a field for eac
 """
 
 import math
+from dataclasses import replace
 from enum import Enum, auto
 from itertools import accumulate
 
@@ -74,6 +75,9 @@ def _chained(vectors: list[Value]) -> Value:
 
 
 def lower(layout: StepLayout, number: int, node: Map | Constant) -> KernelCall:
+    if number in layout.plan.places:
+        order = np.argsort(layout.plan.places[number])
+        node = replace(node, inputs=tuple(cells[order] for cells in node.inputs))
     # Separate streams have their elements across the lanes.
     across = 1 if layout.lanes > 1 else layout.target.width
     if isinstance(node, Constant):  # in whole vectors, so that the constant zero is a vector too

@@ -42,15 +42,16 @@ class _Tiling(NamedTuple):
 
 
 def product(f: KernelFunction, tiling: _Tiling) -> None:
-    a, count, lanes = f.arguments.record(_ARGUMENTS), f.batch.count, tiling.lanes
+    a, count, lanes = f.arguments.record(_ARGUMENTS), f.batch.streams, tiling.lanes
+    shared = f.workspace(count.like(0), a.stride)
     with f.loop(0, count) as lane:
-        own, record = f.scratch.at(lane * a.stride), f.record_of(lane)
+        own, stream = f.scratch.at(lane * a.stride), f.batch.stream + lane
         with f.loop(0, a.span_count) as i:
             span = a.spans.record(_SPAN, i)
-            f.scratch.at(a.shifts).put(i, ring_shift(record, span.rows, span.row_size))
+            shared.at(a.shifts).put(i, ring_shift(f, stream, span.rows, span.row_size))
         with f.loop(0, a.groups) as group:
-            _find_rows(f, own, record, group, tiling.along_taps)
-            _multiply(f, own, group, tiling)
+            _find_rows(f, own, shared, f.record_of(stream), group, tiling.along_taps)
+            _multiply(f, own, shared, group, tiling)
     if lanes > 1:  # The lanes that are not in use repeat the last.
         with f.loop(count, lanes) as lane, f.loop(0, a.groups * a.rows * a.outputs) as i:
             place = f.scratch.at(a.result + (i * lanes + lane) * 4)
@@ -58,19 +59,19 @@ def product(f: KernelFunction, tiling: _Tiling) -> None:
 
 
 def _find_rows(
-    f: KernelFunction, own: Value, record: Value, group: Value, along_taps: bool
+    f: KernelFunction, own: Value, shared: Value, record: Value, group: Value, along_taps: bool
 ) -> None:
     """List the address of each of a group's rows. One that is scattered is copied first."""
     a = f.arguments.record(_ARGUMENTS)
     count, length = (a.outputs, a.taps) if along_taps else (a.taps, a.outputs)
-    addresses, copy = f.scratch.at(a.addresses), Variable(f.scratch.at(a.copies))
+    addresses, copy = shared.at(a.addresses), Variable(shared.at(a.copies))
     with f.loop(0, count) as i:
         entry = a.y_rows.at((group * count + i) * 8)
         kind, offset = (x.convert("sext", I64) for x in entry.fields(I32, I32))
         addresses.put(i, own.at(offset))
         with f.when(kind >= 0):
             span = a.spans.record(_SPAN, kind)
-            place = wrapped(offset + f.scratch.at(a.shifts).item(kind), span.rows * span.row_size)
+            place = wrapped(offset + shared.at(a.shifts).item(kind), span.rows * span.row_size)
             addresses.put(i, row := record.at(span.offset + place))
             with f.loop(0, length * 4, LINE) as ahead:
                 row.at(ahead).prefetch(cache=2)
@@ -81,12 +82,12 @@ def _find_rows(
             copy.value = row.at(length * 4)
 
 
-def _multiply(f: KernelFunction, own: Value, group: Value, tiling: _Tiling) -> None:
+def _multiply(f: KernelFunction, own: Value, shared: Value, group: Value, tiling: _Tiling) -> None:
     """Compute one group of one stream. The last tile on each axis overlaps the one before."""
     lanes, along_taps, height, vectors, width = tiling
     a, vector, across = f.arguments.record(_ARGUMENTS), F32.times(width), vectors * width
     rows, outputs, taps, result = a.rows, a.outputs, a.taps, a.result
-    addresses, panel = f.scratch.at(a.addresses), f.scratch.at(a.panel)
+    addresses, panel = shared.at(a.addresses), shared.at(a.panel)
     tiles, zero = (rows + (height - 1)) // height, f.constant(vector, 0)
     with f.loop(0, outputs, across) as first_output:
         output = first_output.min(outputs - across)
@@ -112,9 +113,7 @@ def _multiply(f: KernelFunction, own: Value, group: Value, tiling: _Tiling) -> N
                 start = (group * rows + (t * height).min(rows - height) + r) * outputs + output
                 place = own.at(result + start * (4 * lanes))
                 for v, total in enumerate(row):
-                    values = [total.value] if lanes == 1 else total.value.items()
-                    for i, value in enumerate(values, v * width):
-                        place.at(4 * lanes * i).store(value)
+                    place.at(4 * lanes * width * v).spread(total.value, 4 * lanes)
 
 
 def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
@@ -153,4 +152,4 @@ def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
         panel=panel,
     )
     tiling = _Tiling(layout.lanes, y.along_taps, height, across // width, width)
-    return KernelCall(Kernel(product, (tiling,)), tuple(arguments), batched=True)
+    return KernelCall(Kernel(product, (tiling,)), tuple(arguments))

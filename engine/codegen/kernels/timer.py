@@ -14,12 +14,14 @@ Totals = Mapping[str | None, Array]  # an int64 of nanoseconds for each `KernelC
 
 
 def timer(f: KernelFunction) -> None:
-    """Read the clock. A call's total gains the reading after it, and loses the one before it."""
-    ended, begun, clock_gettime, clock = f.arguments.fields(POINTER, POINTER, POINTER, I32)
+    """Add the time since the last reading to the total that it named, and name the next."""
+    total, last, clock_gettime, clock = f.arguments.fields(POINTER, POINTER, POINTER, I32)
     f.call(None, clock_gettime, clock, timespec := f.stack(I64.times(2)))
     now = timespec.item(0) * 10**9 + timespec.item(1)
-    ended.store(ended.load(I64) + now)
-    begun.store(begun.load(I64) - now)
+    ended, then = last.fields(POINTER, I64)
+    ended.store(ended.load(I64) + now - then)
+    last.store(total)
+    last.put(1, now)
 
 
 KERNEL = Kernel(timer)
@@ -29,9 +31,9 @@ def around(totals: Totals, calls: list[KernelCall]) -> Iterator[KernelCall]:
     """Give the calls, with a timer before each and one after the last."""
     clock_gettime = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
     clock = clock_gettime, time.CLOCK_MONOTONIC
-    ended = unused = np.zeros(1, np.int64)
+    unused = np.zeros(1, np.int64)
+    last = np.array([unused.ctypes.data, 0], np.int64)
     for call in calls:
-        yield KernelCall(KERNEL, (ended, totals[call.layer], *clock), batched=True)
+        yield KernelCall(KERNEL, (totals[call.layer], last, *clock), call.batched)
         yield call
-        ended = totals[call.layer]
-    yield KernelCall(KERNEL, (ended, unused, *clock), batched=True)
+    yield KernelCall(KERNEL, (unused, last, *clock), batched=True)

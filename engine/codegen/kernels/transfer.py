@@ -66,19 +66,24 @@ def _arguments(
     return port, indices, offset, span.rows, 4 * span.width, bits, table, table.nbytes
 
 
-def ring_shift(record: Value, rows: Value, row_size: Value) -> Value:
+def ring_shift(f: KernelFunction, lane: Value, rows: Value, row_size: Value) -> Value:
     """Give the bytes by which a ring's rows have moved from where they lay after a reset."""
-    return record.record(HEADER).steps % rows * row_size
+    return f.batch_address.at(abi.STEPS).item(lane) % rows * row_size
 
 
 def wrapped(place: Value, size: Value) -> Value:
     return (place < size).select(place, place - size)
 
 
-def count_steps(f: KernelFunction) -> None:
-    """Advance the rings. This is the last call of a step."""
-    with f.loop(0, f.batch.count) as lane:
-        f.record_of(lane).record(HEADER).steps += f.arguments.load(I64)
+def count_steps(f: KernelFunction, lanes: int) -> None:
+    """Note where each stream's rings stand, and advance them. This is the first call of a step."""
+    steps, count = f.batch_address.at(abi.STEPS), f.batch.count
+    with f.loop(0, count) as lane:
+        header = f.record_of(lane).record(HEADER)
+        steps.put(lane, header.steps)
+        header.steps += f.arguments.load(I64)
+    with f.loop(count, lanes) as lane:
+        steps.put(lane, steps.item(count - 1))
 
 
 class _Copy(NamedTuple):
@@ -111,7 +116,7 @@ class _Transfer:
         """Loop over the copies, for `count` lanes from `lane` on."""
         rows = [self._row(lane + i) for i in range(count)]
         height, pitch = self._ring_rows, self._ring_pitch
-        shifts = [ring_shift(row, height, pitch) for row in rows] if self._ring else []
+        shifts = [ring_shift(self.f, lane + i, height, pitch) for i in range(count * self._ring)]
         with self.f.records(self._copies, self._copies_size, _COPY.size) as copy:
             start, length, before = copy.record(_COPY)
             starts = [wrapped(start + by, height * pitch) for by in shifts] or [start] * count

@@ -65,7 +65,8 @@ def test_the_cost_model_changes_no_bit(break_even, overflow, monkeypatch):
     inputs = random_inputs(Model(graph), 70)
     inputs["x0"][34] = np.nan
     expected = Engine(Model(graph), 70).step(inputs)
-    monkeypatch.setattr(program, "estimate", lambda *_: StepCosts(1, break_even, 2, overflow, True))
+    costs = StepCosts(1, break_even, 2, overflow, True, program.host().lanes)
+    monkeypatch.setattr(program, "estimate", lambda *_: costs)
     engine = Engine(Model(graph), 70)
     for size in range(1, 71):
         engine.reset()
