@@ -25,8 +25,9 @@ def _check_size(x: Value, shape: Any) -> None:
 @lowers("Constant")
 def _constant(call: Call) -> Value:
     for name in "value", "value_int", "value_ints", "value_float", "value_floats":
-        if (value := call.attribute(name, None)) is not None:
-            return np.asarray(value, np.int64 if "int" in name else None)
+        value = np.asarray(call.attribute(name, None))
+        if value.dtype.kind not in "OU":
+            return value.astype(np.int64) if "int" in name else value
     raise ModelError("only dense constants of numbers are supported")
 
 

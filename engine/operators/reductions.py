@@ -137,9 +137,9 @@ def _batch_norm(call: Call) -> Value:
     if call.attribute("training_mode", 0):
         raise ModelError("it is in training mode: export the model for inference")
     x = call.tensor()
+    shape = (x.shape[1], *[1] * (x.ndim - 2)) if call.attribute("spatial", 1) else x.shape[1:]
     scale, shift, mean, variance = (
-        call.constant(position).astype(np.float64).reshape(x.shape[1], *[1] * (x.ndim - 2))
-        for position in range(1, 5)
+        call.constant(position).astype(np.float64).reshape(shape) for position in range(1, 5)
     )
     scale = scale / np.sqrt(variance + call.attribute("epsilon", 1e-5))
     return call.b.map("add", x * scale, shift - mean * scale)

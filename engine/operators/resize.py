@@ -41,8 +41,10 @@ def _resize(call: Call) -> Value:
         limits.check_size((new, x.size // old))
         places = np.clip(_places(call, old, new, scale), 0, old - 1)
         if mode == "nearest":
-            rounding = _ROUNDINGS[call.attribute("nearest_mode", "round_prefer_floor")]
-            x = x.move(np.take, rounding(places).astype(int), axis)
+            rule = call.attribute("nearest_mode", "round_prefer_floor")
+            if rule == "simple":  # ONNX Runtime's rule before opset 11
+                rule = "ceil" if scale < 1 else "floor"
+            x = x.move(np.take, _ROUNDINGS[rule](places).astype(int), axis)
         elif scale != 1:
             low, high = (x.move(np.take, f(places).astype(int), axis) for f in (np.floor, np.ceil))
             x = low + (high - low) * (places % 1).reshape(-1, *[1] * (x.ndim - axis - 1))

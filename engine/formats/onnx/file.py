@@ -2,7 +2,7 @@
 
 import graphlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from voxloom.engine.errors import ModelError
+from voxloom.engine.formats.onnx.older import upgraded
 from voxloom.engine.graph import limits
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.operators.body import (
+    OPSET,
     AttributeReference,
     Body,
     LocalFunction,
@@ -24,7 +26,7 @@ from voxloom.engine.operators.body import (
     dtype_of,
 )
 
-MIN_OPSET = 11
+MIN_OPSET = 7
 MAX_BYTES = 1 << 31  # protobuf's own limit; it also bounds all external weights together
 _STANDARD = ("", "ai.onnx")
 
@@ -45,18 +47,18 @@ def parse(path: Path) -> ParsedModel:
     versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
     if not model.graph.output or not model.opset_import:
         raise ModelError("the file is truncated or damaged: it lacks outputs or an opset")
-    opset = max(versions, default=MIN_OPSET)
+    opset = max(versions, default=OPSET)
     if opset < MIN_OPSET:
         raise ModelError(f"opset {opset} is too old: export the model with {MIN_OPSET} or later")
-    reader = _ProtoReader(path.parent)
+    reader = _ProtoReader(path.parent, opset)
     functions = {_type(f.domain, f.name): reader.function(f) for f in model.functions}
     body = reader.body(model.graph)
     return ParsedModel(body, opset, functions, tuple(reader.companions))
 
 
 class _ProtoReader:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, opset: int) -> None:
+        self._folder, self._opset = folder, opset
         self._external_bytes = 0
         self.companions: dict[Path, None] = {}  # in the order of first use
 
@@ -65,13 +67,16 @@ class _ProtoReader:
             raise ModelError("sparse weights are not supported")
         weights = {_text(tensor.name): self._array(tensor) for tensor in graph.initializer}
         inputs = tuple(map(_value_info, graph.input))
-        ops = _ordered([self._op(node) for node in graph.node])
+        ops = self._ops(graph.node)
         return Body(inputs, tuple(_text(value.name) for value in graph.output), weights, ops)
 
     def function(self, function: onnx.FunctionProto) -> LocalFunction:
-        ops = _ordered([self._op(node) for node in function.node])
+        ops = self._ops(function.node)
         body = Body(tuple(map(ValueInfo, function.input)), tuple(function.output), {}, ops)
         return LocalFunction(body, {a.name: self._attribute(a) for a in function.attribute_proto})
+
+    def _ops(self, nodes: Iterable[onnx.NodeProto]) -> tuple[Op, ...]:
+        return _ordered([op for node in nodes for op in upgraded(self._op(node), self._opset)])
 
     def _op(self, node: onnx.NodeProto) -> Op:
         inputs, outputs = tuple(map(_text, node.input)), tuple(map(_text, node.output))

@@ -27,7 +27,7 @@ REFUSED = {
     "empty tensors": r"gemm_.*_empty_.*|logsoftmax_empty_.*|reduce_(l|m|sum_sq).*_empty_set.*",
     "resizes that are not plain": r"resize_.*(cubic|antialias|crop|_not_).*",
     "sequences and optionals": r"(identity|if|loop..)_(seq|opt).*|split_to_sequence_2",
-    "a pool's indices, a diagonal, opset 8": r"maxpool_with_argmax.*|einsum_.*diagonal|scan_sum",
+    "a pool's indices, and a diagonal": r"maxpool_with_argmax.*|einsum_.*diagonal",
 }
 DIFFERENT = {
     "NaN or infinity fails the stream": (
