@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.decoders.base import Decoder, Layout, Milliseconds
 from voxloom.stream.decoders.hypotheses import NEVER, Choices, Hypothesis, likeliest, merge
-from voxloom.stream.decoders.search import Beam, BeamDecoder, TokenSearch
+from voxloom.stream.decoders.search import Beam, BeamDecoder, Margin, TokenSearch
 from voxloom.stream.decoders.utterances import Listener
 
 
@@ -20,6 +20,7 @@ class CtcBeam(TokenSearch, frozen=True, kw_only=True):
 
     frames: Annotated[int, Meta(ge=1)] = 1  # of the network, in each row
     beam: Beam = 8
+    margin: Margin = 10
     partial_ms: Milliseconds = 1
 
     def sizes(self, layout: Layout) -> tuple[int, int]:

@@ -117,10 +117,7 @@ def _step(phrases: list[str], pieces: list[bytes], tail: bytes, token: int) -> M
 
 def worth(text: str) -> int:
     """Count the characters that earn a bonus."""
-    return max(len(text.strip()) - FREE, 0)
-
-
-FREE = 0
+    return len(text.strip())
 
 
 def _ending(phrases: list[str], text: str) -> tuple[str, ...]:

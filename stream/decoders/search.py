@@ -24,6 +24,7 @@ _LISTS = 16  # of phrases, whose matchers are kept for the next streams
 _SAVED = Hypothesis.__struct_fields__.index("match")
 
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
+Margin = Annotated[float, Meta(gt=0, le=1000)]
 Bonus = Annotated[float, Meta(ge=0, le=10)]
 
 
@@ -50,12 +51,12 @@ class TokenSearch(Words, frozen=True, kw_only=True):
     labels: list[str] | str
     blank: int = 0  # a negative column counts from the end
     beam: Beam = 4
-    margin: Annotated[float, Meta(gt=0, le=1000)] = 10
+    margin: Margin = 6
     hotwords: Phrases = ()
-    hotword_bonus: Bonus = 0.5  # to the log probability, for each character
+    hotword_bonus: Bonus = 0.7  # to the log probability, for each character
     keywords: Phrases = ()
-    keyword_bonus: Bonus = 0.5
-    keyword_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.25
+    keyword_bonus: Bonus = 1
+    keyword_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.3
 
     @property
     def subject(self) -> str:  # type: ignore[override]

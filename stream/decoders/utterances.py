@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 
 _WORD_END = 0.2  # seconds with no token, after which a keyword is not the start of a longer word
 _UNFINISHED = 0.5  # seconds after its last token for which a word may still go on
+_LATE = 0.2  # seconds after a stream's end, by which a doubtful word must have begun
 _LEAST_BEAM = 4  # A bonus that is given ahead needs other hypotheses to fall back on.
-WIDEN = 1
-TRIED = 2
 
 
 class Utterance(msgspec.Struct):
@@ -92,8 +91,7 @@ class Listener:
         self.bonus = settings.keyword_bonus if settings.keywords else settings.hotword_bonus
         self.beam = self.tried = settings.beam  # hypotheses kept, and tokens tried for each
         if self.matcher:
-            self.beam = max(settings.beam, _LEAST_BEAM * WIDEN)
-            self.tried = max(settings.beam, _LEAST_BEAM * TRIED)
+            self.beam, self.tried = max(self.beam, _LEAST_BEAM), max(self.beam, 2 * _LEAST_BEAM)
         self._rules = settings.rules(seconds)
         self._every = frames_in(settings.partial_ms / 1000, seconds)
         self._word_end, self._unfinished = (frames_in(x, seconds) for x in (_WORD_END, _UNFINISHED))
@@ -194,18 +192,24 @@ class Listener:
                 continue
             first, last = self.matcher.place_of(text, tokens[: at + 1])
             start, end = best.spans[first][0], best.spans[last][1]
-            chances = best.chances[first : last + 1]
-            score = sum(chances) / len(chances)
-            if start >= told.get(label, 0) and score >= self.settings.keyword_threshold:
+            score = _keyword_score(best.chances[first : last + 1])
+            is_sure = score >= self.settings.keyword_threshold
+            if is_sure and start >= told.get(label, 0) and not self._is_invented(start, score):
                 told[label] = end
                 yield Event("keyword", *self._times(start, end), label, score)
 
     def _words(self, hypothesis: Hypothesis, scored: bool) -> tuple[Word, ...]:
         spans, chances, words = hypothesis.spans, hypothesis.chances, []
         for text, first, last in self._lexicon.vocabulary.words(hypothesis.tokens):
-            confidence = _confidence(chances[first : last + 1]) if scored else None
-            words.append(Word(text, *self._times(spans[first][0], spans[last][1]), confidence))
+            start, confidence = spans[first][0], _confidence(chances[first : last + 1])
+            if not self._is_invented(start, confidence or 0):
+                times = self._times(start, spans[last][1])
+                words.append(Word(text, *times, confidence if scored else None))
         return tuple(words)
+
+    def _is_invented(self, start: int, confidence: float) -> bool:
+        """Models hear faint words in the silence that is added after a stream's end."""
+        return confidence < 0.5 and self._lexicon.time(start) > self.length + _LATE
 
     def _event(
         self, kind: str, words: tuple[Word, ...], others: tuple[Alternative, ...] | None = None
@@ -227,3 +231,8 @@ class Listener:
 
 def _confidence(chances: Sequence[float]) -> float | None:
     return math.prod(chances) if min(chances) >= 0 else None
+
+
+def _keyword_score(chances: Sequence[float]) -> float:
+    """Fewer tokens come about more easily by accident, so they have to be surer."""
+    return math.pow(max(sum(chances), 0) / len(chances), 1 + 1 / len(chances))
