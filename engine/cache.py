@@ -76,6 +76,12 @@ def mapped(graph: Graph) -> Graph:
     return kept(graph, lambda: graph) if is_large(graph) else graph
 
 
+def derived(make: Callable[..., T], graph: Graph, *more: object) -> T:
+    """Return `make(graph, *more)`, which is kept if the graph is large."""
+    call = functools.partial(make, graph, *more)
+    return kept(call, call) if is_large(graph) else call()
+
+
 def is_large(graph: Graph) -> bool:
     return weight_bytes(graph.nodes) >= LARGE
 

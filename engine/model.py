@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from voxloom.engine.cache import mapped
+from voxloom.engine.cache import derived
 from voxloom.engine.debug.profiling import LayerCost, profile
 from voxloom.engine.errors import ModelError, blame
 from voxloom.engine.formats.adapt import adapt, file_option
@@ -45,18 +45,21 @@ class Model(Runnable):
         from voxloom.engine.quantize import dynamic, search  # most programs never need these
         from voxloom.engine.quantize.quantize import Quantizer
 
-        real = self
-        if dynamic.is_dynamic(self.graph):
-            real = Model(dynamic.in_float(self.graph), self.ranges)
-        if real.quantization:
+        if self.quantization and not dynamic.is_dynamic(self.graph):
             raise ModelError(f"the model is already {self.precision}: start from the float one")
+        # Tables and 16-bit inputs have fixed scales, which only data can give.
+        tabled = pwl_segments is not None or pwl_max_error is not None
+        fixed = tabled or not {"int8", "int16"}.isdisjoint((layers or {}).values())
+        if (
+            precision == BYTES
+            and calibration is None
+            and not (input_scales or self.ranges or fixed)
+        ):
+            graph, report = derived(dynamic.rounded, self.graph, dict(layers or {}))
+            return Model(graph, quantization=report)
+        real = Model(derived(dynamic.in_float, self.graph)) if self.quantization else self
         if precision == FLOAT:
             return real
-        given = calibration is not None or input_scales or self.ranges
-        tabled = pwl_segments is not None or pwl_max_error is not None
-        if precision == BYTES and not (given or tabled):
-            graph, report = dynamic.rounded(self.graph, layers or {})
-            return Model(mapped(graph), quantization=report)
         quantizer = Quantizer(
             real,
             precision,

@@ -64,7 +64,8 @@ class CellTable:
 
     def count(self, cells: Cells) -> None:
         """Add one to an entry for each time that its cell appears."""
-        np.add.at(self._entries, self._positions(cells), 1)
+        one = self._entries.dtype.type(1)  # NumPy is ten times slower with a Python number.
+        np.add.at(self._entries, self._positions(cells), one)
 
     def _positions(self, cells: Cells) -> Cells:
         return np.asarray(self._starts[node_of(cells)] + element_of(cells))

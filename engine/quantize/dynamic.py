@@ -45,7 +45,7 @@ def as_stored(graph: Graph, layers: Collection[str]) -> tuple[Graph, Quantizatio
 
 def rounded(graph: Graph, overrides: Mapping[str, str]) -> tuple[Graph, Quantization]:
     """Round the weights of every layer that is safe without data to judge by."""
-    graph = simplify(graph)
+    graph = simplify(in_float(graph, lambda node: override(overrides, node) == FLOAT))
     check_overrides(graph, overrides)
     structure = Structure(graph)
 
@@ -57,12 +57,12 @@ def rounded(graph: Graph, overrides: Mapping[str, str]) -> tuple[Graph, Quantiza
     return _narrowed(graph, float_reason, _rounded)
 
 
-def in_float(graph: Graph) -> Graph:
-    """Give each dynamic affine the float weights that its own stand for."""
+def in_float(graph: Graph, chosen: Callable[[Node], bool] = lambda _: True) -> Graph:
+    """Give each chosen dynamic affine the float weights that its own stand for."""
     real: dict[object, Array] = {}  # so that shared weights stay shared
 
     def widened(node: Node) -> Node:
-        if not isinstance(node, DynamicAffine):
+        if not (isinstance(node, DynamicAffine) and chosen(node)):
             return node
         if (key := (node.weights_id, node.scales.tobytes())) not in real:
             real[key] = node.weights * node.scales[..., None]

@@ -135,6 +135,14 @@ def decode(data: bytes) -> Bundle:
     return Bundle(models, header.pipeline, files, header.main)
 
 
+def is_vlm(path: Path) -> bool:
+    """Whether this is a `.vlm`, or the little that is left of one."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return MAGIC.startswith(file.read(len(MAGIC)))
+
+
 def has_pipeline(path: Path) -> bool:
     """Whether this is a `.vlm` that says it has one. Only its first bytes are read."""
     with path.open("rb") as file:

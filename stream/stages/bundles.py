@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from voxloom.engine import Model, ModelError, vlm
-from voxloom.engine.cache import mapped
+from voxloom.engine import Model, ModelError, cache, vlm
 from voxloom.stream import validation
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.errors import ManifestError
@@ -41,8 +40,18 @@ def embedding(
 ) -> Manifest:
     """Give the manifest of these stages, with other networks for each rate."""
     files = {name: path for stage in stages for name, path in stage.files.items()}
-    digest = vlm.checksum(_bundle(source, models, files)).hex()  # as its file would have
-    return replace(source, compiled=Embedded(models, files, digest))
+    return replace(
+        source, compiled=Embedded(models, files, _digest(_bundle(source, models, files)))
+    )
+
+
+def _digest(bundle: vlm.Bundle) -> str:
+    """Give the checksum that its file would have. Large models take seconds, so theirs is kept."""
+    if not any(cache.is_large(model.graph) for model in bundle.models):
+        return vlm.checksum(bundle).hex()
+    models = [(model.graph, model.ranges, model.quantization) for model in bundle.models]
+    key = "checksum", models, bundle.pipeline, bundle.files, bundle.main
+    return cache.kept(key, lambda: vlm.checksum(bundle).hex())
 
 
 def encode(source: Manifest, stages: Sequence[LoadedStage]) -> bytes:
@@ -76,7 +85,7 @@ def read(path: Path, settings: Mapping[str, object], data: bytes | None = None) 
     try:
         stored = validation.checked(bundle.pipeline, _Stored, "pipeline")
         table, saved = (dict(json.loads(text)) for text in (stored.table, stored.settings))
-        flat = [Model(mapped(each.graph), each.ranges, each.quantization) for each in bundle.models]
+        flat = [Model(cache.mapped(x.graph), x.ranges, x.quantization) for x in bundle.models]
         models = {int(rate): [flat[i] for i in own] for rate, own in stored.networks.items()}
     except (ValueError, TypeError, IndexError, RecursionError) as error:
         raise ModelError(f"{path}: {error}") from None

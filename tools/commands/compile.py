@@ -61,7 +61,8 @@ def command(
         raise click.UsageError(f"{printable(str(path))} is not a regular file")
     source = open_model(model, loading, settings)
     inputs = Inputs(lists=[*files_of(model, source, loading), *precision.files])
-    if not _is_vlm(path):  # A slip of the hand must not cost a model, so naming it is not enough.
+    # A slip of the hand must not cost a model, so naming it is not enough.
+    if not vlm.is_vlm(path):
         inputs.protect([], [path])
     elif output:
         inputs.protect([path])
@@ -74,10 +75,3 @@ def command(
     kind = "pipeline" if isinstance(result, Pipeline) else "network"
     about = f"{result.precision} {kind}, {path.stat().st_size / 1e6:.2f} MB"
     click.echo(f"Wrote {printable(str(path))}: {about}", err=True)
-
-
-def _is_vlm(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return vlm.MAGIC.startswith(file.read(len(vlm.MAGIC)))

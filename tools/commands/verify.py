@@ -8,7 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
-from voxloom.engine import Engine, Model
+from voxloom.engine import Engine, Model, vlm
 from voxloom.engine.debug.probe import LayerError, largest_error, layer_errors
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.passes import simplify
@@ -74,8 +74,10 @@ def command(
     """
     source = open_model(against or name, loading)
     tried = precision.of(source, others, period)
-    if against:
-        tried = open_model(name, {})
+    if precision.precision and source.precision != "float32":
+        source = tried if tried.precision == "float32" else source.quantize("float32")
+    if against:  # An 8-bit file loads as its original does, but compiling has fixed the options.
+        tried = open_model(name, {} if vlm.is_vlm(Path(name)) else loading)
     originals = networks_of(against or name, source, loading)
     networks = networks_of(name, tried, {})
     if _outline(source, originals) != _outline(tried, networks):

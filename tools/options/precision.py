@@ -105,7 +105,7 @@ precision_options = option_group(
     click.option(
         "--precision",
         type=click.Choice(PRECISIONS[::-1]),
-        help="The weights' type. Activations are int16, or int8 with int8x8.",
+        help="The weights' type. Activations are int16, or int8 with int8x8, which needs no data.",
     ),
     click.option(
         "--calibrate",

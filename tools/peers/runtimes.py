@@ -72,7 +72,7 @@ def can_run(network: Network, kind: str = "ONNX") -> bool:
 
 
 def rounds(network: Network) -> bool:
-    """Whether ONNX Runtime rounds this file's activations, which we do not."""
+    """Whether ONNX Runtime rounds this file's activations, as we do more finely or never."""
     from onnx import TensorProto
 
     from voxloom.engine.formats.onnx.file import parse
