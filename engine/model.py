@@ -1,7 +1,10 @@
 """A model, and loading one from a file."""
 
+import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -19,6 +22,8 @@ from voxloom.engine.runtime.runnable import Runnable
 
 class Model(Runnable):
     """One step of one stream, with its weights. Immutable, and shared by any number of engines."""
+
+    _read_in_float: Callable[[], "Model"] | None = None  # see `identity`
 
     def quantize(
         self,
@@ -117,10 +122,30 @@ def load(
     file = Path(path)
     with blame(file):
         options = Options.checked(shapes, constants, states, time, outputs, separate_windows)
-        model = read_model(file, options)
-        transform, companions = None, model.companions
-        if feature_transform is not None:
-            before = load(file_option("feature_transform", feature_transform))
-            transform, companions = before.graph, companions + before.companions
-        graph = adapt(model.graph, transform, softmax, counts, context, subsampling)
-    return Model(graph, model.ranges, model.quantization, companions)
+        return _read(file, options, feature_transform, softmax, counts, context, subsampling)
+
+
+def _read(file: Path, options: Options, feature_transform: object, *adapting: object) -> Model:
+    read = read_model(file, options)
+    transform, companions = None, read.companions
+    if feature_transform is not None:
+        before = load(file_option("feature_transform", feature_transform))
+        transform, companions = before.graph, companions + before.companions
+    model = Model(
+        adapt(read.graph, transform, *adapting), read.ranges, read.quantization, companions
+    )
+    if read.quantization and not options.in_float:
+        options = replace(options, in_float=True)
+        model._read_in_float = partial(_read, file, options, feature_transform, *adapting)
+    return model
+
+
+def identity(model: Model) -> str:
+    """Give the hash by which job folders know a model, in every release.
+
+    An 8-bit file is known by the float weights that it stands for, so it is read again.
+    """
+    from voxloom.engine import vlm
+
+    known = model._read_in_float() if model._read_in_float else model
+    return hashlib.sha256(vlm.canonical(vlm.Bundle([known]))).hexdigest()

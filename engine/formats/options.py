@@ -22,6 +22,7 @@ class Options:
     time: dict[str, int]
     outputs: tuple[str, ...] | None  # None: the file's own
     separate_windows: bool = False
+    in_float: bool = False  # whether layers that the file stores in 8 bits get float weights
 
     @classmethod
     def checked(

@@ -1,6 +1,5 @@
 """What is to be scored, and how."""
 
-import hashlib
 import math
 import os
 import stat
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from voxloom.engine import Model as Network
+from voxloom.engine.model import identity as network_identity
 from voxloom.engine.storage import expanded, file_digest
 from voxloom.stream.audio.files import RawFormat, open_audio, open_command
 from voxloom.stream.audio.reader import Channel as Channel
@@ -154,10 +154,7 @@ AnyModel = Model | BareNetwork
 def identity(model: AnyModel) -> object:
     """Describe what decides a model's results, in a form for JSON."""
     if isinstance(model, BareNetwork):
-        from voxloom.engine import vlm
-
-        digest = hashlib.sha256(vlm.canonical(vlm.Bundle([model.model]))).hexdigest()
-        return [digest, model.inputs, model.period]
+        return [network_identity(model.model), model.inputs, model.period]
     if isinstance(model, Pipeline):
         return [fingerprint(model.stage_list, rate).hex() for rate in model.rates]
     table = dict(model.table)

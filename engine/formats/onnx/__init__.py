@@ -12,5 +12,6 @@ from voxloom.engine.runtime.runnable import Runnable
 
 def read(path: Path, options: Options) -> Runnable:
     source, byte_layers = restore(parse(path), options)
-    graph, report = dynamic.as_stored(lowering.build(source, options), byte_layers)
+    graph = lowering.build(source, options)
+    graph, report = dynamic.as_stored(graph, () if options.in_float else byte_layers)
     return Runnable(graph, quantization=report, companions=source.companions)

@@ -39,7 +39,7 @@ def read(path: Path, options: Options) -> Runnable:
         main.ops.append(output_op(name, [known[name].key, *written]))
     graph = lowering.build(ParsedModel(main.body(inputs, file.outputs)), options)
     hybrids = {_name(x) for each in file.subgraphs for x in each.operators if _is_hybrid(x)}
-    graph, report = dynamic.as_stored(graph, hybrids)
+    graph, report = dynamic.as_stored(graph, () if options.in_float else hybrids)
     return Runnable(graph, quantization=report)
 
 
