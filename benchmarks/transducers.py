@@ -217,11 +217,12 @@ def _live(name: str, peer: "Sherpa", exact: "Sherpa", beam: int, calls: Calls) -
     from benchmarks.peers.sherpa import live
 
     pipeline, listener = Pipeline.load(name, {"beam": beam}), peer.listener(beam)
+    batches = _BATCHES if peer.takes_batches() else (1,)
     with pipeline.hub(1) as one, pipeline.hub(len(calls)) as many:
         contenders: dict[Any, tuple[Live, Calls]] = {
             (OURS, 1): (functools.partial(_ours, one), calls[:1]),
             (OURS, len(calls)): (functools.partial(_ours, many), calls),
-            **{(_PEER, n): (functools.partial(live, listener), calls[:n]) for n in _BATCHES},
+            **{(_PEER, n): (functools.partial(live, listener), calls[:n]) for n in batches},
         }
         times, words = _in_turns(contenders)
     if words[OURS, 1] != words[OURS, len(calls)]:
@@ -230,7 +231,7 @@ def _live(name: str, peer: "Sherpa", exact: "Sherpa", beam: int, calls: Calls) -
     ours, theirs = (edits(expected, words[who, 1]).cer for who in (OURS, _PEER))
     if not expected or ours > theirs + _DIFFERENCE:
         raise click.ClickException(f"{_PEER}: {ours:.0%} of the characters differ")
-    best = min(_BATCHES, key=lambda batch: times[_PEER, batch])
+    best = min(batches, key=lambda batch: times[_PEER, batch])
     search = f"a beam of {beam}" if beam > 1 else "greedy"
     return [
         Figure(

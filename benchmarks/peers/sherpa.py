@@ -38,6 +38,13 @@ class Sherpa:
             **options,
         )
 
+    def takes_batches(self) -> bool:
+        """An encoder that was exported for phones has room for one stream only."""
+        import onnx  # here, so that it is no part of a timed start
+
+        features = onnx.load(self._files["encoder"]).graph.input[0]
+        return not features.type.tensor_type.shape.dim[0].dim_value
+
     def listener(self, beam: int) -> Any:
         """Make a recogniser that ends utterances, for `live`."""
         rules = {"enable_endpoint_detection": True, "rule2_min_trailing_silence": _ENDPOINT}

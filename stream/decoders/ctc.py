@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.decoders.base import Decoder, Layout, Milliseconds
+from voxloom.stream.decoders.beams import BeamDecoder
 from voxloom.stream.decoders.hypotheses import NEVER, Choices, Hypothesis, likeliest, merge
-from voxloom.stream.decoders.search import Beam, BeamDecoder, Margin, TokenSearch
-from voxloom.stream.decoders.utterances import Listener
+from voxloom.stream.decoders.search import Beam, Margin, TokenSearch
+from voxloom.stream.decoders.utterances import StreamSearch
 
 
 class CtcBeam(TokenSearch, frozen=True, kw_only=True):
@@ -33,7 +34,7 @@ class CtcBeam(TokenSearch, frozen=True, kw_only=True):
 
 
 class _PrefixSearch(BeamDecoder):
-    def advance(self, streams: Sequence[Listener], frames: Array) -> None:
+    def advance(self, streams: Sequence[StreamSearch], frames: Array) -> None:
         """Frames may hold probabilities, their logs, or logits."""
         scores = frames.astype(np.float64)
         shares = (scores.min(axis=1) >= 0) & (abs(scores.sum(axis=1) - 1) < 0.05)
@@ -43,7 +44,7 @@ class _PrefixSearch(BeamDecoder):
         for stream, choices in zip(streams, likeliest(scores, *limits), strict=True):
             stream.utterance.beam = _pruned(stream, self._extended(stream, choices))
 
-    def _extended(self, stream: Listener, choices: Choices) -> list[Hypothesis]:
+    def _extended(self, stream: StreamSearch, choices: Choices) -> list[Hypothesis]:
         found: dict[tuple[int, ...], Hypothesis] = {}
         frame, blank = stream.utterance.frames, self._lexicon.blank
         for prefix in stream.utterance.beam:
@@ -64,7 +65,7 @@ class _PrefixSearch(BeamDecoder):
         return [*found.values()]
 
 
-def _pruned(stream: Listener, beam: list[Hypothesis]) -> list[Hypothesis]:
+def _pruned(stream: StreamSearch, beam: list[Hypothesis]) -> list[Hypothesis]:
     def rank(each: Hypothesis) -> float:
         return each.score + stream.bonus * each.promised
 

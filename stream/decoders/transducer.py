@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.decoders.base import Decoder, Layout, Rows
+from voxloom.stream.decoders.beams import BeamDecoder
 from voxloom.stream.decoders.hypotheses import Choices, Hypothesis, likeliest, merge
 from voxloom.stream.decoders.networks import Networks, Ports
-from voxloom.stream.decoders.search import BeamDecoder, TokenSearch
-from voxloom.stream.decoders.utterances import Listener
+from voxloom.stream.decoders.search import TokenSearch
+from voxloom.stream.decoders.utterances import StreamSearch
 
 PREDICTOR, JOINER = "predictor", "joiner"
 _BATCH = 256  # hypotheses that a network takes at once
@@ -79,7 +80,7 @@ class _Search(BeamDecoder):
         self._predict([first])
         self._start = first.state
 
-    def advance(self, streams: Sequence[Listener], frames: Array) -> None:
+    def advance(self, streams: Sequence[StreamSearch], frames: Array) -> None:
         """A hypothesis leaves a frame by a blank, or when it has had its most tokens there."""
         staying = [stream.utterance.beam for stream in streams]
         left: list[list[Hypothesis]] = [[] for _ in streams]
@@ -98,7 +99,7 @@ class _Search(BeamDecoder):
 
     def _extend(
         self,
-        stream: Listener,
+        stream: StreamSearch,
         tried: list[tuple[Hypothesis, Choices]],
         left: list[Hypothesis],
         is_last: bool,
@@ -137,7 +138,7 @@ class _Search(BeamDecoder):
         return [*leaving.values()], [] if is_last else [*staying.values()]
 
     def _join(
-        self, streams: Sequence[Listener], beams: list[list[Hypothesis]], frames: Array
+        self, streams: Sequence[StreamSearch], beams: list[list[Hypothesis]], frames: Array
     ) -> list[Choices]:
         """Run the joiner on the hypotheses of all streams, and give the likely tokens of each."""
         owners = [stream for stream, beam in zip(streams, beams, strict=True) for _ in beam]

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from itertools import pairwise
 
 import msgspec
 
 from voxloom.stream.decoders import missing
 from voxloom.stream.decoders.base import Count
 from voxloom.stream.decoders.hypotheses import Hypothesis
+from voxloom.stream.decoders.search import Lexicon, TokenSearch
 from voxloom.stream.decoders.words import frames_in
 from voxloom.stream.results import Alternative, Event, Word
-
-if TYPE_CHECKING:
-    from voxloom.stream.decoders.search import Lexicon, TokenSearch
 
 _WORD_END = 0.2  # seconds with no token, after which a keyword is not the start of a longer word
 _UNFINISHED = 0.5  # seconds after its last token for which a word may still go on
@@ -33,15 +31,15 @@ class Utterance(msgspec.Struct):
     unknown: list[str] = []  # words that cannot be spelt, yet to be reported
 
 
-class Listener:
+class StreamSearch:
     """Reads a beam after each frame. The decoder extends the beam."""
 
-    def __init__(self, settings: "TokenSearch", lexicon: "Lexicon", utterance: Utterance) -> None:
+    def __init__(self, settings: TokenSearch, lexicon: Lexicon, utterance: Utterance) -> None:
         self.utterance, self._lexicon = utterance, lexicon
         self.length = math.inf  # seconds of audio so far; the silence that ends it has no times
         self._tune(settings)
 
-    def change(self, settings: "TokenSearch") -> None:
+    def change(self, settings: TokenSearch) -> None:
         before, now = self.settings, self.utterance
         self._tune(settings)
         if settings.phrases != before.phrases and self.matcher:
@@ -85,7 +83,7 @@ class Listener:
     def finish(self) -> list[Event]:
         return [*self.start(), *self._conclude(self._best(), 0)]
 
-    def _tune(self, settings: "TokenSearch") -> None:
+    def _tune(self, settings: TokenSearch) -> None:
         self.settings, seconds = settings, self._lexicon.seconds
         self.matcher = self._lexicon.matcher(settings.phrases) if settings.phrases else None
         self.bonus = settings.keyword_bonus if settings.keywords else settings.hotword_bonus
@@ -196,16 +194,16 @@ class Listener:
             is_sure = score >= self.settings.keyword_threshold
             if is_sure and start >= told.get(label, 0) and not self._is_invented(start, score):
                 told[label] = end
-                yield Event("keyword", *self._times(start, end), label, score)
+                yield Event("keyword", *self._times([(start, end)])[0], label, score)
 
     def _words(self, hypothesis: Hypothesis, scored: bool) -> tuple[Word, ...]:
-        spans, chances, words = hypothesis.spans, hypothesis.chances, []
+        spans, chances, found = hypothesis.spans, hypothesis.chances, []
         for text, first, last in self._lexicon.vocabulary.words(hypothesis.tokens):
             start, confidence = spans[first][0], _confidence(chances[first : last + 1])
             if not self._is_invented(start, confidence or 0):
-                times = self._times(start, spans[last][1])
-                words.append(Word(text, *times, confidence if scored else None))
-        return tuple(words)
+                found.append((text, (start, spans[last][1]), confidence if scored else None))
+        times = self._times([span for _, span, _ in found])
+        return tuple(Word(x, *own, y) for (x, _, y), own in zip(found, times, strict=True))
 
     def _is_invented(self, start: int, confidence: float) -> bool:
         """Models hear faint words in the silence that is added after a stream's end."""
@@ -225,8 +223,15 @@ class Listener:
     def _time(self, frame: int) -> float:
         return min(self._lexicon.time(frame), self.length)
 
-    def _times(self, start: int, end: int) -> tuple[float, float]:
-        return self._time(start), self._time(end)
+    def _times(self, spans: Sequence[tuple[int, int]]) -> list[tuple[float, float]]:
+        """Words that come out after the stream's end get its last frames, one for each."""
+        time = self._lexicon.time
+        times = [(time(start), time(end)) for start, end in spans]
+        if not times or times[-1][1] <= self.length:
+            return times
+        edges = [max(self.length - time(left), 0.0) for left in range(len(times), -1, -1)]
+        pairs = zip(times, pairwise(edges), strict=True)
+        return [(min(start, low), min(end, high)) for (start, end), (low, high) in pairs]
 
 
 def _confidence(chances: Sequence[float]) -> float | None:
