@@ -21,6 +21,17 @@ _LN2 = (355 / 512, math.log(2) - 355 / 512)  # A short first part makes n * ln 2
 # which is r + r^2 times the second.
 _EXP = (1, 0.999999702, 0.499991506, 0.166676372, 0.0418979786, 0.00829030667)
 _EXP_LESS_ONE = (0.499999982, 0.166665436, 0.0416671999, 0.00836652103, 0.0013882522)
+# This fits log(1 + t) / t between 0 and 1, with a relative error of 2e-7.
+_LOG = (
+    0.999999806,
+    -0.499974055,
+    0.332754806,
+    -0.244954662,
+    0.177452481,
+    -0.107681779,
+    0.0440896621,
+    -0.00853921305,
+)
 _PI = (201 / 64, 2029 / 2**21, math.pi - 201 / 64 - 2029 / 2**21)
 
 
@@ -88,6 +99,12 @@ def sigmoid(x: Value) -> Value:
     n, r = _reduce(_clip(x, -88, 87), _LN2)
     falling = [(-1) ** k * coefficient for k, coefficient in enumerate(_EXP)]
     return 1 / _polynomial(r, falling).multiply_add(_power_of_two(0 - n), 1)
+
+
+def softplus(x: Value) -> Value:
+    n, r = _reduce(x.like(-88).max(-abs(x)), _LN2)
+    t = _polynomial(r, _EXP) * _power_of_two(n)
+    return t.multiply_add(_polynomial(t, _LOG), x.like(0).max(x))
 
 
 def tanh(x: Value) -> Value:
@@ -189,6 +206,7 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "log": log,
     "tanh": tanh,
     "sigmoid": sigmoid,
+    "softplus": softplus,
     "erf": erf,
     "sin": lambda x: _sinusoid(x, 1),
     "cos": lambda x: _sinusoid(x, 0),

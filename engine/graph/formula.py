@@ -59,6 +59,7 @@ OPERATORS = {
     "log": Operator(1, np.log),
     "tanh": Operator(1, np.tanh),
     "sigmoid": Operator(1, lambda x: 1 / (1 + np.exp(-x))),
+    "softplus": Operator(1, lambda x: np.logaddexp(0, x)),
     "erf": Operator(1, np.vectorize(math.erf, otypes=[float])),
     "sin": Operator(1, np.sin),
     "cos": Operator(1, np.cos),

@@ -17,6 +17,7 @@ from voxloom.engine.passes.fusion import fuse
 from voxloom.engine.passes.grouping import can_unroll
 from voxloom.engine.passes.phases import keep_needed, settle
 from voxloom.engine.passes.siblings import join_siblings
+from voxloom.engine.passes.softplus import use_softplus
 from voxloom.engine.passes.spectra import use_fft
 from voxloom.engine.passes.winograd import use_winograd
 
@@ -31,7 +32,14 @@ SIMPLIFYING: tuple[Pass, ...] = (
     fold_constants,
     remove_dead_code,
 )
-FUSING: tuple[Pass, ...] = (use_winograd, fuse, remove_dead_code, join_siblings)
+FUSING: tuple[Pass, ...] = (
+    use_winograd,
+    use_softplus,
+    remove_dead_code,
+    fuse,
+    remove_dead_code,
+    join_siblings,
+)
 
 
 _MOST_PHASES = 16  # each has tables of its own

@@ -21,7 +21,8 @@ from voxloom.engine.graph.formula import Formula, Term
 from voxloom.engine.graph.nodes import Constant, Map
 
 # These functions are long chains of dependent instructions, so several vectors go side by side.
-_SLOW, _IN_FLIGHT = {"exp", "log", "tanh", "sigmoid", "erf"}, 4
+_SLOW, _IN_FLIGHT = {"exp", "log", "tanh", "sigmoid", "softplus", "erf"}, 4
+_MANY = 16  # turns of a loop, which are worth a second one for the rest
 
 
 class Addressing(Enum):
@@ -51,20 +52,26 @@ class Addressing(Enum):
 
 
 def apply(
-    f: KernelFunction, lanes: int, together: int, modes: tuple[Addressing, ...], formula: Formula
+    f: KernelFunction,
+    lanes: int,
+    counts: tuple[int, ...],
+    modes: tuple[Addressing, ...],
+    formula: Formula,
 ) -> None:
-    """Apply the formula to `together` records at a time, as one long vector."""
+    """Apply the formula to each count of records at a time, as one long vector, while it can."""
     records, length, start = f.arguments.fields(POINTER, I64, I64)
     *places, size = accumulate((mode.size(lanes) for mode in modes), initial=0)
-    destination = Variable(f.scratch.at(start))
-    with f.records(records, length, size * together) as record:
-        values = [
-            _chained([mode.read(f, record.at(i * size + at), lanes) for i in range(together)])
-            for mode, at in zip(modes, places, strict=True)
-        ]
-        result = compute(formula, values)
-        destination.value.store(result)
-        destination.value = destination.value.at(result.type.size)
+    destination, done = Variable(f.scratch.at(start)), f.variable(0)
+    for count in counts:
+        with f.loop(done.value, length - size * (count - 1), size * count) as offset:
+            record, done.value = records.at(offset), offset + size * count
+            values = [
+                _chained([mode.read(f, record.at(i * size + at), lanes) for i in range(count)])
+                for mode, at in zip(modes, places, strict=True)
+            ]
+            result = compute(formula, values)
+            destination.value.store(result)
+            destination.value = destination.value.at(result.type.size)
 
 
 def _chained(vectors: list[Value]) -> Value:
@@ -90,8 +97,11 @@ def lower(layout: StepLayout, number: int, node: Map | Constant) -> KernelCall:
     records = layout.table(np.concatenate(fields, axis=1))
     lanes, width = layout.lanes * across, layout.target.width
     vectors = _IN_FLIGHT if any(term.op in _SLOW for term in node.formula) else 1
-    together = math.gcd(len(records), max(vectors * width // max(lanes, width), 1))
-    kernel = Kernel(apply, (lanes, together, modes, node.formula))
+    together = max(vectors * width // max(lanes, width), 1)
+    if len(records) < _MANY * together:
+        together = math.gcd(len(records), together)
+    counts = (together, 1) if len(records) % together else (together,)
+    kernel = Kernel(apply, (lanes, counts, modes, node.formula))
     return KernelCall(kernel, (records, records.nbytes, layout.start(number)))
 
 

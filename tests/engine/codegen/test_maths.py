@@ -17,6 +17,7 @@ CASES = {
     "log": (np.log, np.concatenate([WIDE[WIDE > 0], np.linspace(0.5, 2, 3000)]), 0),
     "tanh": (np.tanh, np.concatenate([NEAR, WIDE]), 0),
     "sigmoid": (scipy.special.expit, np.concatenate([NEAR, WIDE]), 2e-38),
+    "softplus": (lambda x: np.logaddexp(0, x), np.concatenate([NEAR, WIDE]), 2e-38),
     "erf": (scipy.special.erf, np.concatenate([NEAR, WIDE]), 2e-7),
     "sin": (np.sin, np.concatenate([NEAR, NEAR * 300]), 2e-7),
     "cos": (np.cos, np.concatenate([NEAR, NEAR * 300]), 2e-7),
