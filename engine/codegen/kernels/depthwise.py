@@ -19,6 +19,7 @@ from voxloom.engine.structs import Struct
 # A panel is its biases and then its weights. `bounds` has the offset of each row's list of taps.
 _ARGUMENTS = Struct("rows channels bounds* taps* panels* panel_size result")
 _MOST_VECTORS = 8
+_CACHE = 32 << 10  # A row's inputs and weights should stay in the L1 cache for the next row.
 
 
 def depthwise(f: KernelFunction, vectors: int, activation: Formula | None) -> None:
@@ -44,7 +45,8 @@ def depthwise(f: KernelFunction, vectors: int, activation: Formula | None) -> No
 def lower(layout: StepLayout, number: int, node: Affine) -> KernelCall:
     (channels, rows, _), x, width = node.shape, node.inputs[0][0], layout.target.width
     needed = ceil(channels / width)
-    vectors = min(ceil(needed / ceil(needed / _MOST_VECTORS)), channels // width)
+    most = _MOST_VECTORS // (2 if 8 * x.shape[1] * _MOST_VECTORS * width > _CACHE else 1)
+    vectors = min(ceil(needed / ceil(needed / most)), channels // width)
     real = x != ZERO
     columns = (1 + real.nonzero()[1]) * vectors * width * 4
     taps = layout.table(np.stack([layout.address(x[real]), columns], axis=1))

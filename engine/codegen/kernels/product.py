@@ -28,6 +28,7 @@ _ARGUMENTS = Struct(
     "result shifts addresses copies panel"  # offsets in scratch
 )
 _IN_ORDER, _SCATTERED = -1, -2  # the kinds of row that lie in scratch
+_NARROW = 16  # outputs; fewer are one vector
 _SPAN = Struct("offset rows row_size")
 
 
@@ -36,6 +37,7 @@ class _Tiling(NamedTuple):
 
     lanes: int
     along_taps: bool  # see `ProductOperand`
+    in_order: bool  # The first operand's taps follow one another, so `xs` has only the first.
     height: int
     vectors: int
     width: int
@@ -84,7 +86,7 @@ def _find_rows(
 
 def _multiply(f: KernelFunction, own: Value, shared: Value, group: Value, tiling: _Tiling) -> None:
     """Compute one group of one stream. The last tile on each axis overlaps the one before."""
-    lanes, along_taps, height, vectors, width = tiling
+    lanes, along_taps, in_order, height, vectors, width = tiling
     a, vector, across = f.arguments.record(_ARGUMENTS), F32.times(width), vectors * width
     rows, outputs, taps, result = a.rows, a.outputs, a.taps, a.result
     addresses, panel = shared.at(a.addresses), shared.at(a.panel)
@@ -99,16 +101,20 @@ def _multiply(f: KernelFunction, own: Value, shared: Value, group: Value, tiling
                     for i, column in enumerate(transposed([x.item(tap, vector) for x in lines])):
                         panel.put((tap + i) * across + o, column)
         with f.loop(0, tiles) as t:
-            xs = a.xs.at((group * tiles + t) * taps * (4 * height))
+            xs = a.xs.at((group * tiles + t) * (1 if in_order else taps) * (4 * height))
+            firsts = [own.at(source) for source in xs.fields(*[I32] * height)]
             sums = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
             with f.loop(0, taps) as tap:
                 if along_taps:
                     ys = panel.at(tap * (4 * across)).fields(*[vector] * vectors)
                 else:
                     ys = addresses.item(tap, POINTER).at(output * 4).fields(*[vector] * vectors)
-                sources = xs.at(tap * (4 * height)).fields(*[I32] * height)
+                if in_order:
+                    sources = [first.at(tap * (4 * lanes)) for first in firsts]
+                else:
+                    sources = [*map(own.at, xs.at(tap * (4 * height)).fields(*[I32] * height))]
                 for source, row in zip(sources, sums, strict=True):
-                    FLOATS.accumulate(row, own.at(source).load(F32).splat(width), ys)
+                    FLOATS.accumulate(row, source.load(F32).splat(width), ys)
             for r, row in enumerate(sums):
                 start = (group * rows + (t * height).min(rows - height) + r) * outputs + output
                 place = own.at(result + start * (4 * lanes))
@@ -122,6 +128,10 @@ def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
     width = min(target.width, 2 ** (taps.bit_length() - 1)) if y.along_taps else target.width
     height, across = best_tile(rows, outputs, width, target.registers)
     width = min(width, across)
+    if across < outputs < _NARROW and not y.along_taps:  # LLVM pads a vector of any length.
+        height, across, width = min(height, target.registers // 4), outputs, outputs
+    xs = layout.address(node.inputs[0])[:, tiled(rows, height)].swapaxes(2, 3)
+    runs = bool((np.diff(xs, axis=2) == 4 * layout.lanes).all())
 
     kinds, offsets, outside = y.span.copy(), 4 * y.place, y.span < 0
     addresses = layout.address(y.rows[outside])
@@ -139,7 +149,7 @@ def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
         rows=rows,
         outputs=outputs,
         taps=taps,
-        xs=layout.table(layout.address(node.inputs[0])[:, tiled(rows, height)].swapaxes(2, 3)),
+        xs=layout.table(xs[:, :, :1] if runs else xs),
         y_rows=layout.table(np.stack([kinds, offsets], axis=2)),
         spans=layout.table([(at, span.rows, 4 * span.width) for at, span in y.spans], np.int64),
         span_count=len(y.spans),
@@ -151,5 +161,5 @@ def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
         copies=copied,
         panel=panel,
     )
-    tiling = _Tiling(layout.lanes, y.along_taps, height, across // width, width)
+    tiling = _Tiling(layout.lanes, y.along_taps, runs, height, across // width, width)
     return KernelCall(Kernel(product, (tiling,)), tuple(arguments))
