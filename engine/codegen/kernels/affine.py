@@ -27,6 +27,7 @@ _MANY = Struct("tiles* tiles_size taps* weights* bias* panel_size workspace")
 _FEW = Struct("tiles* tiles_size taps* weights* bias* row_size stride")
 _TILE = Struct("taps weights bias destination taps_size")  # all but the last are offsets
 _AHEAD = 4096  # bytes of weights to prefetch: enough for them to come from main memory
+_LONG = 16 << 10  # bytes of taps, which would crowd the weights out of the L1 cache
 _MAX_LINES = 6  # rows of all streams in a tile, each of which needs a pointer
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 
@@ -82,40 +83,46 @@ def few_streams(
     outputs: int,
     most: int,
     uncached: bool,
+    shifted: bool,
     activation: Formula | None,
 ) -> None:
     """A tile is `outputs` outputs of `rows` rows. A tap is the offset of an input in each row.
+
+    If all rows read the same pattern `shifted`, they share one list of taps, at the table's start.
+    A tile then has only the offset of each of its rows.
 
     Up to `most` streams go through a tile in one pass, so that its weights are fetched once. If the
     weights are `uncached` and there are several passes, each prefetches a share of the next tile's.
     """
     a, width = f.arguments.record(_FEW), min(outputs, f.target.width)
     tiles, tiles_size, row_size, stride = a.tiles, a.tiles_size, a.row_size, a.stride
-    count, firsts = f.batch.streams, range(0, outputs, width)
+    count, firsts, listed = f.batch.streams, range(0, outputs, width), 1 if shifted else rows
     pitch, passes = outputs * kind.weight_size, (count + (most - 1)) // most
     coming, pace = Variable(f.scratch), (passes > 1).select(count.like(pitch) // passes, 0)
 
     def one_pass(tile: Value, first: Value, streams: int) -> None:
         taps, weights, biases, destination, taps_size = _read_tile(tile, a)
         own = [f.scratch.at((first + s).min(count - 1) * stride) for s in range(streams)]
-        lines = [(memory, r) for r in range(rows) for memory in own]
+        lines = places = [(memory, r) for r in range(rows) for memory in own]
 
         def constant(o: int, which: int) -> Value:
             return biases.item(which * outputs + o, F32.times(width))
 
         sums = [[Variable(kind.start(partial(constant, o))) for o in firsts] for _ in lines]
         column = Variable(weights)
-        with f.records(taps, taps_size, 4 * rows) as tap:
+        if shifted:
+            lines = [(memory.at(taps.item(r, I32)), 0) for memory, r in places]
+        with f.records(a.taps if shifted else taps, taps_size, 4 * listed) as tap:
             ws = [kind.weights(column.value.at(o * kind.weight_size), width) for o in firsts]
             column.value = column.value.at(pitch)
             column.value.at(_AHEAD).prefetch()
             for offset in range(0, pitch // 2 if uncached else 0, LINE):
                 coming.value.at(offset).prefetch(cache=2)
             coming.value = coming.value.at(pace)
-            sources = tap.fields(*[I32] * rows)
+            sources = tap.fields(*[I32] * listed)
             for (memory, r), line in zip(lines, sums, strict=True):
                 kind.accumulate(line, memory.at(sources[r]).load(kind.input).splat(width), ws)
-        for (memory, r), line in zip(lines, sums, strict=True):
+        for (memory, r), line in zip(places, sums, strict=True):
             for o, total in zip(firsts, line, strict=True):
                 y = activated(kind.finish(total.value, partial(constant, o)), activation)
                 memory.at(destination + row_size * r + 4 * o).store(y)
@@ -123,7 +130,7 @@ def few_streams(
     sizes = sorted({1, (most + 1) // 2, most})
     with f.records(tiles, tiles_size, _TILE.size) as tile:
         _, weights, _, _, taps_size = _read_tile(tile, a)
-        coming.value = weights.at(taps_size // (4 * rows) * pitch)
+        coming.value = weights.at(taps_size // (4 * listed) * pitch)
         with f.loop(0, count, most) as first:
             left = (count - first).min(most)
             for too_few, streams in itertools.pairwise([0, *sizes]):
@@ -162,14 +169,21 @@ def _lower_few(layout: StepLayout, number: int, node: Affine) -> KernelCall:
     if registers < 32 and gemv.suits(layout, node):
         width = 3 * vector  # One stream would use GEMV, and four just fill the registers.
     tile_rows = tiled(rows, height)
-    taps = layout.table(layout.address(node.inputs[0])[:, tile_rows].swapaxes(2, 3))
-    firsts, size = item_offsets(taps, 2)[:, None], taps[0, 0].nbytes
+    x = layout.address(node.inputs[0])
+    pattern = x[0, 0] - x[0, 0, 0]
+    if shifted := bool(x.nbytes > _LONG and height > 1 and (x - x[..., :1] == pattern).all()):
+        starts = x[:, tile_rows, 0]
+        taps, size = layout.table(np.append(pattern, starts)), pattern.nbytes
+        firsts = size + item_offsets(starts, 2)[:, None]
+    else:
+        taps = layout.table(x[:, tile_rows].swapaxes(2, 3))
+        firsts, size = item_offsets(taps, 2)[:, None], taps[0, 0].nbytes
     tiles, weights, bias = _tiles(layout, number, node, width, tile_rows[:, 0], firsts, size)
     # The weights take as many registers as a line of sums does, and the input takes one.
     lines = min((registers - 1) // ceil(width / vector) - 1, _MAX_LINES)
     most = max(min(lines // height, layout.streams), 1)
     uncached = height == rows and layout.streams > most and layout.overflows_cache
-    options = arithmetic.of(node), height, width, most, uncached, node.activation
+    options = arithmetic.of(node), height, width, most, uncached, shifted, node.activation
     arguments = tiles, tiles.nbytes, taps, weights, bias, outputs * 4, layout.stride
     return KernelCall(Kernel(few_streams, options), arguments, batched=True)
 
