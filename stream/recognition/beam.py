@@ -17,9 +17,9 @@ import numpy as np
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.recognition.compiling import inline, kernel, prefetch
 from voxloom.stream.recognition.graphs import Grammar, Graph
+from voxloom.stream.recognition.trail import BEAM, MAX_STEPS, Trail, join, prune, record
 
 MAX_TOKENS = 1 << 20  # in one frame
-MAX_STEPS = 1 << 22  # in the trail
 
 TOKEN = np.dtype(
     [
@@ -32,17 +32,11 @@ TOKEN = np.dtype(
         ("voiced", "<i8"),  # Bit n is set unless the frame n before its latest is silence.
     ]
 )
-# The trail is a tree of all that the tokens have passed: words, and these two marks.
-STEP = np.dtype([("before", "<i4"), ("what", "<i4"), ("frame", "<i4")])
-WORD_BEGINS, PAUSE_BEGINS = -1, -2
-
 TRANSITION = np.dtype([("column", "<i4"), ("mark", "<i4"), ("silent", "<i4")])
 ENDPOINT = np.dtype([("speech", "<i8"), ("silence", "<i8"), ("length", "<i8"), ("cost", "<f8")])
 _TALLY = np.dtype(
     [
         ("tokens", "<i8"),
-        ("steps", "<i8"),
-        ("frames", "<i8"),  # of this utterance
         ("offset", "<f8"),  # the cost that has been taken off all tokens
         ("voiced", "<i8"),  # the best token's
         ("ended", "<i8"),
@@ -80,7 +74,7 @@ class Work(NamedTuple):
 
     tally: Array
     tokens: Array
-    trail: Array
+    trail: Trail
     fresh: Array  # the next frame's tokens
     buckets: Array  # a hash table of the fresh tokens
     chain: Array  # the next fresh token in the same bucket
@@ -92,7 +86,7 @@ class Work(NamedTuple):
     def blank(cls) -> "Work":
         tokens, fresh = np.empty((2, MAX_TOKENS), TOKEN)
         buckets, chain = np.empty((2, MAX_TOKENS), np.int32)
-        trail, scratch = np.empty(MAX_STEPS, STEP), np.empty(MAX_STEPS, np.int32)
+        trail, scratch = Trail.blank(), np.empty(MAX_STEPS, np.int32)
         branches, cache = np.empty(_MAX_BRANCHES, _BRANCH), np.zeros(_CACHE_SIZE, _CACHED)
         tally = np.zeros(1, _TALLY)
         return cls(tally, tokens, trail, fresh, buckets, chain, scratch, branches, cache)
@@ -114,9 +108,9 @@ def _weigh_all(graph: Graph, grammar: Grammar, history: int, aheads: Array) -> N
 @kernel
 def advance(graph: Graph, grammar: Grammar, config: Config, work: Work, scores: Array) -> int:
     """Search rows of scores until an utterance ends, and return how many that took."""
-    tally = work.tally[0]
+    tally, head = work.tally[0], work.trail.head[0]
     tally["ended"], tally["overflowed"] = 0, 0
-    for row in range(-1 if tally["frames"] == 0 else 0, len(scores)):
+    for row in range(-1 if head["frames"] == 0 else 0, len(scores)):
         tally["fresh"], tally["queued"] = 0, 0
         tally["budget"], tally["mask"] = MAX_STEPS, (1 << 13) - 1
         while tally["mask"] < min(4 * tally["tokens"], MAX_TOKENS - 1):
@@ -124,7 +118,8 @@ def advance(graph: Graph, grammar: Grammar, config: Config, work: Work, scores: 
         for bucket in range(tally["mask"] + 1):
             work.buckets[bucket] = -1
         if row < 0:
-            tally["tokens"], tally["steps"], tally["offset"], limit = 0, 0, 0.0, _INF
+            tally["tokens"], tally["offset"], limit = 0, 0.0, _INF
+            head["steps"], head["misfit"], head["beam"] = 0, 0.0, BEAM
             start, history = graph.states[-1]["middle"], grammar.states[-1]["middle"]
             zero, step, past = np.float32(0), np.int32(-1), (np.int64(0), tally["voiced"])
             if len(graph.reaches):
@@ -133,9 +128,10 @@ def advance(graph: Graph, grammar: Grammar, config: Config, work: Work, scores: 
                 _add_token(graph, work, start, history, zero, zero, step, past)
         else:
             limit = _emit(graph, grammar, config, work, scores[row])
-            tally["frames"] += 1
+            head["frames"] += 1
+            head["misfit"] += config.acoustic_scale * max(scores[row])
         _follow_epsilons(graph, grammar, work, limit)
-        full = tally["fresh"] == MAX_TOKENS or max(tally["steps"], tally["queued"]) == MAX_STEPS
+        full = tally["fresh"] == MAX_TOKENS or max(head["steps"], tally["queued"]) == MAX_STEPS
         tally["overflowed"] |= full or tally["budget"] <= 0
         if not tally["fresh"]:  # Every path has died, so the last frame's are the result.
             tally["ended"] = 1
@@ -148,16 +144,24 @@ def advance(graph: Graph, grammar: Grammar, config: Config, work: Work, scores: 
 
 
 @kernel
-def trace(graph: Graph, grammar: Grammar, work: Work, final: bool) -> tuple[int, float]:
-    """Put the best path's steps in `scratch`, from the last. Returns their count, and its cost."""
-    best, cost = _best_final(graph, grammar, work) if final else (-1, _INF)
-    if best < 0 and work.tally[0]["tokens"]:
-        best, cost = _best(work), np.float32(0)
-    count, step = 0, work.tokens[best]["step"] if best >= 0 else -1
-    while step >= 0:
-        work.scratch[count] = step
-        count, step = count + 1, work.trail[step]["before"]
-    return count, work.tally[0]["offset"] + cost
+def best_step(graph: Graph, grammar: Grammar, work: Work, final: bool) -> tuple[int, float]:
+    """Give the best path's latest step, and its cost above the offset.
+
+    If `final`, the trail is left with only the paths that end here, joined in that step.
+    """
+    tokens = work.tokens[: work.tally[0]["tokens"]]
+    if not len(tokens):
+        return -1, 0.0
+    best, lowest = _best_final(graph, grammar, work) if final else (-1, _INF)
+    can_end = best >= 0
+    if not can_end:
+        best, lowest = _best(work), np.float32(0)
+    if final:
+        for token in tokens:
+            margin = (_final_cost(graph, grammar, token) if can_end else token["cost"]) - lowest
+            tokens[best]["step"] = join(work.trail, tokens[best]["step"], token["step"], margin)
+        prune(work.trail, tokens[best : best + 1])
+    return int(tokens[best]["step"]), float(lowest)
 
 
 # One frame
@@ -226,6 +230,7 @@ def _follow(
 ) -> Any:
     """Take a token along an arc, adding the grammar's cost to `cost`. Returns the lowest made."""
     history, ahead, state = token["history"], token["ahead"], arc["next"]
+    trail, spent = work.trail, token["cost"] - ahead
     if len(graph.reaches) and arc["word"] > 0:
         lowest, end = _INF, grammar.states[history + 1]["first"]
         a = _find_label(grammar.labels, arc["word"], grammar.states[history]["middle"], end)
@@ -233,7 +238,9 @@ def _follow(
             match = grammar.arcs[a]
             known, history, a = cost - ahead + match["weight"], match["next"], a + 1
             if known < limit:
-                step = _record(work, _record(work, token["step"], mark), match["word"])
+                step = record(
+                    trail, record(trail, token["step"], mark, spent), match["word"], spent
+                )
                 known = _back_off(graph, grammar, work, state, history, known, step, past, limit)
                 lowest = min(lowest, known)
         return lowest
@@ -241,7 +248,7 @@ def _follow(
         narrower = _look_ahead(graph, grammar, work, ~arc["word"], history)
         cost, ahead = cost + (narrower - ahead), narrower
     if cost < limit:
-        step = _record(work, _record(work, token["step"], mark), max(arc["word"], 0))
+        step = record(trail, record(trail, token["step"], mark, spent), max(arc["word"], 0), spent)
         _add_token(graph, work, state, history, cost, ahead, step, past)
     return cost
 
@@ -270,7 +277,7 @@ def _back_off(
         for a in range(first, end):
             arc, branch = grammar.arcs[a], work.branches[count]
             branch["history"], branch["cost"] = arc["next"], cost + arc["weight"]
-            branch["step"] = _record(work, step, arc["word"])
+            branch["step"] = record(work.trail, step, arc["word"], cost)
             count += 1
         tally["budget"] -= 1 + end - first
         if not count or tally["budget"] < 0:
@@ -284,7 +291,7 @@ def _back_off(
 def _add_token(
     graph: Graph, work: Work, state: int, history: int, cost: Any, ahead: Any, step: Any, past: Past
 ) -> None:
-    """Add a token to the next frame, unless a better one is in its place."""
+    """Add a token to the next frame, or join its path to that of one in its place."""
     tally = work.tally[0]
     bucket = ((np.int64(state) << 31 | history) * _MIX >> 36) & tally["mask"]
     at = work.buckets[bucket]
@@ -296,8 +303,12 @@ def _add_token(
         at = tally["fresh"]
         tally["fresh"] += 1
         work.chain[at], work.buckets[bucket] = work.buckets[bucket], at
-    elif cost >= work.fresh[at]["cost"]:
-        return
+    else:
+        other = work.fresh[at]
+        if cost >= other["cost"]:
+            other["step"] = join(work.trail, other["step"], step, cost - other["cost"])
+            return
+        step = join(work.trail, step, other["step"], other["cost"] - cost)
     token = work.fresh[at]
     token["state"], token["history"], token["step"] = state, history, step
     token["silence"], token["voiced"] = past
@@ -309,48 +320,20 @@ def _add_token(
 
 
 @inline
-def _record(work: Work, before: int, what: int) -> Any:
-    """Add a step to the trail, if there is anything to record. Returns the path's latest."""
-    tally = work.tally[0]
-    if not what or tally["steps"] == MAX_STEPS:
-        return np.int32(before)
-    step = work.trail[tally["steps"]]
-    step["before"], step["what"], step["frame"] = before, what, tally["frames"]
-    tally["steps"] += 1
-    return np.int32(tally["steps"] - 1)
-
-
-@inline
 def _commit(work: Work) -> int:
     """Make the fresh tokens current, with the best at cost 0, and drop the steps that none has."""
-    tally, places = work.tally[0], work.scratch
-    for step in range(tally["steps"]):
-        places[step] = 0
-    best = 0
+    tally, best = work.tally[0], 0
     for t in range(tally["fresh"]):
         if work.fresh[t]["cost"] < work.fresh[best]["cost"]:
             best = t
-        if work.fresh[t]["step"] >= 0:
-            places[work.fresh[t]["step"]] = 1
-    for step in range(tally["steps"] - 1, -1, -1):
-        if work.trail[step]["before"] >= 0:
-            places[work.trail[step]["before"]] |= places[step]
-    kept = 0
-    for step in range(tally["steps"]):
-        if places[step]:
-            before, work.trail[kept] = work.trail[step]["before"], work.trail[step]
-            work.trail[kept]["before"] = places[before] if before >= 0 else -1
-            places[step] = kept
-            kept += 1
     lowest = work.fresh[best]["cost"]
     for t in range(tally["fresh"]):
         work.tokens[t] = work.fresh[t]
         work.tokens[t]["cost"] -= lowest
-        if work.tokens[t]["step"] >= 0:
-            work.tokens[t]["step"] = places[work.tokens[t]["step"]]
-    tally["tokens"], tally["steps"] = tally["fresh"], kept
+    prune(work.trail, work.tokens[: tally["fresh"]])
+    tally["tokens"], tally["voiced"] = tally["fresh"], work.tokens[best]["voiced"]
     tally["offset"] += lowest
-    tally["voiced"] = work.tokens[best]["voiced"]
+    work.trail.head[0]["misfit"] += lowest
     return best
 
 
@@ -442,7 +425,7 @@ def _find(values: Array, wanted: int, begin: Any, end: Any) -> Any:
 
 @inline
 def _is_endpoint(graph: Graph, grammar: Grammar, config: Config, work: Work, best: int) -> bool:
-    frames, silence = work.tally[0]["frames"], work.tokens[best]["silence"]
+    frames, silence = work.trail.head[0]["frames"], work.tokens[best]["silence"]
     for r in range(len(config.endpoints)):
         rule = config.endpoints[r]
         due = silence >= rule["silence"] and frames >= rule["length"]
@@ -465,10 +448,15 @@ def _best_final(graph: Graph, grammar: Grammar, work: Work) -> tuple[int, Any]:
     """Find the token that is best if the utterance ends here, or else -1, and its cost."""
     best, lowest = -1, _INF
     for t in range(work.tally[0]["tokens"]):
-        token = work.tokens[t]
-        cost = token["cost"] - token["ahead"] + graph.states[token["state"]]["final"]
-        if len(graph.reaches) and cost < _INF:
-            cost += grammar.states[token["history"]]["final"]
+        cost = _final_cost(graph, grammar, work.tokens[t])
         if cost < lowest:
             best, lowest = t, cost
     return best, lowest
+
+
+@inline
+def _final_cost(graph: Graph, grammar: Grammar, token: Record) -> Any:
+    cost = token["cost"] - token["ahead"] + graph.states[token["state"]]["final"]
+    if len(graph.reaches) and cost < _INF:
+        cost += grammar.states[token["history"]]["final"]
+    return cost

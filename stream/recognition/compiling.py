@@ -16,6 +16,7 @@ from voxloom.stream.recognition.cache import announce
 with needing("recognition"):
     import numba
     from numba.core import caching, cgutils, registry, serialize
+    from numba.extending import is_jitted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,7 +28,9 @@ class _Cache(caching.NullCache, caching.CompileResultCacheImpl):  # type: ignore
     """A kernel's code lies with the engine's. Numba's own cache would run a damaged file."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        source = hashlib.sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()
+        helpers = [x.py_func for x in function.__globals__.values() if is_jitted(x)]
+        files = sorted({inspect.getfile(each) for each in [function, *helpers]})
+        source = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files]
         compiler = sys.version, numba.__version__, _OPTIONS, numba.config.BOUNDSCHECK
         self._identity = function.__qualname__, source, compiler
 
@@ -55,7 +58,7 @@ class _Kernel(registry.CPUDispatcher):  # type: ignore[misc]
 def kernel(function: Function) -> Function:
     """Compile a function at its first call, and cache the code. It checks no index.
 
-    It is compiled again only when its own file changes, so keep what it inlines there too.
+    It is compiled again when its own file changes, or that of an inline function that it imports.
     """
     return cast(Function, _Kernel(function))
 

@@ -19,6 +19,7 @@ from voxloom.stream.recognition import (
     openfst,
     phrases,
     texts,
+    trail,
     transitions,
     vocabulary,
 )
@@ -53,6 +54,7 @@ class Language:
         known, self.graph, self._grammar, self.vocabulary, self._labels = derived
         self.choice = functools.lru_cache(64)(self._choice)
         self._unknown = next((x for x in self._places(UNKNOWN).tolist() if x >= 0), -1)
+        self.unknown_id = int(self.vocabulary.ids[self._unknown]) if self._unknown >= 0 else None
 
         begin, outside = list[int](), list(settings.silence_phones or ())
         if settings.word_boundaries:
@@ -63,7 +65,7 @@ class Language:
         self.transitions = np.zeros(len(known.columns), beam.TRANSITION)
         self.transitions["column"] = known.columns
         self.transitions["silent"] = np.isin(known.phones, silent)
-        for phones, mark in (begin, beam.WORD_BEGINS), (outside, beam.PAUSE_BEGINS):
+        for phones, mark in (begin, trail.WORD_BEGINS), (outside, trail.PAUSE_BEGINS):
             self.transitions["mark"][np.isin(known.phones, phones) & (known.opens != 0)] = mark
 
     def _choice(self, listed: tuple[str, ...]) -> Choice:

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,18 @@ def copy(folder, graph="composed"):
             (folder / "graph" / name).unlink()
         shutil.copy(CASES / f"HCLG-{graph}.fst", folder / "graph" / "HCLG.fst")
         shutil.copy(CASES / "words.txt", folder / "graph")
+    return folder
+
+
+def with_graph(folder, *states, claimed=None):
+    """Each state is a list of arcs: (transition, word, weight, next state)."""
+    head = struct.pack("<Ii6si8siiQqqq", 0x7EB2FDD6, 6, b"vector", 8, b"standard", 2, 0, 0, 0,
+                       claimed or len(states), 0)  # fmt: skip
+    body = (
+        struct.pack("<fq", 0, len(arcs)) + b"".join(struct.pack("<iifi", *arc) for arc in arcs)
+        for arcs in states
+    )
+    (copy(folder, "vector") / "graph/HCLG.fst").write_bytes(head + b"".join(body))
     return folder
 
 

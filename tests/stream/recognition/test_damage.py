@@ -1,14 +1,12 @@
 """Damaged files and snapshots are refused, or run to an end."""
 
 import random
-import struct
 
 import numpy as np
 import pytest
 from fuzz.recognition import AUDIO, TARGETS
 
-from support import tones
-from support.tones import RATE, transcripts
+from support.tones import RATE, transcripts, with_graph
 from voxloom.engine import ModelError
 from voxloom.stream import Pipeline
 
@@ -26,18 +24,6 @@ def test_damage_meets_no_bug(name, rounds):
             data[at : at + (len(patch) or len(seed))] = patch
             results.append(target(bytes(data)))
     assert 0 < results.count(None) < len(results)
-
-
-def with_graph(folder, *states, claimed=None):
-    """Each state is a list of arcs: (transition, word, weight, next state)."""
-    head = struct.pack("<Ii6si8siiQqqq", 0x7EB2FDD6, 6, b"vector", 8, b"standard", 2, 0, 0, 0,
-                       claimed or len(states), 0)  # fmt: skip
-    body = (
-        struct.pack("<fq", 0, len(arcs)) + b"".join(struct.pack("<iifi", *arc) for arc in arcs)
-        for arcs in states
-    )
-    (tones.copy(folder, "vector") / "graph/HCLG.fst").write_bytes(head + b"".join(body))
-    return folder
 
 
 @pytest.mark.parametrize(

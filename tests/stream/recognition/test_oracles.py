@@ -1,6 +1,8 @@
 """The search and the i-vectors, against what Kaldi's own programs gave (see cases/make.py)."""
 
+import itertools
 import json
+import math
 
 import msgspec
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from support import tones
 from support.tones import CASES, seeded
 from voxloom.stream import Pipeline
-from voxloom.stream.recognition import beam, extractor, normalising
+from voxloom.stream.recognition import beam, extractor, normalising, trail
 from voxloom.stream.recognition.search import Searcher
 from voxloom.stream.recognition.settings import Ivector
 
@@ -17,14 +19,14 @@ KALDI = json.loads((CASES / "results.json").read_text("utf-8"))
 FEATURES = seeded(1, 305, 8, 20)
 
 
-def searcher(pipeline, **changes):
-    """Its words' times are in frames."""
+def searcher(pipeline, seconds=1, **changes):
+    """By default, its words' times are in frames."""
     stage = pipeline.stage_at(tones.RATE)
     changes = {"beam": 1000, "acoustic_scale": 1, "endpoints": (), "partial_ms": 0} | changes
     language = stage.decoder.loaded(stage.layout).language
     settings = msgspec.structs.replace(stage.decoder, **changes)
     width = language.transitions["column"].max() + 1
-    return Searcher(language, 1, beam.Work.blank(), settings), width
+    return Searcher(language, seconds, beam.Work.blank(), settings), width
 
 
 @pytest.mark.parametrize("graph", ["composed", "plain-grammar", "const", "vector", "nnet1"])
@@ -57,6 +59,40 @@ def test_pruning_bounds_the_tokens(changes, most):
         list(search.search(row[None]))
         counts.append(len(search.utterance.tokens) // beam.TOKEN.itemsize)
     assert most / 8 < np.mean(counts) < most
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_confidences_and_alternatives_are_those_of_all_paths(tmp_path, seed):
+    """In each of four frames, both states have an arc to both of the next, with its own word."""
+    random = np.random.default_rng(seed)
+    ids = np.array([random.permutation(12)[:4] + 1 for _ in range(4)]).reshape(8, 2)
+    costs = random.uniform(0, 2, (8, 2))
+    states = [[(1, ids[s, n], costs[s, n], s // 2 * 2 + 2 + n) for n in (0, 1)] for s in range(8)]
+    pipeline = Pipeline.load(tones.with_graph(tmp_path / "m", *states, [], []))
+    spelling = dict(x.split()[::-1] for x in (CASES / "words.txt").read_text("utf-8").splitlines())
+    weights = {}
+    for turns in itertools.product((0, 1), repeat=4):
+        arcs = np.add((0, *turns[:-1]), (0, 2, 4, 6)), turns
+        weights[tuple(spelling[str(id)] for id in ids[arcs])] = math.exp(-costs[arcs].sum() / 2)
+    ranked, total = sorted(weights, key=weights.get, reverse=True), sum(weights.values())
+
+    search, width = searcher(pipeline, alternatives=100)
+    assert not list(search.search(seeded(seed, 4, width, 3)))
+    (event,) = search.finish()
+    assert [x.text for x in event.alternatives] == [*map(" ".join, ranked)]
+    shares = [weights[path] / total for path in ranked]
+    assert [x.confidence for x in event.alternatives] == pytest.approx(shares, abs=1e-5)
+    chances = (np.array(ranked) == ranked[0]).T @ shares
+    assert [x.confidence for x in event.words] == pytest.approx(chances, abs=1e-5)
+
+
+def test_a_trail_that_outgrows_its_room_keeps_fewer_rivals():
+    (search, width), sizes = searcher(tones.pipeline(), 0.03, max_active=200), []
+    for rows in np.split(seeded(0, 3000, width, 1), 10):
+        list(search.search(rows))
+        sizes.append(len(search.utterance.steps) // trail.STEP.itemsize)
+    assert search.utterance.lattice_beam < trail.BEAM
+    assert max(sizes) < 50_000
 
 
 def ivectors(settings, weights):

@@ -73,6 +73,26 @@ def test_a_snapshot_of_version_2_still_opens(hub, whole):
     events = stream.finish().events
     assert transcripts(events) == TEXTS
     assert [x.text for x in events] == [x.text for x in whole.events[-len(events) :]]
+    # It has no rivals for the utterance that was under way.
+    first, second = (x.words for x in events if x.type == "transcript")
+    assert {word.confidence for word in first} == {None}
+    assert second == whole.events[-1].words
+
+
+@pytest.mark.parametrize("phrases", [[], ["eat a kite", "né", "nee", "[unk]"]])
+def test_confidences_and_alternatives_survive_any_chunking_and_snapshots(hub, phrases):
+    audio, settings = tones.speak("eat né . nee tin")[0], {"alternatives": 4, "phrases": phrases}
+    expected = streamed(hub, audio, [len(audio)], settings=settings)
+    stream, parts = hub.open(0, settings=settings), []
+    for packet in np.array_split(audio, 17):
+        parts.append(stream.run(packet))
+        saved = stream.snapshot()
+        stream.abort()
+        stream = hub.open(0, snapshot=saved)
+    assert_same(joined([*parts, stream.finish()]), expected)
+    event = next(x for x in expected.events if x.type == "transcript")
+    assert {x.text for x in event.alternatives[:2]} == {"eat né", "eat nee"}
+    assert event.words[0].confidence > 0.9 > event.words[1].confidence > 0.3
 
 
 def test_a_stream_goes_on_from_a_snapshot_at_any_point(hub, whole):
