@@ -1,4 +1,4 @@
-"""`python -m benchmarks recognition`: a Vosk model's speed, start and memory, beside Vosk's own."""
+"""`python -m benchmarks recognition`: a Vosk model's speed, accuracy and costs, beside Vosk's."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ import click
 import numpy as np
 import soundfile
 
+from benchmarks.accuracy import Heard, accuracy, clips
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.large import proportional
 from benchmarks.signals import packets_of
 from benchmarks.timing import race
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import Client, Pipeline, Result, extras
+from voxloom.stream import Client, Event, Pipeline, Word, extras
 from voxloom.stream.net.worker.service import Limits
 from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.bench.load import encoded
@@ -34,6 +35,7 @@ _PACKET, _TURN = 0.2, 10  # seconds, in which Vosk cuts whatever it is given; an
 _DIFFERENCE = 0.15  # of the characters. Vosk differs from itself by 6% when its packets change.
 _WORKERS, _PEERS, _CALL = 4, 2, 10  # the last is seconds
 _RUNS = 3
+_TIMED = 60  # seconds of a folder's clips
 
 # It takes a model, a rate and a WAV file, and then stays until its input ends.
 _PROGRAM = """
@@ -48,34 +50,41 @@ sys.stdin.read()
 
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.argument("speech", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("speech", type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--only",
-    type=click.Choice(["speed", "start", "memory"]),
+    type=click.Choice(["speed", "accuracy", "start", "memory"]),
     multiple=True,
     help="Measure just this. May be repeated.",
 )
 def command(folder: Path, speech: Path, only: tuple[str, ...]) -> None:
     """Measure a Vosk model's FOLDER beside the vosk package, both at the model's own settings.
 
-    SPEECH is a recording in the model's language, of a minute or so. Every stream goes through all
-    of it, each from another place. Vosk has no batches, so it is timed on one stream, which is its
-    best case. Memory is the proportional set size, which needs Linux.
+    SPEECH is a recording in the model's language, of a minute or so. For accuracy too, it is a
+    folder of clips, whose file `text` has each one's name and words; their first minute is timed.
+    Every stream goes through all of that, each from another place. Vosk has no batches, so it is
+    timed on one stream, which is its best case. Memory is the proportional set size, on Linux.
 
     \b
     Example:
       python -m benchmarks recognition vosk-model-small-en-us-0.15 talk.wav
     """
+    if not (speech / "text").is_file() and (speech.is_dir() or "accuracy" in only):
+        raise click.UsageError(f"{speech} is not a folder of clips with a file `text`")
     with extras.needing("peers"):
         import vosk
     vosk.SetLogLevel(-1)
     pipeline = Pipeline.load(f"vosk:{folder}")
     rate = pipeline.rates[0]
-    samples = encoded(speech, rate, "s16le")
+    said = clips(speech) if speech.is_dir() else {}
+    audio = [encoded(path, rate, "s16le") for path in said or [speech]]
+    samples = np.concatenate(audio)[: _TIMED * rate if said else None]
     rows = [["", OURS, _PEER, "target"]]
     with one_core():
         if not only or "speed" in only:
             _speed(pipeline, vosk.KaldiRecognizer(vosk.Model(str(folder)), rate), samples)
+        if said and (not only or "accuracy" in only):
+            rows += _accuracy(pipeline, vosk, folder, audio, [*said.values()])
         if not only or "start" in only:
             rows += [_start(folder, rate), _opening(pipeline, vosk, folder)]
     if not only or "memory" in only:
@@ -132,12 +141,32 @@ class _Streams:
         if number == count - 1:
             results.append([stream.finish() for stream in self._streams[::-1]][-1])
             self._hub.close()
-        self.words += _words(results)
+        self.words += (word.text for result in results for word in _words(result.events))
 
 
-def _words(results: Iterable[Result]) -> list[str]:
-    events = (event for result in results for event in result.events)
-    return [word.text for x in events if x.type == "transcript" for word in x.words or ()]
+def _words(events: Iterable[Event]) -> list[Word]:
+    return [word for x in events if x.type == "transcript" for word in x.words or ()]
+
+
+def _accuracy(
+    pipeline: Pipeline, vosk: Any, folder: Path, audio: list[Array], said: list[list[str]]
+) -> Iterator[list[str]]:
+    """Each clip is a stream of its own."""
+    rate, model = pipeline.rates[0], vosk.Model(str(folder))
+
+    def ours(clip: Array) -> Heard:
+        return [(x.text, x.confidence or 0) for x in _words(pipeline.score(clip, rate).events)]
+
+    def theirs(clip: Array) -> Heard:
+        peer, packets = vosk.KaldiRecognizer(model, rate), packets_of(clip, round(_PACKET * rate))
+        peer.SetWords(True)
+        answers = [*(peer.Result() for x in packets if peer.AcceptWaveform(x)), peer.FinalResult()]
+        return [(x["word"], x["conf"]) for y in answers for x in json.loads(y).get("result", [])]
+
+    both = [accuracy(zip(said, map(hear, audio), strict=True)) for hear in (ours, theirs)]
+    yield [f"WER of {len(audio)} clips", *(f"{x.wer:.1%}" for x in both), ""]
+    yield ["AUC of confidences", *(f"{x.auc:.3f}" for x in both), f"{_PEER}'s less 0.03"]
+    yield ["their calibration error", *(f"{x.miscalibration:.3f}" for x in both), ""]
 
 
 def _start(folder: Path, rate: int) -> list[str]:

@@ -11,7 +11,9 @@ def test_every_figure_is_shown(tmp_path, monkeypatch):
     data.package("vosk")
     monkeypatch.setattr(recognition, "_RUNS", 1)
     monkeypatch.setattr(recognition, "_WORKERS", 1)
-    soundfile.write(talk := tmp_path / "talk.wav", tones.speak("eat a kite . tin")[0], tones.RATE)
-    shown = bench("recognition", tones.CASES / "model", talk).stdout
-    for row in "16 streams", "0.0% of the characters", "second start", "opening", "MB":
+    soundfile.write(tmp_path / "talk.wav", tones.speak("eat a kite . tin")[0], tones.RATE)
+    (tmp_path / "text").write_text("talk eat a kite ten\n")
+    shown = bench("recognition", tones.CASES / "model", tmp_path).stdout
+    for row in "16 streams", "0.0% of the characters", "AUC", "second start", "opening", "MB":
         assert row in shown
+    assert shown.count("25.0%") == 2
