@@ -43,6 +43,8 @@ class Lexicon:
 
 
 class TokenSearch(Words, frozen=True, kw_only=True):
+    slow = True
+
     labels: list[str] | str
     blank: int = 0  # a negative column counts from the end
     beam: Beam = 4

@@ -67,7 +67,8 @@ class Chain:
     def prepare(self, rate: int) -> None:
         """Load and compile what streams of this rate need, which otherwise the first one does."""
         for pool in self._pools:
-            pool.prepare(rate)
+            frame = pool.prepare(rate).layout.seconds(1)
+            self.first.frame_seconds = max(self.first.frame_seconds, frame)
         if self.widths and _widths(self.stages, rate) != self.widths:
             raise ManifestError("a stage of a list must give as many scores at each of its rates")
 

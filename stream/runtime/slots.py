@@ -40,7 +40,7 @@ class _Budget(NamedTuple):
 
     most: int  # of one stream
     total: int
-    least: int  # that each stream may have, whatever the total
+    least: int  # that each stream may have, whatever the total; or a frame, if that is longer
 
 
 _USUAL, _SLOW = _Budget(1 << 62, 1 << 21, LIVE_SHARE), _Budget(1 << 13, 1 << 15, 512)
@@ -75,7 +75,8 @@ class Slots:
         self._heads = [b""] * self.slots  # the first bytes of the others
         self._free = list(reversed(range(self.slots)))
         self._in_use: list[Runner] = []
-        self._shrink = 1.0
+        self.frame_seconds = 0.0  # the longest of this stage and of those that it feeds
+        self._shrink, self._highest_rate = 1.0, 0
         self._budget = _SLOW if live and slow else _USUAL
 
     @property
@@ -86,6 +87,11 @@ class Slots:
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
         return bool(self.inbox.packets or self.inbox.backlogs)
+
+    @property
+    def frame(self) -> int:
+        """The samples that give any stream a frame. With fewer, only some would join a batch."""
+        return round(self.frame_seconds * self._highest_rate)
 
     def queued(self, slots: Array | slice = slice(None)) -> Array:
         """Count the bytes that wait."""
@@ -196,9 +202,11 @@ class Slots:
     def step(self, share: int = SHARE, held: Set[int] = frozenset()) -> list[StepOutput]:
         """Run up to `share` samples of each stream that is not `held`, in a turn for each rate."""
         most, total, least = self._budget
-        inbox, share = self.inbox, min(math.ceil(share * self._shrink), most)
+        inbox, frame = self.inbox, self.frame
+        share = min(math.ceil(share * self._shrink), max(most, frame))
         packets, audio = inbox.take()
         if inbox.backlogs or held or len(audio) > total:
+            least = max(least, frame)
             behind = int(np.count_nonzero(self.queued() > self.sources.formats.of().width * least))
             share = min(share, max(total // (behind or 1), least))
             inbox.add_backlogs(packets, audio, share, held)
@@ -267,6 +275,7 @@ class Slots:
     def _review_rates(self) -> None:
         """Note the runners in use. A share shrinks if resampling and overlap multiply it much."""
         self._in_use = [runner for runner in self._runners.values() if runner.records.filters]
+        self._highest_rate = max((max(x.records.filters) for x in self._in_use), default=0)
         self._shrink = 1.0
         for runner in self._in_use:
             stage, slowest = runner.stage, min(runner.records.filters)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support import data
+from support import data, sherpa
 from support.pipelines import TINY, assert_same, bursts, from_catalogue, streamed, tiny, tiny_table
 from voxloom.stream import AudioError, Pipeline, StreamError, snapshots
 from voxloom.stream.audio.encodings import ENCODINGS
@@ -369,3 +369,11 @@ def test_a_version_1_snapshot_resumes(file, rate, offset):
         result, whole = stream.finish(), tiny().score(clip, rate)
     assert result.events == whole.events[1:]
     np.testing.assert_allclose(result.scores, whole.scores[53:], atol=1e-4)
+
+
+def test_files_of_a_slow_decoder_share_a_step_a_whole_chunk_each(tmp_path):
+    pipeline = Pipeline.load(f"sherpa:{sherpa.write(tmp_path, 'zipformer2')}")
+    with pipeline.hub(16) as hub:
+        for id in range(16):
+            hub.open(id, 16_000).feed(np.zeros(48_000, np.int16))
+        assert [len(result.scores) for result in hub.poll().values()] == [1] * 16
