@@ -35,10 +35,11 @@ class Rings(NamedTuple):
 
     def after(self, steps: int) -> Array:
         """The elements as they lie so many steps later."""
-        turned = (
-            np.roll(self.order[x.start : x.end], steps % x.rows * x.width) for x in self.spans
-        )
-        return np.concatenate(list(turned))
+        parts = []
+        for span in self.spans:  # `np.roll` would copy each once more, and is slow to start.
+            cut = span.end - steps % span.rows * span.width
+            parts += self.order[cut : span.end], self.order[span.start : cut]
+        return np.concatenate(parts)
 
 
 def find_rings(graph: Graph) -> dict[str, Rings]:

@@ -51,6 +51,7 @@ class Records:
         self.filters: dict[int, Filters] = {}  # for each rate in use
         self.resumed_saturations = np.zeros(slots, np.int64)  # counted before a snapshot
         self._users = Counter[int]()
+        self._saved = {f"engine.{name}": self.state.memories[name] for name in stage.model.states}
 
     def description(self) -> dict[str, int | Array]:
         """Tell the compiled turn of the stage and the records."""
@@ -116,5 +117,4 @@ class Records:
         arrays |= {"framer.recent": self.history, "framer.seen": self.streams["seen"]}
         for name, resampler in self.filters[rate].items():
             arrays |= resampler.history.arrays(name)
-        memories = self.state.memories
-        return arrays | {f"engine.{name}": memories[name] for name in self._stage.model.states}
+        return arrays | self._saved

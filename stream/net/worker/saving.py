@@ -11,8 +11,9 @@ from voxloom.stream.net.protocol import MAX_INLINE, PIECE
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.records import NEVER
 
-_PERIOD = 2  # seconds of audio between snapshots
-_FULL_SIZE = 1 << 20  # bytes, above which the period grows with the size, to bound their cost
+_PERIOD = 2  # seconds of audio between small snapshots
+_SMALL = 1 << 16  # bytes, above which the period grows with the root of the size
+_TRAFFIC = 1 << 19  # the most bytes of snapshots for a second of audio
 _GOLDEN = 0.618033988749895  # Its multiples spread evenly over 0..1.
 
 
@@ -80,4 +81,6 @@ class Saver:
 
 
 def _period(sizes: Array | int) -> Array:
-    return np.asarray(_PERIOD * np.maximum(sizes / _FULL_SIZE, 1))
+    """By Young's rule for checkpoints, the root balances their cost against that of a replay."""
+    balanced = _PERIOD * np.sqrt(np.maximum(sizes / _SMALL, 1))
+    return np.asarray(np.maximum(balanced, sizes / _TRAFFIC))

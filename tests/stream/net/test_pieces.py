@@ -13,7 +13,7 @@ from support.sound import wait_until
 from voxloom.stream import ManifestError, Pipeline
 from voxloom.stream.net import pieces, protocol
 from voxloom.stream.net.protocol import END, PIECE, SNAPSHOT, Fetch, Open, Saved, SnapshotPiece
-from voxloom.stream.net.worker import streams
+from voxloom.stream.net.worker import saving, streams
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.results import joined
 
@@ -60,16 +60,17 @@ def fetched(peer, saved):
     return bytes(incoming.data), others
 
 
-def test_snapshots_are_as_rare_as_they_are_large_and_are_those_of_a_hub(service, pipeline):
+def test_large_snapshots_are_rarer_and_are_those_of_a_hub(service, pipeline, monkeypatch):
+    monkeypatch.setattr(saving, "_SMALL", SIZE // 10)
     peer, offsets = Peer(service, "a", ["saved"]), []
     opened = peer.open(snapshots=True)
     for at in range(0, AUDIO.nbytes, SECOND):
         for saved in peer.say(audio_message((opened, at, AUDIO.tobytes()[at:][:SECOND], 0))):
             offsets.append(saved.offset / SECOND)
             assert fetched(peer, saved) == (snapshot_of(pipeline, saved.offset // 2)[1], [])
-    # One falls due after a little over 6 s, and is taken after that turn. A turn's size depends on
-    # the clock, and is at most a packet of 1 s.
-    assert all(6 <= seconds < 7.1 for seconds in np.diff([0, *offsets])), offsets
+    # One falls due after 2 s times the root of 10, and is taken after that turn. A turn's size
+    # depends on the clock, and is at most a packet of 1 s.
+    assert all(6.3 <= seconds < 7.4 for seconds in np.diff([0, *offsets])), offsets
     assert offsets[-1] >= 13
 
 
