@@ -36,7 +36,7 @@ class CallCosts:
         return float(np.interp(rate, self.rates, self.shares))
 
     def waste(self, audio: float) -> float:
-        return float(np.interp(audio, self.batches, self.wastes))
+        return float(np.interp(audio, self.batches, self.wastes)) if audio else 0.0
 
 
 class Admission:

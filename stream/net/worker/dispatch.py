@@ -10,6 +10,7 @@ from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.runtime.output import StepOutput
 
 _REVIEW = 0.05  # seconds between looks at every stream's pace
+# Both of these grow by the time for which the calls' chunks may be held.
 _BACKGROUND = 0.005  # seconds of each step for files, and for calls that are not admitted
 _OVERLOADED = 0.02  # seconds of admitted calls in one step, after which the background is skipped
 _GRACE_PERIOD = 0.25  # seconds for which it may be skipped
@@ -41,10 +42,15 @@ class Dispatcher:
             deliver(served, outputs)
             live, expected = live + samples, expected + seconds
         now = self._clock()
-        if now < began + _OVERLOADED or now >= self._background_ran + _GRACE_PERIOD:
-            least = 1 if any(schedule.live.any() for schedule in self._schedules) else _LANES
+        holds = [served.cadence.hold for served in self._served if served.schedule.live.any()]
+        hold = min(holds, default=0)
+        spare = began + hold - now
+        if spare > -_OVERLOADED or now >= self._background_ran + _GRACE_PERIOD:
             for served in self._served:
-                outputs, samples = served.run_background(_BACKGROUND, least)
+                # Calls that replay their audio would never catch up in small, costly batches.
+                owed = hold / 2 if hold and served.schedule.catching_up else 0
+                seconds = max(spare / len(self._served), owed, _BACKGROUND)
+                outputs, samples = served.run_background(seconds, 1 if holds else _LANES)
                 deliver(served, outputs)
                 background += samples
             self._background_ran = self._clock()

@@ -54,8 +54,7 @@ class Worker:
         self._clients = self._listener.socket
         self.address = replace(public, port=self._listener.address.port)
         self._service = Service(pipelines, limits, str(self.address))
-        if limits.by_load:
-            self._service.warm_up()
+        self._service.warm_up()
         self._coordinator = sockets.dial_server(zmq.DEALER, server.above(Port.WORKERS), sndhwm=2)
         self._proxy = sockets.dial_server(zmq.XPUB, server.above(Port.PUBLISHERS), sndhwm=10_000)
         self._poller = zmq.Poller()

@@ -32,6 +32,11 @@ class StreamSchedule:
     def files(self) -> int:
         return int(np.count_nonzero(self._ahead))
 
+    @property
+    def catching_up(self) -> bool:
+        """Whether an admitted call has a backlog, as it has after a failover."""
+        return bool((self.admitted & self._ahead).any())
+
     def open(self, slot: int, cost: float, live: bool | None, admitted: bool, now: float) -> None:
         self._open[slot], self.costs[slot], self.admitted[slot] = True, cost, admitted
         self._calls[slot], self._files[slot] = live is True, live is False

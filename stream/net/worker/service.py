@@ -75,7 +75,7 @@ class Service:
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
         self.publisher = Publisher(len(pipelines) * limits.slots, address)
         self.requests, self.transfers = RequestQueue(clock), Transfers()
-        self.overhead = 0.0  # seconds spent on sockets since the last step, for the caller to add
+        self.overhead = 0.0  # seconds of large snapshots and, as the caller adds them, of sockets
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
         self._dispatcher = Dispatcher([*self._served.values()], clock)
         self._last_step = 0.0  # the seconds that it took
@@ -107,9 +107,12 @@ class Service:
         return list(self._by_token)
 
     def warm_up(self) -> None:
-        """Measure what calls cost. Until then they cost nothing, and only slots limit them."""
+        """Measure what calls cost. Without that they cost nothing, and only slots limit them."""
         for pipeline, served in zip(self._pipelines, self._served.values(), strict=True):
-            served.costs = warmup.measure(pipeline, self.limits.slots, self.clock)
+            if self.limits.by_load:
+                served.costs = warmup.measure(pipeline, self.limits.slots, self.clock)
+            elif served.cadence.hold:  # A large model's first batches wait for its weights' pages.
+                warmup.measure(pipeline, self.limits.slots, self.clock)
 
     def listing(self, key: str | None = None) -> Listing:
         """The worker's entry in the directory, given the public key that it listens with."""
@@ -171,8 +174,8 @@ class Service:
         self._dispatcher.run(self._deliver, self.overhead + self.clock() - started)
         for served in self._served.values():
             self._send(served.snapshots())
-        self._send_large_snapshots(self.clock())
-        self.overhead, self._last_step = 0.0, self.clock() - started
+        self._send_large_snapshots(saving := self.clock())
+        self.overhead, self._last_step = self.clock() - saving, self.clock() - started
         if self.waiting_since is not None:
             metrics.observe(self._lags, self.clock() - self.waiting_since)
             self.waiting_since = None

@@ -28,6 +28,7 @@ from voxloom.stream.net.protocol import (
 )
 from voxloom.stream.net.worker import replies, sequencing
 from voxloom.stream.net.worker.admission import CallCosts
+from voxloom.stream.net.worker.cadence import Cadence
 from voxloom.stream.net.worker.saving import Saver
 from voxloom.stream.net.worker.scheduling import StreamSchedule
 from voxloom.stream.net.worker.transfers import Reply
@@ -36,7 +37,7 @@ from voxloom.stream.runtime.chain import Chain, fingerprint, state_size
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import LIVE_SHARE, SHARE
 
-_LEAST_SHARE = 512  # samples that a stream runs at a time in the background
+_LEAST_SHARE = 512  # samples that a stream runs at a time in the background, or else a frame
 _CHANGES = 16 << 20  # bytes of one stream's settings that wait for their audio
 _SAVING = 0.005  # seconds of a step for the snapshots that clients have asked for
 _SAVED_TOGETHER = 32  # streams
@@ -68,7 +69,7 @@ class ServedStreams:
         self.saver = Saver(self._chain, slots, size)
         self._awaited = np.zeros(slots, np.bool_)  # A row is owed once its audio has run.
         self.schedule, self.costs = StreamSchedule(slots), CallCosts()
-        self.fell_behind = 0
+        self.cadence, self.fell_behind = Cadence.of(pipeline), 0
         self.held: set[int] = set()  # slots that may not run for now
         self._changes: dict[int, list[_PendingChange]] = {}
         self._next_saved: int | None = None  # the slot whose snapshot the last step left over
@@ -188,10 +189,12 @@ class ServedStreams:
         held, slots = set(slots[~first].tolist()), slots[first]
         if not len(slots):
             return [] if held or not self.busy else self._chain.step(LIVE_SHARE, self.held), 0, 0.0
-        samples = np.minimum(self._queued(slots), LIVE_SHARE)
-        seconds = samples / self._sources.rates[slots]
+        share, sources = max(LIVE_SHARE, self._input.frame), self._sources
+        samples, rates = np.minimum(self._queued(slots), share), sources.rates[slots]
+        start = sources.formats.of(slots).samples(sources.taken[slots]) / rates
+        seconds = self.cadence.worked(start, samples / rates)
         expected = float(seconds @ self.schedule.costs[slots]) + self.costs.waste(seconds.sum())
-        return self._chain.step(LIVE_SHARE, held | self.held), int(samples.sum()), expected
+        return self._chain.step(share, held | self.held), int(samples.sum()), expected
 
     def run_background(self, seconds: float, least: int) -> tuple[list[StepOutput], int]:
         """Run at least `least` of the other streams, taking turns, for about so many seconds."""
@@ -200,9 +203,11 @@ class ServedStreams:
         slots, first = self._waiting()
         if not len(slots := slots[~first]):
             return [], 0
-        budget, started = int(self._done / self._took * seconds), self.clock()
-        count = min(max(budget // _LEAST_SHARE, least), len(slots))
-        share = min(max(budget // count, _LEAST_SHARE), SHARE)
+        # Short steps may have completed no frame, so their speed is not trusted for a longer one.
+        budget, started = int(self._done * min(seconds / self._took, 1)), self.clock()
+        smallest = max(_LEAST_SHARE, self._input.frame)
+        count = min(max(budget // smallest, least), len(slots))
+        share = min(max(budget // count, smallest), SHARE)
         slots = self.schedule.queue(slots, count, started)
         samples = int(np.minimum(self._queued(slots[:count]), share).sum())
         outputs = self._chain.step(share, {*slots[count:].tolist(), *self.held})

@@ -8,68 +8,73 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.audio.sample_format import SampleFormat
-from voxloom.stream.net.protocol import CHUNK, Open
+from voxloom.stream.net.protocol import CHUNK, SLACK, WINDOW, Open
 from voxloom.stream.net.worker.admission import CallCosts
+from voxloom.stream.net.worker.cadence import PACKET, SHORT_FRAME, Cadence
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime.chain import state_size
 
-_PACKET = 0.02  # seconds
 _RATES = 8000, 16_000, 48_000  # telephones, speech models and browsers; others are interpolated
-_MOST = 256  # calls: a larger batch is no cheaper for each
+_MOST, _LANES = 256, 32  # calls of frames, and of chunks: a larger batch is no cheaper for each
 _MEMORY = 128 << 20  # bytes of state
 _UNMEASURED = 1.5e-6  # seconds a packet: its way through sockets, and states that outgrow the cache
+_CREDIT = WINDOW - SLACK  # samples that a stream with none waiting may always send
 _SPANS = 3  # that are timed, of which the median counts
 _SEARCHES = 4  # calls with which a search for words is timed
 _SPREAD = 0.2  # seconds of scores after which a search has reached its usual cost
-_SOUND, _BANDS, _PITCH = 4, 12, 64  # a made-up vowel's packets, bands, and samples in a period
+_SOUND, _BANDS, _PITCH = 640, 12, 64  # a made-up vowel's samples, bands, and samples in a period
 
 
 def measure(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallCosts:
     """What a call of this pipeline costs, in a worker with so many slots."""
     # Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke.
     gated = [Pipeline(x.name, [x.alone()]) for x in pipeline.stage_list if x.when == "speech"]
-    costs, *more = (_costs(each, slots, clock) for each in (pipeline, *gated))
+    parts = [_costs(each, slots, clock) for each in (pipeline, *gated)]
     searching = [
         x for x in pipeline.stage_list if x.decoder.subject == "words" and x.when != "keyword"
     ]
     search = sum(_search_share(Pipeline(x.name, [x.alone()]), clock) for x in searching)
-    extra = search + _UNMEASURED / _PACKET
-    shares = (extra + sum(x.of_call(rate) for x in (costs, *more)) for rate in _RATES)
-    return CallCosts(_RATES, (*shares,), costs.batches, costs.wastes)
+    extra = search + _UNMEASURED / PACKET
+    shares = (extra + sum(x.of_call(rate) for x in parts) for rate in _RATES)
+    batches = sorted({audio for x in parts for audio in x.batches})
+    wastes = (sum(x.waste(audio) for x in parts) for audio in batches)
+    return CallCosts(_RATES, (*shares,), (*batches,), (*wastes,))
 
 
 def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallCosts:
-    most = max(min(slots, _MOST, _MEMORY // state_size(pipeline.stage_list, pipeline.rates[-1])), 1)
-    streams, frame = ServedStreams(pipeline, most, 0, clock), pipeline.frame_seconds
-    times = {(calls := 1): _step_time(streams, 1, _RATES[0], frame)}
-    # Stop at a batch that fills half the core, unless it takes hardly longer than a lone call does.
-    while calls < most and times[1] < _PACKET * 2:
-        if times[calls] > max(_PACKET / 2, 2 * times[1]):
+    grain, _, cycle = cadence = Cadence.of(pipeline)
+    # A large model gains from every doubling, up to a batch that fills the engine's lanes.
+    most, enough = (_LANES, cycle) if cadence.hold else (_MOST, cycle / 2)
+    most = max(min(slots, most, _MEMORY // state_size(pipeline.stage_list, pipeline.rates[-1])), 1)
+    streams = ServedStreams(pipeline, most, 0, clock)
+    times = {(calls := 1): _step_time(streams, 1, _RATES[0])}
+    # Stop at a batch that takes long enough, unless that is hardly longer than a lone call takes.
+    while calls < most and times[1] < cycle * 2:
+        if times[calls] > max(enough, 2 * times[1]):
             break
-        calls = min(calls * (4 if times[calls] < _PACKET / 4 else 2), most)
-        times[calls] = _step_time(streams, calls, _RATES[0], frame)
-    full = [times[calls], *(_step_time(streams, calls, rate, frame) for rate in _RATES[1:])]
+        calls = min(calls * (4 if times[calls] < cycle / 4 else 2), most)
+        times[calls] = _step_time(streams, calls, _RATES[0])
+    full = [times[calls], *(_step_time(streams, calls, rate) for rate in _RATES[1:])]
     # A batch that fills the core has more calls than these to share the step's own cost.
     own = min(times[1], min(full) / 2)
-    each = [(time - own * max(1 - time / _PACKET, 0)) / calls for time in full]
+    each = [(time - own * max(1 - time / cycle, 0)) / calls for time in full]
     return CallCosts(
         _RATES,
-        tuple(time / _PACKET for time in each),
-        tuple(count * _PACKET for count in times),
+        tuple(time / grain for time in each),
+        tuple(count * grain for count in times),
         tuple(max(time - each[0] * count, 0) for count, time in times.items()),
     )
 
 
 def _search_share(pipeline: Pipeline, clock: Callable[[], float]) -> float:
     """What a call takes beyond a new one: its search begins late, and no batch shares it."""
-    streams, frame = ServedStreams(pipeline, _SEARCHES, 0, clock), pipeline.frame_seconds
+    streams = ServedStreams(pipeline, _SEARCHES, 0, clock)
     early, late = (
-        _step_time(streams, _SEARCHES, _RATES[0], frame, after, _babble)
+        _step_time(streams, _SEARCHES, _RATES[0], after, _babble)
         for after in (0, pipeline.latency + _SPREAD)
     )
-    return max(late - early, 0) / _SEARCHES / _PACKET
+    return max(late - early, 0) / _SEARCHES / streams.cadence.grain
 
 
 def _noise(calls: int, size: int) -> Iterator[Array]:
@@ -79,48 +84,51 @@ def _noise(calls: int, size: int) -> Iterator[Array]:
 
 def _babble(calls: int, size: int) -> Iterator[Array]:
     """A buzz that changes colour, as vowels do. A search soon dismisses noise, at little cost."""
-    random, pulses = np.random.default_rng(0), np.arange(_SOUND * size) % _PITCH == 0
+    packets = max(_SOUND // size, 1)
+    random, pulses = np.random.default_rng(0), np.arange(packets * size) % _PITCH == 0
     while True:
         spectra = np.fft.rfft(pulses + random.normal(0, 0.005, (calls, len(pulses))))
         places = np.linspace(0, _BANDS - 1, spectra.shape[1])
         gains = [np.interp(places, range(_BANDS), x) for x in random.normal(size=(calls, _BANDS))]
         sounds = np.fft.irfft(spectra * np.exp(gains))
         sounds *= random.uniform(1500, 15_000, (calls, 1)) / abs(sounds).max(1, keepdims=True)
-        yield from np.hsplit(sounds.astype("i2"), _SOUND)
+        yield from np.hsplit(sounds.astype("i2"), packets)
 
 
 def _step_time(
     streams: ServedStreams,
     calls: int,
     rate: int,
-    frame: float,
     after: float = 0,
     sound: Callable[[int, int], Iterator[Array]] = _noise,
 ) -> float:
-    """The time from a packet of each call to their replies, once `after` seconds have been run."""
+    """The time from a grain of each call to their replies, once `after` seconds have been run."""
+    grain, latency, _ = streams.cadence
     rate = rate if streams.runs_at(rate) else streams.offer.rates[-1]
-    format, samples = SampleFormat.of("s16le"), round(rate * _PACKET)
-    chunks, size = np.zeros(calls, CHUNK), format.offset(samples)
-    requests = (Open(0, "", None, rate, format.encoding, live=True) for _ in range(calls))
+    chunks, samples = np.zeros(calls, CHUNK), round(rate * grain)
+    requests = (Open(0, "", None, rate, "s16le", live=True) for _ in range(calls))
     chunks["slot"] = [streams.open(1, request, None, True, True).slot for request in requests]
-    steps, packets = math.ceil(max(frame, 0.08) / _PACKET), sound(calls, samples)
+    steps, packets = math.ceil(SHORT_FRAME / grain), sound(calls, samples)
 
-    def step(sizes: Array) -> None:
-        chunks["size"] = sizes
-        streams.feed(chunks, np.arange(calls) * size, next(packets).ravel().view(np.uint8), False)
-        chunks["offset"] += chunks["size"]
-        while streams.busy:
-            for output in streams.run_admitted()[0] or streams.run_background(1.0, calls)[0]:
-                streams.report(output)
+    def step(speaking: Array | bool) -> None:
+        packet = next(packets)
+        for at in range(0, samples, _CREDIT):
+            part = packet[:, at : at + _CREDIT]
+            chunks["size"] = speaking * (size := part[0].nbytes)
+            streams.feed(chunks, np.arange(calls) * size, part.ravel().view(np.uint8), False)
+            chunks["offset"] += chunks["size"]
+            while streams.busy:
+                for output in streams.run_admitted()[0] or streams.run_background(1.0, calls)[0]:
+                    streams.report(output)
 
     # Calls' frames do not end together. This also warms the caches.
-    for n in range(steps + round(after / _PACKET)):
-        step(np.where(np.arange(calls) % steps <= n, size, 0))
+    for n in range(steps + round((latency + after) / grain)):
+        step(np.arange(calls) % steps <= n)
     spans = []
     for _ in range(_SPANS):
         started = streams.clock()
         for _ in range(steps):
-            step(np.full(calls, size))
+            step(True)
         spans.append((streams.clock() - started) / steps)
     for slot in chunks["slot"].tolist():
         streams.close(slot)

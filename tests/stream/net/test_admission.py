@@ -2,16 +2,19 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from support.network import Peer, audio_message
-from support.pipelines import tiny
+from support.pipelines import tiny, write_large
+from voxloom.stream import Pipeline
 from voxloom.stream.decoders.custom import Plugged
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import WINDOW, Behind, Configure, Open, Opened
 from voxloom.stream.net.worker import request_queue
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.runtime.chain import Chain
+from voxloom.stream.runtime.runner import Runner
 from voxloom.stream.stages.loaded import LoadedStage
 
 SECOND = 16_000  # bytes
@@ -21,12 +24,11 @@ CAPACITY = 25  # calls
 class World:
     """A worker's loop, with callers who keep to the clock and files that use all their credit."""
 
-    def __init__(self, by_load=True):
+    def __init__(self, by_load=True, pipeline=None):
         self.now, self.frame = 0.0, 0.01 / CAPACITY  # the seconds that a frame of 10 ms takes
-        pipeline = tiny().with_decoder(lambda: self)
+        pipeline = pipeline or tiny().with_decoder(lambda: self)
         self.service = Service([pipeline], Limits(300, by_load=by_load), clock=lambda: self.now)
-        if by_load:
-            self.service.warm_up()
+        self.service.warm_up()
         self.peer = Peer(self.service, "a", ["behind"])
         self.streams, self.sent, self.calls = {}, Counter(), {}
         self.refusals, self.notices, self.worst = Counter(), [], 0.0
@@ -34,7 +36,7 @@ class World:
     def step(self, scores, start, end):
         self.now += self.frame
 
-    def open(self, call=True, **fields):
+    def open(self, call=True, backlog=0, **fields):
         epoch = len(self.streams) + self.refusals.total()
         self.peer.post(Open(epoch, str(epoch), **fields), now=self.now)
         answer = protocol.decode(self.service.outbox.pop()[1], protocol.FROM_WORKER)[0]
@@ -43,7 +45,7 @@ class World:
             return None
         self.streams[epoch] = answer
         if call:
-            self.calls[epoch] = self.now
+            self.calls[epoch] = self.now - backlog
         return epoch
 
     def send(self, epochs):
@@ -248,3 +250,79 @@ def test_snapshots_that_are_asked_for_share_a_little_of_each_step(monkeypatch):
     asker.read()
     assert world.worst < 0.1
     assert len(asker.saved) == len(streams)
+
+
+CHUNK, FIXED, EACH = 0.2, 0.01, 0.004  # seconds: a batch of chunks takes FIXED, and EACH for each
+FULL = 42  # calls that such a model holds in steps of a third of a chunk, and 14 one by one
+
+
+class ChunkWorld(World):
+    """The same with a model that takes long chunks, and is far cheaper in a batch than alone."""
+
+    def __init__(self, pipeline, monkeypatch, by_load=True):
+        decode, self.batches = Runner.decode, []
+
+        def timed(runner, turn):
+            if len(frames := turn.reports[turn.reports[:, 1] > 0, 1]):
+                self.now += FIXED * frames.max() + EACH * frames.sum()
+                self.batches.append(len(frames))
+            return decode(runner, turn)
+
+        monkeypatch.setattr(Runner, "decode", timed)
+        super().__init__(by_load, pipeline)
+        self.warm_batches, self.batches = self.batches, []
+
+    def done(self, epoch):
+        """The end of the chunk that is awaited, so that a delay counts from when it is due."""
+        return (len(self.peer.scores.get(epoch, b"")) / 4 + 1) * CHUNK
+
+    def call(self, count, **fields):
+        """Offer calls whose chunks fall due at different times. Returns those that are taken."""
+        backlogs = np.random.default_rng(0).random(count) * CHUNK + fields.pop("backlog", 0)
+        return [
+            x for x in (self.open(backlog=each, **fields) for each in backlogs) if x is not None
+        ]
+
+
+@pytest.fixture(scope="module")
+def chunked(tmp_path_factory):
+    return Pipeline.load(write_large(tmp_path_factory.mktemp("chunked"), 16))
+
+
+@pytest.mark.parametrize("pause", [0, 0.07], ids=["all at once", "gradually"])
+def test_calls_of_chunks_are_judged_by_a_full_batch(chunked, monkeypatch, pause):
+    world = ChunkWorld(chunked, monkeypatch)
+    for _ in range(2 * FULL):
+        world.open(backlog=0 if pause else len(world.calls) * 0.618 % 1 * CHUNK)
+        world.run(pause)
+    world.run(2)
+    assert 0.7 * FULL <= len(world.calls) <= FULL
+    assert world.worst < CHUNK
+    assert world.notices == []
+
+
+def test_calls_of_chunks_catch_up_together_after_a_failover(chunked, monkeypatch):
+    world = ChunkWorld(chunked, monkeypatch)
+    moved = world.call(FULL * 2 // 3, backlog=2, live=True)
+    world.run(8)
+    assert len(moved) == FULL * 2 // 3
+    assert all(world.now - world.calls[x] - world.done(x) < CHUNK for x in moved)
+
+
+def test_files_of_chunks_run_in_batches_and_hold_up_no_call(chunked, monkeypatch):
+    world = ChunkWorld(chunked, monkeypatch)
+    files = [world.open(call=False, live=False) for _ in range(100)]
+    world.run(0.5)
+    assert min(world.batches) == 32
+    world.call(2)
+    world.run(3)
+    assert world.worst < CHUNK
+    assert min(map(world.done, files)) > 3 * CHUNK
+
+
+def test_a_model_of_chunks_is_run_before_its_first_call_even_with_no_admission(
+    chunked, monkeypatch
+):
+    world = ChunkWorld(chunked, monkeypatch, by_load=False)
+    assert max(world.warm_batches) >= 16
+    assert len(world.call(2 * FULL)) == 2 * FULL

@@ -2,17 +2,20 @@
 
 import contextlib
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tomli_w
 
-from support import ctc, stages, tones
+from support import ctc, sherpa, stages, tones
+from support.calls import spoken
 from support.network import Peer, Server, audio_message
-from support.pipelines import assert_same, tiny
+from support.pipelines import assert_same, tiny, write_large
 from voxloom.stream import ManifestError, Pipeline, StreamError
-from voxloom.stream.net.protocol import END
+from voxloom.stream.net.protocol import END, SNAPSHOT
 from voxloom.stream.net.worker import warmup
+from voxloom.stream.net.worker.cadence import Cadence
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.stages.stage import Stage, linked
 
@@ -41,7 +44,8 @@ def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monke
     monkeypatch.setattr(
         "voxloom.stream.stages.loaded.make", lambda manifest, rate: loaded[id(manifest)].at(rate)
     )
-    for name, value in {"_PACKET": 0.25, "_SPANS": 1, "_RATES": (RATE,), "_SEARCHES": 1}.items():
+    monkeypatch.setattr(Cadence, "of", lambda pipeline: Cadence(0.25, 0, 0.25))
+    for name, value in {"_SPANS": 1, "_RATES": (RATE,), "_SEARCHES": 1}.items():
         monkeypatch.setattr(warmup, name, value)
     pipelines, seen = list(every_order({name: x.manifest for name, x in kinds.items()})), set()
     for pipeline in pipelines:
@@ -56,6 +60,31 @@ def test_every_order_of_a_denoiser_a_detector_a_wake_word_and_a_recogniser(monke
         seen |= {(event.type, whens.get(event.stage)) for event in expected.events}
     assert len(pipelines) == 171
     assert seen >= {("transcript", "speech"), ("transcript", "keyword"), ("keyword", "speech")}
+
+
+def test_a_transducer_goes_on_at_another_worker_from_a_snapshot_in_mid_chunk(tmp_path):
+    """At 96 kHz its chunk is longer than a stream's credit."""
+    pipeline, rate = Pipeline.load(f"sherpa:{sherpa.write(tmp_path, 'conformer')}"), 96_000
+    audio, found, snapshot = spoken(16_000)[: 3 * 16_000].repeat(6), [], b""
+    for part, flag in zip(np.split(audio, 2), (SNAPSHOT, END), strict=True):
+        peer = Peer(Service([pipeline], Limits(slots=1)), "a")
+        opened = peer.open(rate=rate, snapshot=snapshot)
+        for at in range(0, len(part), 24_000):
+            packet, flags = part[at : at + 24_000], flag * (at + 24_000 == len(part))
+            message = audio_message((opened, opened.offset + 2 * at, packet.tobytes(), flags))
+            assert peer.say(message) == []
+        found, snapshot = found + peer.events[1], peer.saved.get(1)
+    assert found == pipeline.score(audio, rate).events
+
+
+def test_the_warm_up_runs_chunks_that_are_longer_than_the_credit(tmp_path, monkeypatch):
+    monkeypatch.setattr(warmup, "_RATES", (96_000,))
+    pipeline, ticks = Pipeline.load(write_large(tmp_path, 16)), itertools.count()
+    monkeypatch.setattr(Cadence, "of", lambda pipeline: Cadence(1, 0, 0.1))
+    frames = []
+    pipeline = pipeline.with_decoder(lambda: SimpleNamespace(step=lambda *row: frames.append(row)))
+    warmup.measure(pipeline, 1, lambda: next(ticks))
+    assert len(frames) == 19  # of 0.2 s in four steps of a second, less the resampler's delay
 
 
 @pytest.fixture(scope="module")
