@@ -33,10 +33,14 @@ def command(trial_seconds: float, speech: Path) -> None:
     scripts = Scripts(pipeline, speech, trial_seconds)
     guess = min(trials.network_alone(pipeline) // 2 + 1, MAX_SLOTS)
     ours = trials.most(
-        lambda calls: trials.shown("Voxloom", trials.trial_of(MODEL, scripts, calls, False)), guess
+        lambda calls: trials.shown("Voxloom", trials.trial_of(MODEL, scripts, calls, False)),
+        guess,
+        scripts.bound,
     )
     plain = trials.most(
-        lambda calls: trials.shown("plain server", plain_trial(scripts, calls)), guess // 16 + 1
+        lambda calls: trials.shown("plain server", plain_trial(scripts, calls)),
+        guess // 16 + 1,
+        scripts.bound,
     )
     if not (ours and plain):
         raise click.ClickException("one of the servers cannot hold a single call")

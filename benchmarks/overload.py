@@ -60,8 +60,9 @@ def command(
     """Offer one worker three times the calls that it holds: gradually, and then all at once.
 
     Calls are those of `voxloom bench calls`. The capacity is the most that a worker which refuses
-    none holds with the 99th percentile under 100 ms. The exit status is 1 unless, both ways, those
-    admitted stay under that and number 70% of the capacity.
+    none holds with the 99th percentile under 100 ms, or 250 ms for a model that takes chunks. The
+    exit status is 1 unless, both ways, those admitted stay under that and number 70% of the
+    capacity.
 
     \b
     Examples:
@@ -70,18 +71,20 @@ def command(
     """
     trials.require_two_cores()
     pipeline, rows, good = Pipeline.load(model), [trials.HEADINGS], True
+    scripts = Scripts(pipeline, speech, seconds)
+    bound = max(scripts.bound, _BOUND)
     if capacity is None:
         short, guess = Scripts(pipeline, speech, trial_seconds), trials.network_alone(pipeline) // 2
         found = trials.most(
             lambda n: trials.shown("no admission", trials.trial_of(model, short, n, False)),
             min(guess + 1, MAX_SLOTS // _OFFERED),
-            lambda trial: trial.within(_BOUND),
+            bound,
         )
         if found is None:
             raise click.ClickException(f"a worker cannot hold one call of {pipeline.name}")
         capacity = min(found.calls, MAX_SLOTS // _OFFERED)
         rows.append(trials.row_of(found, "capacity"))
-    scripts, offered, lines = Scripts(pipeline, speech, seconds), _OFFERED * capacity, []
+    offered, lines = _OFFERED * capacity, []
     for name, over in ("gradually", seconds / 2), ("all at once", 0.0):
         with (
             trials.served(model, offered + 64 * files, by_load=True) as (server, pid),
@@ -91,7 +94,7 @@ def command(
         ):
             trial = _ArrivingLoad(client, scripts, offered, over).run(pid)
         rows.append(trials.row_of(trial, name))
-        good &= trial.within(_BOUND) and trial.calls >= _SHARE * capacity
+        good &= trial.within(bound) and trial.calls >= _SHARE * capacity
         share = f"{trial.calls / capacity:.0%} of the capacity of {capacity:,}"
         lines.append(f"Of {offered:,} calls {name}, {trial.calls:,} were admitted: {share}.")
     print_table(rows, "<>")

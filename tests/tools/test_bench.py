@@ -31,12 +31,13 @@ def test_the_benchmark_sees_scores_and_events_that_differ(server, load):
     scripts.expected[3].events.append(None)
     with server.client() as client:
         trial = load(client, scripts, 4).run(server.process.pid)
-    assert (trial.lost, trial.wrong, trial.holds) == (0, 2, False)
+    assert (trial.lost, trial.wrong, trial.within(1e9)) == (0, 2, False)
 
 
 @pytest.mark.parametrize("capacity", [0, 1, 130, 1000, 2900])
 def test_the_benchmarks_search(capacity):
     class Trial(int):
-        holds = property(lambda calls: calls <= capacity)
+        def within(self, bound):
+            return self <= bound
 
-    assert capacity / 1.06 <= (most(Trial, 1000) or 0) <= capacity
+    assert capacity / 1.06 <= (most(Trial, 1000, capacity) or 0) <= capacity

@@ -17,11 +17,12 @@ from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.net.client.blocking import RemoteStream
+from voxloom.stream.net.worker.cadence import Cadence
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
-BOUND = 50.0  # milliseconds, at the 99th percentile
+BOUND, CHUNK_BOUND = 50.0, 250.0  # milliseconds at the 99th percentile, for frames and for chunks
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
-_CYCLE = 8  # packets over which the calls' starts are spread, so that frames do not end together
+_SPREAD = 8  # the fewest packets over which the calls' starts are spread
 _TICK = 0.004  # seconds between rounds of sending
 _HOPELESS = 2.0  # seconds of delay at which a run is given up
 
@@ -42,6 +43,9 @@ class Scripts:
             stream = hub.open(0, RATE, "mulaw")
             counts = [len(stream.run(packet).scores) for packet in self.packets[0]]
         self.completing = np.arange(self.length).repeat(counts)  # each frame's last packet
+        cadence = Cadence.of(pipeline)
+        self.spread = max(round(cadence.grain / PERIOD), _SPREAD)  # so frames do not end together
+        self.bound = CHUNK_BOUND if cadence.hold else BOUND
 
 
 def encoded(recording: Path, rate: int, encoding: str) -> Array:
@@ -67,10 +71,6 @@ class Trial:
     load_busy: float
     stolen: float  # seconds for which a hypervisor ran something else on our cores
     megabytes: float  # the server's peak resident size
-
-    @property
-    def holds(self) -> bool:
-        return self.within(BOUND)
 
     def within(self, bound: float) -> bool:
         return self.p99 < bound and not self.wrong
@@ -98,7 +98,8 @@ class CallLoad:
     def __init__(self, client: Client, scripts: Scripts, calls: int) -> None:
         self.client, self.scripts, self.calls = client, scripts, calls
         self.streams: dict[int, RemoteStream] = {}
-        self.starts = np.arange(calls) % _CYCLE  # the packets that go by before each call speaks
+        # These packets go by before each call speaks. Chunks fall due in clumps, as real ones do.
+        self.starts = np.random.default_rng(0).integers(scripts.spread, size=calls)
         self.started = time.perf_counter()
         self.missing = calls * len(scripts.completing)  # the frames that have no result yet
         self._expected = np.stack([_values(result) for result in scripts.expected])

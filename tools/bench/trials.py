@@ -16,6 +16,7 @@ import click
 import soundfile
 
 from voxloom.engine import Engine
+from voxloom.engine.backend import offsets
 from voxloom.stream import Client, Pipeline
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.worker.service import Limits
@@ -27,7 +28,8 @@ from voxloom.tools.peers.runtimes import noise
 from voxloom.tools.peers.signals import babble
 
 SPEECH = Path(__file__).resolve().parents[2] / "samples" / "speech.flac"  # in a checkout
-_BATCH = 1000  # streams, for timing the network alone
+_BATCH, _LANES = 1000, 32  # streams, for timing the network alone; and those of a full batch
+_MEMORY = 128 << 20  # bytes of their state
 _PRECISION = 1.06  # A search ends when what holds and what does not are this close.
 SECONDS = click.FloatRange(0.5, 3600)
 
@@ -58,30 +60,31 @@ _FORMATS = ",", ".1f", ".1f", ".1f", ",", ",", ".0%", ".0%", ".1f", ".0f"  # of 
 
 
 def network_alone(pipeline: Pipeline) -> int:
-    """How many calls a core would hold if it did nothing but step the networks, in full batches."""
+    """How many calls a core would hold if it did nothing but step the networks, in full batches.
+
+    A transducer's predictor and joiner are left out, since they belong to its search.
+    """
     stage, seconds = pipeline.stage_at(RATE), 0.0
-    for model in stage.networks:
+    searching = stage.layout.networks.values()
+    for model in [x for x in stage.networks if x not in searching] or searching:
+        batch = min(max(_MEMORY // offsets(model.graph)[1] // _LANES, 1) * _LANES, _BATCH)
         with one_core():
-            step = partial(Engine(model, _BATCH).step, noise(model, _BATCH))
+            step = partial(Engine(model, batch).step, noise(model, batch))
             step()  # The first one compiles.
             timer = timeit.Timer(step, timer=time.process_time)
             steps, _ = timer.autorange()
-            seconds += statistics.median(timer.repeat(5, steps)) / steps
+            seconds += statistics.median(timer.repeat(5, steps)) / steps / batch
     if not seconds:
         raise click.ClickException(f"{pipeline.name} has no network")
-    return math.ceil(_BATCH * stage.layout.seconds(1) / seconds)
+    return math.ceil(stage.layout.seconds(1) / seconds)
 
 
-def most(
-    attempt: Callable[[int], Trial],
-    calls: int,
-    holds: Callable[[Trial], bool] = lambda trial: trial.holds,
-) -> Trial | None:
-    """The largest load that holds: grow or shrink until it is bracketed, then bisect."""
+def most(attempt: Callable[[int], Trial], calls: int, bound: float) -> Trial | None:
+    """The largest load within the bound: grow or shrink until it is bracketed, then bisect."""
     best, low, high = None, 0, None
     while calls not in (low, high) and (high is None or high > low * _PRECISION):
         trial = attempt(calls)
-        if holds(trial):
+        if trial.within(bound):
             best, low = trial, calls
         else:
             high = calls

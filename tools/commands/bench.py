@@ -29,8 +29,9 @@ def command() -> None:
 @click.option(
     "--calls",
     type=click.IntRange(1, MAX_SLOTS),
-    help="[default: half of what the network alone allows]",
+    help="[default: --share of what the network alone allows]",
 )
+@click.option("--share", type=click.FloatRange(0, 1, min_open=True), default=0.5, show_default=True)
 @click.option("--singly", is_flag=True, help="Use `feed` and `poll`, not the array calls.")
 @click.option("--seconds", type=trials.SECONDS, default=60, show_default=True, help="Of each run.")
 @click.option("--runs", type=click.IntRange(0), default=3, show_default=True)
@@ -42,6 +43,7 @@ def command() -> None:
 def calls_command(
     model: str,
     calls: int | None,
+    share: float,
     singly: bool,
     seconds: float,
     runs: int,
@@ -51,35 +53,41 @@ def calls_command(
 ) -> None:
     """Load one worker, on one core, with real-time calls from a `Client` on another.
 
-    Calls are 8 kHz mu-law in 20 ms packets, evenly spread. Latency runs from when the packet that
-    completes a frame is due to its result, and every result is checked. A server holds its calls
-    if none loses anything and the 99th percentile is under 50 ms. The exit status is 1 unless
-    every run does.
+    Calls are 8 kHz mu-law in 20 ms packets, and start at random times. Latency runs from when the
+    packet that completes a frame is due to its result, and every result is checked. A server holds
+    its calls if none loses anything and the 99th percentile is under 50 ms, or under 250 ms for a
+    model that takes chunks of over 80 ms. The exit status is 1 unless every run does.
 
     \b
     Examples:
       voxloom bench calls
       voxloom bench calls --calls 2000 --seconds 10 --runs 1 --no-search
+      voxloom bench calls --model sherpa:FOLDER --speech talk.wav --share 0.6
     """
     trials.require_two_cores()
     pipeline = Pipeline.load(model)
     allowed = trials.network_alone(pipeline)
-    calls = calls or min(math.ceil(allowed / 2), MAX_SLOTS)
+    calls = calls or min(math.ceil(allowed * share), MAX_SLOTS)
 
     def attempt(name: str, scripts: Scripts, calls: int) -> Trial:
         return trials.shown(name, trials.trial_of(model, scripts, calls, singly))
 
+    def told(calls: int) -> str:
+        return f"{calls:,} calls, {calls / allowed:.0%} of that"
+
     scripts = Scripts(pipeline, speech, seconds)
     done = [attempt("run", scripts, calls) for _ in range(runs)]
     rows = [trials.row_of(trial, f"run {number}") for number, trial in enumerate(done, 1)]
+    lines = [f"The network's step alone would allow {allowed:,} calls on the worker's core."]
     if search:
         short = Scripts(pipeline, speech, trial_seconds)
-        if best := trials.most(partial(attempt, "search", short), calls):
+        if best := trials.most(partial(attempt, "search", short), calls, short.bound):
             rows.append(trials.row_of(best, "most"))
-    print_table([trials.HEADINGS, *rows], "<>")
-    click.echo(f"The network's step alone would allow {allowed:,} calls on the worker's core.")
+            lines.append(f"{told(best.calls)}, were the most under {short.bound:g} ms.")
+    held = sum(trial.within(scripts.bound) for trial in done)
     if done:
-        held, share = sum(trial.holds for trial in done), f"{calls / allowed:.0%} of that"
-        click.echo(f"{calls:,} calls, {share}, held in {held} of {runs} runs of {seconds:g} s.")
-        if held < runs:
-            sys.exit(1)
+        lines.append(f"{told(calls)}, held in {held} of {runs} runs of {seconds:g} s.")
+    print_table([trials.HEADINGS, *rows], "<>")
+    click.echo("\n".join(lines))
+    if held < runs:
+        sys.exit(1)
