@@ -18,6 +18,7 @@ from voxloom.engine.quantize.choice import check_overrides, override
 from voxloom.engine.quantize.structure import Structure
 
 _LEVELS = np.arange(1, 256, dtype=FLOAT)  # that a row's largest weight can lie from zero
+_MOST_NOISE = 0.012  # of the weights' RMS. Rounding normally distributed ones gives about 0.008.
 _SLACK = 1e-3  # of a step. float32 errs by a tenth of this, and a wrong step by 1/255 or more.
 
 
@@ -50,9 +51,13 @@ def rounded(graph: Graph, overrides: Mapping[str, str]) -> tuple[Graph, Quantiza
     structure = Structure(graph)
 
     def float_reason(number: int) -> str:
-        if asked := override(overrides, graph.nodes[number]):
+        node = graph.nodes[number]
+        assert isinstance(node, Affine)
+        if asked := override(overrides, node):
             return "asked for" if asked == FLOAT else ""
-        return structure.float_reason(number)
+        if reason := structure.float_reason(number):
+            return reason
+        return "its weights have outliers" if _has_outliers(node.weights) else ""
 
     return _narrowed(graph, float_reason, _rounded)
 
@@ -115,6 +120,16 @@ def _rounded(weights: Array) -> Weights:
     scales = np.maximum(np.abs(weights).max(axis=2) / 127, np.finfo(FLOAT).tiny)
     integers = np.rint(weights / scales[..., None]).astype(np.int8, order="C")
     return Weights(integers, scales, np.zeros_like(scales))
+
+
+def _has_outliers(weights: Array) -> bool:
+    """Whether a few large weights make the steps too coarse for the rest.
+
+    Rounding errs evenly over a step, so its mean square is a twelfth of the step's.
+    """
+    steps = np.abs(weights).max(axis=2) / 127
+    noise = np.square(steps, dtype=float) * np.count_nonzero(weights, axis=2) / 12
+    return bool(noise.sum() > _MOST_NOISE**2 * np.square(weights, dtype=float).sum())
 
 
 def _recovered(weights: Array) -> Weights | None:

@@ -131,6 +131,16 @@ def test_int8x8_needs_no_data_at_any_level(level):
     assert 0 < np.linalg.norm(error) < 0.01 * np.linalg.norm(x @ weights.T)
 
 
+def test_weights_with_outliers_stay_in_float_unless_asked_for():
+    b, weights = Builder(), Net().normal(20, 64)
+    weights[:, 0] = 30
+    with b.layer("spiky"):
+        model = Model(b.finish({"y": b.affine(b.input("x", (64,)), weights)}))
+    for layers, precision in ({}, "float32"), ({"*": "int8x8"}, "int8x8"):
+        found = model.quantize("int8x8", layers=layers).quantization.layers
+        assert found["spiky"].precision == precision
+
+
 def test_layers_are_as_asked():
     model = small_lstm()
     narrow = model.quantize("int8x8")
