@@ -57,6 +57,17 @@ def test_a_file_keeps_its_integers_and_errs_no_more_than_onnx_runtime(files):
     assert 0 < np.linalg.norm(ours - widened) <= np.linalg.norm(theirs - widened)
 
 
+@pytest.mark.parametrize(("bits", "precision"), [("QUInt8", "int8x8"), ("QUInt16", "float32")])
+def test_a_file_with_fixed_ranges_is_as_narrow_as_its_activations(bits, precision, tmp_path):
+    kinds, tools = package("onnxruntime.quantization"), package("benchmarks.peers.shrinking")
+    n, target = Net(21), tmp_path / "static"
+    model = n.model(n.MatMul(n.input("x", (1, 32)), n.normal(32, 8)))
+    model.graph.output[0].type.tensor_type.elem_type = 1
+    feeds = [{"x": n.normal(1, 32)}]
+    tools.static(save(tmp_path, model), target, feeds, activation_type=kinds.QuantType[bits])
+    assert load(target).precision == precision
+
+
 def test_no_batch_or_chunking_changes_a_bit(files):
     model = load(files[1], **TIME)
     ((name, alone),) = streamed(model, {"x": FRAMES}).items()
