@@ -102,7 +102,7 @@ def live(peer: Any, calls: Sequence[Sequence[bytes]], batch: int = 32) -> Iterat
     streams = [peer.create_stream() for _ in calls]
 
     def decode() -> list[str]:
-        words = []
+        words = list[str]()
         while ready := list(islice(filter(peer.is_ready, streams), batch)):
             peer.decode_streams(ready)
             for stream in ready:

@@ -40,19 +40,6 @@ class Networks:
             start += count
         return found
 
-    def apply(self, name: str, *inputs: Array) -> list[Array]:
-        """Run a network that has no state on any number of rows. A bad row gives NaN."""
-        engine, count = self._engines[name], len(inputs[0])
-        if count > (most := engine.slots):
-            blocks = ([x[at : at + most] for x in inputs] for at in range(0, count, most))
-            return [*map(np.concatenate, zip(*(self.apply(name, *x) for x in blocks), strict=True))]
-        pairs = zip(engine.model.inputs.items(), inputs, strict=True)
-        ports = {port: x.reshape(count, *shape) for (port, shape), x in pairs}
-        outputs = [x.reshape(count, -1) for x in engine.step(ports, np.arange(count)).values()]
-        if np.isnan(outputs[0][:, 0].sum()):  # The slots of bad rows serve other rows next.
-            engine.reset()
-        return outputs
-
     def flush(self, name: str, slot: int) -> Ports:
         """End a stream, and give the outputs that the network's look-ahead still holds."""
         return self._engines[name].flush(slot)

@@ -1,7 +1,7 @@
 """A transducer's beam search. With a beam of 1 it is the greedy search."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from operator import itemgetter
 from typing import Annotated
@@ -11,15 +11,19 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.runtime.functions import Function
 from voxloom.stream.decoders.base import Decoder, Layout, Rows
 from voxloom.stream.decoders.beams import BeamDecoder
 from voxloom.stream.decoders.hypotheses import Choices, Hypothesis, likeliest, merge
-from voxloom.stream.decoders.networks import Networks, Ports
+from voxloom.stream.decoders.networks import Ports
 from voxloom.stream.decoders.search import TokenSearch
 from voxloom.stream.decoders.utterances import StreamSearch
 
 PREDICTOR, JOINER = "predictor", "joiner"
-_BATCH = 256  # hypotheses that a network takes at once
+_BATCH = 256  # rows that a network takes at once
+_REMEMBERED = 1024  # results of the predictor
+
+Network = Callable[..., list[Array]]
 
 
 class Transducer(TokenSearch, frozen=True, kw_only=True):
@@ -50,26 +54,38 @@ class Transducer(TokenSearch, frozen=True, kw_only=True):
         return layout.width // joined[0], scores[0]
 
     def create(self, layout: Layout, slots: int) -> Decoder:
-        return _Search(self, layout, layout.start_networks(min(slots * self.beam, _BATCH)))
+        return _Search(self, layout, self._started(layout, min(slots * self.beam, _BATCH)))
 
     def network_inputs(self, layout: Layout, name: str, rows: Array) -> Ports:
-        recorder = _Recorder(layout, name)
-        search = _Search(self, layout, recorder)
+        networks, calls = self._started(layout, self.beam), []
+
+        def recorded(*inputs: Array) -> list[Array]:
+            calls.append(inputs)
+            return networks[name](*inputs)
+
+        search = _Search(self, layout, networks | {name: recorded})
         search.open(0, None)
         search.decode(Rows.of(0, 0, len(rows) * layout.step, rows))
         shapes = layout.networks[name].inputs.items()
         return {
-            port: np.array([row for call in recorder.calls for row in call[n]]).reshape(-1, *shape)
+            port: np.array([row for call in calls for row in call[n]]).reshape(-1, *shape)
             for n, (port, shape) in enumerate(shapes)
         }
+
+    def _started(self, layout: Layout, batch: int) -> dict[str, Network]:
+        return {x: Function(layout.networks[x], batch, layout.backend) for x in self.networks}
 
 
 class _Search(BeamDecoder):
     """A hypothesis's `state` is its prediction, and then the predictor's next inputs."""
 
-    def __init__(self, settings: Transducer, layout: Layout, networks: Networks) -> None:
+    def __init__(
+        self, settings: Transducer, layout: Layout, networks: Mapping[str, Network]
+    ) -> None:
         super().__init__(settings, layout)
-        self._run, self._symbols, blank = networks.apply, settings.symbols, self._lexicon.blank
+        self._predictor, self._joiner = networks[PREDICTOR], networks[JOINER]
+        self._predicted: dict[tuple[bytes, int], bytes] = {}  # by a state and its next token
+        self._symbols, blank = settings.symbols, self._lexicon.blank
         skipped, tokens = {name.encode() for name in settings.skip}, self._lexicon.vocabulary.tokens
         self._blanks = {blank, *(n for n, token in enumerate(tokens) if token.data in skipped)}
         taken, given = _sizes(layout, PREDICTOR)
@@ -85,12 +101,12 @@ class _Search(BeamDecoder):
         staying = [stream.utterance.beam for stream in streams]
         left: list[list[Hypothesis]] = [[] for _ in streams]
         for symbol in range(self._symbols):
-            choices, new = iter(self._join(streams, staying, frames)), []
-            is_last = symbol == self._symbols - 1
-            for n, stream in enumerate(streams):
-                if staying[n]:
-                    tried = [(each, next(choices)) for each in staying[n]]
-                    left[n], staying[n] = self._extend(stream, tried, left[n], is_last, new)
+            new, is_last = list[Hypothesis](), symbol == self._symbols - 1
+            for n, choices in enumerate(self._join(streams, staying, frames)):
+                if beam := staying[n]:
+                    left[n], staying[n] = self._extend(
+                        streams[n], beam, choices, left[n], is_last, new
+                    )
             self._predict(new)
             if not any(staying):
                 break
@@ -100,7 +116,8 @@ class _Search(BeamDecoder):
     def _extend(
         self,
         stream: StreamSearch,
-        tried: list[tuple[Hypothesis, Choices]],
+        beam: list[Hypothesis],
+        choices: Mapping[bytes, Choices],
         left: list[Hypothesis],
         is_last: bool,
         new: list[Hypothesis],
@@ -111,8 +128,8 @@ class _Search(BeamDecoder):
         """
         blanks, matcher, bonus = self._blanks, stream.matcher, stream.bonus
         candidates = [(x.closed + bonus * x.promised, x, self._lexicon.blank, 0.0) for x in left]
-        for each, choices in tried:
-            for token, score in choices:
+        for each in beam:
+            for token, score in choices[each.state]:
                 rank = each.closed + score
                 if matcher and token in blanks:
                     rank += bonus * each.promised
@@ -124,8 +141,9 @@ class _Search(BeamDecoder):
         leaving: dict[tuple[int, ...], Hypothesis] = {}
         staying = leaving if is_last else {}
         room, frame = stream.beam, stream.utterance.frames
+        floor = candidates[0][0] - stream.settings.margin if candidates else 0
         for rank, each, token, score in candidates:
-            if not room or rank < candidates[0][0] - stream.settings.margin:
+            if not room or rank < floor:
                 break
             if token in blanks:
                 room -= merge(leaving, replace(each, closed=each.closed + score))
@@ -139,38 +157,32 @@ class _Search(BeamDecoder):
 
     def _join(
         self, streams: Sequence[StreamSearch], beams: list[list[Hypothesis]], frames: Array
-    ) -> list[Choices]:
-        """Run the joiner on the hypotheses of all streams, and give the likely tokens of each."""
-        owners = [stream for stream, beam in zip(streams, beams, strict=True) for _ in beam]
-        predictions = _states([each for beam in beams for each in beam])[:, : self._edges[0]]
-        (logits,) = self._run(JOINER, frames.repeat([*map(len, beams)], axis=0), predictions)
-        return likeliest(logits, [x.tried for x in owners], [x.settings.margin for x in owners])
+    ) -> list[dict[bytes, Choices]]:
+        """Give the likely tokens after each state in each beam. Most hypotheses share theirs."""
+        states = [dict.fromkeys([each.state for each in beam]) for beam in beams]
+        owners = [n for n, own in enumerate(states) for _ in own]
+        predictions = _stacked([state for own in states for state in own])[:, : self._edges[0]]
+        (logits,) = self._joiner(frames.take(owners, axis=0), predictions)
+        limits = [streams[n].tried for n in owners], [streams[n].settings.margin for n in owners]
+        choices = iter(likeliest(logits, *limits))
+        return [dict(zip(own, choices, strict=False)) for own in states]
 
     def _predict(self, hypotheses: list[Hypothesis]) -> None:
-        """Bring the states of these up to their last tokens."""
-        if not hypotheses:
-            return
-        states, edges = _states(hypotheses), self._edges
-        context, *memories = (states[:, a:b] for a, b in pairwise(edges))
-        last = np.array([each.tokens[-1:] for each in hypotheses], np.float32)
-        context = np.concatenate([context[:, 1:], last], axis=1)
-        prediction, *memories = self._run(PREDICTOR, context, *memories)
-        states = np.concatenate([prediction, context, *memories], axis=1)
-        for each, state in zip(hypotheses, states, strict=True):
-            each.state = state.tobytes()
-
-
-class _Recorder(Networks):
-    """Keeps what one of the networks is given."""
-
-    def __init__(self, layout: Layout, name: str) -> None:
-        super().__init__(layout.networks, _BATCH)
-        self._name, self.calls = name, list[tuple[Array, ...]]()
-
-    def apply(self, name: str, *inputs: Array) -> list[Array]:
-        if name == self._name:
-            self.calls.append(inputs)
-        return super().apply(name, *inputs)
+        """Bring the states of these up to their last tokens. A token is tried frame after frame."""
+        known = self._predicted
+        if len(known) > _REMEMBERED:
+            known.clear()
+        steps = [(each.state, each.tokens[-1]) for each in hypotheses]
+        if new := [*dict.fromkeys([step for step in steps if step not in known])]:
+            states, last = zip(*new, strict=True)
+            rows = _stacked(states)
+            context, *memories = (rows[:, a:b] for a, b in pairwise(self._edges))
+            context = np.concatenate([context[:, 1:], np.array(last, np.float32)[:, None]], axis=1)
+            prediction, *memories = self._predictor(context, *memories)
+            rows = np.concatenate([prediction, context, *memories], axis=1)
+            known.update(zip(new, map(np.ndarray.tobytes, rows), strict=True))
+        for each, step in zip(hypotheses, steps, strict=True):
+            each.state = known[step]
 
 
 def _sizes(layout: Layout, name: str) -> tuple[list[int], list[int]]:
@@ -179,6 +191,5 @@ def _sizes(layout: Layout, name: str) -> tuple[list[int], list[int]]:
     return [*map(math.prod, model.inputs.values())], [*map(math.prod, model.outputs.values())]
 
 
-def _states(hypotheses: list[Hypothesis]) -> Array:
-    data = b"".join([each.state for each in hypotheses])
-    return np.frombuffer(data, np.float32).reshape(len(hypotheses), -1)
+def _stacked(states: Sequence[bytes]) -> Array:
+    return np.frombuffer(b"".join(states), np.float32).reshape(len(states), -1)

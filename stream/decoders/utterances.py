@@ -68,7 +68,7 @@ class StreamSearch:
         sound = self._last_sound(best)
         silence = now.frames - max(sound, now.began)
         length = now.frames - max(best.spans[0][0] if sound else 0, now.began)
-        events = []
+        events = list[Event]()
         if now.spotting and best.earned:
             events += self._keywords(best, silence >= self._word_end)
         for rule in self._rules:

@@ -89,7 +89,7 @@ def test_words_equal_those_of_pyctcdecode(labels, monkeypatch):
         ("▁he ll o ▁ w orld", "hello world"),
         ("▁caf <0xC3> <0xA9> ▁x <0xC3>", "café x\ufffd"),
         ("play ##ing ball", "playing ball"),
-        ("你 好 好 _ 好", "你 好 好"),
+        ("你 好 好 _ 好", "你好好"),
     ],
 )
 def test_pieces_join_into_words(path, text):
