@@ -1,6 +1,7 @@
 """The hypotheses of a search over tokens, and the tokens that may extend them."""
 
 import math
+from operator import itemgetter
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ from voxloom.stream.decoders.matching import Match, Matcher, worth
 
 NEVER = -math.inf
 UNKNOWN = -1.0  # stands for a token's probability where a snapshot has none
+_FEW = 3  # times the tokens that are wanted, which are quicker to sort than to choose from
 
 Choices = list[tuple[int, float]]  # tokens and their log probabilities, the likeliest first
 
@@ -92,15 +94,15 @@ def likeliest(logits: Array, counts: list[int], margins: list[float]) -> list[Ch
 
     A row of NaN has none. No row's result depends on another row.
     """
-    logits = logits - logits.max(axis=1, keepdims=True)
-    totals = np.log(np.exp(logits).sum(axis=1)).tolist()
-    width, most = logits.shape[1], min(max(counts), logits.shape[1])
-    floors = np.maximum(np.partition(logits, -most, axis=1)[:, -most], -max(margins))
-    places = np.flatnonzero(logits >= floors[:, None])
-    scores = logits.take(places)
-    order = np.argsort(-scores, kind="stable")
+    # This runs for every frame, so it avoids NumPy's wrappers, and partitions only when unsure.
+    logits = logits - np.maximum.reduce(logits, axis=1, keepdims=True)
+    totals = np.log(np.add.reduce(np.exp(logits), axis=1)).tolist()
+    width, most, near = logits.shape[1], max(counts), logits >= -max(margins)
+    if len(places := near.ravel().nonzero()[0]) > _FEW * most * len(counts):
+        places = np.flatnonzero(near & (logits >= np.partition(logits, -most)[:, -most, None]))
+    scored = zip(logits.take(places).tolist(), places.tolist(), strict=True)
     found: list[Choices] = [[] for _ in counts]
-    for place, score in zip(places[order].tolist(), scores[order].tolist(), strict=True):
+    for score, place in sorted(scored, key=itemgetter(0), reverse=True):
         row, token = divmod(place, width)
         if len(choices := found[row]) < counts[row] and score >= -margins[row]:
             choices.append((token, score - totals[row]))

@@ -1,9 +1,10 @@
 """A recogniser's labels, and how they join into words."""
 
+import functools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from voxloom.stream.decoders.base import Layout
 from voxloom.stream.texts import UNSPACED, joined, read_text
 
+_REMEMBERED = 1024  # words
 _SPACES = {" ", "|", "<space>", "▁"}
 _MUTE = {"<s>", "</s>", "<pad>", "<eps>", "<sos/eos>", "[pad]", "[cls]", "[sep]"}
 _BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's, for characters that it lacks
@@ -46,6 +48,8 @@ class Tokens:
         names[blank] = ""
         byte_level = _is_byte_level(names)
         self.tokens = [_token(opens, text, byte_level) for opens, text in _marked(names)]
+        # Each partial spells the words of the one before again.
+        self._split = functools.lru_cache(_REMEMBERED)(functools.partial(_split, self.tokens))
         # Some models put a space between Chinese and other words, and some have no token for it.
         self._spaces_before = byte_level or any(map(_SPACED.match, names))
         self._spaces_after = not byte_level and any(token.opens for token in self.tokens)
@@ -55,15 +59,15 @@ class Tokens:
 
         Each character of Chinese or Japanese is a word. Punctuation stays with the word before it.
         """
-        pieces = [self.tokens[token] for token in tokens]
-        edges = [0, *(at for at, piece in enumerate(pieces) if piece.opens), len(pieces)]
+        known, tokens = self.tokens, tuple(tokens)
+        edges = [0, *[at for at, token in enumerate(tokens) if known[token].opens], len(tokens)]
         words = list[Spelt]()
         for start, stop in pairwise(edges):
-            for text, first, last in _split(pieces, start, stop):
+            for text, first, last in self._split(tokens[start:stop]):
                 if words and not text.strip(_CLOSING):
-                    before, first, _ = words.pop()
-                    text = before + text
-                words.append((text, first, last))
+                    words[-1] = words[-1][0] + text, words[-1][1], start + last
+                else:
+                    words.append((text, start + first, start + last))
         return words
 
     def text(self, words: Sequence[str]) -> str:
@@ -97,15 +101,16 @@ def _token(opens: bool, text: str, byte_level: bool) -> Token:
     return Token(True, b"") if data.isspace() else Token(opens, data)
 
 
-def _split(pieces: list[Token], start: int, stop: int) -> Iterator[Spelt]:
+def _split(known: list[Token], tokens: tuple[int, ...]) -> list[Spelt]:
     """Give the words of tokens that have no space between them."""
-    places = [at for at in range(start, stop) for _ in pieces[at].data]
-    data = b"".join(piece.data for piece in pieces[start:stop])
-    end = 0
+    places = [at for at, token in enumerate(tokens) for _ in known[token].data]
+    data = b"".join(known[token].data for token in tokens)
+    words, end = [], 0
     for word in _WORD.findall(data.decode(errors="surrogateescape")):
         own = word.encode(errors="surrogateescape")
         end += len(own)
-        yield own.decode(errors="replace"), places[end - len(own)], places[end - 1]
+        words.append((own.decode(errors="replace"), places[end - len(own)], places[end - 1]))
+    return words
 
 
 def read_labels(path: Path) -> list[str]:

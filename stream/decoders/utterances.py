@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import attrgetter
 
 import msgspec
 
@@ -17,6 +18,7 @@ _WORD_END = 0.2  # seconds with no token, after which a keyword is not the start
 _UNFINISHED = 0.5  # seconds after its last token for which a word may still go on
 _LATE = 0.2  # seconds after a stream's end, by which a doubtful word must have begun
 _LEAST_BEAM = 4  # A bonus that is given ahead needs other hypotheses to fall back on.
+_SCORE = attrgetter("score")
 
 
 class Utterance(msgspec.Struct):
@@ -101,7 +103,7 @@ class StreamSearch:
         return hypothesis.score + self.bonus * hypothesis.earned
 
     def _best(self) -> Hypothesis:
-        return max(self.utterance.beam, key=self._final_score)
+        return max(self.utterance.beam, key=self._final_score if self.matcher else _SCORE)
 
     def _last_sound(self, hypothesis: Hypothesis) -> int:
         """Give the frame at which its last word ends."""
