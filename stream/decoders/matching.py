@@ -86,16 +86,19 @@ class Matcher:
         for token in tokens:
             yield (match := self.step(match.tail, token))
 
-    def place_of(self, text: str, tokens: Sequence[int]) -> tuple[int, int]:
-        """Give the first and last token of a phrase that these tokens have just ended."""
+    def place_of(self, text: str, tokens: Sequence[int], closing: bool) -> tuple[int, int]:
+        """Give the first and last token of a phrase that the last of these has completed.
 
-        def holds(first: int, last: int) -> bool:
+        A `closing` phrase is completed by the pause after them.
+        """
+
+        def holds(first: int, last: int, after: str) -> bool:
             data = b"".join(self._pieces[token] for token in tokens[first : last + 1])
-            return text in folded(f" {data.decode(errors='ignore')} ")
+            return text in folded(f" {data.decode(errors='ignore')}{after}")
 
         end = len(tokens) - 1
-        first = next((at for at in range(end, 0, -1) if holds(at, end)), 0)
-        return first, next((at for at in range(first, end) if holds(first, at)), end)
+        first = next((at for at in range(end, 0, -1) if holds(at, end, " " * closing)), 0)
+        return first, next((at for at in range(first, end) if holds(first, at, " ")), end)
 
 
 def _words(text: str) -> list[str]:

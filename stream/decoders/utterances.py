@@ -184,13 +184,13 @@ class StreamSearch:
         assert self.matcher
         tokens, told = best.tokens, self.utterance.told
         matches = enumerate(self.matcher.follow(tokens))
-        found = [(text, at) for at, match in matches for text in match.completed]
-        found += [(text, len(tokens) - 1) for text in best.match.closing if ended]
-        for text, at in found:
+        found = [(text, at, False) for at, match in matches for text in match.completed]
+        found += [(text, len(tokens) - 1, True) for text in best.match.closing if ended]
+        for text, at, closing in found:
             label = self.matcher.labels[text]
             if best.spans[at][0] < told.get(label, 0):
                 continue
-            first, last = self.matcher.place_of(text, tokens[: at + 1])
+            first, last = self.matcher.place_of(text, tokens[: at + 1], closing)
             start, end = best.spans[first][0], best.spans[last][1]
             score = _keyword_score(best.chances[first : last + 1])
             is_sure = score >= self.settings.keyword_threshold

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections import defaultdict
 from dataclasses import astuple
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -40,6 +41,10 @@ def text_of(events):
     return " ".join(event.text for event in events if event.type == "transcript")
 
 
+def collapsed(path):
+    return " ".join("_ab"[label] for label, _ in itertools.groupby(path) if label)
+
+
 def certain(labels, path):
     return np.eye(len(labels))[[labels.index(label) for label in path]]
 
@@ -53,10 +58,6 @@ def test_the_best_text_is_the_one_whose_alignments_add_up_to_most():
     random, beats_greedy = np.random.default_rng(0), 0
     for _ in range(60):
         shares, totals = random.dirichlet([2, 1, 1], 6), defaultdict(float)
-
-        def collapsed(path):
-            return " ".join("_ab"[label] for label, _ in itertools.groupby(path) if label)
-
         for path in itertools.product(range(3), repeat=6):
             totals[collapsed(path)] += shares[range(6), path].prod()
         best = max(totals, key=totals.get)
@@ -177,6 +178,26 @@ def test_a_stream_gives_the_same_words_in_packets_and_after_a_move(tones):
         second = hub.open("second", snapshot=first.snapshot())
         second.feed(audio[4321:])
         assert joined([before, second.finish()]).events == whole
+
+
+def test_a_snapshot_of_version_2_goes_on_with_no_confidence_for_its_words(tones):
+    audio, saved = ctc.spoken("one two three"), Path(__file__).with_name("version2")
+    with tones.hub(1) as hub:
+        call = hub.open("call", snapshot=(saved / "ctc.snapshot").read_bytes())
+        call.feed(audio[5000:])
+        words = call.finish().events[-1].words
+    whole = tones.score(audio, ctc.RATE).events[-1].words
+    assert [astuple(word)[:3] for word in words] == [astuple(word)[:3] for word in whole]
+    assert [word.confidence for word in words] == [None, None, whole[2].confidence]
+
+
+def test_alternatives_have_the_chances_of_all_their_alignments():
+    shares, totals = np.random.default_rng(3).dirichlet([1, 1, 1], 4), defaultdict(float)
+    for path in itertools.product(range(3), repeat=4):
+        totals[collapsed(path)] += shares[range(4), path].prod()
+    found = search(shares, labels=[*"_ab"], alternatives=4, **WIDE)[-1].alternatives
+    assert [x.text for x in found] == sorted(totals, key=totals.get, reverse=True)[:4]
+    assert [x.confidence for x in found] == pytest.approx([totals[x.text] for x in found], 1e-4)
 
 
 @pytest.mark.parametrize(
