@@ -33,7 +33,7 @@ from voxloom.stream.corpus.job import (
 )
 from voxloom.stream.corpus.journal import SETTINGS, Kind, Pack
 from voxloom.stream.corpus.scorer import RoundEntries, Scorer
-from voxloom.stream.errors import ManifestError, StreamError
+from voxloom.stream.errors import ManifestError, StreamError, collecting
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.processes import join_parent
 from voxloom.stream.resources import keep_freed_memory
@@ -132,7 +132,8 @@ def _load_model(description: str) -> AnyModel:
     fields = json.loads(description)
     if "fed" in fields:
         return BareNetwork(load(fields["path"]), *fields["fed"])
-    return Pipeline.load(fields["path"]) if "path" in fields else FrontEnds(**fields)
+    with collecting([]):  # The job's own process has given the model's warnings.
+        return Pipeline.load(fields["path"]) if "path" in fields else FrontEnds(**fields)
 
 
 def answer(request: str) -> str:

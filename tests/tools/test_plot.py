@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from support import data, stages
+from support import data, sherpa, stages
 from support.commands import SPEECH, run
 from support.pipelines import TINY, bursts, from_catalogue, place_weights
 from voxloom.stream import Event, Pipeline
@@ -168,3 +168,11 @@ def test_each_stage_gets_a_row_from_workers_too(figures, tmp_path):
     scores = Pipeline.load(path).score(audio, 8000).stages["vad"].scores[:, 0]
     curve = rows[2].collections[0].get_paths()[0].vertices[1 : len(scores) + 1]
     np.testing.assert_array_equal(curve[:, 1], scores)
+
+
+def test_a_transducers_words_are_drawn_and_workers_do_not_repeat_its_warning(figures, capfd):
+    soundfile.write("a.wav", bursts(2), 8000)
+    model = "--model", f"sherpa:{sherpa.write(Path('model'), 'lstm')}", "--set=hotwords=r2"
+    result = run("score", "a.wav", SPEECH, *model, "--plot", "out/", "--jobs", 2)
+    assert (result.stderr + capfd.readouterr().err).count("cannot spell 'r2'") == 1
+    assert figures[0].subfigs[0].axes[0].texts

@@ -92,9 +92,10 @@ def _scales(pipeline: Pipeline, rate: int) -> list[Scale]:
     scales = []
     for stage in (stage for stage in pipeline.stage_list if not stage.makes_audio):
         loaded = stage.at(rate)
-        labels = read_labels(getattr(loaded.decoder, "labels", None), loaded.layout)
-        threshold = getattr(loaded.decoder, "threshold", None)
         blank = stage.gated or not stage.gives_scores
+        named = None if blank else getattr(loaded.decoder, "labels", None)
+        labels = read_labels(named, loaded.layout)
+        threshold = getattr(loaded.decoder, "threshold", None)
         scales.append(Scale(stage.name, loaded.layout.seconds(1), threshold, labels, blank))
     return scales
 
