@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.errors import StreamError
@@ -30,9 +30,12 @@ _ids = itertools.count()
 
 
 def shared_model(
-    model: File, weights: File | None = None, server: "Server | None" = None, *, audio: bool = False
+    model: File,
+    weights: File | None = None,
+    server: "Server | None" = None,
+    role: Literal["detector", "denoiser", "recogniser"] = "detector",
 ) -> "SharedModel":
-    """Load a model once for this process. It must make `audio`, or else scores."""
+    """Load a model once for this process, and refuse one that cannot serve in this role."""
     if weights is not None and server is not None:
         raise ValueError("a server has its own weights: give onnx_file_path or server, not both")
     name, path = os.fspath(model), None if weights is None else str(Path(weights).absolute())
@@ -40,9 +43,9 @@ def shared_model(
     with _loading:
         if key not in _models:
             _models[key] = _connect(name, path, server)
-    if _models[key].makes_audio != audio:
-        kinds = "a detector, not a denoiser" if audio else "a denoiser, not a detector"
-        raise ValueError(f"{name} is {kinds}")
+    if role not in (roles := _models[key].roles):
+        found = roles[0] if roles else "keyword spotter"
+        raise ValueError(f"{name or 'the model on the server'} is a {found}, not a {role}")
     return _models[key]
 
 
@@ -67,7 +70,12 @@ class SharedModel:
     def __init__(self, runner: "Pipeline | Client") -> None:
         self._runner, self.local = runner, isinstance(runner, Pipeline)
         self.description = own = runner if isinstance(runner, Pipeline) else runner.describe()
-        self.makes_audio = own.makes_audio if isinstance(own, Pipeline) else own.audio
+        if isinstance(own, Pipeline):
+            audio, scores = own.makes_audio, any(x.gives_scores for x in own.stage_list)
+        else:
+            audio, scores = own.audio, bool(own.stages)
+        self.roles = ["denoiser"] if audio else ["detector"] * scores
+        self.roles += ["recogniser"] * (own.subject == "words")
         self.compiled: set[tuple[int, str]] = set()  # the rates and encodings that have run here
         # The garbage collector may run while a lock is held, so it only leaves streams here.
         self.abandoned: deque[StreamLike] = deque()

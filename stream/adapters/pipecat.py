@@ -70,7 +70,7 @@ class VoxloomFilter(BaseAudioFilter):
     """Noise suppression for a transport's `audio_in_filter`."""
 
     def __init__(self, *, model: File = "gtcrn", server: "Server | None" = None) -> None:
-        self._shared = shared_model(model, server=server, audio=True)
+        self._shared = shared_model(model, server=server, role="denoiser")
         CallStream(self._shared, 16000).warm_up()
         self._stream: CallStream | None = None
         self._enabled = True

@@ -60,10 +60,8 @@ class Model:
             name = os.fspath(model_path or model_name or "")
         else:
             name = _name_of(_installed(model_name, lang) if model_path is None else model_path)
-        self._shared = shared_model(name, server=server)
+        self._shared = shared_model(name, server=server, role="recogniser")
         model = self._shared.description
-        if model.subject != "words":
-            raise ValueError(f"{name or 'the model on the server'} does not recognise words")
         self._stage: LoadedStage | None = None  # that gives the words, unless it is on a server
         if isinstance(model, Pipeline):
             *_, stage = (each for each in model.stage_list if each.decoder.subject == "words")

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from support import sherpa
 from support.network import Server
 from support.pipelines import TINY, bursts, tiny
 from support.sound import wait_until
@@ -91,8 +92,10 @@ def test_a_failed_stream_stays_failed_until_reset():
     assert stream.score(bytes(1024)) < 0.1
 
 
-def test_wrong_choices_are_refused():
+def test_wrong_choices_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="is a recogniser, not a detector"):
+        shared_model(f"sherpa:{sherpa.write(tmp_path, 'lstm')}")
     with pytest.raises(ValueError, match="is a detector, not a denoiser"):
-        shared_model(TINY, audio=True)
+        shared_model(TINY, role="denoiser")
     with pytest.raises(ValueError, match="not both"):
         shared_model(TINY, "other.onnx", "tcp://127.0.0.1:1")

@@ -8,7 +8,7 @@ import re
 import pytest
 import soundfile
 
-from support import ctc, data, tones
+from support import ctc, data, stages, tones
 from support.manual import MANUAL, executed
 from support.network import Server
 from support.pipelines import TINY
@@ -69,6 +69,13 @@ def test_the_usual_loop(recognizer):
     given = answers(recognizer, pcm(f"one two{PAUSE}....three"), 1601)
     assert texts(given) == ["one two", "three"]
     assert {"", "one", "one tw", "thr"} <= {json.loads(each).get("partial") for each in given}
+
+
+def test_a_denoiser_may_come_first(manifest):
+    path = stages.write(manifest.parent, "filter", manifest.stem)
+    recognizer = ours.KaldiRecognizer(ours.Model(path), ctc.RATE)
+    recognizer.SetMaxAlternatives(2)
+    assert json.loads(answers(recognizer, pcm(".one."))[-1])["alternatives"][0]["text"] == "one"
 
 
 def test_no_word_is_lost_by_a_program_that_does_not_ask_at_each_endpoint(recognizer):
@@ -141,7 +148,7 @@ def test_what_it_cannot_do_raises(recognizer, manifest):
     with pytest.raises(StreamError, match="cannot keep to the grammar"):
         recognizer.SetGrammar('["yes", "no"]')
     recognizer.SetGrammar("[]")
-    with pytest.raises(ValueError, match="does not recognise words"):
+    with pytest.raises(ValueError, match="is a detector, not a recogniser"):
         ours.Model(TINY)
 
 
