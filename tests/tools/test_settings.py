@@ -42,6 +42,8 @@ def test_a_mistake_is_shown_its_form(tmp_path):
         assert """'hotwords=["one phrase", "another"]'""" in parsed(f"hotwords={text}")
     assert "write hotwords=@names.txt" in parsed("hotwords=names.txt")
     assert "none: No such file" in parsed(f"hotwords=@{tmp_path}/none")
+    (tmp_path / "names").write_text("# none yet")
+    assert "names has no keywords" in parsed(f"keywords=@{tmp_path}/names")
     for encoding in "utf-16", "utf-16-le":
         (tmp_path / "names").write_text("Hale", encoding)
         assert "names: it is not UTF-8" in parsed(f"hotwords=@{tmp_path}/names")

@@ -23,7 +23,10 @@ def _parse(
         if not key or not equals:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
         value = _lines(expanded(text[1:])) if text.startswith("@") else _value(text)
-        if key.rpartition(".")[2] in _PHRASES:
+        name = key.rpartition(".")[2]
+        if name in ("keywords", "phrases") and text.startswith("@") and not value:
+            raise click.BadParameter(f"{text[1:]} has no {name}, so every word would be written")
+        if name in _PHRASES:
             listed = value if isinstance(value, list) else _phrases(key, text, value)
             value = [*settings.get(key, ()), *listed]
         settings[key] = value
