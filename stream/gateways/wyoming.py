@@ -48,6 +48,16 @@ class _Query(msgspec.Struct):
     name: str | None = None
     language: str | None = None
     context: dict[str, Any] | None = None
+    transcript_names: list[str] | None = None
+    transcript_terms: list[str] | None = None
+
+
+@dataclass
+class _Plan:
+    """What a request needs of one model."""
+
+    words: set[str] = field(default_factory=set)  # to detect
+    settings: dict[str, object] | None = None
 
 
 @dataclass
@@ -188,28 +198,43 @@ class Wyoming(Handler):
         task, models = self._choose()
         encoding = "s16le" if self._format.layout[1:] == (2, 1) else "f32le"
         request = _Request(task, self._query, self._origin or 0)
-        for model, words in models.items():
-            session = Session(self, self._id, model, self._format.rate, encoding, want=["events"])
-            self._requests[session], request.words[session] = request, words
+        for model, plan in models.items():
+            options = {"settings": plan.settings, "want": ["events"]}
+            session = Session(self, self._id, model, self._format.rate, encoding, **options)
+            self._requests[session], request.words[session] = request, plan.words
         return list(request.words)
 
-    def _choose(self) -> tuple[str, dict[str, set[str]]]:
-        """The task, and the wake words of each model that it needs."""
-        first, offers, query = self.inventory.offer(), self.inventory.offers, self._query
+    def _choose(self) -> tuple[str, dict[str, _Plan]]:
+        """Give the task, and the models that it needs."""
+        first, query = self.inventory.offer(), self._query
         usual = "detect" if first.keywords else "transcribe" if first.transcribes else "speech"
         task = self._task or usual  # Unless it is told, it does what the default model does.
         if task == "speech":
-            return task, {first.name: set()}
-        if task == "transcribe":
-            return task, {self._transcriber().name: set()}
-        models: dict[str, set[str]] = {}
+            return task, {first.name: _Plan()}
+        if task == "detect":
+            return task, self._detectors()
+        offer, plan = self._transcriber(), _Plan()
+        hotwords = [*(query.transcript_names or ()), *(query.transcript_terms or ())]
+        if hotwords and offer.recogniser in offer.spellers:
+            plan.settings = {f"{offer.recogniser}.hotwords": hotwords}
+        return task, {offer.name: plan}
+
+    def _detectors(self) -> dict[str, _Plan]:
+        """A name that no model lists becomes a keyword of the first that can take any."""
+        offers, names = self.inventory.offers, self._query.names
+        left = {*(names or (word for offer in offers for word in offer.keywords))}
+        models: dict[str, _Plan] = {}
         for offer in offers:
-            words = set(offer.keywords).intersection(query.names or offer.keywords)
-            if words := words.difference(*models.values()):
-                models[offer.name] = words
+            if words := left.intersection(offer.keywords):
+                models[offer.name] = _Plan(words)
+                left -= words
+        if left and (able := next((offer for offer in offers if offer.spotter), None)):
+            plan = models.setdefault(able.name, _Plan())
+            plan.words |= {name.strip() for name in left}
+            plan.settings = {f"{able.spotter}.keywords": sorted(plan.words)}
         if not models:
-            raise _no_model(f"detects {', '.join(query.names or ['wake words'])[:200]}")
-        return task, models
+            raise _no_model(f"detects {', '.join(names or ['wake words'])[:200]}")
+        return models
 
     def _transcriber(self) -> Offer:
         name, language = self._query.name, self._query.language

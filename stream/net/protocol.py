@@ -230,10 +230,17 @@ class Offer(msgspec.Struct):
     lag: float | None = None  # the most seconds that an event lasts before anything tells of it
     gated_audio: bool = False  # whether its audio is only the stretches that a gate lets through
     recogniser: str | None = None  # its last stage that gives words, which takes `alternatives`
+    spellers: list[str] = []  # the stages that take `hotwords` and `keywords`
 
     @property
     def transcribes(self) -> bool:
         return self.subject == "words"
+
+    @property
+    def spotter(self) -> str | None:
+        """A stage that can listen for any keyword. A recogniser may be waiting for a wake word."""
+        free = (x for x in self.spellers if not self.keywords or self.subjects.get(x) != "words")
+        return next(free, None)
 
 
 class Listing(msgspec.Struct):

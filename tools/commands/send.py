@@ -150,6 +150,7 @@ class _Sender:
     realtime: bool
     active: list[_Upload] = field(default_factory=list)
     by_id: dict[Hashable, _Upload] = field(default_factory=dict)  # of the calls that are open
+    unknown: set[str | None] = field(default_factory=set)  # the words that have been reported
 
     def run(self, jobs: int) -> None:
         waiting, full = deque(self.inputs.found), False
@@ -248,7 +249,11 @@ class _Sender:
         upload = self.by_id[id]
         stream, name = list(upload.calls).index(id), upload.source.item.name
         for event in result.events:
-            if event.type == "warning" or (id in upload.scored and event.type not in PROVISIONAL):
+            if event.type == "unknown_word":  # Every call has the same phrases.
+                if event.label not in self.unknown:
+                    upload.order.take(stream, event)
+                self.unknown.add(event.label)
+            elif event.type == "warning" or (id in upload.scored and event.type not in PROVISIONAL):
                 upload.order.take(stream, event)
         if upload.watermark:
             upload.watermark.take(stream, result.events)

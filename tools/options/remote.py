@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 
 import click
 from msgspec.structs import replace
@@ -80,11 +81,12 @@ log_option = click.option(
 
 def as_set(offer: Offer, settings: Mapping[str, object]) -> Offer:
     """Say what a model finds in a stream with these settings: keywords take the place of words."""
-    stage = offer.recogniser
-    keys = (f"{start}{table}keywords" for start in ("", f"{stage}.") for table in ("", "decoder."))
-    if stage is None or not any(map(settings.get, keys)):
+    subjects = dict(offer.subjects)
+    for stage, (key, phrases) in product(offer.spellers, settings.items()):
+        if key.removeprefix(f"{stage}.").removeprefix("decoder.") == "keywords":
+            subjects[stage] = "events" if phrases else "words"
+    if subjects == offer.subjects:
         return offer
-    subjects = offer.subjects | {stage: "events"}
     subject = "words" if "words" in subjects.values() else "events"
     return replace(offer, subject=subject, subjects=subjects)
 

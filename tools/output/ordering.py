@@ -26,7 +26,7 @@ class EventOrder:
 
     def take(self, stream: int, event: Event) -> None:
         if event.type == "unknown_word":
-            report("warning", printable(f"{self._name}: the model cannot hear {event.label!r}"))
+            report("warning", printable(f"the model cannot hear {event.label!r} in the phrases"))
         elif event.type == "warning":
             if self._warnings.is_new(event):
                 report("warning", printable(f"{self._name}: {event.text}"))

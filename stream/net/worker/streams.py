@@ -283,6 +283,8 @@ def offer_of(pipeline: Pipeline) -> Offer:
         if stage.decoder.subject == "words":
             offer.language = offer.language or stage.manifest.language
             offer.recogniser = stage.name
+        if "keywords" in stage.decoder.__struct_fields__:
+            offer.spellers.append(stage.name)
         offer.keywords += stage.decoder.wake_words(layout)
         if stage.gives_scores:
             offer.stages.append(Scored(stage.name, layout.width, layout.seconds(1), stage.gated))

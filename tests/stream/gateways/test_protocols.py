@@ -303,8 +303,8 @@ def test_wyoming_serves_one_request_after_another(served):
         assert peer.expect(Transcript).text == "hello there bye now"
         peer.send(start, AudioStop())
         assert peer.expect(Transcript).text == ""
-        peer.send(Detect(["alexa"]), *chunks(AUDIO[:100]))
-        assert peer.expect(Error) == Error("the server has no model that detects alexa", "model")
+        peer.send(Detect(["r2d2"]), *chunks(AUDIO[:100]))
+        assert peer.expect(Error).code == "settings"
 
 
 @pytest.mark.parametrize(

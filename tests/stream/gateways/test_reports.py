@@ -9,12 +9,13 @@ import pytest
 from wyoming.asr import Transcribe
 from wyoming.audio import AudioChunk, AudioStop
 from wyoming.info import Describe
+from wyoming.wake import Detect
 
 from support import ctc, media, tones
 from support.gateways import pieces
 from support.handlers import converse
 from support.pipelines import bursts, tiny
-from voxloom.stream import AudioError, StreamError
+from voxloom.stream import AudioError, Pipeline, StreamError
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.audio.files import open_audio
 from voxloom.stream.audio.reader import ChannelReader
@@ -117,6 +118,32 @@ def test_a_warning_is_no_transcript(served, caplog):
     chunk = AudioChunk(8000, 2, 1, HI + b".")
     assert wyoming(pipeline, Transcribe(), chunk, AudioStop()) == [{"text": "hi"}]
     assert [record.fields["text"] for record in caplog.records] == [text, text]
+
+
+def test_wyoming_favours_the_names_and_terms_of_a_request(served, caplog):
+    # The tones of "k" are a little louder than those of "c".
+    doubtful = 0.49 * ctc.spoken(".cat.") + 0.51 * ctc.spoken(".kat.")
+    audio = AudioChunk(8000, 2, 1, as_int16(doubtful).tobytes()), AudioStop()
+    requests = (
+        Transcribe(transcript_names=["Cat", "Lamp 2"]),
+        Transcribe(),
+        Transcribe(transcript_terms=["cat"]),
+    )
+    answers = wyoming(served.pipelines["tones"], *(x for one in requests for x in (one, *audio)))
+    assert [each["text"] == "cat" for each in answers] == [True, False, True]
+    assert [record.fields["text"][-3:] for record in caplog.records] == ["'2'"]
+
+
+@pytest.mark.parametrize("listed", [[], ["hey nova"]])
+def test_wyoming_detects_any_name_that_can_be_spelt(tmp_path, listed):
+    pipeline = Pipeline.load(ctc.write_model(tmp_path, keywords=listed))
+    audio = AudioChunk(8000, 2, 1, as_int16(ctc.spoken("hey nova ok go.")).tobytes()), AudioStop()
+    requests = Detect(["hey nova", "OK_go"]), Detect(["stop"]), Detect(["c3po"])
+    *found, missed, error = wyoming(pipeline, *(x for one in requests for x in (one, *audio)))
+    assert ([each["name"] for each in found], missed) == (["hey nova", "OK_go"], {})
+    assert "can spell no keyword: 'c3po'" in error["text"]
+    (error,) = wyoming(tiny(), Detect(["alexa"]), *audio)
+    assert error == {"text": "the server has no model that detects alexa", "code": "model"}
 
 
 @pytest.mark.parametrize("late", [False, True])
