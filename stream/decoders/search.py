@@ -1,6 +1,7 @@
 """The settings that the searches over tokens share."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Annotated, Self, cast
 
@@ -15,11 +16,13 @@ from voxloom.stream.decoders.words import Phrases, Words
 from voxloom.stream.errors import collecting, warn
 
 MAX_BEAM = 128
+KEYWORD_WAIT = 1.0  # seconds after its end, within which a keyword is given or never
 _NARROW = 8  # A beam up to this is cheap even when it is full.
 _LISTS = 16  # of phrases, whose matchers are kept for the next streams
 
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
 Margin = Annotated[float, Meta(gt=0, le=1000)]
+Delay = Annotated[float, Meta(ge=0, le=1000)]
 Bonus = Annotated[float, Meta(ge=0, le=10)]
 
 
@@ -49,6 +52,7 @@ class TokenSearch(Words, frozen=True, kw_only=True):
     blank: int = 0  # a negative column counts from the end
     beam: Beam = 4
     margin: Margin = 6
+    delay_ms: Delay = 0  # from a word's start to its first token
     hotwords: Phrases = ()
     hotword_bonus: Bonus = 0.7  # to the log probability, for each character
     keywords: Phrases = ()
@@ -82,6 +86,9 @@ class TokenSearch(Words, frozen=True, kw_only=True):
             if self.keywords and not matcher.labels:
                 raise ValueError(f"the model can spell no keyword: {missing.named(words)}")
             warn(f"the model cannot spell {missing.named(words)}, so those phrases are left out")
+
+    def lookahead(self, layout: Layout) -> int:
+        return math.ceil(KEYWORD_WAIT / layout.seconds(1)) if self.wakes else 0
 
     def wake_words(self, layout: Layout) -> list[str]:
         return [*self.lexicon(layout).matcher(self.keywords).labels.values()] if self.wakes else []

@@ -16,7 +16,7 @@ from voxloom.stream.decoders.base import Decoder, Layout, Rows
 from voxloom.stream.decoders.beams import BeamDecoder
 from voxloom.stream.decoders.hypotheses import Choices, Hypothesis, likeliest, merge
 from voxloom.stream.decoders.networks import Ports
-from voxloom.stream.decoders.search import TokenSearch
+from voxloom.stream.decoders.search import Delay, TokenSearch
 from voxloom.stream.decoders.utterances import StreamSearch
 
 PREDICTOR, JOINER = "predictor", "joiner"
@@ -30,6 +30,7 @@ class Transducer(TokenSearch, frozen=True, kw_only=True):
     networks = PREDICTOR, JOINER
     fixed = "labels", "blank", "skip", "symbols"
 
+    delay_ms: Delay = 200
     symbols: Annotated[int, Meta(ge=1, le=100)] = 1  # the most tokens on one frame
     skip: tuple[str, ...] = ()  # labels that count as the blank
 

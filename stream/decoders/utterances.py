@@ -10,7 +10,7 @@ import msgspec
 from voxloom.stream.decoders import missing
 from voxloom.stream.decoders.base import Count
 from voxloom.stream.decoders.hypotheses import Hypothesis
-from voxloom.stream.decoders.search import Lexicon, TokenSearch
+from voxloom.stream.decoders.search import KEYWORD_WAIT, Lexicon, TokenSearch
 from voxloom.stream.decoders.words import frames_in
 from voxloom.stream.results import Alternative, Event, Word
 
@@ -20,6 +20,8 @@ _LATE = 0.2  # seconds after a stream's end, by which a doubtful word must have 
 _LEAST_BEAM = 4  # A bonus that is given ahead needs other hypotheses to fall back on.
 _SCORE = attrgetter("score")
 
+Span = tuple[int, int]  # the first frame, and the one after the last
+
 
 class Utterance(msgspec.Struct):
     """The state of a search, in a snapshot too."""
@@ -28,6 +30,7 @@ class Utterance(msgspec.Struct):
     began: Count = 0  # a frame
     shown: str = ""  # the text of the last partial
     frames: Count = 0  # of the stream so far
+    spoken: Count = 0  # the frame at which the last transcript's words end
     spotting: bool = False  # whether it gives keywords in place of text
     told: dict[str, Count] = {}  # for some keywords, the first frame at which one can begin
     unknown: list[str] = []  # words that cannot be spelt, yet to be reported
@@ -95,6 +98,7 @@ class StreamSearch:
         self._rules = settings.rules(seconds)
         self._every = frames_in(settings.partial_ms / 1000, seconds)
         self._word_end, self._unfinished = (frames_in(x, seconds) for x in (_WORD_END, _UNFINISHED))
+        self._delay = frames_in(settings.delay_ms / 1000, seconds)
         self._looked_at: tuple[int, ...] | None = None
         for hypothesis in self.utterance.beam:
             hypothesis.rematch(self.matcher)
@@ -151,11 +155,13 @@ class StreamSearch:
     def _transcript(self, best: Hypothesis, kept: int) -> list[Event]:
         """An utterance with no words has a transcript only if that withdraws a partial."""
         now = self.utterance
-        words = self._words(best.part(slice(len(best.tokens) - kept)), scored=True)
-        shown, now.shown = now.shown, ""
-        if not words and not shown:
+        said = best.part(slice(len(best.tokens) - kept))
+        words = self._words(said, scored=True)
+        if not words and not now.shown:
             return []
-        return [self._event("transcript", words, self._alternatives(best, words, kept))]
+        event = self._event("transcript", words, self._alternatives(best, words, kept))
+        now.shown, now.spoken = "", max(now.spoken, self._last_sound(said))
+        return [event]
 
     def _alternatives(
         self, best: Hypothesis, words: tuple[Word, ...], kept: int
@@ -194,7 +200,9 @@ class StreamSearch:
             start, end = best.spans[first][0], best.spans[last][1]
             score = _keyword_score(best.chances[first : last + 1])
             is_sure = score >= self.settings.keyword_threshold
-            if is_sure and start >= told.get(label, 0) and not self._is_invented(start, score):
+            is_late = self._lexicon.time(self.utterance.frames - end) > KEYWORD_WAIT
+            is_new = start >= told.get(label, 0)
+            if is_sure and is_new and not (is_late or self._is_invented(start, score)):
                 told[label] = end
                 yield Event("keyword", *self._times([(start, end)])[0], label, score)
 
@@ -225,15 +233,28 @@ class StreamSearch:
     def _time(self, frame: int) -> float:
         return min(self._lexicon.time(frame), self.length)
 
-    def _times(self, spans: Sequence[tuple[int, int]]) -> list[tuple[float, float]]:
+    def _times(self, spans: Sequence[Span]) -> list[tuple[float, float]]:
         """Words that come out after the stream's end get its last frames, one for each."""
         time = self._lexicon.time
+        spans = _earlier(spans, self._delay, self.utterance.spoken) if self._delay else spans
         times = [(time(start), time(end)) for start, end in spans]
         if not times or times[-1][1] <= self.length:
             return times
         edges = [max(self.length - time(left), 0.0) for left in range(len(times), -1, -1)]
         pairs = zip(times, pairwise(edges), strict=True)
         return [(min(start, low), min(end, high)) for (start, end), (low, high) in pairs]
+
+
+def _earlier(spans: Sequence[Span], delay: int, floor: int) -> list[Span]:
+    """Start each word so many frames before its first token, and end it by the next one's start."""
+    moved = list[Span]()
+    for start, end in spans:
+        start = min(start, max(start - delay, floor))
+        if moved and start > moved[-1][0]:
+            moved[-1] = moved[-1][0], min(moved[-1][1], start)
+        moved.append((start, end))
+        floor = start + 1
+    return moved
 
 
 def _confidence(chances: Sequence[float]) -> float | None:

@@ -31,7 +31,7 @@ PAUSE = " _" * 25
 @pytest.fixture(scope="module", params=["transducer", "ctc-beam"])
 def pipeline(request, tmp_path_factory):
     if request.param == "transducer":
-        return transducers.load(tmp_path_factory.mktemp("model"), LABELS)
+        return transducers.load(tmp_path_factory.mktemp("model"), LABELS, delay_ms=0)
     frontend = {"type": "window", "size": 320, "hop": 320, "scale": transducers.GAIN}
     decoder = {"type": "ctc-beam", "labels": [*LABELS, *["<pad>"] * (320 - len(LABELS))]}
     return Pipeline.from_settings({"rates": 8000, "frontend": frontend, "decoder": decoder})
@@ -114,6 +114,12 @@ def test_a_keyword_comes_without_waiting_for_the_end_of_the_utterance(pipeline):
     with pipeline.hub(1) as hub:
         call = hub.open("call", settings={"keywords": ["nova"]})
         assert brief(call.run(said("▁NOVA _ _ _")).events) == ["keyword: nova"]
+
+
+def test_a_keyword_is_not_given_when_the_audio_after_it_may_be_gone(pipeline):
+    steps = "▁NOAH/▁NOVA" + " _" * 15, {"keyword_threshold": 0.1}, "_"
+    assert not heard(pipeline, *steps, keywords=["nova"], endpoint_ms=None)
+    assert heard(pipeline, "▁NOAH/▁NOVA _ _ _", *steps[1:], keywords=["nova"], endpoint_ms=None)
 
 
 def test_a_stream_turns_from_keywords_to_transcripts_and_back_with_no_word_lost(pipeline):

@@ -87,7 +87,7 @@ def test_a_beam_of_one_is_the_greedy_search(load, symbols):
             if not (token := chances.argmax()):
                 break
             expected.append(("_ab"[last := token], number * transducers.SECONDS, chances.max()))
-    pipeline = load(symbols=symbols, beam=1, max_utterance_s=1, endpoint_ms=80)
+    pipeline = load(symbols=symbols, beam=1, delay_ms=0, max_utterance_s=1, endpoint_ms=80)
     events = transcripts(pipeline.score(audio_of(scores), 8000).events)
     found = [(x.text, x.start, x.confidence) for event in events for x in event.words]
     assert len(events) > 5
@@ -134,7 +134,7 @@ def test_the_state_stays_small_through_speech_with_no_pause(load, own):
 def test_times_are_exact_after_a_month(load):
     stage, days = load().stage_at(8000), 30 * 86400
     rows, found = babble(5, 100).reshape(100, -1), []
-    for first in 0, days * 25:
+    for first in 25, (days + 1) * 25:
         decoder = stage.decoder.create(stage.layout, 1)
         decoder.open(0, None)
         state = msgspec.msgpack.decode(decoder.save(0)) | {"began": first, "frames": first}
@@ -143,6 +143,16 @@ def test_times_are_exact_after_a_month(load):
         found.append([x.start for event in transcripts(own.events[0]) for x in event.words])
     assert len(found[0]) > 10
     assert found[1] == pytest.approx([time + days for time in found[0]], abs=1e-8, rel=0)
+
+
+@pytest.mark.parametrize(("symbols", "most"), [(1, 1), (3, 20)])
+def test_words_start_before_their_tokens_and_stay_in_order(load, symbols, most):
+    pipelines = (load(symbols=symbols, max_utterance_s=most, delay_ms=x) for x in (200, 0))
+    results = (transcripts(pipeline.score(babble(6, 300), 8000).events) for pipeline in pipelines)
+    words = [[x for event in events for x in event.words] for events in results]
+    assert max(late.start - x.start for x, late in zip(*words, strict=True)) == pytest.approx(0.2)
+    assert all(0 <= x.start < x.end for x in words[0])
+    assert all(x.end <= y.start or x.start == y.start for x, y in itertools.pairwise(words[0]))
 
 
 def test_a_stream_whose_search_meets_nan_fails_alone(tmp_path):
