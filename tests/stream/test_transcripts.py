@@ -3,6 +3,7 @@
 import io
 import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -72,6 +73,12 @@ def test_words_pass_through_a_journal():
         entries.write(file, entry)
     file.seek(0)
     assert next(entries.read(file)).events == [TRANSCRIPT, UNSURE]
+
+
+def test_words_that_a_job_stored_with_no_confidences_are_read():
+    with (Path(__file__).parent / "corpus" / "version1-words.record").open("rb") as file:
+        update, end = entries.read(file)
+    assert (update.events, end) == ([TRANSCRIPT], entries.End(2.0))
 
 
 def test_words_pass_over_the_wire_and_an_earlier_client_passes_over_them():

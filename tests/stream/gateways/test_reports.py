@@ -168,6 +168,16 @@ def test_vosk_fails_if_its_phrases_cannot_be_used(served, recogniser, late):
         assert "phrases" in str(error)
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_vosk_gives_words_that_sound_alike_as_alternatives(recogniser, late):
+    config = {"config": {"max_alternatives": 2, "phrase_list": ["né", "nee"]}}
+    audio = pieces(tones.speak("né")[0].tobytes(), 3200)
+    answers, _ = vosk(recogniser, *[b""] * late, config, *audio, rate=tones.RATE)
+    found = {x["text"]: x["confidence"] for one in answers for x in one.get("alternatives", [])}
+    assert found.keys() - {""} == {"né", "nee"}
+    assert found["né"] == pytest.approx(found["nee"], abs=0.05)
+
+
 def test_vosk_gives_an_empty_result_for_each_five_seconds_of_silence(served):
     answers, _ = vosk(served.pipelines["tones"], *[as_int16(ctc.spoken("." * 5)).tobytes()] * 21)
     assert answers == ([{"partial": ""}] * 9 + [{"text": ""}]) * 2 + [{"partial": ""}, {"text": ""}]
