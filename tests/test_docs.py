@@ -67,6 +67,19 @@ def test_the_examples_of_streams_and_front_ends_run(folder, capsys):
     assert executed(MANUAL / "frontends.md")["features"].shape[1] == 39
 
 
+def test_the_examples_of_recognition_run(folder, capsys):
+    place_weights("silero-vad")
+    name = "sherpa-onnx-streaming-zipformer-en-2023-06-26"
+    (folder / name).symlink_to(data.shared("models/zipformer"))
+    soundfile.write("talk.wav", data.speech()[:160_000], 16000)
+    executed(page := MANUAL / "recognition.md")
+    *_, favoured, keywords = capsys.readouterr().out.splitlines()
+    assert "DASHWOOD" in favoured
+    assert keywords.startswith("[('young man', ")
+    (folder / "list.toml").write_text(*blocks(page, "toml"))
+    assert Pipeline.load("list.toml").stages == ("silero-vad", "sherpa")
+
+
 def test_the_example_of_sileros_drop_in_runs(folder, capsys):
     place_weights("silero-vad")
     executed(MANUAL / "adapters.md", "adapters.silero")

@@ -1,4 +1,4 @@
-"""The examples of docs/recognition.md, with the model of tones in place of an English one."""
+"""The examples of docs/vosk.md, with the model of tones in place of an English one."""
 
 import shlex
 import shutil
@@ -10,11 +10,10 @@ import soundfile
 from support import tones
 from support.commands import run
 from support.manual import MANUAL, blocks, executed
-from support.pipelines import place_weights
 from support.tones import CASES, RATE, transcripts
 from voxloom.stream import Pipeline
 
-PAGE = MANUAL / "recognition.md"
+PAGE = MANUAL / "vosk.md"
 AUDIO = tones.speak("eat a tea")[0]
 
 
@@ -40,19 +39,12 @@ def test_the_commands(folder):
 def test_the_python(capsys):
     executed(PAGE)
     printed = capsys.readouterr().out
-    assert printed.startswith("eat a tea [(0.21, 0.57), ")
     assert "unknown_word xyzzy\n" in printed
-
-
-def test_the_list_of_stages(folder):
-    place_weights("silero-vad")
-    (folder / "list.toml").write_text(blocks(PAGE, "toml")[0])
-    assert Pipeline.load("list.toml").stages == ("silero-vad", "vosk")
 
 
 @pytest.mark.parametrize("kind", ["nnet3", "nnet1"])
 def test_the_manifests(folder, kind):
-    table, nnet1 = map(tomllib.loads, blocks(PAGE, "toml")[1:])
+    table, nnet1 = map(tomllib.loads, blocks(PAGE, "toml"))
     model = tones.copy(folder / "model", "const")
     for source, name in ("graph", "graph"), ("ivector", "ivector_extractor"):
         (model / source).rename(name)
