@@ -28,18 +28,17 @@ _ARGUMENTS = Struct(
     "result shifts addresses copies panel"  # offsets in scratch
 )
 _IN_ORDER, _SCATTERED = -1, -2  # the kinds of row that lie in scratch
-_NARROW = 16  # outputs; fewer are one vector
 _SPAN = Struct("offset rows row_size")
 
 
 class _Tiling(NamedTuple):
-    """A tile is `height` rows by `vectors` vectors of `width` outputs."""
+    """A tile is `height` rows by `across` outputs, in vectors of `width`. The last may overlap."""
 
     lanes: int
     along_taps: bool  # see `ProductOperand`
     in_order: bool  # The first operand's taps follow one another, so `xs` has only the first.
     height: int
-    vectors: int
+    across: int
     width: int
 
 
@@ -86,8 +85,9 @@ def _find_rows(
 
 def _multiply(f: KernelFunction, own: Value, shared: Value, group: Value, tiling: _Tiling) -> None:
     """Compute one group of one stream. The last tile on each axis overlaps the one before."""
-    lanes, along_taps, in_order, height, vectors, width = tiling
-    a, vector, across = f.arguments.record(_ARGUMENTS), F32.times(width), vectors * width
+    lanes, along_taps, in_order, height, across, width = tiling
+    a, vector = f.arguments.record(_ARGUMENTS), F32.times(width)
+    columns = tiled(across, width)[:, 0].tolist()
     rows, outputs, taps, result = a.rows, a.outputs, a.taps, a.result
     addresses, panel = shared.at(a.addresses), shared.at(a.panel)
     tiles, zero = (rows + (height - 1)) // height, f.constant(vector, 0)
@@ -103,12 +103,13 @@ def _multiply(f: KernelFunction, own: Value, shared: Value, group: Value, tiling
         with f.loop(0, tiles) as t:
             xs = a.xs.at((group * tiles + t) * (1 if in_order else taps) * (4 * height))
             firsts = [own.at(source) for source in xs.fields(*[I32] * height)]
-            sums = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
+            sums = [[Variable(zero) for _ in columns] for _ in range(height)]
             with f.loop(0, taps) as tap:
                 if along_taps:
-                    ys = panel.at(tap * (4 * across)).fields(*[vector] * vectors)
+                    line = panel.at(tap * (4 * across))
                 else:
-                    ys = addresses.item(tap, POINTER).at(output * 4).fields(*[vector] * vectors)
+                    line = addresses.item(tap, POINTER).at(output * 4)
+                ys = [line.item(column, vector) for column in columns]
                 if in_order:
                     sources = [first.at(tap * (4 * lanes)) for first in firsts]
                 else:
@@ -118,8 +119,8 @@ def _multiply(f: KernelFunction, own: Value, shared: Value, group: Value, tiling
             for r, row in enumerate(sums):
                 start = (group * rows + (t * height).min(rows - height) + r) * outputs + output
                 place = own.at(result + start * (4 * lanes))
-                for v, total in enumerate(row):
-                    place.at(4 * lanes * width * v).spread(total.value, 4 * lanes)
+                for column, total in zip(columns, row, strict=True):
+                    place.at(4 * lanes * column).spread(total.value, 4 * lanes)
 
 
 def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
@@ -127,9 +128,9 @@ def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
     y, target = layout.records.operands[number], layout.target
     width = min(target.width, 2 ** (taps.bit_length() - 1)) if y.along_taps else target.width
     height, across = best_tile(rows, outputs, width, target.registers)
-    width = min(width, across)
-    if across < outputs < _NARROW and not y.along_taps:  # LLVM pads a vector of any length.
-        height, across, width = min(height, target.registers // 4), outputs, outputs
+    if across < outputs < 2 * width and not y.along_taps:  # One tile spares a second pass.
+        across, height = outputs, min(height, target.registers // 4)
+    width = min(width, across)  # LLVM pads a vector of any length that fits a register.
     xs = layout.address(node.inputs[0])[:, tiled(rows, height)].swapaxes(2, 3)
     runs = bool((np.diff(xs, axis=2) == 4 * layout.lanes).all())
 
@@ -161,5 +162,5 @@ def lower(layout: StepLayout, number: int, node: Product) -> KernelCall:
         copies=copied,
         panel=panel,
     )
-    tiling = _Tiling(layout.lanes, y.along_taps, runs, height, across // width, width)
+    tiling = _Tiling(layout.lanes, y.along_taps, runs, height, across, width)
     return KernelCall(Kernel(product, (tiling,)), tuple(arguments))
