@@ -30,17 +30,11 @@ def fetch(repository: str, needed: Callable[[Names], Names]) -> tuple[Path, Name
     """
     import huggingface_hub as hub  # slow to import
 
-    def download(listing: _Listing, names: Names, cached: bool) -> tuple[Path, Names]:
-        for name in names:
-            path = hub.hf_hub_download(
-                repository, str(name), revision=listing.commit, local_files_only=cached
-            )
-        return Path(path).parents[len(name.parts) - 1], listing.names
-
     kept = folders.folder("weights") / "listings" / repository.replace("/", "--")
     with suppress(OSError, ValueError):
         listing = msgspec.json.decode(kept.read_bytes(), type=_Listing)
-        return download(listing, needed(listing.names), cached=True)
+        # Even with `local_files_only`, a download may use the network.
+        return _gathered(hub.try_to_load_from_cache, repository, listing, needed(listing.names))
     try:
         about = hub.model_info(repository, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
         listing = _Listing(str(about.sha), [each.rfilename for each in about.siblings or ()])
@@ -51,12 +45,22 @@ def fetch(repository: str, needed: Callable[[Names], Names]) -> tuple[Path, Name
         raise _failure(repository, error) from None
     names = needed(listing.names)
     try:
-        found = download(listing, names, cached=False)
+        found = _gathered(hub.hf_hub_download, repository, listing, names)
     except Exception as error:
         raise _failure(repository, error) from None
     with suppress(OSError), folders.writing(kept, kept.parent) as file:
         file.write(msgspec.json.encode(listing))
     return found
+
+
+def _gathered(
+    get: Callable[..., object], repository: str, listing: _Listing, names: Names
+) -> tuple[Path, Names]:
+    for name in names:
+        if not isinstance(path := get(repository, str(name), revision=listing.commit), str):
+            raise FileNotFoundError(name)
+        top = Path(path).parents[len(name.parts) - 1]
+    return top, listing.names
 
 
 def _failure(repository: str, error: Exception) -> WeightsError:
