@@ -19,6 +19,7 @@ _SUPPORTED = (
     "and streaming Zipformer2 and NeMo CTC models"
 )
 _TAIL_MS = 500  # A model gives a word's last token up to about this long after the word.
+_PEER_PADDING_MS = 800  # sherpa-onnx's server adds this, and leaves up to a chunk of it unheard.
 _NEMO_SYMBOLS = 10  # on one frame
 _NEMO_TAG = re.compile(r"<[a-z]{2,3}(-[A-Z]{2})?>")  # <unk> or a language: predicted, but not shown
 
@@ -105,7 +106,7 @@ def tables(files: Sequence[Path], labels: list[str], language: object) -> Table:
     with blame(files[1]):
         if is_nemo:
             network["transposed"] += network["outputs"]
-            decoder |= {"blank": encoder.number("vocab_size"), "symbols": _NEMO_SYMBOLS}
+            decoder |= {"blank": -1, "symbols": _NEMO_SYMBOLS}
             decoder["labels"] = ["" if _NEMO_TAG.fullmatch(x) else x for x in labels]
             predictor = _nemo_predictor(others[0])
         else:
@@ -186,7 +187,9 @@ def _frames(model: Header, step: int, is_nemo: bool) -> int:
 
 
 def _chunk(frames: int, step: int) -> Table:
-    return {"frames": frames, "step": step, "tail_ms": _TAIL_MS}
+    """At the end of a stream, a model with short chunks hears no less than under sherpa-onnx."""
+    tail = max(_TAIL_MS, _PEER_PADDING_MS - 10 * frames)
+    return {"frames": frames, "step": step, "tail_ms": tail}
 
 
 def _bins(encoder: Header, features: str, axis: int) -> int:
