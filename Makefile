@@ -24,7 +24,8 @@ test-wheel: .venv/installed-dev
 # The lowest versions that pyproject.toml allows; and the newest Python, which needs micromamba.
 test-oldest test-newest: test-%: .venv/%/installed
 	.venv/$*/bin/pytest -q tests/isolated/test_versions.py tests/stream/test_manifest.py \
-		tests/engine/codegen/test_interpreter.py tests/tools/test_terminal.py
+		tests/engine/codegen/test_interpreter.py tests/tools/test_terminal.py \
+		tests/stream/sherpa/test_hugging_face.py
 
 # Runs the NEON code on an emulator, in about five minutes. It needs qemu-user and micromamba.
 test-arm: $(ARM)/installed

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from fuzz import gateways, recognition
+from fuzz import gateways, recognition, sherpa
 
 from support import pipelines
 from support.graphs import random_graph, random_inputs, small_lstm
@@ -166,4 +166,5 @@ TARGETS = {
     "messages": (messages, message_seeds),
     **gateways.TARGETS,
     **recognition.TARGETS,
+    **sherpa.TARGETS,
 }

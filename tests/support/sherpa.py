@@ -4,13 +4,15 @@ They have the real ports, state layouts and metadata. Their tokens follow the fe
 state, and digital silence gives blanks.
 """
 
+import json
 import math
 import re
 import string
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+import onnx
+from onnx import TensorProto, helper, numpy_helper
 
 from support.data import package
 from support.onnx_models import Net
@@ -75,20 +77,59 @@ TYPES = {
 }
 
 
-def write(folder, kind, seed=0):
-    """Fill a folder with a model of one of `TYPES`, and give the folder."""
+def write(folder, kind, seed=0, prompts=None, whisper=False):
+    """Fill a folder with a model of one of `TYPES`, and give the folder.
+
+    With `prompts`, which number some languages, NeMo's transducer is a multilingual one. With
+    `whisper`, a Zipformer2 takes that model's features.
+    """
     layout, is_ctc = TYPES[kind], kind.endswith("-ctc")
     if layout is _NEMO:
         labels = ["<unk>", *(piece.lower() for piece in PIECES), "<blk>"]
-        files = _nemo(layout, labels, is_ctc, seed)
+        files = _nemo(layout, labels, is_ctc, seed, prompts)
     else:
         labels = ["<blk>", "<sos/eos>", "<unk>", *PIECES]
-        files = _icefall(layout, labels, is_ctc, seed)
+        files = _icefall(layout, labels, is_ctc, seed, whisper)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokens.txt").write_text("".join(f"{x} {n}\n" for n, x in enumerate(labels)), "utf-8")
     for name, part in files.items():
         (folder / f"{name}.onnx").write_bytes(part.serialized())
     return folder
+
+
+def retag(path, **metadata):
+    """Change a file's metadata. None takes a key away."""
+    model = onnx.load(path)
+    merged = {each.key: each.value for each in model.metadata_props} | metadata
+    helper.set_model_props(model, {key: str(x) for key, x in merged.items() if x is not None})
+    onnx.save(model, path)
+
+
+def dequantize(source, target):
+    """Write the float form of a file that ONNX Runtime has quantised dynamically."""
+    model = onnx.load(source)
+    graph, weights = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in graph.node:
+        if node.op_type == "DynamicQuantizeLinear":  # Its input passes through, with a scale of 1.
+            graph.initializer.append(numpy_helper.from_array(np.float32(1), node.output[1]))
+            node.op_type = "Identity"
+            del node.output[1:]
+        elif node.op_type == "MatMulInteger":
+            matrix, zero = (numpy_helper.to_array(weights[x]) for x in node.input[1::2])
+            floats = numpy_helper.from_array(matrix.astype(np.float32) - zero, node.input[1])
+            weights[node.input[1]].CopyFrom(floats)
+            node.op_type = "MatMul"
+            del node.input[2:]
+    used = {name for node in graph.node for name in node.input}
+    for name in weights.keys() - used:
+        graph.initializer.remove(weights[name])
+    del graph.value_info[:]
+    onnx.save(model, target)
+
+
+def first_network(folder):
+    """Find the encoder, or the CTC model."""
+    return next(x for x in sorted(folder.glob("*.onnx")) if not x.name.startswith(("dec", "join")))
 
 
 def recognizer(folder, **options):
@@ -104,13 +145,15 @@ def recognizer(folder, **options):
     return make.from_nemo_ctc(**files, **options)
 
 
-def greedy(folder, samples, **options):
+def greedy(folder, samples, language=None, **options):
     """Give sherpa-onnx's tokens for floats at 16 kHz, each with its time. A space stands for "▁".
 
     It adds no silence, so what does not fill a last chunk is left unheard.
     """
     peer = recognizer(folder, **options)
     stream = peer.create_stream()
+    if language:
+        stream.set_option("language", language)
     stream.accept_waveform(RATE, samples)
     stream.input_finished()
     while peer.is_ready(stream):
@@ -140,10 +183,13 @@ class _Part(Net):
         return model.SerializeToString()
 
 
-def _icefall(layout, labels, is_ctc, seed):
+def _icefall(layout, labels, is_ctc, seed, whisper):
     chunk = {"T": layout.window, "decode_chunk_len": layout.shift}
     net = _Part(seed, **layout.metadata, **chunk, version=1, model_author="k2-fsa")
     features = net.Transpose(net.input("x", ["N", layout.window, BINS]), perm=[0, 2, 1])
+    if whisper:
+        net.metadata["feature"] = "whisper"
+        features = net.Mul(net.Sub(features, 0.5), 4 * math.log(10))
     frames, states = _encode(net, layout, features)
     if is_ctc:
         scores = net.LogSoftmax(_logits(net, frames, labels, ["<sos/eos>", "<unk>"]))
@@ -170,7 +216,7 @@ def _icefall(layout, labels, is_ctc, seed):
     return {f"{name}-epoch-9-avg-1": part for name, part in parts.items()}
 
 
-def _nemo(layout, labels, is_ctc, seed):
+def _nemo(layout, labels, is_ctc, seed, prompts):
     sizes = {"window_size": layout.window, "chunk_shift": layout.shift}
     net = _Part(seed, **layout.metadata, **sizes, vocab_size=len(labels) - 1, model_author="NeMo")
     features = net.input("audio_signal", ["N", BINS, "time"])
@@ -178,6 +224,11 @@ def _nemo(layout, labels, is_ctc, seed):
     frames, states = _encode(net, layout, features)
     error = net.Cast(net.Sub(length, layout.window), to=_FLOAT)
     frames = net.Add(frames, net.Unsqueeze(error, [1, 2]))
+    if prompts:
+        net.metadata["prompt_dictionary"] = json.dumps(prompts)
+        index = net.input("prompt_index", ["N"], _INT64)
+        prompt = net.Gather(net.normal(128, 1, _WIDTH) / 4, index)
+        frames = net.Add(frames, prompt)
     if is_ctc:
         scores = net.LogSoftmax(_logits(net, frames, labels, ["<unk>"]))
         net.output("logprobs", scores, ["N", "frames", len(labels)])
