@@ -30,10 +30,11 @@ def tiny(tmp_path_factory):
 
 @functools.cache
 def spelling(folder, **settings):
-    """Load a model for greedy search, with each token as a word that spells it."""
+    """Load a model for greedy search, with each token as a word that spells it, at its own time."""
     labels = [line.split()[0] for line in (folder / "tokens.txt").read_text("utf-8").splitlines()]
     labels = [label.replace("▁", "_") for label in labels]
-    return Pipeline.load(f"sherpa:{folder}", {"labels": labels, "beam": 1, **settings})
+    settings |= {"labels": labels, "beam": 1, "delay_ms": 0}
+    return Pipeline.load(f"sherpa:{folder}", settings)
 
 
 def words(result):
