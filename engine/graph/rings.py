@@ -35,7 +35,7 @@ class Rings(NamedTuple):
 
     def after(self, steps: int) -> Array:
         """The elements as they lie so many steps later."""
-        parts = []
+        parts = list[Array]()
         for span in self.spans:  # `np.roll` would copy each once more, and is slow to start.
             cut = span.end - steps % span.rows * span.width
             parts += self.order[cut : span.end], self.order[span.start : cut]

@@ -100,7 +100,8 @@ def tables(files: Sequence[Path], labels: list[str], language: object) -> Table:
             if not (blanks := [x for x in ("<blk>", "<eps>", "<blank>") if x in labels]):
                 raise ModelError("its tokens.txt has no <blk>, <eps> or <blank>")
             decoder = {"type": "ctc-beam", "blank": labels.index(blanks[0]), "frames": frames}
-            decoder["delay_ms"] = 200  # Like a transducer, it gives a token once it has heard it.
+            # Like a transducer, it gives a token once it has heard it.
+            decoder |= {"beam": 4, "delay_ms": 200}
             return {"frontend": frontend, "network": [network], "decoder": decoder}
     decoder = {"type": "transducer"}
     with blame(files[1]):
