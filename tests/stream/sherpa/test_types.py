@@ -60,7 +60,7 @@ def test_whispers_features_are_used_if_the_metadata_asks(tmp_path):
 
 
 def test_a_multilingual_model_is_told_the_language(tmp_path):
-    sherpa.write(tmp_path, "nemo", prompts={"auto": 101, "de-DE": 9, "en-US": 0})
+    sherpa.write(tmp_path, "nemo", prompts={"auto": 101, "de-DE": 0, "en-US": 9})
     detected = assert_same_tokens(tmp_path, SAID)
     german = spelling(tmp_path, language="de")
     assert assert_same_tokens(tmp_path, SAID, german, language="de") != detected
