@@ -47,10 +47,12 @@ def found(text: str, folder: Path) -> _Place | None:
             return _Place(path.parent, Name(path.name)) if is_network else _Place(path)
     path = folder / storage.expanded(text)
     for top in path.parents if path.suffix == ".onnx" else ():
-        if top.name.lower().endswith(_SUFFIXES) and names.is_path(str(top)):
-            return _Place(top, Name(path.relative_to(top)))
+        for own in str(top), *(f"{top}{suffix}" for suffix in _SUFFIXES):
+            if own.lower().endswith(_SUFFIXES) and names.is_path(own):
+                return _Place(Path(own), Name(path.relative_to(top)))
     match = _REPOSITORY.fullmatch(text)
-    if not match or match[1].endswith(_SUFFIXES) or names.is_path(text.split("/")[0], folder):
+    is_local = names.is_path(text.split("/")[0], folder)
+    if not match or match[1].endswith((".onnx", *_SUFFIXES)) or is_local:
         return None
     return _Place(match[1], Name(match[2]) if match[2] else None)
 
@@ -91,8 +93,13 @@ def _chosen(place: _Place) -> tuple[Path, Choice]:
         inner = [name for name in listed if Name(*name.parts[1:]) == named not in listed]
         return sherpa_files.choose(listed, inner[0] if len(inner) == 1 else named, f"{PREFIX}{top}")
 
+    def is_whole(listed: list[Name]) -> bool:
+        return not choose(listed).lack
+
     if isinstance(top, str):
-        root, listed = hugging_face.fetch(top, lambda listed: choose(listed).files(listed))
+        root, listed = hugging_face.fetch(
+            top, lambda listed: choose(listed).files(listed), is_whole
+        )
     elif top.is_dir():
         root, listed = top, _listing(top)
         if all(name.name != TOKENS for name in listed):  # as when this is icefall's exp/

@@ -116,6 +116,8 @@ def _split(known: list[Token], tokens: tuple[int, ...]) -> list[Spelt]:
 def read_labels(path: Path) -> list[str]:
     """Read a `vocab.json`, or lines that each have a label, and perhaps its column."""
     text = read_text(path)
+    if text.startswith("version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer: fetch it with `git lfs pull`")
     try:
         if path.suffix.lower() == ".json":
             columns = list(json.loads(text).items())

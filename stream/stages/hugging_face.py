@@ -23,7 +23,9 @@ class _Listing(msgspec.Struct):
         return [PurePosixPath(name) for name in self.files]
 
 
-def fetch(repository: str, needed: Callable[[Names], Names]) -> tuple[Path, Names]:
+def fetch(
+    repository: str, needed: Callable[[Names], Names], is_whole: Callable[[Names], bool]
+) -> tuple[Path, Names]:
     """Fetch the files that are `needed` of all that it has. Gives their folder, and all the names.
 
     The network is not used while the cache has them.
@@ -41,7 +43,9 @@ def fetch(repository: str, needed: Callable[[Names], Names]) -> tuple[Path, Name
     except Exception as error:  # Its versions use different HTTP libraries, whose errors get out.
         with suppress(OSError, ValueError):  # Another program may have fetched it.
             top = Path(hub.snapshot_download(repository, local_files_only=True))
-            return top, [PurePosixPath(path.relative_to(top)) for path in top.rglob("*")]
+            cached = [PurePosixPath(path.relative_to(top)) for path in top.rglob("*")]
+            if is_whole(cached):
+                return top, cached
         raise _failure(repository, error) from None
     names = needed(listing.names)
     try:

@@ -48,9 +48,13 @@ class OnnxRuntime:
         self._outputs = list(dict.fromkeys([*network.model.outputs, *self._fed_by.values()]))
         self._session = session(specialised(network.path, network.options, shapes, self._outputs))
         self._states = {name: np.zeros(shapes[name], np.float32) for name in self._fed_by}
+        kinds = {x.name: x.type[len("tensor(") : -1] for x in self._session.get_inputs()}
+        self._others = {name: kind for name, kind in kinds.items() if kind != "float"}
 
     def step(self, inputs: Buffers) -> Buffers:
-        results = self._session.run(self._outputs, inputs | self._states)
+        given = inputs | self._states
+        given |= {name: given[name].astype(kind) for name, kind in self._others.items()}
+        results = self._session.run(self._outputs, given)
         outputs = dict(zip(self._outputs, results, strict=True))
         for name, state in self._states.items():
             state[...] = outputs[self._fed_by[name]].reshape(state.shape)

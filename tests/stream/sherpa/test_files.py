@@ -9,6 +9,7 @@ import pytest
 
 from support import sherpa
 from support.commands import SPEECH, run
+from support.data import package
 from voxloom.engine import ModelError
 from voxloom.stream import ManifestError, Pipeline, catalogue
 from voxloom.stream.catalogue.sherpa_files import choose
@@ -61,7 +62,7 @@ def test_an_archive_runs_like_its_folder(folder, kind):
     expected, encoder = transcribed(folder), sherpa.first_network(folder).name
     path = packed(folder, kind)
     assert len(expected.splitlines()) > 5
-    for model in path, f"sherpa:{NAME}", f"sherpa:{path}/{encoder}":
+    for model in path, f"sherpa:{NAME}", f"sherpa:{path}/{encoder}", f"sherpa:{NAME}/{encoder}":
         assert transcribed(model) == expected
     read = catalogue.manifest_of(f"sherpa:{path}")
     assert (read.name, read.language) == (f"sherpa:{NAME}", "en")
@@ -113,6 +114,7 @@ def test_a_compiled_pipeline_needs_no_folder(folder):
         (lambda x: next(x.glob("encoder*")).unlink(), "it has no encoder*.onnx"),
         (lambda x: (x / "tokens.txt").write_text("a 0\nb 1\n"), "there are 2 labels"),
         (lambda x: next(x.glob("encoder*")).write_text(LFS_POINTER), "git lfs pull"),
+        (lambda x: (x / "tokens.txt").write_text(LFS_POINTER), "git lfs pull"),
         (shutil.rmtree, f"name its owner: sherpa:csukuangfj/{NAME}"),
     ],
 )
@@ -156,3 +158,10 @@ def test_different_models_are_not_chosen_between():
     with pytest.raises(ValueError, match=r"several models: .* as in sherpa:x/de/encoder\.onnx"):
         chosen(names)
     assert chosen(names, "de/encoder.onnx") == [*exports("", folder="de/"), "de/tokens.txt"]
+
+
+def test_verify_gives_onnx_runtime_the_integers_that_it_asks_for(folder):
+    package("onnxruntime")
+    result = run("verify", f"sherpa:{folder}")
+    assert result.stdout.count("ONNX Runtime") >= 3
+    assert not result.stderr

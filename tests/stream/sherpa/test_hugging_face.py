@@ -112,6 +112,17 @@ def test_only_what_is_needed_is_fetched_and_then_no_network_is(hub):
     assert not hub.asked
 
 
+def test_offline_another_programs_copy_runs_only_if_it_is_whole(hub, tmp_path):
+    (repository := tmp_path / "hub/hub/models--owner--model/refs").mkdir(parents=True)
+    (repository / "main").write_text(commit := "a" * 40)
+    copy = sherpa.write(repository.parent / "snapshots" / commit, "lstm")
+    hub.shutdown()
+    hub.server_close()
+    assert load("owner/model")[0][0].startswith("sherpa:owner/model ")
+    next(copy.glob("joiner*")).unlink()
+    assert "If you are offline" in load("owner/model")[0][0]
+
+
 def test_offline_the_error_says_what_to_do(hub):
     hub.shutdown()
     hub.server_close()
