@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from voxloom.stream import catalogue
 from voxloom.stream.adapters import vosk_json
 from voxloom.stream.adapters.calls import CallStream, File, Server, shared_model
+from voxloom.stream.decoders.search import LONG_UTTERANCE
 from voxloom.stream.decoders.words import MAX_ALTERNATIVES, MAX_UTTERANCE, Endpoint, Words
 from voxloom.stream.errors import StreamError, warn
 from voxloom.stream.outputs import cue_times
@@ -191,9 +192,11 @@ class KaldiRecognizer:
         if isinstance(own := self._model._search(), Kaldi):
             silences = t_start_max, t_end, t_end + 0.5, t_end + 1
             rules = [replace(x, silence=t) for x, t in zip(own.endpoints, silences, strict=False)]
+            longest = MAX_UTTERANCE
         else:  # Only Kaldi's search knows how well a sentence could end here.
             rules = [Endpoint(speech=False, silence=t_start_max), Endpoint(silence=t_end)]
-        self._set_rules([*rules, Endpoint(speech=False, length=t_max)], None, MAX_UTTERANCE)
+            longest = max(own.max_utterance_s, LONG_UTTERANCE)
+        self._set_rules([*rules, Endpoint(speech=False, length=t_max)], None, longest)
 
     def SetMaxAlternatives(self, max_alternatives: int) -> None:
         count = min(max_alternatives, MAX_ALTERNATIVES)

@@ -45,6 +45,8 @@ def dumps(value: object, indent: str = "") -> str:
             return f"[{', '.join(dumps(each, inner) for each in value)}]"
         case str():
             return json.dumps(value, ensure_ascii=False)
+        case float() if 0 < value < 1e-3:  # A long utterance's readings have tiny shares.
+            return f"{value:g}"
     return f"{value:f}"
 
 

@@ -18,6 +18,7 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u3040-\ud7ff\U00020000-\U000
 _PUNCTUATION = re.compile(r'[-_.,;:!?"()¡¿«»\u2010-\u2015\u201c-\u201f\u3001-\u300f]')
 _APOSTROPHES = re.compile("[\u2018\u2019\u02bc]")
 _SPACES = re.compile(r"\s+")
+_QUOTED = re.compile(r"(?<= )'(.+?)'(?= )")  # These are no apostrophes.
 
 
 def folded(text: str) -> str:
@@ -69,7 +70,7 @@ class Matcher:
         self.labels: dict[str, str] = {}  # each phrase as typed, by its folded text between spaces
         missing: dict[str, None] = {}
         for phrase in filter(str.strip, phrases):
-            text = folded(f" {phrase} ")
+            text = _QUOTED.sub(r"\1", folded(f" {phrase} "))
             if text != " " and all(map(speller.can_spell, text.split())):
                 self.labels.setdefault(text, phrase.strip())
             else:

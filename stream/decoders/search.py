@@ -17,6 +17,7 @@ from voxloom.stream.errors import collecting, warn
 
 MAX_BEAM = 128
 KEYWORD_WAIT = 1.0  # seconds after its end, within which a keyword is given or never
+LONG_UTTERANCE = 60.0  # seconds, to which any stream may raise its `max_utterance_s`
 _NARROW = 8  # A beam up to this is cheap even when it is full.
 _LISTS = 16  # of phrases, whose matchers are kept for the next streams
 
@@ -53,6 +54,7 @@ class TokenSearch(Words, frozen=True, kw_only=True):
     beam: Beam = 4
     margin: Margin = 6
     delay_ms: Delay = 0  # from a word's start to its first token
+    token_bonus: Bonus = 0  # to the log probability, for each token, when the best is chosen
     hotwords: Phrases = ()
     hotword_bonus: Bonus = 0.7  # to the log probability, for each character
     keywords: Phrases = ()
@@ -82,9 +84,13 @@ class TokenSearch(Words, frozen=True, kw_only=True):
 
     def check(self, layout: Layout) -> None:
         lexicon = self.lexicon(layout)
-        if self.phrases and (words := (matcher := lexicon.matcher(self.phrases)).missing):
-            if self.keywords and not matcher.labels:
-                raise ValueError(f"the model can spell no keyword: {missing.named(words)}")
+        if not self.phrases:
+            return
+        words = (matcher := lexicon.matcher(self.phrases)).missing
+        if self.keywords and not matcher.labels:
+            named = missing.named(words or self.keywords)
+            raise ValueError(f"the model can spell no keyword: {named}")
+        if words:
             warn(f"the model cannot spell {missing.named(words)}, so those phrases are left out")
 
     def lookahead(self, layout: Layout) -> int:
@@ -97,7 +103,8 @@ class TokenSearch(Words, frozen=True, kw_only=True):
         """A frame costs up to the square of the beam, times the length of the utterance."""
         with collecting([]):  # A stream is told of missing words by events, and not in a log.
             own = super().changed(keys, layout)
-        most = {"beam": max(self.beam, _NARROW), "max_utterance_s": max(self.max_utterance_s, 60)}
+        longest = max(self.max_utterance_s, LONG_UTTERANCE)
+        most = {"beam": max(self.beam, _NARROW), "max_utterance_s": longest}
         if self.beam > _NARROW:
             most["margin"] = 1.25 * self.margin
         validation.check_limits(own, most, {})

@@ -16,7 +16,7 @@ from voxloom.stream.decoders.base import Decoder, Layout, Rows
 from voxloom.stream.decoders.beams import BeamDecoder
 from voxloom.stream.decoders.hypotheses import Choices, Hypothesis, likeliest, merge
 from voxloom.stream.decoders.networks import Ports
-from voxloom.stream.decoders.search import Delay, TokenSearch
+from voxloom.stream.decoders.search import Bonus, Delay, TokenSearch
 from voxloom.stream.decoders.utterances import StreamSearch
 
 PREDICTOR, JOINER = "predictor", "joiner"
@@ -31,6 +31,9 @@ class Transducer(TokenSearch, frozen=True, kw_only=True):
     fixed = "labels", "blank", "skip", "symbols"
 
     delay_ms: Delay = 200
+    token_bonus: Bonus = (
+        0.5  # Each token lowers the probability, so the likeliest text drops words.
+    )
     symbols: Annotated[int, Meta(ge=1, le=100)] = 1  # the most tokens on one frame
     skip: tuple[str, ...] = ()  # labels that count as the blank
 
@@ -139,6 +142,13 @@ class _Search(BeamDecoder):
                     rank += bonus * (each.matched + match.gained + match.begun)
                 candidates.append((rank, each, token, score))
         candidates.sort(key=itemgetter(0), reverse=True)
+        if matcher and candidates:
+            # A bonus given ahead draws a token early and unsure, so the plain best must go on too.
+            plain = max(candidates, key=lambda x: x[1].closed + x[3] + bonus * x[1].matched)
+            candidates = [
+                (candidates[0][0], *plain[1:]),
+                *(x for x in candidates if x is not plain),
+            ]
         leaving: dict[tuple[int, ...], Hypothesis] = {}
         staying = leaving if is_last else {}
         room, frame = stream.beam, stream.utterance.frames

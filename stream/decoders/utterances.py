@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from operator import attrgetter
 
 import msgspec
 
@@ -18,7 +17,6 @@ _WORD_END = 0.2  # seconds with no token, after which a keyword is not the start
 _UNFINISHED = 0.5  # seconds after its last token for which a word may still go on
 _LATE = 0.2  # seconds after a stream's end, by which a doubtful word must have begun
 _LEAST_BEAM = 4  # A bonus that is given ahead needs other hypotheses to fall back on.
-_SCORE = attrgetter("score")
 
 Span = tuple[int, int]  # the first frame, and the one after the last
 
@@ -33,6 +31,7 @@ class Utterance(msgspec.Struct):
     spoken: Count = 0  # the frame at which the last transcript's words end
     spotting: bool = False  # whether it gives keywords in place of text
     told: dict[str, Count] = {}  # for some keywords, the first frame at which one can begin
+    heard: Count = 0  # the frame at which the last keyword ends
     unknown: list[str] = []  # words that cannot be spelt, yet to be reported
 
 
@@ -59,8 +58,8 @@ class StreamSearch:
             events, now.unknown = missing.events(now.unknown, self._time(now.frames)), []
         if now.spotting != bool(self.settings.keywords):
             # What has been said since a keyword belongs to the transcript that it asks for.
-            best, after = self._best(), max(now.told.values(), default=0)
-            kept = sum(start >= after for start, _ in best.spans) if now.spotting else 0
+            best = self._best()
+            kept = sum(start >= now.heard for start, _ in best.spans) if now.spotting else 0
             events += [] if now.spotting else self._transcript(best, 0)
             self._begin(best, kept)
             now.spotting = not now.spotting
@@ -104,10 +103,12 @@ class StreamSearch:
             hypothesis.rematch(self.matcher)
 
     def _final_score(self, hypothesis: Hypothesis) -> float:
-        return hypothesis.score + self.bonus * hypothesis.earned
+        length = self.settings.token_bonus * len(hypothesis.tokens)
+        return hypothesis.score + length + self.bonus * hypothesis.earned
 
     def _best(self) -> Hypothesis:
-        return max(self.utterance.beam, key=self._final_score if self.matcher else _SCORE)
+        beam = self.utterance.beam
+        return beam[0] if len(beam) == 1 else max(beam, key=self._final_score)
 
     def _last_sound(self, hypothesis: Hypothesis) -> int:
         """Give the frame at which its last word ends."""
@@ -203,7 +204,7 @@ class StreamSearch:
             is_late = self._lexicon.time(self.utterance.frames - end) > KEYWORD_WAIT
             is_new = start >= told.get(label, 0)
             if is_sure and is_new and not (is_late or self._is_invented(start, score)):
-                told[label] = end
+                told[label], self.utterance.heard = end, max(self.utterance.heard, end)
                 yield Event("keyword", *self._times([(start, end)])[0], label, score)
 
     def _words(self, hypothesis: Hypothesis, scored: bool) -> tuple[Word, ...]:

@@ -128,6 +128,25 @@ def test_a_stream_turns_from_keywords_to_transcripts_and_back_with_no_word_lost(
     assert brief(events) == ["keyword: hey nova", "NO GO NOAH", "keyword: noah"]
 
 
+def test_a_change_of_keywords_drops_no_word_of_the_transcript_that_follows(pipeline):
+    steps = "▁NOVA ▁GO ▁HEY", {"keywords": ["nova", "noah"]}, "▁GO", {"keywords": []}, "▁NO"
+    assert brief(heard(pipeline, *steps, keywords=["nova"])) == ["keyword: nova", "GO HEY GO NO"]
+
+
+def test_quotes_round_a_phrase_are_no_apostrophes(pipeline):
+    events = heard(pipeline, "▁HEY ▁NOVA ▁GO ' S", keywords=["'hey nova'", "\u2018go's\u2019"])
+    assert [event.label[1:-1] for event in events] == ["hey nova", "go's"]
+
+
+def test_a_bonus_does_not_draw_a_keyword_to_a_frame_where_it_is_unsure(pipeline):
+    scores = np.zeros((8, len(LABELS)))
+    scores[:, 0], scores[2:4, LABELS.index("▁NOVA")] = 19, (16, 30)
+    with pipeline.hub(1) as hub:
+        call = hub.open("call", settings={"keywords": ["nova"], "keyword_bonus": 3})
+        (event,) = call.run(audio_of(scores)).events + call.finish().events
+    assert event.score > 0.9
+
+
 def test_a_new_keyword_is_not_found_in_what_was_said_before(pipeline):
     events = heard(pipeline, "▁GO ▁NO", {"keywords": ["nova", "go"]}, "▁NOVA", keywords=["nova"])
     assert brief(events) == ["keyword: nova"]
@@ -138,6 +157,8 @@ def test_what_cannot_be_spelt_is_reported(pipeline):
     assert brief(events) == ["unknown_word: Zoë", "unknown_word: 42", "GO GO"]
     with pytest.raises(StreamError, match="can spell no keyword: 'Zoë'"):
         heard(pipeline, keywords=["hey Zoë"])
+    with pytest.raises(StreamError, match="can spell no keyword: ''"):
+        heard(pipeline, keywords=[""])
 
 
 def test_lists_past_the_limits_are_refused(pipeline):

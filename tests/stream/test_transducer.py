@@ -19,7 +19,7 @@ from voxloom.stream.results import joined
 
 LABELS = ["_", "▁a", "▁b"]
 TABLE = np.random.default_rng(0).normal(0, 1, (3, 3))
-WIDE = {"beam": 128, "margin": 100, "endpoint_ms": None}
+WIDE = {"beam": 128, "margin": 100, "token_bonus": 0, "endpoint_ms": None}
 
 
 def transcripts(events):
@@ -76,6 +76,12 @@ def test_alternatives_have_the_chances_of_all_their_alignments(load, symbols, fr
             assert event.alternatives[0].words == event.words
             found = [x.confidence for x in event.alternatives]
             assert found == pytest.approx([chances[x] for x in best], rel=1e-3)
+
+
+def test_a_close_call_between_a_word_and_none_goes_to_the_word(load):
+    audio = audio_of(np.array([[0.2, 0, -9]]) - TABLE[0])
+    assert text_of(load().score(audio, 8000).events) == "a"
+    assert text_of(load(token_bonus=0).score(audio, 8000).events) == ""
 
 
 @pytest.mark.parametrize("symbols", [1, 3])

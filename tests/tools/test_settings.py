@@ -21,6 +21,7 @@ def parsed(*pairs):
         ("Thornton", ["Thornton"]),
         ("hey nova, don't stop,", ["hey nova", "don't stop"]),
         ('"well, well"', ["well, well"]),
+        ("hey nova\r\n小爱\uff0c你好", ["hey nova", "小爱", "你好"]),
         ("1984", ["1984"]),
         ("true", ["true"]),
         ("", []),
@@ -44,6 +45,8 @@ def test_a_mistake_is_shown_its_form(tmp_path):
     assert "none: No such file" in parsed(f"hotwords=@{tmp_path}/none")
     (tmp_path / "names").write_text("# none yet")
     assert "names has no keywords" in parsed(f"keywords=@{tmp_path}/names")
+    (tmp_path / "names").write_text("Hale, Thornton\n")
+    assert "names: its one line may be" in parsed(f"keywords=@{tmp_path}/names")
     for encoding in "utf-16", "utf-16-le":
         (tmp_path / "names").write_text("Hale", encoding)
         assert "names: it is not UTF-8" in parsed(f"hotwords=@{tmp_path}/names")

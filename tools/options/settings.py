@@ -1,5 +1,6 @@
 """`--set`, which gives a setting as TOML, as plain words, or as the lines of a file."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from voxloom.stream.texts import TextError, read_text
 from voxloom.tools.common import describe
 
 _PHRASES = "hotwords", "keywords", "phrases"  # These lists need no brackets, and they add up.
+_SEPARATORS = re.compile(
+    "[,\n\uff0c\u3001]"
+)  # The last two are the commas of Chinese and Japanese.
 _MAX_FILE = 1 << 24  # bytes
 
 
@@ -24,10 +28,10 @@ def _parse(
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
         value = _lines(expanded(text[1:])) if text.startswith("@") else _value(text)
         name = key.rpartition(".")[2]
-        if name in ("keywords", "phrases") and text.startswith("@") and not value:
-            raise click.BadParameter(f"{text[1:]} has no {name}, so every word would be written")
         if name in _PHRASES:
             listed = value if isinstance(value, list) else _phrases(key, text, value)
+            if text.startswith("@"):
+                _check_file(text[1:], name, listed)
             value = [*settings.get(key, ()), *listed]
         settings[key] = value
     return settings
@@ -41,7 +45,7 @@ def _value(text: str) -> object:
 
 
 def _phrases(key: str, text: str, value: object) -> list[str]:
-    """Part a text at its commas, unless it is in quotes."""
+    """Part a text at its commas and line ends, unless it is in quotes."""
     if isinstance(value, str) and value != text:
         return [value]
     if text.startswith(("[", "{")) or '"' in text:
@@ -49,7 +53,15 @@ def _phrases(key: str, text: str, value: object) -> list[str]:
         raise click.BadParameter(f"{text[:80]!r} is not a list: write {forms}")
     if "/" in text or text.lower().endswith(".txt"):
         raise click.BadParameter(f"to read the phrases in a file, write {key}=@{text}")
-    return [phrase for part in text.split(",") if (phrase := part.strip())]
+    return [phrase for part in _SEPARATORS.split(text) if (phrase := part.strip())]
+
+
+def _check_file(path: str, name: str, phrases: list[str]) -> None:
+    if not phrases and name != "hotwords":
+        raise click.BadParameter(f"{path} has no {name}, so every word would be written")
+    if len(phrases) == 1 and _SEPARATORS.search(phrases[0][:-1]):
+        advice = "put each on a line of its own, with no commas"
+        raise click.BadParameter(f"{path}: its one line may be one phrase or several: {advice}")
 
 
 def _lines(path: Path) -> list[str]:

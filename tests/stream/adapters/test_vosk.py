@@ -15,6 +15,7 @@ from support.pipelines import TINY
 from support.words import said
 from voxloom.stream import StreamError
 from voxloom.stream.adapters import vosk as ours
+from voxloom.stream.adapters import vosk_json
 from voxloom.stream.audio.encodings import as_int16
 
 PAUSE = "." * 9
@@ -107,6 +108,17 @@ def test_silence_alone_ends_an_utterance():
     assert ends() == dict.fromkeys([5, 10], '{\n  "text" : ""\n}')
     recognizer.SetEndpointerDelays(3, 1, 30)
     assert [*ends()] == [3, 6, 9]
+
+
+def test_any_recogniser_takes_the_endpointers_delays(recognizer):
+    audio = pcm(f"one{PAUSE}... two")
+    assert len(texts(answers(recognizer, audio))) == 2
+    recognizer.SetEndpointerDelays(5, 5, 30)
+    assert texts(answers(recognizer, audio)) == ["one two"]
+
+
+def test_a_tiny_confidence_keeps_its_digits():
+    assert json.loads(vosk_json.dumps({"confidence": 2.5e-9})) == {"confidence": 2.5e-9}
 
 
 def test_subtitles(recognizer):
