@@ -138,15 +138,6 @@ def test_quotes_round_a_phrase_are_no_apostrophes(pipeline):
     assert [event.label[1:-1] for event in events] == ["hey nova", "go's"]
 
 
-def test_a_bonus_does_not_draw_a_keyword_to_a_frame_where_it_is_unsure(pipeline):
-    scores = np.zeros((8, len(LABELS)))
-    scores[:, 0], scores[2:4, LABELS.index("▁NOVA")] = 19, (16, 30)
-    with pipeline.hub(1) as hub:
-        call = hub.open("call", settings={"keywords": ["nova"], "keyword_bonus": 3})
-        (event,) = call.run(audio_of(scores)).events + call.finish().events
-    assert event.score > 0.9
-
-
 def test_a_new_keyword_is_not_found_in_what_was_said_before(pipeline):
     events = heard(pipeline, "▁GO ▁NO", {"keywords": ["nova", "go"]}, "▁NOVA", keywords=["nova"])
     assert brief(events) == ["keyword: nova"]
@@ -172,3 +163,10 @@ def test_a_trained_model_takes_any_phrase_as_a_wake_word():
     pipeline = Pipeline.load(f"sherpa:{data.shared('models/zipformer')}", {"keywords": keywords})
     labels = [event.label for event in pipeline.score(data.speech(), 16000).events]
     assert labels == ["John Dashwood", "young man"]
+
+
+def test_a_bonus_does_not_draw_a_long_piece_to_a_frame_where_it_is_unsure():
+    model = f"sherpa:{data.shared('models/zipformer')}"
+    clip = data.shared("audio/librispeech/2414-128291-0001.flac")
+    (event,) = Pipeline.load(model, {"keywords": ["something"]}).score(clip).events
+    assert event.score > 0.9
