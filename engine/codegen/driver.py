@@ -20,6 +20,7 @@ PROGRAM = Struct(
     "state_size "
     "row_by_row "  # each row takes a lane of its own, as there is no state or the rows form chains
     "groups* backup "  # a frame group's call list or null, and where in scratch it saves the state
+    "group_lanes group_phase "  # see `GroupShape`
     "phases* period early clock"  # see `Schedule`; a record counts its steps at the offset `clock`
 )
 # Stream i feeds `counts[i]` rows from `firsts[i]` to `slots[i]`, and `done[i]` of them are good.
@@ -119,7 +120,7 @@ class _JobLoop:
         """
         f, program, batch = self.f, self.program, self.new_batch()
         row, last = Variable(first), Variable(end)
-        frames, one = program.period * f.target.lanes, first.like(1)
+        frames, one = program.period * program.group_lanes, first.like(1)
         record, backup = self.record(slot), self.scratch.at(program.backup)
         batch.record(BATCH).count = 1
         batch.at(abi.SLOTS).store(slot)
@@ -174,7 +175,8 @@ class _PhaseLoop(_JobLoop):
         found, active = f.variable(0), f.variable(0)
         with f.loop(low, high) as i:
             active.value += left(i).min(1)
-        few = program.groups.differs(0) & (active.value < program.groups_below) & phase.equals(0)
+        few = program.groups.differs(0) & (active.value < program.groups_below)
+        few &= phase.equals(program.group_phase)
         with f.loop(low, high) as i:
             slot, first = job.slots.item(i), job.firsts.item(i)
             steps = self.record(slot).at(program.clock).load(I32).convert("sext", I64)

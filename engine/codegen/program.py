@@ -18,7 +18,7 @@ from voxloom.engine.codegen.costs import estimate
 from voxloom.engine.codegen.kernels import timer
 from voxloom.engine.codegen.kernels.host import raise_pending
 from voxloom.engine.codegen.target import Target, host
-from voxloom.engine.codegen.variants import LoweredVariant, Variant, lower_variant
+from voxloom.engine.codegen.variants import GroupShape, LoweredVariant, Variant, lower_variant
 from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import STEPS
@@ -65,14 +65,14 @@ class Program:
             raise ModelError(f"cannot compile for {target.architecture}: use backend='reference'")
         self.schedule, self.rings, graph = schedule, schedule.rings, schedule.whole
         self.costs = estimate(schedule, target)
-        self._max_few = self.costs.max_separate
+        self._max_few, self._group = self.costs.max_separate, GroupShape(target.lanes)
         self._driver = _driver(target, bool(schedule.phases))
         self._entry = python.built_in(self._driver.address("entry"), self._driver)
         self._calls_back, self._stateless = len(graph.parts()) > 1, not graph.memories
         self._key = cache.is_large(graph) and not self._calls_back and cache.digest(schedule)
         self._libraries: list[jit.Library] = []
         self._addresses: dict[Kernel, int] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.variants: dict[Variant, LoweredVariant] = {}
         self._add(Variant.FEW if schedule.chained else Variant.ONE)
 
@@ -83,8 +83,12 @@ class Program:
         elif many or streams > 1:
             self._add(Variant.FEW)
 
-    def add_groups(self) -> None:
-        self._add(Variant.GROUPS)
+    def add_groups(self, shape: GroupShape) -> None:
+        """A program keeps the first shape that it is given."""
+        with self._lock:
+            if Variant.GROUPS not in self.variants:
+                self._group = shape
+                self._add(Variant.GROUPS)
 
     def execute(self, job: Job, linked: LinkedProgram | None = None) -> bool:
         state, inputs, outputs, slots, firsts, counts, done = job
@@ -121,9 +125,10 @@ class Program:
     def _lower(self, variant: Variant) -> LoweredVariant:
         """A large model's tables and weights come from the cache, where processes share them."""
         schedule, target, few = self.schedule, self.target, self._max_few
+        group = self._group if variant is Variant.GROUPS else None
         earlier = [weights for each in self.variants.values() for weights in each.weights]
-        make = functools.partial(lower_variant, schedule, target, variant, few, earlier)
-        key = self._key, repr(target), variant, few  # a target's pickle changes as it is used
+        make = functools.partial(lower_variant, schedule, target, variant, few, group, earlier)
+        key = self._key, repr(target), variant, few, group  # a target's pickle changes with use
         return cache.kept(key, make) if self._key else make()
 
     def _compile(self, kernels: Iterable[Kernel]) -> None:
@@ -163,6 +168,8 @@ class Program:
                 state_size=state_size,
                 row_by_row=self._stateless or schedule.chained,
                 groups=group_calls,
+                group_lanes=self._group.lanes,
+                group_phase=self._group.phase,
                 backup=scratch_size,
                 phases=phases,
                 period=len(schedule.phases) or 1,

@@ -17,6 +17,11 @@ class Variant(IntEnum):
     ONE, FEW, MANY, GROUPS = range(4)
 
 
+class GroupShape(NamedTuple):
+    lanes: int  # in whole vectors; each holds one frame of every phase
+    phase: int = 0  # in which a group begins
+
+
 class LoweredVariant(NamedTuple):
     steps: list[LoweredStep]  # for the whole graph and then each phase; a frame group has just one
     weights: list[OrderedWeights]  # those in orders that no earlier variant had
@@ -32,14 +37,16 @@ def lower_variant(
     target: Target,
     variant: Variant,
     few: int = 1,
+    group: GroupShape | None = None,
     earlier: Iterable[OrderedWeights] = (),
 ) -> LoweredVariant:
     """Lower every graph of a schedule. `few` is the most streams that `Variant.FEW` takes."""
     weights, phases = WeightStore(earlier), schedule.phases or [schedule.whole]
     graphs, steps, unwanted = [schedule.whole, *schedule.phases], 1, None
     if variant is Variant.GROUPS:
-        graphs = [group_frames(phases, target.lanes)]
-        steps, unwanted = target.lanes * len(phases), PASSING
+        assert group
+        graphs = [group_frames([*phases[group.phase :], *phases[: group.phase]], group.lanes)]
+        steps, unwanted = group.lanes * len(phases), PASSING
     lanes = target.lanes if variant is Variant.MANY else 1
     streams = few if variant is Variant.FEW else 1
     records = (RecordPlan(graph, schedule.rings, steps, schedule.chained) for graph in graphs)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from voxloom.engine.codegen.program import Program
 
 _MOST_NODES = 5_000  # of a graph worth unrolling
+_HEAVY = 1e5  # cycles of a step, below which a live stream gains too little for a slower start
 _BUILD_CYCLES, _BUILD_CYCLES_A_NODE = 3e8, 3e6  # what compiling them costs
 
 
@@ -29,11 +30,21 @@ class FrameGroups:
         self._wanted = small and plain and bool(graph.memories)
         self._debt = _BUILD_CYCLES + _BUILD_CYCLES_A_NODE * nodes
 
-    def build(self) -> None:
+    def build(self, lanes: int = 0, phase: int = 0) -> None:
+        from voxloom.engine.codegen.variants import GroupShape
+
         if self._wanted:
             with suppress(ModelError):  # too large when unrolled
-                self._program.add_groups()
+                self._program.add_groups(GroupShape(lanes or self._program.target.lanes, phase))
             self._wanted = False
+
+    def expect(self, first: int, frames: int) -> None:
+        """Build now, for streams that come so many `frames` at a time after their `first` ones."""
+        target, costs = self._program.target, self._program.costs
+        period = self.frames // target.lanes
+        lanes = min(frames // period // target.width * target.width, target.lanes)
+        if lanes and costs.cycles >= _HEAVY:
+            self.build(lanes, first % period)
 
     def consider(self, counts: Array) -> None:
         """Take note of a job with `counts` frames for its streams, and build if it is time."""

@@ -61,6 +61,11 @@ class AcousticInputs:
             raise ValueError(f"the network takes inputs of sizes {ports}, but is given {made}")
         self._shapes, self._state = network.inputs, np.dtype(fields, align=True)
 
+    @property
+    def period(self) -> int:
+        """The frames that are released together, or 0 if none are held."""
+        return self._ivectors.period if self._ivectors else 0
+
     def blank(self) -> Array:
         """Make a new stream's state."""
         return np.zeros(1, self._state)

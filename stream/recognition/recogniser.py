@@ -155,7 +155,10 @@ class Recogniser(Decoder):
         """Load the kernels now, and not while streams wait."""
         self.open(0, None)
         inputs, stream = self._shared.inputs, self._streams[0]
-        inputs.take(stream.inputs, 0, np.zeros((inputs.room(0), self._layout.width), "f"), 0, 0)
+        first = inputs.room(0)
+        if inputs.period and self._layout.backend == "native":
+            self._shared.network.frame_groups.expect(first, inputs.period)
+        inputs.take(stream.inputs, 0, np.zeros((first, self._layout.width), "f"), 0, 0)
         outputs = self._shared.network.outputs
         self._search(0, {name: np.zeros((1, *shape), "f") for name, shape in outputs.items()})
         stream.searcher.finish()

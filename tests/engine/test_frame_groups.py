@@ -1,17 +1,21 @@
 """Many frames of one stream at once give the bits that they give one by one."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from support import data
 from support.graphs import assert_close, assert_same_bits, random_graph, random_inputs, small_lstm
+from support.kaldi import CASES
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.codegen.variants import Variant
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.nodes import Affine
 from voxloom.engine.layers.convolution import SlidingWindow, convolve
 from voxloom.engine.passes.grouping import PASSING, group_frames
+from voxloom.engine.runtime import frame_groups
 
 
 def stepped(model, inputs):
@@ -70,6 +74,22 @@ def test_silero(precision):
     if precision != "float32":
         model = model.quantize(precision, [{"input": random_inputs(model, 50)["input"] / 100}])
     assert_groups_change_nothing(model)
+
+
+@pytest.mark.parametrize("first", [3, 4, 5])
+def test_a_stream_in_short_runs_gets_groups_that_fit_them(first, monkeypatch):
+    monkeypatch.setattr(frame_groups, "_HEAVY", 0)
+    model = load(CASES / "tdnn_lstm.raw", subsampling=3)
+    frames = 3 * model.native.target.width
+    inputs = random_inputs(model, first + 5 * frames)
+    expected = Engine(model).run(inputs)
+    model.frame_groups.expect(first, frames - 1)
+    assert Variant.GROUPS not in model.native.variants
+    model.frame_groups.expect(first, frames)
+    assert Variant.GROUPS in model.native.variants
+    engine, edges = Engine(model), [0, *range(first, first + 6 * frames, frames)]
+    runs = [engine.run({k: x[a:b] for k, x in inputs.items()}) for a, b in pairwise(edges)]
+    assert_same_bits({k: np.concatenate([x[k] for x in runs]) for k in expected}, expected)
 
 
 def test_rows_that_overlap_are_read_in_place():
