@@ -165,7 +165,8 @@ def test_listen_through_a_server(server, monkeypatch):
     heard = run(*options, "--server", server.address).stdout
     assert heard == run(*options).stdout
     assert "1 segment, 1.21 s of speech" in heard
-    run(*options, "--server", server.address, "--threshold=0.9", status=2)
+    padded = *options, "--set=speech_pad_ms=200"
+    assert run(*padded, "--server", server.address).stdout == run(*padded).stdout != heard
 
 
 def test_subscribe(server):

@@ -233,8 +233,12 @@ def test_vosk_answers_each_message_once(served, path):
     assert {"partial": "hello"} in answers
     finals = [each for each in (*answers, last) if "text" in each]
     assert [each["text"] for each in finals] == ["hello there", "bye now"]
-    words = [(x["word"], x["start"], x["end"]) for each in finals for x in each["result"]]
-    assert words == [tuple(x.values()) for each in transcripts(served) for x in each["words"]]
+    words = [x for each in finals for x in each["result"]]
+    assert [(x["word"], x["start"], x["end"], x["conf"]) for x in words] == [
+        (x["text"], x["start"], x["end"], round(x["confidence"], 6))
+        for each in transcripts(served)
+        for x in each["words"]
+    ]
 
 
 def test_vosk_packets_that_wait_share_a_trip_to_the_server(served, monkeypatch):
@@ -263,7 +267,9 @@ def test_vosk_resets_and_has_other_forms_of_result(served):
             if not config:
                 start = final["result"][0]["start"]
             elif config["max_alternatives"]:
-                (best,) = final["alternatives"]
+                best, *others = final["alternatives"]
+                assert len(others) == 2
+                assert all(x["confidence"] < best["confidence"] for x in others)
                 assert (best["text"], best["result"][0]["start"]) == ("hi", start + 0.4)
         assert final == {"text": "hi"}
         connection.send('{"eof" : 1}')
