@@ -31,9 +31,8 @@ class Transducer(TokenSearch, frozen=True, kw_only=True):
     fixed = "labels", "blank", "skip", "symbols"
 
     delay_ms: Delay = 200
-    token_bonus: Bonus = (
-        0.5  # Each token lowers the probability, so the likeliest text drops words.
-    )
+    # Each token lowers the probability, so the likeliest text drops words.
+    token_bonus: Bonus = 0.5
     symbols: Annotated[int, Meta(ge=1, le=100)] = 1  # the most tokens on one frame
     skip: tuple[str, ...] = ()  # labels that count as the blank
 
