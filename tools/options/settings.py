@@ -12,9 +12,8 @@ from voxloom.stream.texts import TextError, read_text
 from voxloom.tools.common import describe
 
 _PHRASES = "hotwords", "keywords", "phrases"  # These lists need no brackets, and they add up.
-_SEPARATORS = re.compile(
-    "[,\n\uff0c\u3001]"
-)  # The last two are the commas of Chinese and Japanese.
+# The last two are the commas of Chinese and Japanese.
+_SEPARATORS = re.compile("[,\n\uff0c\u3001]")
 _MAX_FILE = 1 << 24  # bytes
 
 
