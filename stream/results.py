@@ -48,6 +48,7 @@ class Event:
     text: str | None = None  # of a "partial", a "transcript" or a "warning"
     words: tuple[Word, ...] | None = None  # of a "partial" or a "transcript"
     alternatives: tuple[Alternative, ...] | None = None  # of a "transcript", its own text first
+    language: str | None = None  # of a "transcript", where the model knows several
 
     def as_dict(self) -> dict[str, Any]:
         """Give the fields that apply to this event, apart from its audio."""

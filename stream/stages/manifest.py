@@ -23,6 +23,8 @@ from voxloom.stream.recognition.decoder import Kaldi
 from voxloom.stream.stages.archives import untarred
 from voxloom.stream.stages.weights import Download, fetch
 from voxloom.stream.texts import TextError, read_text
+from voxloom.stream.utterances import UTTERANCE_MODELS
+from voxloom.stream.utterances.base import UtteranceSettings
 
 VERSION = 1
 MAX_BYTES = 1 << 20
@@ -229,6 +231,12 @@ def _in_full(key: str) -> str:
 
 
 def _recipe(rate: int, tables: _RateTables) -> Recipe:
+    decoders = DECODERS | {"kaldi": Kaldi} | UTTERANCE_MODELS
+    decoder = validation.typed(tables.decoder or {"type": "scores"}, decoders, "decoder")
+    if isinstance(decoder, UtteranceSettings):
+        if tables.frontend or tables.network or tables.reset_when_quiet:
+            raise ValueError("this decoder hears whole utterances, so it takes no other table")
+        return Recipe(rate, FrontEnd(), (), decoder, None)
     if tables.frontend is None:
         raise ValueError("the table [frontend] is missing")
     if isinstance(tables.network, dict):
@@ -238,12 +246,11 @@ def _recipe(rate: int, tables: _RateTables) -> Recipe:
     if len(networks) > MAX_NETWORKS:
         raise ValueError(f"it chains {len(networks)} networks, and the limit is {MAX_NETWORKS}")
     quiet = tables.reset_when_quiet
-    decoder = tables.decoder or {"type": "scores"}
     recipe = Recipe(
         rate,
         validation.typed(tables.frontend, FRONT_ENDS, "frontend"),
         tuple(validation.checked(table, Network, where) for where, table in networks.items()),
-        validation.typed(decoder, DECODERS | {"kaldi": Kaldi}, "decoder"),
+        decoder,
         None if quiet is None else validation.checked(quiet, Quiet, "reset_when_quiet"),
     )
     if names := recipe.decoder.networks:

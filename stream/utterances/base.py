@@ -1,0 +1,51 @@
+"""What an utterance stage is: a function of one finished stretch of speech, with no state."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.decoders.base import Layout, Settings
+from voxloom.stream.results import Event
+
+MAX_SECONDS = 30.0  # of the audio that a model is given at once
+
+Locate = Callable[[str], Path]  # finds a file that the settings name
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    """Speech, with a margin round it. Its times count from its first sample."""
+
+    audio: Array  # float32
+    rate: int
+    joins: tuple[float, ...] = ()  # the seconds at which silence has been left out
+
+    @property
+    def duration(self) -> float:
+        return len(self.audio) / self.rate
+
+
+# It is given a stream's own settings too. Several threads may call it at once.
+UtteranceModel = Callable[[Utterance, Any], Iterable[Event]]
+
+
+class UtteranceSettings(Settings, frozen=True, kw_only=True):
+    """The `[decoder]` table of a manifest that has no front end and no network."""
+
+    pause_ms: Annotated[float, Meta(ge=0, le=10_000)] = 500  # of silence, that ends an utterance
+    pad_ms: Annotated[float, Meta(ge=0, le=2000)] = 200  # heard on each side of the speech
+    window_s: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = 0  # None: the most for a file
+
+    def files(self, locate: Locate) -> list[Path]:
+        """List the files that decide its results. A stage's fingerprint holds their digests."""
+        return []
+
+    def load(self, locate: Locate, threads: int) -> UtteranceModel:
+        raise NotImplementedError
+
+    def check(self, layout: Layout) -> None:
+        """Raise ValueError if the settings do not fit the model. Only `layout.locate` is of use."""
