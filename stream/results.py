@@ -87,6 +87,11 @@ def retimed(event: Event, time: Callable[[float], float]) -> Event:
     )
 
 
+def shifted(event: Event, seconds: float) -> Event:
+    """Put an event of a run that began at this time on the input's clock."""
+    return retimed(event, lambda time: round(time + seconds, 9))
+
+
 def main_stages(widths: Widths) -> set[str]:
     """Name the last stage that gives scores and the last that makes audio, as far as there are any.
 

@@ -32,6 +32,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     more: bytes | None = None  # the stream's own settings, later stages and utterances
     dry: bytes = b""  # float32 input that waits to be mixed into a denoiser's audio
     saturations: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
+    origin: Annotated[int, msgspec.Meta(ge=0)] = 0  # the sample of a recogniser's last flush
 
 
 def encode(snapshot: Snapshot) -> bytes:

@@ -128,6 +128,13 @@ class Decoder:
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         """Emit the last events of a stream that ends after `count` rows and `length` samples."""
 
+    def flush(self, rows: Rows, slot: int, length: int) -> None:
+        """End the utterance of a stream that goes on after `length` samples."""
+
+    def restart(self, slot: int) -> None:
+        """Open a stream again after `finish`, which is how a recogniser is flushed."""
+        self.open(slot, None)
+
     def earliest_start(self, slot: int, count: int) -> float:
         """Give the earliest time at which speech can start that `count` rows have not announced."""
         return 0.0

@@ -45,6 +45,10 @@ class BeamDecoder(Decoder):
         if saved is None and stream.matcher and own.phrases != self._defaults.phrases:
             utterance.unknown = stream.matcher.missing
 
+    def restart(self, slot: int) -> None:
+        super().restart(slot)
+        self._streams[slot].utterance.unknown = []
+
     def close(self, slot: int) -> None:
         self._settings.pop(slot, None)
         self._streams.pop(slot, None)

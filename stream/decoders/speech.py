@@ -209,6 +209,12 @@ class _Segmenter(Decoder):
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         rows.emit(slot, *self._rules.finish(self._states[slot], length))
 
+    def flush(self, rows: Rows, slot: int, length: int) -> None:
+        state = self._states[slot]
+        if events := self._rules.finish(state, length):
+            state.floor, self.idle[slot] = length, self._rules.idle(state)
+            rows.emit(slot, *events)
+
     def earliest_start(self, slot: int, count: int) -> float:
         return self._rules.earliest_start(self._states[slot], count)
 

@@ -81,6 +81,11 @@ class Recogniser(Decoder):
         if saved is not None:
             self._resume(slot, saved)
 
+    def restart(self, slot: int) -> None:
+        unreported = self._streams[slot].unknown
+        super().restart(slot)
+        self._streams[slot].unknown = unreported
+
     def close(self, slot: int) -> None:
         self._settings.pop(slot, None)
         self._streams.pop(slot, None)

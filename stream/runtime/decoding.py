@@ -79,6 +79,17 @@ class Decoding:
         decoder.finish(own, place, count, length)
         self._hand_over(own, rows, slot)
 
+    def flush(self, rows: Rows, slot: int, length: int) -> None:
+        decoder, place = self.of(slot)
+        own = Rows(rows.streams[:0], rows.scores[:0])
+        decoder.flush(own, place, length)
+        self._hand_over(own, rows, slot)
+
+    def restart(self, slot: int) -> None:
+        decoder, place = self.of(slot)
+        decoder.networks.reset(place)
+        decoder.restart(place)
+
     def _hand_over(self, own: Rows, rows: Rows, slot: int) -> None:
         for place, events in own.events.items():
             for event, row in zip(events, own.event_rows[place], strict=True):

@@ -83,6 +83,9 @@ class Records:
                 filters[OUTWARD] = Resampler(native, rate, slots)
             self.filters[rate] = filters
         self._users[rate] += 1
+        self.reset(slot, rate, encoding)
+
+    def reset(self, slot: int, rate: int, encoding: Encoding) -> None:
         self.state.reset(slot)
         self.resumed_saturations[slot] = 0
         stream = self.streams[slot]

@@ -10,18 +10,20 @@ import numpy as np
 from voxloom.engine.backend import RingView
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.turn import Turn, TurnOutput
-from voxloom.engine.structs import ENDED, FAILED
+from voxloom.engine.structs import END, ENDED, FAILED
 from voxloom.stream import snapshots
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
 from voxloom.stream.decoders.base import DRY, Rows, Settings
+from voxloom.stream.decoders.words import Words
 from voxloom.stream.errors import StreamError
-from voxloom.stream.results import retimed
+from voxloom.stream.results import retimed, shifted
 from voxloom.stream.runtime.decoding import Decoding
 from voxloom.stream.runtime.dry import DrySignal
+from voxloom.stream.runtime.inbox import packet_record
 from voxloom.stream.runtime.output import StepOutput
-from voxloom.stream.runtime.records import Records, Sources
+from voxloom.stream.runtime.records import NEVER, Records, Sources
 from voxloom.stream.runtime.reference import ReferenceTurn
 from voxloom.stream.stages.loaded import LoadedStage
 
@@ -38,6 +40,7 @@ class Runner:
         self.decoding = decoding = Decoding(stage, slots, threads, backend)
         self._errors: dict[int, str] = {}
         self._dry: dict[int, DrySignal] = {}
+        self.origins: dict[int, int] = {}  # the sample at which a flush restarted a recogniser
         shared = {"natives": sources.natives, "taken": sources.taken, "stops": sources.stops}
         description = (
             records.description() | shared | {"idle": decoding.idle, "column": decoding.column}
@@ -74,6 +77,7 @@ class Runner:
         self.decoding.close(slot)
         self._errors.pop(slot, None)
         self._dry.pop(slot, None)
+        self.origins.pop(slot, None)
 
     def configure(self, slot: int, settings: Settings) -> None:
         if slot not in self._errors:
@@ -106,8 +110,31 @@ class Runner:
                 self._finish(rows, slot, flags)
                 if flags & ENDED:
                     ended[slot] = self.records.saturations(np.array([slot])).item()
+        for slot in self.origins.keys() & rows.events.keys() if self.origins else ():
+            seconds = self.origins[slot] / self._sources.rates.item(slot)
+            rows.events[slot] = [shifted(event, seconds) for event in rows.events[slot]]
         found = rows.events, rows.event_rows, rows.errors
         return StepOutput(reports, scores, audio, tapped, *found, ended)
+
+    def blank(self, slot: int) -> StepOutput:
+        """Give an output that lists this stream, and has nothing for it."""
+        scores = np.empty((0, 0 if self.stage.decoder.networks else self.stage.layout.width), "f")
+        audio = None if self.stage.skip is None else np.empty(0, np.float32)
+        return StepOutput(np.array([[slot, 0, 0, 0]]), scores, audio, {})
+
+    def flush(self, slot: int) -> StepOutput:
+        """End a stream's utterance at the sample that it has reached."""
+        output = self.blank(slot)
+        if slot in self._errors:
+            return output
+        if isinstance(self.stage.decoder, Words):
+            last = self._restart(slot)
+            output.events, output.errors = last.events, last.errors
+        else:
+            rows = Rows(output.streams[:0], output.scores, output.events)
+            self.decoding.flush(rows, slot, int(self.records.streams["seen"][slot]))
+        output.event_rows = {slot: [None] * len(output.events.get(slot, ()))}
+        return output
 
     def save(self, slots: Array, rate: int) -> Iterator[bytes]:
         """Save streams of one rate, as of their last turn."""
@@ -138,8 +165,28 @@ class Runner:
                     decoder=decoder.save(place),
                     dry=self._dry[slot].waiting.tobytes() if slot in self._dry else b"",
                     saturations=count,
+                    origin=self.origins.get(slot, 0),
                 )
             )
+
+    def _restart(self, slot: int) -> StepOutput:
+        """Run a recogniser to its end and begin again, as it holds words until more audio comes."""
+        records, sources = self.records, self._sources
+        rate, stream = sources.rates.item(slot), records.streams[slot]
+        frames = bytearray(int(records.frames_in_all(slot, rate, 0)).to_bytes(8, "little"))
+        end = bytearray(packet_record(slot, len(frames), END))
+        kept = {name: stream[name] for name in ("partial", "tapped", "kept", "room")}
+        stop, sources.stops[slot] = sources.stops[slot], NEVER
+        output = self.decode(self.turns[0].run(end, frames, 1, slot, slot + 1))
+        sources.stops[slot] = stop
+        if slot not in self._errors:
+            records.reset(slot, rate, ENCODINGS[sources.formats[slot].encoding])
+            for name, value in kept.items():
+                stream[name] = value
+            records.resumed_saturations[slot] = output.ended[slot]
+            self.decoding.restart(slot)
+            self.origins[slot] = sources.samples(slot)
+        return output
 
     def _finish(self, rows: Rows, slot: int, flags: int) -> None:
         """Let the decoder close what is open: at the end, or where the stream failed."""
@@ -157,7 +204,7 @@ class Runner:
         earlier = len(rows.events.get(slot, []))
         self.decoding.finish(rows, slot, count, length)
         # Resampling rounds the length up, and a last frame may reach past the end.
-        duration = sources.samples(slot) / sources.rates.item(slot)
+        duration = (sources.samples(slot) - self.origins.get(slot, 0)) / sources.rates.item(slot)
         for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
             if event.end is not None and event.start <= duration < event.end:
                 rows.events[slot][i] = retimed(event, lambda time: min(time, duration))
@@ -198,13 +245,15 @@ class Runner:
         if not all(0 <= row.item() < _LONGEST for row in rows.values() if row.dtype == np.int64):
             raise snapshots.refusal("its clocks are out of range")
         dry, spare = divmod(len(saved.dry), FLOAT_SIZE)
-        if spare or rows["given"] + dry > rows["taken"]:
+        if spare or max(rows["given"].item() + dry, saved.origin) > rows["taken"]:
             raise snapshots.refusal("its clocks disagree")
         for name, array in held.items():
             array[slot] = rows[name][0]
         for name, row in decoders.items():
             row[:] = rows[name]
         self.records.resumed_saturations[slot] = saved.saturations
+        if saved.origin:
+            self.origins[slot] = saved.origin
         self.records.streams["partial"][slot] = int.from_bytes(saved.partial, "little")
         return format.offset(int(rows["taken"][0])) + len(saved.partial)
 

@@ -71,6 +71,7 @@ class Slots:
         self.sources = Sources(self.slots)
         self.inbox = Inbox(self.sources)  # Callers must bound it.
         self.ending = np.zeros(self.slots, np.bool_)
+        self.reserved: set[int] = set()  # These slots stay taken after their end, until `close`.
         self.known_raw = np.zeros(self.slots, np.bool_)  # Its first bytes were no file's header.
         self._heads = [b""] * self.slots  # the first bytes of the others
         self._free = list(reversed(range(self.slots)))
@@ -145,6 +146,17 @@ class Slots:
     def fail(self, slot: int, error: str) -> None:
         """Drop a stream's later audio, and give this error at its end."""
         self._runner(slot).fail(slot, error)
+
+    def blank(self, slot: int) -> StepOutput:
+        return self._runner(slot).blank(slot)
+
+    def flush(self, slot: int) -> StepOutput:
+        """End a stream's utterance as of its last step. That voids the arrays of the step."""
+        return self._runner(slot).flush(slot)
+
+    def origin(self, slot: int) -> int:
+        """Give the sample from which a stream's rows count."""
+        return self._runner(slot).origins.get(slot, 0)
 
     def rows(self, slot: int) -> int:
         return int(self._runner(slot).records.streams["rows"][slot])
@@ -226,12 +238,14 @@ class Slots:
             inbox.keep(packets, audio)
         for output in outputs:
             for slot in output.ended:
-                self._release(slot)
+                if slot not in self.reserved:
+                    self._release(slot)
         return outputs
 
     def close(self, slot: int) -> None:
         """Free a slot at once, with no flush."""
         self._release(slot)
+        self.reserved.discard(slot)
         self.inbox.drop(slot)
 
     def snapshots(self, slots: Array) -> list[bytes]:

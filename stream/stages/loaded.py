@@ -16,6 +16,7 @@ from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends.base import Framing
 from voxloom.stream.stages.assembly import OUTPUT, Assembly
 from voxloom.stream.stages.manifest import Manifest, Recipe
+from voxloom.stream.utterances.base import UtteranceSettings
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ def make(manifest: Manifest, rate: int) -> LoadedStage:
     except ValueError as error:
         raise ManifestError(f"{manifest.source}: {error}") from None
     companions = [path for network in networks for path in network.companions]
+    if isinstance(recipe.decoder, UtteranceSettings):
+        companions = [path for path in recipe.decoder.files(locate) if path not in files.values()]
     digests = [checksums.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     runs = rate, framing, Model(mapped(graph)), recipe.decoder, layout, skip

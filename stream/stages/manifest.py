@@ -19,6 +19,7 @@ from voxloom.stream.errors import ManifestError
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.frontends.base import FrontEnd
 from voxloom.stream.frontends.settings import Context, Frames
+from voxloom.stream.frontends.spectral import Window
 from voxloom.stream.recognition.decoder import Kaldi
 from voxloom.stream.stages.archives import untarred
 from voxloom.stream.stages.weights import Download, fetch
@@ -236,7 +237,8 @@ def _recipe(rate: int, tables: _RateTables) -> Recipe:
     if isinstance(decoder, UtteranceSettings):
         if tables.frontend or tables.network or tables.reset_when_quiet:
             raise ValueError("this decoder hears whole utterances, so it takes no other table")
-        return Recipe(rate, FrontEnd(), (), decoder, None)
+        # No stream runs this graph. It lets tools treat every stage alike.
+        return Recipe(rate, Window(size=rate // 100), (), decoder, None)
     if tables.frontend is None:
         raise ValueError("the table [frontend] is missing")
     if isinstance(tables.network, dict):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
@@ -37,7 +37,8 @@ class UtteranceSettings(Settings, frozen=True, kw_only=True):
     """The `[decoder]` table of a manifest that has no front end and no network."""
 
     pause_ms: Annotated[float, Meta(ge=0, le=10_000)] = 500  # of silence, that ends an utterance
-    pad_ms: Annotated[float, Meta(ge=0, le=2000)] = 200  # heard on each side of the speech
+    pad_ms: Annotated[float, Meta(ge=0, le=1000)] = 200  # heard on each side of the speech
+    max_utterance_s: Annotated[float, Meta(ge=1, le=MAX_SECONDS - 2)] = MAX_SECONDS - 2
     window_s: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = 0  # None: the most for a file
 
     def files(self, locate: Locate) -> list[Path]:
@@ -49,3 +50,15 @@ class UtteranceSettings(Settings, frozen=True, kw_only=True):
 
     def check(self, layout: Layout) -> None:
         """Raise ValueError if the settings do not fit the model. Only `layout.locate` is of use."""
+
+
+class TurnSettings(UtteranceSettings, frozen=True, kw_only=True):
+    """Its model hears the end of a turn at each pause, and gives one event with a `score`."""
+
+    subject = "turns"
+    context_s: ClassVar[float] = 8  # the most that it hears
+
+    pause_ms: Annotated[float, Meta(ge=0, le=10_000)] = 200
+    pad_ms: Annotated[float, Meta(ge=0, le=1000)] = 500
+    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5  # a higher score ends the turn
+    max_silence_ms: Annotated[float, Meta(ge=0, le=60_000)] = 3000  # ends it whatever the score
