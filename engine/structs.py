@@ -35,9 +35,10 @@ MAX_LEVEL = 32
 # This is the part of a slot's record that follows the network's state. The last `history` samples
 # at the native rate follow it.
 STREAM = Struct(
-    "width levels* "  # bytes in a sample, and if that is 1, what each byte stands for
-    "inward* outward* "  # the filters to and from the native rate, or null
-    "tapped kept* room "  # whether to give out its decoded samples too: at `kept`, if so many fit
+    "width channels "  # the bytes and the values in a sample; a second value is the far end's
+    "levels* "  # what each byte stands for, if a value has only one
+    "inward* outward* far* "  # the filters to and from the native rate, and the far end's; or null
+    "tapped kept* room "  # whether to give out its first channel too: at `kept`, if so many fit
     "partial "  # the bytes of a sample whose rest has not come
     "floats loud "  # whether it has been fed any floats, and any beyond `MAX_LEVEL`
     "seen rows given "  # samples at the native rate; rows made; samples made at the stream's rate
@@ -68,6 +69,7 @@ TURN = Struct(
     "taken* stops* marks* "  # for each slot: its bytes so far, those it may reach, and a zero byte
     "records* pitch own drained "  # where a `STREAM`, and the memory `DRAINED`, lie in a record
     "size hop lead least history edge "  # of frames; the first one waits for `least` samples
+    "channels "  # of frames, side by side. A stream that has fewer gets a silent far end.
     "lookahead stride tail outputs "  # of the network, which has so many outputs in a row
     "skip "  # outputs that come before the stream's first sample; -1 if they are scores
     "idle* column "  # `Decoder.idle` and `Decoder.column`, which say which streams are active

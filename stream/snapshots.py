@@ -31,6 +31,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     decoder: bytes
     more: bytes | None = None  # the stream's own settings, later stages and utterances
     dry: bytes = b""  # float32 input that waits to be mixed into a denoiser's audio
+    far_end: bool = False  # whether the stream has that second channel
     saturations: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
     origin: Annotated[int, msgspec.Meta(ge=0)] = 0  # the sample of a recogniser's last flush
 

@@ -1,7 +1,8 @@
 """This plans which parts of a slot's record a step copies in and out, and which it leaves.
 
 Nothing is copied in unless a node reads it, and nothing is copied out that is already in its place.
-A product reads long rows from the record itself. So a cache is only read, and gets one new row.
+A product or a gather reads rows from the record itself. So a cache is only read, and gets one new
+row.
 """
 
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from voxloom.engine.graph.cells import (
     node_of,
     sources,
 )
-from voxloom.engine.graph.nodes import Graph, Memory, Product
+from voxloom.engine.graph.nodes import Gather, Graph, Memory, Product
 from voxloom.engine.graph.rings import Rings, RingSpan
 from voxloom.engine.passes.chaining import Section, sections
 
@@ -37,8 +38,11 @@ class SpanCopies(NamedTuple):
     cells: Cells  # in order: the memory's own for a load, and the new values for a store
 
 
-class ProductOperand(NamedTuple):
-    """A product reads its second operand as rows, along the axis on which most are contiguous."""
+class RowOperand(NamedTuple):
+    """A product reads its second operand as rows, along the axis on which most are contiguous.
+
+    A gather's rows are given, and make one group.
+    """
 
     along_taps: bool  # a row is one output's taps; otherwise it is one tap's outputs
     rows: Cells  # (groups, rows, length)
@@ -74,9 +78,10 @@ class RecordPlan:
         changed = {node.name: _joined(self.stores[number]) for number, node in memories.items()}
         self.graph = replace(graph, writes=changed)
         self.operands = {
-            number: self._operand(node.inputs[1])
+            number: self._operand(node)
             for number, node in enumerate(graph.nodes)
             if isinstance(node, Product)
+            or (isinstance(node, Gather) and memories.keys() & set(sources(node.inputs[1])))
         }
 
         read = CellTable(graph.sizes, np.bool_)
@@ -110,14 +115,15 @@ class RecordPlan:
                 found.append(SpanCopies(offset, span, starts, lengths, cells[own][taken]))
         return found
 
-    def _operand(self, y: Cells) -> ProductOperand:
+    def _operand(self, node: Product | Gather) -> RowOperand:
+        y = node.inputs[1].reshape(-1, *node.inputs[1].shape[-2:])
         places, spans = y.copy(), list[tuple[int, RingSpan]]()
         numbers = sorted(self._spans.keys() & set(sources(y)))
         for number in self._places.keys() & numbers:
             own = node_of(y) == number
             places[own] = cells_of(number, 1) + self._places[number][element_of(y[own])]
         by_taps, by_outputs = ((np.diff(places, axis=axis) == 1).all(axis) for axis in (2, 1))
-        along_taps = bool(by_taps.mean() > by_outputs.mean())
+        along_taps = isinstance(node, Gather) or bool(by_taps.mean() > by_outputs.mean())
         rows, places = (y, places) if along_taps else (y.swapaxes(1, 2), places.swapaxes(1, 2))
         whole, firsts = by_taps if along_taps else by_outputs, places[..., 0]
         which, place = np.full(firsts.shape, -1), np.zeros(firsts.shape, np.int64)
@@ -129,7 +135,7 @@ class RecordPlan:
                 if inside.any():
                     which[inside], place[inside] = len(spans), at[inside]
                     spans.append((offset, span))
-        return ProductOperand(along_taps, rows, spans, which, place)
+        return RowOperand(along_taps, rows, spans, which, place)
 
 
 def _joined(copies: list[SpanCopies]) -> Cells:

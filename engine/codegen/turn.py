@@ -4,7 +4,7 @@ This code knows no sizes, so one copy serves every pipeline. It reads them from 
 `engine/structs.py`. It first plans the whole turn, and changes no stream unless the plan fits.
 
 A stream's samples lie in `line` so that the frame in row r starts at `r * hop`. The network reads
-them there, and no frame is ever copied out.
+them there, and no frame is ever copied out. With a far end, each sample there is two floats.
 """
 
 import functools
@@ -44,7 +44,7 @@ def source(target: Target) -> str:
 
 
 def _decode(target: Target) -> Function:
-    """Emit a function that turns `count` whole samples of `width` bytes each into floats."""
+    """Emit a function that turns `count` whole values of `width` bytes each into floats."""
     f = Function("decode", target, [POINTER, POINTER, I64, I64, POINTER])
     samples, data, count, width, levels = f.parameters
     with f.when(width.equals(1)), f.loop(0, count) as i:
@@ -70,6 +70,7 @@ class _TurnEmitter:
         # So many rows of the line hold what comes before a stream's first new frame.
         before = turn.history + (turn.hop - turn.size).max(0 - turn.lead)
         self.front = (before.max(0) + turn.hop - 1) // turn.hop
+        self.unit = turn.channels * 4  # bytes of a sample in the line
         self.tapped = f.variable(0)  # samples of the streams that are tapped
         with python.unlocked(f), driver.denormals_flushed(f):
             self._list_streams(*self._link(length // PACKET.size))
@@ -115,8 +116,8 @@ class _TurnEmitter:
                     packet.used = size.min(room)
                     s.bytes += packet.used
                 with f.when(kind.equals(structs.FLOATS)):
-                    packet.used = size.min(room // s.width * 4)
-                    s.bytes, s.floats = s.bytes + packet.used // 4 * s.width, 1
+                    packet.used = size.min(room // s.width * s.channels * 4)
+                    s.bytes, s.floats = s.bytes + packet.used // (s.channels * 4) * s.width, 1
                 with f.when(kind.equals(structs.END) & s.blocked.equals(0) & (to_stop > 0)):
                     packet.used, s.ending, s.frames = size, 1, self.audio.at(start.value).load(I64)
                 with f.when(packet.used < size):
@@ -135,12 +136,13 @@ class _TurnEmitter:
     def _plan(self) -> Value:
         """Count each stream's samples and frames. Says whether there is room for them all."""
         f, turn = self.f, self.turn
-        rows, most, work, results, tapped = (f.variable(0) for _ in range(5))
+        rows, most, work, paired, results, tapped = (f.variable(0) for _ in range(6))
         with f.loop(0, turn.streams) as i:
             slot = turn.reports.record(REPORT, i).slot
             s = self._stream(slot)
             s.count = (turn.taken.item(slot) % s.width + s.bytes) // s.width
             s.length = s.seen + self._through(s.inward, slot, s.count, s.ending, work)
+            paired.value = paired.value.max((turn.channels > 1).select(s.count * s.channels, 0))
             tapped.value += s.tapped * s.count
             s.first = self._complete(s.seen)
             s.frames = s.frames.max(self._complete(s.length)) - s.first
@@ -149,6 +151,8 @@ class _TurnEmitter:
             outputs = (s.frames + s.ending * turn.tail) * turn.outputs
             results.value += self._through(s.outward, slot, outputs, s.ending, work)
         fits = f.constant(ir.BOOL, 1)
+        self.paired = turn.work.at(work.value * 4)  # where samples wait to be split into channels
+        work.value += paired.value
         needs = rows.value.min(most.value * _TOGETHER), work.value, results.value, tapped.value
         for name, need in zip(structs.ROOM, needs, strict=True):
             fits &= need <= getattr(turn, name)
@@ -183,7 +187,7 @@ class _TurnEmitter:
         f, turn = self.f, self.turn
         turn.actives = turn.taps = turn.rows = turn.samples = turn.flags = 0
         ports = f.stack(I8.times(4 * abi.PORT.size))
-        pitches = turn.pitch, turn.hop * 4, f.constant(I64, 4), turn.outputs * 4
+        pitches = turn.pitch, turn.hop * self.unit, f.constant(I64, 4), turn.outputs * 4
         for port, address in enumerate((turn.records, turn.line, turn.filled, turn.made)):
             ports.record(abi.PORT, port).fill(address, pitches[port])
         slots, firsts, counts, done, more, owners = (
@@ -232,39 +236,70 @@ class _TurnEmitter:
 
     def _take(self, slot: Value, s: Fields) -> None:
         """Lay out a stream's history and new samples, and what its frames see beyond them."""
-        f, turn = self.f, self.turn
+        f, turn, unit = self.f, self.turn, self.unit
         begin = s.first * turn.hop - turn.lead
-        samples = turn.line.at((s.row * turn.hop - begin) * 4)  # by their number in the stream
-        history, size = self._record(slot).at(turn.own + STREAM.size), turn.history * 4
-        new, filter = samples.at(s.seen * 4), s.inward.record(FILTER)
+        samples = turn.line.at((s.row * turn.hop - begin) * unit)  # by their number in the stream
+        history, size = self._record(slot).at(turn.own + STREAM.size), turn.history * unit
+        new, filter = samples.at(s.seen * unit), s.inward.record(FILTER)
         new.at(size * -1).copy_from(history, size)
         place = ir.Variable(new)
         with f.when(s.inward.differs(0)):
             place.value = resampling.intake(filter, turn.work)
+        apart = (turn.channels > 1) & (s.inward.differs(0) | s.channels.equals(1))
+        with f.when(apart):
+            place.value = self.paired
         decoded = place.value
         self._decode_packets(slot, s, decoded)
         with f.when(s.tapped * s.count > 0):
             self._tap(slot, s, decoded)
-        with f.when(s.width.equals(4) | (s.floats > 0)):  # Later stages judge what they hear.
+        with f.when(s.width.equals(s.channels * 4) | (s.floats > 0)):  # Later stages judge theirs.
             self._check_level(s, decoded)
-        with f.when(s.inward.differs(0)):
+        with f.when(apart):
+            self._take_channels(slot, s, decoded, new)
+        with f.when(s.inward.differs(0) & turn.channels.equals(1)):
             made = f.call(POINTER, self.resample, s.inward, slot, turn.work, s.count, s.ending)
             new.copy_from(made, (s.length - s.seen) * 4)
         s.seen = length = s.length
-        history.copy_from(samples.at(length * 4 - size), size)
+        history.copy_from(samples.at(length * unit - size), size)
 
         with f.when(s.frames > 0):
             end = begin + (s.frames - 1) * turn.hop + turn.size
-            with f.loop(begin, end.min(0)) as p:
+            # These count floats, which suits two channels too, since their edges are zero.
+            with f.loop(begin * turn.channels, end.min(0) * turn.channels) as p:
                 samples.put(p, self._beyond(samples, p, length, f.constant(I64, 0)))
-            with f.loop(begin.max(length), end) as p:
+            with f.loop(begin.max(length) * turn.channels, end * turn.channels) as p:
                 samples.put(p, self._beyond(samples, p, length, (length - turn.history).max(0)))
             with f.loop(0, s.frames) as frame:
                 filled = (length - begin - frame * turn.hop).min(turn.size).max(0)
                 turn.filled.put(s.row + frame, filled.convert("sitofp", F32))
 
+    def _take_channels(self, slot: Value, s: Fields, decoded: Value, new: Value) -> None:
+        """Put each channel in the line, through its own filter. One that is missing is silent."""
+        f, turn, length = self.f, self.turn, s.length - s.seen
+        new.clear(length * self.unit)
+        with f.loop(0, s.channels) as channel:
+            source = ir.Variable(decoded)
+            with f.when(s.inward.differs(0)):
+                words = channel.equals(0).select(s.inward, s.far)
+                intake = resampling.intake(words.record(FILTER), turn.work)
+                self._copy_channel(intake, decoded.at(channel * 4), s)
+                source.value = f.call(
+                    POINTER, self.resample, words, slot, turn.work, s.count, s.ending
+                )
+            with f.loop(0, length) as i:
+                new.put(i * turn.channels + channel, source.value.item(i, F32))
+
+    def _copy_channel(self, target: Value, samples: Value, s: Fields) -> None:
+        """Copy the first value of each of a stream's new samples."""
+        for mono in self.f.either(s.channels.equals(1)):
+            if mono:
+                target.copy_from(samples, s.count * 4)
+            else:
+                with self.f.loop(0, s.count) as i:
+                    target.put(i, samples.item(i * s.channels, F32))
+
     def _check_level(self, s: Fields, samples: Value) -> None:
-        f, count, width = self.f, s.count, self.f.target.width
+        f, count, width = self.f, s.count * s.channels, self.f.target.width
         whole = count - count % width
         for first, end, lanes in (0, whole, width), (whole, count, 0):
             found = ir.Variable(f.constant(I32.times(lanes), 0))
@@ -279,11 +314,11 @@ class _TurnEmitter:
         turn, count = self.turn, s.count
         for fits in self.f.either(count <= s.room):
             if fits:
-                s.kept.copy_from(samples, count * 4)
+                self._copy_channel(s.kept, samples, s)
                 s.kept, s.room = s.kept.at(count * 4), s.room - count
             else:
                 start, end = self.tapped.value, self.tapped.value + count
-                turn.decoded.at(start * 4).copy_from(samples, count * 4)
+                self._copy_channel(turn.decoded.at(start * 4), samples, s)
                 turn.tapped.record(TAP, turn.taps).fill(slot, start, end)
                 turn.taps, self.tapped.value, s.room = turn.taps + 1, end, 0
 
@@ -292,22 +327,25 @@ class _TurnEmitter:
         at, number = ir.Variable(samples), f.variable(s.head)
         held = f.variable(self.turn.taken.item(slot) % width)
 
-        def decode(data: Value, count: Value, width: Value) -> None:
-            f.call(None, self.decode, at.value, data, count, width, s.levels)
+        def decode_values(data: Value, count: Value, size: Value) -> None:
+            f.call(None, self.decode, at.value, data, count, size, s.levels)
             at.value = at.value.at(count * 4)
+
+        def decode(data: Value, count: Value) -> None:
+            decode_values(data, count * s.channels, s.channels.equals(1).select(width, width // 2))
 
         with f.repeat_while(lambda: number.value >= 0):
             packet = self.packets.record(PACKET, number.value)
             data, used = self.audio.at(packet.start), packet.used
             with f.when(packet.kind.equals(structs.FLOATS)):
-                decode(data, used // 4, f.constant(I64, 4))
+                decode_values(data, used // 4, f.constant(I64, 4))
             with f.when(packet.kind.equals(structs.ENCODED)):
                 missing = ((width - held.value) % width).min(used)  # of a sample that was split
                 with f.when(missing > 0):
                     partial.at(held.value).copy_from(data, missing)
-                    decode(partial, (held.value + missing) // width, width)
+                    decode(partial, (held.value + missing) // width)
                 rest = (used - missing) % width
-                decode(data.at(missing), (used - missing) // width, width)
+                decode(data.at(missing), (used - missing) // width)
                 with f.when(rest > 0):
                     partial.copy_from(data.at(used - rest), rest)
                 held.value = (held.value + used) % width
@@ -337,7 +375,8 @@ class _TurnEmitter:
         count.store(s.ending * turn.tail)
         with f.when(s.ending > 0):
             self._record(slot).at(turn.drained).store(f.constant(F32, 1))
-            turn.line.at(row * turn.hop * 4).clear(((turn.tail - 1) * turn.hop + turn.size) * 4)
+            length = (turn.tail - 1) * turn.hop + turn.size
+            turn.line.at(row * turn.hop * self.unit).clear(length * self.unit)
             turn.filled.at(row * 4).clear(turn.tail * 4)
 
     def _give(self, report: Fields, done: Value) -> None:

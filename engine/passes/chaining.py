@@ -8,7 +8,7 @@ they take together. Unlike a frame group, this needs no second graph.
 from typing import NamedTuple
 
 from voxloom.engine.graph.cells import sources
-from voxloom.engine.graph.nodes import Affine, Graph, Memory, Product, weight_bytes
+from voxloom.engine.graph.nodes import Affine, Gather, Graph, Memory, Product, weight_bytes
 from voxloom.engine.passes.rewrite import components
 
 _RECURRENT_SHARE = 1 / 8  # of the weights, at most: streams take the sections in turn too
@@ -28,7 +28,7 @@ def sections(graph: Graph) -> list[Section]:
     for number, node in enumerate(nodes):
         if isinstance(node, Memory):
             parents[number].update(sources(graph.writes[node.name]))
-        elif isinstance(node, Product):  # It may read a cache from the record, with no load.
+        elif isinstance(node, Product | Gather):  # It may read the record, with no load.
             for memory in memories.intersection(sources(node.inputs[1])):
                 parents[memory].add(number)
     return [Section(own, sorted(memories.intersection(own))) for own, _ in components(parents)]

@@ -64,6 +64,7 @@ class Turn:
 
     def _make_room(self) -> None:
         hop, outputs, skip = (int(self._fields[name]) for name in ("hop", "outputs", "skip"))
+        hop *= int(self._fields["channels"])
         for name, unit in zip(ROOM, (hop, 1, 1, 1), strict=True):
             self._fields[name] += min(self._fields[name], _SMALL // unit)
         rows, work, size, decoded = (int(self._fields[name]) for name in ROOM)

@@ -25,6 +25,9 @@ class Packets(NamedTuple):
         if self.floats and (split := formats.spare(fed) > 0).any():
             id = self.ids[int(split.argmax())]
             raise AudioError(f"stream {id!r} is part way through a sample's bytes")
+        if self.floats and (uneven := self.sizes % formats.float_width > 0).any():
+            id = self.ids[int(uneven.argmax())]
+            raise AudioError(f"stream {id!r} has two channels, and was fed half of a sample")
 
     def overflowing(
         self, formats: SampleSize[Array], waiting: Array, limits: Array, slack: int = 0
@@ -50,8 +53,11 @@ def as_packet(audio: Bytes | ArrayLike, format: SampleFormat) -> tuple[bytes, bo
     if isinstance(audio, Bytes):
         return bytes(audio), False
     samples = as_samples(audio)
-    if samples.shape[1:] not in ((), (1,)) or not samples.ndim:
-        raise AudioError(f"a stream takes one channel, not an array of shape {samples.shape}")
+    if (samples.shape[1:] or (1,)) != (format.channels,) or not samples.ndim:
+        channels = (
+            "one channel" if format.channels == 1 else "a row of two channels for each sample"
+        )
+        raise AudioError(f"a stream takes {channels}, not an array of shape {samples.shape}")
     return samples.tobytes(), True
 
 

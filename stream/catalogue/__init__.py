@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from voxloom.stream import validation
-from voxloom.stream.catalogue import heads, sherpa, vosk
+from voxloom.stream.catalogue import dtln_aec, heads, sherpa, vosk
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import manifest, weights
 
 __all__ = ["Entry", "entry", "names"]
 
 _FOLDER = Path(__file__).parent
-_PUBLISHED = {"sherpa": sherpa, "vosk": vosk}  # whose models come with no manifest
+_PUBLISHED = {"dtln-aec": dtln_aec, "sherpa": sherpa, "vosk": vosk}  # These have no manifests.
 
 
 class Entry:

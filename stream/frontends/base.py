@@ -20,6 +20,7 @@ class Framing:
     lead: int
     count: Callable[[int], int]  # the frames of a stream of n samples; 0 for none
     edge: Literal["zero", "mirror", "reflect"] = "zero"  # outside the stream: 0, cba|abc or cb|abc
+    channels: int = 1  # 2 if each sample of the microphone is followed by one of the far end
 
     @property
     def least(self) -> int:

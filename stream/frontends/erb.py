@@ -33,7 +33,7 @@ class Erb(Spectral, frozen=True, kw_only=True):
             raise ValueError("erb follows its running means frame by frame, so it takes no chunk")
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
-        spectrum = self._spectrum(b, frame)
+        spectrum = self.spectrum(b, frame)
         power = dsp.power(spectrum)
         members = self.band_of_bins(rate) == np.arange(self.bands)[:, None]
         means = dsp.filterbank(b, power, members / members.sum(axis=1, keepdims=True))

@@ -1,9 +1,10 @@
 """Raw windows, short-time spectra and mel spectrograms. Lengths are in samples."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+from msgspec import Meta
 
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import Array
@@ -53,18 +54,18 @@ class Window(Processed, frozen=True, kw_only=True):
         return Framing(size, hop, lead, count, self.edge)
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
-        window = self._analysis_window
+        window = self.analysis_window
         return {"features": frame.samples if (window == 1).all() else frame.samples * window}
 
     def synthesis_window(self, rate: int) -> Array:
         """Give the window with which overlap-add undoes this front end's window and scale."""
-        window = self._analysis_window
+        window = self.analysis_window
         phase = np.arange(self.size) % self.framing(rate).hop
         overlap = np.bincount(phase, window**2)[phase]
         return np.asarray(window / np.maximum(overlap, 1e-10 * overlap.max()))
 
     @property
-    def _analysis_window(self) -> Array:
+    def analysis_window(self) -> Array:
         return self.scale * dsp.taper(self.window, self.size, self.periodic)
 
     @property
@@ -83,6 +84,7 @@ class Spectral(Window, frozen=True, kw_only=True):
 
     window: dsp.Taper = "hann"
     fft_size: Samples | None = None
+    max_delay_ms: Annotated[float, Meta(ge=0, le=2000)] = 500  # of a far end's echo
 
     _OVERLAPS: ClassVar[int] = 4
 
@@ -95,10 +97,10 @@ class Spectral(Window, frozen=True, kw_only=True):
     def _points(self) -> int:
         return self.fft_size or self.size
 
-    def _spectrum(self, b: Builder, frame: Frame) -> Tensor:
+    def spectrum(self, b: Builder, frame: Frame) -> Tensor:
         padding = (self._offset, 0)
         samples = frame.samples.move(np.pad, [(0, 0)] * (frame.samples.ndim - 1) + [padding])
-        return rfft(b, samples, self._points, np.pad(self._analysis_window, padding))
+        return rfft(b, samples, self._points, np.pad(self.analysis_window, padding))
 
     def inverse(self, b: Builder, spectrum: Tensor) -> Tensor:
         """Turn a spectrum into `size` samples, which are still under the analysis window."""
@@ -112,7 +114,7 @@ class Stft(Spectral, frozen=True, kw_only=True):
     floor: Positive = 1e-12  # of the power, under a logarithm
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
-        features = spectrum = self._spectrum(b, frame)
+        features = spectrum = self.spectrum(b, frame)
         if self.output != "complex":
             features = dsp.power(spectrum)
         if self.output == "magnitude":
@@ -136,7 +138,7 @@ class Mel(Spectral, frozen=True, kw_only=True):
     top_db: Positive | None = None  # nothing lies further below the peak of its frame or chunk
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
-        spectrum = self._spectrum(b, frame)
+        spectrum = self.spectrum(b, frame)
         x = dsp.power(spectrum)
         x = dsp.filterbank(b, x if self.power == 2 else b.map("sqrt", x), self._filters(rate))
         if self.top_db:

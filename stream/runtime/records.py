@@ -8,14 +8,15 @@ from voxloom.engine.backend import Backend, RingView, State, offsets
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS
 from voxloom.engine.structs import MIRROR, REFLECT, STREAM, ZERO
-from voxloom.stream.audio.encodings import Encoding
+from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
-from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormats
+from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat, SampleFormats
 from voxloom.stream.stages.assembly import OUTPUT
 from voxloom.stream.stages.loaded import LoadedStage
 
 Filters = dict[str, Resampler]  # by their names in a snapshot
-INWARD, OUTWARD = "resampler", "back"
+INWARD, OUTWARD, FAR = "resampler", "back", "far"
+_FIELDS = {INWARD: "inward", OUTWARD: "outward", FAR: "far"}  # of a `STREAM`
 NEVER = 1 << 62  # an offset
 
 
@@ -43,7 +44,7 @@ class Records:
 
     def __init__(self, stage: LoadedStage, slots: int, backend: Backend) -> None:
         self._stage, framing = stage, stage.framing
-        size = STREAM.size + FLOAT_SIZE * max(framing.size, framing.least)
+        size = STREAM.size + FLOAT_SIZE * framing.channels * max(framing.size, framing.least)
         self.state = State(stage.model.graph, backend.rings, slots, size)
         own = self.state.records[:, self.state.size :]
         self.streams = own[:, : STREAM.size].view(STREAM.dtype)[:, 0]
@@ -66,7 +67,8 @@ class Records:
             "hop": framing.hop,
             "lead": framing.lead,
             "least": framing.least,
-            "history": self.history.shape[1],
+            "history": self.history.shape[1] // framing.channels,
+            "channels": framing.channels,
             "edge": {"zero": ZERO, "mirror": MIRROR, "reflect": REFLECT}[framing.edge],
             "lookahead": graph.lookahead,
             "stride": graph.stride,
@@ -75,24 +77,26 @@ class Records:
             "skip": -1 if stage.skip is None else stage.skip,
         }
 
-    def open(self, slot: int, rate: int, encoding: Encoding) -> None:
+    def open(self, slot: int, rate: int, format: SampleFormat) -> None:
         native, slots = self._stage.rate, len(self.streams)
         if rate not in self.filters:
             filters = {} if rate == native else {INWARD: Resampler(rate, native, slots)}
             if filters and self._stage.skip is not None:
                 filters[OUTWARD] = Resampler(native, rate, slots)
+            if filters and self._stage.framing.channels > 1:
+                filters[FAR] = Resampler(rate, native, slots)
             self.filters[rate] = filters
         self._users[rate] += 1
-        self.reset(slot, rate, encoding)
+        self.reset(slot, rate, format)
 
-    def reset(self, slot: int, rate: int, encoding: Encoding) -> None:
+    def reset(self, slot: int, rate: int, format: SampleFormat) -> None:
         self.state.reset(slot)
         self.resumed_saturations[slot] = 0
-        stream = self.streams[slot]
-        stream["width"] = encoding.width
+        stream, encoding = self.streams[slot], ENCODINGS[format.encoding]
+        stream["width"], stream["channels"] = format.width, format.channels
         stream["levels"] = 0 if encoding.levels is None else encoding.levels.ctypes.data
         for name, resampler in self.filters[rate].items():
-            stream["inward" if name == INWARD else "outward"] = resampler.words.ctypes.data
+            stream[_FIELDS[name]] = resampler.words.ctypes.data
             resampler.history.recent[slot] = resampler.history.seen[slot] = 0
 
     def close(self, slot: int, rate: int) -> None:

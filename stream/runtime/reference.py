@@ -9,7 +9,7 @@ from voxloom.engine.runtime.turn import TurnOutput
 from voxloom.engine.structs import END, ENDED, FAILED, FLOATS, MAX_LEVEL, PACKET
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
-from voxloom.stream.runtime.records import INWARD, OUTWARD, Records, Sources
+from voxloom.stream.runtime.records import FAR, INWARD, OUTWARD, Records, Sources
 from voxloom.stream.stages.assembly import OUTPUT
 from voxloom.stream.stages.loaded import LoadedStage
 
@@ -39,12 +39,11 @@ class ReferenceTurn:
                 reports.append([slot, 0, 0, flags])
                 continue
             if self._records.streams["tapped"][slot] and len(samples):
-                tapped[slot] = samples
+                tapped[slot] = samples[:, 0].copy()
             loud = (abs(samples) > MAX_LEVEL) & (abs(samples) < MAX_INPUT)
             self._records.streams["loud"][slot] |= loud.any()
             samples = np.where(loud, np.float32(np.nan), samples)
-            filters = self._records.filters[self._sources.rates[slot]]
-            samples = _resampled(filters.get(INWARD), slot, samples, total is not None)
+            samples = self._at_native_rate(slot, samples, total is not None)
             rows = self._step(slot, *self._frames(slot, samples, total), total is not None)
             flags |= FAILED * bool(self._records.state.failed[slot])
             stream = self._records.streams[slot]
@@ -97,12 +96,22 @@ class ReferenceTurn:
             if left := len(used) < len(data):
                 break
         stream["partial"] = int.from_bytes(partial, "little")
-        return np.concatenate(parts), total, left
+        return np.concatenate(parts).reshape(-1, format.channels), total, left
+
+    def _at_native_rate(self, slot: int, samples: Array, last: bool) -> Array:
+        """Resample each channel. A far end that the stream lacks is silent."""
+        filters = self._records.filters[self._sources.rates[slot]]
+        channels = [
+            _resampled(filters.get(name), slot, channel, last)
+            for name, channel in zip((INWARD, FAR), samples.T.copy(), strict=False)
+        ]
+        missing = self._stage.framing.channels - len(channels)
+        return np.pad(np.stack(channels, axis=1), ((0, 0), (0, missing)))
 
     def _frames(self, slot: int, samples: Array, total: int | None) -> tuple[int, Array, Array]:
         """Give the number of the first new frame, the new frames, and how full each is."""
         framing, records = self._stage.framing, self._records
-        stream, history = records.streams[slot], records.history[slot]
+        stream, history = records.streams[slot], records.history[slot].reshape(-1, framing.channels)
 
         def complete(seen: int) -> int:
             frames = (seen + framing.lead - framing.size) // framing.hop + 1
@@ -119,7 +128,9 @@ class ReferenceTurn:
             at = np.minimum(at, 2 * length - 1 - once - at)
         # Older samples may be in `line` too, but only for some ways of chunking.
         inside = (at >= np.minimum(begins, length - len(history)).clip(0)[:, None]) & (at < length)
-        frames = np.where(inside, line.take(at - length + len(line), mode="clip"), np.float32(0))
+        taken = line.take(at - length + len(line), axis=0, mode="clip")
+        frames = np.where(inside[..., None], taken, np.float32(0))
+        frames = frames.reshape(len(at), framing.size * framing.channels)
         return first, frames, (length - begins).clip(0, framing.size).astype(np.float32)
 
     def _step(self, slot: int, first: int, frames: Array, filled: Array, last: bool) -> Array:

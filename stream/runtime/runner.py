@@ -12,7 +12,6 @@ from voxloom.engine.graph.cells import Array
 from voxloom.engine.runtime.turn import Turn, TurnOutput
 from voxloom.engine.structs import END, ENDED, FAILED
 from voxloom.stream import snapshots
-from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.mistakes import WRONG_SCALE
 from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
 from voxloom.stream.decoders.base import DRY, Rows, Settings
@@ -23,7 +22,7 @@ from voxloom.stream.runtime.decoding import Decoding
 from voxloom.stream.runtime.dry import DrySignal
 from voxloom.stream.runtime.inbox import packet_record
 from voxloom.stream.runtime.output import StepOutput
-from voxloom.stream.runtime.records import NEVER, Records, Sources
+from voxloom.stream.runtime.records import FAR, INWARD, NEVER, Records, Sources
 from voxloom.stream.runtime.reference import ReferenceTurn
 from voxloom.stream.stages.loaded import LoadedStage
 
@@ -61,7 +60,7 @@ class Runner:
         settings: Settings | None,
     ) -> int:
         """Give the offset from which the stream goes on."""
-        self.records.open(slot, rate, ENCODINGS[format.encoding])
+        self.records.open(slot, rate, format)
         try:
             self.decoding.clear(slot, settings)
             offset = 0 if saved is None else self._restore(slot, format, saved)
@@ -159,6 +158,7 @@ class Runner:
                     precision=precision,
                     rate=rate,
                     encoding=sources.formats[slot].encoding,
+                    far_end=sources.formats[slot].channels > 1,
                     offset=offset,
                     partial=partial[:held],
                     arrays=dict(zip(arrays, row, strict=False)) | own,
@@ -180,7 +180,7 @@ class Runner:
         output = self.decode(self.turns[0].run(end, frames, 1, slot, slot + 1))
         sources.stops[slot] = stop
         if slot not in self._errors:
-            records.reset(slot, rate, ENCODINGS[sources.formats[slot].encoding])
+            records.reset(slot, rate, sources.formats[slot])
             for name, value in kept.items():
                 stream[name] = value
             records.resumed_saturations[slot] = output.ended[slot]
@@ -247,6 +247,8 @@ class Runner:
         dry, spare = divmod(len(saved.dry), FLOAT_SIZE)
         if spare or max(rows["given"].item() + dry, saved.origin) > rows["taken"]:
             raise snapshots.refusal("its clocks disagree")
+        if saved.far_end and rows.get(f"{FAR}.seen") != rows.get(f"{INWARD}.seen"):
+            raise snapshots.refusal("its clocks disagree")  # The turn plans for only one of them.
         for name, array in held.items():
             array[slot] = rows[name][0]
         for name, row in decoders.items():

@@ -20,7 +20,7 @@ from voxloom.stream import snapshots
 from voxloom.stream.audio import mistakes
 from voxloom.stream.audio.encodings import Bytes, named
 from voxloom.stream.audio.resample import USUAL_RATES, checked_rate
-from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
+from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.runtime.inbox import Inbox
@@ -33,6 +33,10 @@ SHARE = 1 << 16  # samples of one stream in one step
 LIVE_SHARE = 2048  # A live stream seldom has more waiting.
 MAX_SLOTS = 1 << 17
 MAX_ODD_RATES = 64  # in use at once: each has a filter, and a row of history for every slot
+NO_USE_FOR_FAR_END = (
+    "this pipeline has no use for a far end: leave that out, "
+    "or put an echo canceller first, as in dtln-aec:FOLDER+silero-vad"
+)
 
 
 class _Budget(NamedTuple):
@@ -114,6 +118,7 @@ class Slots:
         encoding: str | None = None,
         snapshot: bytes | None = None,
         decoder: Settings | None = None,
+        far_end: bool = False,
     ) -> int:
         """Take a slot for a new stream, or for one that goes on from a snapshot."""
         encoding = encoding and named(encoding)
@@ -121,11 +126,16 @@ class Slots:
         if saved is not None:
             if rate not in (None, saved.rate) or encoding not in (None, saved.encoding):
                 raise snapshots.refusal(f"it is of {saved.encoding} at {saved.rate} Hz")
-            rate, encoding = saved.rate, saved.encoding
-        format, rate = SampleFormat.of(encoding or "s16le"), checked_rate(rate)
+            if far_end and not saved.far_end:
+                raise snapshots.refusal("its stream has no far end")
+            rate, encoding, far_end = saved.rate, saved.encoding, saved.far_end
+        format, rate = SampleFormat.of(encoding or "s16le", 1 + far_end), checked_rate(rate)
         if not self._free:
             raise StreamError("full", f"all {self.slots} slots are in use")
-        native = self.prepare(rate).rate
+        stage = self.prepare(rate)
+        if format.channels > stage.framing.channels:
+            raise StreamError("far_end", NO_USE_FOR_FAR_END)
+        native = stage.rate
         if rate != native and rate not in USUAL_RATES:
             self._check_room_for(rate)
         offset = self._runners[native].open(self._free[-1], rate, format, saved, decoder)
@@ -192,7 +202,8 @@ class Slots:
         """
         chosen, raw = self._checked(slots), np.frombuffer(data, np.uint8).data
         lengths = arguments.counts(np.asarray(sizes), len(chosen))
-        if lengths.sum() != len(raw) or (floats and (lengths % FLOAT_SIZE).any()):
+        split = floats and (lengths % self.sources.formats.of(chosen).float_width).any()
+        if lengths.sum() != len(raw) or split:
             raise ValueError(f"sizes that add up to {lengths.sum()} do not fit the data")
         self.inbox.put_many(chosen, raw, lengths, floats)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +16,17 @@ from voxloom.engine.layers.norms import softmax
 from voxloom.engine.passes.partial_sums import keep_partial_sums
 from voxloom.engine.passes.sliding import slide
 from voxloom.stream.decoders.base import DRY, Audio
-from voxloom.stream.frontends import dsp
+from voxloom.stream.frontends import dsp, far_end
 from voxloom.stream.frontends.base import Frame
 from voxloom.stream.frontends.erb import Erb
-from voxloom.stream.frontends.spectral import Spectral, Window
+from voxloom.stream.frontends.spectral import Mel, Spectral, Stft, Window
 from voxloom.stream.stages.manifest import Network, Quiet, Recipe
 from voxloom.stream.validation import suggestion
 
 SAMPLES, FILLED, OUTPUT = "samples", "filled", "output"  # the graph's ports
 _SPECTRAL = "mask", "filter", "spectrum"
 _KINDS = "features", "scores", "samples", *_SPECTRAL  # other names are a manifest's own
+_FAR_END = {"far_end": "features", "far_end_spectrum": "spectrum", "far_end_samples": "samples"}
 _ORIGINAL = "original spectrum"  # which filters read
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -42,14 +44,36 @@ class Assembly:
         self._b = b = Builder()
         self._time = Timeline(b)
         self.framing = self._frontend.steps(recipe.rate)
-        self._frame = frame = Frame(b.input(SAMPLES, (self.framing.size,)), b.input(FILLED, ()))
+        if takes_far_end(recipe):
+            self.framing = replace(self.framing, channels=2)
+        size, channels = self.framing.size, self.framing.channels
+        samples = b.input(SAMPLES, (size * channels,)).reshape(size, channels)
+        self._frame = frame = Frame(samples[:, 0], b.input(FILLED, ()))
         with b.layer("frontend"):
             features = self._frontend.build(self._time, frame, recipe.rate, locate)
         self._signals, self._clock = dict(features.signals), features.clock
+        if channels > 1:
+            with b.layer("far_end"):
+                self._add_far_end(Frame(samples[:, 1], frame.filled), locate)
         self._latest = "features"  # what a network takes by default
         self._lag = 0  # frames by which the spectrum is older than the clock says
         if "spectrum" in self._signals and any("filter" in each.given for each in recipe.networks):
             self._signals[_ORIGINAL] = self._signals["spectrum"]
+
+    def _add_far_end(self, frame: Frame, locate: Callable[[str], Path]) -> None:
+        """Line the far end up with its echo, and give it the microphone's front end."""
+        frontend, framing, rate = self._frontend, self.framing, self._recipe.rate
+        if not isinstance(frontend, Stft | Mel) or frontend.chunk or self._clock != Clock():
+            raise ValueError(
+                'a far end needs an "stft" or "mel" front end, with no chunk, and with no deltas, '
+                "stack, subsample or splice that looks ahead"
+            )
+        if framing.edge != "zero" or framing.hop > framing.size:
+            raise ValueError('a far end needs frontend.edge = "zero", and no gaps between frames')
+        frame = far_end.aligned(self._time, frontend, rate, self._signals["spectrum"], frame)
+        own = frontend.build(self._time, frame, rate, locate).signals
+        own["samples"] = frame.samples if frontend.scale == 1 else frame.samples * frontend.scale
+        self._signals |= {name: own[kind] for name, kind in _FAR_END.items()}
 
     def fed_to(self, network: Network, model: Model) -> Graph:
         """Give the graph whose output is what this network would take next, for calibration."""
@@ -68,7 +92,8 @@ class Assembly:
         signal = takes.get(port) if isinstance(takes, dict) else takes
         so_far = self._time.finish({OUTPUT: self._signal(signal or self._latest)}, self._clock)
         steps, size = self._clock.delay + 1, self.framing.size
-        frames = {SAMPLES: np.zeros((steps, size)), FILLED: np.full(steps, float(size))}
+        samples = np.zeros((steps, size * self.framing.channels))
+        frames = {SAMPLES: samples, FILLED: np.full(steps, float(size))}
         (silence,) = Engine(Model(so_far), backend="reference").run(frames)[OUTPUT]
         try:
             graph = slide(model.graph, port, network.window_axis, network.window_step, silence)
@@ -257,6 +282,10 @@ class Assembly:
             due = count >= frames
             b.write("quiet", self._time.when(clock, b.where(due, 0, count), before))
             return self._time.when(clock, due, 0)
+
+
+def takes_far_end(recipe: Recipe) -> bool:
+    return any(network.taken & _FAR_END.keys() for network in recipe.networks)
 
 
 def _swapped(x: Tensor) -> Tensor:

@@ -122,6 +122,26 @@ def test_rows_are_picked_by_index_and_a_wrong_one_fails_its_stream(backend, cons
     assert np.array_equal(made[4:], table[index[4:].astype(int)])
 
 
+def tapped_line(rows, width):
+    """The taps reach every row of a delay line, and the newest, which is not yet in it."""
+    b = Builder()
+    x, line = b.input("x", (width,)), b.memory("line", np.zeros((rows, width)))
+    line = b.concat([line, x[None]])
+    b.write("line", line[1:])
+    taps = b.map("floor", b.map("abs", b.map("sin", x[:3] * 9)) * (rows + 0.99))
+    return Model(b.finish({"y": b.gather(line, taps)}))
+
+
+@pytest.mark.parametrize("rows, width", [(40, 37), (4, 3)])
+def test_a_delay_line_is_tapped_where_it_lies(rows, width):
+    model, twin = tapped_line(rows, width), tapped_line(rows, width)
+    assert_right_in_every_variant(model, 48)
+    assert not RecordPlan(model.optimised, model.schedule.rings, 1).loaded[2].size or rows < 5
+    twin.frame_groups.build()
+    frames = random_inputs(model, 150)
+    assert_same_bits(Engine(twin).run(frames), Engine(model).run(frames))
+
+
 def test_a_file_of_version_2(tmp_path):
     model = attention(past=9, size=8)
     frames = random_inputs(model, 12)

@@ -71,6 +71,23 @@ def test_audio_at_any_rate_goes_in_and_comes_back_as_numpy_has_it(seed, backend)
         np.testing.assert_allclose(result.audio, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_far_end_is_framed_like_a_stream_of_its_own_and_a_missing_one_is_silent(backend):
+    random = np.random.default_rng(3)
+    clips, channels = [], []
+    for rate, name, near in clips_at(random, [NATIVE, NATIVE, 1234, 16000, 44101] * 4, 900):
+        kind, has_far_end = f"u{ENCODINGS[name].width}", len(clips) % 3 > 0
+        far = noise(random, name, len(near) // ENCODINGS[name].width)
+        both = np.stack([np.frombuffer(x, kind) for x in (near, far)], axis=1).tobytes()
+        clips.append((rate, name, both if has_far_end else near, has_far_end))
+        channels += (rate, name, near), (rate, name, far)
+    found = run_at_random(random, slots_for(echoing(13, 5, 4, channels=2), 20, backend), clips)
+    apart = run_at_random(random, slots_for(echoing(13, 5, 4), 40, backend), channels)
+    for clip, result, near, far in zip(clips, found, apart[::2], apart[1::2], strict=True):
+        np.testing.assert_array_equal(result.scores[:, ::2], near.scores)
+        np.testing.assert_array_equal(result.scores[:, 1::2], far.scores[:, :-1] * clip[3])
+
+
 @pytest.mark.parametrize("stage", [lambda: passing(13), lambda: echoing(13, 5, 4, "reflect")])
 def test_neither_chunking_nor_neighbours_nor_threads_change_a_bit(stage):
     random = np.random.default_rng(7)

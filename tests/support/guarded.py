@@ -65,10 +65,13 @@ def run(side):
         size, hop = int(random.choice([1, 5, 13])), int(random.integers(1, 30))
         edge, lead = ("zero", "mirror", "reflect")[trial % 3], int(random.integers(2 * size))
         stage = echoing(size, hop, lead, edge) if trial % 4 else passing(13, lead)
+        if far_end := trial % 6 == 3:
+            stage = echoing(size, hop, lead, edge, channels=2)
         count, longest = (150, 100) if trial < 2 else (4, 1500)
         kinds = zip(random.choice(RATES, count), random.choice(list(ENCODINGS), count), strict=True)
         clips = [
-            (rate, name, noise(random, name, random.integers(longest))) for rate, name in kinds
+            (rate, name, noise(random, name, random.integers(longest)), far_end and i > 0)
+            for i, (rate, name) in enumerate(kinds)
         ]
         results = run_at_random(
             random, Slots(lambda _, stage=stage: stage, count), clips, guarded.empty

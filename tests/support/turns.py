@@ -24,15 +24,15 @@ def _echo(size, audio):
     return Model(b.finish({OUTPUT: frame if audio else b.concat([frame, filled.reshape(1)])}))
 
 
-def echoing(size, hop, lead=0, edge="zero"):
+def echoing(size, hop, lead=0, edge="zero", channels=1):
     """A stage whose scores are each frame, and how full it is."""
     stage = tiny().stage_at(NATIVE)
     return replace(
         stage,
-        framing=Framing(size, hop, lead, lambda n: -(-n // hop), edge),
-        model=_echo(size, False),
+        framing=Framing(size, hop, lead, lambda n: -(-n // hop), edge, channels),
+        model=_echo(size * channels, False),
         decoder=Scores(),
-        layout=replace(stage.layout, step=hop, width=size + 1),
+        layout=replace(stage.layout, step=hop, width=size * channels + 1),
     )
 
 
@@ -51,8 +51,11 @@ def noise(random, encoding, count):
 
 
 def run_at_random(random, slots, clips, empty=np.empty):
-    """The results of `(rate, encoding, bytes)` clips, in packets and turns of any size."""
-    left = {slots.take(rate, encoding): bytearray(data) for rate, encoding, data in clips}
+    """The results of `(rate, encoding, bytes)` clips, in packets and turns of any size.
+
+    A fourth item says that the clip has a far end as its second channel.
+    """
+    left = {slots.take(*x[:2], far_end=any(x[3:])): bytearray(x[2]) for x in clips}
     taps = {slot: empty(100, np.float32) for slot in list(left)[::2]}
     for slot, memory in taps.items():
         slots.tap(slot, memory)
@@ -60,10 +63,11 @@ def run_at_random(random, slots, clips, empty=np.empty):
     while left or slots.busy:
         chosen = random.permutation(list(left))[: random.integers(len(left) + 1)].astype(int)
         for slot in chosen.tolist():
-            encoding = ENCODINGS[slots.sources.formats[slot].encoding]
+            format = slots.sources.formats[slot]
+            encoding = ENCODINGS[format.encoding]
             size = int(random.choice([0, 1, 3, 7, 160, 322, 4000]))
-            floats = slots.sources.fed[slot] % encoding.width == 0 and random.random() < 0.3
-            packet = bytes(left[slot][: size - size % encoding.width if floats else size])
+            floats = not format.spare(slots.sources.fed[slot]) and random.random() < 0.3
+            packet = bytes(left[slot][: format.floor(size) if floats else size])
             del left[slot][: len(packet)]
             packet = encoding.decode(packet).tobytes() if floats else packet
             slots.feed([slot], packet, [len(packet)], floats)

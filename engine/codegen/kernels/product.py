@@ -35,7 +35,7 @@ class _Tiling(NamedTuple):
     """A tile is `height` rows by `across` outputs, in vectors of `width`. The last may overlap."""
 
     lanes: int
-    along_taps: bool  # see `ProductOperand`
+    along_taps: bool  # see `RowOperand`
     in_order: bool  # The first operand's taps follow one another, so `xs` has only the first.
     height: int
     across: int

@@ -1,0 +1,136 @@
+"""Joining a microphone's packets and its far end's, as the two channels of one stream."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from voxloom.stream.audio import mistakes
+from voxloom.stream.audio.encodings import ENCODINGS, Bytes
+from voxloom.stream.audio.packets import Packets, as_packet, as_packets
+from voxloom.stream.audio.sample_format import SampleFormat
+from voxloom.stream.errors import AudioError
+
+FarEnd = bool | Literal["interleaved"]  # The last is for packets that have both channels already.
+Audio = Bytes | ArrayLike
+
+
+class Rest(NamedTuple):
+    """The first bytes of a sample that is split between packets."""
+
+    microphone: bytes = b""
+    far_end: bytes = b""
+
+
+NO_REST = Rest()
+
+
+class Pairing:
+    """This is for one stream. Whoever takes a packet must set the `rest` that came with it."""
+
+    def __init__(self, id: Hashable, encoding: str, rate: int, is_new: bool) -> None:
+        self.format, self.rest = SampleFormat.of(encoding), NO_REST
+        self._id, self._rate, self._is_new = id, rate, is_new
+
+    def join(self, microphone: Audio, far_end: Audio | None) -> tuple[bytes, bool, Rest]:
+        """Give a packet of both, whether that is float32 samples, and what is left over."""
+        near, floats = self._packet(microphone)
+        far, far_floats = (None, floats) if far_end is None else self._packet(far_end)
+        if far is not None and floats != far_floats:
+            near, far, floats = self._floats(near, floats), self._floats(far, far_floats), True
+        return self.join_bytes(near, far, floats)
+
+    def join_bytes(self, near: bytes, far: bytes | None, floats: bool) -> tuple[bytes, bool, Rest]:
+        encoding = ENCODINGS["f32le" if floats else self.format.encoding]
+        width = encoding.width
+        if far is None:
+            far = encoding.silence * len(near)
+        elif len(far) != len(near):
+            raise AudioError(
+                f"stream {self._id!r} was fed {len(near) / width:.12g} samples of the microphone "
+                f"and {len(far) / width:.12g} of the far end: they must be as long as each other"
+            )
+        if self._is_new and near:
+            if not floats:
+                self._check_start(near, far)
+            self._is_new = False
+        rest = NO_REST
+        if self.rest is not NO_REST or len(near) % width:
+            if floats:
+                raise self._split()
+            near, far = self.rest.microphone + near, self.rest.far_end + far
+            if (whole := self.format.floor(len(near))) < len(near):
+                near, far, rest = near[:whole], far[:whole], Rest(near[whole:], far[whole:])
+        both, kind = np.empty(2 * len(near) // width, f"u{width}"), f"u{width}"
+        both[::2], both[1::2] = np.frombuffer(near, kind), np.frombuffer(far, kind)
+        return both.tobytes(), floats, rest
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its next packet needs only to be interleaved."""
+        return self.rest is NO_REST and not self._is_new
+
+    def _packet(self, audio: Audio) -> tuple[bytes, bool]:
+        if type(audio) is bytes:
+            return audio, False
+        data, floats = as_packet(audio, self.format)
+        if floats and self.format.encoding == "s16le" and np.asarray(audio).dtype.kind == "i":
+            if self.rest is not NO_REST:
+                raise self._split()
+            return np.asarray(audio, "<i2").tobytes(), False  # half as much to keep and send
+        return data, floats
+
+    def _floats(self, data: bytes, floats: bool) -> bytes:
+        if not floats and self.format.spare(len(data)):
+            raise self._split()
+        return data if floats else ENCODINGS[self.format.encoding].decode(data).tobytes()
+
+    def _check_start(self, near: bytes, far: bytes) -> None:
+        """Look for a file's header now, as it cannot be seen between the other channel's bytes."""
+        try:
+            for head in near, far:
+                mistakes.check_start(head[: mistakes.HEAD], self._rate, self.format.encoding)
+        except AudioError as error:
+            raise AudioError(f"stream {self._id!r}: {error}") from None
+
+    def _split(self) -> AudioError:
+        return AudioError(f"stream {self._id!r} is part way through a sample's bytes")
+
+
+def unpaired(id: Hashable) -> AudioError:
+    return AudioError(f"stream {id!r} was fed a far end, but was not opened with far_end=True")
+
+
+def as_pairs(
+    pairings: Mapping[Hashable, Pairing],
+    ids: Sequence[Hashable],
+    audio: Audio,
+    far_end: Audio | None,
+    sizes: ArrayLike | None,
+) -> tuple[Packets, dict[Pairing, Rest]]:
+    """Check and copy the arguments of `feed_many`, where some streams may have a far end."""
+    near, rests = as_packets(ids, audio, sizes), dict[Pairing, Rest]()
+    if far_end is None and (not pairings or pairings.keys().isdisjoint(ids)):
+        return near, rests
+    own, far = [*map(pairings.get, ids)], None
+    if far_end is not None:
+        if None in own:
+            raise unpaired(ids[own.index(None)])
+        other = as_packets(ids, far_end, sizes)
+        if (len(far := other.data), other.floats) != (len(near.data), near.floats):
+            raise AudioError("the far end must be like the audio: as long, and bytes or an array")
+
+    # Streams that are alike are joined all at once, as if they were one.
+    formats = {each.format.encoding if each and each.is_plain else None for each in own}
+    first = own[0] if len(formats) == 1 and None not in formats else None
+    if first and (near.floats or not (near.sizes % first.format.width).any()):
+        data = first.join_bytes(near.data, far, near.floats)[0]
+        return Packets(ids, data, 2 * near.sizes, near.floats), rests
+    parts = []
+    for each, size, end in zip(own, near.sizes.tolist(), near.sizes.cumsum().tolist(), strict=True):
+        data = near.data[end - size : end]
+        if each:
+            data, _, rests[each] = each.join_bytes(data, far and far[end - size : end], near.floats)
+        parts.append(data)
+    return Packets(ids, b"".join(parts), np.array([*map(len, parts)], np.int64), near.floats), rests
