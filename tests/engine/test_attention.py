@@ -132,7 +132,7 @@ def tapped_line(rows, width):
     return Model(b.finish({"y": b.gather(line, taps)}))
 
 
-@pytest.mark.parametrize("rows, width", [(40, 37), (4, 3)])
+@pytest.mark.parametrize(("rows", "width"), [(40, 37), (4, 3)])
 def test_a_delay_line_is_tapped_where_it_lies(rows, width):
     model, twin = tapped_line(rows, width), tapped_line(rows, width)
     assert_right_in_every_variant(model, 48)

@@ -70,7 +70,7 @@ def run(side):
         count, longest = (150, 100) if trial < 2 else (4, 1500)
         kinds = zip(random.choice(RATES, count), random.choice(list(ENCODINGS), count), strict=True)
         clips = [
-            (rate, name, noise(random, name, random.integers(longest)), far_end and i > 0)
+            (rate, name, noise(random, name, 2 * random.integers(longest // 2)), far_end and i > 0)
             for i, (rate, name) in enumerate(kinds)
         ]
         results = run_at_random(
