@@ -16,7 +16,8 @@ test: .venv/installed-dev
 
 test-frameworks: .venv/frameworks/installed
 	.venv/frameworks/bin/pytest -q -n 2 --dist loadfile \
-		tests/isolated/test_livekit.py tests/isolated/test_pipecat.py tests/isolated/test_bench.py
+		tests/isolated/test_livekit.py tests/isolated/test_pipecat.py tests/isolated/test_bench.py \
+		tests/isolated/test_smart_turn.py
 
 test-wheel: .venv/installed-dev
 	$(BIN)/pytest -q tests/isolated/test_wheel.py

@@ -17,6 +17,8 @@ _PACKAGES = {
     "pipecat": "pipecat-ai",
     "plot": "matplotlib",
     "recognition": "numba",
+    "turns": "onnxruntime",
+    "whisper": "faster-whisper ctranslate2 safetensors",
 }
 
 

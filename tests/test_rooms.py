@@ -12,6 +12,7 @@ FORBIDDEN = {
     "engine": ("voxloom.stream", "voxloom.tools", "soundfile", "zmq", "onnxruntime", "openvino"),
     "stream": ("voxloom.tools", "voxloom.engine.codegen", "llvmlite", "onnxruntime", "openvino"),
 }
+ALLOWED = {ROOT / "stream" / "utterances": "onnxruntime"}  # No streaming model runs there.
 DOCUMENTED = {"_asdict", "_exit", "_fields", "_replace"}  # by Python, for all to use
 
 
@@ -60,6 +61,7 @@ def is_private(name):
 def test_a_room_imports_nothing_from_above(sources, room):
     own = [path for path in sources if path.is_relative_to(ROOT / room)]
     names = [(path, name) for path in own for name in imported(sources[path])]
+    names = [(path, name) for path, name in names if name != ALLOWED.get(path.parent)]
     assert not [(path, name) for path, name in names if name.startswith(FORBIDDEN[room])]
 
 

@@ -1,5 +1,6 @@
 """The models of utterance stages, by the `type` that a manifest gives them."""
 
 from voxloom.stream.utterances.base import UtteranceSettings
+from voxloom.stream.utterances.smart_turn import SmartTurn
 
-UTTERANCE_MODELS: dict[str, type[UtteranceSettings]] = {}
+UTTERANCE_MODELS: dict[str, type[UtteranceSettings]] = {"smart-turn": SmartTurn}
