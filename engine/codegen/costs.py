@@ -41,9 +41,9 @@ def estimate(schedule: Schedule, target: Target) -> StepCosts:
 
     separate = interleaved = 0.0  # cycles for each stream
     for node in graph.nodes:
-        if isinstance(node, DynamicAffine):  # It gathers and scatters interleaved streams.
+        if isinstance(node, DynamicAffine):
             each = (node.operations / 16 + 2 * node.size + 4 * node.inputs[0].size) / target.width
-            interleaved += each + node.size + 2 * node.inputs[0].size
+            interleaved += each
             separate += each
         elif isinstance(node, Affine):
             per_cell = node.per_cell if isinstance(node, IntegerAffine) else 1

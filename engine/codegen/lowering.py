@@ -10,6 +10,7 @@ from voxloom.engine.codegen.kernels import (
     affine,
     depthwise,
     dynamic,
+    dynamic_lanes,
     elementwise,
     gather,
     gemv,
@@ -73,7 +74,7 @@ def _lower_node(layout: StepLayout, number: int) -> list[KernelCall]:
         case nodes.Memory():
             return [lower_load(layout, x, RECORDS, None) for x in layout.records.loads[number]]
         case nodes.DynamicAffine():
-            return dynamic.lower(layout, number, node)
+            return (dynamic_lanes if layout.lanes > 1 else dynamic).lower(layout, number, node)
         case nodes.Affine() if number in layout.plan.places:
             return [depthwise.lower(layout, number, node)]
         case nodes.Affine() if layout.lanes == layout.streams == 1 and gemv.suits(layout, node):

@@ -2,6 +2,7 @@
 
 A *line* is one row of one stream. Lines are packed one after another, so those of all streams share
 each panel of weights. The sums are exact, so the taps may go in the order in which they lie.
+Interleaved streams have a kernel of their own, in `dynamic_lanes`.
 """
 
 import itertools
@@ -36,7 +37,6 @@ _SIGN = -(1 << 31)
 class _Tiling(NamedTuple):
     """A panel is `vectors` vectors of `width` outputs."""
 
-    lanes: int
     read: int  # inputs are read so many at a time
     scattered: bool  # each of those has an offset of its own
     per_cell: int
@@ -44,9 +44,42 @@ class _Tiling(NamedTuple):
     width: int
 
 
+class Rounding(NamedTuple):
+    """A row's values are whole steps above its lowest, which makes them unsigned bytes."""
+
+    gain: Value
+    lowest: Value
+    step: Value
+
+    def steps(self, x: Value) -> Value:
+        return nearest_integer(x * self.gain) - self.lowest
+
+
+class Range:
+    """As signed integers the highest float is greatest, and as unsigned the lowest. NaN wins."""
+
+    def __init__(self, f: KernelFunction, lanes: int) -> None:
+        starts = {"smax": 0, "umax": _SIGN}
+        self._ends = {op: Variable(f.constant(I32.times(lanes), x)) for op, x in starts.items()}
+
+    def include(self, x: Value) -> None:
+        for op, end in self._ends.items():
+            end.value = end.value.intrinsic(op, x.bits_as(I32))
+
+    def rounding(self, per_cell: int, width: int, per_lane: bool = False) -> Rounding:
+        ends = (end.value if per_lane else end.value.reduce(op) for op, end in self._ends.items())
+        high, low = (end.bits_as(F32) for end in ends)
+        span = high.like(DynamicAffine.LEAST_RANGE).max(high - low)
+        gain = DynamicAffine.STEPS / span
+        lowest = nearest_integer(low * gain)
+        if per_cell == 4 and not arithmetic.has_vpdpbusd(span.function.target, width):
+            lowest += 128  # Arm multiplies signed bytes.
+        return Rounding(gain, lowest, span / DynamicAffine.STEPS + (span - span))  # NaN if infinite
+
+
 def dynamic(f: KernelFunction, tiling: _Tiling, activation: Formula | None) -> None:
     a = f.arguments.record(_ARGUMENTS)
-    total = a.rows * (tiling.lanes if tiling.lanes > 1 else f.batch.streams)
+    total = a.rows * f.batch.streams
     lines = f.workspace(a.workspace, a.stride)
     with f.loop(0, total, a.block) as first:
         count = a.block.min(total - first)
@@ -56,7 +89,6 @@ def dynamic(f: KernelFunction, tiling: _Tiling, activation: Formula | None) -> N
 
 
 def _pack(f: KernelFunction, a: Fields, number: Value, line: Value, tiling: _Tiling) -> None:
-    """Store a line as whole steps above its lowest value, which makes them unsigned bytes."""
     own, row, vector = f.scratch.at(number // a.rows * a.stride), number % a.rows, tiling.read
     size, field_size = a.row_size, 4 * vector if tiling.scattered else 4
     sources = a.sources.at(row * size)
@@ -66,27 +98,17 @@ def _pack(f: KernelFunction, a: Fields, number: Value, line: Value, tiling: _Til
             return own.pick(field, F32.times(vector))
         return own.at(field.load(I32)).load(F32.times(vector))
 
-    # As signed integers the highest float is greatest, and as unsigned the lowest. NaN beats both.
-    ends = {
-        op: Variable(f.constant(I32.times(vector), x)) for op, x in (("smax", 0), ("umax", _SIGN))
-    }
+    found = Range(f, vector)
     with f.records(sources, size, field_size) as field:
-        bits = read(field).bits_as(I32)
-        for op, end in ends.items():
-            end.value = end.value.intrinsic(op, bits)
-    high, low = (end.value.reduce(op).bits_as(F32) for op, end in ends.items())
-    span = high.like(DynamicAffine.LEAST_RANGE).max(high - low)
-    gain = DynamicAffine.STEPS / span
-    lowest = nearest_integer(low * gain)
-    if tiling.per_cell == 4 and not arithmetic.has_vpdpbusd(f.target, tiling.width):
-        lowest += 128  # Arm multiplies signed bytes.
-    line.store(own.at(a.result + row * a.outputs * (4 * tiling.lanes)))
-    line.at(_STEP).store(span / DynamicAffine.STEPS + (span - span))  # NaN if the span is infinite
-    line.at(_LOWEST).store(lowest)
-    place = Variable(line.at(_VALUES))
+        found.include(read(field))
+    rounding = found.rounding(tiling.per_cell, tiling.width)
+    line.store(own.at(a.result + row * a.outputs * 4))
+    line.at(_STEP).store(rounding.step)
+    line.at(_LOWEST).store(rounding.lowest)
+    place, alike = Variable(line.at(_VALUES)), Rounding(*(x.splat(vector) for x in rounding))
     with f.records(sources, size, field_size) as field:
-        steps = nearest_integer(read(field) * gain.splat(vector)) - lowest.splat(vector)
-        place.value.store(packed := steps.convert("trunc", I8 if tiling.per_cell == 4 else I16))
+        packed = alike.steps(read(field)).convert("trunc", I8 if tiling.per_cell == 4 else I16)
+        place.value.store(packed)
         place.value = place.value.at(packed.type.size)
 
 
@@ -99,7 +121,7 @@ def _multiply(
     activation: Formula | None,
 ) -> None:
     """Take the lines through each panel in turn, and meanwhile fetch the next panel."""
-    lanes, _, _, per_cell, vectors, width = tiling
+    _, _, per_cell, vectors, width = tiling
     across, most = vectors * width, _HEIGHTS[-1]
     pitch, cells, outputs, line_size = across * per_cell, a.cells, a.outputs, a.line_size
     fetches, passes = ceil(pitch / LINE), (count + (most - 1)) // most
@@ -125,12 +147,12 @@ def _multiply(
                 for total, w in zip(row, ws, strict=True):
                     total.value = add(total.value, x, w)
         for line, row in zip(own, sums, strict=True):
-            place, step = line.load(POINTER).at(output * (4 * lanes)), line.at(_STEP).load(F32)
+            place, step = line.load(POINTER).at(output * 4), line.at(_STEP).load(F32)
             for v, (total, scale, bias) in enumerate(
                 zip(row, constant(1), constant(2), strict=True)
             ):
                 y = total.value.convert("sitofp", F32) * scale * step.splat(width) + bias
-                place.at(4 * lanes * width * v).spread(activated(y, activation), 4 * lanes)
+                place.put(width * v, activated(y, activation))
 
     coming = Variable(a.weights)
     with f.loop(0, outputs, across) as output:
@@ -156,7 +178,7 @@ def _lower_group(layout: StepLayout, number: int, node: DynamicAffine, group: in
     cells = x[:, taps].reshape(rows, -1, read)
     sources = layout.address(cells)
     runs = (np.diff(sources) == 4).all(axis=2) | (cells == ZERO).all(axis=2)
-    scattered = layout.lanes > 1 or not runs.all()
+    scattered = not runs.all()
 
     width = min(target.width, 2 ** (outputs.bit_length() - 1))
     most = min(4 if target.registers == 32 else 2, outputs // width)
@@ -186,11 +208,11 @@ def _lower_group(layout: StepLayout, number: int, node: DynamicAffine, group: in
         row_size=table[0].nbytes,
         constants=layout.table(constants.view(np.int32)[:, panels].swapaxes(0, 1)),
         weights=weights,
-        result=layout.start(number) + group * rows * outputs * 4 * layout.lanes,
-        stride=layout.stride if layout.lanes == 1 else 4,
+        result=layout.start(number) + group * rows * outputs * 4,
+        stride=layout.stride,
         workspace=layout.workspace(block * line_size),
         line_size=line_size,
         block=block,
     )
-    tiling = _Tiling(layout.lanes, read, scattered, per_cell, vectors, width)
+    tiling = _Tiling(read, scattered, per_cell, vectors, width)
     return KernelCall(Kernel(dynamic, (tiling, node.activation)), tuple(arguments), batched=True)
