@@ -73,8 +73,10 @@ def _lower_node(layout: StepLayout, number: int) -> list[KernelCall]:
             return [lower_load(layout, row, port, MAX_INPUT, node.across)]
         case nodes.Memory():
             return [lower_load(layout, x, RECORDS, None) for x in layout.records.loads[number]]
+        case nodes.DynamicAffine() if layout.lanes > 1:
+            return dynamic_lanes.lower(layout, number, node)
         case nodes.DynamicAffine():
-            return (dynamic_lanes if layout.lanes > 1 else dynamic).lower(layout, number, node)
+            return dynamic.lower(layout, number, node)
         case nodes.Affine() if number in layout.plan.places:
             return [depthwise.lower(layout, number, node)]
         case nodes.Affine() if layout.lanes == layout.streams == 1 and gemv.suits(layout, node):
