@@ -12,13 +12,15 @@ from voxloom.engine.graph.nodes import (
     weight_bytes,
 )
 from voxloom.engine.passes import Schedule
+from voxloom.engine.passes.chaining import recurrent_share
 
 L2_CACHE = 1 << 20
 _CALL = 30  # cycles for a node, however small
 _COPIED = 1 << 15  # elements; most of a larger memory stays in its record
 # Weights this large are not worth one more order of them, which would save about a tenth of a step.
 _HUGE_WEIGHTS = 128 << 20
-_CHUNKS = 12  # in a batch: enough to hide the fetching of weights, and few enough for the cache
+CHUNKS = 12  # in a batch: enough to hide the fetching of weights, and few enough for the cache
+_CHAINED = 1 / 3  # of the weights may recur, if a chain of frames is to save much fetching
 
 
 class StepCosts(NamedTuple):
@@ -28,6 +30,7 @@ class StepCosts(NamedTuple):
     overflow: int  # A batch of separate streams may be so many over capacity, to save a batch.
     interleaves: bool  # If this is false, streams are always separate.
     capacity: int  # the streams in a full batch
+    chains: bool = False  # A lone stream's frames are faster in one batch, as weights are far.
 
     @property
     def max_separate(self) -> int:
@@ -61,7 +64,7 @@ def estimate(schedule: Schedule, target: Target) -> StepCosts:
             separate += (2 * node.operations + 6 * node.size) / target.width
         separate += _CALL
     if schedule.chained:
-        return StepCosts(fetching + separate, _CHUNKS, 0, _CHUNKS // 2, False, _CHUNKS)
+        return StepCosts(fetching + separate, CHUNKS, 0, CHUNKS // 2, False, CHUNKS)
     batch = max(interleaved * target.lanes, fetching)
     counts = range(2, target.lanes)
     break_even = next((n for n in counts if batch < max(fetching, n * separate)), target.lanes)
@@ -69,6 +72,8 @@ def estimate(schedule: Schedule, target: Target) -> StepCosts:
     interleaves = weights < _HUGE_WEIGHTS
     gains_little = not interleaves or target.lanes * separate < batch + fetching / 2
     overflow = target.lanes // 2 if gains_little else 0
+    plain = bool(graph.memories) and len(graph.parts()) == 1 and not schedule.phases
+    chains = plain and L2_CACHE < weights < _HUGE_WEIGHTS and recurrent_share(graph) <= _CHAINED
     return StepCosts(
-        fetching + separate, break_even, groups_below, overflow, interleaves, target.lanes
+        fetching + separate, break_even, groups_below, overflow, interleaves, target.lanes, chains
     )

@@ -21,6 +21,7 @@ PROGRAM = Struct(
     "row_by_row "  # each row takes a lane of its own, as there is no state or the rows form chains
     "groups* backup "  # a frame group's call list or null, and where in scratch it saves the state
     "group_lanes group_phase "  # see `GroupShape`
+    "chain* "  # a program for a lone stream that has a few rows, or null
     "phases* period early clock"  # see `Schedule`; a record counts its steps at the offset `clock`
 )
 # Stream i feeds `counts[i]` rows from `firsts[i]` to `slots[i]`, and `done[i]` of them are good.
@@ -202,6 +203,8 @@ class _LaneLoop(_JobLoop):
 
     def write(self, step: Function, groups: bool) -> None:
         f, self.batch = self.f, self.new_batch()
+        if groups:
+            self._choose_chain()
         self.rows, self.slots = self.batch.at(abi.ROWS), self.batch.at(abi.SLOTS)
         self.ends, self.owners = (f.stack(I64.times(abi.MAX_STREAMS)) for _ in range(2))
         # `next` is the first stream that waits for a lane, and `taken` of its rows have had one.
@@ -216,6 +219,16 @@ class _LaneLoop(_JobLoop):
                 f.call(None, step, self.words, self.scratch, self.batch)
                 self._advance()
         f.result = self.failures.value
+
+    def _choose_chain(self) -> None:
+        """Let a lone stream's rows share a batch, unless there are enough for a frame group."""
+        f, program, words = self.f, self.program, Variable(self.words)
+        with f.when(program.chain.differs(0) & self.job.streams.equals(1)):
+            rows = self.job.counts.item(0)
+            with f.when((rows > 1) & (program.groups.equals(0) | (rows < program.group_lanes))):
+                words.value = program.chain
+        self.words = words.value
+        self.program = self.words.record(PROGRAM)
 
     def _refill(self) -> Value:
         """Give free lanes to waiting streams, or to their rows."""

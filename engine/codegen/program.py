@@ -14,7 +14,7 @@ from voxloom.engine.backend import Job, offsets
 from voxloom.engine.codegen import abi, driver, ir, jit, python
 from voxloom.engine.codegen.abi import Kernel, KernelCall
 from voxloom.engine.codegen.arena import aligned
-from voxloom.engine.codegen.costs import estimate
+from voxloom.engine.codegen.costs import CHUNKS, estimate
 from voxloom.engine.codegen.kernels import timer
 from voxloom.engine.codegen.kernels.host import raise_pending
 from voxloom.engine.codegen.target import Target, host
@@ -83,6 +83,11 @@ class Program:
         elif many or streams > 1:
             self._add(Variant.FEW)
 
+    def prepare_chains(self) -> None:
+        """Make ready for a lone stream whose packets hold a few frames, if that pays."""
+        if self.costs.chains:
+            self._add(Variant.CHAIN)
+
     def add_groups(self, shape: GroupShape) -> None:
         """A program keeps the first shape that it is given."""
         with self._lock:
@@ -147,17 +152,18 @@ class Program:
         schedule, costs, lanes = self.schedule, self.costs, self.target.lanes
         starts, state_size = offsets(schedule.whole)
         scratch_size = max(step.size for each in variants.values() for step in each.steps)
-        one, few, many, groups = map(variants.get, Variant)
+        one, few, many, groups, chains = map(variants.get, Variant)
         most = lanes if many else self._max_few if few else 1
         group_calls = self._call_list(rewrite(groups.steps[0].calls), False) if groups else 0
 
-        def record(graph: int, phases: object) -> _Words:
+        def record(graph: int, phases: object, **changes: object) -> _Words:
             """Graph 0 is the whole graph, and the phases follow it."""
             steps = [
                 (each or next(iter(variants.values()))).steps[graph] for each in (one, few, many)
             ]
             lists = (self._call_list(rewrite(x.calls), x.streams > 1) for x in steps)
             fields = driver.PROGRAM.words(
+                chain=0,
                 run=self._driver.address("run"),
                 calls=_Words(*lists),
                 break_even=costs.break_even if many else most + 1,
@@ -176,10 +182,17 @@ class Program:
                 early=schedule.early,
                 clock=starts.get(STEPS, 0),
             )
-            return _Words(*fields)
+            return _Words(*map(changes.get, driver.PROGRAM.names, fields))
 
         phases = _Words(*(record(1 + phase, 0) for phase in range(len(schedule.phases))))
-        return LinkedProgram(record(0, phases), scratch_size + (state_size if groups else 0))
+        chained: object = 0
+        if one and chains:
+            calls = (self._call_list(rewrite(x.steps[0].calls), x is chains) for x in (one, chains))
+            batch = {"break_even": CHUNKS + 1, "capacity": CHUNKS, "overflow": 0, "groups": 0}
+            stride = chains.steps[0].stride
+            chained = record(0, 0, calls=_Words(*calls), stride=stride, row_by_row=1, **batch)
+        whole = record(0, phases, chain=chained)
+        return LinkedProgram(whole, scratch_size + (state_size if groups else 0))
 
     def _call_list(self, calls: Iterable[KernelCall], separate: bool) -> _Words:
         """Unless there may be several `separate` streams, all the calls are one run."""

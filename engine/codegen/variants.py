@@ -1,10 +1,11 @@
-"""A step has a kernel variant for one stream, a few, many, and a group of one stream's frames."""
+"""A step has kernel variants for one stream, a few, many, and a group or chain of one's frames."""
 
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
 from voxloom.engine.codegen.abi import Kernel
+from voxloom.engine.codegen.costs import CHUNKS
 from voxloom.engine.codegen.layout import OrderedWeights, StepLayout, WeightStore
 from voxloom.engine.codegen.lowering import LoweredStep, lower
 from voxloom.engine.codegen.records import RecordPlan
@@ -14,7 +15,7 @@ from voxloom.engine.passes.grouping import PASSING, group_frames
 
 
 class Variant(IntEnum):
-    ONE, FEW, MANY, GROUPS = range(4)
+    ONE, FEW, MANY, GROUPS, CHAIN = range(5)
 
 
 class GroupShape(NamedTuple):
@@ -48,7 +49,8 @@ def lower_variant(
         graphs = [group_frames([*phases[group.phase :], *phases[: group.phase]], group.lanes)]
         steps, unwanted = group.lanes * len(phases), PASSING
     lanes = target.lanes if variant is Variant.MANY else 1
-    streams = few if variant is Variant.FEW else 1
-    records = (RecordPlan(graph, schedule.rings, steps, schedule.chained) for graph in graphs)
+    streams = {Variant.FEW: few, Variant.CHAIN: CHUNKS}.get(variant, 1)
+    chained = schedule.chained or variant is Variant.CHAIN
+    records = (RecordPlan(graph, schedule.rings, steps, chained) for graph in graphs)
     layouts = (StepLayout(each, target, weights, lanes, streams) for each in records)
     return LoweredVariant([lower(layout, unwanted) for layout in layouts], weights.made)

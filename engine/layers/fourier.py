@@ -27,7 +27,7 @@ def rfft(b: Builder, x: Tensor, n: int | None = None, window: Array | None = Non
     rows, parts = len(cells), n // length
 
     weights, kept = _dense(length)
-    if window is not None:
+    if window is not None and (window != 1).any():  # or else all parts share their weights
         taper = _fitted(np.broadcast_to(window, size), n)
         weights = weights * taper.reshape(length, parts).T[:, None]
     short = Tensor(b, cells.reshape(rows, length, parts).transpose(2, 0, 1))

@@ -15,6 +15,7 @@ from voxloom.engine.passes.dead_code import remove_dead_code
 from voxloom.engine.passes.folding import fold_constants
 from voxloom.engine.passes.fusion import fuse
 from voxloom.engine.passes.grouping import can_unroll
+from voxloom.engine.passes.long_sums import split_long_sums
 from voxloom.engine.passes.phases import keep_needed, settle
 from voxloom.engine.passes.siblings import join_siblings
 from voxloom.engine.passes.softplus import use_softplus
@@ -35,6 +36,7 @@ SIMPLIFYING: tuple[Pass, ...] = (
 FUSING: tuple[Pass, ...] = (
     use_winograd,
     use_softplus,
+    split_long_sums,
     remove_dead_code,
     fuse,
     remove_dead_code,

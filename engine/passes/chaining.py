@@ -41,5 +41,10 @@ def suits_chains(graph: Graph) -> bool:
     shared = products >= 2 * sum(node.weights.size for node in affines)
     if not (shared and graph.memories and len(graph.parts()) == 1):
         return False
+    return recurrent_share(graph) <= _RECURRENT_SHARE
+
+
+def recurrent_share(graph: Graph) -> float:
+    """Give the share of the weights that the steps of a chain must take in turn."""
     recurrent = (graph.nodes[n] for each in sections(graph) if each.memories for n in each.nodes)
-    return weight_bytes(recurrent) <= _RECURRENT_SHARE * weight_bytes(affines)
+    return weight_bytes(recurrent) / max(weight_bytes(graph.nodes), 1)

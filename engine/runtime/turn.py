@@ -10,6 +10,7 @@ from voxloom.engine.runtime.runnable import Runnable
 from voxloom.engine.structs import ACTIVE, GROUP, REPORT, ROOM, TAP, TURN
 
 _SHARE, _LOW, _HIGH = map(TURN.names.index, ("share", "low", "high"))
+_PACKET = 0.02  # seconds of audio in a usual live packet
 _SMALL = 1 << 16  # floats: working memory grows in steps, as long as that costs little
 
 
@@ -33,6 +34,8 @@ class Turn:
         from voxloom.engine.codegen.turn import entry  # LLVM is slow to import
 
         model.native.prepare(slots)
+        if description["hop"] < _PACKET * description["native"]:
+            model.native.prepare_chains()
         self._call, self._entry = model.native.call, entry()
         self._words = np.zeros(len(TURN.names), np.int64)
         self._cells, self._head = self._words.data, self._words.data[:_SHARE]  # quick to reach

@@ -72,6 +72,18 @@ def test_any_graph_may_be_chained(seed, monkeypatch):
     assert_as_row_by_row(model, plain)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_lone_streams_frames_form_a_chain_where_weights_overflow_the_cache(seed):
+    plain, model = Model(random_graph(seed)), Model(random_graph(seed))
+    model.native.costs = model.native.costs._replace(chains=True)
+    model.native.prepare_chains()
+    frames, engine, alone = random_inputs(model, 40), Engine(model), Engine(plain)
+    for rows in np.split(np.arange(40), [2, 3, 6, 20]):
+        given = {name: x[rows] for name, x in frames.items()}
+        assert_same_bits(engine.run(given), alone.run(given))
+    assert_same_bits(engine.query_state(), alone.query_state())
+
+
 def test_a_bad_chunk_spoils_neither_earlier_ones_nor_other_streams(chained):
     frames, engine = random_inputs(chained, 12), Engine(chained, 2)
     expected = [Engine(chained).run({"x": frames["x"][own]})["y"] for own in np.s_[:5, 9:]]

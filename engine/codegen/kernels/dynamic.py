@@ -30,6 +30,8 @@ _ARGUMENTS = Struct(
 )
 _STEP, _LOWEST, _VALUES = 8, 12, 16  # A packed line has these after the address of its result.
 _HEIGHTS = 1, 2, 4, 6  # lines in a tile
+# So few lines only wait for weights, which come faster straight into the L1 cache.
+_WAITING, AHEAD = 2, 1024  # lines; and the bytes of weights to prefetch then
 _BLOCK, _FEWEST = 24 << 10, 96  # bytes of lines that stay in the L1 cache; lines worth a fetch
 _SIGN = -(1 << 31)
 
@@ -124,7 +126,7 @@ def _multiply(
     _, _, per_cell, vectors, width = tiling
     across, most = vectors * width, _HEIGHTS[-1]
     pitch, cells, outputs, line_size = across * per_cell, a.cells, a.outputs, a.line_size
-    fetches, passes = ceil(pitch / LINE), (count + (most - 1)) // most
+    fetches, passes = ceil(pitch / LINE), ((count + (most - 1 - _WAITING)) // most).max(1)
     pace = (passes + (pitch // fetches - 1)) // passes
     add = arithmetic.add_bytes if per_cell == 4 else arithmetic.BYTE_PAIRS.add
     load = (arithmetic.QUADS if per_cell == 4 else arithmetic.BYTE_PAIRS).weights
@@ -139,9 +141,12 @@ def _multiply(
             ws = [
                 load(weights.at(cell * pitch + v * width * per_cell), width) for v in range(vectors)
             ]
-            for _ in range(fetches):
-                coming.value.prefetch(cache=2)
-                coming.value = coming.value.at(pace)
+            for line_number in range(fetches):
+                if len(own) <= _WAITING:
+                    weights.at(cell * pitch + (AHEAD + line_number * LINE)).prefetch()
+                else:
+                    coming.value.prefetch(cache=2)
+                    coming.value = coming.value.at(pace)
             for line, row in zip(own, sums, strict=True):
                 x = line.at(_VALUES).item(cell, I32).splat(width)
                 for total, w in zip(row, ws, strict=True):

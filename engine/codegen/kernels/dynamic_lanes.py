@@ -8,7 +8,7 @@ import numpy as np
 from voxloom.engine.codegen.abi import Kernel, KernelCall, KernelFunction
 from voxloom.engine.codegen.ir import F32, I32, Fields, Value, Variable
 from voxloom.engine.codegen.kernels import arithmetic
-from voxloom.engine.codegen.kernels.dynamic import Range, Rounding
+from voxloom.engine.codegen.kernels.dynamic import AHEAD, Range, Rounding
 from voxloom.engine.codegen.layout import StepLayout, tiled
 from voxloom.engine.codegen.maths import activated
 from voxloom.engine.graph.cells import Array
@@ -18,7 +18,6 @@ from voxloom.engine.structs import Struct
 
 _ARGUMENTS = Struct("rows outputs cells sources* constants* weights* result workspace")
 _TALLEST = 12  # outputs in a tile
-_AHEAD = 2048  # bytes of weights to prefetch
 
 
 def dynamic_lanes(
@@ -37,7 +36,7 @@ def dynamic_lanes(
             sums = [[Variable(each.lowest * total) for each in roundings] for total in totals]
             with f.loop(0, cells) as cell:
                 xs = [packed.item(cell * lanes + lane, I32.times(width)) for lane in parts]
-                (own := weights.at(cell * (4 * height))).at(_AHEAD).prefetch()
+                (own := weights.at(cell * (4 * height))).at(AHEAD).prefetch()
                 for w, output in zip(own.fields(*[I32] * height), sums, strict=True):
                     for x, total in zip(xs, output, strict=True):
                         total.value = add(total.value, x, w.splat(width))

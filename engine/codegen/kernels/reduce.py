@@ -27,7 +27,7 @@ def reduce(f: KernelFunction, lanes: int, height: int, op: str) -> None:
 
 def lower(layout: StepLayout, number: int, node: Reduce) -> KernelCall:
     addresses, lanes = layout.address(node.inputs[0]), layout.lanes
-    across = layout.target.lanes
+    across = layout.target.width if node.size % layout.target.lanes else layout.target.lanes
     if lanes == 1 and not node.size % across:
         vectors = addresses.reshape(-1, across, addresses.shape[1])
         if (np.diff(vectors, axis=1) == 4).all():  # rows lie side by side, as a group's frames do
