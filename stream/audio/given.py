@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.encodings import as_samples
+from voxloom.stream.audio.far_end import FarEndReader
 from voxloom.stream.audio.files import File, open_audio
 from voxloom.stream.audio.reader import ChannelReader
 from voxloom.stream.audio.sources import AudioFile, Samples
@@ -40,23 +41,36 @@ def _open_array(given: ArrayLike, rate: int) -> AudioFile:
     return AudioFile("the samples", rate, samples.shape[1], decode)
 
 
+def _open(given: Given, rate: int | None, track: int | None = None) -> AudioFile:
+    if isinstance(given, bytes | bytearray | memoryview) and memoryview(given).itemsize == 1:
+        return open_audio(io.BytesIO(given), name="the bytes", track=track)
+    if isinstance(given, str | os.PathLike) or hasattr(given, "read"):
+        return open_audio(cast(File, given), track=track)
+    if rate is None:
+        raise TypeError("samples need their sample rate: pass rate=")
+    if track:
+        raise TypeError("only a file has tracks")
+    return _open_array(given, rate)
+
+
 @contextmanager
 def opened(
-    given: Given, rate: int | None, channel: int | None, track: int | None = None
+    given: Given,
+    rate: int | None,
+    channel: int | None,
+    track: int | None = None,
+    far_end: Given | None = None,
 ) -> Iterator[tuple[str, Iterator[Array], int]]:
-    """Opens a recording, and gives its name for messages, its mono blocks, and their rate."""
-    if isinstance(given, bytes | bytearray | memoryview) and memoryview(given).itemsize == 1:
-        audio = open_audio(io.BytesIO(given), name="the bytes", track=track)
-    elif isinstance(given, str | os.PathLike) or hasattr(given, "read"):
-        audio = open_audio(cast(File, given), track=track)
-    elif rate is None:
-        raise TypeError("samples need their sample rate: pass rate=")
-    elif track:
-        raise TypeError("only a file has tracks")
-    else:
-        audio = _open_array(given, rate)
-    with audio:
+    """Opens a recording, and gives its name for messages, its mono blocks, and their rate.
+
+    With a far end, the blocks have that as a second column. If it is samples, it has their rate.
+    """
+    with _open(given, rate, track) as audio, ExitStack() as others:
         if rate not in (None, audio.rate):
             raise AudioError(f"{audio.name}: its rate is {audio.rate} Hz, not {rate}")
         chunks = ChannelReader(audio, channel, block=BULK).chunks(BULK)
-        yield audio.name, (samples for (samples,) in chunks), audio.rate
+        blocks: Iterator[Array] = (samples for (samples,) in chunks)
+        if far_end is not None:
+            played = others.enter_context(_open(far_end, audio.rate))
+            blocks = map(FarEndReader.of(played, audio.rate).beside, blocks)
+        yield audio.name, blocks, audio.rate
