@@ -18,7 +18,7 @@ _PACKAGES = {
     "plot": "matplotlib",
     "recognition": "numba",
     "turns": "onnxruntime",
-    "whisper": "faster-whisper ctranslate2 safetensors",
+    "whisper": "faster-whisper ctranslate2 safetensors filelock",
 }
 
 

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from voxloom.stream import validation
-from voxloom.stream.catalogue import dtln_aec, heads, sherpa, vosk
+from voxloom.stream.catalogue import dtln_aec, heads, sherpa, vosk, whisper
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import manifest, weights
 
 __all__ = ["Entry", "entry", "names"]
 
 _FOLDER = Path(__file__).parent
-_PUBLISHED = {"dtln-aec": dtln_aec, "sherpa": sherpa, "vosk": vosk}  # These have no manifests.
+# These have no manifests. Vosk is last, since it takes any folder for its own.
+_PUBLISHED = {"dtln-aec": dtln_aec, "whisper": whisper, "sherpa": sherpa, "vosk": vosk}
 
 
 class Entry:

@@ -2,5 +2,6 @@
 
 from voxloom.stream.utterances.base import UtteranceSettings
 from voxloom.stream.utterances.smart_turn import SmartTurn
+from voxloom.stream.utterances.whisper import Whisper
 
-UTTERANCE_MODELS: dict[str, type[UtteranceSettings]] = {"smart-turn": SmartTurn}
+UTTERANCE_MODELS: dict[str, type[UtteranceSettings]] = {"smart-turn": SmartTurn, "whisper": Whisper}
