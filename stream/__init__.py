@@ -8,6 +8,7 @@ from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Alternative, Batch, Event, Result, Word
 from voxloom.stream.runtime.hub import Hub, Stream
 from voxloom.stream.runtime.interface import HubLike, StreamLike
+from voxloom.stream.utterances.base import Utterance
 
 if TYPE_CHECKING:
     from voxloom.stream.net.client.asynchronous import AsyncClient
@@ -38,6 +39,7 @@ __all__ = [
     "Stream",
     "StreamError",
     "StreamLike",
+    "Utterance",
     "WeightsError",
     "Word",
 ]

@@ -21,7 +21,8 @@ from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.hub import Hub
 from voxloom.stream.stages import bundles
 from voxloom.stream.stages.loaded import LoadedStage
-from voxloom.stream.stages.stage import INPUT, Stage
+from voxloom.stream.stages.stage import INPUT, Stage, linked
+from voxloom.stream.utterances.function import UtteranceFunction
 
 
 class Pipeline:
@@ -59,6 +60,17 @@ class Pipeline:
         plugged = {rate: replace(recipes[rate], decoder=Plugged(factory)) for rate in recipes}
         last = replace(last, manifest=replace(last.manifest, recipes=plugged))
         return type(self)(self.name, [*earlier, last])
+
+    def with_utterance_stage(
+        self,
+        function: UtteranceFunction,
+        name: str | None = None,
+        settings: Mapping[str, object] | None = None,
+    ) -> Self:
+        """Copy this pipeline with your function as its last stage, which hears each utterance."""
+        name = name or getattr(function, "__name__", type(function).__name__)
+        last = Stage(str(name), loading.of_function(function, str(name), settings or {}))
+        return type(self)(f"{self.name}+{name}", linked([*self.stage_list, last], self.name))
 
     def quantize(
         self, precision: str, calibration: Iterable[Recording] | None = None, **options: Any

@@ -12,6 +12,7 @@ from voxloom.stream.decoders.words import Words
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import PROVISIONAL, Event
 from voxloom.stream.stages.stage import Stage
+from voxloom.stream.utterances.base import UtteranceSettings
 
 _MARGIN = 0.25  # seconds, for a resampler's delay and a frame that is not complete
 _REVISION = 3.0  # seconds by which a recogniser may put a word before those that it has shown
@@ -88,6 +89,8 @@ def _lag(stage: Stage) -> float:
             return stage.pre_roll + (unsure + decoder.speech_pad_ms) / 1000
         case Keywords():
             return stage.pre_roll + decoder.smoothing_ms / 1000
+        case UtteranceSettings():  # Its answers take any time.
+            return math.inf
         case Words() if decoder.wakes:  # A keyword is told once it is whole.
             return stage.pre_roll + decoder.max_utterance_s
     return {None: 0, "words": stage.pre_roll + _REVISION}.get(decoder.subject, math.inf)

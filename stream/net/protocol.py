@@ -100,6 +100,7 @@ class Open(Message):
     opening: Name | None = None  # publish under this token
     events: Count = 0  # what the stream had given by the snapshot, to number what is published
     frames: Count = 0
+    stage_events: dict[Name, Count] = {}  # those events by stage, with "" for none
     settings: dict[str, Any] | None = None  # decoder keys
     want: list[Name] | None = None
     size: Count = 0  # of the snapshot, if the body is only its start
@@ -112,6 +113,13 @@ class Configure(Message):
     epoch: U32
     offset: Count
     settings: dict[str, Any]
+
+
+class Flush(Message):
+    """The utterance ends at this offset. It comes before the audio that follows."""
+
+    epoch: U32
+    offset: Count
 
 
 class Audio(Message):
@@ -150,11 +158,19 @@ class Opened(Message):
     flags: int = END | SNAPSHOT  # those of a chunk that it knows
     configurable: bool = False  # whether it knows `settings`, `want` and `Configure`
     stages: Widths | None = None  # if there are several
+    flushes: int | None = None  # that its snapshot has made; None if the worker knows no `Flush`
 
 
 class Configured(Message):
     epoch: int
     refusal: str | None = None  # why the stream goes on unchanged
+
+
+class Flushed(Message):
+    """So many flushes have been made in all. It follows the results that they gave at once."""
+
+    epoch: int
+    count: int
 
 
 class Saved(Message):
@@ -300,8 +316,9 @@ class Publication(Message):
     sequence: int  # of this event, or of the first of these frames; at the end, how many in all
 
 
-class Found(Publication, tag="event"):
+class Found(Publication, tag="event", omit_defaults=True):
     event: Event
+    ordinal: int | None = None  # among its stage's events, if their order among others may vary
 
 
 class Scores(Publication):
@@ -329,10 +346,10 @@ def _floats_in(_: type, text: Any) -> Array:
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_floats_out)
 TO_WORKER = msgspec.json.Decoder(
-    Hello | Ping | Open | Configure | Audio | Close | Bye | Fetch | SnapshotPiece
+    Hello | Ping | Open | Configure | Flush | Audio | Close | Bye | Fetch | SnapshotPiece
 )
 FROM_WORKER = msgspec.json.Decoder(
-    Pong | Opened | Configured | Results | Behind | Saved | Fetch | SnapshotPiece | Error,
+    Pong | Opened | Configured | Flushed | Results | Behind | Saved | Fetch | SnapshotPiece | Error,
     dec_hook=_floats_in,
 )
 FROM_CLIENT = msgspec.json.Decoder(List)

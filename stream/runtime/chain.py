@@ -13,6 +13,7 @@ from voxloom.stream import snapshots, validation
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths, main_stages
 from voxloom.stream.runtime import warnings
+from voxloom.stream.runtime.cutting import Keys
 from voxloom.stream.runtime.feeding import Feeder
 from voxloom.stream.runtime.ordering import Timing
 from voxloom.stream.runtime.output import StepOutput
@@ -21,16 +22,17 @@ from voxloom.stream.runtime.slots import SHARE, Slots
 from voxloom.stream.runtime.stream_record import (
     NO_PROGRESS,
     ChainProgress,
-    KeyChange,
-    Keys,
+    Change,
     SavedStream,
     StreamRecord,
     own_decoder,
 )
+from voxloom.stream.runtime.utterance_stages import UtteranceStages
 from voxloom.stream.runtime.wants import Wants, wants_of
-from voxloom.stream.stages.stage import Stage, routed
+from voxloom.stream.stages.stage import INPUT, Stage, routed
 
-MAX_CHANGES = 1024  # of one stream's settings, that wait for their audio
+MAX_CHANGES = 1024  # of one stream's settings, and flushes, that wait for their audio
+MAX_LAG = 60  # seconds of audio beyond an unanswered utterance, at which a stream is held back
 
 
 class Chain:
@@ -43,7 +45,9 @@ class Chain:
         threads: int = 1,
         backend: str = "native",
         live: bool = True,
+        cores: int | None = None,
     ) -> None:
+        """An utterance stage's model may use so many `cores`, by default one for each thread."""
         slow = any(stage.decoder.slow for stage in stages)
         self.stages, self.first = stages, Slots(stages[0].at, slots, threads, backend, live, slow)
         later = [Slots(stage.at, slots, threads, backend, live) for stage in stages[1:]]
@@ -55,10 +59,42 @@ class Chain:
         self._timings = WeakValueDictionary[int, Timing]()  # by rate
         self._no_keys: Keys = [{} for _ in stages]
         self._streams: dict[int, StreamRecord] = {}
-        self._feeder = Feeder(stages, self._pools)
+        self._live, self.heard = live, UtteranceStages(stages, slots, cores or threads, live)
+        self._feeder = Feeder(stages, self._pools, self.heard)
+        self.stalled: set[int] = set()  # Their audio must wait for an utterance's answer.
+        self._saved_at: dict[int, int] = {}  # the offsets of snapshots that their owners have taken
         # A step looks only at the streams that are in one of these, or in the feeder.
-        self._changing: set[int] = set()  # Their changes of settings wait.
+        self._changing: set[int] = set()  # Their changes of settings or their flushes wait,
+        self._due: set[int] = set()  # and these can make the next at once.
         self._unstarted: set[int] = set()  # They want a denoiser's audio, and have had none.
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do. Any thread may ask."""
+        if not (self._due or self.heard.asked):
+            return self.first.busy
+        inbox = self.first.inbox
+        return bool(inbox.packets or self.ready or not self.stalled.issuperset([*inbox.backlogs]))
+
+    @property
+    def ready(self) -> set[int]:
+        """The streams for which a step has work, even if they have no audio."""
+        fed, ending = self.first.sources.fed, self.first.ending
+        saved = (x for x, offset in [*self._saved_at.items()] if fed[x] == offset and not ending[x])
+        return self.heard.answered().difference(saved) | self._due
+
+    def is_settled(self, slot: int) -> bool:
+        """Say whether a stream has made the changes that are due, and goes on after them."""
+        changes = self._streams[slot].changes
+        is_due = changes and changes[0].offset <= self.first.sources.taken.item(slot)
+        return not is_due and slot not in self._feeder.ending
+
+    @property
+    def unsettled(self) -> list[int]:
+        return [x for x in self._changing | self._feeder.ending.keys() if not self.is_settled(x)]
+
+    def flushes(self, slot: int) -> int:
+        return self._streams[slot].flushes
 
     def width_at(self, rate: int) -> int:
         """Give the width of a stream's scores, which are those of the last stage that has any."""
@@ -66,8 +102,8 @@ class Chain:
 
     def prepare(self, rate: int) -> None:
         """Load and compile what streams of this rate need, which otherwise the first one does."""
-        for pool in self._pools:
-            frame = pool.prepare(rate).layout.seconds(1)
+        for stage, pool in zip(self.stages, self._pools, strict=True):
+            frame = 0 if stage.hears_utterances else pool.prepare(rate).layout.seconds(1)
             self.first.frame_seconds = max(self.first.frame_seconds, frame)
         if self.widths and _widths(self.stages, rate) != self.widths:
             raise ManifestError("a stage of a list must give as many scores at each of its rates")
@@ -79,6 +115,7 @@ class Chain:
         snapshot: bytes | None = None,
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
+        file: bool = False,
     ) -> int:
         """Take a slot for a new stream, or for one that goes on from a snapshot."""
         (saved_rate, saved), wants = self._read(snapshot), wants_of(want)
@@ -96,6 +133,7 @@ class Chain:
             if not (timing := self._timings.get(rate)):
                 timing = self._timings[rate] = Timing(self.stages, rate)
             stream = self._streams[slot] = StreamRecord(slot, timing, keys, NO_PROGRESS)
+            stream.flushes = saved.flushes if saved else 0
             self.wants[slot], sources = wants, self.first.sources
             if self.makes_audio and wants & {"audio", "utterances"} and not sources.taken[slot]:
                 self._unstarted.add(slot)
@@ -103,11 +141,14 @@ class Chain:
                 stream.progress = ChainProgress.blank(
                     self.stages, sources.samples(slot), utterances
                 )
+                stream.progress.file = file or not self._live
                 if saved:
-                    stream.progress.restore(saved)
+                    stream.progress.restore(saved, self.stages, rate)
                 self._feeder.open(stream, saved.stages if saved else [None] * len(self.stages))
             if saved and saved.fingerprint != fingerprint(self.stages, rate):
                 raise snapshots.refusal("it was taken with other stages")
+            if stream.progress.unanswered:
+                self._due.add(slot)  # Its first step asks again.
             if settings:
                 self.configure(slot, settings, sources.fed.item(slot))
         except BaseException:
@@ -118,34 +159,37 @@ class Chain:
     def configure(self, slot: int, settings: Mapping[str, object], offset: int) -> None:
         """Change decoder keys for the audio from this offset on, which need not have been fed."""
         stream = self._streams[slot]
-        if len(stream.changes) >= MAX_CHANGES:
-            raise StreamError("settings", f"{MAX_CHANGES} changes of settings wait already")
         try:
             given = routed(self.stages, validation.plain(settings))
         except (ValueError, TypeError) as error:
             raise StreamError("settings", str(error)) from None
-        keys = [dict(x) for x in (stream.changes[-1].keys if stream.changes else stream.keys)]
+        keys = [dict(x) for x in stream.latest_keys]
         for stage, own, new in zip(self.stages, keys, given, strict=True):
             own.update((key.removeprefix("decoder."), value) for key, value in new.items())
             own_decoder(stage, stream.rate, own)  # so that a misfit is refused now
-        stream.changes.append(KeyChange(self.first.sources.formats[slot].floor(offset), keys))
-        self._apply_change(stream)
+        self._add_change(stream, Change(offset, keys))
+
+    def flush(self, slot: int, offset: int) -> None:
+        """End the utterance at this offset, which need not have been fed."""
+        stream = self._streams[slot]
+        self._add_change(stream, Change(offset, stream.latest_keys, flush=True))
 
     def step(self, share: int = SHARE, held: Set[int] = frozenset()) -> list[StepOutput]:
-        """Run up to `share` samples of each stream that is not `held`, through all stages."""
-        outputs = self.first.step(share, held)
-        for output in outputs:
-            if self.widths:
-                output.join(self._feeder.advance(output), self.widths, self._main)
-            elif self._feeder.streams:
-                self._feeder.advance(output)
-            if self._unstarted:
-                self._warn_at_start(output)
-            for slot in output.ended:
-                self._warn_at_end(output, slot)
-                self._forget(slot)
+        """Run up to `share` samples of each stream that is not `held`, through all stages.
+
+        No stream is in two outputs, so a snapshot taken after any of them agrees with its events.
+        """
+        outputs = []
+        if self._due or self.heard.asked:
+            ready = self.ready
+            outputs, held = [self._attend(slot) for slot in ready], held | ready | self.stalled
+        for output in self.first.step(share, held):
+            self._pass_on(output)
+            outputs.append(output)
         for slot in list(self._changing) if self._changing else ():
             self._apply_change(self._streams[slot])
+        if self.heard.asked or self.stalled:
+            self.stalled = {slot for slot, _ in self.heard.asked if self._must_wait(slot)}
         return outputs
 
     def close(self, slot: int) -> None:
@@ -160,9 +204,60 @@ class Chain:
                 pass
         saved = self.first.snapshots(slots)
         for i, slot in enumerate(slots.tolist()):
-            if slot in self._feeder.streams or any(self._streams[slot].keys):
-                saved[i] = snapshots.extended(saved[i], self._save(self._streams[slot]))
+            stream = self._streams[slot]
+            if slot in self._feeder.streams or any(stream.keys) or stream.flushes:
+                saved[i] = snapshots.extended(saved[i], self._save(stream))
         return saved
+
+    def hand_over(self, slot: int) -> None:
+        """Keep a stream's answers back until it goes on, since a snapshot of it will ask again."""
+        if self.heard.answerers:
+            self._saved_at[slot] = self.first.sources.taken.item(slot)
+
+    def _pass_on(self, output: StepOutput, flush: bool = False) -> None:
+        """Run the later stages on what the first has given, and add their results to it."""
+        if self.widths:
+            output.join(self._feeder.advance(output, flush), self.widths, self._main)
+        elif self._feeder.streams:
+            self._feeder.advance(output, flush)
+        if self._unstarted:
+            self._warn_at_start(output)
+        for slot in output.ended:
+            self._warn_at_end(output, slot)
+            (self.close if slot in self.first.reserved else self._forget)(slot)
+
+    def _attend(self, slot: int) -> StepOutput:
+        """Take a stream's answers, and make its next flush if that is due."""
+        stream, sources = self._streams[slot], self.first.sources
+        changes = stream.changes
+        self._due.discard(slot)
+        if flush := bool(changes) and changes[0].flush and changes[0].offset <= sources.taken[slot]:
+            changes.pop(0)
+            stream.flushes += 1
+            flush = slot not in self._feeder.ending
+        output = self.first.flush(slot) if flush else self.first.blank(slot)
+        is_alone = slot not in self._feeder.streams
+        self._pass_on(output, flush)
+        if flush and is_alone:
+            done = Event("flushed", sources.samples(slot) / stream.rate)
+            output.events = {slot: [*output.events.get(slot, ()), done]}
+        return output
+
+    def _must_wait(self, slot: int) -> bool:
+        """Say whether a stream is too far ahead of its answers, or at a change that needs one."""
+        stream, sources = self._streams[slot], self.first.sources
+        lag = sources.samples(slot) - min(stream.progress.unanswered, default=1 << 62)
+        is_stopped = sources.stops[slot] <= sources.taken[slot] and slot not in self._due
+        return bool(is_stopped or slot in self._feeder.ending or lag > MAX_LAG * stream.rate)
+
+    def _add_change(self, stream: StreamRecord, change: Change) -> None:
+        if len(stream.changes) >= MAX_CHANGES:
+            cause = f"{MAX_CHANGES} flushes and changes of settings wait already"
+            raise StreamError("flush" if change.flush else "settings", cause)
+        offset = self.first.sources.formats[stream.slot].floor(change.offset)
+        stream.changes.append(change._replace(offset=offset))
+        self._saved_at.pop(stream.slot, None)
+        self._apply_change(stream)
 
     def _save(self, stream: StreamRecord) -> bytes:
         later = [
@@ -173,8 +268,10 @@ class Chain:
             self._feeder.trim(stream)
         histories = {number: each.saved() for number, each in stream.progress.histories.items()}
         progress = msgspec.structs.replace(stream.progress, histories=histories)
-        saved = SavedStream(fingerprint(self.stages, stream.rate), stream.keys, later, progress)
-        return msgspec.msgpack.encode(saved)
+        mark = fingerprint(self.stages, stream.rate)
+        return msgspec.msgpack.encode(
+            SavedStream(mark, stream.keys, later, progress, stream.flushes)
+        )
 
     def _read(self, snapshot: bytes | None) -> tuple[int, SavedStream | None]:
         """Give a snapshot's rate, and what it holds beside the first stage."""
@@ -194,14 +291,24 @@ class Chain:
         """
         sources, changes = self.first.sources, stream.changes
         taken = sources.taken.item(stream.slot)
-        if due := changes[0].offset <= taken:
+        if made := self._is_due(stream) and not changes[0].flush:
             stream.keys = changes.pop(0).keys
             for number in 0, *stream.later:
                 if settings := stream.decoder(number):
                     self._pools[number].set_decoder(stream.slot_in(number), settings)
         sources.stops[stream.slot] = max(changes[0].offset, taken) if changes else NEVER
         (self._changing.add if changes else self._changing.discard)(stream.slot)
-        return bool(due and changes)
+        if self._is_due(stream):
+            self._due.add(stream.slot)
+        return made and bool(changes)
+
+    def _is_due(self, stream: StreamRecord) -> bool:
+        """New keys must find every recogniser at their offset, and one may wait for an answer."""
+        changes, agendas = stream.changes, stream.progress.agendas
+        if not changes or changes[0].offset > self.first.sources.taken.item(stream.slot):
+            return False
+        turns = (self.stages[number].turns for number in stream.later)
+        return changes[0].flush or not any(agendas[x].cuts for x in turns if x != INPUT)
 
     def _warn_at_start(self, output: StepOutput) -> None:
         """Warn of a denoiser's band with the first audio, so that a resumed stream does not."""
@@ -227,8 +334,9 @@ class Chain:
     def _forget(self, slot: int) -> None:
         self._feeder.close(slot)
         self._streams.pop(slot, None)
-        self._changing.discard(slot)
-        self._unstarted.discard(slot)
+        self._saved_at.pop(slot, None)
+        for slots in self._changing, self._due, self._unstarted, self.stalled:
+            slots.discard(slot)
         self.first.sources.stops[slot] = NEVER
 
 

@@ -12,7 +12,7 @@ from voxloom.stream.runtime.history import Position
 from voxloom.stream.runtime.ordering import Emitted, Timing
 
 PATIENCE = 5.0  # seconds that a keyword's gate waits for speech
-_OWN_SPEECH = 0.5  # speech that ends so soon after a keyword was only the keyword
+OWN_SPEECH = 0.5  # speech that ends so soon after a keyword was only the keyword
 
 
 class GateSpan(msgspec.Struct):
@@ -26,12 +26,10 @@ class GateSpan(msgspec.Struct):
 
     def time_of_row(self, timing: Timing, number: int, row: int | None) -> float:
         """Give the time at which the gated stage makes a row of this span, or else ends it."""
-        rate, speech = timing.rate, timing.stages[number].speech
+        rate = timing.rate
         if row is None or (needed := timing.loaded[number].needed_for_row(rate, row)) > self.fed:
             return max(self.opened, self.closed, timing.of_hearing(number, self.stop or 0))
-        position = self.start + needed
-        let_through = timing.of_row(speech, timing.loaded[speech].row_at(rate, position))
-        return max(self.opened, let_through, timing.of_hearing(number, position))
+        return max(self.opened, timing.of_passing(number, self.start + needed))
 
 
 class Gate(msgspec.Struct):
@@ -41,6 +39,7 @@ class Gate(msgspec.Struct):
     speaking: bool = False
     after: float = -math.inf  # seconds: speech that ends by then does not close it
     deadline: Position | None = None  # the speech stage's row on which it closes, if nobody speaks
+    flushed: Position = 0  # No span begins before this.
 
     @property
     def is_open(self) -> bool:
@@ -61,10 +60,15 @@ class Gate(msgspec.Struct):
             elif (stage.when, each.stage, event.type) == ("keyword", stage.keyword, "keyword"):
                 end = event.end or event.start
                 self._open(round((end - stage.pre_roll) * timing.rate), each.time)
-                self.after = end + _OWN_SPEECH
+                self.after = end + OWN_SPEECH
                 row_seconds = timing.loaded[stage.speech].layout.seconds(1)
                 self.deadline = int((end + PATIENCE) / row_seconds)
         self._expire(timing, stage.speech, length + 1)
+
+    def flush(self, position: int, time: float) -> None:
+        self.flushed = position
+        if self.is_open:
+            self._close(position, time)
 
     def drop_first(self, timing: Timing, number: int) -> None:
         """The stage has finished the first span, and could not have begun the next before."""
@@ -73,7 +77,7 @@ class Gate(msgspec.Struct):
             span.opened = max(span.opened, done.time_of_row(timing, number, None))
 
     def _open(self, start: int, time: float) -> None:
-        self.spans.append(GateSpan(max(start, 0), time))
+        self.spans.append(GateSpan(max(start, self.flushed), time))
 
     def _note_speech(self, timing: Timing, emitted: Emitted) -> None:
         kind, end, row = emitted.event.type, emitted.event.end, emitted.row

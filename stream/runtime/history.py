@@ -14,7 +14,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.audio.sample_format import FLOAT_SIZE
 from voxloom.stream.results import Event
 
-MAX_UTTERANCE = 60  # seconds of one that are kept; no history is longer either
+MAX_UTTERANCE = 60  # seconds of one that are kept; history is kept no longer for a gate
 
 Position = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 
@@ -50,7 +50,7 @@ class AudioHistory(msgspec.Struct):
 
     def trim(self, start: int, rate: int) -> None:
         """Drop what lies before `start`, and leave room for one to three seconds more."""
-        start = min(max(start, self.end - MAX_UTTERANCE * rate, self.begin), self.end)
+        start = min(max(start, self.begin), self.end)
         kept, second = self.between(start, self.end), FLOAT_SIZE * rate
         if not second <= len(self.data) - len(kept) <= 3 * second:
             self.data = bytearray(len(kept) + 2 * second)

@@ -16,13 +16,14 @@ from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime.chain import Chain
 from voxloom.stream.runtime.inbox import packet_record
+from voxloom.stream.runtime.iteration import EventIterator, Waiter
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import LIVE_SHARE, SHARE
 
 T = TypeVar("T")
 
 
-class Stream:
+class Stream(EventIterator):
     """One stream of a hub."""
 
     def __init__(self, hub: "Hub", id: Hashable, slot: int) -> None:
@@ -65,15 +66,19 @@ class Stream:
     def run(self, audio: Bytes | ArrayLike) -> Result:
         """Feed, wait until all the stream's audio has run, and take its result, even if empty."""
         self.feed(audio)
-        return self._hub._work(self._hub._run, self)
+        return self._hub._caught_up(self._hub._run, self)
 
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...
     @overload
     def finish(self, wait: bool) -> Result | None: ...
     def finish(self, wait: bool = True) -> Result | None:
-        """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
+        """End the stream and free its slot. Returns the rest, or without `wait`, `poll` does."""
         return self._hub._finish(self, wait)
+
+    def flush(self) -> None:
+        """End the utterance at this sample, and keep the stream. A "flushed" follows its events."""
+        self._hub._work(self._hub._flush, self)
 
     def configure(self, settings: Mapping[str, object]) -> None:
         """Change decoder keys for this stream, from the next sample fed."""
@@ -85,7 +90,7 @@ class Stream:
 
     def snapshot(self) -> bytes:
         """Save the stream after all the audio fed so far. Its results still come by `poll`."""
-        return self._hub._work(self._hub._snapshot, self)
+        return self._hub._caught_up(self._hub._snapshot, self)
 
     def __repr__(self) -> str:
         return f"Stream({self.id!r}, rate={self.rate}, encoding={self.encoding!r})"
@@ -94,9 +99,41 @@ class Stream:
         self._hub._check(self)
         return np.array([self._slot])
 
+    async def _take_result(self) -> bool:
+        hub, waiter = self._hub, Waiter()
+        with hub._feeding:
+            hub._waiting += 1
+            hub._changed.listeners.add(waiter.wake)
+            if hub._has_work_for(self):
+                waiter.wake()  # It waits even so, which lets other tasks run between steps.
+        try:
+            await waiter.wait()
+        finally:
+            with hub._feeding:
+                hub._waiting -= 1
+                hub._changed.listeners.discard(waiter.wake)
+        return not hub._has_work_for(self) or hub._work(hub._iterate, self)
+
+
+class _Changes(threading.Condition):
+    """A condition for which tasks of asyncio can wait too."""
+
+    def __init__(self, lock: "threading.RLock") -> None:
+        super().__init__(lock)
+        self.listeners: set[Callable[[], None]] = set()  # Each is called once.
+
+    def notify_all(self) -> None:
+        super().notify_all()
+        while self.listeners:
+            self.listeners.pop()()
+
+    def announce(self) -> None:
+        with self:
+            self.notify_all()
+
 
 class Hub:
-    """Runs many streams together. It has no thread of its own."""
+    """Runs many streams together. Only an utterance stage has a thread of its own."""
 
     def __init__(self, chain: Chain, default_rate: int, buffer_seconds: float) -> None:
         if not buffer_seconds > 0:
@@ -114,11 +151,12 @@ class Hub:
         self._interrupted = False  # part way through its work, so audio may be lost or doubled
         # `_feeding` is held only briefly, so that no feed waits for the engine. It guards these:
         self._feeding = chain.first.inbox.lock
-        self._changed = threading.Condition(self._feeding)
+        self._changed = _Changes(self._feeding)
         self._open: dict[Hashable, int] = {}  # the slots of the streams that may be fed
         self._unchecked = np.full(self.slots, -1)  # the offset up to which feeding needs no check
         self._waiting = 0  # calls
         self._closed = False
+        chain.heard.wake = self._changed.announce
 
     def open(
         self,
@@ -137,21 +175,25 @@ class Hub:
 
         If the hub is full, wait `timeout` for a slot. A refusal is a `StreamError`.
         `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
-        Without `wait`, a full hub refuses at once. `live` matters only to a server.
+        Without `wait`, a full hub refuses at once. A stream that is not `live` is a file.
         """
         timeout = timeout if wait else 0
         if rate is None and snapshot is None:
             rate = self._default_rate
 
+        def may_free() -> bool:
+            """A stream that has ended need not keep its slot."""
+            return len(self._open) < self.slots and self._chain.busy
+
         def take_slot(last_try: bool) -> Stream | None:
             self._check()
             if id in self._streams:
                 raise StreamError("duplicate", f"there is already a stream {id!r}")
-            while not self._input.free and len(self._open) < self.slots:
-                self._step()  # a stream that has ended need not keep its slot
+            while not self._input.free and may_free():
+                self._step()
             if not self._input.free and not last_try:
                 return None
-            slot = self._chain.open(rate, encoding, snapshot, settings, want)
+            slot = self._chain.open(rate, encoding, snapshot, settings, want, live is False)
             self._unchecked[slot] = -1
             stream = self._streams[id] = Stream(self, id, slot)
             self._ids[slot], self._open[id] = id, slot
@@ -160,7 +202,7 @@ class Hub:
         deadline = _deadline(timeout)
         while not (stream := self._work(take_slot, _left(deadline) == 0)):
             with self._feeding:
-                self._wait(lambda: len(self._open) < self.slots, deadline)
+                self._wait(lambda: bool(self._input.free) or may_free(), deadline)
         return stream
 
     def feed_many(
@@ -196,7 +238,7 @@ class Hub:
     def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
         """Give every stream a turn, and take the results. Wait `timeout` for some; None: for ever.
 
-        The answer is empty only if all the audio fed has been run, or the hub has been closed.
+        The answer is empty only if no audio can be run, or the hub has been closed.
         """
         results = self._work(self._poll, None)
         return results if results or timeout == 0 else self._await(self._poll, timeout)
@@ -254,19 +296,35 @@ class Hub:
             if wait:
                 self._finishing[stream.id] = self._pending.pop(stream.id, [])
 
+        def is_over() -> bool:
+            return any(result.final for result in self._finishing.get(stream.id, [])[-1:])
+
         def advance(_: None) -> Result | None:
             self._check()
-            if (rest := self._finishing[stream.id]) and rest[-1].final:
-                del self._finishing[stream.id], self._streams[stream.id]
-                return joined(rest)
+            if is_over():
+                del self._streams[stream.id]
+                return stream._keep(joined(self._finishing.pop(stream.id)))
             self._step(stream)
             return None
 
         self._work(end, None)
-        result = None
-        while wait and not result:
-            result = self._work(advance, None)  # a turn at a time, so that other threads get theirs
-        return result
+        # It takes a turn at a time, so that other threads get theirs.
+        while wait and not (result := self._work(advance, None)):
+            with self._feeding:
+                self._wait(lambda: self._chain.busy or is_over(), None)
+        return result if wait else None
+
+    def _caught_up(self, job: Callable[[Stream], T | None], stream: Stream) -> T:
+        """Do a job that needs all a stream's audio run. Others may work while it is held back."""
+        chain = self._chain
+        while (done := self._work(job, stream)) is None:
+            with self._feeding:
+                self._wait(lambda: chain.busy or stream._slot not in chain.stalled, None)
+        return done
+
+    def _has_work_for(self, stream: Stream) -> bool:
+        is_over = self._interrupted or self._streams.get(stream.id) is not stream
+        return is_over or stream.id in self._pending or self._chain.busy
 
     # These are called through `_work`.
 
@@ -286,8 +344,11 @@ class Hub:
         batches = [Batch.of({id: self._deliver(id)}) for id in list(self._pending)]
         return self._collect(StepOutput.batch, batches)
 
-    def _run(self, stream: Stream) -> Result:
-        self._catch_up(stream)
+    def _run(self, stream: Stream) -> Result | None:
+        if not self._catch_up(stream):
+            return None
+        if self._chain.heard.asked and stream._slot in self._chain.ready:
+            self._step(stream)
         if stream.id in self._pending:
             return self._deliver(stream.id)
         chain, nothing = self._chain, np.zeros(0, np.float32)
@@ -296,9 +357,23 @@ class Hub:
             nothing.reshape(0, chain.width_at(stream.rate)), [], audio, widths=chain.widths
         )
 
+    def _iterate(self, stream: Stream) -> bool:
+        self._check()
+        if self._streams.get(stream.id) is not stream:
+            return False
+        if stream.id not in self._pending:
+            self._collect(self._keep, [], LIVE_SHARE)
+        if stream.id in self._pending:
+            stream._keep(self._deliver(stream.id))
+        return True
+
     def _configure(self, stream: Stream, settings: Mapping[str, object]) -> None:
         self._check(stream)
         self._chain.configure(stream._slot, settings, stream.offset)
+
+    def _flush(self, stream: Stream) -> None:
+        self._check(stream)
+        self._chain.flush(stream._slot, stream.offset)
 
     def _abort(self, stream: Stream) -> None:
         if self._streams.get(stream.id) is stream and stream.id not in self._finishing:
@@ -315,15 +390,22 @@ class Hub:
         stream._finished = True
         self._open.pop(stream.id, None)
 
-    def _snapshot(self, stream: Stream) -> bytes:
-        self._catch_up(stream)
-        return self._chain.snapshots(np.array([stream._slot]))[0]
+    def _snapshot(self, stream: Stream) -> bytes | None:
+        if not self._catch_up(stream):
+            return None
+        snapshot = self._chain.snapshots(np.array([stream._slot]))[0]
+        self._chain.hand_over(stream._slot)
+        return snapshot
 
-    def _catch_up(self, stream: Stream) -> None:
+    def _catch_up(self, stream: Stream) -> bool:
+        """Run a stream's audio and make its flushes. Says False if it must wait for an answer."""
         self._check(stream)
         taken, slot, offset = self._input.sources.taken, stream._slot, stream.offset
-        while taken.item(slot) < offset:
+        while taken.item(slot) < offset or not self._chain.is_settled(slot):
+            if not self._chain.busy:
+                return False
             self._step(stream)
+        return True
 
     def _collect(
         self,
@@ -336,7 +418,7 @@ class Hub:
         It stops after the first step that leaves anything in `found`.
         """
         chain = self._chain
-        while self._input.busy and not self._closed:
+        while chain.busy and not self._closed:
             for output in chain.step(share):
                 wanted = chain.wants.filter(output) if chain.wants.selective else output
                 if unpacked := unpack(wanted, self._ids):
@@ -384,14 +466,13 @@ class Hub:
         finally:
             self._working.release()
             if self._waiting:
-                with self._feeding:
-                    self._changed.notify_all()
+                self._changed.announce()
 
     def _await(self, job: Callable[[None], T], timeout: float | None) -> T:
         deadline = _deadline(timeout)
         while not (results := self._work(job, None)) and not self._closed and _left(deadline) != 0:
             with self._feeding:
-                self._wait(lambda: self._input.busy or bool(self._pending), deadline)
+                self._wait(lambda: self._chain.busy or bool(self._pending), deadline)
         return results
 
     def _wait(self, ready: Callable[[], bool], deadline: float | None) -> bool:

@@ -46,6 +46,13 @@ class Inbox:
             slots[slots == slot] = -1
             del slots  # a bytearray cannot grow while it has a view
 
+    def drop_end(self, slot: int) -> None:
+        """Take back the end of a stream. Hold `lock`."""
+        if (backlog := self.backlogs.get(slot)) and backlog[-1][0] == END:
+            backlog.pop()
+        table = np.frombuffer(self.packets, PACKET.dtype)
+        table["slot"][(table["slot"] == slot) & (table["kind"] == END)] = -1
+
     def take(self) -> tuple[bytearray, bytearray]:
         """Take all that has come since the last time."""
         with self.lock:

@@ -1,12 +1,12 @@
 """What a `Hub` and a `Client` both do, for code that takes either."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, Protocol, Self, overload
 
 from numpy.typing import ArrayLike
 
 from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.results import Batch, Result
+from voxloom.stream.results import Batch, Event, Result
 
 
 class StreamLike(Protocol):
@@ -35,7 +35,10 @@ class StreamLike(Protocol):
     @overload
     def finish(self, wait: bool) -> Result | None: ...
     def finish(self, wait: bool = True) -> Result | None:
-        """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
+        """End the stream and free its slot. Returns the rest, or without `wait`, `poll` does."""
+
+    def flush(self) -> None:
+        """End the utterance at this sample, and keep the stream. A "flushed" follows its events."""
 
     def configure(self, settings: Mapping[str, object]) -> None:
         """Change decoder keys for this stream, from the next sample fed."""
@@ -45,6 +48,9 @@ class StreamLike(Protocol):
 
     def snapshot(self) -> bytes:
         """Save the stream after all the audio fed so far. Its results still come by `poll`."""
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        """Give its events as they come, in place of `poll`, until it has ended."""
 
 
 class HubLike(Protocol):
@@ -69,7 +75,7 @@ class HubLike(Protocol):
         If no slot is free, wait `timeout` for one. A refusal is a `StreamError`.
         `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
         Without `wait`, it returns at once, and a server's refusal comes later as `Result.error`.
-        `live` tells a server whether it is a call or a file.
+        `live` says whether it is a call or a file.
         """
 
     def feed_many(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import resources
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Result, joined
 from voxloom.stream.runtime.chain import Chain
@@ -24,7 +25,7 @@ def run(
     if ending:
         chain.first.end(ending)
     results = defaultdict[int, list[Result]](list)
-    while chain.first.busy:
+    while chain.busy:
         for output in chain.step(_WHOLE):
             for slot, result in output.results(range(chain.first.slots)).items():
                 results[slot].append(result)
@@ -35,7 +36,7 @@ def score(
     stages: Sequence[Stage], name: str, blocks: Iterable[Array], rate: int, backend: str = "native"
 ) -> Result:
     """Run one whole recording."""
-    chain, results = Chain(stages, 1, 1, backend, live=False), list[Result]()
+    chain, results = Chain(stages, 1, 1, backend, False, resources.cores()), list[Result]()
     try:
         slot = chain.open(rate)
     except StreamError as error:

@@ -15,7 +15,7 @@ class Emitted(NamedTuple):
     time: float  # infinite for an event that the stream's end brought
     stage: int
     event: Event
-    row: int | None
+    row: int | None = None
 
 
 def in_order(events: Iterable[Emitted]) -> list[Emitted]:
@@ -29,10 +29,17 @@ class Timing:
         self.stages, self.rate = stages, rate
         self.loaded = [stage.at(rate) for stage in stages]
 
-    def of_row(self, number: int, row: int) -> int:
-        """Give the time at which a stage that has no gate makes a row."""
-        needed = self.loaded[number].needed_for_row(self.rate, row)
-        return self.of_hearing(number, needed)
+    def of_row(self, number: int, row: int, origin: int = 0) -> int:
+        """Give the time at which a stage that has no gate makes a row, counted from `origin`."""
+        needed = origin + self.loaded[number].needed_for_row(self.rate, row)
+        waits = self.stages[number].turns != INPUT
+        return (self.of_passing if waits else self.of_hearing)(number, needed)
+
+    def of_passing(self, number: int, length: int) -> int:
+        """Give the time at which so many samples have also been searched for speech."""
+        speech = self.stages[number].speech
+        searched = self.of_row(speech, self.loaded[speech].row_at(self.rate, length))
+        return max(searched, self.of_hearing(number, length))
 
     def of_hearing(self, number: int, length: int) -> int:
         """Give the time at which so many samples have passed the denoisers before a stage."""

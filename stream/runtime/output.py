@@ -26,6 +26,7 @@ class StepOutput:
     event_rows: dict[int, list[int | None]] = field(default_factory=dict)  # as in `Rows`
     errors: dict[int, str] = field(default_factory=dict)  # new, or of a failed stream that ends
     ended: dict[int, int] = field(default_factory=dict)  # with their saturations
+    origins: Mapping[int, int] = field(default_factory=dict)  # from which those rows count
     widths: Widths | None = None  # if the pipeline has several stages,
     others: dict[int, dict[str, Array]] | None = None  # and what those gave that are not the last
 

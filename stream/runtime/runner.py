@@ -39,7 +39,7 @@ class Runner:
         self.decoding = decoding = Decoding(stage, slots, threads, backend)
         self._errors: dict[int, str] = {}
         self._dry: dict[int, DrySignal] = {}
-        self.origins: dict[int, int] = {}  # the sample at which a flush restarted a recogniser
+        self._origins: dict[int, int] = {}  # the sample at which a flush restarted a recogniser
         shared = {"natives": sources.natives, "taken": sources.taken, "stops": sources.stops}
         description = (
             records.description() | shared | {"idle": decoding.idle, "column": decoding.column}
@@ -76,7 +76,7 @@ class Runner:
         self.decoding.close(slot)
         self._errors.pop(slot, None)
         self._dry.pop(slot, None)
-        self.origins.pop(slot, None)
+        self._origins.pop(slot, None)
 
     def configure(self, slot: int, settings: Settings) -> None:
         if slot not in self._errors:
@@ -99,7 +99,7 @@ class Runner:
         if self._dry and audio is not None:
             self._mix(reports, audio, tapped)
         if not turn.flags and not len(turn.active):
-            return StepOutput(reports, scores, audio, tapped, _NONE, _NONE, _NONE, _NONE)
+            return StepOutput(reports, scores, audio, tapped, _NONE, _NONE, _NONE, _NONE, _NONE)
         rows, ended = Rows(turn.active, turn.scores), {}
         if len(turn.active):
             self.decoding.decode(rows)
@@ -109,11 +109,12 @@ class Runner:
                 self._finish(rows, slot, flags)
                 if flags & ENDED:
                     ended[slot] = self.records.saturations(np.array([slot])).item()
-        for slot in self.origins.keys() & rows.events.keys() if self.origins else ():
-            seconds = self.origins[slot] / self._sources.rates.item(slot)
+        origins = {slot: self._origins[slot] for slot in rows.events if slot in self._origins}
+        for slot, origin in origins.items():
+            seconds = origin / self._sources.rates.item(slot)
             rows.events[slot] = [shifted(event, seconds) for event in rows.events[slot]]
         found = rows.events, rows.event_rows, rows.errors
-        return StepOutput(reports, scores, audio, tapped, *found, ended)
+        return StepOutput(reports, scores, audio, tapped, *found, ended, origins)
 
     def blank(self, slot: int) -> StepOutput:
         """Give an output that lists this stream, and has nothing for it."""
@@ -165,7 +166,7 @@ class Runner:
                     decoder=decoder.save(place),
                     dry=self._dry[slot].waiting.tobytes() if slot in self._dry else b"",
                     saturations=count,
-                    origin=self.origins.get(slot, 0),
+                    origin=self._origins.get(slot, 0),
                 )
             )
 
@@ -185,7 +186,7 @@ class Runner:
                 stream[name] = value
             records.resumed_saturations[slot] = output.ended[slot]
             self.decoding.restart(slot)
-            self.origins[slot] = sources.samples(slot)
+            self._origins[slot] = sources.samples(slot)
         return output
 
     def _finish(self, rows: Rows, slot: int, flags: int) -> None:
@@ -204,7 +205,7 @@ class Runner:
         earlier = len(rows.events.get(slot, []))
         self.decoding.finish(rows, slot, count, length)
         # Resampling rounds the length up, and a last frame may reach past the end.
-        duration = (sources.samples(slot) - self.origins.get(slot, 0)) / sources.rates.item(slot)
+        duration = (sources.samples(slot) - self._origins.get(slot, 0)) / sources.rates.item(slot)
         for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
             if event.end is not None and event.start <= duration < event.end:
                 rows.events[slot][i] = retimed(event, lambda time: min(time, duration))
@@ -255,7 +256,7 @@ class Runner:
             row[:] = rows[name]
         self.records.resumed_saturations[slot] = saved.saturations
         if saved.origin:
-            self.origins[slot] = saved.origin
+            self._origins[slot] = saved.origin
         self.records.streams["partial"][slot] = int.from_bytes(saved.partial, "little")
         return format.offset(int(rows["taken"][0])) + len(saved.partial)
 

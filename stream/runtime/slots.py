@@ -162,11 +162,13 @@ class Slots:
 
     def flush(self, slot: int) -> StepOutput:
         """End a stream's utterance as of its last step. That voids the arrays of the step."""
-        return self._runner(slot).flush(slot)
-
-    def origin(self, slot: int) -> int:
-        """Give the sample from which a stream's rows count."""
-        return self._runner(slot).origins.get(slot, 0)
+        output = self._runner(slot).flush(slot)
+        if self.ending[slot]:  # Its end has counted frames from where a recogniser last began.
+            with self.inbox.lock:
+                self.inbox.drop_end(slot)
+                self.ending[slot] = False
+                self.end([slot])
+        return output
 
     def rows(self, slot: int) -> int:
         return int(self._runner(slot).records.streams["rows"][slot])

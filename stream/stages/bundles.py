@@ -15,6 +15,7 @@ from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import manifest, weights
 from voxloom.stream.stages.loaded import LoadedStage
 from voxloom.stream.stages.manifest import Embedded, Manifest
+from voxloom.stream.utterances.function import Function
 
 
 class _Stored(msgspec.Struct, forbid_unknown_fields=True):
@@ -55,7 +56,7 @@ def _digest(bundle: vlm.Bundle) -> str:
 
 
 def encode(source: Manifest, stages: Sequence[LoadedStage]) -> bytes:
-    if any(isinstance(recipe.decoder, Plugged) for recipe in source.recipes.values()):
+    if any(isinstance(recipe.decoder, Plugged | Function) for recipe in source.recipes.values()):
         raise ManifestError("a decoder written in Python cannot be saved: add it after loading")
     files = {name: file for stage in stages for name, file in stage.files.items()}
     return vlm.encode(_bundle(source, {stage.rate: stage.networks for stage in stages}, files))

@@ -226,6 +226,11 @@ def parse(
     )
 
 
+def utterance_recipe(rate: int, decoder: UtteranceSettings) -> Recipe:
+    """No stream runs its graph, which is there so that tools can treat every stage alike."""
+    return Recipe(rate, Window(size=rate // 100), (), decoder, None)
+
+
 def _in_full(key: str) -> str:
     """A plain key is the decoder's, unless it is one of a manifest's own."""
     return key if "." in key or key in _Document.__struct_fields__ else f"decoder.{key}"
@@ -237,8 +242,7 @@ def _recipe(rate: int, tables: _RateTables) -> Recipe:
     if isinstance(decoder, UtteranceSettings):
         if tables.frontend or tables.network or tables.reset_when_quiet:
             raise ValueError("this decoder hears whole utterances, so it takes no other table")
-        # No stream runs this graph. It lets tools treat every stage alike.
-        return Recipe(rate, Window(size=rate // 100), (), decoder, None)
+        return utterance_recipe(rate, decoder)
     if tables.frontend is None:
         raise ValueError("the table [frontend] is missing")
     if isinstance(tables.network, dict):

@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 from voxloom.stream import validation
 from voxloom.stream.decoders.base import Audio, Settings
+from voxloom.stream.decoders.words import Words
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import loaded
 from voxloom.stream.stages.manifest import Manifest
+from voxloom.stream.utterances.base import TurnSettings, UtteranceModel, UtteranceSettings
 
 MAX_STAGES = 16
 INPUT = -1  # stands for a stage's number, where a stream's own audio is meant
@@ -29,6 +31,9 @@ class Stage:
     hears: int = INPUT
     speech: int = INPUT  # whose events open and close its gate
     keyword: int = INPUT
+    turns: int = INPUT  # whose turn ends flush it
+    revised_by: int = INPUT  # the later stage whose transcripts take the place of its own
+    _models: dict[int, UtteranceModel] = field(default_factory=dict, init=False)  # by threads
     _loaded: dict[int, loaded.LoadedStage] = field(default_factory=dict, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
@@ -55,7 +60,20 @@ class Stage:
     @property
     def gives_scores(self) -> bool:
         """A decoder with networks of its own keeps their scores, which are thousands a frame."""
-        return not (self.makes_audio or self.decoder.networks)
+        return not (self.makes_audio or self.decoder.networks or self.hears_utterances)
+
+    @property
+    def hears_utterances(self) -> bool:
+        return isinstance(self.decoder, UtteranceSettings)
+
+    @property
+    def ends_turns(self) -> bool:
+        return isinstance(self.decoder, TurnSettings)
+
+    @property
+    def hears_history(self) -> bool:
+        """Whether it may hear audio some time after that has come."""
+        return self.gated or self.hears_utterances or self.turns != INPUT
 
     @property
     def gated(self) -> bool:
@@ -78,6 +96,14 @@ class Stage:
                 self._loaded[native] = loaded.make(self.manifest, native)
             return self._loaded[native]
 
+    def utterance_model(self, threads: int) -> UtteranceModel:
+        loaded = self.at(self.rates[-1])
+        assert isinstance(loaded.decoder, UtteranceSettings)
+        with self._lock:
+            if threads not in self._models:
+                self._models[threads] = loaded.decoder.load(loaded.layout.locate, threads)
+            return self._models[threads]
+
     def alone(self) -> "Stage":
         """Give this stage as a pipeline's only one, with no gate. What is loaded is shared."""
         alone = Stage(self.name, self.manifest)
@@ -94,6 +120,9 @@ def linked(stages: Sequence[Stage], source: str) -> tuple[Stage, ...]:
         hears = _latest([each.makes_audio for each in done])
         speech = _latest([each.finds_speech for each in done])
         keyword = _latest([each.decoder.wakes for each in done])
+        revises = stage.hears_utterances and stage.decoder.subject == "words"
+        follows = (revises or isinstance(stage.decoder, Words)) and not stage.gated
+        turns = _latest([each.ends_turns and follows for each in done])
         problem = None
         if any(each.name == stage.name for each in done):
             problem = "has the name of an earlier one: give each its own"
@@ -104,11 +133,21 @@ def linked(stages: Sequence[Stage], source: str) -> tuple[Stage, ...]:
         elif stage.gated and speech == INPUT:
             need = "waits for speech" if stage.when == "speech" else "must run until speech ends"
             problem = f"{need}, but no stage before it always listens for that: add 'silero-vad'"
+        elif stage.hears_utterances and speech == INPUT:
+            problem = "hears utterances, but no stage before it always listens for speech"
+        elif stage.ends_turns and stage.when == "keyword":
+            problem = "ends turns, so it cannot wait for a keyword"
+        elif turns != INPUT and (done[turns].hears, done[turns].speech) != (hears, speech):
+            problem = f"must hear the same speech as {done[turns].name!r}, which flushes it"
         elif stage.pre_roll_ms is not None and not stage.gated:
             problem = 'has a pre_roll_ms, but no when = "speech" or "keyword"'
         if problem:
             raise ManifestError(f"{source}: the stage {stage.name!r} {problem}")
-        done.append(replace(stage, hears=hears, speech=speech, keyword=keyword))
+        for number, each in enumerate(done):
+            if revises and isinstance(each.decoder, Words) and each.revised_by == INPUT:
+                done[number] = replace(each, revised_by=len(done))
+        stage = replace(stage, hears=hears, speech=speech, keyword=keyword)
+        done.append(replace(stage, turns=turns, revised_by=INPUT))
     return tuple(done)
 
 
@@ -122,21 +161,25 @@ def routed(stages: Sequence[Stage], settings: Mapping[str, object]) -> list[dict
         named = [n for n, stage in enumerate(stages) if str(key).startswith(f"{stage.name}.")]
         if named:
             number = max(named, key=lambda n: len(stages[n].name))
-            rest = key.removeprefix(f"{stages[number].name}.")
+            numbers, rest = [number], key.removeprefix(f"{stages[number].name}.")
         else:
-            number, rest = _owner(stages, str(key)), key
-        is_whole = "." in rest or rest in ("rates", "language")
-        own[number][rest if is_whole else f"decoder.{rest}"] = value
+            numbers, rest = _owners(stages, str(key)), key
+        for number in numbers:
+            is_decoders = rest in stages[number].decoder.__struct_fields__
+            is_whole = "." in rest or (rest in ("rates", "language") and not is_decoders)
+            own[number][rest if is_whole else f"decoder.{rest}"] = value
     return own
 
 
-def _owner(stages: Sequence[Stage], key: str) -> int:
+def _owners(stages: Sequence[Stage], key: str) -> list[int]:
     keys = [list(stage.decoder.__struct_fields__) for stage in stages]
-    for own, stage in zip(keys, stages, strict=True):
-        own += ["language"] if stage.decoder.subject == "words" else []
+    if not any("language" in own for own in keys):
+        for own, stage in zip(keys, stages, strict=True):
+            own += ["language"] if stage.decoder.subject == "words" else []
     plain = key.removeprefix("decoder.")
     owners = [n for n, own in enumerate(keys) if plain in own]
-    if len(owners) > 1:
+    # Partials and the final text should favour the same words.
+    if len(owners) > 1 and not (plain == "hotwords" and stages[owners[-1]].hears_utterances):
         forms = " or ".join(repr(f"{stages[n].name}.{plain}") for n in owners)
         raise ValueError(f"the setting {plain!r} is ambiguous: set {forms}")
     if not owners:
@@ -145,7 +188,7 @@ def _owner(stages: Sequence[Stage], key: str) -> int:
         if "." in plain:
             fix = f"begin it with the name of a stage: {', '.join(stage.name for stage in stages)}"
         raise ValueError(f"no stage has the setting {key!r}: {fix}")
-    return owners[0]
+    return owners
 
 
 def _latest(fitting: list[bool]) -> int:

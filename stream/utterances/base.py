@@ -12,6 +12,8 @@ from voxloom.stream.decoders.base import Layout, Settings
 from voxloom.stream.results import Event
 
 MAX_SECONDS = 30.0  # of the audio that a model is given at once
+MAX_PAD = 1.0  # seconds
+_LONGEST = MAX_SECONDS - 2 * MAX_PAD
 
 Locate = Callable[[str], Path]  # finds a file that the settings name
 
@@ -37,8 +39,10 @@ class UtteranceSettings(Settings, frozen=True, kw_only=True):
     """The `[decoder]` table of a manifest that has no front end and no network."""
 
     pause_ms: Annotated[float, Meta(ge=0, le=10_000)] = 500  # of silence, that ends an utterance
-    pad_ms: Annotated[float, Meta(ge=0, le=1000)] = 200  # heard on each side of the speech
-    max_utterance_s: Annotated[float, Meta(ge=1, le=MAX_SECONDS - 2)] = MAX_SECONDS - 2
+    pad_ms: Annotated[float, Meta(ge=0, le=1000 * MAX_PAD)] = (
+        200  # heard on each side of the speech
+    )
+    max_utterance_s: Annotated[float, Meta(ge=1, le=_LONGEST)] = _LONGEST
     window_s: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = 0  # None: the most for a file
 
     def files(self, locate: Locate) -> list[Path]:
@@ -59,6 +63,6 @@ class TurnSettings(UtteranceSettings, frozen=True, kw_only=True):
     context_s: ClassVar[float] = 8  # the most that it hears
 
     pause_ms: Annotated[float, Meta(ge=0, le=10_000)] = 200
-    pad_ms: Annotated[float, Meta(ge=0, le=1000)] = 500
+    pad_ms: Annotated[float, Meta(ge=0, le=1000 * MAX_PAD)] = 500
     threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5  # a higher score ends the turn
     max_silence_ms: Annotated[float, Meta(ge=0, le=60_000)] = 3000  # ends it whatever the score

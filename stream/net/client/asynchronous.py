@@ -2,53 +2,53 @@
 
 import asyncio
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Literal, Self, TypeVar, cast, overload
+from typing import Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
 from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
+from voxloom.stream.net.client.requests import ClientBase, StreamBase
 from voxloom.stream.net.protocol import Listing, Offer
 from voxloom.stream.results import Batch, Result
-
-T = TypeVar("T")
 
 
 class AsyncStream(StreamBase):
     _client: "AsyncClient"
 
     async def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
-        await self._client._run(self._feed(*self._packet(audio), timeout))
+        await self._client._await(self._feed(*self._packet(audio), timeout))
 
     async def run(self, audio: Bytes | ArrayLike) -> Result:
-        return await self._client._run(self._run_audio(*self._packet(audio)))
+        return await self._client._await(self._run_audio(*self._packet(audio)))
 
     @overload
     async def finish(self, wait: Literal[True] = True) -> Result: ...
     @overload
     async def finish(self, wait: bool) -> Result | None: ...
     async def finish(self, wait: bool = True) -> Result | None:
-        return await self._client._run(self._finish(wait))
+        return await self._client._await(self._finish(wait))
+
+    async def flush(self) -> None:
+        await self._client._await(self._flush())
 
     async def configure(self, settings: Mapping[str, object]) -> None:
-        await self._client._run(self._configure(settings))
+        await self._client._await(self._configure(settings))
 
     async def abort(self) -> None:
-        await self._client._run(self._abort())
+        await self._client._await(self._abort())
 
     async def snapshot(self) -> bytes:
-        return await self._client._run(self._snapshot())
+        return await self._client._await(self._snapshot())
 
 
 class AsyncClient(ClientBase):
     """Takes the arguments of `Client`, and has its methods as coroutines."""
 
     async def describe(self) -> Offer:
-        return (await self._run(self._describe()))[0]
+        return (await self._await(self._describe()))[0]
 
     async def status(self) -> list[Listing]:
-        return await self._run(self._status())
+        return await self._await(self._status())
 
     async def open(
         self,
@@ -64,7 +64,7 @@ class AsyncClient(ClientBase):
         live: bool | None = None,
     ) -> AsyncStream:
         opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait, live)
-        return AsyncStream(self, await self._run(opening))
+        return AsyncStream(self, await self._await(opening))
 
     async def feed_many(
         self,
@@ -73,15 +73,15 @@ class AsyncClient(ClientBase):
         sizes: ArrayLike | None = None,
         timeout: float | None = 1.0,
     ) -> None:
-        await self._run(self._feed_many(ids, audio, sizes, timeout))
+        await self._await(self._feed_many(ids, audio, sizes, timeout))
 
     async def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
         await asyncio.sleep(0)  # A loop of polls that never wait must let other tasks run.
-        return await self._run(self._poll(timeout))
+        return await self._await(self._poll(timeout))
 
     async def poll_batches(self, timeout: float | None = 0) -> list[Batch]:
         await asyncio.sleep(0)
-        return await self._run(self._poll_batches(timeout))
+        return await self._await(self._poll_batches(timeout))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._io.stop)
@@ -91,36 +91,3 @@ class AsyncClient(ClientBase):
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
-
-    async def _run(self, request: Request[T]) -> T:
-        self._check_process()
-        io = self._io
-        try:
-            while True:
-                with io.lock:
-                    timeout = next(request)
-                    waiter = _Waiter()
-                    io.listeners.add(waiter.wake)
-                try:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(timeout):
-                            await waiter.event.wait()
-                finally:
-                    with io.lock:
-                        io.listeners.discard(waiter.wake)
-        except StopIteration as end:
-            return cast(T, end.value)
-        finally:
-            with io.lock:
-                request.close()
-
-
-class _Waiter:
-    """An event that any thread can set."""
-
-    def __init__(self) -> None:
-        self.event, self._loop = asyncio.Event(), asyncio.get_running_loop()
-
-    def wake(self) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self.event.set)

@@ -39,8 +39,12 @@ class RemoteStream(StreamBase):
     @overload
     def finish(self, wait: bool) -> Result | None: ...
     def finish(self, wait: bool = True) -> Result | None:
-        """Flush and free the slot. Returns the rest, which without `wait` comes through `poll`."""
+        """End the stream and free its slot. Returns the rest, or without `wait`, `poll` does."""
         return self._client._run(self._finish(wait))
+
+    def flush(self) -> None:
+        """End the utterance at this sample, and keep the stream. A "flushed" follows its events."""
+        self._client._run(self._flush())
 
     def configure(self, settings: Mapping[str, object]) -> None:
         """Change decoder keys for this stream, from the next sample fed."""

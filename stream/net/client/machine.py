@@ -47,7 +47,7 @@ class Trigger(Enum):
     OPEN = auto()  # The search has chosen a worker.
     FETCH = auto()  # The worker asks for a piece of the snapshot.
     ACCEPT = auto()  # The worker has opened the stream.
-    REPORT = auto()  # The worker tells of a change of settings, a large snapshot or a delay.
+    REPORT = auto()  # The worker tells of a change, a flush, a large snapshot or a delay.
     END = auto()  # The worker has run all the audio.
     LOSE = auto()  # The worker has refused the stream, or is gone.
     FAIL = auto()
@@ -89,6 +89,13 @@ class SettingsChange:
     answer: protocol.Configured | None = None
 
 
+class _Flush(NamedTuple):
+    """It too is sent again, unless the snapshot has made it."""
+
+    offset: int
+    number: int  # among the stream's flushes, from 0
+
+
 @dataclass(slots=True, eq=False)
 class _IncomingSnapshot:
     """A snapshot in pieces. Until it is whole, the one before it serves for failover."""
@@ -122,7 +129,9 @@ class StreamMachine:
         self._accepted_at = 0.0
         self._saved_when_lost = -1
         self._asked: dict[int, int] = {}  # the offset at which ANSWER or SNAPSHOT was last asked
-        self._changes: list[SettingsChange] = []
+        self._changes: list[SettingsChange | _Flush] = []
+        self.flushes = self.flushes_made = 0
+        self._knows_flush = True  # whether its present worker does
         self._unanswered: list[SettingsChange] = []  # those sent to its present worker
         self._incoming: _IncomingSnapshot | None = None
 
@@ -166,15 +175,20 @@ class StreamMachine:
     def ask(self, flag: int) -> None:
         """Ask for an ANSWER or a SNAPSHOT once all the audio fed so far has run."""
         offset = self._asked[flag] = self.offset
+        if flag == SNAPSHOT and self._opened and self._opened.stages:
+            self._outdate_snapshots(offset)  # An utterance stage may have answered since.
         if self.reached(flag) < offset:
             self._table.flag(self.row, flag)
 
     def configure(self, settings: dict[str, Any]) -> SettingsChange:
-        change, kept = SettingsChange(self.offset, settings), self._table.offsets(self.row).kept
-        self._changes = [x for x in self._changes if x.offset >= kept or not x.answer] + [change]
-        if self.state is RUNNING:
-            self._send_change(change)
+        self._add_change(change := SettingsChange(self.offset, settings))
         return change
+
+    def flush(self) -> None:
+        if self.state is RUNNING and not self._knows_flush:
+            raise self._too_old()
+        self._add_change(_Flush(self.offset, self.flushes))
+        self.flushes += 1
 
     def finish(self) -> None:
         self._table.finish(self.row)
@@ -206,7 +220,8 @@ class StreamMachine:
         self._move(Trigger.OPEN)
         self.worker, self._session, request = worker, session, self.request
         request.epoch, request.model, request.live = epoch, model, self.liveness(now)
-        snapshot, request.frames, request.events = self._latest_snapshot()
+        snapshot, request.frames, request.stage_events = self._latest_snapshot()
+        request.events = sum(request.stage_events.values())
         if self._opened and self._table.offsets(self.row).kept > self._opened.offset:
             request.settings = None  # The snapshot holds them, and any later changes.
         request.size, head = 0, len(protocol.encode(request)) if request.settings else 0
@@ -233,6 +248,9 @@ class StreamMachine:
             case protocol.Configured():
                 self._move(Trigger.REPORT)
                 self._settle_change(message)
+            case protocol.Flushed(_, count):
+                self._move(Trigger.REPORT)
+                self._settle_flushes(count - self._earlier_flushes)
             case protocol.Saved(epoch, offset, size):
                 self._move(Trigger.REPORT)
                 incoming, counts = pieces.Incoming(epoch, size), self._table.counts(self.row)
@@ -279,10 +297,11 @@ class StreamMachine:
         self.state = state
 
     def _accept(self, opened: protocol.Opened, now: float) -> None:
-        if not (opened.configurable and opened.flags & ANSWER):
-            cause = f"the worker at {self.worker} is of an earlier release: upgrade it"
+        self._knows_flush = opened.flushes is not None
+        fits = self._knows_flush or not self.flushes
+        if not (opened.configurable and opened.flags & ANSWER and fits):
             self._send(protocol.Close(opened.epoch))
-            self.lose(StreamError("unsupported", cause), now)
+            self.lose(self._too_old(), now)
             return
         if not self.row:
             self.take_row(opened.rate, opened.encoding, opened.offset, now)
@@ -293,23 +312,62 @@ class StreamMachine:
         # Whatever the last worker left undone is asked of this one.
         flags = sum(flag for flag, offset in self._asked.items() if self.reached(flag) < offset)
         self._table.attach(self.row, self._session, opened, flags | END if self.finished else flags)
+        self._settle_flushes(made := (opened.flushes or 0) - self._earlier_flushes)
         for change in self._changes:
-            if change.offset >= opened.offset or change.answer is None:
+            if isinstance(change, _Flush):
+                is_lacking = change.number >= made
+            else:
+                is_lacking = change.offset >= opened.offset or change.answer is None
+            if is_lacking:
                 self._send_change(change)
 
-    def _send_change(self, change: SettingsChange) -> None:
-        self._send(protocol.Configure(self.request.epoch, change.offset, change.settings))
-        self._unanswered.append(change)
+    def _too_old(self) -> StreamError:
+        cause = f"the worker at {self.worker} is of an earlier release: upgrade it"
+        return StreamError("unsupported", cause)
+
+    @property
+    def _earlier_flushes(self) -> int:
+        """Those of the snapshot that its owner opened it with."""
+        return (self._opened and self._opened.flushes) or 0
+
+    def _add_change(self, change: SettingsChange | _Flush) -> None:
+        kept = self._table.offsets(self.row).kept
+        self._changes = [x for x in self._changes if x.offset >= kept or self._is_unsettled(x)]
+        self._changes.append(change)
+        if self.state is RUNNING:
+            self._send_change(change)
+
+    def _is_unsettled(self, change: SettingsChange | _Flush) -> bool:
+        if isinstance(change, _Flush):
+            return change.number >= self.flushes_made
+        return change.answer is None
+
+    def _send_change(self, change: SettingsChange | _Flush) -> None:
+        if isinstance(change, _Flush):
+            self._send(protocol.Flush(self.request.epoch, change.offset))
+        else:
+            self._send(protocol.Configure(self.request.epoch, change.offset, change.settings))
+            self._unanswered.append(change)
+
+    def _settle_flushes(self, made: int) -> None:
+        for change in self._changes:
+            if isinstance(change, _Flush) and self.flushes_made <= change.number < made:
+                self._outdate_snapshots(change.offset)
+        self.flushes_made = max(self.flushes_made, made)
+
+    def _outdate_snapshots(self, offset: int) -> None:
+        """Note that the snapshots so far may lack a change at this offset."""
+        self._table.outdate_snapshot(self.row, offset)
+        if self._incoming:
+            self._incoming.saved = min(self._incoming.saved, offset - 1)
 
     def _settle_change(self, answer: protocol.Configured) -> None:
         if not self._unanswered:
             raise protocol.malformed("it answers no change of settings")
         change = self._unanswered.pop(0)
         was_accepted, change.answer = change.answer is not None, answer
-        if answer.refusal is None:  # No snapshot so far has this change.
-            self._table.outdate_snapshot(self.row, change.offset)
-            if self._incoming:
-                self._incoming.saved = min(self._incoming.saved, change.offset - 1)
+        if answer.refusal is None:
+            self._outdate_snapshots(change.offset)
         elif was_accepted:  # An earlier worker took it, so this one would give other results.
             self._send(protocol.Close(self.request.epoch))
             self.fail(StreamError("settings", answer.refusal))
@@ -322,8 +380,8 @@ class StreamMachine:
             self._incoming, data = None, incoming.pieces.data
             self._table.keep(self.row, incoming.offset, data, incoming.counts, incoming.saved)
 
-    def _latest_snapshot(self) -> tuple[Bytes, int, int]:
-        return self._table.snapshot(self.row) if self.row else (memoryview(self._snapshot), 0, 0)
+    def _latest_snapshot(self) -> tuple[Bytes, int, dict[str, int]]:
+        return self._table.snapshot(self.row) if self.row else (memoryview(self._snapshot), 0, {})
 
     def _send(self, message: protocol.Message, *body: Bytes) -> None:
         self.outbox.append(protocol.encode(message, *body))

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,10 +31,13 @@ from voxloom.stream.net.client.table import StreamTable
 from voxloom.stream.net.protocol import ANSWER, SNAPSHOT, Listing, Offer
 from voxloom.stream.net.sockets import Credentials, Sockets
 from voxloom.stream.results import Batch, Result, joined
+from voxloom.stream.runtime.iteration import EventIterator, Waiter
 from voxloom.stream.runtime.wants import wants_of
 
 T = TypeVar("T")
 Request = Generator[float | None, None, T]
+
+_MAX_FLUSHES = 256  # of one stream that wait for their audio; a worker takes more
 
 
 class ClientBase:
@@ -86,6 +89,26 @@ class ClientBase:
             raise StreamError("closed", "the client is closed")
         if stream is not None and stream.finished:
             raise StreamError("finished", f"stream {stream.id!r} has finished")
+
+    async def _await(self, request: Request[T]) -> T:
+        self._check_process()
+        io = self._io
+        try:
+            while True:
+                with io.lock:
+                    timeout = next(request)
+                    waiter = Waiter()
+                    io.listeners.add(waiter.wake)
+                try:
+                    await waiter.wait(timeout)
+                finally:
+                    with io.lock:
+                        io.listeners.discard(waiter.wake)
+        except StopIteration as end:
+            return cast(T, end.value)
+        finally:
+            with io.lock:
+                request.close()
 
     def _until(
         self, condition: Callable[[], object], timeout: float | None = None
@@ -225,7 +248,7 @@ class ClientBase:
         return False
 
 
-class StreamBase:
+class StreamBase(EventIterator):
     """The base of `RemoteStream` and `AsyncStream`."""
 
     def __init__(self, client: ClientBase, machine: StreamMachine) -> None:
@@ -307,6 +330,20 @@ class StreamBase:
         if change.answer and change.answer.refusal is not None:
             raise StreamError("settings", change.answer.refusal)
 
+    def _flush(self) -> Request[None]:
+        stream = self._machine
+        yield from self._await_flushes(stream.flushes - _MAX_FLUSHES)
+        stream.flush()
+        self._core.update(stream)
+        self._io.hurry()
+
+    def _await_flushes(self, count: int) -> Request[None]:
+        stream = self._machine
+        yield from self._client._until(
+            lambda: stream.flushes_made >= count or stream.error or stream.final
+        )
+        self._client._check(stream)
+
     def _abort(self) -> Request[None]:
         if self._machine.row and "finish" not in self._claims:
             self._core.abort(self._machine)
@@ -325,11 +362,29 @@ class StreamBase:
         ending = self._client._until(lambda: stream.final and not io.closed)
         result = yield from self._claim("finish", ending)
         self._core.forget(stream)
-        return result
+        return self._keep(result)
+
+    async def _take_result(self) -> bool:
+        return await self._client._await(self._iterate())
+
+    def _iterate(self) -> Request[bool]:
+        stream, results = self._machine, self._table.results
+        yield from self._client._until(lambda: not stream.row or results.has(self.id))
+        if not stream.row:
+            return False
+        self._table.mark_read(stream.row)
+        result = self._keep(joined(results.take(self.id)))
+        if result.final and "finish" not in self._claims:
+            self._core.forget(stream)
+        self._io.announce()  # There is room for a `feed` that waits.
+        return True
 
     def _catch_up(self, flag: int) -> Request[None]:
         """Wait for an ANSWER or a SNAPSHOT that covers all the audio fed."""
         stream, target = self._machine, self.offset
+        if stream.flushes_made < stream.flushes:
+            self._io.wake()
+            yield from self._await_flushes(stream.flushes)
         stream.ask(flag)
         self._io.wake()
         yield from self._client._until(

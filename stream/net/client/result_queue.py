@@ -17,6 +17,10 @@ class ResultQueue:
             self._unpack()
         return bool(self.batches) or not self._by_stream.keys() <= self.claimed.keys()
 
+    def has(self, id: Hashable) -> bool:
+        self._unpack()
+        return id in self._by_stream
+
     def take(self, id: Hashable) -> list[Result]:
         self._unpack()
         return self._by_stream.pop(id, [])

@@ -30,12 +30,17 @@ class Sequencer:
     """Follows each stream's sequence numbers."""
 
     def __init__(self) -> None:
-        self._next: OrderedDict[tuple[str, str, str], tuple[int, bool]] = OrderedDict()
+        self._next = OrderedDict[tuple[str, str, str], tuple[int, bool, dict[str, int]]]()
 
     def admit(self, kind: str, message: Publication, body: memoryview) -> Notice | None:
         """Return what is new in a publication, or None if it is all a repeat."""
         key = kind, message.id, message.opening
-        expected, finished = self._next.get(key, (0, False))
+        expected, finished, ordinals = self._next.get(key, (0, False, {}))
+        if isinstance(message, Found) and message.ordinal is not None:
+            # A replay may put one stage's events elsewhere among the others'.
+            following = ordinals.get(stage := message.event.stage or "", 0)
+            message.sequence = expected + message.ordinal - following
+            ordinals[stage] = max(following, message.ordinal + 1)
         scores, count = None, int(isinstance(message, Found))
         if isinstance(message, Scores):
             values, _ = protocol.table(body, np.dtype("<f4"), message.frames * message.width)
@@ -45,7 +50,7 @@ class Sequencer:
             return None
         # After any other end, its client may yet resume it.
         finished = isinstance(message, End) and message.reason == "finished"
-        self._next[key] = end, finished
+        self._next[key] = end, finished, ordinals
         self._next.move_to_end(key)
         if len(self._next) > _REMEMBERED:
             self._next.popitem(last=False)

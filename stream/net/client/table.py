@@ -22,7 +22,9 @@ EPOCHS = 1 << 32  # the number of different epochs
 _NEVER = 1 << 62  # an offset or count that no stream reaches
 _ROOM = MAX_MESSAGE - FLOAT_SIZE * WINDOW - 256  # a message this full still takes any one chunk
 _REPLAY_SECONDS = 3  # a little more than lies between two snapshots
-_FRAMES, _SAMPLES, _EVENTS, _STAGES = range(4)  # what is counted; each stage has a count of its own
+# These are counted. Each stage has a count of its own output, and one of its events.
+_FRAMES, _SAMPLES, _STAGES = range(3)
+_EVENTS = _STAGES + MAX_STAGES
 
 
 class Offsets(NamedTuple):
@@ -45,10 +47,11 @@ class StreamTable:
         self.open_rows: dict[Hashable, int] = {}  # of the streams that can be fed, by id
         self._audio = ReplayBuffer()
         self._sending, self._progress = np.zeros((2, 6, 1), np.int64)
-        self._counts = np.zeros((3, _STAGES + MAX_STAGES, 1), np.int64)
+        self._counts = np.zeros((3, _EVENTS + 1 + MAX_STAGES, 1), np.int64)
         self._marks, self._objects = np.zeros((2, 1), np.bool_), np.zeros((2, 1), object)
         self._makes_audio = False
         self._widths: Widths | None = None
+        self._event_kinds = {"": _EVENTS}  # by stage
         self._free: list[int] = []
         self._by_key: Array | None = None  # the rows in the order of their keys
         self._grow()
@@ -142,6 +145,8 @@ class StreamTable:
     def attach(self, row: int, session: int, opened: Opened, flags: int) -> None:
         """A worker has the stream as of its snapshot, and will give some results again."""
         self._makes_audio, self._widths = opened.audio, opened.stages
+        names = ["", *(opened.stages or ())]
+        self._event_kinds = dict(zip(names, range(_EVENTS, _EVENTS + 1 + MAX_STAGES), strict=False))
         self._given[:, row] = np.maximum(self._given[:, row], self._heard[:, row])
         self._heard[:, row] = self._at_snapshot[:, row]
         self._key[row], self._by_key = session * EPOCHS + opened.epoch, None
@@ -172,11 +177,12 @@ class StreamTable:
 
     # Snapshots.
 
-    def snapshot(self, row: int) -> tuple[memoryview, int, int]:
-        """The latest snapshot, and how many frames and events came before it."""
+    def snapshot(self, row: int) -> tuple[memoryview, int, dict[str, int]]:
+        """The latest snapshot, and how many frames, and events of each stage, came before it."""
         at, counts = self._at[row], self._at_snapshot[:, row].tolist()
         snapshot = memoryview(self._snapshots[row])[at : at + self._size[row]]
-        return snapshot, counts[_FRAMES], counts[_EVENTS]
+        events = {name: counts[kind] for name, kind in self._event_kinds.items() if counts[kind]}
+        return snapshot, counts[_FRAMES], events
 
     def counts(self, row: int) -> Array:
         """How many results of each kind a row has had, to pass to `keep`."""
@@ -264,8 +270,9 @@ class StreamTable:
         new: dict[Hashable, list[Event]] = {}
         rows = self._rows(session, [epoch for epoch, _ in events]).tolist()
         for row, (_, event) in zip(rows, events, strict=True):
-            self._heard[_EVENTS, row] += 1
-            if self._heard[_EVENTS, row] > self._given[_EVENTS, row]:
+            kind = self._event_kinds.get(event.stage or "", _EVENTS)
+            self._heard[kind, row] += 1
+            if self._heard[kind, row] > self._given[kind, row]:
                 new.setdefault(self._ids[row], []).append(event)
                 self._unread[row] = True
         return new

@@ -32,6 +32,13 @@ class Dispatcher:
         demand = self._demand()
         return demand < 1e-9 or demand + cost <= self._admission.limit
 
+    def can_answer(self, served: ServedStreams) -> bool:
+        """Whether the utterance stages, which have a core of their own, can take one more call."""
+        if not (cost := served.answer_cost):
+            return True
+        demand = sum(each.answer_cost * int(each.schedule.live.sum()) for each in self._served)
+        return not demand or demand + cost <= TARGET
+
     def run(
         self, deliver: Callable[[ServedStreams, list[StepOutput]], None], overhead: float
     ) -> None:

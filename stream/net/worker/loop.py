@@ -61,6 +61,7 @@ class Worker:
         self._coordinator.watch(self._poller)
         self._proxy.watch(self._poller)
         self._waker = Waker(self._poller)
+        self._service.on_answer(self._waker.wake)
         self._unread: dict[bytes, deque[tuple[zmq.MessageTracker, int]]] = {}
         self._announced = self._stepped = self._swept = self._heard = time.monotonic() - HEARTBEAT
         self._written = time.monotonic()
@@ -82,7 +83,6 @@ class Worker:
         try:
             while not self._stopping:
                 self._round()
-            self._waker.clear()
             self._announce(False)
             service.begin_drain(now := time.monotonic())
             self._write()
@@ -98,6 +98,8 @@ class Worker:
         events = wait(self._poller, 0 if self._behind else self._next_duty() - time.monotonic())
         if events.pop(self._clients, None):
             self._read()
+        if events.pop(self._waker.descriptor, None):
+            self._waker.clear()
         if events:
             self._read_server()
         now = time.monotonic()

@@ -1,5 +1,6 @@
 """A worker's publications, made only for topics that somebody has subscribed to."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,15 @@ class _Published:
     id: str
     opening: str
     events: int
+    stage_events: Counter[str] | None  # if utterance stages answer in their own time
+
+    def count(self, stage: str) -> tuple[int, int | None]:
+        """Give the next event's number among all, and among those of its stage."""
+        self.events += 1
+        if self.stage_events is None:
+            return self.events - 1, None
+        self.stage_events[stage] += 1
+        return self.events - 1, self.stage_events[stage] - 1
 
 
 class Publisher:
@@ -47,9 +57,10 @@ class Publisher:
             for slot in self._slots[changed]:
                 self._match(slot)
 
-    def open(self, slot: int, request: Open) -> None:
+    def open(self, slot: int, request: Open, by_stage: bool) -> None:
         if request.opening is not None:
-            self._streams[slot] = _Published(request.id, request.opening, request.events)
+            counts = Counter(request.stage_events) if by_stage else None
+            self._streams[slot] = _Published(request.id, request.opening, request.events, counts)
             self._slots.setdefault(request.id, set()).add(slot)
             self._frames[slot] = request.frames
             self._match(slot)
@@ -58,11 +69,11 @@ class Publisher:
         """Publish a turn's events and scores. Its slots plus `base` are the worker's."""
         for slot, events in output.events.items():
             if stream := self._streams.get(base + slot):
-                if self._wanted["events"][base + slot]:
-                    for number, event in enumerate(events, stream.events):
-                        silent = replace(event, audio=None)
-                        self._send("events", Found(stream.id, stream.opening, number, silent))
-                stream.events += len(events)
+                for event in events:
+                    number, ordinal = stream.count(event.stage or "")
+                    if self._wanted["events"][base + slot]:
+                        found = number, replace(event, audio=None), ordinal
+                        self._send("events", Found(stream.id, stream.opening, *found))
         slots, width = output.slots + base, output.scores.shape[1]
         if len(wanted := np.flatnonzero(self._wanted["scores"][slots] & (output.frames > 0))):
             columns = slots, self._frames[slots], ragged.starts(output.frames), output.frames

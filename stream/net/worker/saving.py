@@ -58,6 +58,8 @@ class Saver:
         overdue = self._input.sources.taken[slots] - self.due[slots]
         overdue[self._owed_now(slots)] = NEVER
         due = (overdue >= 0) & ~self._input.ending[slots]
+        if due.any():
+            due &= ~np.isin(slots, self._chain.unsettled)
         return list(slots[due][np.argsort(-overdue[due])].tolist())
 
     def make_large_due(self) -> None:
@@ -77,7 +79,9 @@ class Saver:
         speeds = self._speeds[slots]
         later = self._input.sources.taken[slots] + (_period(sizes) * speeds).astype(np.int64)
         self.due[slots] = np.where(speeds, later, NEVER)
-        self.asked[slots] &= self._input.queued(slots) > 0
+        for slot in slots[self._owed_now(slots)].tolist():
+            self.asked[slot] = False
+            self._chain.hand_over(slot)
 
 
 def _period(sizes: Array | int) -> Array:

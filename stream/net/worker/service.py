@@ -15,7 +15,16 @@ from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
 from voxloom.stream.net.logs import log
-from voxloom.stream.net.protocol import CHUNK, MAX_MESSAGE, Audio, Configure, Listing, Load, Open
+from voxloom.stream.net.protocol import (
+    CHUNK,
+    MAX_MESSAGE,
+    Audio,
+    Configure,
+    Flush,
+    Listing,
+    Load,
+    Open,
+)
 from voxloom.stream.net.worker import warmup
 from voxloom.stream.net.worker.dispatch import Dispatcher
 from voxloom.stream.net.worker.publisher import Publisher
@@ -106,11 +115,17 @@ class Service:
         """The routing ids of all the sessions. Any thread may ask for them."""
         return list(self._by_token)
 
+    def on_answer(self, wake: Callable[[], None]) -> None:
+        """Have another thread call this whenever an utterance stage has answered."""
+        for served in self._served.values():
+            served.heard.wake = wake
+
     def warm_up(self) -> None:
         """Measure what calls cost. Without that they cost nothing, and only slots limit them."""
         for pipeline, served in zip(self._pipelines, self._served.values(), strict=True):
             if self.limits.by_load:
                 served.costs = warmup.measure(pipeline, self.limits.slots, self.clock)
+                warmup.time_answers(served.heard)
             elif served.cadence.hold:  # A large model's first batches wait for its weights' pages.
                 warmup.measure(pipeline, self.limits.slots, self.clock)
 
@@ -142,7 +157,7 @@ class Service:
                     if message.size > protocol.MAX_SNAPSHOT:
                         raise snapshots.refusal(protocol.too_large(message.size))
                     self.transfers.expect(StreamKey(session.number, epoch), message, body)
-                case Open() | Configure():
+                case Open() | Configure() | Flush():
                     self._submit(session, message, bytes(body), len(parts[0]))
                 case protocol.Fetch():
                     key = StreamKey(session.number, message.epoch)
@@ -238,7 +253,7 @@ class Service:
         self._by_token[token] = self._by_number[session.number] = session
 
     def _submit(
-        self, session: _ClientSession, request: Open | Configure, body: bytes, size: int
+        self, session: _ClientSession, request: Open | Configure | Flush, body: bytes, size: int
     ) -> None:
         """Put a request of `size` bytes in the queue, which may run it at once."""
 
@@ -247,8 +262,13 @@ class Service:
                 if isinstance(request, Open):
                     self._open(session, request, body)
                 elif stream := session.streams.get(request.epoch):
-                    self._reply(session, stream.served.configure(stream.slot, request, size))
+                    if isinstance(request, Flush):
+                        stream.served.flush(stream.slot, request.offset)
+                    else:
+                        self._reply(session, stream.served.configure(stream.slot, request, size))
             except StreamError as error:
+                if isinstance(request, Flush):
+                    self._close(session, request.epoch, "failed")
                 self._refuse(session.token, error, request.epoch)
 
         try:
@@ -273,7 +293,7 @@ class Service:
         stream = _OpenStream(session, request, served, opened.slot - served.base)
         self._streams[opened.slot] = session.streams[request.epoch] = stream
         session.ids.add(request.id)
-        self.publisher.open(opened.slot, request)
+        self.publisher.open(opened.slot, request, bool(served.heard.answerers))
         self._opened, self._opened_since_full = self._opened + 1, True
         self._reply(session, opened)
         log("stream opened", "debug", id=request.id, model=served.offer.name, offset=opened.offset)
@@ -297,16 +317,19 @@ class Service:
             raise StreamError("full", f"a client may have {count} streams on a worker")
         # A stream that fails over and makes no claim to be a call is taken, and waits its turn.
         may_be_call = request.live or (request.live is None and request.fingerprint is None)
-        if may_be_call and not self._has_time(served.cost(request.rate)):
+        if may_be_call and not self._has_time(served, request.rate):
             calls = self._dispatcher.calls
             raise StreamError("full", f"the worker has no time for more than its {calls:,} calls")
         return served
 
-    def _has_time(self, cost: float) -> bool:
-        if self._opened_since_full and not self._dispatcher.fits(cost):
+    def _has_time(self, served: ServedStreams, rate: int | None) -> bool:
+        def fits() -> bool:
+            return self._dispatcher.fits(served.cost(rate)) and self._dispatcher.can_answer(served)
+
+        if self._opened_since_full and not fits():
             self._feed_inbox()  # Their audio may show that the newest streams are files.
             self._opened_since_full = False
-        return self._dispatcher.fits(cost)
+        return fits()
 
     def _review(self) -> None:
         for number, notice in self._dispatcher.review():

@@ -11,6 +11,7 @@ from voxloom.stream import snapshots
 from voxloom.stream.audio.resample import MAX_RATE
 from voxloom.stream.corpus.listing import lag_of
 from voxloom.stream.errors import ManifestError, StreamError
+from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import (
     ANSWER,
     END,
@@ -21,6 +22,7 @@ from voxloom.stream.net.protocol import (
     Behind,
     Configure,
     Configured,
+    Flushed,
     Offer,
     Open,
     Opened,
@@ -41,6 +43,7 @@ _LEAST_SHARE = 512  # samples that a stream runs at a time in the background, or
 _CHANGES = 16 << 20  # bytes of one stream's settings that wait for their audio
 _SAVING = 0.005  # seconds of a step for the snapshots that clients have asked for
 _SAVED_TOGETHER = 32  # streams
+_UTTERANCE_PERIOD = 4.0  # seconds from one utterance of a call to the next
 
 
 class _PendingChange(NamedTuple):
@@ -60,7 +63,7 @@ class ServedStreams:
             raise ManifestError(f"{pipeline.name}: a stream's state takes {sizes}")
         self._chain = Chain(pipeline.stage_list, slots)
         self._input, self._sources = self._chain.first, self._chain.first.sources
-        self.offer = offer_of(pipeline)
+        self.offer, self.heard = offer_of(pipeline), self._chain.heard
         # Each rate is compiled now, since doing that later would stall every stream.
         self.offer.rates = [rate for rate in pipeline.rates if self.runs_at(rate)]
         self.owners = np.zeros(slots, np.int64)  # each slot's session; 0 while it is free
@@ -72,6 +75,7 @@ class ServedStreams:
         self.cadence, self.fell_behind = Cadence.of(pipeline), 0
         self.held: set[int] = set()  # slots that may not run for now
         self._changes: dict[int, list[_PendingChange]] = {}
+        self._flushes: dict[int, int] = {}  # how many each client has been told of
         self._next_saved: int | None = None  # the slot whose snapshot the last step left over
         self._done, self._took = 1.0, 1 / SHARE  # the background's recent samples and seconds
 
@@ -79,8 +83,13 @@ class ServedStreams:
     def busy(self) -> bool:
         """Whether audio or snapshots wait that could be dealt with now."""
         inbox = self._input.inbox
-        left = inbox.packets or not inbox.backlogs.keys() <= self.held
-        return bool(left) or self._next_saved is not None
+        left = inbox.packets or inbox.backlogs.keys() - self.held - self._chain.stalled
+        return bool(left or self._chain.ready) or self._next_saved is not None
+
+    @property
+    def answer_cost(self) -> float:
+        """The share of a core that a call's utterances take."""
+        return sum(each.seconds for each in self.heard.answerers.values()) / _UTTERANCE_PERIOD
 
     @property
     def queued_seconds(self) -> float:
@@ -105,7 +114,12 @@ class ServedStreams:
         rate = self.offer.rates[-1] if request.rate is None and not snapshot else request.rate
         try:
             slot = self._chain.open(
-                rate, request.encoding, snapshot, request.settings, request.want
+                rate,
+                request.encoding,
+                snapshot,
+                request.settings,
+                request.want,
+                file=request.live is False,
             )
         except ManifestError as error:
             cause = f"{self.offer.name} cannot run at this rate: {error}"
@@ -118,6 +132,7 @@ class ServedStreams:
         offset, format = self._sources.fed.item(slot), self._sources.formats[slot]
         self.owners[slot], self.epochs[slot] = owner, request.epoch
         self._credit[slot] = offset + format.offset(WINDOW)
+        self.heard.urgent[slot] = request.live is not False
         self.saver.open(slot, offset, format.offset(rate) * request.snapshots, pieces)
         self.schedule.open(slot, self.cost(rate), request.live, admitted, self.clock())
         return Opened(
@@ -126,6 +141,7 @@ class ServedStreams:
             flags=END | SNAPSHOT | ANSWER,
             configurable=True,
             stages=self._chain.widths,
+            flushes=self._chain.flushes(slot),
         )
 
     def configure(self, slot: int, request: Configure, size: int) -> Configured:
@@ -141,6 +157,10 @@ class ServedStreams:
         changes.append(_PendingChange(request.offset, size))
         return Configured(request.epoch)
 
+    def flush(self, slot: int, offset: int) -> None:
+        self._flushes.setdefault(slot, self._chain.flushes(slot))
+        self._chain.flush(slot, offset)
+
     def close(self, slot: int) -> None:
         if self.owners[slot]:  # Otherwise its last step has freed it.
             self._chain.close(slot)
@@ -149,6 +169,7 @@ class ServedStreams:
         self.schedule.close(slot)
         self._awaited[slot] = False
         self._changes.pop(slot, None)
+        self._flushes.pop(slot, None)
 
     def feed(
         self, chunks: Array, at: Array, data: Array, floats: bool, stall: float = 0.0
@@ -175,6 +196,7 @@ class ServedStreams:
         """
         schedule, were = self.schedule, self.schedule.late
         schedule.review(self._queued() / self._sources.rates, self.clock())
+        self.heard.urgent[:] = schedule.live
         self.fell_behind += int(np.count_nonzero(schedule.late & ~were))
         notices: dict[int, Behind] = {}
         for slot in np.flatnonzero(schedule.late | were if remind else schedule.late ^ were):
@@ -221,6 +243,8 @@ class ServedStreams:
         slots = output.slots.copy()
         offsets, widths = self._sources.taken[slots], self._sources.formats.of(slots).width
         due = ((offsets >= self.saver.due[slots]) | save) & ~self.saver.large[slots]
+        if due.any():
+            due &= ~np.isin(slots, self._chain.unsettled)
         told = output.has_output() | due
         told |= offsets + (WINDOW - SLACK) * widths >= self._credit[slots]
         if (answered := self._awaited[slots]).any():
@@ -238,7 +262,10 @@ class ServedStreams:
         self._credit[slots[told]] = (offsets + WINDOW * widths)[told]
         owners, epochs = self.owners[slots], self.epochs[slots]
         self.owners[list(output.ended)] = 0
-        return list(replies.pack(output, told, owners, epochs, offsets, saved))
+        messages = list(replies.pack(output, told, owners, epochs, offsets, saved))
+        if len(slots) == 1 and slots.item() in self._flushes:  # A flush has an output to itself.
+            messages += self._new_flushes(slots.item())
+        return messages
 
     def snapshots(self, everyone: bool = False) -> Iterator[Reply]:
         """The messages that carry the snapshots that were asked for, and the answers still owed."""
@@ -255,6 +282,11 @@ class ServedStreams:
         if len(slots := self._caught_up(self._awaited)):
             yield from self.report(replies.empty(slots))
 
+    def _new_flushes(self, slot: int) -> Iterator[Reply]:
+        if self.owners[slot] and (count := self._chain.flushes(slot)) > self._flushes[slot]:
+            self._flushes[slot] = count
+            yield self.owners.item(slot), protocol.encode(Flushed(self.epochs.item(slot), count))
+
     def _caught_up(self, among: Array) -> Array:
         """The slots that are set in `among` and have no audio waiting."""
         slots = np.flatnonzero(among)
@@ -263,7 +295,7 @@ class ServedStreams:
     def _waiting(self) -> tuple[Array, Array]:
         """The streams that have audio to run, and whether each goes first."""
         queued = self._input.queued()
-        queued[list(self.held)] = 0
+        queued[list(self.held | self._chain.stalled)] = 0
         slots = np.flatnonzero(queued)
         return slots, self.schedule.runs_first(slots)
 

@@ -13,7 +13,9 @@ from voxloom.stream.net.worker.admission import CallCosts
 from voxloom.stream.net.worker.cadence import PACKET, SHORT_FRAME, Cadence
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.runtime.answering import Piece
 from voxloom.stream.runtime.chain import state_size
+from voxloom.stream.runtime.utterance_stages import UtteranceStages
 
 _RATES = 8000, 16_000, 48_000  # telephones, speech models and browsers; others are interpolated
 _MOST, _LANES = 256, 32  # calls of frames, and of chunks: a larger batch is no cheaper for each
@@ -23,23 +25,31 @@ _CREDIT = WINDOW - SLACK  # samples that a stream with none waiting may always s
 _SPANS = 3  # that are timed, of which the median counts
 _SEARCHES = 4  # calls with which a search for words is timed
 _SPREAD = 0.2  # seconds of scores after which a search has reached its usual cost
+_UTTERANCE = 3  # seconds
 _SOUND, _BANDS, _PITCH = 640, 12, 64  # a made-up vowel's samples, bands, and samples in a period
 
 
 def measure(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallCosts:
     """What a call of this pipeline costs, in a worker with so many slots."""
+    stages = [stage for stage in pipeline.stage_list if not stage.hears_utterances]
     # Noise opens no gate, so a stage that waits for speech is timed alone, as if all spoke.
-    gated = [Pipeline(x.name, [x.alone()]) for x in pipeline.stage_list if x.when == "speech"]
+    gated = [Pipeline(x.name, [x.alone()]) for x in stages if x.when == "speech"]
     parts = [_costs(each, slots, clock) for each in (pipeline, *gated)]
-    searching = [
-        x for x in pipeline.stage_list if x.decoder.subject == "words" and x.when != "keyword"
-    ]
+    searching = [x for x in stages if x.decoder.subject == "words" and x.when != "keyword"]
     search = sum(_search_share(Pipeline(x.name, [x.alone()]), clock) for x in searching)
     extra = search + _UNMEASURED / PACKET
     shares = (extra + sum(x.of_call(rate) for x in parts) for rate in _RATES)
     batches = sorted({audio for x in parts for audio in x.batches})
     wastes = (sum(x.waste(audio) for x in parts) for audio in batches)
     return CallCosts(_RATES, (*shares,), (*batches,), (*wastes,))
+
+
+def time_answers(heard: UtteranceStages) -> None:
+    """Give each utterance stage a first figure for its time, which real answers then correct."""
+    sounds = itertools.islice(_babble(1, _SOUND), _UTTERANCE * _RATES[1] // _SOUND)
+    piece = Piece(0, (np.hstack([*sounds]) / 32768).astype(np.float32).tobytes())
+    for answerer in heard.answerers.values():
+        answerer.ask([piece], _RATES[1], answerer.defaults, urgent=True).exception()
 
 
 def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallCosts:

@@ -72,7 +72,7 @@ def test_every_sample_comes_back_once_whatever_the_packets_polls_and_failovers(s
     def move(row):
         snapshot, frames, events = table.snapshot(row)
         offset, epoch = int(snapshot[:-1] or 0), next(epochs)
-        assert (frames, events) == (-(-offset // 100), -(-offset // 1000))
+        assert (frames, sum(events.values())) == (-(-offset // 100), -(-offset // 1000))
         table.detach(row)
         table.attach(row, session := 1 + epoch % 3, opened(epoch, offset), 0)
         places[session, epoch] = [row, offset]
@@ -159,7 +159,7 @@ def test_no_python_work_is_done_for_each_stream():
         (batch,) = table.results.take_batches()
         sys.settrace(before)
         assert batch.ids == rows.tolist()
-        assert table.snapshot(streams) == (b"160\0", 1, 0)
+        assert table.snapshot(streams) == (b"160\0", 1, {})
         return len(seen)
 
     assert lines(1000) == lines(10)

@@ -1,0 +1,105 @@
+"""Running an utterance stage's model, off the thread that serves live audio."""
+
+import bisect
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import msgspec
+import numpy as np
+
+from voxloom.stream.audio.resample import Resampler
+from voxloom.stream.audio.sample_format import FLOAT_SIZE
+from voxloom.stream.results import Event, retimed
+from voxloom.stream.runtime.history import Position
+from voxloom.stream.stages.stage import Stage
+from voxloom.stream.utterances.base import Utterance, UtteranceSettings
+
+Answer = Future[list[Event]]
+
+
+class Piece(msgspec.Struct):
+    """Float32 samples of a stream, and where they lie in it."""
+
+    start: Position
+    data: bytes
+
+    @property
+    def length(self) -> int:
+        return len(self.data) // FLOAT_SIZE
+
+
+class Answerer:
+    """Answers one utterance at a time. Each stream asks for one at most, which bounds the queue."""
+
+    def __init__(self, stage: Stage, threads: int, live: bool, wake: Callable[[], None]) -> None:
+        """Unless it is `live`, it answers at once. `wake` is called after each later answer."""
+        self._model, self._rate, self._wake = stage.utterance_model(threads), stage.rates[-1], wake
+        self.defaults = cast(UtteranceSettings, stage.decoder)
+        self._thread = ThreadPoolExecutor(1, f"voxloom-{stage.name}") if live else None
+        self._urgent, self._others = (
+            deque[tuple[Answer, Callable[[], list[Event]]]]() for _ in "12"
+        )
+        self.seconds = 0.0  # that an urgent answer has lately taken
+
+    def ask(
+        self, pieces: Sequence[Piece], rate: int, settings: UtteranceSettings, urgent: bool
+    ) -> Answer:
+        """Give the events of these pieces, heard as one utterance, on their stream's clock."""
+        answer: Answer = Future()
+        job = partial(self._hear, tuple(pieces), rate, settings)
+        (self._urgent if urgent else self._others).append((answer, job))
+        if self._thread:
+            self._thread.submit(self._answer_next)
+        else:
+            self._answer_next()
+        return answer
+
+    def _answer_next(self) -> None:
+        queue = self._urgent or self._others
+        (answer, job), began = queue.popleft(), time.monotonic()
+        if not answer.set_running_or_notify_cancel():
+            return
+        try:
+            events = job()
+        except BaseException as error:  # It fails one stream, and the others go on.
+            if not (self._thread or isinstance(error, Exception)):
+                raise
+            answer.set_exception(error)
+        else:
+            if queue is self._urgent:
+                took = time.monotonic() - began
+                self.seconds += (took - self.seconds) * (0.1 if self.seconds else 1)
+            answer.set_result(events)
+        self._wake()
+
+    def _hear(self, pieces: Sequence[Piece], rate: int, settings: UtteranceSettings) -> list[Event]:
+        audio = np.concatenate([np.frombuffer(piece.data, np.float32) for piece in pieces])
+        if rate != self._rate:
+            audio = Resampler(rate, self._rate).run(audio)
+        edges = [x / rate for x in itertools.accumulate((x.length for x in pieces), initial=0)]
+        events = self._model(Utterance(audio, self._rate, tuple(edges[1:-1])), settings)
+        starts = [piece.start / rate for piece in pieces]
+        return [_on_stream_clock(event, edges, starts) for event in events]
+
+
+def _on_stream_clock(event: Event, edges: list[float], starts: list[float]) -> Event:
+    """Piece n lies between two `edges` in the utterance, and began at `starts[n]` in the stream."""
+
+    def moved(time: float, near: float) -> float:
+        n = bisect.bisect(edges, near, 1, len(starts)) - 1
+        return round(starts[n] + min(max(time, edges[n]), edges[n + 1]) - edges[n], 9)
+
+    # An end that lies on a join belongs to the piece before it, and a word is never split.
+    end = None if event.end is None else moved(event.end, max(event.end - 1e-6, event.start))
+    whole = replace(retimed(event, lambda time: moved(time, time)), end=end)
+    if not event.words:
+        return whole
+    middles = [(word, (word.start + word.end) / 2) for word in event.words]
+    words = tuple(replace(x, start=moved(x.start, at), end=moved(x.end, at)) for x, at in middles)
+    return replace(whole, start=words[0].start, end=words[-1].end, words=words)

@@ -1,0 +1,158 @@
+"""The utterance stages of a chain: from the events of earlier stages to their own."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import msgspec
+import numpy as np
+
+from voxloom.engine.graph.cells import Array
+from voxloom.stream.decoders.speech import Speech
+from voxloom.stream.errors import StreamError
+from voxloom.stream.results import Event, said
+from voxloom.stream.runtime.answering import Answer, Answerer, Piece
+from voxloom.stream.runtime.asking import Hearing, TurnEnd
+from voxloom.stream.runtime.cutting import SOUND, Cut, Listening
+from voxloom.stream.runtime.history import AudioHistory
+from voxloom.stream.runtime.ordering import Emitted, in_order
+from voxloom.stream.runtime.stream_record import Notice, StreamRecord
+from voxloom.stream.stages.stage import INPUT, Stage
+from voxloom.stream.utterances.base import UtteranceSettings
+
+
+class UtteranceStages:
+    def __init__(self, stages: Sequence[Stage], slots: int, threads: int, live: bool) -> None:
+        self._stages = stages
+        self.wake: Callable[[], None] = lambda: None  # Another thread calls it after each answer.
+        self.answerers = {
+            number: Answerer(stage, threads, live, lambda: self.wake())
+            for number, stage in enumerate(stages)
+            if stage.hears_utterances
+        }
+        self.urgent = np.ones(slots, np.bool_)  # whether a stream is answered before files
+        self.asked: dict[tuple[int, int], Answer] = {}  # by slot and stage
+
+    def answered(self) -> set[int]:
+        """Give the streams whose answers wait to be taken. Any thread may call this."""
+        return {slot for (slot, _), answer in list(self.asked.items()) if answer.done()}
+
+    def close(self, slot: int) -> None:
+        for number in self.answerers:
+            if answer := self.asked.pop((slot, number), None):
+                answer.cancel()
+
+    def cut(
+        self,
+        stream: StreamRecord,
+        number: int,
+        history: AudioHistory,
+        events: list[Emitted],
+        length: int,
+        flush: float | None,
+    ) -> None:
+        """Cut the speech that `events` show. `flush` is the time of a flush or of the end."""
+        agenda, settings = stream.progress.agendas[number], _settings(stream, number)
+        at = Listening(stream.timing, number, settings, stream.keys, history)
+        settled = agenda.cutter.earliest
+        cuts = [*agenda.cutter.advance(at, in_order(events), length)]
+        agenda.cuts += cuts if flush is None else [*cuts, agenda.cutter.flush(at, flush)]
+        events[:] = self._without_settled_words(stream, number, events, settled, cuts)
+
+    def hear(
+        self, stream: StreamRecord, number: int, history: AudioHistory
+    ) -> Iterator[Emitted | Cut]:
+        """Yield the stage's new events, or the cuts at which a turn stage flushes recognisers.
+
+        Raises StreamError if its model has failed.
+        """
+        if (answer := self.asked.get((stream.slot, number))) and not answer.done():
+            return
+        stage, progress = self._stages[number], stream.progress
+        settings, ask = partial(_settings, stream, number), partial(self._ask, stream, number)
+        agenda, hearing = progress.agendas[number], Hearing(history, stream.rate, settings, ask)
+        if not stage.ends_turns:
+            revises = any(each.revised_by == number for each in self._stages)
+            for cut, events in agenda.gather(hearing, progress.file or stage.turns != INPUT):
+                if revises and not events:  # This withdraws the partials.
+                    events = [said("transcript", (), cut.latest / stream.rate)]
+                yield from (Emitted(cut.time, number, replace(x, stage=stage.name)) for x in events)
+            return
+        for found in agenda.judge(hearing):
+            if isinstance(found, TurnEnd):
+                progress.notices.append(
+                    Notice(found.cut.time, number, found.cut.latest, found.score)
+                )
+                continue
+            for follower, own in progress.agendas.items():
+                if self._stages[follower].turns == number:
+                    own.cuts.append(msgspec.structs.replace(found))
+            if found.cause == "flush":
+                yield found
+
+    def notices(self, stream: StreamRecord) -> Iterator[Emitted]:
+        """Yield each "turn_end" and "flushed" that no longer waits for a transcript."""
+        progress = stream.progress
+        for notice in sorted(progress.notices, key=lambda x: (x.time, x.stage == INPUT)):
+            cuts = (
+                agenda.cuts[0]
+                for number, agenda in progress.agendas.items()
+                if agenda.cuts and notice.stage in (INPUT, self._stages[number].turns)
+            )
+            if all(cut.time > notice.time for cut in cuts):
+                progress.notices.remove(notice)
+                event = Event("flushed", notice.position / stream.rate)
+                if notice.stage != INPUT:
+                    name = self._stages[notice.stage].name
+                    event = Event("turn_end", event.start, score=notice.score, stage=name)
+                yield Emitted(notice.time, len(self._stages), event)
+
+    def _ask(
+        self, stream: StreamRecord, number: int, pieces: Sequence[Piece], cut: Cut
+    ) -> list[Event] | None:
+        key = stream.slot, number
+        if key not in self.asked:
+            urgent = self.urgent.item(stream.slot) and not stream.progress.file
+            settings = _settings(stream, number, cut)
+            self.asked[key] = self.answerers[number].ask(pieces, stream.rate, settings, urgent)
+        if not self.asked[key].done():
+            return None
+        answer = self.asked.pop(key)
+        if error := answer.exception():
+            where = f"the utterance at {pieces[0].start / stream.rate:.3f} s failed"
+            raise StreamError("failed", f"{where}: {type(error).__name__}: {error}")
+        return answer.result()
+
+    def _without_settled_words(
+        self,
+        stream: StreamRecord,
+        number: int,
+        events: Iterable[Emitted],
+        settled: int,
+        cuts: list[Cut],
+    ) -> Iterator[Emitted]:
+        """A recogniser's partials may go on repeating words whose final text has been asked for."""
+        for each in events:
+            event = each.event
+            if event.words and self._stages[each.stage].revised_by == number:
+                end = max([settled, *(cut.end for cut in cuts if cut.time < each.time)])
+                words = [word for word in event.words if word.start * stream.rate >= end]
+                if not words:
+                    continue
+                if len(words) < len(event.words):
+                    each = each._replace(
+                        event=replace(said(event.type, words, 0), stage=event.stage)
+                    )
+            yield each
+
+
+def sounds(stream: StreamRecord, speech: int, scores: Array, first: int) -> list[Emitted]:
+    """Make an event of each row, numbered from `first`, that a stage has scored as speech."""
+    settings = cast(Speech, stream.settings(speech))
+    rows = first + np.flatnonzero(scores[:, settings.column].astype(float) >= settings.threshold)
+    return [Emitted(stream.timing.of_row(speech, x), speech, SOUND, x) for x in rows.tolist()]
+
+
+def _settings(stream: StreamRecord, number: int, cut: Cut | None = None) -> UtteranceSettings:
+    return cast(UtteranceSettings, stream.settings(number, cut.keys if cut else None))
