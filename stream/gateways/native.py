@@ -38,11 +38,15 @@ class _Configure(_Message):
     settings: dict[str, Any]
 
 
+class _Flush(_Message):
+    pass
+
+
 class _End(_Message):
     pass
 
 
-_Request = _Start | _Configure | _End
+_Request = _Start | _Configure | _Flush | _End
 _MESSAGE = msgspec.json.Decoder[_Request](_Request, strict=False)
 
 
@@ -73,6 +77,10 @@ class Native(Handler):
                 self._session.configure(settings, self._on_configured)
             case _Configure():
                 self._on_configured("settings can be changed once the stream is ready")
+            case _Flush() if self._session and not self._upload:
+                self._session.flush()
+            case _Flush():
+                raise malformed("a flush needs a start with a rate: a file's bytes name no sample")
             case _End():
                 self.close()
             case _:

@@ -121,6 +121,9 @@ class Session:
         """Call back with None, or with why the stream goes on as before."""
         self._queue(_REQUEST_COST, partial(self._configure, settings, then))
 
+    def flush(self) -> None:
+        self._queue(_REQUEST_COST, self._flush)
+
     def warn(self, text: str) -> None:
         """Give the owner a `warning` event, as the server might have."""
         self._queue(_STEP_COST, partial(self._warn, Event("warning", self.seconds, text=text)))
@@ -217,6 +220,10 @@ class Session:
                 then(None)
             except StreamError as error:
                 then(str(error))
+
+    async def _flush(self) -> None:
+        if self.stream and not self.error:
+            await self.stream.flush()
 
     async def _warn(self, event: Event) -> None:
         self.deliver(Result(np.zeros((0, 0), np.float32), [event]))
