@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 
 from voxloom.engine import ModelError, folders, storage
 from voxloom.stream import checksums, validation
-from voxloom.stream.catalogue import whisper_conversion
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import hugging_face, manifest, names, weights
 from voxloom.stream.utterances import whisper_network
@@ -23,7 +22,11 @@ _SIZES = {  # by the names that OpenAI's own package gives them
     **{"large-v1": "large", "large": "large-v3", "turbo": "large-v3-turbo"},
 }
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_WEIGHTS = [  # from the most to the least preferred
+    re.compile(rf"{stem}{shard}\.{suffix}")
+    for stem, suffix in [("model", "safetensors"), ("pytorch_model", "bin")]
+    for shard in ["", r"-\d+-of-\d+"]
+]
 _CONVERTED = "model.bin", "config.json", "tokenizer.json", "vocabulary.json"
 _SLOW_TOKENIZER = "vocab.json", "merges.txt", "added_tokens.json"
 
@@ -94,24 +97,21 @@ def _runnable(place: Path | str) -> Path:
 
 def _needed(listed: Collection[str]) -> list[str]:
     """Choose among a model's files. Raises ValueError if they cannot be used."""
-    shards = sorted(filter(_SHARD.fullmatch, listed))
+    shards = next(filter(None, (sorted(filter(x.fullmatch, listed)) for x in _WEIGHTS)), None)
     if "model.bin" in listed:
         vocabulary = "vocabulary.txt" if "vocabulary.json" not in listed else "vocabulary.json"
         chosen = [*_CONVERTED[:3], vocabulary]
-    elif "model.safetensors" in listed or shards:
-        chosen = ["model.safetensors"] if "model.safetensors" in listed else shards
+    elif shards:
         is_slow = "tokenizer.json" not in listed and "vocab.json" in listed
-        chosen += ["config.json", *(_SLOW_TOKENIZER if is_slow else ["tokenizer.json"])]
+        chosen = [*shards, "config.json", *(_SLOW_TOKENIZER if is_slow else ["tokenizer.json"])]
         chosen += {"generation_config.json"} & {*listed}
     elif "adapter_config.json" in listed:
         raise ValueError("it holds only an adapter: merge that into its model, and give the result")
-    elif any(name.startswith("pytorch_model") or name.endswith(".pt") for name in listed):
-        raise ValueError(
-            "its weights are pickled, and Voxloom runs no code from a file: save them as "
-            "safetensors with Transformers, or convert them with ct2-transformers-converter"
-        )
     else:
-        raise ValueError("not a Whisper model: it has neither model.safetensors nor model.bin")
+        raise ValueError(
+            "not a Whisper model of Transformers' or CTranslate2's: "
+            "it has no model.safetensors, pytorch_model.bin or model.bin"
+        )
     if lacking := [name for name in chosen if name not in listed]:
         raise ValueError(f"it has no {lacking[0]}: copy that from the model that it was made from")
     return chosen
@@ -119,7 +119,9 @@ def _needed(listed: Collection[str]) -> list[str]:
 
 def _converted(files: Mapping[str, Path], source: str) -> Path:
     """The cached files are checked against their digests, and are made again if they differ."""
-    import filelock  # slow to import
+    import filelock  # These are slow to import.
+
+    from voxloom.stream.catalogue import whisper_conversion
 
     key = whisper_conversion.VERSION, [(x, checksums.digest(files[x])) for x in sorted(files)]
     name = f"whisper-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"

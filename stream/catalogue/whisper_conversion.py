@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from voxloom.engine.graph.cells import Array
-from voxloom.stream import extras, validation
+from voxloom.stream import validation
+from voxloom.stream.catalogue.checkpoints import Tensors
 
 T = TypeVar("T")
 
@@ -54,7 +54,9 @@ def convert(files: Mapping[str, Path], target: Path) -> None:
         config.decoder_layers,
         config.decoder_attention_heads,
     )
-    tensors = _Tensors([path for name, path in files.items() if name.endswith(".safetensors")])
+    tensors = Tensors(
+        [path for name, path in files.items() if not name.endswith((".json", ".txt"))]
+    )
     _set_weights(spec, tensors)
     tokens = _vocabulary(tokenizer, len(spec.decoder.embeddings.weight))
     spec.register_vocabulary(tokens)
@@ -113,37 +115,7 @@ def _set_config(written: Any, config: _Config, own: _Generation, tokens: list[st
     written.alignment_heads = own.alignment_heads if is_listed else upper
 
 
-class _Tensors:
-    """The weights in a checkpoint's shards. Each is read when it is asked for."""
-
-    def __init__(self, shards: Sequence[Path]) -> None:
-        with extras.needing("whisper"):
-            import ml_dtypes  # noqa: F401  # It teaches NumPy bfloat16.
-            import safetensors
-        self._shards: dict[str, tuple[Any, str]] = {}
-        for path in shards:
-            try:
-                shard: Any = safetensors.safe_open(path, "numpy")
-            except (OSError, safetensors.SafetensorError) as error:
-                raise ValueError(f"{path.name} is damaged or cut short: {error}") from None
-            self._shards |= {x.removeprefix("model."): (shard, x) for x in shard.keys()}  # noqa: SIM118
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._shards
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self:
-            raise ValueError(f"its weights lack {name}")
-        shard, key = self._shards[name]
-        if (kind := shard.get_slice(key).get_dtype()) not in ("F32", "F16", "BF16"):
-            raise ValueError(f"{name} is {kind}: give a checkpoint that is not quantised")
-        tensor: Array = shard.get_tensor(key)
-        if not np.isfinite(tensor).all():
-            raise ValueError(f"{name} holds values that are not finite")
-        return tensor.astype(np.float32) if kind == "BF16" else tensor
-
-
-def _set_weights(spec: Any, tensors: _Tensors) -> None:
+def _set_weights(spec: Any, tensors: Tensors) -> None:
     def linear(target: Any, *names: str) -> None:
         """Several are stacked into one. The keys of an attention have no bias."""
         weights = [tensors[f"{name}.weight"] for name in names]

@@ -39,15 +39,18 @@ class Whisper(UtteranceSettings, frozen=True, kw_only=True):
     hotwords: Phrases = ()
 
     def files(self, locate: Locate) -> list[Path]:
+        return [*self._by_name(locate).values()]
+
+    def _by_name(self, locate: Locate) -> dict[str, Path]:
         names = "model.bin", "config.json", "tokenizer.json", self.vocabulary
-        return [locate(f"{self.folder}/{name}") for name in names]
+        return {name: locate(f"{self.folder}/{name}") for name in names}
 
     def languages(self, locate: Locate) -> tuple[str, ...]:
         """List the codes of the languages that the model knows."""
         return _languages(locate(f"{self.folder}/tokenizer.json"))
 
     def load(self, locate: Locate, threads: int) -> UtteranceModel:
-        return Transcriber(Network(self.files(locate)[0].parent, self.device, threads))
+        return Transcriber(Network(self._by_name(locate), self.device, threads))
 
     def check(self, layout: Layout) -> None:
         log_mel.check_rate(layout.rate)

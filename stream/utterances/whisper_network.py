@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from voxloom.stream.utterances.whisper_words import Unit
 
 _COLUMNS = 3000  # of features, which are 30 s
 _MAX_TOKENS, _TOKENS_A_SECOND = 224, 32
+_BATCH = 8 * 512**2  # eight windows of a model that is 512 wide
 _ALIASES = {"cmn": "zh", "fil": "tl", "in": "id", "iw": "he", "jv": "jw", "nb": "no"}
 
 
@@ -60,7 +61,7 @@ class Draft(NamedTuple):
 
 
 class Network:
-    def __init__(self, folder: Path, device: str, threads: int) -> None:
+    def __init__(self, files: Mapping[str, Path], device: str, threads: int) -> None:
         import_runtime()
         import ctranslate2
         import tokenizers
@@ -68,22 +69,33 @@ class Network:
 
         self._storage = ctranslate2.StorageView.from_array
         try:
-            self._vocabulary: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._vocabulary: Any = tokenizers.Tokenizer.from_file(str(files["tokenizer.json"]))
             self._tokenizer = own = Tokenizer(self._vocabulary, multilingual=False)
             # The first stands for the checkpoint's list, which many fine-tunes leave empty.
             self._suppressed = [-1, *range(own.sot, own.timestamp_begin)]
-            self._load(folder, device, threads)
+            self._load(files, device, threads)
         except Exception as error:  # Neither library raises anything narrower.
             where = "" if device == "auto" else f" on {device}"
+            folder = files["model.bin"].parent
             raise ModelError(f"{folder}: cannot run it as Whisper{where}: {error}") from None
 
-    def _load(self, folder: Path, device: str, threads: int) -> None:
+    def _load(self, files: Mapping[str, Path], device: str, threads: int) -> None:
         import ctranslate2
+
+        folder = files["model.bin"].parent
+        # The files of a compiled pipeline have lost their names.
+        is_folder = all(path == folder / name for name, path in files.items())
+        contents = None if is_folder else {name: path.read_bytes() for name, path in files.items()}
 
         def start(kind: str, index: int = 0) -> None:
             precision = "int8" if kind == "cpu" else "auto"
             self._model = ctranslate2.models.Whisper(
-                str(folder), kind, device_index=index, compute_type=precision, intra_threads=threads
+                str(folder),
+                kind,
+                device_index=index,
+                compute_type=precision,
+                intra_threads=threads,
+                files=contents,
             )
             if kind != "cpu":  # CUDA's libraries are looked for only when they are first needed.
                 encoded = self.encode(np.zeros(log_mel.RATE, np.float32))
@@ -124,8 +136,11 @@ class Network:
         before = [self._tokenizer.sot_prev, *context] if context else []
         batches: dict[object, list[int]] = {}
         for number, window in enumerate(windows):
-            key = window.max_tokens, self._model.device != "cpu" and number
-            batches.setdefault(key, []).append(number)
+            # Each window's keys and values take memory, by about the square of the model's width.
+            size = (
+                max(_BATCH // window.rows.shape[-1] ** 2, 2) if self._model.device == "cpu" else 1
+            )
+            batches.setdefault((window.max_tokens, number // size), []).append(number)
         drafts = {}
         for numbers in batches.values():
             rows, limit = windows[numbers[0]].rows, windows[numbers[0]].max_tokens

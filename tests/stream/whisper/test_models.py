@@ -1,7 +1,9 @@
 """Finding and converting Whisper's checkpoints."""
 
 import json
+import pickle
 import shutil
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -72,6 +74,32 @@ def test_shards_and_narrow_floats_give_the_same_model(folder, dtype, shards):
     assert len({(each / "model.bin").read_bytes() for each in both}) == 1
 
 
+def pickled(folder, tensors):
+    """Write tensors as `torch.save` does. Its pickle is spelled out, in protocol 0."""
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    with zipfile.ZipFile(folder / "pytorch_model.bin", "w") as archive:
+        text = "ccollections\nOrderedDict\n(tR("
+        for key, (name, tensor) in enumerate(tensors.items()):
+            archive.writestr(f"archive/data/{key}", b"skip" + tensor.T.tobytes())
+            steps = np.cumprod([1, *tensor.shape[:-1]])
+            sizes = "".join(
+                f"({''.join(f'I{x}' + chr(10) for x in y)}t" for y in (tensor.shape, steps)
+            )
+            storage = f"(Vstorage\nctorch\nFloatStorage\nV{key}\nVcpu\nI{tensor.size}\ntQ"
+            text += f"V{name}\nctorch._utils\n_rebuild_tensor_v2\n({storage}I1\n{sizes}I00\ntR"
+        archive.writestr("archive/data.pkl", text + "u.")
+
+
+def test_pickled_weights_give_the_same_model_and_can_name_no_code(folder):
+    expected = (converted(folder) / "model.bin").read_bytes()
+    pickled(folder, safetensors.load_file(folder / "model.safetensors"))
+    assert (converted(folder) / "model.bin").read_bytes() == expected
+    with zipfile.ZipFile(folder / "pytorch_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(print))
+    with pytest.raises(ModelError, match=r"it holds a builtins\.print, which is no tensor"):
+        converted(folder)
+
+
 def test_a_checkpoints_heads_are_kept_unless_it_lacks_them(folder):
     config = json.loads((converted(folder) / "config.json").read_text())
     assert (config["alignment_heads"], config["suppress_ids"]) == ([[3, 1]], [2, 5])
@@ -103,9 +131,12 @@ def test_a_converted_folder_is_used_where_it_lies_and_needs_no_prefix(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda x: (x / "model.safetensors").write_bytes(b"\1" * 99), "damaged or cut short"),
-        (lambda x: (x / "model.safetensors").rename(x / "pytorch_model.bin"), "are pickled"),
-        (lambda x: (x / "model.safetensors").unlink(), "neither model.safetensors nor"),
+        (
+            lambda x: (x / "model.safetensors").write_bytes(b"\1" * 99),
+            "cannot read model.safetensors",
+        ),
+        (lambda x: (x / "model.safetensors").rename(x / "pytorch_model.bin"), "not a zip"),
+        (lambda x: (x / "model.safetensors").unlink(), "no model.safetensors, "),
         (lambda x: (x / "vocab.json").unlink(), "it has no tokenizer.json"),
         (lambda x: (x / "vocab.json").write_text("["), "cannot read its tokeniser"),
         (lambda x: edit(x / "vocab.json", z=9), "its tokeniser is not Whisper's"),
