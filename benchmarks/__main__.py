@@ -14,6 +14,7 @@ BENCHMARKS = [
     "live",
     "wake",
     "deepfilternet",
+    "echo",
     "recognition",
     "transducers",
     "gates",

@@ -133,6 +133,11 @@ class Pipeline:
         return any(stage.makes_audio for stage in self.stage_list)
 
     @property
+    def takes_far_end(self) -> bool:
+        """Whether it cancels the echo of what was played."""
+        return self.stage_list[0].takes_far_end
+
+    @property
     def subject(self) -> str | None:
         """What it finds: "words", "speech", or other "events". None if it gives no events."""
         subjects = [stage.decoder.subject for stage in self.stage_list if stage.decoder.subject]
@@ -160,13 +165,17 @@ class Pipeline:
         channel: int | None = None,
         backend: str = "native",
         track: int | None = None,
+        far_end: Given | None = None,
     ) -> Result:
         """Run a whole file, or samples and their rate. Channels are mixed unless one is picked.
 
-        `track` picks a file's audio track, counted from 0.
+        `track` picks a file's audio track, counted from 0. `far_end` is what was played, for an
+        echo canceller: a file of any rate and length, or samples at the audio's rate.
         """
-        with opened(audio, rate, channel, track) as (name, blocks, own_rate):
-            result = offline.score(self.stage_list, name, blocks, own_rate, backend)
+        with opened(audio, rate, channel, track, far_end) as (name, blocks, own_rate):
+            result = offline.score(
+                self.stage_list, name, blocks, own_rate, backend, far_end is not None
+            )
         for event in result.events:
             if event.type == "warning":  # for a caller who takes only the audio or the scores
                 warn(f"{name}: {event.text}")

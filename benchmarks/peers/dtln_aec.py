@@ -24,7 +24,7 @@ class _Bound:
     """A network whose tensors are viewed in place. Its state is the tensor with four axes."""
 
     def __init__(self, network: Network, xnnpack: bool) -> None:
-        with needing("peers"):
+        with needing("litert"):
             from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         kernels = OpResolverType["BUILTIN" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"]

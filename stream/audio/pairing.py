@@ -1,7 +1,7 @@
 """Joining a microphone's packets and its far end's, as the two channels of one stream."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,33 +15,27 @@ from voxloom.stream.errors import AudioError
 FarEnd = bool | Literal["interleaved"]  # The last is for packets that have both channels already.
 Audio = Bytes | ArrayLike
 
-
-class Rest(NamedTuple):
-    """The first bytes of a sample that is split between packets."""
-
-    microphone: bytes = b""
-    far_end: bytes = b""
-
-
-NO_REST = Rest()
+_WORDS = {width: np.dtype(f"u{width}") for width in (1, 2, 4)}
 
 
 class Pairing:
-    """This is for one stream. Whoever takes a packet must set the `rest` that came with it."""
+    """One stream has one, which holds the first bytes of a sample that is split between packets."""
 
     def __init__(self, id: Hashable, encoding: str, rate: int, is_new: bool) -> None:
-        self.format, self.rest = SampleFormat.of(encoding), NO_REST
+        self.format = SampleFormat.of(encoding)
+        self.rest = self._far_rest = b""
+        self._rests_after = b"", b""
         self._id, self._rate, self._is_new = id, rate, is_new
 
-    def join(self, microphone: Audio, far_end: Audio | None) -> tuple[bytes, bool, Rest]:
-        """Give a packet of both, whether that is float32 samples, and what is left over."""
+    def join(self, microphone: Audio, far_end: Audio | None) -> tuple[bytes, bool]:
+        """Give a packet of both, and say whether that is float32. `commit` once it is taken."""
         near, floats = self._packet(microphone)
         far, far_floats = (None, floats) if far_end is None else self._packet(far_end)
         if far is not None and floats != far_floats:
             near, far, floats = self._floats(near, floats), self._floats(far, far_floats), True
-        return self.join_bytes(near, far, floats)
+        return self.join_bytes(near, far, floats), floats
 
-    def join_bytes(self, near: bytes, far: bytes | None, floats: bool) -> tuple[bytes, bool, Rest]:
+    def join_bytes(self, near: bytes, far: bytes | None, floats: bool) -> bytes:
         encoding = ENCODINGS["f32le" if floats else self.format.encoding]
         width = encoding.width
         if far is None:
@@ -55,28 +49,32 @@ class Pairing:
             if not floats:
                 self._check_start(near, far)
             self._is_new = False
-        rest = NO_REST
-        if self.rest is not NO_REST or len(near) % width:
+        self._rests_after = b"", b""
+        if self.rest or len(near) % width:
             if floats:
                 raise self._split()
-            near, far = self.rest.microphone + near, self.rest.far_end + far
-            if (whole := self.format.floor(len(near))) < len(near):
-                near, far, rest = near[:whole], far[:whole], Rest(near[whole:], far[whole:])
-        both, kind = np.empty(2 * len(near) // width, f"u{width}"), f"u{width}"
+            near, far = self.rest + near, self._far_rest + far
+            whole = self.format.floor(len(near))
+            near, far, self._rests_after = near[:whole], far[:whole], (near[whole:], far[whole:])
+        kind = _WORDS[width]
+        both = np.empty(2 * len(near) // width, kind)
         both[::2], both[1::2] = np.frombuffer(near, kind), np.frombuffer(far, kind)
-        return both.tobytes(), floats, rest
+        return both.tobytes()
+
+    def commit(self) -> None:
+        self.rest, self._far_rest = self._rests_after
 
     @property
     def is_plain(self) -> bool:
         """Whether its next packet needs only to be interleaved."""
-        return self.rest is NO_REST and not self._is_new
+        return not (self.rest or self._is_new)
 
     def _packet(self, audio: Audio) -> tuple[bytes, bool]:
         if type(audio) is bytes:
             return audio, False
         data, floats = as_packet(audio, self.format)
         if floats and self.format.encoding == "s16le" and np.asarray(audio).dtype.kind == "i":
-            if self.rest is not NO_REST:
+            if self.rest:
                 raise self._split()
             return np.asarray(audio, "<i2").tobytes(), False  # half as much to keep and send
         return data, floats
@@ -98,8 +96,22 @@ class Pairing:
         return AudioError(f"stream {self._id!r} is part way through a sample's bytes")
 
 
+def pairing_for(
+    id: Hashable, far_end: FarEnd, format: SampleFormat, rate: int, offset: int
+) -> Pairing | None:
+    """Give what a stream that has just been opened needs, if its channels are fed apart."""
+    apart = format.channels > 1 and far_end != "interleaved"
+    return Pairing(id, format.encoding, rate, is_new=not offset) if apart else None
+
+
+def checked_far_end(far_end: object) -> bool:
+    if not isinstance(far_end, int | np.bool_ | str) or far_end not in (False, True, "interleaved"):
+        raise TypeError('far_end must be True, False or "interleaved": its audio goes to feed()')
+    return bool(far_end)
+
+
 def unpaired(id: Hashable) -> AudioError:
-    return AudioError(f"stream {id!r} was fed a far end, but was not opened with far_end=True")
+    return AudioError(f"stream {id!r} was fed a far end, but is not open with far_end=True")
 
 
 def as_pairs(
@@ -108,11 +120,11 @@ def as_pairs(
     audio: Audio,
     far_end: Audio | None,
     sizes: ArrayLike | None,
-) -> tuple[Packets, dict[Pairing, Rest]]:
-    """Check and copy the arguments of `feed_many`, where some streams may have a far end."""
-    near, rests = as_packets(ids, audio, sizes), dict[Pairing, Rest]()
+) -> tuple[Packets, list[Pairing]]:
+    """Check and copy the arguments of `feed_many`. Also lists the pairings to `commit`."""
+    near = as_packets(ids, audio, sizes)
     if far_end is None and (not pairings or pairings.keys().isdisjoint(ids)):
-        return near, rests
+        return near, []
     own, far = [*map(pairings.get, ids)], None
     if far_end is not None:
         if None in own:
@@ -125,12 +137,13 @@ def as_pairs(
     formats = {each.format.encoding if each and each.is_plain else None for each in own}
     first = own[0] if len(formats) == 1 and None not in formats else None
     if first and (near.floats or not (near.sizes % first.format.width).any()):
-        data = first.join_bytes(near.data, far, near.floats)[0]
-        return Packets(ids, data, 2 * near.sizes, near.floats), rests
+        data = first.join_bytes(near.data, far, near.floats)
+        return Packets(ids, data, 2 * near.sizes, near.floats), []
     parts = []
     for each, size, end in zip(own, near.sizes.tolist(), near.sizes.cumsum().tolist(), strict=True):
         data = near.data[end - size : end]
         if each:
-            data, _, rests[each] = each.join_bytes(data, far and far[end - size : end], near.floats)
+            data = each.join_bytes(data, far and far[end - size : end], near.floats)
         parts.append(data)
-    return Packets(ids, b"".join(parts), np.array([*map(len, parts)], np.int64), near.floats), rests
+    lengths = np.array([*map(len, parts)], np.int64)
+    return Packets(ids, b"".join(parts), lengths, near.floats), [*filter(None, own)]

@@ -29,6 +29,9 @@ def quantized(
     ]
     if not networks:
         raise ManifestError(f"{stages[0].manifest.source}: it has no network to quantise")
+    if recordings is not None and stages[0].takes_far_end:
+        cause = "a recording has no far end to calibrate it on: use int8x8, with no recordings"
+        raise ManifestError(f"{stages[0].manifest.source}: {cause}")
     if any(model.quantization for model in networks) and recordings is not None:
         return quantized(quantized(stages, FLOAT, None, {}), precision, recordings, options)
     own = functools.partial(_own_options, options, networks)

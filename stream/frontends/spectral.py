@@ -84,7 +84,9 @@ class Spectral(Window, frozen=True, kw_only=True):
 
     window: dsp.Taper = "hann"
     fft_size: Samples | None = None
-    max_delay_ms: Annotated[float, Meta(ge=0, le=2000)] = 500  # of a far end's echo
+    max_delay_ms: Annotated[float, Meta(ge=0, le=2000)] = (
+        600  # for which a far end may be held back
+    )
 
     _OVERLAPS: ClassVar[int] = 4
 

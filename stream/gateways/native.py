@@ -32,6 +32,7 @@ class _Start(_Message):
     want: tuple[str, ...] = ("events", "audio")
     live: bool | None = None  # whether it is a call or a file; None: judge by its pace
     stages: frozenset[str] | None = None  # whose scores are wanted
+    far_end: bool = False  # whether the raw samples have that as a second channel
 
 
 class _Configure(_Message):
@@ -144,10 +145,17 @@ class Native(Handler):
         if stray := min((start.stages or set()) - {*scored}, default=None):
             advice = suggestion(stray[:80], scored) if scored else "this model gives no scores"
             raise malformed(f"no stage with scores is named {stray[:80]!r}: {advice}")
-        options = {"settings": start.settings, "want": start.want, "live": start.live}
+        options: dict[str, Any] = {
+            "settings": start.settings,
+            "want": start.want,
+            "live": start.live,
+        }
         if start.rate is not None:
+            options |= {"far_end": "interleaved"} if start.far_end else {}
             session = self._open(options, start.rate, start.encoding or "s16le")
             self._encoding = session.format.encoding
+        elif start.far_end:
+            raise StreamError("far_end", "a far end is a channel of raw samples, which need a rate")
         elif start.encoding is not None:
             raise StreamError("rate", "raw samples need a rate, and a file needs no encoding")
         else:

@@ -58,9 +58,10 @@ class Session:
     def __init__(
         self, owner: Owner, id: str, model: str | None, rate: int, encoding: str, **options: Any
     ) -> None:
-        """The options are those of a client's `open`."""
+        """The options are those of a client's `open`. A far end must be "interleaved"."""
         self._owner, self.id = owner, protocol.checked_id(id)
-        self.rate, self.format = _usable(rate), SampleFormat.of(encoding)
+        channels = 2 if options.get("far_end") else 1
+        self.rate, self.format = _usable(rate), SampleFormat.of(encoding, channels)
         self.offset = 0  # bytes fed
         self.finished = self._aborted = False
         self.error: StreamError | None = None

@@ -9,6 +9,7 @@ import msgspec
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.access import AccessPolicy
+from voxloom.stream.gateways.far_end import TrackJoiner, interleaved
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
 from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net.logs import log
@@ -68,6 +69,7 @@ _SETTINGS = msgspec.json.Decoder(dict[str, Any])
 @dataclass(slots=True)
 class _Track:
     session: Session
+    length: int = 0  # samples, each of which is a byte
     chunk: int = -1  # the latest
     fill: int = 0  # bytes of silence
     gaps: int = 0  # after the first packet, which is seldom at 0
@@ -86,6 +88,7 @@ class Twilio(Handler):
         self._return_audio, self._access = return_audio, access
         self._id, self._greeted = "", False
         self._tracks: dict[str, _Track] = {}
+        self._joiner: TrackJoiner | None = None  # if the outbound track is the caller's far end
         if access:
             self.idle_timeout = _TOKEN_TIMEOUT
 
@@ -115,6 +118,11 @@ class Twilio(Handler):
                 counts = {"gaps": track.gaps, "repeats": track.repeats}
                 log("packets astray", "warning", id=session.id, **counts, filled=track.fill / RATE)
 
+    def _finish_sessions(self) -> None:
+        if self._joiner and not self._tracks["inbound"].session.finished:
+            self._joiner.release()
+        super()._finish_sessions()
+
     def _start(self, start: _Start, stream: str) -> None:
         own = start.custom_parameters
         if self._access and not self._access.admits(own.token):
@@ -124,7 +132,8 @@ class Twilio(Handler):
             raise malformed("a call has one start, with a streamSid")
         if start.media_format != _Format():
             raise StreamError("encoding", "a call's audio must be mono mu-law at 8000 Hz")
-        self._model = self.inventory.offer(own.model).name
+        offer = self.inventory.offer(own.model)
+        self._model = offer.name
         self._settings = parsed(own.settings, _SETTINGS)
         self._id, self._is_named = own.id or start.call_sid or stream, bool(own.id)
         self._stream, self._began = stream, time.monotonic()
@@ -132,6 +141,9 @@ class Twilio(Handler):
             self._return_audio = own.return_audio
         # Only <Connect> can take audio back, and it never has an outbound track.
         self._return_audio &= "outbound" not in start.tracks
+        self._has_far_end = offer.far_end and {"inbound", "outbound"} <= {*start.tracks}
+        if self._has_far_end:
+            self._joiner = TrackJoiner(self._open("inbound").session)
 
     def _open(self, name: str) -> _Track:
         if not self._id:
@@ -140,23 +152,32 @@ class Twilio(Handler):
         if not self._is_named and self.pool.model(self._model).is_taken(id):
             id += f"/{self._stream}"  # A call may have several streams.
         want = ("events", "audio") if self._return_audio and name == "inbound" else ("events",)
-        options = {"settings": self._settings, "want": want, "live": True}
+        options: dict[str, Any] = {"settings": self._settings, "want": want, "live": True}
+        options |= {"far_end": "interleaved"} if self._has_far_end else {}
         self._tracks[name] = _Track(Session(self, id, self._model, RATE, "mulaw", **options))
         return self._tracks[name]
 
     def _take(self, media: _Media) -> None:
         track = self._tracks.get(media.track) or self._open(media.track)
-        session = track.session
-        gap = media.timestamp * (RATE // 1000) - session.offset  # A sample is a byte.
+        gap = media.timestamp * (RATE // 1000) - track.length
         if media.chunk is not None:
             if media.chunk <= track.chunk and gap < 0:
                 track.repeats += 1
                 return
             track.chunk = media.chunk
-        if gap >= _JITTER:
+        if gap := gap * (gap >= _JITTER):
             track.fill += gap
             if track.fill > (time.monotonic() - self._began + MAX_LEAD) * RATE:
                 raise malformed("its timestamp is far beyond the length of the call")
-            track.gaps += bool(session.offset)
-            session.pad(gap)
-        session.feed(media.payload)
+            track.gaps += bool(track.length)
+        audio, session = media.payload, track.session
+        track.length += gap + len(audio)
+        if self._joiner and media.track == "inbound":
+            self._joiner.hear(gap, audio)
+            return
+        if self._joiner:
+            self._joiner.play(gap, audio)
+            audio = interleaved(audio, b"")  # It has events of its own too, with no echo to cancel.
+        if gap:
+            session.pad(session.format.offset(gap))
+        session.feed(audio)

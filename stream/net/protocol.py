@@ -105,6 +105,7 @@ class Open(Message):
     want: list[Name] | None = None
     size: Count = 0  # of the snapshot, if the body is only its start
     live: bool | None = None  # whether it is a call or a file; None: judge by its pace
+    far_end: bool = False  # whether each sample of its audio is followed by one of a far end
 
 
 class Configure(Message):
@@ -158,6 +159,7 @@ class Opened(Message):
     flags: int = END | SNAPSHOT  # those of a chunk that it knows
     configurable: bool = False  # whether it knows `settings`, `want` and `Configure`
     stages: Widths | None = None  # if there are several
+    far_end: bool = False
     flushes: int | None = None  # that its snapshot has made; None if the worker knows no `Flush`
 
 
@@ -247,6 +249,7 @@ class Offer(msgspec.Struct):
     gated_audio: bool = False  # whether its audio is only the stretches that a gate lets through
     recogniser: str | None = None  # its last stage that gives words, which takes `alternatives`
     spellers: list[str] = []  # the stages that take `hotwords` and `keywords`
+    far_end: bool = False  # whether it takes one, to cancel its echo
 
     @property
     def transcribes(self) -> bool:

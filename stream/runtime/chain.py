@@ -66,7 +66,7 @@ class Chain:
         # A step looks only at the streams that are in one of these, or in the feeder.
         self._changing: set[int] = set()  # Their changes of settings or their flushes wait,
         self._due: set[int] = set()  # and these can make the next at once.
-        self._unstarted: set[int] = set()  # They want a denoiser's audio, and have had none.
+        self._unstarted: dict[int, bool] = {}  # They may be warned; each says if it wants audio.
 
     @property
     def busy(self) -> bool:
@@ -116,6 +116,7 @@ class Chain:
         settings: Mapping[str, object] | None = None,
         want: Iterable[str] | None = None,
         file: bool = False,
+        far_end: bool = False,
     ) -> int:
         """Take a slot for a new stream, or for one that goes on from a snapshot."""
         (saved_rate, saved), wants = self._read(snapshot), wants_of(want)
@@ -127,7 +128,7 @@ class Chain:
             raise StreamError("want", cause)
         keys = saved.keys if saved else self._no_keys
         decoder = own_decoder(self.stages[0], saved_rate, keys[0])
-        slot = self.first.take(rate, encoding, snapshot, decoder)
+        slot = self.first.take(rate, encoding, snapshot, decoder, far_end)
         try:
             self.prepare(rate := self.first.sources.rates.item(slot))
             if not (timing := self._timings.get(rate)):
@@ -135,8 +136,9 @@ class Chain:
             stream = self._streams[slot] = StreamRecord(slot, timing, keys, NO_PROGRESS)
             stream.flushes = saved.flushes if saved else 0
             self.wants[slot], sources = wants, self.first.sources
-            if self.makes_audio and wants & {"audio", "utterances"} and not sources.taken[slot]:
-                self._unstarted.add(slot)
+            listens = self.makes_audio and bool(wants & {"audio", "utterances"})
+            if not sources.taken[slot] and (listens or self._lacks_far_end(slot)):
+                self._unstarted[slot] = listens
             if self.widths or utterances:
                 stream.progress = ChainProgress.blank(
                     self.stages, sources.samples(slot), utterances
@@ -310,15 +312,20 @@ class Chain:
         turns = (self.stages[number].turns for number in stream.later)
         return changes[0].flush or not any(agendas[x].cuts for x in turns if x != INPUT)
 
+    def _lacks_far_end(self, slot: int) -> bool:
+        return self.stages[0].takes_far_end and self.first.sources.formats[slot].channels == 1
+
     def _warn_at_start(self, output: StepOutput) -> None:
-        """Warn of a denoiser's band with the first audio, so that a resumed stream does not."""
-        for slot in self._unstarted.intersection(output.slots.tolist()):
+        """Warn with a stream's first audio, so that one that is resumed is not warned again."""
+        for slot in self._unstarted.keys() & output.slots.tolist():
             if not self.first.sources.taken[slot]:
                 continue
-            self._unstarted.remove(slot)
+            listens = self._unstarted.pop(slot)
             stream, events = self._streams[slot], list[Event]()
+            if self._lacks_far_end(slot):
+                events.append(warnings.no_far_end(self.stages[0].name if self.widths else None))
             for number, stage in enumerate(self.stages):
-                if stage.makes_audio:
+                if stage.makes_audio and listens:
                     loaded, name = stage.at(stream.rate), stage.name if self.widths else None
                     decoder = stream.decoder(number) or loaded.decoder
                     events += warnings.narrowed(decoder, loaded.rate, stream.rate, name)
@@ -335,7 +342,8 @@ class Chain:
         self._feeder.close(slot)
         self._streams.pop(slot, None)
         self._saved_at.pop(slot, None)
-        for slots in self._changing, self._due, self._unstarted, self.stalled:
+        self._unstarted.pop(slot, None)
+        for slots in self._changing, self._due, self.stalled:
             slots.discard(slot)
         self.first.sources.stops[slot] = NEVER
 

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.structs import ENCODED, FLOATS
-from voxloom.stream.audio.encodings import Bytes
-from voxloom.stream.audio.packets import Packets, as_packet, as_packets, overflow
+from voxloom.stream.audio import pairing
+from voxloom.stream.audio.packets import Packets, as_packet, overflow
+from voxloom.stream.audio.pairing import Audio, FarEnd, Pairing
 from voxloom.stream.errors import AudioError, StreamError
 from voxloom.stream.results import Batch, Result, joined
 from voxloom.stream.runtime.chain import Chain
@@ -26,7 +27,7 @@ T = TypeVar("T")
 class Stream(EventIterator):
     """One stream of a hub."""
 
-    def __init__(self, hub: "Hub", id: Hashable, slot: int) -> None:
+    def __init__(self, hub: "Hub", id: Hashable, slot: int, far_end: FarEnd) -> None:
         sources = hub._input.sources
         self._hub, self._slot, self._format = hub, slot, sources.formats[slot]
         self.id, self.rate, self.encoding = id, sources.rates.item(slot), self._format.encoding
@@ -35,19 +36,27 @@ class Stream(EventIterator):
             x[slot : slot + 1].data for x in (sources.fed, hub._unchecked)
         )
         self._inbox, self._finished = hub._input.inbox, False
+        self._pairing = pairing.pairing_for(id, far_end, self._format, self.rate, self.offset)
 
     @property
     def offset(self) -> int:
         """The bytes fed, an array's samples as if encoded."""
         return self._fed[0]
 
-    def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
+    def feed(
+        self, audio: Audio, timeout: float | None = 1.0, *, far_end: Audio | None = None
+    ) -> None:
         """Copy and queue bytes in the stream's encoding, or an array of int16 or floats.
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
+        `far_end` is what was played meanwhile, and is as long. Left out, it is silence.
         """
-        floats, format = False, self._format
-        if type(audio) is not bytes:
+        floats, format, paired = False, self._format, self._pairing
+        if paired:
+            audio, floats = paired.join(audio, far_end)
+        elif far_end is not None:
+            raise pairing.unpaired(self.id)
+        elif type(audio) is not bytes:
             audio, floats = as_packet(audio, format)
         inbox, fed, size = self._inbox, self._fed, len(audio)
         advance = format.advance(size, True) if floats else size
@@ -60,12 +69,14 @@ class Stream(EventIterator):
             inbox.packets += packet_record(self._slot, size, FLOATS if floats else ENCODED)
             inbox.audio += audio
             fed[0] = offset
+            if paired:
+                paired.commit()
             if self._hub._waiting:
                 self._hub._changed.notify_all()
 
-    def run(self, audio: Bytes | ArrayLike) -> Result:
+    def run(self, audio: Audio, *, far_end: Audio | None = None) -> Result:
         """Feed, wait until all the stream's audio has run, and take its result, even if empty."""
-        self.feed(audio)
+        self.feed(audio, far_end=far_end)
         return self._hub._caught_up(self._hub._run, self)
 
     @overload
@@ -153,6 +164,7 @@ class Hub:
         self._feeding = chain.first.inbox.lock
         self._changed = _Changes(self._feeding)
         self._open: dict[Hashable, int] = {}  # the slots of the streams that may be fed
+        self._pairings: dict[Hashable, Pairing] = {}  # of those that are fed a far end
         self._unchecked = np.full(self.slots, -1)  # the offset up to which feeding needs no check
         self._waiting = 0  # calls
         self._closed = False
@@ -170,14 +182,16 @@ class Hub:
         want: Iterable[str] | None = None,
         wait: bool = True,
         live: bool | None = None,
+        far_end: FarEnd = False,
     ) -> Stream:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If the hub is full, wait `timeout` for a slot. A refusal is a `StreamError`.
         `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
         Without `wait`, a full hub refuses at once. A stream that is not `live` is a file.
+        With `far_end`, the stream can be fed what was played too, for an echo canceller.
         """
-        timeout = timeout if wait else 0
+        timeout, paired = timeout if wait else 0, pairing.checked_far_end(far_end)
         if rate is None and snapshot is None:
             rate = self._default_rate
 
@@ -193,9 +207,11 @@ class Hub:
                 self._step()
             if not self._input.free and not last_try:
                 return None
-            slot = self._chain.open(rate, encoding, snapshot, settings, want, live is False)
+            slot = self._chain.open(rate, encoding, snapshot, settings, want, live is False, paired)
             self._unchecked[slot] = -1
-            stream = self._streams[id] = Stream(self, id, slot)
+            stream = self._streams[id] = Stream(self, id, slot, far_end)
+            if stream._pairing:
+                self._pairings[id] = stream._pairing
             self._ids[slot], self._open[id] = id, slot
             return stream
 
@@ -208,16 +224,19 @@ class Hub:
     def feed_many(
         self,
         ids: Sequence[Hashable],
-        audio: Bytes | ArrayLike,
+        audio: Audio,
         sizes: ArrayLike | None = None,
         timeout: float | None = 1.0,
+        *,
+        far_end: Audio | None = None,
     ) -> None:
         """Feed a packet to each of `ids`, or raise and feed none. No id may repeat.
 
         The packets follow one another in `audio`, or are the rows of an array. `sizes` counts
         each one's bytes, or an array's elements; without it, they are all of one size.
         """
-        packets, fed = as_packets(ids, audio, sizes), self._input.sources.fed
+        packets, pairings = pairing.as_pairs(self._pairings, ids, audio, far_end, sizes)
+        fed = self._input.sources.fed
 
         def slots_of_ids() -> Array:
             self._check()
@@ -232,6 +251,8 @@ class Hub:
             if packets.floats or (fed[slots] + packets.sizes > self._unchecked[slots]).any():
                 slots = self._admit(slots_of_ids, packets, timeout)
             self._input.inbox.put_many(slots, packets.data, packets.sizes, packets.floats)
+            for each in pairings:
+                each.commit()
             if self._waiting:
                 self._changed.notify_all()
 
@@ -291,6 +312,8 @@ class Hub:
         def end(_: None) -> None:
             with self._feeding:
                 self._check(stream)
+                if stream._pairing and (rest := stream._pairing.rest):  # so that it is warned of
+                    self._input.inbox.put(stream._slot, rest, ENCODED, len(rest))
                 self._input.end([stream._slot])
                 self._retire(stream)
             if wait:
@@ -389,6 +412,7 @@ class Hub:
         stream._fed, stream._unchecked = np.array([stream.offset]).data, np.array([-1]).data
         stream._finished = True
         self._open.pop(stream.id, None)
+        self._pairings.pop(stream.id, None)
 
     def _snapshot(self, stream: Stream) -> bytes | None:
         if not self._catch_up(stream):

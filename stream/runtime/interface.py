@@ -5,7 +5,7 @@ from typing import Literal, Protocol, Self, overload
 
 from numpy.typing import ArrayLike
 
-from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.audio.pairing import Audio, FarEnd
 from voxloom.stream.results import Batch, Event, Result
 
 
@@ -21,13 +21,16 @@ class StreamLike(Protocol):
     def offset(self) -> int:
         """The bytes fed, an array's samples as if encoded."""
 
-    def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
+    def feed(
+        self, audio: Audio, timeout: float | None = 1.0, *, far_end: Audio | None = None
+    ) -> None:
         """Copy and queue bytes in the stream's encoding, or an array of int16 or floats.
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
+        `far_end` is what was played meanwhile, and is as long. Left out, it is silence.
         """
 
-    def run(self, audio: Bytes | ArrayLike) -> Result:
+    def run(self, audio: Audio, *, far_end: Audio | None = None) -> Result:
         """Feed, wait until all the stream's audio has run, and take its result, even if empty."""
 
     @overload
@@ -69,6 +72,7 @@ class HubLike(Protocol):
         want: Iterable[str] | None = None,
         wait: bool = True,
         live: bool | None = None,
+        far_end: FarEnd = False,
     ) -> StreamLike:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
@@ -76,14 +80,17 @@ class HubLike(Protocol):
         `settings` are decoder keys, and `want` has some of scores, events, audio and utterances.
         Without `wait`, it returns at once, and a server's refusal comes later as `Result.error`.
         `live` says whether it is a call or a file.
+        With `far_end`, the stream can be fed what was played too, for an echo canceller.
         """
 
     def feed_many(
         self,
         ids: Sequence[Hashable],
-        audio: Bytes | ArrayLike,
+        audio: Audio,
         sizes: ArrayLike | None = None,
         timeout: float | None = 1.0,
+        *,
+        far_end: Audio | None = None,
     ) -> None:
         """Feed a packet to each of `ids`, or raise and feed none. No id may repeat.
 

@@ -21,7 +21,8 @@ def run(
 ) -> dict[int, list[Result]]:
     """Feed a block of samples to each of some slots, end some, and step until nothing waits."""
     for slot, samples in blocks.items():
-        chain.first.feed_floats(slot, np.ascontiguousarray(samples, np.float32).view(np.uint8).data)
+        flat = np.ascontiguousarray(samples, np.float32).reshape(-1)
+        chain.first.feed_floats(slot, flat.view(np.uint8).data)
     if ending:
         chain.first.end(ending)
     results = defaultdict[int, list[Result]](list)
@@ -33,12 +34,17 @@ def run(
 
 
 def score(
-    stages: Sequence[Stage], name: str, blocks: Iterable[Array], rate: int, backend: str = "native"
+    stages: Sequence[Stage],
+    name: str,
+    blocks: Iterable[Array],
+    rate: int,
+    backend: str = "native",
+    far_end: bool = False,
 ) -> Result:
-    """Run one whole recording."""
+    """Run one whole recording. With a far end, its blocks have that as a second column."""
     chain, results = Chain(stages, 1, 1, backend, False, resources.cores()), list[Result]()
     try:
-        slot = chain.open(rate)
+        slot = chain.open(rate, far_end=far_end)
     except StreamError as error:
         raise AudioError(f"{name}: {error}") from None
     for block in blocks:

@@ -18,6 +18,11 @@ def narrowed(decoder: Settings, native: int, rate: int, stage: str | None) -> It
         yield Event("warning", 0.0, stage=stage, text=text)
 
 
+def no_far_end(stage: str | None) -> Event:
+    text = "it has no far end, so no echo is cancelled: give the audio that was played too"
+    return Event("warning", 0.0, stage=stage, text=text)
+
+
 def at_end(seconds: float, split_sample: bool, saturations: int) -> Iterator[Event]:
     if split_sample:
         yield Event("warning", seconds, text="the audio ends in the middle of a sample")

@@ -10,6 +10,7 @@ from voxloom.stream.decoders.base import Audio, Settings
 from voxloom.stream.decoders.words import Words
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import loaded
+from voxloom.stream.stages.assembly import takes_far_end
 from voxloom.stream.stages.manifest import Manifest
 from voxloom.stream.utterances.base import TurnSettings, UtteranceModel, UtteranceSettings
 
@@ -56,6 +57,10 @@ class Stage:
     @property
     def makes_audio(self) -> bool:
         return isinstance(self.decoder, Audio)
+
+    @property
+    def takes_far_end(self) -> bool:
+        return takes_far_end(self.manifest.recipes[self.rates[-1]])
 
     @property
     def gives_scores(self) -> bool:
@@ -126,6 +131,8 @@ def linked(stages: Sequence[Stage], source: str) -> tuple[Stage, ...]:
         problem = None
         if any(each.name == stage.name for each in done):
             problem = "has the name of an earlier one: give each its own"
+        elif done and stage.takes_far_end:
+            problem = "takes a far end, so it must come first"
         elif hears != INPUT and done[hears].gated:
             problem = f"would hear {done[hears].name!r}, whose gate leaves holes in its audio"
         elif stage.when == "keyword" and keyword == INPUT:

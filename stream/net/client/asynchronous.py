@@ -6,7 +6,7 @@ from typing import Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
-from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.audio.pairing import Audio, FarEnd
 from voxloom.stream.net.client.requests import ClientBase, StreamBase
 from voxloom.stream.net.protocol import Listing, Offer
 from voxloom.stream.results import Batch, Result
@@ -15,11 +15,13 @@ from voxloom.stream.results import Batch, Result
 class AsyncStream(StreamBase):
     _client: "AsyncClient"
 
-    async def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
-        await self._client._await(self._feed(*self._packet(audio), timeout))
+    async def feed(
+        self, audio: Audio, timeout: float | None = 1.0, *, far_end: Audio | None = None
+    ) -> None:
+        await self._client._await(self._feed(*self._packet(audio, far_end), timeout))
 
-    async def run(self, audio: Bytes | ArrayLike) -> Result:
-        return await self._client._await(self._run_audio(*self._packet(audio)))
+    async def run(self, audio: Audio, *, far_end: Audio | None = None) -> Result:
+        return await self._client._await(self._run_audio(*self._packet(audio, far_end)))
 
     @overload
     async def finish(self, wait: Literal[True] = True) -> Result: ...
@@ -62,18 +64,23 @@ class AsyncClient(ClientBase):
         want: Iterable[str] | None = None,
         wait: bool = True,
         live: bool | None = None,
+        far_end: FarEnd = False,
     ) -> AsyncStream:
-        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait, live)
+        opening = self._open(
+            id, rate, encoding, snapshot, timeout, settings, want, wait, live, far_end
+        )
         return AsyncStream(self, await self._await(opening))
 
     async def feed_many(
         self,
         ids: Sequence[Hashable],
-        audio: Bytes | ArrayLike,
+        audio: Audio,
         sizes: ArrayLike | None = None,
         timeout: float | None = 1.0,
+        *,
+        far_end: Audio | None = None,
     ) -> None:
-        await self._await(self._feed_many(ids, audio, sizes, timeout))
+        await self._await(self._feed_many(ids, audio, sizes, timeout, far_end))
 
     async def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
         await asyncio.sleep(0)  # A loop of polls that never wait must let other tasks run.

@@ -5,7 +5,7 @@ from typing import Literal, Self, TypeVar, cast, overload
 
 from numpy.typing import ArrayLike
 
-from voxloom.stream.audio.encodings import Bytes
+from voxloom.stream.audio.pairing import Audio, FarEnd
 from voxloom.stream.net.client.requests import ClientBase, Request, StreamBase
 from voxloom.stream.net.protocol import Listing, Offer
 from voxloom.stream.results import Batch, Result
@@ -18,21 +18,27 @@ class RemoteStream(StreamBase):
 
     _client: "Client"
 
-    def feed(self, audio: Bytes | ArrayLike, timeout: float | None = 1.0) -> None:
+    def feed(
+        self, audio: Audio, timeout: float | None = 1.0, *, far_end: Audio | None = None
+    ) -> None:
         """Copy and send bytes in the stream's encoding, or an array of int16 or floats.
 
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
+        `far_end` is what was played meanwhile, and is as long. Left out, it is silence.
         """
-        data, floats = (audio, False) if type(audio) is bytes else self._packet(audio)
+        if type(audio) is bytes and far_end is None and not self._pairing:
+            data, floats = audio, False
+        else:
+            data, floats = self._packet(audio, far_end)
         if not self._io.forked:  # Nearly every packet fits, and needs no generator.
             with self._io.lock:
                 if self._offer(data, floats):
                     return
         self._client._run(self._feed(data, floats, timeout))
 
-    def run(self, audio: Bytes | ArrayLike) -> Result:
+    def run(self, audio: Audio, *, far_end: Audio | None = None) -> Result:
         """Feed, wait until all the stream's audio has run, and take its results, if any."""
-        return self._client._run(self._run_audio(*self._packet(audio)))
+        return self._client._run(self._run_audio(*self._packet(audio, far_end)))
 
     @overload
     def finish(self, wait: Literal[True] = True) -> Result: ...
@@ -94,25 +100,31 @@ class Client(ClientBase):
         want: Iterable[str] | None = None,
         wait: bool = True,
         live: bool | None = None,
+        far_end: FarEnd = False,
     ) -> RemoteStream:
         """Start a stream, by default of "s16le" at the pipeline's highest rate, or resume one.
 
         If the server is full, wait `timeout` for a slot. A refusal is a `StreamError`.
         Without `wait`, the stream can be fed at once, and a refusal comes as its `Result.error`.
         `live` says whether it is a call or a file, which otherwise its pace shows.
+        With `far_end`, the stream can be fed what was played too, for an echo canceller.
         """
-        opening = self._open(id, rate, encoding, snapshot, timeout, settings, want, wait, live)
+        opening = self._open(
+            id, rate, encoding, snapshot, timeout, settings, want, wait, live, far_end
+        )
         return RemoteStream(self, self._run(opening))
 
     def feed_many(
         self,
         ids: Sequence[Hashable],
-        audio: Bytes | ArrayLike,
+        audio: Audio,
         sizes: ArrayLike | None = None,
         timeout: float | None = 1.0,
+        *,
+        far_end: Audio | None = None,
     ) -> None:
         """Feed a packet to each of `ids`, or raise and feed none. No id may repeat."""
-        self._run(self._feed_many(ids, audio, sizes, timeout))
+        self._run(self._feed_many(ids, audio, sizes, timeout, far_end))
 
     def poll(self, timeout: float | None = 0) -> dict[Hashable, Result]:
         """The results that have come. Wait `timeout` for some; None: for ever."""

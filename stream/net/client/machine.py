@@ -70,7 +70,7 @@ TRANSITIONS: dict[Trigger, dict[StreamState, StreamState]] = {
 _FROM_WORKER = Trigger.FETCH, Trigger.ACCEPT, Trigger.REPORT, Trigger.END
 
 # Refusals that any other worker would give too.
-_OUR_FAULT = {"duplicate", "encoding", "id", "message", "settings", "want"}
+_OUR_FAULT = {"duplicate", "encoding", "far_end", "id", "message", "settings", "want"}
 _PATIENCE = 5.0  # seconds that a lost call waits for a worker that has time for it
 
 
@@ -163,7 +163,7 @@ class StreamMachine:
     def take_row(self, rate: int, encoding: str, offset: int, now: float) -> None:
         """Fix the format of its audio, so that it can be fed."""
         self.request.rate, self.request.encoding = rate, encoding
-        self.rate, self.format = rate, SampleFormat.of(encoding)
+        self.rate, self.format = rate, SampleFormat.of(encoding, 1 + self.request.far_end)
         self.row = self._table.add(self.id, self.format, rate, offset, self._snapshot)
         self._snapshot, self._began_at = b"", now
 
@@ -299,11 +299,13 @@ class StreamMachine:
     def _accept(self, opened: protocol.Opened, now: float) -> None:
         self._knows_flush = opened.flushes is not None
         fits = self._knows_flush or not self.flushes
+        fits &= opened.far_end or not self.request.far_end
         if not (opened.configurable and opened.flags & ANSWER and fits):
             self._send(protocol.Close(opened.epoch))
             self.lose(self._too_old(), now)
             return
         if not self.row:
+            self.request.far_end = opened.far_end  # which a snapshot decides
             self.take_row(opened.rate, opened.encoding, opened.offset, now)
         self._move(Trigger.ACCEPT)
         if self._opened is None:

@@ -18,8 +18,10 @@ from numpy.typing import ArrayLike
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots
+from voxloom.stream.audio import pairing
 from voxloom.stream.audio.encodings import Bytes, named
-from voxloom.stream.audio.packets import Packets, as_packet, as_packets, overflow
+from voxloom.stream.audio.packets import Packets, as_packet, overflow
+from voxloom.stream.audio.pairing import Audio, FarEnd, Pairing
 from voxloom.stream.audio.resample import checked_rate
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import addresses, coordinator, protocol
@@ -154,6 +156,7 @@ class ClientBase:
         want: Iterable[str] | None,
         wait: bool,
         live: bool | None,
+        far_end: FarEnd,
     ) -> Request[StreamMachine]:
         self._check()
         self._core.check_unique(id)
@@ -163,6 +166,7 @@ class ClientBase:
         request.rate = None if rate is None else checked_rate(rate)
         request.want = None if want is None else sorted(wants_of(want))
         request.live = None if live is None else bool(live)
+        request.far_end = pairing.checked_far_end(far_end)
         request.settings = protocol.checked_settings(settings or {})
         request.opening = secrets.token_hex(8) if self._publish else None
         if snapshot is not None:
@@ -184,6 +188,8 @@ class ClientBase:
             yield from self._until(lambda: stream.row or stream.error)
             if stream.error and not stream.row:
                 raise stream.error
+            if own := pairing.pairing_for(id, far_end, stream.format, stream.rate, stream.offset):
+                self._table.pairings[id] = own
         except BaseException:  # It was refused, interrupted or cancelled.
             self._core.abort(stream)
             self._io.hurry()
@@ -196,10 +202,12 @@ class ClientBase:
         audio: Bytes | ArrayLike,
         sizes: ArrayLike | None,
         timeout: float | None,
+        far_end: Audio | None,
     ) -> Request[None]:
-        packets = as_packets(ids, audio, sizes)  # This copy is made without the lock.
-        int16 = packets.floats and _is_int16(audio)
-        return self._feed(partial(self._rows_of, ids), packets, timeout, int16)
+        # This copy is made without the lock.
+        packets, pairings = pairing.as_pairs(self._table.pairings, ids, audio, far_end, sizes)
+        int16 = packets.floats and _is_int16(audio) and (far_end is None or _is_int16(far_end))
+        return self._feed(partial(self._rows_of, ids), packets, timeout, int16, pairings)
 
     def _rows_of(self, ids: Sequence[Hashable]) -> Array:
         self._check()
@@ -210,7 +218,12 @@ class ClientBase:
             raise StreamError("unknown", f"there is no stream {id!r}") from None
 
     def _feed(
-        self, rows: Callable[[], Array], packets: Packets, timeout: float | None, int16: bool
+        self,
+        rows: Callable[[], Array],
+        packets: Packets,
+        timeout: float | None,
+        int16: bool,
+        pairings: Iterable[Pairing | None],
     ) -> Request[None]:
         """Wait until every packet fits. The rows are found anew, since streams end meanwhile."""
         full: list[Hashable] = []
@@ -221,6 +234,8 @@ class ClientBase:
 
         if not (yield from self._until(fed, timeout)):
             raise overflow(full[0], self._table.buffer_seconds)
+        for each in filter(None, pairings):
+            each.commit()
         self._io.wake()
 
     def _poll(self, timeout: float | None) -> Request[dict[Hashable, Result]]:
@@ -255,6 +270,7 @@ class StreamBase(EventIterator):
         self.id, self.rate, self.encoding = machine.id, machine.rate, machine.format.encoding
         self._client, self._machine = client, machine
         self._io, self._core, self._table = client._io, client._core, client._table
+        self._pairing = self._table.pairings.get(self.id)
         self._claims: list[str] = []  # the calls that wait for its results: "run" or "finish"
 
     @property
@@ -280,8 +296,12 @@ class StreamBase(EventIterator):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r}, rate={self.rate}, encoding={self.encoding!r})"
 
-    def _packet(self, audio: Bytes | ArrayLike) -> tuple[bytes, bool]:
+    def _packet(self, audio: Audio, far_end: Audio | None) -> tuple[bytes, bool]:
         """What to send, and whether it is floats. An array is never squeezed into the encoding."""
+        if self._pairing:
+            return self._pairing.join(audio, far_end)
+        if far_end is not None:
+            raise pairing.unpaired(self.id)
         format = self._machine.format
         data, floats = as_packet(audio, format)
         exact = floats and self.encoding == "s16le" and _is_int16(audio)
@@ -295,6 +315,8 @@ class StreamBase(EventIterator):
         if io.closed or stream.finished:
             return False
         if taken := self._table.offer(stream.row, stream.format, data, floats):
+            if self._pairing:
+                self._pairing.commit()
             io.wake()
         return taken
 
@@ -305,13 +327,19 @@ class StreamBase(EventIterator):
     def _feed(self, data: bytes, floats: bool, timeout: float | None) -> Request[None]:
         if not self._offer(data, floats):
             packets = Packets([self.id], data, np.array([len(data)]), floats)
-            yield from self._client._feed(self._rows, packets, timeout, int16=False)
+            yield from self._client._feed(self._rows, packets, timeout, False, [self._pairing])
 
     def _run_audio(self, data: bytes, floats: bool) -> Request[Result]:
+        self._force(data, floats)
+        return (yield from self._claim("run", self._catch_up(ANSWER)))
+
+    def _force(self, data: bytes, floats: bool) -> None:
+        """Take a packet, however full the buffer is."""
         if not self._offer(data, floats):
             packets = Packets([self.id], data, np.array([len(data)]), floats)
             self._table.feed(self._rows(), packets, force=True)
-        return (yield from self._claim("run", self._catch_up(ANSWER)))
+            if self._pairing:
+                self._pairing.commit()
 
     def _snapshot(self) -> Request[bytes]:
         self._client._check(self._machine)
@@ -354,6 +382,8 @@ class StreamBase(EventIterator):
     def _finish(self, wait: bool) -> Request[Result | None]:
         stream, io = self._machine, self._io
         self._client._check(stream)
+        if self._pairing and self._pairing.rest:  # so that the worker warns of it
+            self._force(self._pairing.rest, False)
         self._core.finish(stream)
         io.wake()
         io.announce()

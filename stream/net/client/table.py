@@ -10,6 +10,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.audio.encodings import Bytes, as_int16
 from voxloom.stream.audio.packets import Packets
+from voxloom.stream.audio.pairing import Pairing
 from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.replay_buffer import ReplayBuffer, doubled
@@ -20,7 +21,7 @@ from voxloom.stream.stages.stage import MAX_STAGES
 
 EPOCHS = 1 << 32  # the number of different epochs
 _NEVER = 1 << 62  # an offset or count that no stream reaches
-_ROOM = MAX_MESSAGE - FLOAT_SIZE * WINDOW - 256  # a message this full still takes any one chunk
+_ROOM = MAX_MESSAGE - 2 * FLOAT_SIZE * WINDOW - 256  # a message this full still takes any chunk
 _REPLAY_SECONDS = 3  # a little more than lies between two snapshots
 # These are counted. Each stage has a count of its own output, and one of its events.
 _FRAMES, _SAMPLES, _STAGES = range(3)
@@ -45,6 +46,7 @@ class StreamTable:
     def __init__(self, buffer_seconds: float) -> None:
         self.buffer_seconds, self.results = buffer_seconds, ResultQueue()
         self.open_rows: dict[Hashable, int] = {}  # of the streams that can be fed, by id
+        self.pairings: dict[Hashable, Pairing] = {}  # of those that are fed a far end
         self._audio = ReplayBuffer()
         self._sending, self._progress = np.zeros((2, 6, 1), np.int64)
         self._counts = np.zeros((3, _EVENTS + 1 + MAX_STAGES, 1), np.int64)
@@ -92,6 +94,7 @@ class StreamTable:
 
     def remove(self, row: int) -> None:
         self.open_rows.pop(self._ids[row], None)
+        self.pairings.pop(self._ids[row], None)
         self.results.claimed.pop(self._ids[row], None)
         self._objects[:, row] = None
         self._audio.close(row)

@@ -6,7 +6,6 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
-from voxloom.stream.audio.sample_format import FLOAT_SIZE
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT
@@ -49,7 +48,9 @@ def sift(
     fresh = (begins >= reached) | (ends > reached)
     ended = pool.ending[slots] | (_earlier_maximum((flags & END) * fresh, first) > 0)
     unknown, late = flags > _KNOWN_FLAGS, fresh & ended & (sizes > 0)
-    split = floats and (sizes % FLOAT_SIZE > 0) | ((formats.spare(offsets) > 0) & (sizes > 0))
+    split = floats and (
+        (sizes % formats.float_width > 0) | ((formats.spare(offsets) > 0) & (sizes > 0))
+    )
     gap, overdrawn = fresh & (begins != reached), offsets + covered > credit[slots]
 
     faults: dict[int, StreamError] = {}

@@ -120,6 +120,7 @@ class ServedStreams:
                 request.settings,
                 request.want,
                 file=request.live is False,
+                far_end=request.far_end,
             )
         except ManifestError as error:
             cause = f"{self.offer.name} cannot run at this rate: {error}"
@@ -141,6 +142,7 @@ class ServedStreams:
             flags=END | SNAPSHOT | ANSWER,
             configurable=True,
             stages=self._chain.widths,
+            far_end=format.channels > 1,
             flushes=self._chain.flushes(slot),
         )
 
@@ -307,6 +309,7 @@ class ServedStreams:
 def offer_of(pipeline: Pipeline) -> Offer:
     offer = Offer(pipeline.name, list(pipeline.rates), pipeline.makes_audio, pipeline.subject)
     offer.lag = lag if math.isfinite(lag := lag_of(pipeline)) else None
+    offer.far_end = pipeline.takes_far_end
     for stage in pipeline.stage_list:
         layout = stage.at(pipeline.rates[-1]).layout
         offer.subjects[stage.name] = stage.decoder.subject

@@ -132,7 +132,7 @@ def test_every_sample_comes_back_once_whatever_the_packets_polls_and_failovers(s
         assert [part.final for part in got[row]].index(True) == len(got[row]) - 1
 
 
-@pytest.mark.parametrize(("size", "messages"), [(160, 1), (WINDOW, 6)])
+@pytest.mark.parametrize(("size", "messages"), [(160, 1), (WINDOW, 7)])
 def test_streams_share_messages_as_far_as_they_fit(size, messages):
     table, rows = filled(40)
     table.feed(rows, Packets(rows, bytes(160 * size), np.full(40, 4 * size), floats=True))
