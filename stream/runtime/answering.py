@@ -4,11 +4,11 @@ import bisect
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -34,6 +34,23 @@ class Piece(msgspec.Struct):
         return len(self.data) // FLOAT_SIZE
 
 
+class Question(NamedTuple):
+    """Piece n lies between two `edges` in the utterance, and began at `starts[n]` in the stream."""
+
+    utterance: Utterance
+    edges: list[float]
+    starts: list[float]
+
+    def on_stream_clock(self, events: Iterable[Event]) -> list[Event]:
+        return [_on_stream_clock(event, self.edges, self.starts) for event in events]
+
+
+@runtime_checkable
+class _BatchModel(Protocol):
+    def many(self, utterances: Sequence[Utterance], settings: Any, /) -> Sequence[Iterable[Event]]:
+        """Give what each utterance would give alone, in less time."""
+
+
 class Answerer:
     """Answers one utterance at a time. Each stream asks for one at most, which bounds the queue."""
 
@@ -41,6 +58,8 @@ class Answerer:
         """Unless it is `live`, it answers at once. `wake` is called after each later answer."""
         self._model, self._rate, self._wake = stage.utterance_model(threads), stage.rates[-1], wake
         self.defaults = cast(UtteranceSettings, stage.decoder)
+        # Live streams would have to wait for the whole of a batch.
+        self.takes_batches = not live and isinstance(self._model, _BatchModel)
         self._thread = ThreadPoolExecutor(1, f"voxloom-{stage.name}") if live else None
         self._urgent, self._others = (
             deque[tuple[Answer, Callable[[], list[Event]]]]() for _ in "12"
@@ -79,18 +98,25 @@ class Answerer:
         self._wake()
 
     def _hear(self, pieces: Sequence[Piece], rate: int, settings: UtteranceSettings) -> list[Event]:
+        question = self.question(pieces, rate)
+        return question.on_stream_clock(self._model(question.utterance, settings))
+
+    def answer_batch(self, batch: Sequence[Question], settings: UtteranceSettings) -> list[Event]:
+        """Give the events of several utterances at once, if it `takes_batches`."""
+        answers = cast(_BatchModel, self._model).many([x.utterance for x in batch], settings)
+        pairs = zip(batch, answers, strict=True)
+        return [event for question, own in pairs for event in question.on_stream_clock(own)]
+
+    def question(self, pieces: Sequence[Piece], rate: int) -> Question:
         audio = np.concatenate([np.frombuffer(piece.data, np.float32) for piece in pieces])
         if rate != self._rate:
             audio = Resampler(rate, self._rate).run(audio)
         edges = [x / rate for x in itertools.accumulate((x.length for x in pieces), initial=0)]
-        events = self._model(Utterance(audio, self._rate, tuple(edges[1:-1])), settings)
         starts = [piece.start / rate for piece in pieces]
-        return [_on_stream_clock(event, edges, starts) for event in events]
+        return Question(Utterance(audio, self._rate, tuple(edges[1:-1])), edges, starts)
 
 
 def _on_stream_clock(event: Event, edges: list[float], starts: list[float]) -> Event:
-    """Piece n lies between two `edges` in the utterance, and began at `starts[n]` in the stream."""
-
     def moved(time: float, near: float) -> float:
         n = bisect.bisect(edges, near, 1, len(starts)) - 1
         return round(starts[n] + min(max(time, edges[n]), edges[n + 1]) - edges[n], 9)

@@ -1,5 +1,6 @@
 """The utterance stages of a chain: from the events of earlier stages to their own."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from voxloom.engine.graph.cells import Array
 from voxloom.stream.decoders.speech import Speech
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event, said
-from voxloom.stream.runtime.answering import Answer, Answerer, Piece
+from voxloom.stream.runtime.answering import Answer, Answerer, Piece, Question
 from voxloom.stream.runtime.asking import Hearing, TurnEnd
 from voxloom.stream.runtime.cutting import SOUND, Cut, Listening
 from voxloom.stream.runtime.history import AudioHistory
@@ -20,6 +21,8 @@ from voxloom.stream.runtime.ordering import Emitted, in_order
 from voxloom.stream.runtime.stream_record import Notice, StreamRecord
 from voxloom.stream.stages.stage import INPUT, Stage
 from voxloom.stream.utterances.base import UtteranceSettings
+
+_BATCH = 8  # windows of a recording, for a model that takes several
 
 
 class UtteranceStages:
@@ -33,6 +36,7 @@ class UtteranceStages:
         }
         self.urgent = np.ones(slots, np.bool_)  # whether a stream is answered before files
         self.asked: dict[tuple[int, int], Answer] = {}  # by slot and stage
+        self._held: dict[tuple[int, int], list[Question]] = {}  # likewise
 
     def answered(self) -> set[int]:
         """Give the streams whose answers wait to be taken. Any thread may call this."""
@@ -40,6 +44,7 @@ class UtteranceStages:
 
     def close(self, slot: int) -> None:
         for number in self.answerers:
+            self._held.pop((slot, number), None)
             if answer := self.asked.pop((slot, number), None):
                 answer.cancel()
 
@@ -74,7 +79,11 @@ class UtteranceStages:
         agenda, hearing = progress.agendas[number], Hearing(history, stream.rate, settings, ask)
         if not stage.ends_turns:
             revises = any(each.revised_by == number for each in self._stages)
-            for cut, events in agenda.gather(hearing, progress.file or stage.turns != INPUT):
+            answers = agenda.gather(hearing, progress.file or stage.turns != INPUT)
+            is_awaited = revises or stage.turns != INPUT or settings(None).window_s is not None
+            if self.answerers[number].takes_batches and not is_awaited:
+                answers = self._in_batches(stream, number, hearing)
+            for cut, events in answers:
                 if revises and not events:  # This withdraws the partials.
                     events = [said("transcript", (), cut.latest / stream.rate)]
                 yield from (Emitted(cut.time, number, replace(x, stage=stage.name)) for x in events)
@@ -108,6 +117,29 @@ class UtteranceStages:
                     event = Event("turn_end", event.start, score=notice.score, stage=name)
                 yield Emitted(notice.time, len(self._stages), event)
 
+    def _in_batches(
+        self, stream: StreamRecord, number: int, hearing: Hearing
+    ) -> Iterator[tuple[Cut, list[Event]]]:
+        """Hold a recording's windows back, until there are enough of them or it has ended."""
+        agenda, answerer = stream.progress.agendas[number], self.answerers[number]
+        held = self._held.setdefault((stream.slot, number), [])
+        ends = [cut for cut in agenda.cuts if cut.cause == "flush"]
+
+        def hold(pieces: Sequence[Piece], cut: Cut) -> list[Event]:
+            held.append(answerer.question(pieces, stream.rate))
+            return []
+
+        full = (
+            x for x, _ in agenda.gather(hearing._replace(ask=hold), True) if len(held) == _BATCH
+        )
+        for cut in itertools.chain(full, ends):
+            batch, held[:] = held[:], []
+            try:
+                events = answerer.answer_batch(batch, hearing.settings(cut))
+            except Exception as error:
+                raise _failure(batch[0].starts[0], error) from None
+            yield cut, events
+
     def _ask(
         self, stream: StreamRecord, number: int, pieces: Sequence[Piece], cut: Cut
     ) -> list[Event] | None:
@@ -120,8 +152,7 @@ class UtteranceStages:
             return None
         answer = self.asked.pop(key)
         if error := answer.exception():
-            where = f"the utterance at {pieces[0].start / stream.rate:.3f} s failed"
-            raise StreamError("failed", f"{where}: {type(error).__name__}: {error}")
+            raise _failure(pieces[0].start / stream.rate, error)
         return answer.result()
 
     def _without_settled_words(
@@ -152,6 +183,11 @@ def sounds(stream: StreamRecord, speech: int, scores: Array, first: int) -> list
     settings = cast(Speech, stream.settings(speech))
     rows = first + np.flatnonzero(scores[:, settings.column].astype(float) >= settings.threshold)
     return [Emitted(stream.timing.of_row(speech, x), speech, SOUND, x) for x in rows.tolist()]
+
+
+def _failure(start: float, error: BaseException) -> StreamError:
+    where = f"the utterance at {start:.3f} s failed"
+    return StreamError("failed", f"{where}: {type(error).__name__}: {error}")
 
 
 def _settings(stream: StreamRecord, number: int, cut: Cut | None = None) -> UtteranceSettings:
