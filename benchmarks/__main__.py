@@ -17,6 +17,7 @@ BENCHMARKS = [
     "echo",
     "recognition",
     "transducers",
+    "whisper",
     "gates",
     "adapters",
     "network",
