@@ -88,6 +88,10 @@ class Program:
         if self.costs.chains:
             self._add(Variant.CHAIN)
 
+    @property
+    def has_chains(self) -> bool:
+        return Variant.CHAIN in self.variants
+
     def add_groups(self, shape: GroupShape) -> None:
         """A program keeps the first shape that it is given."""
         with self._lock:

@@ -48,6 +48,7 @@ class FrameGroups:
 
     def consider(self, counts: Array) -> None:
         """Take note of a job with `counts` frames for its streams, and build if it is time."""
+        self._wanted &= not self._program.has_chains  # which share the weights as well
         if self._wanted and counts.max(initial=0) >= self.frames:
             enough = self._program.costs.groups_below
             shared = np.partition(counts, -enough)[-enough] if len(counts) >= enough else 0

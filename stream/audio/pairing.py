@@ -16,6 +16,7 @@ FarEnd = bool | Literal["interleaved"]  # The last is for packets that have both
 Audio = Bytes | ArrayLike
 
 _WORDS = {width: np.dtype(f"u{width}") for width in (1, 2, 4)}
+_FLOAT, _INT16 = np.dtype("<f4"), np.dtype("<i2")
 
 
 class Pairing:
@@ -72,12 +73,12 @@ class Pairing:
     def _packet(self, audio: Audio) -> tuple[bytes, bool]:
         if type(audio) is bytes:
             return audio, False
-        data, floats = as_packet(audio, self.format)
-        if floats and self.format.encoding == "s16le" and np.asarray(audio).dtype.kind == "i":
-            if self.rest:
-                raise self._split()
-            return np.asarray(audio, "<i2").tobytes(), False  # half as much to keep and send
-        return data, floats
+        if type(audio) is np.ndarray and audio.ndim == 1 and not self.rest:
+            if audio.dtype == _FLOAT:
+                return audio.tobytes(), True
+            if audio.dtype == _INT16 and self.format.encoding == "s16le":
+                return audio.tobytes(), False  # half as much to keep and send
+        return as_packet(audio, self.format)
 
     def _floats(self, data: bytes, floats: bool) -> bytes:
         if not floats and self.format.spare(len(data)):

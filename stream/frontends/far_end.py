@@ -18,11 +18,11 @@ from voxloom.stream.frontends.spectral import Spectral
 
 # A canceller does best if the far end comes a little before its echo. Between the least and the
 # most lead, the far end is left where it is. These are in seconds, like all the times below.
-_LEAST_LEAD, _LEAD, _MOST_LEAD = 0.024, 0.032, 0.072
+_LEAST_LEAD, _LEAD, _MOST_LEAD = 0.024, 0.040, 0.072
 _LAG_STEP = 0.016
 
 _BANDS, _LOW, _HIGH = 32, 125, 2125  # Hz. Speech is strongest here, and telephones carry it.
-_FLOOR = 4e-6  # the power of a sample, below which a band counts as silent
+_FLOOR = 6e-6  # the power of a sample, below which a band counts as silent
 _SMOOTHING = 0.016  # of the level from which a change is measured
 _COMMON = 0.7  # So much of a change that all bands share is dropped, as any two talkers have those.
 _STEADY = 0.15  # the mean square of a change that is too small to be given full weight
