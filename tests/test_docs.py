@@ -80,6 +80,17 @@ def test_the_examples_of_recognition_run(folder, capsys):
     assert Pipeline.load("list.toml").stages == ("silero-vad", "sherpa")
 
 
+def test_the_example_of_echo_cancelling_runs(folder, capsys):
+    place_weights("silero-vad")
+    (folder / "models").symlink_to(data.shared("models/dtln-aec"))
+    for name, side in ("mic", "mic"), ("played", "lpb"):
+        samples, rate = soundfile.read(data.shared(f"audio/echo/doubletalk_{side}.wav"), 96_000)
+        soundfile.write(f"{name}.wav", samples, rate)
+    executed(MANUAL / "echo.md")
+    kind, start = capsys.readouterr().out.split()[:2]
+    assert (kind, float(start) > 3.5) == ("speech_start", True)  # Until then there is only echo.
+
+
 def test_the_example_of_sileros_drop_in_runs(folder, capsys):
     place_weights("silero-vad")
     executed(MANUAL / "adapters.md", "adapters.silero")
