@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import struct
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.storage import writing_to
-from voxloom.stream.audio.sources import Depth
+from voxloom.stream.audio.sources import AudioFile, Depth, Samples
 from voxloom.stream.errors import AudioError, warn
 from voxloom.stream.outputs import open_output
 
@@ -23,6 +24,8 @@ GATED_CHANNELS = (
     "give --mono, or pick one with --channel"
 )
 FORMATS = ".wav", ".flac", ".rf64"
+# These hold a copy of the input's picture too. Each has the name of FFmpeg's muxer.
+VIDEOS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm"}
 
 _UNKNOWN = 0xFFFFFFFF  # a size that is too large for its field, or cannot be filled in later
 _MAX_WAV = _UNKNOWN - (1 << 20)  # bytes of samples
@@ -97,6 +100,28 @@ def open_recording(
         yield (recording := Recording(write, channels, depth))
     if recording.clipped:
         warn(f"{path}: {recording.clipped:,} samples were clipped, which --bits float avoids")
+
+
+class Spool:
+    """Audio that is recorded to be read again, in a file with no name that no kill can leave."""
+
+    def __init__(self, beside: Path, rate: int, channels: int, depth: Depth) -> None:
+        # The temporary folder may be held in memory.
+        self._folder = next(folder for folder in beside.parents if folder.is_dir())
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self.recording = Recording(self._write, channels, OutputDepth(32, floats=True))
+        self.audio = AudioFile(str(beside), rate, channels, self._read, depth=depth)
+        self.audio.resources.enter_context(self._file)
+
+    def _write(self, block: Array) -> None:
+        with writing_to(self._folder):
+            self._file.write(block.tobytes())
+            self._file.flush()
+
+    def _read(self, frames: int) -> Iterator[Samples]:
+        self._file.seek(0)
+        while data := self._file.read(4 * frames * self.audio.channels):
+            yield np.frombuffer(data, "<f4").reshape(-1, self.audio.channels)
 
 
 class _Wav:

@@ -25,7 +25,7 @@ _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 # These kinds are not the names of demuxers. FFmpeg tells AC-3 from E-AC-3 by itself.
 _DEMUXERS: dict[str | None, str | None] = {"m2ts": "mpegts", "ac3": None, "ircam": None}
 # These allow only formats that hold their own audio, and no protocol that opens anything else.
-_OPTIONS = {
+OPTIONS = {
     "format_whitelist": "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dss,dts,dv,eac3,flac,flv,g722,g729,"
     "gsm,ilbc,loas,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,qcp,rm,shn,"
     "tta,voc,w64,wav,wtv,wv",
@@ -51,7 +51,7 @@ def open_media(
         file = undo.enter_context(_file_object(source, seeking))
         try:
             container = undo.enter_context(closing(_open(file, member, codec)))
-            stream = _choose(container, number)
+            stream = choose_track(container, number)
             track = AudioTrack(container, stream, member, compare=number is None)
             sounds = undo.enter_context(closing(track.sounds()))
             if not (first := next(sounds, None)):
@@ -78,7 +78,7 @@ def open_media(
         for warning in track.warnings.values():
             warn(f"{name}: {warning}")
 
-    length, depth = round(track.announced * rate) or None, _depth(stream)
+    length, depth = round(track.announced * rate) or None, depth_of(stream)
     return AudioFile(
         name, rate, channels, decode, length, depth, has_tracks=True, resources=resources
     )
@@ -121,7 +121,7 @@ def _open(file: object, member: Member, codec: str | None) -> InputContainer:
     kind, has_header = member.kind, is_known(member.head)
     demuxer = codec if codec and not has_header else _DEMUXERS.get(kind, kind)
     try:
-        return av.open(file, "r", demuxer, container_options=_OPTIONS, metadata_errors="ignore")
+        return av.open(file, "r", demuxer, container_options=OPTIONS, metadata_errors="ignore")
     except av.FFmpegError:
         if kind or has_header:
             raise
@@ -131,7 +131,7 @@ def _open(file: object, member: Member, codec: str | None) -> InputContainer:
         ) from None
 
 
-def _choose(container: InputContainer, number: int | None) -> av.AudioStream:
+def choose_track(container: InputContainer, number: int | None) -> av.AudioStream:
     tracks = container.streams.audio
     if not tracks and container.streams.video:
         raise AudioError("this video has no sound")
@@ -159,7 +159,7 @@ def _own_rate(stream: av.AudioStream, first: Sound) -> int:
     return next((rate for rate in _OPUS_RATES if rate >= recorded), first.rate)
 
 
-def _depth(stream: av.AudioStream) -> Depth:
+def depth_of(stream: av.AudioStream) -> Depth:
     context = stream.codec_context
     name, decoded, header = context.name, context.format, context.extradata or b""
     if pcm := re.match(r"pcm_([suf])(\d+)", name):

@@ -154,11 +154,8 @@ class AudioTrack:
         exact = lost or self._format == "flac"
         if first and lost and self._format != "mp3" and (self.announced or self._format == "ogg"):
             self._zero, first = 0.0, False  # What is missing may be the very start.
-        if self._zero is None:  # The clock starts with the earliest track.
-            start = (self._container.start_time or 0) / av.time_base
-            own = (self._stream.start_time or 0) * float(self._stream.time_base or 0)
-            late = len(self._container.streams) > 1 and own - start > 1e-3
-            self._zero = (start if late else time) - self.seconds
+        if self._zero is None:
+            self._zero = origin(self._container, self._stream, time) - self.seconds
         gap = time - self._zero - self.seconds
         if -_JITTER <= gap <= (_TICK if exact else _JITTER) and not first:
             return 0
@@ -200,6 +197,13 @@ class AudioTrack:
         slack = 1e-6 if exact else 3 * _JITTER if self._format in _LONGEST else _JITTER
         if self.announced - max(held, self._furthest) > slack:
             self.fail(cut_short(held, self.announced))
+
+
+def origin(container: InputContainer, stream: av.AudioStream, first: float) -> float:
+    """Returns the timestamp of time 0: that of the `first` frame, or of an earlier track."""
+    start = (container.start_time or 0) / av.time_base
+    own = (stream.start_time or 0) * float(stream.time_base or 0)
+    return start if len(container.streams) > 1 and own - start > 1e-3 else first
 
 
 def _mp3_seconds(head: bytes, rate: int) -> float:

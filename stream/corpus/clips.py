@@ -1,21 +1,24 @@
-"""What follows scoring an input: its segments are split and joined, and cut out as WAV files."""
+"""What follows scoring an input: its segments are split and joined, and its audio is cut."""
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream.audio.mixing import Mixer
 from voxloom.stream.audio.sources import AudioFile
+from voxloom.stream.corpus import silences
 from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Update
-from voxloom.stream.corpus.job import Cutting, Item, JobSettings, segment_name, stream_ids
+from voxloom.stream.corpus.job import Channel, Cutting, Item, JobSettings, segment_name, stream_ids
 from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.corpus.scorer import RoundEntries, Scorer
-from voxloom.stream.errors import AudioError, collecting
+from voxloom.stream.errors import AudioError, collecting, warn
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recordings import OutputDepth, Recording, open_recording
 from voxloom.stream.results import Event
@@ -67,7 +70,7 @@ class _Found:
 
 
 class Cutter:
-    """A scorer that also reshapes an input's segments and writes its clips, when it ends."""
+    """A scorer that also reshapes an input's segments and cuts its audio, when it ends."""
 
     def __init__(self, pipeline: Pipeline, settings: JobSettings, cutting: Cutting) -> None:
         self._pipeline, self._settings, self._cutting = pipeline, settings, cutting
@@ -77,9 +80,13 @@ class Cutter:
         self.under_way = self._scorer.under_way
 
     def run(self, items: Sequence[Item]) -> Generator[RoundEntries]:
-        with closing(self._scorer.run(items)) as rounds:
-            for output in rounds:
-                yield [(item, new) for item, entry in output for new in self._take(item, entry)]
+        try:
+            with closing(self._scorer.run(items)) as rounds:
+                for output in rounds:
+                    yield [(item, x) for item, entry in output for x in self._take(item, entry)]
+        finally:
+            while self._scorer.spools:
+                self._scorer.spools.popitem()[1].audio.resources.close()
 
     def _take(self, item: Item, entry: Entry) -> Iterator[Entry]:
         match entry:
@@ -101,20 +108,53 @@ class Cutter:
         yield entry
 
     def _finish(self, item: Item, found: _Found, end: End) -> Iterator[Entry]:
+        speech = silences.spoken(chain.from_iterable(found.events.values()))
         if self._cutting.reshapes:
             for stream in sorted(found.events):
                 found.events[stream] = self._reshaped(found, stream)
                 yield Update(stream, found.events[stream], None)
-        if item.clips and not end.error:
-            notices: list[str] = []
-            try:
-                with collecting(notices), item.open(self._settings.raw) as audio:
-                    clips = self._cut(item, audio, self._clips(item.clips, found))
-                yield from clips
-            except AudioError as error:
-                end = replace(end, error=str(error))
-            yield from (Notice(text) for text in notices if text not in found.notices)
+        spool, notices, clips = self._scorer.spools.pop(item, None), list[str](), []
+
+        def opened() -> AbstractContextManager[AudioFile]:
+            return nullcontext(spool.audio) if spool else item.open(self._settings.raw)
+
+        try:
+            with collecting(notices), spool.audio if spool else nullcontext():
+                if item.shortened and not end.error:
+                    with opened() as audio:
+                        self._shorten(item, audio, speech, end.seconds)
+                if item.clips and not end.error:
+                    with opened() as audio:
+                        clips = self._cut(item, audio, self._clips(item.clips, found))
+        except AudioError as error:
+            end = replace(end, error=str(error))
+        yield from clips
+        yield from (Notice(text) for text in dict.fromkeys(notices) if text not in found.notices)
         yield end
+
+    def _channel(self, item: Item) -> Channel:
+        """What to take of the audio that is cut. A spool has only the channel that was picked."""
+        channel = self._settings.channel
+        return "mix" if item.spooled and channel != "split" else channel
+
+    def _shorten(self, item: Item, audio: AudioFile, speech: list[Segment], seconds: float) -> None:
+        """Write the audio without the times in which no stream has speech."""
+        path, rate, count = Path(item.shortened or ""), audio.rate, audio.channels
+        blocks, channel = audio.blocks(exact=True), self._channel(item)
+        if isinstance(channel, int):
+            blocks, count = (block[:, [channel]] for block in blocks), 1
+        elif item.mono and channel == "mix" and count > 1:
+            blocks, count = (x[:, None] for x in Mixer(rate, count).mix_all(audio.blocks())), 1
+        stretches = silences.kept(speech, self._cutting.pause or 0, rate)
+        depth = OutputDepth.chosen(item.bits, audio.depth)
+        try:
+            with open_recording(path, rate, count, depth, item.done) as recording:
+                for block in silences.spliced(blocks, stretches, rate, round(seconds * rate)):
+                    recording.write(block)
+        except EOFError:
+            raise AudioError(f"{item.name}: it was shorter when it was read again") from None
+        if not speech:
+            warn(f"{item.name}: no speech was found, so {path.name} is empty")
 
     def _reshaped(self, found: _Found, stream: int) -> list[Event]:
         cutting = self._cutting
@@ -145,7 +185,7 @@ class Cutter:
         """Write the clips in one pass over the audio. Returns those that it reaches."""
         waiting, at, rate = deque(clips), 0, audio.rate
         begun: dict[Clip, tuple[ExitStack, Recording]] = {}
-        channel, depth = self._settings.channel, OutputDepth.chosen(item.bits, audio.depth)
+        channel, depth = self._channel(item), OutputDepth.chosen(item.bits, audio.depth)
         count = audio.channels if channel == "mix" else 1
         with ExitStack() as files:  # A clip that is cut short by an error never appears.
             for block in audio.blocks(exact=True):

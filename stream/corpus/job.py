@@ -3,7 +3,8 @@
 import math
 import os
 import stat
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from voxloom.engine.storage import expanded, file_digest
 from voxloom.stream.audio.files import RawFormat, open_audio, open_command
 from voxloom.stream.audio.reader import Channel as Channel
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
-from voxloom.stream.audio.sources import AudioFile
+from voxloom.stream.audio.sources import AudioFile, Depth
 from voxloom.stream.audio.spans import Span, open_span
 from voxloom.stream.corpus.matrices import Matrix
 from voxloom.stream.errors import AudioError, ManifestError
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.recordings import VIDEOS, OutputDepth, Recording, open_recording
 from voxloom.stream.runtime.chain import fingerprint
 
 
@@ -71,10 +73,26 @@ class Item:
     key: str = ""  # of its record
     weight: int = 0  # an estimate of the work
     audio: str | None = None  # where to write what the model makes
+    shortened: str | None = None  # where to write it without its silences
+    spooled: bool = False  # whether what the model makes is kept, to be cut when it ends
     clips: str | None = None  # how the paths of its clips begin
     bits: str | None = None  # of the samples that are written; None keeps the input's
     mono: bool = False  # whether its audio is that of the mix
     done: bool = False  # whether an earlier run did it, so that edits to its files stay
+
+    @property
+    def denoised(self) -> bool:
+        """Whether the audio that the model makes is wanted."""
+        return bool(self.audio or self.spooled)
+
+    def record(self, rate: int, channels: int, depth: Depth) -> AbstractContextManager[Recording]:
+        """Open the file for what the model makes of an input of this depth."""
+        path = Path(self.audio or "")
+        if path.suffix.lower() in VIDEOS:
+            from voxloom.stream.videos import open_video  # late, as PyAV is slow to load
+
+            return open_video(path, self.path, self.track, rate, channels, self.done)
+        return open_recording(path, rate, channels, OutputDepth.chosen(self.bits, depth), self.done)
 
     def open(self, raw: RawFormat | None = None) -> AudioFile:
         """Open its audio, which starts where its span does."""
@@ -101,6 +119,13 @@ class Cutting:
     split: float | None = None  # those longer than this
     join: float | None = None  # neighbours, up to this length
     gap: float | None = None  # the longest that joining bridges
+    pause: float | None = None  # what is left of each silence, if silences are cut out
+    cleaned: bool = False  # whether cuts are made in a denoiser's audio, and not in the input
+
+    def described(self) -> dict[str, object]:
+        """Give the form that is stored. Later keys are left out if unused, so old jobs match."""
+        unused = ["pause"] * (self.pause is None) + ["cleaned"] * (not self.cleaned)
+        return {key: value for key, value in asdict(self).items() if key not in unused}
 
     @property
     def reshapes(self) -> bool:

@@ -56,7 +56,7 @@ class OpenInput:
             self.error = str(error)
             return
         self.depth = audio.depth
-        if item.audio and settings.channel == "mix" and audio.channels > 1 and not item.mono:
+        if item.denoised and settings.channel == "mix" and audio.channels > 1 and not item.mono:
             self._tap, self.channels = Tap(audio), audio.channels
             audio = self._tap.audio
         self._reader = ChannelReader(audio, settings.channel, item.live)

@@ -49,6 +49,7 @@ class Job:
     scheduler: str | None = None
     cutting: Cutting | None = None
     bits: str | None = None  # of the samples that are written; None keeps each input's
+    shortened: Mapping[str, Path] = field(default_factory=dict)  # by id: its audio without silences
     mono: bool = False  # whether the audio that is written is that of the mix
     drawn: bool = False  # whether a picture needs the scores, even if they are not to be saved
     streamed: Iterable[Input] = ()  # features to score in this process as they come, with no folder
@@ -60,8 +61,9 @@ class Job:
         return self.folder is not None and self.folder.exists()
 
     def item(self, each: Input, **more: Any) -> Item:
-        places = self.sounds.get(each.id), self.clips.get(each.id)
-        audio, clips = (str(place.absolute()) if place else None for place in places)
+        places = (own.get(each.id) for own in (self.sounds, self.clips, self.shortened))
+        audio, clips, shortened = (str(place.absolute()) if place else None for place in places)
+        more |= {"shortened": shortened, "spooled": bool(self.cutting and self.cutting.cleaned)}
         writing = {"bits": self.bits, "mono": self.mono, "done": each.id in self.done}
         return each.item(audio=audio, clips=clips, **writing, **more)
 
@@ -80,7 +82,7 @@ class Job:
             "version of Voxloom": version("voxloom"),
             "model or its settings": identity(self.model),
             "options": asdict(self.settings),
-            "way of cutting": self.cutting and asdict(self.cutting),
+            "way of cutting": self.cutting and self.cutting.described(),
         }
 
     def facts(self, each: Input) -> list[object]:
@@ -89,7 +91,7 @@ class Job:
         drawn = "drawn" if self.drawn and not self.settings.scores else None
         own = each.span, each.track, each.command, item.clips, drawn, self.bits, self.mono or None
         stamps = [(x, stamp(x.path)) for x in each.matrices if isinstance(x, Place)]
-        parts = [part for part in own if part is not None]
+        parts = [part for part in (*own, item.shortened) if part is not None]
         return [each.id, item.name, item.path, stamp(item.path), item.audio, *parts, *stamps]
 
     def stopped_work(self) -> dict[str, End]:
@@ -121,7 +123,7 @@ def open_run(
     """Give each input with its entries, in order. Write `files` from them inside the block."""
     if job.scheduler:
         pools.require_dask()
-    sounds = [job.sounds[each.id] for each in job.inputs if each.id in job.sounds]
+    sounds = [own[x.id] for own in (job.sounds, job.shortened) for x in job.inputs if x.id in own]
     stopped = job.stopped
     with ExitStack() as stack:
         if len(job.inputs) <= 1 and not job.scheduler and not stopped:
@@ -223,7 +225,8 @@ class _PooledRun:
     def _choose_pool(self, stack: ExitStack) -> pools.Inline | pools.Processes | pools.Cluster:
         job, folder = self._job, self._journal.folder.absolute()
         if job.scheduler and self._waiting:
-            ledger = pools.lend_ledger(folder, [*job.sounds.values(), *job.clips.values()])
+            written = (own.values() for own in (job.sounds, job.clips, job.shortened))
+            ledger = pools.lend_ledger(folder, [*chain.from_iterable(written)])
             stack.callback(pools.learn_from, folder)
             return pools.Cluster(job.spec(folder, ledger), job.scheduler)
         size = min(job.jobs or min(cores(), self._weight // _WORTH_A_PROCESS), len(self._waiting))

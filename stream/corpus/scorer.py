@@ -16,7 +16,7 @@ from voxloom.stream.corpus.reading import SLOTS, Chunk, OpenInput, ahead, rounds
 from voxloom.stream.errors import AudioError, StreamError, collecting
 from voxloom.stream.outputs import discard
 from voxloom.stream.pipeline import Pipeline
-from voxloom.stream.recordings import GATED_CHANNELS, OutputDepth, Recording, open_recording
+from voxloom.stream.recordings import GATED_CHANNELS, Recording, Spool
 from voxloom.stream.results import PROVISIONAL, Result, joined
 from voxloom.stream.runtime import offline
 from voxloom.stream.runtime.chain import Chain
@@ -37,7 +37,7 @@ class _Stream(NamedTuple):
 class _File:
     streams: list[_Stream] = field(default_factory=list)  # the scored ones first
     outputs: ExitStack = field(default_factory=ExitStack)
-    recording: Recording | None = None
+    recordings: list[Recording] = field(default_factory=list)
     watermark: Watermark | None = None
     warnings: WarningFilter = field(default_factory=WarningFilter)
     frames: int = 0
@@ -51,6 +51,7 @@ class Scorer:
         self._model, self._settings = model, settings
         self._chains: dict[tuple[Pipeline, int], Chain] = {}
         self._files: dict[OpenInput, _File] = {}
+        self.spools: dict[Item, Spool] = {}  # Whoever asks for one takes it when its input ends.
 
     def run(self, items: Sequence[Item]) -> Generator[RoundEntries]:
         """Yield each round's entries. A live input is best given alone: others wait for it."""
@@ -108,13 +109,17 @@ class Scorer:
 
     def _open(self, source: OpenInput, file: _File) -> None:
         item, pipeline = source.item, self._pipeline(source)
-        if item.audio:
+        if item.denoised:
             count = source.channels or source.streams
             if count > 1 and [x for x in pipeline.stage_list if x.makes_audio][-1].gated:
                 raise AudioError(GATED_CHANNELS)
-            depth = OutputDepth.chosen(item.bits, source.depth)
-            opened = open_recording(Path(item.audio), source.rate, count, depth, item.done)
-            file.recording = file.outputs.enter_context(opened)
+            form = source.rate, count, source.depth
+            if item.audio:
+                with collecting(source.notices):
+                    file.recordings.append(file.outputs.enter_context(item.record(*form)))
+            if item.spooled:
+                self.spools[item] = Spool(Path(item.shortened or item.clips or ""), *form)
+                file.recordings.append(self.spools[item].recording)
         if not source.channels or self._denoisers is not pipeline or self._settings.scores:
             file.streams += self._streams(pipeline, source, scored=True)
         if source.channels:
@@ -142,7 +147,7 @@ class Scorer:
         if not (chain := self._chains.get((pipeline, slots))):
             chain = self._chains[pipeline, slots] = Chain(pipeline.stage_list, slots, live=False)
         # A stream that wants no audio is not warned of what its audio lacks.
-        unheard = scored and pipeline.makes_audio and (source.channels or not source.item.audio)
+        unheard = scored and pipeline.makes_audio and (source.channels or not source.item.denoised)
         want = ["scores", "events"] if unheard else None
         for number in range(count):
             yield _Stream(chain, chain.open(source.rate, want=want), number, scored)
@@ -165,8 +170,11 @@ class Scorer:
             yield Update(0, [], None, watermark=file.watermark.at(seconds))
         if chunk.last:
             if not source.error:
-                with collecting(source.notices):
-                    file.outputs.close()
+                try:
+                    with collecting(source.notices):
+                        file.outputs.close()
+                except AudioError as error:
+                    source.error = f"{source.item.name}: {error}"
             self._drop(source)
         if chunk.last or source.item.live:
             yield from map(Notice, source.notices)
@@ -179,8 +187,9 @@ class Scorer:
         for event in result.events:
             if event.type == "warning" and file.warnings.is_new(event):
                 yield Notice(f"{source.item.name}: {event.text}")
-        if file.recording and result.audio is not None and not (stream.scored and source.channels):
-            file.recording.append(stream.number, result.audio)
+        if result.audio is not None and not (stream.scored and source.channels):
+            for recording in file.recordings:
+                recording.append(stream.number, result.audio)
         if stream is file.streams[0]:
             file.rows += len(result.scores)
         if not stream.scored:

@@ -54,9 +54,9 @@ def scorer_for(model: AnyModel, settings: JobSettings, cutting: Cutting | None) 
 
 
 def mark(item: Item, found: Iterable[Entry]) -> int:
-    """Sum the times of the item's audio file and clips, to tell them from later files."""
+    """Sum the times of the item's audio files and clips, to tell them from later files."""
     clips = [entry.path for entry in found if isinstance(entry, Clip)] if item.clips else []
-    stamps = map(stamp, filter(None, [item.audio, *clips]))
+    stamps = map(stamp, filter(None, [item.audio, item.shortened, *clips]))
     return sum(status[1] for status in stamps if status) % (1 << 63)
 
 

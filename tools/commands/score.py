@@ -11,14 +11,13 @@ import click
 
 from voxloom.stream.corpus.job import JobSettings
 from voxloom.stream.corpus.listing import EventFilter
-from voxloom.tools.common import printable
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.output.archives import Target
-from voxloom.tools.output.clips import Indexing, clip_options, take_cutting
+from voxloom.tools.output.clips import Indexing, clip_options, fitted, take_cutting
 from voxloom.tools.output.events import FORMATS, Printer, format_option, printer_for, suffix_of
 from voxloom.tools.output.recordings import saving_options
 from voxloom.tools.output.sinks import Printing, Sink
@@ -36,7 +35,7 @@ from voxloom.tools.scoring.sharing import Sharing, sharing_options
 # What a name with one of these suffixes was meant for.
 _OTHER_OUTPUTS = {
     "--scores": ("npz", "ark"),
-    "--audio": ("wav", "flac", "rf64"),
+    "--audio": ("wav", "flac", "rf64", "mp4", "mov", "mkv", "webm"),
     "--plot": ("png", "svg", "pdf"),
 }
 
@@ -67,6 +66,7 @@ def command(
     output: str | None,
     scores: Target | None,
     audio: str | None,
+    keep_video: bool,
     bits: str | None,
     mono: bool,
     picture: str | None,
@@ -96,17 +96,22 @@ def command(
       voxloom score talk.m4a --model vosk:vosk-model-small-en-us-0.15 --format srt
       voxloom score call.wav --channel split --scores call.npz
       voxloom score noisy.wav --model dtln --audio clean.wav
+      voxloom score talk.mp4 --model gtcrn --audio clean.mp4
+      voxloom score talk.wav --cut-silence --audio short.wav
       arecord -t raw -f S16_LE -r 8000 | voxloom score - --rate 8000
       voxloom score ark:feats.ark --model final.nnet --scores ark:out.ark
     """
     piped_scores = scores is not None and scores.path is None and output is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
-    where = Outputs(sharing, scores, audio, bits, mono, picture=picture)
+    where = Outputs(sharing, scores, audio, bits, mono, picture=picture, keep_video=keep_video)
     given = {name: rest.pop(name) for name in FEATURE_OPTIONS}
     if wants_features(arguments, model):
         sys.exit(score_features(arguments, model, where, style, precision, given))
     cutting, clips = take_cutting(rest, sharing.shard)
+    where.shortens = cutting is not None and cutting.pause is not None
+    if where.shortens and audio is None:
+        raise click.UsageError("--cut-silence needs --audio, as in --audio short.wav")
     if output == "":
         raise click.UsageError("--output needs the name of a file or folder")
     if (bits and audio is None and not clips) or (mono and audio is None):
@@ -126,11 +131,8 @@ def command(
     if inputs.replacing or clips:  # asked first, as every rate's networks must load
         inputs.guard(*files_of(model, pipeline, {}))
     pipeline = precision.of_pipeline(pipeline)
-    name, scored = printable(pipeline.name), any(x.gives_scores for x in pipeline.stage_list)
-    if cutting and cutting.reshapes and pipeline.subject != "speech":
-        raise click.UsageError(f"{name} finds no speech segments to split or join")
-    if clips and not pipeline.subject:
-        raise click.UsageError(f"{name} gives no events: --clips needs a model like silero-vad")
+    cutting = cutting and fitted(cutting, pipeline)
+    scored = any(stage.gives_scores for stage in pipeline.stage_list)
     where.check_model(pipeline.name, pipeline.subject, pipeline.makes_audio, scored)
     if pipeline.subject == "words" and not style and (folder or _is_text(where.events)):
         kind = FORMATS["text"]

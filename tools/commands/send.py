@@ -18,7 +18,7 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import Client, RemoteStream
 from voxloom.stream.net.protocol import Offer
 from voxloom.stream.outputs import discard
-from voxloom.stream.recordings import GATED_CHANNELS, OutputDepth, Recording, open_recording
+from voxloom.stream.recordings import GATED_CHANNELS, Recording
 from voxloom.stream.results import PROVISIONAL, Result
 from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.recordings import Inputs
@@ -63,6 +63,7 @@ def command(
     style: str | None,
     scores: Target | None,
     audio: str | None,
+    keep_video: bool,
     bits: str | None,
     mono: bool,
     model: str | None,
@@ -89,7 +90,7 @@ def command(
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
     if (bits or mono) and audio is None:
         raise click.UsageError("--bits and --mono need --audio")
-    where = Outputs(scores=scores, audio=audio, bits=bits, mono=mono)
+    where = Outputs(scores=scores, audio=audio, bits=bits, mono=mono, keep_video=keep_video)
     inputs = reading.inputs(arguments, where.without_own)
     where.plan(inputs)
     Inputs().protect([], [*where.sounds.values()])
@@ -184,7 +185,9 @@ class _Sender:
 
     def _start(self, each: Input) -> None:
         path, live = self.where.sounds.get(each.id), each.live
-        item = each.item(live=live, audio=path and str(path), mono=self.where.mono)
+        item = each.item(
+            live=live, audio=path and str(path), bits=self.where.bits, mono=self.where.mono
+        )
         with ExitStack() as stack:
             source = stack.enter_context(closing(OpenInput(item, self.settings)))
             _warn(source)
@@ -196,9 +199,9 @@ class _Sender:
                 denoised = [f"{each.id} (channel {n})" for n in range(source.channels)] or ids
                 if len(denoised) > 1 and self.offer.gated_audio:
                     raise AudioError(f"{each.name}: {GATED_CHANNELS}")
-                depth = OutputDepth.chosen(self.where.bits, source.depth)
-                opened = open_recording(path, source.rate, len(denoised), depth)
-                recording = stack.enter_context(opened)
+                recording = stack.enter_context(
+                    item.record(source.rate, len(denoised), source.depth)
+                )
             matrices = self.archive.matrices(ids, stack) if self.archive else []
             calls = self._open(source, ids, denoised)
             wait = self.printer.one_at_a_time and len(self.inputs.found) > 1

@@ -1,4 +1,4 @@
-"""`voxloom score --clips`: its options, its folder and its index."""
+"""The options of `voxloom score` that cut audio, and the folder and the index of its clips."""
 
 import json
 import math
@@ -6,12 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from voxloom.stream import Pipeline
 from voxloom.stream.corpus.entries import Clip
 from voxloom.stream.corpus.job import Channel, Cutting
 from voxloom.stream.errors import warn
@@ -22,6 +23,7 @@ from voxloom.tools.output import recordings
 from voxloom.tools.output.sinks import Sink, Started
 
 _NAME = re.compile(r"(.+)-[0-9]{8,}-[0-9]{8,}\.wav", re.S)
+_PAUSE = 0.5  # seconds that are left of a silence
 
 
 def seconds_option(flag: str, least: float, text: str) -> Callable[[Any], Any]:
@@ -34,14 +36,23 @@ def seconds_option(flag: str, least: float, text: str) -> Callable[[Any], Any]:
 
 
 clip_options = options(
-    click.option(
-        "--clips", metavar="FOLDER", help="Cut each segment out of the original, as a WAV file."
-    ),
+    click.option("--clips", metavar="FOLDER", help="Cut each segment out, as a WAV file."),
     seconds_option(
         "--split", 0.5, "Split segments that are longer than this, at their best pauses."
     ),
     seconds_option("--join", 0.5, "Join neighbouring segments, up to this length."),
-    seconds_option("--max-gap", 0, "Join none that are further apart than this."),
+    click.option("--cut-silence", is_flag=True, help="Save --audio without its silences."),
+    seconds_option(
+        "--max-gap",
+        0,
+        "The longest pause that --join bridges (by default any), or that --cut-silence leaves "
+        f"({_PAUSE}).",
+    ),
+    click.option(
+        "--original",
+        is_flag=True,
+        help="Cut clips and silences out of the input, even if the model cleans it.",
+    ),
 )
 
 
@@ -80,16 +91,36 @@ def take_cutting(
 ) -> tuple[Cutting | None, ClipFolder | None]:
     """Take the values of `clip_options` out of a command's, and check them."""
     folder, split, join, gap = map(values.pop, ("clips", "split", "join", "max_gap"))
-    if gap is not None and not join:
-        raise click.UsageError("--max-gap needs --join")
+    shortens, original = values.pop("cut_silence"), values.pop("original")
+    if gap is not None and not (join or shortens):
+        raise click.UsageError("--max-gap needs --join or --cut-silence")
+    if original and not (folder or shortens):
+        raise click.UsageError("--original needs --clips or --cut-silence")
+    pause = (_PAUSE if gap is None else gap) if shortens else None
+    cutting = Cutting(split, join, gap, pause, cleaned=bool(folder or shortens) and not original)
     if folder in ("", "-"):
         raise click.UsageError("--clips needs the name of a folder")
     # Shards may share the folder, and their indexes sort in order.
     part = f"-{shard[0]:0{len(str(shard[1]))}}-of-{shard[1]}" if shard else ""
     return (
-        Cutting(split, join, gap) if folder or split or join else None,
+        cutting if folder or split or join or shortens else None,
         ClipFolder(Path(folder), Path(folder, f"index{part}.jsonl")) if folder else None,
     )
+
+
+def fitted(cutting: Cutting, pipeline: Pipeline) -> Cutting:
+    """Refuse cuts for which a pipeline finds nothing, and settle which audio they are made in."""
+    name, subjects = printable(pipeline.name), {x.decoder.subject for x in pipeline.stage_list}
+    if cutting.reshapes and pipeline.subject != "speech":
+        raise click.UsageError(f"{name} finds no speech segments to split or join")
+    if cutting.pause is not None and subjects.isdisjoint({"speech", "words"}):
+        raise click.UsageError(f"{name} finds no speech: --cut-silence needs {name}+silero-vad")
+    if not pipeline.subject:
+        raise click.UsageError(f"{name} gives no events: --clips needs a model like silero-vad")
+    denoisers = [stage for stage in pipeline.stage_list if stage.makes_audio]
+    if cutting.cleaned and denoisers and denoisers[-1].gated:
+        warn(f"{name} has a gated denoiser, whose audio lacks the input's times: the input is cut")
+    return replace(cutting, cleaned=cutting.cleaned and bool(denoisers) and not denoisers[-1].gated)
 
 
 @dataclass

@@ -77,7 +77,10 @@ def prepare(job: Job, pipeline: Pipeline, stack: ExitStack) -> Job:
     folder = stack.enter_context(scratch_folder(shared=bool(job.scheduler)))
     sounds = {x.id: folder / f"{n}.rf64" for n, x in enumerate(job.inputs)}
     outputs.rule().scratch = str(folder)
-    return replace(job, sounds=sounds, mono=True)
+    # The mix is enough, unless the same audio is also to be cut.
+    return replace(
+        job, sounds=sounds, mono=job.mono if job.cutting and job.cutting.cleaned else True
+    )
 
 
 class Drawing(Sink):

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -33,6 +34,8 @@ class Outputs:
     folder: str | None = None  # for a file of events for each input
     clips: ClipFolder | None = None
     picture: str | None = None
+    keep_video: bool = False  # whether the videos in a folder of audio keep their pictures
+    shortens: bool = False  # whether the audio is written without its silences
     sounds: dict[str, Path] = field(default_factory=dict)  # by id, as are the next three
     stems: dict[str, Path] = field(default_factory=dict)  # how the paths of clips begin
     documents: dict[str, Path] = field(default_factory=dict)
@@ -57,7 +60,10 @@ class Outputs:
 
     def plan(self, inputs: Inputs, suffix: str = "") -> None:
         """Name each input's files, and refuse a wrong call. `run_job` checks what they replace."""
-        self.sounds = {} if self.audio is None else recordings.plan(self.audio, inputs)
+        self.sounds = (
+            {} if self.audio is None else recordings.plan(self.audio, inputs, self.keep_video)
+        )
+        self._check_audio(inputs)
         self.documents = recordings.in_folder(self.folder, inputs, suffix) if self.folder else {}
         inputs.protect(self._named_files)
         sounds, index = [*self.sounds.values()], [self.clips.index] if self.clips else []
@@ -69,10 +75,26 @@ class Outputs:
             raise click.UsageError("--resume needs a file to write, such as --output events.jsonl")
         self.stems = self.clips.plan(inputs) if self.clips else {}
 
+    def _check_audio(self, inputs: Inputs) -> None:
+        videos = [*filter(recordings.is_video, self.sounds.values())]
+        if self.keep_video and self.audio is None:
+            raise click.UsageError("--keep-video needs --audio")
+        if self.shortens and videos:
+            raise click.UsageError(
+                "silences cannot be cut out of a video without encoding its picture again, which "
+                "Voxloom does not do: write a .wav, or take the times to a video editor"
+            )
+        if self.bits and videos and len(videos) == len(self.sounds) and not self.clips:
+            raise click.UsageError("--bits is not for a video, whose sound keeps its own depth")
+        if self.shortens and any(each.live for each in inputs.found):
+            raise click.UsageError(
+                "--cut-silence reads its input again, so save the pipe to a file"
+            )
+
     def check_model(self, name: str, subject: str | None, audio: bool, scores: bool) -> None:
         """Refuse to ask of a model what it does not give, and say so if all it gives is lost."""
         name = printable(name)
-        if self.audio is not None and not audio:
+        if self.audio is not None and not (audio or self.shortens):
             raise click.UsageError(f"{name} makes no audio: --audio needs a model like dtln")
         if self.scores and subject == "words" and not scores:
             raise click.UsageError(f"{name} gives words, and no scores")
@@ -87,13 +109,14 @@ class Outputs:
             model,
             replace(settings, scores=settings.scores or self.scores is not None),
             sharing.share(inputs),
-            self.sounds,
+            {} if self.shortens else self.sounds,
             self.stems,
             self.job_folder,
             sharing.resume,
             sharing.jobs,
             sharing.scheduler,
             bits=self.bits,
+            shortened=self.sounds if self.shortens else {},
             mono=self.mono,
         )
 
@@ -105,7 +128,8 @@ class Outputs:
         if not (audio and audio.is_relative_to(searched.resolve())):
             return files
         below = searched / audio.relative_to(searched.resolve())
-        places = ((x, below / x.relative_to(searched).with_suffix(".wav")) for x in files)
+        suffix = partial(recordings.suffix_for, keep_video=self.keep_video)
+        places = ((x, below / x.relative_to(searched).with_suffix(suffix(x))) for x in files)
         made = {sound for source, sound in places if sound != source}
         begun = self.sharing.resume and self.job_folder and stamp(self.job_folder / SETTINGS)
 
