@@ -3,15 +3,16 @@
 import math
 import os
 import stat
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from voxloom.engine import Model as Network
 from voxloom.engine.model import identity as network_identity
 from voxloom.engine.storage import expanded, file_digest
+from voxloom.stream.audio.far_end import FarEndReader, without_channel
 from voxloom.stream.audio.files import RawFormat, open_audio, open_command
 from voxloom.stream.audio.reader import Channel as Channel
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
@@ -24,6 +25,11 @@ from voxloom.stream.recordings import VIDEOS, OutputDepth, Recording, open_recor
 from voxloom.stream.runtime.chain import fingerprint
 
 
+class FarEndSource(NamedTuple):
+    path: str | None  # absolute; None is the input itself
+    channel: int | None  # None is the mix
+
+
 @dataclass(frozen=True, slots=True)
 class Input:
     id: str
@@ -32,6 +38,7 @@ class Input:
     track: int | None = None  # None is the file's default
     command: str | None = None  # a shell line that writes the audio; `source` then only names it
     matrices: tuple[Matrix, ...] = ()  # of features, in place of audio: one for each model input
+    far_end: FarEndSource | None = None
 
     @property
     def name(self) -> str:
@@ -43,7 +50,8 @@ class Input:
 
     def item(self, **more: Any) -> "Item":
         path = "-" if self.source == "-" else os.path.join(os.getcwd(), self.source)  # noqa: PTH109, PTH118
-        return Item(self.name, path, self.span, self.track, self.command, self.matrices, **more)
+        own = self.span, self.track, self.command, self.matrices, self.far_end
+        return Item(self.name, path, *own, **more)
 
     def open(self, raw: RawFormat | None = None) -> AudioFile:
         return self.item().open(raw)
@@ -69,6 +77,7 @@ class Item:
     track: int | None = None
     command: str | None = None
     matrices: tuple[Matrix, ...] = ()
+    far_end: FarEndSource | None = None
     live: bool = False
     key: str = ""  # of its record
     weight: int = 0  # an estimate of the work
@@ -95,7 +104,30 @@ class Item:
         return open_recording(path, rate, channels, OutputDepth.chosen(self.bits, depth), self.done)
 
     def open(self, raw: RawFormat | None = None) -> AudioFile:
-        """Open its audio, which starts where its span does."""
+        """Open its audio, which starts where its span does, and has no channel of a far end."""
+        return self._microphone(raw, None)
+
+    def open_with_far_end(
+        self, raw: RawFormat | None, resources: ExitStack
+    ) -> tuple[AudioFile, FarEndReader | None]:
+        path, channel = self.far_end or (None, None)
+        far_end = FarEndReader() if self.far_end and not path else None
+        audio = resources.enter_context(self._microphone(raw, far_end))
+        if path:
+            played = resources.enter_context(Item(path, path, self.span).open(raw))
+            far_end = FarEndReader.of(played, audio.rate, channel)
+        return audio, far_end
+
+    def _microphone(self, raw: RawFormat | None, far_end: FarEndReader | None) -> AudioFile:
+        path, channel = self.far_end or (None, None)
+        if path or channel is None:
+            return self._open(raw)
+        with ExitStack() as undo:
+            audio = without_channel(undo.enter_context(self._open(raw)), channel, far_end)
+            undo.pop_all()
+        return audio
+
+    def _open(self, raw: RawFormat | None) -> AudioFile:
         opener = open_command if self.command else open_audio
         whole = partial(opener, self.command or self.path, raw, self.name, track=self.track)
         if not self.span:

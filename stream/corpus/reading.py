@@ -10,6 +10,7 @@ from itertools import chain
 
 import numpy as np
 
+from voxloom.stream.audio.far_end import FarEndReader
 from voxloom.stream.audio.reader import ChannelReader, Tap
 from voxloom.stream.audio.sources import Depth, Samples
 from voxloom.stream.corpus.job import Item, JobSettings
@@ -28,7 +29,7 @@ class Chunk:
     """What is read of one input in one round."""
 
     source: "OpenInput"
-    samples: Sequence[Samples]  # for each stream
+    samples: Sequence[Samples]  # for each stream; with a far end, that is a second column
     last: bool
     channels: Sequence[Samples] = ()  # that make up the mix, if they are wanted too
 
@@ -49,14 +50,16 @@ class OpenInput:
         self._resources = ExitStack()
         self._reader: ChannelReader | None = None
         self._tap: Tap | None = None
+        self._far_end: FarEndReader | None = None
         try:
             with collecting(self.notices):
-                audio = self._resources.enter_context(item.open(settings.raw))
+                audio, self._far_end = item.open_with_far_end(settings.raw, self._resources)
         except AudioError as error:
             self.error = str(error)
             return
         self.depth = audio.depth
-        if item.denoised and settings.channel == "mix" and audio.channels > 1 and not item.mono:
+        mono = item.mono or item.far_end or audio.channels == 1
+        if item.denoised and settings.channel == "mix" and not mono:
             self._tap, self.channels = Tap(audio), audio.channels
             audio = self._tap.audio
         self._reader = ChannelReader(audio, settings.channel, item.live)
@@ -71,7 +74,18 @@ class OpenInput:
             self.error = str(reader.error)
         if self.checksum is not None:
             self.checksum = zlib.crc32(samples.T.tobytes(), self.checksum)
+        if self._far_end:
+            return self._with_far_end(samples, self._far_end, reader.ended)
         return Chunk(self, [*samples], reader.ended, [*self._tap.take()] if self._tap else ())
+
+    def _with_far_end(self, samples: Samples, far_end: FarEndReader, last: bool) -> Chunk:
+        try:
+            with collecting(self.notices):
+                played = far_end.take(samples.shape[1])
+        except AudioError as error:
+            self.error = str(error)
+            return Chunk(self, [row[:0] for row in samples], True)
+        return Chunk(self, [np.column_stack([row, played]) for row in samples], last)
 
     def close(self) -> None:
         self._resources.close()

@@ -91,7 +91,8 @@ class Job:
         drawn = "drawn" if self.drawn and not self.settings.scores else None
         own = each.span, each.track, each.command, item.clips, drawn, self.bits, self.mono or None
         stamps = [(x, stamp(x.path)) for x in each.matrices if isinstance(x, Place)]
-        parts = [part for part in (*own, item.shortened) if part is not None]
+        far_end = each.far_end and (*each.far_end, each.far_end.path and stamp(each.far_end.path))
+        parts = [part for part in (*own, item.shortened, far_end) if part is not None]
         return [each.id, item.name, item.path, stamp(item.path), item.audio, *parts, *stamps]
 
     def stopped_work(self) -> dict[str, End]:

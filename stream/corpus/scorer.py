@@ -150,7 +150,8 @@ class Scorer:
         unheard = scored and pipeline.makes_audio and (source.channels or not source.item.denoised)
         want = ["scores", "events"] if unheard else None
         for number in range(count):
-            yield _Stream(chain, chain.open(source.rate, want=want), number, scored)
+            slot = chain.open(source.rate, want=want, far_end=bool(source.item.far_end))
+            yield _Stream(chain, slot, number, scored)
 
     def _entries(self, chunk: Chunk, results: _Results) -> Iterator[Entry]:
         source, file = chunk.source, self._files[chunk.source]
