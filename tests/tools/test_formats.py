@@ -17,7 +17,7 @@ from support.data import package
 from support.pipelines import TINY, bursts, tiny
 from voxloom.stream import Event, Pipeline, Word
 from voxloom.stream.results import said
-from voxloom.tools.output.events import FORMATS
+from voxloom.tools.output.formats import FORMATS
 
 
 @pytest.fixture(autouse=True)

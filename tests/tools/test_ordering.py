@@ -18,7 +18,7 @@ from support.stages import scene
 from voxloom.stream import Event
 from voxloom.stream.corpus.listing import Watermark, lag_of
 from voxloom.stream.results import PROVISIONAL
-from voxloom.tools.output.events import FORMATS
+from voxloom.tools.output.formats import FORMATS
 from voxloom.tools.output.ordering import EventOrder
 
 SPLIT = ["-m", TINY, "--channel", "split"]
@@ -151,7 +151,7 @@ def test_a_warning_is_printed_once_for_an_input_and_is_in_no_format(tmp_path, jo
 
 @pytest.mark.parametrize("style", FORMATS)
 def test_a_listing_puts_a_live_streams_warnings_on_standard_error(style, capsys):
-    order = EventOrder(FORMATS[style]("events", True, file := io.BytesIO()), "call", ["a", "b"])
+    order = EventOrder(FORMATS[style]("words", True, file := io.BytesIO()), "call", ["a", "b"])
     for stream in range(2):
         order.take(stream, Event("warning", 1, text=f"{stream},000 values were odd"))
     order.end(2, whole=True)

@@ -17,12 +17,14 @@ from voxloom.stream.corpus.run import Job
 from voxloom.stream.errors import warn
 from voxloom.stream.texts import TextError
 from voxloom.tools.common import printable, report
-from voxloom.tools.inputs.references import SILENCES, SpeechTimes, Transcripts
+from voxloom.tools.inputs.references import SILENCES, SpeechTimes
+from voxloom.tools.inputs.word_references import Transcripts
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
+from voxloom.tools.options.speakers import is_channel_given, speakers_option, split
 from voxloom.tools.output.clips import seconds_option
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.output.table import print_table
@@ -47,7 +49,8 @@ _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a w
     multiple=True,
     required=True,
     help="For speech, an RTTM, Audacity's labels or a TextGrid. For words, also plain text, "
-    "Kaldi's text, a NeMo manifest, subtitles, CTM or CSV. Or a folder of them. May be repeated.",
+    "Kaldi's text, a NeMo manifest, subtitles, CTM, CSV or a dialogue. Or a folder of them. "
+    "May be repeated.",
 )
 @seconds_option("--collar", 0, "Leave out so much time, centred on each edge in the reference.")
 @click.option("--tier", "tiers", metavar="NAME", multiple=True, help="Read only these tiers.")
@@ -59,6 +62,7 @@ _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a w
     help="A label that is no speech, or a word to leave out. May be repeated.  "
     f"[default for speech: {', '.join(SILENCES)}]",
 )
+@speakers_option
 @click.option("--normalize", is_flag=True, help="Compare words without case, punctuation or tags.")
 @click.option("--sweep", is_flag=True, help="Print the errors at every threshold that is tried.")
 @click.option("--plot", "picture", metavar="FILE", help="Draw them, to a .png, .svg or .pdf file.")
@@ -76,6 +80,7 @@ def command(
     collar: float | None,
     tiers: tuple[str, ...],
     ignored: tuple[str, ...],
+    speakers: tuple[str, ...],
     normalize: bool,
     sweep: bool,
     picture: str | None,
@@ -99,6 +104,7 @@ def command(
       voxloom evaluate call.wav --reference labels.txt
       voxloom evaluate calls/ --reference calls.rttm --collar 0.25 --plot sweep.png
       voxloom evaluate data/test --reference data/test/text --model vosk:FOLDER
+      voxloom evaluate call.wav --reference call.txt --speakers Agent,Customer -m whisper:base
     """
     inputs = reading.inputs(arguments)
     if picture is not None:
@@ -111,19 +117,25 @@ def command(
         raise click.UsageError(f"{name} gives words: --collar, --sweep and --plot are for speech")
     if normalize and not words:
         raise click.UsageError(f"{name} gives no words to --normalize")
+    if speakers and not words:
+        raise click.UsageError(f"{name} gives no words to compare with those of --speakers")
+    reading = split(reading) if speakers and not isinstance(reading.channel, int) else reading
 
     labels = {label.casefold() for label in ignored or (() if words else SILENCES)}
     sink: Counting | _Comparing
     try:
         if words:
-            sink = Counting(Transcripts(truth, inputs, reading.channel, tiers), labels, normalize)
+            said = Transcripts(truth, inputs, reading.channel, tiers, speakers)
+            if not (speakers or is_channel_given()) and said.state_channels(inputs.found):
+                said.channel = "split"
+            sink = Counting(said, labels, normalize)
         else:
             speech = SpeechTimes(truth, inputs, reading.channel, tiers, labels)
             sink = _Comparing(pipeline, speech, collar or 0, sweep, picture)
         inputs.lists += [*sink.references.files, *files_of(model, pipeline, {})]
         inputs.protect([Path(picture)] if picture else [])
         known = [each for each in inputs.found if sink.references.covers(each)]
-        wanted = JobSettings(reading.raw, reading.channel, scores=not words)
+        wanted = JobSettings(reading.raw, sink.references.channel, scores=not words)
         run_job(Job(pipeline, wanted, known, jobs=jobs), inputs, Outputs(), [sink])
         sink.show(jsonl=style == "jsonl")
     except TextError as error:

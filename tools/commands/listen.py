@@ -20,7 +20,8 @@ from voxloom.stream.results import PROVISIONAL
 from voxloom.tools.common import printable, report
 from voxloom.tools.options import remote
 from voxloom.tools.options.pipelines import all_settings, load_pipeline, pipeline_options
-from voxloom.tools.output.events import FORMATS, Jsonl, Printer, format_option
+from voxloom.tools.output.events import Jsonl, Printer
+from voxloom.tools.output.formats import FORMATS, format_option
 from voxloom.tools.output.ordering import EventOrder
 from voxloom.tools.output.terminal import Bar, StatusLine, Styled, Tail, clock
 

@@ -16,9 +16,11 @@ from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
 from voxloom.tools.options.precision import Precision, precision_options
+from voxloom.tools.options.speakers import dialogue_style, speakers_option, split
 from voxloom.tools.output.archives import Target
 from voxloom.tools.output.clips import Indexing, clip_options, fitted, take_cutting
-from voxloom.tools.output.events import FORMATS, Printer, format_option, printer_for, suffix_of
+from voxloom.tools.output.events import Printer
+from voxloom.tools.output.formats import FORMATS, format_option, printer_for, suffix_of
 from voxloom.tools.output.recordings import saving_options
 from voxloom.tools.output.sinks import Printing, Sink
 from voxloom.tools.plot import timelines
@@ -43,6 +45,7 @@ _OTHER_OUTPUTS = {
 @click.command()
 @click.argument("arguments", metavar="INPUT...", nargs=-1, required=True)
 @format_option(default="table")
+@speakers_option
 @click.option(
     "-o",
     "--output",
@@ -63,6 +66,7 @@ _OTHER_OUTPUTS = {
 def command(
     arguments: tuple[str, ...],
     style: str | None,
+    speakers: tuple[str, ...],
     output: str | None,
     scores: Target | None,
     audio: str | None,
@@ -94,6 +98,7 @@ def command(
       voxloom score talks/ --clips clips/ --split 30 --join 30
       voxloom score talks/ --format srt --output subtitles/
       voxloom score talk.m4a --model vosk:vosk-model-small-en-us-0.15 --format srt
+      voxloom score call.wav --model whisper:base --format dialogue --speakers Agent,Customer
       voxloom score call.wav --channel split --scores call.npz
       voxloom score noisy.wav --model dtln --audio clean.wav
       voxloom score talk.mp4 --model gtcrn --audio clean.mp4
@@ -101,6 +106,7 @@ def command(
       arecord -t raw -f S16_LE -r 8000 | voxloom score - --rate 8000
       voxloom score ark:feats.ark --model final.nnet --scores ark:out.ark
     """
+    style = dialogue_style(style, speakers)
     piped_scores = scores is not None and scores.path is None and output is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
@@ -126,6 +132,7 @@ def command(
     where.plan(inputs, suffix_of(style or "table"))
     sources = 1 if folder else len(inputs.found)
     kind = printer_for(style or _style_of(where.events), sources, "give --output a folder/")
+    reading = split(reading) if kind is FORMATS["dialogue"] else reading
     where.pictures = timelines.plan(picture, inputs, sharing.share(inputs.found))
     pipeline = load_pipeline(model, settings, rest)
     if inputs.replacing or clips:  # asked first, as every rate's networks must load
@@ -142,8 +149,9 @@ def command(
     job = replace(job, cutting=cutting)
     several = reading.channel == "split" or (len(inputs.found) > 1 and not folder)
     stages = EventFilter.of(pipeline).stages
-    printer = partial(Printer if piped_scores else kind, pipeline.subject, several, stages=stages)
-    where.style = [kind.__name__, several] if output else None
+    kind = Printer if piped_scores else kind
+    printer = partial(kind, pipeline.subject, several, stages=stages, speakers=speakers)
+    where.style = [kind.__name__, several, *speakers] if output else None
     sinks: list[Sink] = [Printing(printer, where.events, where.documents, where.edited)]
     sinks += [Indexing(clips, where.edited)] if clips else []
     with ExitStack() as stack:

@@ -26,9 +26,11 @@ from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.settings import set_option
+from voxloom.tools.options.speakers import dialogue_style, speakers_option, split
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Archive, SpooledMatrix, Target, open_archive
-from voxloom.tools.output.events import Printer, format_option, printer_for
+from voxloom.tools.output.events import Printer
+from voxloom.tools.output.formats import format_option, printer_for
 from voxloom.tools.output.ordering import EventOrder
 from voxloom.tools.scoring.outputs import Outputs
 
@@ -49,6 +51,7 @@ _PACKET = 0.02  # seconds, in real time
     help="The inputs that are sent at a time.",
 )
 @format_option(default="table")
+@speakers_option
 @recordings.saving_options
 @overwrite_option
 @remote.model_option
@@ -61,6 +64,7 @@ def command(
     realtime: bool,
     jobs: int,
     style: str | None,
+    speakers: tuple[str, ...],
     scores: Target | None,
     audio: str | None,
     keep_video: bool,
@@ -85,6 +89,8 @@ def command(
       voxloom send noisy.wav --model dtln --audio clean.wav
       voxloom send call.wav --set hotwords=@names.txt
     """
+    if (style := dialogue_style(style, speakers)) == "dialogue":
+        reading = split(reading)
     piped_scores = scores is not None and scores.path is None
     if piped_scores and style:
         raise click.UsageError("--format and --scores ark:- cannot share standard output")
@@ -109,7 +115,8 @@ def command(
         archive = stack.enter_context(open_archive(scores)) if scores else None
         kind = printer_for(style or "table", len(inputs.found), "send one")
         several = len(inputs.found) > 1 or reading.channel == "split"
-        printer = (Printer if piped_scores else kind)(offer.subject, several, stages=offer.subjects)
+        kind = Printer if piped_scores else kind
+        printer = kind(offer.subject, several, stages=offer.subjects, speakers=speakers)
         job = JobSettings(reading.raw, reading.channel)
         sender = _Sender(client, offer, settings, inputs, job, where, printer, archive, realtime)
         stack.enter_context(closing(sender)).run(jobs)

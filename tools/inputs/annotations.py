@@ -29,6 +29,7 @@ class Interval(NamedTuple):
     end: float = 0
     channel: str | None = None  # as the file spells it
     tier: str | None = None
+    speaker: tuple[str, int] | None = None  # a name, and the channel that a heading gives it
 
 
 def read_reference(

@@ -1,6 +1,5 @@
 """The truth that `voxloom evaluate` compares with, and which part of it belongs to which input."""
 
-import re
 import string
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -12,15 +11,13 @@ from typing import Generic, TypeVar
 from voxloom.stream.audio.reader import Channel
 from voxloom.stream.corpus.job import Input, stamp, stream_ids
 from voxloom.stream.texts import TextError
-from voxloom.tools.common import describe, printable, report
-from voxloom.tools.inputs import annotations, transcripts
+from voxloom.tools.common import printable, report
+from voxloom.tools.inputs import annotations
 from voxloom.tools.inputs.annotations import Interval, read_reference
 from voxloom.tools.inputs.ids import as_text, token
 from voxloom.tools.inputs.recordings import Inputs
-from voxloom.tools.inputs.speakers import Speakers, possible_names
 
 SILENCES = ("sil", "<sil>", "sp", "silence", "silent", "non-speech", "nonspeech")
-_PAUSES = ("sil", "<sil>", "sp", "<eps>")  # as aligners put them among a TextGrid's words
 _CHANNELS = (  # Numbers are taken to start from 1 unless there is a 0.
     [str(number) for number in range(1, 1025)],
     [str(number) for number in range(1024)],
@@ -46,7 +43,7 @@ class References(ABC, Generic[T]):
         read: Callable[[Path], dict[str | None, list[Interval]]],
     ) -> None:
         self._tiers, self._read, self._fail = set(tiers), cache(read), inputs.fail
-        self._channel, self._numbering = channel, cache(self._number_channels)
+        self.channel, self._numbering = channel, cache(self._number_channels)
         self._by_id = defaultdict[str, dict[Path, None]](dict)  # files, by the ids in them
         self._by_name = defaultdict[str, dict[Path, None]](dict)  # files, by their own names
         self._short_ids = Counter(each.id.rpartition("/")[2] for each in inputs.found)
@@ -66,7 +63,7 @@ class References(ABC, Generic[T]):
 
     def covers(self, each: Input) -> bool:
         """Whether an input is worth scoring. One that is missing is left for scoring to report."""
-        first = stream_ids(each.id, 1, self._channel)[0]
+        first = stream_ids(each.id, 1, self.channel)[0]
         return not stamp(each.source) or self.truth(each, first) is not None
 
     def truth(self, each: Input, id: str) -> T | None:
@@ -95,6 +92,10 @@ class References(ABC, Generic[T]):
     def _meaning(self, path: Path, intervals: list[Interval]) -> T:
         """The truth that one recording's intervals stand for."""
 
+    def _tells_channels(self, path: Path) -> bool:
+        """Whether a file can tell the channels of a recording apart."""
+        return bool(self._numbering(path))
+
     def _add(self, path: Path, name: Path, ids: list[str]) -> None:
         self.files.append(path)
         for id in ids:
@@ -104,12 +105,12 @@ class References(ABC, Generic[T]):
             self._by_name[full if full in self._ids else stem][path] = None
 
     def _intervals(self, each: Input, id: str) -> tuple[Path, list[Interval]]:
-        place, channel = self._find(each, id), self._channel
+        place, channel = self._find(each, id), self.channel
         if place is None and id != each.id:  # Its channels may be told apart under one id.
             place, channel = self._find(each, each.id), int(id.rpartition("-ch")[2])
-            place = place if place and self._numbering(place[0]) else None
+            place = place if place and self._tells_channels(place[0]) else None
         if place is None:
-            known = _listed([*(self._by_id or self._by_name)][:3]) or "none"
+            known = listed([*(self._by_id or self._by_name)][:3]) or "none"
             cause = f"no reference has the id {token(id)!r}; the first ids there are {known}"
             raise TextError(each.name, cause)
         path, key = place
@@ -121,7 +122,7 @@ class References(ABC, Generic[T]):
         tiers = dict.fromkeys(interval.tier for interval in intervals if interval.tier is not None)
         if self._tiers and tiers:
             if self._tiers.isdisjoint(tiers):
-                raise TextError(path, f"no tier has that name: it has {_listed(tiers)}")
+                raise TextError(path, f"no tier has that name: it has {listed(tiers)}")
             intervals = [interval for interval in intervals if interval.tier in self._tiers]
         if isinstance(channel, int) and (numbers := self._numbering(path)):
             intervals = [x for x in intervals if numbers.get(x.channel, channel) == channel]
@@ -136,7 +137,7 @@ class References(ABC, Generic[T]):
             if {name.lower() for name in names} <= set(known):
                 return {name: known.index(name.lower()) for name in names}
         advice = "write 0 and 1, 1 and 2, A and B, or left and right"
-        raise TextError(path, f"it names the channels {_listed(sorted(names)[:5])}: {advice}")
+        raise TextError(path, f"it names the channels {listed(sorted(names)[:5])}: {advice}")
 
     def _find(self, each: Input, id: str) -> tuple[Path, str] | None:
         keys = [id]
@@ -188,58 +189,5 @@ class SpeechTimes(References[list[tuple[float, float]]]):
         return [(x.start, x.end) for x in intervals if x.label.casefold() not in self._ignored]
 
 
-class Transcripts(References[str]):
-    """What is said."""
-
-    _content = "words"
-
-    def __init__(
-        self, arguments: Sequence[Path], inputs: Inputs, channel: Channel, tiers: Collection[str]
-    ) -> None:
-        read = partial(read_reference, parse=transcripts.TranscriptParser(inputs.found))
-        super().__init__(arguments, inputs, channel, tiers, read)
-        self._speakers: dict[Path, Speakers] = {}
-        self.names_left_out, self.names_counted = Counter[str](), Counter[str]()
-
-    def _search(self, folder: Path) -> list[Path]:
-        if (folder / "wav.scp").exists() and (folder / "text").is_file():
-            return [folder / "text"]  # Kaldi keeps copies of it in the folders below
-        return [
-            path
-            for path in sorted(folder.rglob("*"))
-            if path.suffix.lower() in transcripts.SUFFIXES or path.name in transcripts.NAMES
-            if path.is_file()
-        ]
-
-    def _ids_in(self, path: Path) -> list[str]:
-        try:
-            return [id for id in self._read(path) if id]
-        except (TextError, OSError) as error:
-            if token(as_text(path.stem)) not in self._short_ids:  # else it is that input's error
-                report("note", printable(f"left out {describe(error)}"))
-            return []
-
-    def _candidates(self, key: str) -> list[Path]:
-        """None is preferred: it might be what a model wrote, and would show no errors."""
-        return [*(self._by_id.get(key, {}) | self._by_name.get(key, {}))]
-
-    def _meaning(self, path: Path, intervals: list[Interval]) -> str:
-        tiers = [*dict.fromkeys(x.tier for x in intervals if x.label and x.tier is not None)]
-        if len(tiers) > 1 and not self._tiers:
-            if not (chosen := [tier for tier in tiers if re.search(r"\bwords?$", tier, re.I)]):
-                raise TextError(path, f"say with --tier which of {_listed(tiers)} has the words")
-            intervals = [interval for interval in intervals if interval.tier in chosen]
-        intervals = sorted(intervals, key=lambda interval: interval.start)
-        text = "\n".join(x.label for x in intervals if x.tier is None or x.label not in _PAUSES)
-        if path not in self._speakers:
-            texts = (x.label for own in self._read(path).values() for x in own)
-            self._speakers[path] = Speakers(texts)
-        if self._speakers[path].is_dialogue:
-            names, text = self._speakers[path].split(text)
-            self.names_left_out.update(names)
-        self.names_counted.update(possible_names(text))
-        return text
-
-
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from voxloom.stream.corpus.job import Input
-from voxloom.tools.inputs import annotations, nemo, tables
+from voxloom.tools.inputs import annotations, dialogues, nemo, tables
 from voxloom.tools.inputs.annotations import Interval, each_line
 from voxloom.tools.inputs.ids import as_text, token
 from voxloom.tools.inputs.lists import seconds
 
 SUFFIXES = {".txt", ".lab", ".trn", ".ctm", ".srt", ".vtt", ".textgrid", ".csv", ".tsv"}
-SUFFIXES.update(nemo.SUFFIXES)
+SUFFIXES.update(nemo.SUFFIXES, [".dialogue"])
 NAMES = "text", "transcription"  # as Kaldi and Sphinx call theirs
 
 _SPHINX = re.compile(r"(?:<s>)?(.*?)(?:</s>)? ?\((\S+)\)")
@@ -40,6 +40,8 @@ class TranscriptParser:
             return _subtitles(text, escaped=suffix == ".vtt")
         if suffix in nemo.SUFFIXES:
             return each_line(text, lambda line: self._record(line, path))
+        if dialogues.is_dialogue(text):
+            return dialogues.parse(text)
         if suffix == ".ctm":
             return each_line(text, _ctm)
         # Common Voice leaves the quotes in its sentences as they are.
@@ -63,6 +65,7 @@ class TranscriptParser:
         if token(as_text(path.stem)) in self._keys:
             return any(not (first.isalpha() or first.isdecimal()) for first in known)
         numbered = len(firsts) > 1 and all(re.search("[0-9]", first) for first in firsts)
+        numbered &= not re.match(r"[\[(]?[0-9]+:[0-9]{2}", "".join(firsts[:1]))  # a turn's time
         return bool(known) or numbered
 
     def _record(self, line: str, path: Path) -> Interval | None:

@@ -12,14 +12,14 @@ _STOPS = tuple(".?!,;:。、\uff1f\uff01\uff0c")
 
 def cues(words: Sequence[Word], text: str) -> Iterator[tuple[float, float, list[str]]]:
     """Yield each cue's start, its end, and its one or two lines, spaced as in `text`."""
-    words, start = list(_spaced(words, text)), 0
+    words, start = list(spaced(words, text)), 0
     for at in range(1, len(words) + 1):
         if at == len(words) or _gap(words, at) >= _PAUSE:
             yield from _fitted(words[start:at])
             start = at
 
 
-def _spaced(words: Sequence[Word], text: str) -> Iterator[Word]:
+def spaced(words: Sequence[Word], text: str) -> Iterator[Word]:
     """Put before each word the space that it has in the text. In Chinese there is none."""
     for word in words:
         yield word if text.startswith(word.text) else replace(word, text=f" {word.text}")

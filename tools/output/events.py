@@ -6,7 +6,7 @@ import json
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -16,7 +16,7 @@ from voxloom.stream import Event, Word
 from voxloom.stream.corpus.job import segment_name
 from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.outputs import cue_times
-from voxloom.tools.common import Command, printable
+from voxloom.tools.common import printable
 from voxloom.tools.inputs.ids import token
 from voxloom.tools.output.cues import cues
 from voxloom.tools.output.terminal import echo
@@ -36,10 +36,12 @@ class Printer:
         several: bool,
         file: BinaryIO | None = None,
         stages: Mapping[str, str | None] | None = None,
+        speakers: Sequence[str] = (),
     ) -> None:
         self._file = file  # None is standard output
         self.subject, self._filter = subject, EventFilter(subject, stages or {})
         self.several = several  # whether there is more than one stream
+        self._speakers = speakers  # the names of the channels, if any were given
         self._channels: dict[str, int] = {}  # by id, counted from 0
         self.check(subject)
         if self.heading:
@@ -347,37 +349,3 @@ class Table(Printer):
             return f"{count:,} {'word' if self.subject == 'words' else 'event'}{plural} in {length}"
         share = spoken / seconds
         return f"{count:,} segment{plural}, {spoken:.2f} s of speech in {length} ({share:.0%})"
-
-
-FORMATS: dict[str, type[Printer]] = {
-    "table": Table,
-    "jsonl": Jsonl,
-    "csv": Csv,
-    "rttm": Rttm,
-    "audacity": Audacity,
-    "segments": Segments,
-    "srt": Srt,
-    "vtt": Vtt,
-    "textgrid": TextGrid,
-    "ctm": Ctm,
-    "text": Text,
-}
-_SUFFIXES = {"table": ".txt", "audacity": ".txt", "text": ".txt", "textgrid": ".TextGrid"}
-
-
-def suffix_of(style: str) -> str:
-    """The suffix of a file in this format, where each source has its own."""
-    return _SUFFIXES.get(style, f".{style}")
-
-
-def printer_for(style: str, sources: int, advice: str) -> type[Printer]:
-    """Look up a format, and refuse it if it cannot hold so many sources."""
-    if FORMATS[style].single_source and sources > 1:
-        raise click.UsageError(f"a file of {style} holds one recording: {advice}")
-    return FORMATS[style]
-
-
-def format_option(default: str) -> Callable[[Command], Command]:
-    """Make `--format`. `default` is only for the help: the command is given None."""
-    text = f"How events are printed.  [default: {default}]"
-    return click.option("-f", "--format", "style", type=click.Choice(list(FORMATS)), help=text)

@@ -12,7 +12,7 @@ import click
 from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.texts import UNSPACED, joined
 from voxloom.tools.common import printable, report
-from voxloom.tools.inputs.references import Transcripts
+from voxloom.tools.inputs.word_references import Transcripts
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.output.table import print_table
 
@@ -74,6 +74,7 @@ class Counting(Sink):
     ignored: Collection[str]  # words that neither side keeps, in lower case
     normalize: bool
     files: dict[str, tuple[Edits, str, str]] = field(default_factory=dict)  # with both texts
+    _speakers: dict[str, str] = field(default_factory=dict)  # by id, where a dialogue names them
     _lenient: Edits = field(default_factory=Edits)  # of all, were they normalised
 
     def begin(self, started: Started) -> None:
@@ -83,10 +84,11 @@ class Counting(Sink):
         self._heard[entry.stream] += [x.text or "" for x in entry.events if x.type == "transcript"]
 
     def end(self, end: End) -> None:
-        for id, heard in zip(self._started.ids, self._heard, strict=True):
-            said = None if end.error else self.references.truth(self._started.input, id)
-            if said is not None:
-                sides = [self._words(said), self._words(" ".join(heard))]
+        heard = [" ".join(texts) for texts in self._heard]
+        for stream, id in enumerate([] if end.error else self._started.ids):
+            if said := self.references.said(self._started.input, id, stream, heard):
+                self._speakers |= {id: said.speaker} if said.speaker else {}
+                sides = [self._words(said.text), self._words(heard[stream])]
                 plain = list(map(normalized, sides))
                 truth, found = plain if self.normalize else sides
                 own = edits(truth, found)
@@ -105,10 +107,12 @@ class Counting(Sink):
         if jsonl:
             for id, (own, truth, found) in self.files.items():
                 texts = {"reference": truth, "text": found}
+                texts |= {"speaker": self._speakers[id]} if id in self._speakers else {}
                 click.echo(json.dumps({"type": "file", "id": id, **_figures(own), **texts}))
             click.echo(json.dumps({"type": "total", **_figures(total)}))
         else:
-            rows = [(id, own) for id, (own, _, _) in self.files.items()]
+            titles = {id: f"{id} ({name})" for id, name in self._speakers.items()}
+            rows = [(titles.get(id, id), own) for id, (own, _, _) in self.files.items()]
             rows += [(f"all {count:,}", total)] * (count > 1)
             heading = ["id", "words", "substituted", "deleted", "inserted", "WER", "CER"]
             cells = [
@@ -119,7 +123,13 @@ class Counting(Sink):
             rates = f"{total.wer:.2%}, and the character error rate is {total.cer:.2%}"
             click.echo(f"\nThe word error rate is {rates}.")
         if names := self.references.names_left_out:
-            report("note", f"these are taken for speakers, and are not counted: {_listed(names)}")
+            told = f"these are taken for speakers, and are not counted: {_listed(names)}"
+            advice = "; if each has a channel, --speakers compares them apart"
+            report("note", told + advice * (self.references.channel == "mix"))
+        if guessed := [*dict.fromkeys(self.references.guessed)]:
+            more = f" and {len(guessed) - 4:,} more" * (len(guessed) > 4)
+            found = printable(", ".join(guessed[:4]) + more)
+            report("note", f"the words that were heard put {found}; --speakers names the channels")
         if names := self.references.names_counted:
             advice = "if they are speakers, give each to --ignore"
             report("note", f"these are counted as words: {_listed(names)}; {advice}")
