@@ -129,9 +129,8 @@ class UtteranceStages:
             held.append(answerer.question(pieces, stream.rate))
             return []
 
-        full = (
-            x for x, _ in agenda.gather(hearing._replace(ask=hold), True) if len(held) == _BATCH
-        )
+        closing = agenda.gather(hearing._replace(ask=hold), gathers=True)
+        full = (cut for cut, _ in closing if len(held) == _BATCH)
         for cut in itertools.chain(full, ends):
             batch, held[:] = held[:], []
             try:

@@ -13,7 +13,13 @@ from voxloom.stream import validation
 from voxloom.stream.decoders.base import Layout
 from voxloom.stream.decoders.words import Phrases
 from voxloom.stream.utterances import log_mel
-from voxloom.stream.utterances.base import MAX_SECONDS, Locate, UtteranceModel, UtteranceSettings
+from voxloom.stream.utterances.base import (
+    MAX_PAD,
+    MAX_SECONDS,
+    Locate,
+    UtteranceModel,
+    UtteranceSettings,
+)
 from voxloom.stream.utterances.whisper_network import Network, language_code
 from voxloom.stream.utterances.whisper_transcriber import Transcriber
 
@@ -33,6 +39,7 @@ class Whisper(UtteranceSettings, frozen=True, kw_only=True):
     folder: str = "."  # of a model in CTranslate2's format
     vocabulary: Literal["vocabulary.json", "vocabulary.txt"] = "vocabulary.json"
     device: Annotated[str, msgspec.Meta(pattern=r"\A(auto|cpu|cuda(:[0-9]{1,2})?)\Z")] = "auto"
+    pad_ms: Annotated[float, msgspec.Meta(ge=0, le=1000 * MAX_PAD)] = 400
     window_s: Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)] | None = None
     language: Annotated[str, msgspec.Meta(max_length=64)] = "auto"
     beam: Annotated[int, msgspec.Meta(ge=1, le=32)] = 2
