@@ -79,6 +79,11 @@ class Answerer:
             self._answer_next()
         return answer
 
+    def stop(self) -> None:
+        """Let the thread end, once it has finished with any utterance that it is hearing."""
+        if self._thread:
+            self._thread.shutdown(wait=False, cancel_futures=True)
+
     def _answer_next(self) -> None:
         queue = self._urgent or self._others
         (answer, job), began = queue.popleft(), time.monotonic()

@@ -276,6 +276,8 @@ class Hub:
             self._input.inbox.take()
             for slot in () if self._interrupted else np.flatnonzero(self._input.sources.natives):
                 self._chain.close(int(slot))
+            for answerer in self._chain.heard.answerers.values():
+                answerer.stop()
             for held in (self._streams, self._pending, self._finishing, self._open):
                 held.clear()
 

@@ -97,7 +97,8 @@ def _describe_pipeline(pipeline: Pipeline) -> None:
             _fact("stage", f"{stage.name}, after {stage.when}" if stage.gated else stage.name)
         recipe = stage.manifest.recipes[stage.rates[-1]]
         _fact("rates", ", ".join(f"{rate} Hz" for rate in stage.rates))
-        _fact("front end", type(recipe.frontend).__name__)
+        if not stage.hears_utterances:
+            _fact("front end", type(recipe.frontend).__name__)
         _fact("decoder", type(recipe.decoder).__name__)
     _fact("frame", f"{pipeline.frame_seconds * 1000:g} ms")
     _fact("latency", f"{pipeline.latency * 1000:g} ms")

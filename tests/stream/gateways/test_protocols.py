@@ -111,6 +111,20 @@ def test_a_stream_has_settings_of_its_own(served):
     assert [int(event["start"]) for event in events if event["type"] == "speech"] == [2, 3, 4]
 
 
+def test_a_flush_ends_the_speech_at_its_sample(served):
+    with served.websocket("/stream") as connection:
+        say(connection, "start", rate=8000)
+        connection.send(AUDIO[:4000].tobytes())
+        say(connection, "flush")
+        _, _, speech, flushed = (json.loads(connection.recv(60)) for _ in range(4))
+    assert (speech["type"], speech["end"]) == ("speech", 0.5)
+    assert flushed == {"type": "flushed", "start": 0.5}
+    with served.websocket("/stream") as connection:
+        say(connection, "start")
+        say(connection, "flush")
+        assert "a flush needs a start with a rate" in rest(connection)[-1]["message"]
+
+
 def test_a_long_file_sent_at_once_is_held_back_and_not_lost(served):
     audio = bursts(200)
     events = streamed(served, audio.tobytes(), 1 << 20, rate=8000, want=["events"])[1:-1]
