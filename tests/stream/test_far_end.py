@@ -6,6 +6,7 @@ import soundfile
 from scipy.signal import fftconvolve, resample_poly
 
 from support import data, echo
+from support.commands import run
 from support.echo import RATE, echoed, late
 from support.pipelines import TINY, assert_same, tiny
 from voxloom.stream import AudioError, ManifestError, Pipeline, StreamError
@@ -151,6 +152,34 @@ def test_a_far_ends_file_may_differ_in_rate_and_length(subtracting, tmp_path, ex
     found = subtracting.score(MICROPHONE, RATE, far_end=tmp_path / "far.wav").audio
     played = np.pad(resample_poly(tone, 1, 2), (0, 2000))[: len(MICROPHONE)]
     assert np.percentile(abs(found - (MICROPHONE / 32768 - played)), 98) < 1e-3
+
+
+def test_the_command_takes_a_far_end_from_a_file_or_a_channel(manifest, pipeline, tmp_path):
+    near, far, both, out = (tmp_path / f"{x}.wav" for x in ("near", "far", "both", "out"))
+    soundfile.write(near, MICROPHONE, RATE)
+    soundfile.write(far, FAR_END, RATE)
+    soundfile.write(both, np.column_stack([FAR_END, MICROPHONE]), RATE)
+    expected = pipeline.score(near, far_end=far).audio
+    options = "--model", manifest, "--audio", out
+    for given in (
+        (near, "--far-end", far),
+        (both, "--far-end-channel", 0),
+        (both, "--far-end-channel", 0, "--channel", 1),
+        (near, "--far-end", both, "--far-end-channel", 0),
+    ):
+        assert "warning" not in run("score", *given, *options).stderr
+        np.testing.assert_allclose(soundfile.read(out)[0], expected, atol=1 / 32768)
+    assert "no far end" in run("score", near, *options).stderr
+    for arguments, status, cause in (
+        ((near, "--far-end", far, "--model", TINY), 2, "no use for a far end"),
+        ((near, both, "--far-end", far, "--model", manifest), 2, "goes with one input"),
+        ((near, "--far-end", far, "--model", manifest, "--audio", far), 2, "far.wav"),
+        ((near, "--far-end", tmp_path / "none.wav", *options), 2, "none.wav"),
+        ((near, "--far-end", manifest, *options), 1, "echo.toml"),
+        ((near, "--far-end-channel", 0, *options), 1, "near.wav: it has only one channel"),
+        ((both, "--far-end-channel", 1, "--channel", 1, *options), 2, "both"),
+    ):
+        assert cause in run("score", *arguments, status=status).stderr
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import click
 from voxloom.stream.corpus.job import JobSettings
 from voxloom.stream.corpus.listing import EventFilter
 from voxloom.tools.options.audio import Reading, audio_options
+from voxloom.tools.options.far_end import FarEndOptions, far_end_options
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
@@ -61,6 +62,7 @@ _OTHER_OUTPUTS = {
 @pipeline_options
 @precision_options
 @audio_options
+@far_end_options
 @sharing_options
 @feature_options
 def command(
@@ -78,6 +80,7 @@ def command(
     settings: dict[str, object],
     precision: Precision,
     reading: Reading,
+    played: FarEndOptions,
     sharing: Sharing,
     **rest: Any,
 ) -> None:
@@ -101,6 +104,7 @@ def command(
       voxloom score call.wav --model whisper:base --format dialogue --speakers Agent,Customer
       voxloom score call.wav --channel split --scores call.npz
       voxloom score noisy.wav --model dtln --audio clean.wav
+      voxloom score mic.wav --far-end played.wav --model dtln-aec:models --audio clean.wav
       voxloom score talk.mp4 --model gtcrn --audio clean.mp4
       voxloom score talk.wav --cut-silence --audio short.wav
       arecord -t raw -f S16_LE -r 8000 | voxloom score - --rate 8000
@@ -128,6 +132,7 @@ def command(
     where.events = Path(output) if output and not folder else None
     where.folder, where.clips = folder, clips
     inputs = reading.inputs(arguments, where.without_own)
+    reading = replace(reading, channel=played.attach(inputs, reading.channel))
     inputs.lists += precision.files
     where.plan(inputs, suffix_of(style or "table"))
     sources = 1 if folder else len(inputs.found)
@@ -137,6 +142,7 @@ def command(
     pipeline = load_pipeline(model, settings, rest)
     if inputs.replacing or clips:  # asked first, as every rate's networks must load
         inputs.guard(*files_of(model, pipeline, {}))
+    played.check(pipeline.takes_far_end)
     pipeline = precision.of_pipeline(pipeline)
     cutting = cutting and fitted(cutting, pipeline)
     scored = any(stage.gives_scores for stage in pipeline.stage_list)

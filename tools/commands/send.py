@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import click
 
@@ -24,6 +24,7 @@ from voxloom.tools.common import printable, report
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
+from voxloom.tools.options.far_end import FarEndOptions, far_end_options
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.settings import set_option
 from voxloom.tools.options.speakers import dialogue_style, speakers_option, split
@@ -59,6 +60,7 @@ _PACKET = 0.02  # seconds, in real time
 @remote.server_options
 @remote.timeout_option
 @audio_options
+@far_end_options
 def command(
     arguments: tuple[str, ...],
     realtime: bool,
@@ -77,6 +79,7 @@ def command(
     insecure: bool,
     timeout: float,
     reading: Reading,
+    played: FarEndOptions,
 ) -> None:
     """Stream audio to a server, and print what it finds.
 
@@ -98,6 +101,7 @@ def command(
         raise click.UsageError("--bits and --mono need --audio")
     where = Outputs(scores=scores, audio=audio, bits=bits, mono=mono, keep_video=keep_video)
     inputs = reading.inputs(arguments, where.without_own)
+    reading = replace(reading, channel=played.attach(inputs, reading.channel))
     where.plan(inputs)
     Inputs().protect([], [*where.sounds.values()])
     with remote.wrong_calls(), ExitStack() as stack:
@@ -111,6 +115,7 @@ def command(
         )
         stack.enter_context(client)
         offer = remote.as_set(client.describe(), settings)
+        played.check(offer.far_end)
         where.check_model(offer.name, offer.subject, offer.audio, bool(offer.stages))
         archive = stack.enter_context(open_archive(scores)) if scores else None
         kind = printer_for(style or "table", len(inputs.found), "send one")
@@ -231,7 +236,13 @@ class _Sender:
             for id in dict.fromkeys(scored + denoised):
                 want = ["events", *["scores"] * (id in scored), *["audio"] * (id in denoised)]
                 calls[id] = self.client.open(
-                    id, source.rate, "f32le", settings=self.own or None, want=want, live=live
+                    id,
+                    source.rate,
+                    "f32le",
+                    settings=self.own or None,
+                    want=want,
+                    live=live,
+                    far_end="interleaved" if source.item.far_end else False,
                 )
                 undo.callback(calls[id].finish)
             undo.pop_all()

@@ -26,7 +26,7 @@ class FarEndOptions:
         if path and len(inputs.found) > 1:
             raise click.UsageError("--far-end goes with one input: for more, use --far-end-channel")
         if self:
-            source = FarEndSource(path and str(path.absolute()), own)
+            source = FarEndSource(str(path.absolute()) if path else None, own)
             inputs.found = [replace(each, far_end=source) for each in inputs.found]
         if path:
             inputs.lists.append(path)  # so that no output replaces it

@@ -6,8 +6,10 @@ import signal
 
 import numpy as np
 import pytest
+import soundfile
 
 from support import echo
+from support.commands import run
 from support.echo import RATE, echoed
 from support.gateways import TWILIO_STOP, Served, pieces, rest, say, twilio_media, twilio_start
 from support.network import Gathered
@@ -49,6 +51,14 @@ def test_a_model_with_no_use_for_one_refuses_it(served):
     with served.client("tiny") as client, pytest.raises(StreamError, match="no use") as refusal:
         client.open("call", far_end=True)
     assert refusal.value.code == "far_end"
+
+
+def test_send_takes_a_far_end(served, tmp_path):
+    soundfile.write(both := tmp_path / "both.wav", np.column_stack([MICROPHONE, FAR_END]), RATE)
+    options = "--server", served.address, "--model", "list", "--audio", tmp_path / "out.wav"
+    run("send", both, "--far-end-channel", 1, *options)
+    found = soundfile.read(tmp_path / "out.wav")[0]
+    np.testing.assert_allclose(found, scored(served).audio, atol=1 / 32768)
 
 
 def test_a_websocket_sends_both_channels_in_pieces_of_any_size(served):
