@@ -45,6 +45,7 @@ def read_reference(
     found: dict[str | None, list[Interval]] = {}
     try:
         text = data.decode(json.detect_encoding(data), errors)  # Praat and Excel save UTF-16.
+        text = re.sub(r"\x1b\[[0-9;]*m", "", text)  # A terminal's log keeps its colours.
         for interval in parse(path, re.sub(r"\r\n?", "\n", text)):
             found.setdefault(interval.id and token(interval.id), []).append(interval)
     except UnicodeDecodeError:
