@@ -145,7 +145,8 @@ class Cutter:
             blocks, count = (block[:, [channel]] for block in blocks), 1
         elif item.mono and channel == "mix" and count > 1:
             blocks, count = (x[:, None] for x in Mixer(rate, count).mix_all(audio.blocks())), 1
-        stretches = silences.kept(speech, self._cutting.pause or 0, rate)
+        # With no speech a pause is left, since an empty FLAC file would be no FLAC file.
+        stretches = silences.kept(speech or [(0, 0)], self._cutting.pause or 0, rate)
         depth = OutputDepth.chosen(item.bits, audio.depth)
         try:
             with open_recording(path, rate, count, depth, item.done) as recording:
@@ -154,7 +155,7 @@ class Cutter:
         except EOFError:
             raise AudioError(f"{item.name}: it was shorter when it was read again") from None
         if not speech:
-            warn(f"{item.name}: no speech was found, so {path.name} is empty")
+            warn(f"{item.name}: no speech was found, so {path.name} holds only a pause")
 
     def _reshaped(self, found: _Found, stream: int) -> list[Event]:
         cutting = self._cutting

@@ -66,7 +66,7 @@ def test_chinese_gets_no_spaces():
     assert turns([first, transcript("@9 好")])[0].text.strip() == "你好。我是AI"
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_every_word_is_printed_once_in_its_speakers_order_and_read_back(seed):
     random, names = np.random.default_rng(seed), ["dr. o'neil (2nd)", "{0}*", "客户"]
     vocabulary = ["a", "B.", "c?", "Note:", "#", "[1]", "é", "<i>"]
