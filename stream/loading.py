@@ -199,7 +199,8 @@ def _existing(text: str, path: Path) -> Path:
     if not path.exists() and text == path.stem:
         fix = validation.suggestion(path.name, catalogue.names())
         if catalogue.has(f"{text}:"):
-            fix = f"name the model after a colon, as in {text}:FOLDER"
+            example = "base" if text == "whisper" else "FOLDER"
+            fix = f"name the model after a colon, as in {text}:{example}"
         raise ManifestError(f"{path.name!r} is neither a file nor in the catalogue: {fix}")
     network = path.suffix.lower() in (".onnx", ".xml", ".vlm", ".tflite")
     if network and path.exists() and not bundles.is_pipeline(path):

@@ -65,6 +65,9 @@ def manifest_of(
     name = PREFIX + (place.resolve().name if isinstance(place, Path) else text)
     # A plain `language` would only describe the model, as in any manifest.
     own = {("decoder." * (key == "language") + key): x for key, x in (settings or {}).items()}
+    code = whisper_network.language_code(str(own.get("decoder.language", "auto")))
+    if code and re.fullmatch("[a-z]{2,3}", code):  # A server tells its clients of it.
+        own["language"] = whisper_network.language_tag(code)
     return manifest.parse({"decoder": decoder}, root, PREFIX + text, name, own)
 
 

@@ -29,7 +29,6 @@ class _Generation(msgspec.Struct, kw_only=True):
 
 
 class _Config(_Generation, kw_only=True):
-    model_type: Literal["whisper"]
     encoder_layers: _Size
     encoder_attention_heads: _Size
     decoder_layers: _Size
@@ -44,6 +43,8 @@ def convert(files: Mapping[str, Path], target: Path) -> None:
     """Write a checkpoint's files, given by name, as an 8-bit model. Raises ValueError."""
     from ctranslate2.specs import WhisperSpec
 
+    if (kind := _read(files["config.json"], dict[str, Any]).get("model_type")) != "whisper":
+        raise ValueError(f"not a Whisper model: the model_type in its config.json is {kind!r}")
     config = _read(files["config.json"], _Config)
     if config.scale_embedding:
         raise ValueError("config.json: scale_embedding is set, which CTranslate2's Whisper lacks")

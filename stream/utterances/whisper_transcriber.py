@@ -188,6 +188,8 @@ def _transcripts(
             middle = min((piece.start + piece.end) / 2 * FRAME / utterance.rate, joins[-1])
             low, high = max(x for x in joins if x < middle), min(x for x in joins if x >= middle)
             samples = np.array([(word.start, word.end) for word in own]) * FRAME
+            # A word to which the alignment gave no time must not overlap the next.
+            samples = np.minimum.accumulate(samples.ravel()[::-1])[::-1].reshape(-1, 2)
             times = np.clip(samples / utterance.rate, low, high).tolist()
             timed = tuple(
                 Word(word.text.strip(), start, end, word.confidence)

@@ -1,5 +1,6 @@
 """Cutting a transcript into subtitles that can be read in time."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -7,7 +8,9 @@ from voxloom.stream import Word
 
 COLUMNS, SECONDS = 42, 7.0  # of a line and of a cue, as broadcasters commonly have them
 _PAUSE = 1.0  # seconds of silence that a cue never spans
-_STOPS = tuple(".?!,;:。、\uff1f\uff01\uff0c")
+_STOP = re.compile(r"[.?!,;:…。、\uff1f\uff01\uff0c\u060c\u061f\u0964]\W*\Z")
+_TITLE = re.compile(r" ?(?:[A-Z]|Mrs?|Ms|Dr|St|Prof|Sra?)\.")  # Its full stop ends nothing.
+_UNEVEN = 8  # columns by which the longer line may grow, so that the first ends at a stop
 
 
 def cues(words: Sequence[Word], text: str) -> Iterator[tuple[float, float, list[str]]]:
@@ -34,11 +37,15 @@ def _fitted(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
 
     def score(at: int) -> float:
         """A pause or a stop is the best place to cut. Without any, the middle is."""
-        return _gap(words, at) + words[at - 1].text.endswith(_STOPS) - abs(at / count - 0.5) / 2
+        return _gap(words, at) + _stops(words[at - 1].text) - abs(at / count - 0.5) / 2
 
     at = max(range(max(count // 4, 1), count - count // 4), key=score)
     yield from _fitted(words[:at])
     yield from _fitted(words[at:])
+
+
+def _stops(text: str) -> bool:
+    return bool(_STOP.search(text)) and not _TITLE.fullmatch(text)
 
 
 def _gap(words: Sequence[Word], at: int) -> float:
@@ -46,7 +53,7 @@ def _gap(words: Sequence[Word], at: int) -> float:
 
 
 def _lines(texts: list[str]) -> list[str] | None:
-    """Lay words out in one line, or in two of about the same width. None if they do not fit."""
+    """Lay words out in one line, or in two of like width. Gives None if they do not fit."""
     from rich.cells import cell_len  # late, as most runs write no subtitles
 
     def width(lines: list[str]) -> int:
@@ -59,6 +66,10 @@ def _lines(texts: list[str]) -> list[str] | None:
         return [line(texts)]
     if len(texts) > 2 * COLUMNS:
         return None
-    pairs = ([line(texts[:at]), line(texts[at:])] for at in range(1, len(texts)))
-    best = min(pairs, key=width)
-    return best if width(best) <= COLUMNS else None
+    pairs = {at: [line(texts[:at]), line(texts[at:])] for at in range(1, len(texts))}
+    costs = {
+        at: width(pair) - _UNEVEN * _stops(texts[at - 1])
+        for at, pair in pairs.items()
+        if width(pair) <= COLUMNS
+    }
+    return pairs[min(costs, key=costs.__getitem__)] if costs else None

@@ -140,7 +140,7 @@ def test_a_converted_folder_is_used_where_it_lies_and_needs_no_prefix(folder):
         (lambda x: (x / "vocab.json").unlink(), "it has no tokenizer.json"),
         (lambda x: (x / "vocab.json").write_text("["), "cannot read its tokeniser"),
         (lambda x: edit(x / "vocab.json", z=9), "its tokeniser is not Whisper's"),
-        (lambda x: edit(x / "config.json", model_type="bert"), "model_type cannot be 'bert'"),
+        (lambda x: edit(x / "config.json", model_type="bert"), "model_type .* is 'bert'"),
         (lambda x: edit(x / "config.json", decoder_layers=5), "lack decoder.layers.4"),
         (lambda x: edit(x / "config.json", encoder_layers=3), "more encoder layers"),
     ],
@@ -177,3 +177,4 @@ def test_a_streams_settings_are_checked(keys, message):
 def test_a_language_given_when_loading_reaches_the_decoder(folder):
     read = catalogue.manifest_of(f"whisper:{folder}", {"language": "de-DE"})
     assert read.recipes[16000].decoder.language == "de-DE"
+    assert read.language == "de"

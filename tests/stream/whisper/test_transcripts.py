@@ -6,14 +6,19 @@ import sys
 import msgspec
 import numpy as np
 import pytest
+import soundfile
 
 from benchmarks.noises import noises
 from support import data, whisper
+from support.commands import run
+from support.pipelines import place_weights
 from support.whisper import RATE, clip
+from voxloom.stream import Word
 from voxloom.stream.utterances import log_mel, whisper_repeats, whisper_words
 from voxloom.stream.utterances.base import Utterance
 from voxloom.stream.utterances.whisper_network import Draft
 from voxloom.stream.utterances.whisper_words import Span, Spoken, Unit
+from voxloom.tools.output.cues import cues
 from voxloom.tools.scoring.error_rates import edits, normalized
 
 SILLY, ACCOUNT, FATHER = (f"1688-142285-000{n}" for n in (2, 3, 8))
@@ -136,3 +141,35 @@ def test_only_repeats_that_take_no_time_are_dropped():
 
     assert kept(9, 8, 9, 9, 9, 9, 9) == "No, no, no. Go on. Go on."
     assert kept(9, 1, 1, 9, 9, 2, 1) == "No, Go on."
+
+
+def test_a_recording_becomes_subtitles_on_its_own_clock(tmp_path):
+    whisper.manifest()
+    place_weights("silero-vad")
+    names, pause = (SILLY, FATHER), 40 * RATE
+    audio = np.concatenate([np.pad(clip(name)[0], (pause, 0)) for name in names])
+    soundfile.write(path := tmp_path / "talk.wav", audio, RATE)
+    shown = run("score", path, "--model", "whisper:tiny", "--format", "srt").stdout
+    first, second = data.package("srt").parse(shown)
+    assert "You don't mean" in first.content
+    assert "father" in second.content
+    assert first.start.total_seconds() == pytest.approx(40.2, abs=0.4)
+    assert second.end.total_seconds() == pytest.approx(len(audio) / RATE - 0.4, abs=0.4)
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        (
+            "Margaret said to Mr. Hale that he was quite right",
+            ["Margaret said to Mr. Hale", "that he was quite right"],
+        ),
+        (
+            "His poor father, dying in miserable circumstances",
+            ["His poor father,", "dying in miserable circumstances"],
+        ),
+    ],
+)
+def test_a_cues_first_line_ends_at_a_stop_where_it_can(text, lines):
+    words = [Word(each, n / 4, (n + 1) / 4) for n, each in enumerate(text.split())]
+    assert [cue[2] for cue in cues(words, text)] == [lines]
