@@ -18,6 +18,7 @@ BENCHMARKS = [
     "recognition",
     "transducers",
     "whisper",
+    "conversation",
     "gates",
     "adapters",
     "network",
