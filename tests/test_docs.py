@@ -80,6 +80,17 @@ def test_the_examples_of_recognition_run(folder, capsys):
     assert Pipeline.load("list.toml").stages == ("silero-vad", "sherpa")
 
 
+def test_the_example_of_an_agent_runs(folder, capsys):
+    for name in "silero-vad", "smart-turn":
+        place_weights(name)
+    (example,) = blocks(MANUAL / "agents.md", "python")
+    exec(example.replace("whisper:base", "whisper:tiny"), {})
+    lines = capsys.readouterr().out.splitlines()
+    assert lines.count("stop talking") == 4
+    assert "heard: Give me a moment" in "\n".join(lines)
+    assert lines[-1] == "answer now"
+
+
 def test_the_example_of_echo_cancelling_runs(folder, capsys):
     place_weights("silero-vad")
     (folder / "models").symlink_to(data.shared("models/dtln-aec"))
