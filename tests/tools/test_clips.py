@@ -91,7 +91,7 @@ def test_jobs_and_shards_give_the_same_files():
 
 def test_a_resume_cuts_again_only_what_is_gone(monkeypatch):
     run(*SCORE)
-    whole, opened, original = contents("clips"), set(), Item.open
+    whole, opened, original = contents("clips"), set(), Item._open
     shutil.rmtree("clips")
     with monkeypatch.context() as patch:
         patch.setattr(Indexing, "_tidy", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
@@ -99,7 +99,7 @@ def test_a_resume_cuts_again_only_what_is_gone(monkeypatch):
     assert not Path("clips/index.jsonl").exists()
     assert "its way of cutting" in run(*SCORE, "--resume", "--join", 5, status=2).stderr
     min(Path("clips").glob("004-*")).unlink()
-    monkeypatch.setattr(Item, "open", lambda *a: opened.add(a[0].name) or original(*a))
+    monkeypatch.setattr(Item, "_open", lambda *a: opened.add(a[0].name) or original(*a))
     run(*SCORE, "--resume")
     assert (opened, contents("clips")) == ({"in/004.wav"}, whole)
 

@@ -162,8 +162,8 @@ def stop_before_the_end(arguments, number=signal.SIGKILL):
 @pytest.fixture
 def opened(monkeypatch):
     """The files that this process reads."""
-    names, original = [], Item.open
-    monkeypatch.setattr(Item, "open", lambda *a: names.append(a[0].name) or original(*a))
+    names, original = [], Item._open
+    monkeypatch.setattr(Item, "_open", lambda *a: names.append(a[0].name) or original(*a))
     return names
 
 

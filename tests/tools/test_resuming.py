@@ -23,8 +23,8 @@ def opened(tmp_path, monkeypatch):
     Path("out").mkdir()
     Path("echo.toml").write_text(ECHO)
     write_corpus("in", 4, longest=3)
-    names, original = set(), Item.open
-    monkeypatch.setattr(Item, "open", lambda *a: names.add(a[0].name) or original(*a))
+    names, original = set(), Item._open
+    monkeypatch.setattr(Item, "_open", lambda *a: names.add(a[0].name) or original(*a))
     return names
 
 
