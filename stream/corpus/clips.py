@@ -72,10 +72,12 @@ class _Found:
 class Cutter:
     """A scorer that also reshapes an input's segments and cuts its audio, when it ends."""
 
-    def __init__(self, pipeline: Pipeline, settings: JobSettings, cutting: Cutting) -> None:
+    def __init__(
+        self, pipeline: Pipeline, settings: JobSettings, cutting: Cutting, cores: int = 1
+    ) -> None:
         self._pipeline, self._settings, self._cutting = pipeline, settings, cutting
         scores = settings.scores or bool(cutting.split)
-        self._scorer = Scorer(pipeline, replace(settings, scores=scores))
+        self._scorer = Scorer(pipeline, replace(settings, scores=scores), cores)
         self._found: dict[Item, _Found] = {}
         self.under_way = self._scorer.under_way
 

@@ -68,7 +68,7 @@ class Job:
         return each.item(audio=audio, clips=clips, **writing, **more)
 
     def scorer(self) -> tasks.AnyScorer:
-        return tasks.scorer_for(self.model, self._wanted, self.cutting)
+        return tasks.scorer_for(self.model, self._wanted, self.cutting, self.jobs or cores())
 
     def spec(self, folder: Path, ledger: Path) -> tasks.JobSpec:
         model, rule = tasks.share_model(self.model, folder), outputs.rule().as_json(ledger)

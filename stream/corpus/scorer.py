@@ -47,8 +47,9 @@ class _File:
 class Scorer:
     """Keeps slots full of files. What a file gives does not depend on the others."""
 
-    def __init__(self, model: Model, settings: JobSettings) -> None:
-        self._model, self._settings = model, settings
+    def __init__(self, model: Model, settings: JobSettings, cores: int = 1) -> None:
+        """Only an utterance stage can use several `cores`."""
+        self._model, self._settings, self._cores = model, settings, cores
         self._chains: dict[tuple[Pipeline, int], Chain] = {}
         self._files: dict[OpenInput, _File] = {}
         self.spools: dict[Item, Spool] = {}  # Whoever asks for one takes it when its input ends.
@@ -145,7 +146,8 @@ class Scorer:
         # The last file to be opened may bring many channels, and their mix.
         slots = 2 * SLOTS if count <= SLOTS else SLOTS + count
         if not (chain := self._chains.get((pipeline, slots))):
-            chain = self._chains[pipeline, slots] = Chain(pipeline.stage_list, slots, live=False)
+            chain = Chain(pipeline.stage_list, slots, live=False, cores=self._cores)
+            self._chains[pipeline, slots] = chain
         # A stream that wants no audio is not warned of what its audio lacks.
         unheard = scored and pipeline.makes_audio and (source.channels or not source.item.denoised)
         want = ["scores", "events"] if unheard else None

@@ -45,12 +45,14 @@ _IN_MEMORY = 1 << 17  # bytes of an unfinished record; the rest waits on disk
 _REPORTING = 0.25  # seconds between reports of progress
 
 
-def scorer_for(model: AnyModel, settings: JobSettings, cutting: Cutting | None) -> AnyScorer:
+def scorer_for(
+    model: AnyModel, settings: JobSettings, cutting: Cutting | None, cores: int = 1
+) -> AnyScorer:
     if isinstance(model, BareNetwork):
         return FeatureScorer(model, settings.scores)
     if cutting and isinstance(model, Pipeline):
-        return Cutter(model, settings, cutting)
-    return Scorer(model, settings)
+        return Cutter(model, settings, cutting, cores)
+    return Scorer(model, settings, cores)
 
 
 def mark(item: Item, found: Iterable[Entry]) -> int:

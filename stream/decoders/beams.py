@@ -10,7 +10,7 @@ from voxloom.stream import snapshots
 from voxloom.stream.decoders.base import Decoder, Layout, Rows, Settings
 from voxloom.stream.decoders.hypotheses import UNKNOWN, Hypothesis
 from voxloom.stream.decoders.search import MAX_BEAM, TokenSearch
-from voxloom.stream.decoders.utterances import StreamSearch, Utterance
+from voxloom.stream.decoders.utterances import SearchState, StreamSearch
 
 _SAVED = Hypothesis.__struct_fields__.index("match")
 
@@ -37,7 +37,7 @@ class BeamDecoder(Decoder):
     def open(self, slot: int, saved: bytes | None) -> None:
         own = self._settings.get(slot, self._defaults)
         if saved is None:
-            utterance = Utterance([Hypothesis(state=self._start)], spotting=own.wakes)
+            utterance = SearchState([Hypothesis(state=self._start)], spotting=own.wakes)
         else:
             utterance = self._restored(saved)
         stream = self._streams[slot] = StreamSearch(own, self._lexicon, utterance)
@@ -84,7 +84,7 @@ class BeamDecoder(Decoder):
         stream.length = length / self._layout.rate
         rows.emit(slot, *stream.finish())
 
-    def _restored(self, saved: bytes) -> Utterance:
+    def _restored(self, saved: bytes) -> SearchState:
         """Check a saved state, which may come from a peer."""
 
         def is_sound(each: Hypothesis) -> bool:
@@ -94,7 +94,7 @@ class BeamDecoder(Decoder):
             fits = len(each.tokens) == len(each.spans) == len(each.chances)
             return known and scores and chances and fits and len(each.state) == len(self._start)
 
-        utterance = snapshots.unpack(saved, Utterance)
+        utterance = snapshots.unpack(saved, SearchState)
         for each in utterance.beam:
             each.chances = each.chances or (UNKNOWN,) * len(each.tokens)
         if not (0 < len(utterance.beam) <= MAX_BEAM and all(map(is_sound, utterance.beam))):

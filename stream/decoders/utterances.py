@@ -21,7 +21,7 @@ _LEAST_BEAM = 4  # A bonus that is given ahead needs other hypotheses to fall ba
 Span = tuple[int, int]  # the first frame, and the one after the last
 
 
-class Utterance(msgspec.Struct):
+class SearchState(msgspec.Struct):
     """The state of a search, in a snapshot too."""
 
     beam: list[Hypothesis]  # the best first
@@ -38,7 +38,7 @@ class Utterance(msgspec.Struct):
 class StreamSearch:
     """Reads a beam after each frame. The decoder extends the beam."""
 
-    def __init__(self, settings: TokenSearch, lexicon: Lexicon, utterance: Utterance) -> None:
+    def __init__(self, settings: TokenSearch, lexicon: Lexicon, utterance: SearchState) -> None:
         self.utterance, self._lexicon = utterance, lexicon
         self.length = math.inf  # seconds of audio so far; the silence that ends it has no times
         self._tune(settings)

@@ -11,7 +11,7 @@ import msgspec
 
 from voxloom.stream.results import Event
 from voxloom.stream.runtime.answering import Piece
-from voxloom.stream.runtime.cutting import Cut, Cutter
+from voxloom.stream.runtime.endpointing import Cut, Endpointer
 from voxloom.stream.runtime.history import AudioHistory, Position
 from voxloom.stream.utterances.base import MAX_PAD, MAX_SECONDS, TurnSettings, UtteranceSettings
 
@@ -35,7 +35,7 @@ class TurnEnd(NamedTuple):
 class Agenda(msgspec.Struct):
     """One stream's progress through one utterance stage."""
 
-    cutter: Cutter = msgspec.field(default_factory=Cutter)
+    endpointer: Endpointer = msgspec.field(default_factory=Endpointer)
     cuts: list[Cut] = []
     window: list[Piece] = []  # speech that has been gathered, and has no answer yet
     turn: Position | None = None  # where the turn under way began
@@ -43,12 +43,12 @@ class Agenda(msgspec.Struct):
 
     @property
     def under_way(self) -> bool:
-        cutter = self.cutter
-        return bool(self.cuts) or cutter.start is not None or cutter.end is not None
+        endpointer = self.endpointer
+        return bool(self.cuts) or endpointer.start is not None or endpointer.end is not None
 
     def needed_from(self, end: int, rate: int, settings: UtteranceSettings) -> int:
         """Give the first sample that may yet be heard, of the speech known in `end` samples."""
-        start = self.cuts[0].start if self.cuts else self.cutter.start
+        start = self.cuts[0].start if self.cuts else self.endpointer.start
         start = (end if start is None else start) - round(MAX_PAD * rate)
         if isinstance(settings, TurnSettings) and self.turn is not None:
             return min(start, max(self.turn, start - round(settings.context_s * rate)))

@@ -13,7 +13,7 @@ from voxloom.stream import snapshots, validation
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.results import EVENTS_ONLY, Event, Widths, main_stages
 from voxloom.stream.runtime import warnings
-from voxloom.stream.runtime.cutting import Keys
+from voxloom.stream.runtime.endpointing import Keys
 from voxloom.stream.runtime.feeding import Feeder
 from voxloom.stream.runtime.ordering import Timing
 from voxloom.stream.runtime.output import StepOutput

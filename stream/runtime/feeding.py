@@ -13,12 +13,12 @@ from voxloom.stream import snapshots
 from voxloom.stream.audio.sample_format import FLOAT_SIZE
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event, shifted
-from voxloom.stream.runtime.cutting import SOUND, Cut
+from voxloom.stream.runtime.endpointing import SOUND, Cut
 from voxloom.stream.runtime.history import MAX_UTTERANCE, AudioHistory
 from voxloom.stream.runtime.ordering import Emitted, in_order
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import Slots
-from voxloom.stream.runtime.stream_record import Notice, StreamRecord
+from voxloom.stream.runtime.stream_record import Marker, StreamRecord
 from voxloom.stream.runtime.utterance_stages import UtteranceStages, sounds
 from voxloom.stream.stages.stage import INPUT, Stage
 from voxloom.stream.utterances.base import MAX_PAD, UtteranceSettings
@@ -342,9 +342,9 @@ class Feeder:
         output.events = {slot: x for slot, x in output.events.items() if slot not in self.streams}
         for stream in current.listed:
             if (time := current.flushed.get(stream.slot)) is not None:
-                stream.progress.notices.append(Notice(time, INPUT, int(time)))
-            if stream.progress.notices:
-                current.events[stream.slot] += self._heard.notices(stream)
+                stream.progress.markers.append(Marker(time, INPUT, int(time)))
+            if stream.progress.markers:
+                current.events[stream.slot] += self._heard.markers(stream)
         if self.ending:
             self._end_answered(current, output)
         for slot in current.events.keys() | self._under_way:

@@ -12,14 +12,14 @@ from voxloom.stream.audio.sample_format import FLOAT_SIZE
 from voxloom.stream.decoders.base import Settings
 from voxloom.stream.errors import StreamError
 from voxloom.stream.runtime.asking import Agenda
-from voxloom.stream.runtime.cutting import Keys
+from voxloom.stream.runtime.endpointing import Keys
 from voxloom.stream.runtime.gating import Gate
 from voxloom.stream.runtime.history import AudioHistory, Position, UtteranceAudio
 from voxloom.stream.runtime.ordering import Timing
 from voxloom.stream.stages.stage import INPUT, Stage
 
 
-class Notice(msgspec.Struct):
+class Marker(msgspec.Struct):
     """A "turn_end" or, with no stage, a "flushed". It waits for the transcripts before it."""
 
     time: float
@@ -36,7 +36,7 @@ class ChainProgress(msgspec.Struct):
     gates: dict[int, Gate] = {}
     saturations: Position = 0  # of the later stages' runs that have ended
     agendas: dict[int, Agenda] = {}
-    notices: list[Notice] = []
+    markers: list[Marker] = []
     file: bool = False  # whether its speech may wait to fill a window
 
     @classmethod
@@ -81,11 +81,11 @@ class ChainProgress(msgspec.Struct):
         self.histories = {n: old.histories.get(n, each) for n, each in self.histories.items()}
         self.utterances = {n: old.utterances.get(n, each) for n, each in self.utterances.items()}
         self.gates, self.saturations = old.gates, old.saturations
-        self.agendas, self.notices, self.file = old.agendas, old.notices, old.file
-        if not {x.stage for x in self.notices} <= {INPUT, *self.agendas}:
+        self.agendas, self.markers, self.file = old.agendas, old.markers, old.file
+        if not {x.stage for x in self.markers} <= {INPUT, *self.agendas}:
             raise snapshots.refusal("it is damaged")
         for number, agenda in self.agendas.items():
-            history, start = self.histories[stages[number].hears], agenda.cutter.start
+            history, start = self.histories[stages[number].hears], agenda.endpointer.start
             sound = all(len(x.data) % FLOAT_SIZE == 0 for x in agenda.window)
             sound &= all(len(x.keys) == len(stages) and x.time >= 0 for x in agenda.cuts)
             if not sound or (start is not None and start < history.begin):

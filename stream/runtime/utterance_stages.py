@@ -15,10 +15,10 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event, said
 from voxloom.stream.runtime.answering import Answer, Answerer, Piece, Question
 from voxloom.stream.runtime.asking import Hearing, TurnEnd
-from voxloom.stream.runtime.cutting import SOUND, Cut, Listening
+from voxloom.stream.runtime.endpointing import SOUND, Cut, Listening
 from voxloom.stream.runtime.history import AudioHistory
 from voxloom.stream.runtime.ordering import Emitted, in_order
-from voxloom.stream.runtime.stream_record import Notice, StreamRecord
+from voxloom.stream.runtime.stream_record import Marker, StreamRecord
 from voxloom.stream.stages.stage import INPUT, Stage
 from voxloom.stream.utterances.base import UtteranceSettings
 
@@ -60,9 +60,9 @@ class UtteranceStages:
         """Cut the speech that `events` show. `flush` is the time of a flush or of the end."""
         agenda, settings = stream.progress.agendas[number], _settings(stream, number)
         at = Listening(stream.timing, number, settings, stream.keys, history)
-        settled = agenda.cutter.earliest
-        cuts = [*agenda.cutter.advance(at, in_order(events), length)]
-        agenda.cuts += cuts if flush is None else [*cuts, agenda.cutter.flush(at, flush)]
+        settled = agenda.endpointer.earliest
+        cuts = [*agenda.endpointer.advance(at, in_order(events), length)]
+        agenda.cuts += cuts if flush is None else [*cuts, agenda.endpointer.flush(at, flush)]
         events[:] = self._without_settled_words(stream, number, events, settled, cuts)
 
     def hear(
@@ -90,8 +90,8 @@ class UtteranceStages:
             return
         for found in agenda.judge(hearing):
             if isinstance(found, TurnEnd):
-                progress.notices.append(
-                    Notice(found.cut.time, number, found.cut.latest, found.score)
+                progress.markers.append(
+                    Marker(found.cut.time, number, found.cut.latest, found.score)
                 )
                 continue
             for follower, own in progress.agendas.items():
@@ -100,22 +100,22 @@ class UtteranceStages:
             if found.cause == "flush":
                 yield found
 
-    def notices(self, stream: StreamRecord) -> Iterator[Emitted]:
+    def markers(self, stream: StreamRecord) -> Iterator[Emitted]:
         """Yield each "turn_end" and "flushed" that no longer waits for a transcript."""
         progress = stream.progress
-        for notice in sorted(progress.notices, key=lambda x: (x.time, x.stage == INPUT)):
+        for marker in sorted(progress.markers, key=lambda x: (x.time, x.stage == INPUT)):
             cuts = (
                 agenda.cuts[0]
                 for number, agenda in progress.agendas.items()
-                if agenda.cuts and notice.stage in (INPUT, self._stages[number].turns)
+                if agenda.cuts and marker.stage in (INPUT, self._stages[number].turns)
             )
-            if all(cut.time > notice.time for cut in cuts):
-                progress.notices.remove(notice)
-                event = Event("flushed", notice.position / stream.rate)
-                if notice.stage != INPUT:
-                    name = self._stages[notice.stage].name
-                    event = Event("turn_end", event.start, score=notice.score, stage=name)
-                yield Emitted(notice.time, len(self._stages), event)
+            if all(cut.time > marker.time for cut in cuts):
+                progress.markers.remove(marker)
+                event = Event("flushed", marker.position / stream.rate)
+                if marker.stage != INPUT:
+                    name = self._stages[marker.stage].name
+                    event = Event("turn_end", event.start, score=marker.score, stage=name)
+                yield Emitted(marker.time, len(self._stages), event)
 
     def _in_batches(
         self, stream: StreamRecord, number: int, hearing: Hearing

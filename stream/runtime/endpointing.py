@@ -19,7 +19,7 @@ from voxloom.stream.utterances.base import TurnSettings, UtteranceSettings
 Keys = list[dict[str, Any]]  # for each stage, the keys of its decoder that a stream has set
 Cause = Literal["pause", "length", "silence", "flush"]
 
-SOUND = Event("sound", 0.0)  # A row has scored as speech. Only cutters are told of that.
+SOUND = Event("sound", 0.0)  # A row has scored as speech. Only endpointers are told of that.
 _DOUBT = 1.0  # the most seconds by which such rows put a cut off
 _QUIET = 0.3  # seconds: speech that is too long is cut in its quietest stretch of this length
 
@@ -38,7 +38,7 @@ class Cut(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class Listening:
-    """What a cutter needs to know of its stage and its stream."""
+    """What an endpointer needs to know of its stage and its stream."""
 
     timing: Timing
     number: int
@@ -50,7 +50,7 @@ class Listening:
         return round(seconds * self.timing.rate)
 
 
-class Cutter(msgspec.Struct):
+class Endpointer(msgspec.Struct):
     """Where one stream stands before one utterance stage."""
 
     start: Position | None = None  # of the speech that has not been cut yet
