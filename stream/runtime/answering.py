@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 import msgspec
 import numpy as np
 
+from voxloom.engine.structs import MAX_LEVEL
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.audio.sample_format import FLOAT_SIZE
 from voxloom.stream.results import Event, retimed
@@ -21,6 +22,7 @@ from voxloom.stream.stages.stage import Stage
 from voxloom.stream.utterances.base import Utterance, UtteranceSettings
 
 Answer = Future[list[Event]]
+_Queue = deque[tuple[Answer, Callable[[], list[Event]]]]
 
 
 class Piece(msgspec.Struct):
@@ -61,9 +63,7 @@ class Answerer:
         # Live streams would have to wait for the whole of a batch.
         self.takes_batches = not live and isinstance(self._model, _BatchModel)
         self._thread = ThreadPoolExecutor(1, f"voxloom-{stage.name}") if live else None
-        self._urgent, self._others = (
-            deque[tuple[Answer, Callable[[], list[Event]]]]() for _ in "12"
-        )
+        self._urgent, self._others = _Queue(), _Queue()
         self.seconds = 0.0  # that an urgent answer has lately taken
 
     def ask(
@@ -114,6 +114,7 @@ class Answerer:
 
     def question(self, pieces: Sequence[Piece], rate: int) -> Question:
         audio = np.concatenate([np.frombuffer(piece.data, np.float32) for piece in pieces])
+        audio[~(abs(audio) <= MAX_LEVEL)] = 0  # A margin may reach what failed the stream.
         if rate != self._rate:
             audio = Resampler(rate, self._rate).run(audio)
         edges = [x / rate for x in itertools.accumulate((x.length for x in pieces), initial=0)]

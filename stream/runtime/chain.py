@@ -15,6 +15,7 @@ from voxloom.stream.results import EVENTS_ONLY, Event, Widths, main_stages
 from voxloom.stream.runtime import warnings
 from voxloom.stream.runtime.endpointing import Keys
 from voxloom.stream.runtime.feeding import Feeder
+from voxloom.stream.runtime.histories import Histories
 from voxloom.stream.runtime.ordering import Timing
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.records import NEVER
@@ -59,8 +60,9 @@ class Chain:
         self._timings = WeakValueDictionary[int, Timing]()  # by rate
         self._no_keys: Keys = [{} for _ in stages]
         self._streams: dict[int, StreamRecord] = {}
-        self._live, self.heard = live, UtteranceStages(stages, slots, cores or threads, live)
-        self._feeder = Feeder(stages, self._pools, self.heard)
+        self._live, self._histories = live, Histories(stages, self._pools)
+        self.heard = UtteranceStages(stages, self._pools, self._histories, cores or threads, live)
+        self._feeder = Feeder(stages, self._pools, self._histories, self.heard)
         self.stalled: set[int] = set()  # Their audio must wait for an utterance's answer.
         self._saved_at: dict[int, int] = {}  # the offsets of snapshots that their owners have taken
         # A step looks only at the streams that are in one of these, or in the feeder.
@@ -87,11 +89,11 @@ class Chain:
         """Say whether a stream has made the changes that are due, and goes on after them."""
         changes = self._streams[slot].changes
         is_due = changes and changes[0].offset <= self.first.sources.taken.item(slot)
-        return not is_due and slot not in self._feeder.ending
+        return not is_due and slot not in self.heard.ending
 
     @property
     def unsettled(self) -> list[int]:
-        return [x for x in self._changing | self._feeder.ending.keys() if not self.is_settled(x)]
+        return [x for x in self._changing | self.heard.ending.keys() if not self.is_settled(x)]
 
     def flushes(self, slot: int) -> int:
         return self._streams[slot].flushes
@@ -236,7 +238,7 @@ class Chain:
         if flush := bool(changes) and changes[0].flush and changes[0].offset <= sources.taken[slot]:
             changes.pop(0)
             stream.flushes += 1
-            flush = slot not in self._feeder.ending
+            flush = slot not in self.heard.ending
         output = self.first.flush(slot) if flush else self.first.blank(slot)
         is_alone = slot not in self._feeder.streams
         self._pass_on(output, flush)
@@ -250,7 +252,7 @@ class Chain:
         stream, sources = self._streams[slot], self.first.sources
         lag = sources.samples(slot) - min(stream.progress.unanswered, default=1 << 62)
         is_stopped = sources.stops[slot] <= sources.taken[slot] and slot not in self._due
-        return bool(is_stopped or slot in self._feeder.ending or lag > MAX_LAG * stream.rate)
+        return bool(is_stopped or slot in self.heard.ending or lag > MAX_LAG * stream.rate)
 
     def _add_change(self, stream: StreamRecord, change: Change) -> None:
         if len(stream.changes) >= MAX_CHANGES:
@@ -267,7 +269,7 @@ class Chain:
             for n, pool in enumerate(self._pools)
         ]
         if stream.progress.histories:
-            self._feeder.trim(stream)
+            self._histories.trim(stream)
         histories = {number: each.saved() for number, each in stream.progress.histories.items()}
         progress = msgspec.structs.replace(stream.progress, histories=histories)
         mark = fingerprint(self.stages, stream.rate)

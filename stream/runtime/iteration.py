@@ -1,6 +1,8 @@
 """`async for` over the events of one stream, of a hub or of a client."""
 
+import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Self
@@ -60,3 +62,20 @@ class Waiter:
         with suppress(TimeoutError):
             async with self._timeout(seconds):
                 await self._event.wait()
+
+
+class Condition(threading.Condition):
+    """A condition for which tasks of asyncio can wait too."""
+
+    def __init__(self, lock: "threading.RLock") -> None:
+        super().__init__(lock)
+        self.listeners: set[Callable[[], None]] = set()  # Each is called once.
+
+    def notify_all(self) -> None:
+        super().notify_all()
+        while self.listeners:
+            self.listeners.pop()()
+
+    def announce(self) -> None:
+        with self:
+            self.notify_all()

@@ -1,23 +1,28 @@
 """The utterance stages of a chain: from the events of earlier stages to their own."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 import msgspec
 import numpy as np
 
-from voxloom.engine.graph.cells import Array
+from voxloom.engine.structs import ENDED
 from voxloom.stream.decoders.speech import Speech
 from voxloom.stream.errors import StreamError
 from voxloom.stream.results import Event, said
 from voxloom.stream.runtime.answering import Answer, Answerer, Piece, Question
 from voxloom.stream.runtime.asking import Hearing, TurnEnd
 from voxloom.stream.runtime.endpointing import SOUND, Cut, Listening
+from voxloom.stream.runtime.histories import Histories
 from voxloom.stream.runtime.history import AudioHistory
 from voxloom.stream.runtime.ordering import Emitted, in_order
+from voxloom.stream.runtime.output import StepOutput
+from voxloom.stream.runtime.slots import Slots
+from voxloom.stream.runtime.stage_pass import Pass
 from voxloom.stream.runtime.stream_record import Marker, StreamRecord
 from voxloom.stream.stages.stage import INPUT, Stage
 from voxloom.stream.utterances.base import UtteranceSettings
@@ -25,16 +30,32 @@ from voxloom.stream.utterances.base import UtteranceSettings
 _BATCH = 8  # windows of a recording, for a model that takes several
 
 
+@dataclass
+class _Ending:
+    """How the first stage has ended a stream whose last utterances have no answers yet."""
+
+    error: str | None = None
+    saturations: int | None = None  # None if it has only failed
+
+
 class UtteranceStages:
-    def __init__(self, stages: Sequence[Stage], slots: int, threads: int, live: bool) -> None:
-        self._stages = stages
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        pools: Sequence[Slots],
+        histories: Histories,
+        threads: int,
+        live: bool,
+    ) -> None:
+        self._stages, self._pools, self._histories = stages, pools, histories
+        self.ending: dict[int, _Ending] = {}
         self.wake: Callable[[], None] = lambda: None  # Another thread calls it after each answer.
         self.answerers = {
             number: Answerer(stage, threads, live, lambda: self.wake())
             for number, stage in enumerate(stages)
             if stage.hears_utterances
         }
-        self.urgent = np.ones(slots, np.bool_)  # whether a stream is answered before files
+        self.urgent = np.ones(pools[0].slots, np.bool_)  # whether a stream is answered before files
         self.asked: dict[tuple[int, int], Answer] = {}  # by slot and stage
         self._held: dict[tuple[int, int], list[Question]] = {}  # likewise
 
@@ -42,30 +63,99 @@ class UtteranceStages:
         """Give the streams whose answers wait to be taken. Any thread may call this."""
         return {slot for (slot, _), answer in list(self.asked.items()) if answer.done()}
 
+    def open(self, stream: StreamRecord) -> None:
+        """A stream's key, and what its detectors know, must outlast its audio."""
+        for number, stage in enumerate(self._stages):
+            if stage.finds_speech or not number:
+                self._pools[number].reserved.add(stream.slot_in(number))
+
     def close(self, slot: int) -> None:
+        self.ending.pop(slot, None)
         for number in self.answerers:
             self._held.pop((slot, number), None)
             if answer := self.asked.pop((slot, number), None):
                 answer.cancel()
 
-    def cut(
+    def defer_ends(self, current: Pass, output: StepOutput) -> None:
+        """Keep back the ends and the failures of the first stage, until `conclude` allows them."""
+        ending, current.ending = current.ending, current.ending - self.ending.keys()
+        for slot in ending:
+            own = self.ending.setdefault(slot, _Ending())
+            own.error = current.errors.pop(slot, own.error)
+            own.saturations = output.ended.get(slot)
+
+    def run(self, current: Pass, number: int, under_way: Set[int]) -> None:
+        """Cut the speech that a pass has shown, and add the events of any answers."""
+        stage = self._stages[number]
+        for stream in current.listed:
+            slot = stream.slot
+            flush = math.inf if slot in current.ending else current.flushed.get(slot)
+            if flush is None and slot not in under_way and not current.events.get(slot):
+                continue
+            history = self._histories.of(stream, stage.hears)
+            if stage.turns == INPUT and (slot in current.ending or slot not in self.ending):
+                self._cut(current, stream, number, history, flush)
+            try:
+                for found in self._hear(stream, number, history):
+                    if isinstance(found, Cut):
+                        current.turn_ends[slot, number].append(found)
+                    else:
+                        current.events[slot].append(found)
+            except StreamError as error:
+                current.errors.setdefault(slot, f"{stage.name}: {error}")
+
+    def conclude(self, current: Pass, output: StepOutput) -> None:
+        """Give the markers and the ends that no longer wait for an answer."""
+        for stream in current.listed:
+            if (time := current.flushed.get(stream.slot)) is not None:
+                stream.progress.markers.append(Marker(time, INPUT, int(time)))
+            if stream.progress.markers:
+                current.events[stream.slot] += self._markers(stream)
+        if self.ending:
+            output.ended, current.ending = dict(output.ended), set()
+            for stream in current.listed:
+                if stream.slot in self.ending:
+                    self._end(current, output, stream)
+
+    def _end(self, current: Pass, output: StepOutput, stream: StreamRecord) -> None:
+        slot, own = stream.slot, self.ending[stream.slot]
+        output.ended.pop(slot, None)
+        if slot in current.errors or not stream.progress.unanswered:
+            current.ending.add(slot)
+            if own.error:
+                current.errors[slot] = own.error
+            if own.saturations is not None:
+                output.ended[slot] = own.saturations
+        output.streams[output.slots.searchsorted(slot), 3] = ENDED * (slot in output.ended)
+
+    def _cut(
         self,
+        current: Pass,
         stream: StreamRecord,
         number: int,
         history: AudioHistory,
-        events: list[Emitted],
-        length: int,
         flush: float | None,
     ) -> None:
-        """Cut the speech that `events` show. `flush` is the time of a flush or of the end."""
+        """`flush` is the emission time of a flush, or of the end."""
+        events, length = current.events[stream.slot], self._pools[0].sources.samples(stream.slot)
+        heard = in_order([*events, *self._sounds(current, stream, self._stages[number].speech)])
         agenda, settings = stream.progress.agendas[number], _settings(stream, number)
         at = Listening(stream.timing, number, settings, stream.keys, history)
         settled = agenda.endpointer.earliest
-        cuts = [*agenda.endpointer.advance(at, in_order(events), length)]
+        cuts = [*agenda.endpointer.advance(at, heard, length)]
         agenda.cuts += cuts if flush is None else [*cuts, agenda.endpointer.flush(at, flush)]
         events[:] = self._without_settled_words(stream, number, events, settled, cuts)
 
-    def hear(
+    def _sounds(self, current: Pass, stream: StreamRecord, speech: int) -> list[Emitted]:
+        """Make an event of each new row that a detector has scored as speech."""
+        if (scores := current.made[speech].get(stream.slot)) is None:
+            return []
+        settings = cast(Speech, stream.settings(speech))
+        rows = np.flatnonzero(scores[:, settings.column].astype(float) >= settings.threshold)
+        rows += self._pools[speech].rows(stream.slot_in(speech)) - len(scores)
+        return [Emitted(stream.timing.of_row(speech, x), speech, SOUND, x) for x in rows.tolist()]
+
+    def _hear(
         self, stream: StreamRecord, number: int, history: AudioHistory
     ) -> Iterator[Emitted | Cut]:
         """Yield the stage's new events, or the cuts at which a turn stage flushes recognisers.
@@ -90,9 +180,8 @@ class UtteranceStages:
             return
         for found in agenda.judge(hearing):
             if isinstance(found, TurnEnd):
-                progress.markers.append(
-                    Marker(found.cut.time, number, found.cut.latest, found.score)
-                )
+                cut, score = found
+                progress.markers.append(Marker(cut.time, number, cut.latest, score))
                 continue
             for follower, own in progress.agendas.items():
                 if self._stages[follower].turns == number:
@@ -100,7 +189,7 @@ class UtteranceStages:
             if found.cause == "flush":
                 yield found
 
-    def markers(self, stream: StreamRecord) -> Iterator[Emitted]:
+    def _markers(self, stream: StreamRecord) -> Iterator[Emitted]:
         """Yield each "turn_end" and "flushed" that no longer waits for a transcript."""
         progress = stream.progress
         for marker in sorted(progress.markers, key=lambda x: (x.time, x.stage == INPUT)):
@@ -171,17 +260,9 @@ class UtteranceStages:
                 if not words:
                     continue
                 if len(words) < len(event.words):
-                    each = each._replace(
-                        event=replace(said(event.type, words, 0), stage=event.stage)
-                    )
+                    shorter = replace(said(event.type, words, 0), stage=event.stage)
+                    each = each._replace(event=shorter)
             yield each
-
-
-def sounds(stream: StreamRecord, speech: int, scores: Array, first: int) -> list[Emitted]:
-    """Make an event of each row, numbered from `first`, that a stage has scored as speech."""
-    settings = cast(Speech, stream.settings(speech))
-    rows = first + np.flatnonzero(scores[:, settings.column].astype(float) >= settings.threshold)
-    return [Emitted(stream.timing.of_row(speech, x), speech, SOUND, x) for x in rows.tolist()]
 
 
 def _failure(start: float, error: BaseException) -> StreamError:

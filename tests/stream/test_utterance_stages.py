@@ -244,7 +244,8 @@ def test_what_was_said_before_a_failure_is_still_answered():
     audio = np.concatenate([talk(0.5, "hello"), [np.nan] * 200, talk("more")]).astype("f")
     result = live(with_measure(tiny()), audio)
     assert "NaN" in result.error
-    assert len(spans(result.events)) == 1
+    (transcript,) = of_type(result.events, "transcript")
+    assert float(transcript.text) > 0
 
 
 def test_a_damaged_snapshot_is_refused_or_runs(listed):
