@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 from voxloom.stream.errors import AudioError, ManifestError, StreamError, WeightsError
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.results import Alternative, Batch, Event, Result, Word
-from voxloom.stream.runtime.hub import Hub
+from voxloom.stream.runtime.hub import Hub, Stream
 from voxloom.stream.runtime.interface import HubLike, StreamLike
-from voxloom.stream.runtime.stream import Stream
 from voxloom.stream.utterances.base import Utterance
 
 if TYPE_CHECKING:
