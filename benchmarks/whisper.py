@@ -25,8 +25,9 @@ from voxloom.tools.scoring.error_rates import edits, normalized
 
 Transcribe = Callable[[Array], str]
 
-_SILENCE, _WARM_UP, _NOISE = 5, 10, 600  # seconds
-_PEERS = [(1, 8, False), (1, 16, False), (1, 8, True), (1, 16, True), (5, 8, False)]
+_SILENCE, _NOISE = 5, 600  # seconds
+_WARM_UP = 420  # seconds, which fill a batch, so that its memory is in place
+_PEERS = [(1, 8, False), (1, 4, False), (1, 8, True), (5, 8, False)]  # beam, batch, word times
 
 
 @click.command()
