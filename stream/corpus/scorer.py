@@ -151,8 +151,9 @@ class Scorer:
         # A stream that wants no audio is not warned of what its audio lacks.
         unheard = scored and pipeline.makes_audio and (source.channels or not source.item.denoised)
         want = ["scores", "events"] if unheard else None
+        is_file, far_end = not source.item.live, bool(source.item.far_end)
         for number in range(count):
-            slot = chain.open(source.rate, want=want, far_end=bool(source.item.far_end))
+            slot = chain.open(source.rate, want=want, file=is_file, far_end=far_end)
             yield _Stream(chain, slot, number, scored)
 
     def _entries(self, chunk: Chunk, results: _Results) -> Iterator[Entry]:

@@ -52,8 +52,14 @@ class Inventory:
 
 
 def languages_of(offer: Offer, assumed: Sequence[str] = ()) -> Sequence[str]:
-    """The model's own language, or else those assumed of a model that states none."""
-    return [offer.language] if offer.language else assumed
+    """The model's own language, those that it can be told, or else those assumed."""
+    return [offer.language] if offer.language else offer.languages or assumed
+
+
+def told(offer: Offer, language: str | None) -> dict[str, object]:
+    """The settings that tell a model of many languages which one is spoken."""
+    code = _subtags(language or "")[0]
+    return {f"{offer.recogniser}.language": code} if code in offer.languages else {}
 
 
 def speaking(language: str, offers: Sequence[Offer], assumed: Sequence[str] = ()) -> list[Offer]:

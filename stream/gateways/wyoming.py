@@ -11,7 +11,7 @@ from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
-from voxloom.stream.gateways.inventory import languages_of, speaking
+from voxloom.stream.gateways.inventory import languages_of, speaking, told
 from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net.protocol import Offer, malformed
 from voxloom.stream.results import Result
@@ -213,11 +213,12 @@ class Wyoming(Handler):
             return task, {first.name: _Plan()}
         if task == "detect":
             return task, self._detectors()
-        offer, plan = self._transcriber(), _Plan()
+        offer = self._transcriber()
+        settings = told(offer, query.language)
         hotwords = [*(query.transcript_names or ()), *(query.transcript_terms or ())]
-        if hotwords and offer.recogniser in offer.spellers:
-            plan.settings = {f"{offer.recogniser}.hotwords": hotwords}
-        return task, {offer.name: plan}
+        if hotwords and offer.hotwords:
+            settings[f"{offer.recogniser}.hotwords"] = hotwords
+        return task, {offer.name: _Plan(settings=settings or None)}
 
     def _detectors(self) -> dict[str, _Plan]:
         """A name that no model lists becomes a keyword of the first that can take any."""
@@ -245,7 +246,7 @@ class Wyoming(Handler):
         chosen = speaking(language, able, self._languages) if language else able
         if language and not chosen:
             known = sorted({code for x in able for code in languages_of(x, self._languages)})
-            unstated = not all(offer.language for offer in able)
+            unstated = not all(languages_of(offer) for offer in able)
             advice = "; --language gives that of a model which states none" if unstated else ""
             raise _no_model(f"transcribes {language[:40]}{named}, only {', '.join(known)}{advice}")
         # A model with wake words transcribes only after one, so it is the last choice.

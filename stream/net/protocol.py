@@ -249,6 +249,8 @@ class Offer(msgspec.Struct):
     gated_audio: bool = False  # whether its audio is only the stretches that a gate lets through
     recogniser: str | None = None  # its last stage that gives words, which takes `alternatives`
     spellers: list[str] = []  # the stages that take `hotwords` and `keywords`
+    hotwords: bool = False  # whether its `recogniser` takes those
+    languages: list[str] = []  # that a stream can give its `recogniser` as the `language`
     far_end: bool = False  # whether it takes one, to cancel its echo
 
     @property

@@ -67,11 +67,16 @@ class Answerer:
         self.seconds = 0.0  # that an urgent answer has lately taken
 
     def ask(
-        self, pieces: Sequence[Piece], rate: int, settings: UtteranceSettings, urgent: bool
+        self,
+        pieces: Sequence[Piece],
+        rate: int,
+        settings: UtteranceSettings,
+        urgent: bool,
+        language: str | None = None,
     ) -> Answer:
         """Give the events of these pieces, heard as one utterance, on their stream's clock."""
         answer: Answer = Future()
-        job = partial(self._hear, tuple(pieces), rate, settings)
+        job = partial(self._hear, tuple(pieces), rate, settings, language)
         (self._urgent if urgent else self._others).append((answer, job))
         if self._thread:
             self._thread.submit(self._answer_next)
@@ -102,8 +107,10 @@ class Answerer:
             answer.set_result(events)
         self._wake()
 
-    def _hear(self, pieces: Sequence[Piece], rate: int, settings: UtteranceSettings) -> list[Event]:
-        question = self.question(pieces, rate)
+    def _hear(
+        self, pieces: Sequence[Piece], rate: int, settings: UtteranceSettings, language: str | None
+    ) -> list[Event]:
+        question = self.question(pieces, rate, language)
         return question.on_stream_clock(self._model(question.utterance, settings))
 
     def answer_batch(self, batch: Sequence[Question], settings: UtteranceSettings) -> list[Event]:
@@ -112,14 +119,14 @@ class Answerer:
         pairs = zip(batch, answers, strict=True)
         return [event for question, own in pairs for event in question.on_stream_clock(own)]
 
-    def question(self, pieces: Sequence[Piece], rate: int) -> Question:
+    def question(self, pieces: Sequence[Piece], rate: int, language: str | None = None) -> Question:
         audio = np.concatenate([np.frombuffer(piece.data, np.float32) for piece in pieces])
         audio[~(abs(audio) <= MAX_LEVEL)] = 0  # A margin may reach what failed the stream.
         if rate != self._rate:
             audio = Resampler(rate, self._rate).run(audio)
         edges = [x / rate for x in itertools.accumulate((x.length for x in pieces), initial=0)]
         starts = [piece.start / rate for piece in pieces]
-        return Question(Utterance(audio, self._rate, tuple(edges[1:-1])), edges, starts)
+        return Question(Utterance(audio, self._rate, tuple(edges[1:-1]), language), edges, starts)
 
 
 def _on_stream_clock(event: Event, edges: list[float], starts: list[float]) -> Event:

@@ -40,6 +40,7 @@ class Agenda(msgspec.Struct):
     window: list[Piece] = []  # speech that has been gathered, and has no answer yet
     turn: Position | None = None  # where the turn under way began
     score: float | None = None  # the last that this turn was given
+    language: str | None = None  # of the last transcript
 
     @property
     def under_way(self) -> bool:

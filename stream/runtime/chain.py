@@ -60,7 +60,7 @@ class Chain:
         self._timings = WeakValueDictionary[int, Timing]()  # by rate
         self._no_keys: Keys = [{} for _ in stages]
         self._streams: dict[int, StreamRecord] = {}
-        self._live, self._histories = live, Histories(stages, self._pools)
+        self._histories = Histories(stages, self._pools)
         self.heard = UtteranceStages(stages, self._pools, self._histories, cores or threads, live)
         self._feeder = Feeder(stages, self._pools, self._histories, self.heard)
         self.stalled: set[int] = set()  # Their audio must wait for an utterance's answer.
@@ -145,7 +145,7 @@ class Chain:
                 stream.progress = ChainProgress.blank(
                     self.stages, sources.samples(slot), utterances
                 )
-                stream.progress.file = file or not self._live
+                stream.progress.file = file
                 if saved:
                     stream.progress.restore(saved, self.stages, rate)
                 self._feeder.open(stream, saved.stages if saved else [None] * len(self.stages))

@@ -44,7 +44,7 @@ def score(
     """Run one whole recording. With a far end, its blocks have that as a second column."""
     chain, results = Chain(stages, 1, 1, backend, False, resources.cores()), list[Result]()
     try:
-        slot = chain.open(rate, far_end=far_end)
+        slot = chain.open(rate, file=True, far_end=far_end)
     except StreamError as error:
         raise AudioError(f"{name}: {error}") from None
     for block in blocks:

@@ -171,9 +171,13 @@ class UtteranceStages:
             revises = any(each.revised_by == number for each in self._stages)
             answers = agenda.gather(hearing, progress.file or stage.turns != INPUT)
             is_awaited = revises or stage.turns != INPUT or settings(None).window_s is not None
-            if self.answerers[number].takes_batches and not is_awaited:
+            if self.answerers[number].takes_batches and progress.file and not is_awaited:
                 answers = self._in_batches(stream, number, hearing)
             for cut, events in answers:
+                # A word or two may not show their language. A file's windows need no such help.
+                window = settings(cut).window_s
+                if stage.turns != INPUT or not (progress.file if window is None else window):
+                    agenda.language = (events and events[-1].language) or agenda.language
                 if revises and not events:  # This withdraws the partials.
                     events = [said("transcript", (), cut.latest / stream.rate)]
                 yield from (Emitted(cut.time, number, replace(x, stage=stage.name)) for x in events)
@@ -234,8 +238,9 @@ class UtteranceStages:
         key = stream.slot, number
         if key not in self.asked:
             urgent = self.urgent.item(stream.slot) and not stream.progress.file
-            settings = _settings(stream, number, cut)
-            self.asked[key] = self.answerers[number].ask(pieces, stream.rate, settings, urgent)
+            question = pieces, stream.rate, _settings(stream, number, cut)
+            language = stream.progress.agendas[number].language
+            self.asked[key] = self.answerers[number].ask(*question, urgent, language)
         if not self.asked[key].done():
             return None
         answer = self.asked.pop(key)

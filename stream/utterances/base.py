@@ -25,6 +25,7 @@ class Utterance:
     audio: Array  # float32
     rate: int
     joins: tuple[float, ...] = ()  # the seconds at which silence has been left out
+    language: str | None = None  # of its stream's last transcript, unless windows are gathered
 
     @property
     def duration(self) -> float:
@@ -48,6 +49,10 @@ class UtteranceSettings(Settings, frozen=True, kw_only=True):
     def files(self, locate: Locate) -> list[Path]:
         """List the files that decide its results. A stage's fingerprint holds their digests."""
         return []
+
+    def languages(self, locate: Locate) -> tuple[str, ...]:
+        """List the codes that its setting `language` takes, if it has one."""
+        return ()
 
     def load(self, locate: Locate, threads: int) -> UtteranceModel:
         raise NotImplementedError

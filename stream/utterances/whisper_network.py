@@ -118,12 +118,12 @@ class Network:
         padded[0, :, : features.shape[1]] = features
         return Encoded(self._model.encode(self._storage(padded)), len(audio))
 
-    def language(self, encoded: Encoded) -> tuple[str, float]:
-        """Give the likeliest language, and its chance."""
+    def languages(self, encoded: Encoded) -> dict[str, float]:
+        """Give the chance of each language."""
         if not self._model.is_multilingual:
-            return "en", 1.0
-        token, chance = self._model.detect_language(encoded.rows)[0][0]
-        return token.strip("<|>"), chance
+            return {"en": 1.0}
+        [found] = self._model.detect_language(encoded.rows)
+        return {token.strip("<|>"): chance for token, chance in found}
 
     def decode(
         self,

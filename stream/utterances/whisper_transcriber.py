@@ -27,7 +27,7 @@ _NO_SPEECH = 0.6  # the chance of that, above which a window without words is le
 # For some chances of no speech, this is the least likelihood of a text that was really said.
 _LIKELIHOODS = {0: 0.12, 0.4: 0.2, _NO_SPEECH: 0.35, 1: 0.7}
 _RETRY_MARGIN = 0.15
-_SURE = 0.9  # the chance of a language, for a retry to leave that of its utterance
+_LOYALTY = 20  # the odds, before a window is heard, on the language that has been spoken so far
 _PROMPT = 96  # tokens of hotwords. A longer prompt favours each of them less.
 _COMPARED = 48  # characters of a hotword, by which it is ranked
 
@@ -60,7 +60,7 @@ class Transcriber:
     def many(self, utterances: Sequence[Utterance], options: Options) -> list[list[Event]]:
         """Give what each would give alone, in less time."""
         windows = {
-            number: self._window(each.audio, _pieces(each), options)
+            number: self._window(each.audio, _pieces(each), options, each.language)
             for number, each in enumerate(utterances)
             if len(each.audio) >= _SHORTEST * FRAME and each.audio.any()
         }
@@ -72,14 +72,14 @@ class Transcriber:
         return events
 
     def _window(
-        self, audio: Array, spans: Sequence[Span], options: Options, usual: str | None = None
+        self, audio: Array, spans: Sequence[Span], options: Options, usual: str | None
     ) -> _Window:
         encoded = self._network.encode(
             np.concatenate([audio[start * FRAME : end * FRAME] for start, end in spans])
         )
         if not (language := language_code(options.language)):
-            likeliest, chance = self._network.language(encoded)
-            language = usual if usual and chance < _SURE else likeliest
+            chances, favoured = self._network.languages(encoded), language_code(usual or "auto")
+            language = max(chances, key=lambda x: chances[x] * (_LOYALTY if x == favoured else 1))
         return _Window(spans, encoded, language)
 
     def _drafts(self, windows: Sequence[_Window], options: Options) -> list[Draft]:

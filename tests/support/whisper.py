@@ -6,7 +6,8 @@ import pytest
 import soundfile
 
 from support import data
-from voxloom.stream import WeightsError, catalogue
+from support.pipelines import place_weights
+from voxloom.stream import Pipeline, WeightsError, catalogue
 
 RATE = 16000
 
@@ -23,6 +24,13 @@ def manifest():
 @functools.cache
 def model(threads=1):
     return manifest().recipes[RATE].decoder.load(manifest().locate, threads)
+
+
+@functools.cache
+def pipeline():
+    manifest()
+    place_weights("silero-vad")
+    return Pipeline.load("whisper:tiny")
 
 
 def clip(name):

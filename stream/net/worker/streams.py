@@ -38,6 +38,7 @@ from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.runtime.chain import Chain, fingerprint, state_size
 from voxloom.stream.runtime.output import StepOutput
 from voxloom.stream.runtime.slots import LIVE_SHARE, SHARE
+from voxloom.stream.utterances.base import UtteranceSettings
 
 _LEAST_SHARE = 512  # samples that a stream runs at a time in the background, or else a frame
 _CHANGES = 16 << 20  # bytes of one stream's settings that wait for their audio
@@ -318,6 +319,9 @@ def offer_of(pipeline: Pipeline) -> Offer:
         if stage.decoder.subject == "words":
             offer.language = offer.language or stage.manifest.language
             offer.recogniser = stage.name
+            offer.hotwords = "hotwords" in stage.decoder.__struct_fields__
+            if isinstance(stage.decoder, UtteranceSettings):
+                offer.languages = [*stage.decoder.languages(layout.locate)]
         if "keywords" in stage.decoder.__struct_fields__:
             offer.spellers.append(stage.name)
         offer.keywords += stage.decoder.wake_words(layout)

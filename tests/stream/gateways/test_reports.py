@@ -11,7 +11,7 @@ from wyoming.audio import AudioChunk, AudioStop
 from wyoming.info import Describe
 from wyoming.wake import Detect
 
-from support import ctc, media, tones
+from support import ctc, media, tones, whisper
 from support.gateways import pieces
 from support.handlers import converse
 from support.pipelines import bursts, tiny
@@ -237,6 +237,17 @@ def test_wyoming_chooses_a_model_by_its_language(models, request_, model):
 def test_vosk_chooses_a_model_by_its_config_or_path(models, path, name, model):
     _, error = vosk(models, {"config": {"model": name}}, HI, offers=models.offers, path=path)
     assert (list(models), error and error.code) == (([model], None) if model else ([], "model"))
+
+
+def test_wyoming_tells_whisper_the_language():
+    pipeline, audio = whisper.pipeline(), as_int16(whisper.clip("1688-142285-0002")[0]).tobytes()
+    messages = Describe(), Transcribe(language="de_DE"), AudioChunk(16000, 2, 1, audio), AudioStop()
+    info, answer = wyoming(pipeline, *messages, offers=[offer_of(pipeline)], languages=["en"])
+    assert {"de", "ja", "sw"} < {*info["asr"][0]["models"][0]["languages"]}
+    with pipeline.hub() as hub:
+        (call := hub.open(0, settings={"language": "de"})).feed(audio)
+        (event,) = (x for x in call.finish().events if x.type == "transcript")
+    assert (answer["text"], event.language) == (event.text, "de")
 
 
 def test_vosk_knows_a_served_model_by_the_folder_that_vosk_server_would_load(served):

@@ -13,7 +13,9 @@ from support import data, whisper
 from support.commands import run
 from support.pipelines import place_weights
 from support.whisper import RATE, clip
+from support.words import said
 from voxloom.stream import Word
+from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.utterances import log_mel, whisper_repeats, whisper_words
 from voxloom.stream.utterances.base import Utterance
 from voxloom.stream.utterances.whisper_network import Draft
@@ -173,3 +175,16 @@ def test_a_recording_becomes_subtitles_on_its_own_clock(tmp_path):
 def test_a_cues_first_line_ends_at_a_stop_where_it_can(text, lines):
     words = [Word(each, n / 4, (n + 1) / 4) for n, each in enumerate(text.split())]
     assert [cue[2] for cue in cues(words, text)] == [lines]
+
+
+def test_a_short_reply_is_heard_in_the_language_of_its_call():
+    opening = said("Guten Tag, ich möchte heute Abend einen Tisch für zwei Personen.", "de")
+    pause, reply = np.zeros(RATE, np.int16), said("Vielen Dank.", "de")
+
+    def languages(*parts):
+        with whisper.pipeline().hub() as hub:
+            (call := hub.open(0)).feed(np.concatenate(parts))
+            return [event.language for event in call.finish().events if event.text]
+
+    assert languages(reply) != ["de"]
+    assert languages(opening, pause, reply, pause, as_int16(clip(SILLY)[0])) == ["de", "de", "en"]
