@@ -2,10 +2,11 @@
 
 import bisect
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
@@ -62,8 +63,9 @@ class Answerer:
         self.defaults = cast(UtteranceSettings, stage.decoder)
         # Live streams would have to wait for the whole of a batch.
         self.takes_batches = not live and isinstance(self._model, _BatchModel)
-        self._thread = ThreadPoolExecutor(1, f"voxloom-{stage.name}") if live else None
-        self._urgent, self._others = _Queue(), _Queue()
+        self._live, self._name = live, f"voxloom-{stage.name}"
+        self._lock = threading.Lock()  # for these three:
+        self._urgent, self._others, self._has_thread = _Queue(), _Queue(), False
         self.seconds = 0.0  # that an urgent answer has lately taken
 
     def ask(
@@ -77,35 +79,46 @@ class Answerer:
         """Give the events of these pieces, heard as one utterance, on their stream's clock."""
         answer: Answer = Future()
         job = partial(self._hear, tuple(pieces), rate, settings, language)
-        (self._urgent if urgent else self._others).append((answer, job))
-        if self._thread:
-            self._thread.submit(self._answer_next)
-        else:
-            self._answer_next()
+        if not self._live:
+            self._answer(answer, job, urgent)
+            return answer
+        with self._lock:
+            (self._urgent if urgent else self._others).append((answer, job))
+            if not self._has_thread:  # A pool of threads would refuse once the main one has ended.
+                threading.Thread(target=self._answer_all, name=self._name, daemon=False).start()
+                self._has_thread = True
         return answer
 
     def stop(self) -> None:
         """Let the thread end, once it has finished with any utterance that it is hearing."""
-        if self._thread:
-            self._thread.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._urgent.clear()
+            self._others.clear()
 
-    def _answer_next(self) -> None:
-        queue = self._urgent or self._others
-        (answer, job), began = queue.popleft(), time.monotonic()
-        if not answer.set_running_or_notify_cancel():
-            return
+    def _answer_all(self) -> None:
+        while True:
+            with self._lock:
+                if not (queue := self._urgent or self._others):
+                    self._has_thread = False
+                    return
+                answer, job = queue.popleft()
+            if answer.set_running_or_notify_cancel():
+                self._answer(answer, job, queue is self._urgent)
+                self._wake()
+
+    def _answer(self, answer: Answer, job: Callable[[], list[Event]], urgent: bool) -> None:
+        began = time.monotonic()
         try:
             events = job()
         except BaseException as error:  # It fails one stream, and the others go on.
-            if not (self._thread or isinstance(error, Exception)):
+            if not (self._live or isinstance(error, Exception)):
                 raise
             answer.set_exception(error)
         else:
-            if queue is self._urgent:
+            if urgent:
                 took = time.monotonic() - began
                 self.seconds += (took - self.seconds) * (0.1 if self.seconds else 1)
             answer.set_result(events)
-        self._wake()
 
     def _hear(
         self, pieces: Sequence[Piece], rate: int, settings: UtteranceSettings, language: str | None

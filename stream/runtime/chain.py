@@ -193,7 +193,7 @@ class Chain:
         for slot in list(self._changing) if self._changing else ():
             self._apply_change(self._streams[slot])
         if self.heard.asked or self.stalled:
-            self.stalled = {slot for slot, _ in self.heard.asked if self._must_wait(slot)}
+            self._note_stalls()
         return outputs
 
     def close(self, slot: int) -> None:
@@ -247,6 +247,9 @@ class Chain:
             output.events = {slot: [*output.events.get(slot, ()), done]}
         return output
 
+    def _note_stalls(self) -> None:
+        self.stalled = {slot for slot, _ in self.heard.asked if self._must_wait(slot)}
+
     def _must_wait(self, slot: int) -> bool:
         """Say whether a stream is too far ahead of its answers, or at a change that needs one."""
         stream, sources = self._streams[slot], self.first.sources
@@ -262,6 +265,7 @@ class Chain:
         stream.changes.append(change._replace(offset=offset))
         self._saved_at.pop(stream.slot, None)
         self._apply_change(stream)
+        self._note_stalls()
 
     def _save(self, stream: StreamRecord) -> bytes:
         later = [

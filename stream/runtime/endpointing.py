@@ -147,4 +147,5 @@ class Endpointer(msgspec.Struct):
         half, width = at.samples(at.settings.max_utterance_s / 2), at.samples(_QUIET)
         audio = at.history.between(self.start + half, self.start + 2 * half)
         energy = np.square(np.frombuffer(audio, np.float32), dtype=np.float64).cumsum()
-        return self.start + half + width // 2 + int((energy[width:] - energy[:-width]).argmin())
+        stretches = energy[width:] - energy[:-width]  # There are none after a denoiser has failed.
+        return self.start + half + width // 2 + (int(stretches.argmin()) if len(stretches) else 0)

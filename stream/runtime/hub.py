@@ -316,10 +316,16 @@ class Hub:
             return None
 
         self._work(end, None)
-        # It takes a turn at a time, so that other threads get theirs.
-        while wait and not (result := self._work(advance, None)):
-            with self._feeding:
-                self._wait(lambda: self._chain.busy or is_over(), None)
+        try:
+            # It takes a turn at a time, so that other threads get theirs.
+            while wait and not (result := self._work(advance, None)):
+                with self._feeding:
+                    self._wait(lambda: self._chain.busy or is_over(), None)
+        except BaseException:  # Ctrl-C leaves the stream to `poll` and `abort`.
+            with self._working:
+                if results := self._finishing.pop(stream.id, None):
+                    self._pending[stream.id] = results
+            raise
         return result if wait else None
 
     def _caught_up(self, job: Callable[[Stream], T | None], stream: Stream) -> T:

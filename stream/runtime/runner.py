@@ -124,13 +124,11 @@ class Runner:
 
     def flush(self, slot: int) -> StepOutput:
         """End a stream's utterance at the sample that it has reached."""
-        output = self.blank(slot)
-        if slot in self._errors:
-            return output
-        if isinstance(self.stage.decoder, Words):
+        output, runs = self.blank(slot), slot not in self._errors
+        if runs and isinstance(self.stage.decoder, Words):
             last = self._restart(slot)
             output.events, output.errors = last.events, last.errors
-        else:
+        elif runs:
             rows = Rows(output.streams[:0], output.scores, output.events)
             self.decoding.flush(rows, slot, int(self.records.streams["seen"][slot]))
         output.event_rows = {slot: [None] * len(output.events.get(slot, ()))}
@@ -196,16 +194,17 @@ class Runner:
             return
         stream, layout, sources = self.records.streams[slot], self.stage.layout, self._sources
         count, length = int(stream["rows"]), int(stream["seen"])
+        origin, rate = self._origins.get(slot, 0), sources.rates.item(slot)
         if flags & FAILED:
             cause = WRONG_SCALE if stream["loud"] else _BAD_VALUE
-            failure = f"the stream failed at {layout.seconds(count):.3f} s: {cause}"
-            rows.errors.setdefault(slot, failure)
+            time = origin / rate + layout.seconds(count)
+            rows.errors.setdefault(slot, f"the stream failed at {time:.3f} s: {cause}")
         if slot in rows.errors:
             length = min(length, count * layout.step)
         earlier = len(rows.events.get(slot, []))
         self.decoding.finish(rows, slot, count, length)
         # Resampling rounds the length up, and a last frame may reach past the end.
-        duration = (sources.samples(slot) - self._origins.get(slot, 0)) / sources.rates.item(slot)
+        duration = (sources.samples(slot) - origin) / rate
         for i, event in enumerate(rows.events.get(slot, [])[earlier:], earlier):
             if event.end is not None and event.start <= duration < event.end:
                 rows.events[slot][i] = retimed(event, lambda time: min(time, duration))

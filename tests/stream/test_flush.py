@@ -92,3 +92,12 @@ def test_flushes_that_wait_are_limited_and_none_follows_the_end():
         assert len(of_type(call.finish().events, "flushed")) == 1024
         with pytest.raises(StreamError, match="finished"):
             call.flush()
+
+
+def test_a_failure_after_a_flush_is_timed_from_the_start_of_the_stream(tmp_path):
+    with Pipeline.load(ctc.write_model(tmp_path)).hub() as hub:
+        call = hub.open("call", RATE)
+        call.feed(talk(2))
+        call.flush()
+        call.feed(np.append(talk(1), np.full(RATE, np.nan)))
+        assert "failed at 3.000 s" in call.finish().error

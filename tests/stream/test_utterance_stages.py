@@ -5,6 +5,7 @@ import random
 import threading
 import zlib
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -246,6 +247,54 @@ def test_what_was_said_before_a_failure_is_still_answered():
     assert "NaN" in result.error
     (transcript,) = of_type(result.events, "transcript")
     assert float(transcript.text) > 0
+
+
+def test_long_speech_may_be_cut_after_its_denoiser_has_failed(listed):
+    audio = talk("a" * 30)
+    audio[RATE * 6 // 10] = np.nan
+    result = live(with_measure(listed("filter", "vad"), max_utterance_s=1), audio)
+    assert "NaN" in result.error
+
+
+def test_a_turn_may_end_after_its_recogniser_has_failed(listed):
+    audio = talk(0.5, "hello", 4)
+    audio[2 * RATE] = np.nan
+    assert "NaN" in live(listed("vad", "judge", "tones"), audio).error
+
+
+def test_a_snapshot_sleeps_while_a_change_waits_for_an_answer(listed, monkeypatch):
+    judge = Measure()
+    monkeypatch.setattr(Judge, "load", lambda *_: lambda heard, _: judge(heard))
+    with listed("vad", "judge", "tones").hub() as hub:
+        judge.open.clear()
+        call = hub.open("call", RATE)
+        call.run(talk(0.5, "hello", 1))
+        call.configure({"judge.threshold": 0.6})
+        sleep = hub._changed.wait
+        monkeypatch.setattr(hub._changed, "wait", lambda x: (judge.open.set(), sleep(x)))
+        assert call.snapshot()
+        assert judge.open.is_set()
+
+
+def test_ctrl_c_while_a_finish_waits_leaves_the_results_to_poll(monkeypatch):
+    with with_measure(tiny(), measure := Measure()).hub() as hub:
+        measure.open.clear()
+        call = hub.open("call", RATE)
+        call.feed(CALL)
+        with monkeypatch.context() as patch:
+            patch.setattr(hub._changed, "wait", Mock(side_effect=KeyboardInterrupt))
+            with pytest.raises(KeyboardInterrupt):
+                call.finish()
+        measure.open.set()
+        results = [hub.poll(60)["call"]]
+        while not results[-1].final:
+            results.append(hub.poll(60)["call"])
+        assert len(spans(joined(results).events)) == 3
+
+
+def test_answers_still_come_once_the_main_thread_has_ended(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as Python then does
+    assert len(spans(live(with_measure(tiny()), CALL).events)) == 3
 
 
 def test_a_damaged_snapshot_is_refused_or_runs(listed):
