@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from support import media
+from support import media, whisper
 from support.commands import SPEECH, run, start
 from support.corpus import ECHO
 from support.data import ROOT
@@ -226,6 +226,11 @@ def test_version_and_models(expected):
     _, row = run("models", "--fetch", "silero-vad").stdout.splitlines()
     assert row.split()[:5] == ["silero-vad", "8,", "16", "MIT", "yes"]
     assert "silero-vad" in run("models", "silero", status=2).stderr
+
+
+def test_a_published_model_is_fetched_by_its_name():
+    whisper.manifest()
+    assert run("models", "--fetch", "whisper:tiny").stdout == "whisper:tiny is ready\n"
 
 
 @pytest.mark.parametrize(("sample", "calls"), [("score_file.py", 1), ("many_calls.py", 16)])

@@ -5,9 +5,10 @@ import sys
 import click
 
 from voxloom.engine.storage import home
-from voxloom.stream import catalogue
+from voxloom.stream import Pipeline, catalogue
 from voxloom.stream.errors import WeightsError
 from voxloom.tools.common import printable, report
+from voxloom.tools.options.networks import files_of
 from voxloom.tools.output.table import print_table
 
 
@@ -23,10 +24,19 @@ def command(names: tuple[str, ...], fetch: bool) -> None:
     \b
     Examples:
       voxloom models
-      voxloom models --fetch silero-vad
+      voxloom models --fetch silero-vad whisper:base
     """
-    entries = {name: catalogue.entry(name) for name in names or catalogue.names()}
+    listed = catalogue.names()
+    others = [x for x in names if fetch and catalogue.has(x) and x.partition(":")[0] not in listed]
+    entries = {name: catalogue.entry(name) for name in names or listed if name not in others}
     failed = False
+    for name in others:
+        try:
+            files_of(name, Pipeline.load(name), {})  # This fetches any detector that it needs too.
+            click.echo(f"{printable(name)} is ready")
+        except WeightsError as error:
+            report("error", error)
+            failed = True
     for name, entry in entries.items():
         if fetch and not entry.cached:
             click.echo(f"Fetching {name}", err=True)
@@ -41,7 +51,8 @@ def command(names: tuple[str, ...], fetch: bool) -> None:
         rates = ", ".join(f"{rate / 1000:g}" for rate in sorted(entry.rates))
         cached = "yes" if entry.cached else "no"
         rows.append((name, rates, entry.licence, cached, entry.description))
-    print_table(rows, "<")
+    if entries:
+        print_table(rows, "<")
     click.echo(f"\nThe cache is {printable(str(home()))}", err=True)
     if failed:
         sys.exit(1)

@@ -25,8 +25,8 @@ pipeline_options = options(
         metavar="NAME|FILE",
         default="silero-vad",
         show_default=True,
-        help="A name from `voxloom models`, a manifest, sherpa:FOLDER, vosk:FOLDER or "
-        "dtln-aec:FOLDER; or several, joined by +.",
+        help="A name from `voxloom models`, a manifest, whisper:SIZE, sherpa:FOLDER, vosk:FOLDER "
+        "or dtln-aec:FOLDER; or several, joined by +.",
     ),
     *(
         click.option(
