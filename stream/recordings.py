@@ -67,7 +67,7 @@ class Recording:
     def __init__(self, write: Writer, channels: int, depth: OutputDepth) -> None:
         self._write, self._depth = write, depth
         self._held: list[Array] = [np.empty(0, np.float32)] * channels
-        self.clipped = 0
+        self.frames = self.clipped = 0
 
     def append(self, channel: int, samples: Array) -> None:
         self._held[channel] = np.concatenate([self._held[channel], samples])
@@ -77,6 +77,7 @@ class Recording:
 
     def write(self, block: Array) -> None:
         """Add an array of (frames, channels)."""
+        self.frames += len(block)
         if not self._depth.floats:
             self.clipped += int(np.count_nonzero(abs(block) > 1))
         self._write(self._depth.stored(block))
@@ -98,6 +99,8 @@ def open_recording(
     output = open_output(path, done, parents=True)
     with output as file, writer(file, rate, channels, depth) as write:
         yield (recording := Recording(write, channels, depth))
+        if suffix == ".flac" and not recording.frames:  # libsndfile would not even write a header.
+            raise AudioError(f"{path} cannot be empty, and there are no samples: write a .wav")
     if recording.clipped:
         warn(f"{path}: {recording.clipped:,} samples were clipped, which --bits float avoids")
 

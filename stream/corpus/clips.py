@@ -1,8 +1,9 @@
 """What follows scoring an input: its segments are split and joined, and its audio is cut."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -27,6 +28,7 @@ Segment = tuple[float, float]
 
 _PAUSE = 0.1  # seconds over which scores are averaged, so that a pause beats a single low frame
 _SHORTEST = 2.0  # seconds that a split leaves on each side, or a quarter of the limit if less
+_EDGE = 0.3  # seconds of speech, before or after a transcript, that its clip may take in
 
 
 def join(segments: Sequence[Segment], longest: float, gap: float = math.inf) -> list[Segment]:
@@ -57,6 +59,19 @@ def split(segment: Segment, longest: float, scores: Array, step: float) -> list[
         cut = round(cut, 3)
         waiting += [(cut, end), (start, cut)]
     return join(parts, longest)
+
+
+def widened(results: Sequence[Event], speech: Iterable[Event]) -> list[Event]:
+    """Let transcripts take in the edges of their speech, which the times of words may leave out."""
+    results = sorted(results, key=lambda event: event.start)
+    starts, ends = [x.start for x in results], [x.end or x.start for x in results]
+    for segment in speech:
+        start, end = segment.start, segment.end or segment.start
+        first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
+        if first <= last:
+            starts[first] = min(starts[first], max(start, starts[first] - _EDGE))
+            ends[last] = max(ends[last], min(end, ends[last] + _EDGE))
+    return [replace(x, start=a, end=b) for x, a, b in zip(results, starts, ends, strict=True)]
 
 
 @dataclass
@@ -177,8 +192,11 @@ class Cutter:
         clips: dict[str, Clip] = {}
         wanted = EventFilter.of(self._pipeline)
         for stream, events in found.events.items():
-            for event in events:
-                if event.end and event.end > event.start and wanted.is_result(event):
+            results = [*filter(wanted.is_result, events)]
+            if self._pipeline.subject == "words":
+                results = widened(results, (x for x in events if x.type == "speech"))
+            for event in results:
+                if event.end and event.end > event.start:
                     path = segment_name(stems[stream], event.start, event.end) + ".wav"
                     clip = Clip(stream, path, event.start, event.end, event.label, event.text)
                     clips.setdefault(path, clip)

@@ -164,7 +164,7 @@ def test_real_speech_is_split_between_its_sentences():
         ("in --split nan", "number of seconds"),
         ("in --clip-bits 24", "name of a folder"),
         ("in -m echo.toml --clips clips", "gives no events"),
-        ("in -m echo.toml --join 9", "no speech segments"),
+        ("in -m echo.toml --join 9", "need a model like silero-vad"),
     ],
 )
 def test_wrong_calls(arguments, message):

@@ -13,7 +13,9 @@ from support import media, stages
 from support.commands import run
 from support.corpus import ECHO, contents, write_corpus
 from support.pipelines import TINY
+from voxloom.stream import Event
 from voxloom.stream.corpus import silences
+from voxloom.stream.corpus.clips import widened
 from voxloom.stream.corpus.job import Cutting
 
 SCENE = ("-", 1), ("t", 0.5), ("-", 0.3), ("t", 0.4), ("-", 2), ("t", 0.6), ("-", 1)
@@ -78,6 +80,21 @@ def test_channels_are_cut_together_or_picked_and_no_speech_is_named():
     soundfile.write("call.wav", np.zeros(8000), 8000)
     assert "no speech was found" in run(*call[:-1], "short.flac").stderr
     assert soundfile.info("short.flac").duration == 0.26
+
+
+@pytest.mark.parametrize("options", [["-m", "echo.toml"], ["-m", TINY, "--cut-silence"]])
+def test_an_empty_input_leaves_no_broken_flac(options):
+    soundfile.write("empty.wav", np.zeros(0), 8000)
+    told = run("score", "empty.wav", *options, "--audio", "a.flac", status=1).stderr
+    assert "a.flac cannot be empty" in told
+    assert not Path("a.flac").exists()
+
+
+def test_a_transcripts_clip_takes_in_the_edges_of_its_speech():
+    said = [Event("transcript", *x) for x in [(1.1, 2), (2.2, 3.9), (6, 7), (9, 10)]]
+    speech = [Event("speech", *x) for x in [(1, 3), (3.5, 4), (4.1, 4.2), (5, 8), (9.1, 9.9)]]
+    times = [(x.start, x.end) for x in widened(said, speech)]
+    assert times == [(1, 2), (2.2, 4), (5.7, 7.3), (9, 10)]
 
 
 @pytest.mark.parametrize("options", ["", "--channel=1", "--channel=split", "--original"])

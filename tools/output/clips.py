@@ -112,7 +112,7 @@ def fitted(cutting: Cutting, pipeline: Pipeline) -> Cutting:
     """Refuse cuts for which a pipeline finds nothing, and settle which audio they are made in."""
     name, subjects = printable(pipeline.name), {x.decoder.subject for x in pipeline.stage_list}
     if cutting.reshapes and pipeline.subject != "speech":
-        raise click.UsageError(f"{name} finds no speech segments to split or join")
+        raise click.UsageError(f"--split and --join need a model like silero-vad, and not {name}")
     if cutting.pause is not None and subjects.isdisjoint({"speech", "words"}):
         raise click.UsageError(f"{name} finds no speech: --cut-silence needs {name}+silero-vad")
     if not pipeline.subject:

@@ -60,7 +60,7 @@ class Dialogue(Printer):
         """Names that do not fit the channels are not used, as they might be wrong."""
         count, given, doubt = len(said), self._speakers, None
         if count == 1 and len(given) != 1:
-            doubt = "it has one channel, so its speakers cannot be told apart"
+            doubt = "it has one channel to transcribe, so its speakers cannot be told apart"
         elif given and len(given) != count:
             doubt = f"--speakers names {len(given)} and it has {count} channels, which are numbered"
         elif _hear_each_other(said):
