@@ -25,7 +25,7 @@ _CREDIT = WINDOW - SLACK  # samples that a stream with none waiting may always s
 _SPANS = 3  # that are timed, of which the median counts
 _SEARCHES = 4  # calls with which a search for words is timed
 _SPREAD = 0.2  # seconds of scores after which a search has reached its usual cost
-_UTTERANCE = 3  # seconds
+_UTTERANCE, _SPEECH_RATE = 3, 16_000  # the seconds and the rate of a made-up one
 _SOUND, _BANDS, _PITCH = 640, 12, 64  # a made-up vowel's samples, bands, and samples in a period
 
 
@@ -46,10 +46,10 @@ def measure(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallC
 
 def time_answers(heard: UtteranceStages) -> None:
     """Give each utterance stage a first figure for its time, which real answers then correct."""
-    sounds = itertools.islice(_babble(1, _SOUND), _UTTERANCE * _RATES[1] // _SOUND)
+    sounds = itertools.islice(_babble(1, _SOUND), _UTTERANCE * _SPEECH_RATE // _SOUND)
     piece = Piece(0, (np.hstack([*sounds]) / 32768).astype(np.float32).tobytes())
     for answerer in heard.answerers.values():
-        answerer.ask([piece], _RATES[1], answerer.defaults, urgent=True).exception()
+        answerer.ask([piece], _SPEECH_RATE, answerer.defaults, urgent=True).exception()
 
 
 def _costs(pipeline: Pipeline, slots: int, clock: Callable[[], float]) -> CallCosts:

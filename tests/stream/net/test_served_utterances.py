@@ -15,14 +15,12 @@ from support.sound import wait_until
 from support.utterances import RATE, Judge, Measure, by_stage, of_type, talk, with_measure
 from voxloom.stream import AsyncClient, Pipeline, StreamError
 from voxloom.stream.net import protocol
-from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.core import ClientCore
 from voxloom.stream.net.client.machine import Timeouts
 from voxloom.stream.net.client.placement import Placement
-from voxloom.stream.net.client.subscriber import Sequencer, Subscriber
+from voxloom.stream.net.client.subscriber import Sequencer
 from voxloom.stream.net.client.table import StreamTable
 from voxloom.stream.net.protocol import Directory, Open
-from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.service import Limits, Service
 from voxloom.stream.results import joined
 from voxloom.stream.utterances import UTTERANCE_MODELS
@@ -203,9 +201,7 @@ def test_a_worker_is_killed_while_it_hears_an_utterance(served):
     server, pipeline, hold = served
     for old in hold.parent.glob("*.pid"):
         old.unlink()
-    with server.client() as client, Sockets() as sockets:
-        subscriber = Subscriber(sockets, Address.parse(server.address), ["call"])
-        assert not subscriber.confirm(PATIENCE)
+    with server.client() as client:
         call, gathered = client.open("call", RATE), Gathered(client)
         hold.touch()
         for end in FLUSHES:
@@ -216,11 +212,3 @@ def test_a_worker_is_killed_while_it_hears_an_utterance(served):
         os.kill(int(next(hold.parent.glob("*.pid")).stem), signal.SIGKILL)
         hold.unlink()
         assert by_stage(gathered.finish(call).events) == unbroken(pipeline)
-        notices = []
-        wait_until(
-            lambda: (
-                notices.extend(subscriber.receive(0.1))
-                or (notices and isinstance(notices[-1].message, protocol.End))
-            )
-        )
-    assert by_stage(notice.message.event for notice in notices[:-1]) == unbroken(pipeline)

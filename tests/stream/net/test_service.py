@@ -82,7 +82,7 @@ def test_version_1_stays_as_it_is():
     assert json.loads(opened[8:]) | {"fingerprint": ""} == {
         **{"type": "opened", "epoch": 7, "slot": 0, "rate": 8000, "encoding": "mulaw", "offset": 0},
         **{"window": 32768, "width": 1, "audio": False, "fingerprint": "", "flags": 7},
-        **{"configurable": True, "stages": None, "flushes": 0},  # An older client ignores these.
+        **{"configurable": True, "stages": None, "flushes": 0, "far_end": False},  # new fields
     }
     row = bytes.fromhex("07000000 02000000 00000000 00000000 a000000000000000")
     scores = pipelines.tiny().score(np.zeros(160), 8000).scores.tobytes()
