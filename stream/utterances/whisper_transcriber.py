@@ -27,6 +27,9 @@ _NO_SPEECH = 0.6  # the chance of that, above which a window without words is le
 # For some chances of no speech, this is the least likelihood of a text that was really said.
 _LIKELIHOODS = {0: 0.12, 0.4: 0.2, _NO_SPEECH: 0.35, 1: 0.7}
 _RETRY_MARGIN = 0.15
+# Invented text is short or repeats itself, while an odd voice can get a high chance of no speech.
+# So for a text of this many different tokens, that chance counts as no more than even.
+_VARIED = 20
 _LOYALTY = 20  # the odds, before a window is heard, on the language that has been spoken so far
 _PROMPT = 96  # tokens of hotwords. A longer prompt favours each of them less.
 _COMPARED = 48  # characters of a hotword, by which it is ranked
@@ -156,7 +159,8 @@ class Transcriber:
 
 def _is_invented(draft: Draft, is_retry: bool) -> bool:
     """Sound that the model has once passed over is more often noise, so it takes more proof."""
-    least = np.interp(draft.no_speech, [*_LIKELIHOODS], [*_LIKELIHOODS.values()])
+    no_speech = min(draft.no_speech, 0.5 if len({*draft.tokens}) >= _VARIED else 1)
+    least = np.interp(no_speech, [*_LIKELIHOODS], [*_LIKELIHOODS.values()])
     return not draft.tokens or bool(draft.likelihood < least + _RETRY_MARGIN * is_retry)
 
 

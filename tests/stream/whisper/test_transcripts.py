@@ -90,6 +90,13 @@ def test_speech_after_an_early_stop_or_a_loop_is_not_lost(monkeypatch, fault):
     assert_each_piece_has_its_words(heard(*(clip(x)[0] for x in names), language="en"), names)
 
 
+def test_a_long_text_is_kept_though_the_model_doubts_that_it_is_speech(monkeypatch):
+    network, (audio, words) = whisper.model()._network, clip("1688-142285-0001")
+    drafts = iter([[Draft(network.tokens(" " + " ".join(words)), 0.44, 0.86, is_cut=False)]])
+    monkeypatch.setattr(network, "decode", lambda *_: next(drafts, [Draft([], 0, 1, False)]))
+    assert heard(audio, language="en")[0].text.split() == words
+
+
 def test_what_is_said_twice_is_written_twice():
     events = heard(*[clip(SILLY)[0]] * 2, language="en")
     assert_each_piece_has_its_words(events, [SILLY] * 2)
