@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +29,7 @@ from voxloom.stream.stages.stage import INPUT, Stage
 from voxloom.stream.utterances.base import UtteranceSettings
 
 _BATCH = 8  # windows of a recording, for a model that takes several
+_LONGEST_ERROR = 2000  # characters
 
 
 @dataclass
@@ -271,8 +273,10 @@ class UtteranceStages:
 
 
 def _failure(start: float, error: BaseException) -> StreamError:
-    where = f"the utterance at {start:.3f} s failed"
-    return StreamError("failed", f"{where}: {type(error).__name__}: {error}")
+    """The text is the user's, and a worker must be able to send it."""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_ERROR]
+    text = text.encode(errors="backslashreplace").decode()
+    return StreamError("failed", f"the utterance at {start:.3f} s failed: {text}")
 
 
 def _settings(stream: StreamRecord, number: int, cut: Cut | None = None) -> UtteranceSettings:

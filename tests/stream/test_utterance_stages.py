@@ -229,6 +229,7 @@ def test_calls_are_answered_before_files():
     ("function", "cause"),
     [
         (lambda heard: 1 / 0, "ZeroDivisionError"),
+        (Mock(side_effect=OSError("no caf\udce9.txt")), r"OSError: no caf\udce9.txt"),
         (lambda heard: ["text"], "not an Event"),
         (lambda heard: [Event("level", float("nan"))], "start"),
     ],
