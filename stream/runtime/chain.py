@@ -33,6 +33,7 @@ from voxloom.stream.runtime.wants import Wants, wants_of
 from voxloom.stream.stages.stage import INPUT, Stage, routed
 
 MAX_CHANGES = 1024  # of one stream's settings, and flushes, that wait for their audio
+MAX_MARKERS = 256  # flushes and turn ends that wait for answers, at which the next flush waits too
 MAX_LAG = 60  # seconds of audio beyond an unanswered utterance, at which a stream is held back
 
 
@@ -233,10 +234,9 @@ class Chain:
     def _attend(self, slot: int) -> StepOutput:
         """Take a stream's answers, and make its next flush if that is due."""
         stream, sources = self._streams[slot], self.first.sources
-        changes = stream.changes
         self._due.discard(slot)
-        if flush := bool(changes) and changes[0].flush and changes[0].offset <= sources.taken[slot]:
-            changes.pop(0)
+        if flush := self._is_due(stream) and stream.changes[0].flush:
+            stream.changes.pop(0)
             stream.flushes += 1
             flush = slot not in self.heard.ending
         output = self.first.flush(slot) if flush else self.first.blank(slot)
@@ -315,8 +315,11 @@ class Chain:
         changes, agendas = stream.changes, stream.progress.agendas
         if not changes or changes[0].offset > self.first.sources.taken.item(stream.slot):
             return False
+        if changes[0].flush:
+            has_failed = stream.slot not in self._feeder.streams
+            return has_failed or len(stream.progress.markers) < MAX_MARKERS
         turns = (self.stages[number].turns for number in stream.later)
-        return changes[0].flush or not any(agendas[x].cuts for x in turns if x != INPUT)
+        return not any(agendas[x].cuts for x in turns if x != INPUT)
 
     def _lacks_far_end(self, slot: int) -> bool:
         return self.stages[0].takes_far_end and self.first.sources.formats[slot].channels == 1

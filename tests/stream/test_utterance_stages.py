@@ -212,6 +212,23 @@ def test_a_stream_that_is_far_ahead_of_its_answers_is_held_back_and_loses_nothin
     assert by_stage(joined(results).events) == by_stage(expected.events)
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_flushes_do_not_pile_up_behind_an_answer(monkeypatch, fails):
+    monkeypatch.setattr(chain, "MAX_MARKERS", 4)
+    measure = Measure()
+    with with_measure(tiny(), lambda heard: [*measure(heard), *["no event"] * fails]).hub() as hub:
+        measure.open.clear()
+        call, results = hub.open("call", RATE), []
+        call.feed(talk(0.5, "hello"))
+        for _ in range(20):
+            call.flush()
+            results += hub.poll().values()
+        assert hub._chain.flushes(0) == 4
+        measure.open.set()
+        result = joined([*results, call.finish()])
+        assert result.error if fails else len(of_type(result.events, "flushed")) == 20
+
+
 def test_calls_are_answered_before_files():
     with with_measure(tiny(), measure := Measure()).hub() as hub:
         measure.open.clear()
