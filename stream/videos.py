@@ -81,7 +81,7 @@ class _Remuxer:
             elif _can_hold(new, stream):
                 self._copies[stream.index] = _add_copy(new, stream)
                 if _has_own_shape(stream) and not _is_quicktime(new):  # PyAV cannot set it there.
-                    warn(f"{path} loses the picture's aspect ratio, which a .mp4 or .mov keeps")
+                    raise AudioError(f"{path} would lose the picture's shape: write a .mp4 or .mov")
             elif stream.type == "video" and not stream.disposition & Disposition.attached_pic:
                 raise AudioError(f"{path} cannot hold {_described(stream)}: try a .mkv or a .mov")
             elif not _is_rebuilt(stream):
@@ -265,7 +265,8 @@ def _has_own_shape(stream: Stream) -> bool:
     """Whether only its container says that a picture is stretched."""
     if not isinstance(stream, av.VideoStream):
         return False
-    return (stream.sample_aspect_ratio or 1) != (stream.codec_context.sample_aspect_ratio or 1)
+    shown, coded = stream.sample_aspect_ratio or 1, stream.codec_context.sample_aspect_ratio or 1
+    return abs(shown / coded - 1) > 0.01  # Matroska rounds a picture's width to whole pixels.
 
 
 def _is_quicktime(container: OutputContainer) -> bool:

@@ -62,8 +62,10 @@ def split(segment: Segment, longest: float, scores: Array, step: float) -> list[
 
 
 def widened(results: Sequence[Event], speech: Iterable[Event]) -> list[Event]:
-    """Let transcripts take in the edges of their speech, which the times of words may leave out."""
-    results = sorted(results, key=lambda event: event.start)
+    """Let transcripts take in the edges of their speech, which the times of words may leave out.
+
+    They must be in order.
+    """
     starts, ends = [x.start for x in results], [x.end or x.start for x in results]
     for segment in speech:
         start, end = segment.start, segment.end or segment.start
@@ -192,13 +194,15 @@ class Cutter:
         clips: dict[str, Clip] = {}
         wanted = EventFilter.of(self._pipeline)
         for stream, events in found.events.items():
-            results = [*filter(wanted.is_result, events)]
+            results = cuts = [*filter(wanted.is_result, events)]
             if self._pipeline.subject == "words":
-                results = widened(results, (x for x in events if x.type == "speech"))
-            for event in results:
-                if event.end and event.end > event.start:
+                results.sort(key=lambda event: event.start)
+                cuts = widened(results, (x for x in events if x.type == "speech"))
+            for event, cut in zip(results, cuts, strict=True):
+                if event.end and cut.end and event.end > event.start:
+                    # It has the name that the format `segments` gives its event.
                     path = segment_name(stems[stream], event.start, event.end) + ".wav"
-                    clip = Clip(stream, path, event.start, event.end, event.label, event.text)
+                    clip = Clip(stream, path, cut.start, cut.end, event.label, event.text)
                     clips.setdefault(path, clip)
         return sorted(clips.values(), key=lambda clip: (clip.start, clip.stream))
 

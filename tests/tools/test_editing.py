@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -127,7 +128,7 @@ def test_a_corpus_is_cut_alike_by_any_jobs_and_resumes():
     assert Cutting(join=3).described() == {"split": None, "join": 3, "gap": None}
 
 
-def write_video(path, codec, start):
+def write_video(path, codec, start, aspect=None):
     """A turned picture with a title, chapters and two languages, whose sound begins at `start`."""
     made = media.encode(
         "matroska", codec, [media.VOICE[:32000]] * 2, rate=48000, start=start, video=3, default=0,
@@ -139,6 +140,8 @@ def write_video(path, codec, start):
         for copy, stream in zip(copies, old.streams, strict=True):
             copy.metadata["language"] = stream.language or "und"
         copies[-1].set_display_rotation(90)
+        if aspect:
+            copies[-1].codec_context.sample_aspect_ratio = aspect
         new.metadata["title"] = "Monday"
         chapter = {"id": 1, "start": 0, "end": 2000, "time_base": old.streams[0].time_base}
         new.set_chapters([chapter | {"metadata": {"title": "One"}}])
@@ -176,6 +179,15 @@ def test_a_video_keeps_all_but_its_sound_and_that_is_in_sync(old, new, codec, st
         new, call[-1] + new
     )  # A copy is the user's, and is let be if it has the same bytes.
     run(*call[:-1], call[-1] + new)
+
+
+def test_a_stretched_picture_keeps_its_shape_or_is_refused():
+    write_video("old.mp4", "aac", 0, Fraction(4, 3))
+    run(*(call := ["score", "old.mp4", "-m", "echo.toml", "--audio"]), "new.mov")
+    with av.open("new.mov") as file:
+        assert file.streams.video[0].sample_aspect_ratio == Fraction(4, 3)
+    assert "write a .mp4 or .mov" in run(*call, "new.mkv", status=1).stderr
+    assert not list(Path().glob("*new.mkv*"))
 
 
 def test_videos_in_a_folder_and_one_that_cannot_be_copied():
