@@ -266,7 +266,7 @@ def _has_own_shape(stream: Stream) -> bool:
     if not isinstance(stream, av.VideoStream):
         return False
     shown, coded = stream.sample_aspect_ratio or 1, stream.codec_context.sample_aspect_ratio or 1
-    return abs(shown / coded - 1) > 0.01  # Matroska rounds a picture's width to whole pixels.
+    return abs(float(shown / coded) - 1) > 0.01  # Matroska rounds a width to whole pixels.
 
 
 def _is_quicktime(container: OutputContainer) -> bool:
