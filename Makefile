@@ -6,13 +6,16 @@ JOBS ?= 2  # processes that run tests; more are quicker, and take more memory
 export OPENBLAS_NUM_THREADS := 1
 unexport PYTHONDONTWRITEBYTECODE  # tests start many processes, and each would compile all it imports
 
-.PHONY: demo test test-frameworks test-wheel test-oldest test-newest test-arm lint bench
+.PHONY: demo test test-benchmarks test-frameworks test-wheel test-oldest test-newest test-arm lint bench
 
 demo: .venv/installed
 	$(BIN)/voxloom score samples/speech.flac
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n $(JOBS) --dist loadfile
+	$(BIN)/pytest -q -n $(JOBS) --dist loadfile --ignore tests/benchmarks
+
+test-benchmarks: .venv/installed-dev
+	$(BIN)/pytest -q -n $(JOBS) --dist loadfile tests/benchmarks
 
 test-frameworks: .venv/frameworks/installed
 	.venv/frameworks/bin/pytest -q -n 2 --dist loadfile \

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -23,10 +24,12 @@ SPECIAL = "endoftext startoftranscript en de translate transcribe startoflm star
 
 def checkpoint(folder, dtype=np.float32, shards=1):
     """Write one with the names of OpenAI's smallest, a few tokens, and 8 random values a row."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants
 
     whisper.manifest()
-    path = hf_hub_download("openai/whisper-tiny", "model.safetensors", local_files_only=True)
+    # It was fetched by its commit, so the cache knows no branch by which to look it up.
+    snapshots = Path(constants.HF_HUB_CACHE, "models--openai--whisper-tiny", "snapshots")
+    path = next(snapshots.glob("*/model.safetensors"))
     special = [f"<|{name}|>" for name in [*SPECIAL.split(), "notimestamps"]]
     sizes = {384: 8, 1536: 16, 51865: len(TEXT_TOKENS) + len(special) + 1501}
     random, tensors = np.random.default_rng(0), {}
