@@ -67,7 +67,7 @@ class Waiter:
 class Condition(threading.Condition):
     """A condition for which tasks of asyncio can wait too."""
 
-    def __init__(self, lock: "threading.RLock") -> None:
+    def __init__(self, lock: "threading.Lock | threading.RLock") -> None:
         super().__init__(lock)
         self.listeners: set[Callable[[], None]] = set()  # Each is called once.
 

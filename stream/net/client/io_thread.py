@@ -6,7 +6,6 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable
 
 import zmq
 
@@ -16,6 +15,7 @@ from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.core import ClientCore, WorkerSession
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.sockets import Connection, Sockets, Waker, wait, waiting
+from voxloom.stream.runtime.iteration import Condition
 
 _PACE = 0.002  # seconds between messages of audio, so that each carries many streams
 _IDLE = protocol.HEARTBEAT / 4  # seconds between turns when nothing happens
@@ -40,8 +40,7 @@ class IoThread:
         self.closed = False
         _THREADS.add(self)
         self.lock = threading.Lock()
-        self.changed = threading.Condition(self.lock)
-        self.listeners: set[Callable[[], None]] = set()  # each is called once, at the next change
+        self.changed = Condition(self.lock)
         self._core, self._sockets, self._poller = core, sockets, zmq.Poller()
         self._coordinator = sockets.dial_server(zmq.DEALER, server, sndhwm=2)
         self._coordinator.watch(self._poller)
@@ -64,12 +63,6 @@ class IoThread:
             self._audio_due = -math.inf
         self._waker.wake()
 
-    def announce(self) -> None:
-        """Wake the callers who wait for a change."""
-        self.changed.notify_all()
-        while self.listeners:
-            self.listeners.pop()()
-
     def stop(self) -> None:
         """Close the client. The caller must not hold the lock."""
         if not self.forked:
@@ -88,7 +81,7 @@ class IoThread:
         finally:
             with self.lock:  # This follows a bug too, so that no caller waits for ever.
                 self._core.close()
-                self.announce()
+                self.changed.notify_all()
             for connection in self._connections.values():
                 connection.send(protocol.encode(protocol.Bye()))
                 connection.close(_FAREWELL)
@@ -118,7 +111,7 @@ class IoThread:
             self._coordinator.send(protocol.encode(request))
 
         if ready or searching or core.table.results.batches:
-            self.announce()
+            self.changed.notify_all()
         self._awake = now < self._audio_due
         return min(pause, self._audio_due - now) if self._awake else pause
 

@@ -100,12 +100,12 @@ class ClientBase:
                 with io.lock:
                     timeout = next(request)
                     waiter = Waiter()
-                    io.listeners.add(waiter.wake)
+                    io.changed.listeners.add(waiter.wake)
                 try:
                     await waiter.wait(timeout)
                 finally:
                     with io.lock:
-                        io.listeners.discard(waiter.wake)
+                        io.changed.listeners.discard(waiter.wake)
         except StopIteration as end:
             return cast(T, end.value)
         finally:
@@ -258,7 +258,7 @@ class ClientBase:
         with suppress(StreamError):  # The client has been closed, which is no error for a poll.
             if (yield from self._until(results.ready, timeout)) and not io.closed:
                 self._table.mark_polled()
-                io.announce()  # There is room for a `feed` that waits.
+                io.changed.notify_all()  # There is room for a `feed` that waits.
                 return True
         return False
 
@@ -376,7 +376,7 @@ class StreamBase(EventIterator):
         if self._machine.row and "finish" not in self._claims:
             self._core.abort(self._machine)
             self._io.hurry()
-            self._io.announce()
+            self._io.changed.notify_all()
         yield from ()
 
     def _finish(self, wait: bool) -> Request[Result | None]:
@@ -386,7 +386,7 @@ class StreamBase(EventIterator):
             self._force(self._pairing.rest, False)
         self._core.finish(stream)
         io.wake()
-        io.announce()
+        io.changed.notify_all()
         if not wait:
             return None
         ending = self._client._until(lambda: stream.final and not io.closed)
@@ -406,7 +406,7 @@ class StreamBase(EventIterator):
         result = self._keep(joined(results.take(self.id)))
         if result.final and "finish" not in self._claims:
             self._core.forget(stream)
-        self._io.announce()  # There is room for a `feed` that waits.
+        self._io.changed.notify_all()  # There is room for a `feed` that waits.
         return True
 
     def _catch_up(self, flag: int) -> Request[None]:
@@ -435,7 +435,7 @@ class StreamBase(EventIterator):
             self._claims.remove(call)
             if stream.row and not self._claims:  # With no row, its id may be another stream's.
                 results.claimed.pop(self.id, None)
-            self._io.announce()
+            self._io.changed.notify_all()
 
 
 def _is_int16(samples: Bytes | ArrayLike) -> bool:
