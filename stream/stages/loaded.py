@@ -108,9 +108,9 @@ def make(manifest: Manifest, rate: int) -> LoadedStage:
         raise
     except ValueError as error:
         raise ManifestError(f"{manifest.source}: {error}") from None
-    companions = [path for network in networks for path in network.companions]
     if isinstance(recipe.decoder, UtteranceSettings):
-        companions = [path for path in recipe.decoder.files(locate) if path not in files.values()]
+        recipe.decoder.files(locate)  # Locating them puts them in the fingerprint.
+    companions = [path for network in networks for path in network.companions]
     digests = [checksums.digest(path) for path in (*files.values(), *companions)]
     fingerprint = _fingerprint(recipe, [*digests, compiled.digest] if compiled else digests)
     runs = rate, framing, Model(mapped(graph)), recipe.decoder, layout, skip

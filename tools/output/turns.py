@@ -5,6 +5,7 @@ import unicodedata
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from voxloom.stream import Event, Word
 from voxloom.stream.texts import UNSPACED
@@ -63,12 +64,7 @@ def turns(channels: Sequence[Sequence[Event]]) -> list[Turn]:
         for channel, own in enumerate(words)
     ]
     ordered = _in_reading_order(sorted((x for own in phrases for x in own), key=lambda x: x.start))
-    groups: list[list[Turn]] = []
-    for phrase in ordered:
-        if not groups or groups[-1][0].channel != phrase.channel:
-            groups.append([])
-        groups[-1].append(phrase)
-    return [*map(_joined, groups)]
+    return [_joined([*own]) for _, own in groupby(ordered, key=lambda x: x.channel)]
 
 
 def trimmed(word: Word) -> Word:
