@@ -41,6 +41,22 @@ class Inventory:
                 return offer
         raise unknown_model(str(name)[:80], [offer.name for offer in self.offers])
 
+    def transcriber(self, name: str | None, language: str | None, assumed: Sequence[str]) -> Offer:
+        """Choose a recogniser. One that states no language is taken to know those `assumed`."""
+        self.offer()  # This raises if the server has no workers.
+        able = [offer for offer in self.offers if offer.transcribes and name in (None, offer.name)]
+        named = f" and is named {name[:200]}" if name else ""
+        if not able:
+            raise no_model(f"transcribes{named}")
+        chosen = speaking(language, able, assumed) if language else able
+        if language and not chosen:
+            known = sorted({code for offer in able for code in languages_of(offer, assumed)})
+            unstated = not all(languages_of(offer) for offer in able)
+            advice = "; --language gives that of a model which states none" if unstated else ""
+            raise no_model(f"transcribes {language[:40]}{named}, only {', '.join(known)}{advice}")
+        # A model with wake words transcribes only after one, so it is the last choice.
+        return min(chosen, key=lambda offer: bool(offer.keywords))
+
     def refusal(self) -> StreamError | None:
         """Why the server would refuse a call that names no model, if it would."""
         if not self.workers:
@@ -49,6 +65,10 @@ class Inventory:
         if not any(worker.free > 0 and worker.has_time(model) for worker in self.workers):
             return StreamError("full", f"no worker has room for a call of {model}")
         return None
+
+
+def no_model(lack: str) -> StreamError:
+    return StreamError("model", f"the server has no model that {lack}")
 
 
 def languages_of(offer: Offer, assumed: Sequence[str] = ()) -> Sequence[str]:

@@ -28,14 +28,14 @@ from voxloom.stream.net.logs import log
 
 _HANDSHAKE = 5  # seconds for TLS, and as many for a request
 _PROTOCOLS = "/stream", "/twilio", "/vosk"
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    **{f"/{x}": (x, "text/javascript") for x in ("page.js", "timeline.js", "capture.js")},
-}
+_PAGE = resources.files(__package__) / "page"
+_FILES = {"/" + file.name.removesuffix("index.html"): file for file in _PAGE.iterdir()}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
     "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src data:; media-src blob:; frame-ancestors 'none'"
+    ),
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
@@ -83,8 +83,7 @@ class Routes:
         if path in ("/healthz", "/readyz"):
             return _text(HTTPStatus.OK, "ok")
         if path in _FILES and not upgrade:
-            name, kind = _FILES[path]
-            return _body(kind, (resources.files(__package__) / "page" / name).read_bytes())
+            return _body(_TYPES[_FILES[path].name.rpartition(".")[2]], _FILES[path].read_bytes())
         if not upgrade and path != "/status" and path not in _PROTOCOLS:
             return _text(HTTPStatus.NOT_FOUND, f"the paths are {', '.join(_PROTOCOLS)}")
 

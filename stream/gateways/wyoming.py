@@ -11,9 +11,9 @@ from voxloom.stream.audio.wav import MAX_CHANNELS, integers
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import MAX_MESSAGE
 from voxloom.stream.gateways.handlers import Handler, Peer, parsed
-from voxloom.stream.gateways.inventory import languages_of, speaking, told
+from voxloom.stream.gateways.inventory import languages_of, no_model, told
 from voxloom.stream.gateways.sessions import ClientPool, Session
-from voxloom.stream.net.protocol import Offer, malformed
+from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
 
 MAX_LINE = 1 << 16  # bytes
@@ -213,7 +213,7 @@ class Wyoming(Handler):
             return task, {first.name: _Plan()}
         if task == "detect":
             return task, self._detectors()
-        offer = self._transcriber()
+        offer = self.inventory.transcriber(query.name, query.language, self._languages)
         settings = told(offer, query.language)
         hotwords = [*(query.transcript_names or ()), *(query.transcript_terms or ())]
         if hotwords and offer.hotwords:
@@ -234,23 +234,8 @@ class Wyoming(Handler):
             plan.words |= {name.strip() for name in left}
             plan.settings = {f"{able.spotter}.keywords": sorted(plan.words)}
         if not models:
-            raise _no_model(f"detects {', '.join(names or ['wake words'])[:200]}")
+            raise no_model(f"detects {', '.join(names or ['wake words'])[:200]}")
         return models
-
-    def _transcriber(self) -> Offer:
-        name, language = self._query.name, self._query.language
-        able = [x for x in self.inventory.offers if x.transcribes and name in (None, x.name)]
-        named = f" and is named {name[:200]}" if name else ""
-        if not able:
-            raise _no_model(f"transcribes{named}")
-        chosen = speaking(language, able, self._languages) if language else able
-        if language and not chosen:
-            known = sorted({code for x in able for code in languages_of(x, self._languages)})
-            unstated = not all(languages_of(offer) for offer in able)
-            advice = "; --language gives that of a model which states none" if unstated else ""
-            raise _no_model(f"transcribes {language[:40]}{named}, only {', '.join(known)}{advice}")
-        # A model with wake words transcribes only after one, so it is the last choice.
-        return min(chosen, key=lambda offer: bool(offer.keywords))
 
     def _info(self) -> dict[str, Any]:
         def item(name: str, description: str, **more: object) -> dict[str, object]:
@@ -271,10 +256,6 @@ class Wyoming(Handler):
     def _send(self, type: str, **fields: object) -> None:
         data = msgspec.json.encode({key: x for key, x in fields.items() if x is not None})
         self.peer.send(msgspec.json.encode({"type": type, "data_length": len(data)}) + b"\n" + data)
-
-
-def _no_model(lack: str) -> StreamError:
-    return StreamError("model", f"the server has no model that {lack}")
 
 
 def _converted(data: dict[str, Any], kind: type[T]) -> T:
