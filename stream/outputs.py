@@ -211,13 +211,3 @@ def clean_up(paths: Iterable[Path]) -> None:
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path)) if os.path.islink(path) else path  # noqa: PTH114 (Path may raise)
-
-
-def cue_times(start: float, end: float, point: str = ",") -> str:
-    """Format a subtitle's line of times. SRT has a comma for the point."""
-
-    def time(seconds: float) -> str:
-        whole, part = divmod(round(seconds * 1000), 1000)
-        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{part:03}"
-
-    return f"{time(start)} --> {time(end)}"

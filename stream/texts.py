@@ -1,4 +1,4 @@
-"""Reading the text files that users write, and joining words into text."""
+"""Reading the text files that users write, joining words, and making text safe to print."""
 
 import re
 from collections.abc import Sequence
@@ -44,3 +44,14 @@ def joined(words: Sequence[str], before: bool = True, after: bool = True) -> str
     pairs = pairwise(bool(UNSPACED.match(word)) for word in words)
     rest = (" " * gaps[pair] + word for pair, word in zip(pairs, words[1:], strict=True))
     return "".join([*words[:1], *rest])
+
+
+def printable(text: str) -> str:
+    """Put `text` on one line, with escapes for control characters and a file name's stray bytes."""
+    return "".join(c if c.isprintable() or c in "\u200c\u200d" else _escape(c) for c in text)
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character.encode("unicode_escape").decode()

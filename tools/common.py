@@ -26,17 +26,6 @@ def _expected_errors() -> tuple[type[Exception], ...]:
     return (AudioError, ManifestError, MissingExtraError, ModelError, OSError, StreamError)
 
 
-def printable(text: str) -> str:
-    """Put `text` on one line, with escapes for control characters and a file name's stray bytes."""
-    return "".join(c if c.isprintable() or c in "\u200c\u200d" else _escape(c) for c in text)
-
-
-def _escape(character: str) -> str:
-    if "\udc80" <= character <= "\udcff":
-        return f"\\x{ord(character) - 0xDC00:02x}"
-    return character.encode("unicode_escape").decode()
-
-
 def describe(error: object) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
@@ -45,6 +34,8 @@ def describe(error: object) -> str:
 
 def report(kind: str, message: object) -> None:
     """Print an error or a warning on standard error."""
+    from voxloom.stream.texts import printable  # late, for `--help`
+
     lines = (printable(line) for line in describe(message).split("\n"))
     erase = ERASE_LINE if sys.stderr and sys.stderr.isatty() else ""  # a meter may be there
     click.echo(f"{erase}voxloom: {kind}: " + "\n".join(lines), err=True)
@@ -58,7 +49,7 @@ def plain_failures() -> Iterator[None]:
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_, **__: report("warning", printable(str(text)))
+            warnings.showwarning = _show_warning
             yield
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -77,6 +68,10 @@ def plain_failures() -> Iterator[None]:
         sys.exit(2 if isinstance(error, ManifestError) else 1)
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    report("warning", str(message).replace("\n", "\\n"))
 
 
 def _abandon_output() -> None:

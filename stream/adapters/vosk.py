@@ -18,12 +18,12 @@ from voxloom.stream.adapters.calls import CallStream, File, Server, shared_model
 from voxloom.stream.decoders.search import LONG_UTTERANCE
 from voxloom.stream.decoders.words import MAX_ALTERNATIVES, MAX_UTTERANCE, Endpoint, Words
 from voxloom.stream.errors import StreamError, warn
-from voxloom.stream.outputs import cue_times
 from voxloom.stream.pipeline import Pipeline
 from voxloom.stream.recognition.decoder import Kaldi
 from voxloom.stream.recognition.settings import ENDPOINTS
 from voxloom.stream.results import Event, retimed
 from voxloom.stream.stages.loaded import LoadedStage
+from voxloom.stream.subtitles import cue_times
 
 __all__ = [
     "BatchModel",

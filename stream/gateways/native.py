@@ -1,21 +1,26 @@
 """Our own WebSocket protocol: audio in binary messages, and all else in JSON."""
 
-from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 
 from voxloom.stream.audio.encodings import encode
+from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.handlers import Handler, Peer, parsed
+from voxloom.stream.gateways.handlers import Peer, parsed
+from voxloom.stream.gateways.peaks import Peaks
 from voxloom.stream.gateways.sessions import ClientPool, Session
-from voxloom.stream.gateways.uploads import Upload
+from voxloom.stream.gateways.settings import MAX_UPLOAD
+from voxloom.stream.gateways.uploads import FileHandler, Upload, check_size
 from voxloom.stream.net.protocol import checked_id, malformed
-from voxloom.stream.results import Result
+from voxloom.stream.results import Event, Result
+from voxloom.stream.runtime.wants import WANTS
+from voxloom.stream.subtitles import Subtitles
 from voxloom.stream.validation import suggestion
 
 # A message holds no more than these, and so stays below the 1 MiB that many clients allow.
 _MAX_SCORES, _MAX_SAMPLES = 1 << 14, 1 << 16
+_OWN_WANTS = "progress", "input", "subtitles"  # The gateway makes these, and the server the others.
 
 
 class _Message(msgspec.Struct, tag=lambda name: name[1:].lower(), forbid_unknown_fields=True):
@@ -27,7 +32,9 @@ class _Start(_Message):
     model: str | None = None
     rate: int | None = None  # Without a rate, the audio is a file.
     encoding: str | None = None
-    track: Annotated[int, msgspec.Meta(ge=0)] | None = None  # of a file
+    name: str = ""  # of a file, as are the next two
+    size: int = 0
+    track: Annotated[int, msgspec.Meta(ge=0)] | None = None
     settings: dict[str, Any] | None = None
     want: tuple[str, ...] = ("events", "audio")
     live: bool | None = None  # whether it is a call or a file; None: judge by its pace
@@ -51,23 +58,23 @@ _Request = _Start | _Configure | _Flush | _End
 _MESSAGE = msgspec.json.Decoder[_Request](_Request, strict=False)
 
 
-class Native(Handler):
+class Native(FileHandler):
     name = "stream"
 
-    def __init__(self, pool: ClientPool, peer: Peer) -> None:
-        super().__init__(pool, peer)
+    def __init__(self, pool: ClientPool, peer: Peer, max_upload: int = MAX_UPLOAD) -> None:
+        super().__init__(pool, peer, max_upload)
         self._start: _Start | None = None
         self._encoding = "s16le"  # of the audio that is sent back
         self._session: Session | None = None
-        self._upload: Upload | None = None
+        self._subtitles: dict[str, Subtitles] = {}
         self._rows: dict[str, int] = {}  # how many each stage has sent
 
     def receive(self, message: str | bytes) -> None:
         if isinstance(message, bytes):
             if self._start is None and message:
                 self._begin(_Start())
-            if self._upload:
-                self._upload.write(message)
+            if self.upload:
+                self.upload.write(message)
             elif self._session:
                 self._session.feed(message)
             return
@@ -78,7 +85,7 @@ class Native(Handler):
                 self._session.configure(settings, self._on_configured)
             case _Configure():
                 self._on_configured("settings can be changed once the stream is ready")
-            case _Flush() if self._session and not self._upload:
+            case _Flush() if self._session and not self.upload:
                 self._session.flush()
             case _Flush():
                 raise malformed("a flush needs a start with a rate: a file's bytes name no sample")
@@ -86,6 +93,18 @@ class Native(Handler):
                 self.close()
             case _:
                 raise malformed("a stream has one start, which comes before its audio")
+
+    def on_file(self, audio: AudioFile, streams: int) -> list[Session]:
+        self._duration = audio.length and audio.length / audio.rate
+        self._peaks = Peaks(audio.rate)
+        return [self._open(audio.rate, "f32le")]
+
+    def on_samples(self, samples: Samples) -> None:
+        if self._start and self._session and self.upload and "progress" in self._start.want:
+            done = {"seconds": self._session.seconds, "read": self.upload.taken}
+            own = {"audio": encode(samples[0], "s16le")} if "input" in self._start.want else {}
+            peaks = self._peaks.of(samples[0])
+            self._send("progress", **done, duration=self._duration, peaks=peaks, **own)
 
     def on_open(self, session: Session) -> None:
         own = {"id": session.id, "model": self._offer.name, "rate": session.rate}
@@ -111,26 +130,8 @@ class Native(Handler):
             if event.audio is not None:
                 fields["audio"] = encode(event.audio, self._encoding)
             self._send(**fields)
-
-    def on_error(self, session: Session, error: StreamError) -> None:
-        if self._upload:
-            self._upload.abort(error)
-        self.close(error)
-
-    def abort(self, error: StreamError) -> None:
-        if self._upload:
-            self._upload.abort(error)
-        super().abort(error)
-
-    def _finish_sessions(self) -> None:
-        if self._upload:
-            self._upload.end()
-        else:
-            super()._finish_sessions()
-
-    def _close_if_done(self) -> None:
-        if not self._upload:
-            super()._close_if_done()
+            if self._subtitles and event.type == "transcript" and event.words:
+                self._send_subtitles(event)
 
     def _send_last(self) -> None:
         if self.error:
@@ -145,31 +146,36 @@ class Native(Handler):
         if stray := min((start.stages or set()) - {*scored}, default=None):
             advice = suggestion(stray[:80], scored) if scored else "this model gives no scores"
             raise malformed(f"no stage with scores is named {stray[:80]!r}: {advice}")
-        options: dict[str, Any] = {
-            "settings": start.settings,
-            "want": start.want,
-            "live": start.live,
-        }
+        if stray := min({*start.want} - {*WANTS, *_OWN_WANTS}, default=None):
+            advice = suggestion(stray[:80], [*WANTS, *_OWN_WANTS])
+            raise StreamError("want", f"want cannot be {stray[:80]!r}: {advice}")
+        if "subtitles" in start.want:
+            self._subtitles = {"srt": Subtitles(vtt=False), "vtt": Subtitles(vtt=True)}
         if start.rate is not None:
-            options |= {"far_end": "interleaved"} if start.far_end else {}
-            session = self._open(options, start.rate, start.encoding or "s16le")
-            self._encoding = session.format.encoding
+            self._encoding = self._open(start.rate, start.encoding or "s16le").format.encoding
         elif start.far_end:
             raise StreamError("far_end", "a far end is a channel of raw samples, which need a rate")
         elif start.encoding is not None:
             raise StreamError("rate", "raw samples need a rate, and a file needs no encoding")
         else:
-            open = partial(self._open, options)
-            self._upload = Upload(open, self.add_queued, self._on_decoded, start.track)
+            check_size(start.size, self.max_upload)
+            self.upload = Upload(self, start.name, track=start.track)
 
-    def _open(self, options: dict[str, Any], rate: int, encoding: str) -> Session:
-        self._session = Session(self, self._id, self._offer.name, rate, encoding, **options)
+    def _open(self, rate: int, encoding: str) -> Session:
+        assert self._start
+        start, model = self._start, self._offer.name
+        want = {"events" if each == "subtitles" else each for each in start.want} & {*WANTS}
+        options: dict[str, Any] = {"settings": start.settings, "want": want, "live": start.live}
+        options |= {"far_end": "interleaved"} if start.far_end else {}
+        self._session = Session(self, self._id, model, rate, encoding, **options)
         return self._session
 
-    def _on_decoded(self, error: StreamError | None) -> None:
-        """A close that came while the file was being decoded has waited for this."""
-        self._upload, self.closing = None, False
-        self.close(error)
+    def _send_subtitles(self, transcript: Event) -> None:
+        pieces = {
+            name: each.heading + each.of(transcript) for name, each in self._subtitles.items()
+        }
+        self._subtitles["vtt"].heading = ""
+        self._send("subtitles", **pieces)
 
     def _on_configured(self, refusal: str | None) -> None:
         self._send("configured", refusal=refusal)

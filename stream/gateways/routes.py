@@ -114,7 +114,7 @@ class Routes:
         """A WebSocket at an unknown path is Vosk's, as on vosk-server."""
         settings, pool = self._settings, self._pool
         if path == "/stream":
-            return partial(Native, pool)
+            return partial(Native, pool, max_upload=settings.max_upload)
         if path == "/twilio":
             access = None if admitted else settings.access
             return partial(Twilio, pool, return_audio=settings.return_audio, access=access)

@@ -8,6 +8,8 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.net.addresses import Address
 
+MAX_UPLOAD = 2 << 30  # bytes, unless another limit is given
+
 
 class GatewaySettings(msgspec.Struct, frozen=True, kw_only=True):
     http: Address | None = None
@@ -21,6 +23,7 @@ class GatewaySettings(msgspec.Struct, frozen=True, kw_only=True):
     languages: tuple[str, ...] = ("en",)
     vosk_rate: int = 8000
     max_connections: int = 4096
+    max_upload: int = MAX_UPLOAD
     peer_timeout: float = 60  # seconds, as is the next
     drain_timeout: float = 5
 

@@ -8,7 +8,7 @@ import click
 
 from voxloom.engine import vlm
 from voxloom.stream import Pipeline, outputs
-from voxloom.tools.common import printable
+from voxloom.stream.texts import printable
 from voxloom.tools.inputs.matrices import MatrixSource
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.utterances import input_options

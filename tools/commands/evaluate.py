@@ -15,8 +15,8 @@ from voxloom.stream.corpus.entries import End, Update
 from voxloom.stream.corpus.job import JobSettings
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.errors import warn
-from voxloom.stream.texts import TextError
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import TextError, printable
+from voxloom.tools.common import report
 from voxloom.tools.inputs.references import SILENCES, SpeechTimes
 from voxloom.tools.inputs.word_references import Transcripts
 from voxloom.tools.options.audio import Reading, audio_options

@@ -14,7 +14,7 @@ from voxloom.engine.graph import timekeeping
 from voxloom.engine.graph.nodes import SATURATIONS, Affine, Host, weight_bytes
 from voxloom.engine.passes import Schedule
 from voxloom.stream import Pipeline
-from voxloom.tools.common import printable
+from voxloom.stream.texts import printable
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options.networks import files_of, load_options, networks_of, open_model
 from voxloom.tools.options.overwrite import overwrite_option

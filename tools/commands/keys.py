@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from voxloom.stream.net import keys
-from voxloom.tools.common import printable
+from voxloom.stream.texts import printable
 
 
 def _option(role: str, what: str) -> click.Option:

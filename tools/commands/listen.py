@@ -17,7 +17,8 @@ from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
 from voxloom.stream.results import PROVISIONAL
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.options import remote
 from voxloom.tools.options.pipelines import all_settings, load_pipeline, pipeline_options
 from voxloom.tools.output.events import Jsonl, Printer

@@ -7,7 +7,8 @@ import click
 from voxloom.engine.storage import home
 from voxloom.stream import Pipeline, catalogue
 from voxloom.stream.errors import WeightsError
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.output.table import print_table
 

@@ -20,7 +20,8 @@ from voxloom.stream.net.protocol import Offer
 from voxloom.stream.outputs import discard
 from voxloom.stream.recordings import GATED_CHANNELS, Recording
 from voxloom.stream.results import PROVISIONAL, Result
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options

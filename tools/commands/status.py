@@ -9,7 +9,8 @@ from voxloom.stream.net import coordinator
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Histogram, Listing
 from voxloom.stream.net.sockets import Sockets
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.options.remote import server_options, timeout_option, wrong_calls
 from voxloom.tools.output.table import print_table
 

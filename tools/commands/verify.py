@@ -17,7 +17,8 @@ from voxloom.engine.quantize.fidelity import Difference
 from voxloom.stream import Pipeline
 from voxloom.stream.fixed_point import running
 from voxloom.stream.fixed_point.comparison import Comparison
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.inputs.matrices import MatrixSource
 from voxloom.tools.inputs.utterances import input_options
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model

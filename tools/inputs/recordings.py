@@ -13,7 +13,8 @@ from voxloom.stream import outputs
 from voxloom.stream.audio.files import SUFFIXES
 from voxloom.stream.corpus.job import Input
 from voxloom.stream.errors import warn
-from voxloom.tools.common import describe, printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import describe, report
 from voxloom.tools.inputs import kaldi, nemo
 from voxloom.tools.inputs.ids import distinct
 from voxloom.tools.inputs.lists import SPECIFIERS, is_folder, list_lines, places

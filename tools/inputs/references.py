@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 
 from voxloom.stream.audio.reader import Channel
 from voxloom.stream.corpus.job import Input, stamp, stream_ids
-from voxloom.stream.texts import TextError
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import TextError, printable
+from voxloom.tools.common import report
 from voxloom.tools.inputs import annotations
 from voxloom.tools.inputs.annotations import Interval, read_reference
 from voxloom.tools.inputs.ids import as_text, token

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from voxloom.stream.audio.reader import Channel
 from voxloom.stream.corpus.job import Input
-from voxloom.stream.texts import TextError
-from voxloom.tools.common import describe, printable, report
+from voxloom.stream.texts import TextError, printable
+from voxloom.tools.common import describe, report
 from voxloom.tools.inputs import transcripts
 from voxloom.tools.inputs.annotations import Interval, read_reference
 from voxloom.tools.inputs.ids import as_text, token

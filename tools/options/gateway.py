@@ -16,7 +16,7 @@ from voxloom.tools.options.remote import parse_port
 _DEFAULTS = GatewaySettings()
 _FILE = click.Path(exists=True, dir_okay=False)
 _PORTS = {
-    "http": "Serve the page, health checks and WebSockets: ours, Twilio's and Vosk's.",
+    "http": "Serve the page, and the protocols of Deepgram, OpenAI, Twilio, Vosk and Voxloom.",
     "wyoming": "Serve Wyoming, for Home Assistant.",
     "audiosocket": "Serve AudioSocket, for Asterisk.",
 }
@@ -47,7 +47,7 @@ gateway_options = options(
     click.option("--tls-cert", type=_FILE, help="Serve --http over TLS, with this PEM chain."),
     click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file."),
     _secret_option(
-        "--token", envvar="VOXLOOM_TOKEN", help="What a WebSocket must give to be admitted."
+        "--token", envvar="VOXLOOM_TOKEN", help="What a client must give to be admitted."
     ),
     click.option(
         "--allow-origin",
@@ -72,7 +72,7 @@ gateway_options = options(
         metavar="CODE",
         multiple=True,
         default=_DEFAULTS.languages,
-        help="For Wyoming, the language of models that state none. May be repeated.",
+        help="The language of models that state none. May be repeated.",
     ),
     _option(
         "--vosk-rate",
@@ -87,6 +87,14 @@ gateway_options = options(
         default=_DEFAULTS.max_connections,
         metavar="N",
         help="Of the gateway, in all its protocols.",
+    ),
+    _option(
+        "--max-upload",
+        type=click.IntRange(1, 1 << 20),
+        default=_DEFAULTS.max_upload >> 20,
+        callback=lambda _, __, mebibytes: mebibytes << 20,
+        metavar="MIB",
+        help="The largest file that a client may send.",
     ),
     _option(
         "--peer-timeout",
@@ -121,5 +129,7 @@ def gateway_settings(values: dict[str, Any]) -> GatewaySettings:
     settings.tls()
     if settings.http:
         with needing("gateway"):
+            import h11  # noqa: F401
+            import multipart  # noqa: F401
             import picows  # noqa: F401
     return settings

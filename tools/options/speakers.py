@@ -6,7 +6,7 @@ from dataclasses import replace
 import click
 from click.core import ParameterSource
 
-from voxloom.tools.common import printable
+from voxloom.stream.texts import printable
 from voxloom.tools.options.audio import Reading
 
 

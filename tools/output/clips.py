@@ -17,7 +17,8 @@ from voxloom.stream.corpus.entries import Clip
 from voxloom.stream.corpus.job import Channel, Cutting
 from voxloom.stream.errors import warn
 from voxloom.stream.outputs import clean_up, open_addition, open_output
-from voxloom.tools.common import options, printable
+from voxloom.stream.texts import printable
+from voxloom.tools.common import options
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
 from voxloom.tools.output.sinks import Sink, Started

@@ -7,7 +7,8 @@ from itertools import pairwise
 import click
 
 from voxloom.stream import Event
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.output.events import Printer
 from voxloom.tools.output.turns import trimmed, turns
 

@@ -15,10 +15,9 @@ import click
 from voxloom.stream import Event, Word
 from voxloom.stream.corpus.job import segment_name
 from voxloom.stream.corpus.listing import EventFilter
-from voxloom.stream.outputs import cue_times
-from voxloom.tools.common import printable
+from voxloom.stream.subtitles import Subtitles, cues
+from voxloom.stream.texts import printable
 from voxloom.tools.inputs.ids import token
-from voxloom.tools.output.cues import cues
 from voxloom.tools.output.terminal import echo
 
 
@@ -201,11 +200,14 @@ class Srt(Printer):
     """Cues must be in order of time, so those of several channels wait for the end."""
 
     single_source = True
-    _point = ","
+    _is_vtt = False
 
     def begin(self, title: str, ids: Sequence[str]) -> None:
         self._prefixes = {id: f"channel {n}: " * (len(ids) > 1) for n, id in enumerate(ids)}
-        self._held, self._count = list[tuple[float, float, list[str]]](), 0
+        self._held = list[tuple[float, float, list[str]]]()
+        self._subtitles = Subtitles(self._is_vtt)
+        if self._subtitles.heading:
+            self._write(self._subtitles.heading.removesuffix("\n"))
 
     def event(self, id: str, event: Event) -> None:
         for start, end, (first, *rest) in cues(self._words(event), _label(event)):
@@ -218,26 +220,11 @@ class Srt(Printer):
             self._cue(*cue)
 
     def _cue(self, start: float, end: float, lines: list[str]) -> None:
-        self._count += 1
-        text = self._escaped("\n".join(map(printable, lines)))
-        self._write(f"{self._count}\n{cue_times(start, end, self._point)}\n{text}\n")
-
-    def _escaped(self, text: str) -> str:
-        """SRT has no escapes. An invisible word joiner keeps a player from seeing a tag."""
-        return text.replace("<", "<\u2060").replace("{", "{\u2060").replace("-->", "--\u2060>")
+        self._write(self._subtitles.cue(start, end, lines).removesuffix("\n"))
 
 
 class Vtt(Srt):
-    _point = "."
-
-    def begin(self, title: str, ids: Sequence[str]) -> None:
-        super().begin(title, ids)
-        self._write("WEBVTT\n")
-
-    def _escaped(self, text: str) -> str:
-        import html  # late, as most runs write no subtitles
-
-        return html.escape(text, quote=False)
+    _is_vtt = True
 
 
 class TextGrid(Printer):

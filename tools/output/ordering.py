@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from voxloom.stream import Event
 from voxloom.stream.corpus.listing import WarningFilter
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.output.events import Printer
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from voxloom.stream.recordings import FORMATS, VIDEOS
-from voxloom.tools.common import options, printable
+from voxloom.stream.texts import printable
+from voxloom.tools.common import options
 from voxloom.tools.inputs.ids import as_name
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output.archives import parse_target

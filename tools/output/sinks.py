@@ -10,7 +10,8 @@ from voxloom.stream.corpus.entries import Begin, Clip, End, Entry, Notice, Updat
 from voxloom.stream.corpus.job import Input, stream_ids
 from voxloom.stream.corpus.run import Job
 from voxloom.stream.outputs import discard, open_addition, open_output
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.output.archives import Target, open_archive
 from voxloom.tools.output.events import Printer
 from voxloom.tools.output.ordering import EventOrder

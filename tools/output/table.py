@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from voxloom.tools.common import printable
+from voxloom.stream.texts import printable
 
 
 def print_table(rows: Sequence[Sequence[object]], align: str) -> None:

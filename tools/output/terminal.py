@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import click
 
 from voxloom.engine.storage import writing_to
-from voxloom.tools.common import ERASE_LINE, printable
+from voxloom.stream.texts import printable
+from voxloom.tools.common import ERASE_LINE
 
 _PERIOD = 0.1  # seconds between drawings
 _BAR = 24  # columns, where there is room

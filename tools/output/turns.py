@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from voxloom.stream import Event, Word
+from voxloom.stream.subtitles import spaced
 from voxloom.stream.texts import UNSPACED
-from voxloom.tools.output.cues import spaced
 
 # These are seconds. Another speaker's turn may come in at a pause of:
 _BREATH = 0.2  # if a sentence has ended, or if the other has just said something

@@ -13,7 +13,7 @@ from voxloom.stream import Event, Pipeline
 from voxloom.stream.decoders.base import read_labels
 from voxloom.stream.extras import needing
 from voxloom.stream.outputs import open_output
-from voxloom.tools.common import printable
+from voxloom.stream.texts import printable
 from voxloom.tools.output.terminal import clock
 from voxloom.tools.plot.sketch import Range, Sketch, Spectrogram
 from voxloom.tools.scoring.detection import Errors

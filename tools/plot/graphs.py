@@ -19,7 +19,7 @@ from voxloom.engine.graph.nodes import (
     Node,
 )
 from voxloom.stream.outputs import open_output
-from voxloom.tools.common import printable
+from voxloom.stream.texts import printable
 
 _RENDERED = (".svg", ".png", ".pdf")
 

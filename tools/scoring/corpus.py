@@ -14,7 +14,8 @@ from voxloom.stream.corpus import pools
 from voxloom.stream.corpus.job import Input
 from voxloom.stream.corpus.run import Job, open_run
 from voxloom.stream.resources import keep_freed_memory
-from voxloom.tools.common import describe, printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import describe, report
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output.progress import Meter
 from voxloom.tools.output.sinks import Sink, Storing, deliver

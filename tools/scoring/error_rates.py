@@ -10,8 +10,8 @@ from dataclasses import asdict, astuple, dataclass, field
 import click
 
 from voxloom.stream.corpus.entries import End, Update
-from voxloom.stream.texts import UNSPACED, joined
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import UNSPACED, joined, printable
+from voxloom.tools.common import report
 from voxloom.tools.inputs.word_references import Transcripts
 from voxloom.tools.output.sinks import Sink, Started
 from voxloom.tools.output.table import print_table

@@ -13,7 +13,8 @@ from voxloom.stream import outputs
 from voxloom.stream.corpus.job import AnyModel, Input, JobSettings, stamp
 from voxloom.stream.corpus.journal import SETTINGS
 from voxloom.stream.corpus.run import Job
-from voxloom.tools.common import printable, report
+from voxloom.stream.texts import printable
+from voxloom.tools.common import report
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.output import recordings
 from voxloom.tools.output.archives import Target

@@ -16,7 +16,8 @@ from voxloom.stream.corpus.features import FRAME_RATE
 from voxloom.stream.corpus.job import BareNetwork, Input, JobSettings
 from voxloom.stream.corpus.matrices import MatrixError
 from voxloom.stream.errors import warn
-from voxloom.tools.common import options, printable
+from voxloom.stream.texts import printable
+from voxloom.tools.common import options
 from voxloom.tools.inputs.matrices import MatrixTable, is_source, parse_source
 from voxloom.tools.inputs.recordings import Inputs, script_of
 from voxloom.tools.inputs.utterances import FeatureSources, input_options

@@ -16,11 +16,11 @@ from support.whisper import RATE, clip
 from support.words import said
 from voxloom.stream import Word
 from voxloom.stream.audio.encodings import as_int16
+from voxloom.stream.subtitles import cues
 from voxloom.stream.utterances import log_mel, whisper_repeats, whisper_words
 from voxloom.stream.utterances.base import Utterance
 from voxloom.stream.utterances.whisper_network import Draft
 from voxloom.stream.utterances.whisper_words import Span, Spoken, Unit
-from voxloom.tools.output.cues import cues
 from voxloom.tools.scoring.error_rates import edits, normalized
 
 SILLY, ACCOUNT, FATHER = (f"1688-142285-000{n}" for n in (2, 3, 8))

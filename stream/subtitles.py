@@ -1,16 +1,49 @@
-"""Cutting a transcript into subtitles that can be read in time."""
+"""Cutting a transcript into subtitles that can be read in time, and writing them."""
 
+import html
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from voxloom.stream import Word
+from voxloom.stream.results import Event, Word
+from voxloom.stream.texts import printable
 
 COLUMNS, SECONDS = 42, 7.0  # of a line and of a cue, as broadcasters commonly have them
 _PAUSE = 1.0  # seconds of silence that a cue never spans
 _STOP = re.compile(r"[.?!,;:…。、\uff1f\uff01\uff0c\u060c\u061f\u0964]\W*\Z")
 _TITLE = re.compile(r" ?(?:[A-Z]|Mrs?|Ms|Dr|St|Prof|Sra?)\.")  # Its full stop ends nothing.
 _UNEVEN = 8  # columns by which the longer line may grow, so that the first ends at a stop
+
+
+class Subtitles:
+    """Gives the text of an SRT or a WebVTT file, piece by piece."""
+
+    def __init__(self, vtt: bool) -> None:
+        self._vtt, self._count = vtt, 0
+        self.heading = "WEBVTT\n\n" if vtt else ""
+
+    def cue(self, start: float, end: float, lines: Sequence[str]) -> str:
+        self._count += 1
+        text = "\n".join(map(printable, lines))
+        if self._vtt:
+            text = html.escape(text, quote=False)
+        else:  # SRT has no escapes. An invisible word joiner keeps a player from seeing a tag.
+            text = text.replace("<", "<\u2060").replace("{", "{\u2060").replace("-->", "--\u2060>")
+        return f"{self._count}\n{cue_times(start, end, '.' if self._vtt else ',')}\n{text}\n\n"
+
+    def of(self, transcript: Event) -> str:
+        """Give all the cues of a transcript."""
+        return "".join(self.cue(*x) for x in cues(transcript.words or (), transcript.text or ""))
+
+
+def cue_times(start: float, end: float, point: str = ",") -> str:
+    """Format a subtitle's line of times. SRT has a comma for the point."""
+
+    def time(seconds: float) -> str:
+        whole, part = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{part:03}"
+
+    return f"{time(start)} --> {time(end)}"
 
 
 def cues(words: Sequence[Word], text: str) -> Iterator[tuple[float, float, list[str]]]:
