@@ -17,6 +17,9 @@ from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
 
 MAX_LINE = 1 << 16  # bytes
+# Each chunk repeats the whole text, and many clients read nothing until they have sent all their
+# audio. So beyond this many characters, the text must grow by this factor to earn another chunk.
+_SHORT_TEXT, _GROWTH = 500, 1.1
 _CREDIT = {"name": "Voxloom", "url": ""}
 
 T = TypeVar("T")
@@ -58,6 +61,7 @@ class _Plan:
 
     words: set[str] = field(default_factory=set)  # to detect
     settings: dict[str, object] | None = None
+    language: str | None = None  # of its transcript, if that is known beforehand
 
 
 @dataclass
@@ -69,6 +73,8 @@ class _Request:
     origin: float  # milliseconds, on the peer's clock
     words: dict[Session, set[str]] = field(default_factory=dict)  # that each is to detect
     found: list[str] = field(default_factory=list)
+    language: str | None = None
+    shown: str | None = None  # the text of the latest `transcript-chunk`
 
 
 _FIRST_LINE, _DATA = msgspec.json.Decoder(_FirstLine), msgspec.json.Decoder(dict[str, Any])
@@ -135,8 +141,13 @@ class Wyoming(Handler):
                     request.found = [str(event.label)]
                     context = request.query.context
                     self._send("detection", name=event.label, timestamp=now, context=context)
-                case "transcribe", "transcript" if event.text:
-                    request.found.append(event.text)
+                case "transcribe", "partial":
+                    self._on_guess(request, event.text)
+                case "transcribe", "transcript":
+                    if event.text:
+                        request.found.append(event.text)
+                        request.language = request.language or event.language
+                    self._on_guess(request)
                 case "speech", "speech_start":
                     self._send("voice-started", timestamp=now)
                 case "speech", "speech":
@@ -147,7 +158,10 @@ class Wyoming(Handler):
         if any(each.error or each in self._requests for each in request.words):
             return
         if request.task == "transcribe":
-            self._send("transcript", text=" ".join(request.found), context=request.query.context)
+            text, context = " ".join(request.found), request.query.context
+            self._show(request, text)
+            self._send("transcript", text=text, language=request.language, context=context)
+            self._send("transcript-stop")
         elif request.task == "detect" and not request.found:
             self._send("not-detected", context=request.query.context)
 
@@ -161,6 +175,21 @@ class Wyoming(Handler):
     def _send_last(self) -> None:
         if self.error:
             self._send("error", text=str(self.error), code=self.error.code)
+
+    def _on_guess(self, request: _Request, partial: str | None = None) -> None:
+        text = " ".join([*request.found, partial] if partial else request.found)
+        is_due = len(text) <= _SHORT_TEXT or len(text) >= _GROWTH * len(request.shown or "")
+        if is_due and (text or request.shown):
+            self._show(request, text)
+
+    def _show(self, request: _Request, text: str) -> None:
+        """Send the text so far. In Wyoming, a chunk replaces the one before it."""
+        # The start waits for text, since a write to a peer that has gone discards its unread audio.
+        if request.shown is None:
+            self._send("transcript-start", language=request.language, context=request.query.context)
+        if text != request.shown:
+            request.shown = text
+            self._send("transcript-chunk", text=text)
 
     def _take(self, format: _Format, audio: bytes) -> None:
         if not self._listening:
@@ -202,6 +231,7 @@ class Wyoming(Handler):
             options = {"settings": plan.settings, "want": ["events"]}
             session = Session(self, self._id, model, self._format.rate, encoding, **options)
             self._requests[session], request.words[session] = request, plan.words
+            request.language = plan.language
         return list(request.words)
 
     def _choose(self) -> tuple[str, dict[str, _Plan]]:
@@ -218,7 +248,8 @@ class Wyoming(Handler):
         hotwords = [*(query.transcript_names or ()), *(query.transcript_terms or ())]
         if hotwords and offer.hotwords:
             settings[f"{offer.recogniser}.hotwords"] = hotwords
-        return task, {offer.name: _Plan(settings=settings or None)}
+        language = offer.language or query.language
+        return task, {offer.name: _Plan(settings=settings or None, language=language)}
 
     def _detectors(self) -> dict[str, _Plan]:
         """A name that no model lists becomes a keyword of the first that can take any."""
@@ -250,8 +281,9 @@ class Wyoming(Handler):
             for word in offer.keywords:
                 phrase = word.replace("_", " ")
                 wake.setdefault(word, item(word, phrase, languages=languages, phrase=phrase))
-        models = {"asr": asr, "wake": list(wake.values())}
-        return {k: [item("voxloom", "Voxloom", models=x)] if x else [] for k, x in models.items()}
+        recogniser = item("voxloom", "Voxloom", models=asr, supports_transcript_streaming=True)
+        detector = item("voxloom", "Voxloom", models=list(wake.values()))
+        return {"asr": [recogniser] if asr else [], "wake": [detector] if wake else []}
 
     def _send(self, type: str, **fields: object) -> None:
         data = msgspec.json.encode({key: x for key, x in fields.items() if x is not None})

@@ -13,6 +13,7 @@ import urllib.request
 import numpy as np
 import tomli_w
 import websockets.sync.client
+import wyoming.asr
 import wyoming.event
 from websockets.exceptions import ConnectionClosed
 
@@ -205,6 +206,15 @@ class WyomingPeer(contextlib.AbstractContextManager):
         assert event
         assert kind.is_type(event.type), event
         return kind.from_event(event)
+
+    def transcript(self):
+        """The `transcript` of a streamed answer, all of which is read."""
+        self.expect(wyoming.asr.TranscriptStart)
+        while (event := wyoming.event.read_event(self._file)).type == "transcript-chunk":
+            pass
+        assert event.type == "transcript", event
+        self.expect(wyoming.asr.TranscriptStop)
+        return wyoming.asr.Transcript.from_event(event)
 
     def __exit__(self, *error):
         self._file.close()

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import pytest
 import soundfile
-from wyoming.asr import Transcribe, Transcript
+from wyoming.asr import Transcribe
 from wyoming.audio import AudioChunk, AudioStart, AudioStop
 from wyoming.error import Error
 from wyoming.info import Describe, Info
@@ -320,9 +320,9 @@ def test_wyoming_serves_one_request_after_another(served):
                 "<b>whistle", round(1000 + 1000 * event["end"])
             )
         peer.send(AudioStop(), Transcribe(language="en"), *chunks(stereo, 4, 2), AudioStop())
-        assert peer.expect(Transcript).text == "hello there bye now"
+        assert peer.transcript().text == "hello there bye now"
         peer.send(start, AudioStop())
-        assert peer.expect(Transcript).text == ""
+        assert peer.transcript().text == ""
         peer.send(Detect(["r2d2"]), *chunks(AUDIO[:100]))
         assert peer.expect(Error).code == "settings"
 
@@ -396,7 +396,7 @@ def test_a_call_through_each_gateway_outlives_its_worker(served):
         assert rest(ours)[1:-1] == served.events("tiny", AUDIO, 8000)
         finals = [each["text"] for each in answers + rest(vosk) if "text" in each]
         assert finals == [each["text"] for each in transcripts(served)]
-        assert words.expect(Transcript).text == " ".join(finals)
+        assert words.transcript().text == " ".join(finals)
         for event in served.events("wake", np.tile(WHISTLES, 2), 8000):
             assert wake.expect(Detection).timestamp == round(1000 * event["end"])
         assert published() == {

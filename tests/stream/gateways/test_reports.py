@@ -99,7 +99,8 @@ def vosk(pipeline, *messages, offers=None, rate=8000, **options):
 def wyoming(pipeline, *messages, offers=None, languages=("en",)):
     events = [(x.type, x.data, x.payload) for x in (each.event() for each in messages)]
     peer = exchange(pipeline, partial(Wyoming, languages=languages), events, offers)
-    return [json.loads(each.split(b"\n")[1]) for each in peer.sent]
+    answers = [each.split(b"\n") for each in peer.sent]
+    return [json.loads(data) for head, data in answers if b'"transcript-' not in head]
 
 
 @pytest.mark.parametrize("stop", [[AudioStop()], []])
@@ -224,7 +225,9 @@ def test_wyoming_chooses_a_model_by_its_language(models, request_, model):
     listed = [each["languages"] for each in info["asr"][0]["models"]]
     assert listed == [["en", "nl"], ["en-US"], ["en-gb"], ["de"]]
     assert list(models) == ([model] if model else [])
-    assert answer == {"text": "hi"} if model else answer["code"] == "model"
+    assert answer["text"] == "hi" if model else answer["code"] == "model"
+    stated = {"us": "en-US", "gb": "en-gb", "german": "de", "plain": request_.language}
+    assert answer.get("language") == stated.get(model)
 
 
 @pytest.mark.parametrize(
