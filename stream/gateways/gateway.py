@@ -12,6 +12,7 @@ from voxloom.stream.errors import StreamError
 from voxloom.stream.extras import needing
 from voxloom.stream.gateways.audiosocket import AudioSocket
 from voxloom.stream.gateways.connections import TICK, Connections
+from voxloom.stream.gateways.discovery import announce
 from voxloom.stream.gateways.sessions import ClientPool
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.gateways.wyoming import Wyoming
@@ -52,6 +53,8 @@ class Gateway:
         for address, handler in (settings.wyoming, wyoming), (settings.audiosocket, audiosocket):
             if address:
                 servers.append(await _bound(address, connections.listen(address, handler)))
+                if handler is wyoming:
+                    self.pool.spawn(announce(servers[-1], self.pool.inventory))
         return servers
 
     async def _serve(self, ready: Callable[[], None]) -> bool:
