@@ -20,7 +20,7 @@ test-benchmarks: .venv/installed-dev
 test-frameworks: .venv/frameworks/installed
 	.venv/frameworks/bin/pytest -q -n 2 --dist loadfile \
 		tests/isolated/test_livekit.py tests/isolated/test_pipecat.py tests/isolated/test_bench.py \
-		tests/isolated/test_smart_turn.py
+		tests/isolated/test_smart_turn.py tests/isolated/test_vendor_services.py
 
 test-wheel: .venv/installed-dev
 	$(BIN)/pytest -q tests/isolated/test_wheel.py
@@ -63,8 +63,9 @@ bench: .venv/installed-dev .venv/frameworks/installed
 # Pipecat holds soundfile and protobuf back, so the frameworks get an environment of their own.
 .venv/frameworks/installed: .venv/installed-dev
 	$(UV) venv --clear --python $(BIN)/python $(@D)
-	$(UV) pip install --python $(@D) --editable '.[livekit,pipecat]' \
-		livekit-plugins-silero pytest pytest-xdist
+	$(UV) pip install --python $(@D) --editable '.[gateway,livekit,pipecat]' 'pipecat-ai[deepgram]' \
+		livekit-plugins-deepgram livekit-plugins-openai livekit-plugins-silero \
+		pytest pytest-xdist tomli-w wyoming
 	$(UV) pip install --python $(@D) --no-deps silero-vad==6.3
 	touch $@
 

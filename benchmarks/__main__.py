@@ -31,6 +31,7 @@ BENCHMARKS = [
     "start",
     "calls",
     "gateway",
+    "uploads",
     "overload",
     "frozen",
     "bridge",

@@ -141,7 +141,8 @@ def _wyoming(call: _Call) -> Check:
     while line := answers.readline():
         head = json.loads(line)
         data = json.loads(answers.read(head["data_length"]))
-        said.append((head["type"], data.get("text", data.get("timestamp"))))
+        if not head["type"].startswith("transcript-"):
+            said.append((head["type"], data.get("text", data.get("timestamp"))))
     if request:
         return lambda result: said == [("transcript", _text(result))]
     names = {"speech_start": "voice-started", "speech": "voice-stopped"}

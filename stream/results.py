@@ -49,6 +49,7 @@ class Event:
     words: tuple[Word, ...] | None = None  # of a "partial" or a "transcript"
     alternatives: tuple[Alternative, ...] | None = None  # of a "transcript", its own text first
     language: str | None = None  # of a "transcript", where the model knows several
+    continues: bool | None = None  # True if a "transcript" was cut for its length, with no pause
 
     def as_dict(self) -> dict[str, Any]:
         """Give the fields that apply to this event, apart from its audio."""

@@ -11,7 +11,7 @@ from voxloom.stream.texts import printable
 COLUMNS, SECONDS = 42, 7.0  # of a line and of a cue, as broadcasters commonly have them
 _PAUSE = 1.0  # seconds of silence that a cue never spans
 _STOP = re.compile(r"[.?!,;:…。、\uff1f\uff01\uff0c\u060c\u061f\u0964]\W*\Z")
-_TITLE = re.compile(r" ?(?:[A-Z]|Mrs?|Ms|Dr|St|Prof|Sra?)\.")  # Its full stop ends nothing.
+_TITLE = re.compile(r" ?(?:[A-Z]|Mrs?|Ms|Dr|St|Prof|Sra?)\.")
 _UNEVEN = 8  # columns by which the longer line may grow, so that the first ends at a stop
 
 
@@ -78,7 +78,12 @@ def _fitted(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
 
 
 def _stops(text: str) -> bool:
-    return bool(_STOP.search(text)) and not _TITLE.fullmatch(text)
+    return bool(_STOP.search(text)) and not is_title(text)
+
+
+def is_title(text: str) -> bool:
+    """Whether a word is a title or an initial, whose full stop ends nothing."""
+    return bool(_TITLE.fullmatch(text))
 
 
 def _gap(words: Sequence[Word], at: int) -> float:

@@ -225,7 +225,7 @@ LIMITS = {
     "Pictures": "tools/plot/timelines.py",
     "Pipelines and hubs": "stream/runtime/*.py stream/stages/stage.py engine/structs.py",
     "The server": "stream/net/**/*.py stream/gateways/bridge.py",
-    "Gateways": "stream/gateways/[ctuw]*.py",
+    "Gateways": "stream/gateways/[cdfhtuw]*.py stream/gateways/settings.py",
     "Manifests": "stream/stages/manifest.py stream/stages/weights.py stream/decoders/*.py",
     "Front ends": "stream/frontends/*.py",
     "Every model": "engine/cache.py engine/graph/limits.py engine/vlm/__init__.py",

@@ -4,15 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-_LANGUAGES = {  # those in which Vosk's models are published
-    **{"ar": "Arabic", "bn": "Bengali", "br": "Breton", "ca": "Catalan", "cs": "Czech"},
-    **{"de": "German", "el": "Greek", "en": "English", "eo": "Esperanto", "es": "Spanish"},
-    **{"fa": "Persian|Farsi", "fr": "French", "gu": "Gujarati", "hi": "Hindi", "it": "Italian"},
-    **{"ja": "Japanese", "ka": "Georgian", "kk": "Kazakh", "ko": "Korean", "ky": "Kyrgyz"},
-    **{"nl": "Dutch", "pl": "Polish", "pt": "Portuguese", "ru": "Russian", "sv": "Swedish"},
-    **{"te": "Telugu", "tg": "Tajik", "tl": "Filipino|Tagalog", "tr": "Turkish", "uz": "Uzbek"},
-    **{"uk": "Ukrainian", "vi": "Vietnamese", "zh": "Chinese|Mandarin"},
-}
+from voxloom.stream.languages import NAMES
+
+# Vosk's models are published in these.
+_CODES = "ar bn br ca cs de el en eo es fr gu hi it ja ka kk ko ky nl pl pt ru sv te tg tr uk uz vi"
+_LANGUAGES = {code: NAMES[code] for code in _CODES.split()}
+_LANGUAGES |= {"fa": "persian|farsi", "tl": "filipino|tagalog", "zh": "chinese|mandarin"}
 _COUNTRY_CODES = {"cn": "zh", "kz": "kk", "ua": "uk", "vn": "vi"}  # where Vosk names the country
 _REGIONS = {"US": "US|American", "GB": "UK|British", "IN": "Indian"}  # of English
 
@@ -36,7 +33,7 @@ def named_language(names: Iterable[str]) -> str | None:
     """Give the language in a name like "sherpa-onnx-lstm-en-2023-02-17", unless it has several."""
     for name in filter(re.compile("sherpa-onnx-|icefall-").match, names):
         words = re.split("[-_]", name.lower())
-        found = [tag for tag, own in _LANGUAGES.items() if {tag, own.lower()} & {*words}]
+        found = [tag for tag, own in _LANGUAGES.items() if {tag, own} & {*words}]
         if len(found) == 1 and not {"bilingual", "trilingual", "multilingual"} & {*words}:
             return found[0]
     return None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import msgspec
@@ -161,6 +162,7 @@ class StreamSearch:
         if not words and not now.shown:
             return []
         event = self._event("transcript", words, self._alternatives(best, words, kept))
+        event = replace(event, continues=True) if kept else event
         now.shown, now.spoken = "", max(now.spoken, self._last_sound(said))
         return [event]
 

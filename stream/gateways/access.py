@@ -4,6 +4,7 @@ import base64
 import hmac
 import ipaddress
 import re
+import time
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
@@ -18,6 +19,17 @@ class AccessPolicy(msgspec.Struct, frozen=True):
 
     def admits(self, token: str | None) -> bool:
         return self.token is None or _same(token or "", self.token)
+
+    def grant(self, seconds: float) -> str:
+        """Make a token that holds for so long, at any gateway that has this one's."""
+        return self._signed_expiry(str(round(1000 * (time.time() + seconds))))
+
+    def granted(self, token: str) -> bool:
+        expiry = token.partition(".")[0]
+        return _same(token, self._signed_expiry(expiry)) and 1000 * time.time() < int(expiry)
+
+    def _signed_expiry(self, expiry: str) -> str:
+        return f"{expiry}.{hmac.digest(_bytes(self.token or ''), _bytes(expiry), 'sha256').hex()}"
 
     def allows(self, origin: str, host: str) -> bool:
         """Whether a page from there may connect, having asked for this host."""

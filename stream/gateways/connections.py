@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -23,7 +23,8 @@ _PROBE_AFTER = 1.0  # seconds without a write
 _MAX_DELAY = 0.025  # seconds. If half a second's checks all come so late, reading cannot keep up.
 _MANY_CALLS = 100  # Fewer connections than this are not what delays the checks.
 _LINGER = 2.0  # seconds for a peer to read our last message, which closing at once would discard
-_READ_SIZE = 1 << 14  # bytes, so that a flood of tiny messages never holds the event loop for long
+READ_SIZE = 1 << 14  # bytes, so that a flood of tiny messages never holds the event loop for long
+_REFUSALS = "denied", "full", "unavailable", "unreachable"  # A call that gets these never began.
 
 HandlerFactory = Callable[[Peer], Handler]
 
@@ -36,12 +37,16 @@ class Connections(set["PeerConnection"]):
         self.limit, self.timeout = limit, timeout
         self.draining = False
         self.lead = self.gone_lead = 0.0  # summed over all files, and those whose senders have gone
+        self.counts = Counter[tuple[str, ...]]()  # for the metrics, by name and labels
         self._delays = deque([0.0], maxlen=5)  # of the latest checks
 
     async def listen(self, address: Address, make_handler: HandlerFactory) -> asyncio.Server:
         """Accept connections over plain TCP."""
         loop, accept = asyncio.get_running_loop(), partial(TcpConnection, self, make_handler)
         return await loop.create_server(accept, address.host, address.port, backlog=self.limit)
+
+    def count(self, *labels: str) -> None:
+        self.counts[labels] += 1
 
     def refusal(self) -> StreamError | None:
         """Why a new connection would be refused, if it would."""
@@ -67,12 +72,12 @@ class Connections(set["PeerConnection"]):
 
 
 class PeerConnection(Peer):
-    """What is the same over a WebSocket and over plain TCP."""
+    """What is the same over a WebSocket, a POST and plain TCP."""
 
     def __init__(self, connections: Connections, make_handler: HandlerFactory) -> None:
         self._connections, self.handler = connections, make_handler(self)
         self._allowance = MAX_RATE * TICK  # messages that it may send before the next check
-        self._throttled = self._unread = self._paused = False
+        self._throttled = self._unread = self._paused = self._refused = False
         self._received = self._wrote = False  # since the last check
         self.ahead = False  # whether it has ever sent faster than a call can
         self._active_at = self._written_at = time.monotonic()
@@ -147,6 +152,8 @@ class PeerConnection(Peer):
         if error:
             fields = {"protocol": self.handler.name, "code": error.code, "cause": str(error)}
             log("connection ended", "warning", **fields)
+            kind = "refusals" if self._refused or error.code in _REFUSALS else "errors"
+            self._connections.count(kind, self.handler.name, error.code)
         if self.gone_at is not None:
             self._connections.discard(self)
         elif not self._transport.is_closing():
@@ -170,8 +177,11 @@ class PeerConnection(Peer):
         refusal = self._connections.refusal()
         self._connections.add(self)
         if refusal:
+            self._refused = True
             self.handler.close(refusal)
             transport.close()  # If it lingered, a flood would keep the gateway full.
+        else:
+            self._connections.count("accepted", self.handler.name)
 
     def _on_disconnect(self) -> None:
         self.gone_at = time.monotonic()
@@ -204,7 +214,7 @@ class PeerConnection(Peer):
 
 
 class TcpConnection(PeerConnection, asyncio.BufferedProtocol):
-    _scratch = memoryview(bytearray(_READ_SIZE))  # All share it, since it is emptied at once.
+    _scratch = memoryview(bytearray(READ_SIZE))  # All share it, since it is emptied at once.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._buffer, self._at_eof = bytearray(), False

@@ -45,8 +45,10 @@ class Gateway:
         settings, connections, servers = self._settings, self.connections, []
         if settings.http:
             with needing("gateway"):
+                from voxloom.stream.gateways.http import HttpServer
                 from voxloom.stream.gateways.routes import Routes
-            listening = Routes(settings, self.pool, connections).listen(settings.http)
+            server = HttpServer(connections, Routes(settings, self.pool, connections).route)
+            listening = server.listen(settings.http, settings)
             servers.append(await _bound(settings.http, listening))
         wyoming = partial(Wyoming, self.pool, languages=settings.languages)
         audiosocket = partial(AudioSocket, self.pool, return_audio=settings.return_audio)

@@ -2,11 +2,13 @@
 
 import math
 import secrets
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
 from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.requests import Response
 from voxloom.stream.gateways.sessions import CALL_LEAD, ClientPool, Session, as_stream_error
 from voxloom.stream.net.protocol import malformed
 from voxloom.stream.results import Result
@@ -21,6 +23,9 @@ class Peer:
 
     def send(self, message: bytes, text: bool = False) -> None:
         pass
+
+    def respond(self, response: Response) -> None:
+        """Answer a POST. If the response has no body, what is sent after it is the body."""
 
     def throttle(self, throttled: bool) -> None:
         """Stop reading from the peer, or go on."""
@@ -37,6 +42,7 @@ class Handler:
     idle_timeout = math.inf  # seconds; it holds where it is shorter than the gateway's
     may_be_silent = False  # whether the peer is exempt from any timeout for sending
     is_telephony = False  # whether the protocol carries only calls, and never files
+    close_frames: Mapping[str, tuple[int, str]] = {}  # a WebSocket's own, by the error's code
 
     def __init__(self, pool: ClientPool, peer: Peer) -> None:
         self.pool, self.inventory, self.peer = pool, pool.inventory, peer

@@ -47,7 +47,7 @@ class Inventory:
         able = [offer for offer in self.offers if offer.transcribes and name in (None, offer.name)]
         named = f" and is named {name[:200]}" if name else ""
         if not able:
-            raise no_model(f"transcribes{named}")
+            raise no_model(f"transcribes{named or ': serve one, as with --model whisper:base'}")
         chosen = speaking(language, able, assumed) if language else able
         if language and not chosen:
             known = sorted({code for offer in able for code in languages_of(offer, assumed)})

@@ -61,7 +61,7 @@ class Session:
         """The options are those of a client's `open`. A far end must be "interleaved"."""
         self._owner, self.id = owner, protocol.checked_id(id)
         channels = 2 if options.get("far_end") else 1
-        self.rate, self.format = _usable(rate), SampleFormat.of(encoding, channels)
+        self.rate, self.format = usable_rate(rate), SampleFormat.of(encoding, channels)
         self.offset = 0  # bytes fed
         self.finished = self._aborted = False
         self.error: StreamError | None = None
@@ -354,7 +354,7 @@ def warnings_in(events: Sequence[Event]) -> list[str]:
     return [missing.warning(words), *texts] if words else texts
 
 
-def _usable(rate: int) -> int:
+def usable_rate(rate: int) -> int:
     if checked_rate(rate) > _MAX_ODD_RATE and rate not in USUAL_RATES:
         usual = ", ".join(str(each) for each in sorted(USUAL_RATES) if each > _MAX_ODD_RATE)
         raise StreamError("rate", f"a rate above {_MAX_ODD_RATE} Hz is one of {usual}, not {rate}")

@@ -1,10 +1,27 @@
 """A connection over a WebSocket, whose frames picows reads."""
 
-from picows import WSCloseCode, WSFrame, WSListener, WSMsgType, WSTransport
+import asyncio
+import logging
+from collections.abc import Mapping
+
+from picows import (
+    WSAutoPingStrategy,
+    WSCloseCode,
+    WSFrame,
+    WSListener,
+    WSMsgType,
+    WSTransport,
+    WSUpgradeResponse,
+    WSUpgradeResponseWithListener,
+)
+from picows.picows import WSProtocol  # type: ignore[attr-defined]
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.connections import MAX_MESSAGE, PeerConnection
+from voxloom.stream.gateways.connections import MAX_MESSAGE, READ_SIZE, PeerConnection
+from voxloom.stream.gateways.requests import Request
 
+_QUIET = logging.Logger("picows", logging.CRITICAL)  # It would log peers' mistakes.
+_HANDSHAKE = "Upgrade", "Sec-WebSocket-Key", "Sec-WebSocket-Version"
 _TEXT, _BINARY = WSMsgType.TEXT, WSMsgType.BINARY
 _MAX_REASON = 123  # bytes, as a control frame allows
 _CODES = {  # Any other error is the peer's own.
@@ -18,6 +35,47 @@ _CODES = {  # Any other error is the peer's own.
 
 
 class WebSocket(PeerConnection, WSListener):
+    def accept(
+        self,
+        transport: asyncio.Transport,
+        request: Request,
+        headers: Mapping[str, str],
+        rest: bytes,
+    ) -> None:
+        """Take over a connection whose request has been read, with the `rest` that followed it.
+
+        picows has no public way to adopt a socket, so its version is pinned.
+        """
+        response = WSUpgradeResponse.create_101_response(dict(headers))
+        protocol = WSProtocol(
+            host_port=None,
+            ws_path=None,
+            is_client_side=False,
+            ws_listener_factory=lambda _: WSUpgradeResponseWithListener(response, self),
+            logger=_QUIET,
+            disconnect_on_exception=True,
+            websocket_handshake_timeout=None,
+            enable_auto_ping=False,
+            auto_ping_idle_timeout=0,
+            auto_ping_reply_timeout=0,
+            auto_ping_strategy=WSAutoPingStrategy.PING_WHEN_IDLE,
+            enable_auto_pong=False,  # so that pings count as messages
+            max_frame_size=MAX_MESSAGE,
+            extra_headers=None,
+            read_buffer_init_size=READ_SIZE,
+        )
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+        # Firefox says "keep-alive, Upgrade", as it may, but picows takes that word only alone.
+        upgrades = "upgrade" in map(str.lower, request.listed("connection"))
+        lines = [f"{name}: {request.headers.get(name.lower(), '')[:100]}" for name in _HANDSHAKE]
+        lines += ["Connection: upgrade"] * upgrades
+        data = "\r\n".join(["GET / HTTP/1.1", *lines, "\r\n"]).encode() + rest
+        while data and not transport.is_closing():
+            size = min(len(room := protocol.get_buffer(-1)), len(data))
+            room[:size], data = data[:size], data[size:]
+            protocol.buffer_updated(size)
+
     def on_ws_connected(self, transport: WSTransport) -> None:
         self._socket = transport
         self._kind: WSMsgType | None = None  # of a message that is coming in fragments
@@ -77,5 +135,8 @@ class WebSocket(PeerConnection, WSListener):
 
     def _end(self, error: StreamError | None) -> None:
         code = _CODES.get(error.code, WSCloseCode.POLICY_VIOLATION) if error else WSCloseCode.OK
-        reason = str(error or "").encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")
+        reason = str(error or "")
+        if error and (own := self.handler.close_frames.get(error.code)):
+            code, reason = WSCloseCode(own[0]), f"{own[1]}: {reason}"
+        reason = reason.encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")
         self._socket.send_close(code, reason.encode())

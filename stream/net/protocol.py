@@ -252,6 +252,7 @@ class Offer(msgspec.Struct):
     hotwords: bool = False  # whether its `recogniser` takes those
     languages: list[str] = []  # that a stream can give its `recogniser` as the `language`
     far_end: bool = False  # whether it takes one, to cancel its echo
+    utterance_stages: list[str] = []
 
     @property
     def transcribes(self) -> bool:

@@ -99,7 +99,12 @@ class Searcher:
             if tally["overflowed"]:
                 self.overflowed = True
             if tally["ended"]:
-                yield from ((event, self.rows - 1) for event in self._conclude())
+                continues = self._is_unpaused() or None
+                for event in self._conclude():
+                    yield (
+                        replace(event, continues=continues if event.words else None),
+                        self.rows - 1,
+                    )
                 self._load()
             elif every and not now.frames % (every * (1 + now.frames // self._long)):
                 yield from ((event, self.rows - 1) for event in self._look())
@@ -181,6 +186,12 @@ class Searcher:
             return []
         now.shown, heard = ids, self._heard(path, cost)
         return [said("partial", map(self._word, heard), self._time(now.frames))]
+
+    def _is_unpaused(self) -> bool:
+        """Whether the best path ends in less silence than any rule for a pause asks for."""
+        tokens = self._work.tokens[: self._work.tally[0]["tokens"]]
+        silence = tokens["silence"][tokens["cost"] == 0][:1].sum()
+        return bool(all(silence < each for each in self._config.endpoints["silence"] if each))
 
     def _conclude(self) -> list[Event]:
         """An utterance with no words has a transcript only if that withdraws a `partial`."""

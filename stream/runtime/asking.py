@@ -5,6 +5,7 @@ follows from them alone, so a stream that resumes from a snapshot simply asks ag
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -67,6 +68,8 @@ class Agenda(msgspec.Struct):
                 if (events := hearing.ask(self.window, cut)) is None:
                     return
                 self.window = []
+                if events and events[-1].text and cut.cause == "length" and start == stop:
+                    events = [*events[:-1], replace(events[-1], continues=True)]
                 yield cut, events
             elif start < stop:
                 self._add(Piece(start, bytes(hearing.history.between(start, stop))))

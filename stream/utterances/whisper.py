@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import msgspec
 
 from voxloom.engine import ModelError
-from voxloom.stream import validation
+from voxloom.stream import languages, validation
 from voxloom.stream.decoders.base import Layout
 from voxloom.stream.decoders.words import Phrases
 from voxloom.stream.utterances import log_mel
@@ -24,10 +24,9 @@ from voxloom.stream.utterances.whisper_network import Network, language_code
 from voxloom.stream.utterances.whisper_transcriber import Transcriber
 
 _NARROW = 5  # A beam up to this costs little more than one of 1.
-_NAMES = {  # what people write for the commonest codes
-    **{"english": "en", "spanish": "es", "french": "fr", "german": "de", "italian": "it"},
-    **{"chinese": "zh", "cn": "zh", "japanese": "ja", "jp": "ja", "korean": "ko", "kr": "ko"},
-    **{"portuguese": "pt", "russian": "ru", "dutch": "nl", "cz": "cs", "dk": "da", "ua": "uk"},
+_NAMES = {  # what people write for a code
+    **{name: code for code, name in languages.NAMES.items()},
+    **{"cn": "zh", "jp": "ja", "kr": "ko", "cz": "cs", "dk": "da", "ua": "uk"},
 }
 _GPT2_TOKENS = 50_257
 

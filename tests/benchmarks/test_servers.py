@@ -53,3 +53,9 @@ def test_the_soak_sees_a_result_that_differs(server):
         traffic.calls[1].clean = bytes(48_000)
         wait_until(lambda: traffic.advance() or not traffic.calls)
     assert [fault.split(",")[0] for fault in traffic.faults] == ["RemoteStream(1"]
+
+
+def test_uploads_give_scores_words():
+    model = f"sherpa:{data.shared('models/zipformer')}"
+    shown = bench_process("uploads", "-m", model, "--minutes=0.2")
+    assert [line.split()[-1] for line in shown.stdout.splitlines()] == ["same", "yes", "yes"]

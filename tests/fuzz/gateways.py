@@ -8,11 +8,16 @@ import msgspec
 import soundfile
 
 from support import pipelines
-from support.gateways import TWILIO_STOP, audiosocket, twilio_media, twilio_start
+from support.gateways import TWILIO_STOP, audiosocket, pieces, twilio_media, twilio_start
 from support.handlers import converse
 from voxloom.stream import StreamError
 from voxloom.stream.gateways.audiosocket import AudioSocket
+from voxloom.stream.gateways.connections import Connections
+from voxloom.stream.gateways.handlers import Handler
 from voxloom.stream.gateways.native import Native
+from voxloom.stream.gateways.requests import Request, Response
+from voxloom.stream.gateways.routes import Routes
+from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.gateways.vosk import Vosk
 from voxloom.stream.gateways.wyoming import Wyoming
@@ -58,6 +63,27 @@ def over_tcp(protocol, data):
     return _run(protocol, talk)
 
 
+def over_http(method, path, headers, data):
+    """The first line is the query, and the rest is a body or a WebSocket's messages."""
+    query, _, rest = data.partition(b"\n")
+    request = Request(method, f"{path}?{_TEXT(query)}", headers)
+
+    def routed(pool, peer):
+        outcome, _ = Routes(GatewaySettings(), pool, Connections(1, 60)).route(request)
+        if not isinstance(outcome, Response):
+            return outcome(peer)
+        assert outcome.status < 500
+        (refused := Handler(pool, peer)).close(StreamError("refused", ""))
+        return refused
+
+    def post(handler):
+        for piece in *pieces(rest, 61), b"":
+            if not handler.closing:
+                handler.receive(piece)
+
+    return over_websocket(routed, rest) if request.is_websocket else _run(routed, post)
+
+
 def _joined(*messages):
     texts = (json.dumps(each) if isinstance(each, dict) else each for each in messages)
     return BREAK.join(each.encode() if isinstance(each, str) else each for each in texts)
@@ -68,8 +94,7 @@ def stream_seeds():
     start |= {"settings": {"threshold": 0.6}, "want": ["scores", "utterances"], "stages": ["tiny"]}
     change = {"type": "configure", "settings": {"min_speech_duration_ms": 10}}
     yield _joined(start, AUDIO.tobytes(), change, b"", {"type": "end"})
-    soundfile.write(file := io.BytesIO(), AUDIO, 8000, format="WAV")
-    yield _joined(file.getvalue(), {"type": "end"})
+    yield _joined(_wav(), {"type": "end"})
 
 
 def twilio_seeds():
@@ -110,11 +135,45 @@ def audiosocket_seeds():
         )
 
 
+def deepgram_seeds():
+    query = b"encoding=linear16&sample_rate=8000&utterance_end_ms=1000&keywords=a:2&channels="
+    controls = [{"type": "Finalize"}, {"type": "Configure", "keyterms": ["a"]}]
+    for channels in b"1\n", b"2&multichannel=true&extra=a:b\n":
+        yield query + channels + _joined(AUDIO.tobytes(), *controls, {"type": "CloseStream"})
+    yield b"encoding=opus\n" + _joined(b"\xf8\xff\xfe", controls[0], b"\xf8\xff\xfe")
+
+
+def deepgram_file_seeds():
+    yield b"utterances=true&utt_split=1&paragraphs=true&language=en&tag=a\n" + _wav()
+
+
+def openai_seeds():
+    part = b'--b\r\nContent-Disposition: form-data; name="%s"; filename="a.wav"\r\n\r\n%s\r\n'
+    verbose = (b"response_format", b"verbose_json"), (b"timestamp_granularities[]", b"word")
+    for fields in verbose, ((b"stream", b"true"), (b"languages[]", b"en")):
+        yield b"\n" + b"".join(part % x for x in (*fields, (b"file", _wav()))) + b"--b--\r\n"
+
+
+def _wav():
+    soundfile.write(file := io.BytesIO(), AUDIO, 8000, format="WAV")
+    return file.getvalue()
+
+
 def _target(over, protocol, **options):
     return functools.partial(over, functools.partial(protocol, **options))
 
 
+_FORM = {"content-type": "multipart/form-data; boundary=b"}
 TARGETS = {
+    "deepgram": (
+        functools.partial(over_http, "GET", "/v1/listen", {"upgrade": "websocket"}),
+        deepgram_seeds,
+    ),
+    "deepgram-file": (functools.partial(over_http, "POST", "/v1/listen", {}), deepgram_file_seeds),
+    "openai": (
+        functools.partial(over_http, "POST", "/v1/audio/transcriptions", _FORM),
+        openai_seeds,
+    ),
     "stream": (_target(over_websocket, Native), stream_seeds),
     "twilio": (_target(over_websocket, Twilio, return_audio=False), twilio_seeds),
     "vosk": (_target(over_websocket, Vosk, rate=8000), vosk_seeds),

@@ -267,6 +267,12 @@ def test_what_was_said_before_a_failure_is_still_answered():
     assert float(transcript.text) > 0
 
 
+def test_a_transcript_says_if_it_was_cut_for_its_length(listed):
+    result = live(with_measure(listed("vad"), max_utterance_s=2), talk("a" * 30, 1, "a"))
+    *cut, paused, last = (event.continues for event in of_type(result.events, "transcript"))
+    assert (set(cut), paused, last) == ({True}, None, None)
+
+
 def test_long_speech_may_be_cut_after_its_denoiser_has_failed(listed):
     audio = talk("a" * 30)
     audio[RATE * 6 // 10] = np.nan

@@ -66,14 +66,18 @@ class Ports:
         return socket.create_connection(("127.0.0.1", self.ports[name]), PATIENCE)
 
     def get(self, path, context=None, **headers):
+        return self.post(path, None, "GET", context, **headers)[::2]
+
+    def post(self, path, body, method="POST", context=None, **headers):
+        """The status, the headers and the text."""
         handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-        request = urllib.request.Request(self.url + path, headers=headers)
+        request = urllib.request.Request(self.url + path, body, headers, method=method)
         try:
             response = urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE)
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            return response.status, response.read().decode()
+            return response.status, response.headers, response.read().decode()
 
 
 class Served(Server, Ports):

@@ -68,6 +68,9 @@ class Recorder(Peer):
     def send(self, message, text=False):
         self.sent.append(message)
 
+    def respond(self, response):
+        self.sent.append(response)
+
     def close(self, error=None):
         assert not self.closed.is_set()
         self.error = error

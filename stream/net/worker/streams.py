@@ -322,6 +322,8 @@ def offer_of(pipeline: Pipeline) -> Offer:
             offer.hotwords = "hotwords" in stage.decoder.__struct_fields__
             if isinstance(stage.decoder, UtteranceSettings):
                 offer.languages = [*stage.decoder.languages(layout.locate)]
+        if isinstance(stage.decoder, UtteranceSettings):
+            offer.utterance_stages.append(stage.name)
         if "keywords" in stage.decoder.__struct_fields__:
             offer.spellers.append(stage.name)
         offer.keywords += stage.decoder.wake_words(layout)
