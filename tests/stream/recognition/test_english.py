@@ -7,7 +7,9 @@ import soundfile
 
 from benchmarks.accuracy import accuracy, clips
 from support import data
+from support.commands import SPEECH
 from support.gateways import Served, pieces, rest
+from voxloom.stream import Pipeline
 from voxloom.stream.adapters import vosk as ours
 
 COMMANDS = "yes", "no", "left", "right"
@@ -92,3 +94,12 @@ def test_the_gateway_gives_what_the_drop_in_does(model, speech):
                     connection.send(message)
                 first = next(x for x in rest(connection) if "partial" not in x)
             assert first == results(ours, model, audio, alternatives=count)[0]
+
+
+def test_a_transcript_says_if_it_was_cut_for_its_length():
+    def marks(**settings):
+        events = Pipeline.load(f"vosk:{data.vosk_english()}", settings).score(SPEECH).events
+        return [event.continues for event in events if event.type == "transcript"]
+
+    assert set(marks()) == {None}
+    assert set(marks(max_utterance_s=2)) == {True, None}
