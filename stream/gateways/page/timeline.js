@@ -1,106 +1,149 @@
-// The latest seconds of a stream on a canvas: its level, its events, and lines of scores.
+// A result's level, events and scores over time. The canvas holds only the stretch that is in view.
 
-const BIN = 0.02; // seconds to a bar of the level
-const KEPT = 30; // seconds
-const PIXELS = 88; // to a second, on a wide screen
+import { $, clock, element } from "./dom.js";
+import { PEAK_SECONDS } from "./result.js";
 
-const style = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
-export const tint = (line) => `score${line % 8}`;
+const PIXELS = 88; // to a second
+const AXIS = 24; // pixels of height for the times
+const FLAG = 20; // pixels of height for a wake word's label
+const SLACK = 4; // pixels from the end that still count as the end
+
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+const tint = (line) => `score${line % 8}`;
 
 export class Timeline {
-  now = 0;
-  speaking = null; // since when
-  #peaks = new Map(); // by bin
-  #events = [];
+  #result;
+  #box = $("timeline");
+  #canvas = this.#box.querySelector("canvas");
+  #pen = this.#canvas.getContext("2d");
+  #position = null; // of the player, when it was last drawn
+  #first = 0; // the times at the edges of the view
+  #last = 0;
 
-  /** Each of `stages` has a `name`, a `width`, and the `seconds` from one row to the next. */
-  constructor(canvas, stages) {
-    this.canvas = canvas;
-    this.stages = stages.map((stage) => ({ ...stage, rows: new Map() }));
+  constructor(result, playFrom, redraw) {
+    this.#result = result;
+    this.#canvas.parentNode.style.width = 0;
+    this.#canvas.onclick = ({ offsetX }) => playFrom(this.#first + offsetX / PIXELS);
+    this.#box.onscroll = redraw;
+    $("legend").replaceChildren(...lineNames(result).map((name, line) => {
+      const item = element("li", {}, name);
+      item.style.setProperty("--tint", `var(--${tint(line)})`);
+      return item;
+    }));
   }
 
-  addAudio(samples, rate) {
-    samples.forEach((sample, at) => {
-      const bin = Math.floor((this.now + at / rate) / BIN);
-      this.#peaks.set(bin, Math.max(this.#peaks.get(bin) ?? 0, Math.abs(sample)));
-    });
-    this.now += samples.length / rate;
-    this.#forget(this.#peaks, BIN);
+  draw(position) {
+    const { clientWidth: width, clientHeight: height } = this.#box;
+    this.#canvas.style.width = `${width}px`;
+    this.#scroll(position);
+    this.#canvas.width = width * devicePixelRatio;
+    this.#canvas.height = height * devicePixelRatio;
+    this.#pen.scale(devicePixelRatio, devicePixelRatio);
+    this.#first = this.#box.scrollLeft / PIXELS;
+    this.#last = this.#first + width / PIXELS;
+
+    const floor = height - AXIS, split = this.#result.stages.length ? Math.round(floor * 0.6) : floor;
+    this.#drawAxis(floor);
+    for (const y of [split, floor]) this.#paint(colour("line"), 0, y, width, 1);
+    this.#drawLevel(split, floor);
+    this.#drawScores(split + 8, floor - 4);
+    this.#drawWakeWords(floor);
+    if (position !== null) this.#paint(colour("ink"), this.#x(position) - 1, 0, 2, floor);
   }
 
-  addScores({ stage, first, scores }) {
-    const { rows, seconds } = this.stages.find(({ name }) => name === stage);
-    scores.forEach((row, at) => rows.set(first + at, row));
-    this.#forget(rows, seconds);
-  }
+  /** Keeps up with the end, and with the player, unless the reader has scrolled away from them. */
+  #scroll(position) {
+    const box = this.#box, { scrollLeft, scrollWidth, clientWidth } = box, { seconds, source } = this.#result;
+    const atEnd = scrollWidth - clientWidth - scrollLeft < SLACK && (source.live || scrollLeft > 0);
+    this.#canvas.parentNode.style.width = `${Math.ceil(seconds * PIXELS)}px`;
+    if (atEnd && box.scrollWidth > scrollWidth) box.scrollLeft = box.scrollWidth;
 
-  addEvent(event) {
-    if (event.type === "speech_start") this.speaking = event.start;
-    if (event.type === "speech") this.speaking = null;
-    this.#events = [...this.#events.filter(({ end }) => end > this.now - KEPT), event];
-  }
-
-  draw() {
-    const { clientWidth: width, clientHeight: height } = this.canvas;
-    const pen = this.canvas.getContext("2d");
-    this.canvas.width = width * devicePixelRatio;
-    this.canvas.height = height * devicePixelRatio;
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = "12px system-ui, sans-serif";
-
-    const span = Math.max(width / PIXELS, 6), first = Math.max(this.now - span, 0);
-    const x = (seconds) => ((seconds - first) / span) * width;
-    const floor = height - 24, split = this.stages.length ? floor * 0.6 : floor;
-    const paint = (colour, alpha, ...box) => {
-      [pen.fillStyle, pen.globalAlpha] = [colour, alpha];
-      pen.fillRect(...box);
-      pen.globalAlpha = 1;
-    };
-    const [line, faint, speech, wave, keyword] = ["line", "faint", "speech", "wave", "keyword"].map(style);
-
-    for (let second = Math.ceil(first); second < first + span; second++) {
-      paint(line, 1, Math.round(x(second)), 0, 1, floor);
-      pen.fillStyle = faint;
-      if (x(second) < width - 36) pen.fillText(`${second} s`, x(second), floor + 16);
+    const visible = (time) => this.#first <= time && time <= this.#last;
+    const jumped = Math.abs(position - this.#position) > 1;
+    if (position !== null && !visible(position) && (jumped || visible(this.#position))) {
+      box.scrollLeft = position * PIXELS - clientWidth / 8;
     }
-    for (const y of [split, floor]) paint(line, 1, 0, Math.round(y), width, 1);
+    this.#position = position;
+  }
 
-    const segments = this.#events.filter(({ type }) => type === "speech");
-    if (this.speaking !== null) segments.push({ start: this.speaking, end: this.now });
-    for (const { start, end } of segments) paint(speech, 0.11, x(start), 0, x(end) - x(start), floor);
-    for (const [bin, peak] of this.#peaks) {
-      if (bin * BIN < first) continue;
-      const time = bin * BIN, size = Math.max(Math.min(peak, 1) ** 0.6 * (split - 28), 1);
+  #drawAxis(floor) {
+    const [line, faint] = ["line", "faint"].map(colour);
+    this.#pen.font = "12px system-ui, sans-serif";
+    for (let second = Math.floor(this.#first); second < this.#last; second++) {
+      this.#paint(line, Math.round(this.#x(second)), 0, 1, floor);
+      this.#pen.fillStyle = faint;
+      this.#pen.fillText(clock(second, 0), this.#x(second), floor + 16);
+    }
+  }
+
+  #drawLevel(split, floor) {
+    const { peaks, speaking, seconds } = this.#result, [speech, wave] = ["speech", "wave"].map(colour);
+    const segments = this.#inView("speech");
+    if (speaking !== null) segments.push({ start: speaking, end: seconds });
+    this.#pen.globalAlpha = 0.11;
+    for (const { start, end } of segments) {
+      this.#paint(speech, this.#x(start), 0, (end - start) * PIXELS, floor);
+    }
+    this.#pen.globalAlpha = 1;
+    for (const bin of this.#indices(PEAK_SECONDS, peaks.length)) {
+      const time = bin * PEAK_SECONDS, size = Math.max(peaks[bin] ** 0.6 * (split - FLAG - 8), 1);
       const spoken = segments.some(({ start, end }) => start <= time && time < end);
-      paint(spoken ? speech : wave, 1, x(time), (split + 20 - size) / 2, x(first + BIN) * 0.75, size);
+      const top = (split + FLAG - size) / 2;
+      this.#paint(spoken ? speech : wave, this.#x(time), top, 0.75 * PEAK_SECONDS * PIXELS, size);
     }
+  }
 
-    let lines = 0;
-    for (const { rows, seconds, width: columns } of this.stages) {
-      const all = [...rows.values()].flat(), [low, high] = [Math.min(0, ...all), Math.max(1, ...all)];
-      const y = (score) => floor - 4 - ((score - low) / (high - low)) * (floor - split - 12);
-      for (let column = 0; column < columns; column++) {
+  #drawScores(top, bottom) {
+    const pen = this.#pen;
+    let line = 0;
+    for (const { scores, seconds, width, low, high } of this.#result.stages) {
+      const y = (score) => bottom - ((score - low) / (high - low)) * (bottom - top);
+      for (let column = 0; column < width; column++) {
         pen.beginPath();
-        for (const [row, scores] of rows) pen.lineTo(x((row + 1) * seconds), y(scores[column]));
-        [pen.strokeStyle, pen.lineWidth, pen.lineJoin] = [style(tint(lines++)), 1.75, "round"];
+        for (const row of this.#indices(seconds, scores.length / width)) {
+          pen.lineTo(this.#x((row + 1) * seconds), y(scores[row * width + column]));
+        }
+        Object.assign(pen, { strokeStyle: colour(tint(line++)), lineWidth: 1.75, lineJoin: "round" });
         pen.stroke();
       }
     }
+  }
 
-    pen.font = "600 12px system-ui, sans-serif";
-    for (const { end, label } of this.#events.filter(({ type }) => type === "keyword")) {
-      const size = pen.measureText(label).width + 14;
-      paint(keyword, 1, x(end) - 2, 0, 2, floor);
-      paint(keyword, 1, x(end) - size, 0, size, 20);
-      pen.fillStyle = style("card");
-      pen.fillText(label, x(end) - size + 7, 14);
+  #drawWakeWords(floor) {
+    this.#pen.font = "600 12px system-ui, sans-serif";
+    for (const { end, label } of this.#inView("keyword")) {
+      const right = this.#x(end), size = this.#pen.measureText(label).width + 14;
+      this.#paint(colour("keyword"), right - 2, 0, 2, floor);
+      this.#paint(colour("keyword"), right - size, 0, size, FLAG);
+      this.#pen.fillStyle = colour("card");
+      this.#pen.fillText(label, right - size + 7, 14);
     }
   }
 
-  #forget(items, seconds) {
-    for (const key of items.keys()) {
-      if (key * seconds > this.now - KEPT) break;
-      items.delete(key);
-    }
+  #inView(type) {
+    const visible = ({ start, end }) => end >= this.#first && start <= this.#last;
+    return this.#result.events.filter((event) => event.type === type && visible(event));
   }
+
+  /** Of `count` values that lie `step` seconds apart, yields the indices of those in view. */
+  *#indices(step, count) {
+    const end = Math.min(Math.ceil(this.#last / step), count);
+    for (let index = Math.max(Math.floor(this.#first / step) - 1, 0); index < end; index++) yield index;
+  }
+
+  #x(seconds) {
+    return (seconds - this.#first) * PIXELS;
+  }
+
+  #paint(style, ...box) {
+    this.#pen.fillStyle = style;
+    this.#pen.fillRect(...box);
+  }
+}
+
+function lineNames({ stages, model: { keywords } }) {
+  return stages.flatMap(({ name, width }) => {
+    if (width === 1) return [name];
+    return width === keywords.length ? keywords : Array.from({ length: width }, (_, n) => `${name} ${n}`);
+  });
 }

@@ -1,22 +1,28 @@
 """The page and the documented examples, in a real browser."""
 
+import io
 import json
+import os
 import re
+import signal
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
+import scipy.signal
 import soundfile
 from playwright.sync_api import expect
 
-from support import ctc, stages
-from support.browser import chromium, visiting
+from support import ctc, media, stages
+from support.browser import choose, chromium, hold_upload, run_file, saved, visiting
+from support.commands import run
 from support.data import ROOT
-from support.gateways import Gateway
+from support.gateways import Gateway, Served, say, write_models
 from support.manual import MANUAL, blocks
-from support.network import PATIENCE
 from support.sound import wait_until
 
-expect.set_options(timeout=1000 * PATIENCE)
+PHONE = {"width": 320, "height": 640}
+LINE = "the quick brown fox jumps over the lazy dog" + "." * 12
 
 
 def example(language, served):
@@ -33,66 +39,296 @@ def browser(tmp_path_factory):
         yield browser
 
 
-def test_the_microphone_gives_a_level_scores_and_segments(browser, served):
-    with visiting(browser, served.url, viewport={"width": 320, "height": 640}) as page:
-        page.click("#microphone")
-        expect(page.locator("#state")).to_have_text("Speech")
+@pytest.fixture
+def page(browser, served):
+    with visiting(browser, served.url, permissions=["clipboard-read", "clipboard-write"]) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return write_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def score(models):
+    def score(path, model, style, *arguments, status=0):
+        options = "--model", models[model], "--format", style, *arguments
+        return run("score", path, *options, status=status).stdout_bytes
+
+    return score
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, samples):
+        soundfile.write(tmp_path / name, samples, 8000)
+        return tmp_path / name
+
+    return write
+
+
+def lines(page):
+    return page.locator("#text li p").all_text_contents()
+
+
+def played_from(page, action):
+    """The time at which an action makes the player start."""
+    page.evaluate("""() => {
+        window.began = null;
+        const note = () => (player.pause(), (window.began = [player.currentTime]));
+        player.addEventListener("play", note, { once: true });
+    }""")
+    page.wait_for_function("() => player.readyState > 1")
+    action()
+    return pytest.approx(page.wait_for_function("() => began").json_value()[0], abs=0.05)
+
+
+def test_the_microphone_gives_a_level_segments_and_its_recording(browser, served):
+    with visiting(browser, served.url, viewport=PHONE) as page:
+        expect(page.locator("#microphone")).to_be_enabled()
+        page.press("#microphone", "Enter")
+        expect(page.locator("#state")).to_have_text("Listening")
+        expect(page.locator("#microphone")).to_be_focused()
         expect(page.locator("#level")).to_have_attribute("aria-valuenow", re.compile("[5-9]."))
-        expect(page.locator("#events li").last).to_have_text(re.compile(r"speech0\.[5-9]\d s"))
+        segment = re.compile(r"0:0\d\.\d . 0:0\d\.\dspeech0\.[5-9]\d s")
+        expect(page.locator("#events li").nth(1)).to_have_text(segment)
         expect(page.locator("#workers")).to_contain_text("1 stream")
         expect(page.locator("#legend")).to_have_text("tiny")
-        pixels = "timeline.getContext('2d').getImageData(0, 0, timeline.width, timeline.height)"
-        assert page.evaluate(f"new Uint32Array({pixels}.data.buffer).includes(0xffd95343)")
+        pixels = "canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height).data"
+        has_scores = f"(canvas) => new Uint32Array({pixels}.buffer).includes(0xffd95343)"
+        assert page.locator("canvas").evaluate(has_scores)
+        page.wait_for_function("() => timeline.scrollLeft > 0")  # It follows the end.
         assert page.evaluate("document.documentElement.scrollWidth") == 320
-        page.click("#stop")
-        expect(page.locator("#state")).to_have_text("Ended")
-        expect(page.locator("#notice")).to_be_hidden()
+        page.press("#stop", "Enter")
+        expect(page.locator("#state")).to_have_text("Complete")
+        expect(page.locator("#stop")).to_be_focused()
+        expect(page.locator(".notice:visible")).to_have_count(0)
+
+        (name, recording), (_, jsonl) = saved(page, "wav"), saved(page, "jsonl")
+        events = [x for x in served.events("tiny", recording, None) if x["type"] == "speech"]
+        id = name.removesuffix(".wav")
+        assert [*map(json.loads, jsonl.splitlines())] == [{"id": id, **x} for x in events]
+        assert played_from(page, page.locator("#events button").nth(1).click) == events[1]["start"]
 
 
-def test_a_file_gives_text_and_wake_words_as_text(browser, served, tmp_path):
-    def play(model, name, samples):
-        soundfile.write(tmp_path / name, samples, 8000)
-        page.select_option("#model", model)
-        page.set_input_files("#file", tmp_path / name)
-        expect(page.locator("#source")).to_contain_text(name)
-        expect(page.locator("#state")).to_have_text("Ended")
+def test_a_transcript_is_copied_saved_and_played(page, score, write):
+    path = write("<i>a.b é.wav", ctc.spoken(".hi you" + "." * 30 + "good bye."))
+    run_file(page, "tones", path)
+    assert not page.locator("i").count()
+    for suffix, style in {"txt": "text", "srt": "srt", "vtt": "vtt", "jsonl": "jsonl"}.items():
+        assert saved(page, suffix) == (f"_i_a.b é.{suffix}", score(path, "tones", style))
+    page.click("#copy")
+    expect(page.locator("#copied")).to_have_text("Copied.")
+    assert page.evaluate("navigator.clipboard.readText()") == "hi you\ngood bye\n"
 
-    with Gateway(served.address, "--token=a+b") as gateway, visiting(browser, gateway.url) as page:
-        page.fill("#token", "wrong")
-        page.keyboard.press("Enter")
-        expect(page.locator("#notice")).to_have_text("That token is wrong.")
-        page.fill("#token", "a+b")
-        page.keyboard.press("Enter")
-        play("tones", "<i>words.wav", ctc.spoken(".hi you."))
-        expect(page.locator("#text")).to_have_text("hi you")
-        play("wake", "whistle.wav", stages.scene(8000, ("-", 0.2), ("w", 0.2)))
-        expect(page.locator("#events")).to_contain_text("wake word<b>whistle")
-        assert not page.locator("b, i").count()
-        (tmp_path / "notes.wav").write_text("not audio")
-        page.set_input_files("#file", tmp_path / "notes.wav")
-        expect(page.locator("#notice")).to_have_text("This browser cannot read notes.wav as audio.")
-        expect(page.locator("#microphone")).to_be_visible()
+    first, second = (json.loads(x)["words"] for x in score(path, "tones", "jsonl").splitlines())
+    assert played_from(page, page.get_by_text("bye").click) == second[1]["start"]
+    expect(page.locator(".heard")).to_have_text("bye")
+    for key in "ArrowUp", "ArrowRight", "ArrowRight":
+        page.keyboard.press(key)
+    assert played_from(page, lambda: page.keyboard.press("Enter")) == first[1]["start"]
+    expect(page.locator("#text [tabindex='0']")).to_have_text("you")
+    assert played_from(page, lambda: page.click("canvas", position={"x": 176, "y": 50})) == 2
 
 
-def test_warnings_and_errors_are_shown(browser, served):
+def test_cleaned_audio_is_saved_and_played(page, score, write, tmp_path):
+    path = write("talk.wav", stages.scene(8000, *stages.TALK))
+    run_file(page, "list", path)
+    jsonl = score(path, "list", "jsonl", "--audio", tmp_path / "cleaned.wav")
+    assert saved(page, "jsonl") == ("talk.jsonl", jsonl)
+    name, wav = saved(page, "cleaned.wav")
+    cleaned, rate = soundfile.read(io.BytesIO(wav))
+    assert (name, rate) == ("talk.cleaned.wav", 8000)
+    np.testing.assert_allclose(cleaned, soundfile.read(tmp_path / "cleaned.wav")[0], atol=1e-4)
+    original = page.evaluate("player.src")
+    page.select_option("#track", "cleaned")
+    assert page.evaluate("player.src") != original
+    start = json.loads(jsonl.splitlines()[-1])["start"]
+    assert played_from(page, page.locator("#events button").last.click) == start
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "codec", "video"),
+    [
+        ("a.aiff", "aiff", "pcm_s16be", 0),
+        ("a.wma", "asf", "wmav2", 0),
+        ("alac.m4a", "ipod", "alac", 0),
+        ("a.ac3", "ac3", "ac3", 0),
+        ("film.mkv", "matroska", "ac3", 2),
+        ("index-last.m4a", "ipod", "aac", 0),
+    ],
+)
+def test_any_format_gives_the_words_of_score(page, score, tmp_path, name, format, codec, video):
+    samples = scipy.signal.resample_poly(ctc.spoken("...hi you..."), media.RATE, ctc.RATE)
+    (path := tmp_path / name).write_bytes(
+        media.encode(format, codec, [samples], rate=32000, video=video)
+    )
+    run_file(page, "tones", path)
+    jsonl = score(path, "tones", "jsonl")
+    assert saved(page, "jsonl")[1] == jsonl
+    start = json.loads(jsonl)["words"][-1]["start"]
+    assert played_from(page, page.locator("#text span").last.click) == start
+    assert page.evaluate("player.webkitAudioDecodedByteCount")
+
+
+def test_a_long_file_shows_progress_stays_put_and_is_all_kept(page, score, write):
+    path = write("long.wav", ctc.spoken(LINE * 120))
+    hold_upload(page, 12)
+    choose(page, "tones", path)
+    expect(page.locator("#activity")).to_have_text(re.compile(r"3:\d\d of 11:00"))
+    expect(page.locator("#progress")).to_have_attribute("aria-valuenow", re.compile("29|30"))
+    page.locator("#text li").nth(30).wait_for()
+    assert saved(page, "txt")[0] == "long.partial.txt"
+    page.locator("#text li p").nth(10).select_text()
+    page.evaluate("text.scrollTop = 300, timeline.scrollLeft = 1000")
+    place = "[text.scrollTop, timeline.scrollLeft, scrollY, getSelection().toString().trim()]"
+    before = page.evaluate(place)
+    assert before == [300, 1000, ANY, LINE.rstrip(".")]
+
+    page.evaluate("release()")
+    expect(page.locator("#state")).to_have_text("Complete")
+    assert page.evaluate(place) == before
+    text = score(path, "tones", "text")
+    assert len(text) > 5000
+    assert lines(page) == text.decode().splitlines()
+    assert saved(page, "txt") == ("long.txt", text)
+
+
+def test_every_event_is_kept_and_followed_only_from_the_end(page, score, write):
+    path = write("many.wav", np.tile(stages.scene(8000, ("t", 0.4), ("-", 0.6)), 220))
+    hold_upload(page, 2)
+    choose(page, "tiny", path)
+    page.locator("#events li").nth(25).wait_for()
+    page.evaluate("events.scrollTop = events.scrollHeight, release()")
+    expect(page.locator("#state")).to_have_text("Complete")
+    expect(page.locator("#events li")).to_have_count(220)
+    assert page.evaluate("events.scrollHeight - events.scrollTop - events.clientHeight") < 2
+    assert saved(page, "jsonl")[1] == score(path, "tiny", "jsonl")
+
+
+def test_a_result_stays_until_the_next_run_is_taken(page, write, tmp_path):
+    run_file(page, "tones", write("words.wav", ctc.spoken(".hi you.")))
+    (tmp_path / "notes.wav").write_text("not audio")
+    choose(page, "wake", tmp_path / "notes.wav")
+    expect(page.locator("#refusal")).to_contain_text("notes.wav was not run: ")
+    expect(page.locator("#state")).to_have_text("Complete")
+    assert lines(page) == ["hi you"]
+    assert saved(page, "txt") == ("words.txt", b"hi you\n")
+
+    run_file(page, "wake", write("whistle.wav", stages.scene(8000, ("-", 0.2), ("w", 0.2))))
+    expect(page.locator("#events")).to_contain_text("wake word<b>whistle")
+    expect(page.locator("b, #text:visible, .notice:visible")).to_have_count(0)
+
+
+def test_a_dropped_file_is_run_with_hotwords(page, score, write):
+    path = write("dropped.wav", ctc.spoken(".hi you."))
+    page.select_option("#model", "tiny")
+    expect(page.locator("#hotwords")).to_be_hidden()
+    page.select_option("#model", "tones")
+    page.fill("#hotwords", "hi you, r2d2\n")
+    drag = {"x": 99, "y": 99, "data": {"items": [], "files": [str(path)], "dragOperationsMask": 1}}
+    devtools = page.context.new_cdp_session(page)
+    for type in "dragEnter", "dragOver", "drop":
+        devtools.send("Input.dispatchDragEvent", {"type": type, **drag})
+    expect(page.locator("#state")).to_have_text("Complete")
+    expect(page.locator("#warnings")).to_contain_text("r2d2")
+    assert saved(page, "jsonl")[1] == score(path, "tones", "jsonl", "--set=hotwords=hi you")
+
+
+def test_a_file_that_is_cut_short_or_stopped_is_partial(page, score, write):
+    path = write("cut.flac", ctc.spoken(LINE * 4))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    run_file(page, "tones", path, "Partial")
+    expect(page.locator("#partial")).to_have_text(re.compile("is partial: cut.flac.*cut short"))
+    assert saved(page, "txt") == ("cut.partial.txt", score(path, "tones", "text", status=1))
+
+    hold_upload(page, 1)
+    run_file(page, "tones", write("long.wav", ctc.spoken(LINE * 6)), "Running")
+    expect(page.locator("#partial")).to_be_hidden()
+    page.click("#stop")
+    expect(page.locator("#partial")).to_have_text("This result is partial: you pressed Stop.")
+
+
+def test_a_server_that_stops_or_changes_gives_the_true_cause(browser, models, write):
+    short, long = write("a.wav", ctc.spoken(".hi.")), write("b.wav", ctc.spoken(LINE * 6))
+    with (
+        Served({"tones": models["tones"]}, "--drain-timeout=0") as first,
+        visiting(browser, first.url) as page,
+    ):
+        refusal = page.locator("#refusal")
+        hold_upload(page, 1)
+        run_file(page, "tones", long, "Running")
+        page.locator("#text li").first.wait_for()
+        first.stop()
+        expect(page.locator("#partial")).to_contain_text("is partial: the gateway is stopping")
+        expect(page.locator("#outage")).to_have_text("Not connected: the gateway does not answer.")
+        page.evaluate("release()")
+
+        port = f"--http={first.ports['http']}"
+        with Served({"tiny": models["tiny"]}, port, "--slots=1") as second:
+            expect(page.locator("#model :checked")).to_have_text("tones (not served)")
+            page.click("#microphone")
+            expect(refusal).to_contain_text("the server no longer has the model tones")
+            with second.client() as client:
+                client.open("other", 8000)
+                choose(page, "tiny", short)
+                expect(refusal).to_have_text(re.compile("a.wav was not run: .*(full|slot|room)"))
+            expect(page.locator("#outage")).to_be_hidden()
+            expect(page.locator("#partial")).to_contain_text("the gateway is stopping")
+            assert saved(page, "txt")[0] == "b.partial.txt"
+
+            wait_until(lambda: not second.streams())
+            page.click("#microphone")
+            expect(page.locator("#state")).to_have_text("Listening")
+            os.kill(*second.children("gateway"), signal.SIGKILL)
+            expect(page.locator("#partial")).to_contain_text("connection to the gateway was lost")
+
+
+def test_a_gateway_that_refuses_gives_the_true_cause(browser, served, write):
+    path = write("a.wav", ctc.spoken(".hi."))
+    with (
+        Gateway(served.address, "--token=a+b") as first,
+        visiting(browser, f"{first.url}#token=a+b") as page,
+    ):
+        refusal = page.locator("#refusal")
+        run_file(page, "tones", path)
+        first.stop()
+
+        options = f"--http={first.ports['http']}", "--token=c+d", "--max-connections=1"
+        with Gateway(served.address, *options) as second:
+            page.click("#microphone")
+            expect(refusal).to_contain_text("the gateway does not accept this token")
+            page.fill("#token", "c+d")
+            page.keyboard.press("Enter")
+            expect(page.locator("#model")).to_be_focused()
+            with second.websocket("/stream?token=c+d") as other:
+                say(other, "start", rate=8000)
+                other.recv()
+                choose(page, "tones", path)
+                expect(refusal).to_contain_text("a.wav was not run: the gateway has 1 connection")
+            wait_until(lambda: second.get("/readyz")[0] == 200)
+            run_file(page, "tones", path.rename(path.with_name("b.wav")))
+
+
+def test_warnings_last_and_a_stream_that_hangs_can_be_given_up(page):
     def gateway(socket):
         def answer(message):
             if isinstance(message, str) and json.loads(message)["type"] == "start":
+                socket.send(json.dumps({"type": "ready", "id": "a", "rate": 48000}))
                 socket.send(json.dumps({"type": "warning", "start": 0, "text": "<b>odd"}))
-            elif isinstance(message, str):
-                socket.send(json.dumps({"type": "error", "code": "failed", "message": "bad"}))
+                socket.send(json.dumps({"type": "behind", "seconds": 2}))
 
         socket.on_message(answer)
 
-    with visiting(browser, served.url) as page:
-        page.route_web_socket("**/stream", gateway)
-        page.reload()
-        page.click("#microphone")
-        expect(page.locator("#notice")).to_have_text("Warning: <b>odd")
+    page.route_web_socket("**/stream", gateway)
+    page.reload()
+    page.click("#microphone")
+    expect(page.locator("#activity")).to_contain_text("2.0 s behind")
+    for state in "Finishing", "Partial":
         page.click("#stop")
-        expect(page.locator("#notice")).to_have_text("The stream ended: bad.")
-        expect(page.locator("#events")).to_contain_text("warning<b>odd")
-        expect(page.locator("#said")).to_be_empty()
+        expect(page.locator("#state")).to_have_text(state)
+    expect(page.locator("#warnings")).to_have_text("Warning: <b>odd")
 
 
 def test_a_workers_load_is_shown(browser, served):
