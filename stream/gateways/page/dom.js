@@ -18,6 +18,9 @@ export function notify(notice, text) {
   write(notice, text || "");
 }
 
+/** Joins what happened and its cause, which may be a question. */
+export const because = (outcome, cause) => `${outcome}: ${cause}`.replace(/(?<![.?])$/, ".");
+
 /** A button with the `disabled` attribute would drop the keyboard's focus. */
 export function enable(button, enabled) {
   button.ariaDisabled = !enabled;

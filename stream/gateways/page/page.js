@@ -1,20 +1,22 @@
 // Starts and stops runs, and says how far they are. A result stays until the server has taken the next run.
 
-import { $, clock, enable, fill, notify, onPress, write } from "./dom.js";
+import { $, because, clock, enable, fill, notify, onPress, write } from "./dom.js";
 import { Run } from "./run.js";
 import { watchServer } from "./server.js";
 import { Microphone, Upload } from "./sources.js";
 import { View } from "./view.js";
 
-const DRAW_PAUSE = 25; // milliseconds between frames, in which messages are read
+const LIVE_PAUSE = 25; // milliseconds between frames, while sound is recorded or played
+const FILE_PAUSE = 200; // A file's run is drawn less often, since the server may need the same cores.
 const WORTH_KEEPING = 60; // seconds of audio, from which leaving an unsaved result needs a confirmation
 
 let run = null; // while one is under way
 let view = null;
-let drawDue = false;
+let frame = null; // the request for the next one
+let pause = null; // the timer that will make that request
 
 function start(source) {
-  if (run) return notify($("refusal"), `${source.name} was not run: stop the run that is under way first.`);
+  if (run) return refuse(source, "stop the run that is under way first");
   const hotwords = $("hotwords").value.split(/[,\n]/).map((phrase) => phrase.trim()).filter(Boolean);
   notify($("refusal"), "");
   view?.player.pause();
@@ -23,23 +25,34 @@ function start(source) {
   draw();
 }
 
+function refuse({ name }, cause) {
+  notify($("refusal"), because(`${name} was not run`, cause));
+}
+
 function onRunChanged() {
   const { ready, ended, result, source, failure } = run;
-  if (ready && view?.result !== result) view = new View(result, redraw);
-  if (!ended) return redraw();
-  if (!ready) notify($("refusal"), `${source.name} was not run: ${failure ?? "it has no audio"}.`);
+  if (ready && view?.result !== result) {
+    view = new View(result, redraw);
+    draw();
+  }
+  if (!ended) return redrawAfter(source.live ? LIVE_PAUSE : FILE_PAUSE);
+  if (!ready) refuse(source, failure ?? "it has no audio");
   run = null;
   draw(); // A hidden tab gets no frames, but its title must tell that the run has ended.
 }
 
 function redraw() {
-  if (drawDue) return;
-  drawDue = true;
-  const frame = () => {
-    drawDue = false;
+  frame ??= requestAnimationFrame(() => {
+    frame = null;
     draw();
-  };
-  setTimeout(requestAnimationFrame, DRAW_PAUSE, frame);
+  });
+}
+
+function redrawAfter(milliseconds) {
+  pause ??= setTimeout(() => {
+    pause = null;
+    redraw();
+  }, milliseconds);
 }
 
 function draw() {
@@ -54,7 +67,7 @@ function draw() {
   for (const id of ["choose", "microphone"]) enable($(id), !run && $("model").value);
   enable($("stop"), run);
   view?.draw();
-  if (view?.player.playing) redraw();
+  if (view?.player.playing) redrawAfter(LIVE_PAUSE);
 }
 
 function progressOf({ source, result, ready, finishing }) {

@@ -3,9 +3,11 @@
 import { $ } from "./dom.js";
 
 const PROBE_TIMEOUT = 3000; // milliseconds
+const UNINDEXED = /\.(mp[23a]|aac|adts)$/i; // A browser guesses at times in these, and can miss by seconds.
 
 /** Gives a file's length, or null unless the browser can decode its sound and seek in it. */
 export async function playableSeconds(file) {
+  if (UNINDEXED.test(file.name)) return null;
   const probe = new Audio(URL.createObjectURL(file));
   await new Promise((resolve) => setTimeout((probe.oncanplay = probe.onerror = resolve), PROBE_TIMEOUT));
   // A video can load without its sound, and each browser has its own way to tell.
@@ -24,6 +26,7 @@ function unload(audio) {
 export class Player {
   #result;
   #audio = $("player");
+  #version = null; // of what it has loaded
 
   /** `moved` is called when the position changes. */
   constructor(result, moved) {
@@ -32,7 +35,7 @@ export class Player {
     this.#audio.onplay = this.#audio.ontimeupdate = moved;
     $("track").value = "input";
     $("track").hidden = !result.model.audio || result.model.gated_audio; // Gated audio has its own clock.
-    $("track").onchange = () => this.#switchTrack();
+    $("track").onchange = () => this.#load();
   }
 
   get playing() {
@@ -44,15 +47,12 @@ export class Player {
     return this.#audio.currentTime || null;
   }
 
-  /** A file can be heard at once. What the page has to gather can be heard once the run has ended. */
   draw() {
-    const { ended, source } = this.#result;
-    $("track").disabled = !ended;
-    if (!this.#audio.src && (ended || source.playable)) this.#load();
+    if (this.#result.ended || !this.#recording) this.#load();
   }
 
   playFrom(seconds) {
-    if (!this.#audio.src) return;
+    if (!this.#load()) return;
     this.#audio.currentTime = seconds;
     this.#audio.play().catch(() => {}); // A pause or another track may come before it begins.
   }
@@ -61,17 +61,24 @@ export class Player {
     this.#audio.pause();
   }
 
-  #load() {
-    const { source, rate } = this.#result, track = $("track").value;
-    const blob = track === "input" && source.playable ? source.file : this.#result[track].wav(rate);
-    this.#audio.src = URL.createObjectURL(blob);
+  /** The samples of the chosen track, or null if that is a file which the browser plays by itself. */
+  get #recording() {
+    const track = $("track").value;
+    return track === "input" && this.#result.source.playable ? null : this.#result[track];
   }
 
-  #switchTrack() {
+  /** Gives the player all that has come of the chosen track, and returns whether it may be played. */
+  #load() {
+    const { source, rate, ended } = this.#result, recording = this.#recording;
+    if (source.live && !ended) return false; // The microphone would hear it.
+    const version = `${$("track").value} ${recording?.size}`;
+    if (version === this.#version) return true;
     const { currentTime, paused } = this.#audio;
     unload(this.#audio);
-    this.#load();
+    this.#version = version;
+    this.#audio.src = URL.createObjectURL(recording?.wav(rate) ?? source.file);
     if (paused) this.#audio.currentTime = currentTime;
     else this.playFrom(currentTime);
+    return true;
   }
 }

@@ -88,7 +88,7 @@ export class Run {
     if (this.ended) return;
     const message = typeof data === "string" ? JSON.parse(data) : { type: "audio", samples: data };
     if (message.type === "end") return this.#end(null);
-    if (message.type === "error") return this.#end(message.message);
+    if (message.type === "error") return this.#end(message.message.replace(`${this.source.name}: `, ""));
     this.ready ||= message.type === "ready";
     this.result.add(message, data);
     this.#wake?.();

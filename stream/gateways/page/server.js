@@ -1,6 +1,6 @@
 // Keeps the list of models, the workers' load and the token's form in step with the server.
 
-import { $, element, fill, notify, write } from "./dom.js";
+import { $, because, element, fill, notify, write } from "./dom.js";
 import { TokenError, hasToken, status, useToken } from "./gateway.js";
 
 const INTERVAL = 1000; // milliseconds
@@ -41,7 +41,7 @@ async function refresh() {
     const locked = error instanceof TokenError;
     $("workers").replaceChildren();
     $("login").hidden = !locked;
-    notify($("outage"), (!locked || hasToken()) && `Not connected: ${error.message}.`);
+    notify($("outage"), (!locked || hasToken()) && because("Not connected", error.message));
     if (locked && document.activeElement === document.body) $("token").focus();
     return !locked;
   }

@@ -74,7 +74,7 @@ export class Upload {
   async send(run) {
     while (this.sent < this.file.size) {
       const slice = await this.file.slice(this.sent, this.sent + SLICE).arrayBuffer().catch(() => {
-        throw new Error(`${this.name} cannot be read: it is a folder, or has been moved or changed`);
+        throw new Error("it is a folder, or has been moved or changed");
       });
       if (!run.send(slice)) return;
       this.sent += slice.byteLength;

@@ -1,6 +1,6 @@
 // Shows one result: its notices, timeline, text and events, with its player and its buttons to save.
 
-import { $, element, notify, write } from "./dom.js";
+import { $, because, element, notify, write } from "./dom.js";
 import { Log, playable } from "./log.js";
 import { Player } from "./player.js";
 import { Saving } from "./saving.js";
@@ -17,6 +17,7 @@ export class View {
     const { source, model, id } = (this.result = result);
     $("result").hidden = false;
     $("text").hidden = !model.recogniser;
+    $("keys").hidden = !model.subject;
     write($("name"), source.name);
     write($("origin"), `${model.name} · ${id}`);
     this.player = new Player(result, redraw);
@@ -29,7 +30,7 @@ export class View {
 
   draw() {
     const { failure, ended, complete, transcripts, interim, events } = this.result;
-    notify($("partial"), failure && ended && `This result is partial: ${failure}.`);
+    notify($("partial"), failure && because("This result is partial", failure));
     notify($("warnings"), warnings(this.result).join("\n"));
     $("found").hidden = !events.length;
     $("interim").classList.toggle("changing", !ended);

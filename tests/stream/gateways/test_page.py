@@ -156,6 +156,7 @@ def test_cleaned_audio_is_saved_and_played(page, score, write, tmp_path):
         ("alac.m4a", "ipod", "alac", 0),
         ("a.ac3", "ac3", "ac3", 0),
         ("film.mkv", "matroska", "ac3", 2),
+        ("a.mp3", "mp3", "libmp3lame", 0),
         ("index-last.m4a", "ipod", "aac", 0),
     ],
 )
@@ -164,12 +165,18 @@ def test_any_format_gives_the_words_of_score(page, score, tmp_path, name, format
     (path := tmp_path / name).write_bytes(
         media.encode(format, codec, [samples], rate=32000, video=video)
     )
+    page.evaluate("""() => {
+        const [create, blobs] = [URL.createObjectURL, (window.blobs = new Map())];
+        URL.createObjectURL = (blob, url = create(blob)) => (blobs.set(url, blob), url);
+    }""")
     run_file(page, "tones", path)
     jsonl = score(path, "tones", "jsonl")
     assert saved(page, "jsonl")[1] == jsonl
     start = json.loads(jsonl)["words"][-1]["start"]
     assert played_from(page, page.locator("#text span").last.click) == start
     assert page.evaluate("player.webkitAudioDecodedByteCount")
+    is_the_file = page.evaluate("blobs.get(player.src) instanceof File")
+    assert is_the_file == (codec == "aac")  # The others are played from the server's samples.
 
 
 def test_a_long_file_shows_progress_stays_put_and_is_all_kept(page, score, write):
@@ -240,12 +247,14 @@ def test_a_file_that_is_cut_short_or_stopped_is_partial(page, score, write):
     path = write("cut.flac", ctc.spoken(LINE * 4))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     run_file(page, "tones", path, "Partial")
-    expect(page.locator("#partial")).to_have_text(re.compile("is partial: cut.flac.*cut short"))
+    expect(page.locator("#partial")).to_have_text(re.compile("is partial: cut short"))
     assert saved(page, "txt") == ("cut.partial.txt", score(path, "tones", "text", status=1))
 
     hold_upload(page, 1)
-    run_file(page, "tones", write("long.wav", ctc.spoken(LINE * 6)), "Running")
+    run_file(page, "tones", write("long.aiff", ctc.spoken(LINE * 6)), "Running")
     expect(page.locator("#partial")).to_be_hidden()
+    page.locator("#text span").first.click()  # What has been decoded so far can be played.
+    page.wait_for_function("() => player.currentTime > 0.1")
     page.click("#stop")
     expect(page.locator("#partial")).to_have_text("This result is partial: you pressed Stop.")
 
