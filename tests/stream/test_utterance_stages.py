@@ -268,7 +268,7 @@ def test_what_was_said_before_a_failure_is_still_answered():
 
 
 def test_a_transcript_says_if_it_was_cut_for_its_length(listed):
-    result = live(with_measure(listed("vad"), max_utterance_s=2), talk("a" * 30, 1, "a"))
+    result = live(with_measure(listed("vad"), max_utterance_s=2), talk("a" * 30, 1, "aaaa"))
     *cut, paused, last = (event.continues for event in of_type(result.events, "transcript"))
     assert (set(cut), paused, last) == ({True}, None, None)
 
