@@ -14,7 +14,7 @@ from voxloom.stream.audio.files import RawFormat
 from voxloom.stream.audio.signatures import HEAD, is_known
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways import requests
-from voxloom.stream.gateways.inventory import Inventory
+from voxloom.stream.gateways.inventory import Inventory, told
 from voxloom.stream.gateways.recognisers import Recogniser, unsupported
 from voxloom.stream.gateways.requests import Request, Response
 from voxloom.stream.gateways.sentences import Passage, bare, languages_in, passage_of
@@ -82,14 +82,18 @@ class Job:
                 raise unsupported(name, _REFUSED[name])
             self.warn(f"{name[:80]} has no effect", name[:80])
         self.raw = self._raw_format(request.is_websocket)
-        self.recogniser = Recogniser(
-            inventory, self.options.model, self._languages(), settings.languages
-        )
+        languages = self._languages()
+        self.recogniser = Recogniser(inventory, self.options.model, languages, settings.languages)
+        if self.recogniser.offer.detects and not languages:  # Deepgram detects only if asked to.
+            self.recogniser.settings |= told(self.recogniser.offer, settings.languages[0])
         self._favour()
+        kind = request.headers.get("content-type", "").lower()
         if request.is_websocket:
             self._set_endpointing()
-        elif "json" in request.headers.get("content-type", ""):
+        elif "json" in kind:
             raise unsupported("a url", "never fetches one for a client, so send the file's bytes")
+        elif kind.startswith("multipart/"):
+            raise unsupported("a form", "takes the file's bytes here, as curl --data-binary sends")
         check_size(request.size, self.max_upload)
 
     def warn(self, message: str, parameter: str = "") -> None:

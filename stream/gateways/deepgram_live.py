@@ -37,7 +37,6 @@ class DeepgramLive(FileHandler):
         self._job, self._channels = job, dict[Session, Channel]()
         self._opus: opus.Packets | None = None
         self._plain: Session | None = None  # Mono samples need no decoder, and go straight to this.
-        self._finalizes = 0  # that came while a file's header was being read
         self._waiting: set[Session] = set()  # to learn whether a gap has come
         self._was_empty = False
 
@@ -51,7 +50,7 @@ class DeepgramLive(FileHandler):
             own = {"variant": "SchemaError", "description": str(error), "message": message[:200]}
             return self._send({"type": "Error", **own})
         if control.type == "Finalize":
-            self._finalize()
+            self.upload.flush() if self.upload else self.on_flush()
         elif control.type == "Configure":
             self._configure(control)
         elif control.type == "CloseStream":
@@ -68,6 +67,22 @@ class DeepgramLive(FileHandler):
     def on_samples(self, samples: Samples) -> None:
         for session in self._channels:
             self._watch(session)
+
+    def on_flush(self) -> None:
+        for session, channel in self._channels.items():
+            channel.finalizes += 1
+            session.flush()
+        if not self._channels:
+            count = self._job.options.channels if self._job.options.multichannel else 1
+            for number in range(count):
+                Channel(self._job, (number, count), self._send).answer_finalize(0.0)
+
+    def on_decoded(self, error: StreamError | None) -> None:
+        """A call may end anywhere, as in the middle of a frame, where a file may not."""
+        if error and self.closing and self._channels and "cut short" in str(error):
+            self._job.warn(str(error))
+            error = None
+        super().on_decoded(error)
 
     def on_result(self, session: Session, result: Result) -> None:
         for text in warnings_in(result.events):
@@ -111,18 +126,7 @@ class DeepgramLive(FileHandler):
         sessions = self._job.open(self, rate, encoding, streams, live=None)
         for number, session in enumerate(sessions):
             self._channels[session] = Channel(self._job, (number, streams), self._send)
-            self._channels[session].finalizes = self._finalizes
         return sessions
-
-    def _finalize(self) -> None:
-        if source := self._plain or self.upload:
-            self._finalizes += not self._channels
-            for channel in self._channels.values():
-                channel.finalizes += 1
-            return source.flush()
-        count = self._job.options.channels if self._job.options.multichannel else 1
-        for number in range(count):
-            Channel(self._job, (number, count), self._send).answer_finalize(0.0)
 
     def _watch(self, session: Session) -> None:
         """A gap is judged only once the server has run the audio, however fast that was sent."""

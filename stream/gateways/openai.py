@@ -120,10 +120,8 @@ class OpenAI(Post):
     def _send_event(self, data: bytes) -> None:
         if not self._is_streaming:
             self._is_streaming = True
-            headers = {
-                "x-request-id": self._id,
-                "X-Accel-Buffering": "no",
-            }  # The second is nginx's.
+            # Without the second header, nginx would hold the events back.
+            headers = {"x-request-id": self._id, "X-Accel-Buffering": "no"}
             self.peer.respond(Response(None, "text/event-stream", headers=headers))
         self.peer.send(b"data: " + data + b"\n\n")
 
@@ -138,8 +136,8 @@ class OpenAI(Post):
             raise unsupported("diarized_json", _SPEAKERS)
         if named := [name for name in others if name.startswith("known_speaker")]:
             raise unsupported(named[0][:80], _SPEAKERS)
-        if options.timestamp_granularities and style != "verbose_json":
-            cause = "it needs the response_format verbose_json"
+        if "word" in options.timestamp_granularities and style != "verbose_json":
+            cause = "word needs the response_format verbose_json"
             raise StreamError("option", f"timestamp_granularities: {cause}")
         if options.stream and style not in ("json", "text"):
             raise StreamError("option", "stream: it needs the response_format json or text")

@@ -44,10 +44,10 @@ class Recogniser:
 
 def _served_name(inventory: Inventory, name: str) -> str:
     """Give the name of a model that is served, or "" for a vendor's, which means any."""
-    name = name.replace(" ", "+")  # In a query, a plus reads as a space.
-    if any(offer.name == name for offer in inventory.offers) or ":" in name or "+" in name:
-        return inventory.offer(name).name
-    return ""
+    for offer in inventory.offers:
+        if name in (offer.name, offer.name.replace("+", " ")):  # A query reads a plus as a space.
+            return offer.name
+    return inventory.offer(name).name if {*":+ "} & {*name} else ""
 
 
 def unsupported(option: str, lack: str) -> StreamError:

@@ -103,6 +103,8 @@ class Routes:
             return self._report(request.path)
         if request.method != "POST" and not request.is_websocket:
             raise StreamError("upgrade", "this path is for a WebSocket")
+        if request.headers.get("content-encoding", "").lower() not in ("", "identity"):
+            raise StreamError("message", "a body cannot be compressed with Content-Encoding")
         if refusal := self._connections.refusal():
             raise refusal
         return self._handler(request, path.protocol, admitted, headers)

@@ -41,6 +41,9 @@ class FileHandler(Handler):
     def on_samples(self, samples: Samples) -> None:
         """Each session has been fed its row of these."""
 
+    def on_flush(self) -> None:
+        """The decoder has reached a flush. It may still need more bytes to open the file."""
+
     def on_decoded(self, error: StreamError | None) -> None:
         """A close that came while the file was being decoded has waited for this."""
         self.upload, self.closing = None, False
@@ -89,7 +92,7 @@ class Upload:
         self._handler, self._loop = handler, asyncio.get_running_loop()
         self._raw, self._track, self._channel, self._whole = raw, track, channel, whole
         self._queue = queue.SimpleQueue[bytes | None]()  # None is a flush, and b"" the end.
-        self._chunk, self._ended, self._flushes = b"", False, 0
+        self._chunk, self._ended = b"", False
         self._soundless = self._stored = 0  # bytes since the last sound, and the most of those
         self._sessions: Sequence[Session] = ()
         self._error: StreamError | None = None  # why it was aborted
@@ -101,7 +104,7 @@ class Upload:
             self._put(chunk)
 
     def flush(self) -> None:
-        """Flush its sessions, once they have all the samples that its bytes so far give."""
+        """Call `on_flush` once its sessions have all the samples that its bytes so far give."""
         self._put(None)
 
     def end(self) -> None:
@@ -119,9 +122,8 @@ class Upload:
         self._handler.add_queued(_cost(chunk))
         if self._thread:
             return
-        if (
-            len(self._starting) >= MAX_STARTING
-        ):  # Refusing the newest would let idlers keep all out.
+        # Refusing the newest would let idlers keep all out.
+        if len(self._starting) >= MAX_STARTING:
             cause = f"the audio has given no sound, and {MAX_STARTING} newer files are waiting"
             next(iter(self._starting)).abort(StreamError("full", cause))
         thread = threading.Thread(target=self._run, name="voxloom-upload", daemon=True)
@@ -132,13 +134,11 @@ class Upload:
 
     def read(self, size: int) -> bytes:
         while not (self._chunk or self._ended):
-            while self._flushes and self._sessions:
-                self._flushes -= 1
-                self._call(self._flush)
             chunk = self._queue.get()
             self._chunk, self._ended = chunk or b"", chunk == b""
-            self._flushes += chunk is None
             self._call(self._count, chunk)
+            if chunk is None:
+                self._call(self._flush)
         if self._error:
             raise OSError(errno.ECANCELED, str(self._error))
         data, self._chunk = self._chunk[:size], self._chunk[size:]
@@ -220,8 +220,8 @@ class Upload:
         self._handler.on_samples(samples)
 
     def _flush(self) -> None:
-        for session in () if self._error else self._sessions:
-            session.flush()
+        if not self._error:
+            self._handler.on_flush()
 
     def _warn(self, text: str) -> None:
         if self._sessions and not self._error:

@@ -253,6 +253,7 @@ class Offer(msgspec.Struct):
     languages: list[str] = []  # that a stream can give its `recogniser` as the `language`
     far_end: bool = False  # whether it takes one, to cancel its echo
     utterance_stages: list[str] = []
+    detects: bool = False  # whether its `recogniser` detects the language unless it is given one
 
     @property
     def transcribes(self) -> bool:

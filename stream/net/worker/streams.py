@@ -320,6 +320,7 @@ def offer_of(pipeline: Pipeline) -> Offer:
             offer.language = offer.language or stage.manifest.language
             offer.recogniser = stage.name
             offer.hotwords = "hotwords" in stage.decoder.__struct_fields__
+            offer.detects = getattr(stage.decoder, "language", None) == "auto"
             if isinstance(stage.decoder, UtteranceSettings):
                 offer.languages = [*stage.decoder.languages(layout.locate)]
         if isinstance(stage.decoder, UtteranceSettings):

@@ -28,10 +28,8 @@ def served():
 @pytest.fixture(scope="module")
 def scored():
     """The text of the sample as a file, and the texts of its utterances."""
-    results = [
-        x.score(SPEECH)
-        for x in (whisper.pipeline(), Pipeline.load("whisper:tiny", {"window_s": 0}))
-    ]
+    live = Pipeline.load("whisper:tiny", {"window_s": 0, "language": "en"})
+    results = [x.score(SPEECH) for x in (whisper.pipeline(), live)]
     whole, each = ([x.text for x in result.events if x.type == "transcript"] for result in results)
     return " ".join(whole), each
 

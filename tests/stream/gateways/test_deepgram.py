@@ -176,6 +176,29 @@ def test_finalize_gives_the_words_at_once_and_is_always_answered(client, options
                 assert (text_of(answer), answer.is_final, answer.from_finalize) == (expected, 1, 1)
 
 
+def test_a_container_may_be_finalized_or_closed_anywhere(client):
+    audio = file_of(TALK)
+    with client.listen.v1.connect(model="nova-3") as connection:
+        connection.send_media(audio[:20])
+        connection.send_finalize()
+        assert connection.recv().from_finalize
+        connection.send_media(audio[20:-1001])
+        connection.send_close_stream()
+        *messages, last = connection
+    assert finals(messages) == SAID
+    assert "cut short" in last.warnings[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "cause"),
+    [("Content-Encoding", "gzip", "compressed"), ("Content-Type", "multipart/form-data", "a form")],
+)
+def test_a_wrapped_body_is_not_taken_for_samples(recognisers, header, value, cause):
+    status, _, body = recognisers.post(LISTEN, BYTES, **{header: value})
+    assert status == 400
+    assert cause in body
+
+
 def test_a_file(client):
     answer = client.listen.v1.media.transcribe_file(
         request=iter([file_of(STEREO)]),

@@ -15,11 +15,11 @@ from voxloom.stream.net.protocol import Offer
 SUBJECTS = {"vad": "speech", "turn": "turns", "stream": "words", "late": "words"}
 
 
-def job_of(stages, query, **more):
+def job_of(stages, query, name="m", **more):
     subjects, inventory = {name: SUBJECTS[name] for name in stages.split()}, Inventory()
     late = [name for name in subjects if name in ("turn", "late")]
     own = {"subjects": subjects, "recogniser": stages.split()[-1], "utterance_stages": late}
-    inventory.offers = [Offer("m", [8000], False, "words", **own, **more)]
+    inventory.offers = [Offer(name, [8000], False, "words", **own, **more)]
     request = Request("GET", f"/v1/listen?{query}", {"upgrade": "websocket"})
     return Job(request, inventory, GatewaySettings())
 
@@ -97,9 +97,19 @@ def test_speech_starts_when_the_detector_says_so():
         ("language=de-AT&endpointing=900", {"late.language": "de", "late.pause_ms": 900}),
         ("language=multi&keyterm=a+b", {"late.language": "auto", "late.hotwords": ["a b"]}),
         ("language=en&detect_language=true", {"late.language": "auto"}),
-        ("detect_language=false&endpointing=25", {}),
+        ("detect_language=false&endpointing=25", {"late.language": "en"}),
     ],
 )
 def test_the_settings_of_a_model_of_many_languages(query, settings):
-    job = job_of("vad late", query, languages=["en", "de"], hotwords=True)
+    job = job_of("vad late", query, languages=["en", "de"], hotwords=True, detects=True)
     assert job.recogniser.settings == settings
+
+
+def test_a_language_that_the_server_sets_is_kept():
+    assert not job_of("vad late", "", languages=["en", "de"]).recogniser.settings
+
+
+@pytest.mark.parametrize("name", ["vad%2Bsherpa:my%20model", "vad+sherpa:my+model"])
+def test_a_models_name_may_hold_a_plus_and_a_space(name):
+    job = job_of("stream", f"model={name}", name="vad+sherpa:my model")
+    assert job.recogniser.offer.name == "vad+sherpa:my model"

@@ -33,6 +33,7 @@ def test_json_and_text(create):
     answer = create()
     assert is_valid(answer)
     assert (answer.text, answer.usage.seconds) == (TEXT, 6)
+    assert create(timestamp_granularities=["segment"]).text == TEXT  # Vercel's SDK sends this.
     assert create(response_format="text") == TEXT + "\n"
     assert create(language="de").text == create(model="laut").text == TEXT.upper()
     assert create(file=("call.ulaw", encode(TALK, "mulaw"))).text == TEXT
