@@ -23,6 +23,7 @@ from voxloom.stream.net.protocol import HEARTBEAT
 from voxloom.stream.resources import open_files
 
 _FINISH_TIMEOUT = 5.0  # seconds for the last results of the calls that a drain cuts short
+_ABORT_TIMEOUT = 1.0  # seconds to tell the peers whose streams did not end in that time
 _SPARE_FILES = 256  # descriptors, for the server's workers and for requests
 
 
@@ -102,6 +103,10 @@ class Gateway:
         await _until(lambda: not connections, _FINISH_TIMEOUT)
         if lost := self._stream_ids():
             log("streams abandoned", "error", count=len(lost), ids=lost[:100])
+            # Through a proxy, a bare close could pass for the end of a whole answer.
+            for connection in list(connections):
+                connection.handler.abort(StreamError("draining", "the gateway is stopping"))
+            await _until(lambda: not connections, _ABORT_TIMEOUT)
         return not lost
 
     def _stream_ids(self) -> list[str]:

@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import numpy as np
@@ -136,6 +136,28 @@ def dropped(monkeypatch, name, seconds, recovers):
     asyncio.run(run())
     (session,) = ends
     return session
+
+
+def test_a_file_that_outlasts_a_drain_is_told_so(monkeypatch):
+    monkeypatch.setattr("voxloom.stream.gateways.gateway._FINISH_TIMEOUT", 0)
+    server, audio = HubClient(tiny().hub(slots=1, buffer_seconds=10)), encoded(np.zeros(800), "WAV")
+    server.stalled = True
+
+    async def run():
+        address = Address.parse("127.0.0.1:0").with_free_ports()
+        gateway = Gateway(GatewaySettings(http=address, drain_timeout=0), lambda *_, **__: server)
+        async with gateway.pool as pool:
+            pool.inventory.offers = [Offer("m", [8000], False, "words")]
+            (listener,) = await gateway.listen()
+            reader, writer = await asyncio.open_connection(address.host, address.port)
+            writer.write(b"POST /v1/listen HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(audio))
+            writer.write(audio)
+            await until(gateway._stream_ids)
+            with closing(listener), closing(writer):
+                assert not await gateway._drain()
+                return await asyncio.wait_for(reader.read(), PATIENCE)
+
+    assert asyncio.run(run()).startswith(b"HTTP/1.1 503")
 
 
 def test_an_abandoned_stream_frees_its_slot_on_a_server(served):
