@@ -22,7 +22,8 @@ from support.manual import MANUAL, blocks
 from support.sound import wait_until
 
 PHONE = {"width": 320, "height": 640}
-LINE = "the quick brown fox jumps over the lazy dog" + "." * 12
+SENTENCE = "the quick brown fox jumps over the lazy dog"
+LINE = SENTENCE + "." * 12
 
 
 def example(language, served):
@@ -179,7 +180,7 @@ def test_any_format_gives_the_words_of_score(page, score, tmp_path, name, format
     assert is_the_file == (codec == "aac")  # The others are played from the server's samples.
 
 
-def test_a_long_file_shows_progress_stays_put_and_is_all_kept(page, score, write):
+def test_a_long_file_shows_progress_stays_put_and_is_all_kept(page, write):
     path = write("long.wav", ctc.spoken(LINE * 120))
     hold_upload(page, 12)
     choose(page, "tones", path)
@@ -191,15 +192,24 @@ def test_a_long_file_shows_progress_stays_put_and_is_all_kept(page, score, write
     page.evaluate("text.scrollTop = 300, timeline.scrollLeft = 1000")
     place = "[text.scrollTop, timeline.scrollLeft, scrollY, getSelection().toString().trim()]"
     before = page.evaluate(place)
-    assert before == [300, 1000, ANY, LINE.rstrip(".")]
+    assert before == [300, 1000, ANY, SENTENCE]
 
     page.evaluate("release()")
     expect(page.locator("#state")).to_have_text("Complete")
     assert page.evaluate(place) == before
-    text = score(path, "tones", "text")
-    assert len(text) > 5000
-    assert lines(page) == text.decode().splitlines()
-    assert saved(page, "txt") == ("long.txt", text)
+    assert lines(page) == [SENTENCE] * 120  # That is over 5,000 characters.
+    assert saved(page, "txt") == ("long.txt", f"{SENTENCE}\n".encode() * 120)
+
+
+def test_an_m4a_with_its_index_last_shows_how_much_is_sent(page, tmp_path):
+    (path := tmp_path / "a.m4a").write_bytes(media.encode("ipod", "alac", rate=48000))
+    hold_upload(page, 1)
+    choose(page, "tiny", path)
+    expect(page.locator("#state")).to_have_text("Sending")
+    share = round(100 * (1 << 18) / path.stat().st_size)
+    expect(page.locator("#progress")).to_have_attribute("aria-valuenow", str(share))
+    page.evaluate("release()")
+    expect(page.locator("#state")).to_have_text("Complete")
 
 
 def test_every_event_is_kept_and_followed_only_from_the_end(page, score, write):
@@ -222,6 +232,11 @@ def test_a_result_stays_until_the_next_run_is_taken(page, write, tmp_path):
     expect(page.locator("#state")).to_have_text("Complete")
     assert lines(page) == ["hi you"]
     assert saved(page, "txt") == ("words.txt", b"hi you\n")
+    # A page that comes over plain HTTP from another host has no `clipboard`.
+    page.evaluate("window.clipboard = navigator.clipboard, delete Navigator.prototype.clipboard")
+    page.press("#copy", "Enter")
+    expect(page.locator("#copy")).to_be_focused()
+    assert page.evaluate("clipboard.readText()") == "hi you\n"
 
     run_file(page, "wake", write("whistle.wav", stages.scene(8000, ("-", 0.2), ("w", 0.2))))
     expect(page.locator("#events")).to_contain_text("wake word<b>whistle")
