@@ -17,6 +17,7 @@ from voxloom.stream.results import Alternative, Event, Word
 _WORD_END = 0.2  # seconds with no token, after which a keyword is not the start of a longer word
 _UNFINISHED = 0.5  # seconds after its last token for which a word may still go on
 _LATE = 0.2  # seconds after a stream's end, by which a doubtful word must have begun
+_FAINT = 0.1  # the least chance of a token that is a whole utterance
 _LEAST_BEAM = 4  # A bonus that is given ahead needs other hypotheses to fall back on.
 
 Span = tuple[int, int]  # the first frame, and the one after the last
@@ -148,7 +149,7 @@ class StreamSearch:
         if not is_due or best.tokens == self._looked_at:
             return []
         self._looked_at = best.tokens
-        partial = self._event("partial", self._words(best, scored=False))
+        partial = self._event("partial", () if _is_faint(best) else self._words(best, scored=False))
         if partial.text == now.shown:
             return []
         now.shown = partial.text or ""
@@ -158,7 +159,7 @@ class StreamSearch:
         """An utterance with no words has a transcript only if that withdraws a partial."""
         now = self.utterance
         said = best.part(slice(len(best.tokens) - kept))
-        words = self._words(said, scored=True)
+        words = () if _is_faint(said) else self._words(said, scored=True)
         if not words and not now.shown:
             return []
         event = self._event("transcript", words, self._alternatives(best, words, kept))
@@ -258,6 +259,11 @@ def _earlier(spans: Sequence[Span], delay: int, floor: int) -> list[Span]:
         moved.append((start, end))
         floor = start + 1
     return moved
+
+
+def _is_faint(hypothesis: Hypothesis) -> bool:
+    """Models hear one unlikely token in the silence with which a stream begins."""
+    return len(hypothesis.chances) == 1 and 0 <= hypothesis.chances[0] < _FAINT
 
 
 def _confidence(chances: Sequence[float]) -> float | None:

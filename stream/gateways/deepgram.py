@@ -84,7 +84,8 @@ class Job:
         self.raw = self._raw_format(request.is_websocket)
         languages = self._languages()
         self.recogniser = Recogniser(inventory, self.options.model, languages, settings.languages)
-        if self.recogniser.offer.detects and not languages:  # Deepgram detects only if asked to.
+        if request.is_websocket and self.recogniser.offer.detects and not languages:
+            # A short utterance can mislead detection, and Deepgram detects only if asked to.
             self.recogniser.settings |= told(self.recogniser.offer, settings.languages[0])
         self._favour()
         kind = request.headers.get("content-type", "").lower()

@@ -233,6 +233,13 @@ class Exchange(PeerConnection):
         if self._closed_at is None:  # After that, the socket belongs to the next request.
             super()._update_reading()
 
+    def _probe(self) -> None:
+        """The event loop can miss a reset that comes together with the last bytes."""
+        try:
+            self._transport.get_extra_info("socket").getpeername()
+        except OSError:
+            self._transport.abort()
+
     def _write(self, message: bytes, text: bool) -> None:
         self._http.write(message)
 

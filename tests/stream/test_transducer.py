@@ -197,3 +197,12 @@ def test_a_stream_cut_off_after_its_last_word_keeps_it_and_gains_none(trained):
         assert len(kept) >= len(words)
         assert all(x.start < x.end <= y.start for x, y in itertools.pairwise(kept))
         assert kept[-1].start < kept[-1].end <= len(cut) / rate
+
+
+def test_silence_has_no_words_even_after_a_flush(trained):
+    with trained.hub(1) as hub:
+        call = hub.open("call", 16000)
+        for samples in 16000, 5000, 400:
+            call.feed(np.zeros(samples, np.int16))
+            call.flush()
+        assert {event.type for event in call.finish().events} == {"flushed"}

@@ -8,7 +8,6 @@ import contextlib
 import io
 import json
 import re
-import secrets
 import select
 import socket
 import subprocess
@@ -25,8 +24,9 @@ from wyoming.info import Describe, Info
 from support import ctc
 from support.gateways import WyomingPeer, pieces
 from support.handlers import converse
+from support.namespaces import inside, ip, namespaces
 from support.network import PATIENCE, Process, Server
-from support.sound import program, wait_until
+from support.sound import wait_until
 from voxloom.stream.audio.encodings import as_int16
 from voxloom.stream.gateways import discovery
 from voxloom.stream.gateways.wyoming import Wyoming
@@ -138,35 +138,22 @@ def test_the_extra_is_needed_only_beyond_loopback_and_with_models(host, monkeypa
     assert warnings == ([True] if host == "10.77.0.1" else [])
 
 
-def ip(command):
-    subprocess.run([program("ip"), *command.split()], check=True, capture_output=True)
-
-
 @pytest.fixture
 def hosts():
     """Two hosts on one wire. The first also has a bridge, like Docker's, and no default route."""
-    names = ours, theirs = [f"voxloom-{secrets.token_hex(4)}" for _ in range(2)]
-    with contextlib.ExitStack() as stack:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns delete {name}")
-                ip(f"-n {name} link set lo up")
-            ip(f"-n {ours} link add docker0 up type veth peer name container")
-            ip(f"-n {ours} link set container up")
-            ip(f"-n {ours} address add 172.17.0.1/16 dev docker0")
-            ip(f"-n {ours} link add wire type veth peer name wire netns {theirs}")
-            for n, name in enumerate(names, 1):
-                ip(f"-n {name} address add 10.77.0.{n}/24 dev wire")
-                ip(f"-n {name} address add fd77::{n}/64 dev wire nodad")
-                ip(f"-n {name} link set wire up")
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"needs to make network namespaces: {error.stderr.decode()}")
+
+    def connect(ours, theirs):
+        ip(f"-n {ours} link add docker0 up type veth peer name container")
+        ip(f"-n {ours} link set container up")
+        ip(f"-n {ours} address add 172.17.0.1/16 dev docker0")
+        ip(f"-n {ours} link add wire type veth peer name wire netns {theirs}")
+        for n, name in enumerate([ours, theirs], 1):
+            ip(f"-n {name} address add 10.77.0.{n}/24 dev wire")
+            ip(f"-n {name} address add fd77::{n}/64 dev wire nodad")
+            ip(f"-n {name} link set wire up")
+
+    with namespaces(2, connect) as names:
         yield names
-
-
-def inside(host):
-    return ["ip", "netns", "exec", host]
 
 
 @contextlib.contextmanager

@@ -4,6 +4,10 @@ import asyncio
 import http.client
 import json
 import re
+import signal
+import socket
+import struct
+import time
 from contextlib import closing
 
 import numpy as np
@@ -64,7 +68,7 @@ def test_one_connection_serves_pages_files_and_then_a_websocket(recognisers):
     upgrade["Sec-WebSocket-Key"] = "dGhlIHNhbXBsZSBub25jZQ=="
     with closing(peer):
         peer.connect()
-        socket = peer.sock
+        line = peer.sock
         for method, path, body, headers, status in [
             *(("HEAD", "/", None, {}, 200), ("GET", "/nothing", None, {}, 404)),
             ("POST", "/v1/listen", WAV, {"Connection": "Upgrade", "Upgrade": "h2c"}, 200),
@@ -74,9 +78,9 @@ def test_one_connection_serves_pages_files_and_then_a_websocket(recognisers):
         ]:
             peer.request(method, path, body, headers)
             (response := peer.getresponse()).read()
-            assert (response.status, peer.sock) == (status, socket)
-        socket.sendall(b"\x89\x80mask")
-        assert socket.recv(2) == b"\x8a\0"
+            assert (response.status, peer.sock) == (status, line)
+        line.sendall(b"\x89\x80mask")
+        assert line.recv(2) == b"\x8a\0"
 
 
 def test_requests_that_come_together_are_answered_in_order(recognisers):
@@ -97,16 +101,31 @@ def test_a_body_is_asked_for_only_if_it_is_wanted(recognisers):
 
 
 def test_nothing_is_run_for_a_client_that_has_gone(recognisers):
-    hours = file_of(np.zeros(8000 * 7200, np.int16), "FLAC")
+    hour = file_of(np.zeros(8000 * 3600, np.int16), "FLAC")
     wait_until(lambda: not recognisers.streams())
     before = metrics(recognisers).get("errors deepgram gone", 0)
     with recognisers.tcp("http") as whole, recognisers.tcp("http") as half:
-        whole.sendall(post_head(len(hours)) + hours + bytes(1 << 20))
+        whole.sendall(post_head(len(hour)) + hour + bytes(1 << 20))
         half.sendall(post_head(len(WAV)) + WAV[:5000])
         wait_until(recognisers.streams)
     wait_until(lambda: metrics(recognisers).get("errors deepgram gone") == before + 2)
     wait_until(lambda: not recognisers.streams())
     assert not metrics(recognisers)["connections deepgram"]
+
+
+def test_a_reset_that_comes_with_the_last_bytes_is_noticed(recognisers):
+    hour = file_of(np.zeros(8000 * 3600, np.int16), "FLAC")
+    with Gateway(recognisers.address) as gateway:
+        with gateway.tcp("http") as line:
+            line.sendall(post_head(len(hour)) + hour[:-1])
+            wait_until(lambda: metrics(gateway)["connections deepgram"])
+            time.sleep(0.2)  # It is still right if the rest has not been read by then.
+            gateway.process.send_signal(signal.SIGSTOP)
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            line.sendall(hour[-1:])
+        gateway.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: not metrics(gateway)["connections deepgram"])
+        assert metrics(gateway).get("errors deepgram gone") == 1
 
 
 def metrics(gateway, **headers):

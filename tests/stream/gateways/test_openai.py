@@ -1,7 +1,10 @@
 """OpenAI's protocol, through its makers' SDK."""
 
 import json
+import os
+import signal
 
+import numpy as np
 import openai
 import pytest
 
@@ -9,6 +12,7 @@ from support import ctc
 from support.apis import DOUBTFUL, SAID, TALK, file_of, openai_at
 from support.commands import run
 from support.gateways import Gateway
+from support.sound import wait_until
 from voxloom.stream import Event, Word
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.gateways.sentences import bare, passage_of, sentences
@@ -107,6 +111,16 @@ def test_a_file_that_is_cut_short_is_no_success(create, stream):
     long = file_of(ctc.spoken(("hi" + "." * 10) * 30))[:-4000]
     with pytest.raises(openai.APIError, match=r"long\.wav: cut short"):
         list(create(file=("long.wav", long), stream=stream))
+
+
+def test_a_worker_is_killed_in_the_middle_of_a_file(recognisers, create):
+    wait_until(recognisers.workers)
+    (worker,) = recognisers.workers().values()
+    events = create(file=("a.flac", file_of(np.tile(TALK, 20), "FLAC")), stream=True)
+    first = next(events)
+    os.kill(worker.load.pid, signal.SIGKILL)
+    *deltas, done = first, *events
+    assert "".join(x.delta for x in deltas) == done.text == " ".join(SAID * 20)
 
 
 def test_a_forms_fields_may_follow_its_file(recognisers):

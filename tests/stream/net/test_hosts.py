@@ -1,7 +1,6 @@
 """Three hosts, as network namespaces that reach nothing but one another."""
 
 import contextlib
-import secrets
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 
 from support import data, stages
 from support.commands import run
+from support.namespaces import inside, ip, namespaces
 from support.network import PATIENCE, Process, Server, model_options
 from support.sound import program
 
@@ -39,31 +39,21 @@ CLIENT = f"""if True:
 """
 
 
-def ip(command):
-    subprocess.run([program("ip"), *command.split()], check=True, capture_output=True)
-
-
 @pytest.fixture
 def hosts():
     """How to run a command on each. Host n has 10.77.n.2, and sees the first as 10.77.n.1."""
-    names = [f"voxloom-{secrets.token_hex(4)}" for _ in range(3)]
-    prefixes = [["ip", "netns", "exec", name] for name in names]
-    with contextlib.ExitStack() as stack:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns delete {name}")
-                ip(f"-n {name} link set lo up")
-            for n in 1, 2:
-                ip(f"-n {names[0]} link add wire{n} type veth peer name wire{n} netns {names[n]}")
-                for end, name in enumerate([names[0], names[n]], 1):
-                    ip(f"-n {name} address add 10.77.{n}.{end}/24 dev wire{n}")
-                    ip(f"-n {name} link set wire{n} up")
-            check = [*prefixes[1], program("nft"), "--check", CUT]
-            subprocess.run(check, check=True, capture_output=True)
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"needs to make network namespaces and firewalls: {error.stderr.decode()}")
-        yield prefixes
+
+    def connect(*names):
+        for n in 1, 2:
+            ip(f"-n {names[0]} link add wire{n} type veth peer name wire{n} netns {names[n]}")
+            for end, name in enumerate([names[0], names[n]], 1):
+                ip(f"-n {name} address add 10.77.{n}.{end}/24 dev wire{n}")
+                ip(f"-n {name} link set wire{n} up")
+        check = [*inside(names[1]), program("nft"), "--check", CUT]
+        subprocess.run(check, check=True, capture_output=True)
+
+    with namespaces(3, connect) as names:
+        yield [*map(inside, names)]
 
 
 def test_streams_cross_a_partition_and_back(hosts, tmp_path):
