@@ -26,8 +26,10 @@ export function enable(button, enabled) {
   button.ariaDisabled = !enabled;
 }
 
+/** A double click or a held key is one press, since a second Stop would give up results. */
 export function onPress(button, action) {
-  button.onclick = () => button.ariaDisabled === "true" || action();
+  button.onclick = ({ detail }) => button.ariaDisabled === "true" || detail > 1 || action();
+  button.onkeydown = ({ key, repeat }) => !(repeat && key === "Enter");
 }
 
 export function fill(bar, share) {

@@ -25,7 +25,9 @@ async function get(path) {
     throw new Error("the gateway does not answer");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new TokenError("the gateway does not accept this token");
+  if (response.status === 401) {
+    throw new TokenError(token ? "the gateway does not accept this token" : "the gateway needs its token");
+  }
   const plain = response.headers.get("Content-Type")?.startsWith("text/plain"); // A proxy sends HTML.
   throw new Error(plain ? (await response.text()).trim() : `the gateway answers ${response.status}`);
 }
@@ -37,9 +39,10 @@ export async function status() {
   return { workers, models: models.filter(({ name }) => running.has(name)) };
 }
 
+/** A file may be dropped before any model is listed. It gets the first, as the list would have chosen. */
 export async function servedModel(name) {
   const { models } = await status();
-  const model = models.find((each) => each.name === name);
+  const model = name ? models.find((each) => each.name === name) : models[0];
   if (model) return model;
   if (!models.length) await get("readyz");
   throw new Error(`the server no longer has the model ${name}`);

@@ -16,12 +16,11 @@ let frame = null; // the request for the next one
 let pause = null; // the timer that will make that request
 
 function start(source) {
-  if (run) return refuse(source, "stop the run that is under way first");
-  const hotwords = $("hotwords").value.split(/[,\n]/).map((phrase) => phrase.trim()).filter(Boolean);
+  if (run) return refuse(source, "another run was under way");
   notify($("refusal"), "");
   view?.player.pause();
   run = new Run(source, onRunChanged);
-  run.start($("model").value, hotwords);
+  run.start($("model").value);
   draw();
 }
 
@@ -32,8 +31,11 @@ function refuse({ name }, cause) {
 function onRunChanged() {
   const { ready, ended, result, source, failure } = run;
   if (ready && view?.result !== result) {
+    const focused = document.activeElement;
     view = new View(result, redraw);
     draw();
+    // The focus may have been on a word or a button of the last result.
+    if (!focused.getClientRects().length) $("timeline").focus({ preventScroll: true });
   }
   if (!ended) return redrawAfter(source.live ? LIVE_PAUSE : FILE_PAUSE);
   if (!ready) refuse(source, failure ?? "it has no audio");
@@ -76,9 +78,11 @@ function progressOf({ source, result, ready, finishing }) {
   const { seconds, duration, read, behind, peaks } = result;
   if (!source.live) {
     const total = duration ?? source.seconds;
-    const activity = clock(seconds, 0) + (total ? ` of ${clock(Math.max(total, seconds), 0)}` : "");
     const share = total ? seconds / total : read / source.file.size;
-    return { state: "Running", activity, share: Math.min(share, 0.99) }; // The last results are still due.
+    const time = clock(seconds, 0) + (total ? ` of ${clock(Math.max(total, seconds), 0)}` : "");
+    // Whisper takes audio minutes ahead of its words, so it can be busy long after the file's end.
+    const activity = finishing && share > 0.999 ? `${time} · Waiting for the last results.` : time;
+    return { state: "Running", activity, share: Math.min(share, 0.99) };
   }
   if (finishing) return { state: "Finishing", activity: "Stop again to give up the last results." };
   const late = behind.seconds && seconds < behind.at + 3;

@@ -2,6 +2,7 @@
 
 import { handshakeFailure, openSocket, servedModel } from "./gateway.js";
 import { Result } from "./result.js";
+import { chosenSettings } from "./settings.js";
 
 const MAX_UNSENT = 1 << 21; // bytes of a file that may wait in the socket
 const DRAIN_POLL = 10; // milliseconds
@@ -22,13 +23,13 @@ export class Run {
     this.#changed = changed;
   }
 
-  async start(modelName, hotwords) {
+  async start(modelName) {
     try {
       const model = await servedModel(modelName);
       const fields = this.ended ? null : await this.source.open();
       if (this.ended) return this.source.close(); // It was stopped meanwhile.
       this.result = new Result(this.source, model);
-      this.#connect(startMessage(this.result, fields, hotwords));
+      this.#connect(startMessage(this.result, fields));
     } catch (error) {
       this.#end(error.message);
     }
@@ -106,7 +107,7 @@ export class Run {
   }
 }
 
-function startMessage({ source, model, stages }, { want, ...fields }, hotwords) {
+function startMessage({ source, model, stages }, { want, ...fields }) {
   const wanted = { events: true, scores: stages.length, audio: model.audio, subtitles: model.recogniser };
   return {
     type: "start",
@@ -114,7 +115,7 @@ function startMessage({ source, model, stages }, { want, ...fields }, hotwords) 
     live: source.live,
     want: [...want, ...Object.keys(wanted).filter((name) => wanted[name])],
     stages: stages.map(({ name }) => name),
-    settings: model.hotwords && hotwords.length ? { [`${model.recogniser}.hotwords`]: hotwords } : null,
+    settings: chosenSettings(model),
     ...fields,
   };
 }

@@ -2,6 +2,7 @@
 
 import { $, because, element, fill, notify, write } from "./dom.js";
 import { TokenError, hasToken, status, useToken } from "./gateway.js";
+import { showSettings } from "./settings.js";
 
 const INTERVAL = 1000; // milliseconds
 
@@ -9,7 +10,7 @@ let models = [];
 
 /** `changed` is called after each answer. */
 export function watchServer(changed) {
-  $("model").onchange = showHotwords;
+  $("model").onchange = showChosen;
   $("login").onsubmit = (event) => {
     event.preventDefault();
     useToken($("token").value.trim());
@@ -58,12 +59,12 @@ function showModels() {
     else if (option.selected) write(option, `${option.value} (not served)`);
     else option.remove();
   }
-  showHotwords();
+  showChosen();
 }
 
-function showHotwords() {
+function showChosen() {
   const model = models.find(({ name }) => name === $("model").value);
-  if (model) $("vocabulary").hidden = !model.hotwords;
+  if (model) showSettings(model);
 }
 
 function worker({ address, slots, free, used, load }) {

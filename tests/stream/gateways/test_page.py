@@ -85,6 +85,31 @@ def played_from(page, action):
     return pytest.approx(page.wait_for_function("() => began").json_value()[0], abs=0.05)
 
 
+def drop(page, *paths):
+    data = {"items": [], "files": [*map(str, paths)], "dragOperationsMask": 1}
+    devtools = page.context.new_cdp_session(page)
+    for type in "dragEnter", "dragOver", "drop":
+        devtools.send("Input.dispatchDragEvent", {"type": type, "x": 99, "y": 99, "data": data})
+
+
+def stand_in(page, *messages):
+    """Answer each start with these messages, and never end. The starts are gathered in a list."""
+    starts = []
+
+    def gateway(socket):
+        def answer(message):
+            if isinstance(message, str) and json.loads(message)["type"] == "start":
+                starts.append(json.loads(message))
+                for each in {"type": "ready", "id": "a", "rate": 48000}, *messages:
+                    socket.send(json.dumps(each))
+
+        socket.on_message(answer)
+
+    page.route_web_socket("**/stream", gateway)
+    page.reload()
+    return starts
+
+
 def test_the_microphone_gives_a_level_segments_and_its_recording(browser, served):
     with visiting(browser, served.url, viewport=PHONE) as page:
         expect(page.locator("#microphone")).to_be_enabled()
@@ -147,6 +172,18 @@ def test_cleaned_audio_is_saved_and_played(page, score, write, tmp_path):
     assert page.evaluate("player.src") != original
     start = json.loads(jsonl.splitlines()[-1])["start"]
     assert played_from(page, page.locator("#events button").last.click) == start
+
+
+def test_gated_cleaned_audio_is_saved_but_not_played(browser, write, tmp_path):
+    model = stages.write(tmp_path, "vad", ("filter", stages.ON_SPEECH))
+    path = write("talk.wav", stages.scene(8000, ("-", 2), *stages.TALK))
+    run("score", path, "--model", model, "--audio", tmp_path / "cleaned.wav")
+    with Served({"list": model}) as served, visiting(browser, served.url) as page:
+        run_file(page, "list", path)
+        cleaned, rate = soundfile.read(io.BytesIO(saved(page, "cleaned.wav")[1]))
+        assert 1 < len(cleaned) / rate < soundfile.info(path).duration - 1
+        np.testing.assert_allclose(cleaned, soundfile.read(tmp_path / "cleaned.wav")[0], atol=1e-4)
+        expect(page.locator("#track")).to_be_hidden()
 
 
 @pytest.mark.parametrize(
@@ -249,13 +286,20 @@ def test_a_dropped_file_is_run_with_hotwords(page, score, write):
     expect(page.locator("#hotwords")).to_be_hidden()
     page.select_option("#model", "tones")
     page.fill("#hotwords", "hi you, r2d2\n")
-    drag = {"x": 99, "y": 99, "data": {"items": [], "files": [str(path)], "dragOperationsMask": 1}}
-    devtools = page.context.new_cdp_session(page)
-    for type in "dragEnter", "dragOver", "drop":
-        devtools.send("Input.dispatchDragEvent", {"type": type, **drag})
+    drop(page, path)
     expect(page.locator("#state")).to_have_text("Complete")
     expect(page.locator("#warnings")).to_contain_text("r2d2")
     assert saved(page, "jsonl")[1] == score(path, "tones", "jsonl", "--set=hotwords=hi you")
+
+    page.locator("#text span").first.click()
+    drop(page, path, path)
+    expect(page.locator("#refusal")).to_have_text("Drop one file at a time.")
+    hold_upload(page, 1)
+    drop(page, write("long.wav", ctc.spoken(LINE * 4)))
+    expect(page.locator("#timeline")).to_be_focused()  # The word that had the focus is gone.
+    drop(page, path)
+    expect(page.locator("#refusal")).to_contain_text("was not run: another run was under way")
+    expect(page.locator("#state")).to_have_text("Running")
 
 
 def test_a_file_that_is_cut_short_or_stopped_is_partial(page, score, write):
@@ -317,6 +361,9 @@ def test_a_gateway_that_refuses_gives_the_true_cause(browser, served, write):
     ):
         refusal = page.locator("#refusal")
         run_file(page, "tones", path)
+        with visiting(browser, first.url) as stranger:
+            drop(stranger, path)
+            expect(stranger.locator("#refusal")).to_contain_text("the gateway needs its token")
         first.stop()
 
         options = f"--http={first.ports['http']}", "--token=c+d", "--max-connections=1"
@@ -336,23 +383,65 @@ def test_a_gateway_that_refuses_gives_the_true_cause(browser, served, write):
 
 
 def test_warnings_last_and_a_stream_that_hangs_can_be_given_up(page):
-    def gateway(socket):
-        def answer(message):
-            if isinstance(message, str) and json.loads(message)["type"] == "start":
-                socket.send(json.dumps({"type": "ready", "id": "a", "rate": 48000}))
-                socket.send(json.dumps({"type": "warning", "start": 0, "text": "<b>odd"}))
-                socket.send(json.dumps({"type": "behind", "seconds": 2}))
-
-        socket.on_message(answer)
-
-    page.route_web_socket("**/stream", gateway)
-    page.reload()
+    warning = {"type": "warning", "start": 0, "text": "<b>odd"}
+    stand_in(page, warning, {"type": "behind", "seconds": 2})
     page.click("#microphone")
     expect(page.locator("#activity")).to_contain_text("2.0 s behind")
-    for state in "Finishing", "Partial":
-        page.click("#stop")
-        expect(page.locator("#state")).to_have_text(state)
+    page.dblclick("#stop")
+    expect(page.locator("#state")).to_have_text("Finishing")
+    page.click("#stop")
+    expect(page.locator("#state")).to_have_text("Partial")
     expect(page.locator("#warnings")).to_have_text("Warning: <b>odd")
+
+    page.click("#microphone")
+    expect(page.locator("#state")).to_have_text("Listening")
+    page.focus("#stop")
+    for _ in range(3):  # The key is held, so it repeats.
+        page.keyboard.down("Enter")
+    expect(page.locator("#state")).to_have_text("Finishing")
+
+
+def test_a_file_that_has_all_been_read_waits_for_its_last_results(page, write):
+    stand_in(page, {"type": "progress", "seconds": 9, "duration": 9, "read": 0, "peaks": []})
+    run_file(page, "tones", write("a.wav", ctc.spoken(".hi.")), "Running")
+    expect(page.locator("#activity")).to_have_text("0:09 of 0:09 · Waiting for the last results.")
+
+
+def test_the_language_and_the_hotwords_are_sent_only_if_given(page, served, write):
+    status = json.loads(served.get("/status")[1])
+    offers = {offer["name"]: offer for offer in status["models"]}
+    offers["tones"] |= {"languages": ["en", "de", "nl"], "detects": True}
+    offers["wake"] |= {"languages": ["en", "de"], "recogniser": "fixed"}
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    starts, path = stand_in(page, {"type": "end"}), write("0.wav", ctc.spoken(".hi."))
+
+    def settings(model):
+        name = f"{len(starts) + 1}.wav"
+        run_file(page, model, path.with_name(f"{len(starts)}.wav").rename(path.with_name(name)))
+        return starts[-1]["settings"]
+
+    options = page.locator("#language option")
+    assert settings("tones") == {}
+    expect(options).to_have_text(["Detect", "Dutch", "English", "German"])
+    page.select_option("#language", label="German")
+    page.fill("#hotwords", " Ann Lee,, b\tc; d\n\n\u6771\u4eac\u3001e\uff0cf ")
+    hotwords = ["Ann Lee", "b", "c", "d", "\u6771\u4eac", "e", "f"]
+    assert settings("tones") == {"tones.language": "de", "tones.hotwords": hotwords}
+    assert settings("tiny") == {}
+    expect(page.locator("#language")).to_be_hidden()
+    assert settings("wake") == {"fixed.language": "de"}
+    expect(options).to_have_text(["As served", "Detect", "English", "German"])
+    page.select_option("#language", label="Detect")
+    assert settings("wake") == {"fixed.language": "auto"}
+
+
+def test_a_file_that_is_dropped_before_any_model_is_listed_gets_the_first(page, write):
+    page.add_init_script("""const get = fetch;
+        window.fetch = () => ((window.fetch = get), new Promise(() => {}));""")
+    page.reload()
+    drop(page, write("a.wav", ctc.spoken(".hi.")))
+    expect(page.locator("#state")).to_have_text("Complete")
+    expect(page.locator("#origin")).to_contain_text("tiny")
 
 
 def test_a_workers_load_is_shown(browser, served):
