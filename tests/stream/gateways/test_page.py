@@ -2,9 +2,7 @@
 
 import io
 import json
-import os
 import re
-import signal
 from unittest.mock import ANY
 
 import numpy as np
@@ -40,10 +38,34 @@ def browser(tmp_path_factory):
         yield browser
 
 
-@pytest.fixture
-def page(browser, served):
-    with visiting(browser, served.url, permissions=["clipboard-read", "clipboard-write"]) as page:
+@pytest.fixture(scope="module")
+def tab(browser, shared_server):
+    permissions = ["clipboard-read", "clipboard-write"]
+    with visiting(browser, shared_server.url, permissions=permissions) as page:
         yield page
+
+
+@pytest.fixture
+def page(tab, served):
+    """A new tab takes most of a second, so tests share one, which is loaded afresh after each."""
+    yield tab
+    tab.reload()
+
+
+@pytest.fixture
+def own_page(browser, served):
+    """This is for a test that changes its tab in ways that outlast a reload."""
+    with visiting(browser, served.url) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def gated(tmp_path_factory):
+    """A server with one slot, whose only model, "list", cleans nothing but speech."""
+    model = stages.write(tmp_path_factory.mktemp("gated"), "vad", ("filter", stages.ON_SPEECH))
+    with Served({"list": model}, "--slots=1") as served:
+        served.model = model
+        yield served
 
 
 @pytest.fixture(scope="module")
@@ -174,11 +196,10 @@ def test_cleaned_audio_is_saved_and_played(page, score, write, tmp_path):
     assert played_from(page, page.locator("#events button").last.click) == start
 
 
-def test_gated_cleaned_audio_is_saved_but_not_played(browser, write, tmp_path):
-    model = stages.write(tmp_path, "vad", ("filter", stages.ON_SPEECH))
+def test_gated_cleaned_audio_is_saved_but_not_played(browser, gated, write, tmp_path):
     path = write("talk.wav", stages.scene(8000, ("-", 2), *stages.TALK))
-    run("score", path, "--model", model, "--audio", tmp_path / "cleaned.wav")
-    with Served({"list": model}) as served, visiting(browser, served.url) as page:
+    run("score", path, "--model", gated.model, "--audio", tmp_path / "cleaned.wav")
+    with visiting(browser, gated.url) as page:
         run_file(page, "list", path)
         cleaned, rate = soundfile.read(io.BytesIO(saved(page, "cleaned.wav")[1]))
         assert 1 < len(cleaned) / rate < soundfile.info(path).duration - 1
@@ -318,7 +339,7 @@ def test_a_file_that_is_cut_short_or_stopped_is_partial(page, score, write):
     expect(page.locator("#partial")).to_have_text("This result is partial: you pressed Stop.")
 
 
-def test_a_server_that_stops_or_changes_gives_the_true_cause(browser, models, write):
+def test_a_server_that_stops_or_changes_gives_the_true_cause(browser, models, gated, write):
     short, long = write("a.wav", ctc.spoken(".hi.")), write("b.wav", ctc.spoken(LINE * 6))
     with (
         Served({"tones": models["tones"]}, "--drain-timeout=0") as first,
@@ -334,22 +355,22 @@ def test_a_server_that_stops_or_changes_gives_the_true_cause(browser, models, wr
         page.evaluate("release()")
 
         port = f"--http={first.ports['http']}"
-        with Served({"tiny": models["tiny"]}, port, "--slots=1") as second:
+        with Gateway(gated.address, port) as second:
             expect(page.locator("#model :checked")).to_have_text("tones (not served)")
             page.click("#microphone")
             expect(refusal).to_contain_text("the server no longer has the model tones")
-            with second.client() as client:
+            with gated.client() as client:
                 client.open("other", 8000)
-                choose(page, "tiny", short)
+                choose(page, "list", short)
                 expect(refusal).to_have_text(re.compile("a.wav was not run: .*(full|slot|room)"))
             expect(page.locator("#outage")).to_be_hidden()
             expect(page.locator("#partial")).to_contain_text("the gateway is stopping")
             assert saved(page, "txt")[0] == "b.partial.txt"
 
-            wait_until(lambda: not second.streams())
+            wait_until(lambda: not gated.streams())
             page.click("#microphone")
             expect(page.locator("#state")).to_have_text("Listening")
-            os.kill(*second.children("gateway"), signal.SIGKILL)
+            second.process.kill()
             expect(page.locator("#partial")).to_contain_text("connection to the gateway was lost")
 
 
@@ -361,9 +382,12 @@ def test_a_gateway_that_refuses_gives_the_true_cause(browser, served, write):
     ):
         refusal = page.locator("#refusal")
         run_file(page, "tones", path)
-        with visiting(browser, first.url) as stranger:
-            drop(stranger, path)
-            expect(stranger.locator("#refusal")).to_contain_text("the gateway needs its token")
+        page.goto(first.url)
+        drop(page, path)
+        expect(refusal).to_contain_text("the gateway needs its token")
+        page.fill("#token", "a+b")
+        page.keyboard.press("Enter")
+        expect(page.locator("#login")).to_be_hidden()
         first.stop()
 
         options = f"--http={first.ports['http']}", "--token=c+d", "--max-connections=1"
@@ -382,7 +406,8 @@ def test_a_gateway_that_refuses_gives_the_true_cause(browser, served, write):
             run_file(page, "tones", path.rename(path.with_name("b.wav")))
 
 
-def test_warnings_last_and_a_stream_that_hangs_can_be_given_up(page):
+def test_warnings_last_and_a_stream_that_hangs_can_be_given_up(own_page):
+    page = own_page
     warning = {"type": "warning", "start": 0, "text": "<b>odd"}
     stand_in(page, warning, {"type": "behind", "seconds": 2})
     page.click("#microphone")
@@ -401,13 +426,15 @@ def test_warnings_last_and_a_stream_that_hangs_can_be_given_up(page):
     expect(page.locator("#state")).to_have_text("Finishing")
 
 
-def test_a_file_that_has_all_been_read_waits_for_its_last_results(page, write):
+def test_a_file_that_has_all_been_read_waits_for_its_last_results(own_page, write):
+    page = own_page
     stand_in(page, {"type": "progress", "seconds": 9, "duration": 9, "read": 0, "peaks": []})
     run_file(page, "tones", write("a.wav", ctc.spoken(".hi.")), "Running")
     expect(page.locator("#activity")).to_have_text("0:09 of 0:09 · Waiting for the last results.")
 
 
-def test_the_language_and_the_hotwords_are_sent_only_if_given(page, served, write):
+def test_the_language_and_the_hotwords_are_sent_only_if_given(own_page, served, write):
+    page = own_page
     status = json.loads(served.get("/status")[1])
     offers = {offer["name"]: offer for offer in status["models"]}
     offers["tones"] |= {"languages": ["en", "de", "nl"], "detects": True}
@@ -435,7 +462,8 @@ def test_the_language_and_the_hotwords_are_sent_only_if_given(page, served, writ
     assert settings("wake") == {"fixed.language": "auto"}
 
 
-def test_a_file_that_is_dropped_before_any_model_is_listed_gets_the_first(page, write):
+def test_a_file_that_is_dropped_before_any_model_is_listed_gets_the_first(own_page, write):
+    page = own_page
     page.add_init_script("""const get = fetch;
         window.fetch = () => ((window.fetch = get), new Promise(() => {}));""")
     page.reload()
@@ -444,7 +472,7 @@ def test_a_file_that_is_dropped_before_any_model_is_listed_gets_the_first(page, 
     expect(page.locator("#origin")).to_contain_text("tiny")
 
 
-def test_a_workers_load_is_shown(browser, served):
+def test_a_workers_load_is_shown(page, served):
     def strained(route):
         status = route.fetch().json()
         (worker,) = status["workers"]
@@ -453,10 +481,11 @@ def test_a_workers_load_is_shown(browser, served):
         route.fulfill(json=status)
 
     wait_until(lambda: not served.streams())
-    with visiting(browser, served.url) as page:
-        page.route("**/status", strained)
+    page.route("**/status", strained)
+    try:
         page.reload()
         expect(page.locator("#workers")).to_contain_text(re.compile(r"90% full.*3 behind", re.S))
+    finally:
         page.unroute_all(behavior="wait")
 
 
