@@ -79,10 +79,10 @@ function progressOf({ source, result, ready, finishing }) {
   if (!source.live) {
     const total = duration ?? source.seconds;
     const share = total ? seconds / total : read / source.file.size;
-    const time = clock(seconds, 0) + (total ? ` of ${clock(Math.max(total, seconds), 0)}` : "");
+    const activity = clock(seconds, 0) + (total ? ` of ${clock(Math.max(total, seconds), 0)}` : "");
     // Whisper takes audio minutes ahead of its words, so it can be busy long after the file's end.
-    const activity = finishing && share > 0.999 ? `${time} · Waiting for the last results.` : time;
-    return { state: "Running", activity, share: Math.min(share, 0.99) };
+    const state = finishing && share > 0.999 ? "Finishing" : "Running";
+    return { state, activity, share: Math.min(share, 0.99) };
   }
   if (finishing) return { state: "Finishing", activity: "Stop again to give up the last results." };
   const late = behind.seconds && seconds < behind.at + 3;

@@ -429,8 +429,8 @@ def test_warnings_last_and_a_stream_that_hangs_can_be_given_up(own_page):
 def test_a_file_that_has_all_been_read_waits_for_its_last_results(own_page, write):
     page = own_page
     stand_in(page, {"type": "progress", "seconds": 9, "duration": 9, "read": 0, "peaks": []})
-    run_file(page, "tones", write("a.wav", ctc.spoken(".hi.")), "Running")
-    expect(page.locator("#activity")).to_have_text("0:09 of 0:09 · Waiting for the last results.")
+    run_file(page, "tones", write("a.wav", ctc.spoken(".hi.")), "Finishing")
+    expect(page.locator("#activity")).to_have_text("0:09 of 0:09")
 
 
 def test_the_language_and_the_hotwords_are_sent_only_if_given(own_page, served, write):
