@@ -4,6 +4,7 @@ import ipaddress
 import random
 import re
 import socket
+from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -15,6 +16,7 @@ DEFAULT = "tcp://127.0.0.1:5555"
 
 _FORM = re.compile(r"(?:tcp://)?(?:\[([0-9a-fA-F:.]+)\]|(\w[\w.-]*|\*)):(\d{1,5}|\*)", re.ASCII)
 _ALIASES = {"localhost": "127.0.0.1", "*": "0.0.0.0"}
+_chosen = deque[int](maxlen=64)  # These ports look free until their processes have started.
 
 
 class Port(IntEnum):
@@ -72,9 +74,12 @@ class Address:
         """This host with four free ports in a row, below those that systems hand out."""
         family = socket.AF_INET6 if self.ipv6 else socket.AF_INET
         for first in random.SystemRandom().sample(range(10_000, 32_000, len(Port)), 100):
+            if first in _chosen:
+                continue
             with suppress(OSError), ExitStack() as probes:
                 for step in Port:
                     probes.enter_context(socket.socket(family)).bind((self.host, first + step))
+                _chosen.append(first)
                 return replace(self, port=first)
         raise StreamError("address", f"found no free ports on {self.host}: is it this host?")
 

@@ -1,6 +1,7 @@
 """Workers that freeze, keep dying, or are merely slow."""
 
 import os
+import random
 import signal
 import threading
 import time
@@ -134,3 +135,9 @@ def test_a_proxy_and_a_coordinator_that_end_together_are_both_replaced():
         wait_until(
             lambda: not supervisor.supervise(0.1) and all(x.ready for x in supervisor.children)
         )
+
+
+def test_one_server_is_never_given_a_free_port_twice(monkeypatch):
+    monkeypatch.setattr(random, "SystemRandom", lambda: random.Random(0))
+    ports = [Address.parse("127.0.0.1:0").with_free_ports().port for _ in range(4)]
+    assert len(set(ports)) == 4
