@@ -6,13 +6,17 @@ JOBS ?= 2  # processes that run tests; more are quicker, and take more memory
 export OPENBLAS_NUM_THREADS := 1
 unexport PYTHONDONTWRITEBYTECODE  # tests start many processes, and each would compile all it imports
 
-.PHONY: demo test test-benchmarks test-frameworks test-wheel test-oldest test-newest test-arm lint bench
+.PHONY: demo lint bench test test-gateways test-benchmarks test-frameworks test-wheel
+.PHONY: test-oldest test-newest test-arm
 
 demo: .venv/installed
 	$(BIN)/voxloom score samples/speech.flac
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n $(JOBS) --dist loadfile --ignore tests/benchmarks
+	$(BIN)/pytest -q -n $(JOBS) --dist loadfile --ignore tests/benchmarks --ignore tests/stream/gateways
+
+test-gateways: .venv/installed-dev
+	$(BIN)/pytest -q -n $(JOBS) --dist loadfile tests/stream/gateways
 
 test-benchmarks: .venv/installed-dev
 	$(BIN)/pytest -q -n $(JOBS) --dist loadfile tests/benchmarks
