@@ -4,6 +4,8 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 
+_SHARED = 512  # bytes that short runs may share, which is about what the objects round them take
+
 
 def starts(counts: Array) -> Array:
     return np.asarray(counts.cumsum() - counts)
@@ -36,6 +38,32 @@ def take(source: Array, at: Array, counts: Array) -> Array:
     taken = np.empty(counts.sum(), source.dtype)
     copy(taken, starts(counts), source, at, counts)
     return taken
+
+
+def split(values: Array, counts: list[int]) -> list[Array]:
+    """Copy each stream's values into an array that no other stream's overlaps.
+
+    A view is several times quicker to make than a copy, so short runs are views of small copies.
+    """
+    if len(counts) < 2:
+        return [values.copy()] if counts else []
+    runs: list[Array] = []
+    most = _SHARED * len(values) // values.nbytes if values.size else len(values)
+    if 0 < 2 * counts[0] <= most and counts.count(counts[0]) == len(counts):
+        rows, step = values.reshape(len(counts), counts[0], *values.shape[1:]), most // counts[0]
+        for at in range(0, len(rows), step):
+            runs.extend(rows[at : at + step].copy())
+        return runs
+    block, start, at = values[:0].copy(), 0, 0  # The last two are where the block and a run begin.
+    for count in counts:
+        if 2 * count > most:
+            runs.append(values[at : at + count].copy())
+        else:
+            if at + count > start + len(block):
+                block, start = values[at : at + most].copy(), at
+            runs.append(block[at - start : at - start + count])
+        at += count
+    return runs
 
 
 class History:

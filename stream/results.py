@@ -1,12 +1,18 @@
 """What a stream gives back."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from itertools import compress
+from operator import or_
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
+from voxloom.stream import ragged
+
+K = TypeVar("K", bound=Hashable)
 
 Widths = dict[str, int]  # scores in a row of each stage, in order; 0 for one that makes audio,
 EVENTS_ONLY = -1  # and this for one that gives neither
@@ -103,18 +109,19 @@ def main_stages(widths: Widths) -> set[str]:
     return {*scoring[-1:], *denoising[-1:]}
 
 
-@dataclass(slots=True, eq=False)  # Frozen, it would take four times as long to make.
-class Result:
+# A struct that the garbage collector ignores takes half as long to make as a plain dataclass.
+@dataclass(init=False, repr=False, eq=False, match_args=False)  # for `dataclasses.replace`
+class Result(msgspec.Struct, eq=False, gc=False, repr_omit_defaults=True):
     """What a stream has given since its previous result."""
 
     scores: Array  # (frames, width)
-    events: list[Event] = field(default_factory=list)
+    events: list[Event] = msgspec.field(default_factory=list)  # noqa: RUF009
     audio: Array | None = None  # at the input's rate, if the pipeline makes audio
     error: str | None = None  # why the stream failed
     final: bool = False  # whether the stream has ended
     saturations: int = 0  # in a final result: the stream's values that did not fit fixed point
-    widths: Widths | None = field(default=None, repr=False)
-    others: dict[str, Array] | None = field(default=None, repr=False)  # than `scores` and `audio`
+    widths: Widths | None = None
+    others: dict[str, Array] | None = None  # than `scores` and `audio`
     behind: float = 0.0  # seconds, when a server says that it has fallen behind a live stream
 
     @property
@@ -153,19 +160,13 @@ class Batch:
 
     def results(self) -> Iterator[tuple[Hashable, Result]]:
         """Yield a copy of each stream's result, if it has one."""
-        row = sample = 0
-        beside = self.events, self.errors, self.ended, self.others, self.behind
-        sparse = [each for each in beside if each]
-        counts = zip(self.ids, self.frames.tolist(), self.samples.tolist(), strict=True)
-        for id, frames, samples in counts:
-            if frames or samples or any(id in each for each in sparse):
-                scores = self.scores[row : row + frames].copy()
-                audio = None if self.audio is None else self.audio[sample : sample + samples].copy()
-                events, error = self.events.get(id, []), self.errors.get(id)
-                final, saturations = id in self.ended, self.ended.get(id, 0)
-                rest = self.widths, self.others.get(id), self.behind.get(id, 0.0)
-                yield id, Result(scores, events, audio, error, final, saturations, *rest)
-            row, sample = row + frames, sample + samples
+        return iter(self.by_id().items())
+
+    def by_id(self) -> dict[Hashable, Result]:
+        """Give a copy of each stream's result, if it has one."""
+        arrays = self.frames.tolist(), self.scores, self.samples.tolist(), self.audio
+        sparse = fields_of(self.events, self.errors, self.ended, self.others, self.behind)
+        return unpacked(self.ids, *arrays, self.widths, sparse)
 
     @classmethod
     def of(cls, results: dict[Hashable, Result]) -> "Batch":
@@ -184,6 +185,53 @@ class Batch:
             {id: result.others for id, result in each if result.others},
             {id: result.behind for id, result in each if result.behind},
         )
+
+
+def unpacked(
+    ids: Iterable[K],
+    frames: list[int],
+    scores: Array,
+    samples: list[int],
+    audio: Array | None,
+    widths: Widths | None,
+    sparse: Iterable[tuple[K, str, object]],
+) -> dict[K, Result]:
+    """Copy many streams' arrays into a result for each stream that has anything.
+
+    `sparse` has the fields that few streams have, each as an id, a field's name and its value.
+    """
+    if audio is None:
+        made = map(Result, ragged.split(scores, [*filter(None, frames)]))
+        results = dict(zip(compress(ids, frames), made))  # noqa: B905 (a keyword is slow)
+    else:
+        some = [*map(or_, frames, samples)]
+        made = map(Result, ragged.split(scores, [*compress(frames, some)]))
+        results = dict(zip(compress(ids, some), made))  # noqa: B905
+        sounds = ragged.split(audio, [*compress(samples, some)])
+        for result, sound in zip(results.values(), sounds):  # noqa: B905
+            result.audio = sound
+    for id, name, value in sparse:
+        if id not in results:
+            results[id] = Result(scores[:0].copy(), [], None if audio is None else audio[:0].copy())
+        setattr(results[id], name, value)
+    for result in results.values() if widths else ():
+        result.widths = widths
+    return results
+
+
+def fields_of(
+    events: Mapping[K, list[Event]],
+    errors: Mapping[K, str],
+    ended: Mapping[K, int],
+    others: Mapping[K, dict[str, Array]],
+    behind: Mapping[K, float],
+) -> Iterator[tuple[K, str, object]]:
+    """List a batch's mappings as the `sparse` of `unpacked`."""
+    names = "events", "error", "saturations", "final", "others", "behind"
+    mappings = events, errors, ended, dict.fromkeys(ended, True), others, behind
+    for name, values in zip(names, mappings, strict=True):
+        for id, value in values.items():
+            yield id, name, value
 
 
 def joined(results: Sequence[Result]) -> Result:

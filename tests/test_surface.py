@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 
 import click
+import msgspec
 
 from voxloom.stream.adapters.silero import _Model
 from voxloom.stream.net.client.asynchronous import AsyncStream
@@ -29,7 +30,7 @@ INTERNAL = {
     *(f"Model.{name}" for name in ("companions", "graph", "quantization", "ranges")),
     *(f"Model.{name}" for name in ("backend", "frame_groups", "native", "optimised", "schedule")),
     *("Batch.__init__", "HubLike.__init__", "StreamLike.__init__"),
-    "Batch.of",
+    *("Batch.by_id", "Batch.of"),
     "RemoteStream.polled_seconds",
 }
 
@@ -56,6 +57,8 @@ def attributes(kind):
 def members(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("voxloom")]
     names = {name for base in ours for name in [*vars(base), *attributes(base)]}
+    if issubclass(kind, msgspec.Struct):  # Its constructor is no method.
+        yield "    " + call("__init__", kind)
     for name in sorted(names):
         special = re.fullmatch("__(init|call|enter|aenter)__", name)
         if (special or not name.startswith("_")) and f"{kind.__name__}.{name}" not in INTERNAL:

@@ -31,17 +31,17 @@ class Stream(EventIterator):
         sources = hub._input.sources
         self._hub, self._slot, self._format = hub, slot, sources.formats[slot]
         self.id, self.rate, self.encoding = id, sources.rates.item(slot), self._format.encoding
-        # These view its entries in the hub's arrays until it finishes, and are quicker than NumPy.
-        self._fed, self._unchecked = (
-            x[slot : slot + 1].data for x in (sources.fed, hub._unchecked)
-        )
+        # These view the hub's arrays until it finishes, and are quicker than NumPy.
+        self._fed: memoryview | dict[int, int] = hub._views[0]
+        self._unchecked: memoryview | dict[int, int] = hub._views[1]
         self._inbox, self._finished = hub._input.inbox, False
         self._pairing = pairing.pairing_for(id, far_end, self._format, self.rate, self.offset)
+        self._last = -1, False, 0, b""  # a packet's size and kind, and the advance and record of it
 
     @property
     def offset(self) -> int:
         """The bytes fed, an array's samples as if encoded."""
-        return self._fed[0]
+        return self._fed[self._slot]
 
     def feed(
         self, audio: Audio, timeout: float | None = 1.0, *, far_end: Audio | None = None
@@ -51,28 +51,38 @@ class Stream(EventIterator):
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         `far_end` is what was played meanwhile, and is as long. Left out, it is silence.
         """
-        floats, format, paired = False, self._format, self._pairing
+        floats, paired = False, self._pairing
         if paired:
             audio, floats = paired.join(audio, far_end)
         elif far_end is not None:
             raise pairing.unpaired(self.id)
         elif type(audio) is not bytes:
-            audio, floats = as_packet(audio, format)
-        inbox, fed, size = self._inbox, self._fed, len(audio)
-        advance = format.advance(size, True) if floats else size
-        with inbox.lock:  # This is `Inbox.put` written out: a call costs a twentieth of a step.
-            offset = fed[0] + advance
-            if offset > self._unchecked[0] or (floats and offset % format.width):
+            audio, floats = as_packet(audio, self._format)
+        size, kind, advance, record = self._last
+        if len(audio) != size or floats is not kind:
+            advance = self._format.advance(size := len(audio), floats)
+            record = packet_record(self._slot, size, FLOATS if floats else ENCODED)
+            self._last = size, floats, advance, record
+        inbox, fed, slot = self._inbox, self._fed, self._slot
+        try:  # This is `with lock: inbox.put(...)` written out, which takes half as long.
+            inbox.lock.acquire()
+            offset = fed[slot] + advance
+            if offset > self._unchecked[slot] or (floats and offset % self._format.width):
                 packets = Packets([self.id], audio, np.array([size]), floats)
                 self._hub._admit(self._own_slot, packets, timeout)
-                offset = fed[0] + advance
-            inbox.packets += packet_record(self._slot, size, FLOATS if floats else ENCODED)
+                offset = fed[slot] + advance
+            inbox.packets += record
             inbox.audio += audio
-            fed[0] = offset
+            fed[slot] = offset
             if paired:
                 paired.commit()
             if self._hub._waiting:
                 self._hub._changed.notify_all()
+        finally:
+            try:  # noqa: SIM105
+                inbox.lock.release()
+            except RuntimeError:  # Ctrl-C came while it waited for the lock.
+                pass
 
     def run(self, audio: Audio, *, far_end: Audio | None = None) -> Result:
         """Feed, wait until all the stream's audio has run, and take its result, even if empty."""
@@ -149,6 +159,7 @@ class Hub:
         self._open: dict[Hashable, int] = {}  # the slots of the streams that may be fed
         self._pairings: dict[Hashable, Pairing] = {}  # of those that are fed a far end
         self._unchecked = np.full(self.slots, -1)  # the offset up to which feeding needs no check
+        self._views = chain.first.sources.fed.data, self._unchecked.data
         self._waiting = 0  # calls
         self._closed = False
         chain.heard.wake = self._changed.announce
@@ -400,7 +411,7 @@ class Hub:
 
     def _retire(self, stream: Stream) -> None:
         """Take no more audio from a stream. Hold `_feeding`."""
-        stream._fed, stream._unchecked = np.array([stream.offset]).data, np.array([-1]).data
+        stream._fed, stream._unchecked = {stream._slot: stream.offset}, {stream._slot: -1}
         stream._finished = True
         self._open.pop(stream.id, None)
         self._pairings.pop(stream.id, None)

@@ -1,14 +1,14 @@
 """What one step of a chain gave, and how that becomes results and batches."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream.results import EVENTS_ONLY, Batch, Event, Result, Widths
+from voxloom.stream.results import EVENTS_ONLY, Batch, Event, Result, Widths, fields_of, unpacked
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -44,24 +44,13 @@ class StepOutput:
 
     def results(self, ids: Sequence[K]) -> dict[K, Result]:
         """Copy the output of each stream that has any. `ids` has a key for each slot."""
-        results, scores, audio, row, at = {}, self.scores, self.audio, 0, 0
-        others = self.others
-        sparse = self._outside_arrays() if self.events or self.errors else others or ()
-        for slot, frames, samples, flags in self.streams.tolist():
-            if frames or samples or flags or slot in sparse:
-                sound = None if audio is None else audio[at : (at := at + samples)].copy()
-                result = Result(scores[row : (row := row + frames)].copy(), [], sound)
-                results[ids[slot]] = result
-                if others is not None:
-                    result.widths, result.others = self.widths, others.get(slot)
-        if self.events or self.errors or self.ended:
-            for slot, events in self.events.items():
-                results[ids[slot]].events = events
-            for slot, error in self.errors.items():
-                results[ids[slot]].error = error
-            for slot, saturations in self.ended.items():
-                results[ids[slot]].final, results[ids[slot]].saturations = True, saturations
-        return results
+        slots, frames, samples, _ = self.streams.T.tolist()
+        sparse: Iterable[tuple[K, str, object]] = ()
+        if self.events or self.errors or self.ended or self.others:
+            beside = self.events, self.errors, self.ended, self.others or {}
+            sparse = [(ids[slot], name, x) for slot, name, x in fields_of(*beside, {})]
+        listed = map(ids.__getitem__, slots)
+        return unpacked(listed, frames, self.scores, samples, self.audio, self.widths, sparse)
 
     def batch(self, ids: Sequence[Hashable]) -> Batch | None:
         """Copy the output of all streams into a batch, unless none of them has any."""
