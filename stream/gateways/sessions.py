@@ -21,6 +21,7 @@ from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.decoders import missing
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.inventory import Inventory
+from voxloom.stream.gateways.scoreboard import Scoreboard
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.asynchronous import AsyncClient, AsyncStream
 from voxloom.stream.net.logs import log
@@ -76,6 +77,7 @@ class Session:
             raise StreamError("duplicate", f"there is already a stream {id!r}")
         self._queue(_REQUEST_COST, partial(self._open, self._model.latest.get(id), options))
         self._model.latest[id] = self
+        self._model.claim(id)
         owner.sessions.add(self)
 
     @property
@@ -132,12 +134,14 @@ class Session:
     def finish(self) -> None:
         if not self.finished:
             self.finished = True
+            self._model.release(self)
             self._queue(_STEP_COST, self._finish)
 
     def abort(self, error: StreamError) -> None:
         """Drop the stream at once, ahead of its queue. Subscribers see it "closed"."""
         if not self._aborted:
             self.finished = self._aborted = True
+            self._model.release(self)
             self.error = self.error or error
             if self.stream:  # Aborting it wakes a step that is waiting for the server.
                 self._owner.pool.spawn(self.stream.abort())
@@ -248,6 +252,7 @@ class Session:
 
     def _end(self) -> None:
         del self._model.open[self.id]
+        self._model.release(self)
         if self._model.latest[self.id] is self:
             del self._model.latest[self.id]
         self._ended.set()
@@ -257,15 +262,23 @@ class Session:
 class SharedClient:
     """The client for one of the server's models, with the sessions that share it."""
 
-    def __init__(self, client: AsyncClient) -> None:
-        self.client = client
+    def __init__(self, client: AsyncClient, name: str | None, board: Scoreboard) -> None:
+        self.client, self._name, self._board = client, name, board
         self.open: dict[str, Session] = {}
         self.latest: dict[str, Session] = {}  # The newest with an id may be waiting for that id.
         self.batch = defaultdict[Session, bytearray](bytearray)  # the audio to send next
         self.due = asyncio.Event()
 
     def is_taken(self, id: str) -> bool:
-        return id in self.latest and not self.latest[id].finished
+        is_ours = id in self.latest and not self.latest[id].finished
+        return is_ours or self._board.is_claimed(f"{self._name} {id}")
+
+    def claim(self, id: str) -> None:
+        self._board.claim(f"{self._name} {id}")
+
+    def release(self, session: Session) -> None:
+        if self.latest.get(session.id) is session:
+            self._board.release(f"{self._name} {session.id}")
 
     async def send(self) -> None:
         while await self.due.wait():
@@ -301,9 +314,15 @@ class SharedClient:
 class ClientPool:
     """A client for each model in use. Enter it with `async with`, which raises if a task fails."""
 
-    def __init__(self, connect: Callable[..., AsyncClient], default: str | None = None) -> None:
+    def __init__(
+        self,
+        connect: Callable[..., AsyncClient],
+        default: str | None = None,
+        board: Scoreboard | None = None,
+    ) -> None:
         """`connect` takes the arguments of a client that follow its address."""
         self.connect, self.inventory = connect, Inventory(default)
+        self._board = board or Scoreboard()  # It has the ids of other processes' streams.
         self._models: dict[str | None, SharedClient] = {}
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -311,7 +330,8 @@ class ClientPool:
 
     def model(self, name: str | None) -> SharedClient:
         if name not in self._models:
-            model = self._models[name] = SharedClient(self.connect(name, buffer_seconds=_BUFFER))
+            client = self.connect(name, buffer_seconds=_BUFFER)
+            model = self._models[name] = SharedClient(client, name, self._board)
             self.spawn(model.send())
             self.spawn(model.receive())
         return self._models[name]
