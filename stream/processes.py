@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 GRACE = 10.0  # seconds from being told to stop to being killed
@@ -16,8 +16,9 @@ GRACE = 10.0  # seconds from being told to stop to being killed
 class Subprocess:
     """A child process as its parent sees it. It runs a module that calls `join_parent`."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self, module: str, descriptors: Sequence[int] = ()) -> None:
+        """The child inherits the `descriptors`, under the same numbers."""
+        self._module, self._descriptors = module, descriptors
         self.start()
 
     def start(self) -> None:
@@ -27,6 +28,7 @@ class Subprocess:
             stdout=subprocess.PIPE,
             encoding="utf-8",
             env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            pass_fds=self._descriptors,
             process_group=0,  # Ctrl-C is for the parent, which stops its children in order.
         )
         assert self.process.stdin

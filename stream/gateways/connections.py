@@ -1,27 +1,30 @@
 """A peer's connection, and the limits that keep it from costing anybody else anything."""
 
 import asyncio
+import itertools
+import math
+import socket
 import time
-from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.admission import MAX_PACE, Admission, Clocks
 from voxloom.stream.gateways.handlers import Handler, Peer
+from voxloom.stream.gateways.scoreboard import Scoreboard, State
 from voxloom.stream.gateways.sessions import as_stream_error
-from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.logs import log
 
 MAX_MESSAGE = 1 << 20  # bytes
 MAX_RATE = 5000  # messages a second, beyond which a peer is read more slowly
 MAX_UNREAD = 1 << 20  # bytes that a peer may leave unread before we stop reading from it
-TICK = 0.1  # seconds between checks of every connection
+TICK = 0.1  # seconds between checks of a connection that needs attention
+_GROUPS = 5  # The others are checked in turn, one of so many groups at each tick.
 MAX_LEAD = 120.0  # seconds of audio, in all files whose senders have gone, that run to their end
 GRACE = 2.0  # seconds for which such files are still run, if they hold more
 _PROBE_AFTER = 1.0  # seconds without a write
-_MAX_DELAY = 0.025  # seconds. If half a second's checks all come so late, reading cannot keep up.
-_MANY_CALLS = 100  # Fewer connections than this are not what delays the checks.
+_SENDING = 1.0  # seconds after its last message for which a peer counts as sending
 _LINGER = 2.0  # seconds for a peer to read our last message, which closing at once would discard
 READ_SIZE = 1 << 14  # bytes, so that a flood of tiny messages never holds the event loop for long
 _REFUSALS = "denied", "full", "unavailable", "unreachable"  # A call that gets these never began.
@@ -32,47 +35,97 @@ HandlerFactory = Callable[[Peer], Handler]
 class Connections(set["PeerConnection"]):
     """A gateway's connections. Each stays until its socket is closed and its streams have ended."""
 
-    def __init__(self, limit: int, timeout: float) -> None:
+    def __init__(
+        self, limit: int, timeout: float, board: Scoreboard | None = None, total: int | None = None
+    ) -> None:
+        """The `limit` is this process's own, and the `total` is for all on the scoreboard."""
         super().__init__()
-        self.limit, self.timeout = limit, timeout
+        self._total, self.timeout = total or math.inf, timeout
+        self._limit = (
+            limit if limit < self._total else math.inf
+        )  # Else no other process would help.
+        self.board, self._admission = board or Scoreboard(), Admission()
+        self.accepting = asyncio.Lock()  # All ports share one pace.
         self.draining = False
         self.lead = self.gone_lead = 0.0  # summed over all files, and those whose senders have gone
-        self.counts = Counter[tuple[str, ...]]()  # for the metrics, by name and labels
-        self._delays = deque([0.0], maxlen=5)  # of the latest checks
+        self.urgent = set[PeerConnection]()  # They are checked at the next tick.
+        self._groups = [set[PeerConnection]() for _ in range(_GROUPS)]
 
-    async def listen(self, address: Address, make_handler: HandlerFactory) -> asyncio.Server:
-        """Accept connections over plain TCP."""
-        loop, accept = asyncio.get_running_loop(), partial(TcpConnection, self, make_handler)
-        return await loop.create_server(accept, address.host, address.port, backlog=self.limit)
+    def add(self, connection: "PeerConnection") -> None:
+        super().add(connection)
+        min(self._groups, key=len).add(connection)
+        self.board.count_connection(connection.handler.name, 1)
+
+    def discard(self, connection: Any) -> None:
+        if connection in self:
+            self.board.count_connection(connection.handler.name, -1)
+        super().discard(connection)
+        for group in self.urgent, *self._groups:
+            group.discard(connection)
+
+    async def adopt(self, make_handler: HandlerFactory, peer: socket.socket) -> None:
+        """Serve a connection over plain TCP."""
+        connect = partial(TcpConnection, self, make_handler)
+        await asyncio.get_running_loop().connect_accepted_socket(connect, peer)
 
     def count(self, *labels: str) -> None:
-        self.counts[labels] += 1
+        self.board.count(*labels)
+
+    @property
+    def state(self) -> State:
+        if self.draining:
+            return State.DRAINING
+        return State.FULL if len(self) >= self._limit else self._admission.state
+
+    def gives_way(self) -> bool:
+        """Whether another process should take the next connection, now or once it has started.
+
+        The first that is lightly loaded takes them all, so that the last can become idle and stop.
+        """
+        own, number, states = self.state, self.board.number, self.board.states()
+        states[number] = own
+        if own == State.LIGHT:
+            return own in states[:number]
+        return min(states) < own or (own == State.FULL and self.board.growing)
+
+    def pace(self) -> float:
+        """How many connections a second to accept, whether to serve them or to refuse them."""
+        return 0 if self.gives_way() else MAX_PACE if self.refusal() else self._admission.pace
 
     def refusal(self) -> StreamError | None:
         """Why a new connection would be refused, if it would."""
         if self.draining:
             return StreamError("draining", "the gateway is stopping")
-        if len(self) >= self.limit:
-            return StreamError("full", f"the gateway has {self.limit:,} connections, the most")
-        # Files take whatever time is left, so they must not keep calls out.
-        if min(self._delays) > _MAX_DELAY and sum(not each.ahead for each in self) >= _MANY_CALLS:
+        is_full = self.state == State.FULL and not self.gives_way()
+        count = sum(self.board.connections())
+        if count >= self._total or (is_full and len(self) >= self._limit):
+            return StreamError("full", f"the gateway has {count:,} connections, the most")
+        if is_full:
             return StreamError("full", "the gateway has no time for another connection")
         return None
 
     async def watch(self) -> None:
-        while True:
+        calls, files = [0] * _GROUPS, [0] * _GROUPS  # as of each group's last check
+        for turn in itertools.cycle(range(_GROUPS)):
+            self.board.report(self.state)
             due = time.monotonic() + TICK
             await asyncio.sleep(TICK)
-            self._delays.append((now := time.monotonic()) - due)
-            leads = {each: each.handler.lead(each.gone_at or now) for each in self if each.ahead}
+            now, urgent, group = time.monotonic(), self.urgent, self._groups[turn]
+            leads = {each: each.handler.lead(each.gone_at or now) for each in urgent if each.ahead}
             self.lead = sum(leads.values())
             self.gone_lead = sum(lead for each, lead in leads.items() if each.gone_at is not None)
-            for connection in list(self):
+            self.urgent = set()
+            for connection in urgent | group:
                 connection.check(now)
+            sending = [x.ahead or x.is_upload for x in group if x.active_at > now - _SENDING]
+            calls[turn], files[turn] = sending.count(False), sending.count(True)
+            self._admission.sample(Clocks.read(), now - due, sum(calls), sum(files))
 
 
 class PeerConnection(Peer):
     """What is the same over a WebSocket, a POST and plain TCP."""
+
+    is_upload = False
 
     def __init__(self, connections: Connections, make_handler: HandlerFactory) -> None:
         self._connections, self.handler = connections, make_handler(self)
@@ -80,7 +133,7 @@ class PeerConnection(Peer):
         self._throttled = self._unread = self._paused = self._refused = False
         self._received = self._wrote = False  # since the last check
         self.ahead = False  # whether it has ever sent faster than a call can
-        self._active_at = self._written_at = time.monotonic()
+        self.active_at = self._written_at = time.monotonic()
         self._closed_at: float | None = None  # when we ended it
         self.gone_at: float | None = None  # when the socket was lost
 
@@ -96,7 +149,18 @@ class PeerConnection(Peer):
                 handler.close(as_stream_error(error))
 
     def check(self, now: float) -> None:
-        """Renew the allowance and apply the timeouts. This runs at every tick."""
+        """Renew the allowance and apply the timeouts, and ask for the next tick if that matters."""
+        is_chatty = self._allowance < MAX_RATE * TICK * (1 - 0.9 / _GROUPS)
+        self._apply_limits(now)
+        # A keep-alive may soon be due, and Asterisk hangs up if its own is late.
+        is_quiet = self.active_at < now and (
+            self.handler.may_be_silent or now < self.active_at + _PROBE_AFTER
+        )
+        is_unusual = is_quiet or is_chatty or self.ahead or self._paused or self.handler.closing
+        if is_unusual and self in self._connections:
+            self._connections.urgent.add(self)
+
+    def _apply_limits(self, now: float) -> None:
         handler, timeout = self.handler, min(self._connections.timeout, self.handler.idle_timeout)
         self._allowance = min(self._allowance, 0) + MAX_RATE * TICK
         if self._paused:
@@ -107,8 +171,8 @@ class PeerConnection(Peer):
                 self._transport.abort()
             return
         if (self._received or self._throttled or handler.closing) and not self._unread:
-            self._received, self._active_at = False, now
-        elif now > self._active_at + timeout and (self._unread or not handler.may_be_silent):
+            self._received, self.active_at = False, now
+        elif now > self.active_at + timeout and (self._unread or not handler.may_be_silent):
             cause = "read nothing" if self._unread else "sent nothing"
             handler.close(StreamError("idle", f"the peer has {cause} for {timeout:g} s"))
             if self._unread:
@@ -124,7 +188,7 @@ class PeerConnection(Peer):
                 self.handler.abort(StreamError("gone", cause))
         elif not self._wrote and now >= self._written_at + _PROBE_AFTER:
             costly = self.ahead and self._connections.lead > MAX_LEAD
-            if now >= self._active_at + _PROBE_AFTER:
+            if now >= self.active_at + _PROBE_AFTER:
                 self.handler.keep_alive()
             elif costly or (self._paused and not self.handler.is_telephony):
                 # Its close may lie behind what we have not read, so only a write would show it.
@@ -166,7 +230,7 @@ class PeerConnection(Peer):
         self._update_reading()
 
     def resume_writing(self) -> None:
-        self._unread, self._active_at = False, time.monotonic()
+        self._unread, self.active_at = False, time.monotonic()
         self._update_reading()
 
     # Each kind of connection uses or supplies these.
@@ -200,6 +264,7 @@ class PeerConnection(Peer):
         paused = self._throttled or self._unread or self._allowance < 0
         if paused != self._paused and not self._transport.is_closing():
             self._paused = paused
+            self._connections.urgent.add(self)
             (self._transport.pause_reading if paused else self._transport.resume_reading)()
 
     def _write(self, message: bytes, text: bool) -> None:

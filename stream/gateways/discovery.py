@@ -7,6 +7,7 @@ import ipaddress
 import re
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,9 +24,9 @@ _OFF_LINK = "2001:db8::1"  # IPv6's group would give a link-local address, which
 _IPV6_ADDR_PREFERENCES, _IPV6_PREFER_SRC_PUBLIC = 72, 2  # from <linux/in6.h>
 
 
-async def announce(server: asyncio.Server, inventory: Inventory) -> None:
+async def announce(listeners: Sequence[socket.socket], inventory: Inventory) -> None:
     """Announce a server that is bound beyond loopback, and say goodbye when cancelled."""
-    bound = [Address(*each.getsockname()[:2]) for each in server.sockets]
+    bound = [Address(*each.getsockname()[:2]) for each in listeners]
     if not (reachable := [address for address in bound if not address.loopback]):
         return
     address = min(reachable, key=lambda address: (address.ipv6, address.host))

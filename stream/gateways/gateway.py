@@ -2,10 +2,10 @@
 
 import asyncio
 import gc
-import os
 import signal
+import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from voxloom.stream.errors import StreamError
@@ -13,10 +13,11 @@ from voxloom.stream.extras import needing
 from voxloom.stream.gateways.audiosocket import AudioSocket
 from voxloom.stream.gateways.connections import TICK, Connections
 from voxloom.stream.gateways.discovery import announce
+from voxloom.stream.gateways.listeners import Adopt, accept, bind
+from voxloom.stream.gateways.scoreboard import Scoreboard
 from voxloom.stream.gateways.sessions import ClientPool
-from voxloom.stream.gateways.settings import GatewaySettings
+from voxloom.stream.gateways.settings import PROCESS_CONNECTIONS, GatewaySettings
 from voxloom.stream.gateways.wyoming import Wyoming
-from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.asynchronous import AsyncClient
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT
@@ -28,10 +29,22 @@ _SPARE_FILES = 256  # descriptors, for the server's workers and for requests
 
 
 class Gateway:
-    def __init__(self, settings: GatewaySettings, connect: Callable[..., AsyncClient]) -> None:
-        """`connect` takes the arguments of a client that follow its address."""
-        self._settings, self.pool = settings, ClientPool(connect, settings.model)
-        self.connections = Connections(_capacity(settings.max_connections), settings.peer_timeout)
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        connect: Callable[..., AsyncClient],
+        listeners: Mapping[str, list[socket.socket]] | None = None,
+        board: Scoreboard | None = None,
+    ) -> None:
+        """`connect` takes the arguments of a client that follow its address.
+
+        Gateways behind the same ports are given their sockets by protocol, and their scoreboard.
+        """
+        board, total = board or Scoreboard(), settings.max_connections
+        self._settings, self._listeners = settings, listeners or {}
+        self.pool = ClientPool(connect, settings.model, board)
+        limit = _capacity(total or PROCESS_CONNECTIONS)
+        self.connections = Connections(limit, settings.peer_timeout, board, total)
         self._hurry = False  # whether to stop without waiting for calls to end
 
     def run(self, ready: Callable[[], None]) -> bool:
@@ -42,23 +55,26 @@ class Gateway:
             import uvloop  # Under hundreds of calls, it takes a third off the slowest answers.
         return uvloop.run(self._serve(ready))
 
-    async def listen(self) -> list[asyncio.Server]:
-        settings, connections, servers = self._settings, self.connections, []
-        if settings.http:
-            with needing("gateway"):
-                from voxloom.stream.gateways.http import HttpServer
-                from voxloom.stream.gateways.routes import Routes
-            server = HttpServer(connections, Routes(settings, self.pool, connections).route)
-            listening = server.listen(settings.http, settings)
-            servers.append(await _bound(settings.http, listening))
-        wyoming = partial(Wyoming, self.pool, languages=settings.languages)
-        audiosocket = partial(AudioSocket, self.pool, return_audio=settings.return_audio)
-        for address, handler in (settings.wyoming, wyoming), (settings.audiosocket, audiosocket):
-            if address:
-                servers.append(await _bound(address, connections.listen(address, handler)))
-                if handler is wyoming:
-                    self.pool.spawn(announce(servers[-1], self.pool.inventory))
-        return servers
+    def listen(self) -> None:
+        """Accept connections for as long as the pool is open."""
+        for name, address in self._settings.ports().items():
+            adopt, listeners = self._adopter(name), self._listeners.get(name) or bind(address)
+            for listener in listeners:
+                self.pool.spawn(accept(listener, self.connections, adopt))
+            if name == "wyoming" and not self.connections.board.number:
+                self.pool.spawn(announce(listeners, self.pool.inventory))
+
+    def _adopter(self, protocol: str) -> Adopt:
+        settings, pool, peers = self._settings, self.pool, self.connections
+        if protocol == "wyoming":
+            return partial(peers.adopt, partial(Wyoming, pool, languages=settings.languages))
+        if protocol == "audiosocket":
+            handler = partial(AudioSocket, pool, return_audio=settings.return_audio)
+            return partial(peers.adopt, handler)
+        with needing("gateway"):
+            from voxloom.stream.gateways.http import HttpServer
+            from voxloom.stream.gateways.routes import Routes
+        return partial(HttpServer(peers, Routes(settings, pool, peers).route).adopt, settings.tls())
 
     async def _serve(self, ready: Callable[[], None]) -> bool:
         stop, pool, inventory = asyncio.Event(), self.pool, self.pool.inventory
@@ -73,7 +89,7 @@ class Gateway:
                 raise inventory.error
             if inventory.offers:
                 inventory.offer()  # This raises if the default model is not served.
-            servers = await self.listen()
+            self.listen()
             pool.spawn(self._watch_server(client))
             pool.spawn(self.connections.watch())
             for number in signal.SIGTERM, signal.SIGINT:
@@ -81,10 +97,7 @@ class Gateway:
             gc.freeze()  # A full collection would walk every module, with all calls waiting.
             ready()
             await stop.wait()
-            complete = await self._drain()
-            for server in servers:
-                server.close()
-            return complete
+            return await self._drain()
 
     async def _watch_server(self, client: AsyncClient) -> None:
         while True:
@@ -94,18 +107,19 @@ class Gateway:
     async def _drain(self) -> bool:
         """Refuse new calls, let the others go on for a while, and then finish them."""
         connections = self.connections
-        connections.draining = True
+        connections.draining, stopping = True, StreamError("draining", "the gateway is stopping")
+        connections.board.report(connections.state)
         log("draining", connections=len(connections))
         await _until(lambda: self._hurry or not self._stream_ids(), self._settings.drain_timeout)
         for connection in list(connections):
             if not connection.handler.closing:  # One that has sent everything is not cut short.
-                connection.handler.close(connections.refusal())
+                connection.handler.close(stopping)
         await _until(lambda: not connections, _FINISH_TIMEOUT)
         if lost := self._stream_ids():
             log("streams abandoned", "error", count=len(lost), ids=lost[:100])
             # Through a proxy, a bare close could pass for the end of a whole answer.
             for connection in list(connections):
-                connection.handler.abort(StreamError("draining", "the gateway is stopping"))
+                connection.handler.abort(stopping)
             await _until(lambda: not connections, _ABORT_TIMEOUT)
         return not lost
 
@@ -117,16 +131,6 @@ async def _until(condition: Callable[[], bool], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(TICK / 5)
-
-
-async def _bound(address: Address, listening: Awaitable[asyncio.Server]) -> asyncio.Server:
-    try:
-        return await listening
-    except OSError as error:
-        number = error.errno or 0  # The text from asyncio would repeat the address.
-        cause = os.strerror(number) if number > 0 else error.strerror or error
-        place = f"{address.host}:{address.port}"
-        raise StreamError("address", f"cannot listen on {place}: {cause}") from None
 
 
 def _capacity(wanted: int) -> int:

@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import socket
+import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import formatdate
@@ -21,8 +23,6 @@ from voxloom.stream.gateways.connections import (
     PeerConnection,
 )
 from voxloom.stream.gateways.requests import Request, Response
-from voxloom.stream.gateways.settings import GatewaySettings
-from voxloom.stream.net.addresses import Address
 
 MAX_HEAD = 1 << 16  # bytes of a request before its body
 MAX_IDLE = 200  # connections that are kept alive for another request
@@ -44,14 +44,11 @@ class HttpServer:
         self.connections, self.route = connections, route
         self.idle: set[HttpConnection] = set()
 
-    async def listen(self, address: Address, settings: GatewaySettings) -> asyncio.Server:
-        tls = settings.tls()
-        return await aiofastnet.create_server(  # This is the transport that picows would choose.
+    async def adopt(self, tls: ssl.SSLContext | None, peer: socket.socket) -> None:
+        await aiofastnet.connect_accepted_socket(  # This is the transport that picows would choose.
             asyncio.get_running_loop(),
             lambda: HttpConnection(self),
-            address.host,
-            address.port,
-            backlog=self.connections.limit,
+            peer,
             ssl=tls,
             ssl_handshake_timeout=HEAD_TIMEOUT if tls else None,
         )
@@ -108,6 +105,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     def respond(self, response: Response) -> None:
         server, unread = self._server, self._parser.their_state in (h11.SEND_BODY, h11.ERROR)
         self._is_last |= unread or server.connections.draining or len(server.idle) >= MAX_IDLE
+        self._is_last |= server.connections.gives_way()  # A proxy's next call belongs elsewhere.
         headers = {"Date": formatdate(usegmt=True), **self._headers, **response.headers}
         headers["Content-Type"] = f"{response.type}; charset=utf-8"
         headers |= {} if response.body is None else {"Content-Length": str(len(response.body))}
@@ -191,8 +189,8 @@ class HttpConnection(asyncio.BufferedProtocol):
             self.respond(outcome)
             self.finish()
         elif request.is_websocket:
-            socket = websocket.WebSocket(self._server.connections, outcome)
-            socket.accept(self._transport, request, self._headers, self._parser.trailing_data[0])
+            peer = websocket.WebSocket(self._server.connections, outcome)
+            peer.accept(self._transport, request, self._headers, self._parser.trailing_data[0])
         else:
             if self._parser.they_are_waiting_for_100_continue:
                 self._send(h11.InformationalResponse(status_code=100, headers=[]))
@@ -213,6 +211,8 @@ class HttpConnection(asyncio.BufferedProtocol):
 
 class Exchange(PeerConnection):
     """A request with a body, which counts as one of the gateway's connections until its answer."""
+
+    is_upload = True
 
     def __init__(self, peers: Connections, make: HandlerFactory, http: HttpConnection) -> None:
         super().__init__(peers, make)

@@ -1,14 +1,13 @@
 """A gateway's own Prometheus page."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from voxloom.stream.gateways.connections import Connections
 from voxloom.stream.gateways.requests import Response
+from voxloom.stream.gateways.scoreboard import Scoreboard, State
 
 _PROTOCOLS = "stream", "deepgram", "openai", "twilio", "vosk", "wyoming", "audiosocket"
 _COUNTERS = {
@@ -18,26 +17,27 @@ _COUNTERS = {
 }
 
 
-def page(connections: Connections) -> Response:
+def page(board: Scoreboard) -> Response:
     registry = CollectorRegistry()
-    registry.register(_Collector(connections))
+    registry.register(_Collector(board))
     return Response(generate_latest(registry), "text/plain; version=0.0.4")
 
 
 class _Collector(Collector):
-    def __init__(self, connections: Connections) -> None:
-        self._connections = connections
+    def __init__(self, board: Scoreboard) -> None:
+        self._board = board
 
     def collect(self) -> Iterator[Metric]:
-        now = Counter(each.handler.name for each in self._connections)
+        counts, running = self._board.counts(), sum(x != State.ABSENT for x in self._board.states())
+        yield GaugeMetricFamily("voxloom_gateway_processes", "Processes behind the ports.", running)
         text = "Connections and uploads under way."
         gauge = GaugeMetricFamily("voxloom_gateway_connections", text, labels=["protocol"])
         for protocol in _PROTOCOLS:
-            gauge.add_metric([protocol], now[protocol])
+            gauge.add_metric([protocol], counts["connections", protocol])
         yield gauge
         for name, (text, labels) in _COUNTERS.items():
             counter = CounterMetricFamily(f"voxloom_gateway_{name}", text, labels=labels)
-            for (kind, *values), count in sorted(self._connections.counts.items()):
+            for (kind, *values), count in sorted(counts.items()):
                 if kind == name:
                     counter.add_metric(values, count)
             yield counter

@@ -120,10 +120,11 @@ class Routes:
     def _report(self, path: str) -> Response:
         inventory = self._pool.inventory
         if path == "/metrics":
-            return metrics.page(self._connections)
+            return metrics.page(self._connections.board)
         if path == "/status":
             served = {"models": inventory.offers, "workers": inventory.workers}
-            return requests.json({"connections": len(self._connections), **served})
+            count = sum(self._connections.board.connections())
+            return requests.json({"connections": count, **served})
         return openai.models(inventory, path.removeprefix("/v1/models").removeprefix("/"))
 
     def _check_origin(self, request: Request) -> dict[str, str]:

@@ -9,6 +9,7 @@ from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.net.addresses import Address
 
 MAX_UPLOAD = 2 << 30  # bytes, unless another limit is given
+PROCESS_CONNECTIONS = 8192  # of each process, unless a limit for all is given
 
 
 class GatewaySettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,19 +23,21 @@ class GatewaySettings(msgspec.Struct, frozen=True, kw_only=True):
     return_audio: bool = False
     languages: tuple[str, ...] = ("en",)
     vosk_rate: int = 8000
-    max_connections: int = 4096
+    max_connections: int | None = None  # in all processes together
     max_upload: int = MAX_UPLOAD
     peer_timeout: float = 60  # seconds, as is the next
     drain_timeout: float = 5
 
+    def ports(self) -> dict[str, Address]:
+        named = {"http": self.http, "wyoming": self.wyoming, "audiosocket": self.audiosocket}
+        return {name: address for name, address in named.items() if address}
+
     def addresses(self) -> list[str]:
         """Where it listens, as people write it."""
-        named = [
-            ("https" if self.tls_cert else "http", self.http),
-            ("wyoming", self.wyoming),
-            ("audiosocket", self.audiosocket),
+        secure = {"http": "https"} if self.tls_cert else {}
+        return [
+            str(x).replace("tcp", secure.get(name, name), 1) for name, x in self.ports().items()
         ]
-        return [str(address).replace("tcp", scheme, 1) for scheme, address in named if address]
 
     def guard(self, insecure: bool) -> None:
         """Refuse to let strangers in, unless that is asked for."""

@@ -6,6 +6,7 @@ a `StartReport`. It also writes an empty line every second, as its heartbeat.
 
 import json
 import signal
+import socket
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ import msgspec
 
 from voxloom.engine.errors import ModelError
 from voxloom.stream.errors import ManifestError, StreamError, collecting
+from voxloom.stream.gateways.scoreboard import Scoreboard
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import logs, metrics
 from voxloom.stream.net.addresses import Address
@@ -53,6 +55,10 @@ class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Rol
     @property
     def name(self) -> str:
         return str(self.__struct_config__.tag)
+
+    def descriptors(self) -> list[int]:
+        """Those that its process inherits."""
+        return []
 
     def run(self, ready: Ready) -> None:
         logs.to_standard_error(self.name, self.log_level)
@@ -103,6 +109,12 @@ class WorkerRole(Role, kw_only=True):
 
 class GatewayRole(Role, kw_only=True):
     settings: GatewaySettings
+    listeners: dict[str, list[int]] = {}  # descriptors by protocol; without them, it binds its own
+    scoreboard: int = -1  # a descriptor
+    number: int = 0  # of its row there
+
+    def descriptors(self) -> list[int]:
+        return [x for each in (*self.listeners.values(), [self.scoreboard]) for x in each if x >= 0]
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
         from voxloom.stream.gateways.gateway import Gateway  # The others start without asyncio.
@@ -111,7 +123,14 @@ class GatewayRole(Role, kw_only=True):
         access = self.settings.access
         hide_arguments(access.token, access.twilio_secret)
         connect = partial(AsyncClient, str(self.server), keys=sockets.keys, insecure=self.insecure)
-        if not Gateway(self.settings, connect).run(lambda: ready(self.server, [])):
+        listeners = {
+            name: [socket.socket(fileno=descriptor) for descriptor in descriptors]
+            for name, descriptors in self.listeners.items()
+        }
+        gateway = Gateway(
+            self.settings, connect, listeners, Scoreboard(self.scoreboard, self.number)
+        )
+        if not gateway.run(lambda: ready(self.server, [])):
             sys.exit(1)
 
 

@@ -6,7 +6,7 @@ import os
 import selectors
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Self
 
 import msgspec
@@ -30,7 +30,7 @@ class Child(Subprocess):
         self.role, self.name = role, name
         self.ends = self.streak = 0  # how often it has ended, in all and in a row
         self.cause, self.status = "", 0  # why it last ended, and with what exit status
-        super().__init__(roles.__name__)
+        super().__init__(roles.__name__, role.descriptors())
 
     def start(self) -> None:
         super().start()
@@ -67,14 +67,24 @@ class Child(Subprocess):
 class Supervisor:
     def __init__(self) -> None:
         self.children: list[Child] = []
+        self.shared = ExitStack()  # It closes what gateways inherit, as they begin to drain.
         self._listened = time.monotonic()
+
+    def add(self, role: roles.Role) -> None:
+        """Start a process, without waiting for it."""
+        number = 1 + sum(child.role.name == role.name for child in self.children)
+        self.children.append(Child(role, f"{role.name} {number}"))
+
+    def remove(self, child: Child) -> None:
+        """Stop a process for good."""
+        self.children.remove(child)
+        child.reap()
 
     def start(self, group: Sequence[roles.Role]) -> None:
         """Start these together, and wait until all are ready. Earlier children are kept running."""
         known = len(self.children)
         for role in group:
-            number = 1 + sum(child.role.name == role.name for child in self.children)
-            self.children.append(Child(role, f"{role.name} {number}"))
+            self.add(role)
         while starting := [child for child in self.children[known:] if not child.ready]:
             # The first in order is the one reported, whichever failed first.
             if (first := starting[0]).due == math.inf:
@@ -143,28 +153,36 @@ class Supervisor:
 
     def close(self) -> None:
         """Gateways drain first, and workers go next, so that their last messages get through."""
+        self._drain()
+        workers = [child for child in self.children if isinstance(child.role, roles.WorkerRole)]
+        _stop(workers)
+        _stop(self.children)
+
+    def _drain(self) -> None:
+        """Let the gateways' calls finish. A worker that ends meanwhile is still replaced."""
+        gateways, seconds = list[Child](), 0.0
         for child in list(self.children):
             if isinstance(child.role, roles.GatewayRole):
-                self._drain(child, child.role.settings.drain_timeout)
-        workers = [child for child in self.children if isinstance(child.role, roles.WorkerRole)]
-        for group in (workers, self.children):
-            for child in group:
-                child.dismiss()
-            for child in group:
-                child.reap()
-
-    def _drain(self, gateway: Child, seconds: float) -> None:
-        """Let a gateway's calls finish. A worker that ends meanwhile is still replaced."""
-        self.children.remove(gateway)
-        gateway.process.terminate()
+                self.children.remove(child)
+                child.process.terminate()
+                gateways.append(child)
+                seconds = child.role.settings.drain_timeout
+        self.shared.close()
         deadline = time.monotonic() + seconds
         with suppress(KeyboardInterrupt, SystemExit):  # A second signal ends the wait.
-            while gateway.process.poll() is None and time.monotonic() < deadline:
+            while any(x.process.poll() is None for x in gateways) and time.monotonic() < deadline:
                 self.supervise(_DRAIN_POLL)
-        gateway.reap()
+        _stop(gateways)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _stop(children: Sequence[Child]) -> None:
+    for child in children:
+        child.dismiss()
+    for child in children:
+        child.reap()

@@ -16,6 +16,7 @@ from voxloom.stream.net.keys import Keys, UserKeys, stored
 from voxloom.stream.net.protocol import HEARTBEAT
 from voxloom.stream.net.sockets import guard
 from voxloom.stream.resources import cores
+from voxloom.stream.server.gateways import Gateways
 from voxloom.stream.server.roles import CoordinatorRole, GatewayRole, ProxyRole
 from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.commands.worker import worker_options, worker_role
@@ -39,6 +40,13 @@ from voxloom.tools.options.remote import parse_address, parse_port, security_opt
     help="The worker processes on this host.  [default: one a core]",
 )
 @click.option(
+    "--gateways",
+    "most_gateways",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="The most gateway processes, which start as load needs.  [default: two for three cores]",
+)
+@click.option(
     "--worker-port",
     type=click.IntRange(1, 65535),
     metavar="PORT",
@@ -53,6 +61,7 @@ from voxloom.tools.options.remote import parse_address, parse_port, security_opt
 def command(
     bind: Address,
     workers: int | None,
+    most_gateways: int | None,
     worker_port: int | None,
     metrics: Address | None,
     **values: Any,
@@ -103,14 +112,14 @@ def command(
         supervisor.start(roles[:1])  # It fetches and compiles, and the rest find that cached.
         supervisor.start(roles[1:])
         names = ", ".join(supervisor.children[-1].report.pipelines)
-        if gateway.addresses():
-            supervisor.start([GatewayRole(server=bind.local(), settings=gateway, **shared)])
+        role = GatewayRole(server=bind.local(), settings=gateway, **shared)
+        gateways = Gateways(supervisor, role, most_gateways) if gateway.ports() else None
         running = f" of {values['slots']:,} slots, running {names}"
         click.echo(f"Ready at {bind}: {count} worker{'s' * (count != 1)}{running * bool(count)}")
-        if gateway.addresses():
+        if gateways:
             click.echo(f"Gateway at {', '.join(gateway.addresses())}")
         while True:
-            supervisor.supervise(HEARTBEAT)
+            gateways.supervise() if gateways else supervisor.supervise(HEARTBEAT)
             if own:
                 with suppress(OSError):
                     stored(own)  # The cache that holds them may be cleared at any time.

@@ -9,7 +9,7 @@ import click
 from voxloom.stream.audio.resample import MAX_RATE, MIN_RATE
 from voxloom.stream.extras import needing
 from voxloom.stream.gateways.access import AccessPolicy
-from voxloom.stream.gateways.settings import GatewaySettings
+from voxloom.stream.gateways.settings import PROCESS_CONNECTIONS, GatewaySettings
 from voxloom.tools.common import options
 from voxloom.tools.options.remote import parse_port
 
@@ -84,9 +84,8 @@ gateway_options = options(
     _option(
         "--max-connections",
         type=click.IntRange(1, 1 << 20),
-        default=_DEFAULTS.max_connections,
         metavar="N",
-        help="Of the gateway, in all its protocols.",
+        help=f"In all protocols together.  [default: {PROCESS_CONNECTIONS:,} a gateway process]",
     ),
     _option(
         "--max-upload",

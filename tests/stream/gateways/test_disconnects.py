@@ -125,13 +125,12 @@ def dropped(monkeypatch, name, seconds, recovers):
         async with gateway.pool as pool:
             pool.inventory.offers, peers = [Offer("m", [8000], False, "words")], gateway.connections
             pool.spawn(peers.watch())
-            (listener,) = await gateway.listen()
+            gateway.listen()
             await asyncio.to_thread(send_and_go, address, path, messages(seconds))
             if recovers:
                 await asyncio.sleep(0.15)
                 server.stalled = False
             await until(lambda: ends and not peers)
-            listener.close()
 
     asyncio.run(run())
     (session,) = ends
@@ -148,12 +147,12 @@ def test_a_file_that_outlasts_a_drain_is_told_so(monkeypatch):
         gateway = Gateway(GatewaySettings(http=address, drain_timeout=0), lambda *_, **__: server)
         async with gateway.pool as pool:
             pool.inventory.offers = [Offer("m", [8000], False, "words")]
-            (listener,) = await gateway.listen()
+            gateway.listen()
             reader, writer = await asyncio.open_connection(address.host, address.port)
             writer.write(b"POST /v1/listen HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(audio))
             writer.write(audio)
             await until(gateway._stream_ids)
-            with closing(listener), closing(writer):
+            with closing(writer):
                 assert not await gateway._drain()
                 return await asyncio.wait_for(reader.read(), PATIENCE)
 

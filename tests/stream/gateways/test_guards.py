@@ -1,6 +1,5 @@
 """Who is let in, what a bad peer costs, and how a gateway stops."""
 
-import asyncio
 import json
 import os
 import random
@@ -35,7 +34,6 @@ from support.gateways import (
 from support.network import PATIENCE
 from support.pipelines import TINY, bursts
 from support.sound import wait_until
-from voxloom.stream.gateways import connections
 from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.gateways.connections import Connections, TcpConnection
 from voxloom.stream.gateways.inventory import Inventory
@@ -338,19 +336,3 @@ def test_damaged_conversations_meet_no_bug(name):
                 [b"", b"9", b"-", b"\xff", b"[]"]
             )
             target(bytes(data))
-
-
-def test_a_gateway_that_runs_late_takes_no_more_until_it_has_caught_up(monkeypatch):
-    crowd, codes, now = connections.Connections(4096, 60), [], [0.0]
-    crowd.update(Mock(ahead=False) for _ in range(100))
-    delays = [0, 1, 0, 0.05, 0.05, 0.05, 0.05, 0.05, 0]
-
-    async def sleep(seconds):
-        codes.append(getattr(crowd.refusal(), "code", None))
-        now[0] += seconds + delays.pop(0)
-
-    monkeypatch.setattr(connections, "asyncio", Mock(sleep=sleep))
-    monkeypatch.setattr(connections, "time", Mock(monotonic=lambda: now[0]))
-    with pytest.raises(IndexError):  # when the delays run out
-        asyncio.run(crowd.watch())
-    assert codes == [None] * 8 + ["full", None]

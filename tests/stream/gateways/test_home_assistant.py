@@ -123,11 +123,11 @@ def test_names_are_labels_that_tell_gateways_apart(monkeypatch):
 def test_the_extra_is_needed_only_beyond_loopback_and_with_models(host, monkeypatch, caplog):
     """Nothing is bound, and without zeroconf nothing can be sent."""
     monkeypatch.setitem(sys.modules, "zeroconf.asyncio", None)
-    server = SimpleNamespace(sockets=[SimpleNamespace(getsockname=lambda: (host, 10400))])
+    listeners = [SimpleNamespace(getsockname=lambda: (host, 10400))]
     inventory = SimpleNamespace(offers=[SimpleNamespace(transcribes=False, keywords=[])])
 
     async def announce():
-        task = asyncio.create_task(discovery.announce(server, inventory))
+        task = asyncio.create_task(discovery.announce(listeners, inventory))
         await asyncio.wait([task], timeout=0.2)
         assert not caplog.records
         inventory.offers.append(SimpleNamespace(transcribes=False, keywords=["alexa"]))

@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,9 +20,8 @@ from support.gateways import Gateway, WyomingPeer, rest, say
 from support.network import PATIENCE
 from support.sound import wait_until
 from voxloom.stream.gateways import http as port
-from voxloom.stream.gateways import requests
+from voxloom.stream.gateways import listeners, requests
 from voxloom.stream.gateways.connections import Connections
-from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net.addresses import Address
 
 WAV = file_of(TALK)
@@ -161,7 +161,7 @@ def test_limits_origins_and_their_metrics(recognisers):
             assert stalled.recv(12) == b"HTTP/1.1 408"
         wait_until(lambda: not metrics(gateway, **bearer)["connections stream"])
         assert {name: count for name, count in metrics(gateway, **bearer).items() if count} == {
-            **{"accepted deepgram": 2, "accepted stream": 1},
+            **{"processes": 1, "accepted deepgram": 2, "accepted stream": 1},
             **{"errors deepgram idle": 1, "errors stream message": 1},
             **{"refusals deepgram denied": 1, "refusals deepgram forbidden": 1},
             **{"refusals http denied": 1, "refusals openai full": 1, "refusals wyoming full": 1},
@@ -181,8 +181,11 @@ def test_connections_that_ask_nothing_are_few_and_are_closed(monkeypatch):
 
     async def run():
         server = port.HttpServer(Connections(8, 60), lambda _: port.Route(requests.text("ok"), {}))
-        with closing(await server.listen(address, GatewaySettings())):
-            return await asyncio.gather(*map(heard, [b"", ask, ask + b"\r\n", ask + b"\r\n"]))
+        (listener,), adopt = listeners.bind(address), partial(server.adopt, None)
+        accepting = asyncio.create_task(listeners.accept(listener, server.connections, adopt))
+        answers = await asyncio.gather(*map(heard, [b"", ask, ask + b"\r\n", ask + b"\r\n"]))
+        accepting.cancel()
+        return answers
 
     silent, slow, *served = asyncio.run(run())
     assert silent == slow == b""

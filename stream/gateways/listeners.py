@@ -1,0 +1,72 @@
+"""Listening sockets, which several processes may share, and the loop that accepts from them."""
+
+import asyncio
+import math
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+
+from voxloom.stream.errors import StreamError
+from voxloom.stream.gateways.connections import Connections
+from voxloom.stream.gateways.sessions import as_stream_error
+from voxloom.stream.net.addresses import Address
+
+_BACKLOG = 65_535  # The system lowers this to its own limit.
+_PAUSE = 0.005  # seconds between groups of connections, in which calls go first
+
+Adopt = Callable[[socket.socket], Awaitable[object]]  # gives a new connection its protocol
+
+
+def bind(address: Address) -> list[socket.socket]:
+    """Listen at each of the addresses that the host's name stands for."""
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        with ExitStack() as stack:
+            listeners = [
+                stack.enter_context(socket.create_server(place, family=family, backlog=_BACKLOG))
+                for family, *_, place in dict.fromkeys(found)
+            ]
+            stack.pop_all()
+        return listeners
+    except OSError as error:
+        number = error.errno or 0  # The error's own text would repeat the address.
+        cause = os.strerror(number) if number > 0 else error.strerror or error
+        place = f"{address.host}:{address.port}"
+        raise StreamError("address", f"cannot listen on {place}: {cause}") from None
+
+
+async def accept(listener: socket.socket, connections: Connections, adopt: Adopt) -> None:
+    """Take connections at the pace that the gateway can bear. Cancelling this closes the socket."""
+    listener.setblocking(False)
+    with listener:
+        async with asyncio.TaskGroup() as handshakes:
+            while True:
+                await _readable(listener)
+                async with connections.accepting:
+                    pace, taken = connections.pace(), 0
+                    # Another process may have been first, or there may be no descriptor left.
+                    with suppress(OSError):
+                        while taken < math.ceil(pace * _PAUSE):
+                            handshakes.create_task(_shake_hands(listener.accept()[0], adopt))
+                            taken += 1
+                    await asyncio.sleep(taken / pace if taken else _PAUSE)
+
+
+async def _readable(listener: socket.socket) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(listener)
+
+
+async def _shake_hands(peer: socket.socket, adopt: Adopt) -> None:
+    try:
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        await adopt(peer)
+    except OSError:  # The peer has gone, or does not speak TLS.
+        pass
+    except Exception as error:  # If it left this task, it would end every call.
+        as_stream_error(error)
