@@ -324,7 +324,8 @@ class Service:
 
     def _has_time(self, served: ServedStreams, rate: int | None) -> bool:
         def fits() -> bool:
-            return self._dispatcher.fits(served.cost(rate)) and self._dispatcher.can_answer(served)
+            can_answer = not self.limits.by_load or self._dispatcher.can_answer(served)
+            return self._dispatcher.fits(served.cost(rate)) and can_answer
 
         if self._opened_since_full and not fits():
             self._feed_inbox()  # Their audio may show that the newest streams are files.
