@@ -20,12 +20,14 @@ import zmq
 from benchmarks.gateway import require_gateway
 from benchmarks.soak_load import PATIENCE, Traffic
 from voxloom.stream import catalogue
+from voxloom.stream.errors import collecting
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.net import coordinator
 from voxloom.stream.net.addresses import Address, Port
 from voxloom.stream.net.protocol import Listing
 from voxloom.stream.net.sockets import Sockets
 from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.server.gateways import Gateways
 from voxloom.stream.server.roles import GatewayRole
 from voxloom.stream.server.supervisor import Child, Supervisor
 from voxloom.tools.bench.trials import serve, speech_option
@@ -119,7 +121,7 @@ def command(
     Examples:
       python -m benchmarks soak
       python -m benchmarks soak --seconds 1800 --streams 500 --model silero-vad
-      python -m benchmarks soak --also openwakeword:hey_jarvis --also vosk:path/to/model
+      python -m benchmarks soak --also sherpa:path/to/model --also whisper:tiny
     """
     if sys.platform != "linux":
         raise click.ClickException("this needs Linux")
@@ -139,7 +141,7 @@ def command(
             traffic = stack.enter_context(closing(Traffic(server, models, speech, seed)))
             if gateway_calls:
                 settings = _start_gateway(supervisor, server, traffic.pipelines[usual].name)
-                callers = Callers(settings, traffic.pipelines, speech, gateway_calls, seed)
+                callers = Callers(settings, traffic.for_files, speech, gateway_calls, seed)
                 stack.callback(callers.close)
             if seconds >= _WARM:
                 traffic.warm()
@@ -172,7 +174,7 @@ def _start_gateway(supervisor: Supervisor, server: Address, model: str) -> Gatew
     settings = GatewaySettings(
         http=http, wyoming=http.above(1), audiosocket=http.above(2), model=model, return_audio=True
     )
-    supervisor.start([GatewayRole(server=server, log_level="error", settings=settings)])
+    Gateways(supervisor, GatewayRole(server=server, log_level="error", settings=settings), most=1)
     return settings
 
 
@@ -211,9 +213,10 @@ class _Soak:
                     if now >= due[duty]:
                         duty()
                         due[duty] = max(due[duty] + period, now)
-            traffic.advance()
-            if callers:
-                callers.advance(left)
+            with collecting([]):  # A warning is checked as an event.
+                traffic.advance()
+                if callers:
+                    callers.advance(left)
             traffic.overhear(subscriber.socket)
             self._revive(traffic)
             time.sleep(max(now + _TICK - time.monotonic(), 0))

@@ -1,6 +1,7 @@
 """A soak's calls through a gateway. Each is checked by what its own protocol sends back."""
 
 import base64
+import http.client
 import io
 import json
 import random
@@ -10,16 +11,19 @@ import struct
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import numpy as np
+import soundfile
 
-from benchmarks.soak_load import LONGEST, PATIENCE
+from benchmarks.soak_load import LONGEST, PATIENCE, in_order
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS, encode
@@ -58,6 +62,17 @@ class _Call:
                 line.send(message if isinstance(message, bytes) else json.dumps(message))
             return [x if isinstance(x, bytes) else json.loads(x) for x in line]
 
+    def post(self, path: str, kind: str, before: bytes = b"", after: bytes = b"") -> Any:
+        """Post its sound as a WAV file, between these bytes, and give the answer."""
+        soundfile.write(file := io.BytesIO(), self.sound, self.rate, format="WAV")
+        address = self.settings.ports()["http"]
+        with closing(http.client.HTTPConnection(address.host, address.port)) as line:
+            line.request("POST", path, before + file.getvalue() + after, {"Content-Type": kind})
+            answer = line.getresponse()
+            if answer.status != http.HTTPStatus.OK:
+                raise ConnectionError(answer.read())
+            return json.load(answer)
+
     def tcp(self, protocol: str, *messages: Iterable[bytes]) -> io.BytesIO:
         address, answers = getattr(self.settings, protocol), bytearray()
         with socket.create_connection((address.host, address.port), PATIENCE) as line:
@@ -82,13 +97,17 @@ def _stream(call: _Call) -> Check:
     audio = b"".join(x for x in answers if isinstance(x, bytes))
     said = [x for x in answers if isinstance(x, dict)]
 
+    late = offer_of(call.pipeline).utterance_stages
+    events = [x for x in said if "start" in x]
+    events.sort(key=lambda x: late.index(x["stage"]) if x.get("stage") in late else -1)
+
     def scores(stage: str) -> list[list[float]]:
         own = (x for x in said if x["type"] == "scores" and x["stage"] == stage)
         return [row for x in own for row in x["scores"]]
 
     return lambda result: (
         said[-1] == {"type": "end"}
-        and [x for x in said if "start" in x] == [event.as_dict() for event in result.events]
+        and events == [event.as_dict() for event in in_order(call.pipeline, result.events)]
         and audio == _audio(result, call.encoding)
         and all(
             scores(stage) == (own.scores.tolist() if own.scores.size else [])
@@ -115,6 +134,41 @@ def _vosk(call: _Call) -> Check:
     answers = call.websocket("/vosk", [config], call.packets(), [{"eof": 1}])
     words = [word for x in answers for word in x.get("text", "").split()]
     return lambda result: words == _text(result).split()
+
+
+def _deepgram(call: _Call) -> Check:
+    options = {"model": call.pipeline.name, "encoding": "linear16", "sample_rate": call.rate}
+    # Whisper would otherwise take a call to be in English.
+    options |= {"language": "multi"} if offer_of(call.pipeline).languages else {}
+    path = f"/v1/listen?interim_results=true&{urlencode(options)}"
+    answers = call.websocket(path, call.packets(), [{"type": "CloseStream"}])
+    finals = [x["channel"]["alternatives"][0] for x in answers if x.get("is_final")]
+    words = [(x["start"], x["end"]) for final in finals for x in final["words"]]
+    text = " ".join(final["transcript"] for final in finals)
+    return lambda result: answers[-1]["type"] == "Metadata" and _says(result, text, words)
+
+
+def _deepgram_post(call: _Call) -> Check:
+    answer = call.post(f"/v1/listen?{urlencode({'model': call.pipeline.name})}", "audio/wav")
+    said = answer["results"]["channels"][0]["alternatives"][0]
+    words = [(x["start"], x["end"]) for x in said["words"]]
+    return lambda result: _says(result, said["transcript"], words)
+
+
+def _openai(call: _Call) -> Check:
+    fields = {"model": call.pipeline.name, "response_format": "verbose_json"}
+    fields["timestamp_granularities[]"] = "word"
+    boundary = uuid.uuid4().hex
+    part = f"--{boundary}\r\nContent-Disposition: form-data; name="
+    form = "".join(f'{part}"{name}"\r\n\r\n{value}\r\n' for name, value in fields.items())
+    answer = call.post(
+        "/v1/audio/transcriptions",
+        f"multipart/form-data; boundary={boundary}",
+        f'{form}{part}"file"; filename="call.wav"\r\n\r\n'.encode(),
+        f"\r\n--{boundary}--\r\n".encode(),
+    )
+    words = [(x["start"], x["end"]) for x in answer["words"]]
+    return lambda result: _says(result, answer["text"], words)
 
 
 def _audiosocket(call: _Call) -> Check:
@@ -156,6 +210,14 @@ def _wyoming(call: _Call) -> Check:
     )
 
 
+def _says(result: Result, text: str, words: list[tuple[float, float]]) -> bool:
+    """Whether it has this text, and words with these starts and ends."""
+    spoken = [x for x in result.events if x.type == "transcript" and x.text]
+    times = [(word.start, word.end) for event in spoken for word in event.words or [event]]
+    # Chinese and Japanese transcripts are joined with no space.
+    return (text.replace(" ", ""), words) == (_text(result).replace(" ", ""), times)
+
+
 def _text(result: Result) -> str:
     return " ".join(x.text for x in result.events if x.type == "transcript" and x.text)
 
@@ -170,11 +232,13 @@ class Callers:
     def __init__(
         self,
         settings: GatewaySettings,
-        pipelines: Sequence[Pipeline],
+        pipelines: Mapping[Pipeline, Pipeline],
         speech: Path,
         calls: int,
         seed: int,
     ) -> None:
+        """Each pipeline that checks a call is mapped to the one that checks a POST."""
+        self._for_files = pipelines
         self.counts = Counter[str]()
         self.faults: list[str] = []
         self.calls: dict[Future[Check], tuple[str, _Call, float]] = {}  # and when each must be over
@@ -193,7 +257,7 @@ class Callers:
         able = {
             _stream: list(pipelines),
             _twilio: [each for each in pipelines if each.makes_audio],
-            _vosk: worded,
+            **dict.fromkeys((_vosk, _deepgram, _deepgram_post, _openai), worded),
             _audiosocket: [each for each in usual if each.makes_audio],
             _wyoming: plain + worded,
         }
@@ -220,7 +284,10 @@ class Callers:
             )
             places = np.arange(chance.randint(1, max(round(min(longest, LONGEST) * kind[0]), 1)))
             sound = self._sounds[kind].take(places + chance.randrange(1 << 20), mode="wrap")
-            call = _Call(self._made, self._settings, chance.choice(pipelines), *kind, sound)
+            pipeline = chance.choice(pipelines)
+            if protocol in (_deepgram_post, _openai):
+                pipeline = self._for_files[pipeline]
+            call = _Call(self._made, self._settings, pipeline, *kind, sound)
             deadline = now + LONGEST + PATIENCE
             self.calls[self._threads.submit(protocol, call)] = protocol.__name__[1:], call, deadline
 

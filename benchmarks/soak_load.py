@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import zmq
 
-from voxloom.stream import Client, Pipeline, Result
+from voxloom.stream import Client, Event, Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.net import protocol
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.stream.net.sockets import Sockets, waiting
+from voxloom.stream.net.worker.streams import offer_of
 from voxloom.stream.results import joined
 from voxloom.stream.runtime import warnings
 from voxloom.tools.bench.load import encoded
@@ -54,7 +55,21 @@ class _Call:
         cut = list(warnings.at_end(seconds, len(self.sent) > len(self.clean), 0))
         events = [event for event in got.events if event not in cut]
         told = len(events) + len(cut) == len(got.events)
-        return told and (ours, events, got.error) == (theirs, expected.events, None)
+        events, right = (in_order(self.pipeline, each) for each in (events, expected.events))
+        return told and (ours, events, got.error) == (theirs, right, None)
+
+
+def in_order(pipeline: Pipeline, events: Sequence[Event]) -> list[Event]:
+    """An utterance stage's events come when they are ready, so only their own order counts."""
+    late = offer_of(pipeline).utterance_stages
+    return sorted(events, key=lambda x: late.index(x.stage) if x.stage in late else -1)
+
+
+def _as_live(model: str, pipeline: Pipeline) -> Pipeline:
+    """The pipeline that scores a file as a call is run: Whisper then hears each utterance alone."""
+    late = [x for x in pipeline.stage_list if x.name in offer_of(pipeline).utterance_stages]
+    unset = [x.name for x in late if getattr(x.decoder, "window_s", 0) is None]
+    return Pipeline.load(model, {f"{name}.window_s": 0 for name in unset}) if unset else pipeline
 
 
 def _outputs(result: Result) -> list[bytes]:
@@ -68,7 +83,9 @@ class Traffic:
         self.faults: list[str] = []
         self.calls: dict[Hashable, _Call] = {}
         self._server, self._random, self._ids = server, random.Random(seed), itertools.count()
-        self.pipelines = [Pipeline.load(model) for model in models]
+        files = [Pipeline.load(model) for model in models]
+        self.pipelines = [*map(_as_live, models, files)]
+        self.for_files = dict(zip(self.pipelines, files, strict=True))
         self._sounds = {
             (rate, encoding): encoded(speech, rate, encoding)
             for rate in _RATES
@@ -78,7 +95,9 @@ class Traffic:
 
     def warm(self) -> None:
         """Compile all that checking needs now, since later it would look like growth."""
-        for pipeline, rate in itertools.product(self.pipelines, _RATES):
+        for pipeline, rate in itertools.product(
+            {*self.pipelines, *self.for_files.values()}, _RATES
+        ):
             pipeline.score(self._sounds[rate, "f32le"], rate)
         for part in (part for pipeline in self.pipelines for part in pipeline.stage_list):
             for rate in part.rates:
