@@ -54,6 +54,7 @@ class Connections(set["PeerConnection"]):
     def add(self, connection: "PeerConnection") -> None:
         super().add(connection)
         min(self._groups, key=len).add(connection)
+        self.urgent.add(connection)
         self.board.count_connection(connection.handler.name, 1)
 
     def discard(self, connection: Any) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 
@@ -13,7 +14,9 @@ from voxloom.stream.gateways.sessions import as_stream_error
 from voxloom.stream.net.addresses import Address
 
 _BACKLOG = 65_535  # The system lowers this to its own limit.
-_PAUSE = 0.005  # seconds between groups of connections, in which calls go first
+_PAUSE = 0.0025  # seconds between groups of connections, in which calls go first
+_BACK_OFF = 2  # times the lateness of a pause, by which it is made longer
+_LONGEST_BACK_OFF = 0.05  # seconds
 
 Adopt = Callable[[socket.socket], Awaitable[object]]  # gives a new connection its protocol
 
@@ -50,7 +53,14 @@ async def accept(listener: socket.socket, connections: Connections, adopt: Adopt
                         while taken < math.ceil(pace * _PAUSE):
                             handshakes.create_task(_shake_hands(listener.accept()[0], adopt))
                             taken += 1
-                    await asyncio.sleep(taken / pace if taken else _PAUSE)
+                    await _pause(taken / pace if taken else _PAUSE)
+
+
+async def _pause(seconds: float) -> None:
+    """A handshake takes the calls' time, also if it ends in a refusal."""
+    due = time.monotonic() + seconds
+    await asyncio.sleep(seconds)
+    await asyncio.sleep(min(_BACK_OFF * (time.monotonic() - due), _LONGEST_BACK_OFF))
 
 
 async def _readable(listener: socket.socket) -> None:
