@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from benchmarks.processor import hold_to_avx2
 from voxloom.tools.common import plain_failures
 
 # Each is the `command` of a module here.
@@ -57,6 +58,14 @@ class _Benchmarks(click.Group):
 
 
 @click.group(cls=_Benchmarks, invoke_without_command=True)
+@click.option(
+    "--avx2",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=lambda _, __, asked: asked and hold_to_avx2(),
+    help="Hide AVX-512 and VNNI from us and the peers. Only for benchmarks of one process.",
+)
 @click.pass_context
 def benchmarks(context: click.Context) -> None:
     """Measure speed on this machine. Keep it otherwise idle.
