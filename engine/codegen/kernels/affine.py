@@ -6,8 +6,9 @@ are bit-identical. A *panel* is the weights of one tile's outputs, stored `[tap]
 """
 
 import itertools
-from functools import partial
+from functools import cache, partial
 from math import ceil
+from operator import itemgetter
 
 import numpy as np
 
@@ -81,7 +82,8 @@ def few_streams(
     kind: Arithmetic,
     rows: int,
     outputs: int,
-    most: int,
+    sizes: tuple[int, ...],
+    paired: int,
     uncached: bool,
     shifted: bool,
     activation: Formula | None,
@@ -91,51 +93,73 @@ def few_streams(
     If all rows read the same pattern `shifted`, they share one list of taps, at the table's start.
     A tile then has only the offset of each of its rows.
 
-    Up to `most` streams go through a tile in one pass, so that its weights are fetched once. If the
-    weights are `uncached` and there are several passes, each prefetches a share of the next tile's.
+    Streams go over a tile's weights in passes of these `sizes`: equal ones, if no size is missing.
+    A pass of `paired` streams or fewer would wait for its few sums, so it takes two tiles of a row.
+    If the weights are `uncached`, each of several passes prefetches a share of the next.
     """
     a, width = f.arguments.record(_FEW), min(outputs, f.target.width)
     tiles, tiles_size, row_size, stride = a.tiles, a.tiles_size, a.row_size, a.stride
     count, firsts, listed = f.batch.streams, range(0, outputs, width), 1 if shifted else rows
-    pitch, passes = outputs * kind.weight_size, (count + (most - 1)) // most
+    pitch, passes = outputs * kind.weight_size, (count + (sizes[-1] - 1)) // sizes[-1]
     coming, pace = Variable(f.scratch), (passes > 1).select(count.like(pitch) // passes, 0)
+    share = (count + passes - 1) // passes if len(sizes) == sizes[-1] > 2 else sizes[-1]
 
-    def one_pass(tile: Value, first: Value, streams: int) -> None:
-        taps, weights, biases, destination, taps_size = _read_tile(tile, a)
+    def one_pass(chosen: list[Value], first: Value, streams: int) -> None:
+        records = (_read_tile(tiles.at(offset), a) for offset in chosen)
+        (taps, *_), panels, biases, destinations, (taps_size, *_) = zip(*records, strict=True)
         own = [f.scratch.at((first + s).min(count - 1) * stride) for s in range(streams)]
         lines = places = [(memory, r) for r in range(rows) for memory in own]
+        vectors = list(itertools.product(range(len(chosen)), firsts))
 
-        def constant(o: int, which: int) -> Value:
-            return biases.item(which * outputs + o, F32.times(width))
+        def constant(tile: int, o: int, which: int) -> Value:
+            return biases[tile].item(which * outputs + o, F32.times(width))
 
-        sums = [[Variable(kind.start(partial(constant, o))) for o in firsts] for _ in lines]
-        column = Variable(weights)
+        sums = [[Variable(kind.start(partial(constant, *v))) for v in vectors] for _ in lines]
+        columns = [Variable(panel) for panel in panels]
         if shifted:
             lines = [(memory.at(taps.item(r, I32)), 0) for memory, r in places]
         with f.records(a.taps if shifted else taps, taps_size, 4 * listed) as tap:
-            ws = [kind.weights(column.value.at(o * kind.weight_size), width) for o in firsts]
-            column.value = column.value.at(pitch)
-            column.value.at(_AHEAD).prefetch()
-            for offset in range(0, pitch // 2 if uncached else 0, LINE):
+            current = [column.value for column in columns]
+            for column in columns:
+                column.value = column.value.at(pitch)
+                column.value.at(_AHEAD).prefetch()
+            for offset in range(0, pitch * len(chosen) // 2 if uncached else 0, LINE):
                 coming.value.at(offset).prefetch(cache=2)
-            coming.value = coming.value.at(pace)
+            coming.value = coming.value.at(pace * len(chosen))
             sources = tap.fields(*[I32] * listed)
-            for (memory, r), line in zip(lines, sums, strict=True):
-                kind.accumulate(line, memory.at(sources[r]).load(kind.input).splat(width), ws)
-        for (memory, r), line in zip(places, sums, strict=True):
-            for o, total in zip(firsts, line, strict=True):
-                y = activated(kind.finish(total.value, partial(constant, o)), activation)
-                memory.at(destination + row_size * r + 4 * o).store(y)
 
-    sizes = sorted({1, (most + 1) // 2, most})
-    with f.records(tiles, tiles_size, _TILE.size) as tile:
-        _, weights, _, _, taps_size = _read_tile(tile, a)
+            @cache
+            def x(line: int) -> Value:
+                memory, r = lines[line]
+                return memory.at(sources[r]).load(kind.input).splat(width)
+
+            @cache
+            def w(vector: int) -> Value:
+                tile, o = vectors[vector]
+                return kind.weights(current[tile].at(o * kind.weight_size), width)
+
+            # Two tiles have too many weights to hold, so there the inputs stay in the registers.
+            products = itertools.product(range(len(lines)), range(len(vectors)))
+            for line, v in sorted(products, key=itemgetter(len(chosen) - 1)):
+                sums[line][v].value = kind.add(sums[line][v].value, x(line), w(v))
+        for (memory, r), totals in zip(places, sums, strict=True):
+            for (tile, o), total in zip(vectors, totals, strict=True):
+                y = activated(kind.finish(total.value, partial(constant, tile, o)), activation)
+                memory.at(destinations[tile] + row_size * r + 4 * o).store(y)
+
+    with f.loop(0, tiles_size, _TILE.size * (2 if paired else 1)) as at:
+        last = (at + _TILE.size).min(tiles_size - _TILE.size) if paired else at
+        _, weights, _, _, taps_size = _read_tile(tiles.at(last), a)
         coming.value = weights.at(taps_size // (4 * listed) * pitch)
-        with f.loop(0, count, most) as first:
-            left = (count - first).min(most)
+        with f.loop(0, count, share) as first:
+            left = (count - first).min(share)
             for too_few, streams in itertools.pairwise([0, *sizes]):
                 with f.when((left > too_few) & (left <= streams)):
-                    one_pass(tile, first, streams)
+                    if streams > paired > 0:
+                        with f.loop(at, last + 1, _TILE.size) as offset:
+                            one_pass([offset], first, streams)
+                    else:
+                        one_pass([at, last] if paired else [at], first, streams)
 
 
 def lower(layout: StepLayout, number: int, node: Affine) -> KernelCall:
@@ -166,8 +190,8 @@ def _lower_few(layout: StepLayout, number: int, node: Affine) -> KernelCall:
     _, rows, outputs = node.shape
     vector, registers = layout.target.width, layout.target.registers
     height, width = best_tile(rows, outputs, vector, registers)
-    if registers < 32 and gemv.suits(layout, node):
-        width = 3 * vector  # One stream would use GEMV, and four just fill the registers.
+    if narrow := registers < 32 and gemv.suits(layout, node):
+        width = 2 * vector  # One stream would use GEMV, and six just fill the registers.
     tile_rows = tiled(rows, height)
     x = layout.address(node.inputs[0])
     pattern = x[0, 0] - x[0, 0, 0]
@@ -183,7 +207,10 @@ def _lower_few(layout: StepLayout, number: int, node: Affine) -> KernelCall:
     lines = min((registers - 1) // ceil(width / vector) - 1, _MAX_LINES)
     most = max(min(lines // height, layout.streams), 1)
     uncached = height == rows and layout.streams > most and layout.overflows_cache
-    options = arithmetic.of(node), height, width, most, uncached, shifted, node.activation
+    # Each size adds to the time to compile, so only large weights get them all.
+    sizes = tuple(range(1, most + 1) if uncached or narrow else sorted({1, (most + 1) // 2, most}))
+    paired = most // 2 if narrow else 0
+    options = arithmetic.of(node), height, width, sizes, paired, uncached, shifted, node.activation
     arguments = tiles, tiles.nbytes, taps, weights, bias, outputs * 4, layout.stride
     return KernelCall(Kernel(few_streams, options), arguments, batched=True)
 
