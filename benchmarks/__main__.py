@@ -63,7 +63,7 @@ class _Benchmarks(click.Group):
     is_flag=True,
     is_eager=True,
     expose_value=False,
-    callback=lambda _, __, asked: asked and hold_to_avx2(),
+    callback=lambda _, __, asked: hold_to_avx2() if asked else None,
     help="Hide AVX-512 and VNNI from us and the peers. Only for benchmarks of one process.",
 )
 @click.pass_context

@@ -53,7 +53,8 @@ def show(
     click.echo()
     if any(figure.bounds for figure in figures):
         click.echo(
-            f"One core of {host().cpu}, with a measured peak of {flops() / 1e9:.0f} GFLOP/s.\n"
+            f"One core of {host().cpu}, with vectors of {32 * host().width} bits "
+            f"and a measured peak of {flops() / 1e9:.0f} GFLOP/s.\n"
         )
 
 

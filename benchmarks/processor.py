@@ -25,7 +25,7 @@ _handlers: list[jit.Library] = []
 def hold_to_avx2() -> None:
     """Call this before any peer is imported. It lasts for the life of the process."""
     if host.cache_info().currsize or {"onnxruntime", "openvino"} & sys.modules.keys():
-        raise click.ClickException("it is too late to hide instructions from this process")
+        raise click.ClickException("it is too late: the CPU has been asked for its features")
     target = Target(llvm.get_process_triple(), "x86-64", "")
     if sys.platform != "linux" or target.architecture != "x86_64":
         raise click.ClickException("only Linux on x86-64 can hide instructions")

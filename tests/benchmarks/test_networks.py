@@ -3,10 +3,11 @@
 import re
 
 import onnx
+import pytest
 
 from benchmarks.timing import race
 from support import data
-from support.benchmarks import bench
+from support.benchmarks import bench, bench_process
 from support.kaldi import CASES
 from support.onnx_models import Net, save
 from support.pipelines import place_weights
@@ -20,6 +21,15 @@ def test_both_peers_are_checked_against_us():
         r"GRU_S.onnx, 3 streams +[\d.]+ +[\d.]+ \(\d\) +[\d.]+ \(\d\) +[\d.]+x", result.stdout
     )
     assert not result.stderr
+
+
+def test_avx512_can_be_hidden_from_every_contender():
+    data.package("onnxruntime"), data.package("openvino")
+    model = data.shared("models/kws/GRU_S.onnx")
+    done = bench_process("--avx2", "network", model, "--streams=1", "--seconds=0.01")
+    if "hide instructions" in done.stderr:
+        pytest.skip("needs Linux and a CPU with cpuid_fault")
+    assert re.search(r"1 stream.*x.*with vectors of (128|256) bits", done.stdout, re.S)
 
 
 def test_a_subsampled_run_is_checked_against_the_whole():

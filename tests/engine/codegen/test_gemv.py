@@ -65,6 +65,15 @@ def test_inputs_that_are_zero_change_no_bit(zeros):
     assert_close(made, Engine(model, 32, backend="reference").step({"x": x}))
 
 
+def test_passes_of_every_size_give_the_same_bits():
+    model = dense(RNG.standard_normal((131, 9)), RNG.standard_normal(131))  # an odd count of tiles
+    engine, x = Engine(model, 32), RNG.standard_normal((32, 9))
+    expected = engine.step({"x": x})["y"]
+    for count in range(14, 1, -1):
+        made = engine.step({"x": x[count : 2 * count]}, range(count))
+        assert_same_bits(made, {"y": expected[count : 2 * count]})
+
+
 def test_a_value_that_is_not_a_number_is_not_passed_over():
     b = Builder()
     engine = Engine(
