@@ -50,7 +50,7 @@ def command(seconds: float, markdown: bool, chart: Path | None) -> None:
                     figures.append(network.run(title, each, seconds))
                     figures += [
                         network.step(title, each, n, seconds, precision)
-                        for precision in ("int8", "int8x8")
+                        for precision in ("int8", "int8x8", "int7x8")
                         for n in (256, 1)
                     ]
                 tried = [network.step(title, each, count, seconds / 2) for count in _FEW]

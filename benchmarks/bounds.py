@@ -37,8 +37,9 @@ def of_file(model: Model) -> dict[str, float]:
 
 def flops(like: IntegerAffine | None = None) -> float:
     """Operations a second, from multiply-adds in the registers: of floats, or like a node's."""
-    taken = _timed(_sums, (of(like) if like else Arithmetic(),), LINE * (_SUMS + 1), _ROUNDS)
-    return _SUMS * host().width * 2 * (like.per_cell if like else 1) / taken
+    kind = of(like, host()) if like else Arithmetic()
+    taken = _timed(_sums, (kind,), LINE * (_SUMS + kind.together), _ROUNDS)
+    return _SUMS * host().width * 2 * kind.together * (like.per_cell if like else 1) / taken
 
 
 def _arithmetic(model: Model) -> float:
@@ -59,11 +60,11 @@ def _reading(size: int) -> float:
 
 def _sums(f: ir.Function, kind: Arithmetic) -> None:
     (data, _, rounds), vector = f.parameters, kind.input.times(f.target.width)
-    factor, *starts = data.fields(*[vector] * (_SUMS + 1))
-    sums = [ir.Variable(start) for start in starts]
+    loaded = data.fields(*[vector] * (_SUMS + kind.together))
+    sums, factors = [ir.Variable(start) for start in loaded[:_SUMS]], loaded[_SUMS:]
     with f.loop(0, rounds):
         for total in sums:
-            total.value = kind.add(total.value, factor, total.value)
+            total.value = kind.add_cells(total.value, factors, [total.value] * kind.together)
     for i, total in enumerate(sums):
         data.put(i * vector.lanes, total.value)
 

@@ -86,7 +86,7 @@ def chosen(name: str, loading: Mapping[str, Any]) -> Iterator[tuple[str, Network
 def step(
     title: str, network: Network, count: int, seconds: float, precision: str = "float32"
 ) -> Figure:
-    model, others = network.model, rivals(network, count, int8="int8" in precision)
+    model, others = network.model, rivals(network, count, int8=precision.endswith("8"))
     notes = {name: str(rival.batch) for name, rival in others.items() if count > 1}
     if precision != "float32":
         model = model.quantize(precision, [noise(model, 200, seed=99)])

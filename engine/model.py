@@ -16,7 +16,7 @@ from voxloom.engine.formats.adapt import adapt, file_option
 from voxloom.engine.formats.loading import read_model
 from voxloom.engine.formats.options import Options
 from voxloom.engine.graph.formula import FLOAT
-from voxloom.engine.precisions import BYTES
+from voxloom.engine.precisions import BYTES, NARROW
 from voxloom.engine.runtime.runnable import Runnable
 
 
@@ -35,7 +35,7 @@ class Model(Runnable):
         pwl_segments: int | None = None,
         pwl_max_error: float | None = None,
     ) -> "Model":
-        """A new model in "int16", "int8" or "int8x8". Raises ModelError.
+        """A new model in "int16", "int8", "int8x8" or "int7x8". Raises ModelError.
 
         Layers are made wider until its outputs are near to those of float. "float32" gives a file
         that was stored in 8 bits the float weights that its own stand for.
@@ -54,7 +54,7 @@ class Model(Runnable):
             raise ModelError(f"the model is already {self.precision}: start from the float one")
         # Tables and 16-bit inputs have fixed scales, which only data can give.
         tabled = pwl_segments is not None or pwl_max_error is not None
-        fixed = tabled or not {"int8", "int16"}.isdisjoint((layers or {}).values())
+        fixed = tabled or not {NARROW, "int8", "int16"}.isdisjoint((layers or {}).values())
         if (
             precision == BYTES
             and calibration is None

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 BYTES = "int8x8"  # Its inputs have too few bits for a fixed scale, so each step finds its own.
-PRECISIONS = BYTES, "int8", "int16", "float32"  # from the narrowest
+NARROW = "int7x8"  # the same, with weights that a CPU without VNNI multiplies more quickly
+PRECISIONS = NARROW, BYTES, "int8", "int16", "float32"  # from the narrowest
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ tile of two outputs takes four products where it took six, and sums of the produ
 cells show which affines are such convolutions, whatever the layer, its axes and its format were.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from voxloom.engine.graph.builder import Builder, Tensor
@@ -16,8 +18,9 @@ _FEWEST = 48  # channels in and out, below which the sums cost what the products
 _OF_TAPS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 
 
-def use_winograd(graph: Graph) -> Graph:
-    found = {n: taps for n, node in enumerate(graph.nodes) if (taps := _taps(node)) is not None}
+def use_winograd(graph: Graph, chosen: Callable[[int], bool] = lambda _: True) -> Graph:
+    numbered = enumerate(graph.nodes)
+    found = {n: taps for n, node in numbered if (taps := _taps(node)) is not None and chosen(n)}
     summed: dict[object, Array] = {}  # so that shared weights stay shared
 
     def visit(b: Builder, number: int, node: Node) -> Cells:

@@ -9,9 +9,9 @@ import numpy as np
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array, Cells
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
-from voxloom.engine.graph.limits import MAX_ROW_SUM
+from voxloom.engine.graph.limits import MAX_ROW_SUM, MAX_SHORT_SUM, short_sums
 from voxloom.engine.graph.nodes import SATURATIONS, Affine, IntegerAffine
-from voxloom.engine.precisions import BYTES
+from voxloom.engine.precisions import BYTES, NARROW
 
 # A row's weights share MAX_ROW_SUM, so a shorter block leaves more bits for each.
 _MOST_TAPS = {"int16": 256, "int8": 512}
@@ -21,7 +21,8 @@ _LEAST_PEAK, _SIDE_BY_SIDE = 1e-20, 32
 
 class Block(NamedTuple):
     taps: Array
-    input_scale: float  # for bytes, of the inputs over their peak
+    input_scale: float
+    relative: bool  # The scale is that of the inputs over their peak, which each step finds.
     per_cell: int
     weights: Array  # (groups, outputs, cells * per_cell), in the order of `_in_cells`
     weight_scales: Array  # (groups, outputs): an integer weight is the real one times this
@@ -31,33 +32,41 @@ class Block(NamedTuple):
         """The factors that take a sum back to real units."""
         return np.asarray(1 / (self.weight_scales * self.input_scale), FLOAT)
 
+    def in_cells(self, values: Array) -> Array:
+        return _in_cells(values, self.per_cell, self.weights.shape[2])
 
-def split(weights: Array, tap_scales: Array, precision: str) -> list[Block]:
+
+def split(weights: Array, tap_scales: Array, precision: str, relative: bool) -> list[Block]:
+    """Inputs of 8 bits are always `relative`."""
     blocks, left = [], np.ones(len(tap_scales), np.bool_)
-    dtype, per_cell = ("int8", 4) if precision == BYTES else (precision, 2)
+    dtype, per_cell = ("int8", 4) if precision in (BYTES, NARROW) else (precision, 2)
+    full = 127 if per_cell == 4 else INT16_MAX if relative else 0
     while left.any():
         scale = float(tap_scales[left].min())
         taps = np.flatnonzero(left & (tap_scales <= scale * _SPREAD))
         left[taps] = False
         for part in np.array_split(taps, math.ceil(len(taps) / _MOST_TAPS[dtype])):
-            integers, scales = _rounded(weights[..., part], dtype)
-            integers = _in_cells(integers, per_cell).reshape(*scales.shape, -1)
-            blocks.append(Block(part, 127 if per_cell == 4 else scale, per_cell, integers, scales))
+            size = len(part) + -len(part) % (2 * per_cell if precision == NARROW else per_cell)
+            row = _in_cells(weights[..., part], per_cell, size).reshape(*weights.shape[:2], size)
+            scales = _weight_scales(row, len(part), dtype, precision == NARROW)
+            integers = np.rint(row * scales[..., None]).astype(dtype)
+            blocks.append(Block(part, full or scale, bool(full), per_cell, integers, scales))
     return blocks
 
 
-def _rounded(weights: Array, dtype: str) -> tuple[Array, Array]:
+def _weight_scales(weights: Array, taps: int, dtype: str, narrow: bool) -> Array:
     """Each row is scaled as far as its largest weight, and the sum of all, allow."""
     sizes = np.abs(weights, dtype=np.float64)
-    room = MAX_ROW_SUM - weights.shape[2] / 2  # each may be rounded up by a half
+    room = MAX_ROW_SUM - taps / 2  # each may be rounded up by a half
     unit = np.maximum(sizes.max(axis=2) / np.iinfo(dtype).max, sizes.sum(axis=2) / room)
-    scales = 1 / np.maximum(unit, 1e-20)
-    return np.rint(weights * scales[..., None]).astype(dtype), scales
+    if narrow:
+        unit = np.maximum(unit, short_sums(weights) / (MAX_SHORT_SUM - 4 / 2))
+    return np.asarray(1 / np.maximum(unit, 1e-20))
 
 
-def _in_cells(values: Array, per_cell: int) -> Array:
+def _in_cells(values: Array, per_cell: int, size: int) -> Array:
     """`(..., taps)` as `(..., cells, per_cell)`. One from each equal run keeps reads contiguous."""
-    whole = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % per_cell)])
+    whole = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, size - values.shape[-1])])
     return np.stack(np.split(whole, per_cell, axis=-1), axis=-1)
 
 
@@ -76,9 +85,9 @@ def errors(node: Affine, blocks: Sequence[Block], x: Array) -> Array:
     for block in blocks:
         own = x[..., block.taps]
         peaks = np.abs(own).max((1, 2, 3), keepdims=True, initial=_LEAST_PEAK)
-        unit = peaks if block.per_cell == 4 else 1
+        unit = peaks if block.relative else 1
         integers = np.rint(own / unit * block.input_scale).clip(-INT16_MAX, INT16_MAX)
-        cells = _in_cells(integers * unit, block.per_cell).reshape(*x.shape[:-1], -1)
+        cells = block.in_cells(integers * unit).reshape(*x.shape[:-1], -1)
         made += times(cells, block.weights) * block.scales[:, None]
     return np.sqrt(energy(made - true) / np.maximum(energy(true + node.bias[:, None]), 1e-30))
 
@@ -94,17 +103,18 @@ def build(b: Builder, node: Affine, blocks: Sequence[Block]) -> tuple[Cells, Ten
     return total.cells, saturated
 
 
-def build_bytes(b: Builder, node: Affine, blocks: Sequence[Block]) -> Cells:
-    """Add the nodes of int8 inputs, which cannot saturate."""
+def build_relative(b: Builder, node: Affine, blocks: Sequence[Block]) -> Cells:
+    """Add the nodes of inputs that are scaled by their peak, and so cannot saturate."""
     total = b.tensor(node.bias[:, None])
     for block in blocks:
         x = node.inputs[0][..., block.taps]
         peak = _peak(b, np.unique(x))
-        placed, parts = _distinct(b, _in_cells(x, 4))
+        placed, parts = _distinct(b, block.in_cells(x))
         scale = block.input_scale / peak
-        p, q, r, s = (b.map("to_int16", part * scale) for part in parts)
-        quads = placed(b.map("pair", b.map("bytes", p, q), b.map("bytes", r, s)))
-        y = _sums(b, node, block, quads, np.zeros_like(node.bias))
+        halves = [b.map("to_int16", part * scale) for part in parts]
+        if block.per_cell == 4:
+            halves = [b.map("bytes", *halves[:2]), b.map("bytes", *halves[2:])]
+        y = _sums(b, node, block, placed(b.map("pair", *halves)), np.zeros_like(node.bias))
         total = y.reshape(*node.shape) * peak + total
     return total.cells.ravel()
 
@@ -139,7 +149,7 @@ def _distinct(b: Builder, x: Cells) -> tuple[Callable[[Tensor], Cells], list[Ten
 
 def _packed(b: Builder, node: Affine, block: Block) -> tuple[Cells, Tensor]:
     """Cells that hold a block's inputs as pairs of int16, and each distinct pair's saturations."""
-    placed, halves = _distinct(b, _in_cells(node.inputs[0][..., block.taps], 2))
+    placed, halves = _distinct(b, block.in_cells(node.inputs[0][..., block.taps]))
     scale = block.input_scale
     cells = placed(b.map("pair", *(b.map("to_int16", half * scale) for half in halves)))
     # Rounding would hide a NaN, so it gets into the count, where it fails its stream.

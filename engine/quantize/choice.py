@@ -11,12 +11,12 @@ from voxloom.engine.errors import ModelError
 from voxloom.engine.graph.cells import ZERO, Array, Cells, cells_of, node_of, sources
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph.nodes import Affine, Graph, Input, Node
-from voxloom.engine.precisions import BYTES, PRECISIONS, LayerReport
+from voxloom.engine.precisions import BYTES, NARROW, PRECISIONS, LayerReport
 from voxloom.engine.quantize import blocks, calibration
 from voxloom.engine.quantize.structure import Structure, is_activation
 
 # The relative error that nine frames in ten must stay within, or the layer is made wider.
-TOLERANCE = {BYTES: 0.015, "int8": 0.015, "int16": 0.004}
+TOLERANCE = {NARROW: 0.025, BYTES: 0.015, "int8": 0.015, "int16": 0.004}
 _HEADROOM = 2  # over the calibrated peak, before the scale is rounded down to a power of two
 
 Choice = tuple[int, str]  # an affine's number and a precision
@@ -49,6 +49,8 @@ class Chooser:
             name: float(input_scales.get(name) or self._scale(cells))
             for name, cells in inputs.items()
         }
+        # A spectrum's level varies too much for a fixed scale, and its bins too much for 8 bits.
+        self._spectral = set(filter(structure.takes_magnitudes, self._affines))
         self._scales = {i: self._tap_scales(n.inputs[0]) for i, n in self._affines.items()}
 
     def choose(self, number: int, pinned: bool) -> tuple[list[blocks.Block], LayerReport]:
@@ -61,16 +63,19 @@ class Chooser:
         node = self._affines[number]
         asked, peak = override(self._overrides, node), max(self._peaks(node.inputs[0]))
         layer = LayerReport(FLOAT, peak, reason="asked for" if asked else "")
-        for precision in PRECISIONS[PRECISIONS.index(asked or self._precision) : -1]:
+        narrowest = asked or self._precision
+        if number in self._spectral and not (asked and pinned) and narrowest != "int16":
+            narrowest, layer = "int16", replace(layer, reason="takes a spectrum")
+        for precision in PRECISIONS[PRECISIONS.index(narrowest) : -1]:
             error, final = self._error(number, precision), asked and pinned
             if not final and error > TOLERANCE[precision]:
                 layer = replace(layer, reason=f"{precision} has an error of {error:.2%}")
             elif not final and (number, precision) in self.harmful:
                 layer = replace(layer, reason=f"{precision} makes the result worse")
             else:
-                scale = 0.0 if precision == BYTES else float(self._scales[number].min())
-                chosen = replace(layer, precision=precision, scale=scale, error=error)
-                return self._split(number, precision), chosen
+                parts = self._split(number, precision)
+                scale = 0.0 if parts[0].relative else float(self._scales[number].min())
+                return parts, replace(layer, precision=precision, scale=scale, error=error)
         return [], layer
 
     def precisions(self, pinned: bool) -> dict[int, str]:
@@ -100,8 +105,9 @@ class Chooser:
 
     def _split(self, number: int, precision: str) -> list[blocks.Block]:
         node, scales = self._affines[number], self._scales[number]
-        if (key := (node.weights_id, scales.tobytes(), precision)) not in self._blocks:
-            self._blocks[key] = blocks.split(node.weights, scales, precision)
+        options = precision, number in self._spectral
+        if (key := (node.weights_id, scales.tobytes(), *options)) not in self._blocks:
+            self._blocks[key] = blocks.split(node.weights, scales, *options)
         return self._blocks[key]
 
     def _tap_scales(self, x: Cells) -> Array:

@@ -38,7 +38,7 @@ def as_stored(graph: Graph, layers: Collection[str]) -> tuple[Graph, Quantizatio
 
     def float_reason(number: int) -> str:
         stored = graph.nodes[number].layer in layers
-        return structure.float_reason(number) if stored else "as in the file"
+        return structure.float_reason(number, only_bytes=True) if stored else "as in the file"
 
     narrow, report = _narrowed(graph, float_reason, _recovered)
     return (narrow, report) if is_dynamic(narrow) else (graph, None)
@@ -55,7 +55,7 @@ def rounded(graph: Graph, overrides: Mapping[str, str]) -> tuple[Graph, Quantiza
         assert isinstance(node, Affine)
         if asked := override(overrides, node):
             return "asked for" if asked == FLOAT else ""
-        if reason := structure.float_reason(number):
+        if reason := structure.float_reason(number, only_bytes=True):
             return reason
         return "its weights have outliers" if _has_outliers(node.weights) else ""
 

@@ -21,7 +21,8 @@ from voxloom.engine.graph.formula import FLOAT
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS, Affine, Graph, Memory, Node
 from voxloom.engine.passes import simplify
 from voxloom.engine.passes.rewrite import rewrite
-from voxloom.engine.precisions import BYTES, LayerReport, Quantization
+from voxloom.engine.passes.winograd import use_winograd
+from voxloom.engine.precisions import LayerReport, Quantization
 from voxloom.engine.quantize import blocks, calibration
 from voxloom.engine.quantize.choice import TOLERANCE, Chooser, check_overrides, override
 from voxloom.engine.quantize.structure import Structure, is_activation, operator
@@ -51,7 +52,10 @@ class Quantizer:
         """`copies` are the data at other levels, and the keywords are `Model.quantize`'s."""
         self._table = piecewise.design(pwl_segments, pwl_max_error)
         self._usual_table = piecewise.design()
-        self._graph = graph = simplify(model.graph)
+        graph = simplify(model.graph)
+        # Integer layers are too late for this pass. Those that keep 16 bits can afford its sums.
+        magnitudes = Structure(graph, before_logarithm).takes_magnitudes
+        self._graph = graph = use_winograd(graph, magnitudes)
         self._precision, self._overrides, scales = precision, layers or {}, input_scales or {}
         _check_request(model, graph, precision, scales, self._overrides)
         if data is None:
@@ -97,8 +101,8 @@ class Quantizer:
                     parts, layer = self.chooser.choose(number, pinned)
                     before = layers.setdefault(node.layer, layer)
                     layers[node.layer] = max(layer, before, key=_severity)
-                    if layer.precision == BYTES:
-                        return blocks.build_bytes(b, node, parts)
+                    if parts and parts[0].relative:
+                        return blocks.build_relative(b, node, parts)
                     if parts:
                         cells, saturated = blocks.build(b, node, parts)
                         with b.layer(name := SATURATIONS + node.layer):
@@ -146,7 +150,8 @@ def _check_request(
     overrides: Mapping[str, str],
 ) -> None:
     if precision not in TOLERANCE:
-        raise ModelError(f"precision must be 'int16', 'int8' or 'int8x8', not {precision!r}")
+        known = "'int16', 'int8', 'int8x8' or 'int7x8'"
+        raise ModelError(f"precision must be {known}, not {precision!r}")
     for name, scale in input_scales.items():
         if name not in model.inputs:
             raise ModelError(f"there is no input {name!r}: the model has {list(model.inputs)}")

@@ -36,11 +36,20 @@ class Structure:
         """Whether its result goes on to an affine or a memory, and not only to the outputs."""
         return number in self._inner
 
-    def float_reason(self, number: int) -> str:
-        """Why an affine stays in float, if it does."""
+    def takes_magnitudes(self, number: int) -> bool:
+        """Whether an affine reads a magnitude spectrum, or sums and differences of one."""
+        read = self._nodes[number].parents
+        sums = (self._nodes[n] for n in read if operator(self._nodes[n]) in ("add", "sub"))
+        return any(
+            operator(self._nodes[n]) == "sqrt" for n in read.union(*(x.parents for x in sums))
+        )
+
+    def float_reason(self, number: int, only_bytes: bool = False) -> str:
+        """Why an affine stays in float, if it does. Magnitudes need more than `only_bytes`."""
         nodes, node = self._nodes, self._nodes[number]
         assert isinstance(node, Affine)
-        if any(operator(nodes[n]) in ("sqrt", "square") for n in sources(node.inputs[0])):
+        too_wide = ("sqrt", "square") if only_bytes else ("square",)
+        if any(operator(nodes[n]) in too_wide for n in sources(node.inputs[0])):
             return "takes a spectrum"
         after = {operator(nodes[n]) for n in self._readers[number] if n < len(nodes)}
         if "square" in after or number in self._logged:

@@ -48,7 +48,7 @@ def test_silero_keeps_its_narrow_layers_and_is_right_at_both_its_rates():
     plain, (audio, rate) = from_catalogue("silero-vad"), soundfile.read(SPEECH)
     fixed = plain.quantize("int8", SPEECH)
     chosen = [layer.precision for layer in layers(fixed).values() if layer.reason != "a table"]
-    assert (chosen.count("int8"), chosen.count("int16")) == (2, 3)
+    assert (chosen.count("int8"), chosen.count("int16")) == (2, 4)
     for quiet in (audio / 30, rate), (audio[::2] / 30, rate // 2):
         assert abs(fixed.score(*quiet).scores - plain.score(*quiet).scores).mean() < 0.02
 

@@ -9,6 +9,7 @@ import itertools
 from functools import cache, partial
 from math import ceil
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,10 +34,18 @@ _MAX_LINES = 6  # rows of all streams in a tile, each of which needs a pointer
 _IN_FLIGHT = 8  # multiply-adds that keep a core busy: two units, four cycles each
 
 
-def _read_tile(tile: Value, a: Fields) -> list[Value]:
+class _Tile(NamedTuple):
+    taps: Value
+    weights: Value
+    biases: Value
+    destination: Value
+    taps_size: Value
+
+
+def _read_tile(tile: Value, a: Fields) -> _Tile:
     """Load a `_TILE`, and make addresses of its offsets in the call's tables."""
     taps, weights, bias, destination, taps_size = tile.record(_TILE)
-    return [a.taps.at(taps), a.weights.at(weights), a.bias.at(bias), destination, taps_size]
+    return _Tile(a.taps.at(taps), a.weights.at(weights), a.bias.at(bias), destination, taps_size)
 
 
 def many_streams(
@@ -62,15 +71,16 @@ def many_streams(
 
         constants = [partial(constant, o) for o in range(outputs)]
         sums = [[Variable(kind.start(own)) for _ in vectors] for own in constants]
-        with f.records(taps, taps_size, 8) as tap:
-            source, column = tap.fields(I32, I32)
-            xs = scratch.at(source).fields(*vectors)
+        with f.records(taps, taps_size, 8 * kind.together) as tap:
+            fields, cells = tap.fields(*[I32] * 2 * kind.together), range(kind.together)
+            xs = [scratch.at(source).fields(*vectors) for source in fields[::2]]
+            column = weights.at(fields[1])  # Cells that go together have no padding between them.
             if kind.weight_size == 4:
-                weights.at(column).at(_AHEAD).prefetch()
+                column.at(_AHEAD).prefetch()
             for o, row in enumerate(sums):
-                w = weights.at(column).item(o, kind.input).splat(width)
-                for total, x in zip(row, xs, strict=True):
-                    total.value = kind.add(total.value, x, w)
+                ws = [column.item(c * outputs + o, kind.input).splat(width) for c in cells]
+                for total, *own in zip(row, *xs, strict=True):
+                    total.value = kind.add_cells(total.value, own, ws)
         for o, row in enumerate(sums):
             for v, total in enumerate(row):
                 y = activated(kind.finish(total.value, constants[o]), activation)
@@ -105,17 +115,17 @@ def few_streams(
     share = (count + passes - 1) // passes if len(sizes) == sizes[-1] > 2 else sizes[-1]
 
     def one_pass(chosen: list[Value], first: Value, streams: int) -> None:
-        records = (_read_tile(tiles.at(offset), a) for offset in chosen)
-        (taps, *_), panels, biases, destinations, (taps_size, *_) = zip(*records, strict=True)
+        read = [_read_tile(tiles.at(offset), a) for offset in chosen]
+        taps, taps_size = read[0].taps, read[0].taps_size
         own = [f.scratch.at((first + s).min(count - 1) * stride) for s in range(streams)]
         lines = places = [(memory, r) for r in range(rows) for memory in own]
         vectors = list(itertools.product(range(len(chosen)), firsts))
 
         def constant(tile: int, o: int, which: int) -> Value:
-            return biases[tile].item(which * outputs + o, F32.times(width))
+            return read[tile].biases.item(which * outputs + o, F32.times(width))
 
         sums = [[Variable(kind.start(partial(constant, *v))) for v in vectors] for _ in lines]
-        columns = [Variable(panel) for panel in panels]
+        columns = [Variable(tile.weights) for tile in read]
         if shifted:
             lines = [(memory.at(taps.item(r, I32)), 0) for memory, r in places]
         with f.records(a.taps if shifted else taps, taps_size, 4 * listed) as tap:
@@ -145,7 +155,7 @@ def few_streams(
         for (memory, r), totals in zip(places, sums, strict=True):
             for (tile, o), total in zip(vectors, totals, strict=True):
                 y = activated(kind.finish(total.value, partial(constant, tile, o)), activation)
-                memory.at(destinations[tile] + row_size * r + 4 * o).store(y)
+                memory.at(read[tile].destination + row_size * r + 4 * o).store(y)
 
     with f.loop(0, tiles_size, _TILE.size * (2 if paired else 1)) as at:
         last = (at + _TILE.size).min(tiles_size - _TILE.size) if paired else at
@@ -169,9 +179,9 @@ def lower(layout: StepLayout, number: int, node: Affine) -> KernelCall:
 def _lower_many(layout: StepLayout, number: int, node: Affine) -> KernelCall:
     """Lower a node whose lanes hold streams, or the frames of a group."""
     target, lanes, x = layout.target, layout.lanes * node.across, node.inputs[0][:, :: node.across]
-    (groups, rows, _), outputs, kind = x.shape, node.shape[2], arithmetic.of(node)
+    (groups, rows, _), outputs, kind = x.shape, node.shape[2], arithmetic.of(node, target)
     vectors = lanes // target.width
-    most = (target.registers - 2) // vectors - 1  # the input and a weight need registers too
+    most = (target.registers - 2) // vectors - kind.held  # a weight needs a register too
     width = ceil(outputs / ceil(outputs / most))
 
     real = (x != ZERO) | (not kind.skips_padding)
@@ -210,7 +220,8 @@ def _lower_few(layout: StepLayout, number: int, node: Affine) -> KernelCall:
     # Each size adds to the time to compile, so only large weights get them all.
     sizes = tuple(range(1, most + 1) if uncached or narrow else sorted({1, (most + 1) // 2, most}))
     paired = most // 2 if narrow else 0
-    options = arithmetic.of(node), height, width, sizes, paired, uncached, shifted, node.activation
+    kind = arithmetic.of(node, layout.target)
+    options = kind, height, width, sizes, paired, uncached, shifted, node.activation
     arguments = tiles, tiles.nbytes, taps, weights, bias, outputs * 4, layout.stride
     return KernelCall(Kernel(few_streams, options), arguments, batched=True)
 
@@ -249,7 +260,7 @@ def _tiles(
     other constants follow its biases.
     """
     groups, rows, outputs = node.shape
-    kind, panels = arithmetic.of(node), tiled(outputs, width)
+    kind, panels = arithmetic.of(node, layout.target), tiled(outputs, width)
 
     def in_panels() -> Array:
         by_tap = node.weights.reshape(groups, outputs, node.inputs[0].shape[2], -1)

@@ -1,11 +1,12 @@
 """The affine kernels do three kinds of sum: of floats, of int16 pairs, and of int8 quads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value, Variable
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.graph.limits import MAX_SHORT_SUM, short_sums
 from voxloom.engine.graph.nodes import Affine, IntegerAffine
 
 Constants = Callable[[int], Value]  # loads one of the `constants` of the outputs in hand
@@ -15,6 +16,7 @@ _PMADDWD = {  # by lanes: the intrinsic, and the feature that it needs
     8: ("llvm.x86.avx2.pmadd.wd", "avx2"),
     16: ("llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
 }
+_PMADDUBSW = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Arithmetic:
     stored_as: str = "float32"  # the type of the weights
     weight_size: int = 4  # bytes for one output and one tap
     skips_padding: bool = True
+    together: int = 1  # cells that `add_cells` takes
+    held: int = 1  # registers that it needs for each vector of inputs
 
     def constants(self, node: Affine) -> list[Array]:
         return [node.bias, node.scales] if isinstance(node, IntegerAffine) else [node.bias]
@@ -37,6 +41,9 @@ class Arithmetic:
 
     def add(self, total: Value, x: Value, w: Value) -> Value:
         return x.multiply_add(w, total)
+
+    def add_cells(self, total: Value, xs: Sequence[Value], ws: Sequence[Value]) -> Value:
+        return self.add(total, *xs, *ws)
 
     def accumulate(self, sums: list[Variable], x: Value, weights: Iterable[Value]) -> None:
         for total, w in zip(sums, weights, strict=True):
@@ -100,6 +107,48 @@ class Quads(Pairs):
         return total
 
 
+@dataclass(frozen=True)
+class SignedQuads(Quads):
+    """Without VNNI, `pmaddubsw` adds two products of bytes, and saturates at 16 bits.
+
+    They fit if an input gives its sign to the weight, which must therefore not be -128.
+    """
+
+    def add(self, total: Value, x: Value, w: Value) -> Value:
+        if total.type.lanes != 8:
+            return super().add(total, x, w)
+        x, w = (quads.bits_as(I8.times(32)) for quads in (x, w))
+        signed = total.function.call(x.type, "llvm.x86.avx2.psign.b", w, x)
+        return _add_short_sums(total, [(x < 0).select(0 - x, x)], [signed])
+
+
+@dataclass(frozen=True)
+class NarrowQuads(Quads):
+    """These weights are so small that `pmaddubsw` of two cells adds up within 16 bits."""
+
+    def start(self, constant: Constants) -> Value:
+        lower = constant(2).convert("fptosi", I32)
+        return lower if lower.type.lanes in _PMADDUBSW else lower.like(0)
+
+    def add(self, total: Value, x: Value, w: Value) -> Value:
+        if total.type.lanes not in _PMADDUBSW:
+            return super().add(total, x, w)
+        return self.add_cells(total, [x], [w])
+
+    def add_cells(self, total: Value, xs: Sequence[Value], ws: Sequence[Value]) -> Value:
+        return _add_short_sums(total, [x ^ _TOP_BITS for x in xs], ws)
+
+
+def _add_short_sums(total: Value, xs: Sequence[Value], ws: Sequence[Value]) -> Value:
+    """Add the products of unsigned and signed bytes in 16 bits, and only then widen them."""
+    f, lanes = total.function, total.type.lanes
+    factors = (
+        [each.bits_as(I8.times(4 * lanes)) for each in xw] for xw in zip(xs, ws, strict=True)
+    )
+    first, *others = (f.call(I16.times(2 * lanes), _PMADDUBSW[lanes], *xw) for xw in factors)
+    return BYTE_PAIRS.add(total, sum(others, first), first.like(1))
+
+
 def has_vpdpbusd(target: Target, lanes: int) -> bool:
     return lanes >= 4 and any(map(target.has, ("avx512vnni", "avxvnni")))
 
@@ -121,9 +170,16 @@ FLOATS, BYTE_PAIRS = Arithmetic(), Pairs(I32, "int8", 2)
 QUADS = Quads(I32, "int8", skips_padding=False)
 
 
-def of(node: Affine) -> Arithmetic:
+def of(node: Affine, target: Target) -> Arithmetic:
+    """Give the quickest arithmetic that is exact for a node's weights."""
     if not isinstance(node, IntegerAffine):
         return FLOATS
-    if node.per_cell == 4:
-        return QUADS
-    return Pairs(I32, node.weights.dtype.name, 2 * node.weights.itemsize)
+    weights = node.weights
+    if node.per_cell == 2:
+        return Pairs(I32, weights.dtype.name, 2 * weights.itemsize)
+    if target.has("avx512bw" if target.width == 16 else "avx2") and not has_vpdpbusd(target, 8):
+        if weights.shape[2] % 8 == 0 and short_sums(weights).max() <= MAX_SHORT_SUM:
+            return NarrowQuads(I32, "int8", skips_padding=False, together=2, held=3)
+        if target.width == 8 and weights.min() > -128:
+            return SignedQuads(I32, "int8", held=3)
+    return QUADS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.graphs import assert_same_bits, random_inputs, small_lstm
-from support.targets import AVX2, AVX_VNNI, DOTPROD, NEON, SSE2, VNNI, assembly, runnable
+from support.targets import AVX2, AVX512, AVX_VNNI, DOTPROD, NEON, SSE2, VNNI, assembly, runnable
 from voxloom.engine import Engine, Model, ModelError, load
 from voxloom.engine.codegen import program
 from voxloom.engine.graph.builder import Builder
@@ -82,6 +82,8 @@ INSTRUCTIONS = [
     ("int8x8", "vpdpbusd", VNNI),
     ("int8x8", "vpdpbusd", AVX_VNNI),
     ("int8x8", "sdot", DOTPROD),
+    ("int8x8", "vpsignb", AVX2),
+    ("int7x8", "vpaddw", AVX2),
 ]
 
 
@@ -98,6 +100,50 @@ def test_each_cpu_gets_exact_sums(target, precision, monkeypatch):
     model = LSTM.quantize(precision, DATA)
     monkeypatch.setattr(program, "host", lambda: target)
     assert_exact(model)
+
+
+BYTE_WORD = replace(AVX512, features=f"{AVX512.features},+avx512bw")
+
+
+@pytest.mark.parametrize("precision", ["int8x8", "int7x8"])
+@pytest.mark.parametrize("target", runnable(AVX2, BYTE_WORD), ids=lambda target: target.cpu)
+def test_the_worst_bytes_cannot_saturate_a_short_sum(target, precision, monkeypatch):
+    rng = np.random.default_rng(0)
+    signs = np.vstack([np.ones((2, 43)) * [[1], [-1]], rng.choice([-1.0, 1.0], (37, 43))])
+    model = dense(signs * rng.uniform(0.9, 1, signs.shape))
+    model = model.quantize(precision, [random_inputs(model, 9)], layers={"*": precision})
+    monkeypatch.setattr(program, "host", lambda: target)
+    for x in signs[:1, None], signs[:3, None], signs[:, None]:
+        native, reference = (Engine(model, len(x), backend=b) for b in ("native", "reference"))
+        assert_same_bits(native.step({"x": x}), reference.step({"x": x}))
+
+
+@pytest.mark.parametrize("target", runnable(AVX2), ids=lambda target: target.cpu)
+def test_a_weight_that_cannot_be_negated_is_exact(target, monkeypatch):
+    model = dense(-np.ones((8, 32)))
+    graph = model.quantize("int8x8", [random_inputs(model, 9)], layers={"*": "int8x8"}).graph
+    lowest = [
+        replace(x, weights=x.weights - 1) if isinstance(x, IntegerAffine) else x
+        for x in graph.nodes
+    ]
+    monkeypatch.setattr(program, "host", lambda: target)
+    assert_exact(Model(replace(graph, nodes=tuple(lowest))))
+
+
+def test_a_layer_on_magnitudes_has_16_bits_at_any_level():
+    b = Builder()
+    weights = np.random.default_rng(0).standard_normal((48, 48, 3)).astype(np.float32)
+    magnitudes = b.map("sqrt", b.map("abs", b.input("x", (1, 48, 4))))
+    window = SlidingWindow((3,), (1,), (1,), (1,), (1,))
+    model = Model(b.finish({"y": convolve(magnitudes, weights, None, window)}))
+    quantised = model.quantize("int8x8", [random_inputs(model, 20)])
+    (layer,) = quantised.quantization.layers.values()
+    assert (layer.precision, layer.scale, layer.reason) == ("int16", 0, "takes a spectrum")
+    assert [node.shape for node in integer_nodes(quantised)] == [(4, 2, 48)]  # Winograd's products
+    for level in 1e-12, 1e12:
+        x = {"x": random_inputs(model, 3)["x"] * level}
+        made, true = (Engine(each).run(x)["y"] for each in (quantised, model))
+        assert abs(made - true).max() < 1e-3 * abs(true).max()
 
 
 @pytest.mark.parametrize("size", [0, 1e-12, 1, 1e12])
@@ -230,7 +276,7 @@ def test_a_cell_that_grows_far_past_its_calibration_loses_nothing():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        (("int4", DATA), {}, "must be 'int16', 'int8' or 'int8x8'"),
+        (("int4", DATA), {}, "must be 'int16', 'int8', 'int8x8' or 'int7x8'"),
         (("int8",), {}, "give calibration data, or its scale"),
         (("int8", []), {}, "has no frames"),
         (("int8", [DATA[0], {"x": np.ones((3, 5))}]), {}, "utterance 2: input 'x' has shape"),

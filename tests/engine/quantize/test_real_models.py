@@ -15,7 +15,8 @@ def archive(path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "limit"), [("int16", 0.002), ("int8", 0.006), ("int8x8", 0.008)]
+    ("precision", "limit"),
+    [("int16", 0.002), ("int8", 0.006), ("int8x8", 0.008), ("int7x8", 0.015)],
 )
 def test_the_large_lstm_is_close_to_kaldi(precision, limit, tmp_path):
     folder = data.shared("kaldi/nnet1_lstm_large")
