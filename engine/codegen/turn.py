@@ -19,6 +19,7 @@ from voxloom.engine.graph.limits import MAX_INPUT
 from voxloom.engine.structs import ACTIVE, FILTER, PACKET, REPORT, STREAM, TAP, TURN
 
 _TOGETHER = 64  # streams between steps of the network: enough for its lanes, few for the cache
+_AHEAD, _FETCHED = 8, 4096  # streams by which a prefetch leads, and the most bytes that it takes
 
 
 @functools.cache
@@ -88,6 +89,15 @@ class _TurnEmitter:
     def _alive(self, slot: Value) -> Value:
         return self._record(slot).load(I8).equals(0)
 
+    def _prefetch(self, slot: Value, start: Value | int, size: Value | int) -> None:
+        """Many streams' records overflow the cache, and the hardware cannot guess the next."""
+        first = self._record(slot).at(start)
+        with self.f.loop(0, size + 63, 64) as at:
+            first.at(at).prefetch(2)
+
+    def _later_slot(self, i: Value, by: int) -> Value:
+        return self.turn.reports.record(REPORT, (i + by).min(self.turn.streams - 1)).slot
+
     # Planning
 
     def _link(self, count: Value) -> tuple[Value, Value]:
@@ -97,6 +107,8 @@ class _TurnEmitter:
         turn.left = 0
         with f.loop(0, count) as i:
             packet = self.packets.record(PACKET, i)
+            later = self.packets.record(PACKET, (i + _AHEAD).min(count - 1))
+            self._prefetch(later.slot, turn.own, STREAM.size)
             slot, size, kind = packet.slot, packet.size, packet.kind
             in_range = (slot >= turn.low) & (slot < turn.high)
             with f.when(in_range), f.when(turn.natives.item(slot).equals(turn.native)):
@@ -139,6 +151,7 @@ class _TurnEmitter:
         rows, most, work, paired, results, tapped = (f.variable(0) for _ in range(6))
         with f.loop(0, turn.streams) as i:
             slot = turn.reports.record(REPORT, i).slot
+            self._prefetch(self._later_slot(i, _AHEAD), turn.own, STREAM.size)
             s = self._stream(slot)
             s.count = (turn.taken.item(slot) % s.width + s.bytes) // s.width
             s.length = s.seen + self._through(s.inward, slot, s.count, s.ending, work)
@@ -222,6 +235,9 @@ class _TurnEmitter:
         with f.repeat_while(lambda: (next.value < turn.streams) & (ready.value < _TOGETHER)):
             report = turn.reports.record(REPORT, next.value)
             slot, s = report.slot, self._stream(report.slot)
+            later = self._later_slot(next.value, 2)
+            self._prefetch(later, 0, 1)
+            self._prefetch(later, turn.own, (turn.pitch - turn.own).min(_FETCHED))
             report.flags = s.ending * structs.ENDED
             turn.flags |= report.flags
             with f.when(self._alive(slot)):

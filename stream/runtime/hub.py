@@ -297,7 +297,8 @@ class Hub:
             if not self._wait(lambda: not overflowing(find()), deadline):
                 raise overflow(full[0], self._buffer_seconds)
         packets.check_whole(sources.formats.of(slots), sources.fed[slots])
-        files = self._input.find_files(slots, packets.data, packets.sizes, packets.floats)
+        fed = sources.fed[slots]
+        files = self._input.find_files(slots, packets.data, packets.sizes, packets.floats, fed)
         for slot, error in files.items():
             raise AudioError(f"stream {self._ids[slot]!r}: {error}")
         unchecked = sources.taken[slots] + limits(slots)

@@ -32,12 +32,13 @@ class Inbox:
         self._fed[slot] += advance
 
     def put_many(self, slots: Array, data: Bytes, sizes: Array, floats: bool) -> None:
+        """Add packets that follow one another in `data`. Slots may repeat."""
         table = np.zeros(len(slots), PACKET.dtype)
         table["slot"], table["size"], table["kind"] = slots, sizes, FLOATS if floats else ENCODED
         advances = self._formats.of(slots).advance(sizes, True) if floats else sizes
         self.packets += table.data
         self.audio += data
-        self._fed[slots] += advances
+        np.add.at(self._fed, slots, advances)
 
     def drop(self, slot: int) -> None:
         self.backlogs.pop(slot, None)

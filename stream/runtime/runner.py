@@ -150,17 +150,19 @@ class Runner:
             *columns, *arrays.values(), strict=True
         ):
             decoder, place = self.decoding.of(slot)
-            own = {name: x.tobytes() for name, x in self.decoding.arrays(slot).items()}
+            own, format = dict(zip(arrays, row, strict=False)), sources.formats[slot]
+            for name, values in decoder.arrays().items():
+                own[f"decoder.{name}"] = values[place : place + 1].tobytes()
             yield snapshots.encode(
                 snapshots.Snapshot(
                     pipeline=pipeline,
                     precision=precision,
                     rate=rate,
-                    encoding=sources.formats[slot].encoding,
-                    far_end=sources.formats[slot].channels > 1,
+                    encoding=format.encoding,
+                    far_end=format.channels > 1,
                     offset=offset,
                     partial=partial[:held],
-                    arrays=dict(zip(arrays, row, strict=False)) | own,
+                    arrays=own,
                     decoder=decoder.save(place),
                     dry=self._dry[slot].waiting.tobytes() if slot in self._dry else b"",
                     saturations=count,

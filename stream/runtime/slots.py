@@ -79,6 +79,7 @@ class Slots:
         self.known_raw = np.zeros(self.slots, np.bool_)  # Its first bytes were no file's header.
         self._heads = [b""] * self.slots  # the first bytes of the others
         self._free = list(reversed(range(self.slots)))
+        self.used = 0  # No slot from this one on has ever been taken, so none need be looked at.
         self._in_use: list[Runner] = []
         self.frame_seconds = 0.0  # the longest of this stage and of those that it feeds
         self._shrink, self._highest_rate = 1.0, 0
@@ -142,7 +143,7 @@ class Slots:
         slot, sources = self._free.pop(), self.sources
         sources.natives[slot], sources.rates[slot], sources.formats[slot] = native, rate, format
         sources.fed[slot] = sources.taken[slot] = offset
-        self.known_raw[slot] = offset > 0
+        self.known_raw[slot], self.used = offset > 0, max(self.used, slot + 1)
         self._review_rates()
         return slot
 
@@ -178,15 +179,17 @@ class Slots:
         return decoder.earliest_start(place, self.rows(slot))
 
     def find_files(
-        self, slots: Array, data: Bytes, sizes: Array, floats: bool
+        self, slots: Array, data: Bytes, sizes: Array, floats: bool, offsets: Array
     ) -> dict[int, AudioError]:
-        """Before `feed`, find the streams whose first bytes are a file's, and not raw samples."""
+        """Before these packets are fed, find the streams whose first bytes are a file's."""
         sources, errors = self.sources, {}
         if floats:
             self.known_raw[slots[sizes > 0]] = True
         elif len(new := np.flatnonzero(~self.known_raw[slots])):
-            columns = slots, sources.fed[slots], sizes.cumsum() - sizes, sizes
+            columns = slots, offsets.astype(np.int64), sizes.cumsum() - sizes, sizes
             for slot, fed, at, size in np.transpose(columns)[new].tolist():
+                if self.known_raw[slot] or slot in errors:  # An earlier packet has settled it.
+                    continue
                 head = self._heads[slot][:fed] + data[at : at + min(size, mistakes.HEAD)]
                 try:
                     rate, encoding = sources.rates.item(slot), sources.formats[slot].encoding
@@ -232,7 +235,8 @@ class Slots:
         packets, audio = inbox.take()
         if inbox.backlogs or held or len(audio) > total:
             least = max(least, frame)
-            behind = int(np.count_nonzero(self.queued() > self.sources.formats.of().width * least))
+            usual = self.sources.formats.of(used := slice(self.used)).width * least
+            behind = int(np.count_nonzero(self.queued(used) > usual))
             share = min(share, max(total // (behind or 1), least))
             inbox.add_backlogs(packets, audio, share, held)
         outputs, left = [], 0

@@ -38,9 +38,7 @@ class Cadence(NamedTuple):
         return self.cycle - PACKET
 
     def worked(self, start: Array, seconds: Array) -> Array:
-        """The audio that is worked on when streams go on from `start` by so many seconds."""
-        if not self.hold:
-            return seconds
+        """The audio that is worked on when chunked streams go on from `start` by `seconds`."""
         before, after = (
             np.maximum((x - self.latency) // self.grain, -1) for x in (start, start + seconds)
         )

@@ -26,54 +26,60 @@ def pack(
     offsets: Array,
     saved: dict[int, bytes],
 ) -> Iterator[tuple[int, bytes]]:
-    """A message for each owner of a stream that is `told`.
+    """A message for each owner of a stream that is `told`, as all that have output must be.
 
-    The arrays have an entry for each of the turn's slots, which rise. The snapshots in `saved` are
-    keyed by their places in those arrays.
+    `told` and the keys of `saved` are places among the turn's slots, which rise, and `offsets` has
+    an entry for each place. `owners` and `epochs` are indexed by slot.
     """
-    chosen = np.flatnonzero(told)
-    if not len(chosen):
+    if not len(told):
         return
-    chosen = chosen[np.argsort(owners[chosen], kind="stable")]
-    rows = np.zeros(len(told), ROW)
-    rows["epoch"], rows["offset"] = epochs, offsets
-    rows["frames"], rows["samples"] = output.frames, output.samples
-    rows["saved"][list(saved)] = [len(snapshot) for snapshot in saved.values()]
-    rows = rows[chosen]
-
-    width = output.scores.shape[1]
+    scores, width = output.scores.ravel(), output.scores.shape[1]
     audio = np.empty(0, np.float32) if output.audio is None else output.audio
-    sections = [
-        (rows.tobytes(), np.full(len(rows), ROW.itemsize)),
-        _reordered(output.scores.ravel(), output.frames * width, chosen),
-        _reordered(audio, output.samples, chosen),
-        (b"".join(saved[i] for i in chosen[rows["saved"] > 0].tolist()), rows["saved"]),
-    ]
-    ordered = owners[chosen]
-    cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(chosen)]
+    ordered = owners[output.slots[told]]
+    if (ordered[1:] < ordered[:-1]).any():
+        order = ordered.argsort(kind="stable")
+        told, ordered = told[order], ordered[order]
+        scores = _reordered(scores, output.frames * width, told)
+        audio = _reordered(audio, output.samples, told)
+    slots, frames, samples, _ = output.streams.take(told, axis=0).T
+    rows = np.zeros(len(told), ROW)
+    rows["epoch"], rows["offset"] = epochs[slots], offsets[told]
+    rows["frames"], rows["samples"] = frames, samples
+    snapshots = []
+    if saved:
+        sizes = np.zeros(len(offsets), np.int64)
+        sizes[list(saved)] = [*map(len, saved.values())]
+        rows["saved"] = sizes = sizes[told]
+        snapshots = [saved[i] for i in told[sizes > 0].tolist()]
+
+    cuts = [0, *((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(told)]
     heads = {ordered.item(a): Results(b - a, width) for a, b in pairwise(cuts)}
     for slot, events in output.events.items():
-        i = int(output.slots.searchsorted(slot))
-        heads[owners.item(i)].events += [(epochs.item(i), event) for event in events]
+        found, epoch = heads[owners.item(slot)].events, epochs.item(slot)
+        for event in events:
+            found.append((epoch, event))
     for slot, others in (output.others or {}).items():
-        i = int(output.slots.searchsorted(slot))
-        heads[owners.item(i)].others += [(epochs.item(i), *each) for each in others.items()]
+        heads[owners.item(slot)].others += [(epochs.item(slot), *each) for each in others.items()]
     for slot, saturations in output.ended.items():
         if slot not in output.errors:
-            i = int(output.slots.searchsorted(slot))
-            head, epoch = heads[owners.item(i)], epochs.item(i)
+            head, epoch = heads[owners.item(slot)], epochs.item(slot)
             head.ended.append(epoch)
             if saturations:
                 head.saturations[epoch] = saturations
 
-    lasts = np.array(cuts[1:]) - 1
-    bounds = [(data, [0, *sizes.cumsum()[lasts].tolist()]) for data, sizes in sections]
-    for n, (owner, head) in enumerate(heads.items()):
-        yield owner, protocol.encode(head, *(data[at[n] : at[n + 1]] for data, at in bounds))
+    counts = (np.add.reduceat(x, cuts[:-1]).tolist() for x in (frames, samples, rows["saved"] > 0))
+    row = score = sample = snapshot = 0
+    for (owner, head), made, given, taken in zip(heads.items(), *counts, strict=True):
+        body = (
+            rows[row : (row := row + head.count)].tobytes(),
+            scores[score : (score := score + made * width)].data,
+            audio[sample : (sample := sample + given)].data,
+            *snapshots[snapshot : (snapshot := snapshot + taken)],
+        )
+        yield owner, protocol.encode(head, *body)
 
 
-def _reordered(values: Array, counts: Array, chosen: Array) -> tuple[bytes, Array]:
-    """The chosen streams' floats as bytes, and how many bytes each has."""
-    if len(values):
-        values = ragged.take(values, ragged.starts(counts)[chosen], counts[chosen])
-    return values.tobytes(), counts[chosen] * values.itemsize
+def _reordered(values: Array, counts: Array, chosen: Array) -> Array:
+    if not len(values):
+        return values
+    return ragged.take(values, ragged.starts(counts)[chosen], counts[chosen])

@@ -16,42 +16,49 @@ _MAX_OFFSET = 1 << 62  # so that no sum of offsets overflows
 _KNOWN_FLAGS = END | SNAPSHOT | ANSWER
 
 
-class Accepted(NamedTuple):
-    """The new audio of distinct streams, in the order of their slots."""
+class Sifted(NamedTuple):
+    """Which chunks are new audio, and what they come to for each of their streams."""
 
-    slots: Array
-    data: Array
-    sizes: Array  # of each stream's part of `data`
+    kept: Array | None  # for each chunk; None if all are
+    slots: Array  # of distinct streams, rising
+    advances: Array  # of their offsets
     flags: Array
     faults: dict[int, StreamError]  # of the streams that broke a rule, and are not among `slots`
 
 
-def sift(
-    chunks: Array, at: Array, data: Array, floats: bool, pool: Slots, credit: Array
-) -> Accepted:
-    """Drop repeats, and refuse gaps. Chunk i, of an open stream, has its audio at `data[at[i]]`.
+def sift(slots: Array, chunks: Array, floats: bool, pool: Slots, credit: Array) -> Sifted:
+    """Drop repeats, and refuse gaps. Chunk i is for the open stream in `slots[i]`.
 
     `credit` has the offset that each slot's client may send up to.
     """
-    order = np.argsort(chunks["slot"], kind="stable")
-    slots, sizes, flags = (chunks[key][order].astype(np.int64) for key in ("slot", "size", "flags"))
-    offsets = np.minimum(chunks["offset"][order], _MAX_OFFSET).astype(np.int64)
-    first = np.ones(len(slots), np.bool_)
-    first[1:] = slots[1:] != slots[:-1]
-    formats, received = pool.sources.formats.of(slots), pool.sources.fed[slots]
-    covered = formats.advance(sizes, floats)
+    order = slots.argsort(kind="stable")
+    slots, chunks = slots[order], chunks.take(order)
+    sizes, flags = chunks["size"].astype(np.int64), chunks["flags"]
+    offsets = np.minimum(chunks["offset"], _MAX_OFFSET).astype(np.int64)
+    first, received = _firsts(slots), pool.sources.fed[slots]
+    covered, split = sizes, np.False_
+    if floats:
+        formats = pool.sources.formats.of(slots)
+        covered, inside = formats.advance(sizes, True), formats.spare(offsets) > 0
+        split = (sizes % formats.float_width > 0) | (inside & (sizes > 0))
+    ends, ending = offsets + covered, pool.ending[slots]
+    overdrawn = ends > credit[slots]
+
+    # Nearly always, each chunk is plain audio that begins where the one before it ended.
+    expected = received.copy()
+    np.copyto(expected[1:], ends[:-1], where=~first[1:])
+    if not (flags.any() or ((offsets != expected) | overdrawn | ending | split).any()):
+        lasts = np.append(first[1:], True).nonzero()[0]
+        return Sifted(None, slots[lasts], (ends - received)[lasts], flags[lasts], {})
 
     # These count from each stream's offset. A chunk is fresh unless it lies within earlier ones.
     begins = np.clip(offsets - received, -_FAR, _FAR)
     ends = begins + covered
     reached = _earlier_maximum(np.maximum(ends, 0), first)
     fresh = (begins >= reached) | (ends > reached)
-    ended = pool.ending[slots] | (_earlier_maximum((flags & END) * fresh, first) > 0)
+    ended = ending | (_earlier_maximum((flags & END).astype(np.int64) * fresh, first) > 0)
     unknown, late = flags > _KNOWN_FLAGS, fresh & ended & (sizes > 0)
-    split = floats and (
-        (sizes % formats.float_width > 0) | ((formats.spare(offsets) > 0) & (sizes > 0))
-    )
-    gap, overdrawn = fresh & (begins != reached), offsets + covered > credit[slots]
+    gap = fresh & (begins != reached)
 
     faults: dict[int, StreamError] = {}
     keep = fresh & ~ended
@@ -70,14 +77,24 @@ def sift(
                 faults[slot] = protocol.malformed(f"a chunk {cause}")
         keep &= ~np.isin(slots, faulty)
 
-    slots, firsts = np.unique(slots[keep], return_index=True)
-    return Accepted(
-        slots,
-        ragged.take(data, at[order][keep], sizes[keep]),
-        np.add.reduceat(sizes[keep], firsts),
-        np.bitwise_or.reduceat(flags[keep], firsts),
-        faults,
-    )
+    kept = np.empty_like(keep)
+    kept[order] = keep
+    firsts = _firsts(slots := slots[keep]).nonzero()[0]
+    sums = np.add.reduceat(covered[keep], firsts), np.bitwise_or.reduceat(flags[keep], firsts)
+    return Sifted(None if keep.all() else kept, slots[firsts], *sums, faults)
+
+
+def only(chosen: Array, chunks: Array, data: Array) -> tuple[Array, Array]:
+    """Give the chosen chunks and their audio."""
+    sizes = chunks["size"].astype(np.int64)
+    return chunks.compress(chosen), ragged.take(data, ragged.starts(sizes)[chosen], sizes[chosen])
+
+
+def _firsts(slots: Array) -> Array:
+    """Mark where each run of equal slots begins."""
+    first = np.ones(len(slots), np.bool_)
+    first[1:] = slots[1:] != slots[:-1]
+    return first
 
 
 def _earlier_maximum(values: Array, first: Array) -> Array:

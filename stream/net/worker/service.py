@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import ragged, snapshots
+from voxloom.stream import snapshots
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net import metrics, protocol
 from voxloom.stream.net.client.placement import unknown_model
@@ -25,7 +25,7 @@ from voxloom.stream.net.protocol import (
     Load,
     Open,
 )
-from voxloom.stream.net.worker import warmup
+from voxloom.stream.net.worker import sequencing, warmup
 from voxloom.stream.net.worker.dispatch import Dispatcher
 from voxloom.stream.net.worker.publisher import Publisher
 from voxloom.stream.net.worker.request_queue import RequestQueue
@@ -389,7 +389,7 @@ class Service:
         self, session: _ClientSession, message: Audio, body: memoryview, now: float
     ) -> None:
         chunks, audio = protocol.table(body, CHUNK, message.count)
-        if sum(chunks["size"].tolist()) != len(audio):
+        if chunks["size"].sum(dtype=np.int64) != len(audio):
             raise protocol.malformed("its chunks' sizes do not add up to its audio")
         if message.floats != self._inbox_floats or self._inbox_size > MAX_MESSAGE:
             self._feed_inbox()
@@ -408,18 +408,16 @@ class Service:
         senders = np.repeat(numbers, [len(table) for table in tables])
         chunks = np.frombuffer(b"".join([table.tobytes() for table in tables]), CHUNK)
         data = np.frombuffer(b"".join(audio), np.uint8)
-        at = ragged.starts(chunks["size"].astype(np.int64))
-        models, slots = np.divmod(chunks["slot"], self.limits.slots)
-        unknown = np.ones(len(chunks), np.bool_)
-        for number, served in enumerate(self._served.values()):
-            own = (models == number) & (served.owners[slots] == senders)
-            own &= served.epochs[slots] == chunks["epoch"]
-            if own.any():
+        slots, unknown = chunks["slot"].astype(np.int64), np.ones(len(chunks), np.bool_)
+        for served in self._served.values():
+            local = slots - served.base
+            own = served.owns(local, senders, chunks["epoch"])
+            if count := np.count_nonzero(own):
                 unknown &= ~own
-                local = chunks.compress(own)
-                local["slot"] = slots[own]
-                faults = served.feed(local, at[own], data, self._inbox_floats, self._last_step)
-                for slot, error in faults.items():
+                fed = local, chunks, data
+                if count < len(own):
+                    fed = local[own], *sequencing.only(own, chunks, data)
+                for slot, error in served.feed(*fed, self._inbox_floats, self._last_step).items():
                     self._fail(self._streams[served.base + slot], error)
         if unknown.any():
             keys = map(StreamKey, senders[unknown].tolist(), chunks["epoch"][unknown].tolist())

@@ -174,18 +174,25 @@ class ServedStreams:
         self._changes.pop(slot, None)
         self._flushes.pop(slot, None)
 
+    def owns(self, slots: Array, sessions: Array, epochs: Array) -> Array:
+        """Whether each of these slots, which may be any numbers, has that session's stream."""
+        known = (slots >= 0) & (slots < len(self.owners))
+        known &= self.owners.take(slots, mode="clip") == sessions
+        return np.asarray(known & (self.epochs.take(slots, mode="clip") == epochs))
+
     def feed(
-        self, chunks: Array, at: Array, data: Array, floats: bool, stall: float = 0.0
+        self, slots: Array, chunks: Array, data: Array, floats: bool, stall: float = 0.0
     ) -> dict[int, StreamError]:
-        """Queue chunks of open streams. Returns the slots that must be closed, and why."""
-        sources = self._sources
-        new = sequencing.sift(chunks, at, data, floats, self._input, self._credit)
-        wrong = self._input.find_files(new.slots, new.data.data, new.sizes, floats)
-        formats = sources.formats.of(new.slots)
-        idle = self._input.queued(new.slots) < formats.width
-        seconds = formats.advance(new.sizes, floats) / formats.offset(sources.rates[new.slots])
-        self.schedule.receive(new.slots, seconds, idle, self.clock(), stall)
-        self._input.feed(new.slots, new.data.data, new.sizes, floats)
+        """Queue chunks for the streams in `slots`. Returns those that must be closed, and why."""
+        sources, pool = self._sources, self._input
+        new = sequencing.sift(slots, chunks, floats, pool, self._credit)
+        if new.kept is not None:
+            slots, (chunks, data) = slots[new.kept], sequencing.only(new.kept, chunks, data)
+        sizes, widths = chunks["size"].astype(np.int64), sources.formats.of(new.slots).width
+        wrong = pool.find_files(slots, data.data, sizes, floats, chunks["offset"])
+        seconds, idle = new.advances / (sources.rates[new.slots] * widths), pool.queued(new.slots)
+        self.schedule.receive(new.slots, seconds, idle < widths, self.clock(), stall)
+        pool.inbox.put_many(slots, data.data, sizes, floats)
         if new.flags.any():
             self._input.end(new.slots[new.flags & END > 0])
             self.saver.asked[new.slots[new.flags & SNAPSHOT > 0]] = True
@@ -211,13 +218,16 @@ class ServedStreams:
     def run_admitted(self) -> tuple[list[StepOutput], int, float]:
         """Run the admitted calls. Returns outputs, samples, and the time that warm-up predicts."""
         slots, first = self._waiting()
-        held, slots = set(slots[~first].tolist()), slots[first]
+        held = set(slots[~first].tolist())
+        slots = slots[first] if held else slots
         if not len(slots):
             return [] if held or not self.busy else self._chain.step(LIVE_SHARE, self.held), 0, 0.0
         share, sources = max(LIVE_SHARE, self._input.frame), self._sources
         samples, rates = np.minimum(self._queued(slots), share), sources.rates[slots]
-        start = sources.formats.of(slots).samples(sources.taken[slots]) / rates
-        seconds = self.cadence.worked(start, samples / rates)
+        seconds = samples / rates
+        if self.cadence.hold:
+            start = sources.formats.of(slots).samples(sources.taken[slots]) / rates
+            seconds = self.cadence.worked(start, seconds)
         expected = float(seconds @ self.schedule.costs[slots]) + self.costs.waste(seconds.sum())
         return self._chain.step(share, held | self.held), int(samples.sum()), expected
 
@@ -246,8 +256,8 @@ class ServedStreams:
         slots = output.slots.copy()
         offsets, widths = self._sources.taken[slots], self._sources.formats.of(slots).width
         due = ((offsets >= self.saver.due[slots]) | save) & ~self.saver.large[slots]
-        if due.any():
-            due &= ~np.isin(slots, self._chain.unsettled)
+        if due.any() and (unsettled := self._chain.unsettled):
+            due &= ~np.isin(slots, unsettled)
         told = output.has_output() | due
         told |= offsets + (WINDOW - SLACK) * widths >= self._credit[slots]
         if (answered := self._awaited[slots]).any():
@@ -262,10 +272,11 @@ class ServedStreams:
         if len(chosen := np.flatnonzero(due)):
             taken = zip(chosen.tolist(), self.saver.take_small(slots[due]), strict=True)
             saved = {i: snapshot for i, snapshot in taken if snapshot}
+        told = told.nonzero()[0]
         self._credit[slots[told]] = (offsets + WINDOW * widths)[told]
-        owners, epochs = self.owners[slots], self.epochs[slots]
-        self.owners[list(output.ended)] = 0
-        messages = list(replies.pack(output, told, owners, epochs, offsets, saved))
+        messages = list(replies.pack(output, told, self.owners, self.epochs, offsets, saved))
+        for slot in output.ended:
+            self.owners[slot] = 0
         if len(slots) == 1 and slots.item() in self._flushes:  # A flush has an output to itself.
             messages += self._new_flushes(slots.item())
         return messages
@@ -274,7 +285,8 @@ class ServedStreams:
         """The messages that carry the snapshots that were asked for, and the answers still owed."""
         slots = np.flatnonzero(self.owners) if everyone else self._caught_up(self.saver.asked)
         slots = slots[~self.saver.large[slots]]
-        slots = np.roll(slots, -slots.searchsorted(self._next_saved or 0))
+        if self._next_saved:
+            slots = np.roll(slots, -slots.searchsorted(self._next_saved))
         self._next_saved, deadline = None, self.clock() + _SAVING
         for at in range(0, len(slots), _SAVED_TOGETHER):
             if at and not everyone and self.clock() > deadline:
@@ -292,14 +304,15 @@ class ServedStreams:
 
     def _caught_up(self, among: Array) -> Array:
         """The slots that are set in `among` and have no audio waiting."""
-        slots = np.flatnonzero(among)
+        slots = among[: self._input.used].nonzero()[0]
         return np.asarray(slots[self._input.queued(slots) == 0]) if len(slots) else slots
 
     def _waiting(self) -> tuple[Array, Array]:
         """The streams that have audio to run, and whether each goes first."""
-        queued = self._input.queued()
-        queued[list(self.held | self._chain.stalled)] = 0
-        slots = np.flatnonzero(queued)
+        used = slice(self._input.used)
+        queued = self._sources.fed[used] != self._sources.taken[used]
+        queued[list(self.held | self._chain.stalled)] = False
+        slots = queued.nonzero()[0]
         return slots, self.schedule.runs_first(slots)
 
     def _queued(self, slots: Array | slice = slice(None)) -> Array:

@@ -117,15 +117,15 @@ def _step_time(
     rate = rate if streams.runs_at(rate) else streams.offer.rates[-1]
     chunks, samples = np.zeros(calls, CHUNK), round(rate * grain)
     requests = (Open(0, "", None, rate, "s16le", live=True) for _ in range(calls))
-    chunks["slot"] = [streams.open(1, request, None, True, True).slot for request in requests]
+    slots = np.array([streams.open(1, request, None, True, True).slot for request in requests])
     steps, packets = math.ceil(SHORT_FRAME / grain), sound(calls, samples)
 
-    def step(speaking: Array | bool) -> None:
+    def step(speaking: Array) -> None:
         packet = next(packets)
         for at in range(0, samples, _CREDIT):
             part = packet[:, at : at + _CREDIT]
-            chunks["size"] = speaking * (size := part[0].nbytes)
-            streams.feed(chunks, np.arange(calls) * size, part.ravel().view(np.uint8), False)
+            chunks["size"] = speaking * part[0].nbytes
+            streams.feed(slots, chunks, part[speaking].ravel().view(np.uint8), False)
             chunks["offset"] += chunks["size"]
             while streams.busy:
                 for output in streams.run_admitted()[0] or streams.run_background(1.0, calls)[0]:
@@ -138,8 +138,8 @@ def _step_time(
     for _ in range(_SPANS):
         started = streams.clock()
         for _ in range(steps):
-            step(True)
+            step(np.ones(calls, np.bool_))
         spans.append((streams.clock() - started) / steps)
-    for slot in chunks["slot"].tolist():
+    for slot in slots.tolist():
         streams.close(slot)
     return statistics.median(spans)
