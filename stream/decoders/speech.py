@@ -196,15 +196,18 @@ class _Segmenter(Decoder):
         return msgspec.msgpack.encode(self._states[slot])
 
     def decode(self, rows: Rows) -> None:
-        scores = rows.scores[:, self.column]
+        scores, rules = rows.scores[:, self.column].data, self._rules
+        idle = self.idle.reshape(-1).data  # Views give and take one number quicker than arrays do.
         for slot, count, first, length, at in rows.streams.tolist():
-            state = self._states[slot]
-            low, high, until = self.idle[slot].tolist()
-            for row, score in enumerate(scores[at : at + count].tolist(), first):
+            state, own = self._states[slot], 3 * slot
+            low, high, until = idle[own], idle[own + 1], idle[own + 2]
+            for row in range(first, first + count):
+                score = scores[at + row - first]
                 if not (low <= score < high and row < until):
-                    rows.emit(slot, *self._rules.advance(state, row, score, length), row=row)
-                    low, high, until = self._rules.idle(state)
-            self.idle[slot] = low, high, until
+                    if events := rules.advance(state, row, score, length):
+                        rows.emit(slot, *events, row=row)
+                    low, high, until = rules.idle(state)
+            idle[own], idle[own + 1], idle[own + 2] = low, high, until
 
     def finish(self, rows: Rows, slot: int, count: int, length: int) -> None:
         rows.emit(slot, *self._rules.finish(self._states[slot], length))
