@@ -261,7 +261,7 @@ def test_status_and_metrics(server):
 
 def test_the_ready_line_has_the_names_that_clients_ask_for():
     with Process("serve", "--bind=127.0.0.1:0", "--workers=1", "-m", pipelines.TINY) as serve:
-        assert serve.line().endswith(": 1 worker of 2,048 slots, running tiny\n")
+        assert serve.line().endswith(": 1 worker, running tiny\n")
 
 
 def test_a_server_that_cannot_start_says_why(server):

@@ -114,7 +114,8 @@ def command(
         names = ", ".join(supervisor.children[-1].report.pipelines)
         role = GatewayRole(server=bind.local(), settings=gateway, **shared)
         gateways = Gateways(supervisor, role, most_gateways) if gateway.ports() else None
-        running = f" of {values['slots']:,} slots, running {names}"
+        slots = f" of {values['slots']:,} slots" if values["slots"] else ""
+        running = f"{slots}, running {names}"
         click.echo(f"Ready at {bind}: {count} worker{'s' * (count != 1)}{running * bool(count)}")
         if gateways:
             click.echo(f"Gateway at {', '.join(gateway.addresses())}")
