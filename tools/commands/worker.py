@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.net.worker.service import FEW_SLOTS, MANY_SLOTS, Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.stream.server.roles import WorkerRole
 from voxloom.tools.common import options
@@ -30,10 +30,9 @@ worker_options = options(
     click.option(
         "--slots",
         type=click.IntRange(1, MAX_SLOTS),
-        default=Limits.slots,
-        show_default=True,
         metavar="N",
-        help="The streams that a worker holds.",
+        help="The streams that a worker holds.  "
+        f"[default: {MANY_SLOTS:,}, or down to {FEW_SLOTS:,} for a large model]",
     ),
     click.option(
         "--client-slots",
@@ -70,7 +69,7 @@ worker_options = options(
 
 def worker_role(
     models: tuple[str, ...],
-    slots: int,
+    slots: int | None,
     client_slots: int | None,
     max_wait_ms: float,
     idle_timeout: float,

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Behind, Listing, Load
 from voxloom.stream.net.worker.admission import TARGET, Admission, StepTimes
@@ -25,7 +27,7 @@ class Dispatcher:
 
     @property
     def calls(self) -> int:
-        return sum(int(schedule.live.sum()) for schedule in self._schedules)
+        return sum(int(np.count_nonzero(schedule.live)) for schedule in self._schedules)
 
     def fits(self, cost: float) -> bool:
         """Whether there is time for one more call of this cost. There always is for a lone one."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
+from voxloom.stream.audio.encodings import Bytes
 from voxloom.stream.net import protocol
 from voxloom.stream.net.protocol import ROW, Results
 from voxloom.stream.runtime.output import StepOutput
@@ -70,7 +71,7 @@ def pack(
     counts = (np.add.reduceat(x, cuts[:-1]).tolist() for x in (frames, samples, rows["saved"] > 0))
     row = score = sample = snapshot = 0
     for (owner, head), made, given, taken in zip(heads.items(), *counts, strict=True):
-        body = (
+        body: tuple[Bytes, ...] = (
             rows[row : (row := row + head.count)].tobytes(),
             scores[score : (score := score + made * width)].data,
             audio[sample : (sample := sample + given)].data,

@@ -36,7 +36,7 @@ def sift(slots: Array, chunks: Array, floats: bool, pool: Slots, credit: Array) 
     sizes, flags = chunks["size"].astype(np.int64), chunks["flags"]
     offsets = np.minimum(chunks["offset"], _MAX_OFFSET).astype(np.int64)
     first, received = _firsts(slots), pool.sources.fed[slots]
-    covered, split = sizes, np.False_
+    covered, split = sizes, np.zeros(len(slots), np.bool_)
     if floats:
         formats = pool.sources.formats.of(slots)
         covered, inside = formats.advance(sizes, True), formats.spare(offsets) > 0

@@ -32,19 +32,31 @@ from voxloom.stream.net.worker.request_queue import RequestQueue
 from voxloom.stream.net.worker.streams import ServedStreams
 from voxloom.stream.net.worker.transfers import Reply, StreamKey, Transfers
 from voxloom.stream.pipeline import Pipeline
+from voxloom.stream.runtime.chain import state_size
 from voxloom.stream.runtime.output import StepOutput
 
 MAX_SESSIONS = 16_384
+# With no number of slots given, a light pipeline gets more than any core holds calls of it.
+MANY_SLOTS, FEW_SLOTS = 16_384, 2048
+_STATES = 128 << 20  # bytes of all its streams' memories, beyond which it gets fewer
 _MAX_UNKNOWN = 16  # errors about streams that are not open, for one client in one step
 
 
 @dataclass(frozen=True)
 class Limits:
-    slots: int = 2048
+    slots: int | None = None  # None: as many as `default_slots` gives each pipeline
     client_slots: int | None = None
     idle_timeout: float = 10.0  # seconds
     max_wait: float = 0.005  # seconds that audio may wait for a batch to fill
     by_load: bool = True  # whether a call is refused when there is no time for it
+
+
+def default_slots(pipeline: Pipeline) -> int:
+    """A search for words counts as heavy, since its memory is no part of the state."""
+    if any(stage.decoder.subject == "words" for stage in pipeline.stage_list):
+        return FEW_SLOTS
+    size = max(state_size(pipeline.stage_list, rate) for rate in pipeline.rates)
+    return min(max(_STATES // size, FEW_SLOTS), MANY_SLOTS)
 
 
 @dataclass
@@ -76,13 +88,14 @@ class Service:
         self.limits, self.clock = limits, clock
         self._pipelines, self._address = pipelines, address
         self._served: dict[str, ServedStreams] = {}
-        for number, pipeline in enumerate(pipelines):
+        counts = [limits.slots or default_slots(pipeline) for pipeline in pipelines]
+        self.slots = max(counts)  # which the pipelines share
+        for number, (pipeline, count) in enumerate(zip(pipelines, counts, strict=True)):
             if pipeline.name in self._served:
                 raise ManifestError(f"two pipelines are named {pipeline.name!r}")
-            base = number * limits.slots
-            self._served[pipeline.name] = ServedStreams(pipeline, limits.slots, base, clock)
+            self._served[pipeline.name] = ServedStreams(pipeline, count, number * self.slots, clock)
         self.outbox: list[tuple[bytes, bytes]] = []  # tokens and messages
-        self.publisher = Publisher(len(pipelines) * limits.slots, address)
+        self.publisher = Publisher(len(pipelines) * self.slots, address)
         self.requests, self.transfers = RequestQueue(clock), Transfers()
         self.overhead = 0.0  # seconds of large snapshots and, as the caller adds them, of sockets
         self.waiting_since: float | None = None  # when the oldest audio for the next step came
@@ -103,7 +116,7 @@ class Service:
 
     @property
     def free(self) -> int:
-        return self.limits.slots - len(self._streams) - len(self.transfers.arriving)
+        return self.slots - len(self._streams) - len(self.transfers.arriving)
 
     @property
     def behind(self) -> bool:
@@ -124,10 +137,10 @@ class Service:
         """Measure what calls cost. Without that they cost nothing, and only slots limit them."""
         for pipeline, served in zip(self._pipelines, self._served.values(), strict=True):
             if self.limits.by_load:
-                served.costs = warmup.measure(pipeline, self.limits.slots, self.clock)
+                served.costs = warmup.measure(pipeline, self.slots, self.clock)
                 warmup.time_answers(served.heard)
             elif served.cadence.hold:  # A large model's first batches wait for its weights' pages.
-                warmup.measure(pipeline, self.limits.slots, self.clock)
+                warmup.measure(pipeline, self.slots, self.clock)
 
     def listing(self, key: str | None = None) -> Listing:
         """The worker's entry in the directory, given the public key that it listens with."""
@@ -135,7 +148,7 @@ class Service:
         counts = os.getpid(), len(self._by_token), self._opened, self._frames
         load = Load(*counts, queued, self._batches, self._lags, dict(self._errors))
         offers = [served.offer for served in self._served.values()]
-        listing = Listing(self._address, key, offers, self.limits.slots, self.free, load)
+        listing = Listing(self._address, key, offers, self.slots, self.free, load)
         self._dispatcher.describe(listing, load)
         return listing
 
@@ -312,7 +325,9 @@ class Service:
         if self._draining:
             raise StreamError("draining", "the worker is stopping")
         if not self.free:
-            raise StreamError("full", f"all {self.limits.slots} slots are in use")
+            raise StreamError("full", f"all {self.slots} slots are in use")
+        if not (self.limits.slots or request.live) and self._resting() >= FEW_SLOTS:
+            raise StreamError("full", f"the worker has {FEW_SLOTS:,} files and idle streams")
         if (count := len(session.streams)) == self.limits.client_slots:
             raise StreamError("full", f"a client may have {count} streams on a worker")
         # A stream that fails over and makes no claim to be a call is taken, and waits its turn.
@@ -321,6 +336,10 @@ class Service:
             calls = self._dispatcher.calls
             raise StreamError("full", f"the worker has no time for more than its {calls:,} calls")
         return served
+
+    def _resting(self) -> int:
+        """Count the streams that are no calls, whose number the core's time does not limit."""
+        return len(self._streams) - self._dispatcher.calls
 
     def _has_time(self, served: ServedStreams, rate: int | None) -> bool:
         def fits() -> bool:

@@ -272,9 +272,9 @@ class ServedStreams:
         if len(chosen := np.flatnonzero(due)):
             taken = zip(chosen.tolist(), self.saver.take_small(slots[due]), strict=True)
             saved = {i: snapshot for i, snapshot in taken if snapshot}
-        told = told.nonzero()[0]
-        self._credit[slots[told]] = (offsets + WINDOW * widths)[told]
-        messages = list(replies.pack(output, told, self.owners, self.epochs, offsets, saved))
+        places = told.nonzero()[0]
+        self._credit[slots[places]] = (offsets + WINDOW * widths)[places]
+        messages = list(replies.pack(output, places, self.owners, self.epochs, offsets, saved))
         for slot in output.ended:
             self.owners[slot] = 0
         if len(slots) == 1 and slots.item() in self._flushes:  # A flush has an output to itself.

@@ -16,7 +16,7 @@ from voxloom.stream import Pipeline, snapshots
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.subscriber import Sequencer
 from voxloom.stream.net.protocol import ANSWER, END, SNAPSHOT, WINDOW, Error, Open, Opened
-from voxloom.stream.net.worker.service import Limits, Service
+from voxloom.stream.net.worker.service import Limits, Service, default_slots
 
 AUDIO = pipelines.bursts(3)
 BYTES = AUDIO.tobytes()
@@ -47,6 +47,16 @@ def test_no_stream_waits_for_a_resampler_to_be_compiled(tmp_path, monkeypatch):
     for rate in 11_025, 16_000, 22_050, 44_100, 48_000:
         assert peer.open(rate, str(rate), rate=rate).rate == rate
     assert set(tmp_path.glob("code/*")) == compiled != set()
+
+
+def test_with_no_number_of_slots_only_calls_may_be_many(monkeypatch, tmp_path):
+    large = Pipeline.load(pipelines.write_large(tmp_path, 1 << 16))
+    assert (default_slots(pipelines.tiny()), default_slots(large)) == (16_384, 2048)
+    monkeypatch.setattr("voxloom.stream.net.worker.service.FEW_SLOTS", 2)
+    peer = Peer(serve(slots=None), "a")
+    lives = None, None, None, False, False, False, None, True
+    answers = [peer.open(n, str(n), live=live) for n, live in enumerate(lives, 1)]
+    assert codes(x for x in answers if not isinstance(x, Opened)) == [("full", 6), ("full", 7)]
 
 
 def test_a_chunk_that_asks_is_answered_once_its_audio_has_run_well():
