@@ -17,7 +17,7 @@ from voxloom.stream import Batch, Client, Pipeline
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.tools.bench import trials
-from voxloom.tools.bench.load import PERIOD, RATE, CallLoad, Scripts
+from voxloom.tools.bench.load import PERIOD, CallLoad, Scripts
 from voxloom.tools.output.table import print_table
 
 _OFFERED = 3  # times the worker's capacity
@@ -125,11 +125,12 @@ class _ArrivingLoad(CallLoad):
     def _arrive(self, until: float) -> None:
         while self._arrivals and self._arrivals[0][0] <= until:
             _, call = self._arrivals.popleft()
-            self.streams[call] = self.client.open(call, RATE, "mulaw", wait=False)
+            self.streams[call] = self.open_call(call, wait=False)
 
-    def feed(self, calls: Array, packets: Array) -> None:
+    def feed(self, calls: Array, packets: Array, far_end: Array | None) -> None:
         admitted = self._admitted[calls]
-        super().feed(calls[admitted], packets[admitted])
+        played = None if far_end is None else far_end[admitted]
+        super().feed(calls[admitted], packets[admitted], played)
 
     def poll(self, timeout: float) -> None:
         self._arrive(time.perf_counter() - self.started)

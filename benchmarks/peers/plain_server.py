@@ -69,9 +69,9 @@ class PlainClient:
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
         self._socket.connect(address)
 
-    def open(self, id: int, rate: int, encoding: str) -> SimpleNamespace:
+    def open(self, id: int, rate: int, encoding: str, **_: object) -> SimpleNamespace:
         prefix = _CALL.pack(id)
-        return SimpleNamespace(feed=lambda packet: self._socket.send(prefix + packet))
+        return SimpleNamespace(feed=lambda packet, far_end: self._socket.send(prefix + packet))
 
     def poll(self, timeout: float) -> dict[Hashable, Result]:
         scores: dict[int, bytes] = {}

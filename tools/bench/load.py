@@ -12,15 +12,18 @@ from typing import cast
 import numpy as np
 
 from voxloom.engine.graph.cells import Array
-from voxloom.stream import Batch, Client, Event, Pipeline, Result, ragged
+from voxloom.stream import Batch, Client, Event, Hub, Pipeline, Result, ragged
 from voxloom.stream.audio.encodings import ENCODINGS, encode
 from voxloom.stream.audio.given import opened
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.net.client.blocking import RemoteStream
 from voxloom.stream.net.worker.cadence import Cadence
+from voxloom.stream.results import joined
+from voxloom.stream.runtime.chain import Chain
 
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND, CHUNK_BOUND = 50.0, 250.0  # milliseconds at the 99th percentile, for frames and for chunks
+ANSWER_BOUND = 2000.0  # and for utterances
 _SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
 _SPREAD = 8  # the fewest packets over which the calls' starts are spread
 _TICK = 0.004  # seconds between rounds of sending
@@ -37,15 +40,36 @@ class Scripts:
         self.packets = np.stack(
             [np.resize(np.roll(codes, n * shift), shape) for n in range(_SCRIPTS)]
         )
-        decode = ENCODINGS["mulaw"].decode
-        self.expected = [pipeline.score(decode(sound.tobytes()), RATE) for sound in self.packets]
-        with pipeline.hub(slots=1) as hub:
-            stream = hub.open(0, RATE, "mulaw")
-            counts = [len(stream.run(packet).scores) for packet in self.packets[0]]
+        # An echo canceller is told that each call was played what the next one says.
+        self.played = np.roll(self.packets, -1, axis=0) if pipeline.takes_far_end else None
+        self.answering = {stage.name for stage in pipeline.stage_list if stage.hears_utterances}
+        given, self.expected = self._rehearse(pipeline)
+        counts = [len(result.scores) for result in given[0]]
         self.completing = np.arange(self.length).repeat(counts)  # each frame's last packet
+        self.asking = [  # the packet that asks for each of an utterance stage's events
+            [n for n, result in enumerate(own) for x in result.events if x.stage in self.answering]
+            for own in given
+        ]
         cadence = Cadence.of(pipeline)
         self.spread = max(round(cadence.grain / PERIOD), _SPREAD)  # so frames do not end together
-        self.bound = CHUNK_BOUND if cadence.hold else BOUND
+        self.bound = ANSWER_BOUND if self.answering else CHUNK_BOUND if cadence.hold else BOUND
+
+    def far_end(self, scripts: Array, turns: Array | int) -> Array | None:
+        return None if self.played is None else self.played[scripts, turns]
+
+    def _rehearse(self, pipeline: Pipeline) -> tuple[list[list[Result]], list[Result]]:
+        """Give each script's result for every packet, with no wait for answers, and its whole."""
+        ids, paired = np.arange(_SCRIPTS), self.played is not None
+        with Hub(Chain(pipeline.stage_list, _SCRIPTS, live=False), RATE, 1) as hub:
+            streams = [hub.open(id, RATE, "mulaw", far_end=paired) for id in ids.tolist()]
+            given: list[list[Result]] = [[] for _ in streams]
+            for n in range(self.length):
+                hub.feed_many(ids.tolist(), self.packets[:, n], far_end=self.far_end(ids, n))
+                for own, stream in zip(given, streams, strict=True):
+                    own.append(stream.run(b"", far_end=b"" if paired else None))
+            return given, [
+                joined([*own, x.finish()]) for own, x in zip(given, streams, strict=True)
+            ]
 
 
 def encoded(recording: Path, rate: int, encoding: str) -> Array:
@@ -107,14 +131,20 @@ class CallLoad:
         self._events: dict[Hashable, list[Event]] = {call: [] for call in range(calls)}
         self._wrong = np.zeros(calls, np.bool_)
         self._latencies: list[Array] = []  # in seconds
+        self._answered = np.zeros(calls, np.int64)
+        self._waits: list[float] = []  # the latencies of those answers
         self._ended = 0
 
     def open(self) -> None:
         for call in np.random.default_rng(0).permutation(self.calls).tolist():
-            self.streams[call] = self.client.open(call, RATE, "mulaw")
+            self.streams[call] = self.open_call(call)
 
-    def feed(self, calls: Array, packets: Array) -> None:
-        self.client.feed_many(calls.tolist(), packets)
+    def open_call(self, call: int, wait: bool = True) -> RemoteStream:
+        paired = self.scripts.played is not None
+        return self.client.open(call, RATE, "mulaw", wait=wait, far_end=paired)
+
+    def feed(self, calls: Array, packets: Array, far_end: Array | None) -> None:
+        self.client.feed_many(calls.tolist(), packets, far_end=far_end)
 
     def poll(self, timeout: float) -> None:
         for batch in self.client.poll_batches(timeout):
@@ -135,18 +165,23 @@ class CallLoad:
             before, self.started = _clocks(pid), time.perf_counter()
             deadline = self._talk()
             elapsed, theirs, ours, stolen = _clocks(pid) - before
-            while self.missing and time.perf_counter() < deadline:
+            while (self.missing or self._unanswered()) and time.perf_counter() < deadline:
                 self.poll(_TICK)
         finally:
             gc.enable()
         p50 = p99 = longest = math.inf
-        if not self.missing:
-            p50, p99, longest = np.percentile(np.concatenate(self._latencies), [50, 99, 100]) * 1000
+        if not (self.missing or self._unanswered()):
+            latencies = np.array(self._waits) if self._waits else np.concatenate(self._latencies)
+            p50, p99, longest = np.percentile(latencies, [50, 99, 100]) * 1000
             self.finish()
         peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
         usage = theirs / elapsed, ours / elapsed, stolen, int(peak) * 1024 / 1e6
         wrong = int(self._wrong.sum())
         return Trial(len(self.streams), p50, p99, longest, self.missing, wrong, *usage)
+
+    def _unanswered(self) -> bool:
+        asking, calls = self.scripts.asking, self.streams if self.scripts.answering else ()
+        return any(self._answered[call] < len(asking[call % _SCRIPTS]) for call in calls)
 
     def _talk(self) -> float:
         """Send every packet when it is due, or give up. Returns until when to wait for the rest."""
@@ -161,7 +196,8 @@ class CallLoad:
                 turns, ids = np.divmod(np.arange(first, min(first + calls, due)), calls)
                 turns -= self.starts[ids]
                 talking = (turns >= 0) & (turns < scripts.length)
-                self.feed(ids[talking], scripts.packets[ids[talking] % _SCRIPTS, turns[talking]])
+                said = ids[talking] % _SCRIPTS, turns[talking]
+                self.feed(ids[talking], scripts.packets[said], scripts.far_end(*said))
             sent = due
             while (left := now + _TICK - time.perf_counter()) > 0:
                 self.poll(left)
@@ -181,25 +217,42 @@ class CallLoad:
         errors = abs(_values(batch) - self._expected[owners % _SCRIPTS, places])
         self._wrong[owners[~(errors <= self.tolerance)]] = True
         self._checked[calls] += counts
-        for call, events in batch.events.items():
+        for call, events in cast(dict[int, list[Event]], batch.events).items():
             self._events[call] += events
+            if self.scripts.answering:
+                self._time_answers(call, events, now)
         for call in cast(dict[int, int], batch.ended):
-            self._wrong[call] |= self._checked[call] != self._expected.shape[1]
-            self._wrong[call] |= self._events[call] != self.scripts.expected[call % _SCRIPTS].events
+            events, expected = self._events[call], self.scripts.expected[call % _SCRIPTS].events
+            if self.scripts.answering:  # Answers fall among the other events when they are ready.
+                events, expected = (sorted(x, key=_stage) for x in (events, expected))
+            self._wrong[call] |= (
+                self._checked[call] != self._expected.shape[1] or events != expected
+            )
             self._ended += 1
+
+    def _time_answers(self, call: int, events: list[Event], now: float) -> None:
+        count = sum(event.stage in self.scripts.answering for event in events)
+        turns = self.scripts.asking[call % _SCRIPTS][self._answered[call] :][:count]
+        self._waits += [now - (x + self.starts[call] + call / self.calls) * PERIOD for x in turns]
+        self._answered[call] += count
 
 
 class SingleCallLoad(CallLoad):
     """The same calls, with a `feed` for each packet and a `Result` for each stream."""
 
-    def feed(self, calls: Array, packets: Array) -> None:
+    def feed(self, calls: Array, packets: Array, far_end: Array | None) -> None:
         each = packets.view(f"V{PACKET}").ravel().tolist()
-        for call, packet in zip(calls.tolist(), each, strict=True):
-            self.streams[call].feed(packet)
+        played = [None] * len(each) if far_end is None else far_end
+        for call, packet, other in zip(calls.tolist(), each, played, strict=True):
+            self.streams[call].feed(packet, far_end=other)
 
     def poll(self, timeout: float) -> None:
         if results := self.client.poll(timeout):
             self.record(Batch.of(results))
+
+
+def _stage(event: Event) -> str:
+    return event.stage or ""
 
 
 def _values(results: Result | Batch) -> Array:

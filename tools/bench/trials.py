@@ -19,7 +19,7 @@ from voxloom.engine import Engine
 from voxloom.engine.backend import offsets
 from voxloom.stream import Client, Pipeline
 from voxloom.stream.net.addresses import Address
-from voxloom.stream.net.worker.service import Limits
+from voxloom.stream.net.worker.service import FEW_SLOTS, Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.stream.server.roles import CoordinatorRole, ProxyRole, WorkerRole
 from voxloom.stream.server.supervisor import Supervisor
@@ -80,15 +80,18 @@ def network_alone(pipeline: Pipeline) -> int:
 
 
 def most(attempt: Callable[[int], Trial], calls: int, bound: float) -> Trial | None:
-    """The largest load within the bound: grow or shrink until it is bracketed, then bisect."""
-    best, low, high = None, 0, None
-    while calls not in (low, high) and (high is None or high > low * _PRECISION):
-        trial = attempt(calls)
+    """The largest load within the bound: bracket it in widening steps, and then bisect."""
+    best, low, high, factor = None, 0, None, _PRECISION
+    while calls not in (low, high) and (high is None or high > math.ceil(low * _PRECISION)):
+        trial, factor = attempt(calls), min(factor**2, 2)
         if trial.within(bound):
             best, low = trial, calls
         else:
             high = calls
-        calls = min(math.ceil(low * 1.6), MAX_SLOTS) if high is None else (low + high) // 2
+        if high is None:
+            calls = min(math.ceil(low * factor), MAX_SLOTS)
+        else:
+            calls = (low + high) // 2 if low else int(high / factor)
     return best
 
 
@@ -98,7 +101,8 @@ def row_of(trial: Trial, name: str) -> list[str]:
 
 def shown(name: str, trial: Trial) -> Trial:
     """Report a trial on standard error as soon as it ends, and return it."""
-    click.echo(f"{name}: {trial.calls:,} calls, p99 {trial.p99:.1f} ms", err=True)
+    wrong = f", {trial.wrong:,} wrong" if trial.wrong else ""
+    click.echo(f"{name}: {trial.calls:,} calls, p99 {trial.p99:.1f} ms{wrong}", err=True)
     return trial
 
 
@@ -110,7 +114,7 @@ def trial_of(model: str, scripts: Scripts, calls: int, singly: bool) -> Trial:
 @contextmanager
 def served(model: str, calls: int, by_load: bool = False) -> Iterator[tuple[Address, int]]:
     """A server on one core: its address, and its only worker's process id."""
-    limits = Limits(slots=max(calls, Limits.slots), by_load=by_load)
+    limits = Limits(slots=max(calls, FEW_SLOTS), by_load=by_load)
     with Supervisor() as supervisor:
         with one_core():
             server = serve(supervisor, [model], limits, workers=1)

@@ -56,7 +56,9 @@ def calls_command(
     Calls are 8 kHz mu-law in 20 ms packets, and start at random times. Latency runs from when the
     packet that completes a frame is due to its result, and every result is checked. A server holds
     its calls if none loses anything and the 99th percentile is under 50 ms, or under 250 ms for a
-    model that takes chunks of over 80 ms. The exit status is 1 unless every run does.
+    model that takes chunks of over 80 ms. With an utterance stage, the latency is that of its
+    transcripts or turns, and must be under 2 s; give --calls, since only the detector is timed
+    alone. The exit status is 1 unless every run holds its calls.
 
     \b
     Examples:
@@ -75,12 +77,12 @@ def calls_command(
     def told(calls: int) -> str:
         return f"{calls:,} calls, {calls / allowed:.0%} of that"
 
-    scripts = Scripts(pipeline, speech, seconds)
+    scripts = Scripts(pipeline, speech, seconds if runs else trial_seconds)
     done = [attempt("run", scripts, calls) for _ in range(runs)]
     rows = [trials.row_of(trial, f"run {number}") for number, trial in enumerate(done, 1)]
     lines = [f"The network's step alone would allow {allowed:,} calls on the worker's core."]
     if search:
-        short = Scripts(pipeline, speech, trial_seconds)
+        short = Scripts(pipeline, speech, trial_seconds) if runs else scripts
         if best := trials.most(partial(attempt, "search", short), calls, short.bound):
             rows.append(trials.row_of(best, "most"))
             lines.append(f"{told(best.calls)}, were the most under {short.bound:g} ms.")
