@@ -138,9 +138,9 @@ class Service:
         for pipeline, served in zip(self._pipelines, self._served.values(), strict=True):
             if self.limits.by_load:
                 served.costs = warmup.measure(pipeline, self.slots, self.clock)
-                warmup.time_answers(served.heard)
             elif served.cadence.hold:  # A large model's first batches wait for its weights' pages.
                 warmup.measure(pipeline, self.slots, self.clock)
+            warmup.time_answers(served.heard)  # A model's first answer takes several times as long.
 
     def listing(self, key: str | None = None) -> Listing:
         """The worker's entry in the directory, given the public key that it listens with."""
@@ -332,7 +332,7 @@ class Service:
             raise StreamError("full", f"a client may have {count} streams on a worker")
         # A stream that fails over and makes no claim to be a call is taken, and waits its turn.
         may_be_call = request.live or (request.live is None and request.fingerprint is None)
-        if may_be_call and not self._has_time(served, request.rate):
+        if may_be_call and self.limits.by_load and not self._has_time(served, request.rate):
             calls = self._dispatcher.calls
             raise StreamError("full", f"the worker has no time for more than its {calls:,} calls")
         return served
