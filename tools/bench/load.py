@@ -24,8 +24,10 @@ from voxloom.stream.runtime.chain import Chain
 RATE, PACKET, PERIOD = 8000, 160, 0.02
 BOUND, CHUNK_BOUND = 50.0, 250.0  # milliseconds at the 99th percentile, for frames and for chunks
 ANSWER_BOUND = 2000.0  # and for utterances
-_SCRIPTS = 13  # different calls, so that a result that went to the wrong one is seen
+# Calls differ, so that a result that went to the wrong one is seen. Utterances are slow to check.
+_SCRIPTS, _ANSWERED_SCRIPTS = 13, 3
 _SPREAD = 8  # the fewest packets over which the calls' starts are spread
+_UTTERANCE = 4.0  # seconds over which they are spread if their utterances are answered
 _TICK = 0.004  # seconds between rounds of sending
 _HOPELESS = 2.0  # seconds of delay at which a run is given up
 
@@ -35,14 +37,15 @@ class Scripts:
 
     def __init__(self, pipeline: Pipeline, recording: Path, seconds: float) -> None:
         self.length = max(round(seconds / PERIOD), 1)  # packets
+        self.answering = {stage.name for stage in pipeline.stage_list if stage.hears_utterances}
+        self.count = _ANSWERED_SCRIPTS if self.answering else _SCRIPTS
         codes = encoded(recording, RATE, "mulaw")
-        shape, shift = (self.length, PACKET), len(codes) // _SCRIPTS
+        shape, shift = (self.length, PACKET), len(codes) // self.count
         self.packets = np.stack(
-            [np.resize(np.roll(codes, n * shift), shape) for n in range(_SCRIPTS)]
+            [np.resize(np.roll(codes, n * shift), shape) for n in range(self.count)]
         )
         # An echo canceller is told that each call was played what the next one says.
         self.played = np.roll(self.packets, -1, axis=0) if pipeline.takes_far_end else None
-        self.answering = {stage.name for stage in pipeline.stage_list if stage.hears_utterances}
         given, self.expected = self._rehearse(pipeline)
         counts = [len(result.scores) for result in given[0]]
         self.completing = np.arange(self.length).repeat(counts)  # each frame's last packet
@@ -51,7 +54,8 @@ class Scripts:
             for own in given
         ]
         cadence = Cadence.of(pipeline)
-        self.spread = max(round(cadence.grain / PERIOD), _SPREAD)  # so frames do not end together
+        grain = _UTTERANCE if self.answering else cadence.grain
+        self.spread = max(round(grain / PERIOD), _SPREAD)  # so that frames do not end together
         self.bound = ANSWER_BOUND if self.answering else CHUNK_BOUND if cadence.hold else BOUND
 
     def far_end(self, scripts: Array, turns: Array | int) -> Array | None:
@@ -59,8 +63,8 @@ class Scripts:
 
     def _rehearse(self, pipeline: Pipeline) -> tuple[list[list[Result]], list[Result]]:
         """Give each script's result for every packet, with no wait for answers, and its whole."""
-        ids, paired = np.arange(_SCRIPTS), self.played is not None
-        with Hub(Chain(pipeline.stage_list, _SCRIPTS, live=False), RATE, 1) as hub:
+        ids, paired = np.arange(self.count), self.played is not None
+        with Hub(Chain(pipeline.stage_list, self.count, live=False), RATE, 1) as hub:
             streams = [hub.open(id, RATE, "mulaw", far_end=paired) for id in ids.tolist()]
             given: list[list[Result]] = [[] for _ in streams]
             for n in range(self.length):
@@ -128,6 +132,7 @@ class CallLoad:
         self.missing = calls * len(scripts.completing)  # the frames that have no result yet
         self._expected = np.stack([_values(result) for result in scripts.expected])
         self._frames, self._checked = np.zeros((2, calls), np.int64)
+        self._script = np.arange(calls) % scripts.count
         self._events: dict[Hashable, list[Event]] = {call: [] for call in range(calls)}
         self._wrong = np.zeros(calls, np.bool_)
         self._latencies: list[Array] = []  # in seconds
@@ -181,7 +186,7 @@ class CallLoad:
 
     def _unanswered(self) -> bool:
         asking, calls = self.scripts.asking, self.streams if self.scripts.answering else ()
-        return any(self._answered[call] < len(asking[call % _SCRIPTS]) for call in calls)
+        return any(self._answered[call] < len(asking[self._script[call]]) for call in calls)
 
     def _talk(self) -> float:
         """Send every packet when it is due, or give up. Returns until when to wait for the rest."""
@@ -196,7 +201,7 @@ class CallLoad:
                 turns, ids = np.divmod(np.arange(first, min(first + calls, due)), calls)
                 turns -= self.starts[ids]
                 talking = (turns >= 0) & (turns < scripts.length)
-                said = ids[talking] % _SCRIPTS, turns[talking]
+                said = self._script[ids[talking]], turns[talking]
                 self.feed(ids[talking], scripts.packets[said], scripts.far_end(*said))
             sent = due
             while (left := now + _TICK - time.perf_counter()) > 0:
@@ -214,7 +219,7 @@ class CallLoad:
             self.missing -= len(turns)
         counts = batch.frames * batch.scores.shape[1] if batch.audio is None else batch.samples
         owners, places = calls.repeat(counts), ragged.ramps(self._checked[calls], counts)
-        errors = abs(_values(batch) - self._expected[owners % _SCRIPTS, places])
+        errors = abs(_values(batch) - self._expected[self._script[owners], places])
         self._wrong[owners[~(errors <= self.tolerance)]] = True
         self._checked[calls] += counts
         for call, events in cast(dict[int, list[Event]], batch.events).items():
@@ -222,7 +227,7 @@ class CallLoad:
             if self.scripts.answering:
                 self._time_answers(call, events, now)
         for call in cast(dict[int, int], batch.ended):
-            events, expected = self._events[call], self.scripts.expected[call % _SCRIPTS].events
+            events, expected = self._events[call], self.scripts.expected[self._script[call]].events
             if self.scripts.answering:  # Answers fall among the other events when they are ready.
                 events, expected = (sorted(x, key=_stage) for x in (events, expected))
             self._wrong[call] |= (
@@ -232,7 +237,7 @@ class CallLoad:
 
     def _time_answers(self, call: int, events: list[Event], now: float) -> None:
         count = sum(event.stage in self.scripts.answering for event in events)
-        turns = self.scripts.asking[call % _SCRIPTS][self._answered[call] :][:count]
+        turns = self.scripts.asking[self._script[call]][self._answered[call] :][:count]
         self._waits += [now - (x + self.starts[call] + call / self.calls) * PERIOD for x in turns]
         self._answered[call] += count
 

@@ -33,6 +33,12 @@ def command() -> None:
 )
 @click.option("--share", type=click.FloatRange(0, 1, min_open=True), default=0.5, show_default=True)
 @click.option("--singly", is_flag=True, help="Use `feed` and `poll`, not the array calls.")
+@click.option(
+    "--bound",
+    type=click.FloatRange(0, min_open=True),
+    metavar="MS",
+    help="The 99th percentile to stay under.  [default: see above]",
+)
 @click.option("--seconds", type=trials.SECONDS, default=60, show_default=True, help="Of each run.")
 @click.option("--runs", type=click.IntRange(0), default=3, show_default=True)
 @click.option(
@@ -45,6 +51,7 @@ def calls_command(
     calls: int | None,
     share: float,
     singly: bool,
+    bound: float | None,
     seconds: float,
     runs: int,
     search: bool,
@@ -78,15 +85,16 @@ def calls_command(
         return f"{calls:,} calls, {calls / allowed:.0%} of that"
 
     scripts = Scripts(pipeline, speech, seconds if runs else trial_seconds)
+    bound = bound or scripts.bound
     done = [attempt("run", scripts, calls) for _ in range(runs)]
     rows = [trials.row_of(trial, f"run {number}") for number, trial in enumerate(done, 1)]
     lines = [f"The network's step alone would allow {allowed:,} calls on the worker's core."]
     if search:
         short = Scripts(pipeline, speech, trial_seconds) if runs else scripts
-        if best := trials.most(partial(attempt, "search", short), calls, short.bound):
+        if best := trials.most(partial(attempt, "search", short), calls, bound):
             rows.append(trials.row_of(best, "most"))
-            lines.append(f"{told(best.calls)}, were the most under {short.bound:g} ms.")
-    held = sum(trial.within(scripts.bound) for trial in done)
+            lines.append(f"{told(best.calls)}, were the most under {bound:g} ms.")
+    held = sum(trial.within(bound) for trial in done)
     if done:
         lines.append(f"{told(calls)}, held in {held} of {runs} runs of {seconds:g} s.")
     print_table([trials.HEADINGS, *rows], "<>")
