@@ -36,7 +36,7 @@ MAX_LEVEL = 32
 # at the native rate follow it.
 STREAM = Struct(
     "width channels "  # the bytes and the values in a sample; a second value is the far end's
-    "levels* "  # what each byte stands for, if a value has only one
+    "alaw "  # whether a value of one byte is in A-law, and not in mu-law
     "inward* outward* far* "  # the filters to and from the native rate, and the far end's; or null
     "tapped kept* room "  # whether to give out its first channel too: at `kept`, if so many fit
     "partial "  # the bytes of a sample whose rest has not come

@@ -46,18 +46,35 @@ def source(target: Target) -> str:
 
 def _decode(target: Target) -> Function:
     """Emit a function that turns `count` whole values of `width` bytes each into floats."""
-    f = Function("decode", target, [POINTER, POINTER, I64, I64, POINTER])
-    samples, data, count, width, levels = f.parameters
-    with f.when(width.equals(1)), f.loop(0, count) as i:
-        samples.put(i, levels.item(data.item(i, I8).convert("zext", I64), F32))
-    with f.when(width.equals(2)):
-        whole = count - count % target.width
+    f = Function("decode", target, [POINTER, POINTER, I64, I64, I64])
+    samples, data, count, width, alaw = f.parameters
+    whole, is_byte = count - count % target.width, width.equals(1)
+    for applies, kind, level in (
+        (is_byte & alaw.equals(0), I8, _mulaw),
+        (is_byte & alaw.differs(0), I8, _alaw),
+        (width.equals(2), I16, lambda value: value),
+    ):
         for first, end, lanes in (0, whole, target.width), (whole, count, 0):
-            with f.loop(first, end, max(lanes, 1)) as i:
-                samples.put(i, data.item(i, I16.times(lanes)).convert("sitofp", F32) * 2**-15)
+            with f.when(applies), f.loop(first, end, max(lanes, 1)) as i:
+                value = level(data.item(i, kind.times(lanes)).convert("sext", I32))
+                samples.put(i, value.convert("sitofp", F32) * 2**-15)
     with f.when(width.equals(4)):
         samples.copy_from(data, count * 4)
     return f
+
+
+def _mulaw(byte: Value) -> Value:
+    """Expand G.711 by its formula, which a vector does several times faster than by a table."""
+    code = byte ^ -1
+    magnitude = (((code & 15) * 8 + 132) << (code >> 4 & 7)) - 132
+    return (code < 0).select(0 - magnitude, magnitude)
+
+
+def _alaw(byte: Value) -> Value:
+    code = byte ^ 0x55
+    segment, step = code >> 4 & 7, (code & 15) * 16 + 8
+    magnitude = (segment > 0).select((step + 256) << segment >> 1, step)
+    return (code < 0).select(magnitude, 0 - magnitude)
 
 
 class _TurnEmitter:
@@ -94,6 +111,15 @@ class _TurnEmitter:
         first = self._record(slot).at(start)
         with self.f.loop(0, size + 63, 64) as at:
             first.at(at).prefetch(2)
+
+    def _prefetch_after(self, i: Value) -> None:
+        """Fetch the next stream's first packet, and the own part of the record after that."""
+        turn, later = self.turn, self._later_slot(i, 2)
+        self._prefetch(later, 0, 1)
+        self._prefetch(later, turn.own, (turn.pitch - turn.own).min(_FETCHED))
+        packet = self.packets.record(PACKET, self._stream(self._later_slot(i, 1)).head)
+        for at in range(0, 256, 64):
+            self.audio.at(packet.start + at).prefetch()
 
     def _later_slot(self, i: Value, by: int) -> Value:
         return self.turn.reports.record(REPORT, (i + by).min(self.turn.streams - 1)).slot
@@ -235,9 +261,7 @@ class _TurnEmitter:
         with f.repeat_while(lambda: (next.value < turn.streams) & (ready.value < _TOGETHER)):
             report = turn.reports.record(REPORT, next.value)
             slot, s = report.slot, self._stream(report.slot)
-            later = self._later_slot(next.value, 2)
-            self._prefetch(later, 0, 1)
-            self._prefetch(later, turn.own, (turn.pitch - turn.own).min(_FETCHED))
+            self._prefetch_after(next.value)
             report.flags = s.ending * structs.ENDED
             turn.flags |= report.flags
             with f.when(self._alive(slot)):
@@ -344,7 +368,7 @@ class _TurnEmitter:
         held = f.variable(self.turn.taken.item(slot) % width)
 
         def decode_values(data: Value, count: Value, size: Value) -> None:
-            f.call(None, self.decode, at.value, data, count, size, s.levels)
+            f.call(None, self.decode, at.value, data, count, size, s.alaw)
             at.value = at.value.at(count * 4)
 
         def decode(data: Value, count: Value) -> None:

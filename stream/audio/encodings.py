@@ -19,7 +19,6 @@ _INT16_STEP = np.float32(1 / 32768)
 class Encoding:
     width: int  # bytes in a sample
     decode: Callable[[Bytes], Array]  # whole samples to new float32, full scale being 1
-    levels: Array | None = None  # what each byte stands for, if a sample has one
     silence: bytes = b"\0"  # repeated
 
 
@@ -48,9 +47,7 @@ def _alaw_levels() -> Array:
 def _companded(levels: Array, silence: bytes) -> Encoding:
     table = levels.astype(np.float32) * _INT16_STEP
     # No byte is out of range, and "wrap" is the quickest way of saying so.
-    return Encoding(
-        1, lambda data: table.take(np.frombuffer(data, np.uint8), mode="wrap"), table, silence
-    )
+    return Encoding(1, lambda data: table.take(np.frombuffer(data, np.uint8), mode="wrap"), silence)
 
 
 ENCODINGS = {

@@ -8,7 +8,6 @@ from voxloom.engine.backend import Backend, RingView, State, offsets
 from voxloom.engine.graph.cells import Array
 from voxloom.engine.graph.nodes import DRAINED, SATURATIONS
 from voxloom.engine.structs import MIRROR, REFLECT, STREAM, ZERO
-from voxloom.stream.audio.encodings import ENCODINGS
 from voxloom.stream.audio.resample import Resampler
 from voxloom.stream.audio.sample_format import FLOAT_SIZE, SampleFormat, SampleFormats
 from voxloom.stream.stages.assembly import OUTPUT
@@ -92,9 +91,9 @@ class Records:
     def reset(self, slot: int, rate: int, format: SampleFormat) -> None:
         self.state.reset(slot)
         self.resumed_saturations[slot] = 0
-        stream, encoding = self.streams[slot], ENCODINGS[format.encoding]
+        stream = self.streams[slot]
         stream["width"], stream["channels"] = format.width, format.channels
-        stream["levels"] = 0 if encoding.levels is None else encoding.levels.ctypes.data
+        stream["alaw"] = format.encoding == "alaw"
         for name, resampler in self.filters[rate].items():
             stream[_FIELDS[name]] = resampler.words.ctypes.data
             resampler.history.recent[slot] = resampler.history.seen[slot] = 0
