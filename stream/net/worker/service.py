@@ -343,8 +343,7 @@ class Service:
 
     def _has_time(self, served: ServedStreams, rate: int | None) -> bool:
         def fits() -> bool:
-            can_answer = not self.limits.by_load or self._dispatcher.can_answer(served)
-            return self._dispatcher.fits(served.cost(rate)) and can_answer
+            return self._dispatcher.fits(served.cost(rate)) and self._dispatcher.can_answer(served)
 
         if self._opened_since_full and not fits():
             self._feed_inbox()  # Their audio may show that the newest streams are files.
