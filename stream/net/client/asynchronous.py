@@ -18,7 +18,8 @@ class AsyncStream(StreamBase):
     async def feed(
         self, audio: Audio, timeout: float | None = 1.0, *, far_end: Audio | None = None
     ) -> None:
-        await self._client._await(self._feed(*self._packet(audio, far_end), timeout))
+        if not (type(audio) is bytes and far_end is None and self._offer_bytes(audio)):
+            await self._client._await(self._feed(*self._packet(audio, far_end), timeout))
 
     async def run(self, audio: Audio, *, far_end: Audio | None = None) -> Result:
         return await self._client._await(self._run_audio(*self._packet(audio, far_end)))

@@ -26,15 +26,8 @@ class RemoteStream(StreamBase):
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         `far_end` is what was played meanwhile, and is as long. Left out, it is silence.
         """
-        if type(audio) is bytes and far_end is None and not self._pairing:
-            data, floats = audio, False
-        else:
-            data, floats = self._packet(audio, far_end)
-        if not self._io.forked:  # Nearly every packet fits, and needs no generator.
-            with self._io.lock:
-                if self._offer(data, floats):
-                    return
-        self._client._run(self._feed(data, floats, timeout))
+        if not (type(audio) is bytes and far_end is None and self._offer_bytes(audio)):
+            self._client._run(self._feed(*self._packet(audio, far_end), timeout))
 
     def run(self, audio: Audio, *, far_end: Audio | None = None) -> Result:
         """Feed, wait until all the stream's audio has run, and take its results, if any."""

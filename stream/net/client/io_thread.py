@@ -47,15 +47,15 @@ class IoThread:
         self._connections: dict[WorkerSession, Connection] = {}
         self._waker = Waker(self._poller)
         self._audio_due = -math.inf  # when the next messages of audio may go
-        self._awake = False  # whether it will soon look for audio without being woken
+        self.awake = False  # whether it will soon look for audio without being woken
         self._thread = threading.Thread(target=self._run, name="voxloom-client", daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
         """Have new audio sent, at the usual pace."""
-        if not self._awake:
+        if not self.awake:
             self._waker.wake()
-            self._awake = True
+            self.awake = True
 
     def hurry(self, audio: bool = False) -> None:
         """Have a request sent at once, and with `audio`, all the audio that came before it."""
@@ -102,7 +102,8 @@ class IoThread:
             except StreamError as error:
                 self._hang_up(session, error, now)
 
-        if now >= self._audio_due and core.send_audio():
+        is_paced = now < self._audio_due + _PACE  # If so, more audio is likely to come soon.
+        if core.table.unsent and now >= self._audio_due and core.send_audio():
             self._audio_due = now + _PACE
         searching = bool(core.searching)
         pause = core.search(now) if searching else _IDLE
@@ -112,8 +113,8 @@ class IoThread:
 
         if ready or searching or core.table.results.batches:
             self.changed.notify_all()
-        self._awake = now < self._audio_due
-        return min(pause, self._audio_due - now) if self._awake else pause
+        self.awake = now < self._audio_due and (is_paced or core.table.unsent)
+        return min(pause, self._audio_due - now) if self.awake else pause
 
     def _read_coordinator(self) -> None:
         placement = self._core.placement

@@ -266,11 +266,14 @@ class ClientBase:
 class StreamBase(EventIterator):
     """The base of `RemoteStream` and `AsyncStream`."""
 
+    __slots__ = ("_io", "_row", "_table")  # With many streams, each line of memory is a cache miss.
+
     def __init__(self, client: ClientBase, machine: StreamMachine) -> None:
         self.id, self.rate, self.encoding = machine.id, machine.rate, machine.format.encoding
         self._client, self._machine = client, machine
         self._io, self._core, self._table = client._io, client._core, client._table
         self._pairing = self._table.pairings.get(self.id)
+        self._row = 0 if self._pairing else machine.row  # for as long as it takes plain bytes
         self._claims: list[str] = []  # the calls that wait for its results: "run" or "finish"
 
     @property
@@ -308,6 +311,16 @@ class StreamBase(EventIterator):
         if exact and not format.spare(self.offset):
             return np.asarray(audio, "<i2").tobytes(), False
         return data, floats
+
+    def _offer_bytes(self, data: bytes) -> bool:
+        """Take the lock, and a packet if it is as nearly all are. That needs no generator."""
+        io = self._io
+        if io.forked or io.closed:
+            return False
+        with io.lock:
+            if (taken := self._table.offer_bytes(self._row, data)) and not io.awake:
+                io.wake()
+        return taken
 
     def _offer(self, data: bytes, floats: bool) -> bool:
         """Take a packet if nothing stands in its way. Otherwise it needs the checks of `_feed`."""
@@ -374,6 +387,7 @@ class StreamBase(EventIterator):
 
     def _abort(self) -> Request[None]:
         if self._machine.row and "finish" not in self._claims:
+            self._row = 0
             self._core.abort(self._machine)
             self._io.hurry()
             self._io.changed.notify_all()
@@ -384,6 +398,7 @@ class StreamBase(EventIterator):
         self._client._check(stream)
         if self._pairing and self._pairing.rest:  # so that the worker warns of it
             self._force(self._pairing.rest, False)
+        self._row = 0
         self._core.finish(stream)
         io.wake()
         io.changed.notify_all()

@@ -9,30 +9,33 @@ class ResultQueue:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self.claimed: dict[Hashable, int] = {}  # rows whose results are for `finish` or `run`
-        self._by_stream: dict[Hashable, list[Result]] = {}  # these came before any of `batches`
+        # These came before any of `batches`. Few streams have more than one, and need a list.
+        self._first: dict[Hashable, Result] = {}
+        self._later: dict[Hashable, list[Result]] = {}
 
     def ready(self) -> bool:
         """Whether there is anything to poll."""
         if self.claimed:
             self._unpack()
-        return bool(self.batches) or not self._by_stream.keys() <= self.claimed.keys()
+        return bool(self.batches) or not self._first.keys() <= self.claimed.keys()
 
     def has(self, id: Hashable) -> bool:
         self._unpack()
-        return id in self._by_stream
+        return id in self._first
 
     def take(self, id: Hashable) -> list[Result]:
-        self._unpack()
-        return self._by_stream.pop(id, [])
+        return [self._first.pop(id), *self._later.pop(id, ())] if self.has(id) else []
 
     def take_results(self) -> dict[Hashable, Result]:
         self._unpack()
-        waiting = self._by_stream
-        self._by_stream = {id: waiting.pop(id) for id in self.claimed if id in waiting}
-        return {id: joined(parts) for id, parts in waiting.items()}
+        results = self._first
+        self._first = {id: results.pop(id) for id in self.claimed if id in results}
+        for id in self._later.keys() - self._first.keys():
+            results[id] = joined([results[id], *self._later.pop(id)])
+        return results
 
     def take_batches(self) -> list[Batch]:
-        if not (self.claimed or self._by_stream):
+        if not (self.claimed or self._first):
             batches, self.batches = self.batches, []
             return batches
         by_width: dict[int, dict[Hashable, Result]] = {}
@@ -42,6 +45,10 @@ class ResultQueue:
 
     def _unpack(self) -> None:
         batches, self.batches = self.batches, []
-        for batch in batches:
-            for id, result in batch.results():
-                self._by_stream.setdefault(id, []).append(result)
+        for results in map(Batch.by_id, batches):
+            if self._first:
+                for id in results.keys() & self._first.keys():
+                    self._later.setdefault(id, []).append(results.pop(id))
+                self._first |= results
+            else:
+                self._first = results

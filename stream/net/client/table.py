@@ -22,6 +22,7 @@ from voxloom.stream.stages.stage import MAX_STAGES
 EPOCHS = 1 << 32  # the number of different epochs
 _NEVER = 1 << 62  # an offset or count that no stream reaches
 _ROOM = MAX_MESSAGE - 2 * FLOAT_SIZE * WINDOW - 256  # a message this full still takes any chunk
+_INBOX = 1 << 14  # bytes of a row, since each packet is joined to those before it
 _REPLAY_SECONDS = 3  # a little more than lies between two snapshots
 # These are counted. Each stage has a count of its own output, and one of its events.
 _FRAMES, _SAMPLES, _STAGES = range(3)
@@ -47,8 +48,11 @@ class StreamTable:
         self.buffer_seconds, self.results = buffer_seconds, ResultQueue()
         self.open_rows: dict[Hashable, int] = {}  # of the streams that can be fed, by id
         self.pairings: dict[Hashable, Pairing] = {}  # of those that are fed a far end
+        self.unsent = False  # whether there may be audio or flags that have not been sent
         self._audio = ReplayBuffer()
+        self._inbox: dict[int, bytes] = {}  # by row: the newest bytes, which are stored together
         self._sending, self._progress = np.zeros((2, 6, 1), np.int64)
+        self._feeding = np.array([[0], [-1]], np.int64)
         self._counts = np.zeros((3, _EVENTS + 1 + MAX_STAGES, 1), np.int64)
         self._marks, self._objects = np.zeros((2, 1), np.bool_), np.zeros((2, 1), object)
         self._makes_audio = False
@@ -63,7 +67,10 @@ class StreamTable:
         """Double the number of rows. Each column is a view of one of these blocks."""
         self._sending, self._progress = doubled(self._sending), doubled(self._progress)
         self._marks, self._objects = doubled(self._marks), doubled(self._objects)
-        self._counts = doubled(self._counts)
+        self._counts, self._feeding = doubled(self._counts), doubled(self._feeding)
+        # Bytes need no check up to an offset. For one entry, a view is quicker than NumPy.
+        self._fed, self._unchecked = self._feeding
+        self._fed_view, self._unchecked_view = self._fed.data, self._unchecked.data
         # A key joins a session's number and an epoch, and is 0 while no worker has the stream.
         # The flags go with the next chunk that reaches the end of the audio.
         self._key, self._slot, self._window, self._sent, self._credit, self._flags = self._sending
@@ -85,7 +92,8 @@ class StreamTable:
         row, second = self._free.pop(), format.offset(rate)
         self._audio.open(row, format, offset, _REPLAY_SECONDS * second)
         self._ids[row], self._s16le[row] = id, format.encoding == "s16le"
-        self._done[row] = self._polled[row] = offset
+        self._done[row] = self._polled[row] = self._fed[row] = offset
+        self._unchecked[row] = -1
         self._limit[row] = min(self.buffer_seconds * second, _NEVER)
         self._counts[..., row], self._unread[row], self._saved[row] = 0, False, -1
         self._snapshots[row], self._at[row], self._size[row] = snapshot, 0, len(snapshot)
@@ -97,11 +105,12 @@ class StreamTable:
         self.pairings.pop(self._ids[row], None)
         self.results.claimed.pop(self._ids[row], None)
         self._objects[:, row] = None
+        self._inbox.pop(row, None)
         self._audio.close(row)
         self._free.append(row)
 
     def fed(self, row: int) -> int:
-        return int(self._audio.fed.item(row))
+        return int(self._fed_view[row])
 
     def offsets(self, row: int) -> Offsets:
         kept = self._audio.kept.item(row)
@@ -109,13 +118,28 @@ class StreamTable:
 
     # Audio.
 
+    def offer_bytes(self, row: int, data: bytes) -> bool:
+        """Take a live packet at the least cost, unless it needs the checks of `offer`."""
+        end = self._fed_view[row] + len(data)
+        if end > self._unchecked_view[row]:
+            return False
+        self._inbox[row] = self._inbox.get(row, b"") + data
+        self._fed_view[row], self.unsent = end, True
+        return True
+
     def offer(self, row: int, format: SampleFormat, data: bytes, floats: bool) -> bool:
         """Take one packet quickly, unless it is one of the few that need the checks of `feed`."""
-        fed = self._audio.fed.item(row)
+        fed = self._fed_view[row]
         end = fed + format.advance(len(data), floats)
-        if end - self._polled.item(row) > self._limit.item(row) or (floats and format.spare(fed)):
+        most = self._polled.item(row) + self._limit.item(row)
+        if end > most or (floats and format.spare(fed)):
             return False
+        if row in self._inbox:
+            self._audio.append(row, self._inbox[row], False, fed)
+            del self._inbox[row]
+        unchecked = min(most, end + _INBOX)
         self._audio.append(row, data, floats, end)
+        self._fed_view[row], self._unchecked_view[row], self.unsent = end, unchecked, True
         return True
 
     def feed(
@@ -125,7 +149,8 @@ class StreamTable:
 
         With `int16`, the floats were made from int16. With `force`, the buffers have no limit.
         """
-        formats, fed = self._audio.formats.of(rows), self._audio.fed[rows]
+        self._store_inbox()
+        formats, fed = self._audio.formats.of(rows), self._fed[rows]
         packets.check_whole(formats, fed)
         waiting = fed - self._polled[rows]
         if not force and (full := packets.overflowing(formats, waiting, self._limit[rows], SLACK)):
@@ -134,16 +159,30 @@ class StreamTable:
         if int16 and self._s16le[rows].all():  # As bytes, they are half as much to keep and send.
             data = as_int16(np.frombuffer(packets.data, np.float32)).tobytes()
             packets = Packets(packets.ids, data, spans, floats=False)
-        self._audio.append_many(rows, packets, fed + spans)
+        self._audio.append_many(rows, packets, ends := fed + spans)
+        self._fed[rows], self.unsent = ends, True
         return []
+
+    def _store_inbox(self) -> None:
+        if inbox := self._inbox:
+            rows = np.fromiter(inbox, np.int64, len(inbox))
+            ends = self._fed[rows]
+            self._unchecked[rows] = np.minimum(
+                self._polled[rows] + self._limit[rows], ends + _INBOX
+            )
+            packets = Packets((), b"".join(inbox.values()), ends - self._audio.fed[rows], False)
+            self._audio.append_many(rows, packets, ends)
+            self._inbox = {}
 
     def flag(self, row: int, flag: int) -> None:
         self._flags[row] |= flag
+        self.unsent = True
 
     def finish(self, row: int) -> None:
         """Take no more audio for a row. This makes no call, so Ctrl-C cannot leave it half done."""
         del self.open_rows[self._ids[row]]
         self._flags[row] |= END
+        self.unsent = True
 
     def attach(self, row: int, session: int, opened: Opened, flags: int) -> None:
         """A worker has the stream as of its snapshot, and will give some results again."""
@@ -155,15 +194,17 @@ class StreamTable:
         self._key[row], self._by_key = session * EPOCHS + opened.epoch, None
         self._slot[row], self._window[row], self._flags[row] = opened.slot, opened.window, flags
         self._sent[row], self._credit[row] = opened.offset, opened.offset + opened.window
+        self.unsent = True
 
     def detach(self, row: int) -> None:
         self._key[row], self._by_key = 0, None
 
     def outgoing(self) -> Iterator[tuple[int, bytes]]:
         """Messages, by session, with all the audio that credit allows, and then its flags."""
+        self._store_inbox()
         audio = self._audio
         due = (np.minimum(audio.fed, self._credit) > self._sent) | (self._flags > 0)
-        rows = np.flatnonzero(due & (self._key > 0))
+        rows = np.flatnonzero(due & (running := self._key > 0))
         while len(rows):  # A stream has a round for each run of bytes or floats.
             chunks, offsets = np.empty(len(rows), CHUNK), self._sent[rows]
             places, sizes, ends, floats = audio.find(rows, offsets, self._credit[rows])
@@ -177,6 +218,7 @@ class StreamTable:
                 yield session, protocol.encode(protocol.Audio(len(part), kind), *body)
             self._sent[rows], self._flags[rows[last]] = ends, 0
             rows = rows[~last & (sizes > 0)]
+        self.unsent = bool((running & (audio.fed > self._sent)).any())  # It waits for credit.
 
     # Snapshots.
 
