@@ -5,6 +5,7 @@ import gc
 import secrets
 import socket
 import time
+from collections.abc import Callable
 
 import click
 import msgspec
@@ -117,7 +118,8 @@ def _frame(kind: bytes, payload: bytes) -> bytes:
     return kind + size + mask + bytes(data ^ np.resize(np.frombuffer(mask, np.uint8), len(data)))
 
 
-PROTOCOLS = {  # by path: the frames that begin a call, carry a packet, and end it
+# By path, these give the frames that begin a call, carry a packet, and end it.
+PROTOCOLS: dict[str, tuple[Callable[[str], bytes], Callable[[int, bytes], bytes], bytes]] = {
     "twilio": (
         lambda id: _text(event="start", start={"streamSid": "MZ", "callSid": id}),
         _media,

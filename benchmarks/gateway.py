@@ -27,15 +27,15 @@ from voxloom.tools.bench.load import BOUND, Scripts, cpu_seconds
 from voxloom.tools.output.table import print_table
 
 _OURS = Path(__file__).resolve().parents[1]
-_HEADINGS = "", "path", "calls", "events", "p50 ms", "p99 ms", "max ms", "wrong"
-_HEADINGS += "gateway's CPU", "load's CPU"
+_HEADINGS = ["", "path", "calls", "events", "p50 ms", "p99 ms", "max ms", "wrong"]
+_HEADINGS += ["gateway's CPU", "load's CPU"]
 
 
 def require_gateway() -> None:
     """A child that lacked the extra would end in a traceback."""
     with needing("gateway"):
-        import picows  # noqa: F401
         import uvloop  # noqa: F401
+        import websockets  # noqa: F401
 
 
 @click.command()

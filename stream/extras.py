@@ -9,7 +9,7 @@ from contextlib import contextmanager
 # was installed, and never sends pip to look for a project called voxloom.
 _PACKAGES = {
     "cluster": "distributed",
-    "gateway": "aiofastnet h11 multipart picows==2.3.1 uvloop zeroconf",
+    "gateway": "aiofastnet h11 multipart uvloop websockets zeroconf",
     "litert": "ai-edge-litert",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",

@@ -12,6 +12,7 @@ from typing import Any, cast
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.admission import MAX_PACE, Admission, Clocks
 from voxloom.stream.gateways.handlers import Handler, Peer
+from voxloom.stream.gateways.polling import POLL_SIZE
 from voxloom.stream.gateways.scoreboard import Scoreboard, State
 from voxloom.stream.gateways.sessions import as_stream_error
 from voxloom.stream.net.logs import log
@@ -27,6 +28,7 @@ _PROBE_AFTER = 1.0  # seconds without a write
 _SENDING = 1.0  # seconds after its last message for which a peer counts as sending
 _LINGER = 2.0  # seconds for a peer to read our last message, which closing at once would discard
 READ_SIZE = 1 << 14  # bytes, so that a flood of tiny messages never holds the event loop for long
+_POLLED_FROM = 16  # connections. Fewer are read as their packets come, so that none waits.
 _REFUSALS = "denied", "full", "unavailable", "unreachable"  # A call that gets these never began.
 
 HandlerFactory = Callable[[Peer], Handler]
@@ -279,21 +281,63 @@ class PeerConnection(Peer):
         raise NotImplementedError
 
 
-class TcpConnection(PeerConnection, asyncio.BufferedProtocol):
-    _scratch = memoryview(bytearray(READ_SIZE))  # All share it, since it is emptied at once.
+class SocketConnection(PeerConnection, asyncio.BufferedProtocol):
+    """A connection that has its socket to itself. While it is one of many calls, it is polled."""
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._buffer, self._at_eof = bytearray(), False
-        self._on_connect(cast(asyncio.Transport, transport))
+    _scratch = memoryview(bytearray(READ_SIZE))  # All share it, since it is emptied at once.
+    _polled: int | None = None  # its descriptor, while it is
+
+    def data_received(self, data: bytes) -> None:
+        raise NotImplementedError
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._scratch
 
     def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(self._scratch[:nbytes].tobytes())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.set_polled(False)
+        self._on_disconnect()
+
+    def check(self, now: float) -> None:
+        super().check(now)
+        is_call = not (self.ahead or self._paused or self.handler.closing)
+        self.set_polled(is_call and len(self._connections) >= _POLLED_FROM)
+
+    def set_polled(self, polled: bool) -> None:
+        if self._polled is None:
+            if polled and not self._transport.is_closing():
+                self._polled = self.handler.pool.poller.add(self._transport, self.on_polled)
+        elif not polled:
+            self.handler.pool.poller.remove(self._transport, self._polled)
+            self._polled = None
+
+    def on_polled(self, descriptor: int, data: bytes) -> None:
+        if not 0 < len(data) < POLL_SIZE:
+            self.set_polled(False)
+        try:
+            if data:
+                self.data_received(data)
+        except Exception as error:  # As under the event loop, a bug ends only this connection.
+            as_stream_error(error)
+            self._transport.abort()
+
+    def _update_reading(self) -> None:
+        self.set_polled(False)
+        super()._update_reading()
+
+
+class TcpConnection(SocketConnection):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._buffer, self._at_eof = bytearray(), False
+        self._on_connect(cast(asyncio.Transport, transport))
+
+    def data_received(self, data: bytes) -> None:
         handler, buffer = self.handler, self._buffer
         if handler.closing:
             return self._charge()
-        buffer += self._scratch[:nbytes]
+        buffer += data
         try:
             while not handler.closing and (message := handler.next_message(buffer)) is not None:
                 self.take(message)
@@ -306,9 +350,6 @@ class TcpConnection(PeerConnection, asyncio.BufferedProtocol):
         cut = StreamError("message", "the connection ended in the middle of a message")
         self.handler.close(cut if self._buffer and not self.handler.closing else None)
         return self._closed_at is None
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._on_disconnect()
 
     def _write(self, message: bytes, text: bool) -> None:
         self._transport.write(message)

@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,6 +16,17 @@ from voxloom.stream.results import Result
 T = TypeVar("T")
 
 _CALL_STREAMS = 16  # A peer with more streams than this is no call.
+
+
+class SteadyCall(NamedTuple):
+    """How a call's packets can reach its only session without its handler."""
+
+    session: Session
+    # Without this, each binary message is audio. With it, text messages are numbered packets: given
+    # one, the offset and the last number, it gives the audio and its number, or None if in doubt.
+    unpack: Callable[[bytes, int, int], tuple[bytes, int] | None] | None = None
+    number: int = 0
+    skipped: Callable[[int, int], None] | None = None  # is then told the bytes and the last number
 
 
 class Peer:
@@ -83,6 +94,10 @@ class Handler:
     def lead(self, now: float) -> float:
         """The seconds of audio by which it is ahead. Each stream counts, however little it has."""
         return sum(max(each.lead(now), CALL_LEAD) for each in self.sessions)
+
+    def steady(self) -> SteadyCall | None:
+        """Offer to be passed by, until a message comes that is no ordinary packet."""
+        return None
 
     def probe(self) -> None:
         """Over plain TCP, send something that means nothing, which fails if the peer has gone."""

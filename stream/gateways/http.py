@@ -1,4 +1,4 @@
-"""A connection to the HTTP port. h11 reads its requests, and picows takes over at an upgrade."""
+"""A connection to the HTTP port. h11 reads its requests, and a WebSocket may take it over."""
 
 import asyncio
 import re
@@ -22,6 +22,7 @@ from voxloom.stream.gateways.connections import (
     HandlerFactory,
     PeerConnection,
 )
+from voxloom.stream.gateways.fast_path import FastPath
 from voxloom.stream.gateways.requests import Request, Response
 
 MAX_HEAD = 1 << 16  # bytes of a request before its body
@@ -43,9 +44,10 @@ class HttpServer:
     def __init__(self, connections: Connections, route: Callable[[Request], Route]) -> None:
         self.connections, self.route = connections, route
         self.idle: set[HttpConnection] = set()
+        self.fast_path = FastPath()
 
     async def adopt(self, tls: ssl.SSLContext | None, peer: socket.socket) -> None:
-        await aiofastnet.connect_accepted_socket(  # This is the transport that picows would choose.
+        await aiofastnet.connect_accepted_socket(
             asyncio.get_running_loop(),
             lambda: HttpConnection(self),
             peer,
@@ -189,7 +191,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self.respond(outcome)
             self.finish()
         elif request.is_websocket:
-            peer = websocket.WebSocket(self._server.connections, outcome)
+            peer = websocket.WebSocket(self._server.connections, outcome, self._server.fast_path)
             peer.accept(self._transport, request, self._headers, self._parser.trailing_data[0])
         else:
             if self._parser.they_are_waiting_for_100_continue:

@@ -7,7 +7,7 @@ import msgspec
 from voxloom.stream.audio.encodings import encode
 from voxloom.stream.audio.sources import AudioFile, Samples
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.handlers import Peer, parsed
+from voxloom.stream.gateways.handlers import Peer, SteadyCall, parsed
 from voxloom.stream.gateways.peaks import Peaks
 from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.gateways.settings import MAX_UPLOAD
@@ -93,6 +93,9 @@ class Native(FileHandler):
                 self.close()
             case _:
                 raise malformed("a stream has one start, which comes before its audio")
+
+    def steady(self) -> SteadyCall | None:
+        return SteadyCall(self._session) if self._session and not self.upload else None
 
     def on_file(self, audio: AudioFile, streams: int) -> list[Session]:
         self._duration = audio.length and audio.length / audio.rate

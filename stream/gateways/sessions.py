@@ -8,7 +8,7 @@ holds up nobody else. All other audio goes to the server in one batch.
 import asyncio
 import time
 import traceback
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, Self
@@ -21,6 +21,7 @@ from voxloom.stream.audio.sample_format import SampleFormat
 from voxloom.stream.decoders import missing
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.inventory import Inventory
+from voxloom.stream.gateways.polling import Poller
 from voxloom.stream.gateways.scoreboard import Scoreboard
 from voxloom.stream.net import protocol
 from voxloom.stream.net.client.asynchronous import AsyncClient, AsyncStream
@@ -29,8 +30,8 @@ from voxloom.stream.results import Event, Result
 
 CALL_LEAD = 5  # seconds of audio ahead of the clock, beyond which a stream is a file and no call
 _BUFFER = 10  # seconds of a stream's audio that may be on their way through the server
-_INTERVAL = 0.005  # seconds between batches, each way: one costs as much as a hundred packets
-_BUSY_STREAMS = 250  # With more, batches come half as often, to leave time for reading.
+# Seconds between batches. One costs as much as a hundred packets, so many streams wait longer.
+_LEAST_INTERVAL, _INTERVAL_A_STREAM, _MOST_INTERVAL = 0.005, 3e-5, 0.015
 _CHUNK = 1 << 14  # bytes fed at a time from a queue
 _PACKET_COST, _STEP_COST, _REQUEST_COST = 1 << 7, 1 << 10, 1 << 16  # in a queue, as bytes
 _MAX_RUN = 0.5  # seconds of waiting packets in one run: too few to hold two ends of utterances
@@ -69,10 +70,12 @@ class Session:
         self.stream: AsyncStream | None = None  # once it is open
         self._began, self._ended = time.monotonic(), asyncio.Event()
         self._steps = deque[tuple[int, _Step]]()  # each with its cost
+        self.on_wait: Callable[[], None] | None = None  # is called before it stops being clear
         self._last_run: _Packets = []  # empty unless the last step is a run
         self._max_run = _MAX_RUN * self.format.offset(self.rate)
         self._model = owner.pool.model(model)
-        self._batch = self._model.batch
+        self.batch = self._model.batch
+        self.is_clear = False  # whether audio may join the batch: no step waits, and no error
         if self._model.is_taken(id):
             raise StreamError("duplicate", f"there is already a stream {id!r}")
         self._queue(_REQUEST_COST, partial(self._open, self._model.latest.get(id), options))
@@ -92,12 +95,13 @@ class Session:
     def feed(self, audio: bytes, then: Callable[[], None] | None = None) -> None:
         """Feed audio. Any `then` is called once it has left the queue."""
         self.offset += len(audio)
-        if self._steps or then:
+        batch = self.batch
+        if self.is_clear and not then and len(waiting := batch.get(self.id, b"")) < _CHUNK:
+            if not batch:
+                self._owner.pool.due.set()
+            batch[self.id] = waiting + audio
+        elif then or not self.error:
             self._queue(max(len(audio), _STEP_COST), partial(self._feed, audio, then))
-        elif not self.error:
-            if not self._batch:
-                self._model.due.set()
-            self._batch[self] += audio
 
     def pad(self, size: int) -> None:
         """Feed `size` bytes of silence."""
@@ -151,8 +155,8 @@ class Session:
 
     def defer(self) -> None:
         """Move its audio from the next batch to its own queue."""
-        if audio := self._batch.pop(self, None):
-            self._queue(len(audio), partial(self._feed, bytes(audio)))
+        if self._model.open.get(self.id) is self and (audio := self.batch.pop(self.id, None)):
+            self._queue(len(audio), partial(self._feed, audio))
 
     def deliver(self, result: Result) -> None:
         for text in warnings_in(result.events) if result.events else ():
@@ -169,12 +173,18 @@ class Session:
     # The queue, and the steps that wait in it.
 
     def _queue(self, cost: int, step: _Step) -> None:
+        self._block()
         self.defer()
         if not self._steps:
             self._owner.pool.spawn(self._work())
         self._steps.append((cost, step))
         self._last_run = []
         self._owner.add_queued(cost)
+
+    def _block(self) -> None:
+        self.is_clear = False
+        if self.on_wait:
+            self.on_wait()
 
     async def _work(self) -> None:
         while self._steps:
@@ -184,6 +194,7 @@ class Session:
             except Exception as error:
                 self._fail(as_stream_error(error))
             self._steps.popleft()
+            self.is_clear = not (self._steps or self.error or self.finished)
             self._owner.add_queued(-cost)
 
     async def _open(self, predecessor: "Session | None", options: dict[str, Any]) -> None:
@@ -247,6 +258,7 @@ class Session:
 
     def _fail(self, error: StreamError) -> None:
         if not self.error:
+            self._block()
             self.error = error
             self._owner.on_error(self, error)
 
@@ -266,8 +278,7 @@ class SharedClient:
         self.client, self._name, self._board = client, name, board
         self.open: dict[str, Session] = {}
         self.latest: dict[str, Session] = {}  # The newest with an id may be waiting for that id.
-        self.batch = defaultdict[Session, bytearray](bytearray)  # the audio to send next
-        self.due = asyncio.Event()
+        self.batch: dict[str, bytes] = {}  # the audio to send next, by id
 
     def is_taken(self, id: str) -> bool:
         is_ours = id in self.latest and not self.latest[id].finished
@@ -281,34 +292,25 @@ class SharedClient:
             self._board.release(f"{self._name} {session.id}")
 
     async def send(self) -> None:
-        while await self.due.wait():
-            self.due.clear()
-            ids, packets = [session.id for session in self.batch], self.batch.values()
-            try:  # With a timeout of 0, nothing else runs meanwhile.
-                await self.client.feed_many(ids, b"".join(packets), [*map(len, packets)], 0)
-                self.batch.clear()
-            except StreamError:  # Some stream's buffer is full.
-                await self._send_singly()
-            await self._pause()
-
-    async def _send_singly(self) -> None:
-        for session, audio in list(self.batch.items()):
-            assert session.stream
-            try:
-                await session.stream.feed(audio, timeout=0)
-                del self.batch[session]
-            except StreamError:
-                session.defer()
+        """With a timeout of 0, nothing else runs meanwhile."""
+        packets = self.batch.values()
+        try:
+            await self.client.feed_many([*self.batch], b"".join(packets), [*map(len, packets)], 0)
+            self.batch.clear()
+        except StreamError:  # Some stream's buffer is full.
+            for id, audio in list(self.batch.items()):
+                session = self.open[id]
+                assert session.stream
+                try:
+                    await session.stream.feed(audio, timeout=0)
+                    del self.batch[id]
+                except StreamError:
+                    session.defer()
 
     async def receive(self) -> None:
         while True:
-            for batch in await self.client.poll_batches(None):
-                for id, result in batch.results():
-                    self.open[str(id)].deliver(result)
-            await self._pause()
-
-    async def _pause(self) -> None:
-        await asyncio.sleep(2 * _INTERVAL if len(self.open) > _BUSY_STREAMS else _INTERVAL)
+            for id, result in (await self.client.poll(None)).items():
+                self.open[str(id)].deliver(result)
 
 
 class ClientPool:
@@ -327,12 +329,13 @@ class ClientPool:
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
         self._files = asyncio.Lock()
+        self.due = asyncio.Event()  # set when there is a batch to send, or sockets to read
+        self.poller = Poller(self.due.set)
 
     def model(self, name: str | None) -> SharedClient:
         if name not in self._models:
             client = self.connect(name, buffer_seconds=_BUFFER)
             model = self._models[name] = SharedClient(client, name, self._board)
-            self.spawn(model.send())
             self.spawn(model.receive())
         return self._models[name]
 
@@ -347,6 +350,7 @@ class ClientPool:
 
     async def __aenter__(self) -> Self:
         await self._group.__aenter__()
+        self.spawn(self._send_batches())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -355,8 +359,22 @@ class ClientPool:
         try:
             await self._group.__aexit__(None, None, None)
         finally:
+            self.poller.close()
             for model in self._models.values():
                 await model.client.close()
+
+    async def _send_batches(self) -> None:
+        """This is the only timer on a packet's way through a gateway."""
+        while await self.due.wait():
+            began = time.monotonic()
+            self.poller.read()
+            for model in [each for each in self._models.values() if each.batch]:
+                await model.send()
+            if not self.poller.readers:
+                self.due.clear()
+            streams = sum(len(each.open) for each in self._models.values())
+            interval = min(max(streams * _INTERVAL_A_STREAM, _LEAST_INTERVAL), _MOST_INTERVAL)
+            await asyncio.sleep(began + interval - time.monotonic())
 
 
 def as_stream_error(error: Exception) -> StreamError:

@@ -10,7 +10,7 @@ from voxloom.stream.audio.encodings import encode
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.access import AccessPolicy
 from voxloom.stream.gateways.far_end import TrackJoiner, interleaved
-from voxloom.stream.gateways.handlers import Handler, Peer, parsed
+from voxloom.stream.gateways.handlers import Handler, Peer, SteadyCall, parsed
 from voxloom.stream.gateways.sessions import ClientPool, Session
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import malformed
@@ -75,6 +75,9 @@ class _Track:
     gaps: int = 0  # after the first packet, which is seldom at 0
     repeats: int = 0
 
+    def skip(self, size: int, chunk: int) -> None:
+        self.length, self.chunk = self.length + size, chunk
+
 
 class Twilio(Handler):
     name = "twilio"
@@ -105,6 +108,12 @@ class Twilio(Handler):
         elif self._access and not self._id and self._greeted:
             raise StreamError("denied", "the token must come in the second message, the start")
         self._greeted = True
+
+    def steady(self) -> SteadyCall | None:
+        if self._joiner or [*self._tracks] != ["inbound"]:
+            return None
+        track = self._tracks["inbound"]
+        return SteadyCall(track.session, _next_packet, track.chunk, track.skip)
 
     def on_result(self, session: Session, result: Result) -> None:
         if result.audio is not None and len(result.audio):
@@ -181,3 +190,16 @@ class Twilio(Handler):
         if gap:
             session.pad(session.format.offset(gap))
         session.feed(audio)
+
+
+def _next_packet(text: bytes, length: int, chunk: int) -> tuple[bytes, int] | None:
+    """The audio and the number of an inbound packet that is no repeat, and follows no gap."""
+    try:
+        head = _MESSAGE.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+    if head.event == "media" and (media := head.media) and media.track == "inbound":
+        number, gap = media.chunk, media.timestamp * (RATE // 1000) - length
+        if gap < _JITTER and (number is None or number > chunk):
+            return media.payload, chunk if number is None else number
+    return None

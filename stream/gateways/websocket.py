@@ -1,40 +1,48 @@
-"""A connection over a WebSocket, whose frames picows reads."""
+"""A connection over a WebSocket. The `websockets` package checks its handshake, and writes."""
 
 import asyncio
 import logging
 from collections.abc import Mapping
+from string import punctuation
+from urllib.parse import quote
 
-from picows import (
-    WSAutoPingStrategy,
-    WSCloseCode,
-    WSFrame,
-    WSListener,
-    WSMsgType,
-    WSTransport,
-    WSUpgradeResponse,
-    WSUpgradeResponseWithListener,
-)
-from picows.picows import WSProtocol  # type: ignore[attr-defined]
+from websockets import http11
+from websockets.datastructures import Headers
+from websockets.frames import Close, CloseCode, Frame, Opcode
+from websockets.server import ServerProtocol
 
 from voxloom.stream.errors import StreamError
-from voxloom.stream.gateways.connections import MAX_MESSAGE, READ_SIZE, PeerConnection
+from voxloom.stream.gateways import frames
+from voxloom.stream.gateways.connections import (
+    MAX_MESSAGE,
+    Connections,
+    HandlerFactory,
+    SocketConnection,
+)
+from voxloom.stream.gateways.fast_path import FastPath
 from voxloom.stream.gateways.requests import Request
 
-_QUIET = logging.Logger("picows", logging.CRITICAL)  # It would log peers' mistakes.
-_HANDSHAKE = "Upgrade", "Sec-WebSocket-Key", "Sec-WebSocket-Version"
-_TEXT, _BINARY = WSMsgType.TEXT, WSMsgType.BINARY
-_MAX_REASON = 123  # bytes, as a control frame allows
+_QUIET = logging.Logger("websockets", logging.CRITICAL)  # It would log peers' mistakes.
+_HANDSHAKE = "connection", "upgrade", "sec-websocket-key", "sec-websocket-version"
 _CODES = {  # Any other error is the peer's own.
-    "draining": WSCloseCode.GOING_AWAY,
-    "frame": WSCloseCode.PROTOCOL_ERROR,
-    "text": WSCloseCode.INVALID_TEXT,
-    "size": WSCloseCode.MESSAGE_TOO_BIG,
-    **dict.fromkeys(("failed", "internal"), WSCloseCode.INTERNAL_ERROR),
-    **dict.fromkeys(("full", "unavailable", "unreachable"), WSCloseCode.TRY_AGAIN_LATER),
+    "draining": CloseCode.GOING_AWAY,
+    "frame": CloseCode.PROTOCOL_ERROR,
+    "text": CloseCode.INVALID_DATA,
+    "size": CloseCode.MESSAGE_TOO_BIG,
+    **dict.fromkeys(("failed", "internal"), CloseCode.INTERNAL_ERROR),
+    **dict.fromkeys(("full", "unavailable", "unreachable"), CloseCode.TRY_AGAIN_LATER),
 }
 
 
-class WebSocket(PeerConnection, WSListener):
+class WebSocket(SocketConnection):
+    def __init__(self, peers: Connections, make: HandlerFactory, fast_path: FastPath) -> None:
+        super().__init__(peers, make)
+        self._fast_path = fast_path
+        self._rest = bytearray()  # of a frame that is not whole yet
+        self._kind = 0  # the opcode of a message that is coming in fragments
+        self._fragments = bytearray()
+        self._is_unreadable = self._said_close = False
+
     def accept(
         self,
         transport: asyncio.Transport,
@@ -42,101 +50,125 @@ class WebSocket(PeerConnection, WSListener):
         headers: Mapping[str, str],
         rest: bytes,
     ) -> None:
-        """Take over a connection whose request has been read, with the `rest` that followed it.
+        """Take over a connection whose request has been read, with the `rest` that followed it."""
+        given = {
+            x: quote(text, punctuation + " ")
+            for x, text in request.headers.items()
+            if x in _HANDSHAKE
+        }
+        response = ServerProtocol(logger=_QUIET).accept(http11.Request("/", Headers(given)))
+        response.headers.update(headers)
+        transport.write(response.serialize())
+        if response.status_code != 101:
+            return transport.close()
+        transport.set_protocol(self)
+        self._on_connect(transport)
+        if rest:
+            self.data_received(rest)
 
-        picows has no public way to adopt a socket, so its version is pinned.
-        """
-        response = WSUpgradeResponse.create_101_response(dict(headers))
-        protocol = WSProtocol(
-            host_port=None,
-            ws_path=None,
-            is_client_side=False,
-            ws_listener_factory=lambda _: WSUpgradeResponseWithListener(response, self),
-            logger=_QUIET,
-            disconnect_on_exception=True,
-            websocket_handshake_timeout=None,
-            enable_auto_ping=False,
-            auto_ping_idle_timeout=0,
-            auto_ping_reply_timeout=0,
-            auto_ping_strategy=WSAutoPingStrategy.PING_WHEN_IDLE,
-            enable_auto_pong=False,  # so that pings count as messages
-            max_frame_size=MAX_MESSAGE,
-            extra_headers=None,
-            read_buffer_init_size=READ_SIZE,
-        )
-        transport.set_protocol(protocol)
-        protocol.connection_made(transport)
-        # Firefox says "keep-alive, Upgrade", as it may, but picows takes that word only alone.
-        upgrades = "upgrade" in map(str.lower, request.listed("connection"))
-        lines = [f"{name}: {request.headers.get(name.lower(), '')[:100]}" for name in _HANDSHAKE]
-        lines += ["Connection: upgrade"] * upgrades
-        data = "\r\n".join(["GET / HTTP/1.1", *lines, "\r\n"]).encode() + rest
-        while data and not transport.is_closing():
-            size = min(len(room := protocol.get_buffer(-1)), len(data))
-            room[:size], data = data[:size], data[size:]
-            protocol.buffer_updated(size)
-
-    def on_ws_connected(self, transport: WSTransport) -> None:
-        self._socket = transport
-        self._kind: WSMsgType | None = None  # of a message that is coming in fragments
-        self._fragments = bytearray()
-        self._on_connect(transport.underlying_transport)
-
-    def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
-        kind = frame.msg_type
-        if frame.rsv1 or frame.rsv2 or frame.rsv3:
-            self._refuse("frame", "a frame uses an extension that was not agreed")
-        elif kind in (_TEXT, _BINARY) and frame.fin and self._kind is None:
-            self._take_message(kind, frame.get_payload_as_bytes())
-        elif kind == WSMsgType.CLOSE:
-            transport.send_close(WSCloseCode.OK)
-            transport.disconnect()
-            self.handler.close()
-        elif kind in (WSMsgType.PING, WSMsgType.PONG):
-            self._charge()
-            if kind == WSMsgType.PING:
-                transport.send_pong(frame.get_payload_as_bytes())
-        else:
-            self._take_fragment(kind, frame)
-
-    def on_ws_disconnected(self, transport: WSTransport) -> None:
-        self._on_disconnect()
-
-    def _take_fragment(self, kind: WSMsgType, frame: WSFrame) -> None:
-        if (kind == WSMsgType.CONTINUATION) == (self._kind is None):
-            return self._refuse("frame", "a message's fragments are out of order")
-        if len(self._fragments) + frame.payload_size > MAX_MESSAGE:
-            return self._refuse("size", f"a message may take {MAX_MESSAGE:,} bytes")
-        self._kind = kind = kind if self._kind is None else self._kind
-        self._fragments += frame.get_payload_as_bytes()
-        if frame.fin:
-            data, self._kind, self._fragments = bytes(self._fragments), None, bytearray()
-            self._take_message(kind, data)
-        else:
-            self._charge()
-
-    def _take_message(self, kind: WSMsgType, data: bytes) -> None:
+    def data_received(self, data: bytes | bytearray) -> None:
+        if self._is_unreadable:
+            return self._charge()
+        if self._rest:
+            self._rest += data
+            data = self._rest
+        at = 0
         try:
-            message = data.decode() if kind == _TEXT else data
+            while frame := frames.frame_at(data, at):
+                first, (payload, at) = data[at], frame
+                if first == frames.WHOLE_BINARY and not self._kind:
+                    self.take(payload)
+                elif first == frames.WHOLE_TEXT and not self._kind:
+                    self._take_text(payload)
+                else:
+                    self._take_frame(first, payload)
+        except StreamError as error:  # Such a frame is not read, so no later one can be found.
+            self._is_unreadable = True
+            self._refuse(error)
+        if data is self._rest:
+            del self._rest[:at]
+        elif at < len(data):
+            self._rest += data[at:]
+
+    def check(self, now: float) -> None:
+        self._fast_path.leave(self._polled)
+        super().check(now)
+        is_between = not (self._rest or self._kind or self._is_unreadable)
+        if self._polled is not None and is_between and (steady := self.handler.steady()):
+            self._fast_path.enter(self._polled, self, steady)
+
+    def set_polled(self, polled: bool) -> None:
+        self._fast_path.leave(self._polled)
+        super().set_polled(polled)
+
+    def count_messages(self, count: int) -> None:
+        self._allowance -= count
+        self._received |= count > 0
+
+    def _take_text(self, payload: bytes) -> None:
+        try:
+            message = payload.decode()
         except UnicodeDecodeError:
-            return self._refuse("text", "a text message is not UTF-8")
+            return self._refuse(StreamError("text", "a text message is not UTF-8"))
         self.take(message)
 
-    def _refuse(self, code: str, cause: str) -> None:
+    def _take_frame(self, first: int, payload: bytes) -> None:
+        """Take any frame but a whole message."""
+        opcode, final = first & frames.OPCODE, bool(first & frames.FINAL)
         self._charge()
-        self.handler.close(StreamError(code, cause))
+        if first & frames.RESERVED:
+            self._refuse(StreamError("frame", "a frame uses an extension that was not agreed"))
+        elif opcode in (Opcode.CONT, Opcode.TEXT, Opcode.BINARY):
+            self._take_fragment(opcode, final, payload)
+        elif opcode not in [*Opcode] or not final or len(payload) > frames.MAX_SHORT:
+            self._refuse(
+                StreamError("frame", "a control frame is unknown, too long or in fragments")
+            )
+        elif opcode == Opcode.PING:
+            self._send_frame(Opcode.PONG, payload)
+        elif opcode == Opcode.CLOSE:
+            self._send_close(CloseCode.NORMAL_CLOSURE, "")
+            self._transport.close()
+            self.handler.close()
+
+    def _take_fragment(self, opcode: int, final: bool, payload: bytes) -> None:
+        if (opcode == Opcode.CONT) != bool(self._kind):
+            return self._refuse(StreamError("frame", "a message's fragments are out of order"))
+        if len(self._fragments) + len(payload) > MAX_MESSAGE:
+            return self._refuse(frames.too_long())
+        self._kind = kind = self._kind or opcode
+        self._fragments += payload
+        if final:
+            message, self._kind, self._fragments = bytes(self._fragments), 0, bytearray()
+            self._take_text(message) if kind == Opcode.TEXT else self.take(message)
+
+    def _refuse(self, error: StreamError) -> None:
+        self._charge()
+        self.handler.close(error)
 
     def _write(self, message: bytes, text: bool) -> None:
-        self._socket.send(_TEXT if text else _BINARY, message)
+        self._send_frame(Opcode.TEXT if text else Opcode.BINARY, message)
 
     def _probe(self) -> None:
         self._wrote = True
-        self._socket.send_pong()  # A pong that was not asked for needs no answer.
+        self._send_frame(Opcode.PONG, b"")  # A pong that was not asked for needs no answer.
 
     def _end(self, error: StreamError | None) -> None:
-        code = _CODES.get(error.code, WSCloseCode.POLICY_VIOLATION) if error else WSCloseCode.OK
+        code: int = CloseCode.NORMAL_CLOSURE
         reason = str(error or "")
         if error and (own := self.handler.close_frames.get(error.code)):
-            code, reason = WSCloseCode(own[0]), f"{own[1]}: {reason}"
-        reason = reason.encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")
-        self._socket.send_close(code, reason.encode())
+            code, reason = own[0], f"{own[1]}: {reason}"
+        elif error:
+            code = _CODES.get(error.code, CloseCode.POLICY_VIOLATION)
+        fitting = reason.encode(errors="replace")[
+            : frames.MAX_SHORT - 2
+        ]  # The code takes two bytes.
+        self._send_close(code, fitting.decode(errors="ignore"))
+
+    def _send_close(self, code: int, reason: str) -> None:
+        self._send_frame(Opcode.CLOSE, Close(code, reason).serialize())
+        self._said_close = True
+
+    def _send_frame(self, opcode: Opcode, payload: bytes) -> None:
+        if not (self._said_close or self._transport.is_closing()):
+            self._transport.write(Frame(opcode, payload).serialize(mask=False))

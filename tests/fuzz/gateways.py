@@ -1,15 +1,18 @@
 """The gateways' protocols, each with a session layer and a hub behind it."""
 
+import asyncio
 import functools
 import io
 import json
 
 import msgspec
 import soundfile
+from websockets.frames import Opcode
 
 from support import pipelines
 from support.gateways import TWILIO_STOP, audiosocket, pieces, twilio_media, twilio_start
-from support.handlers import converse
+from support.handlers import HubClient, converse
+from support.wires import Wire, framed
 from voxloom.stream import StreamError
 from voxloom.stream.gateways.audiosocket import AudioSocket
 from voxloom.stream.gateways.connections import Connections
@@ -17,6 +20,7 @@ from voxloom.stream.gateways.handlers import Handler
 from voxloom.stream.gateways.native import Native
 from voxloom.stream.gateways.requests import Request, Response
 from voxloom.stream.gateways.routes import Routes
+from voxloom.stream.gateways.sessions import ClientPool
 from voxloom.stream.gateways.settings import GatewaySettings
 from voxloom.stream.gateways.twilio import Twilio
 from voxloom.stream.gateways.vosk import Vosk
@@ -50,6 +54,26 @@ def over_websocket(protocol, data):
                 handler.receive(_TEXT(message) if message.startswith(b"{") else message)
 
     return _run(protocol, talk)
+
+
+def over_frames(protocol, data):
+    """The bytes of a WebSocket, whose call takes the fast path whenever it can."""
+
+    async def run():
+        async with ClientPool(lambda *_, **__: HubClient(pipelines.tiny().hub(slots=4))) as pool:
+            pool.inventory.offers = [offer_of(pipelines.tiny())]
+            with Wire(functools.partial(protocol, pool)) as wire:
+                for piece in pieces(data[:20_000], 83):
+                    wire.send(piece)
+                    await asyncio.sleep(0)
+                    wire.check()
+                wire.frames()
+            while (handler := wire.connection.handler).sessions:
+                await asyncio.sleep(0)
+            assert handler.error is None or handler.error.code != "internal"
+            return handler
+
+    return asyncio.run(run())
 
 
 def over_tcp(protocol, data):
@@ -95,6 +119,13 @@ def stream_seeds():
     change = {"type": "configure", "settings": {"min_speech_duration_ms": 10}}
     yield _joined(start, AUDIO.tobytes(), change, b"", {"type": "end"})
     yield _joined(_wav(), {"type": "end"})
+
+
+def frames_seeds():
+    """The packets end where the pieces do, as the fast path needs."""
+    start = framed(json.dumps({"type": "start", "rate": 8000}).ljust(77))
+    fragments = framed(b"..", final=False) + framed(b"", Opcode.PING) + framed(b"..", Opcode.CONT)
+    yield start + framed(bytes(77)) * 8 + fragments + framed(bytes(300)) + framed(b"", Opcode.CLOSE)
 
 
 def twilio_seeds():
@@ -175,6 +206,7 @@ TARGETS = {
         openai_seeds,
     ),
     "stream": (_target(over_websocket, Native), stream_seeds),
+    "frames": (_target(over_frames, Native), frames_seeds),
     "twilio": (_target(over_websocket, Twilio, return_audio=False), twilio_seeds),
     "vosk": (_target(over_websocket, Vosk, rate=8000), vosk_seeds),
     "wyoming": (_target(over_tcp, Wyoming, languages=["en"]), wyoming_seeds),

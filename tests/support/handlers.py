@@ -54,9 +54,9 @@ class HubClient(_Awaited):
         await asyncio.sleep(0)  # as a server's answer takes time
         return _Stream(stream, self)
 
-    async def poll_batches(self, timeout):
+    async def poll(self, timeout):
         await asyncio.sleep(0)
-        return [] if self.stalled else self._inner.poll_batches()
+        return {} if self.stalled else self._inner.poll()
 
 
 class Recorder(Peer):

@@ -130,5 +130,5 @@ def gateway_settings(values: dict[str, Any]) -> GatewaySettings:
         with needing("gateway"):
             import h11  # noqa: F401
             import multipart  # noqa: F401
-            import picows  # noqa: F401
+            import websockets  # noqa: F401
     return settings

@@ -145,7 +145,7 @@ def test_paths_and_origins(served):
     assert served.get("/readyz") == (200, "ok\n")
 
 
-@pytest.mark.parametrize(("words", "status"), [("keep-alive, Upgrade", 101), ("keep-alive", 400)])
+@pytest.mark.parametrize(("words", "status"), [("keep-alive, Upgrade", 101), ("keep-alive", 426)])
 def test_a_handshake_as_firefox_writes_it(served, words, status):
     with served.tcp("http") as connection:
         connection.sendall(
