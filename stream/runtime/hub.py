@@ -36,7 +36,7 @@ class Stream(EventIterator):
         self._unchecked: memoryview | dict[int, int] = hub._views[1]
         self._inbox, self._finished = hub._input.inbox, False
         self._pairing = pairing.pairing_for(id, far_end, self._format, self.rate, self.offset)
-        self._last = -1, False, 0, b""  # a packet's size and kind, and the advance and record of it
+        self._last = -1, False, 0, b""  # the size of its last plain bytes, and their `_packet`
 
     @property
     def offset(self) -> int:
@@ -51,31 +51,22 @@ class Stream(EventIterator):
         At the buffer's limit, wait `timeout` for a `poll`, then raise without taking the audio.
         `far_end` is what was played meanwhile, and is as long. Left out, it is silence.
         """
-        floats, paired = False, self._pairing
-        if paired:
-            audio, floats = paired.join(audio, far_end)
-        elif far_end is not None:
-            raise pairing.unpaired(self.id)
-        elif type(audio) is not bytes:
-            audio, floats = as_packet(audio, self._format)
-        size, kind, advance, record = self._last
-        if len(audio) != size or floats is not kind:
-            advance = self._format.advance(size := len(audio), floats)
-            record = packet_record(self._slot, size, FLOATS if floats else ENCODED)
-            self._last = size, floats, advance, record
+        size, floats, advance, record = self._last
+        if type(audio) is not bytes or len(audio) != size or far_end is not None:
+            audio, floats, advance, record = self._packet(audio, far_end)
         inbox, fed, slot = self._inbox, self._fed, self._slot
         try:  # This is `with lock: inbox.put(...)` written out, which takes half as long.
             inbox.lock.acquire()
             offset = fed[slot] + advance
             if offset > self._unchecked[slot] or (floats and offset % self._format.width):
-                packets = Packets([self.id], audio, np.array([size]), floats)
+                packets = Packets([self.id], audio, np.array([len(audio)]), floats)
                 self._hub._admit(self._own_slot, packets, timeout)
                 offset = fed[slot] + advance
             inbox.packets += record
             inbox.audio += audio
             fed[slot] = offset
-            if paired:
-                paired.commit()
+            if self._pairing:
+                self._pairing.commit()
             if self._hub._waiting:
                 self._hub._changed.notify_all()
         finally:
@@ -115,6 +106,21 @@ class Stream(EventIterator):
 
     def __repr__(self) -> str:
         return f"Stream({self.id!r}, rate={self.rate}, encoding={self.encoding!r})"
+
+    def _packet(self, audio: Audio, far_end: Audio | None) -> tuple[bytes, bool, int, bytes]:
+        """Give what is fed as bytes, whether those are floats, their advance and their record."""
+        if self._pairing:
+            data, floats = self._pairing.join(audio, far_end)
+        elif far_end is not None:
+            raise pairing.unpaired(self.id)
+        else:
+            data, floats = (
+                (audio, False) if type(audio) is bytes else as_packet(audio, self._format)
+            )
+        record = packet_record(self._slot, size := len(data), FLOATS if floats else ENCODED)
+        if not (floats or self._pairing):
+            self._last = size, False, size, record
+        return data, floats, self._format.advance(size, floats), record
 
     def _own_slot(self) -> Array:
         self._hub._check(self)

@@ -13,6 +13,8 @@ from voxloom.stream.results import EVENTS_ONLY, Batch, Event, Result, Widths, fi
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
+_FEW = 64  # streams, beyond which NumPy is quicker at leaving out those with no output
+
 
 @dataclass(slots=True)
 class StepOutput:
@@ -44,7 +46,10 @@ class StepOutput:
 
     def results(self, ids: Sequence[K]) -> dict[K, Result]:
         """Copy the output of each stream that has any. `ids` has a key for each slot."""
-        slots, frames, samples, _ = self.streams.T.tolist()
+        streams = self.streams
+        if len(streams) > _FEW:
+            streams = streams.compress(self.frames | self.samples, axis=0)
+        slots, frames, samples, _ = streams.T.tolist()
         sparse: Iterable[tuple[K, str, object]] = ()
         if self.events or self.errors or self.ended or self.others:
             beside = self.events, self.errors, self.ended, self.others or {}
