@@ -27,16 +27,17 @@ _CONTAINERS = {
 }
 _WAV_FORMATS = {(1, 16): "s16le", (3, 32): "f32le", (6, 8): "alaw", (7, 8): "mulaw"}
 _EXTENSIBLE = 0xFFFE  # With this tag, the real one comes later in the chunk.
+_ANY_FILE = re.compile(b"|".join([*_CONTAINERS.values(), rb"(RIFF|RF64)....WAVE"]), re.DOTALL)
 
 
 def check_start(head: bytes, rate: int, encoding: str) -> bool:
     """Refuses any file but a WAV of just such samples. Returns whether `head` was enough."""
+    if not _ANY_FILE.match(head):  # One match settles it, as thousands of calls may begin at once.
+        return len(head) >= _SIGNATURE
     advice = "decode it first, or give the whole file to score()"
     for name, signature in _CONTAINERS.items():
         if re.match(signature, head, re.DOTALL):
             raise AudioError(f"it was fed {name} file, not raw {encoding} samples: {advice}")
-    if not re.match(rb"(RIFF|RF64)....WAVE", head, re.DOTALL):
-        return len(head) >= _SIGNATURE
     if not (found := re.search(rb"fmt ....(.{26})", head, re.DOTALL)):
         return len(head) >= HEAD
     tag, channels, own_rate, bits, later_tag = struct.unpack("<HHI6xH8xH", found[1])

@@ -272,4 +272,4 @@ def _rows(array: Array | RingView, slots: Array) -> list[Any]:
 def _row_bytes(array: Array) -> list[bytes]:
     if not array.size:
         return [b""] * len(array)
-    return np.frombuffer(array.tobytes(), f"V{array[:1].nbytes}").tolist()  # type: ignore[no-any-return]
+    return list(np.ascontiguousarray(array).reshape(-1).view(f"V{array[:1].nbytes}").tolist())

@@ -28,6 +28,8 @@ _READING = 0.01  # seconds that a flood of messages can put a step off by
 _ANNOUNCING = 0.05  # seconds between announcements while the number of streams changes
 _HANDOVER = 3.0  # seconds for large snapshots, after which a client replays from an older one
 _LINGER = 5.0  # seconds for the last snapshots to leave
+# A step's own objects must be too few to start a collection, which would age them until a full one.
+_YOUNG = 20_000
 _MORE, _NO_WAIT = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
 
@@ -77,6 +79,7 @@ class Worker:
     def run(self, ready: Callable[[], None]) -> None:
         """Serve. `ready` is called once the coordinator lists this worker."""
         gc.freeze()  # Otherwise a full collection would walk the models and stall every stream.
+        gc.set_threshold(_YOUNG)
         # Having freed a block this large, glibc keeps a step's arrays instead of mapping them anew.
         np.empty(30 << 20, np.uint8)
         self._ready, service, self._heartbeat = ready, self._service, Heartbeat(self._beat)

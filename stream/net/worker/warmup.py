@@ -20,7 +20,7 @@ from voxloom.stream.runtime.utterance_stages import UtteranceStages
 _RATES = 8000, 16_000, 48_000  # telephones, speech models and browsers; others are interpolated
 _MOST, _LANES = 256, 32  # calls of frames, and of chunks: a larger batch is no cheaper for each
 _MEMORY = 128 << 20  # bytes of state
-_UNMEASURED = 1.5e-6  # seconds a packet: its way through sockets, and states that outgrow the cache
+_UNMEASURED = 0.8e-6  # seconds a packet: its way through sockets, and states that outgrow the cache
 _CREDIT = WINDOW - SLACK  # samples that a stream with none waiting may always send
 _SPANS = 3  # that are timed, of which the median counts
 _SEARCHES = 4  # calls with which a search for words is timed
