@@ -1,5 +1,6 @@
 """One float affine as integer blocks: runs of taps, each with its own scales and int32 sums."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from voxloom.engine.precisions import BYTES, NARROW
 _MOST_TAPS = {"int16": 256, "int8": 512}
 _SPREAD = 4  # Taps whose scales differ by more than this go in different blocks.
 _LEAST_PEAK, _SIDE_BY_SIDE = 1e-20, 32
+_FOLDED = 4  # inputs that one formula compares, so that fewer are stored on the way to their peak
 
 
 class Block(NamedTuple):
@@ -120,9 +122,11 @@ def build_relative(b: Builder, node: Affine, blocks: Sequence[Block]) -> Cells:
 
 
 def _peak(b: Builder, x: Cells) -> Tensor:
-    """The largest magnitude, or infinity for a NaN. Two stages let one stream use vectors too."""
-    sizes = b.map("min", b.map("abs", Tensor(b, x)), math.inf).cells
-    columns = np.resize(sizes, (math.ceil(len(x) / _SIDE_BY_SIDE), _SIDE_BY_SIDE))
+    """The largest magnitude, or infinity for a NaN. Stages let one stream use vectors too."""
+    runs = np.resize(x, (_FOLDED, math.ceil(len(x) / _FOLDED)))
+    sizes = (b.map("min", b.map("abs", Tensor(b, run)), math.inf) for run in runs)
+    larger = functools.reduce(functools.partial(b.map, "max"), sizes).cells
+    columns = np.resize(larger, (math.ceil(len(larger) / _SIDE_BY_SIDE), _SIDE_BY_SIDE))
     return b.map("max", b.reduce("max", b.reduce("max", Tensor(b, columns.T))), _LEAST_PEAK)
 
 

@@ -52,8 +52,9 @@ class Quantizer:
         """`copies` are the data at other levels, and the keywords are `Model.quantize`'s."""
         self._table = piecewise.design(pwl_segments, pwl_max_error)
         self._usual_table = piecewise.design()
+        self._wants_tables = pwl_segments is not None or pwl_max_error is not None
         graph = simplify(model.graph)
-        # Integer layers are too late for this pass. Those that keep 16 bits can afford its sums.
+        # This pass takes only float layers. Those on magnitudes keep 16 bits, enough for its sums.
         magnitudes = Structure(graph, before_logarithm).takes_magnitudes
         self._graph = graph = use_winograd(graph, magnitudes)
         self._precision, self._overrides, scales = precision, layers or {}, input_scales or {}
@@ -123,15 +124,19 @@ class Quantizer:
     def _tables(self, pinned: bool) -> set[int]:
         """The activations that become tables: those between an integer affine and a later layer.
 
-        After a float layer a table gains nothing, and at an output it would lose small scores.
+        A table is slower than float, but gives every CPU the same bits. So it gains nothing once
+        a float layer has rounded its input, and at an output it would lose small scores.
         """
         fixed = {n for n, to in self.chooser.precisions(pinned).items() if to != FLOAT}
-        tables = set()
+        tables, inexact = set[int](), set[int]()
         for number, node in enumerate(self._graph.nodes):
             if not isinstance(node, Affine) and fixed & node.parents:
                 fixed.add(number)
+            if inexact & node.parents or (isinstance(node, Affine) and number not in fixed):
+                inexact.add(number)
             asked = override(self._overrides, node) if is_activation(node) else FLOAT
-            between = number in fixed and self.structure.is_inner(number)
+            useful = self._wants_tables or number not in inexact
+            between = useful and number in fixed and self.structure.is_inner(number)
             if asked != FLOAT and (between or (asked and pinned)):
                 tables.add(number)
         return tables

@@ -21,7 +21,7 @@ from voxloom.engine.graph.formula import Formula, Term
 from voxloom.engine.graph.nodes import Constant, Map
 
 # These functions are long chains of dependent instructions, so several vectors go side by side.
-_SLOW, _IN_FLIGHT = {"exp", "log", "tanh", "sigmoid", "softplus", "erf"}, 4
+_SLOW, _IN_FLIGHT = {"exp", "log", "tanh", "sigmoid", "softplus", "erf", "piecewise"}, 4
 _MANY = 16  # turns of a loop, which are worth a second one for the rest
 
 

@@ -157,6 +157,23 @@ def test_bytes_follow_the_size_of_each_frame(size):
     assert engine.saturations() == {}
 
 
+@pytest.mark.parametrize(
+    ("first", "segments", "tabled"),
+    [("int16", None, True), ("float32", None, False), ("float32", 512, True)],
+)
+def test_a_table_follows_a_float_layer_only_if_it_is_asked_for(first, segments, tabled):
+    b = Builder()
+    x = b.input("x", (32,))
+    for name in "first", "second", "third":
+        with b.layer(name):
+            x = b.affine(x, np.random.default_rng(0).normal(0, 0.2, (32, 32)))
+        x = b.map("tanh", x)
+    model = Model(b.finish({"y": x}))
+    options = {"layers": {"first": first}, "pwl_segments": segments}
+    graph = model.quantize("int16", [random_inputs(model, 20)], **options).graph
+    assert any("piecewise" in getattr(node, "operators", ()) for node in graph.nodes) == tabled
+
+
 def test_a_file_holds_weights_of_8_bits(tmp_path):
     for precision in "int8", "int8x8":
         (model := LSTM.quantize(precision, DATA)).save(path := tmp_path / f"{precision}.vlm")
