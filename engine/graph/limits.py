@@ -2,10 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from voxloom.engine.errors import ModelError
 
@@ -16,7 +12,6 @@ MAX_NODES = 100_000
 MAX_LOOKAHEAD = 100_000  # frames
 MAX_ROW_SUM = 65_535  # of absolute integer weights: times any int16, it still fits int32
 MAX_BYTE_TAPS = 65_536  # of a row whose weights and inputs both have 8 bits, likewise
-MAX_SHORT_SUM = 128  # of `short_sums`: times any unsigned byte, it still fits int16
 MAX_INPUT = 1e30  # a larger input fails its stream: one product could overflow float32
 
 
@@ -27,13 +22,3 @@ def check_size(shape: Iterable[int], limit: int = MAX_TENSOR) -> None:
         raise ModelError(f"shape {dims} has a negative dimension")
     if math.prod(max(dim, 1) for dim in dims) > limit:
         raise ModelError(f"shape {dims} is too large: the limit is {limit:,} elements")
-
-
-def short_sums(weights: NDArray[Any]) -> NDArray[Any]:
-    """Give each row's largest sum of weights of one sign that a kernel may add up in 16 bits.
-
-    Those are four: the same half of two neighbouring cells of four taps.
-    """
-    fours = weights.astype(np.float32).reshape(*weights.shape[:2], -1, 2, 2, 2)
-    a, b, c, d = (fours[..., cell, :, tap] for cell in (0, 1) for tap in (0, 1))
-    return np.asarray((abs(a) + abs(b) + abs(c) + abs(d) + abs(a + b + c + d)).max(axis=(2, 3)) / 2)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+import numpy as np
+
 from voxloom.engine.graph.cells import Array, Cells, CellTable, Shape, sources
 from voxloom.engine.graph.formula import FLOAT, Formula, Term
 
@@ -16,6 +18,8 @@ from voxloom.engine.graph.formula import FLOAT, Formula, Term
 STEPS = "@steps"  # steps taken since the reset
 DRAINED = "@drained"  # 0 until the input ends; then 1, 2, ... on the steps of the flush
 SATURATIONS = "@saturations/"  # then a layer's name: a count, and no part of a stream's state
+
+MAX_SHORT_SUM = 128  # of `short_sums`: times any unsigned byte, it still fits int16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -215,6 +219,16 @@ class Host(Node):
     @property
     def size(self) -> int:
         return self.width
+
+
+def short_sums(weights: Array) -> Array:
+    """Give each row's largest sum of weights of one sign that a kernel may add up in 16 bits.
+
+    Those are four: the same half of two neighbouring cells of four taps.
+    """
+    fours = weights.astype(np.float32).reshape(*weights.shape[:2], -1, 2, 2, 2)
+    a, b, c, d = (fours[..., cell, :, tap] for cell in (0, 1) for tap in (0, 1))
+    return np.asarray((abs(a) + abs(b) + abs(c) + abs(d) + abs(a + b + c + d)).max(axis=(2, 3)) / 2)
 
 
 def weight_bytes(nodes: Iterable[Node]) -> int:

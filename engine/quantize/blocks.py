@@ -10,8 +10,8 @@ import numpy as np
 from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array, Cells
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
-from voxloom.engine.graph.limits import MAX_ROW_SUM, MAX_SHORT_SUM, short_sums
-from voxloom.engine.graph.nodes import SATURATIONS, Affine, IntegerAffine
+from voxloom.engine.graph.limits import MAX_ROW_SUM
+from voxloom.engine.graph.nodes import MAX_SHORT_SUM, SATURATIONS, Affine, IntegerAffine, short_sums
 from voxloom.engine.precisions import BYTES, NARROW
 
 # A row's weights share MAX_ROW_SUM, so a shorter block leaves more bits for each.

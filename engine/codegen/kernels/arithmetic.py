@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value, Variable
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.graph.limits import MAX_SHORT_SUM, short_sums
-from voxloom.engine.graph.nodes import Affine, IntegerAffine
+from voxloom.engine.graph.nodes import MAX_SHORT_SUM, Affine, IntegerAffine, short_sums
 
 Constants = Callable[[int], Value]  # loads one of the `constants` of the outputs in hand
 _TOP_BITS = 0x80808080 - (1 << 32)  # Flipping these adds 128 to each byte of an int32.
