@@ -46,16 +46,20 @@ class StepOutput:
 
     def results(self, ids: Sequence[K]) -> dict[K, Result]:
         """Copy the output of each stream that has any. `ids` has a key for each slot."""
-        streams = self.streams
-        if len(streams) > _FEW:
-            streams = streams.compress(self.frames | self.samples, axis=0)
-        slots, frames, samples, _ = streams.T.tolist()
+        streams, scores, audio = self.streams, self.scores, self.audio
         sparse: Iterable[tuple[K, str, object]] = ()
         if self.events or self.errors or self.ended or self.others:
             beside = self.events, self.errors, self.ended, self.others or {}
             sparse = [(ids[slot], name, x) for slot, name, x in fields_of(*beside, {})]
+        elif len(streams) == 1 and len(scores):  # Cutting up would slow a lone stream by 3%.
+            result = Result(scores.copy(), [], None if audio is None else audio.copy())
+            result.widths = self.widths
+            return {ids[streams.item(0)]: result}
+        if len(streams) > _FEW:
+            streams = streams.compress(self.frames | self.samples, axis=0)
+        slots, frames, samples, _ = streams.T.tolist()
         listed = map(ids.__getitem__, slots)
-        return unpacked(listed, frames, self.scores, samples, self.audio, self.widths, sparse)
+        return unpacked(listed, frames, scores, samples, audio, self.widths, sparse)
 
     def batch(self, ids: Sequence[Hashable]) -> Batch | None:
         """Copy the output of all streams into a batch, unless none of them has any."""
