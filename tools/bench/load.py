@@ -207,7 +207,7 @@ class CallLoad:
             while (left := now + _TICK - time.perf_counter()) > 0:
                 self.poll(left)
             self.poll(0)
-        return time.perf_counter() + _HOPELESS
+        return time.perf_counter() + max(_HOPELESS, 3 * scripts.bound / 1000)
 
     def record(self, batch: Batch) -> None:
         now, calls = time.perf_counter() - self.started, np.array(batch.ids)
