@@ -46,6 +46,7 @@ _GROWTH = 5.0  # megabytes, from a run's second quarter to its last
 _DESCRIPTORS = 10  # that a process may gain: pyzmq opens 7, once, for its first large message
 _CLIENT = 25  # descriptors of a client with three workers
 _SPARE = 256  # slots, for what clients leave behind
+_M_MMAP_THRESHOLD, _LARGE = -3, 1 << 20  # glibc unmaps a freed block of so many bytes
 _STAGES = """
 version = 2
 name = "stages"
@@ -128,6 +129,7 @@ def command(
     if gateway_calls:  # now, in case an extra is missing
         require_gateway()
         from benchmarks.soak_gateways import Callers
+    _return_freed_memory()
     logging.getLogger("voxloom").setLevel(logging.ERROR)  # workers are lost on purpose
     with tempfile.TemporaryDirectory() as folder, Supervisor() as supervisor, Sockets() as sockets:
         models = list(models) or ["silero-vad", _write_stages(Path(folder))]
@@ -161,6 +163,14 @@ def command(
     click.echo(f"Nothing {'grew' if seconds >= _WARM else 'was left open'}, stalled or differed.")
 
 
+def _return_freed_memory() -> None:
+    """Allocators keep Whisper's freed buffers, whose bounded growth would pass for a leak."""
+    os.environ["CT2_CPU_ALLOCATOR_CACHE_MB"] = "0"
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(_LARGE)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # for this process
+        mallopt(_M_MMAP_THRESHOLD, _LARGE)
+
+
 def _write_stages(folder: Path) -> str:
     """With a denoiser that is cached, or else with a stage that only passes audio through."""
     cached = [name for name in ("gtcrn", "dtln") if catalogue.entry(name).cached]
@@ -182,20 +192,22 @@ class _Soak:
     def __init__(self, server: Address, sockets: Sockets, supervisor: Supervisor) -> None:
         self._server, self._sockets, self._supervisor = server, sockets, supervisor
         self._children = children = supervisor.children
-        self._readings: list[dict[str, Usage]] = []
+        self._readings: list[dict[str, float]] = []  # megabytes by process
+        self._lowest: dict[str, float] = {}  # since the last reading
         self._blows = zip(itertools.cycle(_BLOWS), itertools.cycle(children[3:5]))
         self._struck: Child | None = None
 
     def run(
         self, traffic: Traffic, callers: "Callers | None", seconds: float, streams: int
     ) -> None:
-        click.echo("Megabytes / descriptors, and of workers / streams:")
+        click.echo("Least megabytes since the last row / descriptors, and of workers / streams:")
         _print("seconds", "checked", *self.usages())
         started = time.monotonic()
         duties: dict[Callable[[], None], float] = {
             lambda: self._read(traffic, time.monotonic() - started): seconds / _READINGS,
             lambda: self._strike(traffic): min(_OUTAGE, seconds / 3),
             lambda: self._garble(traffic): 0.5,
+            lambda: self._sample(traffic): 0.5,
             traffic.abandon: 1.0,
         }
         due = {duty: started + period for duty, period in duties.items()}
@@ -229,7 +241,7 @@ class _Soak:
     def growth(self) -> list[str]:
         quarter, faults = len(self._readings) // 4, []
         for name in (name for name in self._readings[0] if not name.startswith("victim")):
-            sizes = [reading[name].megabytes for reading in self._readings]
+            sizes = [reading[name] for reading in self._readings]
             early, late = map(statistics.median, (sizes[quarter : 2 * quarter], sizes[-quarter:]))
             if late > early + _GROWTH:
                 faults.append(f"{name}: memory grew from {early:.0f} to {late:.0f} MB")
@@ -263,15 +275,24 @@ class _Soak:
         listed = coordinator.ask(self._sockets, self._server, PATIENCE).workers
         return {each.load.pid: each for each in listed if each.load and each.load.pid in pids}
 
-    def _read(self, traffic: Traffic, elapsed: float) -> None:
+    def _sample(self, traffic: Traffic) -> dict[str, Usage]:
+        """A leak raises a process's lowest size, and an utterance that is being heard does not."""
         # Or what glibc keeps of the arrays that we check with would look like the clients' growth.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
-        self._readings.append(usages := self.usages())
+        usages = self.usages()
         # The audio that we keep to check with is not the clients' either, and varies by 10 MB.
         ours = sum(len(call.clean) + len(call.sent) for call in traffic.calls.values()) / 1e6
         usages["clients"] = usages["clients"]._replace(megabytes=usages["clients"].megabytes - ours)
-        cells = [f"{usage.megabytes:.1f} / {usage.descriptors}" for usage in usages.values()]
+        for name, usage in usages.items():
+            self._lowest[name] = min(usage.megabytes, self._lowest.get(name, usage.megabytes))
+        return usages
+
+    def _read(self, traffic: Traffic, elapsed: float) -> None:
+        usages = self._sample(traffic)
+        cells = [f"{self._lowest[name]:.1f} / {x.descriptors}" for name, x in usages.items()]
+        self._readings.append(self._lowest)
+        self._lowest = {}
         workers = self._workers()
         for number, child in enumerate(self._children):
             if worker := workers.get(child.process.pid):

@@ -288,7 +288,7 @@ class Callers:
             if protocol in (_deepgram_post, _openai):
                 pipeline = self._for_files[pipeline]
             call = _Call(self._made, self._settings, pipeline, *kind, sound)
-            deadline = now + LONGEST + PATIENCE
+            deadline = time.monotonic() + LONGEST + PATIENCE  # Checking may have taken long.
             self.calls[self._threads.submit(protocol, call)] = protocol.__name__[1:], call, deadline
 
     def close(self) -> None:

@@ -140,7 +140,7 @@ class Traffic:
                 stream.feed(call.sent[stream.offset : end])
                 if stream.offset == len(call.sent):
                     stream.finish(wait=False)
-                    call.finished = now
+                    call.finished = time.monotonic()  # Checking others may have taken long.
             elif now > call.finished + PATIENCE:
                 self.faults.append(f"{stream!r} stalled at {worker}")
                 del self.calls[id]
