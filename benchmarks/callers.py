@@ -81,24 +81,31 @@ class Callers:
             self._events[call].append(message.event)
             turns = self._turns[call % len(self._turns)]
             if message.sequence < len(turns):  # the others come from hanging up
-                turn = turns[message.sequence] + call % _RAMP + call / len(self._lines)
+                turn = turns[message.sequence] + self._first_due(call)
                 self.latencies.append(time.perf_counter() - self._started - turn * PERIOD)
+
+    def _first_due(self, call: int) -> float:
+        """When a call's first packet is due, counted in packets from the start."""
+        return call % _RAMP + call / len(self._lines)
 
 
 def dial(address: Address, path: str) -> socket.socket:
     line = socket.create_connection((address.host, address.port), PATIENCE)
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    request = (
-        f"GET /{path} HTTP/1.1\r\nHost: {address.host}\r\nConnection: Upgrade\r\n"
-        f"Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
-        f"Sec-WebSocket-Key: {base64.b64encode(secrets.token_bytes(16)).decode()}\r\n\r\n"
-    )
-    line.sendall(request.encode())
+    line.sendall(request(address, path))
     if b" 101 " not in line.recv(4096):
         line.close()
         raise click.ClickException("the gateway refused a call")
     line.settimeout(None)  # with one, each send would be two system calls
     return line
+
+
+def request(address: Address, path: str) -> bytes:
+    return (
+        f"GET /{path} HTTP/1.1\r\nHost: {address.host}\r\nConnection: Upgrade\r\n"
+        f"Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+        f"Sec-WebSocket-Key: {base64.b64encode(secrets.token_bytes(16)).decode()}\r\n\r\n"
+    ).encode()
 
 
 def _media(number: int, packet: bytes) -> bytes:

@@ -39,7 +39,16 @@ def require_gateway() -> None:
 
 
 @click.command()
-@click.option("--calls", type=click.IntRange(1, 10_000), default=500, show_default=True)
+@click.option(
+    "--calls",
+    type=click.IntRange(1, 10_000),
+    help="[default: 500, or with --burst the most that it holds]",
+)
+@click.option(
+    "--burst",
+    is_flag=True,
+    help="Offer three times --calls at once, to a gateway that has a quarter of a core.",
+)
 @click.option(
     "--path",
     "paths",
@@ -57,7 +66,13 @@ def require_gateway() -> None:
 @click.option("--runs", type=click.IntRange(1), default=3, show_default=True)
 @trials.speech_option
 def command(
-    calls: int, paths: list[str], against: Path | None, seconds: float, runs: int, speech: Path
+    calls: int | None,
+    burst: bool,
+    paths: list[str],
+    against: Path | None,
+    seconds: float,
+    runs: int,
+    speech: Path,
 ) -> None:
     """Make real-time calls to a gateway that has a core to itself.
 
@@ -65,6 +80,7 @@ def command(
     /stream. The callers, a Silero worker and a subscriber share another core. Latency runs from
     when the packet that completes an event is due until the subscriber has that event. The exit
     status is 1 unless, in every run, all events are right and the 99th percentile is under 50 ms.
+    In a burst, it is 100 ms for the calls that are admitted, and the others must get a 503.
 
     \b
     Example:
@@ -72,6 +88,11 @@ def command(
     """
     trials.require_two_cores()
     require_gateway()
+    if burst:
+        from benchmarks.burst import run  # That module imports this one.
+
+        return run(calls, paths, seconds, runs, speech)
+    calls = calls or 500
     open_files(calls + 256)
     pipeline = Pipeline.load(MODEL)
     scripts = Scripts(pipeline, speech, seconds)

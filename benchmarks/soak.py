@@ -146,7 +146,8 @@ def command(
                 callers = Callers(settings, traffic.for_files, speech, gateway_calls, seed)
                 stack.callback(callers.close)
             if seconds >= _WARM:
-                traffic.warm()
+                with collecting([]):
+                    traffic.warm()
             idle = soak.usages()
             soak.run(traffic, callers, seconds, streams)
         faults = traffic.faults + (callers.faults if callers else [])
