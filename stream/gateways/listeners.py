@@ -14,9 +14,9 @@ from voxloom.stream.gateways.sessions import as_stream_error
 from voxloom.stream.net.addresses import Address
 
 _BACKLOG = 65_535  # The system lowers this to its own limit.
-_PAUSE = 0.0025  # seconds between groups of connections, in which calls go first
-_BACK_OFF = 2  # times the lateness of a pause, by which it is made longer
-_LONGEST_BACK_OFF = 0.05  # seconds
+_PAUSE = 0.005  # seconds between groups of connections, in which calls go first
+_WAIT = 0.025  # seconds between looks at connections that are left waiting
+_USUAL_DELAY, _LONGEST_BACK_OFF = 0.01, 0.05  # seconds
 
 Adopt = Callable[[socket.socket], Awaitable[object]]  # gives a new connection its protocol
 
@@ -53,14 +53,15 @@ async def accept(listener: socket.socket, connections: Connections, adopt: Adopt
                         while taken < math.ceil(pace * _PAUSE):
                             handshakes.create_task(_shake_hands(listener.accept()[0], adopt))
                             taken += 1
-                    await _pause(taken / pace if taken else _PAUSE)
+                    await _pause(taken / pace if taken else _PAUSE if pace else _WAIT)
 
 
 async def _pause(seconds: float) -> None:
-    """A handshake takes the calls' time, also if it ends in a refusal."""
-    due = time.monotonic() + seconds
+    """Wait longer if the loop is late. A handshake takes calls' time, even for a refusal."""
+    due = time.monotonic() + seconds + _USUAL_DELAY
     await asyncio.sleep(seconds)
-    await asyncio.sleep(min(_BACK_OFF * (time.monotonic() - due), _LONGEST_BACK_OFF))
+    if (delay := time.monotonic() - due) > 0:
+        await asyncio.sleep(min(2 * delay, _LONGEST_BACK_OFF))
 
 
 async def _readable(listener: socket.socket) -> None:
