@@ -127,13 +127,15 @@ class _Burst(Callers):
         self.last_answer, self.early_events = 0.0, 0  # its time, and the events before it
 
     def dial(self, address: Address, calls: int, lines: ExitStack) -> None:
+        """No connect waits, since the system's backlog may be shorter than the burst."""
         lines.enter_context(self._waiting)
         for _ in range(calls):
-            line = lines.enter_context(socket.create_connection((address.host, address.port)))
+            line = lines.enter_context(socket.socket())
             line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            self._waiting.register(line, selectors.EVENT_READ, line)
-        for key in self._waiting.get_map().values():
-            key.data.sendall(request(address, self._path))
+            line.setblocking(False)
+            line.connect_ex((address.host, address.port))
+            self._waiting.register(line, selectors.EVENT_WRITE, line)
+        self._request = request(address, self._path)
 
     def talk(self, subscriber: Subscriber) -> None:
         length, step, done = self._scripts.length, PERIOD / _PHASES, 0
@@ -145,7 +147,11 @@ class _Burst(Callers):
                 self._firsts and done < self._firsts[-1] + (length + 1) * _PHASES
             ):
                 for key, _ in self._waiting.select(0):
-                    self._take_answer(key.data, done)
+                    if key.events == selectors.EVENT_READ:
+                        self._take_answer(key.data, done)
+                    else:
+                        key.data.sendall(self._request)
+                        self._waiting.modify(key.data, selectors.EVENT_READ, key.data)
                 for number in range(done, done := int(self._now() / step) + 1):
                     for call in range(number % _PHASES, self.admitted, _PHASES):
                         if 0 <= (turn := (number - self._firsts[call]) // _PHASES) < length:
@@ -156,6 +162,7 @@ class _Burst(Callers):
 
     def _take_answer(self, line: socket.socket, next_round: int) -> None:
         self._waiting.unregister(line)
+        line.setblocking(True)
         answer, call = line.recv(4096), self.admitted
         self.last_answer, self.early_events = self._now(), len(self.latencies)
         if not answer.startswith(b"HTTP/1.1 101"):
