@@ -30,7 +30,7 @@ from voxloom.tools.output.table import print_table
 
 _BOUND = 100.0  # milliseconds at the 99th percentile
 _OVERLOAD = 3
-_SHARE = 0.25  # of a core for the gateway, so that it fills before the callers' core does
+_SHARE = 0.5  # of a core for the gateway, so that it fills before the callers' core does
 _RIVAL = f"""
 import os, time
 parent, period = os.getppid(), 0.0005

@@ -47,7 +47,7 @@ def require_gateway() -> None:
 @click.option(
     "--burst",
     is_flag=True,
-    help="Offer three times --calls at once, to a gateway that has a quarter of a core.",
+    help="Offer three times --calls at once, to a gateway that has half a core.",
 )
 @click.option(
     "--path",

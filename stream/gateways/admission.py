@@ -68,5 +68,5 @@ class Admission:
         elif calls < _MANY_CALLS:
             self.pace = _FIRST_PACE
         else:
-            spare = calls * min(_TARGET / load - 1, 2)
+            spare = calls * min(1 / load - 1, 2)
             self.pace = min(max(spare / _SETTLING, _LEAST_PACE, calls / 10), MAX_PACE)

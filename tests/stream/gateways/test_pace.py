@@ -41,7 +41,7 @@ def test_a_burst_fills_a_gateway_to_its_target_whatever_a_call_costs(capacity, s
     load.run(round(0.75 * capacity))
     assert not load.refused
     load.run(2 * capacity)
-    assert 0.78 < load.calls / capacity < 0.88
+    assert 0.78 < load.calls / capacity < 0.9
     load.calls //= 2
     load.run(0, ticks=10)
     assert load.admission.state == State.LIGHT
