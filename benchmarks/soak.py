@@ -204,7 +204,7 @@ class _Soak:
         click.echo("Least megabytes since the last row / descriptors, and of workers / streams:")
         _print("seconds", "checked", *self.usages())
         started = time.monotonic()
-        duties: dict[Callable[[], None], float] = {
+        duties: dict[Callable[[], object], float] = {
             lambda: self._read(traffic, time.monotonic() - started): seconds / _READINGS,
             lambda: self._strike(traffic): min(_OUTAGE, seconds / 3),
             lambda: self._garble(traffic): 0.5,
