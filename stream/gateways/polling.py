@@ -36,9 +36,9 @@ class Poller:
         return descriptor
 
     def remove(self, transport: asyncio.Transport, descriptor: int) -> None:
-        assert self._epoll
         del self.readers[descriptor]
-        self._epoll.unregister(descriptor)
+        if self._epoll:
+            self._epoll.unregister(descriptor)
         if not transport.is_closing():
             transport.resume_reading()
 
@@ -53,6 +53,7 @@ class Poller:
     def close(self) -> None:
         if self._epoll:
             self._epoll.close()
+            self._epoll = None
 
 
 def _read(descriptor: int) -> bytes:
