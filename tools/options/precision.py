@@ -31,7 +31,7 @@ class Precision:
 
     def __post_init__(self) -> None:
         if self.precision in (None, "float32") and any([self.calibrate, *self._options().values()]):
-            raise click.UsageError("options for fixed point need --precision int16, int8 or int8x8")
+            raise click.UsageError("options for fixed point need an integer --precision, such as int16")
 
     @property
     def files(self) -> list[Path]:
@@ -105,7 +105,7 @@ precision_options = option_group(
     click.option(
         "--precision",
         type=click.Choice(PRECISIONS[::-1]),
-        help="The weights' type. Activations are int16, or int8 with int8x8, which needs no data.",
+        help="The weights' type. Activations are int16, or int8 with x8. int8x8 needs no data.",
     ),
     click.option(
         "--calibrate",
