@@ -31,7 +31,7 @@ class Precision:
 
     def __post_init__(self) -> None:
         if self.precision in (None, "float32") and any([self.calibrate, *self._options().values()]):
-            raise click.UsageError("options for fixed point need an integer --precision, such as int16")
+            raise click.UsageError("options for fixed point need --precision, such as int16")
 
     @property
     def files(self) -> list[Path]:
