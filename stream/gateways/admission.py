@@ -8,6 +8,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from voxloom.stream.gateways.scoreboard import State
@@ -20,6 +21,7 @@ _SETTLING = 0.6  # seconds over which the spare time is given out, so that the m
 _SMOOTHING = 3  # samples over which the load is taken
 _PATIENCE = 5  # samples in a row that find no time, before calls are refused
 _MAX_DELAY = 0.025  # seconds by which a sample may be late
+_PROMPT = 0.004  # seconds. A loop that is no later than this is busy only with small batches.
 _MANY_CALLS = 100  # Fewer than these are not what takes the time.
 _MANY_PEERS = 10  # Fewer than these are not worth another process.
 _SCHEDSTAT = Path("/proc/thread-self/schedstat")
@@ -43,6 +45,7 @@ class Admission:
         self.state = State.LIGHT
         self.pace = _FIRST_PACE  # new calls a second
         self._samples = deque[Clocks](maxlen=_SMOOTHING + 1)
+        self._delays = deque[float](maxlen=_PATIENCE)
         self._streak = 0  # of samples that found no time
         self._held = 0  # the calls that it had when it became full
 
@@ -51,8 +54,10 @@ class Admission:
         self._samples.append(clocks)
         wall, *spent = (new - old for new, old in zip(clocks, self._samples[0], strict=True))
         load = max(*spent, 1e-6) / (wall or 1)
+        self._delays.append(delay)
+        is_loaded = load > _TARGET and fmean(self._delays) > _PROMPT
         # Files take whatever time is left, so they must not keep calls out.
-        is_pressed = calls >= _MANY_CALLS and (delay > _MAX_DELAY or (load > _TARGET and not files))
+        is_pressed = calls >= _MANY_CALLS and (delay > _MAX_DELAY or (is_loaded and not files))
         # Refusing takes time too, so once calls have left, the load is measured without it.
         has_shrunk = self.state == State.FULL and calls < 0.95 * self._held
         self._streak = self._streak + 1 if is_pressed and not has_shrunk else 0

@@ -28,7 +28,7 @@ class Load:
             load = min((self.calls + 5 * taken) / self._capacity + files, 1)
             self._wall, self._busy = self._wall + TICK, self._busy + load * TICK
             clocks = Clocks(self._wall, self._busy * self._share, self._busy)
-            self.admission.sample(clocks, 0, self.calls, files)
+            self.admission.sample(clocks, 0.002 / (1.1 - load), self.calls, files)
             self.calls, self._new = self.calls + self._new, taken * (not is_full)
             self.refused, waiting = self.refused + taken * is_full, waiting - taken
         assert not waiting
@@ -45,6 +45,14 @@ def test_a_burst_fills_a_gateway_to_its_target_whatever_a_call_costs(capacity, s
     load.calls //= 2
     load.run(0, ticks=10)
     assert load.admission.state == State.LIGHT
+
+
+def test_a_gateway_that_is_busy_but_prompt_takes_more():
+    admission = Admission()
+    for tick in range(20):
+        admission.sample(Clocks(tick, tick, tick), 0.001, calls=200, files=0)
+    assert admission.state == State.BUSY
+    assert admission.pace > 0
 
 
 def test_files_keep_no_calls_out():
