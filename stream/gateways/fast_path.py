@@ -50,14 +50,23 @@ class FastPath:
         )
         connection.handler.pool.poller.readers[descriptor] = self._reader
 
+    def settle(self, descriptor: int | None) -> bool:
+        """Bring a call's objects up to date. Says whether it is on this path."""
+        if descriptor not in self._calls:
+            return False
+        connection, (session, _, _, skipped) = self._calls[descriptor]
+        size = self._offsets[descriptor] - session.offset
+        session.offset += size
+        if skipped:
+            skipped(size, self._numbers[descriptor])
+        connection.count_messages(self._counts[descriptor])
+        self._counts[descriptor] = 0
+        return True
+
     def leave(self, descriptor: int | None) -> None:
-        if descriptor in self._calls:
-            connection, (session, _, _, skipped) = self._calls.pop(descriptor)
-            size, session.on_wait = self._offsets[descriptor] - session.offset, None
-            session.offset += size
-            if skipped:
-                skipped(size, self._numbers[descriptor])
-            connection.count_messages(self._counts[descriptor])
+        if descriptor is not None and self.settle(descriptor):
+            connection, call = self._calls.pop(descriptor)
+            call.session.on_wait = None
             connection.handler.pool.poller.readers[descriptor] = connection.on_polled
 
     def _take(self, descriptor: int, data: bytes) -> None:

@@ -91,14 +91,16 @@ class WebSocket(SocketConnection):
             self._rest += data[at:]
 
     def check(self, now: float) -> None:
-        self._fast_path.leave(self._polled)
+        was_fast = self._fast_path.settle(self._polled)
         super().check(now)
-        is_between = not (self._rest or self._kind or self._is_unreadable)
-        if self._polled is not None and is_between and (steady := self.handler.steady()):
+        if was_fast or self._polled is None or self._rest or self._kind or self._is_unreadable:
+            return
+        if steady := self.handler.steady():
             self._fast_path.enter(self._polled, self, steady)
 
     def set_polled(self, polled: bool) -> None:
-        self._fast_path.leave(self._polled)
+        if not polled:
+            self._fast_path.leave(self._polled)
         super().set_polled(polled)
 
     def count_messages(self, count: int) -> None:
