@@ -12,7 +12,7 @@ from typing import Any, cast
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.admission import MAX_PACE, Admission, Clocks
 from voxloom.stream.gateways.handlers import Handler, Peer
-from voxloom.stream.gateways.polling import POLL_SIZE
+from voxloom.stream.gateways.polling import POLL_SIZE, read_waiting
 from voxloom.stream.gateways.scoreboard import Scoreboard, State
 from voxloom.stream.gateways.sessions import as_stream_error
 from voxloom.stream.net.logs import log
@@ -43,9 +43,8 @@ class Connections(set["PeerConnection"]):
         """The `limit` is this process's own, and the `total` is for all on the scoreboard."""
         super().__init__()
         self._total, self.timeout = total or math.inf, timeout
-        self._limit = (
-            limit if limit < self._total else math.inf
-        )  # Else no other process would help.
+        # If the total is reached first, starting another process would not help.
+        self._limit = limit if limit < self._total else math.inf
         self.board, self._admission = board or Scoreboard(), Admission()
         self.accepting = asyncio.Lock()  # All ports share one pace.
         self.draining = False
@@ -297,7 +296,11 @@ class SocketConnection(PeerConnection, asyncio.BufferedProtocol):
         self.data_received(self._scratch[:nbytes].tobytes())
 
     def connection_lost(self, exc: Exception | None) -> None:
+        descriptor = self._polled
         self.set_polled(False)
+        # A write may have found the peer gone while its last packets waited to be polled.
+        if descriptor is not None:
+            self.on_polled(descriptor, read_waiting(descriptor, READ_SIZE))
         self._on_disconnect()
 
     def check(self, now: float) -> None:

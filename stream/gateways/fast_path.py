@@ -44,10 +44,8 @@ class FastPath:
         for column, value in zip(columns, values, strict=True):
             column.extend([value] * (descriptor + 1 - len(column)))
             column[descriptor] = value
-        self._calls[descriptor], session.on_wait = (
-            (connection, call),
-            partial(self.leave, descriptor),
-        )
+        self._calls[descriptor] = connection, call
+        session.on_wait = partial(self.leave, descriptor)
         connection.handler.pool.poller.readers[descriptor] = self._reader
 
     def settle(self, descriptor: int | None) -> bool:
@@ -71,11 +69,8 @@ class FastPath:
 
     def _take(self, descriptor: int, data: bytes) -> None:
         at, size, unpack = 0, len(data), self._unpackers[descriptor]
-        first, offsets, numbers = (
-            WHOLE_TEXT if unpack else WHOLE_BINARY,
-            self._offsets,
-            self._numbers,
-        )
+        first = WHOLE_TEXT if unpack else WHOLE_BINARY
+        offsets, numbers = self._offsets, self._numbers
         try:
             while at < size < POLL_SIZE and data[at] == first and (frame := frame_at(data, at)):
                 audio, end = frame

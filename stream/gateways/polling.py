@@ -46,7 +46,7 @@ class Poller:
         """The system calls are all made first, since each would evict the code that follows."""
         if self._epoll and self.readers:
             ready = [descriptor for descriptor, _ in self._epoll.poll(0, len(self.readers))]
-            readers, chunks = [*map(self.readers.__getitem__, ready)], [*map(_read, ready)]
+            readers, chunks = [*map(self.readers.__getitem__, ready)], [*map(read_waiting, ready)]
             for descriptor, reader, data in zip(ready, readers, chunks, strict=True):
                 reader(descriptor, data)
 
@@ -56,8 +56,8 @@ class Poller:
             self._epoll = None
 
 
-def _read(descriptor: int) -> bytes:
+def read_waiting(descriptor: int, size: int = POLL_SIZE) -> bytes:
     try:
-        return os.read(descriptor, POLL_SIZE)
+        return os.read(descriptor, size)
     except OSError:  # Its transport will find that it has ended.
         return b""

@@ -162,9 +162,8 @@ class WebSocket(SocketConnection):
             code, reason = own[0], f"{own[1]}: {reason}"
         elif error:
             code = _CODES.get(error.code, CloseCode.POLICY_VIOLATION)
-        fitting = reason.encode(errors="replace")[
-            : frames.MAX_SHORT - 2
-        ]  # The code takes two bytes.
+        room = frames.MAX_SHORT - 2  # The code takes two bytes.
+        fitting = reason.encode(errors="replace")[:room]
         self._send_close(code, fitting.decode(errors="ignore"))
 
     def _send_close(self, code: int, reason: str) -> None:

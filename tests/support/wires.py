@@ -49,6 +49,12 @@ class Wire:
             while self.reading and not self.closed:
                 self.connection.buffer_updated(self._ours.recv_into(self.connection.get_buffer(-1)))
 
+    def send_and_vanish(self, data):
+        """A write finds the peer gone before these bytes have been read."""
+        self._theirs.sendall(data)
+        self._theirs.close()
+        self.closed = True
+
     def check(self):
         """Treat it as one of many."""
         with mock.patch.object(connections, "_POLLED_FROM", 1):

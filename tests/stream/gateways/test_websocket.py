@@ -201,3 +201,20 @@ def test_the_fast_path_is_no_way_round_the_limit_of_messages():
             return handler, sessions
 
     assert 0 < len(asyncio.run(heard_of(Native, flood))["CA"]) <= 2 * 2000
+
+
+@polls
+def test_the_packets_that_wait_to_be_polled_are_heard_when_a_peer_vanishes():
+    audio = random.Random(0).randbytes(960)
+
+    async def vanish(make):
+        with Wire(make) as wire:
+            handler = wire.connection.handler
+            wire.send(framed(json.dumps({"type": "start", "id": "CA", "rate": 8000})))
+            while handler.queued:
+                await asyncio.sleep(0)
+            wire.check()
+            wire.send_and_vanish(b"".join(map(framed, pieces(audio, 320))))
+            return handler, list(handler.sessions)
+
+    assert asyncio.run(heard_of(Native, vanish))["CA"] == audio
