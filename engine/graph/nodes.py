@@ -19,7 +19,7 @@ STEPS = "@steps"  # steps taken since the reset
 DRAINED = "@drained"  # 0 until the input ends; then 1, 2, ... on the steps of the flush
 SATURATIONS = "@saturations/"  # then a layer's name: a count, and no part of a stream's state
 
-MAX_SHORT_SUM = 128  # of `short_sums`: times any unsigned byte, it still fits int16
+SHORT_SUM_CAP = 128  # of `short_sums`: times any unsigned byte, it still fits int16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

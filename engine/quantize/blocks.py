@@ -11,7 +11,7 @@ from voxloom.engine.graph.builder import Builder, Tensor
 from voxloom.engine.graph.cells import ZERO, Array, Cells
 from voxloom.engine.graph.formula import FLOAT, INT16_MAX
 from voxloom.engine.graph.limits import MAX_ROW_SUM
-from voxloom.engine.graph.nodes import MAX_SHORT_SUM, SATURATIONS, Affine, IntegerAffine, short_sums
+from voxloom.engine.graph.nodes import SATURATIONS, SHORT_SUM_CAP, Affine, IntegerAffine, short_sums
 from voxloom.engine.precisions import BYTES, NARROW
 
 # A row's weights share MAX_ROW_SUM, so a shorter block leaves more bits for each.
@@ -62,7 +62,7 @@ def _weight_scales(weights: Array, taps: int, dtype: str, narrow: bool) -> Array
     room = MAX_ROW_SUM - taps / 2  # each may be rounded up by a half
     unit = np.maximum(sizes.max(axis=2) / np.iinfo(dtype).max, sizes.sum(axis=2) / room)
     if narrow:
-        unit = np.maximum(unit, short_sums(weights) / (MAX_SHORT_SUM - 4 / 2))
+        unit = np.maximum(unit, short_sums(weights) / (SHORT_SUM_CAP - 4 / 2))
     return np.asarray(1 / np.maximum(unit, 1e-20))
 
 

@@ -10,7 +10,7 @@ from voxloom.stream.gateways.connections import MAX_MESSAGE
 
 FINAL, RESERVED, OPCODE = 0x80, 0x70, 0x0F  # bits of a frame's first byte
 WHOLE_TEXT, WHOLE_BINARY = FINAL | Opcode.TEXT, FINAL | Opcode.BINARY
-MAX_SHORT = 125  # bytes of a payload whose size fits the second byte, as a control frame's must
+SHORT_SIZE = 125  # bytes of a payload whose size fits the second byte, as a control frame's must
 _MASKED = 0x80
 
 
@@ -19,8 +19,8 @@ def frame_at(data: bytes | bytearray, at: int) -> tuple[bytes, int] | None:
     if at + 2 > len(data):
         return None
     size, start = data[at + 1] - _MASKED, at + 6
-    if size > MAX_SHORT:
-        start += 2 if size == MAX_SHORT + 1 else 8
+    if size > SHORT_SIZE:
+        start += 2 if size == SHORT_SIZE + 1 else 8
         if (size := int.from_bytes(data[at + 2 : start - 4])) > MAX_MESSAGE:
             raise too_long()
     elif size < 0:

@@ -122,7 +122,7 @@ class WebSocket(SocketConnection):
             self._refuse(StreamError("frame", "a frame uses an extension that was not agreed"))
         elif opcode in (Opcode.CONT, Opcode.TEXT, Opcode.BINARY):
             self._take_fragment(opcode, final, payload)
-        elif opcode not in [*Opcode] or not final or len(payload) > frames.MAX_SHORT:
+        elif opcode not in [*Opcode] or not final or len(payload) > frames.SHORT_SIZE:
             self._refuse(
                 StreamError("frame", "a control frame is unknown, too long or in fragments")
             )
@@ -162,7 +162,7 @@ class WebSocket(SocketConnection):
             code, reason = own[0], f"{own[1]}: {reason}"
         elif error:
             code = _CODES.get(error.code, CloseCode.POLICY_VIOLATION)
-        room = frames.MAX_SHORT - 2  # The code takes two bytes.
+        room = frames.SHORT_SIZE - 2  # The code takes two bytes.
         fitting = reason.encode(errors="replace")[:room]
         self._send_close(code, fitting.decode(errors="ignore"))
 

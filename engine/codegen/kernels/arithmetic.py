@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from voxloom.engine.codegen.ir import F32, I8, I16, I32, Type, Value, Variable
 from voxloom.engine.codegen.target import Target
 from voxloom.engine.graph.cells import Array
-from voxloom.engine.graph.nodes import MAX_SHORT_SUM, Affine, IntegerAffine, short_sums
+from voxloom.engine.graph.nodes import SHORT_SUM_CAP, Affine, IntegerAffine, short_sums
 
 Constants = Callable[[int], Value]  # loads one of the `constants` of the outputs in hand
 _TOP_BITS = 0x80808080 - (1 << 32)  # Flipping these adds 128 to each byte of an int32.
@@ -177,7 +177,7 @@ def of(node: Affine, target: Target) -> Arithmetic:
     if node.per_cell == 2:
         return Pairs(I32, weights.dtype.name, 2 * weights.itemsize)
     if target.has("avx512bw" if target.width == 16 else "avx2") and not has_vpdpbusd(target, 8):
-        if weights.shape[2] % 8 == 0 and short_sums(weights).max() <= MAX_SHORT_SUM:
+        if weights.shape[2] % 8 == 0 and short_sums(weights).max() <= SHORT_SUM_CAP:
             return NarrowQuads(I32, "int8", skips_padding=False, together=2, held=3)
         if target.width == 8 and weights.min() > -128:
             return SignedQuads(I32, "int8", held=3)
