@@ -57,9 +57,10 @@ class _BatchModel(Protocol):
 class Answerer:
     """Answers one utterance at a time. Each stream asks for one at most, which bounds the queue."""
 
-    def __init__(self, stage: Stage, threads: int, live: bool, wake: Callable[[], None]) -> None:
-        """Unless it is `live`, it answers at once. `wake` is called after each later answer."""
-        self._model, self._rate, self._wake = stage.utterance_model(threads), stage.rates[-1], wake
+    def __init__(self, stage: Stage, threads: int, live: bool) -> None:
+        """Unless it is `live`, it answers at once."""
+        self._model, self._rate = stage.utterance_model(threads), stage.rates[-1]
+        self.wake: Callable[[], None] = lambda: None  # Its thread calls this after each answer.
         self.defaults = cast(UtteranceSettings, stage.decoder)
         # Live streams would have to wait for the whole of a batch.
         self.takes_batches = not live and isinstance(self._model, _BatchModel)
@@ -104,7 +105,7 @@ class Answerer:
                 answer, job = queue.popleft()
             if answer.set_running_or_notify_cancel():
                 self._answer(answer, job, queue is self._urgent)
-                self._wake()
+                self.wake()
 
     def _answer(self, answer: Answer, job: Callable[[], list[Event]], urgent: bool) -> None:
         began = time.monotonic()

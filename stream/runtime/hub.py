@@ -168,7 +168,7 @@ class Hub:
         self._views = chain.first.sources.fed.data, self._unchecked.data
         self._waiting = 0  # calls
         self._closed = False
-        chain.heard.wake = self._changed.announce
+        chain.heard.on_answer(self._changed.announce)
 
     def open(
         self,

@@ -51,15 +51,19 @@ class UtteranceStages:
     ) -> None:
         self._stages, self._pools, self._histories = stages, pools, histories
         self.ending: dict[int, _Ending] = {}
-        self.wake: Callable[[], None] = lambda: None  # Another thread calls it after each answer.
         self.answerers = {
-            number: Answerer(stage, threads, live, lambda: self.wake())
+            number: Answerer(stage, threads, live)
             for number, stage in enumerate(stages)
             if stage.hears_utterances
         }
         self.urgent = np.ones(pools[0].slots, np.bool_)  # whether a stream is answered before files
         self.asked: dict[tuple[int, int], Answer] = {}  # by slot and stage
         self._held: dict[tuple[int, int], list[Question]] = {}  # likewise
+
+    def on_answer(self, wake: Callable[[], None]) -> None:
+        """Another thread calls `wake` after each answer."""
+        for answerer in self.answerers.values():
+            answerer.wake = wake
 
     def answered(self) -> set[int]:
         """Give the streams whose answers wait to be taken. Any thread may call this."""

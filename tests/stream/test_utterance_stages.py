@@ -1,6 +1,7 @@
 """Stages that hear whole utterances: what they are given, and when their events come."""
 
 import asyncio
+import gc
 import random
 import threading
 import zlib
@@ -372,6 +373,20 @@ def test_leaving_a_loop_loses_no_event_and_a_failure_is_raised():
         failing.feed(np.full(RATE, np.nan))
         with pytest.raises(StreamError, match="NaN"):
             asyncio.run(first(failing))
+
+
+def test_a_file_is_freed_once_it_is_scored_and_not_at_some_later_collection():
+    def held():
+        return sum(type(each) is chain.UtteranceStages for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = held()
+        assert of_type(with_measure(tiny(), Measure()).score(CALL, RATE).events, "transcript")
+        assert held() <= before
+    finally:
+        gc.enable()
 
 
 def test_a_function_is_named_on_the_command_line_but_never_by_a_manifest(tmp_path):

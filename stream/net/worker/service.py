@@ -131,7 +131,7 @@ class Service:
     def on_answer(self, wake: Callable[[], None]) -> None:
         """Have another thread call this whenever an utterance stage has answered."""
         for served in self._served.values():
-            served.heard.wake = wake
+            served.heard.on_answer(wake)
 
     def warm_up(self) -> None:
         """Measure what calls cost. Without that they cost nothing, and only slots limit them."""
