@@ -23,7 +23,7 @@ from urllib.parse import urlencode
 import numpy as np
 import soundfile
 
-from benchmarks.soak_load import LONGEST, PATIENCE, in_order
+from benchmarks.soak_load import LONGEST, PATIENCE, affordable, in_order
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import Pipeline, Result
 from voxloom.stream.audio.encodings import ENCODINGS, encode
@@ -284,7 +284,8 @@ class Callers:
             )
             places = np.arange(chance.randint(1, max(round(min(longest, LONGEST) * kind[0]), 1)))
             sound = self._sounds[kind].take(places + chance.randrange(1 << 20), mode="wrap")
-            pipeline = chance.choice(pipelines)
+            running = {call.pipeline for _, call, _ in self.calls.values()}
+            pipeline = chance.choice(affordable(pipelines, running))
             if protocol in (_deepgram_post, _openai):
                 pipeline = self._for_files[pipeline]
             call = _Call(self._made, self._settings, pipeline, *kind, sound)

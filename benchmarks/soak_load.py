@@ -5,7 +5,7 @@ import random
 import secrets
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,6 +41,9 @@ class _Call:
     worker: str | None = None
     finished: float | None = None
 
+    def __str__(self) -> str:
+        return f"{self.stream!r} ({self.pipeline.name}, {self.kind})"
+
     def right(self) -> bool:
         """A poisoned stream must fail, having given only what the clean one would have.
 
@@ -63,6 +66,17 @@ def in_order(pipeline: Pipeline, events: Sequence[Event]) -> list[Event]:
     """An utterance stage's events come when they are ready, so only their own order counts."""
     late = offer_of(pipeline).utterance_stages
     return sorted(events, key=lambda x: late.index(x.stage) if x.stage in late else -1)
+
+
+def affordable(pipelines: Sequence[Pipeline], running: Iterable[Pipeline]) -> Sequence[Pipeline]:
+    """Run one stream with an utterance stage at a time, where there is a choice.
+
+    Each costs as much as hundreds of the others, and more would queue for so long that they
+    would pass for stalled.
+    """
+    if not any(offer_of(each).utterance_stages for each in running):
+        return pipelines
+    return [each for each in pipelines if not offer_of(each).utterance_stages] or pipelines
 
 
 def _as_live(model: str, pipeline: Pipeline) -> Pipeline:
@@ -106,7 +120,8 @@ class Traffic:
     def open(self, longest: float) -> None:
         """Most streams are of the first model."""
         chance, id = self._random, next(self._ids)
-        pipeline = chance.choice(self.pipelines[:1] * 3 + self.pipelines)
+        running = {call.pipeline for call in self.calls.values()}
+        pipeline = chance.choice(affordable(self.pipelines[:1] * 3 + self.pipelines, running))
         (kind,) = chance.choices(list(_KINDS), list(_KINDS.values()))
         rate = chance.choice(_RATES)
         encoding = "f32le" if kind == "poisoned" else chance.choice(list(ENCODINGS))
@@ -142,7 +157,7 @@ class Traffic:
                     stream.finish(wait=False)
                     call.finished = time.monotonic()  # Checking others may have taken long.
             elif now > call.finished + PATIENCE:
-                self.faults.append(f"{stream!r} stalled at {worker}")
+                self.faults.append(f"{call} stalled at {worker}")
                 del self.calls[id]
 
     def _judge(self, call: _Call) -> None:
@@ -151,7 +166,7 @@ class Traffic:
         if not call.right():
             error = call.results[-1].error
             what = f"failed: {error}" if error and call.kind != "poisoned" else "differs"
-            self.faults.append(f"{call.stream!r} ({call.pipeline.name}, {call.kind}) {what}")
+            self.faults.append(f"{call} {what}")
 
     def abandon(self) -> None:
         """A client that goes with its streams unfinished, and their results unread."""
