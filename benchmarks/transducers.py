@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,7 @@ import sys
 from benchmarks.peers.sherpa import Sherpa, live
 count, audio = int(sys.argv[1]), open(sys.argv[2], "rb").read()[44:]
 packets = [audio[at : at + 3200] for at in range(0, len(audio), 3200)]
-list(live(Sherpa(*sys.argv[3:]).listener(4), [packets] * count))
+list(live(Sherpa(*sys.argv[4:]).listener(4), [packets] * count, int(sys.argv[3])))
 """
 
 Calls = Sequence[Sequence[bytes]]  # the packets of each
@@ -160,7 +161,7 @@ def _starts(name: str, files: list[str], clip: str, home: str) -> list[Row]:
     """Time whole processes on a second of speech, with nothing cached and then with everything."""
     ours, theirs = ["-m", "voxloom.tools", "score", "-m", name, clip], ["-c", _THEIR_CALLS, "1"]
     (first, peak), *later = (_process(*ours, VOXLOOM_HOME=home) for _ in range(1 + _RUNS))
-    times, peaks = zip(*(_process(*theirs, clip, *files) for _ in range(_RUNS)), strict=True)
+    times, peaks = zip(*(_process(*theirs, clip, "1", *files) for _ in range(_RUNS)), strict=True)
     again, usual = statistics.median(taken for taken, _ in later), statistics.median(times)
     return [
         ["a first start, s", f"{first:.1f}", f"{usual:.1f}", "under 20"],
@@ -171,6 +172,7 @@ def _starts(name: str, files: list[str], clip: str, home: str) -> list[Row]:
 
 def _memory(name: str, files: list[str], clip: str) -> Row:
     """What a batch needs to work in counts too, shared among the calls."""
+    from benchmarks.peers.sherpa import Sherpa
 
     def each(program: str, *model: str, runs: int) -> str:
         one, many = (
@@ -179,8 +181,11 @@ def _memory(name: str, files: list[str], clip: str) -> Row:
         )
         return f"{(many - one) / _CALLS:.2f}"
 
+    with ProcessPoolExecutor(1) as child:  # Reading the encoder here would raise our peak.
+        batch = _STREAMS if child.submit(Sherpa(*files).takes_batches).result() else 1
     ours = each(_OUR_CALLS, name, runs=2)  # The first may have to compile.
-    return ["each further call, MB", ours, each(_THEIR_CALLS, *files, runs=1), "under 4"]
+    theirs = each(_THEIR_CALLS, str(batch), *files, runs=1)
+    return ["each further call, MB", ours, theirs, "under 4"]
 
 
 def _process(*arguments: str, **variables: str) -> tuple[float, float]:
