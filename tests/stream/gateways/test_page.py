@@ -233,7 +233,7 @@ def test_any_format_gives_the_words_of_score(page, score, tmp_path, name, format
     assert saved(page, "jsonl")[1] == jsonl
     start = json.loads(jsonl)["words"][-1]["start"]
     assert played_from(page, page.locator("#text span").last.click) == start
-    assert page.evaluate("player.webkitAudioDecodedByteCount")
+    page.wait_for_function("() => player.webkitAudioDecodedByteCount")  # It is counted later.
     is_the_file = page.evaluate("blobs.get(player.src) instanceof File")
     assert is_the_file == (codec == "aac")  # The others are played from the server's samples.
 
