@@ -208,7 +208,9 @@ class PeerConnection(Peer):
 
     def throttle(self, throttled: bool) -> None:
         if throttled != self._throttled:
-            self._throttled = throttled
+            # A peer that was not read has not been quiet. A keep-alive to one that has closed
+            # would bring a reset, which discards the audio that it has yet to deliver.
+            self._throttled, self._received = throttled, True
             self._update_reading()
 
     def close(self, error: StreamError | None = None) -> None:

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import time
 from contextlib import closing, suppress
 from functools import partial
 
@@ -106,6 +107,21 @@ def test_a_phone_call_that_drops_while_it_is_not_read_loses_nothing(monkeypatch,
     monkeypatch.setattr(Handler, "max_queued", 1 << 12)
     session = dropped(monkeypatch, name, 14, recovers=True)
     assert (session.error, session.seconds) == (None, 14)
+
+
+def test_a_call_is_not_taken_for_quiet_if_the_gateway_stalls_before_reading_it_again(monkeypatch):
+    throttle = connections.PeerConnection.throttle
+
+    def after_a_stall(self, throttled):
+        if resumes := self._throttled and not throttled:
+            self.check(time.monotonic())
+            time.sleep(connections._PROBE_AFTER)
+        throttle(self, throttled)
+        if resumes:
+            self.check(time.monotonic())
+
+    monkeypatch.setattr(connections.PeerConnection, "throttle", after_a_stall)
+    test_a_phone_call_that_drops_while_it_is_not_read_loses_nothing(monkeypatch, "audiosocket")
 
 
 def dropped(monkeypatch, name, seconds, recovers):
