@@ -74,9 +74,13 @@ def affordable(pipelines: Sequence[Pipeline], running: Iterable[Pipeline]) -> Se
     Each costs as much as hundreds of the others, and more would queue for so long that they
     would pass for stalled.
     """
-    if not any(offer_of(each).utterance_stages for each in running):
+    if not any(map(_hears_utterances, running)):
         return pipelines
-    return [each for each in pipelines if not offer_of(each).utterance_stages] or pipelines
+    return [each for each in pipelines if not _hears_utterances(each)] or pipelines
+
+
+def _hears_utterances(pipeline: Pipeline) -> bool:
+    return any(stage.hears_utterances for stage in pipeline.stage_list)
 
 
 def _as_live(model: str, pipeline: Pipeline) -> Pipeline:
