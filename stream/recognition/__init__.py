@@ -1,1 +1,1 @@
-"""Speech to words, with Kaldi's models: see docs/vosk.md."""
+"""Speech to words, with Kaldi's models: see docs/recognition.md."""

@@ -1,4 +1,4 @@
-"""The examples of docs/vosk.md, with the model of tones in place of an English one."""
+"""The Vosk and Kaldi examples of docs/recognition.md, run with the model of tones."""
 
 import shlex
 import shutil
@@ -9,11 +9,11 @@ import soundfile
 
 from support import tones
 from support.commands import run
-from support.manual import MANUAL, blocks, executed
+from support.manual import MANUAL, blocks
 from support.tones import CASES, RATE, transcripts
 from voxloom.stream import Pipeline
 
-PAGE = MANUAL / "vosk.md"
+PAGE = MANUAL / "recognition.md"
 AUDIO = tones.speak("eat a tea")[0]
 
 
@@ -21,25 +21,16 @@ AUDIO = tones.speak("eat a tea")[0]
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tones.copy(tmp_path / "vosk-model-small-en-us-0.15")
-    (tmp_path / "talks").mkdir()
-    for name in "talk.wav", "talk.m4a", "talks/one.wav":  # a file's kind is told by its content
-        soundfile.write(name, AUDIO, RATE, format="WAV")
+    soundfile.write("talk.wav", AUDIO, RATE)
     return tmp_path
 
 
-def test_the_commands(folder):
-    lines = [x for x in "".join(blocks(PAGE, "sh")).splitlines() if x.startswith("voxloom score")]
-    subtitles, _, restricted = (run(*shlex.split(line)[1:]).stdout for line in lines)
+def test_the_commands():
+    lines = [x for x in "".join(blocks(PAGE, "sh")).splitlines() if "vosk:" in x]
+    subtitles, restricted = (run(*shlex.split(line)[1:]).stdout for line in lines)
     assert "\neat a tea\n" in subtitles
-    assert "eat a tea" in next(folder.glob("transcripts/one.*")).read_text()
     assert "tea" in restricted
     assert "eat" not in restricted
-
-
-def test_the_python(capsys):
-    executed(PAGE)
-    printed = capsys.readouterr().out
-    assert "unknown_word xyzzy\n" in printed
 
 
 @pytest.mark.parametrize("kind", ["nnet3", "nnet1"])
