@@ -13,7 +13,7 @@ import msgspec
 
 from voxloom.engine import ModelError
 from voxloom.engine.storage import expanded
-from voxloom.stream import catalogue, validation
+from voxloom.stream import catalogue, housekeeping, validation
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import bundles, manifest, names
 from voxloom.stream.stages.manifest import Manifest
@@ -49,6 +49,7 @@ class _StageList(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def load(model: str | os.PathLike[str], settings: Table) -> Loaded:
+    housekeeping.mark_in_use()
     text, path = os.fspath(model), Path(model)
     if "+" in text and len(models := names.split(text, "+", _exists)) > 1:
         if not all(models):
@@ -71,9 +72,25 @@ def load(model: str | os.PathLike[str], settings: Table) -> Loaded:
 
 def parse(table: Table, folder: Path, source: str, name: str, settings: Table) -> Loaded:
     """Make the stages of a manifest's content. Paths in it start from `folder`."""
+    housekeeping.mark_in_use()
     if "stage" not in table and table.get("version") != 2:
         return _single(partial(manifest.parse, table, folder, source, name), settings)
     return _several(table, source, name, settings, partial(_read, folder=folder))
+
+
+def anchored(text: str, folder: Path) -> str:
+    """Rewrite a model's text so that the paths in it start from `folder`."""
+
+    def rewritten(model: str) -> str:
+        if catalogue.has(model):
+            return catalogue.anchored(model, folder)
+        if model.startswith(function.PREFIX):
+            place, _, name = model.removeprefix(function.PREFIX).rpartition(":")
+            is_file = place.endswith(".py")
+            return f"{function.PREFIX}{folder / expanded(place)}:{name}" if is_file else model
+        return names.anchored(model, folder)
+
+    return "+".join(map(rewritten, names.split(text, "+", lambda x: _exists(rewritten(x)))))
 
 
 def of_function(called: function.UtteranceFunction, name: str, settings: Table) -> Manifest:

@@ -85,9 +85,12 @@ def python():
 
 
 def commands():
-    for name in sorted(COMMANDS):
+    found = {name: voxloom.get_command(None, name) for name in COMMANDS}
+    for name, command in list(found.items()):
+        found |= {f"{name} {own}": x for own, x in getattr(command, "commands", {}).items()}
+    for name in sorted(found):
         yield f"\nvoxloom {name}"
-        parameters = voxloom.get_command(None, name).params
+        parameters = found[name].params
         yield from (f"  {flag(each)}" for each in parameters if isinstance(each, click.Argument))
         options = [each for each in parameters if isinstance(each, click.Option)]
         yield from (f"  {text}" for text in sorted(map(flag, options)))

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from voxloom.engine.storage import expanded
 from voxloom.stream import validation
 from voxloom.stream.catalogue import dtln_aec, heads, sherpa, vosk, whisper
 from voxloom.stream.errors import ManifestError
 from voxloom.stream.stages import manifest, weights
+from voxloom.stream.stages.names import anchored as anchored_path
 
 __all__ = ["Entry", "entry", "names"]
 
@@ -62,6 +64,19 @@ def exists(text: str) -> bool:
     if name in _PUBLISHED:
         return _PUBLISHED[name].found(listed, Path()) is not None
     return not colon or heads.exist(manifest.read(_path(text)), listed)
+
+
+def anchored(text: str, folder: Path) -> str:
+    """Rewrite a text of the catalogue's so that its paths start from `folder`."""
+    name, _, listed = text.partition(":")
+    if not listed:
+        return text
+    if name not in _PUBLISHED:
+        return f"{name}:{heads.anchored(manifest.read(_path(text)), listed, folder)}"
+    found, path = _PUBLISHED[name].found, str(folder / expanded(listed))
+    if (place := found(listed, folder)) is None:
+        return f"{name}:{anchored_path(listed, folder)}"
+    return f"{name}:{path}" if place == found(path, folder) else text  # or else it is a name
 
 
 def manifest_of(

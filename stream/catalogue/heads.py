@@ -61,6 +61,11 @@ def exist(whole: manifest.Manifest, listed: str) -> bool:
     return all(map(exists, names.split(listed, ",", exists)))
 
 
+def anchored(whole: manifest.Manifest, listed: str, folder: Path) -> str:
+    words = names.split(listed, ",", partial(_exists, stock := _stock(whole), folder))
+    return ",".join(word if word in stock else names.anchored(word, folder) for word in words)
+
+
 def _stock(whole: manifest.Manifest) -> dict[str, dict[str, Any]]:
     networks = table if isinstance(table := whole.table["network"], list) else []
     return {Path(each["path"]).stem: each for each in networks if each.get("gives") == "scores"}

@@ -32,7 +32,7 @@ def fetch(
     """
     import huggingface_hub as hub  # slow to import
 
-    kept = folders.folder("weights") / "listings" / repository.replace("/", "--")
+    kept = _listings() / repository.replace("/", "--")
     with suppress(OSError, ValueError):
         listing = msgspec.json.decode(kept.read_bytes(), type=_Listing)
         # Even with `local_files_only`, a download may use the network.
@@ -55,6 +55,26 @@ def fetch(
     with suppress(OSError), folders.writing(kept, kept.parent) as file:
         file.write(msgspec.json.encode(listing))
     return found
+
+
+def cached() -> list[tuple[str, int, Path]]:
+    """List the repositories that we have fetched and that are still there: name, bytes, folder."""
+    if not (ours := {path.name for path in _listings().glob("*")}):
+        return []
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    with suppress(OSError, errors.CacheNotFound):
+        return sorted(
+            (each.repo_id, each.size_on_disk, each.repo_path)
+            for each in hub.scan_cache_dir().repos
+            if each.repo_type == "model" and each.repo_id.replace("/", "--") in ours
+        )
+    return []
+
+
+def _listings() -> Path:
+    return folders.folder("weights") / "listings"
 
 
 def _gathered(

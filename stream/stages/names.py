@@ -22,6 +22,12 @@ def split(text: str, separator: str, exists: Callable[[str], bool]) -> list[str]
     return [item.strip() for item in items]
 
 
+def anchored(text: str, folder: Path) -> str:
+    """Make a path start from `folder`. A bare word that names no file is a name, and stays."""
+    is_name = text == Path(text).stem and not is_path(text, folder) and not is_path(text)
+    return text if is_name else str(folder / expanded(text))
+
+
 def is_path(text: str, folder: Path = Path()) -> bool:
     """`Path.exists` would raise for a run of pieces that is too long to be a name."""
     return bool(text) and os.path.exists(folder / expanded(text))  # noqa: PTH110

@@ -12,13 +12,14 @@ from voxloom.stream.texts import printable
 from voxloom.tools.inputs.matrices import MatrixSource
 from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.inputs.utterances import input_options
+from voxloom.tools.options.headings import FEATURES, MODEL_FILES, GroupedCommand
 from voxloom.tools.options.networks import files_of, load_options, open_model
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.precision import Precision, precision_options
 from voxloom.tools.options.settings import set_option
 
 
-@click.command()
+@click.command(cls=GroupedCommand, headings=[FEATURES, MODEL_FILES])
 @click.argument("model")
 @click.argument("more", metavar="[INPUT]...", nargs=-1)
 @click.option(

@@ -20,6 +20,7 @@ from voxloom.tools.common import report
 from voxloom.tools.inputs.references import SILENCES, SpeechTimes
 from voxloom.tools.inputs.word_references import Transcripts
 from voxloom.tools.options.audio import Reading, audio_options
+from voxloom.tools.options.headings import FIXED_POINT, READING, SEGMENTS, GroupedCommand
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
@@ -39,7 +40,7 @@ THRESHOLDS = (0.01, 0.02, *(step / 20 for step in range(1, 20)), 0.98, 0.99)
 _OVERRUN = 0.5  # seconds by which a reference may outlast its audio without a warning
 
 
-@click.command()
+@click.command(cls=GroupedCommand, headings=[SEGMENTS, READING, FIXED_POINT])
 @click.argument("arguments", metavar="INPUT...", nargs=-1, required=True)
 @click.option(
     "--reference",

@@ -13,6 +13,7 @@ from voxloom.stream.corpus.job import FrontEnds, JobSettings
 from voxloom.stream.errors import warn
 from voxloom.stream.frontends import FRONT_ENDS, cmvn
 from voxloom.tools.options.audio import Reading, audio_options
+from voxloom.tools.options.headings import JOBS, READING, GroupedCommand
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.settings import set_option
 from voxloom.tools.output.archives import Target, parse_target
@@ -22,7 +23,7 @@ from voxloom.tools.scoring.outputs import Outputs
 from voxloom.tools.scoring.sharing import Sharing, sharing_options
 
 
-@click.command()
+@click.command(cls=GroupedCommand, headings=[READING, JOBS])
 @click.argument("arguments", metavar="INPUT...", nargs=-1, required=True)
 @click.option(
     "--frontend", type=click.Choice(list(FRONT_ENDS)), required=True, help="What to compute."

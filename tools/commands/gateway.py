@@ -6,10 +6,12 @@ import click
 
 from voxloom.stream.server.roles import GatewayRole
 from voxloom.tools.options import remote
+from voxloom.tools.options.configuration import ConfiguredCommand
 from voxloom.tools.options.gateway import gateway_options, gateway_settings
+from voxloom.tools.options.headings import GATEWAYS, SECURITY
 
 
-@click.command()
+@click.command(cls=ConfiguredCommand, headings=[SECURITY, GATEWAYS])
 @gateway_options
 @remote.model_option
 @remote.server_options

@@ -16,13 +16,14 @@ from voxloom.engine.passes import Schedule
 from voxloom.stream import Pipeline
 from voxloom.stream.texts import printable
 from voxloom.tools.inputs.recordings import Inputs
+from voxloom.tools.options.headings import MODEL_FILES, GroupedCommand
 from voxloom.tools.options.networks import files_of, load_options, networks_of, open_model
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.output.table import print_table
 from voxloom.tools.plot import graphs
 
 
-@click.command()
+@click.command(cls=GroupedCommand, headings=[MODEL_FILES])
 @click.argument("name", metavar="MODEL")
 @click.option("--layers", is_flag=True, help="List the layers. A quantised model always does.")
 @click.option("--profile", is_flag=True, help="Time each layer.")

@@ -20,6 +20,7 @@ from voxloom.stream.results import PROVISIONAL
 from voxloom.stream.texts import printable
 from voxloom.tools.common import report
 from voxloom.tools.options import remote
+from voxloom.tools.options.headings import SEGMENTS, SERVER, GroupedCommand
 from voxloom.tools.options.pipelines import all_settings, load_pipeline, pipeline_options
 from voxloom.tools.output.events import Jsonl, Printer
 from voxloom.tools.output.formats import FORMATS, format_option
@@ -30,7 +31,7 @@ _UNSET = click.core.ParameterSource.DEFAULT
 _FLOOR = -60.0  # dB: the left end of the level meter
 
 
-@click.command()
+@click.command(cls=GroupedCommand, headings=[SEGMENTS, SERVER])
 @click.option("-l", "--list-devices", is_flag=True, help="List the microphones, and exit.")
 @click.option("-d", "--device", metavar="N|NAME", help="A microphone's number or part of its name.")
 @click.option(

@@ -13,6 +13,18 @@ from voxloom.stream.corpus.job import JobSettings
 from voxloom.stream.corpus.listing import EventFilter
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.far_end import FarEndOptions, far_end_options
+from voxloom.tools.options.headings import (
+    CUTTING,
+    FEATURES,
+    FIXED_POINT,
+    JOBS,
+    MODEL_FILES,
+    READING,
+    SAVING,
+    SEGMENTS,
+    GroupedCommand,
+    Heading,
+)
 from voxloom.tools.options.networks import files_of
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.pipelines import load_pipeline, pipeline_options
@@ -41,12 +53,16 @@ _OTHER_OUTPUTS = {
     "--audio": ("wav", "flac", "rf64", "mp4", "mov", "mkv", "webm"),
     "--plot": ("png", "svg", "pdf"),
 }
+_FEATURES = Heading(FEATURES.title, f"{FEATURES.flags} --reference --tolerance")
 
 
-@click.command()
+@click.command(
+    cls=GroupedCommand,
+    headings=[SEGMENTS, SAVING, CUTTING, READING, JOBS, FIXED_POINT, _FEATURES, MODEL_FILES],
+)
 @click.argument("arguments", metavar="INPUT...", nargs=-1, required=True)
+@pipeline_options
 @format_option(default="table")
-@speakers_option
 @click.option(
     "-o",
     "--output",
@@ -59,9 +75,9 @@ _OTHER_OUTPUTS = {
 @clip_options
 @timelines.option
 @overwrite_option
-@pipeline_options
 @precision_options
 @audio_options
+@speakers_option
 @far_end_options
 @sharing_options
 @feature_options
@@ -90,12 +106,13 @@ def command(
     a Kaldi data folder, a NeMo manifest, or - for standard input. One that fails is reported and
     the rest go on; the exit status is then 1.
 
-    With a model file, an INPUT holds features: ark:FILE, ark:-, scp:FILE or FILE.npz. The options
-    from --input on are for those.
+    With a model file, an INPUT holds features: ark:FILE, ark:-, scp:FILE or FILE.npz. The last two
+    groups of options are for those.
 
     \b
     Examples:
       voxloom score call.wav
+      voxloom score talk.m4a --model whisper:base
       voxloom score call.wav --plot call.png
       voxloom score calls/ --threshold 0.6 --output calls.rttm --resume
       voxloom score talks/ --clips clips/ --split 30 --join 30

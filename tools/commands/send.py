@@ -26,6 +26,7 @@ from voxloom.tools.inputs.recordings import Inputs
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import Reading, audio_options
 from voxloom.tools.options.far_end import FarEndOptions, far_end_options
+from voxloom.tools.options.headings import READING, SAVING, SERVER, GroupedCommand
 from voxloom.tools.options.overwrite import overwrite_option
 from voxloom.tools.options.settings import set_option
 from voxloom.tools.options.speakers import dialogue_style, speakers_option, split
@@ -40,7 +41,7 @@ _AHEAD = 10  # seconds of a stream that are read before their results have come
 _PACKET = 0.02  # seconds, in real time
 
 
-@click.command()
+@click.command(cls=GroupedCommand, headings=[SERVER, SAVING, READING])
 @click.argument("arguments", metavar="INPUT...", nargs=-1, required=True)
 @click.option("--realtime", is_flag=True, help="Send at the speed of speech, in 20 ms packets.")
 @click.option(

@@ -20,11 +20,13 @@ from voxloom.stream.server.gateways import Gateways
 from voxloom.stream.server.roles import CoordinatorRole, GatewayRole, ProxyRole
 from voxloom.stream.server.supervisor import Supervisor
 from voxloom.tools.commands.worker import worker_options, worker_role
+from voxloom.tools.options.configuration import ConfiguredCommand
 from voxloom.tools.options.gateway import gateway_options, gateway_settings
+from voxloom.tools.options.headings import GATEWAYS, SECURITY, WORKERS
 from voxloom.tools.options.remote import parse_address, parse_port, security_options, wrong_calls
 
 
-@click.command()
+@click.command(cls=ConfiguredCommand, headings=[SECURITY, WORKERS, GATEWAYS])
 @click.option(
     "--bind",
     metavar="ADDRESS",
@@ -77,6 +79,7 @@ def command(
       voxloom serve --http 127.0.0.1:8080
       voxloom serve --model silero-vad --model dtln --workers 4 --metrics 9100
       voxloom serve --bind tcp://10.0.0.1:5555 --keys keys/server
+      voxloom serve --config voxloom.toml
     """
     count = cores() if workers is None else workers
     shared = {name: values[name] for name in ("keys", "insecure", "log_level")}

@@ -21,6 +21,7 @@ from voxloom.stream.texts import printable
 from voxloom.tools.common import report
 from voxloom.tools.inputs.matrices import MatrixSource
 from voxloom.tools.inputs.utterances import input_options
+from voxloom.tools.options.headings import FEATURES, FIXED_POINT, MODEL_FILES, GroupedCommand
 from voxloom.tools.options.networks import Network, load_options, networks_of, open_model
 from voxloom.tools.options.precision import Precision, frames, precision_options, recordings
 from voxloom.tools.output.table import print_table
@@ -34,7 +35,7 @@ _FLOAT_TOLERANCE = 1e-4
 _NOISE_FRAMES = 100
 
 
-@click.command()
+@click.command(cls=GroupedCommand, headings=[FIXED_POINT, FEATURES, MODEL_FILES])
 @click.argument("name", metavar="MODEL")
 @click.argument("arguments", metavar="[INPUT]...", nargs=-1)
 @click.option(

@@ -9,6 +9,8 @@ from voxloom.stream.net.worker.service import FEW_SLOTS, MANY_SLOTS, Limits
 from voxloom.stream.runtime.slots import MAX_SLOTS
 from voxloom.stream.server.roles import WorkerRole
 from voxloom.tools.common import options
+from voxloom.tools.options.configuration import ConfiguredCommand
+from voxloom.tools.options.headings import SECURITY, WORKERS
 from voxloom.tools.options.remote import log_option, parse_address, server_options, wrong_calls
 from voxloom.tools.options.settings import set_option
 
@@ -81,7 +83,7 @@ def worker_role(
     return WorkerRole(models=list(models), limits=limits, **rest)
 
 
-@click.command()
+@click.command(cls=ConfiguredCommand, headings=[SECURITY, WORKERS])
 @server_options
 @click.option(
     "--bind",
