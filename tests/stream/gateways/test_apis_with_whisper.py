@@ -15,7 +15,7 @@ from support.manual import MANUAL, blocks
 from support.sound import program, wait_until
 from voxloom.stream import Pipeline
 
-PAGE = MANUAL / "apis.md"
+PAGE = MANUAL / "gateways.md"
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,8 @@ def test_the_examples_give_scores_words(served, scored, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     port, (whole, each) = str(served.ports["http"]), scored
     for block in blocks(PAGE, "python"):
-        exec(block.replace("8080", port), {})
+        if "api_key" in block:
+            exec(block.replace("8080", port), {})
     assert capsys.readouterr().out.splitlines() == [whole, whole, *each]
     for line in re.findall(r"^curl (.*)", blocks(PAGE, "sh")[0].replace("8080", port), re.M):
         command = [program("curl"), "--noproxy", "*", *shlex.split(line)]

@@ -25,7 +25,7 @@ LINE = SENTENCE + "." * 12
 
 
 def example(language, served):
-    (block,) = blocks(MANUAL / "gateways.md", language)
+    (block,) = (x for x in blocks(MANUAL / "gateways.md", language) if "/stream" in x)
     return block.replace("8080", str(served.ports["http"]))
 
 
