@@ -208,7 +208,7 @@ def test_a_loop_along_an_open_axis_is_refused_unless_windows_are_separate(tmp_pa
 
 
 def test_the_manual_lists_every_operator():
-    table = (ROOT / "docs/tflite.md").read_text().split("## Operators")[1].split("\n\n")[1]
+    table = (ROOT / "docs/models.md").read_text().split("| TFLite operators |")[1].split("\n\n")[0]
     assert set(re.findall(r"\b[A-Z][A-Z\d_]+\b", table)) == TRANSLATIONS.keys()
 
 
