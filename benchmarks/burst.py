@@ -19,11 +19,11 @@ import numpy as np
 from benchmarks.callers import PATIENCE, PROTOCOLS, Callers, dial, request
 from benchmarks.gateway import gateway
 from benchmarks.peers.plain_server import MODEL
+from voxloom.engine.system import open_files
 from voxloom.stream import Pipeline
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.subscriber import Subscriber
 from voxloom.stream.net.sockets import Sockets
-from voxloom.stream.resources import open_files
 from voxloom.tools.bench import trials
 from voxloom.tools.bench.load import PERIOD, Scripts, Trial
 from voxloom.tools.output.table import print_table

@@ -2,14 +2,13 @@
 
 import math
 import mmap
-import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from voxloom.engine import system
 from voxloom.engine.graph.cells import Array, Shape
 from voxloom.engine.graph.nodes import Graph
 from voxloom.engine.graph.rings import Rings
@@ -19,7 +18,6 @@ from voxloom.engine.structs import Struct
 HEADER = Struct("failed steps")
 _LINE = 64  # bytes of a cache line
 _LARGE = 1 << 16  # bytes of a record whose pages are worth giving back
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13
 
 
 def offsets(graph: Graph) -> tuple[dict[str, int], int]:
@@ -91,20 +89,14 @@ class State:
             pitch, page = len(self._initial), mmap.PAGESIZE
             for slot in slots:
                 first, end = math.ceil(slot * pitch / page), (slot + 1) * pitch // page
-                self._pages.madvise(mmap.MADV_DONTNEED, first * page, max(end - first, 0) * page)
+                system.release(self._pages, first * page, max(end - first, 0) * page)
 
 
 def _pages(size: int) -> mmap.mmap | None:
-    """Map addresses without reserving memory, so that they may exceed what the machine has."""
-    if sys.platform != "linux":
-        return None
     try:
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+        return system.huge_pages(size, reserve=False)
     except OSError:
         raise MemoryError(f"there is no room for {size:,} bytes of slots") from None
-    with suppress(OSError):  # as NumPy does for its own large arrays
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return pages
 
 
 # Stream i feeds `counts[i]` rows of the inputs, from `firsts[i]` on, to slot `slots[i]`. All arrays

@@ -8,8 +8,6 @@ An array that already lies in another entry is only referred to. Like the machin
 entries are this user's own work and are trusted; one that is damaged or missing is made again.
 """
 
-import ctypes
-import fcntl
 import functools
 import hashlib
 import io
@@ -25,8 +23,9 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
-from voxloom.engine import folders
+from voxloom.engine import folders, system
 from voxloom.engine.graph.nodes import Graph, Host, weight_bytes
+from voxloom.engine.storage import lock
 
 T = TypeVar("T")
 
@@ -58,7 +57,7 @@ def kept(key: object, make: Callable[[], T]) -> T:
             with suppress(OSError):
                 return _read(path)  # type: ignore[no-any-return]
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
+            lock(stack.enter_context(path.with_suffix(".lock").open("ab")), wait=True)
             with suppress(OSError):  # the process that we waited for has made it
                 return _read(path)  # type: ignore[no-any-return]
         except (OSError, pickle.PicklingError):
@@ -173,14 +172,14 @@ def _opened(path: Path) -> _Entry:
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size % _LINE != _END.size:
             raise FileNotFoundError(path)
-        entry = _Entry(file.fileno(), 0, prot=mmap.PROT_READ)
+        entry = _Entry(file.fileno(), 0, access=mmap.ACCESS_READ)
     start, length, entry.checksum = _END.unpack(entry[-_END.size :])
     entry.name, size = path.name, start + length + -length % _LINE + _END.size
     entry.address = np.frombuffer(entry, np.uint8).ctypes.data
     total = (_seed(path) + _sum(memoryview(entry)[:-8])) % 2**64
     if not length or size != len(entry) or total != entry.checksum:
         raise FileNotFoundError(path)
-    entry.madvise(mmap.MADV_DONTNEED)  # only what is read from now on counts as our memory
+    system.release(entry, 0, size)  # Only what is read from now on counts as our memory.
     with suppress(OSError):
         os.utime(path)
     return _mapped.setdefault(str(path), entry)
@@ -199,8 +198,8 @@ def _sum(data: memoryview) -> int:
 def _release_memory() -> None:
     """Give the system back the memory that it took to make an entry or its key."""
     for entry in list(_mapped.values()):
-        entry.madvise(mmap.MADV_DONTNEED)
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        system.release(entry, 0, len(entry))
+    if trim := system.c_function("malloc_trim"):
         trim(0)
 
 
@@ -210,5 +209,6 @@ def _evict(folder: Path) -> None:
     room = MAX_BYTES
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         if (room := room - status.st_size) < 0:
-            path.unlink()
-            path.with_suffix(".lock").unlink(missing_ok=True)
+            with suppress(PermissionError):  # Windows keeps a file that is mapped.
+                path.unlink()
+                path.with_suffix(".lock").unlink(missing_ok=True)

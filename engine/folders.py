@@ -1,26 +1,26 @@
 """This writes files into the cache's folders, and removes what killed processes left there.
 
-A file is written in a scratch folder and then moved into place. Its writer holds a lock on that
+A file is written in a scratch folder and then moved into place. Its writer holds a lock in that
 folder, which ends with the process, so a scratch folder that nobody holds is garbage. Nothing is
 synced to the disk, because whoever reads a cached file checks it.
 """
 
-import fcntl
+import filecmp
 import functools
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
-from voxloom.engine.storage import home, open_as
+from voxloom.engine import system
+from voxloom.engine.storage import home, lock, open_as
 
 Kind = Literal["code", "mapped", "unpacked", "weights"]
 
-_SCRATCH = "voxloom-scratch-"
+_SCRATCH, _LOCK = ".voxloom-scratch", ".lock"
 
 
 def folder(kind: Kind) -> Path:
@@ -33,15 +33,15 @@ def scratch(parent: Path) -> Iterator[Path]:
     """Make a new folder, which is removed after the block or else by a later process."""
     parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     _tidy(parent)
-    with ExitStack() as stack:
-        while True:  # Another process may tidy it away before we hold it.
-            path = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=parent))
-            stack.callback(shutil.rmtree, path, ignore_errors=True)
+    path = Path(tempfile.mkdtemp(_SCRATCH, ".", parent))
+    try:
+        with (path / _LOCK).open("wb", buffering=0) as held:
             with suppress(OSError):  # Where there are no locks, nothing is tidied either.
-                stack.enter_context(_locked(path, fcntl.LOCK_SH))
-            if path.exists():
-                break
-        yield path
+                lock(held, wait=True)
+                held.write(b"1")  # Only from now on does a free lock show that its owner has gone.
+            yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
@@ -51,7 +51,11 @@ def writing(path: Path, parent: Path) -> Iterator[BinaryIO]:
         with open_as(path, drafts / "draft", "x") as file:
             yield file
         path.parent.mkdir(parents=True, exist_ok=True)
-        (drafts / "draft").replace(path)
+        try:
+            system.replace(drafts / "draft", path)
+        except PermissionError:  # On Windows, a process that was quicker may be using its copy.
+            if not (path.is_file() and filecmp.cmp(drafts / "draft", path, shallow=False)):
+                raise
 
 
 def read_code(key: str) -> bytes | None:
@@ -88,16 +92,9 @@ def _tidied(root: Path) -> Path:
 
 def _tidy(parent: Path) -> None:
     with suppress(OSError):
-        for path in parent.glob(f"{_SCRATCH}*"):
-            with suppress(OSError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(path)
-
-
-@contextmanager
-def _locked(path: Path, operation: int) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, operation)
-        yield
-    finally:
-        os.close(descriptor)
+        for path in parent.glob(f".*{_SCRATCH}"):
+            with suppress(OSError):
+                with (path / _LOCK).open("r+b") as held:
+                    is_garbage = lock(held) and held.read(1)
+                if is_garbage:
+                    shutil.rmtree(path)

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO, cast
 
-import platformdirs
+from voxloom.engine import system
 
 
 def expanded(name: str) -> Path:
@@ -21,7 +21,7 @@ def expanded(name: str) -> Path:
 def home() -> Path:
     """Give the folder that caches weights, machine code and prepared models."""
     chosen = os.environ.get("VOXLOOM_HOME")
-    return expanded(chosen) if chosen else platformdirs.user_cache_path("voxloom")
+    return expanded(chosen) if chosen else system.default_cache()
 
 
 def file_digest(path: Path) -> str:
@@ -43,6 +43,8 @@ def writing_to(name: object) -> Iterator[None]:
 class _NamedFile(io.FileIO):
     """Several files may be open at once, and a failed write has to name its own."""
 
+    path: Path  # where it really lies
+
     def write(self, data: Any) -> int:
         with writing_to(self.name):
             return super().write(data)
@@ -54,8 +56,13 @@ def open_as(name: Path, path: Path, mode: str) -> BinaryIO:
         raw = _NamedFile(path, mode)
     except OSError as error:
         raise OSError(error.errno, f"cannot be written: {error.strerror}", str(name)) from None
-    raw.name = str(name)
+    raw.name, raw.path = str(name), path
     return io.BufferedWriter(raw)
+
+
+def path_of(file: BinaryIO) -> Path:
+    """Give the true path of a file from `open_as`, for a library that opens files for itself."""
+    return cast(_NamedFile, cast("io.BufferedWriter[Any]", file).raw).path
 
 
 def partial_of(path: Path) -> Path:
@@ -73,9 +80,19 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        system.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def lock(file: IO[bytes], wait: bool = False) -> bool:
+    """Lock a file until it is closed or its process ends. Says False if another holds it.
+
+    It raises OSError where there are no locks, as on some network file systems.
+    """
+    import filelock  # slow to import, and most runs lock nothing
+
+    return filelock.lock_descriptor(file.fileno(), blocking=wait)
 
 
 def remove_partials(paths: Iterable[Path]) -> None:

@@ -1,15 +1,16 @@
 """What is said when an optional package is missing."""
 
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from voxloom.engine import system
 
 # The package that each extra adds. Advice names it directly, which works however Voxloom itself
 # was installed, and never sends pip to look for a project called voxloom.
 _PACKAGES = {
     "cluster": "distributed",
-    "gateway": "aiofastnet h11 multipart uvloop websockets zeroconf",
+    "gateway": "aiofastnet h11 multipart websockets zeroconf" + " uvloop" * (not system.WINDOWS),
     "litert": "ai-edge-litert",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",
@@ -18,7 +19,7 @@ _PACKAGES = {
     "plot": "matplotlib",
     "recognition": "numba",
     "turns": "onnxruntime",
-    "whisper": "faster-whisper ctranslate2 safetensors filelock",
+    "whisper": "faster-whisper ctranslate2 safetensors",
 }
 
 
@@ -27,7 +28,7 @@ class MissingExtraError(ImportError):
 
 
 def advice(extra: str) -> str:
-    python = shlex.quote(sys.executable or "python")
+    python = system.quote(sys.executable or "python")
     return f"install the `{extra}` extra with: {python} -m pip install {_PACKAGES[extra]}"
 
 

@@ -71,9 +71,9 @@ class Ledger:
         )
 
     def learn(self, other: "Ledger", folders: Iterable[str]) -> None:
-        """Take over what another ledger knows of the files below these folders."""
+        """Take over what another ledger knows of the files below these folders. "" is any."""
         for folder in folders:
-            first = os.fsencode(folder.rstrip(os.sep) + os.sep)
+            first = os.fsencode(os.path.join(folder, ""))  # noqa: PTH118 (it adds the separator)
             query = "SELECT * FROM files WHERE path BETWEEN ? AND ?"
             rows = other._rows(query, [bytes, str, float], first, first + b"\xff" * 4)
             self._change(("REPLACE INTO files VALUES (?, ?, ?)", rows))

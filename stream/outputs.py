@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from voxloom.engine import system
 from voxloom.engine.storage import file_digest, open_as, partial_of, remove_partials, writing_to
 from voxloom.stream.audio.files import SUFFIXES, open_audio
 from voxloom.stream.audio.signatures import is_known
@@ -82,7 +83,7 @@ class Rule:
                 self.ledger.note(real, new, old)
             with suppress(OSError):  # There is none, or its file system has no modes.
                 shutil.copymode(real, draft)
-            draft.replace(real)
+            system.replace(draft, real)
 
     def _is_expendable(self, path: Path) -> bool:
         """Whether it may be replaced, whoever wrote it."""

@@ -232,5 +232,6 @@ def _check_room(file: BinaryIO) -> None:
     status = os.fstat(file.fileno())
     if stat.S_ISREG(status.st_mode):
         with writing_to(file.name):
-            os.pwrite(file.fileno(), b"\0", status.st_size)
+            os.lseek(file.fileno(), 0, os.SEEK_END)
+            os.write(file.fileno(), b"\0")
             os.ftruncate(file.fileno(), status.st_size)

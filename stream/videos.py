@@ -17,6 +17,7 @@ from av.container import InputContainer, OutputContainer
 from av.stream import Disposition, Stream
 
 from voxloom.engine.graph.cells import Array
+from voxloom.engine.storage import path_of
 from voxloom.stream.audio.media import OPTIONS, choose_track, depth_of
 from voxloom.stream.audio.tracks import origin
 from voxloom.stream.errors import AudioError, warn
@@ -143,19 +144,18 @@ def _seconds(packet: "av.Packet[Any]", ticks: int | None) -> float:
 
 @contextmanager
 def _reading(source: str) -> Iterator[InputContainer]:
-    """FFmpeg gets a descriptor, so it can open nothing else, and no callback swallows Ctrl-C."""
-    with Path(source).open("rb") as file:
-        options = OPTIONS | {"protocol_whitelist": "fd", "fd": str(file.fileno())}
-        with av.open("fd:", "r", container_options=options, metadata_errors="ignore") as container:
-            yield container
+    """FFmpeg opens the file, as a callback would swallow Ctrl-C. No allowed format opens others."""
+    url, options = f"file:{source}", OPTIONS | {"protocol_whitelist": "file"}
+    with av.open(url, "r", container_options=options, metadata_errors="ignore") as container:
+        yield container
 
 
 @contextmanager
 def _writing(file: BinaryIO, muxer: str, old: InputContainer) -> Iterator[OutputContainer]:
-    options = _MUXING | {"fd": str(file.fileno())}
+    options = dict(_MUXING)
     if any("." in key for key in old.metadata):  # Phones write keys such as com.android.version.
         options["movflags"] = "use_metadata_tags"
-    container = av.open("fd:", "w", muxer, container_options=options)
+    container = av.open(f"file:{path_of(file)}", "w", muxer, container_options=options)
     try:
         yield container
     finally:

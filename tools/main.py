@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from voxloom.engine import system
 from voxloom.tools.common import plain_failures
 
 # The summaries are here so that `voxloom --help` imports none of the commands.
@@ -69,7 +70,9 @@ def main() -> None:
     # NumPy's BLAS starts a thread a core when imported, and no command has work for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(20_000)  # Starting makes many objects and no garbage,
+    system.prepare_console()
     try:
-        voxloom(prog_name="voxloom")
+        # Click would expand the * of `--allow-origin` and the % of a token on Windows.
+        voxloom(prog_name="voxloom", windows_expand_args=False)
     finally:
         gc.freeze()  # and nothing is gained by collecting them as the process ends.

@@ -4,11 +4,9 @@ Weights that only just fit a cache do not fit it when they lie on scattered 4 Ki
 which compete for the same sets. On a huge page they are contiguous, and need one TLB entry.
 """
 
-import contextlib
-import mmap
-
 import numpy as np
 
+from voxloom.engine import system
 from voxloom.engine.graph.cells import Array
 
 LINE = 64  # bytes in a cache line, and in the widest vector
@@ -35,12 +33,9 @@ class Arena:
 
 def aligned(size: int) -> Array:
     """Allocate zeroed bytes that start on a cache line, or on a huge page if they are many."""
-    if size < _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
-        memory = np.zeros(size + LINE, np.uint8)
-        return memory[-memory.ctypes.data % LINE :][:size]
-    size += -size % _HUGE_PAGE
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # Linux may be built without them
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(pages, np.uint8)
-    return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+    whole = size + -size % _HUGE_PAGE
+    if size >= _SMALL and (pages := system.huge_pages(whole + _HUGE_PAGE)):
+        memory = np.frombuffer(pages, np.uint8)
+        return memory[-memory.ctypes.data % _HUGE_PAGE :][:whole]
+    memory = np.zeros(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:size]

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from voxloom.engine import system
 from voxloom.engine.codegen.ir import I64, POINTER, Function, Value
 from voxloom.engine.errors import ModelError
 from voxloom.engine.structs import Struct
@@ -72,9 +73,9 @@ def built_in(address: int, owner: object) -> Callable[..., bool]:
 
 
 def imports() -> dict[str, int]:
-    """Give the addresses of the interpreter's functions that generated code calls."""
-    found = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _IMPORTS}
-    return {name: address.value or 0 for name, address in found.items()}
+    """Give the addresses of the interpreter's and the system's functions that our code calls."""
+    found = {name: ctypes.pythonapi[name] for name in _IMPORTS} | system.runtime_functions()
+    return {name: ctypes.cast(each, ctypes.c_void_p).value or 0 for name, each in found.items()}
 
 
 @contextmanager

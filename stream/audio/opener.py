@@ -1,7 +1,6 @@
 """Picks the decoder of each format. Libraries are imported late: PyAV takes 0.1 s to load."""
 
 import functools
-import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from voxloom.engine import system
 from voxloom.stream.audio import extent, flac, framing, headers, wav
 from voxloom.stream.audio.cursor import Cursor
 from voxloom.stream.audio.headers import AudioHeader
@@ -169,8 +169,8 @@ class Opener:
 
         # A few formats are told by the name alone. For ".raw", soundfile would insist on a rate.
         path = self.path if source is self.source else None
-        file = os.fsencode(path) if path and path.suffix.lower() != ".raw" else source.on_disk()
-        audio = open_sndfile(file, name)
+        named = path and path.suffix.lower() != ".raw" and system.native_name(path)
+        audio = open_sndfile(named or source.on_disk(), name)
         return audio and self.resources.enter_context(audio)
 
 

@@ -33,7 +33,7 @@ _SDS_HEADER, _SDS_BLOCK, _MAT4_HEADERS = 21, 127, 48  # bytes
 _PROBE = 4096  # bytes of silence, which make a header a file
 
 
-def open_sndfile(file: bytes | int, name: str) -> AudioFile | None:
+def open_sndfile(file: str | bytes | int, name: str) -> AudioFile | None:
     """Opens a path or a descriptor. If it cannot, it returns None and leaves the file unmoved."""
     with ExitStack() as undo:
         if isinstance(file, int):

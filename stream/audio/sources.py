@@ -1,11 +1,8 @@
 """What every decoder reads from, a `ByteSource`, and what it gives, an `AudioFile`."""
 
-import fcntl
 import io
 import os
-import sys
 import tempfile
-import termios
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,6 +11,7 @@ from typing import IO, Literal, NamedTuple, Protocol, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from voxloom.engine import system
 from voxloom.stream.errors import AudioError
 
 Samples = NDArray[np.float32]
@@ -179,8 +177,7 @@ class ByteSource:
         """Whether reading a few more packets could mean waiting for a writer."""
         if not self.seekable:
             with suppress(OSError, AttributeError):
-                waiting = fcntl.ioctl(self._file.fileno(), termios.FIONREAD, bytes(4))
-                return int.from_bytes(waiting, sys.byteorder) < BLOCK_BYTES // 8
+                return system.bytes_waiting(self._file) < BLOCK_BYTES // 8
         return not self.seekable
 
 

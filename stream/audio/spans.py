@@ -1,7 +1,6 @@
 """A span of a recording, read without going through all that comes before it."""
 
 import math
-import os
 import tempfile
 import threading
 import weakref
@@ -33,6 +32,7 @@ class _Decoded:
     def __init__(self, audio: AudioFile) -> None:
         self._rate, self._channels, self._depth = audio.rate, audio.channels, audio.depth
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._position = threading.Lock()  # Spans may be read by several threads.
         weakref.finalize(self, self._file.close)
         remarks: list[str] = []
         self._fault, self._intact = "", math.inf  # what is wrong after so many seconds
@@ -56,7 +56,9 @@ class _Decoded:
                 warn(f"{name}: in the whole recording: {remark}")
             width = np.dtype(self._depth.dtype).itemsize * self._channels
             for at in range(round(span.start * self._rate) * width, self._size, frames * width):
-                data = os.pread(self._file.fileno(), frames * width, at)
+                with self._position:
+                    self._file.seek(at)
+                    data = self._file.read(frames * width)
                 yield np.frombuffer(data, self._depth.dtype).reshape(-1, self._channels)
 
         return AudioFile(name, self._rate, self._channels, decode, depth=self._depth)

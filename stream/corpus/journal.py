@@ -5,8 +5,6 @@ frames to a pack of its own, so no two processes share a file. A frame is a CRC-
 a header, and an input's entries; one that was cut short by a kill is never read.
 """
 
-import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -22,7 +20,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from voxloom.engine.storage import atomic_write
+from voxloom.engine import system
+from voxloom.engine.storage import atomic_write, lock
 from voxloom.stream.corpus import entries
 from voxloom.stream.errors import StreamError, warn
 
@@ -193,12 +192,11 @@ def open_journal(
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise OSError(error.errno, f"cannot be written: {error.strerror}", folder.parent) from None
-    with (folder / "lock").open("wb") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Some network file systems have no locks.
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise StreamError("busy", f"{folder}: another run is writing this output") from None
+    flags = os.O_RDWR | os.O_CREAT | system.DELETE_ON_CLOSE
+    with os.fdopen(os.open(folder / "lock", flags, 0o666), "r+b") as held:
+        with suppress(OSError):  # Some network file systems have no locks.
+            if not lock(held):
+                raise StreamError("busy", f"{folder}: another run is writing this output")
         keep = made_with is not None
         try:
             _prepare(folder, {"version": VERSION, **(made_with or {})}, resume)
@@ -208,7 +206,7 @@ def open_journal(
             if not keep or not any(folder.glob("*.pack")):
                 shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
-        folder.rmdir()  # NFS keeps it for as long as the lock is open.
+        folder.rmdir()  # NFS and Windows keep it for as long as the lock is open.
 
 
 def stopped_journal(folder: Path, made_with: dict[str, object]) -> Journal | None:

@@ -6,7 +6,6 @@ about so many seconds, or until a task ends. `close` stops whatever is unfinishe
 
 import logging
 import os
-import selectors
 import time
 from collections.abc import Generator, Iterable
 from concurrent.futures import CancelledError
@@ -14,13 +13,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from voxloom.engine import system
 from voxloom.stream import extras, outputs
 from voxloom.stream.corpus import tasks
 from voxloom.stream.corpus.job import Item
 from voxloom.stream.corpus.journal import Pack
 from voxloom.stream.errors import StreamError, warn
 from voxloom.stream.ledger import NAME, Ledger
-from voxloom.stream.processes import Subprocess
+from voxloom.stream.processes import Subprocess, wait_for_any
 
 Ended = list[tuple[list[Item], str | None]]  # tasks and their packs; None if the worker died
 
@@ -62,23 +62,23 @@ class Processes:
         self._spec, self.size = spec, size
         self._idle: list[Subprocess] = []
         self._children: list[Subprocess] = []
-        self._replies = selectors.DefaultSelector()
+        self._tasks: dict[Subprocess, list[Item]] = {}
 
     def start(self, items: list[Item]) -> None:
         if not self._idle:
             self._children.append(Subprocess(tasks.__name__))
         child = self._idle.pop() if self._idle else self._children[-1]
-        self._replies.register(child.output, selectors.EVENT_READ, (child, items))
+        self._tasks[child] = items
         child.tell(self._spec.request(items))
 
     def wait(self, seconds: float) -> Ended:
         ended: Ended = []
-        for ready, _ in self._replies.select(seconds):
-            child, items = self._replies.unregister(ready.fileobj).data
-            if reply := child.output.readline():
+        for child in wait_for_any(self._tasks, seconds):
+            items = self._tasks.pop(child)
+            if reply := child.lines.popleft():
                 self._idle.append(child)
                 ended.append((items, tasks.pack_of(reply)))
-            elif (status := child.process.wait()) >= 0:
+            elif not system.was_killed(status := child.process.wait()):
                 raise StreamError("worker", f"a worker process stopped with status {status}")
             else:
                 child.reap()
@@ -86,7 +86,6 @@ class Processes:
         return ended
 
     def close(self) -> None:
-        self._replies.close()
         for child in self._children:
             child.reap(grace=0)
 
@@ -168,4 +167,4 @@ def learn_from(folder: Path | None) -> None:
     """Take over what the workers of a job have written, though it may have been killed."""
     if folder and os.path.lexists(folder / NAME):
         with closing(Ledger(folder / NAME)) as shared:
-            outputs.rule().ledger.learn(shared, [os.sep])
+            outputs.rule().ledger.learn(shared, [""])

@@ -1,6 +1,5 @@
 """Reading many files side by side, a round at a time. A file that ends makes room for the next."""
 
-import os
 import zlib
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from itertools import chain
 
 import numpy as np
 
+from voxloom.engine import system
 from voxloom.stream.audio.far_end import FarEndReader
 from voxloom.stream.audio.reader import ChannelReader, Tap
 from voxloom.stream.audio.sources import Depth, Samples
@@ -93,7 +93,7 @@ class OpenInput:
 
 def rounds(items: Iterable[Item], settings: JobSettings) -> Generator[list[Chunk]]:
     """Read a chunk of each open file. Another is opened whenever under `SLOTS` streams are."""
-    slots = max(min(SLOTS, os.sysconf("SC_OPEN_MAX") // _DESCRIPTORS), 1)
+    slots = max(system.open_files(SLOTS * _DESCRIPTORS) // _DESCRIPTORS, 1)
     # The spans of a recording go together, since they may share one decoding of it.
     recordings: dict[str, list[Item]] = {}
     for each in items:

@@ -1,13 +1,12 @@
-"""The front ends of `python_speech_features`, with its names and defaults.
+"""The front ends of `python_speech_features`, with its names and defaults."""
 
-The package brings in SciPy, which is slow to import, so it is loaded only when one is used.
-"""
-
+import math
 from functools import partial
 
 import numpy as np
 
 from voxloom.engine.graph.builder import Builder, Tensor
+from voxloom.engine.graph.cells import Array
 from voxloom.engine.layers.fourier import rfft
 from voxloom.stream.frontends import dsp
 from voxloom.stream.frontends.base import Frame, Framing
@@ -25,6 +24,21 @@ _NFFT = 512
 _EPSILON = float(np.finfo(np.float64).eps)  # stands in for an energy of exactly zero
 
 
+def _rounded(samples: float) -> int:
+    """A half goes up, and not to the even number."""
+    return math.floor(samples) + (samples % 1 >= 0.5)
+
+
+def mel_filters(count: int, points: int, rate: int, low: float, high: float) -> Array:
+    """Make triangles that are evenly spaced in HTK's mels, with their corners on whole bins."""
+    mels = np.linspace(*(2595 * np.log10(1 + hertz / 700) for hertz in (low, high)), count + 2)
+    corners = np.floor((points + 1) * (700 * (10 ** (mels / 2595) - 1)) / rate)[:, None]
+    left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(points // 2 + 1)
+    rising = (bins - left) / np.maximum(peak - left, 1)
+    falling = (right - bins) / np.maximum(right - peak, 1)
+    return np.where(bins < peak, rising, falling).clip(min=0)
+
+
 class Fbank(Processed, frozen=True, kw_only=True):
     """Mel filterbank energies. The signal "energy" is the whole frame's."""
 
@@ -39,16 +53,12 @@ class Fbank(Processed, frozen=True, kw_only=True):
     scale: Positive = dsp.INT16_SCALE
 
     def framing(self, rate: int) -> Framing:
-        from python_speech_features.sigproc import round_half_up
-
-        size = dsp.checked_samples("winlen", round_half_up(self.winlen * rate), rate)
-        hop = dsp.checked_samples("winstep", round_half_up(self.winstep * rate), rate)
+        size = dsp.checked_samples("winlen", _rounded(self.winlen * rate), rate)
+        hop = dsp.checked_samples("winstep", _rounded(self.winstep * rate), rate)
         # Pre-emphasis needs the sample before the frame.
         return Framing(size + 1, hop, 1, partial(dsp.covering_frames, size=size, hop=hop))
 
     def signals(self, b: Builder, frame: Frame, rate: int) -> dict[str, Tensor]:
-        from python_speech_features import get_filterbanks
-
         x = frame.samples[..., 1:]
         size = x.shape[-1]
         if self.preemph:
@@ -63,7 +73,7 @@ class Fbank(Processed, frozen=True, kw_only=True):
 
         high = self.highfreq or rate / 2
         dsp.check_band("lowfreq and highfreq", self.lowfreq, high, rate)
-        filters = get_filterbanks(self.nfilt, points, rate, self.lowfreq, high)
+        filters = mel_filters(self.nfilt, points, rate, self.lowfreq, high)
         energies = {"features": dsp.filterbank(b, power, filters)}
         energies["energy"] = b.reduce("add", power, keepdims=True)
         return {name: b.where(b.map("equal", e, 0), _EPSILON, e) for name, e in energies.items()}

@@ -6,11 +6,11 @@ import importlib
 import ipaddress
 import re
 import socket
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from voxloom.engine import system
 from voxloom.stream.extras import needing
 from voxloom.stream.gateways.connections import TICK
 from voxloom.stream.gateways.inventory import Inventory
@@ -88,7 +88,7 @@ def _outward_host(wildcard: Address) -> str:
     """This host's address on its default route. Connecting a UDP socket sends nothing."""
     family = socket.AF_INET6 if wildcard.ipv6 else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        if wildcard.ipv6 and sys.platform == "linux":  # A temporary address would soon expire.
+        if wildcard.ipv6 and system.LINUX:  # A temporary address would soon expire.
             probe.setsockopt(socket.IPPROTO_IPV6, _IPV6_ADDR_PREFERENCES, _IPV6_PREFER_SRC_PUBLIC)
         with suppress(OSError):
             probe.connect((_OFF_LINK if wildcard.ipv6 else _MDNS_GROUP, 5353))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from voxloom.engine import system
 from voxloom.stream.errors import StreamError
 from voxloom.stream.extras import needing
 from voxloom.stream.gateways.audiosocket import AudioSocket
@@ -21,7 +22,7 @@ from voxloom.stream.gateways.wyoming import Wyoming
 from voxloom.stream.net.client.asynchronous import AsyncClient
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT
-from voxloom.stream.resources import open_files
+from voxloom.stream.processes import handling_stops
 
 _FINISH_TIMEOUT = 5.0  # seconds for the last results of the calls that a drain cuts short
 _ABORT_TIMEOUT = 1.0  # seconds to tell the peers whose streams did not end in that time
@@ -49,7 +50,7 @@ class Gateway:
 
     def run(self, ready: Callable[[], None]) -> bool:
         """Serve until SIGTERM or Ctrl-C. Returns whether every stream gave its last results."""
-        if not self._settings.http:  # Only HTTP needs the extra.
+        if not self._settings.http or system.WINDOWS:  # uvloop is an extra, and not for Windows.
             return asyncio.run(self._serve(ready))
         with needing("gateway"):
             import uvloop  # Under hundreds of calls, it takes a third off the slowest answers.
@@ -78,6 +79,7 @@ class Gateway:
 
     async def _serve(self, ready: Callable[[], None]) -> bool:
         stop, pool, inventory = asyncio.Event(), self.pool, self.pool.inventory
+        loop = asyncio.get_running_loop()
 
         def on_signal(number: int) -> None:
             self._hurry = stop.is_set() or number == signal.SIGINT
@@ -92,12 +94,11 @@ class Gateway:
             self.listen()
             pool.spawn(self._watch_server(client))
             pool.spawn(self.connections.watch())
-            for number in signal.SIGTERM, signal.SIGINT:
-                asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
             gc.freeze()  # A full collection would walk every module, with all calls waiting.
-            ready()
-            await stop.wait()
-            return await self._drain()
+            with handling_stops(partial(loop.call_soon_threadsafe, on_signal)):
+                ready()
+                await stop.wait()
+                return await self._drain()
 
     async def _watch_server(self, client: AsyncClient) -> None:
         while True:
@@ -135,7 +136,8 @@ async def _until(condition: Callable[[], bool], timeout: float) -> None:
 
 def _capacity(wanted: int) -> int:
     """How many connections this process can have."""
-    files = open_files(4 * wanted + _SPARE_FILES)  # Some are not counted until they have spoken.
+    # Some connections are not counted until they have spoken.
+    files = system.open_files(4 * wanted + _SPARE_FILES)
     capacity = min(wanted, max(files - _SPARE_FILES, files // 2))
     if capacity < wanted:
         log("few files", "warning", connections=capacity, advice="raise `ulimit -n`")

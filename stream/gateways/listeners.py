@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-import os
 import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 
+from voxloom.engine import system
 from voxloom.stream.errors import StreamError
 from voxloom.stream.gateways.connections import Connections
 from voxloom.stream.gateways.sessions import as_stream_error
@@ -33,8 +33,7 @@ def bind(address: Address) -> list[socket.socket]:
             stack.pop_all()
         return listeners
     except OSError as error:
-        number = error.errno or 0  # The error's own text would repeat the address.
-        cause = os.strerror(number) if number > 0 else error.strerror or error
+        cause = str(error.strerror or error).partition(" (while")[0]  # The rest is the address.
         place = f"{address.host}:{address.port}"
         raise StreamError("address", f"cannot listen on {place}: {cause}") from None
 
@@ -65,6 +64,8 @@ async def _pause(seconds: float) -> None:
 
 
 async def _readable(listener: socket.socket) -> None:
+    if system.WINDOWS:  # Its loop waits only for sockets that no other process shares.
+        return await asyncio.sleep(_PAUSE)
     loop, event = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(listener, event.set)
     try:

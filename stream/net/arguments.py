@@ -17,5 +17,6 @@ def hide_arguments(*secrets: str | None) -> None:
             at += len(argument)
             if value.strip() in hidden:
                 with Path("/proc/self/mem").open("r+b", buffering=0) as memory:
-                    os.pwrite(memory.fileno(), b"*" * len(value), at - len(value))
+                    memory.seek(at - len(value))
+                    memory.write(b"*" * len(value))
             at += 1

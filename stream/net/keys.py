@@ -6,17 +6,19 @@ each role: a folder of public keys.
 A server that has a token and no folder uses its user's own key, which only that user can read.
 """
 
-import fcntl
 import os
 import re
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import zmq
 from zmq.auth.certs import create_certificates, load_certificate
 
-from voxloom.engine.storage import home
+from voxloom.engine import system
+from voxloom.engine.storage import home, lock
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.logs import log
 
@@ -79,7 +81,7 @@ def secure(socket: zmq.Socket[bytes], keys: Keys | None) -> None:
 
 
 def user_key_path() -> Path:
-    return home() / f"user-{os.geteuid()}.key_secret"
+    return system.secret_path(home(), ".key_secret")
 
 
 def user_keys() -> UserKeys | None:
@@ -93,12 +95,17 @@ def user_keys() -> UserKeys | None:
 def stored(keys: UserKeys) -> UserKeys:
     """This user's stored keys. If those are missing, damaged or exposed, `keys` replace them."""
     (path := user_key_path()).parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # Two servers may start together.
-        if _is_private(file.fileno()) and (found := _parsed(file.read())):
+    flags = os.O_RDWR | os.O_CREAT | system.NO_FOLLOW
+    with os.fdopen(os.open(path, flags, 0o600), "r+b", buffering=0) as file:
+        # Windows keeps readers out of a locked file, so sound keys are read without the lock.
+        with suppress(PermissionError):
+            if found := _sound(file):
+                return found
+        lock(file, wait=True)  # Two servers may start together.
+        if found := _sound(file):
             return found
-        os.fchmod(file.fileno(), 0o600)
-        if not _is_private(file.fileno()):
+        path.chmod(0o600)
+        if not system.is_private(file):
             raise PermissionError(f"{path} cannot be kept from other users")
         file.seek(0)
         file.write(keys.secret.encode())
@@ -106,9 +113,9 @@ def stored(keys: UserKeys) -> UserKeys:
     return keys
 
 
-def _is_private(descriptor: int) -> bool:
-    status = os.fstat(descriptor)
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o077
+def _sound(file: IO[bytes]) -> UserKeys | None:
+    file.seek(0)
+    return _parsed(file.read()) if system.is_private(file) else None
 
 
 def _parsed(secret: bytes) -> UserKeys | None:

@@ -1,15 +1,14 @@
 """A socket that binds, and that can shut out a peer whose key is no longer listed."""
 
-import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
 
 import zmq
 
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.authenticator import Authenticator
 from voxloom.stream.net.keys import Keys, secure
 from voxloom.stream.net.logs import log
 
@@ -23,7 +22,7 @@ class Listener:
         socket: zmq.Socket[bytes],
         address: Address,
         allowed: Callable[[], Collection[str]],
-        authenticator: Callable[[], Any],
+        authenticator: Authenticator,
     ) -> None:
         self.socket, self.address = socket, address
         self.keys: Keys | None = None
@@ -40,8 +39,7 @@ class Listener:
         self.keys, self._let_in, deadline = keys, set(), time.monotonic() + patience
         secure(self.socket, keys)
         if keys:
-            self._authenticator().configure_curve_callback(domain := str(id(self)), self)
-            self.socket.zap_domain, self.socket.curve_server = domain.encode(), True
+            self._authenticator.guard(self.socket, self._admits)
         if self._limit > 0:
             self.socket.maxmsgsize = self._limit + _CURVE_OVERHEAD * bool(keys)
         while True:
@@ -50,7 +48,7 @@ class Listener:
                 break
             except zmq.ZMQError as error:
                 if time.monotonic() >= deadline:
-                    cause = f"cannot listen on {self.address}: {os.strerror(error.errno or 0)}"
+                    cause = f"cannot listen on {self.address}: {zmq.strerror(error.errno or 0)}"
                     raise StreamError("address", cause) from None
                 time.sleep(0.001)
         self._endpoint = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -62,10 +60,10 @@ class Listener:
         self.socket.unbind(self._endpoint)
         self.bind(keys, _FREEING)
 
-    def callback(self, domain: str, key: bytes) -> bool:
+    def _admits(self, key: str) -> bool:
         """The authenticator's thread asks this about each new connection."""
-        if listed := key.decode() in self._allowed():
-            self._let_in.add(key.decode())
+        if listed := key in self._allowed():
+            self._let_in.add(key)
         else:
-            log("key refused", "warning", socket=str(self.address), key=key.decode())
+            log("key refused", "warning", socket=str(self.address), key=key)
         return listed

@@ -14,6 +14,7 @@ import zmq
 from voxloom.engine.storage import home
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net.addresses import Address
+from voxloom.stream.net.authenticator import Authenticator
 from voxloom.stream.net.keys import Keys, UserKeys, secure, user_keys
 from voxloom.stream.net.listener import Listener
 from voxloom.stream.net.protocol import HEARTBEAT, MAX_MESSAGE
@@ -47,14 +48,14 @@ class Sockets:
         self._context = zmq.Context()
         self._listeners: list[Listener] = []
         self._connections: list[Connection] = []
-        self._authenticator: Any = None
+        self._authenticator = Authenticator(self._context)
 
     def listen(
         self, kind: int, address: Address, allowed: Callable[[], Collection[str]], **options: Any
     ) -> Listener:
         """Bind. With keys, only a peer whose key is `allowed` at the time can connect."""
         made = self._make(kind, address, {"maxmsgsize": MAX_MESSAGE} | options)
-        listener = Listener(made, address, allowed, self._started_authenticator)
+        listener = Listener(made, address, allowed, self._authenticator)
         self._listeners.append(listener)
         listener.bind(self.keys)
         return listener
@@ -95,8 +96,6 @@ class Sockets:
         # Listeners close first, since without the authenticator they would let any key in.
         for listener in self._listeners:
             listener.socket.close()
-        if self._authenticator:
-            self._authenticator.stop()
         self._context.term()
 
     def __enter__(self) -> Self:
@@ -120,14 +119,6 @@ class Sockets:
         connection = Connection(made, address, choices, key)
         self._connections = [x for x in self._connections if not x.socket.closed] + [connection]
         return connection
-
-    def _started_authenticator(self) -> Any:
-        if self._authenticator is None:
-            from zmq.auth.thread import ThreadAuthenticator  # slow to import
-
-            self._authenticator = ThreadAuthenticator(self._context)
-            self._authenticator.start()
-        return self._authenticator
 
 
 class Connection:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import msgspec
 
+from voxloom.engine import system
 from voxloom.stream.gateways.listeners import bind
 from voxloom.stream.gateways.scoreboard import ROW, Scoreboard, State
 from voxloom.stream.net.logs import log
@@ -35,7 +36,8 @@ class Gateways:
             file.truncate(self._most * ROW.itemsize)
             supervisor.shared.push(stack.pop_all())
         self._board = Scoreboard(file.fileno())
-        self._role = msgspec.structs.replace(role, listeners=listeners, scoreboard=file.fileno())
+        handle = system.handle_of(file)
+        self._role = msgspec.structs.replace(role, listeners=listeners, scoreboard=handle)
         supervisor.start([self._role])
 
     def supervise(self) -> None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from voxloom.engine import system
 from voxloom.engine.errors import ModelError
 from voxloom.stream.errors import ManifestError, StreamError, collecting
 from voxloom.stream.gateways.scoreboard import Scoreboard
@@ -56,7 +57,7 @@ class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Rol
     def name(self) -> str:
         return str(self.__struct_config__.tag)
 
-    def descriptors(self) -> list[int]:
+    def handles(self) -> list[int]:
         """Those that its process inherits."""
         return []
 
@@ -109,11 +110,11 @@ class WorkerRole(Role, kw_only=True):
 
 class GatewayRole(Role, kw_only=True):
     settings: GatewaySettings
-    listeners: dict[str, list[int]] = {}  # descriptors by protocol; without them, it binds its own
-    scoreboard: int = -1  # a descriptor
+    listeners: dict[str, list[int]] = {}  # handles by protocol; without them, it binds its own
+    scoreboard: int = -1  # a handle
     number: int = 0  # of its row there
 
-    def descriptors(self) -> list[int]:
+    def handles(self) -> list[int]:
         return [x for each in (*self.listeners.values(), [self.scoreboard]) for x in each if x >= 0]
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
@@ -124,12 +125,11 @@ class GatewayRole(Role, kw_only=True):
         hide_arguments(access.token, access.twilio_secret)
         connect = partial(AsyncClient, str(self.server), keys=sockets.keys, insecure=self.insecure)
         listeners = {
-            name: [socket.socket(fileno=descriptor) for descriptor in descriptors]
-            for name, descriptors in self.listeners.items()
+            name: [socket.socket(fileno=handle) for handle in handles]
+            for name, handles in self.listeners.items()
         }
-        gateway = Gateway(
-            self.settings, connect, listeners, Scoreboard(self.scoreboard, self.number)
-        )
+        file = system.descriptor_of(self.scoreboard) if self.scoreboard >= 0 else -1
+        gateway = Gateway(self.settings, connect, listeners, Scoreboard(file, self.number))
         if not gateway.run(lambda: ready(self.server, [])):
             sys.exit(1)
 

@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import selectors
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -14,7 +12,7 @@ import msgspec
 from voxloom.stream.errors import ManifestError, StreamError
 from voxloom.stream.net.logs import log
 from voxloom.stream.net.protocol import HEARTBEAT, Restarts
-from voxloom.stream.processes import Subprocess
+from voxloom.stream.processes import Subprocess, wait_for_any
 from voxloom.stream.server import roles
 
 FROZEN = 8.0  # seconds without a heartbeat, after which a child is killed
@@ -30,7 +28,7 @@ class Child(Subprocess):
         self.role, self.name = role, name
         self.ends = self.streak = 0  # how often it has ended, in all and in a row
         self.cause, self.status = "", 0  # why it last ended, and with what exit status
-        super().__init__(roles.__name__, role.descriptors())
+        super().__init__(roles.__name__, role.handles())
 
     def start(self) -> None:
         super().start()
@@ -38,22 +36,21 @@ class Child(Subprocess):
         self.report = roles.StartReport([])
         self.ready: float | None = None  # since when
         self.due: float | None = None  # when it will start again, if it has ended
-        self.silence, self._frozen, self._unread = 0.0, False, b""
+        self.silence, self._frozen = 0.0, False
         log("process started", process=self.role.name, child=self.process.pid)
 
     def read(self, now: float) -> bool:
         """Read what it has written. Returns whether it still runs."""
-        data, self.silence = os.read(self.output.fileno(), 1 << 16), 0.0
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        for line in filter(None, lines):
+        lines, self.silence = [self.lines.popleft() for _ in range(len(self.lines))], 0.0
+        for line in filter(str.strip, lines):
             self.report = roles.StartReport(*json.loads(line))
             if self.report.error is None:
                 self.ready = now
-        if not data:
+        if not all(lines):
             self.status = self.reap()
             end = "froze, and was killed" if self._frozen else f"ended with status {self.status}"
             self.cause = self.report.error or f"the {self.role.name} {end}"
-        return bool(data)
+        return all(lines)
 
     def note_silence(self, seconds: float) -> None:
         """Count these seconds without a heartbeat, and kill it if there have been too many."""
@@ -114,10 +111,7 @@ class Supervisor:
     def _listen(self, timeout: float) -> list[Child]:
         """Wait for any child to write. Returns those that have ended."""
         running = [child for child in self.children if child.due is None]
-        with selectors.DefaultSelector() as selector:
-            for child in running:
-                selector.register(child.output, selectors.EVENT_READ, child)
-            readable = [key.data for key, _ in selector.select(timeout)]
+        readable = wait_for_any(running, timeout)
         # A pause of our own, or of the whole machine, is not held against them.
         now = time.monotonic()
         elapsed, self._listened = min(now - self._listened, 2 * HEARTBEAT), now
@@ -164,7 +158,7 @@ class Supervisor:
         for child in list(self.children):
             if isinstance(child.role, roles.GatewayRole):
                 self.children.remove(child)
-                child.process.terminate()
+                child.terminate()
                 gateways.append(child)
                 seconds = child.role.settings.drain_timeout
         self.shared.close()

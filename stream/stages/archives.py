@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from voxloom.engine import folders
+from voxloom.engine import folders, system
 from voxloom.stream import checksums
 from voxloom.stream.errors import ManifestError, WeightsError
 from voxloom.stream.stages import weights
@@ -117,7 +117,7 @@ def _name(member: zipfile.ZipInfo) -> Name:
 
 def _parts(name: str) -> Name:
     """No name leads out of the folder."""
-    return tuple(part for part in name.split("/") if part not in ("", ".", ".."))
+    return tuple(part for part in name.split("/") if system.is_file_name(part))
 
 
 def _copy(source: IO[bytes], target: Path, archive: Path) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import time
 import zipfile
 import zlib
@@ -66,7 +67,7 @@ class Fetcher:
         python, folder = sys.executable, self._scratch / wheel
         if not importlib.util.find_spec("pip"):  # It was removed, but Python carries a copy.
             self._run(python, "venv", str(folder))
-            python = f"{folder}/bin/python"
+            python = str(Path(sysconfig.get_path("scripts", "venv", {"base": folder}), "python"))
         _retried(lambda: self._run(python, "pip", "download", *_PIP_OPTIONS, f"-d{folder}", wheel))
         return max(folder.glob("*.whl"))
 

@@ -43,7 +43,7 @@ def fetch(
     except Exception as error:  # Its versions use different HTTP libraries, whose errors get out.
         with suppress(OSError, ValueError):  # Another program may have fetched it.
             top = Path(hub.snapshot_download(repository, local_files_only=True))
-            cached = [PurePosixPath(path.relative_to(top)) for path in top.rglob("*")]
+            cached = [PurePosixPath(path.relative_to(top).as_posix()) for path in top.rglob("*")]
             if is_whole(cached):
                 return top, cached
         raise _failure(repository, error) from None

@@ -1,7 +1,6 @@
 """Trials of one worker on one core under a load of calls, and the search for the most it holds."""
 
 import math
-import os
 import statistics
 import tempfile
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 import click
 import soundfile
 
-from voxloom.engine import Engine
+from voxloom.engine import Engine, system
 from voxloom.engine.backend import offsets
 from voxloom.stream import Client, Pipeline
 from voxloom.stream.net.addresses import Address
@@ -132,22 +131,19 @@ def serve(supervisor: Supervisor, models: list[str], limits: Limits, workers: in
 
 
 def require_two_cores() -> None:
-    if not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2:
+    if not system.LINUX or len(system.allowed_cores()) < 2:
         raise click.ClickException("this needs Linux and two cores")
 
 
 @contextmanager
 def one_core(pick: Callable[[set[int]], int] = max) -> Iterator[None]:
     """Keep this thread, and the threads that it starts, on one core where the system allows."""
-    if not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {pick(cores)})
+    cores = system.allowed_cores()
+    system.allow_cores({pick(cores)})
     try:
         yield
     finally:
-        os.sched_setaffinity(0, cores)
+        system.allow_cores(cores)
 
 
 def other_core() -> AbstractContextManager[None]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import sys
 import time
 from functools import partial
@@ -107,8 +106,6 @@ async def _relay(bridge: Bridge, socket: Socket, source: Connection | None, idle
     def is_reading() -> bool:
         return not bridge.closing and bridge.queued <= bridge.max_queued
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, bridge.close)
     printer = Jsonl(None, several=True)
     while bridge.sessions or not bridge.closing:
         if is_reading() and not bridge.sessions:

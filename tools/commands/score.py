@@ -34,7 +34,7 @@ from voxloom.tools.output.archives import Target
 from voxloom.tools.output.clips import Indexing, clip_options, fitted, take_cutting
 from voxloom.tools.output.events import Printer
 from voxloom.tools.output.formats import FORMATS, format_option, printer_for, suffix_of
-from voxloom.tools.output.recordings import saving_options
+from voxloom.tools.output.recordings import names_folder, saving_options
 from voxloom.tools.output.sinks import Printing, Sink
 from voxloom.tools.plot import timelines
 from voxloom.tools.scoring.corpus import run_job
@@ -145,7 +145,7 @@ def command(
         raise click.UsageError(
             "--mono needs --audio, and --bits needs that or --clips with the name of a folder"
         )
-    folder = output if output and (output.endswith("/") or Path(output).is_dir()) else None
+    folder = output if output and names_folder(output) else None
     where.events = Path(output) if output and not folder else None
     where.folder, where.clips = folder, clips
     inputs = reading.inputs(arguments, where.without_own)

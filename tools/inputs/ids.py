@@ -35,9 +35,12 @@ def distinct(shorts: dict[str, str], fixed: Iterable[str]) -> dict[str, str]:
         rivals[fold(short)].append(path)
     wanted = dict(shorts)
     for paths in (paths for paths in rivals.values() if len(paths) > 1):
-        common = os.path.commonpath([Path(path).parent for path in paths])
-        names = [Path(path).relative_to(common) for path in paths]
-        for longer in ([str(name.with_suffix("")) for name in names], list(map(str, names))):
+        # A drive counts as a folder, as in C/talks/a.
+        whole = [Path(path.drive.strip(":\\/"), *path.parts[1:]) for path in map(Path, paths)]
+        common = os.path.commonpath([path.parent for path in whole])
+        names = [path.relative_to(common) for path in whole]
+        for spelt in [name.with_suffix("") for name in names], names:
+            longer = [name.as_posix() for name in spelt]
             if len(set(longer)) == len(paths):
                 wanted.update(zip(paths, longer, strict=True))
                 break

@@ -1,11 +1,11 @@
 """Kaldi's lists of audio: a wav.scp, and a data folder, whose `segments` cut its recordings up."""
 
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from voxloom.engine import system
 from voxloom.stream.audio.spans import Span
 from voxloom.stream.corpus.job import Input
 from voxloom.tools.inputs.ids import as_text, token
@@ -51,7 +51,7 @@ def _recording(id: str, place: str, script: Path | None, allow_commands: bool) -
     if place.endswith("|"):
         if not allow_commands:
             raise ValueError("commands are never run without --allow-commands")
-        return Input(id, place, command=f"cd {shlex.quote(str(Path.cwd()))} && {place[:-1]}")
+        return Input(id, place, command=system.command_in(Path.cwd(), place[:-1]))
     if re.search(r":[0-9]+(\[.*\])?$", place):
         raise ValueError("a place in an archive is not read as audio; features need a model file")
     return Input(id, Path(place))

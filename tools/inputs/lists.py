@@ -25,7 +25,13 @@ def list_lines(listing: Path | None, longest: int = MAX_LINE) -> Iterator[tuple[
             if "\0" in line or len(line) == longest:
                 fault = "not a list of paths, one a line; save it as UTF-8"
                 raise OSError(errno.EILSEQ, fault, name)
-            yield f"{name}, line {number}", as_name(line.rstrip("\n"))
+            try:
+                listed = as_name(line.rstrip("\n"))
+            except UnicodeDecodeError:  # On Windows it may not.
+                raise OSError(
+                    errno.EILSEQ, "it is not UTF-8 text: save it as UTF-8", name
+                ) from None
+            yield f"{name}, line {number}", listed
 
 
 def entries(listing: Path | None, longest: int = MAX_LINE) -> list[tuple[str, str]]:

@@ -1,9 +1,11 @@
 """From a command's arguments to audio sources, each with an id of its own."""
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from os.path import lexists
 from pathlib import Path
 
@@ -90,6 +92,8 @@ def _identity(file: Path | int) -> object:
         status = os.fstat(file) if isinstance(file, int) else file.stat()
     except OSError:
         return file
+    if not status.st_ino and isinstance(file, Path):  # Some of Windows' drives number no files.
+        return os.path.normcase(os.path.realpath(file))
     return status.st_dev, status.st_ino
 
 
@@ -104,7 +108,7 @@ def expand(
     shorts: dict[str, str] = {}  # ids that may yet be lengthened, by an absolute path that ends so
     keys: set[str] = set()  # ids that Kaldi's lists give
     found: list[tuple[Input, str]] = []
-    for argument in arguments:
+    for argument in chain.from_iterable(map(_matches, arguments)):
         try:
             if (listed := _kaldi(argument, keys, inputs, allow_commands)) is not None:
                 found += ((each, "") for each in listed)
@@ -120,6 +124,13 @@ def expand(
     ids = distinct(shorts, keys)
     inputs.found = [replace(each, id=ids.get(place, each.id), track=track) for each, place in found]
     return inputs
+
+
+def _matches(argument: str) -> list[str]:
+    """Expand * and ?, which the shells of Windows leave to each program."""
+    if lexists(argument) or not {"*", "?"} & {*argument}:
+        return [argument]
+    return sorted(glob.glob(argument.replace("[", "[[]"))) or [argument]  # noqa: PTH207
 
 
 def _place(each: Input) -> str:
@@ -195,7 +206,7 @@ def _under(path: Path, inputs: Inputs, sift: Sift | None) -> list[Input]:
     if not is_folder(path):
         return [Input(path.stem, path)]
     files = sift(path, _walk(path, inputs)) if sift else _walk(path, inputs)
-    return [Input(str(file.relative_to(path).with_suffix("")), file) for file in files]
+    return [Input(file.relative_to(path).with_suffix("").as_posix(), file) for file in files]
 
 
 def _walk(top: Path, inputs: Inputs) -> list[Path]:

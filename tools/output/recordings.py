@@ -1,9 +1,11 @@
 """The options that save scores and audio, and the paths of each input's own files."""
 
+import os
 from pathlib import Path
 
 import click
 
+from voxloom.engine import system
 from voxloom.stream.recordings import FORMATS, VIDEOS
 from voxloom.stream.texts import printable
 from voxloom.tools.common import options
@@ -43,14 +45,18 @@ saving_options = options(
 )
 
 
+def names_folder(output: str) -> bool:
+    return output.endswith(("/", os.sep)) or Path(output).is_dir()
+
+
 def is_folder(output: str) -> bool:
-    return output.endswith("/") or Path(output).is_dir() or not Path(output).suffix
+    return names_folder(output) or not Path(output).suffix
 
 
 def in_folder(folder: str, inputs: Inputs, suffix: str) -> dict[str, Path]:
     """Name a file in this folder for each input's id."""
     for item in inputs.found:  # a wav.scp may give any id
-        if {"", ".", ".."} & {*f"{item.id}{suffix}".split("/")}:
+        if not all(map(system.is_file_name, f"{item.id}{suffix}".split("/"))):
             raise click.UsageError(f"the id {item.id!r} cannot name a file inside {folder}")
     if len({item.id.casefold() for item in inputs.found}) < len(inputs.found):
         raise click.UsageError("some ids differ only in case, so their files might be one")

@@ -1,22 +1,24 @@
 """Profiling puts a timer between the calls of a step. A normal step has none."""
 
-import ctypes
-import time
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from voxloom.engine import system
 from voxloom.engine.codegen.abi import Kernel, KernelCall, KernelFunction
 from voxloom.engine.codegen.ir import I32, I64, POINTER
 from voxloom.engine.graph.cells import Array
+
+_TIME_UTC = 1  # the one clock that every C library has
 
 Totals = Mapping[str | None, Array]  # an int64 of nanoseconds for each `KernelCall.layer`
 
 
 def timer(f: KernelFunction) -> None:
     """Add the time since the last reading to the total that it named, and name the next."""
-    total, last, clock_gettime, clock = f.arguments.fields(POINTER, POINTER, POINTER, I32)
-    f.call(None, clock_gettime, clock, timespec := f.stack(I64.times(2)))
+    total, last, timespec_get, base = f.arguments.fields(POINTER, POINTER, POINTER, I32)
+    (timespec := f.stack(I64.times(2))).put(1, f.constant(I64, 0))  # Windows fills only 32 bits.
+    f.call(None, timespec_get, timespec, base)
     now = timespec.item(0) * 10**9 + timespec.item(1)
     ended, then = last.fields(POINTER, I64)
     ended.store(ended.load(I64) + now - then)
@@ -29,8 +31,7 @@ KERNEL = Kernel(timer)
 
 def around(totals: Totals, calls: list[KernelCall]) -> Iterator[KernelCall]:
     """Give the calls, with a timer before each and one after the last."""
-    clock_gettime = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
-    clock = clock_gettime, time.CLOCK_MONOTONIC
+    clock = system.c_function("timespec_get"), _TIME_UTC
     unused = np.zeros(1, np.int64)
     last = np.array([unused.ctypes.data, 0], np.int64)
     for call in calls:

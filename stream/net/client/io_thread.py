@@ -1,7 +1,6 @@
 """A client's I/O thread, which carries messages between the sockets and the core."""
 
 import math
-import os
 import secrets
 import threading
 import time
@@ -9,6 +8,7 @@ import weakref
 
 import zmq
 
+from voxloom.engine import system
 from voxloom.stream.errors import StreamError
 from voxloom.stream.net import coordinator, protocol
 from voxloom.stream.net.addresses import Address
@@ -29,7 +29,7 @@ def _after_fork() -> None:
         thread.forked = True
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.after_fork(_after_fork)
 
 
 class IoThread:

@@ -5,6 +5,7 @@ import mmap
 
 import numpy as np
 
+from voxloom.engine import system
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import ragged
 from voxloom.stream.audio.packets import Packets
@@ -152,7 +153,7 @@ class ReplayBuffer:
 
     def _release(self, low: int, high: int) -> None:
         if high > low:
-            self._memory.madvise(mmap.MADV_DONTNEED, low, high - low)
+            system.release(self._memory, low, high - low)
 
 
 def doubled(columns: Array) -> Array:
@@ -167,4 +168,4 @@ def _common(sizes: Array) -> int:
 
 def _pages(size: int) -> mmap.mmap:
     """Memory that costs nothing until it is written, and can be given back a page at a time."""
-    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
