@@ -75,12 +75,13 @@ bench: .venv/installed-dev .venv/frameworks/installed
 
 .venv/oldest/installed: .venv/installed-dev
 	$(UV) venv --clear --python $(BIN)/python $(@D)
-	$(UV) pip install --python $(@D) --resolution lowest-direct --editable . 'pytest>=8.1'
+	$(UV) pip install --python $(@D) --resolution lowest-direct --editable . 'pytest>=8.1' \
+		'python-speech-features>=0.6'
 	touch $@
 
 .venv/newest/installed: .venv/installed-dev
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python
-	$(UV) pip install --python $(@D) --editable . pytest
+	$(UV) pip install --python $(@D) --editable . pytest python-speech-features
 	touch $@
 
 $(ARM)/installed: pyproject.toml

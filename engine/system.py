@@ -216,8 +216,8 @@ else:
     def prepare_console() -> None:
         """Pipes and files get UTF-8 and not the ANSI code page, and consoles obey escapes."""
         kernel, escapes, mode = ctypes.WinDLL("kernel32"), 0x4, ctypes.c_ulong()
-        for stream in filter(None, [sys.stdout, sys.stderr]):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[attr-defined]
+        for stream in filter(None, [sys.__stdout__, sys.__stderr__]):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
             if kernel.GetConsoleMode(handle, ctypes.byref(mode)):
                 kernel.SetConsoleMode(handle, mode.value | escapes)

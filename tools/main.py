@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from voxloom.engine import system
 from voxloom.tools.common import plain_failures
 
 # The summaries are here so that `voxloom --help` imports none of the commands.
@@ -49,6 +48,9 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
+        from voxloom.engine import system  # late, for `--help`
+
+        system.prepare_console()
         with plain_failures():
             return super().invoke(ctx)
 
@@ -70,7 +72,6 @@ def main() -> None:
     # NumPy's BLAS starts a thread a core when imported, and no command has work for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(20_000)  # Starting makes many objects and no garbage,
-    system.prepare_console()
     try:
         # Click would expand the * of `--allow-origin` and the % of a token on Windows.
         voxloom(prog_name="voxloom", windows_expand_args=False)

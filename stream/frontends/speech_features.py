@@ -31,12 +31,13 @@ def _rounded(samples: float) -> int:
 
 def mel_filters(count: int, points: int, rate: int, low: float, high: float) -> Array:
     """Make triangles that are evenly spaced in HTK's mels, with their corners on whole bins."""
-    mels = np.linspace(*(2595 * np.log10(1 + hertz / 700) for hertz in (low, high)), count + 2)
+    first, last = (2595 * np.log10(1 + hertz / 700) for hertz in (low, high))
+    mels = np.linspace(first, last, count + 2)
     corners = np.floor((points + 1) * (700 * (10 ** (mels / 2595) - 1)) / rate)[:, None]
     left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(points // 2 + 1)
     rising = (bins - left) / np.maximum(peak - left, 1)
     falling = (right - bins) / np.maximum(right - peak, 1)
-    return np.where(bins < peak, rising, falling).clip(min=0)
+    return np.where(bins < peak, rising.clip(min=0), falling.clip(min=0))
 
 
 class Fbank(Processed, frozen=True, kw_only=True):

@@ -95,7 +95,7 @@ class Gateway:
             pool.spawn(self._watch_server(client))
             pool.spawn(self.connections.watch())
             gc.freeze()  # A full collection would walk every module, with all calls waiting.
-            with handling_stops(partial(loop.call_soon_threadsafe, on_signal)):
+            with handling_stops(lambda number: loop.call_soon_threadsafe(on_signal, number)):
                 ready()
                 await stop.wait()
                 return await self._drain()

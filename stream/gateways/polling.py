@@ -9,6 +9,8 @@ import os
 import select
 from collections.abc import Callable
 
+from voxloom.engine import system
+
 POLL_SIZE = 1 << 13  # bytes: a peer that has so many waiting is no call, or is catching up
 
 
@@ -20,7 +22,7 @@ class Poller:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         """`wake` is called when there is a socket to read, and from then on `read` is due."""
-        self._epoll = select.epoll() if hasattr(select, "epoll") else None
+        self._epoll = select.epoll() if system.LINUX else None
         self._wake = wake
         self.readers: dict[int, Reader] = {}  # by descriptor
 

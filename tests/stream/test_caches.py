@@ -113,7 +113,7 @@ def test_what_a_killed_writer_left_is_removed_but_a_live_one_is_left_alone(home)
         writer.stdout.readline()
         (home / "unpacked" / "the user's.part").touch()
         start()
-        assert len(files_in(home)) == 2
+        assert {x.name for x in files_in(home)} == {".lock", "draft", "the user's.part"}
         writer.kill()
     start()
     assert [x.name for x in (home / "unpacked").iterdir()] == ["the user's.part"]

@@ -17,6 +17,7 @@ from voxloom.stream.net import logs
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.client.asynchronous import AsyncClient
 from voxloom.stream.net.sockets import Connection, Socket, Sockets, waiting
+from voxloom.stream.processes import handling_stops
 from voxloom.tools.options import remote
 from voxloom.tools.options.audio import encoding_option
 from voxloom.tools.output.events import Jsonl
@@ -93,7 +94,9 @@ def command(
                 for start in (*names, *starts):
                     socket.subscribe(start)
                 logs.log("bridging", source=str(source), server=str(server), model=name)
-                await _relay(bridge, socket, connection, idle_timeout)
+                loop = asyncio.get_running_loop()
+                with handling_stops(lambda _: loop.call_soon_threadsafe(bridge.close)):
+                    await _relay(bridge, socket, connection, idle_timeout)
 
         asyncio.run(run())
     if bridge.losses:

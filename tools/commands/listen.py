@@ -1,7 +1,6 @@
 """`voxloom listen`: run a pipeline on the microphone."""
 
 import math
-import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,6 +15,7 @@ from voxloom.stream.audio.sources import Samples
 from voxloom.stream.corpus.listing import EventFilter
 from voxloom.stream.net.addresses import Address
 from voxloom.stream.net.protocol import Offer
+from voxloom.stream.processes import handling_stops
 from voxloom.stream.results import PROVISIONAL
 from voxloom.stream.texts import printable
 from voxloom.tools.common import report
@@ -167,8 +167,7 @@ def _stopped_by_signals(microphone: Microphone) -> Iterator[None]:
         handlers.close()
 
     with ExitStack() as handlers:
-        for number in signal.SIGINT, signal.SIGTERM:
-            handlers.callback(signal.signal, number, signal.signal(number, stop))
+        handlers.enter_context(handling_stops(stop))
         yield
 
 

@@ -28,9 +28,7 @@ def list_lines(listing: Path | None, longest: int = MAX_LINE) -> Iterator[tuple[
             try:
                 listed = as_name(line.rstrip("\n"))
             except UnicodeDecodeError:  # On Windows it may not.
-                raise OSError(
-                    errno.EILSEQ, "it is not UTF-8 text: save it as UTF-8", name
-                ) from None
+                raise OSError(errno.EILSEQ, "not UTF-8 text: save it as UTF-8", name) from None
             yield f"{name}, line {number}", listed
 
 

@@ -131,6 +131,7 @@ def test_a_proxy_and_a_coordinator_that_end_together_are_both_replaced():
         for child in supervisor.children:
             child.process.kill()
             child.process.wait()
+            wait_until(lambda child=child: "" in child.lines)
         assert supervisor.supervise(1) == supervisor.children
         wait_until(
             lambda: not supervisor.supervise(0.1) and all(x.ready for x in supervisor.children)
