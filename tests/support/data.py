@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT.parent / "shared" / "data"
-CACHE = platformdirs.user_cache_path("voxloom-tests")
+CACHE = Path(os.environ.get("VOXLOOM_TEST_CACHE") or platformdirs.user_cache_path("voxloom-tests"))
 
 
 def shared(relative):

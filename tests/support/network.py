@@ -2,15 +2,15 @@
 
 import contextlib
 import json
-import os
 import secrets
-import select
 import signal
 import struct
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import zmq
 
@@ -29,24 +29,21 @@ class Process:
     """A `voxloom` command in the background."""
 
     def __init__(self, *arguments, prefix=()):
-        self._errors = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed on exit)
+        self._errors = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         command = [*prefix, sys.executable, "-m", "voxloom.tools", *map(str, arguments)]
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            bufsize=0,
-        )
+        with Path(self._errors.name, "log").open("ab") as log:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, bufsize=0
+            )
 
     def line(self):
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], self.errors()
-        line = self.process.stdout.readline().decode()
-        assert line, self.errors()
-        return line
+        reading = ThreadPoolExecutor(1).submit(self.process.stdout.readline)
+        assert wait([reading], PATIENCE).done, self.errors()
+        assert reading.result(), self.errors()
+        return reading.result().decode()
 
     def errors(self):
-        return os.pread(self._errors.fileno(), 1 << 24, 0).decode()
+        return Path(self._errors.name, "log").read_text("utf-8")
 
     def logs(self, event):
         lines = [json.loads(line) for line in self.errors().split("\n")[:-1] if line[:1] == "{"]
@@ -60,14 +57,15 @@ class Process:
         return self
 
     def __exit__(self, *error):
-        self.process.send_signal(signal.SIGCONT)
+        if hasattr(signal, "SIGCONT"):
+            self.process.send_signal(signal.SIGCONT)
         try:
             self.stop()
             assert "Traceback" not in self.errors(), self.errors()
         finally:
             self.process.kill()
             self.process.stdout.close()
-            self._errors.close()
+            self._errors.cleanup()
 
 
 class Server(Process):
