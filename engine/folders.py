@@ -44,6 +44,15 @@ def scratch(parent: Path) -> Iterator[Path]:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def is_held(path: Path) -> bool:
+    """Say whether the process that made a scratch folder may still be using it."""
+    try:
+        with (path / _LOCK).open("r+b") as file:
+            return not lock(file)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+
+
 @contextmanager
 def writing(path: Path, parent: Path) -> Iterator[BinaryIO]:
     """Open a file under `parent` that appears whole when the block ends, or not at all."""
@@ -94,7 +103,5 @@ def _tidy(parent: Path) -> None:
     with suppress(OSError):
         for path in parent.glob(f".*{_SCRATCH}"):
             with suppress(OSError):
-                with (path / _LOCK).open("r+b") as held:
-                    is_garbage = lock(held) and held.read(1)
-                if is_garbage:
+                if (path / _LOCK).stat().st_size and not is_held(path):
                     shutil.rmtree(path)

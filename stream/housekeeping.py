@@ -60,4 +60,5 @@ def is_in_use() -> bool:
     if not (running := storage.home() / _RUNNING).is_dir():
         return False
     with folders.scratch(running) as own:  # This removes the marks of processes that were killed.
-        return any(mark != own for mark in running.iterdir())
+        # One that was killed before it took its lock has left no sign of life.
+        return any(mark != own and folders.is_held(mark) for mark in running.iterdir())

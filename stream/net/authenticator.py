@@ -32,10 +32,9 @@ class Authenticator:
         with suppress(zmq.ContextTerminated), requests:
             while True:
                 version, number, domain, _, _, mechanism, *credentials = requests.recv_multipart()
-                admitted = False
-                # If this thread ended, ZeroMQ would let every key in.
-                with suppress(Exception):
-                    key = z85.encode(credentials[0]).decode()
-                    admitted = mechanism == b"CURVE" and self._judges[domain](key)
+                # The mechanism is our socket's, which may since have been bound without keys.
+                if not (admitted := mechanism == b"NULL"):
+                    with suppress(Exception):  # If this thread ended, any key would get in.
+                        admitted = self._judges[domain](z85.encode(credentials[0]).decode())
                 status = b"200" if admitted else b"400"
                 requests.send_multipart([version, number, status, b"", b"", b""])

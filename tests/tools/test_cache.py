@@ -85,11 +85,12 @@ def test_a_running_server_keeps_what_it_needs_and_a_killed_one_does_not(home):
     audio = np.sin(np.arange(16_000) ** 2.0).astype(np.float32)
     with Server("--workers", 1, models=["silero-vad"]) as server, server.client() as client:
         assert "running server" in run("cache", "clear", *KINDS, "--yes", status=1).stderr
-        assert kinds_in(home) == {"unpacked", "weights"}
+        assert kinds_in(home) == {"unpacked", "weights", "voxloom-running"}
         call = client.open("call", rate=8000)
         call.feed(audio)
         assert len(call.finish().scores) == 63
-    (home / "voxloom-running" / "voxloom-scratch-killed").mkdir()
+        (mark,) = (home / "voxloom-running").iterdir()
+        shutil.copytree(mark, mark.with_name(f".killed{mark.suffix}"))
     run("cache", "clear", *KINDS, "--yes")
     assert not files_in(home)
 

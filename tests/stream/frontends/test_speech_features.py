@@ -3,6 +3,7 @@ import pytest
 import python_speech_features as psf
 
 from support.features import assert_close, features, frontend, noise, recordings
+from voxloom.stream.frontends.speech_features import mel_filters
 
 
 @pytest.mark.parametrize("kind", ["mfcc", "logfbank"])
@@ -10,6 +11,15 @@ def test_speech_matches_the_package(kind):
     pipeline = frontend(kind)
     for samples in recordings():
         assert_close(pipeline.score(samples, rate=16000).scores, getattr(psf, kind)(samples))
+
+
+def test_the_filters_are_the_packages_to_the_bit():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        rate = random.choice([8000, 16000, 22050, 44100]).item()
+        low, high = random.choice([0, 64, 300]), rate / random.choice([2, 2.5, 4])
+        given = random.integers(1, 130), random.choice([161, 256, 512, 2048]), rate, low, high
+        assert mel_filters(*given).tobytes() == psf.get_filterbanks(*given).tobytes()
 
 
 def test_fbank_matches_the_package():
