@@ -6,6 +6,7 @@ import numpy as np
 from benchmarks.figures import OURS, Figure, show
 from benchmarks.timing import Work, race, seconds_option
 from voxloom.stream import Pipeline
+from voxloom.stream.extras import needing
 from voxloom.tools.bench.trials import one_core
 
 _RATE = 16000
@@ -23,7 +24,8 @@ def command(seconds: float) -> None:
     Example:
       python -m benchmarks features
     """
-    import python_speech_features
+    with needing("peers"):
+        import python_speech_features
 
     audio = np.random.default_rng(0).normal(0, 3000, _LENGTHS[-1] * _RATE).astype(np.int16)
     pipeline = Pipeline.from_settings({"rates": _RATE, "frontend": {"type": "mfcc"}})

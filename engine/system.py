@@ -1,10 +1,13 @@
 """What Linux, macOS and Windows do differently. No other module asks which of them it runs on."""
 
 import ctypes
+import errno
 import mmap
 import os
 import shlex
 import signal
+import socket
+import stat
 import subprocess
 import sys
 import time
@@ -21,6 +24,13 @@ WINDOWS = sys.platform == "win32"
 
 def default_cache() -> Path:
     return platformdirs.user_cache_path("voxloom", appauthor=False)
+
+
+def is_closed_pipe(error: BaseException) -> bool:
+    """Say whether an error means that the reader of our output has gone."""
+    if WINDOWS and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename == "standard output" and stat.S_ISFIFO(os.fstat(1).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def huge_pages(size: int, reserve: bool = True) -> mmap.mmap | None:
@@ -57,16 +67,25 @@ if sys.platform != "win32":
     DELETE_ON_CLOSE = 0  # A flag for `os.open`, needed only where an open file cannot be removed.
     NO_FOLLOW = os.O_NOFOLLOW
 
-    def child_options(handles: Sequence[int]) -> dict[str, Any]:
-        """Give `Popen`'s options for a child that inherits these, and does not hear Ctrl-C."""
-        return {"pass_fds": handles, "process_group": 0}
+    def python_child(
+        environment: dict[str, str], files: Sequence[int], sockets: Sequence[int]
+    ) -> dict[str, Any]:
+        """Give `Popen`'s options for a child that may be lent these, and does not hear Ctrl-C."""
+        return {"env": environment, "pass_fds": [*files, *sockets], "process_group": 0}
 
-    def handle_of(file: IO[bytes]) -> int:
-        """Give the number under which a child can inherit a file, as a socket's `fileno` does."""
-        return file.fileno()
+    def lend_file(descriptor: int) -> int:
+        """Give what such a child passes to `borrow_file`."""
+        return descriptor
 
-    def descriptor_of(handle: int) -> int:
-        return handle
+    def borrow_file(loan: int) -> int:
+        return loan
+
+    def lend_socket(descriptor: int, child: int) -> str:
+        """Give what the child with this process id passes to `borrow_socket`."""
+        return str(descriptor)
+
+    def borrow_socket(loan: str) -> socket.socket:
+        return socket.socket(fileno=int(loan))
 
     def terminate_self() -> None:
         """Send this process SIGTERM, from any thread."""
@@ -141,17 +160,34 @@ else:
     NO_FOLLOW = 0
     _SHARING_PATIENCE = 2.0  # seconds
 
-    def child_options(handles: Sequence[int]) -> dict[str, Any]:
-        for handle in handles:
+    def python_child(
+        environment: dict[str, str], files: Sequence[int], sockets: Sequence[int]
+    ) -> dict[str, Any]:
+        """A virtual environment's python.exe only starts the real one, under another process id."""
+        for handle in (handles := [*map(lend_file, files)]):
             os.set_handle_inheritable(handle, True)
-        start = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)})
-        return {"startupinfo": start, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        return {
+            "executable": vars(sys)["_base_executable"],
+            "env": environment | {"__PYVENV_LAUNCHER__": sys.executable},
+            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+        }
 
-    def handle_of(file: IO[bytes]) -> int:
-        return msvcrt.get_osfhandle(file.fileno())
+    def lend_file(descriptor: int) -> int:
+        return msvcrt.get_osfhandle(descriptor)
 
-    def descriptor_of(handle: int) -> int:
-        return msvcrt.open_osfhandle(handle, os.O_RDWR)
+    def borrow_file(loan: int) -> int:
+        return msvcrt.open_osfhandle(loan, os.O_RDWR)
+
+    def lend_socket(descriptor: int, child: int) -> str:
+        own = socket.socket(fileno=descriptor)
+        try:
+            return own.share(child).hex()
+        finally:
+            own.detach()
+
+    def borrow_socket(loan: str) -> socket.socket:
+        return socket.fromshare(bytes.fromhex(loan))
 
     def terminate_self() -> None:
         signal.raise_signal(signal.SIGTERM)  # `os.kill` would run no handler.

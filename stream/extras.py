@@ -14,7 +14,8 @@ _PACKAGES = {
     "litert": "ai-edge-litert",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",
-    "peers": "onnxruntime openvino soxr openwakeword==0.4.0 websockets vosk sherpa-onnx",
+    "peers": "onnxruntime openvino soxr openwakeword==0.4.0 websockets vosk sherpa-onnx "
+    "python-speech-features",
     "pipecat": "pipecat-ai",
     "plot": "matplotlib",
     "recognition": "numba",

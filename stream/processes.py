@@ -23,9 +23,9 @@ _arrival = threading.Condition()  # of a line from any child
 class Subprocess:
     """A child process as its parent sees it. It runs a module that calls `join_parent`."""
 
-    def __init__(self, module: str, handles: Sequence[int] = ()) -> None:
-        """The child inherits the `handles`, under the same numbers."""
-        self._module, self._handles = module, handles
+    def __init__(self, module: str, files: Sequence[int] = (), sockets: Sequence[int] = ()) -> None:
+        """The `files` and `sockets` are the descriptors that the child may be lent."""
+        self._module, self._lent = module, (files, sockets)
         self.start()
 
     def start(self) -> None:
@@ -34,9 +34,8 @@ class Subprocess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             encoding="utf-8",
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             # Ctrl-C is for the parent, which stops its children in order.
-            **system.child_options(self._handles),
+            **system.python_child({"OPENBLAS_NUM_THREADS": "1", **os.environ}, *self._lent),
         )
         assert self.process.stdin
         self._input = self.process.stdin

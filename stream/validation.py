@@ -166,3 +166,9 @@ def _form(kind: inspect.Type) -> Any:
 
 def _at(key: str, problem: object) -> str:
     return f"{key}: {problem}" if key else str(problem)
+
+
+def toml_fault(error: ValueError) -> str:
+    """Say what is wrong with a TOML file. A bad escape is nearly always a path from Windows."""
+    is_escape = str(error).startswith(("Unescaped", "Invalid hex", "Escaped"))
+    return f"not valid TOML: {error}" + ": put a path with \\ in single quotes" * is_escape

@@ -54,12 +54,13 @@ def plain_failures() -> Iterator[None]:
             sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:
-        _abandon_output()
-        sys.exit(141)  # as a shell reports a death by SIGPIPE
     except _expected_errors() as error:
+        from voxloom.engine.system import is_closed_pipe
         from voxloom.stream.errors import ManifestError
 
+        if is_closed_pipe(error):
+            _abandon_output()
+            sys.exit(141)  # as a shell reports a death by SIGPIPE
         report("error", error)
         try:
             sys.stdout.flush()

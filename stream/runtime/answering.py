@@ -108,7 +108,7 @@ class Answerer:
                 self.wake()
 
     def _answer(self, answer: Answer, job: Callable[[], list[Event]], urgent: bool) -> None:
-        began = time.monotonic()
+        began = time.perf_counter()
         try:
             events = job()
         except BaseException as error:  # It fails one stream, and the others go on.
@@ -117,7 +117,7 @@ class Answerer:
             answer.set_exception(error)
         else:
             if urgent:
-                took = time.monotonic() - began
+                took = time.perf_counter() - began
                 self.seconds += (took - self.seconds) * (0.1 if self.seconds else 1)
             answer.set_result(events)
 

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 
 import msgspec
 
-from voxloom.engine import system
 from voxloom.stream.gateways.listeners import bind
 from voxloom.stream.gateways.scoreboard import ROW, Scoreboard, State
 from voxloom.stream.net.logs import log
@@ -36,8 +35,7 @@ class Gateways:
             file.truncate(self._most * ROW.itemsize)
             supervisor.shared.push(stack.pop_all())
         self._board = Scoreboard(file.fileno())
-        handle = system.handle_of(file)
-        self._role = msgspec.structs.replace(role, listeners=listeners, scoreboard=handle)
+        self._role = msgspec.structs.replace(role, listeners=listeners, scoreboard=file.fileno())
         supervisor.start([self._role])
 
     def supervise(self) -> None:

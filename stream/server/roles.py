@@ -6,7 +6,6 @@ a `StartReport`. It also writes an empty line every second, as its heartbeat.
 
 import json
 import signal
-import socket
 import sys
 import threading
 import time
@@ -57,9 +56,13 @@ class Role(msgspec.Struct, kw_only=True, tag=lambda name: name.removesuffix("Rol
     def name(self) -> str:
         return str(self.__struct_config__.tag)
 
-    def handles(self) -> list[int]:
-        """Those that its process inherits."""
-        return []
+    def descriptors(self) -> tuple[list[int], list[int]]:
+        """Those of the files and of the sockets that its process shares with the supervisor."""
+        return [], []
+
+    def lent_to(self, child: int) -> "Role":
+        """The role as it is sent to the process with this id."""
+        return self
 
     def run(self, ready: Ready) -> None:
         logs.to_standard_error(self.name, self.log_level)
@@ -110,12 +113,23 @@ class WorkerRole(Role, kw_only=True):
 
 class GatewayRole(Role, kw_only=True):
     settings: GatewaySettings
-    listeners: dict[str, list[int]] = {}  # handles by protocol; without them, it binds its own
-    scoreboard: int = -1  # a handle
+    listeners: dict[str, list[int]] = {}  # descriptors by protocol; without them, it binds its own
+    scoreboard: int | None = None  # a descriptor
     number: int = 0  # of its row there
+    loans: tuple[int, dict[str, list[str]]] | None = None  # by which a child takes those two
 
-    def handles(self) -> list[int]:
-        return [x for each in (*self.listeners.values(), [self.scoreboard]) for x in each if x >= 0]
+    def descriptors(self) -> tuple[list[int], list[int]]:
+        files = [] if self.scoreboard is None else [self.scoreboard]
+        return files, [descriptor for each in self.listeners.values() for descriptor in each]
+
+    def lent_to(self, child: int) -> Role:
+        if self.scoreboard is None:
+            return self
+        sockets = {
+            name: [system.lend_socket(descriptor, child) for descriptor in descriptors]
+            for name, descriptors in self.listeners.items()
+        }
+        return msgspec.structs.replace(self, loans=(system.lend_file(self.scoreboard), sockets))
 
     def _serve(self, sockets: Sockets, ready: Ready) -> None:
         from voxloom.stream.gateways.gateway import Gateway  # The others start without asyncio.
@@ -124,12 +138,12 @@ class GatewayRole(Role, kw_only=True):
         access = self.settings.access
         hide_arguments(access.token, access.twilio_secret)
         connect = partial(AsyncClient, str(self.server), keys=sockets.keys, insecure=self.insecure)
-        listeners = {
-            name: [socket.socket(fileno=handle) for handle in handles]
-            for name, handles in self.listeners.items()
-        }
-        file = system.descriptor_of(self.scoreboard) if self.scoreboard >= 0 else -1
-        gateway = Gateway(self.settings, connect, listeners, Scoreboard(file, self.number))
+        listeners, board = None, None
+        if self.loans:
+            file, loans = self.loans
+            listeners = {name: [*map(system.borrow_socket, each)] for name, each in loans.items()}
+            board = Scoreboard(system.borrow_file(file), self.number)
+        gateway = Gateway(self.settings, connect, listeners, board)
         if not gateway.run(lambda: ready(self.server, [])):
             sys.exit(1)
 

@@ -28,11 +28,12 @@ class Child(Subprocess):
         self.role, self.name = role, name
         self.ends = self.streak = 0  # how often it has ended, in all and in a row
         self.cause, self.status = "", 0  # why it last ended, and with what exit status
-        super().__init__(roles.__name__, role.handles())
+        super().__init__(roles.__name__, *role.descriptors())
 
     def start(self) -> None:
         super().start()
-        self.tell(json.dumps(msgspec.to_builtins(self.role)))
+        with suppress(OSError):  # It may have died already, which its output will show.
+            self.tell(json.dumps(msgspec.to_builtins(self.role.lent_to(self.process.pid))))
         self.report = roles.StartReport([])
         self.ready: float | None = None  # since when
         self.due: float | None = None  # when it will start again, if it has ended

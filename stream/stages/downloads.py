@@ -67,7 +67,8 @@ class Fetcher:
         python, folder = sys.executable, self._scratch / wheel
         if not importlib.util.find_spec("pip"):  # It was removed, but Python carries a copy.
             self._run(python, "venv", str(folder))
-            python = str(Path(sysconfig.get_path("scripts", "venv", {"base": folder}), "python"))
+            programs = sysconfig.get_path("scripts", "venv", {"base": folder})
+            python = str(Path(programs, Path(python).name))
         _retried(lambda: self._run(python, "pip", "download", *_PIP_OPTIONS, f"-d{folder}", wheel))
         return max(folder.glob("*.whl"))
 

@@ -176,7 +176,7 @@ def table_in(path: Path) -> dict[str, Any]:
     except TextError as error:
         raise ManifestError(f"{path}: not a manifest, which is TOML: {error.cause}") from None
     except tomllib.TOMLDecodeError as error:
-        raise ManifestError(f"{path}: not valid TOML: {error}") from None
+        raise ManifestError(f"{path}: {validation.toml_fault(error)}") from None
     except RecursionError:
         raise ManifestError(f"{path}: its values are nested too deeply") from None
 

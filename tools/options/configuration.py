@@ -123,6 +123,8 @@ def _from_file(path: Path, options: Options) -> dict[str, _Default]:
                 found[key] = _Default(texts if option.multiple else texts[0], f"{key!r} in {name}")
     except (OSError, TextError) as error:
         raise click.UsageError(printable(describe(error))) from None
+    except tomllib.TOMLDecodeError as error:
+        raise click.UsageError(f"{name}: {validation.toml_fault(error)}") from None
     except (ValueError, RecursionError) as error:
         raise click.UsageError(f"{name}: {error}") from None
     return found

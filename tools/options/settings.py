@@ -1,5 +1,6 @@
 """`--set`, which gives a setting as TOML, as plain words, or as the lines of a file."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -50,7 +51,7 @@ def _phrases(key: str, text: str, value: object) -> list[str]:
     if text.startswith(("[", "{")) or '"' in text:
         forms = f"""'{key}=one phrase, another' or '{key}=["one phrase", "another"]'"""
         raise click.BadParameter(f"{text[:80]!r} is not a list: write {forms}")
-    if "/" in text or text.lower().endswith(".txt"):
+    if "/" in text or os.sep in text or text.lower().endswith(".txt"):
         raise click.BadParameter(f"to read the phrases in a file, write {key}=@{text}")
     return [phrase for part in _SEPARATORS.split(text) if (phrase := part.strip())]
 

@@ -110,7 +110,7 @@ def _trial(job: Job, sinks: Sequence[Sink]) -> None:
         report("note", f"{why}: it compares them first, which --overwrite skips")
     with (
         outputs.following(replace(outputs.rule(), trial=True)),
-        Path(os.devnull).open("w") as nowhere,
+        Path(os.devnull).open("w", encoding="utf-8") as nowhere,
         redirect_stdout(nowhere),
         redirect_stderr(nowhere),
         warnings.catch_warnings(action="ignore"),  # or they would count as given

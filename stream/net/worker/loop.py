@@ -1,7 +1,7 @@
 """A worker's sockets and its loop: read, run a batch, write."""
 
 import gc
-import time
+import time  # Before Python 3.13, `monotonic` ticks every 16 ms on Windows, so it is not used.
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -65,8 +65,10 @@ class Worker:
         self._waker = Waker(self._poller)
         self._service.on_answer(self._waker.wake)
         self._unread: dict[bytes, deque[tuple[zmq.MessageTracker, int]]] = {}
-        self._announced = self._stepped = self._swept = self._heard = time.monotonic() - HEARTBEAT
-        self._written = time.monotonic()
+        self._announced = self._stepped = self._swept = self._heard = (
+            time.perf_counter() - HEARTBEAT
+        )
+        self._written = time.perf_counter()
         self._listing = self._service.listing()  # as it was last announced
         self._announcement = protocol.encode(Announce(self._listing, False))
         self._ready: Callable[[], None] | None = None
@@ -87,9 +89,9 @@ class Worker:
             while not self._stopping:
                 self._round()
             self._announce(False)
-            service.begin_drain(now := time.monotonic())
+            service.begin_drain(now := time.perf_counter())
             self._write()
-            while service.transfers.leaving and time.monotonic() < now + _HANDOVER:
+            while service.transfers.leaving and time.perf_counter() < now + _HANDOVER:
                 self._round()
         finally:
             self._heartbeat.stop()
@@ -98,14 +100,14 @@ class Worker:
 
     def _round(self) -> None:
         """Wait for messages or for the next duty, and do whatever is then due."""
-        events = wait(self._poller, 0 if self._behind else self._next_duty() - time.monotonic())
+        events = wait(self._poller, 0 if self._behind else self._next_duty() - time.perf_counter())
         if events.pop(self._clients, None):
             self._read()
         if events.pop(self._waker.descriptor, None):
             self._waker.clear()
         if events:
             self._read_server()
-        now = time.monotonic()
+        now = time.perf_counter()
         if self._behind or now >= self._next_step():
             self._stepped = now
             with self._heartbeat:
@@ -133,18 +135,18 @@ class Worker:
         return min(self._next_step(), self._next_announcement(), self._service.requests.due)
 
     def _read(self) -> None:
-        started = time.monotonic()
+        started = time.perf_counter()
         for token, *parts in waiting(self._clients, 10_000):
             with self._heartbeat:
-                self._service.receive(token, parts, now := time.monotonic())
+                self._service.receive(token, parts, now := time.perf_counter())
             if now > started + _READING:
                 break
         # Requests yield to calls, so their time must not count against the room for calls.
-        self._service.overhead += time.monotonic() - started - self._service.requests.spent
+        self._service.overhead += time.perf_counter() - started - self._service.requests.spent
 
     def _beat(self) -> None:
         """Show that the worker lives. The heartbeat's thread calls this during long work."""
-        if time.monotonic() > self._written + HEARTBEAT / 4:
+        if time.perf_counter() > self._written + HEARTBEAT / 4:
             pong = protocol.encode(protocol.Pong(self._service.limits.idle_timeout))
             for token in self._service.tokens:
                 with suppress(zmq.ZMQError):  # The loop will find out.
@@ -162,7 +164,7 @@ class Worker:
             if not isinstance(message, protocol.Admit):
                 cause = getattr(message, "message", "it is no coordinator")
                 raise StreamError("address", f"{self._coordinator.address} refused: {cause}")
-            self._allowed_keys, self._heard = set(message.clients), time.monotonic()
+            self._allowed_keys, self._heard = set(message.clients), time.perf_counter()
             if not self._coordinator.accepted:  # This answers an earlier connection.
                 continue
             if self._listener.outdated or not self._matches_server():
@@ -199,7 +201,7 @@ class Worker:
                 del self._unread[token]
 
     def _write(self) -> None:
-        service, failed, started = self._service, set(), time.monotonic()
+        service, failed, started = self._service, set(), time.perf_counter()
         while service.outbox:
             outbox, service.outbox = service.outbox, []
             for token, message in outbox:
@@ -210,7 +212,7 @@ class Worker:
         for message in service.publisher.outbox:
             self._proxy.send(message)
         service.publisher.outbox.clear()
-        self._written = time.monotonic()
+        self._written = time.perf_counter()
         service.overhead += self._written - started
 
     def _send(self, token: bytes, message: bytes) -> str | None:
@@ -245,7 +247,7 @@ class Worker:
         serving &= not self._stopping
         self._announcement = protocol.encode(Announce(self._listing, serving))
         self._coordinator.send(self._announcement)
-        self._announced = time.monotonic()
+        self._announced = time.perf_counter()
 
     def _drain(self) -> None:
         log("draining", streams=self._listing.slots - self._service.free)

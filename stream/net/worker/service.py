@@ -83,7 +83,7 @@ class Service:
         pipelines: Sequence[Pipeline],
         limits: Limits,
         address: str = "",
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.limits, self.clock = limits, clock
         self._pipelines, self._address = pipelines, address
