@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARM := .venv/arm
+WINDOWS := .venv/windows
 UV := $(BIN)/uv --quiet
 JOBS ?= 2  # processes that run tests; more are quicker, and take more memory
 export OPENBLAS_NUM_THREADS := 1
 unexport PYTHONDONTWRITEBYTECODE  # tests start many processes, and each would compile all it imports
 
 .PHONY: demo lint bench test test-gateways test-benchmarks test-frameworks test-wheel
-.PHONY: test-oldest test-newest test-arm
+.PHONY: test-oldest test-newest test-arm test-windows
 
 demo: .venv/installed
 	$(BIN)/voxloom score samples/speech.flac
@@ -41,7 +42,16 @@ test-arm: $(ARM)/installed
 		-L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python -m pytest -q \
 		tests/engine/codegen/test_gemv.py tests/engine/codegen/test_maths.py \
 		tests/engine/codegen/test_targets.py tests/engine/quantize/test_quantize.py \
-		tests/engine/test_frame_groups.py
+		tests/engine/test_frame_groups.py tests/stream/test_turn.py \
+		--deselect tests/stream/test_turn.py::test_it_stays_within_its_memory
+
+# Runs Windows' Python under Wine, on x86-64. It needs wine64 and micromamba. Output goes through a
+# pipe, which Wine takes for a valid handle, and Wine only pretends to make symbolic links.
+WINE := WINEPREFIX=$(abspath $(WINDOWS))/wine WINEDEBUG=-all HF_HUB_DISABLE_SYMLINKS=1 \
+	WINEDLLOVERRIDES='mscoree,mshtml=;ucrtbase=n,b' \
+	bash -o pipefail -c 'wine "$$@" </dev/null 2>&1 | cat' wine
+test-windows: $(WINDOWS)/installed
+	$(WINE) $(WINDOWS)/env/Scripts/python.exe -m pytest -q tests/isolated/test_windows.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -89,5 +99,14 @@ $(ARM)/installed: pyproject.toml
 		--channel conda-forge python=3.11 sysroot_linux-aarch64=2.28
 	$(PYTHON) -m pip install --quiet --upgrade --target $(ARM)/lib/python3.11/site-packages \
 		--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-		--only-binary :all: llvmlite msgspec numpy onnx platformdirs pytest scipy
+		--only-binary :all: click filelock llvmlite msgspec numpy onnx platformdirs pytest scipy
+	touch $@
+
+$(WINDOWS)/installed: pyproject.toml
+	rm -rf $(WINDOWS)
+	micromamba create --yes --quiet --prefix $(abspath $(WINDOWS))/python --platform win-64 \
+		--channel conda-forge python=3.11
+	$(WINE) $(WINDOWS)/python/python.exe -m venv $(WINDOWS)/env
+	$(WINE) $(WINDOWS)/env/Scripts/python.exe -m pip install --quiet --no-compile \
+		--editable '.[microphone,recognition,gateway,whisper,turns]' pytest tomli-w wyoming
 	touch $@

@@ -80,6 +80,10 @@ def _zipped(path: Path, *version: int) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
+def close_archives() -> None:
+    _zipped.cache_clear()
+
+
 def _member(name: str, path: Path, member: str) -> Array:
     try:
         status = path.stat()

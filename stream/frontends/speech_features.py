@@ -37,7 +37,7 @@ def mel_filters(count: int, points: int, rate: int, low: float, high: float) -> 
     left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(points // 2 + 1)
     rising = (bins - left) / np.maximum(peak - left, 1)
     falling = (right - bins) / np.maximum(right - peak, 1)
-    return np.where(bins < peak, rising.clip(min=0), falling.clip(min=0))
+    return np.asarray(np.where(bins < peak, rising, falling).clip(min=0))
 
 
 class Fbank(Processed, frozen=True, kw_only=True):

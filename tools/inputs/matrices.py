@@ -5,7 +5,7 @@ import re
 import stat
 import sys
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -77,7 +77,7 @@ def parse_source(text: str) -> MatrixSource:
     return MatrixSource(kind, None if name == "-" else Path(name))
 
 
-def entries(sources: Iterable[MatrixSource], inputs: Inputs) -> Iterator[MatrixEntry]:
+def entries(sources: Iterable[MatrixSource], inputs: Inputs) -> Generator[MatrixEntry]:
     """The entries in order, each key once. What cannot be read is reported to `inputs`."""
     keys = set()
     for source in sources:
@@ -111,6 +111,10 @@ class MatrixTable:
                 return entry
             self._passed[entry.key] = entry.locate
         raise MatrixError(f"{key}: it is not in {self.source}")
+
+    def close(self) -> None:
+        self._coming.close()
+        matrices.close_archives()
 
     def unused(self) -> list[str]:
         """Read to the end, which also lets a program that writes to our pipe finish."""

@@ -101,7 +101,7 @@ class References(ABC, Generic[T]):
         for id in ids:
             self._by_id[id][path] = None
         if not ids or (len(ids) == 1 and ids[0] not in self._ids):
-            full, stem = (token(as_text(x)) for x in (str(name.with_suffix("")), name.stem))
+            full, stem = (token(as_text(x)) for x in (name.with_suffix("").as_posix(), name.stem))
             self._by_name[full if full in self._ids else stem][path] = None
 
     def _intervals(self, each: Input, id: str) -> tuple[Path, list[Interval]]:

@@ -144,7 +144,7 @@ class Indexing(Sink):
 
     def clip(self, clip: Clip) -> None:
         each = self._started.input
-        name = str(Path(clip.path).relative_to(self.folder.path.absolute()))
+        name = Path(clip.path).relative_to(self.folder.path.absolute()).as_posix()
         offset = each.span.start if each.span else 0
         fields = {
             "audio_filepath": name,
@@ -163,7 +163,7 @@ class Indexing(Sink):
         """Clear what killed workers left, and tell of clips that other settings once made."""
         top = self.folder.path
         clean_up(top / name for name in self._written)
-        found = (_NAME.fullmatch(str(path.relative_to(top))) for path in top.rglob("*.wav"))
+        found = (_NAME.fullmatch(path.relative_to(top).as_posix()) for path in top.rglob("*.wav"))
         older = [x[0] for x in found if x and x[1] in self._ids and x[0] not in self._written]
         if older:
             told = f"the index leaves out clips of an earlier run: {len(older):,}, as {min(older)}"

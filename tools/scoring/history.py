@@ -81,6 +81,8 @@ class History:
             found = self._recall(each) if each.id in self.recalled else next(scored)[1]
             yield each, self._recording(each, found) if each.id in self._keys else found
         yield from scored  # features that are scored as they come
+        if self._table:
+            self._table.close()  # Windows could not replace the archive while it is open.
 
     def _recall(self, each: Input) -> Iterator[Entry]:
         """Give an input's entries as the run that finished it had them."""

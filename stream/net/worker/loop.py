@@ -65,10 +65,8 @@ class Worker:
         self._waker = Waker(self._poller)
         self._service.on_answer(self._waker.wake)
         self._unread: dict[bytes, deque[tuple[zmq.MessageTracker, int]]] = {}
-        self._announced = self._stepped = self._swept = self._heard = (
-            time.perf_counter() - HEARTBEAT
-        )
         self._written = time.perf_counter()
+        self._announced = self._stepped = self._swept = self._heard = self._written - HEARTBEAT
         self._listing = self._service.listing()  # as it was last announced
         self._announcement = protocol.encode(Announce(self._listing, False))
         self._ready: Callable[[], None] | None = None
