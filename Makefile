@@ -36,19 +36,20 @@ test-oldest test-newest: test-%: .venv/%/installed
 		tests/engine/codegen/test_interpreter.py tests/tools/test_terminal.py \
 		tests/stream/sherpa/test_hugging_face.py
 
-# Runs the NEON code on an emulator, in about five minutes. It needs qemu-user and micromamba.
+# Runs the NEON code on an emulator, in about ten minutes. It needs qemu-user and micromamba. The
+# emulator starts no child processes, so the test with guard pages is run here by itself.
+QEMU := PYTHONPATH=.ci:tests qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot
 test-arm: $(ARM)/installed
-	PYTHONPATH=.ci qemu-aarch64 -cpu neoverse-n1 \
-		-L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python -m pytest -q \
+	$(QEMU) $(ARM)/bin/python -m pytest -q -k 'not within_its_memory' \
 		tests/engine/codegen/test_gemv.py tests/engine/codegen/test_maths.py \
 		tests/engine/codegen/test_targets.py tests/engine/quantize/test_quantize.py \
-		tests/engine/test_frame_groups.py tests/stream/test_turn.py \
-		--deselect tests/stream/test_turn.py::test_it_stays_within_its_memory
+		tests/engine/test_frame_groups.py tests/stream/test_turn.py
+	$(QEMU) $(ARM)/bin/python -c 'from support.guarded import run; run("before"); run("after")'
 
-# Runs Windows' Python under Wine, on x86-64. It needs wine64 and micromamba. Output goes through a
-# pipe, which Wine takes for a valid handle, and Wine only pretends to make symbolic links.
-WINE := WINEPREFIX=$(abspath $(WINDOWS))/wine WINEDEBUG=-all HF_HUB_DISABLE_SYMLINKS=1 \
-	WINEDLLOVERRIDES='mscoree,mshtml=;ucrtbase=n,b' \
+# Runs Windows' Python under Wine, on x86-64. It needs wine64, binutils and micromamba. Wine wants
+# a pipe for its output, only pretends to make symbolic links, and cannot tell OpenMP of NUMA nodes.
+WINE := WINEPREFIX=$(abspath $(WINDOWS))/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
+	WINEDLLOVERRIDES='mscoree,mshtml=;ucrtbase=n,b' HF_HUB_DISABLE_SYMLINKS=1 HF_HUB_ETAG_TIMEOUT=300 \
 	bash -o pipefail -c 'wine "$$@" </dev/null 2>&1 | cat' wine
 test-windows: $(WINDOWS)/installed
 	$(WINE) $(WINDOWS)/env/Scripts/python.exe -m pytest -q tests/isolated/test_windows.py
@@ -99,13 +100,16 @@ $(ARM)/installed: pyproject.toml
 		--channel conda-forge python=3.11 sysroot_linux-aarch64=2.28
 	$(PYTHON) -m pip install --quiet --upgrade --target $(ARM)/lib/python3.11/site-packages \
 		--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-		--only-binary :all: click filelock llvmlite msgspec numpy onnx platformdirs pytest scipy
+		--only-binary :all: filelock llvmlite msgspec numpy onnx platformdirs pytest scipy
 	touch $@
 
+# Wine 8 lacks the library from which packages written in Rust take random numbers, so this links one.
 $(WINDOWS)/installed: pyproject.toml
 	rm -rf $(WINDOWS)
 	micromamba create --yes --quiet --prefix $(abspath $(WINDOWS))/python --platform win-64 \
 		--channel conda-forge python=3.11
+	printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > $(WINDOWS)/random.def
+	ld -m i386pep --shared -e 0 -o $(WINDOWS)/python/bcryptprimitives.dll $(WINDOWS)/random.def
 	$(WINE) $(WINDOWS)/python/python.exe -m venv $(WINDOWS)/env
 	$(WINE) $(WINDOWS)/env/Scripts/python.exe -m pip install --quiet --no-compile \
 		--editable '.[microphone,recognition,gateway,whisper,turns]' pytest tomli-w wyoming

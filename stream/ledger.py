@@ -70,6 +70,10 @@ class Ledger:
             *(self._sweep("files", 2 * _SWEEP_EVERY) if due else ()),
         )
 
+    def retract(self, path: str, digest: str) -> None:
+        name = os.fsencode(path)
+        self._change(("DELETE FROM files WHERE path = ? AND digest = ?", [(name, digest)]))
+
     def learn(self, other: "Ledger", folders: Iterable[str]) -> None:
         """Take over what another ledger knows of the files below these folders. "" is any."""
         for folder in folders:

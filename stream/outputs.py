@@ -83,7 +83,12 @@ class Rule:
                 self.ledger.note(real, new, old)
             with suppress(OSError):  # There is none, or its file system has no modes.
                 shutil.copymode(real, draft)
-            system.replace(draft, real)
+            try:
+                system.replace(draft, real)
+            except OSError:  # Or else the file that stays would pass for an edit of ours.
+                if new not in known:
+                    self.ledger.retract(real, new)
+                raise
 
     def _is_expendable(self, path: Path) -> bool:
         """Whether it may be replaced, whoever wrote it."""

@@ -116,3 +116,10 @@ def test_private_attributes_are_used_only_in_a_folder_that_defines_them(sources)
         if isinstance(node, ast.Attribute) and is_private(node.attr)
         if ast.unparse(node.value) != "self" and node.attr not in names[path.parent]
     ]
+
+
+def test_one_module_holds_what_differs_between_systems(sources):
+    asking = {"sys.platform", "os.name", "fcntl", "resource", "termios", "msvcrt", "platform"}
+    for path, nodes in sources.items():
+        used = {*imported(nodes), *(ast.unparse(x) for x in nodes if isinstance(x, ast.Attribute))}
+        assert bool(used & asking) == (path == ROOT / "engine" / "system.py"), path

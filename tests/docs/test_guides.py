@@ -76,7 +76,7 @@ def test_every_command_is_listed():
 def test_score_finds_speech_writes_subtitles_and_denoises():
     place_weights("gtcrn")
     assert printed("commands", "score")[0] == shown("commands", "score")
-    assert "Give me a moment" in Path("speech.srt").read_text()
+    assert "thank you for calling" in Path("talk.srt").read_text()
     assert soundfile.info("clean.wav").frames == soundfile.info(SPEECH).frames
 
 
@@ -125,9 +125,9 @@ def test_preparing_to_work_offline():
 
 
 def test_whisper_transcribes_by_command_and_in_python(capsys):
-    assert "Give me a moment" in printed("recognition")[0]
+    assert "thank you for calling" in printed("recognition")[0]
     exec(with_small_models(*blocks(MANUAL / "recognition.md", "python")), {})
-    assert "Give me a moment" in capsys.readouterr().out
+    assert "thank you for calling" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("sherpa")

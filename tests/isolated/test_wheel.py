@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -99,3 +100,24 @@ def test_installing_from_git(user, source):
     user.run("pip", "uninstall", "--yes", "voxloom")
     user.run("pip", "install", "--no-compile", f"git+{source.as_uri()}")
     check_the_main_job(user)
+
+
+@pytest.mark.parametrize(
+    "platform",
+    [
+        "x86_64-pc-windows-msvc",
+        "aarch64-apple-darwin",
+        "x86_64-apple-darwin",
+        "aarch64-manylinux_2_28",
+    ],
+)
+def test_the_readmes_install_needs_only_wheels(platform):
+    extras = re.search(r'pip install "\.\[(.*)\]"', (ROOT / "README.md").read_text())[1].split(",")
+    resolved = run(
+        *(sys.executable, "-m", "uv", "pip", "compile", ROOT / "pyproject.toml"),
+        *("--only-binary", ":all:", "--python-version", "3.11", "--python-platform", platform),
+        *(f"--extra={extra}" for extra in extras),
+        env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"},
+    ).stdout
+    assert "faster-whisper==" in resolved
+    assert ("uvloop==" in resolved) == ("windows" not in platform)

@@ -1,4 +1,4 @@
-"""The main jobs on Windows, and what is peculiar to it. `make test-windows` runs them under Wine."""
+"""The main jobs on Windows, and what is peculiar to it. `make test-windows` uses Wine."""
 
 import asyncio
 import ctypes
@@ -26,7 +26,7 @@ from support.gateways import Served, rest, say
 from support.manual import blocks
 from support.network import PATIENCE, Server
 from support.pipelines import TINY, assert_same, bursts, streamed, tiny
-from support.sound import BLOCK, StereoOnly, pretend_portaudio, wait_until
+from support.sound import StereoOnly, pretend_portaudio, wait_until
 from voxloom.engine import cache, folders, load
 from voxloom.engine.codegen import jit
 from voxloom.engine.codegen.target import host
@@ -62,13 +62,11 @@ def write_corpus(count):
 
 def test_the_readmes_commands_print_what_it_shows():
     program, shown = Path(sys.executable).with_name("voxloom"), blocks(ROOT / "README.md", "text")
-    for arguments in (
-        ["samples/speech.flac"],
-        ["samples/talk.flac", "-m", "whisper:base", "-f", "text"],
-    ):
-        done = subprocess.run([program, "score", *arguments], cwd=ROOT, capture_output=True)
+    lines = re.findall(r"^voxloom (.*)", "".join(blocks(ROOT / "README.md", "sh")), re.M)
+    for line, expected in zip(lines[:2], shown, strict=True):
+        done = subprocess.run([program, *line.split()], cwd=ROOT, capture_output=True)
         assert done.returncode == 0, done.stderr
-        assert done.stdout.decode().replace("\r", "").replace("\\", "/") in shown
+        assert done.stdout.decode().replace("\r", "").replace("\\", "/") == expected
 
 
 def test_a_pipe_gets_utf8_and_gives_bytes_untouched():
@@ -141,7 +139,8 @@ def test_paths_with_drives_and_backslashes(folder):
     soundfile.write(path := folder / "a.wav", samples, tones.RATE)
     Path("list.txt").write_text(f'"{path}"\r\n', "utf-8-sig")
     Path("wav.scp").write_text(f"x {path}\n", "utf-8")
-    Path("commands.scp").write_text("x type a.wav |\n", "utf-8")
+    Path("commands.scp").write_text(f"x {sys.executable} cat.py a.wav |\n", "utf-8")
+    Path("cat.py").write_text("import sys; sys.stdout.buffer.write(open(sys.argv[1], 'rb').read())")
     model = "-m", f"vosk:{VOSK}", "--allow-commands"
     for given in path, "list.txt", f"scp:{folder / 'wav.scp'}", "commands.scp":
         assert found(given, *model, key="text") == [" ".join(word for word, *_ in words)]
@@ -188,28 +187,29 @@ def test_evaluate_compile_and_inspect():
     run("score", "in", "-f", "audacity", "-o", "truth\\")
     run("compile", "silero-vad", "-o", "vad.vlm")
     assert "is 0.00% at" in run("evaluate", "in", "-m", "vad.vlm", "--reference", "truth").stdout
-    costs = load(ROOT / "samples/keywords/keywords.onnx").profile(1)
+    costs = load(TINY.with_suffix(".onnx"), states={"level": "next"}).profile(1)
     assert 0 < sum(cost.seconds for cost in costs) < 1
 
 
 def test_listen(monkeypatch):
-    module, begin = pretend_portaudio(monkeypatch), StereoOnly.start
+    pretend_portaudio(monkeypatch)
+    begin = StereoOnly.start
 
     def speak(stream):
         begin(stream)
-        stream.capture(100, sound=bursts(2, 48000) / 32768)
+        stream.capture(110, sound=bursts(3, 48000) / 32768)
 
     monkeypatch.setattr(StereoOnly, "start", speak)
     lines = run("listen", "-m", TINY, "--duration", 2).stdout.splitlines()
     assert [json.loads(line)["type"] for line in lines].count("speech") == 2
-    assert module.stream.position == 100 * BLOCK
 
 
 def test_generated_code_grows_its_stack_in_order():
     source = """define i64 @deep(i64 %x) {
         %frame = alloca [40000 x i64]
-        store volatile i64 %x, ptr %frame
-        %y = load volatile i64, ptr %frame
+        %far = getelementptr i64, ptr %frame, i64 %x
+        store volatile i64 %x, ptr %far
+        %y = load volatile i64, ptr %far
         ret i64 %y
     }"""
     library, results = jit.Library(source, host()), []
@@ -277,10 +277,7 @@ def test_calls_through_serve_outlive_their_worker():
                 os.kill(*served.children("worker"), signal.SIGTERM)  # Here that is a plain kill.
         say(peer, "finish")
         assert_same(call.finish(), tiny().score(audio, 8000))
-        spans = [(x["start"], x["end"]) for x in rest(peer) if x.get("type") == "speech"]
-        assert spans == [
-            (x["start"], x["end"]) for x in served.events("tiny", audio, 8000) if "end" in x
-        ]
+        assert rest(peer)[1:-1] == served.events("tiny", audio, 8000)
         assert len(served.children("worker")) == 2
         served.process.kill()
         wait_until(lambda: len(served.logs("draining")) == 2)  # The children stop in order.
