@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 import shlex
 import signal
 import socket
@@ -13,7 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import IO, Any
 
 import platformdirs
@@ -209,8 +210,8 @@ else:
 
     def is_file_name(name: str) -> bool:
         """A colon names a drive or a hidden stream, and the dots that end a name are dropped."""
-        forbidden = any(c in '<>:"\\|?*' or c < " " for c in name) or name.endswith((".", " "))
-        return bool(name) and not forbidden and not PurePath(name).is_reserved()
+        device = re.match(r"(?i)(CON|CON(IN|OUT)\$|PRN|AUX|NUL|(COM|LPT)[1-9¹²³]) *(\.|$)", name)
+        return bool(name) and not device and not re.search(r'[\0-\x1f<>:"\\|?*]|[. ]$', name)
 
     def replace(source: Path, target: Path | str) -> None:
         """An open file cannot be replaced, and virus scanners open new files for a moment."""
