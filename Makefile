@@ -36,7 +36,7 @@ test-oldest test-newest: test-%: .venv/%/installed
 		tests/engine/codegen/test_interpreter.py tests/tools/test_terminal.py \
 		tests/stream/sherpa/test_hugging_face.py
 
-# Runs the NEON code on an emulator, in about ten minutes. It needs qemu-user and micromamba. The
+# Runs the NEON code on an emulator, in about five minutes. It needs qemu-user and micromamba. The
 # emulator starts no child processes, so the test with guard pages is run here by itself.
 QEMU := PYTHONPATH=.ci:tests qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot
 test-arm: $(ARM)/installed
@@ -44,7 +44,8 @@ test-arm: $(ARM)/installed
 		tests/engine/codegen/test_gemv.py tests/engine/codegen/test_maths.py \
 		tests/engine/codegen/test_targets.py tests/engine/quantize/test_quantize.py \
 		tests/engine/test_frame_groups.py tests/stream/test_turn.py
-	$(QEMU) $(ARM)/bin/python -c 'from support.guarded import run; run("before"); run("after")'
+	$(QEMU) $(ARM)/bin/python -c 'from support.guarded import run; run("before")'
+	$(QEMU) $(ARM)/bin/python -c 'from support.guarded import run; run("after")'
 
 # Runs Windows' Python under Wine, on x86-64. It needs wine64, binutils and micromamba. Wine wants
 # a pipe for its output, only pretends to make symbolic links, and cannot tell OpenMP of NUMA nodes.

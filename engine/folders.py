@@ -8,8 +8,9 @@ synced to the disk, because whoever reads a cached file checks it.
 import filecmp
 import functools
 import hashlib
+import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,8 +33,9 @@ def folder(kind: Kind) -> Path:
 def scratch(parent: Path) -> Iterator[Path]:
     """Make a new folder, which is removed after the block or else by a later process."""
     parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-    _tidy(parent)
-    path = Path(tempfile.mkdtemp(_SCRATCH, ".", parent))
+    tidy(parent)
+    path, owner = parent.absolute() / f".{secrets.token_hex(6)}{_SCRATCH}", os.getpid()
+    path.mkdir(system.SCRATCH_MODE)
     try:
         with (path / _LOCK).open("wb", buffering=0) as held:
             with suppress(OSError):  # Where there are no locks, nothing is tidied either.
@@ -41,7 +43,8 @@ def scratch(parent: Path) -> Iterator[Path]:
                 held.write(b"1")  # Only from now on does a free lock show that its owner has gone.
             yield path
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        if os.getpid() == owner:  # A forked child leaves its parent's blocks too, as it exits.
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def is_held(path: Path) -> bool:
@@ -95,11 +98,12 @@ def _checksum(path: Path, code: bytes) -> bytes:
 @functools.cache
 def _tidied(root: Path) -> Path:
     for kind in get_args(Kind):
-        _tidy(root / kind)
+        tidy(root / kind)
     return root
 
 
-def _tidy(parent: Path) -> None:
+def tidy(parent: Path) -> None:
+    """Remove the scratch folders whose processes were killed."""
     with suppress(OSError):
         for path in parent.glob(f".*{_SCRATCH}"):
             with suppress(OSError):

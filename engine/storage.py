@@ -90,7 +90,7 @@ def lock(file: IO[bytes], wait: bool = False) -> bool:
 
     It raises OSError where there are no locks, as on some network file systems.
     """
-    import filelock  # slow to import, and most runs lock nothing
+    import filelock  # slow to import
 
     return filelock.lock_descriptor(file.fileno(), blocking=wait)
 

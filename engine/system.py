@@ -1,4 +1,4 @@
-"""What Linux, macOS and Windows do differently. No other module asks which of them it runs on."""
+"""What Linux, macOS and Windows do differently. Other modules at most ask `LINUX` or `WINDOWS`."""
 
 import ctypes
 import errno
@@ -67,6 +67,7 @@ if sys.platform != "win32":
 
     DELETE_ON_CLOSE = 0  # A flag for `os.open`, needed only where an open file cannot be removed.
     NO_FOLLOW = os.O_NOFOLLOW
+    SCRATCH_MODE = 0o700
 
     def python_child(
         environment: dict[str, str], files: Sequence[int], sockets: Sequence[int]
@@ -159,6 +160,7 @@ else:
 
     DELETE_ON_CLOSE = os.O_TEMPORARY
     NO_FOLLOW = 0
+    SCRATCH_MODE = 0o777  # Files that are moved out of a private folder would stay private.
     _SHARING_PATIENCE = 2.0  # seconds
 
     def python_child(

@@ -10,7 +10,8 @@ from voxloom.engine import system
 # was installed, and never sends pip to look for a project called voxloom.
 _PACKAGES = {
     "cluster": "distributed",
-    "gateway": "aiofastnet h11 multipart websockets zeroconf" + " uvloop" * (not system.WINDOWS),
+    "gateway": "aiofastnet h11 multipart websockets zeroconf"
+    + ("" if system.WINDOWS else " uvloop"),
     "litert": "ai-edge-litert",
     "livekit": "livekit-agents",
     "microphone": "sounddevice",

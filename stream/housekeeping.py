@@ -57,8 +57,5 @@ def _mark(home: Path) -> None:
 
 
 def is_in_use() -> bool:
-    if not (running := storage.home() / _RUNNING).is_dir():
-        return False
-    with folders.scratch(running) as own:  # This removes the marks of processes that were killed.
-        # One that was killed before it took its lock has left no sign of life.
-        return any(mark != own and folders.is_held(mark) for mark in running.iterdir())
+    folders.tidy(running := storage.home() / _RUNNING)
+    return any(map(folders.is_held, running.glob(".*")))

@@ -170,5 +170,6 @@ def _at(key: str, problem: object) -> str:
 
 def toml_fault(error: ValueError) -> str:
     """Say what is wrong with a TOML file. A bad escape is nearly always a path from Windows."""
-    is_escape = str(error).startswith(("Unescaped", "Invalid hex", "Escaped"))
-    return f"not valid TOML: {error}" + ": put a path with \\ in single quotes" * is_escape
+    if str(error).startswith(("Unescaped", "Invalid hex", "Escaped")):
+        return f"not valid TOML: {error}: put a path with backslashes in single quotes"
+    return f"not valid TOML: {error}"

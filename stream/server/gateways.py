@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import msgspec
 
+from voxloom.engine import system
 from voxloom.stream.gateways.listeners import bind
 from voxloom.stream.gateways.scoreboard import ROW, Scoreboard, State
 from voxloom.stream.net.logs import log
@@ -25,6 +26,8 @@ class Gateways:
     def __init__(self, supervisor: Supervisor, role: GatewayRole, most: int | None = None) -> None:
         # A gateway takes about twice the time for a call that the cheapest model's worker does.
         self._supervisor, self._most = supervisor, most or math.ceil(cores() * 2 / 3)
+        if system.WINDOWS:  # Of several processes that accept there, the losers may block.
+            self._most = 1
         self._had_room = self._needed = time.monotonic()
         with ExitStack() as stack:
             listeners = {

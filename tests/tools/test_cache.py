@@ -2,6 +2,8 @@
 
 import hashlib
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from support import pipelines, tones, whisper
 from support.commands import run
 from support.network import Server
+from support.pipelines import TINY
 from voxloom.engine import cache, folders
 from voxloom.stream import catalogue
 from voxloom.stream.stages import archives, weights
@@ -136,3 +139,14 @@ def test_a_pipeline_is_fetched_with_its_detector(tmp_path, monkeypatch, name):
     run("models", "--fetch", name)
     assert catalogue.entry("silero-vad").cached
     assert catalogue.entry(name.partition("+")[0]).cached
+
+
+def test_a_forked_child_leaves_its_parents_mark(home):
+    script = f"""if True:
+        import os
+        from voxloom.stream import Pipeline, housekeeping
+        Pipeline.load({str(TINY)!r})
+        if os.fork():
+            os.wait()
+            print(housekeeping.is_in_use())"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"

@@ -146,6 +146,18 @@ def test_a_mistyped_guard_is_refused_unless_the_guard_is_set(monkeypatch, name):
     assert parsed("--token", "hunter2")["token"] == "hunter2"
 
 
+@pytest.mark.parametrize("name", ["VOXLOOM_TOKEN", "VOXLOOM_TWILIO_SECRET"])
+def test_an_empty_secret_does_not_leave_the_gateway_open(monkeypatch, name):
+    monkeypatch.setenv(name, "")
+    assert "it is empty" in refusal()
+
+
+def test_a_users_own_variables_are_left_alone(monkeypatch):
+    for name in "VOXLOOM_TWILIO_NUMBER", "VOXLOOM_HF_TOKEN":
+        monkeypatch.setenv(name, "1")
+    assert parsed()["token"] is None
+
+
 def test_other_mistyped_variables_warn_but_those_of_other_commands_do_not(monkeypatch, capsys):
     services = [voxloom.get_command(None, name) for name in SERVICES]
     keys = {"home", "layers", *(key for service in services for key in service.options)}

@@ -5,12 +5,12 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from os.path import lexists
 from pathlib import Path
 
 import click
 
+from voxloom.engine import system
 from voxloom.stream import outputs
 from voxloom.stream.audio.files import SUFFIXES
 from voxloom.stream.corpus.job import Input
@@ -108,7 +108,7 @@ def expand(
     shorts: dict[str, str] = {}  # ids that may yet be lengthened, by an absolute path that ends so
     keys: set[str] = set()  # ids that Kaldi's lists give
     found: list[tuple[Input, str]] = []
-    for argument in chain.from_iterable(map(_matches, arguments)):
+    for argument in with_matches(arguments):
         try:
             if (listed := _kaldi(argument, keys, inputs, allow_commands)) is not None:
                 found += ((each, "") for each in listed)
@@ -126,11 +126,14 @@ def expand(
     return inputs
 
 
-def _matches(argument: str) -> list[str]:
-    """Expand * and ?, which the shells of Windows leave to each program."""
-    if lexists(argument) or not {"*", "?"} & {*argument}:
-        return [argument]
-    return sorted(glob.glob(argument.replace("[", "[[]"))) or [argument]  # noqa: PTH207
+def with_matches(arguments: Sequence[str]) -> list[str]:
+    """Expand * and ?, which the shells of Windows leave to each program and no name there holds."""
+    found = []
+    for argument in arguments:
+        is_pattern = system.WINDOWS and {"*", "?"} & {*argument}
+        matches = glob.glob(argument.replace("[", "[[]")) if is_pattern else []  # noqa: PTH207
+        found += sorted(matches) or [argument]
+    return found
 
 
 def _place(each: Input) -> str:

@@ -22,7 +22,8 @@ MAX_CONFIG_BYTES = 1 << 20
 
 _PREFIX = "VOXLOOM_"
 _SEPARATORS = re.compile("[;\n]")  # Spaces, colons and commas all occur in the names of models.
-_GUARDS = "keys", "token", "twilio-secret", "tls-cert", "tls-key"
+_SECRETS = "token", "twilio-secret"
+_GUARDS = *_SECRETS, "keys", "tls-cert", "tls-key"
 _ORIGINS = f"{__name__}.origins"  # a key of the context's `meta`
 
 Options = Mapping[str, click.Option]  # by their keys, which are their long flags without "--"
@@ -80,7 +81,9 @@ def _from_environment(options: Options) -> dict[str, _Default]:
     """An empty variable counts as unset. Click's own reading would part a list at its spaces."""
     found = {}
     for key, option in options.items():
-        if text := os.environ.get(_variable(key)):
+        if (text := os.environ.get(_variable(key))) == "" and key in _SECRETS:
+            found[key] = _Default(text, _variable(key))  # It is refused, as it would open the door.
+        elif text:
             listed = [item for part in _SEPARATORS.split(text) if (item := part.strip())]
             if listed or not option.multiple:
                 found[key] = _Default(listed if option.multiple else text, _variable(key))
@@ -101,7 +104,8 @@ def _check_spelling(ctx: click.Context, options: Options) -> None:
     for name in os.environ.keys() - map(_variable, options):
         if name.upper().startswith(_PREFIX):
             word = name[len(_PREFIX) :].lower().replace("_", "-")
-            if close := difflib.get_close_matches(word, guards, n=1):
+            bare = word.removesuffix("-file").removeprefix("api-").removeprefix("auth-")
+            if close := difflib.get_close_matches(bare, guards, n=1, cutoff=0.8):
                 raise click.UsageError(f"{name} is not read: did you mean {_variable(close[0])}?")
             if close := difflib.get_close_matches(word, unset, n=1, cutoff=0.8):
                 report("warning", f"{name} is not read: did you mean {_variable(close[0])}?")

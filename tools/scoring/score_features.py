@@ -19,7 +19,7 @@ from voxloom.stream.errors import warn
 from voxloom.stream.texts import printable
 from voxloom.tools.common import options
 from voxloom.tools.inputs.matrices import MatrixTable, is_source, parse_source
-from voxloom.tools.inputs.recordings import Inputs, script_of
+from voxloom.tools.inputs.recordings import Inputs, script_of, with_matches
 from voxloom.tools.inputs.utterances import FeatureSources, input_options
 from voxloom.tools.options import networks
 from voxloom.tools.options.precision import Precision
@@ -97,7 +97,7 @@ def score_features(
 ) -> int:
     """Score features with the `given` values of `feature_options`. Returns the exit status."""
     features = FeatureSources(
-        [*map(parse_source, arguments)], given["others"], given["period"] or 1
+        [*map(parse_source, with_matches(arguments))], given["others"], given["period"] or 1
     )
     reference, tolerance = given["reference"], given["tolerance"]
     if tolerance is not None and reference is None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from voxloom.engine import system
 from voxloom.engine.graph.cells import Array
 from voxloom.stream import snapshots
 from voxloom.stream.errors import ManifestError, StreamError
@@ -53,10 +54,11 @@ class Limits:
 
 def default_slots(pipeline: Pipeline) -> int:
     """A search for words counts as heavy, since its memory is no part of the state."""
+    few = 256 if system.WINDOWS else FEW_SLOTS  # Windows sets memory aside for unused slots too.
     if any(stage.decoder.subject == "words" for stage in pipeline.stage_list):
-        return FEW_SLOTS
+        return few
     size = max(state_size(pipeline.stage_list, rate) for rate in pipeline.rates)
-    return min(max(_STATES // size, FEW_SLOTS), MANY_SLOTS)
+    return min(max(_STATES // size, few), MANY_SLOTS)
 
 
 @dataclass
