@@ -207,7 +207,7 @@ def test_the_grammar_and_the_endpointer_can_be_changed(korean, greetings):
 
 def test_the_manuals_example_runs(korean, tmp_path, monkeypatch, capsys):
     (tmp_path / "samples").mkdir()
-    soundfile.write(tmp_path / "samples" / "speech.flac", said("안녕하세요", "ko"), 16000)
+    soundfile.write(tmp_path / "samples" / "talk.flac", said("안녕하세요", "ko"), 16000)
     (tmp_path / "vosk-model-small-en-us-0.15").symlink_to(korean)
     monkeypatch.chdir(tmp_path)
     executed(MANUAL / "adapters.md", "adapters.vosk")

@@ -25,18 +25,17 @@ def served():
         yield served
 
 
-@pytest.fixture(scope="module")
-def scored():
-    """The text of the sample as a file, and the texts of its utterances."""
+def scored(path):
+    """The text of a sample as a file, and the texts of its utterances."""
     live = Pipeline.load("whisper:tiny", {"window_s": 0, "language": "en"})
-    results = [x.score(SPEECH) for x in (whisper.pipeline(), live)]
+    results = [x.score(path) for x in (whisper.pipeline(), live)]
     whole, each = ([x.text for x in result.events if x.type == "transcript"] for result in results)
     return " ".join(whole), each
 
 
-def test_the_examples_give_scores_words(served, scored, monkeypatch, capsys):
+def test_the_examples_give_scores_words(served, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    port, (whole, each) = str(served.ports["http"]), scored
+    port, (whole, each) = str(served.ports["http"]), scored("samples/talk.flac")
     for block in blocks(PAGE, "python"):
         if "api_key" in block:
             exec(block.replace("8080", port), {})
@@ -57,10 +56,10 @@ def test_the_language_is_detected(served):
     assert answer.results.channels[0].detected_language == "en"
 
 
-def test_a_call_goes_on_when_its_worker_is_killed(served, scored):
+def test_a_call_goes_on_when_its_worker_is_killed(served):
     wait_until(lambda: not served.streams())
     audio = SPEECH.read_bytes()
     steps = audio[: len(audio) // 2], lambda _: kill_busy_worker(served), audio[len(audio) // 2 :]
     messages = listened(deepgram_at(served), *steps, vad_events="true")
-    assert finals(messages) == scored[1]
+    assert finals(messages) == scored(SPEECH)[1]
     assert [x.type for x in messages].count("SpeechStarted") == 4
