@@ -210,7 +210,8 @@ def test_an_agent(capsys):
     place_weights("smart-turn")
     exec(with_small_models(blocks(MANUAL / "agents.md", "python")[0]), {})
     lines = capsys.readouterr().out.splitlines()
-    assert lines.count("stop talking") == 3
+    events = Pipeline.load("silero-vad").score("samples/talk.flac").events
+    assert lines.count("stop talking") == sum(x.type == "speech" for x in events) >= 3
     assert "heard: Good morning" in "\n".join(lines)
     assert lines[-1] == "answer now"
 
