@@ -125,6 +125,9 @@ if sys.platform != "win32":
         status = os.fstat(file.fileno())
         return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
+    def make_private(file: IO[bytes]) -> None:
+        os.fchmod(file.fileno(), 0o600)
+
     def open_files(wanted: int) -> int:
         """Raise the limit of open files towards `wanted`, and say how many of those are allowed."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -234,6 +237,9 @@ else:
 
     def is_private(file: IO[bytes]) -> bool:
         return True
+
+    def make_private(file: IO[bytes]) -> None:
+        pass
 
     def open_files(wanted: int) -> int:
         return wanted

@@ -104,7 +104,7 @@ def stored(keys: UserKeys) -> UserKeys:
         lock(file, wait=True)  # Two servers may start together.
         if found := _sound(file):
             return found
-        path.chmod(0o600)
+        system.make_private(file)
         if not system.is_private(file):
             raise PermissionError(f"{path} cannot be kept from other users")
         file.seek(0)
