@@ -5,6 +5,7 @@ folder, which ends with the process, so a scratch folder that nobody holds is ga
 synced to the disk, because whoever reads a cached file checks it.
 """
 
+import atexit
 import filecmp
 import functools
 import hashlib
@@ -12,7 +13,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
@@ -45,6 +46,15 @@ def scratch(parent: Path) -> Iterator[Path]:
     finally:
         if os.getpid() == owner:  # A forked child leaves its parent's blocks too, as it exits.
             shutil.rmtree(path, ignore_errors=True)
+
+
+@functools.cache
+def lasting_scratch(parent: Path) -> Path:
+    """Make a scratch folder that lasts as long as this process."""
+    stack = ExitStack()
+    path = stack.enter_context(scratch(parent))
+    atexit.register(stack.close)
+    return path
 
 
 def is_held(path: Path) -> bool:

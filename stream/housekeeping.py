@@ -4,11 +4,9 @@ VOXLOOM_HOME may be a folder with other files, so ours are known by the names th
 The ledger of outputs and the user's key lie there too. They cannot be made again, so they stay.
 """
 
-import atexit
-import functools
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from voxloom.engine import folders, storage
@@ -45,15 +43,8 @@ def remove(kind: folders.Kind, path: Path) -> None:
 
 def mark_in_use() -> None:
     """Make `is_in_use` true until this process ends, as a pipeline reads some files late."""
-    _mark(storage.home().absolute())
-
-
-@functools.cache
-def _mark(home: Path) -> None:
-    stack = ExitStack()
-    atexit.register(stack.close)
     with suppress(OSError):  # A cache may be read-only.
-        stack.enter_context(folders.scratch(home / _RUNNING))
+        folders.lasting_scratch(storage.home().absolute() / _RUNNING)
 
 
 def is_in_use() -> bool:

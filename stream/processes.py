@@ -1,4 +1,4 @@
-"""Child processes that trade lines of text with their parent, and never outlive it."""
+"""T processes that trade lines of text with their parent, and never outlive it."""
 
 import os
 import queue
@@ -68,10 +68,10 @@ class Subprocess:
         return self.process.wait()
 
 
-Child = TypeVar("Child", bound=Subprocess)
+T = TypeVar("T", bound=Subprocess)
 
 
-def wait_for_any(children: Collection[Child], seconds: float) -> list[Child]:
+def wait_for_any(children: Collection[T], seconds: float) -> list[T]:
     """Wait for at most so long, and return the children that have `lines`."""
     with _arrival:
         return _arrival.wait_for(lambda: [child for child in children if child.lines], seconds)

@@ -1,12 +1,10 @@
 """A model's files in the cache, which are checked by SHA-256 and fetched from its makers."""
 
-import atexit
-import functools
 import hashlib
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -72,7 +70,7 @@ def unpacked(content: bytes) -> Path:
     with suppress(OSError):
         return _stored(content, folders.folder("unpacked"))
     with caching("a model's file"):  # A compiled pipeline has to run with a read-only cache too.
-        return _stored(content, _temporary())
+        return _stored(content, folders.lasting_scratch(Path(tempfile.gettempdir())))
 
 
 @contextmanager
@@ -127,14 +125,6 @@ def announce(work: str) -> None:
     line = f"voxloom: {work}"
     if sys.stderr:
         print(line if line.isprintable() else ascii(line)[1:-1], file=sys.stderr, flush=True)
-
-
-@functools.cache
-def _temporary() -> Path:
-    """Make a folder that lasts as long as this process."""
-    stack = ExitStack()
-    atexit.register(stack.close)
-    return stack.enter_context(folders.scratch(Path(tempfile.gettempdir())))
 
 
 def _stored(content: bytes, folder: Path) -> Path:

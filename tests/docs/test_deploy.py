@@ -45,15 +45,13 @@ def instruction(name):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    """A folder with what the samples expect in /etc/voxloom."""
-    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+def folder(folder):
+    """The folder, with what the samples expect in /etc/voxloom."""
+    shutil.copytree(SAMPLES, folder, dirs_exist_ok=True)
     certificate = trustme.CA().issue_cert("localhost")
-    certificate.cert_chain_pems[0].write_to_path(tmp_path / "chain.pem")
-    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
-    (tmp_path / "samples").symlink_to(ROOT / "samples")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+    certificate.cert_chain_pems[0].write_to_path(folder / "chain.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    return folder
 
 
 @pytest.fixture

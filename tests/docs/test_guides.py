@@ -13,7 +13,6 @@ import soundfile
 
 from support import data, media, whisper
 from support.commands import SPEECH, run
-from support.data import ROOT
 from support.manual import MANUAL, blocks, executed
 from support.pipelines import place_weights
 from support.words import said
@@ -22,13 +21,7 @@ from voxloom.tools.main import COMMANDS
 
 RATE = 16000
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    (tmp_path / "samples").symlink_to(ROOT / "samples")
-    monkeypatch.chdir(tmp_path)
-    place_weights("silero-vad")
-    return tmp_path
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 @pytest.fixture

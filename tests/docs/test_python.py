@@ -16,7 +16,6 @@ from support import data
 from support.commands import SPEECH, run, start
 from support.data import ROOT
 from support.manual import MANUAL, blocks, executed
-from support.pipelines import place_weights
 from voxloom.engine import Engine, Model, load
 from voxloom.engine.formats import custom
 from voxloom.engine.operators.call import LOWERINGS
@@ -25,13 +24,7 @@ from voxloom.stream.decoders import DECODERS
 from voxloom.stream.frontends import FRONT_ENDS
 from voxloom.stream.stages import manifest
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    (tmp_path / "samples").symlink_to(ROOT / "samples")
-    monkeypatch.chdir(tmp_path)
-    place_weights("silero-vad")
-    return tmp_path
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def commands(page):

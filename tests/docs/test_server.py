@@ -17,7 +17,6 @@ import wyoming.info
 
 from support import ctc, data
 from support.commands import SPEECH, run
-from support.data import ROOT
 from support.gateways import Ports, WyomingPeer, audiosocket, audiosocket_rest
 from support.manual import MANUAL, blocks, executed
 from support.network import Process
@@ -28,13 +27,7 @@ from voxloom.stream.net import protocol
 
 SERVING, GATEWAYS = MANUAL / "serving.md", MANUAL / "gateways.md"
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    (tmp_path / "samples").symlink_to(ROOT / "samples")
-    monkeypatch.chdir(tmp_path)
-    place_weights("silero-vad")
-    return tmp_path
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def commands(page, having):

@@ -27,7 +27,7 @@ def list_lines(listing: Path | None, longest: int = MAX_LINE) -> Iterator[tuple[
                 raise OSError(errno.EILSEQ, fault, name)
             try:
                 listed = as_name(line.rstrip("\n"))
-            except UnicodeDecodeError:  # On Windows it may not.
+            except UnicodeDecodeError:  # A file's name on Windows cannot hold stray bytes.
                 raise OSError(errno.EILSEQ, "not UTF-8 text: save it as UTF-8", name) from None
             yield f"{name}, line {number}", listed
 

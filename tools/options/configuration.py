@@ -78,11 +78,11 @@ def _variable(key: str) -> str:
 
 
 def _from_environment(options: Options) -> dict[str, _Default]:
-    """An empty variable counts as unset. Click's own reading would part a list at its spaces."""
+    """Click's own reading would part a list at its spaces, and take an empty secret for none."""
     found = {}
     for key, option in options.items():
         if (text := os.environ.get(_variable(key))) == "" and key in _SECRETS:
-            found[key] = _Default(text, _variable(key))  # It is refused, as it would open the door.
+            found[key] = _Default(text, _variable(key))  # The option's callback refuses it.
         elif text:
             listed = [item for part in _SEPARATORS.split(text) if (item := part.strip())]
             if listed or not option.multiple:
